@@ -1,0 +1,52 @@
+"""Find out what a PyTorch optimizer step costs, where the time goes and what to change.
+
+The names in `__all__` are the public API. They load on first use, so importing the package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from profiler_suite.errors import ConfigError, InputError, PreconditionerValueError, ProfsuiteError, TraceError
+
+if TYPE_CHECKING:
+    from profiler_suite.jobs.analyze import analyze
+    from profiler_suite.jobs.compare import compare
+    from profiler_suite.jobs.inspect import inspect_trace
+    from profiler_suite.preconditioners.optimizer import build_optimizer
+    from profiler_suite.results import Analysis, Comparison, Finding, Inspection, OptimizerResult, TraceResult
+    from profiler_suite.training.watch import watch
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Analysis",
+    "Comparison",
+    "ConfigError",
+    "Finding",
+    "InputError",
+    "Inspection",
+    "OptimizerResult",
+    "PreconditionerValueError",
+    "ProfsuiteError",
+    "TraceError",
+    "TraceResult",
+    "analyze",
+    "build_optimizer",
+    "compare",
+    "inspect_trace",
+    "watch",
+]
+
+_FUNCTION_MODULES = {
+    "analyze": "jobs.analyze",
+    "build_optimizer": "preconditioners.optimizer",
+    "compare": "jobs.compare",
+    "inspect_trace": "jobs.inspect",
+    "watch": "training.watch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_FUNCTION_MODULES.get(name, 'results')}"), name)

@@ -1,0 +1,4 @@
+from profiler_suite.cli import main
+
+if __name__ == "__main__":
+    main()

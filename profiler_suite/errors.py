@@ -1,0 +1,21 @@
+"""The errors that callers can catch. Each message is one line that names the cause and the remedy."""
+
+
+class ProfsuiteError(Exception):
+    """Base of every error that profsuite raises on purpose."""
+
+
+class InputError(ProfsuiteError, ValueError):
+    """A file, folder or argument cannot be used. The command line exits with 2."""
+
+
+class ConfigError(InputError):
+    """A config, or an optimizer's options, is wrong."""
+
+
+class TraceError(InputError):
+    """A file is not a readable profiler trace."""
+
+
+class PreconditionerValueError(ProfsuiteError, ValueError):
+    """A Shampoo factor, or what a refresh made of it, holds NaN or infinity."""

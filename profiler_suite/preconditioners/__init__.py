@@ -1,0 +1,1 @@
+"""The five built-in preconditioners. `options` and `blocking` do not import torch."""

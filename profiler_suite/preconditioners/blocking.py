@@ -1,0 +1,55 @@
+"""From a parameter's shape to its blocks, and what state a block needs. Plain arithmetic."""
+
+import itertools
+import math
+from collections import Counter
+
+from profiler_suite.preconditioners.options import Options
+
+Shape = tuple[int, ...]
+
+# Names the profiler scope around each stack of equal blocks, as in "blocks 512x512".
+STACK_SCOPE_PREFIX = "blocks "
+PHASES = ("statistics", "refresh", "precondition", "graft", "update")
+
+
+def merge_axes(shape: Shape, max_dim: int) -> Shape:
+    merged: list[int] = []
+    for length in reversed([length for length in shape if length != 1]):
+        if merged and merged[-1] * length <= max_dim:
+            merged[-1] *= length
+        else:
+            merged.append(length)
+    return tuple(reversed(merged)) or (1,)
+
+
+def block_slices(merged: Shape, max_dim: int) -> list[tuple[slice, ...]]:
+    cuts = [[slice(start, min(start + max_dim, length)) for start in range(0, length, max_dim)] for length in merged]
+    return list(itertools.product(*cuts))
+
+
+def count_blocks(shape: Shape, max_dim: int) -> Counter[Shape]:
+    """How many blocks of each shape a parameter has, without listing them."""
+    pieces = [
+        [(piece, n) for piece, n in ((max_dim, length // max_dim), (length % max_dim, 1)) if piece and n]
+        for length in merge_axes(shape, max_dim)
+    ]
+    return Counter(
+        {tuple(piece for piece, _ in combo): math.prod(n for _, n in combo) for combo in itertools.product(*pieces)}
+    )
+
+
+def block_state_bytes(preconditioner: str, options: Options, block: Shape, itemsize: int) -> int:
+    elements, squares = math.prod(block), sum(length * length for length in block)
+    like_parameter = (options.betas[0] > 0) + (preconditioner == "adagrad")
+    like_parameter += options.grafting is not None and options.grafting.type != "sgd"
+    factor_elements = {
+        "root_inverse_shampoo": 2 * squares,
+        "eigendecomposed_shampoo": 2 * squares + sum(block),
+        "eigenvalue_corrected_shampoo": 2 * squares + elements,
+    }.get(preconditioner, 0)
+    return like_parameter * elements * itemsize + factor_elements * max(itemsize, 4)
+
+
+def stack_scope(block: Shape) -> str:
+    return STACK_SCOPE_PREFIX + "x".join(map(str, block))

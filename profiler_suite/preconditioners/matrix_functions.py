@@ -1,0 +1,63 @@
+"""What a refresh computes, for a batch of symmetric matrices."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+NEWTON_TOLERANCE = 1e-6
+NEWTON_MAX_ROUNDS = 100
+
+logger = logging.getLogger(__name__)
+
+
+def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    try:
+        values, vectors = torch.linalg.eigh(matrices)
+    except RuntimeError:
+        # A batch is split by the caller first, so that only the failing matrix pays for float64.
+        if matrices.dtype == torch.float64 or len(matrices) > 1:
+            raise
+        values, vectors = (result.to(matrices.dtype) for result in torch.linalg.eigh(matrices.double()))
+    return values, vectors
+
+
+def inverse_root_of_eigenvalues(values: Tensor, root: int, epsilon: float) -> Tensor:
+    """The whole spectrum moves up when its minimum is below epsilon; nothing is clamped."""
+    lowest = values.amin(dim=-1, keepdim=True)
+    return torch.where(lowest < epsilon, (values - lowest) + epsilon, values).pow_(-1 / root)
+
+
+def inverse_root_by_eigh(matrices: Tensor, root: int, epsilon: float) -> Tensor:
+    values, vectors = eigh(matrices)
+    return torch.bmm(vectors * inverse_root_of_eigenvalues(values, root, epsilon).unsqueeze(1), vectors.mT)
+
+
+def inverse_root_by_newton(matrices: Tensor, root: int) -> Tensor:
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    scale = (root + 1) / (2 * torch.linalg.matrix_norm(matrices, keepdim=True))
+    result = scale.pow(1 / root) * identity
+    pending = torch.arange(len(matrices), device=matrices.device)
+    estimate, residual = result, scale * matrices
+    for completed in range(NEWTON_MAX_ROUNDS + 1):
+        unconverged = (residual - identity).abs_().amax(dim=(1, 2)) > NEWTON_TOLERANCE
+        if not unconverged.all():
+            # Each matrix stops at its own round, so that batching does not change its result.
+            result[pending[~unconverged]] = estimate[~unconverged]
+            pending, estimate, residual = pending[unconverged], estimate[unconverged], residual[unconverged]
+        if len(pending) == 0:
+            return result
+        if completed < NEWTON_MAX_ROUNDS:
+            correction = ((root + 1) * identity - residual).div_(root)
+            estimate = torch.bmm(estimate, correction)
+            residual = torch.bmm(torch.linalg.matrix_power(correction, root), residual)
+    logger.warning("coupled Newton did not converge in %d rounds; using its last estimate", NEWTON_MAX_ROUNDS)
+    result[pending] = estimate
+    return result
+
+
+def refine_basis_by_qr(matrices: Tensor, bases: Tensor) -> Tensor:
+    """One QR iteration. A diagonal matrix factors with U = I, so it is only sorted."""
+    rotation, triangle = torch.linalg.qr(torch.bmm(bases.mT, torch.bmm(matrices, bases)))
+    order = triangle.mul_(rotation.mT).sum(dim=-1).argsort(dim=-1, stable=True)
+    return torch.bmm(bases, rotation).gather(2, order.unsqueeze(1).expand_as(bases))

@@ -1,0 +1,46 @@
+"""Buffers that every stack reuses, so that a plain step allocates nothing."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from profiler_suite.preconditioners.blocking import Shape
+
+
+class Scratch:
+    """Named buffers of one device. They hold nothing between steps, so they count as peak memory, not as state."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+        self._views: dict[tuple[str, torch.dtype, Shape], Tensor] = {}
+        self._rows: dict[tuple[int, torch.dtype, Shape], tuple[Tensor, ...]] = {}
+
+    def get(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
+        view = self._views.get((name, dtype, shape))
+        if view is None:
+            elements = math.prod(shape)
+            buffer = self._buffers.get((name, dtype))
+            if buffer is None or buffer.numel() < elements:
+                buffer = self._buffers[name, dtype] = torch.empty(elements, dtype=dtype, device=self._device)
+                self._views.clear()
+                self._rows.clear()
+            view = self._views[name, dtype, shape] = buffer[:elements].view(shape)
+        return view
+
+    def like(self, name: str, tensor: Tensor) -> Tensor:
+        return self.get(name, tensor.shape, tensor.dtype)
+
+    def cast(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor if tensor.dtype == dtype else self.get(name, tensor.shape, dtype).copy_(tensor)
+
+    def rows(self, stacked: Tensor) -> tuple[Tensor, ...]:
+        """The blocks of a long-lived stacked tensor. Making the views costs more than updating a small block."""
+        key = (stacked.data_ptr(), stacked.dtype, stacked.shape)
+        if key not in self._rows:
+            self._rows[key] = stacked.unbind()
+        return self._rows[key]
+
+    def forget_rows(self) -> None:
+        self._rows.clear()

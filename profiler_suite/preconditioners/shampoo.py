@@ -1,0 +1,113 @@
+"""What the three Shampoo variants share: one factor an axis, and a guarded refresh."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from profiler_suite.errors import PreconditionerValueError
+from profiler_suite.preconditioners.blocking import Shape
+from profiler_suite.preconditioners.scratch import Scratch
+from profiler_suite.preconditioners.variant import Batch, Variant
+
+logger = logging.getLogger(__name__)
+
+
+def factor_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def identities(count: int, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.eye(length, dtype=factor_dtype(dtype), device=device).repeat(count, 1, 1)
+
+
+def per_axis(batch: Batch, name: str) -> list[Tensor]:
+    return [tensor for key, tensor in batch.state.items() if key.startswith(f"{name}_")]
+
+
+def multiply_axes(blocks: Tensor, matrices: Sequence[Tensor], scratch: Scratch, out_name: str) -> Tensor:
+    """Multiply every fibre along axis k, as a row vector, by `matrices[k]`.
+
+    Each product consumes the first axis and appends it as the last, so after one round nothing needs permuting.
+    """
+    count, shape, dtype = blocks.shape[0], blocks.shape, matrices[0].dtype
+    rest = math.prod(shape[1:])
+    current = scratch.cast("widened", blocks, dtype)
+    for axis, matrix in enumerate(matrices):
+        length = shape[axis + 1]
+        name = out_name if axis == len(matrices) - 1 else f"partial_{axis % 2}"
+        out = scratch.get(name, (count, rest // length, length), dtype)
+        rows = current.reshape(count, 1, length) if rest == length else current.reshape(count, length, -1).mT
+        current = torch.bmm(rows, matrix, out=out)
+    return scratch.get(out_name, shape, dtype)
+
+
+class Shampoo(Variant, ABC):
+    has_refresh = True
+
+    @abstractmethod
+    def decompose(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> dict[str, Tensor]:
+        """New values of this axis's state tensors, from the regularised factors of the given blocks."""
+
+    def initial_state(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+        return {
+            f"factor_{axis}": torch.zeros(shape[0], length, length, dtype=factor_dtype(dtype), device=device)
+            for axis, length in enumerate(shape[1:])
+        }
+
+    def accumulate(self, batch: Batch, grad: Tensor) -> None:
+        beta2 = batch.options.betas[1]
+        weight = 1 if beta2 == 1 else 1 - beta2
+        for axis, factor in enumerate(per_axis(batch, "factor")):
+            rows = _unfold(grad, axis + 1, batch.scratch)
+            if rows.dtype == factor.dtype:
+                factor.baddbmm_(rows, rows.mT, beta=beta2, alpha=weight)
+            else:
+                product = torch.bmm(rows, rows.mT, out=batch.scratch.get("product", factor.shape, rows.dtype))
+                factor.mul_(beta2).add_(batch.scratch.cast("widened", product, factor.dtype), alpha=weight)
+
+    def refresh(self, batch: Batch) -> set[int]:
+        failed: set[int] = set()
+        for axis, factor in enumerate(per_axis(batch, "factor")):
+            matrices = torch.div(factor, batch.bias_correction, out=batch.scratch.like("regularised", factor))
+            _require_finite(matrices, "a factor", batch.step)
+            matrices.diagonal(dim1=1, dim2=2).add_(batch.options.epsilon)
+            failed |= self._refresh_blocks(batch, axis, matrices, slice(0, len(matrices)))
+        return failed
+
+    def _refresh_blocks(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> set[int]:
+        try:
+            results = self.decompose(batch, axis, matrices[blocks], blocks)
+        except RuntimeError as error:
+            if blocks.stop - blocks.start == 1:
+                logger.warning("a refresh failed at step %d, so a factor keeps its last result: %s", batch.step, error)
+                return {blocks.start}
+            singles = (slice(index, index + 1) for index in range(blocks.start, blocks.stop))
+            return set().union(*(self._refresh_blocks(batch, axis, matrices, single) for single in singles))
+        for result in results.values():
+            _require_finite(result, "a refresh's result", batch.step)
+        for name, result in results.items():
+            batch.state[f"{name}_{axis}"][blocks].copy_(result)
+        return set()
+
+
+def _unfold(blocks: Tensor, axis: int, scratch: Scratch) -> Tensor:
+    """Each block as a matrix with one row for each index along `axis`."""
+    count, length = blocks.shape[0], blocks.shape[axis]
+    if axis == blocks.dim() - 1:
+        return blocks.reshape(count, -1, length).mT
+    if axis > 1:
+        moved = blocks.movedim(axis, 1)
+        blocks = scratch.like("partial_0", moved).copy_(moved)
+    return blocks.reshape(count, length, -1)
+
+
+def _require_finite(values: Tensor, what: str, step: int) -> None:
+    # The extremes carry any NaN or infinity, and finding them needs no temporary the size of the stack.
+    if not (math.isfinite(values.amax()) and math.isfinite(values.amin())):
+        raise PreconditionerValueError(
+            f"{what} holds NaN or infinity at step {step}; check the gradients, or raise epsilon"
+        )

@@ -1,0 +1,100 @@
+"""Numbers and names as they appear in messages and reports."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+UNKNOWN = "unknown"
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff\ufffe\uffff]")
+
+
+def number(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    if value == 0 or not math.isfinite(value):
+        return f"{value:g}"
+    return f"{value:,.{min(6, max(0, 2 - math.floor(math.log10(abs(value)))))}f}"
+
+
+def count(value: float) -> str:
+    return f"{round(value):,}" if abs(value - round(value)) < 1e-6 else number(value).rstrip("0").rstrip(".")
+
+
+def plural(value: float, noun: str) -> str:
+    return f"{count(value)} {noun}{'' if value == 1 else 's'}"
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return UNKNOWN
+    if abs(ms) >= 1000:
+        return f"{number(ms / 1000)} s"
+    return f"{number(ms * 1000)} µs" if 0 < abs(ms) < 0.1 else f"{number(ms)} ms"
+
+
+def size(n_bytes: float | None) -> str:
+    if n_bytes is None:
+        return UNKNOWN
+    for power, unit in ((5, "PB"), (4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
+        if abs(n_bytes) >= 1000**power:
+            return f"{number(n_bytes / 1000**power)} {unit}"
+    return f"{round(n_bytes)} B"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return UNKNOWN
+    return f"{share:.1%}" if abs(share) < 0.0995 else f"{share:.0%}"
+
+
+def times(ratio: float | None) -> str:
+    return UNKNOWN if ratio is None else f"{number(ratio)}×"
+
+
+def shape(dims: Sequence[int]) -> str:
+    return "×".join(map(str, dims)) or "scalar"
+
+
+def printable(text: str) -> str:
+    """One line with no control characters, which could steer a terminal or break a table."""
+    return _UNPRINTABLE.sub(" ", text)
+
+
+def shorten(text: str, limit: int = 80) -> str:
+    if len(text) > limit:
+        # C++ kernel names start alike; what tells them apart comes after the namespaces.
+        text = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", text)
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def code(name: str) -> str:
+    """A name inside a sentence. Reports show what stands between backticks as code."""
+    return "`" + shorten(printable(name)).replace("`", "ˋ") + "`"
+
+
+def one_line(error: BaseException) -> str:
+    return shorten(" ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":"), 500)
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    choices = sorted(known)
+    close = difflib.get_close_matches(str(word).lower(), choices, n=1, cutoff=0.55)
+    return f"did you mean '{close[0]}'?" if close else f"use one of: {', '.join(choices)}"
+
+
+def slug(name: str) -> str:
+    """A file name that is safe on every system and cannot leave its folder."""
+    safe = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:60] or "unnamed"
+    return f"{safe}_" if re.fullmatch(r"(?i)con|prn|aux|nul|(com|lpt)\d", safe) else safe
+
+
+def unique_slugs(names: Iterable[str]) -> list[str]:
+    """Slugs that differ even on a file system that ignores letter case."""
+    taken: dict[str, str] = {}
+    for name in names:
+        candidate, copies = slug(name), 1
+        while candidate.lower() in taken:
+            copies += 1
+            candidate = f"{slug(name)}-{copies}"
+        taken[candidate.lower()] = candidate
+    return list(taken.values())

@@ -121,9 +121,10 @@ _up_to_one = _real(lambda value: 0 <= value <= 1, "between 0 and 1")
 
 
 def _flag(key: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "false", "no", "off"):
         raise OptionError(key, f"must be true or false, not {value!r}")
-    return value
+    return word in ("true", "yes", "on")
 
 
 def _betas(key: str, value: Any) -> tuple[float, float]:

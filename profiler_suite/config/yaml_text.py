@@ -1,0 +1,79 @@
+"""YAML to plain values, with the line of every key and a bound on what aliases expand to."""
+
+import json
+import warnings
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from profiler_suite.errors import ConfigError
+from profiler_suite.text import printable, shorten
+
+MAX_CONFIG_BYTES = 1_000_000
+Place = tuple[str, ...]
+
+
+def parse_yaml(raw: bytes, source: str) -> tuple[Any, dict[Place, int]]:
+    if len(raw) > MAX_CONFIG_BYTES:
+        raise ConfigError(f"{source} is larger than 1 MB; write equal tensors as {{shape: [64, 64], count: 200}}")
+    try:
+        # Only text the user wrote is read here, so ruamel's advice on style is noise.
+        with warnings.catch_warnings(action="ignore"):
+            yaml = YAML(typ="safe", pure=True)
+            root = yaml.compose(raw.decode(json.detect_encoding(raw)))
+            if root is None:
+                return None, {}
+            if _expanded_size(root, {}) > MAX_CONFIG_BYTES:
+                raise ConfigError(f"{source} expands past 1 MB through its aliases; use count: for repeated shapes")
+            lines: dict[Place, int] = {}
+            _note_lines(root, (), lines, source)
+            return _plain(yaml.constructor.construct_document(root)), lines
+    except ConfigError:
+        raise
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{source}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{source} nests too deeply, or an alias refers to itself; flatten it") from None
+    except (YAMLError, ValueError, TypeError, KeyError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = shorten(printable(str(getattr(error, "problem", None) or error)), 200)
+        remedy = "indent with spaces, not tabs" if "'\\t'" in problem else "check the indentation, quotes and brackets"
+        raise ConfigError(f"{source}{f':{mark.line + 1}' if mark else ''}: invalid YAML: {problem}; {remedy}") from None
+
+
+def _expanded_size(node: Node, known: dict[int, int]) -> int:
+    if id(node) not in known:
+        if isinstance(node, MappingNode):
+            size = sum(_expanded_size(part, known) for pair in node.value for part in pair)
+        elif isinstance(node, SequenceNode):
+            size = sum(_expanded_size(item, known) for item in node.value)
+        else:
+            size = len(node.value)
+        known[id(node)] = size + 1
+    return known[id(node)]
+
+
+def _note_lines(node: Node, place: Place, lines: dict[Place, int], source: str) -> None:
+    if isinstance(node, SequenceNode):
+        for index, item in enumerate(node.value):
+            lines[(*place, str(index))] = item.start_mark.line + 1
+            _note_lines(item, (*place, str(index)), lines, source)
+    elif isinstance(node, MappingNode):
+        seen: dict[str, int] = {}
+        for key, value in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in seen:
+                raise ConfigError(f"{source}:{line}: duplicate key {name!r}, first set on line {seen[name]}; keep one")
+            seen[name] = lines[(*place, name.lower())] = line
+            _note_lines(value, (*place, name.lower()), lines, source)
+
+
+def _plain(value: Any) -> Any:
+    """JSON's types only, and no object shared between aliases, so that an override changes one place."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, bool | int | float | str) else str(value)

@@ -1,0 +1,70 @@
+"""Starting other processes, and making sure that none is left behind."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from profiler_suite.errors import InputError
+
+
+@contextlib.contextmanager
+def main_module_hidden() -> Iterator[None]:
+    """multiprocessing would run the caller's script again in every child, and none of ours needs it."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def follow_parent() -> None:
+    """Call first in a child: Ctrl-C is the parent's to handle, and the child ends when the parent does."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    parent = multiprocessing.parent_process()
+
+    def end_with_parent() -> None:
+        assert parent is not None
+        multiprocessing.connection.wait([parent.sentinel])
+        kill_tree(os.getpid())
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def kill_tree(pid: int) -> None:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [*root.children(recursive=True), root]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def process_pool(workers: int) -> Iterator[ProcessPoolExecutor]:
+    can_fork = sys.platform == "linux" and threading.active_count() == 1 and "torch" not in sys.modules
+    others = set(multiprocessing.active_children())
+    context = multiprocessing.get_context("fork" if can_fork else "spawn")
+    with main_module_hidden(), ProcessPoolExecutor(workers, context, follow_parent) as pool:
+        try:
+            yield pool
+        except BrokenProcessPool:
+            raise InputError("a reading process was killed, perhaps for memory; read fewer files at once") from None
+        except BaseException:
+            for child in set(multiprocessing.active_children()) - others:
+                child.kill()
+            raise

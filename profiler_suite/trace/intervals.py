@@ -1,0 +1,95 @@
+"""Array arithmetic on time intervals and on trees stored as parent indices."""
+
+import numpy as np
+
+from profiler_suite.trace.columns import Ints, Mask
+
+
+def union_length(start: Ints, end: Ints) -> int:
+    if len(start) == 0:
+        return 0
+    order = np.argsort(start, kind="stable")
+    start, reach = start[order], np.maximum.accumulate(end[order])
+    return int(reach[0] - start[0] + np.maximum(reach[1:] - np.maximum(start[1:], reach[:-1]), 0).sum())
+
+
+def uncovered_length(start: Ints, end: Ints, cover_start: Ints, cover_end: Ints) -> int:
+    both = union_length(np.concatenate([start, cover_start]), np.concatenate([end, cover_end]))
+    return both - union_length(cover_start, cover_end)
+
+
+def enclosing(times: Ints, start: Ints, end: Ints) -> Ints:
+    """For each time, the interval that holds it, or -1. Of overlapping intervals, the latest to start is tried."""
+    if len(start) == 0:
+        return np.full(len(times), -1)
+    order = np.argsort(start, kind="stable")
+    slot = np.searchsorted(start[order], times, side="right") - 1
+    return np.where((slot >= 0) & (times < end[order][slot]), order[slot], -1)
+
+
+def nest(thread: Ints, start: Ints, end: Ints) -> Ints:
+    """Parents of events sorted by thread, start and longest first; -1 for none.
+
+    The parent is the nearest earlier event that ends after this one starts and no sooner than it ends. A candidate
+    that fails is replaced by its own candidate, since everything between the two ends even sooner.
+    """
+    parent = np.arange(-1, len(start) - 1, dtype=np.int32)
+    parent[np.flatnonzero(np.diff(thread)) + 1] = -1
+    must_reach = np.maximum(end, start + 1)
+    open_ = np.flatnonzero(parent >= 0)
+    while len(open_):
+        open_ = open_[end[parent[open_]] < must_reach[open_]]
+        parent[open_] = parent[parent[open_]]
+        open_ = open_[parent[open_] >= 0]
+    return parent
+
+
+def nearest(parent: Ints, marked: Mask) -> Ints:
+    """Each event itself if it is marked, else its nearest marked ancestor, else -1."""
+    if not marked.any():
+        return np.full(len(parent), -1, np.int32)
+    found = np.where(marked, np.arange(len(parent), dtype=np.int32), parent)
+    open_ = np.flatnonzero(found >= 0)
+    while len(open_):
+        open_ = open_[~marked[found[open_]]]
+        found[open_] = found[found[open_]]
+        open_ = open_[found[open_] >= 0]
+    return found
+
+
+def outermost(parent: Ints, marked: Mask) -> Ints:
+    """The marked events that have no marked ancestor."""
+    indices = np.flatnonzero(marked)
+    return indices[lookup(nearest(parent, marked), parent[indices]) < 0]
+
+
+def lookup(values: Ints, indices: Ints, missing: int = -1) -> Ints:
+    """`values[indices]`, where index -1 gives `missing`."""
+    if len(values) == 0:
+        return np.full(len(indices), missing)
+    return np.where(indices >= 0, values[indices], missing)
+
+
+def sum_by(groups: Ints, values: Ints, length: int) -> Ints:
+    """Sums for groups 0 to length - 1. Group -1 is left out."""
+    return np.bincount(groups + 1, values, length + 1)[1:]
+
+
+def with_descendants(parent: Ints, values: Ints) -> Ints:
+    totals = values.astype(np.float64)
+    holders = np.flatnonzero(values)
+    amounts = totals[holders]
+    while len(holders):
+        holders, slot = np.unique(parent[holders], return_inverse=True)
+        amounts = np.bincount(slot, amounts)[holders >= 0]
+        holders = holders[holders >= 0]
+        totals[holders] += amounts
+    return totals
+
+
+def depths(parent: Ints) -> Ints:
+    depth, above = (parent >= 0).astype(np.int32), parent.copy()
+    while len(open_ := np.flatnonzero(above >= 0)):
+        depth[open_] += depth[above[open_]]
+        above[open_] = above[above[open_]]
+    return depth

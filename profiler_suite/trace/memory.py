@@ -1,0 +1,66 @@
+"""Peaks and allocations, from memory events. `Total Allocated` is stale on the CPU, so `Bytes` is summed."""
+
+import numpy as np
+
+from profiler_suite.results import Allocations, MemoryUse
+from profiler_suite.trace.columns import Ints
+from profiler_suite.trace.intervals import enclosing, lookup, sum_by
+from profiler_suite.trace.tree import Trace
+
+CPU, CUDA = 0, 1
+OUTSIDE_OPS = "(outside any op)"
+# These allocate on behalf of the op that called them.
+_ALLOCATORS = {"aten::empty", "aten::empty_strided", "aten::empty_like", "aten::new_empty", "aten::resize_"}
+
+
+def memory_use(trace: Trace) -> list[MemoryUse]:
+    memory, uses = trace.memory, list[MemoryUse]()
+    if len(memory.start) == 0:
+        return uses
+    op_name = lookup(trace.host.name, _allocating_ops(trace)) + 1
+    names = [OUTSIDE_OPS, *trace.names]
+    for device_type in np.unique(memory.device_type).tolist():
+        for device_id in np.unique(memory.device_id[memory.device_type == device_type]).tolist():
+            rows = (memory.device_type == device_type) & (memory.device_id == device_id)
+            allocated = rows & (memory.bytes > 0)
+            calls = np.bincount(op_name[allocated], minlength=len(names))
+            sizes = sum_by(op_name[allocated], memory.bytes[allocated], len(names))
+            by_op = [Allocations(op=names[n], calls=int(calls[n]), bytes=int(sizes[n])) for n in np.flatnonzero(calls)]
+            total = int(memory.total[rows].max())
+            uses.append(
+                MemoryUse(
+                    device={CPU: "cpu", CUDA: f"cuda:{device_id}"}.get(device_type, f"type {device_type}:{device_id}"),
+                    peak_bytes=int(memory.bytes[rows].cumsum().max(initial=0)),
+                    peak_total_bytes=total if device_type != CPU and total >= 0 else None,
+                    by_op=sorted(by_op, key=lambda row: (-row.bytes, row.op)),
+                )
+            )
+    return sorted(uses, key=lambda use: -use.peak_bytes)
+
+
+def _allocating_ops(trace: Trace) -> Ints:
+    host, memory = trace.host, trace.memory
+    event = np.full(len(memory.start), -1)
+    for lane in np.unique(memory.lane):
+        first, last = np.searchsorted(host.lane, [lane, lane + 1])
+        rows = memory.lane == lane
+        slot = np.searchsorted(host.start[first:last], memory.start[rows], side="right") - 1
+        event[rows] = np.where(slot >= 0, slot + first, -1)
+    open_ = np.flatnonzero(event >= 0)
+    while len(open_ := open_[host.end[event[open_]] < memory.start[open_]]):
+        event[open_] = trace.parent[event[open_]]
+        open_ = open_[event[open_] >= 0]
+    op, is_allocator = lookup(trace.op_of, event), trace.named(_ALLOCATORS.__contains__)
+    while True:
+        caller = lookup(trace.op_of, lookup(trace.parent, op))
+        if not (climbs := (caller >= 0) & lookup(is_allocator, op, False).astype(np.bool_)).any():
+            return op
+        op = np.where(climbs, caller, op)
+
+
+def step_temporaries(trace: Trace, steps: Ints, on_cuda: bool) -> tuple[Ints, Ints]:
+    """For each step: how far memory rose above its level at the step's start, and how many allocations it made."""
+    memory = trace.memory.take(trace.memory.device_type == (CUDA if on_cuda else CPU))
+    step_of = enclosing(memory.start, trace.host.start[steps], trace.host.end[steps])
+    changes = [memory.bytes[step_of == step] for step in range(len(steps))]
+    return np.array([c.cumsum().max(initial=0) for c in changes]), np.array([(c > 0).sum() for c in changes])

@@ -1,0 +1,137 @@
+"""From a file to a `Trace`."""
+
+import itertools
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from profiler_suite.errors import TraceError
+from profiler_suite.processes import process_pool, usable_cores
+from profiler_suite.text import plural
+from profiler_suite.trace.columns import Columns, Ints, Kind
+from profiler_suite.trace.scanner import BOUNDARY, CHUNK_BYTES, Notes, Scanner
+from profiler_suite.trace.source import Source, is_plain_utf8
+from profiler_suite.trace.tree import Events, MemoryEvents, Trace
+
+MIN_PART_BYTES = 16 << 20
+MAX_PARTS = 4
+
+
+def read_trace(path: Path, chunk_bytes: int = CHUNK_BYTES, parts: int | None = None) -> Trace:
+    """A large plain file is read in `parts`, each by its own process."""
+    columns, notes = _read_columns(path, chunk_bytes, parts)
+    if columns.total_events == 0:
+        problem = "is cut off before its first event" if notes.cut_off else "has no events"
+        if notes.skipped_events:
+            problem = "is not a profiler trace: its list holds no events"
+        raise TraceError(f"{path} {problem}; record at least one step and export the trace again")
+    if columns.known_events == 0 and not columns.memory["start"][0].size and not _is_from_torch(notes, columns):
+        problem = "is cut off before its first operator" if notes.cut_off else "is not a PyTorch profiler trace"
+        raise TraceError(f"{path} {problem}: it has no events for operators or kernels; record it with torch.profiler")
+    return _assemble(columns, notes)
+
+
+def _is_from_torch(notes: Notes, columns: Columns) -> bool:
+    return bool(columns.unknown) and "schemaVersion" in notes.header
+
+
+def _read_part(path: Path, chunk_bytes: int, start: int, stop: int, bare_list: bool) -> tuple[Columns, Notes, bool]:
+    columns, scanner = Columns(), Scanner(Source(path, start), chunk_bytes, stop)
+    for _ in scanner.chunks(columns.add_chunk, bare_list):
+        pass
+    return columns, scanner.notes, scanner.stopped
+
+
+def _read_columns(path: Path, chunk_bytes: int, parts: int | None) -> tuple[Columns, Notes]:
+    starts = _part_starts(path, parts)
+    if not starts:
+        return _read_part(path, chunk_bytes, 0, -1, False)[:2]
+    bare_list = Scanner(Source(path)).starts_as_bare_list()
+    with process_pool(len(starts)) as pool:
+        later = [
+            pool.submit(_read_part, path, chunk_bytes, start, stop, bare_list)
+            for start, stop in itertools.pairwise([*starts, -1])
+        ]
+        columns, notes, stopped = _read_part(path, chunk_bytes, 0, starts[0], bare_list)
+        # A part's start was a guess. Where it was wrong, the part before did not stop and has read the rest.
+        while stopped:
+            more, more_notes, stopped = later.pop(0).result()
+            columns.extend(more)
+            notes.add(more_notes)
+    return columns, notes
+
+
+def _part_starts(path: Path, parts: int | None) -> list[int]:
+    if not os.path.isfile(path) or not os.access(path, os.R_OK) or not is_plain_utf8(path):  # noqa: PTH113
+        return []
+    size = path.stat().st_size
+    parts = parts or min(usable_cores(), MAX_PARTS, size // MIN_PART_BYTES)
+    starts = set()
+    with path.open("rb") as file:
+        for part in range(1, parts):
+            offset = file.seek(size * part // parts)
+            if boundary := BOUNDARY.search(file.read(CHUNK_BYTES)):
+                starts.add(offset + boundary.end())
+    return sorted(starts)
+
+
+def _joined(columns: defaultdict[str, list[Ints]], name: str) -> Ints:
+    return np.concatenate(columns.pop(name))
+
+
+def _assemble(columns: Columns, notes: Notes) -> Trace:
+    # Numbered in sorted order, so that nothing depends on the order of the file's events.
+    names = sorted({name for _, name, _, _ in columns.labels})
+    lanes = sorted({(pid, tid) for _, _, pid, tid in columns.labels})
+    name_ids, lane_ids = {name: n for n, name in enumerate(names)}, {lane: n for n, lane in enumerate(lanes)}
+    kind_of = np.array([kind for kind, *_ in columns.labels], np.int8)
+    name_of = np.array([name_ids[name] for _, name, _, _ in columns.labels], np.int32)
+    lane_of = np.array([lane_ids[pid, tid] for _, _, pid, tid in columns.labels], np.int32)
+
+    label, start = _joined(columns.events, "label"), _joined(columns.events, "start")
+    events = Events(
+        name_of[label],
+        kind_of[label],
+        lane_of[label],
+        start,
+        start + _joined(columns.events, "duration"),
+        _joined(columns.events, "shape"),
+        _joined(columns.events, "link"),
+    )
+    del label, start
+    memory = MemoryEvents(
+        lane=lane_of[_joined(columns.memory, "label")],
+        **{name: _joined(columns.memory, name) for name in list(columns.memory)},
+    )
+    warnings = notes.warnings()
+    if timeless := int((~events.timed).sum()):
+        warnings.append(f"{plural(timeless, 'event')} with no time: counted as calls, and kept out of the span")
+    if columns.unknown:
+        listed = ", ".join(f"{name} ({n:,})" for name, n in sorted(columns.unknown.items())[:20])
+        warnings.append(f"events of unknown categories are left out of every figure: {listed}")
+    order = _nesting_order(events)
+    on_host = events.kind[order] <= Kind.RUNTIME
+    return Trace(
+        names=names,
+        lanes=lanes,
+        raw_shapes=list(columns.shapes),
+        host=events.take(order[on_host]),
+        device=events.take(order[~on_host]),
+        memory=memory.take(np.lexsort((memory.bytes, memory.start))),
+        header=notes.header,
+        warnings=warnings,
+        partial=notes.cut_off is not None,
+        unknown_categories=dict(sorted(columns.unknown.items())),
+    )
+
+
+def _nesting_order(events: Events) -> Ints:
+    order = np.lexsort((events.start, events.lane))
+    same_start = np.flatnonzero(np.diff(events.start[order]) == 0)
+    slots = np.union1d(same_start, same_start + 1)
+    tied = events.take(order[slots])
+    # torch numbers ops as they begin, so of two with equal times the lower number is the parent.
+    order[slots] = order[slots][np.lexsort((tied.name, tied.link, tied.kind, -tied.end, tied.start, tied.lane))]
+    return order

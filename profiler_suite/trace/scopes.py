@@ -1,0 +1,99 @@
+"""What scope names mean: optimizer steps, phases, and restricting a trace to one scope."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from profiler_suite.errors import TraceError
+from profiler_suite.preconditioners.blocking import PHASES
+from profiler_suite.text import suggestion
+from profiler_suite.trace.columns import Ints, Kind, Mask
+from profiler_suite.trace.intervals import enclosing, lookup, nearest, outermost, union_length
+from profiler_suite.trace.tree import Trace, row_name
+
+OPTIMIZER_STEP = "Optimizer.step#"
+BACKWARD_NODE = "autograd::engine::evaluate_function: "
+PHASE_NAMES = (*PHASES, "other")
+OTHER, REFRESH = PHASE_NAMES.index("other"), PHASE_NAMES.index("refresh")
+
+_SHAMPOO_SCOPE = re.compile(r"## (\w+):(\w+) ##")
+_SHAMPOO_METHODS = {
+    "update_preconditioners": "statistics",
+    "_update_factor_matrices": "statistics",
+    "_compute_outer_product_list": "statistics",
+    "amortized_computation": "refresh",
+    "precondition": "precondition",
+}
+
+
+def phase_of_scope(name: str, has_shampoo: bool) -> str | None:
+    if name in PHASES:
+        return name
+    scope = _SHAMPOO_SCOPE.fullmatch(name)
+    if scope is None or scope[2] not in _SHAMPOO_METHODS:
+        return None
+    # Beside Shampoo, Distributed Shampoo's AdaGrad is the graft. Alone, it is the preconditioner.
+    return "graft" if has_shampoo and scope[1].startswith("Adagrad") else _SHAMPOO_METHODS[scope[2]]
+
+
+def event_phases(trace: Trace) -> Ints:
+    """Each host event's index into PHASE_NAMES. The innermost scope decides, so nothing counts twice."""
+    has_shampoo = any(name.startswith("## ") and "Shampoo" in name for name in trace.names)
+    by_name = [PHASE_NAMES.index(phase_of_scope(name, has_shampoo) or "other") for name in trace.names]
+    own = np.array(by_name, np.int8)[trace.host.name]
+    return lookup(own, nearest(trace.parent, (own != OTHER) & (trace.host.kind == Kind.SCOPE)), OTHER)
+
+
+def optimizer_steps(trace: Trace) -> dict[str, Ints]:
+    """The calls of each optimizer, in time order. A step that calls itself, as a subclass does, counts once."""
+    found = {}
+    for number, name in enumerate(trace.names):
+        if name.startswith(OPTIMIZER_STEP) and len(calls := outermost(trace.parent, trace.host.name == number)):
+            found[name] = calls[np.argsort(trace.host.start[calls], kind="stable")]
+    return found
+
+
+def backward_nodes(trace: Trace) -> Mask:
+    nodes = trace.named(lambda name: name.startswith(BACKWARD_NODE))
+    # Before 2022 nothing wrapped the nodes.
+    return nodes if nodes.any() else trace.named(re.compile(r"Backward\d*$|::AccumulateGrad$").search)
+
+
+def under(trace: Trace, roots: Ints) -> Ints:
+    """For each host event, the position in `roots` of the one that it is nested in, or -1."""
+    position = np.full(len(trace.host), -1, np.int32)
+    position[roots] = np.arange(len(roots))
+    return lookup(position, nearest(trace.parent, position >= 0))
+
+
+def during(trace: Trace, roots: Ints) -> Ints:
+    """Like `under`, with backward threads assigned by time, since nothing nests them under the caller."""
+    host, position = trace.host, under(trace, roots)
+    elsewhere = np.isin(host.lane, np.setdiff1d(host.lane[backward_nodes(trace)], host.lane[roots]))
+    position[elsewhere] = enclosing(host.start[elsewhere], host.start[roots], host.end[roots])
+    return position
+
+
+def restrict(trace: Trace, scope: str, source: str) -> Trace:
+    """Only what ran in the scope, and the device work launched from it."""
+    roots = outermost(trace.parent, _matching(trace, scope, source))
+    kept = during(trace, roots) >= 0
+    host, device = trace.host.take(kept), trace.device.take(lookup(kept, trace.launch, False).astype(np.bool_))
+    start, end = trace.host.start[roots], trace.host.end[roots]
+    in_scope = (enclosing(trace.memory.start, start, end) >= 0) & np.isin(trace.memory.lane, host.lane)
+    span = union_length(np.concatenate([start, device.start]), np.concatenate([end, device.end]))
+    return replace(trace, host=host, device=device, memory=trace.memory.take(in_scope), span_override=span)
+
+
+def _matching(trace: Trace, scope: str, source: str) -> Mask:
+    is_scope, wanted = trace.host.kind == Kind.SCOPE, scope.lower()
+    if (exact := trace.named(lambda name: wanted in (name.lower(), row_name(name).lower()))).any():
+        return exact
+    if wanted in PHASES and (in_phase := is_scope & (event_phases(trace) == PHASES.index(wanted))).any():
+        return in_phase
+    if (similar := is_scope & trace.named(lambda name: wanted.rstrip("*") in name.lower())).any():
+        return similar
+    known = sorted({row_name(trace.names[number]) for number in np.unique(trace.host.name[is_scope])})[:30]
+    remedy = suggestion(scope, known) if known else "it has no scopes at all, so leave out --within"
+    raise TraceError(f"{source} has no scope {scope!r}; {remedy}")

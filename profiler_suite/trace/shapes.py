@@ -1,0 +1,39 @@
+"""Recorded input shapes as people write them."""
+
+from typing import Any
+
+from profiler_suite.text import shape
+
+DTYPES = {
+    "float": ("float32", 4),
+    "double": ("float64", 8),
+    "c10::BFloat16": ("bfloat16", 2),
+    "c10::Half": ("float16", 2),
+    "long int": ("int64", 8),
+    "long": ("int64", 8),
+    "int": ("int32", 4),
+    "bool": ("bool", 1),
+    "unsigned char": ("uint8", 1),
+    "signed char": ("int8", 1),
+}
+
+
+def tensor_shapes(dims: list[Any] | None) -> list[list[int]]:
+    """The inputs that are single tensors with at least one axis."""
+    return [entry for entry in dims or () if entry and all(isinstance(length, int) for length in entry)]
+
+
+def list_shapes(dims: list[Any] | None) -> list[list[list[int]]]:
+    """The inputs that are lists of tensors."""
+    return [entry for entry in dims or () if entry and all(isinstance(item, list) for item in entry)]
+
+
+def describe_inputs(dims: list[Any] | None) -> str:
+    if dims is None:
+        return "not recorded"
+    parts = [
+        f"[{shape(tensors[0])}]" if len(tensors) == 1 else f"[{shape(tensors[0])}, … {len(tensors)} tensors]"
+        for tensors in list_shapes(dims)[:1]
+    ]
+    parts += [shape(tensor) for tensor in tensor_shapes(dims)]
+    return ", ".join(parts[:4]) + (", …" if len(parts) > 4 else "") or "–"

@@ -1,0 +1,147 @@
+"""Figures for a whole trace: ops, kernels, devices, steps and communication."""
+
+import re
+from collections import defaultdict
+
+import numpy as np
+
+from profiler_suite.results import DeviceUse, Kernel, Step, TraceOp, TraceResult
+from profiler_suite.trace.columns import Ints, Kind
+from profiler_suite.trace.intervals import enclosing, lookup, outermost, sum_by, uncovered_length, union_length
+from profiler_suite.trace.memory import memory_use
+from profiler_suite.trace.scopes import backward_nodes
+from profiler_suite.trace.tree import Events, Trace, row_name
+
+_COMMUNICATION_KERNEL = re.compile(r"nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all", re.I)
+_RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_ ]?(\d{1,6})(?!\d)", re.I)
+
+
+def total_figures(trace: Trace, path: str) -> TraceResult:
+    duration, devices = trace.device.duration, _devices(trace)
+    communication_ns, exposed_ns = _communication(trace)
+    backward = outermost(trace.parent, backward_nodes(trace))
+    return TraceResult(
+        path=path,
+        rank=_rank(trace, path),
+        partial=trace.partial,
+        warnings=list(trace.warnings),
+        span_us=trace.span_ns / 1000,
+        device_busy_us=sum(device.busy_us for device in devices),
+        device_idle_us=sum(device.idle_us for device in devices),
+        device_total_us=int(duration.sum()) / 1000,
+        unattributed_device_us=int(duration[trace.launching_op < 0].sum()) / 1000,
+        communication_us=communication_ns / 1000,
+        exposed_communication_us=exposed_ns / 1000,
+        backward_us=union_length(trace.host.start[backward], trace.host.end[backward]) / 1000,
+        devices=devices,
+        ops=_host_rows(trace, Kind.OP),
+        scopes=_host_rows(trace, Kind.SCOPE),
+        runtime_calls=_host_rows(trace, Kind.RUNTIME),
+        kernels=_device_rows(trace, Kind.KERNEL),
+        transfers=_device_rows(trace, Kind.TRANSFER),
+        steps=_steps(trace),
+        memory=memory_use(trace),
+        unknown_categories=trace.unknown_categories,
+    )
+
+
+def working_steps(trace: Trace) -> Ints:
+    """The step markers, without the empty stub that a recording often ends with."""
+    markers, host = trace.step_markers, trace.host
+    if len(markers) < 2:
+        return markers
+    is_work = host.kind == Kind.OP if (host.kind == Kind.OP).any() else host.kind == Kind.RUNTIME
+    has_work = (is_work & (host.start >= host.start[markers[-1]]) & (host.start < host.end[markers[-1]])).any()
+    return markers if has_work else markers[:-1]
+
+
+def _rank(trace: Trace, path: str) -> int | None:
+    info = trace.header.get("distributedInfo")
+    stated = str(info.get("rank") if isinstance(info, dict) else None)
+    if stated.isdecimal():
+        return int(stated)
+    in_name = _RANK_IN_NAME.search(re.split(r"[/\\]", path)[-1])
+    return int(in_name[1]) if in_name else None
+
+
+def _host_rows(trace: Trace, kind: Kind) -> list[TraceOp]:
+    host, n_names = trace.host, len(trace.names)
+    rows = np.flatnonzero(host.kind == kind)
+    name, counted = host.name[rows], trace.counted[rows]
+    sums = np.zeros((5, n_names))
+    for index, values in enumerate((counted, trace.self_ns[rows], (host.end[rows] - host.start[rows]) * counted)):
+        sums[index] = sum_by(name, values, n_names)
+    if len(trace.device):
+        if kind == Kind.OP:
+            sums[3] = sum_by(lookup(host.name, trace.launching_op), trace.device.duration, n_names)
+        sums[4] = sum_by(name, trace.total_device_ns[rows] * counted, n_names)
+    merged: dict[str, Ints] = defaultdict(lambda: np.zeros(5))
+    for number in np.flatnonzero(np.bincount(name)):
+        merged[row_name(trace.names[number])] += sums[:, number]
+    table = [
+        TraceOp(
+            name=label,
+            calls=int(row[0]),
+            self_cpu_us=float(row[1]) / 1000,
+            total_cpu_us=float(row[2]) / 1000,
+            self_device_us=float(row[3]) / 1000,
+            total_device_us=float(row[4]) / 1000,
+        )
+        for label, row in merged.items()
+    ]
+    if kind == Kind.SCOPE:
+        return sorted(table, key=lambda row: (-row.total_cpu_us, row.name))
+    return sorted(table, key=lambda row: (-row.self_device_us, -row.self_cpu_us, row.name))
+
+
+def _device_rows(trace: Trace, kind: Kind) -> list[Kernel]:
+    events = trace.device.take(trace.device.kind == kind)
+    calls, total = np.bincount(events.name), np.bincount(events.name, events.duration)
+    rows = [
+        Kernel(name=trace.names[n], calls=int(calls[n]), total_us=float(total[n]) / 1000) for n in np.flatnonzero(calls)
+    ]
+    return sorted(rows, key=lambda row: (-row.total_us, row.name))
+
+
+def _by_device(trace: Trace) -> dict[str, Events]:
+    lanes: dict[str, list[int]] = defaultdict(list)
+    for lane in np.unique(trace.device.lane).tolist():
+        lanes[trace.lanes[lane][0]].append(lane)
+    return {device: trace.device.take(np.isin(trace.device.lane, own)) for device, own in lanes.items()}
+
+
+def _devices(trace: Trace) -> list[DeviceUse]:
+    busy = {device: union_length(events.start, events.end) for device, events in _by_device(trace).items()}
+    return [DeviceUse(device=name, busy_us=ns / 1000, idle_us=(trace.span_ns - ns) / 1000) for name, ns in busy.items()]
+
+
+def _steps(trace: Trace) -> list[Step]:
+    host, markers = trace.host, working_steps(trace)
+    # By the time of the launch call, since backward launches from a thread that no step encloses.
+    step = enclosing(lookup(host.start, trace.launch), host.start[markers], host.end[markers])
+    device_ns = sum_by(step, trace.device.duration, len(markers))
+    return [
+        Step(
+            name=trace.names[host.name[marker]],
+            total_cpu_us=int(host.end[marker] - host.start[marker]) / 1000,
+            device_us=float(ns) / 1000,
+        )
+        for marker, ns in zip(markers, device_ns, strict=True)
+    ]
+
+
+def _communication(trace: Trace) -> tuple[int, int]:
+    """Time spent communicating, and the part of it during which nothing computes."""
+    pairs = []
+    for events in _by_device(trace).values():
+        kernels = events.take(events.kind == Kind.KERNEL)
+        communicates = trace.named(_COMMUNICATION_KERNEL.search, kernels)
+        if communicates.any():
+            pairs.append((kernels.take(communicates), kernels.take(~communicates)))
+    if not pairs and (gloo := trace.named(lambda name: name.startswith("gloo:"))).any():
+        computes = trace.named(lambda name: name.startswith("aten::"))
+        pairs.append((trace.host.take(gloo), trace.host.take(computes)))
+    return (
+        sum(union_length(talk.start, talk.end) for talk, _ in pairs),
+        sum(uncovered_length(talk.start, talk.end, work.start, work.end) for talk, work in pairs),
+    )

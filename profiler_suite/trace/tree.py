@@ -1,0 +1,151 @@
+"""A trace in memory: host events nested, and device events linked to what launched them. Times are nanoseconds."""
+
+import contextlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from profiler_suite.trace.columns import Ints, Kind, Mask
+from profiler_suite.trace.intervals import lookup, nearest, nest, sum_by, with_descendants
+
+_STEP_MARKER = re.compile(r"ProfilerStep#\d+")
+
+
+class _Table:
+    def take(self, rows: Ints | Mask) -> Self:
+        return replace(self, **{f.name: getattr(self, f.name)[rows] for f in fields(self)})  # type: ignore[arg-type,type-var]
+
+
+@dataclass
+class Events(_Table):
+    name: Ints
+    kind: Ints
+    lane: Ints  # a thread, or a device's stream
+    start: Ints
+    end: Ints
+    shape: Ints
+    link: Ints
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    @property
+    def duration(self) -> Ints:
+        duration: Ints = self.end - self.start
+        return duration
+
+    @property
+    def timed(self) -> Mask:
+        """The writer gives an event whose time it lost a start and a duration of zero."""
+        timed: Mask = (self.start != 0) | (self.end != 0)
+        return timed
+
+
+@dataclass
+class MemoryEvents(_Table):
+    lane: Ints
+    start: Ints
+    bytes: Ints
+    total: Ints
+    device_type: Ints
+    device_id: Ints
+
+
+@dataclass
+class Trace:
+    names: list[str]
+    lanes: list[tuple[str, str]]  # pid, tid
+    raw_shapes: list[bytes]
+    host: Events  # by lane, then start, then longest first
+    device: Events
+    memory: MemoryEvents  # by time
+    header: dict[str, Any]
+    warnings: list[str]
+    partial: bool
+    unknown_categories: dict[str, int]
+    span_override: int | None = None
+    _shapes: dict[int, tuple[list[Any] | None, list[str]]] = field(default_factory=dict)
+
+    @cached_property
+    def parent(self) -> Ints:
+        return nest(self.host.lane, self.host.start, self.host.end)
+
+    @cached_property
+    def self_ns(self) -> Ints:
+        duration = self.host.duration
+        own: Ints = duration - sum_by(self.parent, duration, len(duration))
+        return own
+
+    @cached_property
+    def counted(self) -> Mask:
+        """False for an only child named like its parent, which `key_averages()` merges into it."""
+        only_child = lookup(np.bincount(self.parent + 1, minlength=len(self.host) + 1)[1:], self.parent) == 1
+        counted: Mask = ~(only_child & (lookup(self.host.name, self.parent) == self.host.name))
+        return counted
+
+    @cached_property
+    def op_of(self) -> Ints:
+        """The innermost op at or above each host event."""
+        return nearest(self.parent, self.host.kind == Kind.OP)
+
+    @cached_property
+    def launch(self) -> Ints:
+        """Each device event's launch call, or -1 if that was not recorded."""
+        calls = np.flatnonzero((self.host.kind == Kind.RUNTIME) & (self.host.link >= 0))
+        if len(calls) == 0:
+            return np.full(len(self.device), -1)
+        calls = calls[np.argsort(self.host.link[calls], kind="stable")]
+        found = calls[np.searchsorted(self.host.link[calls], self.device.link).clip(max=len(calls) - 1)]
+        return np.where(self.host.link[found] == self.device.link, found, -1)
+
+    @cached_property
+    def launching_op(self) -> Ints:
+        return lookup(self.op_of, self.launch) if len(self.device) else self.launch
+
+    @cached_property
+    def total_device_ns(self) -> Ints:
+        return with_descendants(self.parent, sum_by(self.launch, self.device.duration, len(self.host)))
+
+    @cached_property
+    def span_ns(self) -> int:
+        if self.span_override is not None:
+            return self.span_override
+        timed = [(events.start[events.timed], events.end[events.timed]) for events in (self.host, self.device)]
+        ends = [(int(start.min()), int(end.max())) for start, end in timed if len(start)]
+        return max(last for _, last in ends) - min(first for first, _ in ends) if ends else 0
+
+    @cached_property
+    def step_markers(self) -> Ints:
+        markers = np.flatnonzero(self.named(_STEP_MARKER.fullmatch))
+        return markers[np.argsort(self.host.start[markers], kind="stable")]
+
+    @property
+    def own_metadata(self) -> dict[str, Any]:
+        """What profsuite wrote into a trace that it recorded."""
+        metadata = self.header.get("profsuite")
+        return metadata if isinstance(metadata, dict) else {}
+
+    def named(self, test: Callable[[str], object], events: Events | None = None) -> Mask:
+        matches = np.array([bool(test(name)) for name in self.names], np.bool_)
+        return matches[(self.host if events is None else events).name]
+
+    def inputs(self, shape: int) -> tuple[list[Any] | None, list[str]]:
+        """An op's input dims, if they were recorded, and types. Each distinct text is decoded once."""
+        if shape not in self._shapes:
+            self._shapes[shape] = None, []
+            with contextlib.suppress(ValueError, RecursionError):
+                dims, types = self.raw_shapes[shape].split(b"\0")
+                self._shapes[shape] = (
+                    msgspec.json.decode(dims, type=list[list[int | list[int]]] | None, strict=False),
+                    msgspec.json.decode(types, type=list[str] | None) or [],
+                )
+        return self._shapes[shape]
+
+
+def row_name(name: str) -> str:
+    return "ProfilerStep*" if _STEP_MARKER.fullmatch(name) else name

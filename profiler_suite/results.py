@@ -97,6 +97,7 @@ class Timing(Struct, kw_only=True):
     amortized_ci_ms: tuple[float, float]
     total_s: float | None
     first_step_ms: float | None = None
+    startup_ms: float | None = None  # early steps that took far longer than steady ones, as compiling does
 
 
 class Memory(Struct, kw_only=True):

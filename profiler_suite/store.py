@@ -74,6 +74,10 @@ def is_run(folder: Path) -> bool:
     return True
 
 
+def save_timelines(timelines: Timelines, folder: Path) -> None:
+    write_file(folder / TIMELINES, msgspec.json.encode(timelines))
+
+
 def load_timelines(folder: Path) -> Timelines:
     """They only decorate the HTML report, so a run without them still opens."""
     try:

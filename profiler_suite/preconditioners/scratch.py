@@ -17,6 +17,10 @@ class Scratch:
         self._views: dict[tuple[str, torch.dtype, Shape], Tensor] = {}
         self._rows: dict[tuple[int, torch.dtype, Shape], tuple[Tensor, ...]] = {}
 
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers.values())
+
     def get(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
         view = self._views.get((name, dtype, shape))
         if view is None:

@@ -16,15 +16,22 @@ NS_PER_MS = 1e6
 _BLOCKING_CALL = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx)Synchronize|Memcpy(DtoH|WithStream)?)(_v\d)?")
 
 
-def break_down_steps(trace: Trace, steps: Ints, refresh: Mask, refresh_share: float) -> Breakdown:
+def step_weights(refresh: Mask, refresh_share: float) -> Ints:
     """Plain steps share a weight of 1 - refresh_share between them, and refresh steps the rest."""
-    mixed = 0 < refresh.sum() < len(steps)
-    weights = np.full(len(steps), 1 / len(steps))
-    if mixed:
-        weights = np.where(refresh, refresh_share / refresh.sum(), (1 - refresh_share) / (~refresh).sum())
+    if not _has_both_kinds(refresh, refresh_share):
+        return np.full(len(refresh), 1 / len(refresh))
+    return np.where(refresh, refresh_share / refresh.sum(), (1 - refresh_share) / (~refresh).sum())
+
+
+def _has_both_kinds(refresh: Mask, refresh_share: float) -> bool:
+    return bool(0 < refresh.sum() < len(refresh)) and 0 < refresh_share < 1
+
+
+def break_down_steps(trace: Trace, steps: Ints, refresh: Mask, refresh_share: float) -> Breakdown:
+    weights = step_weights(refresh, refresh_share)
     step_of = under(trace, steps)
     tally = _Tally(trace, lookup(weights, step_of, 0), lookup(weights, lookup(step_of, trace.launch), 0))
-    if mixed and not (tally.phase[tally.members] == REFRESH).any():
+    if _has_both_kinds(refresh, refresh_share) and not (tally.phase[tally.members] == REFRESH).any():
         # With no scope to go by, the refresh is what a refresh step does beyond a plain one.
         tally.excess = lookup(np.where(refresh, 1, -refresh_share / (1 - refresh_share)), step_of, 0)
     result = tally.result(waits_outside_ops=True)

@@ -56,7 +56,7 @@ def schedule_of(refresh: Sequence[bool], first_step: int = 1) -> Schedule:
     schedule.known = bool(gaps)
     schedule.regular = len(set(gaps)) == 1 and schedule.watched_steps - at[-1] < gaps[0]
     schedule.refresh_share = 1 / gaps[0] if schedule.regular else len(at) / len(refresh)
-    schedule.period = round(1 / schedule.refresh_share)
+    schedule.period = max(1 if all(refresh) else 2, round(1 / schedule.refresh_share))
     schedule.offset = at[-1] % schedule.period
     return schedule
 

@@ -1,0 +1,138 @@
+"""Rules about where a step's time goes."""
+
+import math
+
+from profiler_suite import text
+from profiler_suite.diagnose.evidence import Evidence, self_ms
+from profiler_suite.diagnose.families import Family, family, is_foreach
+from profiler_suite.diagnose.roofline import ideal_ms, modelled
+from profiler_suite.diagnose.slow_ops import reference_gflops
+from profiler_suite.results import Finding, Op, OpInputs
+from profiler_suite.trace.shapes import list_shapes, tensor_shapes
+
+MOSTLY = 0.5
+NEAR_CEILING = 0.3
+SMALL_CALL_MS = 0.025
+SMALL_KERNEL_MS = 0.05
+COPY_SHARE_OF_OPS = 0.25
+COPY_SHARE_OF_STEP = 0.10
+
+
+def refresh_dominates(e: Evidence) -> Finding | None:
+    phases = {phase.name: e.share(phase.ms) for phase in e.step.phases}
+    share = phases.pop("refresh", None)
+    if e.timing and e.timing.refresh_ms is not None and e.period != 1:
+        share = 1 - e.timing.plain_ms / e.timing.amortized_ms  # free of the profiler's overhead
+    elif share is None:
+        share = e.share(self_ms(e.ops(Family.DECOMPOSITION)))
+    largest_other = (1 - share) * (max(phases.values()) / sum(phases.values()) if phases else 1)
+    if share <= largest_other:
+        return None
+    how_often = {None: "as it fell in this window", 1: "run at every step"}.get(e.period, f"every {e.period} steps")
+    costliest = next((op for op in e.step.ops if op.phase == "refresh"), next(iter(e.ops(Family.DECOMPOSITION)), None))
+    message = f"The refresh, {how_often}, is {text.percent(share)} of the step"
+    message += f", led by {text.code(costliest.name)}." if costliest else "."
+    remedy = "Refresh less often, or split the parameters into smaller blocks."
+    return e.finding("refresh_dominates", message, remedy, True, share, share=share)
+
+
+def _ceiling_share(e: Evidence, ops: list[Op]) -> float | None:
+    ideal = spent = 0.0
+    for group in (group for op in ops for group in modelled(op, e.list_dtype) if group.is_leaf):
+        gflops = reference_gflops(e.ceilings, group.work.dtype, e.on_device)
+        if call_ms := ideal_ms(group.work, gflops, e.ceilings.memory_gbps):
+            ideal, spent = ideal + call_ms * group.inputs.calls, spent + group.inputs.total_ms
+    return min(1.0, ideal / spent) if spent else None
+
+
+def matmul_bound(e: Evidence) -> Finding | None:
+    ops = e.ops(Family.PRODUCT)
+    share, near = e.share(self_ms(ops)), _ceiling_share(e, ops)
+    if share < MOSTLY or near is None or near < NEAR_CEILING:
+        return None
+    message = f"Matrix products are {text.percent(share)} of the step, at {text.percent(near)} of the machine's ceiling."
+    remedy = "Only less arithmetic helps: blocks of half the size need half of it."
+    return e.finding("matmul_bound", message, remedy, True, share / 2, share=share, ceiling_share=near)
+
+
+def memory_bound(e: Evidence) -> Finding | None:
+    ops = e.ops(Family.ELEMENTWISE)
+    passes = [e.share(sum(i.self_ms for i in op.inputs if not _is_overhead(e, op, i))) for op in ops]
+    share, near = sum(passes), _ceiling_share(e, ops)
+    if share < MOSTLY or near is None or near < NEAR_CEILING:
+        return None
+    message = f"Elementwise passes are {text.percent(share)} of the step, at {text.percent(near)} of memory bandwidth."
+    if max(passes) > 0.9 * share:
+        remedy, changes_results, saved = "Only fewer bytes help: keep the state in half precision.", True, share / 2
+    else:
+        remedy, changes_results = "Fuse the passes into one, with a fused kernel or `torch.compile`.", False
+        saved = max(share / 2, share - max(passes))
+    return e.finding("memory_bound", message, remedy, changes_results, saved, share=share, ceiling_share=near)
+
+
+def _is_overhead(e: Evidence, op: Op, inputs: OpInputs) -> bool:
+    if e.on_device:
+        return False
+    # On the CPU a foreach op only loops over the ops inside it.
+    only_calls_others = is_foreach(op.name) and inputs.self_ms < 0.9 * inputs.total_ms
+    return only_calls_others or family(op.name) is Family.BOOKKEEPING or inputs.self_ms < SMALL_CALL_MS * inputs.calls
+
+
+def dispatch_bound(e: Evidence) -> Finding | None:
+    step = e.step
+    if e.on_device:
+        calls, share = step.launches, 1 - e.share(step.device_busy_ms or 0)
+        if step.ranked_ms > SMALL_KERNEL_MS * calls and share < 0.8:
+            return None
+        message = (
+            f"The device idles for {text.percent(share)} of the step, "
+            f"between {text.count(round(calls))} launches of {text.duration(step.ranked_ms / calls)} on average."
+        )
+    else:
+        small = sum(inputs.self_ms for op in step.ops for inputs in op.inputs if _is_overhead(e, op, inputs))
+        calls, share = sum(op.calls for op in step.ops), e.share(step.outside_ops_ms + small)
+        message = (
+            f"Python and dispatch are {text.percent(share)} of the profiled step: {text.count(round(calls))} op calls, "
+            f"and {text.percent(e.share(step.outside_ops_ms))} outside any op."
+        )
+    if share < MOSTLY:
+        return None
+    remedy = "Make fewer, larger calls: stack equal shapes, or use foreach ops, a fused kernel or `torch.compile`."
+    return e.finding("dispatch_bound", message, remedy, False, share, share=share, calls=calls)
+
+
+def _moves_data(inputs: OpInputs) -> bool:
+    """Python numbers are wrapped and cast as tensors too, which is dispatch and not copying."""
+    has_list = "TensorList" in inputs.types or list_shapes(inputs.dims)
+    return inputs.dims is None or bool(has_list) or any(math.prod(shape) > 1 for shape in tensor_shapes(inputs.dims))
+
+
+def copy_overhead(e: Evidence) -> Finding | None:
+    by_op = {op.name: sum(i.self_ms for i in op.inputs if _moves_data(i)) for op in e.ops(Family.COPY, Family.INDEXING)}
+    ms, indexing_ms, products_ms = sum(by_op.values()), self_ms(e.ops(Family.INDEXING)), self_ms(e.ops(Family.PRODUCT))
+    if not ms or ms < COPY_SHARE_OF_OPS * self_ms(e.step.ops) or e.share(ms) < COPY_SHARE_OF_STEP:
+        return None
+    costliest = max(by_op, key=lambda name: by_op[name])
+    message = f"Copies, casts and indexing are {text.percent(e.share(ms))} of the step, led by {text.code(costliest)}."
+    remedy = "Keep each tensor in the dtype and layout in which it is used, and update it in place."
+    if indexing_ms > ms / 2:
+        remedy = "Store the tensors whole instead of gathering them by index (Distributed Shampoo: turn off packing)."
+        if products_ms:
+            message += f" Indexing takes {text.times(indexing_ms / products_ms)} the time of the matrix products."
+    share = e.share(ms)
+    return e.finding("copy_overhead", message, remedy, False, share, share=share, indexing_ms=indexing_ms)
+
+
+def host_sync(e: Evidence) -> Finding | None:
+    waits = e.step.host_waits
+    if not waits or not e.step_ms:
+        return None
+    calls, ms = sum(wait.calls for wait in waits), sum(wait.ms for wait in waits)
+    # Once it has waited, the host is no longer ahead, so the device's idle time can be lost to the waits too.
+    idle_share = 1 - e.share(e.step.device_busy_ms or 0) if e.on_device else 0
+    message = (
+        f"The host waits for the device {text.plural(round(calls, 2), 'time')} a step, for {text.duration(ms)}, "
+        f"longest in {text.code(waits[0].op)}."
+    )
+    remedy = "Keep values on the device: avoid `.item()`, `if tensor`, `nonzero` and blocking copies in the step."
+    return e.finding("host_sync", message, remedy, False, max(ms / e.step_ms, idle_share), calls=calls, wait_ms=ms)

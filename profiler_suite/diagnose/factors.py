@@ -1,0 +1,76 @@
+"""The rule for a few factors that cost most of the time or memory."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from profiler_suite import text
+from profiler_suite.config.schema import ITEM_BYTES
+from profiler_suite.diagnose.evidence import Evidence, self_ms
+from profiler_suite.diagnose.families import Family
+from profiler_suite.results import Finding, ParameterCost
+from profiler_suite.trace.shapes import tensor_shapes
+
+MOST = 0.7
+FEW_SHARE = 0.25
+FEW_AT_MOST = 5
+MIN_TENSORS = 3
+FACTOR_STATE_RATIO = 3.5  # elementwise state stays below this many times the parameter
+_REMEDY = "Split them into smaller blocks, or give them a diagonal preconditioner."
+
+
+def oversized_factor(e: Evidence) -> Finding | None:
+    if e.parameters:
+        found = _few_parameters(e, "time", lambda cost: cost.ms) if _computes_factors(e) else None
+        return found or _few_parameters(e, "state", lambda cost: cost.state_bytes)
+    return _few_matrices(e)
+
+
+def _computes_factors(e: Evidence) -> bool:
+    return bool(e.ops(Family.DECOMPOSITION)) or any(phase.name == "refresh" for phase in e.step.phases)
+
+
+def _few_parameters(e: Evidence, what: str, amount: Callable[[ParameterCost], float | None]) -> Finding | None:
+    tensors, total = sum(cost.count for cost in e.parameters), sum(amount(cost) or 0 for cost in e.parameters)
+    allowed = min(FEW_AT_MOST, max(1, int(FEW_SHARE * tensors)))
+    if tensors < MIN_TENSORS or not total:
+        return None
+    few: list[ParameterCost] = []
+    for cost in sorted(e.parameters, key=lambda cost: -(amount(cost) or 0) / cost.count):
+        few.append(cost)
+        share = sum(amount(cost) or 0 for cost in few) / total
+        if share >= MOST:
+            break
+    count = sum(cost.count for cost in few)
+    weights = sum(math.prod(cost.shape) * cost.count for cost in few) * max(4, ITEM_BYTES[e.list_dtype or "float32"])
+    if count > allowed or (what == "state" and share * total < FACTOR_STATE_RATIO * weights):
+        return None
+    names = ", ".join(f"{text.code(cost.name)} ({text.shape(cost.shape)})" for cost in few[:3])
+    message = f"{count} of {tensors:,} tensors {'take' if count > 1 else 'takes'} {text.percent(share)} of the {what}: "
+    time_share = share if what == "time" else e.share(sum(cost.ms or 0 for cost in few))
+    finding = e.finding("oversized_factor", f"{message}{names}.", _REMEDY, True, time_share, share=share, tensors=count)
+    if what == "state":
+        finding.saving_ms = None  # what it saves is memory
+    return finding
+
+
+def _few_matrices(e: Evidence) -> Finding | None:
+    """A trace has no parameter names, but its decompositions have sizes."""
+    ops = e.ops(Family.DECOMPOSITION)
+    ms: Counter[int] = Counter()
+    matrices: Counter[int] = Counter()
+    for inputs in (inputs for op in ops for inputs in op.inputs if inputs.self_ms > inputs.total_ms / 2):
+        for shape in tensor_shapes(inputs.dims)[:1]:
+            ms.update({shape[-1]: inputs.self_ms})
+            matrices.update({shape[-1]: inputs.calls * math.prod(shape[:-2])})
+    if not ms:
+        return None
+    largest = max(ms)
+    share, rarity = ms[largest] / self_ms(ops), matrices[largest] / matrices.total()
+    if share < MOST or rarity > FEW_SHARE:
+        return None
+    message = (
+        f"Factors of size {largest} are {text.percent(rarity)} of those decomposed, "
+        f"and take {text.percent(share)} of the time to decompose them."
+    )
+    return e.finding("oversized_factor", message, _REMEDY, True, e.share(ms[largest]), share=share, size=largest)

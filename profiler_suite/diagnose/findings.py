@@ -1,0 +1,66 @@
+"""Applying the rules, and ordering what they find."""
+
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from profiler_suite import text
+from profiler_suite.diagnose import bottlenecks, guards
+from profiler_suite.diagnose.evidence import Evidence
+from profiler_suite.diagnose.factors import oversized_factor
+from profiler_suite.diagnose.slow_ops import slow_op
+from profiler_suite.results import Breakdown, Finding
+
+Rule = Callable[[Evidence], Finding | None]
+
+TRIVIAL_SHARE = 0.05
+VALIDITY_RULES: tuple[Rule, ...] = (guards.non_finite, guards.no_op_step)
+GUARD_RULES: tuple[Rule, ...] = (guards.drift, guards.leak, guards.noisy, guards.profiler_distortion)
+TIME_RULES: tuple[Rule, ...] = (
+    bottlenecks.refresh_dominates,
+    slow_op,
+    oversized_factor,
+    bottlenecks.dispatch_bound,
+    bottlenecks.host_sync,
+    bottlenecks.copy_overhead,
+    bottlenecks.matmul_bound,
+    bottlenecks.memory_bound,
+)
+BOTTLENECK_IDS = frozenset(rule.__name__ for rule in TIME_RULES)
+
+
+def apply_rules(evidence: Evidence, rules: Iterable[Rule]) -> list[Finding]:
+    found = filter(None, (rule(evidence) for rule in rules))
+    return by_saving(f for f in found if f.saving_ms is None or f.saving_ms >= TRIVIAL_SHARE * evidence.step_ms)
+
+
+def diagnose(evidence: Evidence) -> list[Finding]:
+    return apply_rules(evidence, (*(TIME_RULES if evidence.step.ranked_ms else ()), *GUARD_RULES))
+
+
+def outside_optimizer(whole: Evidence, optimizers: Iterable[Breakdown]) -> list[Finding]:
+    """Slow ops in the rest of the training step, such as the backward pass."""
+    theirs = {(op.name, repr((i.dims, i.types))) for step in optimizers for op in step.ops for i in op.inputs}
+    ops = [
+        msgspec.structs.replace(op, inputs=inputs, calls=sum(i.calls for i in inputs))
+        for op in whole.step.ops
+        if (inputs := [i for i in op.inputs if (op.name, repr((i.dims, i.types))) not in theirs])
+    ]
+    rest = Evidence(msgspec.structs.replace(whole.step, ops=ops), ceilings=whole.ceilings, observed=whole.observed)
+    findings = apply_rules(rest, [slow_op]) if rest.step.ranked_ms else []
+    for finding in findings:
+        finding.message = "Outside the optimizer, " + finding.message.replace("of the step", "of the training step")
+    return findings
+
+
+def by_saving(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: -(finding.saving_ms or 0))
+
+
+def bottleneck_sentence(step: Breakdown, findings: list[Finding]) -> str:
+    for finding in findings:
+        if finding.id in BOTTLENECK_IDS and not finding.message.startswith("Outside"):
+            return finding.message
+    if not step.ops:
+        return "Its bottleneck is unknown: there is no profile of its ops."
+    return f"No single cause stands out; {text.code(step.ops[0].name)} leads with {text.percent(step.ops[0].share)}."

@@ -1,0 +1,128 @@
+"""Rules about whether a measurement can be trusted."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+
+from profiler_suite import text
+from profiler_suite.diagnose.evidence import Evidence
+from profiler_suite.results import Finding
+
+DRIFT_BLOCKS = 10
+DRIFT_MIN_GROWTH = 1.15
+DRIFT_MIN_TREND = 0.85
+LEAK_MIN_TURNS = 3
+LEAK_GROWING_SHARE = 0.8
+LEAK_MIN_BYTES = 10_000
+RESIDENT_LEAK_MIN_TURNS = 5
+RESIDENT_LEAK_MIN_BYTES = 16_000_000  # allocators hold on to less than this for their own reasons
+NOISY_INTERVAL_SHARE = 0.3
+DISTORTION_RATIO = 1.5
+
+
+def non_finite_finding(detail: str = "The parameters hold NaN or infinity") -> Finding:
+    return Finding(
+        id="non_finite",
+        message=f"{detail}, so the steps did not do their real work.",
+        remedy="Lower the learning rate, raise epsilon or use a wider dtype.",
+    )
+
+
+def non_finite(e: Evidence) -> Finding | None:
+    turn = next((turn for turn in e.turns if not turn.finite), None)
+    return turn and non_finite_finding(f"The parameters hold NaN or infinity by step {turn.samples[-1].step}")
+
+
+def no_op_step(e: Evidence) -> Finding | None:
+    still = [turn for turn in e.turns if not turn.moved]
+    if not still or (e.turns[-1].moved and 2 * len(still) < len(e.turns)):
+        return None
+    steps = sum(len(turn.samples) for turn in still)
+    return Finding(
+        id="no_op_step",
+        message=f"{text.plural(steps, 'step')} changed no parameter, so there is no real work to time.",
+        remedy="Check that the learning rate is large enough for the dtype, and that step() writes to the parameters.",
+        evidence={"steps": steps},
+    )
+
+
+def trend(values: Sequence[float]) -> float:
+    """Kendall's tau against time: 1 when every value is above all earlier ones."""
+    return statistics.fmean((later > earlier) - (later < earlier) for earlier, later in itertools.combinations(values, 2))
+
+
+def drift(e: Evidence) -> Finding | None:
+    """Noise raises some steps and spares others, so a steady rise in the fastest step of each block is not noise."""
+    plain = [(s, turn.probe_ms) for turn in e.turns for s in turn.samples if e.period == 1 or not s.refresh]
+    if len(plain) < DRIFT_BLOCKS:
+        return None
+    edges = [len(plain) * block // DRIFT_BLOCKS for block in range(DRIFT_BLOCKS + 1)]
+    blocks = [plain[start:stop] for start, stop in itertools.pairwise(edges)]
+    fastest = [min((sample for sample, _ in block), key=lambda sample: sample.ms) for block in blocks]
+    probes = [statistics.median(probe for _, probe in block) for block in blocks]
+    first, last = fastest[0], fastest[-1]
+    machine_slowdown = max(1.0, min(probes[-2:]) / min(probes[:2]))
+    if last.ms < DRIFT_MIN_GROWTH * machine_slowdown * first.ms or trend([s.ms for s in fastest]) < DRIFT_MIN_TREND:
+        return None
+    per_step = (last.ms - first.ms) / (last.step - first.step)
+    return Finding(
+        id="drift",
+        message=f"Steps get slower by {text.duration(per_step)} each: from {text.duration(first.ms)} at step "
+        f"{first.step} to {text.duration(last.ms)} at step {last.step}. The figures hold only for these steps.",
+        remedy="Look for a list, a cache or an autograd graph that grows with every step.",
+        saving_ms=min(last.ms - first.ms, e.step_ms or last.ms),
+        changes_results=False,
+        evidence={"ms_per_step": per_step, "growth": last.ms / first.ms},
+    )
+
+
+def _keeps_growing(sizes: Sequence[int], min_bytes: int) -> bool:
+    rises = [later > earlier for earlier, later in itertools.pairwise(sizes)]
+    growth, late_growth = sizes[-1] - sizes[0], sizes[-1] - sizes[len(sizes) // 2]
+    return growth >= min_bytes and rises[-1] and statistics.fmean(rises) >= LEAK_GROWING_SHARE and late_growth > growth / 5
+
+
+def leak(e: Evidence) -> Finding | None:
+    turns = e.turns
+    live, resident = [turn.live_bytes for turn in turns], [turn.resident_bytes for turn in turns]
+    if len(turns) >= LEAK_MIN_TURNS and _keeps_growing(live, LEAK_MIN_BYTES):
+        what, growth = "Live tensors grow", live[-1] - live[0]
+    elif len(turns) >= RESIDENT_LEAK_MIN_TURNS and _keeps_growing(resident, RESIDENT_LEAK_MIN_BYTES):
+        what, growth = "The process's memory grows", resident[-1] - resident[0]
+    else:
+        return None
+    steps = turns[-1].samples[-1].step - turns[0].samples[-1].step
+    return Finding(
+        id="leak",
+        message=f"{what} by {text.size(growth / steps)} a step: {text.size(growth)} over {steps:,} steps.",
+        remedy="Find what is kept from step to step: a history, or tensors that still carry their autograd graph.",
+        changes_results=False,
+        evidence={"bytes_per_step": growth / steps},
+    )
+
+
+def noisy(e: Evidence) -> Finding | None:
+    if e.timing is None:
+        return None
+    low, high = e.timing.amortized_ci_ms
+    if high - low <= NOISY_INTERVAL_SHARE * e.timing.amortized_ms:
+        return None
+    return Finding(
+        id="noisy",
+        message=f"The step time is uncertain: its interval runs from {text.duration(low)} to {text.duration(high)}.",
+        remedy="Stop other work on the machine, or raise `measure.rounds` and `measure.seconds`.",
+        evidence={"relative_width": (high - low) / e.timing.amortized_ms},
+    )
+
+
+def profiler_distortion(e: Evidence) -> Finding | None:
+    ratio = e.profiler_overhead
+    if ratio is None or 1 / DISTORTION_RATIO <= ratio <= DISTORTION_RATIO:
+        return None
+    remedy = "Trust the step time, which was taken without it; read the shares of small ops and Python as upper bounds."
+    return Finding(
+        id="profiler_distortion",
+        message=f"Under the profiler a step took {text.times(ratio)} its usual time.",
+        remedy=remedy if ratio > 1 else "The machine's speed changed between the two passes; measure again.",
+        evidence={"ratio": ratio},
+    )

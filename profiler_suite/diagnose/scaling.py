@@ -1,0 +1,73 @@
+"""What a sweep shows: growth exponents, changes of bottleneck and the time-memory Pareto front."""
+
+import itertools
+import json
+import math
+import statistics
+from collections import defaultdict
+from typing import Any
+
+from profiler_suite.results import SweepRow, Trend
+
+
+def label(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def magnitude(value: Any) -> float | None:
+    """A number as it is; a shape, or a list of shapes, as its elements; None for anything else."""
+    if isinstance(value, dict) and "shape" in value:
+        return (magnitude(value["shape"]) or 0) * value.get("count", 1) or None
+    if isinstance(value, list) and value:
+        parts = [magnitude(item) or 0 for item in value]
+        return (math.prod(parts) if all(type(item) is int for item in value) else sum(parts) * _are_shapes(value)) or None
+    return float(value) if type(value) in (int, float) and value > 0 else None
+
+
+def _are_shapes(items: list[Any]) -> bool:
+    return all(isinstance(item, list | dict) for item in items)
+
+
+def fit_exponent(sizes: list[float], costs: list[float]) -> tuple[float | None, float | None]:
+    """The slope of log cost against log size, and, from three points up, how much of the variation it explains."""
+    if len(set(sizes)) < 2:
+        return None, None
+    x, y = [math.log(size) for size in sizes], [math.log(cost) for cost in costs]
+    fit = statistics.correlation(x, y) ** 2 if len(x) > 2 and len(set(y)) > 1 else None
+    return statistics.linear_regression(x, y).slope, fit
+
+
+def series(points: list[SweepRow], key: str) -> dict[tuple[str, str], list[SweepRow]]:
+    """Measured points along one key, by optimizer and by the other keys' values."""
+    lines: dict[tuple[str, str], list[SweepRow]] = defaultdict(list)
+    for row in sorted((row for row in points if row.time), key=lambda row: magnitude(row.values[key]) or 0):
+        others = ", ".join(f"{name.rpartition('.')[2]}={label(v)}" for name, v in row.values.items() if name != key)
+        lines[row.optimizer, others].append(row)
+    return lines
+
+
+def trends(points: list[SweepRow], vary: dict[str, list[Any]]) -> list[Trend]:
+    found = []
+    for key in vary:
+        for (optimizer, _), rows in series(points, key).items():
+            sized = [(size, r.time.amortized_ms) for r in rows if r.time and (size := magnitude(r.values[key]))]
+            exponent, r_squared = fit_exponent([size for size, _ in sized], [ms for _, ms in sized])
+            changes = [
+                f"{a.bottleneck or 'none'} at {label(a.values[key])}, {b.bottleneck or 'none'} at {label(b.values[key])}"
+                for a, b in itertools.pairwise(rows)
+                if a.bottleneck != b.bottleneck
+            ]
+            fixed = {name: value for name, value in rows[0].values.items() if name != key}
+            found.append(
+                Trend(optimizer=optimizer, key=key, fixed=fixed, exponent=exponent, r_squared=r_squared, bottleneck_changes=changes)
+            )
+    return found
+
+
+def mark_pareto_front(points: list[SweepRow]) -> None:
+    """For each optimizer, the points that no other beats in both time and state."""
+    lowest: dict[str, float] = defaultdict(lambda: math.inf)
+    costs = [(row.memory.state_bytes, row.time.amortized_ms, row) for row in points if row.time and row.memory]
+    for _, ms, row in sorted(costs, key=lambda cost: cost[:2]):
+        row.pareto = ms < lowest[row.optimizer]
+        lowest[row.optimizer] = min(ms, lowest[row.optimizer])

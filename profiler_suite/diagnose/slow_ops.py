@@ -1,0 +1,108 @@
+"""The rule for an op that is far slower than equivalent work."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from profiler_suite import text
+from profiler_suite.diagnose.evidence import Evidence
+from profiler_suite.diagnose.families import Family, family
+from profiler_suite.diagnose.roofline import COMPUTE_FLOPS_PER_BYTE, ideal_ms, modelled, peak_gflops
+from profiler_suite.results import Ceilings, Finding, Op
+from profiler_suite.trace.shapes import describe_inputs
+
+SLOW_PRODUCT = 12
+SLOW_PASS = 50  # page faults on new memory alone can cost a healthy pass 20 times the ideal
+SLOW_BACKWARD = 20
+MIN_CALL_MS = 0.2  # a shorter call is slow because of dispatch
+MIN_SHARE = 0.10
+_BACKWARD = re.compile(r"(?:aten::)?_?(\w+?)_?(?:dense_)?backward\d*", re.I)
+
+
+@dataclass(frozen=True)
+class _Slow:
+    op: Op
+    ms: float
+    ideal_ms: float
+    detail: str
+    equivalent: str
+    remedy: str
+    changes_results: bool = False
+
+
+def reference_gflops(ceilings: Ceilings, dtype: str, on_device: bool) -> float | None:
+    """A narrow dtype should be no slower than float32, whatever its own kernels manage."""
+    own = peak_gflops(ceilings, dtype)
+    if dtype == "float64" and (own or on_device):
+        return own
+    return max(own or 0, ceilings.matmul_gflops.get("float32", 0)) or None
+
+
+def slow_op(e: Evidence) -> Finding | None:
+    candidates = [*filter(None, (_below_reference(e, op) for op in e.step.ops)), *_slow_backward(e.step.ops)]
+    slow = sorted(candidates, key=lambda candidate: candidate.ideal_ms - candidate.ms)
+    if not slow:
+        return None
+    # Ops that share a cause are one finding. A backward node may contain another candidate, so it stands alone.
+    worst = slow[0]
+    alike = [worst] if worst.equivalent == _FORWARD else [other for other in slow if other.remedy == worst.remedy]
+    ms, ideal = sum(other.ms for other in alike), sum(other.ideal_ms for other in alike)
+    if e.share(ms - ideal) < MIN_SHARE:
+        return None
+    names = " and ".join(text.code(other.op.name) for other in alike[:2])
+    message = (
+        f"{names}{worst.detail} {'run' if len(alike) > 1 else 'runs'} {text.times(ms / ideal)} slower than "
+        f"{worst.equivalent}: {text.percent(e.share(ms))} of the step."
+    )
+    return e.finding(
+        "slow_op", message, worst.remedy, worst.changes_results, e.share(ms - ideal), slowdown=ms / ideal, ms=ms
+    )
+
+
+def _below_reference(e: Evidence, op: Op) -> _Slow | None:
+    kind = family(op.name)
+    # Decompositions are always far below a product's rate, and a device's copy may cross the bus.
+    if kind is Family.DECOMPOSITION or (kind is Family.COPY and e.on_device):
+        return None
+    known = e.ceilings if e.ceilings.matmul_gflops or e.ceilings.memory_gbps else e.observed
+    slow = []
+    for group in modelled(op, e.list_dtype):
+        work = group.work
+        ideal = ideal_ms(work, reference_gflops(known, work.dtype, e.on_device), known.memory_gbps)
+        is_dense = kind is Family.PRODUCT and work.flops > COMPUTE_FLOPS_PER_BYTE * work.bytes
+        limit = SLOW_PRODUCT if is_dense else SLOW_PASS
+        if ideal and group.is_leaf and group.call_ms > max(MIN_CALL_MS, limit * ideal):
+            slow.append((group, ideal * group.inputs.calls))
+    if not slow:
+        return None
+    first = slow[0][0]
+    dtype = first.work.dtype
+    equivalent = "this machine can do such work" if known is e.ceilings else "like work elsewhere in the trace"
+    remedy = "Check its inputs: strided layouts and denormal numbers take slow paths."
+    wrong_dtype = dtype not in ("float32", "float64") and not e.on_device
+    if wrong_dtype:
+        remedy = f"Do this work in float32: this CPU has no fast path for {dtype}."
+        equivalent = "float32 would" if known is e.ceilings else equivalent
+    ms, ideal = sum(group.inputs.total_ms for group, _ in slow), sum(ideal for _, ideal in slow)
+    return _Slow(op, ms, ideal, f" ({dtype}, {describe_inputs(first.inputs.dims)})", equivalent, remedy, wrong_dtype)
+
+
+_FORWARD = "its forward op"
+
+
+def _slow_backward(ops: list[Op]) -> Iterator[_Slow]:
+    """With no model for an op, its forward pass is the equivalent work."""
+
+    def key(name: str) -> str:
+        return name.removeprefix("aten::").replace("_", "").lower()
+
+    def call_ms(op: Op) -> float:
+        return sum(inputs.total_ms for inputs in op.inputs) / op.calls if op.calls else 0.0
+
+    forward = {key(op.name): op for op in sorted(ops, key=call_ms)}
+    for op in ops:
+        match = _BACKWARD.fullmatch(op.name)
+        twin = forward.get(key(match[1])) if match else None
+        if twin and call_ms(twin) and call_ms(op) > max(MIN_CALL_MS, SLOW_BACKWARD * call_ms(twin)):
+            remedy = f"Write {text.code(twin.name)} with ops whose gradient is cheap, or give it a custom backward."
+            yield _Slow(op, call_ms(op) * op.calls, call_ms(twin) * op.calls, "", _FORWARD, remedy)

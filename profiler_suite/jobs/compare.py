@@ -1,0 +1,151 @@
+"""`compare`: a verdict on two stored runs, or the op diff of two traces."""
+
+import os
+import statistics
+from collections import Counter
+from pathlib import Path
+
+from profiler_suite import store, text
+from profiler_suite.errors import InputError, TraceError
+from profiler_suite.results import Analysis, Breakdown, Comparison, OptimizerResult, Parameter
+from profiler_suite.trace.breakdown import break_down_all
+from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.totals import working_steps
+from profiler_suite.trace.tree import Trace
+from profiler_suite.verdicts.changes import op_changes
+from profiler_suite.verdicts.judge import Limits, judge, overall
+from profiler_suite.verdicts.ratios import Ratio, stored_ratio
+
+Run = str | os.PathLike[str] | Analysis
+_MACHINE_FIELDS = ("device_name", "cpu", "system", "cores", "threads", "torch")
+
+
+def compare(
+    base: Run,
+    new: Run,
+    *,
+    time_tolerance: float = Limits.time_tolerance,
+    memory_tolerance: float = Limits.memory_tolerance,
+    max_step_ms: float | None = None,
+    max_memory_bytes: int | None = None,
+    judge_time: bool = False,
+) -> Comparison:
+    """Judge two runs: folders, `results.json` files or results of `analyze`. Two trace files get only an op diff.
+
+    Tolerances are fractions. `judge_time` judges time even when the runs come from different machines.
+    """
+    result = Comparison(
+        created=store.now(),
+        verdict=None,
+        base=base.config.name if isinstance(base, Analysis) else os.fspath(base),
+        new=new.config.name if isinstance(new, Analysis) else os.fspath(new),
+        time_tolerance=time_tolerance,
+        memory_tolerance=memory_tolerance,
+    )
+    before, after = _open(base), _open(new)
+    if isinstance(before, Trace) and isinstance(after, Trace):
+        _diff_traces(result, before, after)
+    elif isinstance(before, Analysis) and isinstance(after, Analysis):
+        limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes)
+        _judge_runs(result, before, after, limits, judge_time)
+    else:
+        raise InputError("one side is a trace and the other a stored run; compare two runs, or two traces")
+    return result
+
+
+def _open(run: Run) -> Analysis | Trace:
+    if isinstance(run, Analysis):
+        return run
+    path = Path(run)
+    if path.is_file() and path.name != store.RESULTS:
+        with path.open("rb") as file:
+            may_be_result = b"schema_version" in file.read(4096).replace(b"\0", b"")
+        try:
+            if not may_be_result:
+                return read_trace(path)
+        except TraceError as error:
+            if "not a profiler trace" not in str(error):
+                raise
+    document = store.load(path)
+    if not isinstance(document, Analysis):
+        raise InputError(f"{run} is a result of '{document.kind}'; compare two 'analyze' runs, or two trace files")
+    if document.interrupted:
+        raise InputError(f"{run} was interrupted, so it is incomplete; measure it again")
+    for optimizer in document.optimizers:
+        timing = optimizer.time
+        if timing and min(timing.amortized_ms, timing.amortized_ci_ms[1], _probe_ms(optimizer)) <= 0:
+            raise InputError(f"{run} is damaged: {optimizer.name} has a time of zero or less; measure the run again")
+    return document
+
+
+def _diff_traces(result: Comparison, base: Trace, new: Trace) -> None:
+    steps = [len(working_steps(trace)) for trace in (base, new)]
+    sides: list[Breakdown] = [break_down_all(t, n if all(steps) else 1) for t, n in zip((base, new), steps, strict=True)]
+    if sides[0].ranked_by != sides[1].ranked_by:
+        raise InputError("only one of the traces has device events; compare two CPU traces, or two GPU traces")
+    result.ops = op_changes(*sides)
+    unit = f"per step ({steps[0]} and {steps[1]} steps)" if all(steps) else "for the whole recordings"
+    result.notes = [
+        f"Times are {'device' if sides[0].ranked_by == 'device' else 'self CPU'} time {unit}, under the profiler. "
+        "Two traces say nothing about noise, so there is no verdict.",
+        *(f"{side}: {warning}." for side, trace in (("Base", base), ("New", new)) for warning in trace.warnings),
+    ]
+
+
+def workload_difference(base: list[Parameter], new: list[Parameter]) -> str | None:
+    tensors: list[Counter[tuple[tuple[int, ...], str]]] = [Counter(), Counter()]
+    for counts, parameters in zip(tensors, (base, new), strict=True):
+        for parameter in parameters:
+            counts[parameter.shape, parameter.dtype] += parameter.count
+    dtypes = [" and ".join(sorted({dtype for _, dtype in counts})) for counts in tensors]
+    if dtypes[0] != dtypes[1]:
+        return f"dtype is {dtypes[0]} in the base and {dtypes[1]} in the new one"
+    differing = sorted(key for key in tensors[0] | tensors[1] if tensors[0][key] != tensors[1][key])
+    counted = [f"{text.shape(key[0])}: {tensors[0][key]} against {tensors[1][key]}" for key in differing[:3]]
+    return f"their shapes differ (tensors of {'; '.join(counted)})" if differing else None
+
+
+def _require_same_workload(base: Analysis, new: Analysis) -> None:
+    difference = workload_difference(base.parameters, new.parameters)
+    for key, before, after in (
+        ("workload.model", base.config.workload.model, new.config.workload.model),
+        ("measure.cache", base.config.measure.cache, new.config.measure.cache),
+    ):
+        if before != after:
+            difference = difference or f"{key} is {before or 'unset'} in the base and {after or 'unset'} in the new one"
+    if base.config.workload.model and base.config.workload.options != new.config.workload.options:
+        difference = difference or f"workload.options are {base.config.workload.options}, {new.config.workload.options}"
+    if difference:
+        raise InputError(f"the runs have different workloads: {difference}; measure both with the same config")
+
+
+def _probe_ms(optimizer: OptimizerResult) -> float:
+    return statistics.median([turn.probe_ms for turn in optimizer.turns] or [1.0])
+
+
+def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limits, judge_time: bool) -> None:
+    _require_same_workload(base, new)
+    differences = [
+        f"{name.replace('_', ' ')} {getattr(base.environment, name)} against {getattr(new.environment, name)}"
+        for name in _MACHINE_FIELDS
+        if getattr(base.environment, name) != getattr(new.environment, name)
+    ]
+    if differences:
+        outcome = "Time is judged all the same." if judge_time else "Time is not judged; pass --judge-time to insist."
+        result.notes.append(f"The environments differ: {', '.join(differences)}. {outcome}")
+    specs = {spec.name: spec for spec in base.config.optimizers}
+    result.notes += [
+        f"{text.code(spec.name)} has other settings in the new run."
+        for spec in new.config.optimizers
+        if spec != specs.get(spec.name, spec)
+    ]
+    before, after = ({optimizer.name: optimizer for optimizer in run.optimizers} for run in (base, new))
+    for name in after | before:
+        old, current, ratio, scale = before.get(name), after.get(name), None, 1.0
+        if old and current and old.time and current.time and (judge_time or not differences):
+            probes = (_probe_ms(old), _probe_ms(current)) if old.turns and current.turns else (1.0, 1.0)
+            is_same_measurement = old.time == current.time and old.turns == current.turns
+            ratio = Ratio(1, 1, 1) if is_same_measurement else stored_ratio(old.time, current.time, *probes)
+            scale = probes[0] / probes[1]
+        result.optimizers.append(judge(name, old, current, ratio, limits, scale))
+    result.verdict = overall(optimizer.verdict for optimizer in result.optimizers)

@@ -1,0 +1,143 @@
+"""`estimate`: the built-ins' cost adds up over blocks, so a few blocks of each shape price a model of any size."""
+
+import heapq
+import math
+from dataclasses import replace
+
+import msgspec
+
+from profiler_suite import store, text
+from profiler_suite.config.schema import ITEM_BYTES, Config, OptimizerSpec, ShapeCount, Workload
+from profiler_suite.errors import ConfigError
+from profiler_suite.jobs.assemble import assemble
+from profiler_suite.measure.capacity import block_counts, fit_together, weight_bytes
+from profiler_suite.measure.plan import Measurement, Progress, measure, no_progress, survey
+from profiler_suite.measure.protocol import Job, Machine
+from profiler_suite.measure.timing import summarize
+from profiler_suite.preconditioners.blocking import Shape, block_state_bytes
+from profiler_suite.results import BlockCost, Estimate, Memory, OptimizerEstimate, Parameter, RankEstimate, Sample, Timing
+
+# The sample's size, in elements of its blocks or factors. It must outgrow the cache, as the real model does.
+SAMPLE_ELEMENTS = {"diagonal": 2**25, "shampoo": 2**23}
+DEVICE_SAMPLE_FACTOR = 16
+MAX_SAMPLE_BLOCKS = 512
+MIN_SAMPLE_BLOCKS = 2  # one alone would skip the gathering that a stack needs
+MAX_TOGETHER_BYTES = 1_500_000_000
+
+
+def estimate(config: Config, ranks: int | None = None, progress: Progress = no_progress) -> Estimate:
+    specs = [spec for spec in config.optimizers if spec.preconditioner]
+    if not specs:
+        raise ConfigError("estimate works for the built-in preconditioners only; use 'profsuite analyze' for a target")
+    progress("loading torch", 0)
+    machine = survey(config, with_ceilings=False)
+    measurements = [Measurement(sample_job(config, spec, machine)) for spec in specs]
+    together = fit_together([measurement.job for measurement in measurements], MAX_TOGETHER_BYTES)
+    result = Estimate(
+        created=store.now(),
+        optimizers=[],
+        config=config,
+        environment=machine.environment,
+        parameter_count=sum(parameter.elements for parameter in machine.parameters),
+    )
+    try:
+        measure(measurements, progress, together)
+    except KeyboardInterrupt:
+        if not any(measurement.turns for measurement in measurements):
+            raise
+        result.interrupted = True
+    estimates = [scale_up(measurement, machine.parameters, ranks) for measurement in measurements]
+    result.optimizers = sorted(estimates, key=lambda one: -one.time.amortized_ms if one.time else 0)
+    result.notes = [
+        f"This is an estimate for this device ({machine.environment.device_name}), scaled up from a few blocks of each "
+        "shape. State bytes are exact.",
+        "It leaves out the forward and backward pass, communication, temporary memory, and the "
+        f"{text.size(2 * weight_bytes(machine.parameters))} of parameters and gradients.",
+        *(f"{text.code(s.name)} is left out: only built-ins can be estimated." for s in config.optimizers if s.target),
+    ]
+    return result
+
+
+def sample_job(config: Config, spec: OptimizerSpec, machine: Machine) -> Job:
+    options = spec.built_in_options()
+    assert options is not None
+    counts = block_counts(machine.parameters, options.max_preconditioner_dim)
+    budget = SAMPLE_ELEMENTS["shampoo" if options.method else "diagonal"]
+    budget *= 1 if machine.environment.device == "cpu" else DEVICE_SAMPLE_FACTOR
+
+    def elements(block: Shape) -> int:
+        return sum(length**2 for length in block) if options.method else math.prod(block)
+
+    fraction = min(1.0, budget / sum(n * elements(block) for (block, _), n in counts.items()))
+    sample = [
+        Parameter(
+            name=text.shape(block),
+            shape=block,
+            count=min(n, MAX_SAMPLE_BLOCKS, max(round(fraction * n), MIN_SAMPLE_BLOCKS if elements(block) < budget else 1)),
+            dtype=dtype,
+        )
+        for (block, dtype), n in counts.items()
+    ]
+    workload = Workload(shapes=[ShapeCount(block.shape, block.count) for block in sample])
+    sampled = msgspec.structs.replace(config, workload=workload)
+    return Job(sampled, spec, replace(machine, parameters=sample), parameters_are_blocks=True)
+
+
+def scale_up(measurement: Measurement, parameters: list[Parameter], ranks: int | None = None) -> OptimizerEstimate:
+    spec, sample, measured = measurement.job.optimizer, measurement.job.machine.parameters, assemble(measurement)[0]
+    options = spec.built_in_options()
+    assert options is not None and spec.preconditioner is not None
+    counts = block_counts(parameters, options.max_preconditioner_dim)
+    scales = [counts[block.shape, block.dtype] / block.count for block in sample]
+    states = [block_state_bytes(spec.preconditioner, options, b.shape, ITEM_BYTES[b.dtype]) for b in sample]
+    result = OptimizerEstimate(name=spec.name, status=measured.status, error=measured.error, period=measured.period)
+    result.memory = Memory(state_bytes=sum(counts[b.shape, b.dtype] * n for b, n in zip(sample, states, strict=True)))
+    if measured.status != "ok":
+        return result
+
+    def timing(weights: list[float]) -> Timing:
+        def cost(step: Sample) -> float:
+            return sum(ms * weight for ms, weight in zip(step.part_ms or (), weights, strict=True))
+
+        return summarize(measurement.turns, measurement.schedule, cost=cost)
+
+    result.time = timing(scales)
+    blocks = [
+        BlockCost(
+            shape=block.shape,
+            count=counts[block.shape, block.dtype],
+            measured=block.count,
+            amortized_ms=timing([scale * (other == index) for other, scale in enumerate(scales)]).amortized_ms,
+            state_bytes=counts[block.shape, block.dtype] * states[index],
+        )
+        for index, block in enumerate(sample)
+    ]
+    # Medians of parts do not quite add up to the median of their sum.
+    correction = result.time.amortized_ms / sum(block.amortized_ms for block in blocks)
+    for block in blocks:
+        block.amortized_ms *= correction
+    result.blocks = sorted(blocks, key=lambda block: -block.amortized_ms)
+    if ranks:
+        result.ranks = spread(result.blocks, ranks, weight_bytes(parameters))
+    return result
+
+
+def spread(blocks: list[BlockCost], ranks: int, update_bytes: int) -> RankEstimate:
+    """Each block, costliest first, goes to the rank with the least work so far."""
+    loads = [(0.0, 0)] * ranks
+    for block in sorted(blocks, key=lambda block: -block.amortized_ms / block.count):
+        ms, state, left = block.amortized_ms / block.count, block.state_bytes // block.count, block.count
+        while left:
+            if left >= ranks and left % ranks == 0 and max(loads)[0] - loads[0][0] <= ms:
+                each, left = left // ranks, 0  # level ranks take equal blocks in rotation
+                loads = [(load + each * ms, held + each * state) for load, held in loads]
+            else:
+                heapq.heapreplace(loads, (loads[0][0] + ms, loads[0][1] + state))
+                left -= 1
+    return RankEstimate(
+        ranks=ranks,
+        slowest_ms=max(loads)[0],
+        slowest_state_bytes=max(loads)[1],
+        largest_state_bytes=max(held for _, held in loads),
+        gathered_bytes=update_bytes if ranks > 1 else 0,
+    )

@@ -1,0 +1,1 @@
+"""Timing and profiling, in worker processes. `plan`, `process`, `protocol` and `timing` do not import torch."""

@@ -1,0 +1,114 @@
+"""The second pass: a few steps of each kind under torch.profiler."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from profiler_suite.files import replacing
+from profiler_suite.measure.subject import Subject
+from profiler_suite.measure.turns import IRREGULAR_PATIENCE_PERIODS
+from profiler_suite.results import Sample
+
+PLAIN_STEPS = 4
+MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
+
+
+def new_profile(on_cuda: bool, shapes: bool = True) -> profile:
+    warnings.filterwarnings("ignore", message=".*Profiler clears events")
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
+    return profile(activities=activities, record_shapes=shapes, profile_memory=True)
+
+
+def stop_and_export(profiler: profile, path: Path, metadata: dict[str, Any]) -> None:
+    profiler.add_metadata_json("profsuite", msgspec.json.encode(metadata).decode())
+    profiler.stop()
+    # Kineto copies the path into the file unescaped, so it gets a plain name inside the folder.
+    with replacing(path) as temporary, contextlib.chdir(temporary.parent):
+        try:
+            profiler.export_chrome_trace(temporary.name)
+        except RuntimeError as error:
+            raise OSError(str(error)) from None
+        finally:
+            Path(f"{temporary.name}.tmp").unlink(missing_ok=True)
+        with Path(temporary.name).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+            if b'"traceName"' not in (tail := file.read()) and not tail.rstrip().endswith(b"]}"):
+                raise OSError("the trace was cut off")  # Kineto does not report a full disk
+
+
+def record_trace(subject: Subject, path: Path) -> None:
+    schedule, on_cuda = subject.schedule, subject.device.type == "cuda"
+    plain_wanted = 2 if len(subject.workload.params) > MANY_TENSORS else PLAIN_STEPS
+    if schedule.period > 1:
+        plain_wanted = min(plain_wanted, max(2, schedule.period - 1))
+    _lead_in(subject, plain_wanted, on_cuda)
+
+    profiler, samples = new_profile(on_cuda), list[Sample]()
+    profiler.start()
+    while not _is_complete(subject, samples, plain_wanted):
+        if len(samples) >= plain_wanted:
+            subject.skip_to_refresh()
+        samples.append(
+            subject.step(
+                around_step=lambda: _step_scope(subject.optimizer),
+                around_iteration=lambda: record_function(f"ProfilerStep#{subject.steps + 1}"),
+                unrecorded=lambda: _unrecorded(profiler, on_cuda),
+            )
+        )
+    subject.beat(None)
+    refresh = [sample.refresh for sample in samples] if schedule.regular else None
+    stop_and_export(profiler, path, {"schedule": schedule, "refresh": refresh, "ceilings": subject.job.machine.ceilings})
+
+
+def _lead_in(subject: Subject, plain_wanted: int, on_cuda: bool) -> None:
+    """Steps under a profiler whose record is dropped.
+
+    They warm the profiler up. And it reports only frees of tensors that it saw being made, so a foreign optimizer,
+    which may replace its state at a refresh, goes through a whole period here. The window then ends on a refresh.
+    """
+    period, remaining = subject.schedule.period, 1
+    if subject.options is None and period > 1:
+        due = subject.steps_until_refresh()
+        remaining = period if due is None else due + 1 + max(0, period - 1 - plain_wanted)
+    for _ in range(remaining):
+        with new_profile(on_cuda, shapes=False):
+            subject.step(around_iteration=lambda: record_function("warm-up"))
+
+
+def _is_complete(subject: Subject, samples: list[Sample], plain_wanted: int) -> bool:
+    schedule, refreshes = subject.schedule, sum(sample.refresh for sample in samples)
+    if schedule.period == 1:
+        return len(samples) >= plain_wanted
+    if schedule.regular:
+        return refreshes > 0 and len(samples) - refreshes >= plain_wanted
+    # The profiler slows plain steps, so only a step that stands out from the others here is surely a refresh.
+    times = [sample.ms for sample in samples]
+    stands_out = len(times) > plain_wanted and refreshes > 0 and max(times) > 2.5 * min(times)
+    return stands_out or len(times) >= IRREGULAR_PATIENCE_PERIODS * schedule.period
+
+
+def _step_scope(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
+    """torch adds this scope only to optimizers that ran its constructor, which wrappers often do not."""
+    if isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False):
+        return contextlib.nullcontext()
+    return record_function(f"Optimizer.step#{type(optimizer).__name__}.step")
+
+
+@contextlib.contextmanager
+def _unrecorded(profiler: profile, on_cuda: bool) -> Iterator[None]:
+    if on_cuda:  # pausing the CPU side alone puts kernels on the wrong rows
+        with record_function("profsuite set-up"):
+            yield
+        return
+    profiler.toggle_collection_dynamic(False, [ProfilerActivity.CPU])
+    try:
+        yield
+    finally:
+        profiler.toggle_collection_dynamic(True, [ProfilerActivity.CPU])

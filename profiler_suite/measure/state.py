@@ -1,0 +1,108 @@
+"""Counting the bytes of tensors: those that an optimizer keeps, wherever it keeps them, and all that are alive."""
+
+import gc
+import logging
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from profiler_suite.preconditioners.scratch import Scratch
+
+Storages = dict[tuple[str, int], int]  # (device, address) to bytes
+
+MAX_OBJECTS = 2_000_000
+# By name, since a gate loads another tree's copy of the class.
+_SCRATCH = f"{Scratch.__module__}.{Scratch.__name__}"
+_LEAVES = (types.ModuleType, types.FrameType, type, logging.Logger, str, bytes, int, float, type(None))
+
+
+def _dense_parts(tensor: Tensor) -> list[Tensor]:
+    if hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as DTensor or a quantized state
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for value in inner if isinstance(value, Tensor) for part in _dense_parts(value)]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    return [tensor] if tensor.layout == torch.strided and type(tensor).__name__ != "FakeTensor" else []
+
+
+def storages(arrays: Iterable[Tensor | np.ndarray], views_only: bool = False) -> Storages:
+    """Each storage once. With `views_only`, only the part that each tensor covers."""
+    found: Storages = {}
+    for array in arrays:
+        if isinstance(array, np.ndarray):
+            whole = array.base if isinstance(array.base, np.ndarray) and not views_only else array
+            found.setdefault(("cpu", whole.ctypes.data), whole.nbytes)
+            continue
+        for tensor in _dense_parts(array):
+            try:
+                storage = tensor.untyped_storage()
+                address = tensor.data_ptr() if views_only else storage.data_ptr()
+            except RuntimeError:
+                continue  # a tracing stand-in, with no memory behind it
+            if address:
+                size = min(tensor.nbytes, storage.nbytes()) if views_only else storage.nbytes()
+                found[str(tensor.device), address] = max(size, found.get((str(tensor.device), address), 0))
+    return found
+
+
+def live_tensors() -> list[Tensor]:
+    return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), Tensor)]
+
+
+def _reachable(roots: list[Any], params: set[int], scratch: list[Scratch] | None = None) -> Iterator[Any]:
+    """Tensors and arrays under the roots. Work buffers go to `scratch` instead, if that is given."""
+    pending, seen = list(roots), set()
+    while pending and len(seen) < MAX_OBJECTS:
+        item = pending.pop()
+        kind = type(item)
+        if issubclass(kind, _LEAVES) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if issubclass(kind, Tensor | np.ndarray):
+            yield item
+            pending.extend(getattr(item, "__dict__", {}).values())
+        elif kind is types.FunctionType:
+            pending.extend(item.__closure__ or ())
+        elif scratch is not None and f"{kind.__module__}.{kind.__name__}" == _SCRATCH:
+            scratch.append(item)
+        elif issubclass(kind, torch.optim.Optimizer):
+            # Hooks and a patched step belong to the script, and lead to its model and data.
+            pending.extend(value for key, value in vars(item).items() if key != "step" and not key.endswith("_hooks"))
+        elif not (issubclass(kind, torch.nn.Module) and any(id(param) in params for param in item.parameters())):
+            pending.extend(gc.get_referents(item))
+
+
+def _shared_namespaces(optimizer: object) -> list[Any]:
+    """Class attributes and module globals, where state can hide as well."""
+    classes = [cls for cls in type(optimizer).__mro__ if cls.__module__.partition(".")[0] not in ("torch", "builtins")]
+    spaces = [*map(vars, classes), *(getattr(sys.modules.get(cls.__module__), "__dict__", {}) for cls in classes)]
+    return [value for space in spaces for name, value in space.items() if not name.startswith("__")]
+
+
+def optimizer_footprint(optimizer: Any, params: list[Tensor], earlier: list[Tensor] | None) -> tuple[int, int, list[int]]:
+    """Bytes of state, of work buffers, and of each parameter's own state.
+
+    `earlier` lists the tensors that existed before the optimizer. Without it, globals are not searched.
+    """
+    ids, scratch = {id(param) for param in params}, list[Scratch]()
+    not_state = storages([*params, *(param.grad for param in params if param.grad is not None), *(earlier or ())])
+    roots = [optimizer, *(_shared_namespaces(optimizer) if earlier is not None else ())]
+
+    def total(found: Storages) -> int:
+        return sum(size for key, size in found.items() if key not in not_state)
+
+    state_bytes = total(storages(_reachable(roots, ids, scratch)))
+    state = getattr(optimizer, "state", {})
+    by_parameter = [total(storages(_reachable([state.get(param)], ids), views_only=True)) for param in params]
+    return state_bytes, sum(buffers.nbytes for buffers in scratch), by_parameter
+
+
+def fingerprint(params: Iterable[Tensor]) -> list[float]:
+    """Changes when a parameter does, and is finite only if they all are."""
+    with torch.no_grad():
+        return [float(part.sum(dtype=torch.float64)) for param in params for part in _dense_parts(param)]

@@ -1,0 +1,1 @@
+"""Statistics and verdicts on plain numbers."""

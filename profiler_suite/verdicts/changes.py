@@ -1,0 +1,60 @@
+"""Which phases and ops changed, matched by name and shape."""
+
+from collections import defaultdict
+
+from profiler_suite.results import Breakdown, Change
+from profiler_suite.trace.shapes import describe_inputs
+
+MIN_SHARE_OF_STEP = 0.01
+MIN_TIME_CHANGE = 0.25  # a profile holds a few steps, so smaller changes in time alone are noise
+OUTSIDE_OPS = "(outside any op)"
+
+Costs = dict[tuple[str, str | None], tuple[float, float | None]]  # (name, shapes) to (ms, calls)
+
+
+def op_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> list[Change]:
+    """`new_scale` corrects the new side's times for the machine's speed."""
+    return _changes(_op_costs(base, 1), _op_costs(new, new_scale))
+
+
+def phase_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> list[Change]:
+    return _changes(
+        {(phase.name, None): (phase.ms, None) for phase in base.phases},
+        {(phase.name, None): (phase.ms * new_scale, None) for phase in new.phases},
+    )
+
+
+def _op_costs(step: Breakdown, scale: float) -> Costs:
+    sums: dict[tuple[str, str | None], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for op in step.ops:
+        for inputs in op.inputs:
+            row = sums[op.name, describe_inputs(inputs.dims)]
+            row[0] += inputs.self_ms * scale
+            row[1] += inputs.calls
+    return {key: (ms, calls) for key, (ms, calls) in sums.items()} | {
+        (OUTSIDE_OPS, None): (step.outside_ops_ms * scale, None)
+    }
+
+
+def _changes(base: Costs, new: Costs) -> list[Change]:
+    floor = MIN_SHARE_OF_STEP * max(sum(ms for ms, _ in side.values()) for side in (base, new))
+    found = []
+    for key in base.keys() | new.keys():
+        (base_ms, base_calls), (new_ms, new_calls) = base.get(key, (0.0, None)), new.get(key, (0.0, None))
+        change = Change(
+            name=key[0],
+            shapes=key[1],
+            change="grew" if new_ms > base_ms else "shrank",
+            base_ms=base_ms,
+            new_ms=new_ms,
+            base_calls=base_calls,
+            new_calls=new_calls,
+        )
+        if key not in base or key not in new:
+            change.change = "appeared" if key in new else "vanished"
+        elif abs((new_calls or 0) - (base_calls or 0)) > 1e-6:
+            change.change = "grew" if (new_calls or 0) > (base_calls or 0) else "shrank"
+        elif abs(new_ms - base_ms) <= max(floor, MIN_TIME_CHANGE * min(base_ms, new_ms)):
+            continue
+        found.append(change)
+    return sorted(found, key=lambda change: (-abs(change.new_ms - change.base_ms), change.name, change.shapes or ""))

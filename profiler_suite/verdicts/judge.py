@@ -1,0 +1,103 @@
+"""The verdict on one optimizer, and on a whole run. `compare` and `gate` differ only in how they get the ratio."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from profiler_suite import text
+from profiler_suite.results import Memory, OptimizerComparison, OptimizerResult, Timing, Verdict
+from profiler_suite.verdicts.changes import op_changes, phase_changes
+from profiler_suite.verdicts.ratios import Ratio, time_verdict
+
+MEMORY_SLACK_BYTES = 64  # a few wrapped scalars
+_WORST_FIRST: tuple[Verdict, ...] = ("regressed", "inconclusive", "improved", "unchanged")
+
+
+@dataclass(frozen=True)
+class Limits:
+    time_tolerance: float = 0.10
+    memory_tolerance: float = 0.05
+    max_step_ms: float | None = None
+    max_memory_bytes: int | None = None
+
+
+def overall(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=_WORST_FIRST.index, default="inconclusive")
+
+
+def judge(
+    name: str,
+    base: OptimizerResult | None,
+    new: OptimizerResult | None,
+    ratio: Ratio | None,
+    limits: Limits,
+    new_scale: float = 1.0,
+) -> OptimizerComparison:
+    """`ratio` is None where time cannot be judged."""
+    result = OptimizerComparison(name=name, verdict="inconclusive")
+    base_works = base is not None and base.status == "ok"
+    if new is None or new.time is None or new.memory is None:
+        problem = "is missing from the new run" if new is None else f"is {new.status}: {new.error}"
+        result.reasons = [f"it {problem.replace('is failed', 'failed')}"]
+        if base_works or base is None:
+            result.verdict = "regressed"
+        else:
+            result.reasons.append("it did not work in the base either")
+        return result
+    result.new_ms, result.new_memory = new.time.amortized_ms, new.memory
+    judged = _budgets(new.time, new.memory, limits)
+    if base is None or base.time is None or base.memory is None:
+        judged.append(("unchanged", "it is new") if base is None else ("improved", "it did not work in the base"))
+    else:
+        result.base_ms, result.base_memory = base.time.amortized_ms, base.memory
+        judged.append(_time(result, ratio, limits.time_tolerance))
+        if all(any(finding.id == "leak" for finding in side.findings) for side in (base, new)):
+            judged.append(("inconclusive", "memory grows on both sides, so it cannot be compared"))
+        else:
+            judged += _memory(result, base.memory, new.memory, limits.memory_tolerance)
+        if base.ops and new.ops:
+            result.op_calls = sum(op.calls for op in base.ops), sum(op.calls for op in new.ops)
+            result.phases, result.ops = phase_changes(base, new, new_scale), op_changes(base, new, new_scale)
+    result.verdict = overall(verdict for verdict, _ in judged)
+    result.reasons = [reason for _, reason in sorted(judged, key=lambda pair: _WORST_FIRST.index(pair[0])) if reason]
+    return result
+
+
+def _time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) -> tuple[Verdict, str]:
+    if ratio is None:
+        return "inconclusive", "time was not judged"
+    result.time_ratio, result.time_ratio_ci = ratio.value, (ratio.low, ratio.high)
+    verdict = time_verdict(ratio, tolerance)
+    return verdict, {
+        "regressed": f"a step takes {text.times(ratio.value)} as long",
+        "improved": f"a step takes {text.times(ratio.value)} as long",
+        "inconclusive": f"the time ratio may be on either side of {1 + tolerance:.2f}",
+    }.get(verdict, "")
+
+
+def _memory(result: OptimizerComparison, base: Memory, new: Memory, tolerance: float) -> list[tuple[Verdict, str]]:
+    judged: list[tuple[Verdict, str]] = []
+    ratios: list[float | None] = []
+    for what, before, after in (("state", base.state_bytes, new.state_bytes), ("peak", base.peak_bytes, new.peak_bytes)):
+        if before is None or after is None:
+            continue
+        ratios.append(after / before if before else None if after > MEMORY_SLACK_BYTES else 1.0)
+        change = f"{what} memory went from {text.size(before)} to {text.size(after)}"
+        if after - before > max(tolerance * before, MEMORY_SLACK_BYTES):
+            judged.append(("regressed", change))
+        elif before - after > max(tolerance * before, MEMORY_SLACK_BYTES):
+            judged.append(("improved", change))
+    if known := [ratio for ratio in ratios if ratio is not None]:
+        result.memory_ratio = max(known) if max(known) > 1 else min(known)
+    return judged
+
+
+def _budgets(time: Timing, memory: Memory, limits: Limits) -> list[tuple[Verdict, str]]:
+    judged: list[tuple[Verdict, str]] = []
+    if limits.max_step_ms is not None and time.amortized_ci_ms[1] > limits.max_step_ms:
+        is_over = time.amortized_ci_ms[0] > limits.max_step_ms
+        reason = f"a step of {text.duration(time.amortized_ms)} {'is' if is_over else 'may be'} over the budget"
+        judged.append(("regressed" if is_over else "inconclusive", f"{reason} of {text.duration(limits.max_step_ms)}"))
+    used = max(memory.state_bytes, memory.peak_bytes or 0)
+    if limits.max_memory_bytes is not None and used > limits.max_memory_bytes:
+        judged.append(("regressed", f"{text.size(used)} is over the memory budget of {text.size(limits.max_memory_bytes)}"))
+    return judged

@@ -1,0 +1,1 @@
+"""What an optimizer is given to work on: parameters, and gradients for every step."""

@@ -1,0 +1,74 @@
+"""Import paths from a config, and the nested objects in their options."""
+
+import functools
+import importlib
+import inspect
+import re
+from typing import Any
+
+from profiler_suite.errors import ConfigError
+from profiler_suite.text import one_line, suggestion
+
+
+def import_target(path: str) -> Any:
+    parts = re.split("[.:]", path)
+    found: Any = None
+    for depth, part in enumerate(parts):
+        name = ".".join(parts[: depth + 1])
+        if depth and hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        try:
+            found = importlib.import_module(name)
+        except Exception as error:
+            if not (isinstance(error, ModuleNotFoundError) and error.name == name):
+                raise ConfigError(f"importing {name} failed ({one_line(error)}); fix that module") from None
+            if depth == 0:
+                raise ConfigError(
+                    f"cannot import {path}: no module {part!r}; install it, or run from the folder that holds it"
+                ) from None
+            public = [attribute for attribute in dir(found) if not attribute.startswith("_")]
+            remedy = suggestion(part, public)
+            raise ConfigError(f"cannot import {path}: {parts[depth - 1]} has no {part!r}; {remedy}") from None
+    return found
+
+
+def instantiate(value: Any) -> Any:
+    """Build every mapping that has a `_target_`, innermost first, as Hydra does."""
+    if isinstance(value, list):
+        return [instantiate(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "_target_" not in value:
+        return {key: instantiate(item) for key, item in value.items()}
+    options = dict(value)
+    path, args = str(options.pop("_target_")), instantiate(options.pop("_args_", []))
+    if options.pop("_partial_", False):
+        return functools.partial(import_target(path), *args, **instantiate(options))
+    return call_target(path, *args, options=options)
+
+
+def call_target(path: str, *args: Any, options: dict[str, Any]) -> Any:
+    target = import_target(path)
+    if not callable(target):
+        raise ConfigError(f"{path} cannot be called; name a class or a function")
+    accepted = accepted_options(target)
+    for key in options:
+        if accepted is not None and key not in accepted:
+            raise ConfigError(f"{path} has no option {key!r}; {suggestion(key, accepted) if accepted else 'remove it'}")
+    built = instantiate(options)
+    try:
+        return target(*args, **built)
+    except (TypeError, ValueError, AssertionError) as error:
+        raise ConfigError(f"{path} rejected its arguments ({one_line(error)}); check its options") from None
+
+
+def accepted_options(target: Any) -> dict[str, Any] | None:
+    """Each keyword with its default, or None if the target takes any keyword."""
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return {parameter.name: parameter.default for parameter in parameters}

@@ -50,6 +50,15 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
+def kill_children() -> None:
+    import psutil
+
+    children = psutil.Process().children()
+    for child in children:
+        kill_tree(child.pid)
+    psutil.wait_procs(children, timeout=5)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

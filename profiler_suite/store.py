@@ -121,6 +121,10 @@ class RunFolder:
             self.release()
             raise
 
+    def would_clear(self, path: Path) -> bool:
+        path, folder = path.resolve(), self.path.resolve()
+        return path == folder or any(path.is_relative_to(folder / own) for own in _OWN_FILES)
+
     def clear(self) -> None:
         for path in (self.path / own for own in _OWN_FILES):
             if path.is_dir() and not path.is_symlink():

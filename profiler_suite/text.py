@@ -79,7 +79,9 @@ def one_line(error: BaseException) -> str:
 def suggestion(word: object, known: Iterable[str]) -> str:
     choices = {choice.lower(): choice for choice in sorted(known)}
     close = difflib.get_close_matches(str(word).lower(), choices, n=1, cutoff=0.55)
-    return f"did you mean '{choices[close[0]]}'?" if close else shorten(f"use one of: {', '.join(choices.values())}", 300)
+    return (
+        f"did you mean '{choices[close[0]]}'?" if close else shorten(f"use one of: {', '.join(choices.values())}", 300)
+    )
 
 
 def slug(name: str) -> str:

@@ -5,7 +5,7 @@ import math
 from profiler_suite import text
 from profiler_suite.diagnose.evidence import Evidence, self_ms
 from profiler_suite.diagnose.families import Family, family, is_foreach
-from profiler_suite.diagnose.roofline import ideal_ms, modelled
+from profiler_suite.diagnose.roofline import ideal_ms, modelled, peak_gflops
 from profiler_suite.diagnose.slow_ops import reference_gflops
 from profiler_suite.results import Finding, Op, OpInputs
 from profiler_suite.trace.shapes import list_shapes, tensor_shapes
@@ -50,7 +50,9 @@ def matmul_bound(e: Evidence) -> Finding | None:
     share, near = e.share(self_ms(ops)), _ceiling_share(e, ops)
     if share < MOSTLY or near is None or near < NEAR_CEILING:
         return None
-    message = f"Matrix products are {text.percent(share)} of the step, at {text.percent(near)} of the machine's ceiling."
+    message = (
+        f"Matrix products are {text.percent(share)} of the step, at {text.percent(near)} of the machine's ceiling."
+    )
     remedy = "Only less arithmetic helps: blocks of half the size need half of it."
     return e.finding("matmul_bound", message, remedy, True, share / 2, share=share, ceiling_share=near)
 
@@ -78,6 +80,16 @@ def _is_overhead(e: Evidence, op: Op, inputs: OpInputs) -> bool:
     return only_calls_others or family(op.name) is Family.BOOKKEEPING or inputs.self_ms < SMALL_CALL_MS * inputs.calls
 
 
+def _work_ms(e: Evidence, op: Op) -> float:
+    """An op's time without its overhead. A small call's work is what it would take at the ceilings."""
+    work_ms = sum(inputs.self_ms for inputs in op.inputs if not _is_overhead(e, op, inputs))
+    for group in modelled(op, e.list_dtype):
+        if group.is_leaf and _is_overhead(e, op, group.inputs):
+            ideal = ideal_ms(group.work, peak_gflops(e.ceilings, group.work.dtype), e.ceilings.memory_gbps)
+            work_ms += min(group.inputs.self_ms, (ideal or 0) * group.inputs.calls)
+    return work_ms
+
+
 def dispatch_bound(e: Evidence) -> Finding | None:
     step = e.step
     if e.on_device:
@@ -89,11 +101,11 @@ def dispatch_bound(e: Evidence) -> Finding | None:
             f"between {text.count(round(calls))} launches of {text.duration(step.ranked_ms / calls)} on average."
         )
     else:
-        small = sum(inputs.self_ms for op in step.ops for inputs in op.inputs if _is_overhead(e, op, inputs))
-        calls, share = sum(op.calls for op in step.ops), e.share(step.outside_ops_ms + small)
+        work_ms = sum(_work_ms(e, op) for op in step.ops)
+        # The profiler adds to the overhead and not to the work, so the unprofiled step is the fairer base.
+        calls, share = sum(op.calls for op in step.ops), 1 - work_ms / min(step.ranked_ms, e.step_ms)
         message = (
-            f"Python and dispatch are {text.percent(share)} of the profiled step: {text.count(round(calls))} op calls, "
-            f"and {text.percent(e.share(step.outside_ops_ms))} outside any op."
+            f"Python and dispatch are about {text.percent(share)} of the step, for {text.count(round(calls))} op calls."
         )
     if share < MOSTLY:
         return None

@@ -48,7 +48,9 @@ def no_op_step(e: Evidence) -> Finding | None:
 
 def trend(values: Sequence[float]) -> float:
     """Kendall's tau against time: 1 when every value is above all earlier ones."""
-    return statistics.fmean((later > earlier) - (later < earlier) for earlier, later in itertools.combinations(values, 2))
+    return statistics.fmean(
+        (later > earlier) - (later < earlier) for earlier, later in itertools.combinations(values, 2)
+    )
 
 
 def drift(e: Evidence) -> Finding | None:
@@ -79,7 +81,9 @@ def drift(e: Evidence) -> Finding | None:
 def _keeps_growing(sizes: Sequence[int], min_bytes: int) -> bool:
     rises = [later > earlier for earlier, later in itertools.pairwise(sizes)]
     growth, late_growth = sizes[-1] - sizes[0], sizes[-1] - sizes[len(sizes) // 2]
-    return growth >= min_bytes and rises[-1] and statistics.fmean(rises) >= LEAK_GROWING_SHARE and late_growth > growth / 5
+    return (
+        growth >= min_bytes and rises[-1] and statistics.fmean(rises) >= LEAK_GROWING_SHARE and late_growth > growth / 5
+    )
 
 
 def leak(e: Evidence) -> Finding | None:

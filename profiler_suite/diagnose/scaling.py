@@ -20,7 +20,9 @@ def magnitude(value: Any) -> float | None:
         return (magnitude(value["shape"]) or 0) * value.get("count", 1) or None
     if isinstance(value, list) and value:
         parts = [magnitude(item) or 0 for item in value]
-        return (math.prod(parts) if all(type(item) is int for item in value) else sum(parts) * _are_shapes(value)) or None
+        return (
+            math.prod(parts) if all(type(item) is int for item in value) else sum(parts) * _are_shapes(value)
+        ) or None
     return float(value) if type(value) in (int, float) and value > 0 else None
 
 
@@ -59,7 +61,14 @@ def trends(points: list[SweepRow], vary: dict[str, list[Any]]) -> list[Trend]:
             ]
             fixed = {name: value for name, value in rows[0].values.items() if name != key}
             found.append(
-                Trend(optimizer=optimizer, key=key, fixed=fixed, exponent=exponent, r_squared=r_squared, bottleneck_changes=changes)
+                Trend(
+                    optimizer=optimizer,
+                    key=key,
+                    fixed=fixed,
+                    exponent=exponent,
+                    r_squared=r_squared,
+                    bottleneck_changes=changes,
+                )
             )
     return found
 

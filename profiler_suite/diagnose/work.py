@@ -107,7 +107,9 @@ def _elementwise(name: str, dims: list[Any], sizes: list[int]) -> tuple[float, f
         return 0, first * sizes[0] + math.prod(dims[1]) * sizes[1]
     if name == "clone":
         return 0, 2 * first * sizes[0]
-    arity = next((n for n, names in enumerate((families.UNARY, families.BINARY, families.TERNARY), 1) if name in names), 0)
+    arity = next(
+        (n for n, names in enumerate((families.UNARY, families.BINARY, families.TERNARY), 1) if name in names), 0
+    )
     if not arity:
         return None
     # Anything after the operands is a scalar or `out`.

@@ -80,7 +80,9 @@ def _open(run: Run) -> Analysis | Trace:
 
 def _diff_traces(result: Comparison, base: Trace, new: Trace) -> None:
     steps = [len(working_steps(trace)) for trace in (base, new)]
-    sides: list[Breakdown] = [break_down_all(t, n if all(steps) else 1) for t, n in zip((base, new), steps, strict=True)]
+    sides: list[Breakdown] = [
+        break_down_all(t, n if all(steps) else 1) for t, n in zip((base, new), steps, strict=True)
+    ]
     if sides[0].ranked_by != sides[1].ranked_by:
         raise InputError("only one of the traces has device events; compare two CPU traces, or two GPU traces")
     result.ops = op_changes(*sides)

@@ -15,7 +15,16 @@ from profiler_suite.measure.plan import Measurement, Progress, measure, no_progr
 from profiler_suite.measure.protocol import Job, Machine
 from profiler_suite.measure.timing import summarize
 from profiler_suite.preconditioners.blocking import Shape, block_state_bytes
-from profiler_suite.results import BlockCost, Estimate, Memory, OptimizerEstimate, Parameter, RankEstimate, Sample, Timing
+from profiler_suite.results import (
+    BlockCost,
+    Estimate,
+    Memory,
+    OptimizerEstimate,
+    Parameter,
+    RankEstimate,
+    Sample,
+    Timing,
+)
 
 # The sample's size, in elements of its blocks or factors. It must outgrow the cache, as the real model does.
 SAMPLE_ELEMENTS = {"diagonal": 2**25, "shampoo": 2**23}
@@ -73,7 +82,9 @@ def sample_job(config: Config, spec: OptimizerSpec, machine: Machine) -> Job:
         Parameter(
             name=text.shape(block),
             shape=block,
-            count=min(n, MAX_SAMPLE_BLOCKS, max(round(fraction * n), MIN_SAMPLE_BLOCKS if elements(block) < budget else 1)),
+            count=min(
+                n, MAX_SAMPLE_BLOCKS, max(round(fraction * n), MIN_SAMPLE_BLOCKS if elements(block) < budget else 1)
+            ),
             dtype=dtype,
         )
         for (block, dtype), n in counts.items()

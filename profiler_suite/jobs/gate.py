@@ -22,14 +22,11 @@ from profiler_suite.results import Gate, OptimizerComparison, OptimizerResult
 from profiler_suite.verdicts.judge import Limits, judge, overall
 from profiler_suite.verdicts.ratios import lower_quartile, paired_ratio
 
-DEFAULT_BUDGET_S = 90.0
 MIN_PAIRS = 4
 ROUNDS_PER_PAIR = 6
 
 
-def gate(
-    config: Config, base: str, limits: Limits, budget_s: float = DEFAULT_BUDGET_S, progress: Progress = no_progress
-) -> Gate:
+def gate(config: Config, base: str, limits: Limits, budget_s: float, progress: Progress = no_progress) -> Gate:
     """`budget_s` is for each optimizer."""
     config = msgspec.structs.replace(config, measure=msgspec.structs.replace(config.measure, rounds=ROUNDS_PER_PAIR))
     for key in ("checkpoint", "huggingface"):  # data, not code: both sides read the same file
@@ -105,7 +102,9 @@ def _pair_ratio(pair: list[Measurement]) -> float:
     return statistics.median(after / before for before, after in zip(base, new, strict=False))
 
 
-def _after_failure(name: str, base: OptimizerResult, sides: list[OptimizerResult], limits: Limits) -> OptimizerComparison:
+def _after_failure(
+    name: str, base: OptimizerResult, sides: list[OptimizerResult], limits: Limits
+) -> OptimizerComparison:
     if sides[1].status != "ok":
         return judge(name, base, sides[1], None, limits)
     return OptimizerComparison(name=name, verdict="inconclusive", reasons=[f"the base failed: {sides[0].error}"])

@@ -60,7 +60,11 @@ def inspect_files(paths: Iterable[str | os.PathLike[str]], request: Request) -> 
             outcomes = list(pool.map(_examine_file, files, [request] * len(files), [1] * len(files)))
     else:
         outcomes = [_examine_file(file, request, None) for file in files]
-    errors = [(outcome, named) for outcome, named in zip(outcomes, files.values(), strict=True) if isinstance(outcome, TraceError)]
+    errors = [
+        (outcome, named)
+        for outcome, named in zip(outcomes, files.values(), strict=True)
+        if isinstance(outcome, TraceError)
+    ]
     examined = [outcome for outcome in outcomes if isinstance(outcome, Examined)]
     for error, named in errors:
         if named or not examined:

@@ -32,7 +32,10 @@ def sweep(
     force: bool = False,
     progress: Progress = no_progress,
 ) -> tuple[Sweep, Path]:
-    grid = [dict(zip(vary, values, strict=True)) for values in itertools.islice(itertools.product(*vary.values()), MAX_POINTS + 1)]
+    grid = [
+        dict(zip(vary, values, strict=True))
+        for values in itertools.islice(itertools.product(*vary.values()), MAX_POINTS + 1)
+    ]
     if len(grid) > MAX_POINTS:
         raise ConfigError(f"--vary gives more than {MAX_POINTS:,} points; vary fewer values")
     configs = [_resolve(source, {**overrides, **values}, only) for values in grid]
@@ -41,7 +44,9 @@ def sweep(
         raise next(error for error in configs if isinstance(error, ConfigError))
     result = Sweep(created=store.now(), config=valid[0], vary=vary, interrupted=True)
     out = out or (None if force else _unfinished(result))
-    with RunFolder(out, f"{valid[0].name}-sweep", force, resume=out is not None and _holds(Path(out), result)) as folder:
+    with RunFolder(
+        out, f"{valid[0].name}-sweep", force, resume=out is not None and _holds(Path(out), result)
+    ) as folder:
         if force:
             folder.clear()
         store.save(result, folder.path)
@@ -55,7 +60,9 @@ def sweep(
                 except ConfigError as error:
                     refusals.append(error)
                     names = [spec.name for spec in valid[0].optimizers]
-                    result.points += [SweepRow(values=values, optimizer=n, status="failed", error=str(error)) for n in names]
+                    result.points += [
+                        SweepRow(values=values, optimizer=n, status="failed", error=str(error)) for n in names
+                    ]
             result.interrupted = False
         except KeyboardInterrupt:
             pass
@@ -100,7 +107,11 @@ def _measure_point(config: Config | ConfigError, path: Path, progress: Progress)
     if isinstance(config, ConfigError):
         raise config
     stored = _stored(path)
-    if isinstance(stored, Analysis) and _same(stored.config, config) and all(o.status != "failed" for o in stored.optimizers):
+    if (
+        isinstance(stored, Analysis)
+        and _same(stored.config, config)
+        and all(o.status != "failed" for o in stored.optimizers)
+    ):
         return stored
     with RunFolder(path, "", force=True) as folder:
         analysis, timelines = measure_config(config, folder, False, progress)

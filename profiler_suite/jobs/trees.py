@@ -50,4 +50,6 @@ def source_trees(base: str) -> Iterator[tuple[Tree, Tree, str]]:
 
 def _pair(base_root: Path, root: Path, here: Path) -> tuple[Tree, Tree]:
     other = base_root if base_root != root else base_root / "(no other tree)"
-    return Tree(base_root, root if base_root != root else other, base_root / here.relative_to(root)), Tree(root, other, here)
+    return Tree(base_root, root if base_root != root else other, base_root / here.relative_to(root)), Tree(
+        root, other, here
+    )

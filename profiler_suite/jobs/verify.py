@@ -38,7 +38,9 @@ def verify_remedies(original: Measurement, result: OptimizerResult, progress: Pr
         result.warnings.append("its remedies did not fit in memory together, so they were not measured in turns")
     result.trials = sorted(trials.values(), key=lambda trial: -(trial.speedup or 0))
     for finding in result.findings:
-        finding.measured_speedup = next((trial.speedup for trial in result.trials if finding.id in trial.findings), None)
+        finding.measured_speedup = next(
+            (trial.speedup for trial in result.trials if finding.id in trial.findings), None
+        )
 
 
 def _with_options(spec: OptimizerSpec, options: dict[str, object]) -> OptimizerSpec:
@@ -50,7 +52,9 @@ def _trial(spec: OptimizerSpec, setting: Setting) -> Trial:
     entry = msgspec.to_builtins(_with_options(spec, setting.options))
     lines = "\n    ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in entry.items())
     config_lines = f"optimizers:\n  - {lines}"
-    return Trial(findings=[], settings=setting.options, changes_results=setting.changes_results, config_lines=config_lines)
+    return Trial(
+        findings=[], settings=setting.options, changes_results=setting.changes_results, config_lines=config_lines
+    )
 
 
 def _fill_in(trial: Trial, baseline: Measurement, before: OptimizerResult, tried: Measurement) -> None:

@@ -40,7 +40,12 @@ class _Redirect:
             return None
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        if spec is None or not spec.has_location or not spec.origin or _side(spec.origin, self._tree) != self._tree.other:
+        if (
+            spec is None
+            or not spec.has_location
+            or not spec.origin
+            or _side(spec.origin, self._tree) != self._tree.other
+        ):
             return spec
         own = _own(spec.origin, self._tree)
         if not own.is_file():

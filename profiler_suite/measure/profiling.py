@@ -59,12 +59,14 @@ def record_trace(subject: Subject, path: Path) -> None:
             subject.step(
                 around_step=lambda: _step_scope(subject.optimizer),
                 around_iteration=lambda: record_function(f"ProfilerStep#{subject.steps + 1}"),
-                unrecorded=lambda: _unrecorded(profiler, on_cuda),
+                unrecorded=lambda: unrecorded(profiler, on_cuda),
             )
         )
     subject.beat(None)
     refresh = [sample.refresh for sample in samples] if schedule.regular else None
-    stop_and_export(profiler, path, {"schedule": schedule, "refresh": refresh, "ceilings": subject.job.machine.ceilings})
+    stop_and_export(
+        profiler, path, {"schedule": schedule, "refresh": refresh, "ceilings": subject.job.machine.ceilings}
+    )
 
 
 def _lead_in(subject: Subject, plain_wanted: int, on_cuda: bool) -> None:
@@ -102,7 +104,7 @@ def _step_scope(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def _unrecorded(profiler: profile, on_cuda: bool) -> Iterator[None]:
+def unrecorded(profiler: profile, on_cuda: bool) -> Iterator[None]:
     if on_cuda:  # pausing the CPU side alone puts kernels on the wrong rows
         with record_function("profsuite set-up"):
             yield

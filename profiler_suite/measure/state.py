@@ -84,7 +84,9 @@ def _shared_namespaces(optimizer: object) -> list[Any]:
     return [value for space in spaces for name, value in space.items() if not name.startswith("__")]
 
 
-def optimizer_footprint(optimizer: Any, params: list[Tensor], earlier: list[Tensor] | None) -> tuple[int, int, list[int]]:
+def optimizer_footprint(
+    optimizer: Any, params: list[Tensor], earlier: list[Tensor] | None
+) -> tuple[int, int, list[int]]:
     """Bytes of state, of work buffers, and of each parameter's own state.
 
     `earlier` lists the tensors that existed before the optimizer. Without it, globals are not searched.

@@ -20,7 +20,9 @@ ENOUGH_WATCHED = ((256, 0.0), (32, 1.5), (6, 8.0))
 MAX_EXTENDED_S = 30.0
 IRREGULAR_REFRESHES = 20
 FIRST_WATCHED_STEP = 2
-_PERIOD_OPTION = re.compile(r"(precond|refresh|update|inverse|root|comput|proj|eig).*(freq|steps|interval|period|gap|every)")
+_PERIOD_OPTION = re.compile(
+    r"(precond|refresh|update|inverse|root|comput|proj|eig).*(freq|steps|interval|period|gap|every)"
+)
 _START_OPTION = re.compile(r"start.*(step|precond)")
 _REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim")
 

@@ -1,6 +1,5 @@
 """The one optimizer behind all five preconditioners."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
@@ -11,11 +10,11 @@ from torch import Tensor
 from profiler_suite.errors import ConfigError
 from profiler_suite.preconditioners import grafting
 from profiler_suite.preconditioners.adagrad import AdaGrad
-from profiler_suite.preconditioners.blocking import stack_scope
 from profiler_suite.preconditioners.eigendecomposed import EigendecomposedShampoo
 from profiler_suite.preconditioners.eigenvalue_corrected import EigenvalueCorrectedShampoo
 from profiler_suite.preconditioners.options import OPTION_NAMES, PRECONDITIONERS, Options, choose, resolve_options
 from profiler_suite.preconditioners.root_inverse import RootInverseShampoo
+from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.preconditioners.scratch import Scratch
 from profiler_suite.preconditioners.stacks import Blocked, Stack, build_stacks, cut_parameters
 from profiler_suite.preconditioners.variant import Batch, Variant
@@ -28,18 +27,11 @@ VARIANTS: dict[str, Variant] = {
     "eigendecomposed_shampoo": EigendecomposedShampoo(),
     "eigenvalue_corrected_shampoo": EigenvalueCorrectedShampoo(),
 }
-_NO_SCOPE = contextlib.nullcontext()
-_profiler_is_on: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 
 
 def build_optimizer(preconditioner: str, params: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
     """One of the five built-in optimizers, for parameters or parameter groups."""
     return BlockedOptimizer(choose("preconditioner", preconditioner, PRECONDITIONERS), params, options)
-
-
-def _scope(name: str) -> contextlib.AbstractContextManager[Any]:
-    # Even with no profiler running, a scope costs as much as a small op.
-    return torch.profiler.record_function(name) if _profiler_is_on() else _NO_SCOPE
 
 
 class BlockedOptimizer(torch.optim.Optimizer):
@@ -138,7 +130,7 @@ class BlockedOptimizer(torch.optim.Optimizer):
             for blocked in parameters:
                 blocked.begin_step()
             for stack in stacks:
-                with _scope(stack_scope(stack.shape)):
+                with Scope(stack.scope):
                     for run in stack.active_runs():
                         self._step_blocks(stack, run, options)
             for blocked in parameters:
@@ -161,14 +153,14 @@ class BlockedOptimizer(torch.optim.Optimizer):
         if self.preconditioner == "sgd" and graft is None:
             # Nothing here needs the gradients side by side, and gathering them would be a third of the step.
             if beta1:
-                with _scope("statistics"):
+                with Scope("statistics"):
                     filtered_rows = list(scratch.rows(state["momentum"]))
                     torch._foreach_lerp_(filtered_rows, grads, 1 - beta1)
             directions = filtered_rows if beta1 else grads
         else:
-            direction = self._direction(batch, variant, stack, run, _gather(grads, scratch), beta1, scale)
+            direction = self._direction(batch, variant, stack, run, grads, beta1, scale)
             directions = [direction[0]] if len(run) == 1 else list(scratch.rows(direction))
-        with _scope("update"):
+        with Scope("update"):
             if options.weight_decay:
                 torch._foreach_mul_(weights, 1 - options.lr * options.weight_decay)
             torch._foreach_add_(weights, directions, alpha=-options.lr * scale)
@@ -176,35 +168,35 @@ class BlockedOptimizer(torch.optim.Optimizer):
             scratch.forget_rows()  # runs change from step to step, so their views would pile up
 
     def _direction(
-        self, batch: Batch, variant: Variant, stack: Stack, run: range, grad: Tensor, beta1: float, scale: float
+        self, batch: Batch, variant: Variant, stack: Stack, run: range, grads: list[Tensor], beta1: float, scale: float
     ) -> Tensor:
         options, graft = batch.options, batch.options.grafting
-        with _scope("statistics"):
+        with Scope("statistics"):
+            grad = _gather(grads, batch.scratch)
             variant.accumulate(batch, grad)
             filtered = batch.state["momentum"].lerp_(grad, 1 - beta1) if beta1 else grad
         if variant.has_refresh:
             if options.refreshes_at(batch.step):
-                with _scope("refresh"):
+                with Scope("refresh"):
                     _count_failures(stack, run, variant.refresh(batch))
             if "squares" in batch.state:
-                with _scope("statistics"):
+                with Scope("statistics"):
                     variant.accumulate_after_refresh(batch, grad)
         if graft is None or batch.step >= options.start_step:
-            with _scope("precondition"):
+            with Scope("precondition"):
                 direction = batch.scratch.cast("narrowed", variant.precondition(batch, filtered), grad.dtype)
             if graft is None:
                 return direction
-        with _scope("graft"):
+        with Scope("graft"):
             grafting.accumulate(batch, graft, grad)
             grafted = grafting.graft_direction(batch, graft, filtered)
             return grafted if batch.step < options.start_step else grafting.rescale(batch, direction, grafted, scale)
 
 
 def _gather(grads: list[Tensor], scratch: Scratch) -> Tensor:
-    with _scope("statistics"):
-        if len(grads) == 1 and grads[0].is_contiguous():
-            return grads[0].unsqueeze(0)
-        return torch.stack(grads, out=scratch.get("grad", (len(grads), *grads[0].shape), grads[0].dtype))
+    if len(grads) == 1 and grads[0].is_contiguous():
+        return grads[0].unsqueeze(0)
+    return torch.stack(grads, out=scratch.get("grad", (len(grads), *grads[0].shape), grads[0].dtype))
 
 
 def _count_failures(stack: Stack, run: range, failed: set[int]) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from profiler_suite.preconditioners.blocking import Shape, block_slices, merge_axes
+from profiler_suite.preconditioners.blocking import Shape, block_slices, merge_axes, stack_scope
 from profiler_suite.preconditioners.options import Options
 from profiler_suite.preconditioners.variant import Variant
 
@@ -62,6 +62,7 @@ class Blocked:
 @dataclass
 class Stack:
     shape: Shape
+    scope: str
     members: list[tuple[Blocked, int]]
     state: dict[str, Tensor]
     failures: list[int]  # each block's run of failed refreshes
@@ -98,7 +99,7 @@ def build_stacks(parameters: list[Blocked], variant: Variant, options: Options) 
                 state["momentum"] = torch.zeros(stacked, dtype=dtype, device=device)
             if options.grafting and options.grafting.type != "sgd":
                 state["graft_squares"] = torch.zeros(stacked, dtype=dtype, device=device)
-            stacks.append(Stack(shape, chunk, state, [0] * len(chunk)))
+            stacks.append(Stack(shape, stack_scope(shape), chunk, state, [0] * len(chunk)))
     return stacks
 
 

@@ -130,7 +130,7 @@ class Columns:
         try:
             events = _decode_events(text)
         except msgspec.ValidationError:
-            text = _with_usable_fields(text)
+            text = with_usable_fields(text)
             events = _decode_events(text)
         try:
             self._add(events, text)
@@ -233,7 +233,7 @@ _USABLE: dict[str, Callable[[Any], bool]] = {
 _WHOLE_ARGS = ("correlation", "External id", "Bytes", "Total Allocated", "Device Type", "Device Id")
 
 
-def _with_usable_fields(text: bytes) -> bytes:
+def with_usable_fields(text: bytes) -> bytes:
     """Drop the fields whose type is unusable, such as `"args": null`, and keep their events."""
     events = msgspec.json.Decoder(list[dict[str, Any]], float_hook=Decimal).decode(text)
     for event in events:

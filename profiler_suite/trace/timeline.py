@@ -29,7 +29,9 @@ def timelines(trace: Trace, optimizers: list[StepKinds], max_spans: int = MAX_SP
     if not chosen:
         return [_timeline(trace, "Whole recording", trace.host.timed, trace.device.timed, max_spans)]
     return [
-        _timeline(trace, title, host, lookup(host, trace.launch, False).astype(np.bool_) & trace.device.timed, max_spans)
+        _timeline(
+            trace, title, host, lookup(host, trace.launch, False).astype(np.bool_) & trace.device.timed, max_spans
+        )
         for title, host in chosen
     ]
 
@@ -87,4 +89,6 @@ def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask, max_
 
 def _row_name(trace: Trace, lane: int) -> str:
     pid, tid = trace.lanes[lane % len(trace.lanes)]
-    return shorten(f"device {pid}, stream {tid.removeprefix('stream ')}" if lane >= len(trace.lanes) else f"thread {tid}")
+    return shorten(
+        f"device {pid}, stream {tid.removeprefix('stream ')}" if lane >= len(trace.lanes) else f"thread {tid}"
+    )

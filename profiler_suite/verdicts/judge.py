@@ -77,7 +77,10 @@ def _time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) ->
 def _memory(result: OptimizerComparison, base: Memory, new: Memory, tolerance: float) -> list[tuple[Verdict, str]]:
     judged: list[tuple[Verdict, str]] = []
     ratios: list[float | None] = []
-    for what, before, after in (("state", base.state_bytes, new.state_bytes), ("peak", base.peak_bytes, new.peak_bytes)):
+    for what, before, after in (
+        ("state", base.state_bytes, new.state_bytes),
+        ("peak", base.peak_bytes, new.peak_bytes),
+    ):
         if before is None or after is None:
             continue
         ratios.append(after / before if before else None if after > MEMORY_SLACK_BYTES else 1.0)
@@ -99,5 +102,7 @@ def _budgets(time: Timing, memory: Memory, limits: Limits) -> list[tuple[Verdict
         judged.append(("regressed" if is_over else "inconclusive", f"{reason} of {text.duration(limits.max_step_ms)}"))
     used = max(memory.state_bytes, memory.peak_bytes or 0)
     if limits.max_memory_bytes is not None and used > limits.max_memory_bytes:
-        judged.append(("regressed", f"{text.size(used)} is over the memory budget of {text.size(limits.max_memory_bytes)}"))
+        judged.append(
+            ("regressed", f"{text.size(used)} is over the memory budget of {text.size(limits.max_memory_bytes)}")
+        )
     return judged

@@ -40,7 +40,9 @@ def paired_ratio(ratios: Sequence[float], confidence: float = GATE_CONFIDENCE) -
 
 def stored_ratio(base: Timing, new: Timing, base_probe_ms: float, new_probe_ms: float) -> Ratio:
     correction = math.log(new_probe_ms / base_probe_ms)
-    within = [math.log(t.amortized_ci_ms[1] / max(t.amortized_ci_ms[0], 1e-3 * t.amortized_ms)) / 2 for t in (base, new)]
+    within = [
+        math.log(t.amortized_ci_ms[1] / max(t.amortized_ci_ms[0], 1e-3 * t.amortized_ms)) / 2 for t in (base, new)
+    ]
     margin = math.hypot(*within, RUN_TO_RUN_MARGIN, PROBE_DOUBT * correction)
     return Ratio.around(math.log(new.amortized_ms / base.amortized_ms) - correction, margin)
 

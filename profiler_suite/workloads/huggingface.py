@@ -18,7 +18,9 @@ def build_on_meta(name: str, options: dict[str, Any]) -> torch.nn.Module:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         for key, value in options.items():
             if not hasattr(config, key):
-                raise ConfigError(f"workload.options.{key}: {name} has no such key; {suggestion(key, config.to_dict())}")
+                raise ConfigError(
+                    f"workload.options.{key}: {name} has no such key; {suggestion(key, config.to_dict())}"
+                )
             setattr(config, key, value)
         architecture = getattr(transformers, next(iter(config.architectures or ()), ""), None)
         with torch.device("meta"):

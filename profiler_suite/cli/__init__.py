@@ -1,0 +1,73 @@
+"""The command line. Each command imports what it needs only when it runs, so that `--help` is quick."""
+
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from profiler_suite import __version__
+from profiler_suite.cli import analyze, compare, estimate, gate, init, inspect, report, run, sweep, view
+from profiler_suite.cli.options import BAD_INPUT, INTERRUPTED
+from profiler_suite.errors import InputError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="profsuite")
+def cli() -> None:
+    """What a PyTorch optimizer step costs, where the time goes and what to change.
+
+    \b
+    Examples:
+      profsuite analyze --config shampoo.yaml
+      profsuite inspect trace.json.gz
+
+    Exit codes: 0 done, 1 regression, 2 bad input, 3 an optimizer failed or is invalid, 130 interrupted.
+    """
+
+
+for _module in (analyze, inspect, run, sweep, estimate, compare, gate, report, view, init):
+    cli.add_command(_module.command)
+
+
+def invoke(args: list[str] | None = None) -> int:
+    """Run one command and return its exit code. Every expected failure becomes one line on stderr."""
+    try:
+        return int(cli.main(args, "profsuite", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        return BAD_INPUT
+    except click.UsageError as error:
+        return _fail(f"{error.format_message()} See '{error.ctx.command_path if error.ctx else 'profsuite'} --help'.")
+    except InputError as error:
+        return _fail(str(error))
+    except OSError as error:
+        return _fail(
+            f"{error.filename or 'a system call failed'}: {error.strerror or error}; check the path and the disk"
+        )
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        return INTERRUPTED
+
+
+def _fail(message: str) -> int:
+    from profiler_suite.text import printable
+
+    click.echo(f"Error: {printable(message)}", err=True)
+    return BAD_INPUT
+
+
+def main() -> NoReturn:
+    if sys.argv[1:2] != ["run"]:  # a training script keeps its own signals and streams
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="replace")  # a Windows code page lacks µ and ×
+    try:
+        code = invoke()
+    finally:
+        if "profiler_suite.measure.process" in sys.modules and sys.argv[1:2] != ["run"]:
+            from profiler_suite.processes import kill_children
+
+            kill_children()  # the fork server would otherwise outlive us by a moment
+    sys.exit(code)

@@ -1,0 +1,37 @@
+import click
+
+from profiler_suite.cli.options import config_options, open_config, output_options
+
+
+@click.command("estimate")
+@config_options()
+@click.option("--ranks", type=click.IntRange(1, 1_000_000), metavar="N", help="Spread the blocks over this many ranks.")
+@output_options("a new traces/NAME-estimate-TIME")
+def command(
+    config: str,
+    only: tuple[str, ...],
+    device: str | None,
+    settings: tuple[str, ...],
+    ranks: int | None,
+    out: str | None,
+    force: bool,
+    as_json: bool,
+) -> int:
+    """Cost of the built-ins on a model too large to run here.
+
+    \b
+    Examples:
+      profsuite estimate --config 7b.yaml --ranks 64
+      profsuite estimate --config gpt2.yaml --set defaults.max_preconditioner_dim=256
+    """
+    from profiler_suite.cli.output import measuring_exit_code, progress_display, publish_to, show
+    from profiler_suite.jobs.estimate import estimate
+    from profiler_suite.store import RunFolder
+
+    source, overrides = open_config(config, device, settings)
+    resolved = source.resolve(overrides, only)
+    with RunFolder(out, f"{resolved.name}-estimate", force) as folder, progress_display() as progress:
+        result = estimate(resolved, ranks, progress)
+        publish_to(folder, result)
+    show(result, as_json, folder.path)
+    return measuring_exit_code(result.optimizers, result.interrupted)

@@ -1,0 +1,44 @@
+from typing import Any
+
+import click
+
+from profiler_suite.cli.options import POSITIVE, config_options, open_config, output_options, verdict_options
+
+
+@click.command("gate")
+@config_options()
+@click.option("--base", required=True, metavar="REV_OR_DIR", help="A git revision, or a folder with the older code.")
+@click.option("--budget", type=POSITIVE, default=90, show_default=True, metavar="SECONDS", help="For each optimizer.")
+@verdict_options()
+@output_options("nothing is written")
+def command(
+    config: str,
+    only: tuple[str, ...],
+    device: str | None,
+    settings: tuple[str, ...],
+    base: str,
+    budget: float,
+    strict: bool,
+    out: str | None,
+    force: bool,
+    as_json: bool,
+    **limits: Any,
+) -> int:
+    """Regression verdict on the working tree against a base, measured in turns.
+
+    \b
+    Examples:
+      profsuite gate --config bench.yaml --base origin/main
+      profsuite gate --config bench.yaml --base ../released --max-memory 200MB --out verdict
+    """
+    from profiler_suite.cli.output import optional_folder, progress_display, publish_to, show, verdict_exit_code
+    from profiler_suite.jobs.gate import gate
+    from profiler_suite.verdicts.judge import Limits
+
+    source, overrides = open_config(config, device, settings)
+    resolved = source.resolve(overrides, only)
+    with optional_folder(out, force) as folder, progress_display() as progress:
+        result = gate(resolved, base, Limits(**limits), budget, progress)
+        written = publish_to(folder, result)
+    show(result, as_json, written)
+    return verdict_exit_code(result, strict)

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import click
+
+from profiler_suite.cli.options import POSITIVE, output_options, top_k_option
+from profiler_suite.errors import InputError
+
+
+@click.command("inspect")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@top_k_option(10)
+@click.option("--within", metavar="SCOPE", help="Only what ran in this scope or phase; part of its name will do.")
+@click.option("--peak-gflops", type=POSITIVE, metavar="N", help="The recording machine's matmul ceiling.")
+@click.option("--peak-gbps", type=POSITIVE, metavar="N", help="The recording machine's memory bandwidth.")
+@output_options("nothing is written")
+def command(
+    paths: tuple[str, ...],
+    top_k: int,
+    within: str | None,
+    peak_gflops: float | None,
+    peak_gbps: float | None,
+    out: str | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Rank and diagnose existing traces. A folder is read as ranks.
+
+    \b
+    Examples:
+      profsuite inspect trace.json.gz
+      profsuite inspect trace.json.gz --within Optimizer.step --out optimizer-report
+      profsuite inspect ranks/ --peak-gflops 989000 --peak-gbps 3350 --json
+    """
+    from profiler_suite.cli.output import optional_folder, publish_to, show
+    from profiler_suite.diagnose.roofline import ANY_DTYPE
+    from profiler_suite.jobs.inspect import Request, inspect_files
+    from profiler_suite.results import Ceilings
+
+    ceilings = None
+    if peak_gflops or peak_gbps:
+        ceilings = Ceilings(matmul_gflops={ANY_DTYPE: peak_gflops} if peak_gflops else {}, memory_gbps=peak_gbps)
+    with optional_folder(out, force) as folder:
+        inspection, timelines = inspect_files(paths, Request(within, ceilings, with_timelines=out is not None))
+        inspection.top_k = top_k
+        if folder and any(folder.would_clear(Path(trace.path)) for trace in inspection.traces):
+            raise InputError(f"replacing the run in {out} would delete the traces being read; pick another --out")
+        written = publish_to(folder, inspection, timelines)
+    show(inspection, as_json, written)

@@ -1,0 +1,94 @@
+"""Options that several commands share."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from profiler_suite.config.load import ConfigSource
+
+REGRESSION, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130
+
+F = TypeVar("F", bound=Callable[..., Any])
+POSITIVE = click.FloatRange(0, 1e15, min_open=True)
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _tolerance(context: click.Context, option: click.Parameter, text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%?)", text.strip())
+    if match and (match[2] or float(match[1]) < 1):
+        return float(match[1]) / (100 if match[2] else 1)
+    raise click.BadParameter(f"{text!r} is ambiguous or not a tolerance; write it like 10% or 0.1.")
+
+
+def _byte_count(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None:
+        raise click.BadParameter(f"{text!r} is not a size; write it like 500MB or 2GiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def output_options(default: str) -> Callable[[F], F]:
+    return _together(
+        click.option("--out", metavar="DIR", help=f"Folder for the results and reports. Default: {default}."),
+        click.option("--force", is_flag=True, help="Replace a run that is already in --out."),
+        click.option("--json", "as_json", is_flag=True, help="Print the JSON document, and nothing else, to stdout."),
+    )
+
+
+def config_options() -> Callable[[F], F]:
+    return _together(
+        click.option("--config", required=True, metavar="FILE", help="Looked up as given, in ./configs, then bundled."),
+        click.option("--only", multiple=True, metavar="NAME", help="Only this optimizer. Repeatable."),
+        click.option("--device", metavar="D", help="auto, cpu, cuda or cuda:N."),
+        click.option(
+            "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a dotted config key. Repeatable."
+        ),
+    )
+
+
+def verdict_options() -> Callable[[F], F]:
+    return _together(
+        click.option("--time-tolerance", default="10%", show_default=True, callback=_tolerance, metavar="PCT"),
+        click.option("--memory-tolerance", default="5%", show_default=True, callback=_tolerance, metavar="PCT"),
+        click.option("--max-step-ms", type=POSITIVE, metavar="MS", help="Budget for the amortized step."),
+        click.option(
+            "--max-memory",
+            "max_memory_bytes",
+            callback=_byte_count,
+            metavar="SIZE",
+            help="Budget for peak memory, like 500MB.",
+        ),
+        click.option("--strict", is_flag=True, help="Exit with 1 on an inconclusive verdict too."),
+    )
+
+
+def top_k_option(default: int | None = None) -> Callable[[F], F]:
+    return click.option(
+        "--top-k", type=click.IntRange(1), default=default, metavar="N", help="Rows shown in each ranking."
+    )
+
+
+def open_config(name: str, device: str | None, settings: tuple[str, ...]) -> "tuple[ConfigSource, dict[str, Any]]":
+    from profiler_suite.config.load import BUNDLED, ConfigSource
+    from profiler_suite.config.overrides import parse_assignment
+    from profiler_suite.text import printable
+
+    source = ConfigSource.open(name)
+    assert source.path is not None
+    where = f"{source.path.name} (bundled)" if source.path.parent == BUNDLED else str(source.path)
+    click.echo(f"Config: {printable(where)}", err=True)
+    overrides = dict(parse_assignment(setting, "--set") for setting in settings)
+    return source, overrides | ({"device": device} if device else {})

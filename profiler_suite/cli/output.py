@@ -1,0 +1,87 @@
+"""What every command prints: progress to stderr, and a report or JSON to stdout."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from profiler_suite import store
+from profiler_suite.cli.options import FAILED, INTERRUPTED, REGRESSION
+from profiler_suite.report.compose import compose
+from profiler_suite.report.publish import publish
+from profiler_suite.report.terminal import make_console, print_report
+from profiler_suite.results import AnyDocument, Comparison, Inspection, OptimizerEstimate, OptimizerResult, SweepRow
+from profiler_suite.text import printable
+
+if TYPE_CHECKING:
+    from profiler_suite.measure.plan import Progress
+
+
+@contextlib.contextmanager
+def progress_display() -> Iterator["Progress"]:
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = make_console(stderr=True)
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # It redraws only between turns: a thread that did so by the clock would disturb the timing.
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as display:
+        task, last_logged = display.add_task("", total=1), ""
+
+        def update(activity: str, done: float) -> None:
+            nonlocal last_logged
+            display.update(task, description=printable(activity), completed=min(done, 0.99), refresh=True)
+            stage = activity.partition(":")[0] if ":" in activity else activity.partition(" ")[0]
+            if not console.is_terminal and stage != last_logged:
+                click.echo(f"{printable(activity)} ...", err=True)
+                last_logged = stage
+
+        yield update
+
+
+def optional_folder(out: str | None, force: bool) -> contextlib.AbstractContextManager[store.RunFolder | None]:
+    return contextlib.nullcontext() if out is None else store.RunFolder(out, "", force)
+
+
+def publish_to(
+    folder: store.RunFolder | None, document: AnyDocument, timelines: store.Timelines | None = None
+) -> Path | None:
+    if folder is None:
+        return None
+    folder.clear()
+    publish(document, folder.path, timelines)
+    return folder.path
+
+
+def show(document: AnyDocument, as_json: bool, folder: Path | None) -> None:
+    if isinstance(document, Inspection):
+        per_trace = [f"{trace.path}: {warning}" for trace in document.traces for warning in trace.warnings]
+        for warning in document.warnings + per_trace:
+            click.echo(f"Warning: {printable(warning)}", err=True)
+    if as_json:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(store.to_json(document))
+        sys.stdout.buffer.flush()
+    else:
+        print_report(compose(document), make_console())
+    if folder is not None:
+        click.echo(f"\nWrote {printable(str(folder / 'report.html'))}, with report.md and results.json", err=True)
+
+
+def measuring_exit_code(results: Iterable[OptimizerResult | OptimizerEstimate | SweepRow], interrupted: bool) -> int:
+    if interrupted:
+        click.echo("Interrupted; what was finished is kept.", err=True)
+        return INTERRUPTED
+    broken = [result for result in results if result.status != "ok"]
+    for result in broken:
+        name = result.optimizer if isinstance(result, SweepRow) else result.name
+        click.echo(printable(f"Error: {name}: {result.status}: {result.error}"), err=True)
+    return FAILED if broken else 0
+
+
+def verdict_exit_code(comparison: Comparison, strict: bool) -> int:
+    return REGRESSION if comparison.verdict == "regressed" or (strict and comparison.verdict == "inconclusive") else 0

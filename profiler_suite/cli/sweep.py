@@ -1,0 +1,41 @@
+import click
+
+from profiler_suite.cli.options import config_options, open_config, output_options
+from profiler_suite.errors import ConfigError
+
+
+@click.command("sweep")
+@config_options()
+@click.option("--vary", multiple=True, required=True, metavar="KEY=V1,V2,...", help="Values of one key. Repeatable.")
+@output_options("a new traces/NAME-sweep-TIME")
+def command(
+    config: str,
+    only: tuple[str, ...],
+    device: str | None,
+    settings: tuple[str, ...],
+    vary: tuple[str, ...],
+    out: str | None,
+    force: bool,
+    as_json: bool,
+) -> int:
+    """Cost against a setting or a size.
+
+    An interrupted sweep resumes when the same command is run again.
+
+    \b
+    Examples:
+      profsuite sweep --config shampoo.yaml --vary defaults.max_preconditioner_dim=64,128,256
+      profsuite sweep --config many-small.yaml --vary workload.shapes.0.size=32,64 --vary workload.shapes.0.count=10,100
+    """
+    from profiler_suite.cli.output import measuring_exit_code, progress_display, show
+    from profiler_suite.config.overrides import parse_assignment
+    from profiler_suite.jobs.sweep import sweep
+
+    source, overrides = open_config(config, device, settings)
+    varied = dict(parse_assignment(text, "--vary", many=True) for text in vary)
+    if len(varied) < len(vary) or not all(varied.values()):
+        raise ConfigError("--vary names a key twice, or with no value; give each key once, with all its values")
+    with progress_display() as progress:
+        result, folder = sweep(source, varied, overrides, only, out, force, progress)
+    show(result, as_json, folder)
+    return measuring_exit_code(result.points, result.interrupted)

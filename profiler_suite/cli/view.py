@@ -1,0 +1,19 @@
+import click
+
+
+@click.command("view")
+@click.argument("folder", metavar="[DIR]", default="traces")
+@click.option("--port", type=click.IntRange(0, 65535), default=6006, show_default=True, help="0 picks a free one.")
+def command(folder: str, port: int) -> None:
+    """TensorBoard on the runs in DIR (default: traces), on 127.0.0.1.
+
+    \b
+    Examples:
+      profsuite view
+      profsuite view traces/shampoo-20260101-120000 --port 0
+    """
+    from pathlib import Path
+
+    from profiler_suite.jobs.view import serve
+
+    serve(Path(folder), port, lambda url: click.echo(f"TensorBoard is at {url}#profsuite (Ctrl-C stops it)"))

@@ -1,0 +1,158 @@
+"""A copy of a trace that torch-tb-profiler reads correctly.
+
+On a raw trace it hides scopes, counts a GPU step twice, and links kernels to ops by `External id`, which is often
+wrong or absent. So host events are written from our own tree, and the links are set from ours.
+"""
+
+import gzip
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from profiler_suite.files import replacing
+from profiler_suite.trace.columns import Kind, classify, exact_ns, with_usable_fields
+from profiler_suite.trace.intervals import lookup
+from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.scanner import Scanner
+from profiler_suite.trace.source import Source
+from profiler_suite.trace.tree import Trace
+
+_BATCH = 5000
+_HEADER_KEYS = ("schemaVersion", "deviceProperties", "distributedInfo")
+_INTEGER_ARGS = ("correlation", "Bytes", "Addr", "Device Type", "Device Id", "Total Allocated", "Total Reserved")
+
+
+class _Other(msgspec.Struct, omit_defaults=True):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: Any = None
+    dur: Any = None
+    id: int | str | None = None
+    s: str | None = None
+    bp: str | None = None
+    args: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+_decoder = msgspec.json.Decoder(list[_Other], float_hook=str)
+
+
+def _decode(text: bytes) -> list[_Other]:
+    try:
+        return _decoder.decode(text)
+    except msgspec.ValidationError:
+        return _decoder.decode(with_usable_fields(text))
+
+
+def write_adapted_trace(source: Path, destination: Path) -> None:
+    trace = read_trace(source, parts=1)
+    header = {"schemaVersion": 1} | {key: trace.header[key] for key in _HEADER_KEYS if key in trace.header}
+    adapter = _Adapter(trace)
+    events = itertools.chain(adapter.host_events(), adapter.other_events(source))
+    with replacing(destination) as temporary, gzip.open(temporary, "wb", compresslevel=1) as file:
+        # The list comes last, because the plugin splices its own events in at the last bracket.
+        file.write(msgspec.json.encode(header)[:-1] + b',"traceEvents":[')
+        separator = b""
+        while batch := list(itertools.islice(events, _BATCH)):
+            file.write(separator + msgspec.json.encode(batch)[1:-1])
+            separator = b","
+        file.write(b"]}")
+
+
+def _microseconds(ns: Any) -> Any:
+    """On a grid that doubles hold exactly, so that a child never seems to outlast its parent."""
+    return np.rint(ns * 1.024) / 1024
+
+
+class _Adapter:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        starts = [events.start[events.timed] for events in (trace.host, trace.device)]
+        self._origin = min((int(start.min()) for start in starts if len(start)), default=0) - 1000
+        # A launch belongs to its op or, without one, to the scope around it. Number 0 means neither.
+        holder = np.where(trace.op_of >= 0, trace.op_of, trace.parent)
+        holder = np.where(lookup(trace.host.kind, holder) == Kind.RUNTIME, -1, holder)
+        self._ids = np.where(trace.host.kind == Kind.RUNTIME, holder, np.arange(len(holder))) + 1
+        self._id_by_correlation = dict(
+            zip(trace.device.link.tolist(), lookup(self._ids, trace.launch, 0).tolist(), strict=True)
+        )
+        self._thread_numbers: dict[str, int] = {}
+
+    def _thread(self, tid: object) -> int:
+        """The plugin needs host threads to be numbers."""
+        if str(tid).lstrip("-").isdecimal():
+            return int(str(tid))
+        return self._thread_numbers.setdefault(str(tid), len(self._thread_numbers) + 1)
+
+    def host_events(self) -> Iterator[dict[str, Any]]:
+        trace, host = self._trace, self._trace.host
+        lanes = [(int(pid) if pid.isdecimal() else pid, self._thread(tid)) for pid, tid in trace.lanes]
+        start, end = _microseconds(host.start - self._origin), _microseconds(host.end - self._origin)
+        columns = host.name, host.kind, host.lane, start, end - start, host.shape, host.link, self._ids
+        timed = np.flatnonzero(host.timed)
+        for rows in np.array_split(timed, len(timed) // _BATCH + 1):
+            for number, kind, lane, ts, dur, shape, link, own_id in zip(
+                *(c[rows].tolist() for c in columns), strict=True
+            ):
+                name, args, category = trace.names[number], dict[str, Any]({"External id": own_id}), "cpu_op"
+                if kind == Kind.RUNTIME:
+                    category, args["correlation"] = "Runtime", link
+                elif name.startswith(("nccl:", "gloo:")):
+                    category = "user_annotation"
+                elif (inputs := trace.inputs(shape))[0] is not None:
+                    args["Input Dims"], args["Input type"] = inputs
+                pid, tid = lanes[lane]
+                yield {
+                    "ph": "X",
+                    "cat": category,
+                    "name": name,
+                    "pid": pid,
+                    "tid": tid,
+                    "ts": ts,
+                    "dur": dur,
+                    "args": args,
+                }
+
+    def other_events(self, source: Path) -> Iterator[dict[str, Any]]:
+        """Device work, memory, row names and launch arrows keep their own arguments."""
+        memory = []
+        for event in itertools.chain.from_iterable(Scanner(Source(source)).chunks(_decode)):
+            kind = classify(event.ph, event.cat, event.name, event.pid)
+            if kind not in (Kind.KERNEL, Kind.TRANSFER, Kind.MEMORY) and event.ph != "M" and event.cat != "ac2g":
+                continue
+            try:
+                adapted = self._adapt(event, kind)
+            except (ValueError, TypeError, AttributeError, ArithmeticError):
+                continue  # the reader has skipped it too, with a warning
+            if kind == Kind.MEMORY:
+                memory.append(adapted)
+            elif adapted["ts"] >= 0 or event.ph == "M":
+                yield adapted
+        level = 0
+        for adapted in sorted(memory, key=lambda adapted: adapted["ts"]):
+            if adapted["args"].get("Device Type") == 0:  # the CPU's running total is stale across profiles
+                level += adapted["args"].get("Bytes", 0)
+                adapted["args"]["Total Allocated"] = max(0, level)
+            yield adapted
+
+    def _adapt(self, event: _Other, kind: Kind) -> dict[str, Any]:
+        args = msgspec.json.decode(bytes(event.args).decode(errors="replace")) or {}
+        args |= {key: int(args[key]) for key in _INTEGER_ARGS if isinstance(args.get(key), str)}
+        event.args, start = msgspec.Raw(b"{}"), exact_ns(event.ts or 0) - self._origin
+        adapted: dict[str, Any] = {"name": "", **msgspec.to_builtins(event), "args": args}
+        adapted["ts"] = 0 if event.ph == "M" else float(_microseconds(start))
+        if kind == Kind.MEMORY:
+            adapted["tid"] = self._thread(event.tid)
+        elif event.ph == "X":
+            adapted["dur"] = float(event.dur or 0)
+            args.pop("external id", None)
+            args["External id"] = self._id_by_correlation.get(args.get("correlation"), 0)
+        if isinstance(event.pid, str) and event.pid.isdecimal():
+            adapted["pid"] = int(event.pid)
+        return adapted

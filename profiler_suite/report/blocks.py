@@ -1,0 +1,168 @@
+"""A report as plain values.
+
+In any text, what stands between backticks is shown as code. A `Name` is shown as code, exactly as it is.
+Everything else is text, whatever characters it holds.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from profiler_suite.results import Finding, Timeline
+from profiler_suite.text import printable
+
+# Okabe and Ito's palette, which survives colour blindness and both backgrounds.
+PHASE_COLOURS = {
+    "statistics": "#56b4e9",
+    "refresh": "#d55e00",
+    "precondition": "#009e73",
+    "graft": "#cc79a7",
+    "update": "#e69f00",
+    "other": "#999999",
+}
+
+
+class Name(str):
+    __slots__ = ()
+
+
+def spans(text: str) -> Iterator[tuple[str, bool]]:
+    """Each run of text, and whether it is code."""
+    if isinstance(text, Name) or text.count("`") % 2:
+        yield printable(text), isinstance(text, Name)
+    else:
+        yield from ((part, index % 2 == 1) for index, part in enumerate(printable(text).split("`")) if part)
+
+
+@dataclass
+class Cell:
+    text: str
+    value: float | None = None  # to sort by; it also marks the column as numeric
+    bar: float | None = None
+    phase: str | None = None
+
+
+Row = list[Cell | str]
+
+
+@dataclass
+class Table:
+    """With `shown`, only that many rows appear at first, and `rest` stands for the others."""
+
+    title: str
+    columns: list[str]
+    rows: list[Row]
+    shown: int | None = None
+    rest: Row | None = None
+    footer: list[Row] = field(default_factory=list)
+    in_terminal: bool = True
+
+    def visible(self) -> list[list[Cell]]:
+        rows = [*self.rows[: self.shown], *([self.rest] if self.rest else []), *self.footer]
+        return [self.cells(row) for row in rows]
+
+    def cells(self, row: Row) -> list[Cell]:
+        padded = [*row, *[""] * (len(self.columns) - len(row))]
+        return [cell if isinstance(cell, Cell) else Cell(cell) for cell in padded]
+
+    def numeric(self) -> list[bool]:
+        rows = [self.cells(row) for row in self.rows]
+        return [any(row[column].value is not None for row in rows) for column in range(len(self.columns))]
+
+
+@dataclass
+class Paragraph:
+    text: str
+    warning: bool = False
+    in_terminal: bool = True
+
+
+@dataclass
+class Findings:
+    items: list[tuple[str, Finding, str]]  # whose, the finding, and what it could save
+    in_terminal: bool = True
+
+
+@dataclass
+class Code:
+    text: str
+    in_terminal: bool = True
+
+
+@dataclass
+class Series:
+    label: str
+    x: list[float]
+    y: list[float]
+    style: str = "line"  # or "dots", "marked", "guide"
+    colour_of: str | None = None  # the series whose colour it shares
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Chart:
+    """Both axes are logarithmic unless said otherwise, since costs differ a hundredfold."""
+
+    name: str
+    title: str
+    x_label: str
+    y_label: str
+    series: list[Series]
+    linear_x: bool = False
+    x_ticks: dict[float, str] = field(default_factory=dict)
+    in_terminal: bool = False
+
+
+@dataclass
+class Bar:
+    label: str
+    values: list[float]
+    texts: list[str]
+    phases: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class BarChart:
+    name: str
+    title: str
+    x_label: str
+    bars: list[Bar]
+    legend: list[str] = field(default_factory=list)
+    in_terminal: bool = False
+
+
+@dataclass
+class Timelines:
+    steps: list[Timeline]
+    in_terminal: bool = False
+
+
+Block = Table | Paragraph | Findings | Code | Chart | BarChart | Timelines
+
+
+@dataclass
+class Section:
+    title: str
+    blocks: list[Block]
+    in_terminal: bool = True
+
+    def __post_init__(self) -> None:
+        self.blocks = [block for block in self.blocks if _has_content(block)]
+
+
+def _has_content(block: Block) -> bool:
+    return all(getattr(block, content, True) for content in ("rows", "items", "series", "bars", "steps", "text"))
+
+
+@dataclass
+class Report:
+    title: str
+    answer: str
+    points: list[str]  # the answer's details, a sentence or two each
+    sections: list[Section]
+    tone: str = "neutral"  # or "good", "bad", "unsure"
+
+    def __post_init__(self) -> None:
+        self.sections = [section for section in self.sections if section.blocks]
+
+    def charts(self) -> list[Chart | BarChart]:
+        return [block for section in self.sections for block in section.blocks if isinstance(block, Chart | BarChart)]

@@ -1,0 +1,140 @@
+"""Cells, tables and charts that several reports share."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from profiler_suite import text
+from profiler_suite.report.blocks import Bar, BarChart, Cell, Chart, Findings, Name, Row, Series, Table
+from profiler_suite.results import Breakdown, Ceilings, Environment, Finding, Op, Rate, Timing, TraceOp
+from profiler_suite.trace.shapes import describe_inputs
+
+MAX_ROWS = 100
+ROOFLINE_OPS = 3
+ROOFLINE_MIN_SHARE = 0.05
+NONE = "–"
+
+
+def time_cell(ms: float | None) -> Cell:
+    return Cell(NONE if ms is None else text.duration(ms), ms)
+
+
+def size_cell(n_bytes: float | None) -> Cell:
+    return Cell(text.size(n_bytes), n_bytes)
+
+
+def count_cell(value: float) -> Cell:
+    return Cell(text.count(value), value)
+
+
+def share_cell(share: float | None, phase: str | None = None) -> Cell:
+    return Cell(text.percent(share), share, share, phase)
+
+
+def interval(timing: Timing) -> str:
+    return f"{text.duration(timing.amortized_ci_ms[0])} to {text.duration(timing.amortized_ci_ms[1])}"
+
+
+def sentence(phrase: str) -> str:
+    return phrase[:1].upper() + phrase[1:] + ("" if phrase.endswith((".", "?", ":")) else ".")
+
+
+def rate_cell(rate: Rate | None) -> Cell:
+    if rate is None:
+        return Cell(text.UNKNOWN)
+    amount = f"{text.number(rate.gflops)} GFLOP/s" if rate.bound == "compute" else f"{text.number(rate.gbps)} GB/s"
+    if rate.ceiling_share is not None:
+        amount += f" ({'≥100%' if rate.ceiling_share > 1 else text.percent(rate.ceiling_share)})"
+    return Cell(("≈ " if rate.approximate else "") + amount, rate.ceiling_share or 0)
+
+
+def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
+    def summary(label: str, ms: float) -> Row:
+        return [label, "", time_cell(ms), Cell(text.percent(ms / step.ranked_ms if step.ranked_ms else None))]
+
+    rows: list[Row] = [
+        [
+            Name(op.name),
+            count_cell(op.calls),
+            time_cell(op.self_ms),
+            share_cell(op.share, op.phase),
+            Cell(op.phase if op.phase_share > 0.95 else f"{op.phase} ({text.percent(op.phase_share)})", phase=op.phase),
+            describe_inputs(op.inputs[0].dims) if op.inputs else NONE,
+            rate_cell(op.rate),
+        ]
+        for op in step.ops[: max(top_k, max_rows)]
+    ]
+    others, basis = step.ops[top_k:], "device" if step.ranked_by == "device" else "CPU"
+    return Table(
+        f"Top ops by self {basis} time, per amortized step under the profiler",
+        ["Op", "Calls", "Self time", "Share", "Phase", "Costliest inputs", "Rate (of ceiling)"],
+        rows,
+        shown=top_k,
+        rest=summary(text.plural(len(others), "other op"), sum(op.self_ms for op in others)) if others else None,
+        footer=[summary("outside any op", step.outside_ops_ms), summary("total", step.ranked_ms)],
+    )
+
+
+def phases_table(step: Breakdown) -> Table:
+    rows: list[Row] = [[Cell(p.name, phase=p.name), time_cell(p.ms), share_cell(p.share, p.name)] for p in step.phases]
+    is_informative = any(phase.name != "other" for phase in step.phases)
+    return Table("Phases", ["Phase", "Time", "Share"], rows if is_informative else [], in_terminal=False)
+
+
+def findings_block(owned: Iterable[tuple[str, Finding]]) -> Findings:
+    def gain(finding: Finding) -> str:
+        parts = [f"saves at most {text.duration(finding.saving_ms)} a step"] if finding.saving_ms else []
+        parts += [f"measured speedup {text.times(finding.measured_speedup)}"] if finding.measured_speedup else []
+        return "; ".join(parts)
+
+    ordered = sorted(owned, key=lambda pair: -(pair[1].saving_ms or 0))
+    return Findings([(owner, finding, gain(finding)) for owner, finding in ordered])
+
+
+def phase_chart(steps: Sequence[tuple[str, float, Breakdown]]) -> BarChart:
+    bars = [
+        Bar(name, [ms], [text.duration(ms)], {phase.name: phase.share for phase in step.phases})
+        for name, ms, step in steps
+    ]
+    return BarChart("phases", "Amortized step time, and its share by phase", "ms a step", bars)
+
+
+def roofline_chart(owned: Sequence[tuple[str, Sequence[Op | TraceOp]]], ceilings: Ceilings, dtype: str) -> Chart:
+    series = []
+    for owner, ops in owned:
+        rated = [(op.name, op.rate) for op in ops if op.rate and op.rate.gflops > 0 and _is_costly(op)][:ROOFLINE_OPS]
+        if rated:
+            x, y = [rate.gflops / rate.gbps for _, rate in rated], [rate.gflops for _, rate in rated]
+            series.append(Series(owner, x, y, "dots", notes=[name.removeprefix("aten::") for name, _ in rated]))
+    peak, gbps = (
+        ceilings.matmul_gflops.get(dtype) or max(ceilings.matmul_gflops.values(), default=0),
+        ceilings.memory_gbps,
+    )
+    if series and peak and gbps:
+        reach = [x for one in series for x in one.x]
+        x = [min(*reach, peak / gbps) / 2, peak / gbps, max(*reach, peak / gbps) * 3]
+        series.append(Series("ceiling", x, [min(peak, gbps * intensity) for intensity in x], "guide"))
+    return Chart("roofline", "Roofline of the costliest ops", "FLOP per byte", "GFLOP/s", series)
+
+
+def _is_costly(op: Op | TraceOp) -> bool:
+    return op.share >= ROOFLINE_MIN_SHARE if isinstance(op, Op) else True
+
+
+def thinned(points: list[tuple[float, float]], limit: int = 400) -> tuple[list[float], list[float]]:
+    """At most about `limit` points, keeping each stretch's highest so that spikes survive."""
+    stride = math.ceil(len(points) / limit) or 1
+    kept = [max(points[start : start + stride], key=lambda point: point[1]) for start in range(0, len(points), stride)]
+    return [x for x, _ in kept], [y for _, y in kept]
+
+
+def environment_table(environment: Environment, ceilings: Ceilings | None = None) -> Table:
+    rows: list[Row] = [
+        ["Device", f"{environment.device}: {environment.device_name}"],
+        ["Host", f"{environment.system}, {environment.cores} cores, {environment.threads} torch threads"],
+        ["Software", f"torch {environment.torch}, Python {environment.python}, profsuite {environment.profsuite}"],
+    ]
+    if ceilings and ceilings.matmul_gflops:
+        peaks = ", ".join(f"{dtype} {text.number(gflops)}" for dtype, gflops in ceilings.matmul_gflops.items())
+        bandwidth = f"memory {text.number(ceilings.memory_gbps or 0)}, cache {text.number(ceilings.cache_gbps or 0)}"
+        rows += [["Matmul ceiling, GFLOP/s", peaks], ["Bandwidth ceiling, GB/s", bandwidth]]
+    return Table("", ["Item", "Value"], rows)

@@ -1,0 +1,126 @@
+"""The report of `compare` and `gate`. It is short enough to post on a pull request."""
+
+from profiler_suite import text
+from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
+from profiler_suite.report.content.common import MAX_ROWS, NONE, sentence, time_cell
+from profiler_suite.results import Change, Comparison, Gate, OptimizerComparison
+
+SHOWN_CHANGES = 5
+SHOWN_TRACE_CHANGES = 15
+MAX_EXPLAINED = 5
+_TONES = {"regressed": "bad", "improved": "good", "unchanged": "good", "inconclusive": "unsure"}
+
+
+def comparison_report(run: Comparison) -> Report:
+    title = f"{text.code(run.new)} against {text.code(run.base)}"
+    if run.verdict is None:
+        answer = "No op differs much between the traces."
+        if run.ops:
+            top = run.ops[0]
+            answer = (
+                f"The largest difference: {text.code(top.name)} {top.change}, "
+                f"from {text.duration(top.base_ms)} to {text.duration(top.new_ms)}."
+            )
+        return Report(title, answer, run.notes, [Section("Ops", [_changes("", run.ops, SHOWN_TRACE_CHANGES)])])
+    notable = [one for one in run.optimizers if one.reasons]
+    points = [f"{text.code(one.name)}, {one.verdict}: {'; '.join(one.reasons)}." for one in notable] + run.notes
+    changed = sorted(
+        (one for one in run.optimizers if one.verdict in ("regressed", "improved") or _counts_changed(one)),
+        key=lambda one: one.verdict != "regressed",
+    )
+    sections = [
+        Section("Verdicts", [_summary(run), _times_chart(run)]),
+        *(Section(f"What changed in {text.code(one.name)}", _explanation(one)) for one in changed[:MAX_EXPLAINED]),
+        Section("Method", [Paragraph(_method(run))], in_terminal=False),
+    ]
+    alike = sum(one.verdict == run.verdict for one in run.optimizers)
+    answer = (
+        f"{run.verdict.capitalize()}: {alike} of {text.plural(len(run.optimizers), 'optimizer')}, at a tolerance of "
+        f"{100 * run.time_tolerance:g}% for time and {100 * run.memory_tolerance:g}% for memory."
+    )
+    return Report(title, answer, points, sections, _TONES[run.verdict])
+
+
+def _counts_changed(one: OptimizerComparison) -> bool:
+    return one.op_calls is not None and abs(one.op_calls[1] - one.op_calls[0]) > 0.01 * one.op_calls[0]
+
+
+def _ratio(value: float | None) -> Cell:
+    return Cell(NONE if value is None else f"{value:.2f}×", value)
+
+
+def _summary(run: Comparison) -> Table:
+    rows: list[Row] = [
+        [
+            Name(one.name),
+            one.verdict,
+            time_cell(one.base_ms),
+            time_cell(one.new_ms),
+            _ratio(one.time_ratio),
+            f"{one.time_ratio_ci[0]:.2f} to {one.time_ratio_ci[1]:.2f}" if one.time_ratio_ci else NONE,
+            _ratio(one.memory_ratio),
+        ]
+        for one in run.optimizers
+    ]
+    return Table("", ["Optimizer", "Verdict", "Base", "New", "Time ratio", "Interval", "Memory ratio"], rows)
+
+
+def _times_chart(run: Comparison) -> BarChart:
+    bars = [
+        Bar(one.name, [one.base_ms, one.new_ms], [text.duration(one.base_ms), text.duration(one.new_ms)])
+        for one in run.optimizers
+        if one.base_ms and one.new_ms
+    ]
+    return BarChart("times", "Amortized step time, as measured", "ms a step", bars, ["base", "new"])
+
+
+def _explanation(one: OptimizerComparison) -> list[Block]:
+    base, new = one.base_memory, one.new_memory
+    if base is None or new is None:
+        return []
+    facts = [
+        f"{what} {show(before)} → {show(after)}"
+        for what, show, (before, after) in (
+            ("op calls a step", text.count, one.op_calls or (None, None)),
+            ("allocations a step", text.count, (base.allocations, new.allocations)),
+            ("state", text.size, (base.state_bytes, new.state_bytes)),
+            ("peak", text.size, (base.peak_bytes, new.peak_bytes)),
+        )
+        if before is not None and after is not None
+    ]
+    phases = [
+        f"{phase.name} {phase.change} ({text.duration(phase.base_ms)} → {text.duration(phase.new_ms)})"
+        for phase in one.phases
+    ]
+    return [
+        Paragraph(f"Free of noise: {', '.join(facts)}."),
+        Paragraph(sentence(f"phases: {', '.join(phases)}") if phases else ""),
+        _changes("Ops, per amortized step under the profiler", one.ops, SHOWN_CHANGES),
+    ]
+
+
+def _changes(title: str, changes: list[Change], shown: int) -> Table:
+    rows: list[Row] = [
+        [
+            Name(change.name),
+            change.shapes or NONE,
+            change.change,
+            f"{text.count(change.base_calls or 0)} → {text.count(change.new_calls or 0)}" if change.shapes else NONE,
+            time_cell(change.base_ms),
+            time_cell(change.new_ms),
+        ]
+        for change in changes[:MAX_ROWS]
+    ]
+    return Table(title, ["Op", "Inputs", "Change", "Calls", "Base", "New"], rows, shown)
+
+
+def _method(run: Comparison) -> str:
+    rule = "Regressed needs the whole interval beyond the tolerance."
+    if not isinstance(run, Gate):
+        return f"Time ratios are corrected by each run's probe, and their intervals allow for run-to-run noise. {rule}"
+    pairs = max((len(one.pair_ratios) for one in run.optimizers), default=0)
+    files = " and ".join(str(len(run.imported.get(side, ()))) for side in ("base", "new"))
+    return (
+        f"The sides took turns in up to {text.plural(pairs, 'fresh pair')} of processes; intervals are 99%. {rule} "
+        f"They imported {files} files from their own trees, and none from each other's."
+    )

@@ -1,0 +1,74 @@
+"""The report of `estimate`."""
+
+from profiler_suite import text
+from profiler_suite.report.blocks import Bar, BarChart, Name, Report, Row, Section, Table
+from profiler_suite.report.content.common import count_cell, environment_table, interval, size_cell, time_cell
+from profiler_suite.results import Estimate, OptimizerEstimate
+
+
+def estimate_report(run: Estimate) -> Report:
+    known = [(one, one.time, one.memory) for one in reversed(run.optimizers) if one.time and one.memory]
+    broken = [f"{text.code(one.name)} could not be estimated: {one.error}" for one in run.optimizers if not one.time]
+    answer = "Nothing could be estimated."
+    if known:
+        ends = [
+            f"{text.duration(time.amortized_ms)} and {text.size(memory.state_bytes)} of state with {text.code(one.name)}"
+            for one, time, memory in (known[:1] + known[1:][-1:])
+        ]
+        answer = f"For {run.parameter_count:,} parameters, an estimated step needs {'from ' * (len(ends) > 1)}{' to '.join(ends)}."
+    rows: list[Row] = [
+        [
+            Name(one.name),
+            time_cell(time.amortized_ms),
+            interval(time),
+            time_cell(time.plain_ms),
+            time_cell(time.refresh_ms),
+            count_cell(one.period or 1),
+            size_cell(memory.state_bytes),
+        ]
+        for one, time, memory in known
+    ]
+    columns = ["Optimizer", "Amortized", "Sampling interval", "Plain", "Refresh", "Period", "State"]
+    times = [Bar(one.name, [time.amortized_ms], [text.duration(time.amortized_ms)]) for one, time, _ in known]
+    states = [Bar(one.name, [m.state_bytes / 1e6], [text.size(m.state_bytes)]) for one, _, m in known if m.state_bytes]
+    charts = BarChart("times", "Estimated step time", "ms a step", times), BarChart("memory", "State", "MB", states)
+    sections = [
+        Section("On one device", [Table("", columns, rows), *charts]),
+        Section("Spread over ranks", [_ranks(run)]),
+        *(Section(Name(one.name), [_blocks(one)], in_terminal=False) for one, _, _ in reversed(known)),
+        Section("Environment", [environment_table(run.environment)], in_terminal=False),
+    ]
+    return Report(
+        f"Estimate: {text.code(run.config.name)}", answer, broken + run.notes, sections, "bad" if broken else "neutral"
+    )
+
+
+def _ranks(run: Estimate) -> Table:
+    rows: list[Row] = [
+        [
+            Name(one.name),
+            count_cell(spread.ranks),
+            time_cell(spread.slowest_ms),
+            *map(size_cell, (spread.slowest_state_bytes, spread.largest_state_bytes, spread.gathered_bytes)),
+        ]
+        for one in reversed(run.optimizers)
+        if (spread := one.ranks)
+    ]
+    columns = ["Optimizer", "Ranks", "Slowest rank", "Its state", "Largest state", "Gathered a step"]
+    return Table(
+        "Blocks go to ranks greedily, costliest first; the time to gather the updates is left out", columns, rows
+    )
+
+
+def _blocks(one: OptimizerEstimate) -> Table:
+    rows: list[Row] = [
+        [
+            text.shape(b.shape),
+            count_cell(b.count),
+            count_cell(b.measured),
+            time_cell(b.amortized_ms),
+            size_cell(b.state_bytes),
+        ]
+        for b in one.blocks
+    ]
+    return Table("", ["Block", "In the model", "Measured", "Amortized", "State"], rows, 10)

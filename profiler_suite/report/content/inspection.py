@@ -1,0 +1,250 @@
+"""The report of `inspect` and `run`."""
+
+import re
+from collections.abc import Sequence
+
+from profiler_suite import text
+from profiler_suite.diagnose.findings import BOTTLENECK_IDS
+from profiler_suite.report import blocks
+from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
+from profiler_suite.report.content import common
+from profiler_suite.report.content.common import MAX_ROWS, count_cell, share_cell, size_cell, time_cell
+from profiler_suite.results import Ceilings, Inspection, Kernel, OptimizerStep, TraceOp, TraceResult, TrainingTimes
+from profiler_suite.store import Timelines
+
+MAX_DETAILED_TRACES = 6
+MAX_OPTIMIZERS = 4
+MAX_POINTS = 12
+
+
+def inspection_report(run: Inspection, timelines: Timelines) -> Report:
+    labels = _labels(run.traces)
+    ordered = sorted(run.traces, key=lambda trace: run.slowest_rank is None or trace.rank != run.slowest_rank)
+    detailed, many = ordered[:MAX_DETAILED_TRACES], len(run.traces) > 1
+    points = [common.sentence(warning) for warning in run.warnings[:MAX_POINTS]]
+    if run.within:
+        points.append(f"Every figure is restricted to the scope {text.code(run.within)}.")
+    for trace in detailed:
+        own = _points(trace)
+        points += [f"{text.code(labels[trace.path])}: {' '.join(own[:2])}"] if many else own[1:]
+    if len(ordered) > len(detailed):
+        points.append(f"{len(detailed)} of {len(ordered)} traces are shown in detail; the JSON has them all.")
+    findings = ((labels[trace.path] if many else "", finding) for trace in detailed for finding in trace.findings)
+    sections = [
+        Section("Ranks", [_ranks(run)]),
+        Section("Findings", [common.findings_block(findings)]),
+        *(section for trace in detailed for section in _sections(run, trace, labels[trace.path] * many, timelines)),
+        Section("Plots", _charts(detailed, labels), in_terminal=False),
+        Section("Method", [Paragraph(_METHOD)] if run.traces else [], in_terminal=False),
+    ]
+    name = labels[run.traces[0].path] if len(run.traces) == 1 else text.plural(len(run.traces), "trace")
+    tone = "unsure" if any(trace.partial for trace in run.traces) else "neutral"
+    return Report(f"Where the time goes: {text.code(name)}", _answer(run), points, sections, tone)
+
+
+_METHOD = (
+    "Self time is an event's duration minus its direct children's, as in `key_averages()`; Python frames are left out. "
+    "Device time goes to the innermost op around the launch call with the same correlation, and is unattributed where "
+    "there is none. Busy time is the union of kernels, copies and memsets. Trace times include the profiler's overhead. "
+    "A share of the ceiling needs the recording machine's ceilings: `--peak-gflops` and `--peak-gbps`."
+)
+
+
+def _labels(traces: list[TraceResult]) -> dict[str, str]:
+    short = {trace.path: re.split(r"[/\\]", trace.path)[-1] for trace in traces}
+    return short if len(set(short.values())) == len(short) else {path: path for path in short}
+
+
+def _answer(run: Inspection) -> str:
+    if run.slowest_rank is not None:
+        row = next(row for row in run.ranks if row.rank == run.slowest_rank)
+        return (
+            f"Of {len(run.ranks)} ranks, rank {row.rank} is the slowest: {_us(row.own_work_us)} of its own work "
+            f"in a step of {_us(row.step_us)}."
+        )
+    return _points(run.traces[0])[0] if len(run.traces) == 1 else f"{len(run.traces)} traces were read."
+
+
+def _us(microseconds: float) -> str:
+    return text.duration(microseconds / 1000)
+
+
+def _points(trace: TraceResult) -> list[str]:
+    points = [_training_point(trace.training)] if trace.training else []
+    points += [_optimizer_point(step, bool(trace.steps)) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
+    if trace.device_total_us:
+        busy = trace.device_busy_us / (trace.device_busy_us + trace.device_idle_us)
+        points.append(
+            f"The device is busy for {_us(trace.device_busy_us)} ({text.percent(busy)}) and idle for "
+            f"{_us(trace.device_idle_us)}; {_us(trace.unattributed_device_us)} of its time has no op."
+        )
+    if trace.ops and (top := trace.ops[0]):
+        cost = (
+            f"{_us(top.self_device_us)} on the device" if top.self_device_us else f"{_us(top.self_cpu_us)} of CPU time"
+        )
+        points.append(f"The costliest op in {_us(trace.span_us)} of recording is {text.code(top.name)}, with {cost}.")
+    points += [finding.message for finding in trace.findings if finding.id in BOTTLENECK_IDS][:1]
+    if not trace.optimizer_steps:
+        points.append("No optimizer step was recorded here.")
+    if trace.partial:
+        points[0] = f"This trace is partial. {points[0]}"
+    return points
+
+
+def _training_point(times: TrainingTimes) -> str:
+    if times.iteration_ms is None or times.optimizer_ms is None:
+        return f"The script took {text.plural(times.steps_seen, 'step')}, too few to time any without the profiler."
+    return (
+        f"An iteration takes {text.duration(times.iteration_ms)}: forward {text.duration(times.forward_ms)}, backward "
+        f"{text.duration(times.backward_ms)}, optimizer {text.duration(times.optimizer_ms)} "
+        f"({text.percent(times.optimizer_ms / times.iteration_ms)}), as means of {times.steps_timed:,} unprofiled steps."
+    )
+
+
+def _optimizer_point(step: OptimizerStep, has_steps: bool) -> str:
+    point = (
+        f"{text.code(step.name)} takes {_us(step.total_cpu_us / step.calls)} a call on the host, "
+        f"{text.percent(step.step_share)} of the {'profiled step' if has_steps else 'recording'}"
+    )
+    if step.device_share is not None:
+        point += (
+            f", and {_us(step.device_us / step.calls)} on the device, {text.percent(step.device_share)} of its work"
+        )
+    return point + "."
+
+
+def _ranks(run: Inspection) -> Table:
+    rows: list[Row] = [
+        [
+            blocks.Cell(f"{row.rank}{' (slowest)' * (row.rank == run.slowest_rank)}", row.rank),
+            *(
+                time_cell(us / 1000)
+                for us in (row.step_us, row.own_work_us, row.exposed_communication_us, row.optimizer_us)
+            ),
+        ]
+        for row in run.ranks[:2000]
+    ]
+    columns = ["Rank", "Step", "Own work", "Exposed communication", "Optimizer"]
+    return Table("Per step. Exposed communication is what compute does not hide", columns, rows)
+
+
+def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> list[Section]:
+    prefix, top_k = f"{text.code(label)}: " if label else "", run.top_k
+    in_terminal = not label or trace.rank == run.slowest_rank
+    warnings = [Paragraph(common.sentence(warning), warning=True, in_terminal=False) for warning in trace.warnings]
+    sections = [Section(f"{prefix}Warnings", list(warnings), in_terminal=False)]
+    for step in trace.optimizer_steps[:MAX_OPTIMIZERS]:
+        kinds = ", ".join(
+            f"a {kind} step takes {text.duration(ms)}{' on the device' * (step.ranked_by == 'device')}"
+            for kind, ms in (("plain", step.plain_ms), ("refresh", step.refresh_ms))
+            if ms is not None
+        )
+        facts = Paragraph(f"{common.sentence(kinds)} {common.sentence(step.period_note)}")
+        phases = common.phases_table(step)
+        phases.in_terminal = True
+        sections.append(
+            Section(prefix + text.code(step.name), [facts, phases, common.ops_table(step, top_k)], in_terminal)
+        )
+    sections.append(Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))], in_terminal=False))
+    sections.append(Section(f"{prefix}Whole recording", _whole(trace, top_k), in_terminal))
+    return sections
+
+
+def _whole(trace: TraceResult, top_k: int) -> list[Block]:
+    limit, on_device = max(top_k, MAX_ROWS), bool(trace.device_total_us)
+    scopes: list[Row] = [
+        [Name(s.name), count_cell(s.calls), *(time_cell(us / 1000) for us in (s.total_cpu_us, s.self_cpu_us))]
+        + [time_cell(s.total_device_us / 1000)] * on_device
+        for s in trace.scopes[:limit]
+    ]
+    steps: list[Row] = [
+        [Name(step.name), time_cell(step.total_cpu_us / 1000)] + [time_cell(step.device_us / 1000)] * on_device
+        for step in trace.steps[:limit]
+    ]
+    tables: list[Block] = [
+        *([_ops_by(trace, top_k, on_device=True)] if on_device else []),
+        _ops_by(trace, top_k, on_device=False),
+        _kernels("Kernels", trace.kernels, trace, top_k),
+        _kernels("Copies and memsets", trace.transfers, trace, top_k),
+        Table("Scopes", ["Scope", "Calls", "Total CPU", "Self CPU"] + ["Device"] * on_device, scopes, top_k),
+        Table("Steps", ["Step", "Host"] + ["Device"] * on_device, steps, top_k, in_terminal=False),
+    ]
+    for use in trace.memory[:MAX_OPTIMIZERS]:
+        total = f", {text.size(use.peak_total_bytes)} in all" if use.peak_total_bytes is not None else ""
+        title = f"Allocations on {use.device}, whose peak is {text.size(use.peak_bytes)} above the start{total}"
+        rows: list[Row] = [[Name(row.op), count_cell(row.calls), size_cell(row.bytes)] for row in use.by_op[:limit]]
+        tables.append(Table(title, ["Op", "Allocations", "Bytes"], rows, top_k))
+    return tables
+
+
+def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
+    def cost(op: TraceOp) -> float:
+        return op.self_device_us if on_device else op.self_cpu_us
+
+    def summary(label: str, us: float) -> Row:
+        return [label, "", time_cell(us / 1000), blocks.Cell(text.percent(us / total if total else None))]
+
+    ops = sorted((op for op in trace.ops if cost(op) or not on_device), key=lambda op: -cost(op))
+    outside = trace.unattributed_device_us if on_device else sum(map(cost, trace.scopes + trace.runtime_calls))
+    total, has_rates = sum(map(cost, ops)) + outside, on_device or not trace.device_total_us
+    rows: list[Row] = [
+        [
+            Name(op.name),
+            count_cell(op.calls),
+            time_cell(cost(op) / 1000),
+            share_cell(cost(op) / total if total else None),
+        ]
+        + [op.shapes or common.NONE, common.rate_cell(op.rate)] * has_rates
+        for op in ops[: max(top_k, MAX_ROWS)]
+    ]
+    last = summary("unattributed" if on_device else "outside any op", outside)
+    return Table(
+        "Ops by the device time they launched" if on_device else "Ops by self CPU time",
+        ["Op", "Calls", "Self time", "Share"] + ["Costliest inputs", "Rate (of ceiling)"] * has_rates,
+        rows or [last],
+        top_k,
+        summary(text.plural(len(ops) - top_k, "other op"), sum(map(cost, ops[top_k:]))) if ops[top_k:] else None,
+        [last] if rows else [],
+    )
+
+
+def _kernels(title: str, kernels: Sequence[Kernel], trace: TraceResult, top_k: int) -> Table:
+    rows: list[Row] = [
+        [
+            Name(k.name),
+            count_cell(k.calls),
+            time_cell(k.total_us / 1000),
+            share_cell(k.total_us / (trace.device_total_us or 1)),
+        ]
+        for k in kernels[: max(top_k, MAX_ROWS)]
+    ]
+    return Table(title, ["Name", "Calls", "Time", "Share"], rows, top_k)
+
+
+def _charts(traces: list[TraceResult], labels: dict[str, str]) -> list[Block]:
+    def owner(trace: TraceResult, step: OptimizerStep) -> str:
+        return step.name.removeprefix("Optimizer.step#") + (f" ({labels[trace.path]})" if len(traces) > 1 else "")
+
+    def step_ms(trace: TraceResult) -> list[float]:
+        return trace.training.optimizer_samples_ms if trace.training else [s.total_cpu_us / 1000 for s in trace.steps]
+
+    optimizers = [
+        (owner(t, s), s.ranked_ms, s) for t in traces for s in t.optimizer_steps[:MAX_OPTIMIZERS] if s.ranked_ms
+    ]
+    steps = [
+        blocks.Series(labels[t.path], *common.thinned(list(enumerate(ms, 1)))) for t in traces if (ms := step_ms(t))[1:]
+    ]
+    peaks = [
+        Bar(f"{use.device} ({labels[trace.path]})", [use.peak_bytes / 1e6], [text.size(use.peak_bytes)])
+        for trace in traces
+        for use in trace.memory[:MAX_OPTIMIZERS]
+        if use.peak_bytes
+    ]
+    what = "Unprofiled optimizer steps" if any(trace.training for trace in traces) else "Profiled steps"
+    ceilings = next((trace.ceilings for trace in traces if trace.ceilings), Ceilings())
+    return [
+        common.phase_chart(optimizers),
+        Chart("steps", what, "step", "ms", steps, linear_x=True),
+        BarChart("memory", "Peak memory above the recording's start", "MB", peaks),
+        common.roofline_chart([(labels[trace.path], trace.ops[:10]) for trace in traces], ceilings, "float32"),
+    ]

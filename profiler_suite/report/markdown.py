@@ -1,0 +1,56 @@
+"""A report as GitHub-flavoured markdown."""
+
+import re
+
+from profiler_suite.report.blocks import BarChart, Block, Chart, Code, Findings, Name, Paragraph, Report, Table, spans
+from profiler_suite.store import PLOTS
+from profiler_suite.text import shorten
+
+NAME_LIMIT = 70
+# Entities, since they mean the same to every renderer, inside tables too. An underscore within a word is harmless.
+_SPECIAL = re.compile(r"[\\`*\[\]<>|$&~#@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+
+
+def inline(content: str) -> str:
+    parts = []
+    for part, is_code in spans(content):
+        if is_code:
+            part = shorten(part, NAME_LIMIT)
+        is_safe_code = is_code and part.strip() and not re.search(r"[`|]", part)
+        parts.append(f"`{part}`" if is_safe_code else _SPECIAL.sub(lambda match: f"&#{ord(match[0])};", part))
+    return "".join(parts)
+
+
+def render_markdown(report: Report, with_plots: bool = True) -> str:
+    parts = [f"# {inline(report.title)}", f"**{inline(report.answer)}**"]
+    parts.append("\n".join(f"- {inline(point)}" for point in report.points))
+    for section in report.sections:
+        body = [_block(block) for block in section.blocks if with_plots or not isinstance(block, Chart | BarChart)]
+        if any(body):
+            parts += [f"## {inline(section.title)}", *body]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _block(block: Block) -> str:
+    if isinstance(block, Paragraph):
+        return ("> **Warning:** " if block.warning else "") + inline(block.text)
+    if isinstance(block, Code):
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
+        return f"{fence}yaml\n{block.text}\n{fence}"
+    if isinstance(block, Findings):
+        return "\n".join(
+            f"- {inline(Name(owner)) + ': ' if owner else ''}**{inline(finding.id)}**{f' ({gain})' if gain else ''}. "
+            f"{inline(finding.message)} {inline(finding.remedy)}"
+            for owner, finding, gain in block.items
+        )
+    if isinstance(block, Table):
+        lines = [
+            [inline(column) for column in block.columns],
+            ["---:" if numeric else "---" for numeric in block.numeric()],
+            *([inline(cell.text) for cell in row] for row in block.visible()),
+        ]
+        table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return f"{inline(block.title)}:\n\n{table}" if block.title else table
+    if isinstance(block, Chart | BarChart):
+        return f"![{inline(block.title)}]({PLOTS}/{block.name}.svg)"
+    return ""

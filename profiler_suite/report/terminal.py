@@ -1,0 +1,82 @@
+"""A report in the terminal. Everything goes through `Text`, so nothing is read as markup."""
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from profiler_suite.report.blocks import PHASE_COLOURS, Block, Code, Findings, Paragraph, Report, Table, spans
+from profiler_suite.text import printable, shorten
+
+PIPE_WIDTH = 132
+NAME_LIMIT = 60
+_TONES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
+
+
+def make_console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = max(console.width, PIPE_WIDTH)
+    return console
+
+
+def _text(content: str, style: str = "") -> Text:
+    parts = ((shorten(part, NAME_LIMIT), "cyan") if is_code else part for part, is_code in spans(content))
+    return Text.assemble(*parts, style=style)
+
+
+def print_report(report: Report, console: Console) -> None:
+    console.print(_text(report.answer, _TONES.get(report.tone, "bold")))
+    _print_list(console, [_text(point) for point in report.points])
+    for section in report.sections:
+        shown = [block for block in section.blocks if block.in_terminal]
+        if section.in_terminal and shown:
+            console.print()
+            console.print(_text(section.title, "bold underline"))
+            for block in shown:
+                _print_block(console, block)
+
+
+def _print_list(console: Console, items: list[Text]) -> None:
+    grid = RichTable.grid(padding=(0, 1))
+    grid.add_column()
+    grid.add_column(overflow="fold")
+    for item in items:
+        grid.add_row("-", item)
+    if items:
+        console.print(grid)
+
+
+def _print_block(console: Console, block: Block) -> None:
+    if isinstance(block, Paragraph):
+        console.print(_text(block.text, "yellow" if block.warning else ""))
+    elif isinstance(block, Code):
+        console.print(Text("\n".join(map(printable, block.text.split("\n"))), "green"), soft_wrap=True)
+    elif isinstance(block, Findings):
+        _print_list(
+            console,
+            [
+                Text.assemble(
+                    (printable(f"{owner}: ") if owner else "", "cyan"),
+                    (printable(finding.id), "bold"),
+                    (f" ({gain})" if gain else "", "dim"),
+                    "\n",
+                    _text(f"{finding.message} {finding.remedy}"),
+                )
+                for owner, finding, gain in block.items
+            ],
+        )
+    elif isinstance(block, Table):
+        if block.title:
+            console.print(_text(block.title, "dim"))
+        console.print(Padding(_table(block), (0, 0, 0, 1), expand=False))
+
+
+def _table(block: Table) -> RichTable:
+    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column, numeric in zip(block.columns, block.numeric(), strict=True):
+        table.add_column(_text(column), justify="right" if numeric else "left", overflow="fold")
+    for row in block.visible():
+        table.add_row(*(_text(cell.text, PHASE_COLOURS.get(cell.phase or "", "") * (not cell.bar)) for cell in row))
+    return table

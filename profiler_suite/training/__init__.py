@@ -1,0 +1,1 @@
+"""Profiling inside somebody else's training loop, in their process."""

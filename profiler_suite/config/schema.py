@@ -32,8 +32,8 @@ class Workload(Struct, omit_defaults=True):
 class Measure(Struct):
     cache: str = "warm"
     threads: int | None = None
-    rounds: int = 10
-    seconds: float = 4.0
+    rounds: int = 20
+    seconds: float = 2.0
     timeout_s: float = 300.0
 
 

@@ -14,6 +14,8 @@ MOSTLY = 0.5
 NEAR_CEILING = 0.3
 SMALL_CALL_MS = 0.025
 SMALL_KERNEL_MS = 0.05
+STEP_CALL_MS = 0.1  # what calling any optimizer costs
+PYTHON_PER_CALL_MS = 0.2
 COPY_SHARE_OF_OPS = 0.25
 COPY_SHARE_OF_STEP = 0.10
 
@@ -107,9 +109,11 @@ def dispatch_bound(e: Evidence) -> Finding | None:
         message = (
             f"Python and dispatch are about {text.percent(share)} of the step, for {text.count(round(calls))} op calls."
         )
-    if share < MOSTLY:
+    if share < MOSTLY or share * e.step_ms < STEP_CALL_MS:
         return None
     remedy = "Make fewer, larger calls: stack equal shapes, or use foreach ops, a fused kernel or `torch.compile`."
+    if share * e.step_ms > PYTHON_PER_CALL_MS * calls:
+        remedy = "That is more than dispatch explains: find the slow Python with a sampling profiler, such as py-spy."
     return e.finding("dispatch_bound", message, remedy, False, share, share=share, calls=calls)
 
 

@@ -112,7 +112,7 @@ def _add_profile(result: OptimizerResult, measurement: Measurement) -> tuple[lis
     rises, allocations = step_temporaries(trace, kinds.steps, on_cuda)
     result.memory.peak_bytes = result.memory.state_bytes + measurement.footprint.scratch_bytes + int(rises.max())
     result.memory.allocations = float(step_weights(kinds.refresh, kinds.refresh_share) @ allocations)
-    whole = break_down_all(trace, len(kinds.steps)) if result.forward_backward_ms is not None else None
+    whole = break_down_all(trace, len(found[name])) if result.forward_backward_ms is not None else None
     return timelines(trace, [kinds]), whole
 
 

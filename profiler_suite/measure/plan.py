@@ -11,6 +11,7 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure.process import Worker
 from profiler_suite.measure.protocol import Footprint, Job, Machine, Tree, WarmUp, WorkerFailure
+from profiler_suite.measure.timing import summarize
 from profiler_suite.results import Schedule, Turn
 
 # What is happening now, and the share of the work that is done.
@@ -18,7 +19,7 @@ Progress = Callable[[str, float], None]
 
 USUAL_MIN_ROUNDS = 5
 MIN_ROUNDS = 3
-SLOW_RUN_FACTOR = 4  # past this many time budgets, MIN_ROUNDS will do
+SLOW_RUN_FACTOR = 8  # past this many time budgets, MIN_ROUNDS will do
 
 
 def no_progress(activity: str, done: float) -> None:
@@ -129,8 +130,9 @@ def _take_turns(running: list[_Running], progress: Progress) -> None:
 
     for index, job in enumerate(running):
         measurement = job.measurement
-        if measurement.trace_path and all(turn.finite for turn in measurement.turns):
+        if measurement.trace_path and not measurement.failure and all(turn.finite for turn in measurement.turns):
             progress(f"profiling {job.name}", 0.85 + 0.15 * index / len(running))
-            job.call("profile", measurement.trace_path.resolve())
+            unprofiled_ms = summarize(measurement.turns, measurement.schedule).amortized_ms
+            job.call("profile", measurement.trace_path.resolve(), unprofiled_ms)
             measurement.profiled = measurement.failure is None
         measurement.footprint = job.call("footprint")

@@ -1,7 +1,9 @@
 """The second pass: a few steps of each kind under torch.profiler."""
 
 import contextlib
+import math
 import os
+import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,9 +15,13 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from profiler_suite.files import replacing
 from profiler_suite.measure.subject import Subject
+from profiler_suite.measure.timing import round_times
 from profiler_suite.measure.turns import IRREGULAR_PATIENCE_PERIODS
-from profiler_suite.results import Sample
+from profiler_suite.results import Sample, Turn
 
+MAX_WINDOWS = 3
+RETRY_ABOVE_RATIO = 1.25
+RETRY_WITHIN_S = 0.6
 PLAIN_STEPS = 4
 MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
 
@@ -43,7 +49,25 @@ def stop_and_export(profiler: profile, path: Path, metadata: dict[str, Any]) -> 
                 raise OSError("the trace was cut off")  # Kineto does not report a full disk
 
 
-def record_trace(subject: Subject, path: Path) -> None:
+def record_trace(subject: Subject, path: Path, unprofiled_ms: float) -> None:
+    """A window that a noisy moment has slowed is recorded again, if that is cheap, and the fastest is kept."""
+    began, best_ms = time.monotonic(), math.inf
+    for _ in range(MAX_WINDOWS):
+        profiler, samples = _record_window(subject)
+        schedule, window_ms = subject.schedule, round_times([Turn(samples=samples, probe_ms=0)], subject.schedule)[0]
+        subject.beat(None)
+        if window_ms < best_ms:
+            refresh = [sample.refresh for sample in samples] if schedule.regular else None
+            metadata = {"schedule": schedule, "refresh": refresh, "ceilings": subject.job.machine.ceilings}
+            stop_and_export(profiler, path, metadata)
+            best_ms = window_ms
+        else:
+            profiler.stop()
+        if best_ms < RETRY_ABOVE_RATIO * unprofiled_ms or time.monotonic() - began > RETRY_WITHIN_S:
+            return
+
+
+def _record_window(subject: Subject) -> tuple[profile, list[Sample]]:
     schedule, on_cuda = subject.schedule, subject.device.type == "cuda"
     plain_wanted = 2 if len(subject.workload.params) > MANY_TENSORS else PLAIN_STEPS
     if schedule.period > 1:
@@ -62,11 +86,7 @@ def record_trace(subject: Subject, path: Path) -> None:
                 unrecorded=lambda: unrecorded(profiler, on_cuda),
             )
         )
-    subject.beat(None)
-    refresh = [sample.refresh for sample in samples] if schedule.regular else None
-    stop_and_export(
-        profiler, path, {"schedule": schedule, "refresh": refresh, "ceilings": subject.job.machine.ceilings}
-    )
+    return profiler, samples
 
 
 def _lead_in(subject: Subject, plain_wanted: int, on_cuda: bool) -> None:

@@ -125,7 +125,7 @@ def _impose_period(schedule: Schedule, period: int, steps: list[StepOps], refres
 def _calibrate_by_time(subject: Subject, steps: list[StepOps], refresh: list[bool]) -> None:
     """Timed steps run with no profiler, so an irregular refresh can be told only by how long it takes."""
     plain_ms = statistics.median(step.ms for step, flag in zip(steps, refresh, strict=True) if not flag)
-    refresh_ms = statistics.median_low(step.ms for step, flag in zip(steps, refresh, strict=True) if flag)
+    refresh_ms = min(step.ms for step, flag in zip(steps, refresh, strict=True) if flag)
     unprofiled_ms = min(subject.step().ms for _ in range(8))
     subject.refresh_above_ms = unprofiled_ms + max(0.0, refresh_ms - plain_ms) / 2
 

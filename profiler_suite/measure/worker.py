@@ -68,8 +68,8 @@ class Session:
     def turn(self) -> tuple[Turn, Schedule]:
         return take_turn(self.subject), self.subject.schedule
 
-    def profile(self, path: Path) -> None:
-        record_trace(self.subject, path)
+    def profile(self, path: Path, unprofiled_ms: float) -> None:
+        record_trace(self.subject, path, unprofiled_ms)
 
     def footprint(self) -> Footprint:
         subject = self.subject

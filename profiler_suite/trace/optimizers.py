@@ -16,6 +16,7 @@ from profiler_suite.trace.scopes import REFRESH, event_phases, under
 from profiler_suite.trace.tree import Trace
 
 MIN_STEPS_FOR_ALIKE = 3
+INTERRUPTED_RATIO = 2
 _USUALLY_REFRESHES = re.compile("shampoo|soap|kron|psgd|kfac", re.I)
 
 
@@ -74,7 +75,12 @@ def _recorded_kinds(trace: Trace, calls: Ints, seen: Mask) -> StepKinds | None:
     if not 0 <= schedule.refresh_share <= 1:
         return None
     refresh = np.array(stated) if stated is not None and len(stated) == len(calls) else seen
-    return StepKinds(calls, refresh, schedule.refresh_share, schedule.period, "weighted by the recorded schedule")
+    # Among so few steps, one that the machine interrupted would outweigh the rest.
+    ns = trace.host.duration[calls]
+    kept = refresh | (ns <= INTERRUPTED_RATIO * np.median(ns[~refresh] if not refresh.all() else ns))
+    return StepKinds(
+        calls[kept], refresh[kept], schedule.refresh_share, schedule.period, "weighted by the recorded schedule"
+    )
 
 
 def _step_ops(trace: Trace, calls: Ints, step_of: Ints) -> list[StepOps]:

@@ -1,0 +1,135 @@
+"""Optimizers and models that each have one fault planted. Configs name them as `planted.Name`."""
+
+import os
+import random
+import signal
+import time
+
+import torch
+
+HOARD = []
+
+
+class Healthy(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.01, **settings):
+        super().__init__(params, {"lr": lr})
+        self.settings = settings
+        self.calls = 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.calls += 1
+        self.before_step()
+        for group in self.param_groups:
+            for param in group["params"]:
+                self.update(param, group["lr"])
+
+    def before_step(self):
+        pass
+
+    def update(self, param, lr):
+        param.add_(param.grad, alpha=-lr)
+
+
+class NoOp(Healthy):
+    def update(self, param, lr):
+        param.grad.mul(lr)
+
+
+class NotANumber(Healthy):
+    def update(self, param, lr):
+        param.add_(param.grad, alpha=float("nan") if self.calls > 3 else -lr)
+
+
+class ConsumesGradients(Healthy):
+    def update(self, param, lr):
+        assert param.grad.abs().sum() > 0
+        param.add_(param.grad, alpha=-lr)
+        param.grad.zero_()
+        param.grad = None
+
+
+class Raises(Healthy):
+    def before_step(self):
+        print("chatter on stdout")
+        if self.calls == 3:
+            raise RuntimeError("planted failure")
+
+
+class Killed(Healthy):
+    def before_step(self):
+        if self.calls == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Hangs(Healthy):
+    def before_step(self):
+        if self.calls == 3:
+            time.sleep(600)
+
+
+class Drifts(Healthy):
+    def before_step(self):
+        time.sleep(self.calls * 1e-4)
+
+
+class Leaks(Healthy):
+    def before_step(self):
+        HOARD.append(torch.ones(10_000))
+
+
+class Periodic(Healthy):
+    """Refreshes every `every` steps or, with `chance`, at random."""
+
+    def update(self, param, lr):
+        every, chance = self.settings.get("every"), self.settings.get("chance")
+        if random.random() < chance if chance else self.calls % every == self.settings.get("offset", 0):
+            self.state[param]["basis"] = torch.linalg.eigh(param.grad @ param.grad.T)[1]
+        super().update(param, lr)
+
+
+class HidesState(Healthy):
+    """Three tensors the size of the parameters, none of them in `state`, and one of them twice."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        size = sum(param.numel() for param in params)
+        self.flat, captured = torch.zeros(size), torch.zeros(size)
+        self.views = self.flat.chunk(2)
+        self.read = lambda: captured
+        HOARD.append(torch.zeros(size))
+
+
+class Copies(Healthy):
+    def update(self, param, lr):
+        order = torch.arange(len(param) - 1, -1, -1)
+        param.add_(param.grad.double()[order].T.contiguous().T.float()[order], alpha=-lr)
+
+
+class Products(Healthy):
+    def update(self, param, lr):
+        grad = param.grad.to(getattr(torch, self.settings.get("dtype", "float32")))
+        param.add_(grad @ grad.T @ grad, alpha=-lr)
+
+
+class _SlowGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def backward(context, grad):
+        time.sleep(0.01)
+        return grad * 2
+
+
+def slow_backward_model():
+    model, inputs = torch.nn.Linear(16, 16), torch.randn(4, 16)
+    return model, lambda: _SlowGradient.apply(model(inputs)).sum()
+
+
+def tied_and_frozen_model():
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8, bias=False) for name in ("first", "tied", "frozen")})
+    model["tied"].weight = model["first"].weight
+    model["frozen"].requires_grad_(False)
+    return model

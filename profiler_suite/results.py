@@ -50,6 +50,7 @@ class OpInputs(Struct, kw_only=True):
     calls: float
     self_ms: float
     total_ms: float
+    fastest_ms: float  # of one call, with the ops inside it
 
 
 class Op(Struct, kw_only=True):
@@ -80,7 +81,7 @@ class Breakdown(Struct, kw_only=True):
 
     ranked_by: Literal["cpu", "device"] = "cpu"
     ranked_ms: float = 0.0
-    profiled_ms: float = 0.0  # from the step's start until host and device are both done
+    profiled_ms: float = 0.0  # on a device: the step's own work there, and the device's idle time meanwhile
     outside_ops_ms: float = 0.0
     device_busy_ms: float | None = None
     launches: float = 0.0

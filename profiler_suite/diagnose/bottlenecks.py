@@ -100,7 +100,7 @@ def dispatch_bound(e: Evidence) -> Finding | None:
             return None
         message = (
             f"The device idles for {text.percent(share)} of the step, "
-            f"between {text.count(round(calls))} launches of {text.duration(step.ranked_ms / calls)} on average."
+            f"around {text.plural(round(calls, 1), 'kernel')} of {text.duration(step.ranked_ms / calls)} on average."
         )
     else:
         work_ms = sum(_work_ms(e, op) for op in step.ops)
@@ -144,11 +144,9 @@ def host_sync(e: Evidence) -> Finding | None:
     if not waits or not e.step_ms:
         return None
     calls, ms = sum(wait.calls for wait in waits), sum(wait.ms for wait in waits)
-    # Once it has waited, the host is no longer ahead, so the device's idle time can be lost to the waits too.
-    idle_share = 1 - e.share(e.step.device_busy_ms or 0) if e.on_device else 0
     message = (
         f"The host waits for the device {text.plural(round(calls, 2), 'time')} a step, for {text.duration(ms)}, "
         f"longest in {text.code(waits[0].op)}."
     )
     remedy = "Keep values on the device: avoid `.item()`, `if tensor`, `nonzero` and blocking copies in the step."
-    return e.finding("host_sync", message, remedy, False, max(ms / e.step_ms, idle_share), calls=calls, wait_ms=ms)
+    return e.finding("host_sync", message, remedy, False, ms / e.step_ms, calls=calls, wait_ms=ms)

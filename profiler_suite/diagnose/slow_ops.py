@@ -11,8 +11,9 @@ from profiler_suite.diagnose.roofline import COMPUTE_FLOPS_PER_BYTE, ideal_ms, m
 from profiler_suite.results import Ceilings, Finding, Op
 from profiler_suite.trace.shapes import describe_inputs
 
+# Even the fastest call must be this many times slower, since noise can slow any single one.
 SLOW_PRODUCT = 12
-SLOW_PASS = 50  # page faults on new memory alone can cost a healthy pass 20 times the ideal
+SLOW_PASS = 80  # page faults on new memory alone can cost a healthy pass 50 times the ideal
 SLOW_BACKWARD = 20
 MIN_CALL_MS = 0.2  # a shorter call is slow because of dispatch
 MIN_SHARE = 0.10
@@ -49,9 +50,9 @@ def slow_op(e: Evidence) -> Finding | None:
     ms, ideal = sum(other.ms for other in alike), sum(other.ideal_ms for other in alike)
     if e.share(ms - ideal) < MIN_SHARE:
         return None
-    names = " and ".join(text.code(other.op.name) for other in alike[:2])
+    names = " and ".join(text.code(other.op.name) + other.detail for other in alike[:2])
     message = (
-        f"{names}{worst.detail} {'run' if len(alike) > 1 else 'runs'} {text.times(ms / ideal)} slower than "
+        f"{names} {'run' if len(alike) > 1 else 'runs'} {text.times(ms / ideal)} slower than "
         f"{worst.equivalent}: {text.percent(e.share(ms))} of the step."
     )
     return e.finding(
@@ -71,7 +72,7 @@ def _below_reference(e: Evidence, op: Op) -> _Slow | None:
         ideal = ideal_ms(work, reference_gflops(known, work.dtype, e.on_device), known.memory_gbps)
         is_dense = kind is Family.PRODUCT and work.flops > COMPUTE_FLOPS_PER_BYTE * work.bytes
         limit = SLOW_PRODUCT if is_dense else SLOW_PASS
-        if ideal and group.is_leaf and group.call_ms > max(MIN_CALL_MS, limit * ideal):
+        if ideal and group.is_leaf and group.inputs.fastest_ms > max(MIN_CALL_MS, limit * ideal):
             slow.append((group, ideal * group.inputs.calls))
     if not slow:
         return None
@@ -103,6 +104,7 @@ def _slow_backward(ops: list[Op]) -> Iterator[_Slow]:
     for op in ops:
         match = _BACKWARD.fullmatch(op.name)
         twin = forward.get(key(match[1])) if match else None
-        if twin and call_ms(twin) and call_ms(op) > max(MIN_CALL_MS, SLOW_BACKWARD * call_ms(twin)):
+        least_ms = sum(inputs.fastest_ms * inputs.calls for inputs in op.inputs) / op.calls if op.calls else 0
+        if twin and call_ms(twin) and least_ms > max(MIN_CALL_MS, SLOW_BACKWARD * call_ms(twin)):
             remedy = f"Write {text.code(twin.name)} with ops whose gradient is cheap, or give it a custom backward."
             yield _Slow(op, call_ms(op) * op.calls, call_ms(twin) * op.calls, "", _FORWARD, remedy)

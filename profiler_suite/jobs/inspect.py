@@ -136,6 +136,10 @@ def examine(trace: Trace, path: str, request: Request) -> Examined:
         result.findings = by_saving(findings + outside_optimizer(everything, result.optimizer_steps))
     else:
         result.findings = diagnose(everything)
+    if not result.steps:
+        for finding in result.findings:
+            whole_step = "the training step" if optimizers else "the step"
+            finding.message = finding.message.replace(whole_step, "the recording")
     return Examined(result, timelines(trace, [kinds for _, kinds in optimizers]) if request.with_timelines else [])
 
 

@@ -2,7 +2,6 @@
 
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -39,13 +38,10 @@ def print_report(report: Report, console: Console) -> None:
 
 
 def _print_list(console: Console, items: list[Text]) -> None:
-    grid = RichTable.grid(padding=(0, 1))
-    grid.add_column()
-    grid.add_column(overflow="fold")
     for item in items:
-        grid.add_row("-", item)
-    if items:
-        console.print(grid)
+        for index, line in enumerate(item.wrap(console, console.width - 2)):
+            line.rstrip()
+            console.print(Text.assemble("  " if index else "- ", line))
 
 
 def _print_block(console: Console, block: Block) -> None:
@@ -70,7 +66,7 @@ def _print_block(console: Console, block: Block) -> None:
     elif isinstance(block, Table):
         if block.title:
             console.print(_text(block.title, "dim"))
-        console.print(Padding(_table(block), (0, 0, 0, 1), expand=False))
+        console.print(_table(block))
 
 
 def _table(block: Table) -> RichTable:

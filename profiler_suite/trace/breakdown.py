@@ -1,5 +1,6 @@
 """Where the time of a step goes: ops, phases and waits, each weighted to one amortized step."""
 
+import math
 import re
 from collections import defaultdict
 
@@ -36,17 +37,33 @@ def break_down_steps(trace: Trace, steps: Ints, refresh: Mask, refresh_share: fl
         tally.excess = lookup(np.where(refresh, 1, -refresh_share / (1 - refresh_share)), step_of, 0)
     result = tally.result(waits_outside_ops=True)
 
-    done, busy = trace.host.end[steps].copy(), np.zeros(len(steps))
-    device_step = lookup(step_of, trace.launch)
-    order = np.flatnonzero((device_step >= 0) & trace.device.timed)
-    order = order[np.argsort(device_step[order], kind="stable")]
-    for launched in np.split(order, np.flatnonzero(np.diff(device_step[order])) + 1) if len(order) else ():
-        step = device_step[launched[0]]
-        done[step] = max(done[step], trace.device.end[launched].max())
-        busy[step] = union_length(trace.device.start[launched], trace.device.end[launched])
-    result.profiled_ms = float(weights @ (done - trace.host.start[steps])) / NS_PER_MS
-    result.device_busy_ms = float(weights @ busy) / NS_PER_MS if len(order) else None
+    if tally.on_device:
+        busy, idle = _device_time(trace, steps, lookup(step_of, trace.launch))
+        result.device_busy_ms = float(weights @ busy) / NS_PER_MS
+        result.profiled_ms = float(weights @ (busy + idle)) / NS_PER_MS
+    else:
+        result.profiled_ms = float(weights @ trace.host.duration[steps]) / NS_PER_MS
     return result
+
+
+def _device_time(trace: Trace, steps: Ints, device_step: Ints) -> tuple[Ints, Ints]:
+    """For each step: how long its own work kept the device busy, and how long the device had nothing at all to do.
+
+    A step's kernels often queue behind the backward pass's, and that wait is not the step's cost.
+    """
+    device = trace.device
+    order = np.flatnonzero(device.timed)
+    order = order[np.argsort(device.start[order], kind="stable")]
+    start, end, owner = device.start[order], device.end[order], device_step[order]
+    reach, done = np.maximum.accumulate(end), trace.host.end[steps].copy()
+    np.maximum.at(done, owner[owner >= 0], end[owner >= 0])
+    busy, idle = np.zeros(len(steps)), np.zeros(len(steps))
+    for step, (begin, finish) in enumerate(zip(trace.host.start[steps], done, strict=True)):
+        near = slice(np.searchsorted(reach, begin), np.searchsorted(start, finish, side="right"))
+        own = owner[near] == step
+        busy[step] = union_length(start[near][own], end[near][own])
+        idle[step] = finish - begin - union_length(start[near].clip(begin, finish), end[near].clip(begin, finish))
+    return busy, idle
 
 
 def break_down_all(trace: Trace, steps: int) -> Breakdown:
@@ -80,7 +97,7 @@ class _Tally:
         return Breakdown(
             ranked_by="device" if self.on_device else "cpu",
             ranked_ms=self.ranked_ms,
-            outside_ops_ms=max(0.0, self.ranked_ms - sum(op.self_ms for op in ops)),
+            outside_ops_ms=max(0.0, round(self.ranked_ms - sum(op.self_ms for op in ops), 9)),
             launches=float(self.device_weight.sum()),
             phases=self._phases(),
             ops=ops,
@@ -95,7 +112,7 @@ class _Tally:
         by_phase = sum_by(self.phase, self.self_ms, len(PHASE_NAMES))
         if self.excess is not None:
             by_phase[REFRESH] = max(0.0, float((self.self_ms * self.excess)[self.phase == OTHER].sum()))
-        by_phase[OTHER] = max(0.0, self.ranked_ms - by_phase[:OTHER].sum())
+        by_phase[OTHER] = max(0.0, round(self.ranked_ms - by_phase[:OTHER].sum(), 9))
         named = zip(PHASE_NAMES, by_phase.tolist(), strict=True)
         return sorted((Phase(name=n, ms=ms, share=self._share(ms)) for n, ms in named if ms > 0), key=lambda p: -p.ms)
 
@@ -107,6 +124,8 @@ class _Tally:
         calls = self.weight[rows] * trace.counted[rows]
         inclusive = trace.total_device_ns[rows] if self.on_device else host.end[rows] - host.start[rows]
         sums = [sum_by(group, values, len(keys)) for values in (calls, self.self_ms[rows], inclusive * calls)]
+        sums.append(np.full(len(keys), np.inf))
+        np.minimum.at(sums[-1], group, inclusive.astype(np.float64))
         cells = group * n_phases + self.phase[rows]
         by_phase = sum_by(cells, self.self_ms[rows], len(keys) * n_phases).reshape(-1, n_phases)
         if self.excess is not None:
@@ -117,13 +136,16 @@ class _Tally:
 
         inputs: dict[str, dict[str, OpInputs]] = defaultdict(dict)
         phases: dict[str, Ints] = defaultdict(lambda: np.zeros(n_phases))
-        for key, phase_ms, n, self_ms, total_ns in zip(keys, by_phase, *(s.tolist() for s in sums), strict=True):
+        for key, phase_ms, n, self_ms, total_ns, fastest_ns in zip(
+            keys, by_phase, *(s.tolist() for s in sums), strict=True
+        ):
             name, (dims, types) = trace.names[key // n_shapes], trace.inputs(int(key % n_shapes))
-            empty = OpInputs(dims=dims, types=types, calls=0, self_ms=0, total_ms=0)
+            empty = OpInputs(dims=dims, types=types, calls=0, self_ms=0, total_ms=0, fastest_ms=math.inf)
             entry = inputs[name].setdefault(repr((dims, types)), empty)  # texts may differ in white space alone
             entry.calls += n
             entry.self_ms += self_ms
             entry.total_ms += total_ns / NS_PER_MS
+            entry.fastest_ms = min(entry.fastest_ms, fastest_ns / NS_PER_MS)
             phases[name] += phase_ms
         ops = [self._op(name, entries, phases[name]) for name, entries in inputs.items()]
         return sorted(ops, key=lambda op: (-op.self_ms, op.name))
@@ -145,13 +167,17 @@ class _Tally:
         trace, host = self.trace, self.trace.host
         waits: dict[str, Wait] = {}
         blocking = (host.kind == Kind.RUNTIME) & trace.named(_BLOCKING_CALL.fullmatch) & (self.weight > 0)
-        for call in np.flatnonzero(blocking):
+        if not blocking.any():
+            return []
+        # A copy to pageable memory blocks too, so the synchronize that follows it has little left to wait for.
+        copies = (host.kind == Kind.RUNTIME) & trace.named(lambda name: "Memcpy" in name) & (trace.op_of >= 0)
+        for call in np.flatnonzero(blocking | (copies & np.isin(trace.op_of, trace.op_of[blocking]))):
             op = trace.op_of[call]
             # Outside any op or optimizer step, a wait is the script's own, or the profiler's as it stops.
             if op >= 0 or outside_ops:
                 name = trace.names[host.name[op if op >= 0 else call]]
                 wait = waits.setdefault(name, Wait(op=name, calls=0, ms=0))
-                wait.calls += float(self.weight[call])
+                wait.calls += float(self.weight[call] * blocking[call])
                 wait.ms += float(self.weight[call] * (host.end[call] - host.start[call])) / NS_PER_MS
         return sorted(waits.values(), key=lambda wait: (-wait.ms, wait.op))
 

@@ -32,7 +32,7 @@ def run_script(
     """The recorder, with its result, and the script's exit code."""
     if not Path(script).is_file():
         raise InputError(f"there is no script {script}; give the path of a Python file, without 'python'")
-    os.environ.setdefault("KINETO_LOG_LEVEL", QUIET_PROFILER["KINETO_LOG_LEVEL"])
+    os.environ.update(QUIET_PROFILER | dict(os.environ))
     from profiler_suite.training.recorder import Recorder
 
     recorder = Recorder(Path(script).stem, skip, steps, top_k, out, force)

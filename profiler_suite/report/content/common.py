@@ -51,6 +51,7 @@ def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
     def summary(label: str, ms: float) -> Row:
         return [label, "", time_cell(ms), Cell(text.percent(ms / step.ranked_ms if step.ranked_ms else None))]
 
+    ops = [op for op in step.ops if op.self_ms or step.ranked_by == "cpu"]
     rows: list[Row] = [
         [
             Name(op.name),
@@ -61,9 +62,9 @@ def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
             describe_inputs(op.inputs[0].dims) if op.inputs else NONE,
             rate_cell(op.rate),
         ]
-        for op in step.ops[: max(top_k, max_rows)]
+        for op in ops[: max(top_k, max_rows)]
     ]
-    others, basis = step.ops[top_k:], "device" if step.ranked_by == "device" else "CPU"
+    others, basis = ops[top_k:], "device" if step.ranked_by == "device" else "CPU"
     return Table(
         f"Top ops by self {basis} time, per amortized step under the profiler",
         ["Op", "Calls", "Self time", "Share", "Phase", "Costliest inputs", "Rate (of ceiling)"],

@@ -1,0 +1,60 @@
+"""`estimate` against a real run of the same workload, measured in turns; and its cost on a 7B model."""
+
+import sys
+import tempfile
+
+import msgspec
+from common import PROFSUITE, Table, run_process
+
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.schema import Workload
+from profiler_suite.jobs.assemble import assemble
+from profiler_suite.jobs.estimate import sample_job, scale_up
+from profiler_suite.measure.plan import Measurement, measure, survey
+from profiler_suite.measure.protocol import Job
+
+TOLERANCE = 0.15
+TRANSFORMER = {"model": "transformer", "options": {"width": 384, "layers": 6, "heads": 6, "vocab": 4000}}
+CASES = [
+    ("transformer, 12M", TRANSFORMER, 256, "root_inverse_shampoo"),
+    ("transformer, 12M", TRANSFORMER, 128, "eigenvalue_corrected_shampoo"),
+    ("mlp, 12M", {"model": "mlp", "options": {"width": 1024, "layers": 12}}, 256, "eigendecomposed_shampoo"),
+    ("convnet, 12M", {"model": "convnet", "options": {"width": 64, "layers": 8}}, 128, "root_inverse_shampoo"),
+    ("2,000 of 64×64", {"shapes": [{"shape": [64, 64], "count": 2000}]}, 512, "root_inverse_shampoo"),
+    ("24 of 2048×2048", {"shapes": [{"shape": [2048, 2048], "count": 24}]}, 1024, "adagrad"),
+    ("24 of 2048×2048", {"shapes": [{"shape": [2048, 2048], "count": 24}]}, 1024, "sgd"),
+]
+
+
+def main() -> int:
+    table = Table("Workload", "Optimizer", "Blocks measured", "Real", "Estimate", "Error", "State bytes")
+    for label, workload, max_dim, name in CASES:
+        defaults = {"max_preconditioner_dim": max_dim, "precondition_frequency": 10}
+        document = {"workload": workload, "defaults": defaults, "optimizers": [name]}
+        config = ConfigSource.open(document | {"measure": {"rounds": 6, "seconds": 60}}).resolve()
+        machine, spec = survey(config, with_ceilings=False), config.optimizers[0]
+        # The real run has every tensor, with seeded gradients in place of the model's own.
+        without_passes = msgspec.structs.replace(config, workload=Workload(shapes=[]))
+        whole, sample = Measurement(Job(without_passes, spec, machine)), Measurement(sample_job(config, spec, machine))
+        measure([whole, sample])
+        real, estimate = assemble(whole)[0], scale_up(sample, machine.parameters)
+        error = estimate.time.amortized_ms / real.time.amortized_ms - 1
+        is_exact = estimate.memory.state_bytes == real.memory.state_bytes
+        table.row(
+            label,
+            name.removesuffix("_shampoo"),
+            f"{sum(b.measured for b in estimate.blocks)} of {sum(b.count for b in estimate.blocks):,}",
+            f"{real.time.amortized_ms:.0f} ms",
+            f"{estimate.time.amortized_ms:.0f} ms",
+            table.judged(f"{error:+.0%}", abs(error) <= TOLERANCE),
+            table.judged("exact" if is_exact else "wrong", is_exact),
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        usage = run_process([*PROFSUITE, "estimate", "--config", "7b.yaml"], cwd=scratch, watch_memory=True)
+    cost = f"{usage.seconds:.0f} s and {usage.megabytes / 1000:.1f} GB"
+    print(f"\n`estimate --config 7b.yaml` took {table.judged(cost, usage.seconds <= 120 and usage.megabytes <= 4000)}.")
+    return table.missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

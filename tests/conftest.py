@@ -1,4 +1,57 @@
+import os
+from dataclasses import dataclass
+
+import pytest
+from helpers import QUICK
 from hypothesis import settings
+
+import profiler_suite
+from profiler_suite.cli import invoke
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    def refusal(self):
+        """The one line of a refused command."""
+        errors = [line for line in self.err.splitlines() if line.startswith("Error: ")]
+        assert (self.code, len(errors), self.out) == (2, 1, ""), self.err
+        assert self.err.rstrip().endswith(errors[0])
+        return errors[0]
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, so that all tests share one fork server, from an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        capsys.readouterr()
+        return Outcome(invoke(list(map(str, args))), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def five(tmp_path_factory):
+    """The built-ins on a tiny transformer: the analysis and its folder."""
+    folder = tmp_path_factory.mktemp("logs") / "five"
+    config = {
+        "name": "five",
+        "device": "cpu",
+        "workload": {"model": "transformer", "options": {"width": 32, "layers": 1, "vocab": 64, "context": 8}},
+        "defaults": {"precondition_frequency": 10, "max_preconditioner_dim": 64},
+        "measure": QUICK,
+    }
+    return profiler_suite.analyze(config, out=folder), folder

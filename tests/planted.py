@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import torch
 
@@ -68,9 +69,15 @@ class Hangs(Healthy):
             time.sleep(600)
 
 
+class Signals(Healthy):
+    def before_step(self):
+        if self.calls == 500:
+            Path("well-under-way").touch()
+
+
 class Drifts(Healthy):
     def before_step(self):
-        time.sleep(self.calls * 1e-4)
+        time.sleep(self.calls * 3e-4)
 
 
 class Leaks(Healthy):
@@ -133,3 +140,8 @@ def tied_and_frozen_model():
     model["tied"].weight = model["first"].weight
     model["frozen"].requires_grad_(False)
     return model
+
+
+class Nested(Healthy):
+    def __init__(self, params, inner):
+        super().__init__(params, lr=float(inner["rate"]))

@@ -77,7 +77,7 @@ def _record_window(subject: Subject) -> tuple[profile, list[Sample]]:
     profiler, samples = new_profile(on_cuda), list[Sample]()
     profiler.start()
     while not _is_complete(subject, samples, plain_wanted):
-        if len(samples) >= plain_wanted:
+        if sum(not sample.refresh for sample in samples) >= plain_wanted:
             subject.skip_to_refresh()
         samples.append(
             subject.step(

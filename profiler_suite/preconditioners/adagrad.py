@@ -17,9 +17,8 @@ def divide_by_root(values: Tensor, squares: Tensor, correction: float, epsilon: 
     if squares.dtype == torch.float16:
         epsilon = max(epsilon, FLOAT16_MIN_EPSILON)
     torch.sqrt(squares, out=out)
-    if correction != 1:
-        out.mul_(1 / math.sqrt(correction))
-    return torch.div(values, out.add_(epsilon), out=out)
+    torch.add(epsilon, out, alpha=1 / math.sqrt(correction), out=out)  # one pass for both
+    return torch.div(values, out, out=out)
 
 
 class AdaGrad(Variant):

@@ -35,7 +35,7 @@ def judge(
     """`ratio` is None where time cannot be judged."""
     result = OptimizerComparison(name=name, verdict="inconclusive")
     base_works = base is not None and base.status == "ok"
-    if new is None or new.time is None or new.memory is None:
+    if new is None or new.status != "ok" or new.time is None or new.memory is None:
         problem = "is missing from the new run" if new is None else f"is {new.status}: {new.error}"
         result.reasons = [f"it {problem.replace('is failed', 'failed')}"]
         if base_works or base is None:
@@ -45,7 +45,7 @@ def judge(
         return result
     result.new_ms, result.new_memory = new.time.amortized_ms, new.memory
     judged = _budgets(new.time, new.memory, limits)
-    if base is None or base.time is None or base.memory is None:
+    if base is None or not base_works or base.time is None or base.memory is None:
         judged.append(("unchanged", "it is new") if base is None else ("improved", "it did not work in the base"))
     else:
         result.base_ms, result.base_memory = base.time.amortized_ms, base.memory

@@ -1,0 +1,169 @@
+import json
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+import torch
+from helpers import PROFSUITE, QUICK, TESTS, by_name, ids, write_config
+
+from profiler_suite import analyze, store
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.measure import capacity
+from profiler_suite.measure.process import Worker
+
+
+def test_the_built_ins_are_timed_profiled_and_stored(five):
+    analysis, folder = five
+    assert store.load(folder) == analysis
+    specs = by_name(analysis.config.optimizers)
+    for result in analysis.optimizers:
+        timing, is_shampoo = result.time, "shampoo" in result.name
+        assert (result.status, result.period, result.gpu_utilization) == ("ok", 10 if is_shampoo else 1, None)
+        refresh_ms = timing.refresh_ms if is_shampoo else timing.plain_ms
+        assert timing.amortized_ms == pytest.approx(0.9 * timing.plain_ms + 0.1 * refresh_ms)
+        assert timing.amortized_ci_ms[0] <= timing.amortized_ms <= timing.amortized_ci_ms[1]
+        assert result.memory.peak_bytes >= result.memory.state_bytes
+        assert result.memory.state_bytes == capacity.state_bytes(specs[result.name], analysis.parameters)
+        assert sum(cost.state_bytes for cost in result.parameters) == result.memory.state_bytes
+        assert sum(phase.share for phase in result.phases) == pytest.approx(1)
+        assert sum(op.self_ms for op in result.ops) + result.outside_ops_ms == pytest.approx(result.ranked_ms)
+        assert all(op.name.startswith("aten::") and "backward" not in op.name for op in result.ops)
+        assert 0 < result.training_step_share < 1
+        assert json.loads((folder / result.trace).read_text())["traceEvents"]
+    assert "batch_blocks: true" in (folder / "report.md").read_text()
+    assert str(folder) not in (folder / "results.json").read_text()
+
+
+@pytest.mark.parametrize("period", [1, 2, 3, 5, 1000])
+def test_ops_are_per_amortized_step_for_any_frequency(period, cli, tmp_path):
+    config = write_config(tmp_path, optimizers=["root_inverse_shampoo"], defaults={"max_preconditioner_dim": 16})
+    outcome = cli("analyze", "--config", config, "--json", "--set", f"defaults.precondition_frequency={period}")
+    (result,) = json.loads(outcome.out)["optimizers"]
+    calls = {op["name"]: op["calls"] for op in result["ops"]}
+    assert (outcome.code, result["period"], calls["aten::baddbmm_"]) == (0, period, 2)
+    assert calls["aten::_linalg_eigh"] == pytest.approx(2 / period)
+    assert "aten::normal_" not in calls
+    assert next(tmp_path.glob(f"traces/bench-*/{result['trace']}")).stat().st_size < 1_000_000
+
+
+def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):
+    turns, call = [], Worker.call
+    monkeypatch.setattr(
+        Worker, "call", lambda w, method, *a: (method == "turn" and turns.append(id(w))) or call(w, method, *a)
+    )
+    analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")
+    first, second = turns[:2]
+    assert first != second
+    assert turns == [first, second, second, first, first, second]
+
+
+def test_optimizers_that_do_not_fit_together_run_in_sequence(tmp_path, monkeypatch):
+    monkeypatch.setattr(capacity, "available_bytes", lambda: 200_000_000)
+    analysis = analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")
+    assert [result.status for result in analysis.optimizers] == ["ok", "ok"]
+    assert "did not fit in memory together" in (tmp_path / "run/report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"workload": {"shapes": [{"shape": [4096, 4096], "count": 10**6}]}}, "TB of memory"),
+        ({"optimizers": ["sgd", {"target": "torch.optim.Adamw"}]}, "did you mean 'AdamW'"),
+        ({"optimizers": [{"target": "no_such_package.X"}]}, "no module 'no_such_package'"),
+        ({"optimizers": [{"target": "torch.optim.SGD", "options": {"momentun": 1}}]}, "did you mean 'momentum'"),
+        ({"optimizers": [{"target": "torch.optim.SGD", "options": {"lr": -1}}]}, "Invalid learning rate"),
+        ({"workload": {"target": "os.getcwd"}}, "return a module"),
+        ({"workload": {"checkpoint": "bench.yaml"}}, "not a safetensors file"),
+        pytest.param(
+            {"device": "cuda"}, "--device cpu", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
+        ),
+    ],
+)
+def test_bad_input_is_refused_before_measuring_and_loses_nothing(config, expected, cli, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/results.json").write_text("earlier")
+    assert expected in cli("analyze", "--config", write_config(tmp_path, **config), "--out", "run", "--force").refusal()
+    assert [(path.name, path.read_text()) for path in (tmp_path / "run").iterdir()] == [("results.json", "earlier")]
+
+
+def test_a_folder_that_is_taken_or_unwritable_is_refused(cli, tmp_path, five):
+    config = write_config(tmp_path)
+    assert "--force" in cli("analyze", "--config", config, "--out", five[1]).refusal()
+    assert "cannot write" in cli("analyze", "--config", config, "--out", config / "below-a-file").refusal()
+    with store.RunFolder(tmp_path / "busy", ""):
+        assert "another run" in cli("analyze", "--config", config, "--out", "busy", "--force").refusal()
+    with store.RunFolder(None, "same") as first, store.RunFolder(None, "same") as second:
+        assert first.path != second.path
+
+
+def test_failures_keep_the_other_results_and_exit_with_3(cli, tmp_path):
+    broken = [{"target": f"planted.{name}"} for name in ("Raises", "Killed", "Hangs", "NoOp", "NotANumber")]
+    config = write_config(tmp_path, optimizers=["sgd", *broken], measure=QUICK | {"timeout_s": 2})
+    outcome = cli("analyze", "--config", config, "--out", "run", "--json")
+    results = by_name(store.load(tmp_path / "run").optimizers)
+    assert (outcome.code, json.loads(outcome.out)["kind"], results["sgd"].status) == (3, "analyze", "ok")
+    for name, cause in (("Raises", "planted failure"), ("Killed", "SIGKILL"), ("Hangs", "measure.timeout_s")):
+        assert results[name].status == "failed"
+        assert cause in results[name].error
+    for name, finding in (("NoOp", "no_op_step"), ("NotANumber", "non_finite")):
+        assert (results[name].status, ids(results[name]), results[name].time) == ("invalid", {finding}, None)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs process groups")
+def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(tmp_path):
+    optimizers = ["sgd", {"target": "planted.Signals"}]
+    config = write_config(tmp_path, optimizers=optimizers, measure={"rounds": 10**6, "seconds": 10**6})
+    command = [*PROFSUITE, "analyze", "--config", config, "--out", "run"]
+    environment = os.environ | {"PYTHONPATH": str(TESTS)}
+    with psutil.Popen(
+        command, cwd=tmp_path, env=environment, start_new_session=True, stderr=subprocess.PIPE
+    ) as process:
+        while process.poll() is None and not (tmp_path / "well-under-way").exists():
+            time.sleep(0.05)
+        children = process.children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)
+        assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 130
+    assert len(children) >= 3
+    assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
+    run = store.load(tmp_path / "run")
+    assert run.interrupted
+    assert by_name(run.optimizers)["sgd"].time.amortized_ms > 0
+
+
+def test_verify_measures_each_remedy_and_its_lines_can_be_pasted(cli, tmp_path):
+    workload, defaults = {"shapes": [{"shape": [8, 8], "count": 60}]}, {"batch_blocks": False}
+    config = write_config(tmp_path, workload=workload, defaults=defaults, optimizers=["adagrad"])
+    outcome = cli("analyze", "--config", config, "--verify", "--out", "run")
+    (result,) = store.load(tmp_path / "run").optimizers
+    (trial,) = result.trials
+    assert (trial.settings, trial.changes_results, trial.state_bytes_change) == ({"batch_blocks": True}, False, 0)
+    assert next(f for f in result.findings if f.id == "dispatch_bound").measured_speedup == trial.speedup
+    assert trial.speedup_ci[0] <= trial.speedup <= trial.speedup_ci[1]
+    assert trial.outcome in outcome.out
+    config.write_text("workload: {shapes: [[4]]}\n" + trial.config_lines)
+    assert ConfigSource.open(config).resolve().optimizers[0].options == {"batch_blocks": True}
+
+
+def test_init_writes_a_config_once(cli):
+    assert cli("init", "mine").code == 0
+    assert ConfigSource.open("mine.yaml").resolve().name == "mine"
+    assert "--force" in cli("init", "mine").refusal()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_on_cuda_ops_are_ranked_by_device_time(tmp_path):
+    config = write_config(
+        tmp_path,
+        device="cuda",
+        workload={"shapes": [{"shape": [512, 512], "count": 4}]},
+        defaults={"precondition_frequency": 5},
+        measure=QUICK | {"cache": "cold"},
+    )
+    for result in analyze(config, out=tmp_path / "run").optimizers:
+        assert (result.status, result.ranked_by) == ("ok", "device")
+        assert 0 < result.gpu_utilization <= 1
+        assert all(op.phase == "refresh" for op in result.ops if op.name in {wait.op for wait in result.host_waits})

@@ -1,0 +1,125 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from profiler_suite import ConfigError
+from profiler_suite.config.load import BUNDLED, ConfigSource, find_config
+from profiler_suite.config.overrides import parse_assignment
+from profiler_suite.config.yaml_text import parse_yaml
+
+WORKLOAD = "workload: {shapes: [[4, 4]]}\n"
+
+
+def load(tmp_path, text, overrides=None):
+    path = tmp_path / "c.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return ConfigSource.open(path).resolve(overrides)
+
+
+@pytest.mark.parametrize("path", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.name)
+def test_bundled_configs_are_valid_and_named_by_their_stem(path):
+    assert ConfigSource.open(path.name).resolve().name == path.stem
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_encoding_line_ends_and_letter_case_do_not_matter(tmp_path, encoding):
+    text = "# é\r\nWorkload:\r\n  Model: MLP\r\nDEVICE: CPU\r\ndefaults: {Epsilon: 1e-8, batch_blocks: off}\r\n"
+    config = load(tmp_path, (text + "optimizers: [Root-Inverse-Shampoo]\r\n").encode(encoding))
+    options = config.optimizers[0].built_in_options()
+    assert (config.workload.model, config.device, options.epsilon, options.batch_blocks) == ("mlp", "cpu", 1e-8, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (WORKLOAD + "defaults:\n  precondition_frequncy: 3", r"c.yaml:3: defaults.*did you mean 'precondition_freq"),
+        (WORKLOAD + "optimizers:\n  - sgd\n  - adagard", r"c.yaml:4: optimizers.1.*did you mean 'adagrad'"),
+        (WORKLOAD + "seed: 1\nseed: 2", r"c.yaml:3: duplicate key 'seed', first set on line 2"),
+        (WORKLOAD + "seed: 1\nSeed: 2", "duplicate key"),
+        (WORKLOAD + "optimizers: [sgd, SGD]", "duplicate name"),
+        (WORKLOAD + "defaults: {precondition_frequency: 0}", "defaults.precondition_frequency: must be a whole"),
+        (WORKLOAD + "defaults: {lr: .nan}", "finite"),
+        (WORKLOAD + "defaults: {precondition_frequency: 5, start_preconditioning_step: 2}", "at least"),
+        (WORKLOAD + "optimizers: [{name: root_inverse_shampoo, options: {method: qr}}]", "options.method"),
+        (WORKLOAD + "optimizers: [{target: 'os; rm'}]", "not an import path"),
+        (WORKLOAD + "top_k: true", "whole number"),
+        ("workload: {shapes: [4, 4]}", r"shapes: \[\[512, 512\]"),
+        ("workload: {shapes: [[0]]}", "from 1 up"),
+        ("workload: {shapes: [[4]], model: mlp}", "exactly one"),
+        ("workload:\n\tmodel: mlp", "not tabs"),
+        ("workload: !!python/object/apply:os.getcwd []", "invalid YAML"),
+        ("a: &a [*a]", "refers to itself"),
+        ("", "is empty"),
+        ("seed: 1", "workload: is missing"),
+        pytest.param("#" * 1_000_001, "larger than 1 MB", id="large"),
+        pytest.param(
+            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30)),
+            "expands past 1 MB",
+            id="aliases",
+        ),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_place_and_a_remedy(tmp_path, text, expected):
+    with pytest.raises(ConfigError, match=expected):
+        load(tmp_path, text)
+
+
+def test_a_default_method_reaches_only_the_variants_that_have_it(tmp_path):
+    config = load(tmp_path, WORKLOAD + "defaults: {method: qr}")
+    assert [spec.built_in_options().method for spec in config.optimizers] == [None, None, "eigh", "eigh", "qr"]
+
+
+def test_overrides_reach_shapes_and_named_optimizers(tmp_path):
+    assignments = ["workload.shapes.0.size=8", "workload.shapes.0.count=3", "optimizers.adagrad.options.lr=1e-3"]
+    config = load(tmp_path, WORKLOAD, dict(parse_assignment(text, "--set") for text in assignments))
+    assert (config.workload.shapes[0].shape, config.workload.shapes[0].count) == ((8, 8), 3)
+    assert [spec.options.get("lr") for spec in config.optimizers[:2]] == [None, 1e-3]
+    assert parse_assignment("k=[2,2],[4,4]", "--vary", many=True) == ("k", [[2, 2], [4, 4]])
+
+
+def test_a_config_is_looked_up_as_given_then_in_configs_then_bundled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert find_config("shampoo.yaml").parent == BUNDLED
+    for folder in (tmp_path / "configs", tmp_path):
+        folder.mkdir(exist_ok=True)
+        (folder / "shampoo.yaml").touch()
+        assert find_config("shampoo.yaml").resolve().parent == folder
+
+
+KEYS = st.sampled_from(
+    [
+        "workload",
+        "shapes",
+        "shape",
+        "count",
+        "model",
+        "options",
+        "optimizers",
+        "name",
+        "defaults",
+        "grafting",
+        "measure",
+    ]
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 9) | st.floats() | st.sampled_from(["sgd", "mlp", ""]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+)
+
+
+@given(st.dictionaries(KEYS, VALUES), st.lists(KEYS | st.just("0"), min_size=1, max_size=4), VALUES)
+def test_any_document_gives_a_config_or_a_one_line_error(document, key, value):
+    try:
+        config = ConfigSource.open({"workload": {"shapes": [[2]]}} | document).resolve({".".join(key): value})
+    except ConfigError as error:
+        assert "\n" not in str(error)
+    else:
+        assert config.optimizers
+
+
+@given(st.text("ab:-[]{},&*!|>'\"#%? \n\t1e.", max_size=30))
+def test_any_text_parses_or_gives_a_one_line_error(text):
+    try:
+        assert isinstance(parse_yaml(text.encode(), "c.yaml")[1], dict)
+    except ConfigError as error:
+        assert "\n" not in str(error)

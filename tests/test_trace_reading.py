@@ -152,9 +152,12 @@ def test_random_damage_never_escapes_as_another_error(scratch):
             whole[:at] + bytes(rng.choices(b'"\\{}[],:\xff\x00e9- ', k=2)) + whole[at + rng.randrange(3) :]
         )
         try:
-            read += bool(inspect_trace(scratch).traces[0].ops)
+            trace = inspect_trace(scratch).traces[0]
         except TraceError:
             continue
+        read += 1
+        # Of 5 calls, one fault costs one; or two, with a warning, where it joins two events.
+        assert trace.partial or sum(op.calls for op in trace.ops) >= (3 if trace.warnings else 4)
     assert read > 300
 
 

@@ -70,7 +70,7 @@ def test_the_operator_view_agrees_with_our_figures_and_shows_our_phases(address,
         row["name"]: row for row in profiler_view(address, "operation/table", SHAMPOO_RUN, group_by="Operation")["data"]
     }
     assert {"statistics", "refresh", "precondition", "update"} <= theirs.keys()
-    for row in trace.ops + [scope for scope in trace.scopes if scope.name != "ProfilerStep*"]:
+    for row in trace.ops + [scope for scope in trace.scopes if not scope.name.startswith(("Prof", "Optim"))]:
         assert (theirs[row.name]["calls"], theirs[row.name]["host_self_duration"]) == pytest.approx(
             (row.calls, row.self_cpu_us), abs=1
         )

@@ -112,8 +112,8 @@ def dispatch_bound(e: Evidence) -> Finding | None:
     if share < MOSTLY or share * e.step_ms < STEP_CALL_MS:
         return None
     remedy = "Make fewer, larger calls: stack equal shapes, or use foreach ops, a fused kernel or `torch.compile`."
-    if share * e.step_ms > PYTHON_PER_CALL_MS * calls:
-        remedy = "That is more than dispatch explains: find the slow Python with a sampling profiler, such as py-spy."
+    if share * e.step_ms > PYTHON_PER_CALL_MS * max(calls, sum(op.calls for op in step.ops)):
+        remedy = "That is more than dispatch explains: see what the host does, in the timeline or with py-spy."
     return e.finding("dispatch_bound", message, remedy, False, share, share=share, calls=calls)
 
 

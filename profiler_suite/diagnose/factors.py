@@ -15,6 +15,7 @@ MOST = 0.7
 FEW_SHARE = 0.25
 FEW_AT_MOST = 5
 MIN_TENSORS = 3
+MIN_AXIS = 128  # the factor of a shorter axis costs little more than its dispatch
 FACTOR_STATE_RATIO = 3.5  # elementwise state stays below this many times the parameter
 _REMEDY = "Split them into smaller blocks, or give them a diagonal preconditioner."
 
@@ -43,7 +44,8 @@ def _few_parameters(e: Evidence, what: str, amount: Callable[[ParameterCost], fl
             break
     count = sum(cost.count for cost in few)
     weights = sum(math.prod(cost.shape) * cost.count for cost in few) * max(4, ITEM_BYTES[e.list_dtype or "float32"])
-    if count > allowed or (what == "state" and share * total < FACTOR_STATE_RATIO * weights):
+    is_large = all(max(cost.shape, default=1) >= MIN_AXIS for cost in few)
+    if not is_large or count > allowed or (what == "state" and share * total < FACTOR_STATE_RATIO * weights):
         return None
     names = ", ".join(f"{text.code(cost.name)} ({text.shape(cost.shape)})" for cost in few[:3])
     message = f"{count} of {tensors:,} tensors {'take' if count > 1 else 'takes'} {text.percent(share)} of the {what}: "

@@ -26,7 +26,7 @@ _HEADER_KEYS = ("schemaVersion", "deviceProperties", "distributedInfo")
 _INTEGER_ARGS = ("correlation", "Bytes", "Addr", "Device Type", "Device Id", "Total Allocated", "Total Reserved")
 
 
-class _Other(msgspec.Struct, omit_defaults=True):
+class _Other(msgspec.Struct):
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -128,7 +128,7 @@ class _Adapter:
                 continue
             try:
                 adapted = self._adapt(event, kind)
-            except (ValueError, TypeError, AttributeError, ArithmeticError):
+            except (ValueError, ArithmeticError):
                 continue  # the reader has skipped it too, with a warning
             if kind == Kind.MEMORY:
                 memory.append(adapted)
@@ -142,15 +142,16 @@ class _Adapter:
             yield adapted
 
     def _adapt(self, event: _Other, kind: Kind) -> dict[str, Any]:
-        args = msgspec.json.decode(bytes(event.args).decode(errors="replace")) or {}
+        args = msgspec.json.decode(bytes(event.args).decode(errors="replace"), type=dict[str, Any] | None) or {}
         args |= {key: int(args[key]) for key in _INTEGER_ARGS if isinstance(args.get(key), str)}
-        event.args, start = msgspec.Raw(b"{}"), exact_ns(event.ts or 0) - self._origin
-        adapted: dict[str, Any] = {"name": "", **msgspec.to_builtins(event), "args": args}
+        start = exact_ns(str(event.ts or 0)) - self._origin
+        adapted = {key: value for key, value in msgspec.structs.asdict(event).items() if value is not None}
+        adapted["args"] = args
         adapted["ts"] = 0 if event.ph == "M" else float(_microseconds(start))
         if kind == Kind.MEMORY:
             adapted["tid"] = self._thread(event.tid)
         elif event.ph == "X":
-            adapted["dur"] = float(event.dur or 0)
+            adapted["dur"] = float(str(event.dur or 0))
             args.pop("external id", None)
             args["External id"] = self._id_by_correlation.get(args.get("correlation"), 0)
         if isinstance(event.pid, str) and event.pid.isdecimal():

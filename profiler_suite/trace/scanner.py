@@ -77,11 +77,15 @@ class Scanner:
             if not bare_list:
                 self._members()
             if self._peek():
-                self.notes.repairs["text after the trace's end, which was ignored,"] += 1
+                raise Malformed
         except Incomplete:
             self.notes.cut_off = "the file is cut off"
         except Malformed:
-            self.notes.repairs["damaged metadata after the events"] += 1
+            self._fill(CHUNK_BYTES)
+            if BOUNDARY.search(self._buffer, self._position):
+                self.notes.cut_off = "its event list ends early, and more events follow"
+            else:
+                self.notes.repairs["stray text after the events"] += 1
         except RecursionError:
             raise self._refusal("nests deeper than the limit of about 900 levels; export the trace again") from None
         self.notes.cut_off = self._source.damage or self.notes.cut_off
@@ -162,6 +166,8 @@ class Scanner:
     def _one_event(self, decode: Callable[[bytes], T]) -> Iterator[T]:
         try:
             yield self._value(lambda text: decode(b"[" + text + b"]"))[1]
+        except TraceError:
+            raise
         except ValueError:
             self.notes.skipped_events += 1
         except Malformed:
@@ -205,6 +211,8 @@ class Scanner:
             if len(data) >= MAX_DAMAGED_EVENT_BYTES:
                 raise Malformed from None
             return None
+        if repairer.position == 0:
+            raise Malformed  # a stray bracket
         if repairer.position > len(data) - MIN_CHUNK_BYTES and not at_end:
             return None  # where a string ends was judged by what follows it, so look further
         self._position += repairer.position
@@ -224,7 +232,8 @@ class Scanner:
 
     def _peek(self) -> bytes:
         """Skip white space and return the next byte, or nothing at the end."""
-        for _ in range(MAX_EVENT_BYTES // CHUNK_BYTES):
+        began = self._buffer_offset + self._position
+        while self._buffer_offset - began < MAX_EVENT_BYTES:
             if found := _NOT_SPACE.search(self._buffer, self._position):
                 self._position = found.start()
                 return found[0]

@@ -70,7 +70,7 @@ def _time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) ->
     return verdict, {
         "regressed": f"a step takes {text.times(ratio.value)} as long",
         "improved": f"a step takes {text.times(ratio.value)} as long",
-        "inconclusive": f"the time ratio may be on either side of {1 + tolerance:.2f}",
+        "inconclusive": f"the time ratio may be anywhere from {ratio.low:.2f} to {ratio.high:.2f}",
     }.get(verdict, "")
 
 

@@ -52,7 +52,9 @@ def time_verdict(ratio: Ratio, tolerance: float) -> Verdict:
         return "regressed"
     if ratio.high > 1 + tolerance:
         return "inconclusive"
-    return "improved" if ratio.high < 1 and ratio.value < 1 - tolerance else "unchanged"
+    if ratio.value >= 1 - tolerance:
+        return "unchanged"
+    return "improved" if ratio.high < 1 else "inconclusive"
 
 
 def lower_quartile(values: Sequence[float]) -> float:

@@ -174,7 +174,7 @@ def _advice(run: Analysis) -> list[Block]:
         [
             Name(name),
             setting(trial),
-            trial.outcome + (f": {trial.error}" if trial.error else ""),
+            trial.outcome,
             Cell(text.times(trial.speedup), trial.speedup),
             " to ".join(map(text.times, trial.speedup_ci)) if trial.speedup_ci else NONE,
             change(trial.state_bytes_change),
@@ -186,7 +186,9 @@ def _advice(run: Analysis) -> list[Block]:
     columns = ["Optimizer", "Setting", "Outcome", "Speedup", "Interval", "State", "Peak", "Results"]
     advice: list[Block] = [blocks.Table("Each remedy, in turns with the original", columns, rows)]
     for name, trial in trials:
-        if trial.outcome == "helped":
+        if trial.error:
+            advice.append(Paragraph(f"{text.code(name)} with {text.code(setting(trial))} failed: {trial.error}"))
+        elif trial.outcome == "helped":
             lead = f"For {text.times(trial.speedup)} on {text.code(name)}, with {text.code(setting(trial))}, paste:"
             advice += [Paragraph(lead), Code(trial.config_lines)]
     return advice

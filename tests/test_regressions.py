@@ -125,7 +125,7 @@ def test_gate_runs_each_trees_own_code_and_leaves_the_checkout_alone(repository,
     outcome = cli("gate", "--config", "bench.yaml", "--base", "HEAD", "--json")
     result = json.loads(outcome.out)
     assert (outcome.code, result["verdict"], snapshot(repository)) == (1, "regressed", before)
-    assert result["imported"] == dict.fromkeys(("base", "new"), ["lib/mine/__init__.py", "lib/mine/core.py"])
+    assert result["imported"]["base"] == result["imported"]["new"] == ["lib/mine/__init__.py", "lib/mine/core.py"]
     (optimizer,) = result["optimizers"]
     assert optimizer["memory_ratio"] >= 1.08
     assert ("aten::sort", "appeared") in [(change["name"], change["change"]) for change in optimizer["ops"]]

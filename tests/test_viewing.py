@@ -1,5 +1,6 @@
 """TensorBoard through its HTTP API, and both it and the HTML report in a real browser."""
 
+import gzip
 import json
 import shutil
 import signal
@@ -52,7 +53,8 @@ def address(logs):
 
 
 def get(address, route, **query):
-    return json.load(fetch(f"{address}data/{route}?{urllib.parse.urlencode(query)}"))
+    body = fetch(f"{address}data/{route}?{urllib.parse.urlencode(query)}").read()
+    return json.loads(gzip.decompress(body) if body.startswith(b"\x1f\x8b") else body)
 
 
 def profiler_view(address, route, run, **query):

@@ -32,7 +32,8 @@ def refresh_dominates(e: Evidence) -> Finding | None:
         return None
     how_often = {None: "as it fell in this window", 1: "run at every step"}.get(e.period, f"every {e.period} steps")
     costliest = next((op for op in e.step.ops if op.phase == "refresh"), next(iter(e.ops(Family.DECOMPOSITION)), None))
-    message = f"The refresh, {how_often}, is {text.percent(share)} of the {'timed ' if e.timing and e.period != 1 else ''}step"
+    whole = "timed step" if e.timing and e.period != 1 else "step"
+    message = f"The refresh, {how_often}, is {text.percent(share)} of the {whole}"
     message += f", led by {text.code(costliest.name)}." if costliest else "."
     remedy = "Refresh less often, or split the parameters into smaller blocks."
     return e.finding("refresh_dominates", message, remedy, True, share, share=share)

@@ -30,7 +30,9 @@ def non_finite_finding(detail: str = "The parameters hold NaN or infinity") -> F
 
 def non_finite(e: Evidence) -> Finding | None:
     turn = next((turn for turn in e.turns if not turn.finite), None)
-    return turn and non_finite_finding(f"The parameters hold NaN or infinity by step {turn.samples[-1].step}")
+    if turn is None:
+        return None
+    return non_finite_finding(f"The parameters hold NaN or infinity by step {turn.samples[-1].step}")
 
 
 def no_op_step(e: Evidence) -> Finding | None:

@@ -55,9 +55,9 @@ def trends(points: list[SweepRow], vary: dict[str, list[Any]]) -> list[Trend]:
             sized = [(size, r.time.amortized_ms) for r in rows if r.time and (size := magnitude(r.values[key]))]
             exponent, r_squared = fit_exponent([size for size, _ in sized], [ms for _, ms in sized])
             changes = [
-                f"{a.bottleneck or 'none'} at {label(a.values[key])}, {b.bottleneck or 'none'} at {label(b.values[key])}"
-                for a, b in itertools.pairwise(rows)
-                if a.bottleneck != b.bottleneck
+                ", then ".join(f"{row.bottleneck or 'unclear'} at {label(row.values[key])}" for row in pair)
+                for pair in itertools.pairwise(rows)
+                if pair[0].bottleneck != pair[1].bottleneck
             ]
             fixed = {name: value for name, value in rows[0].values.items() if name != key}
             found.append(

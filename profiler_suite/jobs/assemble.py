@@ -52,7 +52,7 @@ def assemble(measurement: Measurement, folder: Path | None = None) -> tuple[Opti
         result.forward_backward_ms = statistics.median(passes)
         result.training_step_share = result.time.amortized_ms / (result.time.amortized_ms + result.forward_backward_ms)
 
-    step_timelines, whole = [], None
+    step_timelines, whole = list[Timeline](), None
     if measurement.profiled:
         try:
             step_timelines, whole = _add_profile(result, measurement)

@@ -85,7 +85,7 @@ def _diff_traces(result: Comparison, base: Trace, new: Trace) -> None:
     ]
     if sides[0].ranked_by != sides[1].ranked_by:
         raise InputError("only one of the traces has device events; compare two CPU traces, or two GPU traces")
-    result.ops = op_changes(*sides)
+    result.ops = op_changes(sides[0], sides[1])
     unit = f"per step ({steps[0]} and {steps[1]} steps)" if all(steps) else "for the whole recordings"
     result.notes = [
         f"Times are {'device' if sides[0].ranked_by == 'device' else 'self CPU'} time {unit}, under the profiler. "

@@ -67,7 +67,7 @@ class Worker:
         """Run a method of `worker.Session`. Any failure ends the process."""
         try:
             self._connection.send((method, args))
-            reply = Alive(SETUP_TIMEOUT_S)
+            reply: Any = Alive(SETUP_TIMEOUT_S)
             while isinstance(reply, Alive):
                 reply = self._receive(reply.limit_s)
         except (EOFError, OSError):

@@ -56,7 +56,7 @@ def live_tensors() -> list[Tensor]:
 
 def _reachable(roots: list[Any], params: set[int], scratch: list[Scratch] | None = None) -> Iterator[Any]:
     """Tensors and arrays under the roots. Work buffers go to `scratch` instead, if that is given."""
-    pending, seen = list(roots), set()
+    pending, seen = list(roots), set[int]()
     while pending and len(seen) < MAX_OBJECTS:
         item = pending.pop()
         kind = type(item)

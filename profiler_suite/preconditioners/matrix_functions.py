@@ -36,7 +36,7 @@ def inverse_root_by_eigh(matrices: Tensor, root: int, epsilon: float) -> Tensor:
 def inverse_root_by_newton(matrices: Tensor, root: int) -> Tensor:
     identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
     scale = (root + 1) / (2 * torch.linalg.matrix_norm(matrices, keepdim=True))
-    result = scale.pow(1 / root) * identity
+    result: Tensor = scale.pow(1 / root) * identity
     pending = torch.arange(len(matrices), device=matrices.device)
     estimate, residual = result, scale * matrices
     for completed in range(NEWTON_MAX_ROUNDS + 1):

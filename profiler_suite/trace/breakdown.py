@@ -21,7 +21,8 @@ def step_weights(refresh: Mask, refresh_share: float) -> Ints:
     """Plain steps share a weight of 1 - refresh_share between them, and refresh steps the rest."""
     if not _has_both_kinds(refresh, refresh_share):
         return np.full(len(refresh), 1 / len(refresh))
-    return np.where(refresh, refresh_share / refresh.sum(), (1 - refresh_share) / (~refresh).sum())
+    weights: Ints = np.where(refresh, refresh_share / refresh.sum(), (1 - refresh_share) / (~refresh).sum())
+    return weights
 
 
 def _has_both_kinds(refresh: Mask, refresh_share: float) -> bool:

@@ -78,7 +78,7 @@ def sum_by(groups: Ints, values: Ints, length: int) -> Ints:
 def with_descendants(parent: Ints, values: Ints) -> Ints:
     totals = values.astype(np.float64)
     holders = np.flatnonzero(values)
-    amounts = totals[holders]
+    amounts: Ints = totals[holders]
     while len(holders):
         holders, slot = np.unique(parent[holders], return_inverse=True)
         amounts = np.bincount(slot, amounts)[holders >= 0]

@@ -87,10 +87,11 @@ def restrict(trace: Trace, scope: str, source: str) -> Trace:
 
 
 def _matching(trace: Trace, scope: str, source: str) -> Mask:
-    is_scope, wanted = trace.host.kind == Kind.SCOPE, scope.lower()
+    is_scope: Mask = trace.host.kind == Kind.SCOPE
+    wanted = scope.lower()
     if (exact := trace.named(lambda name: wanted in (name.lower(), row_name(name).lower()))).any():
         return exact
-    if wanted in PHASES and (in_phase := is_scope & (event_phases(trace) == PHASES.index(wanted))).any():
+    if wanted in PHASES and (in_phase := is_scope & np.isin(event_phases(trace), PHASES.index(wanted))).any():
         return in_phase
     if (similar := is_scope & trace.named(lambda name: wanted.rstrip("*") in name.lower())).any():
         return similar

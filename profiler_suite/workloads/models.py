@@ -1,6 +1,7 @@
 """The built-in models. Each draws a new random batch for every loss."""
 
 import itertools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +43,7 @@ class Transformer(nn.Module):
 
 
 class Classifier(nn.Module):
-    def __init__(self, body: list[nn.Module], width: int, classes: int, input_shape: tuple[int, ...]) -> None:
+    def __init__(self, body: Sequence[nn.Module], width: int, classes: int, input_shape: tuple[int, ...]) -> None:
         super().__init__()
         self.input_shape = input_shape
         self.body, self.head = nn.Sequential(*body), nn.Linear(width, classes)
@@ -69,4 +70,5 @@ def convnet(width: int, layers: int, image: int, classes: int, batch: int) -> nn
 
 
 def build_model(name: str, sizes: dict[str, int]) -> nn.Module:
-    return Transformer(**sizes) if name == "transformer" else {"mlp": mlp, "convnet": convnet}[name](**sizes)
+    builders: dict[str, Callable[..., nn.Module]] = {"transformer": Transformer, "mlp": mlp, "convnet": convnet}
+    return builders[name](**sizes)

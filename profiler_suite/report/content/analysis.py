@@ -149,9 +149,8 @@ def _facts(result: OptimizerResult, timing: Timing) -> str:
             share = text.percent(schedule.refresh_share)
             facts.append(f"{watched}: its refreshes are irregular, and are weighted as observed, at {share} of steps.")
     steps = sum(len(turn.samples) for turn in result.turns)
-    facts.append(
-        f"{steps:,} steps were timed in {len(result.turns)} rounds, {text.duration(1000 * (timing.total_s or 0))} in all."
-    )
+    total = text.duration(1000 * (timing.total_s or 0))
+    facts.append(f"{steps:,} steps were timed in {len(result.turns)} rounds, {total} in all.")
     facts.append(f"The first step took {text.duration(timing.first_step_ms)}.")
     if timing.startup_ms:
         facts.append(f"Start-up and compilation took {text.duration(timing.startup_ms)}, kept out of the figures.")

@@ -12,10 +12,11 @@ def estimate_report(run: Estimate) -> Report:
     answer = "Nothing could be estimated."
     if known:
         ends = [
-            f"{text.duration(time.amortized_ms)} and {text.size(memory.state_bytes)} of state with {text.code(one.name)}"
-            for one, time, memory in (known[:1] + known[1:][-1:])
+            f"{text.duration(time.amortized_ms)} and {text.size(held.state_bytes)} of state with {text.code(one.name)}"
+            for one, time, held in (known[:1] + known[1:][-1:])
         ]
-        answer = f"For {run.parameter_count:,} parameters, an estimated step needs {'from ' * (len(ends) > 1)}{' to '.join(ends)}."
+        needs = f"from {ends[0]} to {ends[1]}" if len(ends) > 1 else ends[0]
+        answer = f"For {run.parameter_count:,} parameters, an estimated step needs {needs}."
     rows: list[Row] = [
         [
             Name(one.name),

@@ -45,7 +45,7 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
 _METHOD = (
     "Self time is an event's duration minus its direct children's, as in `key_averages()`; Python frames are left out. "
     "Device time goes to the innermost op around the launch call with the same correlation, and is unattributed where "
-    "there is none. Busy time is the union of kernels, copies and memsets. Trace times include the profiler's overhead. "
+    "there is none. Busy time is the union of kernels, copies and memsets. Times include the profiler's overhead. "
     "A share of the ceiling needs the recording machine's ceilings: `--peak-gflops` and `--peak-gbps`."
 )
 
@@ -97,7 +97,8 @@ def _training_point(times: TrainingTimes) -> str:
     return (
         f"An iteration takes {text.duration(times.iteration_ms)}: forward {text.duration(times.forward_ms)}, backward "
         f"{text.duration(times.backward_ms)}, optimizer {text.duration(times.optimizer_ms)} "
-        f"({text.percent(times.optimizer_ms / times.iteration_ms)}), as means of {times.steps_timed:,} unprofiled steps."
+        f"({text.percent(times.optimizer_ms / times.iteration_ms)}), "
+        f"as means of {times.steps_timed:,} unprofiled steps."
     )
 
 
@@ -153,12 +154,16 @@ def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timeli
 def _whole(trace: TraceResult, top_k: int) -> list[Block]:
     limit, on_device = max(top_k, MAX_ROWS), bool(trace.device_total_us)
     scopes: list[Row] = [
-        [Name(s.name), count_cell(s.calls), *(time_cell(us / 1000) for us in (s.total_cpu_us, s.self_cpu_us))]
-        + [time_cell(s.total_device_us / 1000)] * on_device
+        [
+            Name(s.name),
+            count_cell(s.calls),
+            *(time_cell(us / 1000) for us in (s.total_cpu_us, s.self_cpu_us)),
+            *[time_cell(s.total_device_us / 1000)] * on_device,
+        ]
         for s in trace.scopes[:limit]
     ]
     steps: list[Row] = [
-        [Name(step.name), time_cell(step.total_cpu_us / 1000)] + [time_cell(step.device_us / 1000)] * on_device
+        [Name(step.name), time_cell(step.total_cpu_us / 1000), *[time_cell(step.device_us / 1000)] * on_device]
         for step in trace.steps[:limit]
     ]
     tables: list[Block] = [
@@ -193,8 +198,8 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
             count_cell(op.calls),
             time_cell(cost(op) / 1000),
             share_cell(cost(op) / total if total else None),
+            *((op.shapes or common.NONE, common.rate_cell(op.rate)) if has_rates else ()),
         ]
-        + [op.shapes or common.NONE, common.rate_cell(op.rate)] * has_rates
         for op in ops[: max(top_k, MAX_ROWS)]
     ]
     last = summary("unattributed" if on_device else "outside any op", outside)

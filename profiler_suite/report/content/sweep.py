@@ -20,7 +20,8 @@ def sweep_report(run: Sweep) -> Report:
     answer = "No point was measured."
     if measured:
         (least, cheapest), (most, costliest) = (pick(measured, key=lambda pair: pair[0]) for pick in (min, max))
-        answer = f"A step takes from {text.duration(least)} ({_where(cheapest)}) to {text.duration(most)} ({_where(costliest)})."
+        low, high = f"{text.duration(least)} ({_where(cheapest)})", f"{text.duration(most)} ({_where(costliest)})"
+        answer = f"A step takes from {low} to {high}."
     points = ["The sweep was interrupted; run the same command again to resume it."] * run.interrupted
     points += [point for trend in run.trends if (point := _trend(run, trend))][:MAX_POINTS]
     points += [

@@ -1,0 +1,92 @@
+"""The examples in the docs are run as they are written."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import TESTS, write_config
+from ruamel.yaml import YAML
+
+from profiler_suite.cli import cli as commands
+from profiler_suite.config.load import ConfigSource
+
+ROOT = TESTS.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
+
+
+def test_the_shell_examples_run(cli):
+    lines = "".join(examples("docs/commands.md", "sh")).splitlines()
+    assert lines
+    for line in lines:
+        assert cli(*shlex.split(line)[1:]).code == 0, line
+
+
+def test_the_python_example_runs(tmp_path):
+    (code,) = examples("docs/commands.md", "python")
+    (tmp_path / "example.py").write_text(code)
+    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.stdout.split()[1:] == ["unchanged"], done.stderr
+
+
+def test_the_config_examples_are_valid(tmp_path):
+    for text in examples("docs/config.md", "yaml"):
+        (tmp_path / "c.yaml").write_text(text)
+        assert ConfigSource.open(tmp_path / "c.yaml").resolve().optimizers
+
+
+def test_every_command_line_in_the_docs_and_the_help_parses():
+    helps = [command.help for command in (commands, *commands.commands.values())]
+    assert all("Examples:" in text for text in helps)
+    for text in [*helps, *(page.read_text(encoding="utf-8") for page in PAGES)]:
+        for name, rest in re.findall(r"^ *profsuite (\w+)([^#\n]*)", text, re.M):
+            if name in commands.commands:
+                assert commands.commands[name].make_context(name, shlex.split(rest)).params
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the workflow's steps are bash")
+def test_the_github_workflows_steps_run_in_a_clone(tmp_path):
+    (origin := tmp_path / "origin").mkdir()
+    write_config(origin, optimizers=["sgd"])
+    identity = "-c user.name=t -c user.email=t@example.invalid"
+    subprocess.run(
+        f"git init -b main && git add . && git {identity} commit -m base && git clone . ../clone",
+        shell=True,
+        cwd=origin,
+        check=True,
+    )
+    steps = YAML(typ="safe").load(examples("docs/regressions.md", "yaml")[0])["jobs"]["gate"]["steps"]
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "GITHUB_BASE_REF": "main",
+        "RUNNER_TEMP": str(tmp_path),
+        "GITHUB_STEP_SUMMARY": str(tmp_path / "summary.md"),
+    }
+    gate, summary = (step["run"] for step in steps[-2:])
+    subprocess.run(
+        f"{gate} --budget 5 --time-tolerance 500% && {summary}",
+        shell=True,
+        cwd=tmp_path / "clone",
+        env=environment,
+        check=True,
+    )
+    verdict = json.loads((tmp_path / "verdict/results.json").read_text())["verdict"]
+    assert f"**{verdict.capitalize()}:" in (tmp_path / "summary.md").read_text()

@@ -84,6 +84,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, nargs=3, default=[40, 20, 10], metavar=("EQUAL", "SLOWER", "MEMORY"))
     parser.add_argument("--load", choices=["without", "with"], nargs="+", default=["without", "with"])
+    parser.add_argument("--only", choices=["gate", "compare"])
     arguments = parser.parse_args()
     table = Table("Load", "Change", "`gate` says regressed", "`compare`", "Mean + 3σ", "Median gate")
     with tempfile.TemporaryDirectory() as name:
@@ -99,27 +100,29 @@ def main() -> int:
                 tree, seconds = scratch / f"tree{index}", []
                 gated, compared, plain = Counter[str](), Counter[str](), Counter[str]()
                 with competing_load(load == "with"):
-                    references = references or [stored_run(base, scratch)]
-                    for run in range(runs):
+                    for _ in range(runs if arguments.only != "compare" else 0):
                         began = time.perf_counter()
                         with contextlib.chdir(tree):
                             config = ConfigSource.open("bench.yaml").resolve()
                             gated[str(gate(config, str(base), Limits(), GATE_BUDGET_S).verdict)] += 1
                         seconds.append(time.perf_counter() - began)
+                        print(f"{load} load, {case}: gate {describe(gated)}", file=sys.stderr)
+                    for run in range(runs if arguments.only != "gate" else 0):
                         # Each stored run is judged against an earlier one of the base's code.
+                        references = references or [stored_run(base, scratch)]
                         reference, new = references[run % len(references)], stored_run(tree, scratch)
                         compared[str(compare(reference, new).verdict)] += 1
                         plain[three_sigma(reference, new)] += 1
                         references += [new] if case == "equal code" else []
-                wanted = {"equal code": 0, "20% slower": 0.95 * runs, "8% more memory": runs}[case]
-                met = gated["regressed"] >= wanted if wanted else not gated["regressed"]
+                wanted = {"equal code": 0, "20% slower": 0.95, "8% more memory": 1}[case]
+                met = gated["regressed"] >= wanted * gated.total() if wanted else not gated["regressed"]
                 table.row(
                     load,
                     case,
                     table.judged(describe(gated), met),
-                    table.judged(describe(compared), case != "8% more memory" or compared["regressed"] == runs),
-                    describe(plain) if case != "8% more memory" else "times only",
-                    f"{statistics.median(seconds):.0f} s",
+                    table.judged(describe(compared), wanted < 1 or compared["regressed"] == compared.total()),
+                    describe(plain) if wanted < 1 else "times only",
+                    f"{statistics.median(seconds):.0f} s" if seconds else "",
                 )
         whole = run_process([*PROFSUITE, "gate", "--config", "bench.yaml", "--base", base], cwd=scratch / "tree1")
         print(f"\nThe gates above share one import of torch. A whole `profsuite gate` took {whole.seconds:.0f} s.")

@@ -426,6 +426,7 @@ class Sweep(Document, kw_only=True, tag="sweep"):
     vary: dict[str, list[Any]]
     points: list[SweepRow] = []
     trends: list[Trend] = []
+    reused_points: int = 0
     interrupted: bool = False
 
 

@@ -5,7 +5,6 @@ import datetime
 import itertools
 import json
 import os
-import shutil
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -25,7 +24,14 @@ TENSORBOARD = "tensorboard"
 PLOTS = "plots"
 POINTS = "points"
 _LOCK = ".profsuite.lock"
-_OWN_FILES = (RESULTS, TIMELINES, "report.md", "report.html", "sweep.csv", CHROME, TENSORBOARD, PLOTS, POINTS)
+# By pattern and not by folder, so that replacing a run spares whatever else the user keeps there.
+_OWN_FILES = (
+    *(RESULTS, TIMELINES, "report.md", "report.html", "sweep.csv"),
+    f"{CHROME}/*.trace.json",
+    f"{TENSORBOARD}/*/*.1.pt.trace.json.gz",
+    f"{TENSORBOARD}/*/events.out.tfevents.0.profsuite",
+    *(f"{PLOTS}/{name}.svg" for name in ("phases", "steps", "memory", "roofline", "times", "pareto", "cost-[0-9]*")),
+)
 
 Timelines = dict[str, list[Timeline]]
 
@@ -94,13 +100,13 @@ class RunFolder:
             self._created = out is None or not Path(out).exists()
             self.path = _new_default_folder(name) if out is None else Path(out)
             self.path.mkdir(parents=True, exist_ok=True)
-            taken = [own for own in _OWN_FILES if (self.path / own).exists()]
+            taken = self._own_files()
             self._lock()
         except OSError as error:
             raise InputError(f"cannot write to {out or 'traces'}: {error.strerror}; pick another --out") from None
         if taken and not (force or resume):
             self.release()
-            held = "a run" if RESULTS in taken else repr(taken[0])
+            held = "a run" if taken[0].name == RESULTS else taken[0].name
             raise InputError(f"{self.path} already holds {held}; pass --force to replace it, or pick another --out")
 
     def _lock(self) -> None:
@@ -121,20 +127,25 @@ class RunFolder:
             self.release()
             raise
 
+    def _own_files(self) -> list[Path]:
+        runs = [self.path, *self.path.glob(f"{POINTS}/[0-9][0-9][0-9]")]
+        return [path for run in runs for pattern in _OWN_FILES for path in run.glob(pattern)]
+
     def would_clear(self, path: Path) -> bool:
-        path, folder = path.resolve(), self.path.resolve()
-        return path == folder or any(path.is_relative_to(folder / own) for own in _OWN_FILES)
+        return bool({path.resolve(), path.resolve() / RESULTS} & {own.resolve() for own in self._own_files()})
 
     def clear(self) -> None:
-        for path in (self.path / own for own in _OWN_FILES):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+        for path in self._own_files():
+            path.unlink()
+            for folder in path.relative_to(self.path).parents[:-1]:
+                with contextlib.suppress(OSError):
+                    (self.path / folder).rmdir()  # only succeeds once it is empty
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
             (self.path / _LOCK).unlink()
+            for half_written in self.path.glob(f"{CHROME}/.*.part*"):  # by a worker that was killed
+                half_written.unlink()
             if self._created:
                 self.path.rmdir()  # only succeeds when nothing was written
 

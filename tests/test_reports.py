@@ -99,6 +99,15 @@ def test_a_full_disk_leaves_the_earlier_file_and_no_half_of_a_new_one(tmp_path, 
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
+def test_force_replaces_a_run_and_spares_the_users_own_files(five, cli, tmp_path):
+    run = shutil.copytree(five[1], tmp_path / "run")
+    (run / "plots/loss.svg").write_text("mine")
+    assert cli("inspect", DATA / "damaged/base.json", "--out", run, "--force").code == 0
+    assert (run / "plots/loss.svg").read_text() == "mine"
+    assert not (run / "chrome").exists()
+    assert [path.name for path in (run / "tensorboard").iterdir()] == ["base"]
+
+
 def test_a_report_never_replaces_its_own_input(cli, tmp_path):
     run = shutil.copytree(DATA / "run-v1", tmp_path / "run")
     assert "being compared" in cli("compare", run, run, "--out", run, "--force").refusal()

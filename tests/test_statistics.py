@@ -68,7 +68,7 @@ def test_stored_runs_on_a_machine_of_changing_speed_raise_no_false_alarm():
         )
         verdicts[true_ratio, time_verdict(stored_ratio(base, new, *speeds), 0.10)] += 1
     assert verdicts[1, "regressed"] == 0
-    assert verdicts[2, "regressed"] > 490
+    assert verdicts[2, "regressed"] > 480
 
 
 @given(st.floats(-3, 3), st.floats(0.1, 10))

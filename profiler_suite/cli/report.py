@@ -32,7 +32,7 @@ def command(run: str, top_k: int | None, out: str | None, force: bool, as_json: 
             store.save(document, folder := copy.path)
             store.save_timelines(timelines, folder)
             if (source / store.CHROME).is_dir():
-                shutil.copytree(source / store.CHROME, folder / store.CHROME)
+                shutil.copytree(source / store.CHROME, folder / store.CHROME, dirs_exist_ok=True)
     if top_k and isinstance(document, Analysis | Inspection):
         (document.config if isinstance(document, Analysis) else document).top_k = top_k
     render(document, folder, timelines)

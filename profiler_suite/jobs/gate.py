@@ -68,8 +68,7 @@ def _gate_optimizer(
         base, new = (assemble(measurement)[0] for measurement in first)
     _check_sides(result, name, first)
     if base.status != "ok" or new.status != "ok":
-        is_new = first[0].failure and first[0].failure.bad_input
-        return judge(name, None if is_new else base, new, None, limits)
+        return judge(name, base, new, None, limits)
 
     jobs = [replace(job, schedule=side.schedule) for job, side in zip(jobs, first, strict=True)]
     ratios, comparison = [_pair_ratio(first)], None

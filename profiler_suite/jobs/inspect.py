@@ -100,7 +100,7 @@ def _join_ranks(inspection: Inspection) -> None:
 
 def _examine_file(path: Path, request: Request, parts: int | None) -> Examined | TraceError:
     try:
-        return examine(read_trace(path, parts=parts), str(path), request)
+        return examine(read_trace(path, parts=parts), str(path).encode(errors="replace").decode(), request)
     except TraceError as error:
         return error
 

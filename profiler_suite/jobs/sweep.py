@@ -56,7 +56,9 @@ def sweep(
                 run = f"{store.POINTS}/{index:03d}"
                 own_part = part_of(progress, index, len(grid), f"point {index + 1} of {len(grid)}: ")
                 try:
-                    result.points += _rows(values, _measure_point(config, folder.path / run, own_part), run)
+                    earlier = _finished(config, folder.path / run)
+                    result.reused_points += earlier is not None
+                    result.points += _rows(values, earlier or _measure_point(config, folder.path / run, own_part), run)
                 except ConfigError as error:
                     refusals.append(error)
                     names = [spec.name for spec in valid[0].optimizers]
@@ -103,16 +105,16 @@ def _unfinished(wanted: Sweep) -> Path | None:
     return next((folder for folder in folders if _holds(folder, wanted) and _stored(folder).interrupted), None)
 
 
+def _finished(config: Config | ConfigError, path: Path) -> Analysis | None:
+    stored = _stored(path)
+    if not isinstance(stored, Analysis) or isinstance(config, ConfigError) or not _same(stored.config, config):
+        return None
+    return None if any(optimizer.status == "failed" for optimizer in stored.optimizers) else stored
+
+
 def _measure_point(config: Config | ConfigError, path: Path, progress: Progress) -> Analysis:
     if isinstance(config, ConfigError):
         raise config
-    stored = _stored(path)
-    if (
-        isinstance(stored, Analysis)
-        and _same(stored.config, config)
-        and all(o.status != "failed" for o in stored.optimizers)
-    ):
-        return stored
     with RunFolder(path, "", force=True) as folder:
         analysis, timelines = measure_config(config, folder, False, progress)
         if analysis.interrupted:

@@ -49,7 +49,6 @@ def source_trees(base: str) -> Iterator[tuple[Tree, Tree, str]]:
 
 
 def _pair(base_root: Path, root: Path, here: Path) -> tuple[Tree, Tree]:
-    other = base_root if base_root != root else base_root / "(no other tree)"
-    return Tree(base_root, root if base_root != root else other, base_root / here.relative_to(root)), Tree(
-        root, other, here
-    )
+    if base_root == root:  # a tree against itself, which shows the gate's own noise
+        return Tree(root, None, here), Tree(root, None, here)
+    return Tree(base_root, root, base_root / here.relative_to(root)), Tree(root, base_root, here)

@@ -20,13 +20,19 @@ def _side(path: str | Path, tree: Tree) -> Path | None:
     """The tree that holds a path. One may lie inside the other, and an environment inside either."""
     resolved = Path(path).resolve()
     environments = [Path(folder).resolve() for folder in (sys.prefix, sys.base_prefix, site.getusersitepackages())]
-    holders = [folder for folder in (*environments, tree.root, tree.other) if resolved.is_relative_to(folder)]
+    holders = [one for one in (*environments, tree.root, tree.other) if one and resolved.is_relative_to(one)]
     innermost = max(holders, key=lambda folder: len(folder.parts), default=None)
     return innermost if innermost in (tree.root, tree.other) else None
 
 
+def _is_foreign(path: str, tree: Tree) -> bool:
+    return tree.other is not None and _side(path, tree) == tree.other
+
+
 def _own(path: str, tree: Tree) -> Path:
-    return tree.root / Path(path).resolve().relative_to(tree.other) if _side(path, tree) == tree.other else Path(path)
+    if tree.other is None or not _is_foreign(path, tree):
+        return Path(path)
+    return tree.root / Path(path).resolve().relative_to(tree.other)
 
 
 class _Redirect:
@@ -40,12 +46,7 @@ class _Redirect:
             return None
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        if (
-            spec is None
-            or not spec.has_location
-            or not spec.origin
-            or _side(spec.origin, self._tree) != self._tree.other
-        ):
+        if spec is None or not spec.has_location or not spec.origin or not _is_foreign(spec.origin, self._tree):
             return spec
         own = _own(spec.origin, self._tree)
         if not own.is_file():
@@ -74,9 +75,8 @@ def prove(tree: Tree) -> list[str]:
         is_harness = name.partition(".")[0] == "profiler_suite" and not name.startswith(_BUILT_INS)
         if not isinstance(file, str) or is_harness or not Path(file).is_absolute() or "site-packages" in file:
             continue
-        side = _side(file, tree)
-        if side == tree.other and name.partition(".")[0] != "profiler_suite":
+        if _is_foreign(file, tree) and name.partition(".")[0] != "profiler_suite":
             raise InputError(f"{name} was imported from the wrong side, {file}; remove what puts it on sys.path")
-        if side == tree.root:
+        if _side(file, tree) == tree.root:
             own.append(Path(file).resolve().relative_to(tree.root).as_posix())
     return sorted(own)

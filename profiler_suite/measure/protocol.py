@@ -16,7 +16,7 @@ class Tree:
     """A source tree that must supply a worker's code, and the other side's, which must not."""
 
     root: Path
-    other: Path
+    other: Path | None
     folder: Path  # the current folder's counterpart
 
 

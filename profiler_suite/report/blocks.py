@@ -55,6 +55,7 @@ class Table:
     rest: Row | None = None
     footer: list[Row] = field(default_factory=list)
     in_terminal: bool = True
+    expendable: tuple[str, ...] = ()  # columns that a narrow terminal may drop, first to go first
 
     def visible(self) -> list[list[Cell]]:
         rows = [*self.rows[: self.shown], *([self.rest] if self.rest else []), *self.footer]

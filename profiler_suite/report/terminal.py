@@ -66,13 +66,19 @@ def _print_block(console: Console, block: Block) -> None:
     elif isinstance(block, Table):
         if block.title:
             console.print(_text(block.title, "dim"))
-        console.print(_table(block))
+        console.print(_table(block, console.width))
 
 
-def _table(block: Table) -> RichTable:
+def _table(block: Table, width: int) -> RichTable:
+    rows = [[_text(c.text, PHASE_COLOURS.get(c.phase or "", "") * (not c.bar)) for c in row] for row in block.visible()]
+    widths = {name: max(len(name), *(row[n].cell_len for row in rows)) + 2 for n, name in enumerate(block.columns)}
+    for name in block.expendable:
+        if sum(widths.values()) - 2 > width:
+            widths.pop(name, None)
+    kept, numeric = [n for n, name in enumerate(block.columns) if name in widths], block.numeric()
     table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column, numeric in zip(block.columns, block.numeric(), strict=True):
-        table.add_column(_text(column), justify="right" if numeric else "left", overflow="fold")
-    for row in block.visible():
-        table.add_row(*(_text(cell.text, PHASE_COLOURS.get(cell.phase or "", "") * (not cell.bar)) for cell in row))
+    for n in kept:
+        table.add_column(_text(block.columns[n]), justify="right" if numeric[n] else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(row[n] for n in kept))
     return table

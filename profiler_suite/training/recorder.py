@@ -6,7 +6,6 @@ An iteration runs from the end of one step of the first optimizer to the end of 
 import contextlib
 import math
 import os
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from profiler_suite.results import ScriptRun
 from profiler_suite.training.clock import PassClock, now_ms
 from profiler_suite.training.summary import Iteration, Observed, summarize_script
 
+LEAD_PATIENCE_STEPS = 20  # after this many steps of others, the first optimizer is taken to be retired
 MAX_TIMED_STEPS = 300  # after these the script runs with no hooks in its passes and no synchronizing
 
 
@@ -49,7 +49,7 @@ class Recorder:
         self._clock, self._hooks = PassClock(), contextlib.ExitStack()
         self._profiler: profile | None = None
         self._marker: Any = None
-        self._lead: Callable[[], Any] = lambda: None
+        self._steps_since_lead = 0
         self._in_step = self._finished = False
         self._optimizer_ms, self._iteration_began_ms, self._before_window = 0.0, 0.0, list[float]()
         self._pid = os.getpid()
@@ -63,9 +63,9 @@ class Recorder:
         if self._in_step or self._finished or os.getpid() != self._pid or torch.compiler.is_compiling():
             return take_step()
         clock = self._clock
-        if self._lead() is None:
-            self._lead = weakref.ref(optimizer)
-            self._seen.optimizer = optimizer
+        self._steps_since_lead += 1
+        if self._seen.optimizer is None or self._steps_since_lead > LEAD_PATIENCE_STEPS:
+            self._seen.optimizer, self._optimizer_ms, clock.running = optimizer, 0.0, False
             self._seen.device = next((param.device for param in _parameters(optimizer)), torch.device("cpu"))
             clock.on_cuda = self._seen.device.type == "cuda"
         if self._profiler is not None and not self._before_window:
@@ -79,7 +79,8 @@ class Recorder:
         ended_ms = now_ms(clock.on_cuda and clock.running)
         # A closure runs its passes inside the step.
         self._optimizer_ms += ended_ms - began_ms - (sum(clock.totals_ms.values()) - passes_ms)
-        if optimizer is self._lead():
+        if optimizer is self._seen.optimizer:
+            self._steps_since_lead = 0
             self._end_iteration(ended_ms)
         return result
 

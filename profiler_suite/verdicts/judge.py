@@ -46,7 +46,8 @@ def judge(
     result.new_ms, result.new_memory = new.time.amortized_ms, new.memory
     judged = _budgets(new.time, new.memory, limits)
     if base is None or not base_works or base.time is None or base.memory is None:
-        judged.append(("unchanged", "it is new") if base is None else ("improved", "it did not work in the base"))
+        cause = "the base lacks it" if base is None else f"it did not work in the base ({base.error})"
+        judged.append(("inconclusive", f"{cause}, so there is nothing to hold it against"))
     else:
         result.base_ms, result.base_memory = base.time.amortized_ms, base.memory
         judged.append(_time(result, ratio, limits.time_tolerance))

@@ -11,8 +11,9 @@ from profiler_suite.results import Timing, Verdict
 GATE_CONFIDENCE = 0.99
 # A few pairs can agree by luck; processes running equal code differ by at least this much.
 MIN_PAIR_DEVIATION = 0.01
-# What the probe does not explain of the difference between two stored runs of equal code, at 95%.
-RUN_TO_RUN_MARGIN = 0.08
+# On a shared machine, 24 runs of equal work spread 1.21 times after the probe's correction. For the ratio of two
+# runs that is a deviation of 7%, and this margin at 95%.
+RUN_TO_RUN_MARGIN = 0.14
 # The probe is a matrix product and the optimizer is not, so this share of its correction is in doubt.
 PROBE_DOUBT = 0.75
 

@@ -80,7 +80,8 @@ def _summary(run: Analysis, measured: Measured) -> blocks.Table:
         for result, timing in measured
     ]
     rows += [[Name(result.name), result.status] for result in run.optimizers if result.time is None]
-    return blocks.Table("", columns + ["Of training step"] * has_model + ["GPU busy"] * on_gpu, rows)
+    columns += ["Of training step"] * has_model + ["GPU busy"] * on_gpu
+    return blocks.Table("", columns, rows, expendable=common.TIMES_EXPENDABLE)
 
 
 def _batching(run: Analysis) -> Paragraph:
@@ -183,7 +184,9 @@ def _advice(run: Analysis) -> list[Block]:
         for name, trial in trials
     ]
     columns = ["Optimizer", "Setting", "Outcome", "Speedup", "Interval", "State", "Peak", "Results"]
-    advice: list[Block] = [blocks.Table("Each remedy, in turns with the original", columns, rows)]
+    advice: list[Block] = [
+        blocks.Table("Each remedy, in turns with the original", columns, rows, expendable=("Peak", "State", "Results"))
+    ]
     for name, trial in trials:
         if trial.error:
             advice.append(Paragraph(f"{text.code(name)} with {text.code(setting(trial))} failed: {trial.error}"))

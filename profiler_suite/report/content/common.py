@@ -12,6 +12,8 @@ MAX_ROWS = 100
 ROOFLINE_OPS = 3
 ROOFLINE_MIN_SHARE = 0.05
 NONE = "–"
+OPS_EXPENDABLE = ("Costliest inputs", "Rate (of ceiling)")
+TIMES_EXPENDABLE = ("Period", "95% interval", "Sampling interval", "Peak", "Of training step")
 
 
 def time_cell(ms: float | None) -> Cell:
@@ -72,6 +74,7 @@ def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
         shown=top_k,
         rest=summary(text.plural(len(others), "other op"), sum(op.self_ms for op in others)) if others else None,
         footer=[summary("outside any op", step.outside_ops_ms), summary("total", step.ranked_ms)],
+        expendable=OPS_EXPENDABLE,
     )
 
 

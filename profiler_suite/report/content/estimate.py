@@ -2,7 +2,14 @@
 
 from profiler_suite import text
 from profiler_suite.report.blocks import Bar, BarChart, Name, Report, Row, Section, Table
-from profiler_suite.report.content.common import count_cell, environment_table, interval, size_cell, time_cell
+from profiler_suite.report.content.common import (
+    TIMES_EXPENDABLE,
+    count_cell,
+    environment_table,
+    interval,
+    size_cell,
+    time_cell,
+)
 from profiler_suite.results import Estimate, OptimizerEstimate
 
 
@@ -34,7 +41,7 @@ def estimate_report(run: Estimate) -> Report:
     states = [Bar(one.name, [m.state_bytes / 1e6], [text.size(m.state_bytes)]) for one, _, m in known if m.state_bytes]
     charts = BarChart("times", "Estimated step time", "ms a step", times), BarChart("memory", "State", "MB", states)
     sections = [
-        Section("On one device", [Table("", columns, rows), *charts]),
+        Section("On one device", [Table("", columns, rows, expendable=TIMES_EXPENDABLE), *charts]),
         Section("Spread over ranks", [_ranks(run)]),
         *(Section(Name(one.name), [_blocks(one)], in_terminal=False) for one, _, _ in reversed(known)),
         Section("Environment", [environment_table(run.environment)], in_terminal=False),

@@ -210,6 +210,7 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
         top_k,
         summary(text.plural(len(ops) - top_k, "other op"), sum(map(cost, ops[top_k:]))) if ops[top_k:] else None,
         [last] if rows else [],
+        expendable=common.OPS_EXPENDABLE,
     )
 
 

@@ -23,6 +23,8 @@ def sweep_report(run: Sweep) -> Report:
         low, high = f"{text.duration(least)} ({_where(cheapest)})", f"{text.duration(most)} ({_where(costliest)})"
         answer = f"A step takes from {low} to {high}."
     points = ["The sweep was interrupted; run the same command again to resume it."] * run.interrupted
+    if run.reused_points:
+        points.append(f"{text.plural(run.reused_points, 'point')} came from an earlier run; --force measures all anew.")
     points += [point for trend in run.trends if (point := _trend(run, trend))][:MAX_POINTS]
     points += [
         f"{_where(row)} {'failed' if row.status == 'failed' else 'is invalid'}: {row.error}"
@@ -68,7 +70,7 @@ def _table(run: Sweep) -> Table:
     ]
     columns = ["Optimizer", *(key.rpartition(".")[2] for key in run.vary), "Amortized", "95% interval", "State"]
     title = "A Pareto point is one that no other of its optimizer beats in both time and state"
-    return Table(title, [*columns, "Bottleneck", "Pareto"], rows)
+    return Table(title, [*columns, "Bottleneck", "Pareto"], rows, expendable=("95% interval",))
 
 
 def _charts(run: Sweep) -> list[Block]:

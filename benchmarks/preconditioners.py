@@ -15,7 +15,7 @@ from profiler_suite import build_optimizer
 from profiler_suite.preconditioners.blocking import count_blocks
 from profiler_suite.workloads.models import Block
 
-MAX_DIM, PERIOD, ROUNDS = 512, 10, 9
+MAX_DIM, PERIOD, ROUNDS = 512, 10, 5
 OPTIONS = {"betas": (0.9, 0.999), "max_preconditioner_dim": MAX_DIM, "precondition_frequency": PERIOD}
 WORKLOADS = {
     "transformer block": ([tuple(param.shape) for param in Block(512, 8, 2048).parameters()], 1.3),

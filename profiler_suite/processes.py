@@ -8,11 +8,17 @@ import signal
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any, TypeVar
 
 from profiler_suite.errors import InputError
+
+T = TypeVar("T")
+
+MAX_READERS = 8
 
 
 @contextlib.contextmanager
@@ -77,3 +83,12 @@ def process_pool(workers: int) -> Iterator[ProcessPoolExecutor]:
             for child in set(multiprocessing.active_children()) - others:
                 child.kill()
             raise
+
+
+def map_over_files(function: Callable[..., T], files: list[Path], *others: list[Any], min_bytes: int) -> list[T]:
+    """Like `map`, in several processes once the files are large enough to pay for them."""
+    workers = min(len(files), usable_cores(), MAX_READERS)
+    if workers < 2 or sum(file.stat().st_size for file in files if file.is_file()) < min_bytes:
+        return list(map(function, files, *others))
+    with process_pool(workers) as pool:
+        return list(pool.map(function, files, *others))

@@ -1,5 +1,6 @@
 """`inspect`: ranking and diagnosis for existing traces."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from profiler_suite.diagnose.ranks import rank_rows, slowest, straggler
 from profiler_suite.diagnose.roofline import add_rates, best_observed
 from profiler_suite.errors import TraceError
 from profiler_suite.jobs.trace_files import trace_files
-from profiler_suite.processes import process_pool, usable_cores
+from profiler_suite.processes import map_over_files
 from profiler_suite.results import Ceilings, Inspection, Timeline, TraceResult
 from profiler_suite.store import Timelines
 from profiler_suite.trace.breakdown import break_down_all
@@ -27,7 +28,6 @@ from profiler_suite.trace.timeline import timelines
 from profiler_suite.trace.totals import total_figures
 from profiler_suite.trace.tree import Trace
 
-MAX_READERS = 8
 MIN_PARALLEL_BYTES = 200_000
 
 
@@ -54,12 +54,8 @@ def inspect_trace(
 
 def inspect_files(paths: Iterable[str | os.PathLike[str]], request: Request) -> tuple[Inspection, Timelines]:
     files = trace_files(paths)
-    workers = min(len(files), usable_cores(), MAX_READERS)
-    if workers > 1 and sum(file.stat().st_size for file in files if file.is_file()) >= MIN_PARALLEL_BYTES:
-        with process_pool(workers) as pool:
-            outcomes = list(pool.map(_examine_file, files, [request] * len(files), [1] * len(files)))
-    else:
-        outcomes = [_examine_file(file, request, None) for file in files]
+    examine_file = functools.partial(_examine_file, request=request, parts=None if len(files) == 1 else 1)
+    outcomes = map_over_files(examine_file, list(files), min_bytes=MIN_PARALLEL_BYTES)
     errors = [
         (outcome, named)
         for outcome, named in zip(outcomes, files.values(), strict=True)

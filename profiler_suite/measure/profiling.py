@@ -24,6 +24,7 @@ RETRY_ABOVE_RATIO = 1.25
 RETRY_WITHIN_S = 0.6
 PLAIN_STEPS = 4
 MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
+LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 
 
 def new_profile(on_cuda: bool, shapes: bool = True) -> profile:
@@ -53,7 +54,7 @@ def record_trace(subject: Subject, path: Path, unprofiled_ms: float) -> None:
     """A window that a noisy moment has slowed is recorded again, if that is cheap, and the fastest is kept."""
     began, best_ms = time.monotonic(), math.inf
     for _ in range(MAX_WINDOWS):
-        profiler, samples = _record_window(subject)
+        profiler, samples = _record_window(subject, unprofiled_ms)
         schedule, window_ms = subject.schedule, round_times([Turn(samples=samples, probe_ms=0)], subject.schedule)[0]
         subject.beat(None)
         if window_ms < best_ms:
@@ -67,9 +68,11 @@ def record_trace(subject: Subject, path: Path, unprofiled_ms: float) -> None:
             return
 
 
-def _record_window(subject: Subject) -> tuple[profile, list[Sample]]:
+def _record_window(subject: Subject, unprofiled_ms: float) -> tuple[profile, list[Sample]]:
     schedule, on_cuda = subject.schedule, subject.device.type == "cuda"
-    plain_wanted = 2 if len(subject.workload.params) > MANY_TENSORS else PLAIN_STEPS
+    plain_wanted = PLAIN_STEPS
+    if len(subject.workload.params) > MANY_TENSORS:
+        plain_wanted = 1 if unprofiled_ms > LONG_STEP_MS else 2
     if schedule.period > 1:
         plain_wanted = min(plain_wanted, max(2, schedule.period - 1))
     _lead_in(subject, plain_wanted, on_cuda)
@@ -95,13 +98,15 @@ def _lead_in(subject: Subject, plain_wanted: int, on_cuda: bool) -> None:
     They warm the profiler up. And it reports only frees of tensors that it saw being made, so a foreign optimizer,
     which may replace its state at a refresh, goes through a whole period here. The window then ends on a refresh.
     """
-    period, remaining = subject.schedule.period, 1
+    period, remaining = subject.schedule.period, 0 if subject.options else 1
+    with new_profile(on_cuda), record_function("warm-up"):
+        subject.probe()
     if subject.options is None and period > 1:
         due = subject.steps_until_refresh()
         remaining = period if due is None else due + 1 + max(0, period - 1 - plain_wanted)
     for _ in range(remaining):
         with new_profile(on_cuda, shapes=False):
-            subject.step(around_iteration=lambda: record_function("warm-up"))
+            subject.step()
 
 
 def _is_complete(subject: Subject, samples: list[Sample], plain_wanted: int) -> bool:

@@ -27,5 +27,5 @@ class EigendecomposedShampoo(Shampoo):
         for axis, (basis, values) in enumerate(zip(bases, per_axis(batch, "eigenvalues"), strict=True)):
             powers = inverse_root_of_eigenvalues(values, 2 * len(bases), batch.options.epsilon)
             scaled = torch.mul(basis, powers.unsqueeze(1), out=scratch.like("regularised", basis))
-            roots.append(torch.bmm(scaled, basis.mT, out=scratch.like(f"root_{axis}", basis)))
+            roots.append(torch.bmm(scaled, basis.transpose(1, 2), out=scratch.like(f"root_{axis}", basis)))
         return multiply_axes(filtered, roots, scratch, "direction")

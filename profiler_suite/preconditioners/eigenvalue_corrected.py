@@ -30,4 +30,4 @@ class EigenvalueCorrectedShampoo(Shampoo):
         rotated = multiply_axes(filtered, bases, scratch, "direction")
         scaled = scratch.like("regularised", rotated)
         divide_by_root(rotated, batch.state["squares"], batch.bias_correction, batch.options.epsilon, scaled)
-        return multiply_axes(scaled, [basis.mT for basis in bases], scratch, "direction")
+        return multiply_axes(scaled, [basis.transpose(1, 2) for basis in bases], scratch, "direction")

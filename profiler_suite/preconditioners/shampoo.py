@@ -40,7 +40,9 @@ def multiply_axes(blocks: Tensor, matrices: Sequence[Tensor], scratch: Scratch, 
         length = shape[axis + 1]
         name = out_name if axis == len(matrices) - 1 else f"partial_{axis % 2}"
         out = scratch.get(name, (count, rest // length, length), dtype)
-        rows = current.reshape(count, 1, length) if rest == length else current.reshape(count, length, -1).mT
+        if len(matrices) != 2:  # matrices have this shape already, and on small blocks even a view shows
+            current = current.reshape(count, 1, length) if rest == length else current.reshape(count, length, -1)
+        rows = current if len(matrices) != 2 and rest == length else current.transpose(1, 2)
         current = torch.bmm(rows, matrix, out=out)
     return scratch.get(out_name, shape, dtype)
 
@@ -62,11 +64,11 @@ class Shampoo(Variant, ABC):
         beta2 = batch.options.betas[1]
         weight = 1 if beta2 == 1 else 1 - beta2
         for axis, factor in enumerate(per_axis(batch, "factor")):
-            rows = _unfold(grad, axis + 1, batch.scratch)
+            rows, columns = _unfold(grad, axis + 1, batch.scratch)
             if rows.dtype == factor.dtype:
-                factor.baddbmm_(rows, rows.mT, beta=beta2, alpha=weight)
+                factor.baddbmm_(rows, columns, beta=beta2, alpha=weight)
             else:
-                product = torch.bmm(rows, rows.mT, out=batch.scratch.get("product", factor.shape, rows.dtype))
+                product = torch.bmm(rows, columns, out=batch.scratch.get("product", factor.shape, rows.dtype))
                 factor.mul_(beta2).add_(batch.scratch.cast("widened", product, factor.dtype), alpha=weight)
 
     def refresh(self, batch: Batch) -> set[int]:
@@ -94,15 +96,17 @@ class Shampoo(Variant, ABC):
         return set()
 
 
-def _unfold(blocks: Tensor, axis: int, scratch: Scratch) -> Tensor:
-    """Each block as a matrix with one row for each index along `axis`."""
-    count, length = blocks.shape[0], blocks.shape[axis]
+def _unfold(blocks: Tensor, axis: int, scratch: Scratch) -> tuple[Tensor, Tensor]:
+    """Each block as a matrix with one row for each index along `axis`, and its transpose."""
+    count, length, is_matrix = blocks.shape[0], blocks.shape[axis], blocks.dim() == 3
     if axis == blocks.dim() - 1:
-        return blocks.reshape(count, -1, length).mT
+        columns = blocks if is_matrix else blocks.reshape(count, -1, length)
+        return columns.transpose(1, 2), columns
     if axis > 1:
         moved = blocks.movedim(axis, 1)
         blocks = scratch.like("partial_0", moved).copy_(moved)
-    return blocks.reshape(count, length, -1)
+    rows = blocks if is_matrix else blocks.reshape(count, length, -1)
+    return rows, rows.transpose(1, 2)
 
 
 def _require_finite(values: Tensor, what: str, step: int) -> None:

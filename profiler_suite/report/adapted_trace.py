@@ -123,6 +123,8 @@ class _Adapter:
         """Device work, memory, row names and launch arrows keep their own arguments."""
         memory = []
         for event in itertools.chain.from_iterable(Scanner(Source(source)).chunks(_decode)):
+            if event.cat in ("cpu_op", "user_annotation", "python_function"):
+                continue  # most of the file
             kind = classify(event.ph, event.cat, event.name, event.pid)
             if kind not in (Kind.KERNEL, Kind.TRANSFER, Kind.MEMORY) and event.ph != "M" and event.cat != "ac2g":
                 continue

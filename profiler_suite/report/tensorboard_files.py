@@ -14,17 +14,20 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from profiler_suite.diagnose.scaling import label
 from profiler_suite.files import write_file
+from profiler_suite.processes import map_over_files
 from profiler_suite.report.adapted_trace import write_adapted_trace
 from profiler_suite.results import Analysis, Inspection, OptimizerResult
 from profiler_suite.store import TENSORBOARD
 from profiler_suite.text import unique_slugs
 
+MIN_PARALLEL_BYTES = 20_000_000
 _TRACE_SUFFIX = ".1.pt.trace.json.gz"  # the plugin looks for <worker>.<digits>.pt.trace.json.gz
 
 
 def write_analysis(run: Analysis, folder: Path, markdown: str, varied: dict[str, Any] | None = None) -> None:
     """Each optimizer is one TensorBoard run."""
     slugs = unique_slugs(spec.name for spec in run.config.optimizers)
+    copies: dict[Path, Path] = {}
     results = {result.name: result for result in run.optimizers}
     for spec, slug in zip(run.config.optimizers, slugs, strict=True):
         result = results.get(spec.name)
@@ -39,12 +42,14 @@ def write_analysis(run: Analysis, folder: Path, markdown: str, varied: dict[str,
         summaries = [(0, hparams_pb(plain, trial_id=f"{folder.name}/{slug}/{run.created}")), *_scalars(result)]
         _write_events(folder / TENSORBOARD / slug, [*summaries, (0, text_pb("report", markdown))])
         if result.trace and (trace := _inside(folder, result.trace)):
-            write_adapted_trace(trace, folder / TENSORBOARD / slug / f"{slug}{_TRACE_SUFFIX}")
+            copies[folder / TENSORBOARD / slug / f"{slug}{_TRACE_SUFFIX}"] = trace
+    _adapt(copies)
 
 
 def write_inspection(run: Inspection, folder: Path, markdown: str, with_traces: bool) -> None:
     """Ranks are the workers of one TensorBoard run; unrelated traces are a run each."""
     slugs = unique_slugs(Path(trace.path).name.split(".json")[0].removesuffix(".trace") for trace in run.traces)
+    copies: dict[Path, Path] = {}
     for trace, slug in zip(run.traces, slugs, strict=True):
         target = folder / TENSORBOARD / ("ranks" if run.ranks else slug)
         if not run.ranks or trace is run.traces[0]:
@@ -55,7 +60,12 @@ def write_inspection(run: Inspection, folder: Path, markdown: str, with_traces: 
             _write_events(target, [*steps, (0, text_pb("report", markdown))])
         source = _inside(folder, trace.path) if run.kind == "run" else Path(trace.path) if with_traces else None
         if source is not None and source.is_file():
-            write_adapted_trace(source, target / f"{slug}{_TRACE_SUFFIX}")
+            copies[target / f"{slug}{_TRACE_SUFFIX}"] = source
+    _adapt(copies)
+
+
+def _adapt(sources: dict[Path, Path]) -> None:
+    map_over_files(write_adapted_trace, list(sources.values()), list(sources), min_bytes=MIN_PARALLEL_BYTES)
 
 
 def _inside(folder: Path, relative: str) -> Path | None:

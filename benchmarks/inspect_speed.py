@@ -2,6 +2,7 @@
 
 import argparse
 import gzip
+import os
 import re
 import shutil
 import statistics
@@ -65,6 +66,7 @@ def write_forms(trace: Path, scratch: Path) -> dict[str, Path]:
     with trace.open("rb") as source, gzip.open(forms["gzipped"], "wb", compresslevel=6) as packed:
         shutil.copyfileobj(source, packed)
     repeat(trace, forms["ten times"], 10)
+    getattr(os, "sync", lambda: None)()  # or the first reader would compete with the writing of these
     return forms
 
 

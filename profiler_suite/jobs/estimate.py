@@ -75,7 +75,7 @@ def sample_job(config: Config, spec: OptimizerSpec, machine: Machine) -> Job:
     budget *= 1 if machine.environment.device == "cpu" else DEVICE_SAMPLE_FACTOR
 
     def elements(block: Shape) -> int:
-        return sum(length**2 for length in block) if options.method else math.prod(block)
+        return max(math.prod(block), sum(length**2 for length in block) if options.method else 0)
 
     fraction = min(1.0, budget / sum(n * elements(block) for (block, _), n in counts.items()))
     sample = [
@@ -90,7 +90,8 @@ def sample_job(config: Config, spec: OptimizerSpec, machine: Machine) -> Job:
         for (block, dtype), n in counts.items()
     ]
     workload = Workload(shapes=[ShapeCount(block.shape, block.count) for block in sample])
-    sampled = msgspec.structs.replace(config, workload=workload)
+    quicker = msgspec.structs.replace(config.measure, seconds=config.measure.seconds / 2)  # an estimate needs less
+    sampled = msgspec.structs.replace(config, workload=workload, measure=quicker)
     return Job(sampled, spec, replace(machine, parameters=sample), parameters_are_blocks=True)
 
 

@@ -21,7 +21,7 @@ def parse_yaml(raw: bytes, source: str) -> tuple[Any, dict[Place, int]]:
         # Only text the user wrote is read here, so ruamel's advice on style is noise.
         with warnings.catch_warnings(action="ignore"):
             yaml = YAML(typ="safe", pure=True)
-            root = yaml.compose(raw.decode(json.detect_encoding(raw)))
+            root = yaml.compose(raw.decode(json.detect_encoding(raw)).replace("\xa0", " "))  # as pasted from a page
             if root is None:
                 return None, {}
             if _expanded_size(root, {}) > MAX_CONFIG_BYTES:

@@ -61,7 +61,8 @@ def assemble(measurement: Measurement, folder: Path | None = None) -> tuple[Opti
         if folder and measurement.trace_path:
             result.trace = measurement.trace_path.relative_to(folder).as_posix()
     elif measurement.trace_path:
-        result.warnings.append("interrupted before it was profiled, so ops and peak memory are unknown")
+        cause = measurement.trace_problem or "the run was interrupted before it was profiled"
+        result.warnings.append(f"ops and peak memory are unknown: {cause}")
 
     dtypes, ceilings = {parameter.dtype for parameter in job.machine.parameters}, job.machine.ceilings
     list_dtype = dtypes.pop() if len(dtypes) == 1 else None

@@ -37,6 +37,7 @@ class Measurement:
     turns: list[Turn] = field(default_factory=list)
     footprint: Footprint | None = None
     profiled: bool = False
+    trace_problem: str | None = None
     failure: WorkerFailure | None = None
 
 
@@ -133,6 +134,6 @@ def _take_turns(running: list[_Running], progress: Progress) -> None:
         if measurement.trace_path and not measurement.failure and all(turn.finite for turn in measurement.turns):
             progress(f"profiling {job.name}", 0.85 + 0.15 * index / len(running))
             unprofiled_ms = summarize(measurement.turns, measurement.schedule).amortized_ms
-            job.call("profile", measurement.trace_path.resolve(), unprofiled_ms)
-            measurement.profiled = measurement.failure is None
+            measurement.trace_problem = job.call("profile", measurement.trace_path.resolve(), unprofiled_ms)
+            measurement.profiled = measurement.failure is None and measurement.trace_problem is None
         measurement.footprint = job.call("footprint")

@@ -39,11 +39,12 @@ def stop_and_export(profiler: profile, path: Path, metadata: dict[str, Any]) -> 
     # Kineto copies the path into the file unescaped, so it gets a plain name inside the folder.
     with replacing(path) as temporary, contextlib.chdir(temporary.parent):
         try:
-            profiler.export_chrome_trace(temporary.name)
-        except RuntimeError as error:
-            raise OSError(str(error)) from None
+            with contextlib.suppress(RuntimeError):
+                profiler.export_chrome_trace(temporary.name)
         finally:
             Path(f"{temporary.name}.tmp").unlink(missing_ok=True)
+        if not Path(temporary.name).exists():
+            raise OSError("torch exported nothing, as happens on a full disk")
         with Path(temporary.name).open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
             if b'"traceName"' not in (tail := file.read()) and not tail.rstrip().endswith(b"]}"):

@@ -68,8 +68,13 @@ class Session:
     def turn(self) -> tuple[Turn, Schedule]:
         return take_turn(self.subject), self.subject.schedule
 
-    def profile(self, path: Path, unprofiled_ms: float) -> None:
-        record_trace(self.subject, path, unprofiled_ms)
+    def profile(self, path: Path, unprofiled_ms: float) -> str | None:
+        """Why the trace could not be written, if so. The timings hold all the same."""
+        try:
+            record_trace(self.subject, path, unprofiled_ms)
+        except InputError as error:
+            return None if path.exists() else str(error)  # an earlier window may have been written
+        return None
 
     def footprint(self) -> Footprint:
         subject = self.subject

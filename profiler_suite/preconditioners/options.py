@@ -1,5 +1,6 @@
 """The built-ins' options: defaults, limits and the refresh schedule."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -93,8 +94,17 @@ def resolve_options(preconditioner: str, given: Mapping[str, Any]) -> Options:
     return options
 
 
+def _unquoted(value: Any) -> Any:
+    """YAML 1.1 tools write 1e-8 back as text."""
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(value) if isinstance(value, str) else value
+    return value
+
+
 def _real(allowed: Callable[[float], bool], rule: str) -> Callable[[str, Any], float]:
     def check(key: str, value: Any) -> float:
+        value = _unquoted(value)
         if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e300:
             raise OptionError(key, f"must be a finite number, not {value!r}")
         if not allowed(value):
@@ -106,6 +116,7 @@ def _real(allowed: Callable[[float], bool], rule: str) -> Callable[[str, Any], f
 
 def whole_number(minimum: int) -> Callable[[str, Any], int]:
     def check(key: str, value: Any) -> int:
+        value = _unquoted(value)
         whole = type(value) is int or (isinstance(value, float) and math.isfinite(value) and value.is_integer())
         if not whole or not minimum <= value < 2**63:
             raise OptionError(key, f"must be a whole number from {minimum} up, not {value!r}")

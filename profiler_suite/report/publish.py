@@ -21,10 +21,24 @@ def load_writers() -> None:
 
 
 def publish(document: AnyDocument, folder: Path, timelines: Timelines | None = None) -> None:
-    store.save(document, folder)
-    if timelines:
-        store.save_timelines(timelines, folder)
-    render(document, folder, timelines or {}, is_new=True)
+    try:
+        store.save(document, folder)
+    except InputError:
+        if not isinstance(document, Analysis):
+            raise
+        # The traces may have filled the disk, and the results hold what was learnt from them.
+        for result in document.optimizers:
+            if result.trace:
+                (folder / result.trace).unlink(missing_ok=True)
+                result.trace = None
+                result.warnings.append("its trace was deleted to make room for the results")
+        store.save(document, folder)
+    try:
+        if timelines:
+            store.save_timelines(timelines, folder)
+        render(document, folder, timelines or {}, is_new=True)
+    except InputError as error:
+        raise InputError(f"{error}. The results are saved: 'profsuite report' on {folder} renders them") from None
 
 
 def render(document: AnyDocument, folder: Path, timelines: Timelines, is_new: bool = False) -> None:

@@ -77,7 +77,7 @@ class Signals(Healthy):
 
 class Drifts(Healthy):
     def before_step(self):
-        time.sleep(self.calls * 3e-4)
+        time.sleep(self.calls**2 * 2e-6)
 
 
 class Leaks(Healthy):

@@ -23,7 +23,8 @@ def test_bundled_configs_are_valid_and_named_by_their_stem(path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_encoding_line_ends_and_letter_case_do_not_matter(tmp_path, encoding):
-    text = "# é\r\nWorkload:\r\n  Model: MLP\r\nDEVICE: CPU\r\ndefaults: {Epsilon: 1e-8, lr:\xa0'0.5', batch_blocks: off}\r\n"
+    text = "# é\r\nWorkload:\r\n  Model: MLP\r\nDEVICE: CPU\r\n"
+    text += "defaults: {Epsilon: 1e-8, lr:\xa0'0.5', batch_blocks: off}\r\n"
     config = load(tmp_path, (text + "optimizers: [Root-Inverse-Shampoo]\r\n").encode(encoding))
     options = config.optimizers[0].built_in_options()
     assert (config.workload.model, config.device, options.epsilon, options.batch_blocks) == ("mlp", "cpu", 1e-8, False)

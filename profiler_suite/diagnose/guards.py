@@ -11,6 +11,7 @@ from profiler_suite.results import Finding
 DRIFT_BLOCKS = 10
 DRIFT_MIN_GROWTH = 1.15
 DRIFT_MIN_TREND = 0.85
+PROBE_MIN_TREND = 0.3
 LEAK_MIN_TURNS = 3
 LEAK_GROWING_SHARE = 0.8
 LEAK_MIN_BYTES = 10_000
@@ -65,7 +66,8 @@ def drift(e: Evidence) -> Finding | None:
     fastest = [min((sample for sample, _ in block), key=lambda sample: sample.ms) for block in blocks]
     probes = [statistics.median(probe for _, probe in block) for block in blocks]
     first, last = fastest[0], fastest[-1]
-    machine_slowdown = max(1.0, min(probes[-2:]) / min(probes[:2]))
+    # Only a machine that itself slowed steadily can explain a steady rise.
+    machine_slowdown = max(1.0, min(probes[-2:]) / min(probes[:2])) if trend(probes) > PROBE_MIN_TREND else 1.0
     if last.ms < DRIFT_MIN_GROWTH * machine_slowdown * first.ms or trend([s.ms for s in fastest]) < DRIFT_MIN_TREND:
         return None
     per_step = (last.ms - first.ms) / (last.step - first.step)

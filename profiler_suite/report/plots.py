@@ -4,6 +4,7 @@ import io
 import itertools
 import logging
 import math
+import textwrap
 import warnings
 from typing import Any
 
@@ -148,7 +149,8 @@ def _lines(chart: Chart) -> Figure:
         )
         if series.label:
             handles.append(line)
-            labels.append(" " + _label(series.label, 30))  # matplotlib hides a label that starts with an underscore
+            # The space is there because matplotlib hides a label that starts with an underscore.
+            labels.append(" " + "\n ".join(textwrap.wrap(_label(series.label, 90), 30)))
     axes.margins(0.03 if chart.linear_x and not chart.x_ticks else 0.1, 0.12)
     axes.grid(axis="y")
     _log_ticks(axes.yaxis, *axes.get_ylim())

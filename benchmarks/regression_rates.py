@@ -85,6 +85,7 @@ def main() -> int:
     parser.add_argument("--runs", type=int, nargs=3, default=[40, 20, 10], metavar=("EQUAL", "SLOWER", "MEMORY"))
     parser.add_argument("--load", choices=["without", "with"], nargs="+", default=["without", "with"])
     parser.add_argument("--only", choices=["gate", "compare"])
+    parser.add_argument("--threads", default="null", help="for torch; by default its own choice")
     arguments = parser.parse_args()
     table = Table("Load", "Change", "`gate` says regressed", "`compare`", "Mean + 3σ", "Median gate")
     with tempfile.TemporaryDirectory() as name:
@@ -92,7 +93,7 @@ def main() -> int:
         for index, (passes, extra) in enumerate([CASES["equal code"], *CASES.values()]):
             (tree := scratch / f"tree{index}").mkdir()
             (tree / "subject.py").write_text(OPTIMIZER.format(passes=passes, extra=extra))
-            (tree / "bench.yaml").write_text(CONFIG)
+            (tree / "bench.yaml").write_text(f"{CONFIG}measure: {{threads: {arguments.threads}}}")
         base = scratch / "tree0"
         for load in arguments.load:
             references: list[Analysis] = []

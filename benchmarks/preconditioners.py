@@ -80,7 +80,7 @@ class Bare:
     def __init__(self, variant: str, method: str, blocks: Counter[tuple[int, ...]], ours: Stepper) -> None:
         self.variant, self.method, self.ours = variant, method, ours
         self.products: list[Callable[[], object]] = []
-        applications = 3 if variant == "eigenvalue_corrected_shampoo" else 1
+        applications = 2 if variant == "eigenvalue_corrected_shampoo" else 1
         for block, n in blocks.items():
             for axis, length in enumerate(block):
                 rest = block[1 - axis] if len(block) == 2 else 1

@@ -10,8 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite import ConfigError, PreconditionerValueError, build_optimizer
-from profiler_suite.preconditioners import stacks
+from profiler_suite import ConfigError, PreconditionerValueError, build_optimizer, inspect_trace
+from profiler_suite.preconditioners import eigenvalue_corrected, stacks
 from profiler_suite.preconditioners.blocking import block_slices, block_state_bytes, count_blocks, merge_axes
 from profiler_suite.preconditioners.options import PRECONDITIONERS, resolve_options
 
@@ -84,11 +84,25 @@ def test_trains_a_model(name):
     assert losses[-1] < losses[0] / 5
 
 
+@pytest.mark.parametrize("method", ["eigh", "qr"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-3), (torch.bfloat16, 0.05)])
+def test_momentum_in_the_eigenbasis_gives_the_same_steps(method, dtype, tolerance, monkeypatch):
+    results = []
+    for _ in range(2):
+        params = parameters(dtype=dtype)
+        optimizer = build_optimizer("eigenvalue_corrected_shampoo", params, **OPTIONS, method=method)
+        take_steps(optimizer, params, range(60), lambda step, index: (step + index) % 7 > 0)
+        results.append(params)
+        monkeypatch.setattr(eigenvalue_corrected, "_filters_in_eigenbasis", lambda batch: False)
+    torch.testing.assert_close(*results, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("grafting", ["none", "adam"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", PRECONDITIONERS)
-def test_resumes_exactly_from_saved_state(name, dtype):
+def test_resumes_exactly_from_saved_state(name, dtype, grafting):
     params = parameters(dtype=dtype)
-    optimizer = build_optimizer(name, params, **OPTIONS, grafting="adam")
+    optimizer = build_optimizer(name, params, **OPTIONS, grafting=grafting)
     take_steps(optimizer, params, range(5))
     saved = io.BytesIO()
     torch.save(optimizer.state_dict(), saved)
@@ -147,16 +161,32 @@ def test_state_has_the_size_that_the_formula_gives(name, dtype):
     )
 
 
+@pytest.mark.parametrize("grafting", ["none", "adam"])
 @pytest.mark.parametrize("name", SHAMPOOS)
-def test_a_plain_step_allocates_next_to_nothing_and_never_reads_a_value(name):
+def test_a_plain_step_allocates_next_to_nothing_and_never_reads_a_value(name, grafting):
     params = parameters([(64, 64)] * 8, torch.float32)
-    optimizer = build_optimizer(name, params, precondition_frequency=5, max_preconditioner_dim=64, grafting="adam")
+    optimizer = build_optimizer(name, params, precondition_frequency=5, max_preconditioner_dim=64, grafting=grafting)
     take_steps(optimizer, params, range(7))
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     assert allocated < sum(param.nbytes for param in params) / 5
     assert "aten::_local_scalar_dense" not in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("name", SHAMPOOS)
+def test_the_memory_of_a_refresh_does_not_grow_with_the_model(name, monkeypatch, tmp_path):
+    monkeypatch.setitem(stacks.MAX_STACK_ELEMENTS, "cpu", 4 * 32 * 32)
+    peaks = []
+    for tensors in (8, 40):
+        params = parameters([(32, 32)] * tensors, torch.float32)
+        optimizer = build_optimizer(name, params, max_preconditioner_dim=32)
+        take_steps(optimizer, params, range(2))
+        with torch.profiler.profile(profile_memory=True) as profile:
+            optimizer.step()
+        profile.export_chrome_trace(str(tmp_path / f"{tensors}.json"))
+        peaks.append(inspect_trace(tmp_path / f"{tensors}.json").traces[0].memory[0].peak_bytes)
+    assert peaks[0] == peaks[1] > 0
 
 
 def failing_eigh(monkeypatch, fails):

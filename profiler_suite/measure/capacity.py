@@ -10,7 +10,7 @@ import psutil
 from profiler_suite.config.schema import ITEM_BYTES, OptimizerSpec
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure.protocol import Job
-from profiler_suite.preconditioners.blocking import Shape, block_state_bytes, count_blocks
+from profiler_suite.preconditioners.blocking import Shape, block_state_bytes, count_blocks, largest_tensor
 from profiler_suite.results import Parameter
 from profiler_suite.text import size
 
@@ -58,7 +58,7 @@ def _certain_bytes(job: Job) -> int:
     needed += BYTES_PER_TENSOR * sum(parameter.count for parameter in parameters)
     if options is not None:
         blocks = block_counts(parameters, options.max_preconditioner_dim)
-        largest = max(max(math.prod(block), max(block) ** 2 if options.method else 0) for block, _ in blocks)
+        largest = max(largest_tensor(block, bool(options.method)) for block, _ in blocks)
         needed += (state_bytes(job.optimizer, parameters) or 0) + WORK_BUFFERS * 4 * largest
         needed += BYTES_PER_TENSOR * blocks.total()
     return needed

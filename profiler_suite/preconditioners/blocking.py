@@ -39,6 +39,11 @@ def count_blocks(shape: Shape, max_dim: int) -> Counter[Shape]:
     )
 
 
+def largest_tensor(block: Shape, has_factors: bool) -> int:
+    """The elements of the block, or of its largest factor."""
+    return max(math.prod(block), max(block) ** 2 if has_factors else 0)
+
+
 def block_state_bytes(preconditioner: str, options: Options, block: Shape, itemsize: int) -> int:
     elements, squares = math.prod(block), sum(length * length for length in block)
     like_parameter = (options.betas[0] > 0) + (preconditioner == "adagrad")

@@ -21,13 +21,40 @@ class EigenvalueCorrectedShampoo(Shampoo):
             return {"basis": refine_basis_by_qr(matrices, batch.state[f"basis_{axis}"][blocks])}
         return {"basis": eigh(matrices)[1]}
 
-    def accumulate_after_refresh(self, batch: Batch, grad: Tensor) -> None:
-        rotated = multiply_axes(grad, per_axis(batch, "basis"), batch.scratch, "direction")
+    def refresh(self, batch: Batch) -> set[int]:
+        if not (batch.beta1 and _filters_in_eigenbasis(batch)):
+            return super().refresh(batch)
+        momentum = batch.state["momentum"]
+        unrotated = _rotate_back(batch, momentum)
+        try:
+            return super().refresh(batch)
+        finally:  # a refresh that raises may have changed some of the bases
+            momentum.copy_(multiply_axes(unrotated, per_axis(batch, "basis"), batch.scratch, "regularised"))
+
+    def filter(self, batch: Batch, grad: Tensor) -> Tensor:
+        rotated = _rotate(batch, grad)
         accumulate_squares(batch.state["squares"], rotated, batch.options.betas[1])
+        return super().filter(batch, rotated if _filters_in_eigenbasis(batch) else grad)
 
     def precondition(self, batch: Batch, filtered: Tensor) -> Tensor:
-        bases, scratch = per_axis(batch, "basis"), batch.scratch
-        rotated = multiply_axes(filtered, bases, scratch, "direction")
+        squares, scratch = batch.state["squares"], batch.scratch
+        is_rotated = _filters_in_eigenbasis(batch)
+        rotated = scratch.cast("widened", filtered, squares.dtype) if is_rotated else _rotate(batch, filtered)
         scaled = scratch.like("regularised", rotated)
-        divide_by_root(rotated, batch.state["squares"], batch.bias_correction, batch.options.epsilon, scaled)
-        return multiply_axes(scaled, [basis.transpose(1, 2) for basis in bases], scratch, "direction")
+        divide_by_root(rotated, squares, batch.bias_correction, batch.options.epsilon, scaled)
+        return _rotate_back(batch, scaled)
+
+
+def _filters_in_eigenbasis(batch: Batch) -> bool:
+    """Averaging commutes with rotating, so this saves one rotation in three. A graft needs the unrotated average."""
+    return batch.options.grafting is None
+
+
+def _rotate(batch: Batch, blocks: Tensor) -> Tensor:
+    return multiply_axes(blocks, per_axis(batch, "basis"), batch.scratch, "direction")
+
+
+def _rotate_back(batch: Batch, blocks: Tensor) -> Tensor:
+    return multiply_axes(
+        blocks, [basis.transpose(1, 2) for basis in per_axis(batch, "basis")], batch.scratch, "direction"
+    )

@@ -8,18 +8,16 @@ import torch
 from torch import Tensor
 
 from profiler_suite.errors import ConfigError
-from profiler_suite.preconditioners import grafting
 from profiler_suite.preconditioners.adagrad import AdaGrad
 from profiler_suite.preconditioners.eigendecomposed import EigendecomposedShampoo
 from profiler_suite.preconditioners.eigenvalue_corrected import EigenvalueCorrectedShampoo
 from profiler_suite.preconditioners.options import OPTION_NAMES, PRECONDITIONERS, Options, choose, resolve_options
 from profiler_suite.preconditioners.root_inverse import RootInverseShampoo
-from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.preconditioners.scratch import Scratch
 from profiler_suite.preconditioners.stacks import Blocked, Stack, build_stacks, cut_parameters
-from profiler_suite.preconditioners.variant import Batch, Variant
+from profiler_suite.preconditioners.step import step_stack
+from profiler_suite.preconditioners.variant import Variant
 
-MAX_FAILED_REFRESHES = 3
 VARIANTS: dict[str, Variant] = {
     "sgd": Variant(),
     "adagrad": AdaGrad(),
@@ -130,79 +128,9 @@ class BlockedOptimizer(torch.optim.Optimizer):
             for blocked in parameters:
                 blocked.begin_step()
             for stack in stacks:
-                with Scope(stack.scope):
-                    for run in stack.active_runs():
-                        self._step_blocks(stack, run, options)
+                if stack.device not in self._scratch:
+                    self._scratch[stack.device] = Scratch(stack.device)
+                step_stack(stack, VARIANTS[self.preconditioner], options, self.steps_taken, self._scratch[stack.device])
             for blocked in parameters:
                 blocked.end_step()
         return loss
-
-    def _step_blocks(self, stack: Stack, run: range, options: Options) -> None:
-        variant, graft, step = VARIANTS[self.preconditioner], options.grafting, self.steps_taken
-        members = stack.members[run.start : run.stop]
-        weights = [blocked.weights[block] for blocked, block in members]
-        grads = [blocked.grads[block] for blocked, block in members]
-        device, whole = grads[0].device, len(run) == len(stack.members)
-        scratch = self._scratch.get(device) or self._scratch.setdefault(device, Scratch(device))
-        state = stack.state if whole else {name: tensor[run.start : run.stop] for name, tensor in stack.state.items()}
-        batch = Batch(state, options, step, scratch)
-        beta1 = options.betas[0] if "momentum" in state else 0
-        # Everything downstream is linear in the filtered gradient, so its bias correction waits for the update.
-        scale = 1 / (1 - beta1**step) if options.use_bias_correction else 1.0
-
-        if self.preconditioner == "sgd" and graft is None:
-            # Nothing here needs the gradients side by side, and gathering them would be a third of the step.
-            if beta1:
-                with Scope("statistics"):
-                    filtered_rows = list(scratch.rows(state["momentum"]))
-                    torch._foreach_lerp_(filtered_rows, grads, 1 - beta1)
-            directions = filtered_rows if beta1 else grads
-        else:
-            direction = self._direction(batch, variant, stack, run, grads, beta1, scale)
-            directions = [direction[0]] if len(run) == 1 else list(scratch.rows(direction))
-        with Scope("update"):
-            if options.weight_decay:
-                torch._foreach_mul_(weights, 1 - options.lr * options.weight_decay)
-            torch._foreach_add_(weights, directions, alpha=-options.lr * scale)
-        if not whole:
-            scratch.forget_rows()  # runs change from step to step, so their views would pile up
-
-    def _direction(
-        self, batch: Batch, variant: Variant, stack: Stack, run: range, grads: list[Tensor], beta1: float, scale: float
-    ) -> Tensor:
-        options, graft = batch.options, batch.options.grafting
-        with Scope("statistics"):
-            grad = _gather(grads, batch.scratch)
-            variant.accumulate(batch, grad)
-            filtered = batch.state["momentum"].lerp_(grad, 1 - beta1) if beta1 else grad
-        if variant.has_refresh:
-            if options.refreshes_at(batch.step):
-                with Scope("refresh"):
-                    _count_failures(stack, run, variant.refresh(batch))
-            if "squares" in batch.state:
-                with Scope("statistics"):
-                    variant.accumulate_after_refresh(batch, grad)
-        if graft is None or batch.step >= options.start_step:
-            with Scope("precondition"):
-                direction = batch.scratch.cast("narrowed", variant.precondition(batch, filtered), grad.dtype)
-            if graft is None:
-                return direction
-        with Scope("graft"):
-            grafting.accumulate(batch, graft, grad)
-            grafted = grafting.graft_direction(batch, graft, filtered)
-            return grafted if batch.step < options.start_step else grafting.rescale(batch, direction, grafted, scale)
-
-
-def _gather(grads: list[Tensor], scratch: Scratch) -> Tensor:
-    if len(grads) == 1 and grads[0].is_contiguous():
-        return grads[0].unsqueeze(0)
-    return torch.stack(grads, out=scratch.get("grad", (len(grads), *grads[0].shape), grads[0].dtype))
-
-
-def _count_failures(stack: Stack, run: range, failed: set[int]) -> None:
-    for offset, index in enumerate(run):
-        stack.failures[index] = stack.failures[index] + 1 if offset in failed else 0
-        if stack.failures[index] > MAX_FAILED_REFRESHES:
-            raise ValueError(
-                f"the refresh of a {stack.shape} block failed {stack.failures[index]} times in a row; raise epsilon"
-            )

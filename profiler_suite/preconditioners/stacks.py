@@ -1,7 +1,6 @@
 """Blocks of equal shape, stacked across parameters."""
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from profiler_suite.preconditioners.blocking import Shape, block_slices, merge_axes, stack_scope
+from profiler_suite.preconditioners.blocking import Shape, block_slices, largest_tensor, merge_axes, stack_scope
 from profiler_suite.preconditioners.options import Options
 from profiler_suite.preconditioners.variant import Variant
 
@@ -62,6 +61,7 @@ class Blocked:
 @dataclass
 class Stack:
     shape: Shape
+    device: torch.device
     scope: str
     members: list[tuple[Blocked, int]]
     state: dict[str, Tensor]
@@ -99,11 +99,10 @@ def build_stacks(parameters: list[Blocked], variant: Variant, options: Options) 
                 state["momentum"] = torch.zeros(stacked, dtype=dtype, device=device)
             if options.grafting and options.grafting.type != "sgd":
                 state["graft_squares"] = torch.zeros(stacked, dtype=dtype, device=device)
-            stacks.append(Stack(shape, stack_scope(shape), chunk, state, [0] * len(chunk)))
+            stacks.append(Stack(shape, device, stack_scope(shape), chunk, state, [0] * len(chunk)))
     return stacks
 
 
 def _stack_height(shape: Shape, blocks: int, variant: Variant, device: torch.device) -> int:
-    largest_tensor = max(math.prod(shape), max(shape) ** 2 if variant.has_refresh else 0)
     limit = MAX_STACK_ELEMENTS.get(device.type, MAX_STACK_ELEMENTS_ON_DEVICE)
-    return max(1, min(blocks, limit // largest_tensor))
+    return max(1, min(blocks, limit // largest_tensor(shape, variant.has_refresh)))

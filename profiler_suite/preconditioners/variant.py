@@ -20,6 +20,10 @@ class Batch:
     scratch: Scratch
 
     @property
+    def beta1(self) -> float:
+        return self.options.betas[0] if "momentum" in self.state else 0
+
+    @property
     def bias_correction(self) -> float:
         beta2 = self.options.betas[1]
         return 1 - beta2**self.step if self.options.use_bias_correction and beta2 < 1 else 1.0
@@ -41,8 +45,12 @@ class Variant:
         """Do the periodic work, and return the blocks for which it failed."""
         return set()
 
-    def accumulate_after_refresh(self, batch: Batch, grad: Tensor) -> None:
-        """Update statistics that depend on what the refresh computed."""
+    def filter(self, batch: Batch, grad: Tensor) -> Tensor:
+        """The gradient's moving average. It is called after any refresh."""
+        if not batch.beta1:
+            return grad
+        momentum = batch.state["momentum"]
+        return momentum.lerp_(batch.scratch.cast("narrowed", grad, momentum.dtype), 1 - batch.beta1)
 
     def precondition(self, batch: Batch, filtered: Tensor) -> Tensor:
         """The direction, linear in `filtered`. That belongs to the caller and is never written to."""

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from profiler_suite.jobs.compare import compare
     from profiler_suite.jobs.inspect import inspect_trace
     from profiler_suite.preconditioners.optimizer import build_optimizer
-    from profiler_suite.results import Analysis, Comparison, Finding, Inspection, OptimizerResult, TraceResult
+    from profiler_suite.results.analysis import Analysis, OptimizerResult
+    from profiler_suite.results.common import Finding
+    from profiler_suite.results.comparison import Comparison
+    from profiler_suite.results.inspection import Inspection, TraceResult
     from profiler_suite.training.watch import watch
 
 __version__ = "0.1.0"
@@ -37,7 +40,13 @@ __all__ = [
     "watch",
 ]
 
-_FUNCTION_MODULES = {
+_MODULES = {
+    "Analysis": "results.analysis",
+    "Comparison": "results.comparison",
+    "Finding": "results.common",
+    "Inspection": "results.inspection",
+    "OptimizerResult": "results.analysis",
+    "TraceResult": "results.inspection",
     "analyze": "jobs.analyze",
     "build_optimizer": "preconditioners.optimizer",
     "compare": "jobs.compare",
@@ -47,6 +56,6 @@ _FUNCTION_MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_FUNCTION_MODULES.get(name, 'results')}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,5 +1,7 @@
 """The errors that callers can catch. Each message is one line that names the cause and the remedy."""
 
+REGRESSION, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130  # exit codes
+
 
 class ProfsuiteError(Exception):
     """Base of every error that profsuite raises on purpose."""

@@ -14,7 +14,8 @@ import psutil
 
 from profiler_suite.errors import InputError
 from profiler_suite.files import write_file
-from profiler_suite.results import SCHEMA_VERSION, AnyDocument, Document, Timeline
+from profiler_suite.results import AnyDocument
+from profiler_suite.results.common import SCHEMA_VERSION, Document, Timeline
 from profiler_suite.text import slug
 
 RESULTS = "results.json"
@@ -100,8 +101,8 @@ class RunFolder:
             self._created = out is None or not Path(out).exists()
             self.path = _new_default_folder(name) if out is None else Path(out)
             self.path.mkdir(parents=True, exist_ok=True)
-            taken = self._own_files()
             self._lock()
+            taken = self._own_files()  # under the lock, or a run could finish here in between
         except OSError as error:
             raise InputError(f"cannot write to {out or 'traces'}: {error.strerror}; pick another --out") from None
         if taken and not (force or resume):

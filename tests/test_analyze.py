@@ -11,7 +11,7 @@ from helpers import PROFSUITE, QUICK, TESTS, by_name, ids, write_config
 
 from profiler_suite import analyze, store
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.measure import capacity
+from profiler_suite.measure import capacity, process
 from profiler_suite.measure.process import Worker
 
 
@@ -58,6 +58,12 @@ def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):
     first, second = turns[:2]
     assert first != second
     assert turns == [first, second, second, first, first, second]
+
+
+def test_workers_can_be_spawned_where_there_is_no_fork_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "START_METHOD", "spawn")
+    (result,) = analyze(write_config(tmp_path, optimizers=["adagrad"]), out=tmp_path / "run").optimizers
+    assert (result.status, by_name(result.ops)["aten::sqrt"].calls) == ("ok", 1)
 
 
 def test_optimizers_that_do_not_fit_together_run_in_sequence(tmp_path, monkeypatch):
@@ -118,20 +124,18 @@ def test_ctrl_c_keeps_what_is_finished_and_leaves_no_process(tmp_path):
     config = write_config(tmp_path, optimizers=optimizers, measure={"rounds": 10**6, "seconds": 10**6})
     command = [*PROFSUITE, "analyze", "--config", config, "--out", "run"]
     environment = os.environ | {"PYTHONPATH": str(TESTS)}
-    with psutil.Popen(
-        command, cwd=tmp_path, env=environment, start_new_session=True, stderr=subprocess.PIPE
-    ) as process:
-        while process.poll() is None and not (tmp_path / "well-under-way").exists():
+    with psutil.Popen(command, cwd=tmp_path, env=environment, start_new_session=True, stderr=subprocess.PIPE) as run:
+        while run.poll() is None and not (tmp_path / "well-under-way").exists():
             time.sleep(0.05)
-        children = process.children(recursive=True)
-        os.killpg(process.pid, signal.SIGINT)
-        assert b"Traceback" not in process.communicate()[1]
-    assert process.returncode == 130
+        children = run.children(recursive=True)
+        os.killpg(run.pid, signal.SIGINT)
+        assert b"Traceback" not in run.communicate()[1]
+    assert run.returncode == 130
     assert len(children) >= 3
     assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
-    run = store.load(tmp_path / "run")
-    assert run.interrupted
-    assert by_name(run.optimizers)["sgd"].time.amortized_ms > 0
+    stored = store.load(tmp_path / "run")
+    assert stored.interrupted
+    assert by_name(stored.optimizers)["sgd"].time.amortized_ms > 0
 
 
 def test_verify_measures_each_remedy_and_its_lines_can_be_pasted(cli, tmp_path):

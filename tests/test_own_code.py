@@ -12,7 +12,7 @@ from profiler_suite.config.load import ConfigSource
 from profiler_suite.measure.device import describe_environment
 from profiler_suite.measure.protocol import Job, Machine
 from profiler_suite.measure.subject import Subject
-from profiler_suite.results import Ceilings
+from profiler_suite.results.common import Ceilings
 from profiler_suite.workloads.sources import build_workload, describe
 
 CPU = torch.device("cpu")

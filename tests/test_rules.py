@@ -15,7 +15,8 @@ from profiler_suite.diagnose.factors import oversized_factor
 from profiler_suite.diagnose.settings import Knobs, settings_for
 from profiler_suite.diagnose.work import work_of
 from profiler_suite.jobs.inspect import Request, inspect_files
-from profiler_suite.results import Breakdown, Ceilings, ParameterCost, Phase, Sample, Timing, Turn
+from profiler_suite.results.analysis import ParameterCost, Sample, Turn
+from profiler_suite.results.common import Breakdown, Ceilings, Phase, Timing
 
 CEILINGS = Ceilings(matmul_gflops={"float32": 100, "bfloat16": 2}, memory_gbps=20)
 BIG = [1000, 1000]

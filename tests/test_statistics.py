@@ -10,7 +10,10 @@ from profiler_suite.diagnose.scaling import fit_exponent, mark_pareto_front
 from profiler_suite.jobs.estimate import spread
 from profiler_suite.jobs.gate import MIN_PAIRS
 from profiler_suite.measure.timing import median_interval, summarize
-from profiler_suite.results import BlockCost, Memory, Sample, Schedule, SweepRow, Timing, Turn
+from profiler_suite.results.analysis import Sample, Schedule, Turn
+from profiler_suite.results.common import Memory, Timing
+from profiler_suite.results.estimate import BlockCost
+from profiler_suite.results.sweep import SweepRow
 from profiler_suite.verdicts.ratios import paired_ratio, stored_ratio, time_verdict
 
 

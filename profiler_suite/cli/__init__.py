@@ -8,8 +8,7 @@ import click
 
 from profiler_suite import __version__
 from profiler_suite.cli import analyze, compare, estimate, gate, init, inspect, report, run, sweep, view
-from profiler_suite.cli.options import BAD_INPUT, INTERRUPTED
-from profiler_suite.errors import InputError
+from profiler_suite.errors import BAD_INPUT, INTERRUPTED, InputError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

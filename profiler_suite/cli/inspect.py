@@ -34,7 +34,7 @@ def command(
     from profiler_suite.cli.output import optional_folder, publish_to, show
     from profiler_suite.diagnose.roofline import ANY_DTYPE
     from profiler_suite.jobs.inspect import Request, inspect_files
-    from profiler_suite.results import Ceilings
+    from profiler_suite.results.common import Ceilings
 
     ceilings = None
     if peak_gflops or peak_gbps:

@@ -9,8 +9,6 @@ import click
 if TYPE_CHECKING:
     from profiler_suite.config.load import ConfigSource
 
-REGRESSION, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130
-
 F = TypeVar("F", bound=Callable[..., Any])
 POSITIVE = click.FloatRange(0, 1e15, min_open=True)
 

@@ -9,11 +9,16 @@ from typing import TYPE_CHECKING
 import click
 
 from profiler_suite import store
-from profiler_suite.cli.options import FAILED, INTERRUPTED, REGRESSION
+from profiler_suite.errors import FAILED, INTERRUPTED, REGRESSION
 from profiler_suite.report.compose import compose
 from profiler_suite.report.publish import publish
 from profiler_suite.report.terminal import make_console, print_report
-from profiler_suite.results import AnyDocument, Comparison, Inspection, OptimizerEstimate, OptimizerResult, SweepRow
+from profiler_suite.results import AnyDocument
+from profiler_suite.results.analysis import OptimizerResult
+from profiler_suite.results.comparison import Comparison
+from profiler_suite.results.estimate import OptimizerEstimate
+from profiler_suite.results.inspection import Inspection
+from profiler_suite.results.sweep import SweepRow
 from profiler_suite.text import printable
 
 if TYPE_CHECKING:

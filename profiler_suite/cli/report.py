@@ -21,7 +21,8 @@ def command(run: str, top_k: int | None, out: str | None, force: bool, as_json: 
     from profiler_suite import store
     from profiler_suite.cli.output import show
     from profiler_suite.report.publish import render
-    from profiler_suite.results import Analysis, Inspection
+    from profiler_suite.results.analysis import Analysis
+    from profiler_suite.results.inspection import Inspection
 
     document = store.load(run)
     folder = source = Path(run) if Path(run).is_dir() else Path(run).parent

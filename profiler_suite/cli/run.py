@@ -1,6 +1,7 @@
 import click
 
-from profiler_suite.cli.options import BAD_INPUT, FAILED, output_options, top_k_option
+from profiler_suite.cli.options import output_options, top_k_option
+from profiler_suite.errors import BAD_INPUT, FAILED
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})

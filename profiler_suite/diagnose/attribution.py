@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 
 from profiler_suite.preconditioners.blocking import Shape, count_blocks, stack_scope
 from profiler_suite.preconditioners.options import Options
-from profiler_suite.results import Breakdown, Parameter, ParameterCost
+from profiler_suite.results.analysis import Parameter, ParameterCost
+from profiler_suite.results.common import Breakdown
 from profiler_suite.trace.schedule import is_decomposition
 from profiler_suite.trace.shapes import tensor_shapes
 

@@ -7,7 +7,7 @@ from profiler_suite.diagnose.evidence import Evidence, self_ms
 from profiler_suite.diagnose.families import Family, family, is_foreach
 from profiler_suite.diagnose.roofline import ideal_ms, modelled, peak_gflops
 from profiler_suite.diagnose.slow_ops import reference_gflops
-from profiler_suite.results import Finding, Op, OpInputs
+from profiler_suite.results.common import Finding, Op, OpInputs
 from profiler_suite.trace.shapes import list_shapes, tensor_shapes
 
 MOSTLY = 0.5

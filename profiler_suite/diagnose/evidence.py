@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from profiler_suite.diagnose.families import Family, family
-from profiler_suite.diagnose.settings import Knobs, settings_for
-from profiler_suite.results import Breakdown, Ceilings, Finding, Op, ParameterCost, Timing, Turn
+from profiler_suite.diagnose.settings import Knobs, as_yaml, settings_for
+from profiler_suite.results.analysis import ParameterCost, Turn
+from profiler_suite.results.common import Breakdown, Ceilings, Finding, Op, Timing
 
 KEEPS_RESULTS = "This does not change the optimizer's results, beyond round-off."
 CHANGES_RESULTS = "This changes the optimizer's results, so check convergence."
@@ -43,8 +44,9 @@ class Evidence:
         self, id: str, message: str, remedy: str, changes_results: bool, saved_share: float, **evidence: float
     ) -> Finding:
         """`remedy` is the advice for an optimizer that has no setting for the purpose."""
-        if settings := settings_for(id, self.knobs):
-            remedy, changes_results = f"Set {' or '.join(map(str, settings))}.", settings[0].changes_results
+        if settings := [setting for setting in settings_for(id, self.knobs) if not setting.needs_trial]:
+            choices = " or ".join(f"`{as_yaml(setting.options)}`" for setting in settings)
+            remedy, changes_results = f"Set {choices}.", settings[0].changes_results
         return Finding(
             id=id,
             message=message,

@@ -8,7 +8,8 @@ from profiler_suite import text
 from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.diagnose.evidence import Evidence, self_ms
 from profiler_suite.diagnose.families import Family
-from profiler_suite.results import Finding, ParameterCost
+from profiler_suite.results.analysis import ParameterCost
+from profiler_suite.results.common import Finding
 from profiler_suite.trace.shapes import tensor_shapes
 
 MOST = 0.7

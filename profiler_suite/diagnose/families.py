@@ -1,18 +1,18 @@
 """What kind of work an op does, by its name."""
 
-from enum import Enum
+from enum import Enum, auto
 
 from profiler_suite.trace.schedule import is_decomposition
 
 
 class Family(Enum):
-    PRODUCT = "matrix products"
-    DECOMPOSITION = "decompositions"
-    ELEMENTWISE = "elementwise passes"
-    COPY = "copies and casts"
-    INDEXING = "indexing"
-    BOOKKEEPING = "views and allocation"
-    OTHER = "other ops"
+    PRODUCT = auto()
+    DECOMPOSITION = auto()
+    ELEMENTWISE = auto()
+    COPY = auto()
+    INDEXING = auto()
+    BOOKKEEPING = auto()
+    OTHER = auto()
 
 
 def _words(text: str) -> frozenset[str]:

@@ -9,7 +9,7 @@ from profiler_suite.diagnose import bottlenecks, guards
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.factors import oversized_factor
 from profiler_suite.diagnose.slow_ops import slow_op
-from profiler_suite.results import Breakdown, Finding
+from profiler_suite.results.common import Breakdown, Finding
 
 Rule = Callable[[Evidence], Finding | None]
 

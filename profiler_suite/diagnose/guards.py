@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from profiler_suite import text
 from profiler_suite.diagnose.evidence import Evidence
-from profiler_suite.results import Finding
+from profiler_suite.results.common import Finding
 
 DRIFT_BLOCKS = 10
 DRIFT_MIN_GROWTH = 1.15

@@ -3,7 +3,8 @@
 import statistics
 
 from profiler_suite import text
-from profiler_suite.results import Finding, RankRow, TraceResult
+from profiler_suite.results.common import Finding
+from profiler_suite.results.inspection import RankRow, TraceResult
 
 STRAGGLER_RATIO = 1.15
 STRAGGLER_MIN_SHARE = 0.05

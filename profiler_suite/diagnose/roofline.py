@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from profiler_suite.diagnose.families import Family, family
 from profiler_suite.diagnose.work import Work, work_of
-from profiler_suite.results import Breakdown, Ceilings, Op, OpInputs, Rate
+from profiler_suite.results.common import Breakdown, Ceilings, Op, OpInputs, Rate
 
 ANY_DTYPE = "any"
 MIN_MODELLED_SHARE = 0.9  # of an op's time; with less, its rate is unknown

@@ -7,11 +7,15 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from profiler_suite.results import SweepRow, Trend
+from profiler_suite.results.sweep import SweepRow, Trend
 
 
 def label(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def describe_values(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key.rpartition('.')[2]}={label(value)}" for key, value in values.items())
 
 
 def magnitude(value: Any) -> float | None:
@@ -43,7 +47,7 @@ def series(points: list[SweepRow], key: str) -> dict[tuple[str, str], list[Sweep
     """Measured points along one key, by optimizer and by the other keys' values."""
     lines: dict[tuple[str, str], list[SweepRow]] = defaultdict(list)
     for row in sorted((row for row in points if row.time), key=lambda row: magnitude(row.values[key]) or 0):
-        others = ", ".join(f"{name.rpartition('.')[2]}={label(v)}" for name, v in row.values.items() if name != key)
+        others = describe_values({name: value for name, value in row.values.items() if name != key})
         lines[row.optimizer, others].append(row)
     return lines
 

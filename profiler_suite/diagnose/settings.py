@@ -22,9 +22,11 @@ class Knobs:
 class Setting:
     options: dict[str, Any]
     changes_results: bool
+    needs_trial: bool = False  # it is as likely to harm as to help, so only `--verify` may recommend it
 
-    def __str__(self) -> str:
-        return "`" + ", ".join(f"{key}: {str(value).lower()}" for key, value in self.options.items()) + "`"
+
+def as_yaml(options: dict[str, Any]) -> str:
+    return ", ".join(f"{key}: {str(value).lower()}" for key, value in options.items())
 
 
 def settings_for(finding: str, knobs: Knobs) -> list[Setting]:
@@ -57,7 +59,8 @@ def _smaller_blocks(knobs: Knobs) -> Setting | None:
 
 def _other_method(knobs: Knobs) -> Setting | None:
     others = [method for method in METHODS.get(knobs.preconditioner or "", ()) if method != knobs.values["method"]]
-    return Setting({"method": others[0]}, True) if others else None
+    # Coupled Newton diverges on rank-deficient float32 factors, and only QR is known to be the cheaper method.
+    return Setting({"method": others[0]}, True, needs_trial=others[0] != "qr") if others else None
 
 
 def _batching(knobs: Knobs) -> Setting | None:

@@ -8,7 +8,7 @@ from profiler_suite import text
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.families import Family, family
 from profiler_suite.diagnose.roofline import COMPUTE_FLOPS_PER_BYTE, ideal_ms, modelled, peak_gflops
-from profiler_suite.results import Ceilings, Finding, Op
+from profiler_suite.results.common import Ceilings, Finding, Op
 from profiler_suite.trace.shapes import describe_inputs
 
 # Even the fastest call must be this many times slower, since noise can slow any single one.

@@ -8,14 +8,14 @@ from typing import Any
 from profiler_suite import store
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config
-from profiler_suite.jobs.assemble import assemble
+from profiler_suite.jobs.assemble import assemble, costliest_first
 from profiler_suite.jobs.verify import verify_remedies
 from profiler_suite.measure.capacity import fit_together
-from profiler_suite.measure.plan import Measurement, Progress, measure, no_progress, part_of, survey
+from profiler_suite.measure.plan import Measurement, Progress, interruptible, measure, no_progress, part_of, survey
 from profiler_suite.measure.process import start_fork_server
 from profiler_suite.measure.protocol import Job
 from profiler_suite.report.publish import load_writers, publish
-from profiler_suite.results import Analysis
+from profiler_suite.results.analysis import Analysis
 from profiler_suite.store import RunFolder, Timelines
 from profiler_suite.text import unique_slugs
 
@@ -70,20 +70,14 @@ def measure_config(config: Config, folder: RunFolder, verify: bool, progress: Pr
         took_turns=fit_together([measurement.job for measurement in measurements]),
     )
     stages = 2 if verify else 1
-    try:
+    with interruptible(measurements, analysis):
         measure(measurements, part_of(progress, 0, stages), analysis.took_turns, on_accepted=folder.clear)
-    except KeyboardInterrupt:
-        if not any(measurement.turns for measurement in measurements):
-            raise
-        analysis.interrupted = True
     assembled = [assemble(measurement, folder.path) for measurement in measurements]
     results = [result for result, _ in assembled]
-    analysis.optimizers = sorted(results, key=lambda result: -result.time.amortized_ms if result.time else 0)
+    analysis.optimizers = sorted(results, key=costliest_first)
     if verify and not analysis.interrupted:
         store.save(analysis, folder.path)
-        try:
+        with interruptible(measurements, analysis):
             for index, (measurement, result) in enumerate(zip(measurements, results, strict=True)):
                 verify_remedies(measurement, result, part_of(part_of(progress, 1, 2), index, len(results), "verify: "))
-        except KeyboardInterrupt:
-            analysis.interrupted = True
     return analysis, {result.name: timelines for result, timelines in assembled}

@@ -15,7 +15,9 @@ from profiler_suite.errors import TraceError
 from profiler_suite.measure.plan import Measurement
 from profiler_suite.measure.timing import summarize
 from profiler_suite.preconditioners.blocking import count_blocks
-from profiler_suite.results import Breakdown, Memory, OptimizerResult, Timeline
+from profiler_suite.results.analysis import OptimizerResult
+from profiler_suite.results.common import Breakdown, Memory, Timeline
+from profiler_suite.results.estimate import OptimizerEstimate
 from profiler_suite.trace.breakdown import break_down_all, break_down_steps, step_weights
 from profiler_suite.trace.memory import step_temporaries
 from profiler_suite.trace.optimizers import step_kinds
@@ -23,11 +25,12 @@ from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import optimizer_steps
 from profiler_suite.trace.timeline import timelines
 
-INTERRUPTED = "interrupted before it was measured"
+NOT_MEASURED = "interrupted before it was measured"
 MIN_TURNS = 2
 
 
 def assemble(measurement: Measurement, folder: Path | None = None) -> tuple[OptimizerResult, list[Timeline]]:
+    """`folder` is the run that keeps the trace. Without one there is no report, and so no timeline."""
     job, schedule, turns = measurement.job, measurement.schedule, measurement.turns
     failure, footprint, options = measurement.failure, measurement.footprint, job.optimizer.built_in_options()
     result = OptimizerResult(name=job.optimizer.name, status="ok", turns=turns)
@@ -38,7 +41,7 @@ def assemble(measurement: Measurement, folder: Path | None = None) -> tuple[Opti
         result.status, result.error, result.findings = "invalid", invalid[0].message, invalid[:1]
         return result, []
     if failure or footprint is None or measurement.warm_up is None or len(turns) < MIN_TURNS:
-        result.status, result.error = "failed", failure.message if failure else INTERRUPTED
+        result.status, result.error = "failed", failure.message if failure else NOT_MEASURED
         return result, []
 
     result.schedule, result.period, result.warnings = schedule, schedule.period, list(measurement.warm_up.warnings)
@@ -55,7 +58,7 @@ def assemble(measurement: Measurement, folder: Path | None = None) -> tuple[Opti
     step_timelines, whole = list[Timeline](), None
     if measurement.profiled:
         try:
-            step_timelines, whole = _add_profile(result, measurement)
+            step_timelines, whole = _add_profile(result, measurement, with_timelines=folder is not None)
         except TraceError as error:
             result.warnings.append(f"its trace is unreadable, so ops and peak memory are unknown: {error}")
         if folder and measurement.trace_path:
@@ -86,7 +89,9 @@ def assemble(measurement: Measurement, folder: Path | None = None) -> tuple[Opti
     return result, step_timelines
 
 
-def _add_profile(result: OptimizerResult, measurement: Measurement) -> tuple[list[Timeline], Breakdown | None]:
+def _add_profile(
+    result: OptimizerResult, measurement: Measurement, with_timelines: bool
+) -> tuple[list[Timeline], Breakdown | None]:
     """Returns the timelines and, for a model, the breakdown of the whole training step."""
     assert measurement.trace_path and measurement.footprint and result.time and result.memory
     trace = read_trace(measurement.trace_path, parts=1)
@@ -114,7 +119,11 @@ def _add_profile(result: OptimizerResult, measurement: Measurement) -> tuple[lis
     result.memory.peak_bytes = result.memory.state_bytes + measurement.footprint.scratch_bytes + int(rises.max())
     result.memory.allocations = float(step_weights(kinds.refresh, kinds.refresh_share) @ allocations)
     whole = break_down_all(trace, len(found[name])) if result.forward_backward_ms is not None else None
-    return timelines(trace, [kinds]), whole
+    return timelines(trace, [kinds]) if with_timelines else [], whole
+
+
+def costliest_first(result: OptimizerResult | OptimizerEstimate) -> float:
+    return -result.time.amortized_ms if result.time else 0
 
 
 def knobs_of(measurement: Measurement) -> Knobs:

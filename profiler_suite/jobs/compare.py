@@ -7,7 +7,9 @@ from pathlib import Path
 
 from profiler_suite import store, text
 from profiler_suite.errors import InputError, TraceError
-from profiler_suite.results import Analysis, Breakdown, Comparison, OptimizerResult, Parameter
+from profiler_suite.results.analysis import Analysis, OptimizerResult, Parameter
+from profiler_suite.results.common import Breakdown
+from profiler_suite.results.comparison import Comparison
 from profiler_suite.trace.breakdown import break_down_all
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.totals import working_steps

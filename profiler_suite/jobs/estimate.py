@@ -9,22 +9,15 @@ import msgspec
 from profiler_suite import store, text
 from profiler_suite.config.schema import ITEM_BYTES, Config, OptimizerSpec, ShapeCount, Workload
 from profiler_suite.errors import ConfigError
-from profiler_suite.jobs.assemble import assemble
+from profiler_suite.jobs.assemble import assemble, costliest_first
 from profiler_suite.measure.capacity import block_counts, fit_together, weight_bytes
-from profiler_suite.measure.plan import Measurement, Progress, measure, no_progress, survey
+from profiler_suite.measure.plan import Measurement, Progress, interruptible, measure, no_progress, survey
 from profiler_suite.measure.protocol import Job, Machine
 from profiler_suite.measure.timing import summarize
 from profiler_suite.preconditioners.blocking import Shape, block_state_bytes
-from profiler_suite.results import (
-    BlockCost,
-    Estimate,
-    Memory,
-    OptimizerEstimate,
-    Parameter,
-    RankEstimate,
-    Sample,
-    Timing,
-)
+from profiler_suite.results.analysis import Parameter, Sample
+from profiler_suite.results.common import Memory, Timing
+from profiler_suite.results.estimate import BlockCost, Estimate, OptimizerEstimate, RankEstimate
 
 # The sample's size, in elements of its blocks or factors. It must outgrow the cache, as the real model does.
 SAMPLE_ELEMENTS = {"diagonal": 2**25, "shampoo": 2**23}
@@ -49,14 +42,10 @@ def estimate(config: Config, ranks: int | None = None, progress: Progress = no_p
         environment=machine.environment,
         parameter_count=sum(parameter.elements for parameter in machine.parameters),
     )
-    try:
+    with interruptible(measurements, result):
         measure(measurements, progress, together)
-    except KeyboardInterrupt:
-        if not any(measurement.turns for measurement in measurements):
-            raise
-        result.interrupted = True
     estimates = [scale_up(measurement, machine.parameters, ranks) for measurement in measurements]
-    result.optimizers = sorted(estimates, key=lambda one: -one.time.amortized_ms if one.time else 0)
+    result.optimizers = sorted(estimates, key=costliest_first)
     result.notes = [
         f"This is an estimate for this device ({machine.environment.device_name}), scaled up from a few blocks of each "
         "shape. State bytes are exact.",

@@ -18,7 +18,8 @@ from profiler_suite.measure.capacity import fit_together
 from profiler_suite.measure.plan import Measurement, Progress, measure, no_progress, part_of, survey
 from profiler_suite.measure.protocol import Job
 from profiler_suite.measure.timing import round_times, summarize
-from profiler_suite.results import Gate, OptimizerComparison, OptimizerResult
+from profiler_suite.results.analysis import OptimizerResult
+from profiler_suite.results.comparison import Gate, OptimizerComparison
 from profiler_suite.verdicts.judge import Limits, judge, overall
 from profiler_suite.verdicts.ratios import lower_quartile, paired_ratio
 

@@ -17,12 +17,13 @@ from profiler_suite.diagnose.roofline import add_rates, best_observed
 from profiler_suite.errors import TraceError
 from profiler_suite.jobs.trace_files import trace_files
 from profiler_suite.processes import map_over_files
-from profiler_suite.results import Ceilings, Inspection, Timeline, TraceResult
+from profiler_suite.results.common import Ceilings, Timeline
+from profiler_suite.results.inspection import Inspection, TraceResult
 from profiler_suite.store import Timelines
 from profiler_suite.trace.breakdown import break_down_all
 from profiler_suite.trace.optimizers import step_kinds, summarize_optimizer
 from profiler_suite.trace.reader import read_trace
-from profiler_suite.trace.scopes import optimizer_steps, restrict
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict
 from profiler_suite.trace.shapes import describe_inputs
 from profiler_suite.trace.timeline import timelines
 from profiler_suite.trace.totals import total_figures
@@ -124,7 +125,7 @@ def examine(trace: Trace, path: str, request: Request) -> Examined:
         add_rates(step, ceilings, None)
         for finding in diagnose(Evidence(step, period=step.period, ceilings=ceilings, observed=observed)):
             if len(optimizers) > 1:
-                finding.message += f" (In {step.name.removeprefix('Optimizer.step#')}.)"
+                finding.message += f" (In {step.name.removeprefix(OPTIMIZER_STEP)}.)"
             findings.append(finding)
     everything = Evidence(whole, ceilings=ceilings, observed=observed)
     if optimizers:

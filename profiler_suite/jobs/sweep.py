@@ -17,7 +17,8 @@ from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.jobs.analyze import measure_config
 from profiler_suite.measure.plan import Progress, no_progress, part_of
 from profiler_suite.report.publish import publish
-from profiler_suite.results import Analysis, Sweep, SweepRow
+from profiler_suite.results.analysis import Analysis
+from profiler_suite.results.sweep import Sweep, SweepRow
 from profiler_suite.store import RunFolder
 
 MAX_POINTS = 1000

@@ -8,12 +8,12 @@ from pathlib import Path
 import msgspec
 
 from profiler_suite.config.schema import OptimizerSpec
-from profiler_suite.diagnose.settings import Setting, settings_for
+from profiler_suite.diagnose.settings import Setting, as_yaml, settings_for
 from profiler_suite.jobs.assemble import assemble, knobs_of
 from profiler_suite.measure.capacity import fit_together
 from profiler_suite.measure.plan import Measurement, Progress, measure
 from profiler_suite.measure.timing import median_interval, round_times
-from profiler_suite.results import OptimizerResult, Trial
+from profiler_suite.results.analysis import OptimizerResult, Trial
 
 MIN_USEFUL_SPEEDUP = 1.05
 
@@ -22,7 +22,8 @@ def verify_remedies(original: Measurement, result: OptimizerResult, progress: Pr
     trials: dict[str, Trial] = {}
     for finding in result.findings:
         for setting in settings_for(finding.id, knobs_of(original)):
-            trials.setdefault(str(setting), _trial(original.job.optimizer, setting)).findings.append(finding.id)
+            trial = trials.setdefault(as_yaml(setting.options), _trial(original.job.optimizer, setting))
+            trial.findings.append(finding.id)
     if not trials:
         return
     job = original.job

@@ -11,7 +11,7 @@ from profiler_suite.config.schema import ITEM_BYTES, OptimizerSpec
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure.protocol import Job
 from profiler_suite.preconditioners.blocking import Shape, block_state_bytes, count_blocks, largest_tensor
-from profiler_suite.results import Parameter
+from profiler_suite.results.analysis import Parameter
 from profiler_suite.text import size
 
 PROCESS_BYTES = {"cpu": 150_000_000, "cuda": 600_000_000}

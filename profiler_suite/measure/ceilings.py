@@ -14,7 +14,7 @@ from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.errors import InputError
 from profiler_suite.files import write_file
 from profiler_suite.measure.device import Probe, time_ms
-from profiler_suite.results import Ceilings, Environment
+from profiler_suite.results.common import Ceilings, Environment
 
 MATMUL_SIZES = {"cpu": (128, 256, 512, 1024, 2048), "cuda": (1024, 2048, 4096, 8192)}
 MAX_CALL_MS = 100

@@ -13,7 +13,7 @@ import torch
 from profiler_suite import __version__
 from profiler_suite.errors import ConfigError
 from profiler_suite.processes import usable_cores
-from profiler_suite.results import Environment
+from profiler_suite.results.common import Environment
 
 # Where the system does not tell: larger than most last-level caches.
 ASSUMED_CACHE_BYTES = 128 << 20

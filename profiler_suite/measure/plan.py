@@ -12,7 +12,8 @@ from profiler_suite.errors import ConfigError
 from profiler_suite.measure.process import Worker
 from profiler_suite.measure.protocol import Footprint, Job, Machine, Tree, WarmUp, WorkerFailure
 from profiler_suite.measure.timing import summarize
-from profiler_suite.results import Schedule, Turn
+from profiler_suite.results.analysis import Analysis, Schedule, Turn
+from profiler_suite.results.estimate import Estimate
 
 # What is happening now, and the share of the work that is done.
 Progress = Callable[[str, float], None]
@@ -102,6 +103,17 @@ def measure(
         own_part = part_of(progress, index, len(measurements))
         with _built([measurement], own_part, False) as running:
             _take_turns(running, own_part)
+
+
+@contextlib.contextmanager
+def interruptible(measurements: list[Measurement], document: Analysis | Estimate) -> Iterator[None]:
+    """Ctrl-C marks the document as interrupted, once there is something to keep."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not any(measurement.turns for measurement in measurements):
+            raise
+        document.interrupted = True
 
 
 def part_of(progress: Progress, index: int, parts: int, prefix: str = "") -> Progress:

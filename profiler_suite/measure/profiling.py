@@ -17,7 +17,7 @@ from profiler_suite.files import replacing
 from profiler_suite.measure.subject import Subject
 from profiler_suite.measure.timing import round_times
 from profiler_suite.measure.turns import IRREGULAR_PATIENCE_PERIODS
-from profiler_suite.results import Sample, Turn
+from profiler_suite.results.analysis import Sample, Turn
 
 MAX_WINDOWS = 3
 RETRY_ABOVE_RATIO = 1.25
@@ -33,8 +33,7 @@ def new_profile(on_cuda: bool, shapes: bool = True) -> profile:
     return profile(activities=activities, record_shapes=shapes, profile_memory=True)
 
 
-def stop_and_export(profiler: profile, path: Path, metadata: dict[str, Any]) -> None:
-    profiler.add_metadata_json("profsuite", msgspec.json.encode(metadata).decode())
+def stop_and_export(profiler: profile, path: Path) -> None:
     profiler.stop()
     # Kineto copies the path into the file unescaped, so it gets a plain name inside the folder.
     with replacing(path) as temporary, contextlib.chdir(temporary.parent):
@@ -61,7 +60,8 @@ def record_trace(subject: Subject, path: Path, unprofiled_ms: float) -> None:
         if window_ms < best_ms:
             refresh = [sample.refresh for sample in samples] if schedule.regular else None
             metadata = {"schedule": schedule, "refresh": refresh, "ceilings": subject.job.machine.ceilings}
-            stop_and_export(profiler, path, metadata)
+            profiler.add_metadata_json("profsuite", msgspec.json.encode(metadata).decode())
+            stop_and_export(profiler, path)
             best_ms = window_ms
         else:
             profiler.stop()

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from profiler_suite.config.schema import Config, OptimizerSpec
-from profiler_suite.results import Ceilings, Environment, Parameter, Schedule
+from profiler_suite.results.analysis import Parameter, Schedule
+from profiler_suite.results.common import Ceilings, Environment
 
 # Importing, building a model and exporting a trace are not steps, so a short step limit does not apply to them.
 SETUP_TIMEOUT_S = 600.0

@@ -15,7 +15,7 @@ from profiler_suite.measure.block_sample import BlockSample
 from profiler_suite.measure.device import Probe, cache_flusher, time_ms
 from profiler_suite.measure.protocol import Job
 from profiler_suite.measure.state import fingerprint, live_tensors
-from profiler_suite.results import Sample, Schedule
+from profiler_suite.results.analysis import Sample, Schedule
 from profiler_suite.workloads.gradients import ModelGradients
 from profiler_suite.workloads.sources import build_workload
 from profiler_suite.workloads.targets import call_target, import_target

@@ -4,7 +4,8 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from profiler_suite.results import Sample, Schedule, Timing, Turn
+from profiler_suite.results.analysis import Sample, Schedule, Turn
+from profiler_suite.results.common import Timing
 
 CONFIDENCE = 0.95
 STARTUP_MIN_MS = 100

@@ -7,7 +7,7 @@ import torch
 
 from profiler_suite.measure.state import live_tensors, storages
 from profiler_suite.measure.subject import Subject
-from profiler_suite.results import Sample, Turn
+from profiler_suite.results.analysis import Sample, Turn
 
 PLAIN_STEPS = 5
 SLOW_STEP_MS = 150  # above this, two plain steps are enough

@@ -11,7 +11,7 @@ import torch
 from profiler_suite.measure.protocol import WarmUp
 from profiler_suite.measure.subject import Subject
 from profiler_suite.preconditioners.options import METHODS
-from profiler_suite.results import Schedule
+from profiler_suite.results.analysis import Schedule
 from profiler_suite.trace.schedule import StepOps, classify_steps, periodic_spikes, schedule_of
 from profiler_suite.workloads.targets import accepted_options, import_target
 

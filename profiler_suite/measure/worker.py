@@ -19,7 +19,8 @@ from profiler_suite.measure.state import optimizer_footprint
 from profiler_suite.measure.subject import Subject
 from profiler_suite.measure.turns import take_turn
 from profiler_suite.measure.warm_up import warm_up
-from profiler_suite.results import Ceilings, Schedule, Turn
+from profiler_suite.results.analysis import Schedule, Turn
+from profiler_suite.results.common import Ceilings
 from profiler_suite.text import one_line
 from profiler_suite.workloads.sources import describe
 

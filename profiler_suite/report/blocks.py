@@ -7,7 +7,7 @@ Everything else is text, whatever characters it holds.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from profiler_suite.results import Finding, Timeline
+from profiler_suite.results.common import Finding, Timeline
 from profiler_suite.text import printable
 
 # Okabe and Ito's palette, which survives colour blindness and both backgrounds.

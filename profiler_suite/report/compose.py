@@ -6,7 +6,11 @@ from profiler_suite.report.content.comparison import comparison_report
 from profiler_suite.report.content.estimate import estimate_report
 from profiler_suite.report.content.inspection import inspection_report
 from profiler_suite.report.content.sweep import sweep_report
-from profiler_suite.results import Analysis, AnyDocument, Comparison, Inspection, Sweep
+from profiler_suite.results import AnyDocument
+from profiler_suite.results.analysis import Analysis
+from profiler_suite.results.comparison import Comparison
+from profiler_suite.results.inspection import Inspection
+from profiler_suite.results.sweep import Sweep
 from profiler_suite.store import Timelines
 
 

@@ -7,7 +7,7 @@ from markupsafe import Markup
 from profiler_suite.report.assets import asset, script_hash
 from profiler_suite.report.blocks import PHASE_COLOURS, Report, Timelines, spans
 from profiler_suite.report.plots import INK
-from profiler_suite.results import Timeline
+from profiler_suite.results.common import Timeline
 from profiler_suite.text import shorten
 
 MAX_TIMELINE_BYTES = 2_000_000

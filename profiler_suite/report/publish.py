@@ -10,7 +10,11 @@ from profiler_suite.files import write_file
 from profiler_suite.report.compose import compose
 from profiler_suite.report.content.sweep import sweep_csv
 from profiler_suite.report.markdown import render_markdown
-from profiler_suite.results import Analysis, AnyDocument, Comparison, Inspection, Sweep
+from profiler_suite.results import AnyDocument
+from profiler_suite.results.analysis import Analysis
+from profiler_suite.results.comparison import Comparison
+from profiler_suite.results.inspection import Inspection
+from profiler_suite.results.sweep import Sweep
 from profiler_suite.store import Timelines
 
 

@@ -16,7 +16,8 @@ from profiler_suite.diagnose.scaling import label
 from profiler_suite.files import write_file
 from profiler_suite.processes import map_over_files
 from profiler_suite.report.adapted_trace import write_adapted_trace
-from profiler_suite.results import Analysis, Inspection, OptimizerResult
+from profiler_suite.results.analysis import Analysis, OptimizerResult
+from profiler_suite.results.inspection import Inspection
 from profiler_suite.store import TENSORBOARD
 from profiler_suite.text import unique_slugs
 
@@ -53,10 +54,7 @@ def write_inspection(run: Inspection, folder: Path, markdown: str, with_traces: 
     for trace, slug in zip(run.traces, slugs, strict=True):
         target = folder / TENSORBOARD / ("ranks" if run.ranks else slug)
         if not run.ranks or trace is run.traces[0]:
-            times = (
-                trace.training.optimizer_samples_ms if trace.training else [s.total_cpu_us / 1000 for s in trace.steps]
-            )
-            steps = [(step, _scalar("step_ms", ms)) for step, ms in enumerate(times, 1)]
+            steps = [(step, _scalar("step_ms", ms)) for step, ms in enumerate(trace.step_times_ms(), 1)]
             _write_events(target, [*steps, (0, text_pb("report", markdown))])
         source = _inside(folder, trace.path) if run.kind == "run" else Path(trace.path) if with_traces else None
         if source is not None and source.is_file():

@@ -7,8 +7,8 @@ from collections import defaultdict
 import numpy as np
 
 from profiler_suite.preconditioners.blocking import STACK_SCOPE_PREFIX
-from profiler_suite.results import Breakdown, Op, OpInputs, Phase, Wait
-from profiler_suite.trace.columns import Ints, Kind, Mask
+from profiler_suite.results.common import Breakdown, Op, OpInputs, Phase, Wait
+from profiler_suite.trace.columns import Array, Kind, Mask
 from profiler_suite.trace.intervals import lookup, nearest, sum_by, union_length
 from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, REFRESH, event_phases, under
 from profiler_suite.trace.tree import Trace
@@ -17,11 +17,11 @@ NS_PER_MS = 1e6
 _BLOCKING_CALL = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx)Synchronize|Memcpy(DtoH|WithStream)?)(_v\d)?")
 
 
-def step_weights(refresh: Mask, refresh_share: float) -> Ints:
+def step_weights(refresh: Mask, refresh_share: float) -> Array:
     """Plain steps share a weight of 1 - refresh_share between them, and refresh steps the rest."""
     if not _has_both_kinds(refresh, refresh_share):
         return np.full(len(refresh), 1 / len(refresh))
-    weights: Ints = np.where(refresh, refresh_share / refresh.sum(), (1 - refresh_share) / (~refresh).sum())
+    weights: Array = np.where(refresh, refresh_share / refresh.sum(), (1 - refresh_share) / (~refresh).sum())
     return weights
 
 
@@ -29,7 +29,7 @@ def _has_both_kinds(refresh: Mask, refresh_share: float) -> bool:
     return bool(0 < refresh.sum() < len(refresh)) and 0 < refresh_share < 1
 
 
-def break_down_steps(trace: Trace, steps: Ints, refresh: Mask, refresh_share: float) -> Breakdown:
+def break_down_steps(trace: Trace, steps: Array, refresh: Mask, refresh_share: float) -> Breakdown:
     weights = step_weights(refresh, refresh_share)
     step_of = under(trace, steps)
     tally = _Tally(trace, lookup(weights, step_of, 0), lookup(weights, lookup(step_of, trace.launch), 0))
@@ -47,7 +47,7 @@ def break_down_steps(trace: Trace, steps: Ints, refresh: Mask, refresh_share: fl
     return result
 
 
-def _device_time(trace: Trace, steps: Ints, device_step: Ints) -> tuple[Ints, Ints]:
+def _device_time(trace: Trace, steps: Array, device_step: Array) -> tuple[Array, Array]:
     """For each step: how long its own work kept the device busy, and how long the device had nothing at all to do.
 
     A step's kernels often queue behind the backward pass's, and that wait is not the step's cost.
@@ -78,11 +78,11 @@ def break_down_all(trace: Trace, steps: int) -> Breakdown:
 
 
 class _Tally:
-    def __init__(self, trace: Trace, weight: Ints, device_weight: Ints) -> None:
+    def __init__(self, trace: Trace, weight: Array, device_weight: Array) -> None:
         self.trace, self.weight, self.device_weight = trace, weight, device_weight
         self.members = np.flatnonzero(weight)
         self.phase = event_phases(trace)
-        self.excess: Ints | None = None
+        self.excess: Array | None = None
         self.on_device = bool(device_weight.any())
         if self.on_device:
             op = trace.launching_op
@@ -136,7 +136,7 @@ class _Tally:
             by_phase[:, OTHER] -= by_phase[:, REFRESH]
 
         inputs: dict[str, dict[str, OpInputs]] = defaultdict(dict)
-        phases: dict[str, Ints] = defaultdict(lambda: np.zeros(n_phases))
+        phases: dict[str, Array] = defaultdict(lambda: np.zeros(n_phases))
         for key, phase_ms, n, self_ms, total_ns, fastest_ns in zip(
             keys, by_phase, *(s.tolist() for s in sums), strict=True
         ):
@@ -151,7 +151,7 @@ class _Tally:
         ops = [self._op(name, entries, phases[name]) for name, entries in inputs.items()]
         return sorted(ops, key=lambda op: (-op.self_ms, op.name))
 
-    def _op(self, name: str, entries: dict[str, OpInputs], phase_ms: Ints) -> Op:
+    def _op(self, name: str, entries: dict[str, OpInputs], phase_ms: Array) -> Op:
         inputs = [entry for _, entry in sorted(entries.items(), key=lambda item: (-item[1].self_ms, item[0]))]
         self_ms = sum(entry.self_ms for entry in inputs)
         return Op(

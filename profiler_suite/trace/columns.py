@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[Any]
+Array = NDArray[Any]
 Mask = NDArray[np.bool_]
 
 # Above this many microseconds a double cannot hold the nanosecond.
@@ -109,7 +109,7 @@ def _numbering() -> defaultdict[Any, int]:
     return defaultdict(itertools.count().__next__)
 
 
-def _column(values: Iterable[Any], dtype: type, length: int) -> Ints:
+def _column(values: Iterable[Any], dtype: type, length: int) -> Array:
     return np.fromiter(values, dtype, length)
 
 
@@ -119,8 +119,8 @@ class Columns:
     def __init__(self) -> None:
         self.labels: dict[tuple[Kind, str, str, str], int] = {}  # kind, name, pid, tid
         self.shapes: dict[bytes, int] = {}  # undecoded: dims, a NUL, types
-        self.events: defaultdict[str, list[Ints]] = defaultdict(list)
-        self.memory: defaultdict[str, list[Ints]] = defaultdict(list)
+        self.events: defaultdict[str, list[Array]] = defaultdict(list)
+        self.memory: defaultdict[str, list[Array]] = defaultdict(list)
         self.unknown: Counter[str] = Counter()
         self.total_events = 0
         self.known_events = 0
@@ -198,11 +198,11 @@ class Columns:
         self.known_events += later.known_events
 
 
-def _renumber(values: Iterable[Hashable], numbers: dict[Any, int]) -> Ints:
+def _renumber(values: Iterable[Hashable], numbers: dict[Any, int]) -> Array:
     return np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int32)
 
 
-def _start_ns(microseconds: NDArray[np.float64], text: bytes) -> Ints:
+def _start_ns(microseconds: NDArray[np.float64], text: bytes) -> Array:
     largest = np.abs(microseconds).max(initial=0)
     if not largest < MAX_TIME_US:
         raise ValueError("a time is out of range")

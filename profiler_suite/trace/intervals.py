@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from profiler_suite.trace.columns import Ints, Mask
+from profiler_suite.trace.columns import Array, Mask
 
 
-def union_length(start: Ints, end: Ints) -> int:
+def union_length(start: Array, end: Array) -> int:
     if len(start) == 0:
         return 0
     order = np.argsort(start, kind="stable")
@@ -13,12 +13,12 @@ def union_length(start: Ints, end: Ints) -> int:
     return int(reach[0] - start[0] + np.maximum(reach[1:] - np.maximum(start[1:], reach[:-1]), 0).sum())
 
 
-def uncovered_length(start: Ints, end: Ints, cover_start: Ints, cover_end: Ints) -> int:
+def uncovered_length(start: Array, end: Array, cover_start: Array, cover_end: Array) -> int:
     both = union_length(np.concatenate([start, cover_start]), np.concatenate([end, cover_end]))
     return both - union_length(cover_start, cover_end)
 
 
-def enclosing(times: Ints, start: Ints, end: Ints) -> Ints:
+def enclosing(times: Array, start: Array, end: Array) -> Array:
     """For each time, the interval that holds it, or -1. Of overlapping intervals, the latest to start is tried."""
     if len(start) == 0:
         return np.full(len(times), -1)
@@ -27,7 +27,7 @@ def enclosing(times: Ints, start: Ints, end: Ints) -> Ints:
     return np.where((slot >= 0) & (times < end[order][slot]), order[slot], -1)
 
 
-def nest(thread: Ints, start: Ints, end: Ints) -> Ints:
+def nest(thread: Array, start: Array, end: Array) -> Array:
     """Parents of events sorted by thread, start and longest first; -1 for none.
 
     The parent is the nearest earlier event that ends after this one starts and no sooner than it ends. A candidate
@@ -44,7 +44,7 @@ def nest(thread: Ints, start: Ints, end: Ints) -> Ints:
     return parent
 
 
-def nearest(parent: Ints, marked: Mask) -> Ints:
+def nearest(parent: Array, marked: Mask) -> Array:
     """Each event itself if it is marked, else its nearest marked ancestor, else -1."""
     if not marked.any():
         return np.full(len(parent), -1, np.int32)
@@ -57,28 +57,28 @@ def nearest(parent: Ints, marked: Mask) -> Ints:
     return found
 
 
-def outermost(parent: Ints, marked: Mask) -> Ints:
+def outermost(parent: Array, marked: Mask) -> Array:
     """The marked events that have no marked ancestor."""
     indices = np.flatnonzero(marked)
     return indices[lookup(nearest(parent, marked), parent[indices]) < 0]
 
 
-def lookup(values: Ints, indices: Ints, missing: int = -1) -> Ints:
+def lookup(values: Array, indices: Array, missing: int = -1) -> Array:
     """`values[indices]`, where index -1 gives `missing`."""
     if len(values) == 0:
         return np.full(len(indices), missing)
     return np.where(indices >= 0, values[indices], missing)
 
 
-def sum_by(groups: Ints, values: Ints, length: int) -> Ints:
+def sum_by(groups: Array, values: Array, length: int) -> Array:
     """Sums for groups 0 to length - 1. Group -1 is left out."""
     return np.bincount(groups + 1, values, length + 1)[1:]
 
 
-def with_descendants(parent: Ints, values: Ints) -> Ints:
+def with_descendants(parent: Array, values: Array) -> Array:
     totals = values.astype(np.float64)
     holders = np.flatnonzero(values)
-    amounts: Ints = totals[holders]
+    amounts: Array = totals[holders]
     while len(holders):
         holders, slot = np.unique(parent[holders], return_inverse=True)
         amounts = np.bincount(slot, amounts)[holders >= 0]
@@ -87,7 +87,7 @@ def with_descendants(parent: Ints, values: Ints) -> Ints:
     return totals
 
 
-def depths(parent: Ints) -> Ints:
+def depths(parent: Array) -> Array:
     depth, above = (parent >= 0).astype(np.int32), parent.copy()
     while len(open_ := np.flatnonzero(above >= 0)):
         depth[open_] += depth[above[open_]]

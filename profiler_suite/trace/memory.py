@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from profiler_suite.results import Allocations, MemoryUse
-from profiler_suite.trace.columns import Ints
+from profiler_suite.results.common import OUTSIDE_OPS
+from profiler_suite.results.inspection import Allocations, MemoryUse
+from profiler_suite.trace.columns import Array
 from profiler_suite.trace.intervals import enclosing, lookup, sum_by
 from profiler_suite.trace.tree import Trace
 
 CPU, CUDA = 0, 1
-OUTSIDE_OPS = "(outside any op)"
 # These allocate on behalf of the op that called them.
 _ALLOCATORS = {"aten::empty", "aten::empty_strided", "aten::empty_like", "aten::new_empty", "aten::resize_"}
 
@@ -38,7 +38,7 @@ def memory_use(trace: Trace) -> list[MemoryUse]:
     return sorted(uses, key=lambda use: -use.peak_bytes)
 
 
-def _allocating_ops(trace: Trace) -> Ints:
+def _allocating_ops(trace: Trace) -> Array:
     host, memory = trace.host, trace.memory
     event = np.full(len(memory.start), -1)
     for lane in np.unique(memory.lane):
@@ -58,7 +58,7 @@ def _allocating_ops(trace: Trace) -> Ints:
         op = np.where(climbs, caller, op)
 
 
-def step_temporaries(trace: Trace, steps: Ints, on_cuda: bool) -> tuple[Ints, Ints]:
+def step_temporaries(trace: Trace, steps: Array, on_cuda: bool) -> tuple[Array, Array]:
     """For each step: how far memory rose above its level at the step's start, and how many allocations it made."""
     memory = trace.memory.take(trace.memory.device_type == (CUDA if on_cuda else CPU))
     step_of = enclosing(memory.start, trace.host.start[steps], trace.host.end[steps])

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from profiler_suite.results import OptimizerStep, Schedule
+from profiler_suite.results.analysis import Schedule
+from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.text import plural
 from profiler_suite.trace.breakdown import NS_PER_MS, break_down_steps
-from profiler_suite.trace.columns import Ints, Kind, Mask
+from profiler_suite.trace.columns import Array, Kind, Mask
 from profiler_suite.trace.intervals import enclosing, lookup, sum_by
 from profiler_suite.trace.schedule import StepOps, classify_steps, is_decomposition, schedule_of
 from profiler_suite.trace.scopes import REFRESH, event_phases, under
@@ -24,14 +25,14 @@ _USUALLY_REFRESHES = re.compile("shampoo|soap|kron|psgd|kfac", re.I)
 class StepKinds:
     """The steady calls of one optimizer."""
 
-    steps: Ints
+    steps: Array
     refresh: Mask
     refresh_share: float
     period: int | None
     note: str
 
 
-def step_kinds(trace: Trace, name: str, calls: Ints) -> StepKinds:
+def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
     step_of = under(trace, calls)
     refresh = sum_by(step_of, event_phases(trace) == REFRESH, len(calls)) > 0
     first, decomposes = 0, False
@@ -65,7 +66,7 @@ def _is_diagonal(trace: Trace) -> bool:
     return not {"aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::baddbmm_"} & set(trace.names)
 
 
-def _recorded_kinds(trace: Trace, calls: Ints, seen: Mask) -> StepKinds | None:
+def _recorded_kinds(trace: Trace, calls: Array, seen: Mask) -> StepKinds | None:
     """`analyze` records only a few steps of each kind, and notes the real schedule in the trace."""
     try:
         schedule = msgspec.convert(trace.own_metadata["schedule"], Schedule)
@@ -83,7 +84,7 @@ def _recorded_kinds(trace: Trace, calls: Ints, seen: Mask) -> StepKinds | None:
     )
 
 
-def _step_ops(trace: Trace, calls: Ints, step_of: Ints) -> list[StepOps]:
+def _step_ops(trace: Trace, calls: Array, step_of: Array) -> list[StepOps]:
     rows = np.flatnonzero((step_of >= 0) & (trace.host.kind == Kind.OP))
     names: list[set[str]] = [set() for _ in calls]
     for pair in np.unique(step_of[rows].astype(np.int64) * len(trace.names) + trace.host.name[rows]).tolist():
@@ -92,7 +93,7 @@ def _step_ops(trace: Trace, calls: Ints, step_of: Ints) -> list[StepOps]:
     return [StepOps(frozenset(n), int(c), float(t)) for n, c, t in zip(names, counts, ms, strict=True)]
 
 
-def summarize_optimizer(trace: Trace, name: str, calls: Ints, kinds: StepKinds) -> OptimizerStep:
+def summarize_optimizer(trace: Trace, name: str, calls: Array, kinds: StepKinds) -> OptimizerStep:
     host, markers = trace.host, trace.step_markers
     breakdown = break_down_steps(trace, kinds.steps, kinds.refresh, kinds.refresh_share)
     cpu_ns = host.duration[calls]

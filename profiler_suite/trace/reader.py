@@ -10,7 +10,7 @@ import numpy as np
 from profiler_suite.errors import TraceError
 from profiler_suite.processes import process_pool, usable_cores
 from profiler_suite.text import plural
-from profiler_suite.trace.columns import Columns, Ints, Kind
+from profiler_suite.trace.columns import Array, Columns, Kind
 from profiler_suite.trace.scanner import BOUNDARY, CHUNK_BYTES, Notes, Scanner
 from profiler_suite.trace.source import Source, is_plain_utf8
 from profiler_suite.trace.tree import Events, MemoryEvents, Trace
@@ -77,7 +77,7 @@ def _part_starts(path: Path, parts: int | None) -> list[int]:
     return sorted(starts)
 
 
-def _joined(columns: defaultdict[str, list[Ints]], name: str) -> Ints:
+def _joined(columns: defaultdict[str, list[Array]], name: str) -> Array:
     return np.concatenate(columns.pop(name))
 
 
@@ -127,7 +127,7 @@ def _assemble(columns: Columns, notes: Notes) -> Trace:
     )
 
 
-def _nesting_order(events: Events) -> Ints:
+def _nesting_order(events: Events) -> Array:
     order = np.lexsort((events.start, events.lane))
     same_start = np.flatnonzero(np.diff(events.start[order]) == 0)
     slots = np.union1d(same_start, same_start + 1)

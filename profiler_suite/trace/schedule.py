@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from profiler_suite.results import Schedule
+from profiler_suite.results.analysis import Schedule
 
 PLAIN_MIN_FREQUENCY = 0.2
 MORE_CALLS_RATIO = 1.2

@@ -8,7 +8,7 @@ import numpy as np
 from profiler_suite.errors import TraceError
 from profiler_suite.preconditioners.blocking import PHASES
 from profiler_suite.text import suggestion
-from profiler_suite.trace.columns import Ints, Kind, Mask
+from profiler_suite.trace.columns import Array, Kind, Mask
 from profiler_suite.trace.intervals import enclosing, lookup, nearest, outermost, union_length
 from profiler_suite.trace.tree import Trace, row_name
 
@@ -37,7 +37,7 @@ def phase_of_scope(name: str, has_shampoo: bool) -> str | None:
     return "graft" if has_shampoo and scope[1].startswith("Adagrad") else _SHAMPOO_METHODS[scope[2]]
 
 
-def event_phases(trace: Trace) -> Ints:
+def event_phases(trace: Trace) -> Array:
     """Each host event's index into PHASE_NAMES. The innermost scope decides, so nothing counts twice."""
     has_shampoo = any(name.startswith("## ") and "Shampoo" in name for name in trace.names)
     by_name = [PHASE_NAMES.index(phase_of_scope(name, has_shampoo) or "other") for name in trace.names]
@@ -45,7 +45,7 @@ def event_phases(trace: Trace) -> Ints:
     return lookup(own, nearest(trace.parent, (own != OTHER) & (trace.host.kind == Kind.SCOPE)), OTHER)
 
 
-def optimizer_steps(trace: Trace) -> dict[str, Ints]:
+def optimizer_steps(trace: Trace) -> dict[str, Array]:
     """The calls of each optimizer, in time order. A step that calls itself, as a subclass does, counts once."""
     found = {}
     for number, name in enumerate(trace.names):
@@ -60,14 +60,14 @@ def backward_nodes(trace: Trace) -> Mask:
     return nodes if nodes.any() else trace.named(re.compile(r"Backward\d*$|::AccumulateGrad$").search)
 
 
-def under(trace: Trace, roots: Ints) -> Ints:
+def under(trace: Trace, roots: Array) -> Array:
     """For each host event, the position in `roots` of the one that it is nested in, or -1."""
     position = np.full(len(trace.host), -1, np.int32)
     position[roots] = np.arange(len(roots))
     return lookup(position, nearest(trace.parent, position >= 0))
 
 
-def during(trace: Trace, roots: Ints) -> Ints:
+def during(trace: Trace, roots: Array) -> Array:
     """Like `under`, with backward threads assigned by time, since nothing nests them under the caller."""
     host, position = trace.host, under(trace, roots)
     elsewhere = np.isin(host.lane, np.setdiff1d(host.lane[backward_nodes(trace)], host.lane[roots]))

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from profiler_suite.results import Timeline
+from profiler_suite.results.common import Timeline
 from profiler_suite.text import duration, shorten
-from profiler_suite.trace.columns import Ints, Kind, Mask
+from profiler_suite.trace.columns import Array, Kind, Mask
 from profiler_suite.trace.intervals import depths, lookup
 from profiler_suite.trace.optimizers import StepKinds
 from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, during, event_phases, under
@@ -36,7 +36,7 @@ def timelines(trace: Trace, optimizers: list[StepKinds], max_spans: int = MAX_SP
     ]
 
 
-def _typical(trace: Trace, steps: Ints) -> Ints:
+def _typical(trace: Trace, steps: Array) -> Array:
     return steps[np.argsort(trace.host.duration[steps], kind="stable")][len(steps) // 2 :][:1]
 
 

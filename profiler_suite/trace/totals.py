@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from profiler_suite.results import DeviceUse, Kernel, Step, TraceOp, TraceResult
-from profiler_suite.trace.columns import Ints, Kind
+from profiler_suite.results.inspection import DeviceUse, Kernel, Step, TraceOp, TraceResult
+from profiler_suite.trace.columns import Array, Kind
 from profiler_suite.trace.intervals import enclosing, lookup, outermost, sum_by, uncovered_length, union_length
 from profiler_suite.trace.memory import memory_use
 from profiler_suite.trace.scopes import backward_nodes
@@ -45,7 +45,7 @@ def total_figures(trace: Trace, path: str) -> TraceResult:
     )
 
 
-def working_steps(trace: Trace) -> Ints:
+def working_steps(trace: Trace) -> Array:
     """The step markers, without the empty stub that a recording often ends with."""
     markers, host = trace.step_markers, trace.host
     if len(markers) < 2:
@@ -75,7 +75,7 @@ def _host_rows(trace: Trace, kind: Kind) -> list[TraceOp]:
         if kind == Kind.OP:
             sums[3] = sum_by(lookup(host.name, trace.launching_op), trace.device.duration, n_names)
         sums[4] = sum_by(name, trace.total_device_ns[rows] * counted, n_names)
-    merged: dict[str, Ints] = defaultdict(lambda: np.zeros(5))
+    merged: dict[str, Array] = defaultdict(lambda: np.zeros(5))
     for number in np.flatnonzero(np.bincount(name)):
         merged[row_name(trace.names[number])] += sums[:, number]
     table = [

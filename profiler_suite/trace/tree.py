@@ -10,33 +10,33 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from profiler_suite.trace.columns import Ints, Kind, Mask
+from profiler_suite.trace.columns import Array, Kind, Mask
 from profiler_suite.trace.intervals import lookup, nearest, nest, sum_by, with_descendants
 
 _STEP_MARKER = re.compile(r"ProfilerStep#\d+")
 
 
 class _Table:
-    def take(self, rows: Ints | Mask) -> Self:
+    def take(self, rows: Array | Mask) -> Self:
         return replace(self, **{f.name: getattr(self, f.name)[rows] for f in fields(self)})  # type: ignore[arg-type,type-var]
 
 
 @dataclass
 class Events(_Table):
-    name: Ints
-    kind: Ints
-    lane: Ints  # a thread, or a device's stream
-    start: Ints
-    end: Ints
-    shape: Ints
-    link: Ints
+    name: Array
+    kind: Array
+    lane: Array  # a thread, or a device's stream
+    start: Array
+    end: Array
+    shape: Array
+    link: Array
 
     def __len__(self) -> int:
         return len(self.start)
 
     @property
-    def duration(self) -> Ints:
-        duration: Ints = self.end - self.start
+    def duration(self) -> Array:
+        duration: Array = self.end - self.start
         return duration
 
     @property
@@ -48,12 +48,12 @@ class Events(_Table):
 
 @dataclass
 class MemoryEvents(_Table):
-    lane: Ints
-    start: Ints
-    bytes: Ints
-    total: Ints
-    device_type: Ints
-    device_id: Ints
+    lane: Array
+    start: Array
+    bytes: Array
+    total: Array
+    device_type: Array
+    device_id: Array
 
 
 @dataclass
@@ -72,13 +72,13 @@ class Trace:
     _shapes: dict[int, tuple[list[Any] | None, list[str]]] = field(default_factory=dict)
 
     @cached_property
-    def parent(self) -> Ints:
+    def parent(self) -> Array:
         return nest(self.host.lane, self.host.start, self.host.end)
 
     @cached_property
-    def self_ns(self) -> Ints:
+    def self_ns(self) -> Array:
         duration = self.host.duration
-        own: Ints = duration - sum_by(self.parent, duration, len(duration))
+        own: Array = duration - sum_by(self.parent, duration, len(duration))
         return own
 
     @cached_property
@@ -89,12 +89,12 @@ class Trace:
         return counted
 
     @cached_property
-    def op_of(self) -> Ints:
+    def op_of(self) -> Array:
         """The innermost op at or above each host event."""
         return nearest(self.parent, self.host.kind == Kind.OP)
 
     @cached_property
-    def launch(self) -> Ints:
+    def launch(self) -> Array:
         """Each device event's launch call, or -1 if that was not recorded."""
         calls = np.flatnonzero((self.host.kind == Kind.RUNTIME) & (self.host.link >= 0))
         if len(calls) == 0:
@@ -104,11 +104,11 @@ class Trace:
         return np.where(self.host.link[found] == self.device.link, found, -1)
 
     @cached_property
-    def launching_op(self) -> Ints:
+    def launching_op(self) -> Array:
         return lookup(self.op_of, self.launch) if len(self.device) else self.launch
 
     @cached_property
-    def total_device_ns(self) -> Ints:
+    def total_device_ns(self) -> Array:
         return with_descendants(self.parent, sum_by(self.launch, self.device.duration, len(self.host)))
 
     @cached_property
@@ -120,7 +120,7 @@ class Trace:
         return max(last for _, last in ends) - min(first for first, _ in ends) if ends else 0
 
     @cached_property
-    def step_markers(self) -> Ints:
+    def step_markers(self) -> Array:
         markers = np.flatnonzero(self.named(_STEP_MARKER.fullmatch))
         return markers[np.argsort(self.host.start[markers], kind="stable")]
 

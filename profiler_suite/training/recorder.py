@@ -17,9 +17,9 @@ from profiler_suite import store
 from profiler_suite.errors import InputError
 from profiler_suite.measure.profiling import new_profile, stop_and_export, unrecorded
 from profiler_suite.measure.state import fingerprint
-from profiler_suite.results import ScriptRun
+from profiler_suite.results.inspection import ScriptRun
 from profiler_suite.training.clock import PassClock, now_ms
-from profiler_suite.training.summary import Iteration, Observed, summarize_script
+from profiler_suite.training.summary import Iteration, Observed, parameters_of, summarize_script
 
 LEAD_PATIENCE_STEPS = 20  # after this many steps of others, the first optimizer is taken to be retired
 MAX_TIMED_STEPS = 300  # after these the script runs with no hooks in its passes and no synchronizing
@@ -66,7 +66,7 @@ class Recorder:
         self._steps_since_lead += 1
         if self._seen.optimizer is None or self._steps_since_lead > LEAD_PATIENCE_STEPS:
             self._seen.optimizer, self._optimizer_ms, clock.running = optimizer, 0.0, False
-            self._seen.device = next((param.device for param in _parameters(optimizer)), torch.device("cpu"))
+            self._seen.device = next((param.device for param in parameters_of(optimizer)), torch.device("cpu"))
             clock.on_cuda = self._seen.device.type == "cuda"
         if self._profiler is not None and not self._before_window:
             self._before_window = self._fingerprint(optimizer)
@@ -108,7 +108,7 @@ class Recorder:
     def _fingerprint(self, optimizer: Any) -> list[float]:
         """Reading the parameters must not show in the trace."""
         with unrecorded(self._profiler, self._clock.on_cuda) if self._profiler else contextlib.nullcontext():
-            return fingerprint(_parameters(optimizer))
+            return fingerprint(parameters_of(optimizer))
 
     def _open_marker(self) -> None:
         self._marker = record_function(f"ProfilerStep#{self._seen.steps + 1}")
@@ -134,7 +134,7 @@ class Recorder:
             return
         try:
             self._claim.clear()
-            stop_and_export(profiler, self.folder / seen.trace, {"script": True})
+            stop_and_export(profiler, self.folder / seen.trace)
             seen.has_trace = True
         except (InputError, OSError, RuntimeError) as error:  # our trouble must not stop the training
             seen.warnings.append(f"the trace was lost: {error}")
@@ -158,7 +158,3 @@ class Recorder:
             if not self._seen.has_trace:
                 self._claim.clear()
             self.result = summarize_script(self._seen, self.folder, ending)
-
-
-def _parameters(optimizer: Any) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]

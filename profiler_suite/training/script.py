@@ -10,13 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from profiler_suite.errors import InputError
+from profiler_suite.errors import INTERRUPTED, InputError
 from profiler_suite.measure.process import QUIET_PROFILER
 
 if TYPE_CHECKING:
     from profiler_suite.training.recorder import Recorder
-
-INTERRUPTED = 130
 
 
 def run_script(

@@ -17,7 +17,9 @@ from profiler_suite.measure.ceilings import machine_ceilings
 from profiler_suite.measure.device import describe_environment
 from profiler_suite.measure.state import optimizer_footprint
 from profiler_suite.report.publish import publish
-from profiler_suite.results import Ceilings, Finding, Sample, ScriptRun, TraceResult, TrainingTimes, Turn
+from profiler_suite.results.analysis import Sample, Turn
+from profiler_suite.results.common import Ceilings, Finding
+from profiler_suite.results.inspection import ScriptRun, TraceResult, TrainingTimes
 from profiler_suite.trace.reader import read_trace
 
 STEPS_PER_STATE_SAMPLE = 25
@@ -58,8 +60,11 @@ class Observed:
             self.state_samples.append((iteration.step, self.state_bytes()))
 
     def state_bytes(self) -> int:
-        params = [param for group in self.optimizer.param_groups for param in group["params"]]
-        return optimizer_footprint(self.optimizer, params, None)[0]
+        return optimizer_footprint(self.optimizer, parameters_of(self.optimizer), None)[0]
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def summarize_script(seen: Observed, folder: Path, ending: str | None) -> ScriptRun:

@@ -13,7 +13,7 @@ import torch
 
 from profiler_suite.report.compose import compose
 from profiler_suite.report.terminal import make_console, print_report
-from profiler_suite.results import Inspection
+from profiler_suite.results.inspection import Inspection
 from profiler_suite.text import printable
 from profiler_suite.training.recorder import Recorder
 

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from profiler_suite.results import Breakdown, Change
+from profiler_suite.results.common import OUTSIDE_OPS, Breakdown
+from profiler_suite.results.comparison import Change
 from profiler_suite.trace.shapes import describe_inputs
 
 MIN_SHARE_OF_STEP = 0.01
 MIN_TIME_CHANGE = 0.25  # a profile holds a few steps, so smaller changes in time alone are noise
-OUTSIDE_OPS = "(outside any op)"
 
 Costs = dict[tuple[str, str | None], tuple[float, float | None]]  # (name, shapes) to (ms, calls)
 

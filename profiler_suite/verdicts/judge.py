@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from profiler_suite import text
-from profiler_suite.results import Memory, OptimizerComparison, OptimizerResult, Timing, Verdict
+from profiler_suite.results.analysis import OptimizerResult
+from profiler_suite.results.common import Memory, Timing
+from profiler_suite.results.comparison import OptimizerComparison, Verdict
 from profiler_suite.verdicts.changes import op_changes, phase_changes
 from profiler_suite.verdicts.ratios import Ratio, time_verdict
 

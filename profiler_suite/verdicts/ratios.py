@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from profiler_suite.results import Timing, Verdict
+from profiler_suite.results.common import Timing
+from profiler_suite.results.comparison import Verdict
 
 # A gate looks at its interval after every pair of processes, so each look must be stricter than 95%.
 GATE_CONFIDENCE = 0.99

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from profiler_suite.config.schema import ITEM_BYTES, Config
 from profiler_suite.errors import ConfigError
-from profiler_suite.results import Parameter
+from profiler_suite.results.analysis import Parameter
 from profiler_suite.workloads.checkpoint import checkpoint_shapes
 from profiler_suite.workloads.gradients import ModelGradients, RandomGradients, Workload
 from profiler_suite.workloads.huggingface import build_on_meta

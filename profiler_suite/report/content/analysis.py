@@ -2,11 +2,13 @@
 
 from profiler_suite import text
 from profiler_suite.diagnose.findings import bottleneck_sentence
+from profiler_suite.diagnose.settings import as_yaml
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section
 from profiler_suite.report.content import common
 from profiler_suite.report.content.common import NONE, share_cell, size_cell, time_cell
-from profiler_suite.results import Analysis, OptimizerResult, Timing, Trial
+from profiler_suite.results.analysis import Analysis, OptimizerResult
+from profiler_suite.results.common import Timing
 from profiler_suite.store import Timelines
 
 Measured = list[tuple[OptimizerResult, Timing]]
@@ -166,14 +168,11 @@ def _advice(run: Analysis) -> list[Block]:
     def change(n_bytes: int | None) -> Cell:
         return Cell(("+" if n_bytes and n_bytes > 0 else "") + text.size(n_bytes), n_bytes)
 
-    def setting(trial: Trial) -> Name:
-        return Name(", ".join(f"{key}: {str(value).lower()}" for key, value in trial.settings.items()))
-
     trials = [(result.name, trial) for result in run.optimizers for trial in result.trials]
     rows: list[Row] = [
         [
             Name(name),
-            setting(trial),
+            Name(as_yaml(trial.settings)),
             trial.outcome,
             Cell(text.times(trial.speedup), trial.speedup),
             " to ".join(map(text.times, trial.speedup_ci)) if trial.speedup_ci else NONE,
@@ -188,10 +187,11 @@ def _advice(run: Analysis) -> list[Block]:
         blocks.Table("Each remedy, in turns with the original", columns, rows, expendable=("Peak", "State", "Results"))
     ]
     for name, trial in trials:
+        setting = text.code(as_yaml(trial.settings))
         if trial.error:
-            advice.append(Paragraph(f"{text.code(name)} with {text.code(setting(trial))} failed: {trial.error}"))
+            advice.append(Paragraph(f"{text.code(name)} with {setting} failed: {trial.error}"))
         elif trial.outcome == "helped":
-            lead = f"For {text.times(trial.speedup)} on {text.code(name)}, with {text.code(setting(trial))}, paste:"
+            lead = f"For {text.times(trial.speedup)} on {text.code(name)}, with {setting}, paste:"
             advice += [Paragraph(lead), Code(trial.config_lines)]
     return advice
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from profiler_suite import text
 from profiler_suite.report.blocks import Bar, BarChart, Cell, Chart, Findings, Name, Row, Series, Table
-from profiler_suite.results import Breakdown, Ceilings, Environment, Finding, Op, Rate, Timing, TraceOp
+from profiler_suite.results.common import Breakdown, Ceilings, Environment, Finding, Op, Rate, Timing
+from profiler_suite.results.inspection import TraceOp
 from profiler_suite.trace.shapes import describe_inputs
 
 MAX_ROWS = 100
@@ -49,10 +50,15 @@ def rate_cell(rate: Rate | None) -> Cell:
     return Cell(("≈ " if rate.approximate else "") + amount, rate.ceiling_share or 0)
 
 
-def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
-    def summary(label: str, ms: float) -> Row:
-        return [label, "", time_cell(ms), Cell(text.percent(ms / step.ranked_ms if step.ranked_ms else None))]
+def sum_row(label: str, ms: float, total_ms: float) -> Row:
+    return [label, "", time_cell(ms), Cell(text.percent(ms / total_ms if total_ms else None))]
 
+
+def other_ops_row(times_ms: list[float], total_ms: float) -> Row | None:
+    return sum_row(text.plural(len(times_ms), "other op"), sum(times_ms), total_ms) if times_ms else None
+
+
+def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
     ops = [op for op in step.ops if op.self_ms or step.ranked_by == "cpu"]
     rows: list[Row] = [
         [
@@ -66,14 +72,14 @@ def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
         ]
         for op in ops[: max(top_k, max_rows)]
     ]
-    others, basis = ops[top_k:], "device" if step.ranked_by == "device" else "CPU"
+    total_ms, basis = step.ranked_ms, "device" if step.ranked_by == "device" else "CPU"
     return Table(
         f"Top ops by self {basis} time, per amortized step under the profiler",
         ["Op", "Calls", "Self time", "Share", "Phase", "Costliest inputs", "Rate (of ceiling)"],
         rows,
         shown=top_k,
-        rest=summary(text.plural(len(others), "other op"), sum(op.self_ms for op in others)) if others else None,
-        footer=[summary("outside any op", step.outside_ops_ms), summary("total", step.ranked_ms)],
+        rest=other_ops_row([op.self_ms for op in ops[top_k:]], total_ms),
+        footer=[sum_row("outside any op", step.outside_ops_ms, total_ms), sum_row("total", total_ms, total_ms)],
         expendable=OPS_EXPENDABLE,
     )
 

@@ -3,7 +3,7 @@
 from profiler_suite import text
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
 from profiler_suite.report.content.common import MAX_ROWS, NONE, sentence, time_cell
-from profiler_suite.results import Change, Comparison, Gate, OptimizerComparison
+from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison
 
 SHOWN_CHANGES = 5
 SHOWN_TRACE_CHANGES = 15

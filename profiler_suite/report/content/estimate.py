@@ -10,7 +10,7 @@ from profiler_suite.report.content.common import (
     size_cell,
     time_cell,
 )
-from profiler_suite.results import Estimate, OptimizerEstimate
+from profiler_suite.results.estimate import Estimate, OptimizerEstimate
 
 
 def estimate_report(run: Estimate) -> Report:

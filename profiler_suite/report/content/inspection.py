@@ -9,8 +9,10 @@ from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
 from profiler_suite.report.content import common
 from profiler_suite.report.content.common import MAX_ROWS, count_cell, share_cell, size_cell, time_cell
-from profiler_suite.results import Ceilings, Inspection, Kernel, OptimizerStep, TraceOp, TraceResult, TrainingTimes
+from profiler_suite.results.common import Ceilings
+from profiler_suite.results.inspection import Inspection, Kernel, OptimizerStep, TraceOp, TraceResult, TrainingTimes
 from profiler_suite.store import Timelines
+from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
 MAX_DETAILED_TRACES = 6
 MAX_OPTIMIZERS = 4
@@ -186,9 +188,6 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
     def cost(op: TraceOp) -> float:
         return op.self_device_us if on_device else op.self_cpu_us
 
-    def summary(label: str, us: float) -> Row:
-        return [label, "", time_cell(us / 1000), blocks.Cell(text.percent(us / total if total else None))]
-
     ops = sorted((op for op in trace.ops if cost(op) or not on_device), key=lambda op: -cost(op))
     outside = trace.unattributed_device_us if on_device else sum(map(cost, trace.scopes + trace.runtime_calls))
     total, has_rates = sum(map(cost, ops)) + outside, on_device or not trace.device_total_us
@@ -202,13 +201,13 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
         ]
         for op in ops[: max(top_k, MAX_ROWS)]
     ]
-    last = summary("unattributed" if on_device else "outside any op", outside)
+    last = common.sum_row("unattributed" if on_device else "outside any op", outside / 1000, total / 1000)
     return Table(
         "Ops by the device time they launched" if on_device else "Ops by self CPU time",
         ["Op", "Calls", "Self time", "Share"] + ["Costliest inputs", "Rate (of ceiling)"] * has_rates,
         rows or [last],
         top_k,
-        summary(text.plural(len(ops) - top_k, "other op"), sum(map(cost, ops[top_k:]))) if ops[top_k:] else None,
+        common.other_ops_row([cost(op) / 1000 for op in ops[top_k:]], total / 1000),
         [last] if rows else [],
         expendable=common.OPS_EXPENDABLE,
     )
@@ -229,16 +228,15 @@ def _kernels(title: str, kernels: Sequence[Kernel], trace: TraceResult, top_k: i
 
 def _charts(traces: list[TraceResult], labels: dict[str, str]) -> list[Block]:
     def owner(trace: TraceResult, step: OptimizerStep) -> str:
-        return step.name.removeprefix("Optimizer.step#") + (f" ({labels[trace.path]})" if len(traces) > 1 else "")
-
-    def step_ms(trace: TraceResult) -> list[float]:
-        return trace.training.optimizer_samples_ms if trace.training else [s.total_cpu_us / 1000 for s in trace.steps]
+        return step.name.removeprefix(OPTIMIZER_STEP) + (f" ({labels[trace.path]})" if len(traces) > 1 else "")
 
     optimizers = [
         (owner(t, s), s.ranked_ms, s) for t in traces for s in t.optimizer_steps[:MAX_OPTIMIZERS] if s.ranked_ms
     ]
     steps = [
-        blocks.Series(labels[t.path], *common.thinned(list(enumerate(ms, 1)))) for t in traces if (ms := step_ms(t))[1:]
+        blocks.Series(labels[t.path], *common.thinned(list(enumerate(ms, 1))))
+        for t in traces
+        if (ms := t.step_times_ms())[1:]
     ]
     peaks = [
         Bar(f"{use.device} ({labels[trace.path]})", [use.peak_bytes / 1e6], [text.size(use.peak_bytes)])

@@ -4,10 +4,10 @@ import csv
 import io
 
 from profiler_suite import text
-from profiler_suite.diagnose.scaling import label, magnitude, series
+from profiler_suite.diagnose.scaling import describe_values, label, magnitude, series
 from profiler_suite.report.blocks import Block, Cell, Chart, Name, Report, Row, Section, Series, Table
 from profiler_suite.report.content.common import NONE, interval, size_cell, time_cell
-from profiler_suite.results import Sweep, SweepRow, Trend
+from profiler_suite.results.sweep import Sweep, SweepRow, Trend
 
 MAX_POINTS = 10
 MAX_SERIES = 12
@@ -34,12 +34,8 @@ def sweep_report(run: Sweep) -> Report:
     return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, "bad" if failed else "neutral")
 
 
-def _settings(values: dict[str, object]) -> str:
-    return ", ".join(f"{key.rpartition('.')[2]}={label(value)}" for key, value in values.items())
-
-
 def _where(row: SweepRow) -> str:
-    return f"{text.code(row.optimizer)} at {text.code(_settings(row.values))}"
+    return f"{text.code(row.optimizer)} at {text.code(describe_values(row.values))}"
 
 
 def _trend(run: Sweep, trend: Trend) -> str:
@@ -51,7 +47,7 @@ def _trend(run: Sweep, trend: Trend) -> str:
         )
         parts.append(f"time goes as {variable}{text.code(trend.key)} to the power {trend.exponent:.2f}{fit}")
     parts += [f"the bottleneck is {change}" for change in trend.bottleneck_changes]
-    fixed = f" at {text.code(_settings(trend.fixed))}" if trend.fixed else ""
+    fixed = f" at {text.code(describe_values(trend.fixed))}" if trend.fixed else ""
     return f"{text.code(trend.optimizer)}{fixed}: {'; '.join(parts)}." if parts else ""
 
 

@@ -1,0 +1,118 @@
+"""The result of `analyze`."""
+
+import math
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from profiler_suite.config.schema import Config
+from profiler_suite.results.common import (
+    Breakdown,
+    Ceilings,
+    Document,
+    Environment,
+    Finding,
+    Memory,
+    Status,
+    Timing,
+)
+
+
+class Sample(Struct, array_like=True):
+    step: int
+    ms: float
+    refresh: bool
+    forward_backward_ms: float | None = None
+    part_ms: list[float] | None = None  # `estimate` only: time by block shape
+
+
+class Turn(Struct, kw_only=True):
+    """One optimizer's steps in one round."""
+
+    samples: list[Sample]
+    probe_ms: float
+    live_bytes: int = 0
+    resident_bytes: int = 0
+    moved: bool = True
+    finite: bool = True
+
+
+class Schedule(Struct, kw_only=True):
+    """Which steps refresh. Steps count from 1; regular refreshes fall where step % period == offset."""
+
+    period: int = 1
+    offset: int = 0
+    refresh_share: float = 0.0
+    regular: bool = True
+    source: Literal["options", "ops", "time", "stated"] = "ops"
+    steady_from: int = 1
+    watched_steps: int = 0
+    refreshes_seen: int = 0
+    known: bool = True  # False: too few refreshes were seen to tell the period
+
+
+class Parameter(Struct, kw_only=True):
+    """A trainable tensor, or `count` equal ones."""
+
+    name: str
+    shape: tuple[int, ...]
+    count: int = 1
+    dtype: str = "float32"
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape) * self.count
+
+
+class ParameterCost(Struct, kw_only=True):
+    name: str
+    shape: tuple[int, ...]
+    count: int = 1
+    ms: float | None = None
+    state_bytes: int | None = None
+
+
+class Trial(Struct, kw_only=True):
+    """A remedy, measured in turns with the original."""
+
+    findings: list[str]
+    settings: dict[str, Any]
+    changes_results: bool
+    config_lines: str
+    speedup: float | None = None
+    speedup_ci: tuple[float, float] | None = None
+    state_bytes_change: int | None = None
+    peak_bytes_change: int | None = None
+    outcome: Literal["helped", "did not help", "inconclusive", "failed"] = "failed"
+    error: str | None = None
+
+
+class OptimizerResult(Breakdown, kw_only=True):
+    name: str
+    status: Status
+    error: str | None = None
+    period: int | None = None
+    time: Timing | None = None
+    memory: Memory | None = None
+    gpu_utilization: float | None = None
+    profiler_overhead: float | None = None
+    trace: str | None = None
+    findings: list[Finding] = []
+    schedule: Schedule | None = None
+    batch_blocks: bool | None = None
+    forward_backward_ms: float | None = None
+    training_step_share: float | None = None
+    parameters: list[ParameterCost] = []
+    trials: list[Trial] = []
+    warnings: list[str] = []
+    turns: list[Turn] = []
+
+
+class Analysis(Document, kw_only=True, tag="analyze"):
+    optimizers: list[OptimizerResult]
+    config: Config
+    environment: Environment
+    parameters: list[Parameter]
+    ceilings: Ceilings = field(default_factory=Ceilings)
+    took_turns: bool = True
+    interrupted: bool = False

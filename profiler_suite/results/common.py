@@ -1,0 +1,133 @@
+"""What several kinds of document hold."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+SCHEMA_VERSION = 1
+OUTSIDE_OPS = "(outside any op)"  # stands for an op's name
+
+Status = Literal["ok", "failed", "invalid"]
+
+
+class Finding(Struct, kw_only=True):
+    id: str
+    message: str
+    remedy: str
+    saving_ms: float | None = None  # an upper bound, per amortized step
+    measured_speedup: float | None = None
+    changes_results: bool | None = None  # None: the remedy leaves the optimizer alone, or it depends
+    evidence: dict[str, float] = {}
+
+
+class Ceilings(Struct, kw_only=True):
+    matmul_gflops: dict[str, float] = {}  # by dtype
+    memory_gbps: float | None = None
+    cache_gbps: float | None = None
+
+
+class Rate(Struct, kw_only=True):
+    """What an op achieved, counting the time of the ops inside it."""
+
+    bound: Literal["compute", "memory"]
+    gflops: float
+    gbps: float
+    ceiling_share: float | None = None
+    approximate: bool = False
+
+
+class OpInputs(Struct, kw_only=True):
+    """The calls of one op that had the same input shapes."""
+
+    dims: list[Any] | None
+    types: list[str]
+    calls: float
+    self_ms: float
+    total_ms: float
+    fastest_ms: float  # of one call, with the ops inside it
+
+
+class Op(Struct, kw_only=True):
+    name: str
+    calls: float
+    self_ms: float
+    share: float
+    phase: str = "other"  # where most of its time goes
+    phase_share: float = 1.0
+    inputs: list[OpInputs] = []
+    rate: Rate | None = None
+
+
+class Phase(Struct, kw_only=True):
+    name: str
+    ms: float
+    share: float
+
+
+class Wait(Struct, kw_only=True):
+    op: str
+    calls: float
+    ms: float
+
+
+class Breakdown(Struct, kw_only=True):
+    """Where the time of one profiled, amortized step goes. `ops` and `outside_ops_ms` add up to `ranked_ms`."""
+
+    ranked_by: Literal["cpu", "device"] = "cpu"
+    ranked_ms: float = 0.0
+    profiled_ms: float = 0.0  # on a device: the step's own work there, and the device's idle time meanwhile
+    outside_ops_ms: float = 0.0
+    device_busy_ms: float | None = None
+    launches: float = 0.0
+    phases: list[Phase] = []
+    ops: list[Op] = []
+    host_waits: list[Wait] = []
+    block_ms: dict[str, float] = {}  # built-ins only: time by block shape
+
+
+class Timing(Struct, kw_only=True):
+    plain_ms: float
+    refresh_ms: float | None
+    amortized_ms: float
+    amortized_ci_ms: tuple[float, float]
+    total_s: float | None
+    first_step_ms: float | None = None
+    startup_ms: float | None = None  # early steps that took far longer than steady ones, as compiling does
+
+
+class Memory(Struct, kw_only=True):
+    state_bytes: int
+    peak_bytes: int | None = None  # state, work buffers and temporaries; not parameters or gradients
+    allocations: float | None = None  # per amortized step
+
+
+class Environment(Struct, kw_only=True):
+    profsuite: str
+    python: str
+    torch: str
+    system: str
+    cpu: str
+    cores: int
+    threads: int
+    device: str
+    device_name: str
+    cache_bytes: int
+
+
+class Document(Struct, kw_only=True, tag_field="kind"):
+    schema_version: int = SCHEMA_VERSION
+    created: str = ""
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class Timeline(Struct, kw_only=True):
+    """One step, for the HTML report. A span is (row, start µs, duration µs, index into `labels`, calls merged)."""
+
+    title: str
+    rows: list[str]
+    labels: list[tuple[str, str, str]]  # name, shapes, phase
+    spans: list[tuple[int, float, float, int, int]]
+    note: str = ""

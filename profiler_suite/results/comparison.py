@@ -1,0 +1,53 @@
+"""The results of `compare` and `gate`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from profiler_suite.results.common import Document, Memory
+
+Verdict = Literal["regressed", "improved", "unchanged", "inconclusive"]
+
+
+class Change(Struct, kw_only=True):
+    """A phase, or an op with one set of input shapes, on both sides."""
+
+    name: str
+    shapes: str | None = None
+    change: Literal["grew", "shrank", "appeared", "vanished"]
+    base_ms: float
+    new_ms: float
+    base_calls: float | None = None
+    new_calls: float | None = None
+
+
+class OptimizerComparison(Struct, kw_only=True):
+    name: str
+    verdict: Verdict
+    time_ratio: float | None = None
+    time_ratio_ci: tuple[float, float] | None = None
+    memory_ratio: float | None = None
+    reasons: list[str] = []
+    base_ms: float | None = None
+    new_ms: float | None = None
+    base_memory: Memory | None = None
+    new_memory: Memory | None = None
+    op_calls: tuple[float, float] | None = None
+    pair_ratios: list[float] = []
+    phases: list[Change] = []
+    ops: list[Change] = []
+
+
+class Comparison(Document, kw_only=True, tag="compare"):
+    verdict: Verdict | None  # None for two trace files
+    base: str
+    new: str
+    optimizers: list[OptimizerComparison] = []
+    time_tolerance: float = 0.10
+    memory_tolerance: float = 0.05
+    notes: list[str] = []
+    ops: list[Change] = []
+
+
+class Gate(Comparison, kw_only=True, tag="gate"):
+    imported: dict[str, list[str]] = {}  # for each side, the files it imported from its own tree

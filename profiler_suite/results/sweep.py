@@ -1,0 +1,40 @@
+"""The result of `sweep`."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from profiler_suite.config.schema import Config
+from profiler_suite.results.common import Document, Memory, Status, Timing
+
+
+class SweepRow(Struct, kw_only=True):
+    values: dict[str, Any]
+    optimizer: str
+    status: Status
+    error: str | None = None
+    time: Timing | None = None
+    memory: Memory | None = None
+    bottleneck: str | None = None
+    pareto: bool = False
+    run: str | None = None
+
+
+class Trend(Struct, kw_only=True):
+    """One optimizer's cost along one key, with the other keys fixed."""
+
+    optimizer: str
+    key: str
+    fixed: dict[str, Any]
+    exponent: float | None
+    r_squared: float | None
+    bottleneck_changes: list[str] = []
+
+
+class Sweep(Document, kw_only=True, tag="sweep"):
+    config: Config
+    vary: dict[str, list[Any]]
+    points: list[SweepRow] = []
+    trends: list[Trend] = []
+    reused_points: int = 0
+    interrupted: bool = False

@@ -1,5 +1,7 @@
 """The errors that callers can catch. Each message is one line that names the cause and the remedy."""
 
+from typing import Any
+
 REGRESSION, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130  # exit codes
 
 
@@ -17,6 +19,14 @@ class ConfigError(InputError):
 
 class TraceError(InputError):
     """A file is not a readable profiler trace."""
+
+
+class UnwrittenError(InputError):
+    """A run's folder could not be written in full. The result comes along, so that it can still be shown."""
+
+    def __init__(self, message: str, document: Any = None) -> None:
+        super().__init__(message)
+        self.document = document
 
 
 class PreconditionerValueError(ProfsuiteError, ValueError):

@@ -1,5 +1,7 @@
+import errno
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from helpers import QUICK
@@ -41,6 +43,16 @@ def cli(capsys, tmp_path, monkeypatch):
         return Outcome(invoke(list(map(str, args))), *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def full_disk(monkeypatch):
+    """For this process's files; a worker still writes its trace."""
+
+    def write_bytes(path, content):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
 
 
 @pytest.fixture(scope="session")

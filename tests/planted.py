@@ -145,3 +145,19 @@ def tied_and_frozen_model():
 class Nested(Healthy):
     def __init__(self, params, inner):
         super().__init__(params, lr=float(inner["rate"]))
+
+
+class Wrapper:
+    """Not a torch.optim.Optimizer, so torch gives its step no scope."""
+
+    def __init__(self, params):
+        self.params = params
+
+    @torch.no_grad()
+    def step(self):
+        torch._foreach_mul_(self.params, 0.5)
+
+
+def model_that_makes_its_batch():
+    model = torch.nn.Linear(4, 4)
+    return model, lambda: model(torch.randn(2, 4)).sum()

@@ -62,6 +62,8 @@ def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):
 
 def test_workers_can_be_spawned_where_there_is_no_fork_server(tmp_path, monkeypatch):
     monkeypatch.setattr(process, "START_METHOD", "spawn")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "profile.py").write_text("raise SystemExit('a file of the user was taken for the standard module')")
     (result,) = analyze(write_config(tmp_path, optimizers=["adagrad"]), out=tmp_path / "run").optimizers
     assert (result.status, by_name(result.ops)["aten::sqrt"].calls) == ("ok", 1)
 
@@ -103,6 +105,13 @@ def test_a_folder_that_is_taken_or_unwritable_is_refused(cli, tmp_path, five):
         assert "another run" in cli("analyze", "--config", config, "--out", "busy", "--force").refusal()
     with store.RunFolder(None, "same") as first, store.RunFolder(None, "same") as second:
         assert first.path != second.path
+
+
+def test_a_result_that_cannot_be_written_is_still_printed(cli, tmp_path, full_disk):
+    outcome = cli("analyze", "--config", write_config(tmp_path, optimizers=["sgd"]), "--out", "run", "--json")
+    assert (outcome.code, json.loads(outcome.out)["optimizers"][0]["status"]) == (2, "ok")
+    assert "No space left" in outcome.err.splitlines()[-1]
+    assert not [path for path in tmp_path.glob("run/**/*") if path.is_file()]
 
 
 def test_failures_keep_the_other_results_and_exit_with_3(cli, tmp_path):

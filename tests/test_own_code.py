@@ -7,13 +7,15 @@ import torch
 from helpers import QUICK, by_name, ids
 from safetensors.torch import save_file
 
-from profiler_suite import analyze
+from profiler_suite import analyze, inspect_trace
 from profiler_suite.config.load import ConfigSource
+from profiler_suite.measure import state
 from profiler_suite.measure.device import describe_environment
+from profiler_suite.measure.profiling import record_trace
 from profiler_suite.measure.protocol import Job, Machine
 from profiler_suite.measure.subject import Subject
 from profiler_suite.results.common import Ceilings
-from profiler_suite.workloads.sources import build_workload, describe
+from profiler_suite.workloads.sources import _build_target, build_workload, describe
 
 CPU = torch.device("cpu")
 WEIGHT_BYTES = 2 * 256 * 256 * 4
@@ -133,3 +135,30 @@ def test_a_cold_cache_is_flushed_outside_the_step_with_twice_its_size():
     step = next(event for event in profile.events() if event.name.startswith("Optimizer.step"))
     assert 4 * flush.input_shapes[0][0] == 2 * environment.cache_bytes
     assert flush.time_range.end < step.time_range.start
+
+
+def test_the_timers_waits_for_the_device_stay_out_of_a_wrappers_step(tmp_path, monkeypatch):
+    monkeypatch.setattr("profiler_suite.measure.device.synchronize", lambda device: torch.eye(1))
+    config = ConfigSource.open({"workload": {"shapes": [[4]]}, "optimizers": [{"target": "planted.Wrapper"}]}).resolve()
+    machine = Machine(describe_environment(CPU), describe(config, CPU), Ceilings(), None)
+    record_trace(Subject(Job(config, config.optimizers[0], machine), CPU, lambda _: None), tmp_path / "t.json", 1e6)
+    (trace,) = inspect_trace(tmp_path / "t.json").traces
+    assert "aten::eye" in by_name(trace.ops)
+    assert {"aten::eye", "aten::mul_"} & set(by_name(trace.optimizer_steps[0].ops)) == {"aten::mul_"}
+
+
+def test_a_loss_function_makes_its_tensors_on_the_models_device():
+    config = ConfigSource.open({"workload": {"target": "planted.model_that_makes_its_batch"}}).resolve()
+    model, loss = _build_target(config, torch.device("meta"))
+    seen = []
+    model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].device.type))
+    loss()
+    assert seen == ["meta"]
+
+
+def test_checking_the_parameters_needs_little_memory(monkeypatch):
+    monkeypatch.setattr(state, "SUM_ELEMENTS", 100)
+    param = torch.ones(100, 100, dtype=torch.bfloat16)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert state.fingerprint([param]) == [10_000]
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < param.nbytes / 10

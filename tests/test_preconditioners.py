@@ -210,6 +210,16 @@ def test_a_failed_eigh_is_retried_in_float64(monkeypatch):
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
+def test_running_out_of_memory_is_not_taken_for_a_failed_refresh(monkeypatch):
+    def eigh(matrices):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.linalg, "eigh", eigh)
+    params = parameters([(4, 4)] * 2, torch.float32)
+    with pytest.raises(torch.OutOfMemoryError):
+        take_steps(build_optimizer("root_inverse_shampoo", params), params, range(1))
+
+
 def test_the_fourth_failed_refresh_in_a_row_raises(monkeypatch, caplog):
     failing_eigh(monkeypatch, lambda matrices: True)
     params = parameters([(4, 4)] * 2)

@@ -94,7 +94,23 @@ def test_host_sync_needs_a_wait_inside_the_step(tmp_path, waits):
     start = 40 if waits else 2000
     events += [op("aten::item", start, 900), event("cudaMemcpyAsync", start + 1, 880, "cuda_runtime")]
     trace = inspect_events(tmp_path, [*events, event("cudaStreamSynchronize", start + 885, 10, "cuda_runtime")])
-    assert [(f.id, f.saving_ms) for f in trace.findings] == [("host_sync", pytest.approx(0.89))] * waits
+    # The device works for 950 of the step's 1,000 µs, with or without the wait.
+    assert [(f.id, f.saving_ms) for f in trace.findings] == [("host_sync", pytest.approx(0.05))] * waits
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("aten::nonzero", "avoid"), ("aten::_linalg_eigh", "batched call")])
+def test_a_wait_that_a_decomposition_needs_gets_its_own_remedy(tmp_path, name, remedy):
+    events = [scope("Optimizer.step#X.step", 10, 1000), op(name, 20, 900), *launch(22, 30, 500)]
+    trace = inspect_events(tmp_path, [*events, event("cudaStreamSynchronize", 40, 500, "cuda_runtime")])
+    assert remedy in next(f.remedy for f in trace.findings if f.id == "host_sync")
+
+
+def test_our_own_set_up_on_a_device_is_left_out_of_every_figure(tmp_path):
+    set_up = [scope("profsuite set-up", 10, 50), op("aten::normal_", 20, 10), *launch(22, 30, 20, "refill")]
+    step = [scope("Optimizer.step#X.step", 100, 100), op("aten::mm", 110, 10), *launch(112, 120, 70)]
+    trace = inspect_events(tmp_path, set_up + step)
+    assert ([op.name for op in trace.ops], trace.device_total_us) == (["aten::mm"], 70)
+    assert trace.optimizer_steps[0].device_share == 1
 
 
 def test_many_tiny_kernels_are_dispatch_bound(tmp_path):

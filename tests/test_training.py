@@ -105,3 +105,25 @@ def test_watch_keeps_its_record_when_the_block_raises(tmp_path):
     (trace,) = store.load(tmp_path).traces
     assert "raised KeyError" in trace.warnings[0]
     assert "no_op_step" in ids(trace)
+
+
+@pytest.mark.parametrize("failing", ["training.recorder.fingerprint", "training.summary.machine_ceilings"])
+def test_watch_survives_running_out_of_memory_in_its_own_work(tmp_path, monkeypatch, failing):
+    def fail(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(f"profiler_suite.{failing}", fail)
+    model = torch.nn.Linear(8, 1)
+    with watch(optimizer := torch.optim.SGD(model.parameters()), skip=1, steps=2, out=tmp_path):
+        train(optimizer, model, 5)
+    (trace,) = store.load(tmp_path).traces
+    assert (trace.training.steps_seen, trace.optimizer_steps[0].calls) == (5, 2)
+    assert "no_op_step" not in ids(trace)
+
+
+def test_watch_lets_training_go_on_when_the_disk_is_full(tmp_path, full_disk, capsys):
+    model = torch.nn.Linear(8, 1)
+    with watch(optimizer := torch.optim.SGD(model.parameters()), skip=1, steps=2, out=tmp_path) as watched:
+        train(optimizer, model, 5)
+    assert watched.result.traces[0].training.steps_seen == 5
+    assert "No space left" in capsys.readouterr().err

@@ -8,6 +8,7 @@ import click
 
 from profiler_suite import __version__
 from profiler_suite.cli import analyze, compare, estimate, gate, init, inspect, report, run, sweep, view
+from profiler_suite.cli.options import allow_any_character
 from profiler_suite.errors import BAD_INPUT, INTERRUPTED, InputError
 
 
@@ -58,10 +59,10 @@ def _fail(message: str) -> int:
 
 def main() -> NoReturn:
     if sys.argv[1:2] != ["run"]:  # a training script keeps its own signals and streams
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        for stream in (sys.stdout, sys.stderr):
-            if hasattr(stream, "reconfigure"):
-                stream.reconfigure(errors="replace")  # a Windows code page lacks µ and ×
+        for name in ("SIGTERM", "SIGHUP"):  # Windows has no SIGHUP, and nohup ignores it
+            if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
+        allow_any_character()
     try:
         code = invoke()
     finally:

@@ -1,10 +1,14 @@
-"""Options that several commands share."""
+"""What several commands share before they run: options, the config and the streams."""
 
+import functools
 import re
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from profiler_suite.errors import UnwrittenError
 
 if TYPE_CHECKING:
     from profiler_suite.config.load import ConfigSource
@@ -38,11 +42,26 @@ def _byte_count(context: click.Context, option: click.Parameter, text: str | Non
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
+def _showing_unwritten(command: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(command)
+    def run(*, as_json: bool, **options: Any) -> Any:
+        try:
+            return command(as_json=as_json, **options)
+        except UnwrittenError as error:
+            from profiler_suite.cli.output import show
+
+            show(error.document, as_json, None)
+            raise
+
+    return run
+
+
 def output_options(default: str) -> Callable[[F], F]:
     return _together(
         click.option("--out", metavar="DIR", help=f"Folder for the results and reports. Default: {default}."),
         click.option("--force", is_flag=True, help="Replace a run that is already in --out."),
         click.option("--json", "as_json", is_flag=True, help="Print the JSON document, and nothing else, to stdout."),
+        _showing_unwritten,
     )
 
 
@@ -77,6 +96,12 @@ def top_k_option(default: int | None = None) -> Callable[[F], F]:
     return click.option(
         "--top-k", type=click.IntRange(1), default=default, metavar="N", help="Rows shown in each ranking."
     )
+
+
+def allow_any_character() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")  # a Windows code page lacks µ and ×
 
 
 def open_config(name: str, device: str | None, settings: tuple[str, ...]) -> "tuple[ConfigSource, dict[str, Any]]":

@@ -64,7 +64,7 @@ def publish_to(
 
 def show(document: AnyDocument, as_json: bool, folder: Path | None) -> None:
     if isinstance(document, Inspection):
-        per_trace = [f"{trace.path}: {warning}" for trace in document.traces for warning in trace.warnings]
+        per_trace = [f"{t.path}: {warning}" if t.path else warning for t in document.traces for warning in t.warnings]
         for warning in document.warnings + per_trace:
             click.echo(f"Warning: {printable(warning)}", err=True)
     if as_json:

@@ -1,6 +1,6 @@
 import click
 
-from profiler_suite.cli.options import output_options, top_k_option
+from profiler_suite.cli.options import allow_any_character, output_options, top_k_option
 from profiler_suite.errors import BAD_INPUT, FAILED
 
 
@@ -27,14 +27,16 @@ def command(
       torchrun --nproc-per-node 2 -m profiler_suite run --out ranks train.py
     """
     from profiler_suite.cli.output import show
+    from profiler_suite.text import printable
     from profiler_suite.training.script import run_script
 
     recorder, code = run_script(script, args, skip, steps, top_k, out, force, stdout_to_stderr=as_json)
-    if recorder.result is None:
-        click.echo(f"Error: {recorder.problem}", err=True)
+    allow_any_character()
+    if recorder.result and recorder.rank in (None, 0):
+        show(recorder.result, as_json, None if recorder.problem else recorder.folder)
+    if recorder.result is None or recorder.problem:
+        click.echo(printable(f"Error: {recorder.problem}"), err=True)
         return code or BAD_INPUT
-    if recorder.rank in (None, 0):
-        show(recorder.result, as_json, recorder.folder)
     if recorder.rank == 0:
         click.echo("This is rank 0. To join the ranks, run 'profsuite inspect' on the --out folder.", err=True)
     is_invalid = any(f.id in ("no_op_step", "non_finite") for trace in recorder.result.traces for f in trace.findings)

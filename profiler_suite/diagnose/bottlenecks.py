@@ -3,7 +3,7 @@
 import math
 
 from profiler_suite import text
-from profiler_suite.diagnose.evidence import Evidence, self_ms
+from profiler_suite.diagnose.evidence import TRIVIAL_SHARE, Evidence, self_ms
 from profiler_suite.diagnose.families import Family, family, is_foreach
 from profiler_suite.diagnose.roofline import ideal_ms, modelled, peak_gflops
 from profiler_suite.diagnose.slow_ops import reference_gflops
@@ -145,9 +145,16 @@ def host_sync(e: Evidence) -> Finding | None:
     if not waits or not e.step_ms:
         return None
     calls, ms = sum(wait.calls for wait in waits), sum(wait.ms for wait in waits)
+    if ms < TRIVIAL_SHARE * e.step_ms:
+        return None
+    # A wait lasts as long as the device works, and that work remains. Only the device's idle time can be saved.
+    idle = max(0.0, 1 - e.share(e.step.device_busy_ms or 0))
     message = (
         f"The host waits for the device {text.plural(round(calls, 2), 'time')} a step, for {text.duration(ms)}, "
         f"longest in {text.code(waits[0].op)}."
     )
     remedy = "Keep values on the device: avoid `.item()`, `if tensor`, `nonzero` and blocking copies in the step."
-    return e.finding("host_sync", message, remedy, False, ms / e.step_ms, calls=calls, wait_ms=ms)
+    in_refresh = any(op.name == waits[0].op and op.phase == "refresh" and op.phase_share > MOSTLY for op in e.step.ops)
+    if in_refresh or family(waits[0].op) is Family.DECOMPOSITION:
+        remedy = "A decomposition and the checks on it must wait: make one batched call for all factors of a size."
+    return e.finding("host_sync", message, remedy, False, idle, calls=calls, wait_ms=ms)

@@ -7,6 +7,7 @@ from profiler_suite.diagnose.settings import Knobs, as_yaml, settings_for
 from profiler_suite.results.analysis import ParameterCost, Turn
 from profiler_suite.results.common import Breakdown, Ceilings, Finding, Op, Timing
 
+TRIVIAL_SHARE = 0.05
 KEEPS_RESULTS = "This does not change the optimizer's results, beyond round-off."
 CHANGES_RESULTS = "This changes the optimizer's results, so check convergence."
 

@@ -6,14 +6,13 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.diagnose import bottlenecks, guards
-from profiler_suite.diagnose.evidence import Evidence
+from profiler_suite.diagnose.evidence import TRIVIAL_SHARE, Evidence
 from profiler_suite.diagnose.factors import oversized_factor
 from profiler_suite.diagnose.slow_ops import slow_op
 from profiler_suite.results.common import Breakdown, Finding
 
 Rule = Callable[[Evidence], Finding | None]
 
-TRIVIAL_SHARE = 0.05
 VALIDITY_RULES: tuple[Rule, ...] = (guards.non_finite, guards.no_op_step)
 GUARD_RULES: tuple[Rule, ...] = (guards.drift, guards.leak, guards.noisy, guards.profiler_distortion)
 TIME_RULES: tuple[Rule, ...] = (
@@ -31,7 +30,12 @@ BOTTLENECK_IDS = frozenset(rule.__name__ for rule in TIME_RULES)
 
 def apply_rules(evidence: Evidence, rules: Iterable[Rule]) -> list[Finding]:
     found = filter(None, (rule(evidence) for rule in rules))
-    return by_saving(f for f in found if f.saving_ms is None or f.saving_ms >= TRIVIAL_SHARE * evidence.step_ms)
+    return by_saving(finding for finding in found if not _is_trivial(finding, evidence.step_ms))
+
+
+def _is_trivial(finding: Finding, step_ms: float) -> bool:
+    # A long wait also keeps the host from queueing the next step's work, which this step's saving does not show.
+    return finding.id != "host_sync" and finding.saving_ms is not None and finding.saving_ms < TRIVIAL_SHARE * step_ms
 
 
 def diagnose(evidence: Evidence) -> list[Finding]:

@@ -1,5 +1,6 @@
 """`analyze`: time, profile, rank and diagnose each optimizer of a config."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from profiler_suite import store
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config
+from profiler_suite.errors import InputError
 from profiler_suite.jobs.assemble import assemble, costliest_first
 from profiler_suite.jobs.verify import verify_remedies
 from profiler_suite.measure.capacity import fit_together
@@ -76,7 +78,8 @@ def measure_config(config: Config, folder: RunFolder, verify: bool, progress: Pr
     results = [result for result, _ in assembled]
     analysis.optimizers = sorted(results, key=costliest_first)
     if verify and not analysis.interrupted:
-        store.save(analysis, folder.path)
+        with contextlib.suppress(InputError):  # in case verifying is killed; `publish` deals with a full disk
+            store.save(analysis, folder.path)
         with interruptible(measurements, analysis):
             for index, (measurement, result) in enumerate(zip(measurements, results, strict=True)):
                 verify_remedies(measurement, result, part_of(part_of(progress, 1, 2), index, len(results), "verify: "))

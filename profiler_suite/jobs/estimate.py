@@ -22,6 +22,7 @@ from profiler_suite.results.estimate import BlockCost, Estimate, OptimizerEstima
 # The sample's size, in elements of its blocks or factors. It must outgrow the cache, as the real model does.
 SAMPLE_ELEMENTS = {"diagonal": 2**25, "shampoo": 2**23}
 DEVICE_SAMPLE_FACTOR = 16
+DEVICE_BYTES_PER_ELEMENT = 64  # about three times what a sample needs
 MAX_SAMPLE_BLOCKS = 512
 MIN_SAMPLE_BLOCKS = 2  # one alone would skip the gathering that a stack needs
 MAX_TOGETHER_BYTES = 1_500_000_000
@@ -53,6 +54,8 @@ def estimate(config: Config, ranks: int | None = None, progress: Progress = no_p
         f"{text.size(2 * weight_bytes(machine.parameters))} of parameters and gradients.",
         *(f"{text.code(s.name)} is left out: only built-ins can be estimated." for s in config.optimizers if s.target),
     ]
+    if machine.environment.device != "cpu":
+        result.notes.append("Blocks cut from a larger tensor take more launches than the sample's, so it may read low.")
     return result
 
 
@@ -61,7 +64,8 @@ def sample_job(config: Config, spec: OptimizerSpec, machine: Machine) -> Job:
     assert options is not None
     counts = block_counts(machine.parameters, options.max_preconditioner_dim)
     budget = SAMPLE_ELEMENTS["shampoo" if options.method else "diagonal"]
-    budget *= 1 if machine.environment.device == "cpu" else DEVICE_SAMPLE_FACTOR
+    if machine.free_device_bytes is not None:
+        budget = min(DEVICE_SAMPLE_FACTOR * budget, machine.free_device_bytes // DEVICE_BYTES_PER_ELEMENT)
 
     def elements(block: Shape) -> int:
         return max(math.prod(block), sum(length**2 for length in block) if options.method else 0)

@@ -30,7 +30,9 @@ class _Stored(msgspec.Struct):
 
 def machine_ceilings(device: torch.device, environment: Environment) -> Ceilings:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "profsuite"  # noqa: PTH111
-    path = folder / f"ceilings-{hashlib.sha256(msgspec.json.encode(environment)).hexdigest()[:16]}.json"
+    # A script that allows TF32 or bfloat16 inside float32 products has another ceiling.
+    precision = getattr(torch.backends, "cuda" if device.type == "cuda" else "mkldnn").matmul.fp32_precision
+    path = folder / f"ceilings-{hashlib.sha256(msgspec.json.encode((environment, precision))).hexdigest()[:16]}.json"
     probe = Probe(device)
     probe_ms = min(probe(), probe())
     earlier = Ceilings()

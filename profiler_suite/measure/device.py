@@ -37,6 +37,16 @@ def select_device(name: str) -> torch.device:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    elif device.type != "cpu" and device.type == getattr(torch.accelerator.current_accelerator(), "type", None):
+        torch.accelerator.synchronize(device)  # a training script may use any, such as Apple's
+
+
+def make_room(device: torch.device) -> None:
+    """Hand cached memory back if the next worker could not cache as much. Otherwise keep it: regaining it is slow."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if torch.cuda.mem_get_info(device)[0] < 2 * cached:
+            torch.cuda.empty_cache()
 
 
 def time_ms(work: Callable[[], object], device: torch.device) -> float:

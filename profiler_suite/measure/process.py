@@ -1,6 +1,7 @@
 """A worker process, seen from the process that plans."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import signal
@@ -15,6 +16,7 @@ from profiler_suite.processes import follow_parent, kill_tree, main_module_hidde
 
 # Forking after importing torch is safe on Linux only.
 START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
+PRELOAD = "profiler_suite.measure.preload"
 QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 _POLL_S = 0.25
 
@@ -37,7 +39,7 @@ def start_fork_server() -> None:
     if START_METHOD == "forkserver":
         from multiprocessing import forkserver
 
-        forkserver.set_forkserver_preload(["profiler_suite.measure.preload"])
+        forkserver.set_forkserver_preload([PRELOAD])
         with _start_environment():
             forkserver.ensure_running()
 
@@ -48,9 +50,12 @@ def _enter(connection: Connection, environment: dict[str, str]) -> None:
     os.environ.update(environment)
     os.dup2(2, 1)  # whatever users' code prints must stay out of --json
     sys.stdout = sys.stderr
+    # A spawned worker must import all of torch before the user's folder goes on the path.
+    importlib.import_module(PRELOAD)
     from profiler_suite.measure.worker import serve
 
-    serve(connection)
+    with contextlib.suppress(EOFError, ConnectionError):  # the planner has gone
+        serve(connection)
 
 
 class Worker:

@@ -18,6 +18,7 @@ from profiler_suite.measure.subject import Subject
 from profiler_suite.measure.timing import round_times
 from profiler_suite.measure.turns import IRREGULAR_PATIENCE_PERIODS
 from profiler_suite.results.analysis import Sample, Turn
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, SET_UP
 
 MAX_WINDOWS = 3
 RETRY_ABOVE_RATIO = 1.25
@@ -85,7 +86,7 @@ def _record_window(subject: Subject, unprofiled_ms: float) -> tuple[profile, lis
             subject.skip_to_refresh()
         samples.append(
             subject.step(
-                around_step=lambda: _step_scope(subject.optimizer),
+                scope=_missing_scope(subject.optimizer),
                 around_iteration=lambda: record_function(f"ProfilerStep#{subject.steps + 1}"),
                 unrecorded=lambda: unrecorded(profiler, on_cuda),
             )
@@ -122,17 +123,17 @@ def _is_complete(subject: Subject, samples: list[Sample], plain_wanted: int) -> 
     return stands_out or len(times) >= IRREGULAR_PATIENCE_PERIODS * schedule.period
 
 
-def _step_scope(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
+def _missing_scope(optimizer: Any) -> str | None:
     """torch adds this scope only to optimizers that ran its constructor, which wrappers often do not."""
     if isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False):
-        return contextlib.nullcontext()
-    return record_function(f"Optimizer.step#{type(optimizer).__name__}.step")
+        return None
+    return f"{OPTIMIZER_STEP}{type(optimizer).__name__}.step"
 
 
 @contextlib.contextmanager
 def unrecorded(profiler: profile, on_cuda: bool) -> Iterator[None]:
     if on_cuda:  # pausing the CPU side alone puts kernels on the wrong rows
-        with record_function("profsuite set-up"):
+        with record_function(SET_UP):
             yield
         return
     profiler.toggle_collection_dynamic(False, [ProfilerActivity.CPU])

@@ -16,6 +16,7 @@ from profiler_suite.preconditioners.scratch import Scratch
 Storages = dict[tuple[str, int], int]  # (device, address) to bytes
 
 MAX_OBJECTS = 2_000_000
+SUM_ELEMENTS = 2**22
 # By name, since a gate loads another tree's copy of the class.
 _SCRATCH = f"{Scratch.__module__}.{Scratch.__name__}"
 _LEAVES = (types.ModuleType, types.FrameType, type, logging.Logger, str, bytes, int, float, type(None))
@@ -107,4 +108,10 @@ def optimizer_footprint(
 def fingerprint(params: Iterable[Tensor]) -> list[float]:
     """Changes when a parameter does, and is finite only if they all are."""
     with torch.no_grad():
-        return [float(part.sum(dtype=torch.float64)) for param in params for part in _dense_parts(param)]
+        return [_total(part) for param in params for part in _dense_parts(param)]
+
+
+def _total(tensor: Tensor) -> float:
+    """In pieces, since summing in float64 makes a float64 copy. Not every kind of device has that dtype."""
+    pieces = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).split(SUM_ELEMENTS)
+    return sum(float((piece if piece.is_cuda else piece.cpu()).sum(dtype=torch.float64)) for piece in pieces)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.profiler import record_function
 
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure.block_sample import BlockSample
@@ -79,9 +80,11 @@ class Subject:
     def step(
         self,
         around_step: Around = contextlib.nullcontext,
+        scope: str | None = None,
         around_iteration: Around = contextlib.nullcontext,
         unrecorded: Around = contextlib.nullcontext,
     ) -> Sample:
+        """`scope` names a profiler scope around the step alone, without the timer's waits for the device."""
         self.beat(self.job.config.measure.timeout_s)
         due, workload, forward_backward_ms = self.steps_until_refresh(), self.workload, None
         with unrecorded():
@@ -94,8 +97,9 @@ class Subject:
                 if self._flush:
                     with unrecorded():
                         self._flush()
+            take_step = record_function(scope)(self.optimizer.step) if scope else self.optimizer.step
             with around_step():
-                ms = time_ms(self.optimizer.step, self.device)
+                ms = time_ms(take_step, self.device)
         if isinstance(workload, ModelGradients):
             with unrecorded():
                 self._compare_parameters()  # before the next refill restores them

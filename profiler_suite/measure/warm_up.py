@@ -150,4 +150,6 @@ def _remedy_settings(subject: Subject) -> dict[str, Any]:
     defaults = accepted_options(import_target(spec.target)) or {}
     given = getattr(subject.optimizer, "defaults", {}) | spec.options
     named = {name: given.get(name, defaults.get(name)) for name in _REMEDY_OPTIONS if name in defaults | given}
+    if subject.device.type == "cuda" and named.get("foreach", False) is None:
+        named["foreach"] = True  # torch's default there
     return {name: value for name, value in named.items() if value is None or isinstance(value, int)}

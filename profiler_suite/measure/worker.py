@@ -12,7 +12,7 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError, PreconditionerValueError
 from profiler_suite.measure import isolation
 from profiler_suite.measure.ceilings import machine_ceilings
-from profiler_suite.measure.device import describe_environment, select_device
+from profiler_suite.measure.device import describe_environment, make_room, select_device
 from profiler_suite.measure.profiling import record_trace
 from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, Alive, Footprint, Job, Machine, Tree, WarmUp, WorkerFailure
 from profiler_suite.measure.state import optimizer_footprint
@@ -96,13 +96,12 @@ class Session:
 def serve(connection: Connection) -> None:
     session = Session(connection)
     while True:
-        try:
-            method, args = connection.recv()
-        except EOFError:
-            return
+        method, args = connection.recv()
         session.last_beat = 0.0
         try:
             reply = getattr(session, method)(*args)
+            if method != "survey":
+                make_room(session.subject.device)
         except BaseException as error:  # users' code may call sys.exit
             reply = session.failure(method, error)
         sys.stderr.flush()

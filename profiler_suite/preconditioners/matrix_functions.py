@@ -14,9 +14,9 @@ logger = logging.getLogger(__name__)
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     try:
         values, vectors = torch.linalg.eigh(matrices)
-    except RuntimeError:
+    except RuntimeError as error:
         # A batch is split by the caller first, so that only the failing matrix pays for float64.
-        if matrices.dtype == torch.float64 or len(matrices) > 1:
+        if matrices.dtype == torch.float64 or len(matrices) > 1 or isinstance(error, torch.OutOfMemoryError):
             raise
         values, vectors = (result.to(matrices.dtype) for result in torch.linalg.eigh(matrices.double()))
     return values, vectors

@@ -83,6 +83,8 @@ class Shampoo(Variant, ABC):
     def _refresh_blocks(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> set[int]:
         try:
             results = self.decompose(batch, axis, matrices[blocks], blocks)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             if blocks.stop - blocks.start == 1:
                 logger.warning("a refresh failed at step %d, so a factor keeps its last result: %s", batch.step, error)

@@ -134,6 +134,8 @@ class _Adapter:
                 continue  # the reader has skipped it too, with a warning
             if kind == Kind.MEMORY:
                 memory.append(adapted)
+            elif event.ph == "X" and self._was_left_out(adapted["args"].get("correlation")):
+                continue
             elif adapted["ts"] >= 0 or event.ph == "M":
                 yield adapted
         level = 0
@@ -142,6 +144,10 @@ class _Adapter:
                 level += adapted["args"].get("Bytes", 0)
                 adapted["args"]["Total Allocated"] = max(0, level)
             yield adapted
+
+    def _was_left_out(self, correlation: object) -> bool:
+        """The reader drops the device work of our own set-up."""
+        return isinstance(correlation, int) and correlation not in self._id_by_correlation
 
     def _adapt(self, event: _Other, kind: Kind) -> dict[str, Any]:
         args = msgspec.json.decode(bytes(event.args).decode(errors="replace"), type=dict[str, Any] | None) or {}

@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 
 from profiler_suite import store
-from profiler_suite.errors import InputError, TraceError
+from profiler_suite.errors import InputError, TraceError, UnwrittenError
 from profiler_suite.files import write_file
 from profiler_suite.report.compose import compose
 from profiler_suite.report.content.sweep import sweep_csv
@@ -25,6 +25,18 @@ def load_writers() -> None:
 
 
 def publish(document: AnyDocument, folder: Path, timelines: Timelines | None = None) -> None:
+    saved = ""
+    try:
+        _save_results(document, folder)
+        saved = f". The results are saved: 'profsuite report' on {folder} renders them"
+        if timelines:
+            store.save_timelines(timelines, folder)
+        render(document, folder, timelines or {}, is_new=True)
+    except InputError as error:
+        raise UnwrittenError(f"{error}{saved}", document) from None
+
+
+def _save_results(document: AnyDocument, folder: Path) -> None:
     try:
         store.save(document, folder)
     except InputError:
@@ -37,12 +49,6 @@ def publish(document: AnyDocument, folder: Path, timelines: Timelines | None = N
                 result.trace = None
                 result.warnings.append("its trace was deleted to make room for the results")
         store.save(document, folder)
-    try:
-        if timelines:
-            store.save_timelines(timelines, folder)
-        render(document, folder, timelines or {}, is_new=True)
-    except InputError as error:
-        raise InputError(f"{error}. The results are saved: 'profsuite report' on {folder} renders them") from None
 
 
 def render(document: AnyDocument, folder: Path, timelines: Timelines, is_new: bool = False) -> None:

@@ -13,6 +13,7 @@ from profiler_suite.trace.intervals import enclosing, lookup, nearest, outermost
 from profiler_suite.trace.tree import Trace, row_name
 
 OPTIMIZER_STEP = "Optimizer.step#"
+SET_UP = "profsuite set-up"  # our own work between steps, where the profiler cannot be paused
 BACKWARD_NODE = "autograd::engine::evaluate_function: "
 PHASE_NAMES = (*PHASES, "other")
 OTHER, REFRESH = PHASE_NAMES.index("other"), PHASE_NAMES.index("refresh")
@@ -84,6 +85,19 @@ def restrict(trace: Trace, scope: str, source: str) -> Trace:
     in_scope = (enclosing(trace.memory.start, start, end) >= 0) & np.isin(trace.memory.lane, host.lane)
     span = union_length(np.concatenate([start, device.start]), np.concatenate([end, device.end]))
     return replace(trace, host=host, device=device, memory=trace.memory.take(in_scope), span_override=span)
+
+
+def without_set_up(trace: Trace) -> Trace:
+    if SET_UP not in trace.names:
+        return trace
+    roots = outermost(trace.parent, trace.named(SET_UP.__eq__))
+    ours = under(trace, roots) >= 0
+    return replace(
+        trace,
+        host=trace.host.take(~ours),
+        device=trace.device.take(~lookup(ours, trace.launch, False).astype(np.bool_)),
+        memory=trace.memory.take(enclosing(trace.memory.start, trace.host.start[roots], trace.host.end[roots]) < 0),
+    )
 
 
 def _matching(trace: Trace, scope: str, source: str) -> Mask:

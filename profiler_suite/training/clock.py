@@ -9,11 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
-
-def now_ms(on_cuda: bool) -> float:
-    if on_cuda and not torch.cuda.is_current_stream_capturing():
-        torch.cuda.synchronize()
-    return time.perf_counter() * 1000
+from profiler_suite.measure.device import synchronize
 
 
 class PassClock:
@@ -21,20 +17,30 @@ class PassClock:
 
     def __init__(self) -> None:
         self.running = False
-        self.on_cuda = False
+        self.devices: set[torch.device] = set()
         self.totals_ms = {"forward": 0.0, "backward": 0.0}
         self._depth = 0  # a forward pass inside backward, as checkpointing makes, belongs to backward
         self._began_ms: float | None = None
 
+    def wait(self) -> None:
+        for device in self.devices:
+            if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+                synchronize(device)
+
+    def now_ms(self) -> float:
+        if self.running:
+            self.wait()
+        return time.perf_counter() * 1000
+
     def _enter(self) -> None:
         self._depth += 1
         if self._depth == 1:
-            self._began_ms = now_ms(self.on_cuda) if self.running else None
+            self._began_ms = self.now_ms() if self.running else None
 
     def _leave(self, name: str) -> None:
         self._depth = max(0, self._depth - 1)
         if self._depth == 0 and self._began_ms is not None:
-            self.totals_ms[name] += now_ms(self.on_cuda) - self._began_ms
+            self.totals_ms[name] += self.now_ms() - self._began_ms
             self._began_ms = None
 
     @contextlib.contextmanager

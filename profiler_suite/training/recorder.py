@@ -17,8 +17,9 @@ from profiler_suite import store
 from profiler_suite.errors import InputError
 from profiler_suite.measure.profiling import new_profile, stop_and_export, unrecorded
 from profiler_suite.measure.state import fingerprint
+from profiler_suite.report.publish import publish
 from profiler_suite.results.inspection import ScriptRun
-from profiler_suite.training.clock import PassClock, now_ms
+from profiler_suite.training.clock import PassClock
 from profiler_suite.training.summary import Iteration, Observed, parameters_of, summarize_script
 
 LEAD_PATIENCE_STEPS = 20  # after this many steps of others, the first optimizer is taken to be retired
@@ -67,16 +68,16 @@ class Recorder:
         if self._seen.optimizer is None or self._steps_since_lead > LEAD_PATIENCE_STEPS:
             self._seen.optimizer, self._optimizer_ms, clock.running = optimizer, 0.0, False
             self._seen.device = next((param.device for param in parameters_of(optimizer)), torch.device("cpu"))
-            clock.on_cuda = self._seen.device.type == "cuda"
+            clock.devices = {param.device for param in parameters_of(optimizer)}
         if self._profiler is not None and not self._before_window:
             self._before_window = self._fingerprint(optimizer)
         self._in_step, passes_ms = True, sum(clock.totals_ms.values())
-        began_ms = now_ms(clock.on_cuda and clock.running)
+        began_ms = clock.now_ms()
         try:
             result = take_step()
         finally:
             self._in_step = False
-        ended_ms = now_ms(clock.on_cuda and clock.running)
+        ended_ms = clock.now_ms()
         # A closure runs its passes inside the step.
         self._optimizer_ms += ended_ms - began_ms - (sum(clock.totals_ms.values()) - passes_ms)
         if optimizer is self._seen.optimizer:
@@ -98,17 +99,21 @@ class Recorder:
             else:
                 self._open_marker()
         elif seen.steps == seen.skip:
-            self._open_window(clock.on_cuda)
+            self._open_window(seen.device.type == "cuda")
         clock.running = self._profiler is None and len(seen.iterations) < MAX_TIMED_STEPS
         if not clock.running and self._profiler is None:
             self._hooks.close()
         clock.totals_ms, self._optimizer_ms = dict.fromkeys(clock.totals_ms, 0.0), 0.0
-        self._iteration_began_ms = now_ms(clock.on_cuda and clock.running)
+        self._iteration_began_ms = clock.now_ms()
 
     def _fingerprint(self, optimizer: Any) -> list[float]:
-        """Reading the parameters must not show in the trace."""
-        with unrecorded(self._profiler, self._clock.on_cuda) if self._profiler else contextlib.nullcontext():
-            return fingerprint(parameters_of(optimizer))
+        """Empty if the parameters cannot be read. Reading them must not show in the trace."""
+        on_cuda = self._seen.device.type == "cuda"
+        try:
+            with unrecorded(self._profiler, on_cuda) if self._profiler else contextlib.nullcontext():
+                return fingerprint(parameters_of(optimizer))
+        except (RuntimeError, TypeError):  # our trouble must not stop the training
+            return []
 
     def _open_marker(self) -> None:
         self._marker = record_function(f"ProfilerStep#{self._seen.steps + 1}")
@@ -134,12 +139,16 @@ class Recorder:
             return
         try:
             self._claim.clear()
+            self._clock.wait()  # the profiler waits for the current device only
             stop_and_export(profiler, self.folder / seen.trace)
             seen.has_trace = True
         except (InputError, OSError, RuntimeError) as error:  # our trouble must not stop the training
             seen.warnings.append(f"the trace was lost: {error}")
         after = self._fingerprint(seen.optimizer)
-        seen.moved, seen.finite = after != self._before_window, all(map(math.isfinite, after))
+        if after and self._before_window:
+            seen.moved, seen.finite = after != self._before_window, all(map(math.isfinite, after))
+        else:
+            seen.warnings.append("the parameters could not be read, so it is unknown whether the steps changed them")
 
     def finish(self, ending: str | None) -> None:
         """`ending` says how the script ended, if not normally."""
@@ -157,4 +166,8 @@ class Recorder:
                 return
             if not self._seen.has_trace:
                 self._claim.clear()
-            self.result = summarize_script(self._seen, self.folder, ending)
+            self.result, timelines = summarize_script(self._seen, self.folder, ending)
+            try:
+                publish(self.result, self.folder, timelines)
+            except InputError as error:  # the caller may go on training
+                self.problem = str(error)

@@ -1,4 +1,4 @@
-"""From what was seen of a training loop to its run folder."""
+"""From what was seen of a training loop to its result."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -16,7 +16,6 @@ from profiler_suite.jobs.inspect import Examined, Request, examine
 from profiler_suite.measure.ceilings import machine_ceilings
 from profiler_suite.measure.device import describe_environment
 from profiler_suite.measure.state import optimizer_footprint
-from profiler_suite.report.publish import publish
 from profiler_suite.results.analysis import Sample, Turn
 from profiler_suite.results.common import Ceilings, Finding
 from profiler_suite.results.inspection import ScriptRun, TraceResult, TrainingTimes
@@ -67,7 +66,7 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def summarize_script(seen: Observed, folder: Path, ending: str | None) -> ScriptRun:
+def summarize_script(seen: Observed, folder: Path, ending: str | None) -> tuple[ScriptRun, store.Timelines]:
     path, warnings = seen.trace.as_posix(), list(seen.warnings)
     examined = Examined(TraceResult(path=""))
     if seen.has_trace:
@@ -83,20 +82,27 @@ def summarize_script(seen: Observed, folder: Path, ending: str | None) -> Script
     elif ending:
         warnings.append(f"the script {ending} after {text.plural(seen.steps, 'step')}; the window was complete")
     result = examined.result
+    if result.ops and _lacks_kernels(seen, result):
+        warnings.append(f"the profiler recorded no kernels on {seen.device}, so ops are ranked by host time")
     result.rank, result.partial = seen.rank, result.partial or seen.profiled < seen.wanted
     result.warnings += warnings
     result.training = _times(seen, result)
     result.findings = _invalid(seen) + by_saving(result.findings + _guards(seen, result.training))
-    run = ScriptRun(created=store.now(), traces=[result], top_k=seen.top_k)
-    publish(run, folder, {path: examined.timelines})
-    return run
+    return ScriptRun(created=store.now(), traces=[result], top_k=seen.top_k), {path: examined.timelines}
+
+
+def _lacks_kernels(seen: Observed, result: TraceResult) -> bool:
+    return seen.device.type != "cpu" and not result.device_total_us
 
 
 def _ceilings(seen: Observed) -> Ceilings | None:
     if seen.rank is not None or seen.device.type not in ("cpu", "cuda"):
         return None  # other ranks are using the machine
-    with torch.random.fork_rng([seen.device] if seen.device.type == "cuda" else []):  # the caller may go on training
-        return machine_ceilings(seen.device, describe_environment(seen.device))
+    try:
+        with torch.random.fork_rng([seen.device] if seen.device.type == "cuda" else []):  # the caller may train on
+            return machine_ceilings(seen.device, describe_environment(seen.device))
+    except RuntimeError:
+        return None  # the model may have left too little memory
 
 
 def _steady(iterations: list[Iteration]) -> list[Iteration]:
@@ -116,8 +122,11 @@ def _times(seen: Observed, result: TraceResult) -> TrainingTimes:
         # With no module or no call of backward, there was nothing to hook.
         times.forward_ms = statistics.fmean(one.forward_ms for one in timed) or None
         times.backward_ms = statistics.fmean(one.backward_ms for one in timed) or None
-        if len(result.optimizer_steps) == 1 and times.optimizer_ms > 0:
-            times.profiler_overhead = result.optimizer_steps[0].profiled_ms / times.optimizer_ms
+        if len(result.optimizer_steps) == 1 and times.optimizer_ms > 0 and not _lacks_kernels(seen, result):
+            step = result.optimizer_steps[0]
+            # Profiled steps do not synchronize, so their launches hide behind the backward pass's kernels.
+            host_ms = step.total_cpu_us / step.calls / 1000 if step.ranked_by == "device" else 0
+            times.profiler_overhead = max(step.profiled_ms, host_ms) / times.optimizer_ms
     return times
 
 

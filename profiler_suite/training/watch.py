@@ -66,11 +66,11 @@ def watch(
 
 def _print_summary(recorder: Recorder) -> None:
     console = make_console(stderr=True)
-    if recorder.result is None:
-        console.print(f"profsuite: {recorder.problem}")
-    elif recorder.rank in (None, 0):
+    lines = [recorder.problem] if recorder.problem else []
+    if recorder.result and recorder.rank in (None, 0):
         report = compose(recorder.result)
         report.sections = [section for section in report.sections if section.title == "Findings"]
         print_report(report, console)
-        for line in [*recorder.result.traces[0].warnings, f"wrote {recorder.folder / 'report.html'}"]:
-            console.print(f"profsuite: {printable(line)}", soft_wrap=True)
+        lines = [*recorder.result.traces[0].warnings, recorder.problem or f"wrote {recorder.folder / 'report.html'}"]
+    for line in lines:
+        console.print(f"profsuite: {printable(line)}", soft_wrap=True)

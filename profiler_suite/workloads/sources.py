@@ -1,5 +1,6 @@
 """From a config's workload to its parameters and gradients."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -91,9 +92,13 @@ def _build_target(config: Config, device: torch.device) -> tuple[nn.Module, Call
         module.to(getattr(torch, config.dtype))
     if loss is None:
         return module, None
-    takes_module = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in _parameters_of(loss))
-    return module, (lambda: loss(module)) if takes_module else loss
+    arguments = inspect.signature(loss).parameters.values()
+    takes_module = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in arguments)
 
+    def loss_on_device() -> Tensor:
+        # The context slows every call a little, and the CPU does not need it.
+        with contextlib.nullcontext() if device.type == "cpu" else device:
+            value: Tensor = loss(module) if takes_module else loss()
+        return value
 
-def _parameters_of(function: Callable[..., Tensor]) -> list[inspect.Parameter]:
-    return list(inspect.signature(function).parameters.values())
+    return module, loss_on_device

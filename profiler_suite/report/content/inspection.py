@@ -87,7 +87,7 @@ def _points(trace: TraceResult) -> list[str]:
         points.append(f"The costliest op in {_us(trace.span_us)} of recording is {text.code(top.name)}, with {cost}.")
     points += [finding.message for finding in trace.findings if finding.id in BOTTLENECK_IDS][:1]
     if not trace.optimizer_steps:
-        points.append("No optimizer step was recorded here.")
+        points.append("No optimizer step was profiled." if trace.training else "No optimizer step was recorded here.")
     if trace.partial:
         points[0] = f"This trace is partial. {points[0]}"
     return points

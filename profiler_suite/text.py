@@ -17,7 +17,8 @@ def number(value: float) -> str:
 
 
 def count(value: float) -> str:
-    return f"{round(value):,}" if abs(value - round(value)) < 1e-6 else number(value).rstrip("0").rstrip(".")
+    digits = f"{round(value):,}" if abs(value - round(value)) < 1e-6 else number(value)
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 
 def plural(value: float, noun: str) -> str:

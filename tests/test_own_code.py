@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import QUICK, by_name, ids
+from helpers import QUICK, by_name, ids, write_config
 from safetensors.torch import save_file
 
 from profiler_suite import analyze, inspect_trace
@@ -162,3 +162,9 @@ def test_checking_the_parameters_needs_little_memory(monkeypatch):
     with torch.profiler.profile(profile_memory=True) as profile:
         assert state.fingerprint([param]) == [10_000]
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < param.nbytes / 10
+
+
+def test_a_package_under_src_is_found_without_installing_it(cli, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/mine.py").write_text("from torch.optim import SGD")
+    assert cli("analyze", "--config", write_config(tmp_path, optimizers=[{"target": "mine.SGD"}])).code == 0

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from profiler_suite.diagnose import guards
+from profiler_suite.diagnose import findings, guards
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.factors import oversized_factor
 from profiler_suite.diagnose.settings import Knobs, settings_for
@@ -57,7 +57,7 @@ def test_each_fault_raises_its_finding_and_no_other(tmp_path, calls, expected):
     assert savings == sorted(savings, reverse=True)
     for finding in trace.findings:
         assert 0 < finding.saving_ms <= trace.optimizer_steps[0].profiled_ms
-        assert "the optimizer's results" in finding.remedy
+        assert "the results" in finding.remedy
 
 
 def test_products_at_a_slow_dtypes_own_ceiling_are_still_slow(tmp_path):
@@ -215,3 +215,19 @@ def test_remedies_offer_only_settings_that_exist_and_would_change():
         {"precondition_frequency": 20},
         {"max_preconditioner_dim": 256},
     ]
+
+
+@pytest.mark.parametrize(("parameters", "advised"), [("float32", True), ("float64", False)])
+def test_products_in_float64_are_named_where_the_parameters_are_narrower(tmp_path, parameters, advised):
+    events = [scope("Optimizer.step#X.step", 1, 50_000), op("aten::mm", 2, 49_000, *[[1000, 1000]] * 2, dtype="double")]
+    trace = inspect_events(tmp_path, events)
+    ceilings = Ceilings(matmul_gflops={"float32": 100, "float64": 50}, memory_gbps=20)
+    (finding,) = findings.diagnose(Evidence(trace.optimizer_steps[0], ceilings=ceilings, list_dtype=parameters))
+    assert (finding.id, "float32" in finding.remedy) == ("matmul_bound", advised)
+    assert trace.ops[0].shapes == "1000×1000, 1000×1000 in float64"
+
+
+def test_a_loop_of_small_calls_is_named_by_its_op_and_shape(tmp_path):
+    loop = [op("aten::mul", 20 * n, 4, [128]) for n in range(1, 100)]
+    (finding,) = inspect_events(tmp_path, [scope("Optimizer.step#X.step", 1, 2000), *loop]).findings
+    assert finding.message.endswith("of the optimizer step, for 99 op calls, such as 99 of `aten::mul` on 128.")

@@ -1,10 +1,12 @@
 import csv
 import json
 
+import pytest
 from helpers import write_config
 
 from profiler_suite import store
 from profiler_suite.jobs import sweep
+from profiler_suite.results.common import Timing
 
 
 def test_a_sweep_survives_a_failed_point_and_resumes_after_an_interruption(cli, tmp_path, monkeypatch):
@@ -59,3 +61,22 @@ def test_an_estimate_prices_a_model_that_could_never_be_allocated(cli, tmp_path)
     assert result["ranks"]["gathered_bytes"] == 4 * 64 * 33 * 10**6
     report = (tmp_path / "run/report.md").read_text()
     assert all(phrase in report for phrase in ("is an estimate for this device", "leaves out", "`SGD` is left out"))
+
+
+def test_an_estimate_prices_each_setting_that_changes_an_optimizer(cli, tmp_path):
+    config = write_config(tmp_path, optimizers=["sgd", "root_inverse_shampoo"])
+    outcome = cli("estimate", "--config", config, "--vary", "defaults.max_preconditioner_dim=8,16", "--json")
+    assert {one["name"]: one["memory"]["state_bytes"] / 4 for one in json.loads(outcome.out)["optimizers"]} == {
+        "sgd": 256,
+        "root_inverse_shampoo 8": 4 * (64 + 4 * 64),
+        "root_inverse_shampoo 16": 256 + 4 * 256,
+    }
+    assert "only the optimizers' options" in cli("estimate", "--config", config, "--vary", "seed=1,2").refusal()
+
+
+@pytest.mark.parametrize(("spread", "warns"), [(1.01, False), (3, True)])
+def test_an_estimate_says_when_noise_swamps_it(cli, tmp_path, monkeypatch, spread, warns):
+    timing = Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(1, spread), total_s=1)
+    monkeypatch.setattr("profiler_suite.jobs.estimate.summarize", lambda *args, **options: timing)
+    printed = cli("estimate", "--config", write_config(tmp_path, optimizers=["sgd"])).out
+    assert ("uncertain" in printed, "too noisy" in printed) == (warns, warns)

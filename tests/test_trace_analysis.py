@@ -201,3 +201,12 @@ def test_commands_that_need_no_torch_do_not_import_it(args, tmp_path):
     code = "import sys; from profiler_suite.cli import invoke; sys.exit(invoke(sys.argv[1:]) or 'torch' in sys.modules)"
     out = ["--out", tmp_path] if len(args) > 1 else []
     assert subprocess.run([sys.executable, "-c", code, *args, *out], capture_output=True, check=False).returncode == 0
+
+
+@pytest.mark.parametrize("marker", ["ProfilerStep#1", "iteration"])
+def test_a_scopes_device_time_includes_what_the_backward_thread_launched_meanwhile(tmp_path, marker):
+    events = [scope(marker, 1, 1000), scope("forward", 10, 80), op("aten::mm", 20, 10), *launch(22, 30, 5)]
+    events += [scope("backward", 100, 300), scope("loader", 1, 1000, tid=3)]
+    events += [op("autograd::engine::evaluate_function: MmBackward0", 110, 50, tid=2), *launch(120, 130, 70, tid=2)]
+    device_us = {row.name: row.total_device_us for row in inspect_events(tmp_path, events).scopes}
+    assert device_us == {marker.replace("#1", "*"): 75, "forward": 5, "backward": 70, "loader": 0}

@@ -5,6 +5,7 @@ from profiler_suite.cli.options import config_options, open_config, output_optio
 
 @click.command("estimate")
 @config_options()
+@click.option("--vary", multiple=True, metavar="KEY=V1,V2,...", help="Values of an optimizer option. Repeatable.")
 @click.option("--ranks", type=click.IntRange(1, 1_000_000), metavar="N", help="Spread the blocks over this many ranks.")
 @output_options("a new traces/NAME-estimate-TIME")
 def command(
@@ -12,6 +13,7 @@ def command(
     only: tuple[str, ...],
     device: str | None,
     settings: tuple[str, ...],
+    vary: tuple[str, ...],
     ranks: int | None,
     out: str | None,
     force: bool,
@@ -22,14 +24,15 @@ def command(
     \b
     Examples:
       profsuite estimate --config 7b.yaml --ranks 64
-      profsuite estimate --config gpt2.yaml --set defaults.max_preconditioner_dim=256
+      profsuite estimate --config gpt2.yaml --vary defaults.max_preconditioner_dim=256,768
     """
     from profiler_suite.cli.output import measuring_exit_code, progress_display, publish_to, show
-    from profiler_suite.jobs.estimate import estimate
+    from profiler_suite.config.overrides import parse_vary
+    from profiler_suite.jobs.estimate import estimate, with_variants
     from profiler_suite.store import RunFolder
 
     source, overrides = open_config(config, device, settings)
-    resolved = source.resolve(overrides, only)
+    resolved = with_variants(source, parse_vary(vary), overrides, only)
     with RunFolder(out, f"{resolved.name}-estimate", force) as folder, progress_display() as progress:
         result = estimate(resolved, ranks, progress)
         publish_to(folder, result)

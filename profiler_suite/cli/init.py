@@ -28,5 +28,7 @@ def command(name: str, force: bool) -> None:
     if path.exists() and not force:
         raise InputError(f"{path} already exists; pass --force to replace it, or give another name")
     bundled = BUNDLED / f"{path.stem}.yaml"
-    write_file(path, (bundled if bundled.is_file() else BUNDLED / "starter.yaml").read_bytes())
-    click.echo(printable(f"Wrote {path}. Edit it, then run: profsuite analyze --config {shlex.quote(str(path))}"))
+    content = (bundled if bundled.is_file() else BUNDLED / "starter.yaml").read_bytes()
+    write_file(path, content)
+    job = "estimate" if b"profsuite estimate" in content else "analyze"
+    click.echo(printable(f"Wrote {path}. Edit it, then run: profsuite {job} --config {shlex.quote(str(path))}"))

@@ -1,7 +1,6 @@
 import click
 
 from profiler_suite.cli.options import config_options, open_config, output_options
-from profiler_suite.errors import ConfigError
 
 
 @click.command("sweep")
@@ -28,14 +27,11 @@ def command(
       profsuite sweep --config many-small.yaml --vary workload.shapes.0.size=32,64 --vary workload.shapes.0.count=10,100
     """
     from profiler_suite.cli.output import measuring_exit_code, progress_display, show
-    from profiler_suite.config.overrides import parse_assignment
+    from profiler_suite.config.overrides import parse_vary
     from profiler_suite.jobs.sweep import sweep
 
     source, overrides = open_config(config, device, settings)
-    varied = dict(parse_assignment(text, "--vary", many=True) for text in vary)
-    if len(varied) < len(vary) or not all(varied.values()):
-        raise ConfigError("--vary names a key twice, or with no value; give each key once, with all its values")
     with progress_display() as progress:
-        result, folder = sweep(source, varied, overrides, only, out, force, progress)
+        result, folder = sweep(source, parse_vary(vary), overrides, only, out, force, progress)
     show(result, as_json, folder)
     return measuring_exit_code(result.points, result.interrupted)

@@ -190,8 +190,10 @@ def _optimizer(place: str, entry: Any, defaults: dict[str, Any]) -> OptimizerSpe
     own = _mapping(f"{place}.options", given.get("options"), OPTION_NAMES)
     options = {k: v for k, v in defaults.items() if k != "method" or v in METHODS[preconditioner]} | own
     try:
-        resolve_options(preconditioner, options)
+        resolved = resolve_options(preconditioner, options)
     except OptionError as error:
         holder = f"{place}.options" if error.key.partition(".")[0] in own else "defaults"
         raise OptionError(f"{holder}.{error.key}", error.problem) from None
+    quoted = [key for key, value in options.items() if isinstance(value, str) and key != "grafting"]
+    options |= {key: getattr(resolved, key) for key in quoted}
     return OptimizerSpec(name or preconditioner, preconditioner=preconditioner, options=options)

@@ -1,11 +1,16 @@
 """Dotted keys, as `--set` and `--vary` take them."""
 
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from profiler_suite.config.yaml_text import parse_yaml
 from profiler_suite.errors import ConfigError
 from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.text import suggestion
+
+MAX_POINTS = 1000
 
 
 def parse_assignment(text: str, flag: str, many: bool = False) -> tuple[str, Any]:
@@ -14,6 +19,19 @@ def parse_assignment(text: str, flag: str, many: bool = False) -> tuple[str, Any
         example = "defaults.precondition_frequency=" + ("1,10,100" if many else "20")
         raise ConfigError(f"{flag} {text!r} is not KEY=VALUE; write it like {flag} {example}")
     return key.strip(), parse_yaml((f"[{value}]" if many else value).encode(errors="replace"), f"{flag} {key}")[0]
+
+
+def parse_vary(texts: Sequence[str]) -> dict[str, list[Any]]:
+    varied = dict(parse_assignment(text, "--vary", many=True) for text in texts)
+    if len(varied) < len(texts) or not all(varied.values()):
+        raise ConfigError("--vary names a key twice, or with no value; give each key once, with all its values")
+    return varied
+
+
+def combinations(vary: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    if math.prod(map(len, vary.values())) > MAX_POINTS:
+        raise ConfigError(f"--vary gives more than {MAX_POINTS:,} points; vary fewer values")
+    return [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
 
 
 def assign(document: dict[str, Any], key: str, value: Any) -> None:

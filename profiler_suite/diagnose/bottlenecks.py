@@ -8,7 +8,7 @@ from profiler_suite.diagnose.families import Family, family, is_foreach
 from profiler_suite.diagnose.roofline import ideal_ms, modelled, peak_gflops
 from profiler_suite.diagnose.slow_ops import reference_gflops
 from profiler_suite.results.common import Finding, Op, OpInputs
-from profiler_suite.trace.shapes import list_shapes, tensor_shapes
+from profiler_suite.trace.shapes import describe_inputs, dtype_of, list_shapes, tensor_shapes
 
 MOSTLY = 0.5
 NEAR_CEILING = 0.3
@@ -16,6 +16,8 @@ SMALL_CALL_MS = 0.025
 SMALL_KERNEL_MS = 0.05
 STEP_CALL_MS = 0.1  # what calling any optimizer costs
 PYTHON_PER_CALL_MS = 0.2
+FEW_CALLS = 5
+MANY_CALLS = 20
 COPY_SHARE_OF_OPS = 0.25
 COPY_SHARE_OF_STEP = 0.10
 
@@ -32,8 +34,8 @@ def refresh_dominates(e: Evidence) -> Finding | None:
         return None
     how_often = {None: "as it fell in this window", 1: "run at every step"}.get(e.period, f"every {e.period} steps")
     costliest = next((op for op in e.step.ops if op.phase == "refresh"), next(iter(e.ops(Family.DECOMPOSITION)), None))
-    whole = "timed step" if e.timing and e.period != 1 else "step"
-    message = f"The refresh, {how_often}, is {text.percent(share)} of the {whole}"
+    whole = "the timed step" if e.timing and e.period != 1 else e.whole
+    message = f"The refresh, {how_often}, is {text.percent(share)} of {whole}"
     message += f", led by {text.code(costliest.name)}." if costliest else "."
     remedy = "Refresh less often, or split the parameters into smaller blocks."
     return e.finding("refresh_dominates", message, remedy, True, share, share=share)
@@ -54,10 +56,16 @@ def matmul_bound(e: Evidence) -> Finding | None:
     if share < MOSTLY or near is None or near < NEAR_CEILING:
         return None
     message = (
-        f"Matrix products are {text.percent(share)} of the step, at {text.percent(near)} of the machine's ceiling."
+        f"Matrix products are {text.percent(share)} of {e.whole}, at {text.percent(near)} of the machine's ceiling."
     )
-    remedy = "Only less arithmetic helps: blocks of half the size need half of it."
-    return e.finding("matmul_bound", message, remedy, True, share / 2, share=share, ceiling_share=near)
+    remedy, saved = "Do less arithmetic: blocks of half the size need half of it.", share / 2
+    in_double = e.share(sum(i.self_ms for op in ops for i in op.inputs if dtype_of(i.types) == "float64"))
+    if in_double > share / 4 and e.list_dtype != "float64":
+        message += f" Products in float64 alone are {text.percent(in_double)}."
+        remedy = "Multiply in float32, where the precision allows."
+        wide, narrow = (peak_gflops(e.ceilings, dtype) for dtype in ("float64", "float32"))
+        saved = in_double * (max(0.5, 1 - wide / narrow) if wide and narrow else 1)
+    return e.finding("matmul_bound", message, remedy, True, saved, share=share, ceiling_share=near)
 
 
 def memory_bound(e: Evidence) -> Finding | None:
@@ -66,7 +74,7 @@ def memory_bound(e: Evidence) -> Finding | None:
     share, near = sum(passes), _ceiling_share(e, ops)
     if share < MOSTLY or near is None or near < NEAR_CEILING:
         return None
-    message = f"Elementwise passes are {text.percent(share)} of the step, at {text.percent(near)} of memory bandwidth."
+    message = f"Elementwise passes are {text.percent(share)} of {e.whole}, at {text.percent(near)} of memory bandwidth."
     if max(passes) > 0.9 * share:
         remedy, changes_results, saved = "Only fewer bytes help: keep the state in half precision.", True, share / 2
     else:
@@ -93,28 +101,40 @@ def _work_ms(e: Evidence, op: Op) -> float:
     return work_ms
 
 
+def _costliest_small_calls(e: Evidence) -> str:
+    """An op and a shape that point at the loop."""
+    small = [(op, i) for op in e.step.ops for i in op.inputs if i.calls >= MANY_CALLS and _is_overhead(e, op, i)]
+    if not small:
+        return ""
+    op, inputs = max(small, key=lambda pair: pair[1].self_ms)
+    shapes = f" on {describe_inputs(inputs.dims)}" if tensor_shapes(inputs.dims) else ""
+    return f", such as {text.count(round(inputs.calls))} of {text.code(op.name)}{shapes}"
+
+
 def dispatch_bound(e: Evidence) -> Finding | None:
     step = e.step
     if e.on_device:
         calls, share = step.launches, 1 - e.share(step.device_busy_ms or 0)
         if step.ranked_ms > SMALL_KERNEL_MS * calls and share < 0.8:
             return None
+        base = "" if e.timing else f" ({text.duration(e.step_ms)}, without time queued behind other kernels)"
         message = (
-            f"The device idles for {text.percent(share)} of the step, "
+            f"The device idles for {text.percent(share)} of {e.whole}{base}, "
             f"around {text.plural(round(calls, 1), 'kernel')} of {text.duration(step.ranked_ms / calls)} on average."
         )
     else:
         work_ms = sum(_work_ms(e, op) for op in step.ops)
         # The profiler adds to the overhead and not to the work, so the unprofiled step is the fairer base.
         calls, share = sum(op.calls for op in step.ops), 1 - work_ms / min(step.ranked_ms, e.step_ms)
-        message = (
-            f"Python and dispatch are about {text.percent(share)} of the step, for {text.count(round(calls))} op calls."
-        )
+        message = f"Python and dispatch are about {text.percent(share)} of {e.whole}, "
+        message += f"for {text.plural(round(calls), 'op call')}{_costliest_small_calls(e)}."
     if share < MOSTLY or share * e.step_ms < STEP_CALL_MS:
         return None
     remedy = "Make fewer, larger calls: stack equal shapes, or use foreach ops, a fused kernel or `torch.compile`."
     if share * e.step_ms > PYTHON_PER_CALL_MS * max(calls, sum(op.calls for op in step.ops)):
         remedy = "That is more than dispatch explains: see what the host does, in the timeline or with py-spy."
+    elif calls < FEW_CALLS:
+        remedy = "There are few calls to merge, so this is mostly the fixed cost of a step."
     return e.finding("dispatch_bound", message, remedy, False, share, share=share, calls=calls)
 
 
@@ -130,7 +150,7 @@ def copy_overhead(e: Evidence) -> Finding | None:
     if not ms or ms < COPY_SHARE_OF_OPS * self_ms(e.step.ops) or e.share(ms) < COPY_SHARE_OF_STEP:
         return None
     costliest = max(by_op, key=lambda name: by_op[name])
-    message = f"Copies, casts and indexing are {text.percent(e.share(ms))} of the step, led by {text.code(costliest)}."
+    message = f"Copies, casts and indexing are {text.percent(e.share(ms))} of {e.whole}, led by {text.code(costliest)}."
     remedy = "Keep each tensor in the dtype and layout in which it is used, and update it in place."
     if indexing_ms > ms / 2:
         remedy = "Store the tensors whole instead of gathering them by index (Distributed Shampoo: turn off packing)."
@@ -150,7 +170,7 @@ def host_sync(e: Evidence) -> Finding | None:
     # A wait lasts as long as the device works, and that work remains. Only the device's idle time can be saved.
     idle = max(0.0, 1 - e.share(e.step.device_busy_ms or 0))
     message = (
-        f"The host waits for the device {text.plural(round(calls, 2), 'time')} a step, for {text.duration(ms)}, "
+        f"The host waits for the device {text.plural(round(calls, 2), 'time')} in {e.whole}, for {text.duration(ms)}, "
         f"longest in {text.code(waits[0].op)}."
     )
     remedy = "Keep values on the device: avoid `.item()`, `if tensor`, `nonzero` and blocking copies in the step."

@@ -8,8 +8,8 @@ from profiler_suite.results.analysis import ParameterCost, Turn
 from profiler_suite.results.common import Breakdown, Ceilings, Finding, Op, Timing
 
 TRIVIAL_SHARE = 0.05
-KEEPS_RESULTS = "This does not change the optimizer's results, beyond round-off."
-CHANGES_RESULTS = "This changes the optimizer's results, so check convergence."
+KEEPS_RESULTS = "This does not change the results, beyond round-off."
+CHANGES_RESULTS = "This changes the results, so check convergence."
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Evidence:
     parameters: list[ParameterCost] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     profiler_overhead: float | None = None
+    whole: str = "the step"  # what the shares are shares of, as messages name it
 
     @property
     def step_ms(self) -> float:

@@ -1,6 +1,7 @@
 """Applying the rules, and ordering what they find."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import msgspec
 
@@ -13,6 +14,7 @@ from profiler_suite.results.common import Breakdown, Finding
 
 Rule = Callable[[Evidence], Finding | None]
 
+_OUTSIDE = "Outside the optimizer, "
 VALIDITY_RULES: tuple[Rule, ...] = (guards.non_finite, guards.no_op_step)
 GUARD_RULES: tuple[Rule, ...] = (guards.drift, guards.leak, guards.noisy, guards.profiler_distortion)
 TIME_RULES: tuple[Rule, ...] = (
@@ -50,10 +52,10 @@ def outside_optimizer(whole: Evidence, optimizers: Iterable[Breakdown]) -> list[
         for op in whole.step.ops
         if (inputs := [i for i in op.inputs if (op.name, repr((i.dims, i.types))) not in theirs])
     ]
-    rest = Evidence(msgspec.structs.replace(whole.step, ops=ops), ceilings=whole.ceilings, observed=whole.observed)
+    rest = replace(whole, step=msgspec.structs.replace(whole.step, ops=ops))
     findings = apply_rules(rest, [slow_op]) if rest.step.ranked_ms else []
     for finding in findings:
-        finding.message = "Outside the optimizer, " + finding.message.replace("of the step", "of the training step")
+        finding.message = _OUTSIDE + finding.message
     return findings
 
 
@@ -63,7 +65,7 @@ def by_saving(findings: Iterable[Finding]) -> list[Finding]:
 
 def bottleneck_sentence(step: Breakdown, findings: list[Finding]) -> str:
     for finding in findings:
-        if finding.id in BOTTLENECK_IDS and not finding.message.startswith("Outside"):
+        if finding.id in BOTTLENECK_IDS and not finding.message.startswith(_OUTSIDE):
             return finding.message
     if not step.ops:
         return "Its bottleneck is unknown: there is no profile of its ops."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from profiler_suite import text
 from profiler_suite.diagnose.evidence import Evidence
-from profiler_suite.results.common import Finding
+from profiler_suite.results.common import Finding, Timing
 
 DRIFT_BLOCKS = 10
 DRIFT_MIN_GROWTH = 1.15
@@ -19,6 +19,7 @@ RESIDENT_LEAK_MIN_TURNS = 5
 RESIDENT_LEAK_MIN_BYTES = 16_000_000  # allocators hold on to less than this for their own reasons
 NOISY_INTERVAL_SHARE = 0.4
 DISTORTION_RATIO = 1.5
+QUIETEN = "Stop other work on the machine, set `measure.threads: 1`, or raise `measure.rounds` and `measure.seconds`."
 
 
 def non_finite_finding(detail: str = "The parameters hold NaN or infinity") -> Finding:
@@ -109,16 +110,18 @@ def leak(e: Evidence) -> Finding | None:
     )
 
 
+def is_noisy(timing: Timing) -> bool:
+    return timing.amortized_ci_ms[1] - timing.amortized_ci_ms[0] > NOISY_INTERVAL_SHARE * timing.amortized_ms
+
+
 def noisy(e: Evidence) -> Finding | None:
-    if e.timing is None:
+    if e.timing is None or not is_noisy(e.timing):
         return None
     low, high = e.timing.amortized_ci_ms
-    if high - low <= NOISY_INTERVAL_SHARE * e.timing.amortized_ms:
-        return None
     return Finding(
         id="noisy",
         message=f"The step time is uncertain: its interval runs from {text.duration(low)} to {text.duration(high)}.",
-        remedy="Stop other work on the machine, or raise `measure.rounds` and `measure.seconds`.",
+        remedy=QUIETEN,
         evidence={"relative_width": (high - low) / e.timing.amortized_ms},
     )
 

@@ -48,7 +48,7 @@ def straggler(rows: list[RankRow]) -> Finding | None:
         message=f"Rank {slow.rank} holds the others back: it works for {text.duration(slow.own_work_us / 1000)} "
         f"a step, against their median of {text.duration(usual / 1000)}.",
         remedy="Compare its ops with another rank's ('profsuite compare' takes two traces), and even out its data or "
-        "its share of the blocks. This does not change the optimizer's results.",
+        "its share of the blocks. This does not change the results.",
         saving_ms=(slow.own_work_us - usual) / 1000,
         changes_results=False,
         evidence={"rank": slow.rank, "own_work_ms": slow.own_work_us / 1000, "median_ms": usual / 1000},

@@ -53,7 +53,7 @@ def slow_op(e: Evidence) -> Finding | None:
     names = " and ".join(text.code(other.op.name) + other.detail for other in alike[:2])
     message = (
         f"{names} {'run' if len(alike) > 1 else 'runs'} {text.times(ms / ideal)} slower than "
-        f"{worst.equivalent}: {text.percent(e.share(ms))} of the step."
+        f"{worst.equivalent}: {text.percent(e.share(ms))} of {e.whole}."
     )
     return e.finding(
         "slow_op", message, worst.remedy, worst.changes_results, e.share(ms - ideal), slowdown=ms / ideal, ms=ms

@@ -85,7 +85,8 @@ def assemble(measurement: Measurement, folder: Path | None = None) -> tuple[Opti
         )
     )
     if whole is not None:
-        result.findings = by_saving(result.findings + outside_optimizer(Evidence(whole, ceilings=ceilings), [result]))
+        everything = Evidence(whole, ceilings=ceilings, whole="the training step")
+        result.findings = by_saving(result.findings + outside_optimizer(everything, [result]))
     return result, step_timelines
 
 

@@ -2,12 +2,18 @@
 
 import heapq
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 
 from profiler_suite import store, text
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.overrides import combinations
 from profiler_suite.config.schema import ITEM_BYTES, Config, OptimizerSpec, ShapeCount, Workload
+from profiler_suite.diagnose.guards import QUIETEN, is_noisy
+from profiler_suite.diagnose.scaling import label
 from profiler_suite.errors import ConfigError
 from profiler_suite.jobs.assemble import assemble, costliest_first
 from profiler_suite.measure.capacity import block_counts, fit_together, weight_bytes
@@ -26,6 +32,33 @@ DEVICE_BYTES_PER_ELEMENT = 64  # about three times what a sample needs
 MAX_SAMPLE_BLOCKS = 512
 MIN_SAMPLE_BLOCKS = 2  # one alone would skip the gathering that a stack needs
 MAX_TOGETHER_BYTES = 1_500_000_000
+
+
+def with_variants(
+    source: ConfigSource, vary: dict[str, list[Any]], overrides: Mapping[str, Any], only: Sequence[str]
+) -> Config:
+    """One config, with a copy of an optimizer for each combination of values that changes it."""
+    grid = combinations(vary)
+    configs = [source.resolve({**overrides, **values}, only) for values in grid]
+    merged = msgspec.structs.replace(configs[0], optimizers=[])
+    if any(msgspec.structs.replace(config, optimizers=[]) != merged for config in configs):
+        raise ConfigError("estimate varies only the optimizers' options; for another key, run it with each --set")
+    if len({tuple(spec.name for spec in config.optimizers) for config in configs}) > 1:
+        raise ConfigError("--vary changes which optimizers there are; list them in the config instead")
+    for specs in zip(*(config.optimizers for config in configs), strict=True):
+        distinct: dict[object, OptimizerSpec] = {}
+        for values, spec in zip(grid, specs, strict=True):
+            named = msgspec.structs.replace(spec, name=f"{spec.name} {' '.join(map(label, values.values()))}")
+            distinct.setdefault(_what_matters(spec), named)
+        merged.optimizers += distinct.values() if len(distinct) > 1 else specs[:1]
+    return merged
+
+
+def _what_matters(spec: OptimizerSpec) -> object:
+    options = spec.built_in_options()
+    if options and not options.method and not options.grafting:  # with no factors, blocks and refreshes mean nothing
+        options = replace(options, max_preconditioner_dim=1, precondition_frequency=1, start_preconditioning_step=-1)
+    return spec.preconditioner, options
 
 
 def estimate(config: Config, ranks: int | None = None, progress: Progress = no_progress) -> Estimate:
@@ -54,6 +87,8 @@ def estimate(config: Config, ranks: int | None = None, progress: Progress = no_p
         f"{text.size(2 * weight_bytes(machine.parameters))} of parameters and gradients.",
         *(f"{text.code(s.name)} is left out: only built-ins can be estimated." for s in config.optimizers if s.target),
     ]
+    if noisy := [text.code(one.name) for one in result.optimizers if one.time and is_noisy(one.time)]:
+        result.notes.insert(0, f"The machine was too noisy to trust the time of {', '.join(noisy)}. {QUIETEN}")
     if machine.environment.device != "cpu":
         result.notes.append("Blocks cut from a larger tensor take more launches than the sample's, so it may read low.")
     return result

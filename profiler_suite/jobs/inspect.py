@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from profiler_suite import store
+from profiler_suite import store, text
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.findings import by_saving, diagnose, outside_optimizer
 from profiler_suite.diagnose.ranks import rank_rows, slowest, straggler
@@ -112,7 +112,8 @@ def examine(trace: Trace, path: str, request: Request) -> Examined:
     add_rates(whole, ceilings, None)
     by_name = {op.name: op for op in whole.ops}
     for row in result.ops:
-        row.rate, row.shapes = by_name[row.name].rate, describe_inputs(by_name[row.name].inputs[0].dims)
+        op = by_name[row.name]
+        row.rate, row.shapes = op.rate, describe_inputs(op.inputs[0].dims, op.inputs[0].types)
 
     observed, optimizers = best_observed(whole), []
     for name, calls in optimizer_steps(trace).items():
@@ -123,20 +124,15 @@ def examine(trace: Trace, path: str, request: Request) -> Examined:
     findings = []
     for step in result.optimizer_steps:
         add_rates(step, ceilings, None)
-        for finding in diagnose(Evidence(step, period=step.period, ceilings=ceilings, observed=observed)):
-            if len(optimizers) > 1:
-                finding.message += f" (In {step.name.removeprefix(OPTIMIZER_STEP)}.)"
-            findings.append(finding)
-    everything = Evidence(whole, ceilings=ceilings, observed=observed)
+        owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
+        findings += diagnose(Evidence(step, period=step.period, ceilings=ceilings, observed=observed, whole=owner))
+    span = "the training step" if result.steps else "the recording"
+    everything = Evidence(whole, ceilings=ceilings, observed=observed, whole=span)
     if optimizers:
         result.period = result.optimizer_steps[0].period
         result.findings = by_saving(findings + outside_optimizer(everything, result.optimizer_steps))
     else:
         result.findings = diagnose(everything)
-    if not result.steps:
-        for finding in result.findings:
-            whole_step = "the training step" if optimizers else "the step"
-            finding.message = finding.message.replace(whole_step, "the recording")
     return Examined(result, timelines(trace, [kinds for _, kinds in optimizers]) if request.with_timelines else [])
 
 

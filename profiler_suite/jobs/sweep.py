@@ -1,6 +1,5 @@
 """`sweep`: one small run for each combination of values. A finished point is its own folder, so a sweep resumes."""
 
-import itertools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ import msgspec
 
 from profiler_suite import store
 from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.overrides import combinations
 from profiler_suite.config.schema import Config
 from profiler_suite.diagnose.findings import BOTTLENECK_IDS
 from profiler_suite.diagnose.scaling import mark_pareto_front, trends
@@ -21,8 +21,6 @@ from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.sweep import Sweep, SweepRow
 from profiler_suite.store import RunFolder
 
-MAX_POINTS = 1000
-
 
 def sweep(
     source: ConfigSource,
@@ -33,12 +31,7 @@ def sweep(
     force: bool = False,
     progress: Progress = no_progress,
 ) -> tuple[Sweep, Path]:
-    grid = [
-        dict(zip(vary, values, strict=True))
-        for values in itertools.islice(itertools.product(*vary.values()), MAX_POINTS + 1)
-    ]
-    if len(grid) > MAX_POINTS:
-        raise ConfigError(f"--vary gives more than {MAX_POINTS:,} points; vary fewer values")
+    grid = combinations(vary)
     configs = [_resolve(source, {**overrides, **values}, only) for values in grid]
     valid = [config for config in configs if isinstance(config, Config)]
     if not valid:

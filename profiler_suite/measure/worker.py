@@ -35,7 +35,7 @@ class Session:
     def _enter(self, config: Config, tree: Tree | None) -> torch.device:
         self._tree = tree
         if tree is None:
-            sys.path.insert(0, str(Path.cwd()))
+            sys.path[:] = [str(Path.cwd()), *sys.path, str(Path.cwd() / "src")]
         else:
             isolation.enter(tree)
         if config.measure.threads:

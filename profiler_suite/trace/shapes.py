@@ -1,5 +1,6 @@
 """Recorded input shapes as people write them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from profiler_suite.text import shape
@@ -28,7 +29,13 @@ def list_shapes(dims: list[Any] | None) -> list[list[list[int]]]:
     return [entry for entry in dims or () if entry and all(isinstance(item, list) for item in entry)]
 
 
-def describe_inputs(dims: list[Any] | None) -> str:
+def dtype_of(types: Sequence[str]) -> str | None:
+    """Of the first input that is a tensor."""
+    return next((DTYPES[name][0] for name in types if name in DTYPES), None)
+
+
+def describe_inputs(dims: list[Any] | None, types: Sequence[str] = ()) -> str:
+    """With `types`, a float dtype other than float32 is named."""
     if dims is None:
         return "not recorded"
     parts = [
@@ -36,4 +43,6 @@ def describe_inputs(dims: list[Any] | None) -> str:
         for tensors in list_shapes(dims)[:1]
     ]
     parts += [shape(tensor) for tensor in tensor_shapes(dims)]
-    return ", ".join(parts[:4]) + (", …" if len(parts) > 4 else "") or "–"
+    shapes, dtype = ", ".join(parts[:4]) + (", …" if len(parts) > 4 else ""), dtype_of(types)
+    is_unusual = tensor_shapes(dims[:1]) and dtype in ("float64", "bfloat16", "float16")
+    return f"{shapes} in {dtype}" if is_unusual else shapes or "–"

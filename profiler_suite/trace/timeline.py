@@ -63,7 +63,7 @@ def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask, max_
     labels: dict[tuple[str, str, str], int] = {}
     spans = []
     for event in np.flatnonzero(shown & (length >= shortest)).tolist():
-        inputs = describe_inputs(trace.inputs(int(shape[event]))[0]) if kind[event] == Kind.OP else ""
+        inputs = describe_inputs(*trace.inputs(int(shape[event]))) if kind[event] == Kind.OP else ""
         label = shorten(trace.names[name[event]], 160), inputs, PHASE_NAMES[phase[event]]
         number = labels.setdefault(label, len(labels))
         spans.append((int(row[event]), int(start[event] - origin) / 1000, int(length[event]) / 1000, number, 1))

@@ -57,7 +57,7 @@ def working_steps(trace: Trace) -> Array:
 
 def _rank(trace: Trace, path: str) -> int | None:
     info = trace.header.get("distributedInfo")
-    stated = str(info.get("rank") if isinstance(info, dict) else None)
+    stated = str(info.get("rank") if isinstance(info, dict) else None).removesuffix(".0")
     if stated.isdecimal():
         return int(stated)
     in_name = _RANK_IN_NAME.search(re.split(r"[/\\]", path)[-1])
@@ -74,7 +74,8 @@ def _host_rows(trace: Trace, kind: Kind) -> list[TraceOp]:
     if len(trace.device):
         if kind == Kind.OP:
             sums[3] = sum_by(lookup(host.name, trace.launching_op), trace.device.duration, n_names)
-        sums[4] = sum_by(name, trace.total_device_ns[rows] * counted, n_names)
+        device_ns = trace.total_device_ns[rows] + (_backward_device_ns(trace, rows) if kind == Kind.SCOPE else 0)
+        sums[4] = sum_by(name, device_ns * counted, n_names)
     merged: dict[str, Array] = defaultdict(lambda: np.zeros(5))
     for number in np.flatnonzero(np.bincount(name)):
         merged[row_name(trace.names[number])] += sums[:, number]
@@ -92,6 +93,19 @@ def _host_rows(trace: Trace, kind: Kind) -> list[TraceOp]:
     if kind == Kind.SCOPE:
         return sorted(table, key=lambda row: (-row.total_cpu_us, row.name))
     return sorted(table, key=lambda row: (-row.self_device_us, -row.self_cpu_us, row.name))
+
+
+def _backward_device_ns(trace: Trace, scopes: Array) -> Array:
+    """What backward threads launched while each scope of the training loop was open, since nothing nests them."""
+    host, launched = trace.host, trace.launch >= 0
+    lane, time = host.lane[trace.launch[launched]], host.start[trace.launch[launched]]
+    backward = np.setdiff1d(host.lane[backward_nodes(trace)], host.lane[trace.step_markers])
+    loop = host.lane[trace.step_markers] if len(trace.step_markers) else np.setdiff1d(lane, backward)
+    theirs = np.flatnonzero(np.isin(lane, backward))
+    theirs = theirs[np.argsort(time[theirs], kind="stable")]
+    so_far = np.concatenate([[0], trace.device.duration[launched][theirs].cumsum()])
+    before, after = (so_far[np.searchsorted(time[theirs], edge[scopes])] for edge in (host.start, host.end))
+    return np.where(np.isin(host.lane[scopes], loop), after - before, 0)
 
 
 def _device_rows(trace: Trace, kind: Kind) -> list[Kernel]:

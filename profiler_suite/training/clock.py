@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,6 +54,8 @@ class PassClock:
             if not torch.compiler.is_compiling():
                 self._leave("forward")
 
+        # torch.compile warns that these hooks fire once more; nested calls are not counted anyway.
+        warnings.filterwarnings("ignore", message=".*when there are global hooks on modules")
         original = torch.autograd.backward
 
         @functools.wraps(original)

@@ -85,8 +85,10 @@ def summarize_script(seen: Observed, folder: Path, ending: str | None) -> tuple[
     if result.ops and _lacks_kernels(seen, result):
         warnings.append(f"the profiler recorded no kernels on {seen.device}, so ops are ranked by host time")
     result.rank, result.partial = seen.rank, result.partial or seen.profiled < seen.wanted
-    result.warnings += warnings
     result.training = _times(seen, result)
+    if result.training.steps_timed and result.training.forward_ms is None:
+        warnings.append("the forward time is unknown: no module was called outside compiled code")
+    result.warnings += warnings
     result.findings = _invalid(seen) + by_saving(result.findings + _guards(seen, result.training))
     return ScriptRun(created=store.now(), traces=[result], top_k=seen.top_k), {path: examined.timelines}
 

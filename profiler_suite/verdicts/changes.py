@@ -1,4 +1,4 @@
-"""Which phases and ops changed, matched by name and shape."""
+"""Which phases and ops changed, matched by name, shape and dtype."""
 
 from collections import defaultdict
 
@@ -28,7 +28,7 @@ def _op_costs(step: Breakdown, scale: float) -> Costs:
     sums: dict[tuple[str, str | None], list[float]] = defaultdict(lambda: [0.0, 0.0])
     for op in step.ops:
         for inputs in op.inputs:
-            row = sums[op.name, describe_inputs(inputs.dims)]
+            row = sums[op.name, describe_inputs(inputs.dims, inputs.types)]
             row[0] += inputs.self_ms * scale
             row[1] += inputs.calls
     return {key: (ms, calls) for key, (ms, calls) in sums.items()} | {

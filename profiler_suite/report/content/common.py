@@ -14,7 +14,7 @@ ROOFLINE_OPS = 3
 ROOFLINE_MIN_SHARE = 0.05
 NONE = "–"
 OPS_EXPENDABLE = ("Costliest inputs", "Rate (of ceiling)")
-TIMES_EXPENDABLE = ("Period", "95% interval", "Sampling interval", "Peak", "Of training step")
+TIMES_EXPENDABLE = ("Period", "95% interval", "Peak", "Of training step")
 
 
 def time_cell(ms: float | None) -> Cell:
@@ -67,7 +67,7 @@ def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
             time_cell(op.self_ms),
             share_cell(op.share, op.phase),
             Cell(op.phase if op.phase_share > 0.95 else f"{op.phase} ({text.percent(op.phase_share)})", phase=op.phase),
-            describe_inputs(op.inputs[0].dims) if op.inputs else NONE,
+            describe_inputs(op.inputs[0].dims, op.inputs[0].types) if op.inputs else NONE,
             rate_cell(op.rate),
         ]
         for op in ops[: max(top_k, max_rows)]
@@ -90,9 +90,9 @@ def phases_table(step: Breakdown) -> Table:
     return Table("Phases", ["Phase", "Time", "Share"], rows if is_informative else [], in_terminal=False)
 
 
-def findings_block(owned: Iterable[tuple[str, Finding]]) -> Findings:
+def findings_block(owned: Iterable[tuple[str, Finding]], per_step: bool = True) -> Findings:
     def gain(finding: Finding) -> str:
-        parts = [f"saves at most {text.duration(finding.saving_ms)} a step"] if finding.saving_ms else []
+        parts = [f"saves at most {text.duration(finding.saving_ms)}{' a step' * per_step}"] if finding.saving_ms else []
         parts += [f"measured speedup {text.times(finding.measured_speedup)}"] if finding.measured_speedup else []
         return "; ".join(parts)
 

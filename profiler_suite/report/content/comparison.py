@@ -1,5 +1,7 @@
 """The report of `compare` and `gate`. It is short enough to post on a pull request."""
 
+import math
+
 from profiler_suite import text
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
 from profiler_suite.report.content.common import MAX_ROWS, NONE, sentence, time_cell
@@ -8,6 +10,7 @@ from profiler_suite.results.comparison import Change, Comparison, Gate, Optimize
 SHOWN_CHANGES = 5
 SHOWN_TRACE_CHANGES = 15
 MAX_EXPLAINED = 5
+TIME_ALONE_WEIGHT = 0.25  # a profile holds a few steps, so a change with equal calls is often noise
 _TONES = {"regressed": "bad", "improved": "good", "unchanged": "good", "inconclusive": "unsure"}
 
 
@@ -62,7 +65,9 @@ def _summary(run: Comparison) -> Table:
         ]
         for one in run.optimizers
     ]
-    return Table("", ["Optimizer", "Verdict", "Base", "New", "Time ratio", "Interval", "Memory ratio"], rows)
+    basis = "taken pair by pair" if isinstance(run, Gate) else "corrected for the machine's speed"
+    title = f"The time ratio is {basis}, so it can differ from New / Base"
+    return Table(title, ["Optimizer", "Verdict", "Base", "New", "Time ratio", "Interval", "Memory ratio"], rows)
 
 
 def _times_chart(run: Comparison) -> BarChart:
@@ -95,8 +100,17 @@ def _explanation(one: OptimizerComparison) -> list[Block]:
     return [
         Paragraph(f"Free of noise: {', '.join(facts)}."),
         Paragraph(sentence(f"phases: {', '.join(phases)}") if phases else ""),
-        _changes("Ops, per amortized step under the profiler", one.ops, SHOWN_CHANGES),
+        _changes(
+            "Ops, per amortized step under the profiler; with equal calls, a change may be noise",
+            one.ops,
+            SHOWN_CHANGES,
+        ),
     ]
+
+
+def _weight(change: Change) -> float:
+    in_time_alone = change.base_calls is not None and math.isclose(change.base_calls, change.new_calls or 0)
+    return abs(change.new_ms - change.base_ms) * (TIME_ALONE_WEIGHT if in_time_alone else 1)
 
 
 def _changes(title: str, changes: list[Change], shown: int) -> Table:

@@ -1,9 +1,10 @@
 """The report of `estimate`."""
 
 from profiler_suite import text
+from profiler_suite.diagnose.guards import is_noisy
 from profiler_suite.report.blocks import Bar, BarChart, Name, Report, Row, Section, Table
 from profiler_suite.report.content.common import (
-    TIMES_EXPENDABLE,
+    NONE,
     count_cell,
     environment_table,
     interval,
@@ -24,6 +25,9 @@ def estimate_report(run: Estimate) -> Report:
         ]
         needs = f"from {ends[0]} to {ends[1]}" if len(ends) > 1 else ends[0]
         answer = f"For {run.parameter_count:,} parameters, an estimated step needs {needs}."
+    is_unsure = any(is_noisy(time) for _, time, _ in known)
+    answer += " Some times are uncertain." * is_unsure
+    options = {spec.name: spec.built_in_options() for spec in run.config.optimizers}
     rows: list[Row] = [
         [
             Name(one.name),
@@ -32,23 +36,23 @@ def estimate_report(run: Estimate) -> Report:
             time_cell(time.plain_ms),
             time_cell(time.refresh_ms),
             count_cell(one.period or 1),
+            count_cell(own.max_preconditioner_dim) if (own := options.get(one.name)) and own.method else NONE,
             size_cell(memory.state_bytes),
         ]
         for one, time, memory in known
     ]
-    columns = ["Optimizer", "Amortized", "Sampling interval", "Plain", "Refresh", "Period", "State"]
+    columns = ["Optimizer", "Amortized", "95% interval", "Plain", "Refresh", "Period", "Max dim", "State"]
     times = [Bar(one.name, [time.amortized_ms], [text.duration(time.amortized_ms)]) for one, time, _ in known]
     states = [Bar(one.name, [m.state_bytes / 1e6], [text.size(m.state_bytes)]) for one, _, m in known if m.state_bytes]
     charts = BarChart("times", "Estimated step time", "ms a step", times), BarChart("memory", "State", "MB", states)
     sections = [
-        Section("On one device", [Table("", columns, rows, expendable=TIMES_EXPENDABLE), *charts]),
+        Section("On one device", [Table("", columns, rows, expendable=("Refresh", "Plain", "Period")), *charts]),
         Section("Spread over ranks", [_ranks(run)]),
         *(Section(Name(one.name), [_blocks(one)], in_terminal=False) for one, _, _ in reversed(known)),
         Section("Environment", [environment_table(run.environment)], in_terminal=False),
     ]
-    return Report(
-        f"Estimate: {text.code(run.config.name)}", answer, broken + run.notes, sections, "bad" if broken else "neutral"
-    )
+    tone = "bad" if broken else "unsure" if is_unsure else "neutral"
+    return Report(f"Estimate: {text.code(run.config.name)}", answer, broken + run.notes, sections, tone)
 
 
 def _ranks(run: Estimate) -> Table:

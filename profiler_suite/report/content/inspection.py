@@ -17,6 +17,7 @@ from profiler_suite.trace.scopes import OPTIMIZER_STEP
 MAX_DETAILED_TRACES = 6
 MAX_OPTIMIZERS = 4
 MAX_POINTS = 12
+LEADING_SHARE = 0.25
 
 
 def inspection_report(run: Inspection, timelines: Timelines) -> Report:
@@ -32,9 +33,10 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     if len(ordered) > len(detailed):
         points.append(f"{len(detailed)} of {len(ordered)} traces are shown in detail; the JSON has them all.")
     findings = ((labels[trace.path] if many else "", finding) for trace in detailed for finding in trace.findings)
+    per_step = all(trace.steps or trace.optimizer_steps for trace in detailed)
     sections = [
         Section("Ranks", [_ranks(run)]),
-        Section("Findings", [common.findings_block(findings)]),
+        Section("Findings", [common.findings_block(findings, per_step)]),
         *(section for trace in detailed for section in _sections(run, trace, labels[trace.path] * many, timelines)),
         Section("Plots", _charts(detailed, labels), in_terminal=False),
         Section("Method", [Paragraph(_METHOD)] if run.traces else [], in_terminal=False),
@@ -107,12 +109,15 @@ def _training_point(times: TrainingTimes) -> str:
 def _optimizer_point(step: OptimizerStep, has_steps: bool) -> str:
     point = (
         f"{text.code(step.name)} takes {_us(step.total_cpu_us / step.calls)} a call on the host, "
-        f"{text.percent(step.step_share)} of the {'profiled step' if has_steps else 'recording'}"
+        f"{text.percent(step.step_share)} of the {'profiled training step' if has_steps else 'recording'}"
     )
     if step.device_share is not None:
         point += (
             f", and {_us(step.device_us / step.calls)} on the device, {text.percent(step.device_share)} of its work"
         )
+    if step.ops and step.ops[0].share >= LEADING_SHARE:
+        basis = "device" if step.ranked_by == "device" else "host"
+        point += f". {text.code(step.ops[0].name)} leads, with {text.percent(step.ops[0].share)} of that {basis} time"
     return point + "."
 
 
@@ -203,7 +208,7 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
     ]
     last = common.sum_row("unattributed" if on_device else "outside any op", outside / 1000, total / 1000)
     return Table(
-        "Ops by the device time they launched" if on_device else "Ops by self CPU time",
+        "Ops by the device time they launched" if on_device else "Ops by self CPU time, summed over threads",
         ["Op", "Calls", "Self time", "Share"] + ["Costliest inputs", "Rate (of ceiling)"] * has_rates,
         rows or [last],
         top_k,

@@ -15,7 +15,7 @@ from profiler_suite import build_optimizer
 from profiler_suite.preconditioners.blocking import count_blocks
 from profiler_suite.workloads.models import Block
 
-MAX_DIM, PERIOD, ROUNDS = 512, 10, 5
+MAX_DIM, PERIOD, ROUNDS = 512, 10, 9
 OPTIONS = {"betas": (0.9, 0.999), "max_preconditioner_dim": MAX_DIM, "precondition_frequency": PERIOD}
 WORKLOADS = {
     "transformer block": ([tuple(param.shape) for param in Block(512, 8, 2048).parameters()], 1.3),
@@ -80,14 +80,17 @@ class Bare:
     def __init__(self, variant: str, method: str, blocks: Counter[tuple[int, ...]], ours: Stepper) -> None:
         self.variant, self.method, self.ours = variant, method, ours
         self.products: list[Callable[[], object]] = []
-        applications = 2 if variant == "eigenvalue_corrected_shampoo" else 1
+        self.after_refresh: list[Callable[[], object]] = []
+        is_corrected = variant == "eigenvalue_corrected_shampoo"
         for block, n in blocks.items():
             for axis, length in enumerate(block):
                 rest = block[1 - axis] if len(block) == 2 else 1
                 grad, out = torch.randn(2, n, rest, length)
                 factor, basis, root = torch.randn(3, n, length, length)
                 self.products.append(partial(factor.baddbmm_, grad.mT, grad, beta=0.999))
-                self.products += [partial(torch.bmm, grad, basis, out=out)] * applications
+                self.products += [partial(torch.bmm, grad, basis, out=out)] * (2 if is_corrected else 1)
+                # The momentum must be rotated into a new eigenbasis, but need not be in a plain step.
+                self.after_refresh += [partial(torch.bmm, grad, basis, out=out)] * is_corrected
                 if variant == "eigendecomposed_shampoo":
                     self.products.append(partial(torch.bmm, basis, basis.mT, out=root))
 
@@ -111,6 +114,8 @@ class Bare:
                 vectors = torch.linalg.eigh(stack)[1]
                 if self.variant == "root_inverse_shampoo":
                     torch.bmm(vectors, vectors.mT)
+            for product in self.after_refresh:
+                product()
 
         return milliseconds(decompose)
 

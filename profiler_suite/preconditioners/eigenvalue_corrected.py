@@ -12,13 +12,16 @@ from profiler_suite.preconditioners.variant import Batch, accumulate_squares
 
 class EigenvalueCorrectedShampoo(Shampoo):
     def initial_state(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
-        bases = {f"basis_{axis}": identities(shape[0], length, dtype, device) for axis, length in enumerate(shape[1:])}
+        # By columns, as the decompositions return them.
+        bases = {f"basis_{axis}": identities(shape[0], n, dtype, device).mT for axis, n in enumerate(shape[1:])}
         squares = torch.zeros(shape, dtype=factor_dtype(dtype), device=device)
         return super().initial_state(shape, dtype, device) | bases | {"squares": squares}
 
     def decompose(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> dict[str, Tensor]:
         if batch.options.method == "qr":
-            return {"basis": refine_basis_by_qr(matrices, batch.state[f"basis_{axis}"][blocks])}
+            bases = batch.state[f"basis_{axis}"][blocks]
+            spare, out = (batch.scratch.like(name, bases) for name in ("partial_0", "partial_1"))
+            return {"basis": refine_basis_by_qr(matrices, bases, spare, out)}
         return {"basis": eigh(matrices)[1]}
 
     def refresh(self, batch: Batch) -> set[int]:

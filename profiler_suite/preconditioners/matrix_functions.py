@@ -29,8 +29,10 @@ def inverse_root_of_eigenvalues(values: Tensor, root: int, epsilon: float) -> Te
 
 
 def inverse_root_by_eigh(matrices: Tensor, root: int, epsilon: float) -> Tensor:
+    """Overwrites `matrices`: touching new memory costs small blocks as much as their products."""
     values, vectors = eigh(matrices)
-    return torch.bmm(vectors * inverse_root_of_eigenvalues(values, root, epsilon).unsqueeze(1), vectors.mT)
+    half = vectors.mul_(inverse_root_of_eigenvalues(values, 2 * root, epsilon).unsqueeze(1))
+    return torch.bmm(half, half.mT, out=matrices)
 
 
 def inverse_root_by_newton(matrices: Tensor, root: int) -> Tensor:
@@ -56,8 +58,13 @@ def inverse_root_by_newton(matrices: Tensor, root: int) -> Tensor:
     return result
 
 
-def refine_basis_by_qr(matrices: Tensor, bases: Tensor) -> Tensor:
-    """One QR iteration. A diagonal matrix factors with U = I, so it is only sorted."""
-    rotation, triangle = torch.linalg.qr(torch.bmm(bases.mT, torch.bmm(matrices, bases)))
+def refine_basis_by_qr(matrices: Tensor, bases: Tensor, spare: Tensor, out: Tensor) -> Tensor:
+    """One QR iteration, in two buffers. A diagonal matrix factors with U = I, so it is only sorted."""
+    count, length = bases.shape[:2]
+    # LAPACK stores by columns, so everything here is computed transposed.
+    rotated = torch.bmm(torch.bmm(matrices, bases, out=spare).mT, bases, out=out)
+    rotation, triangle = torch.linalg.qr(rotated.mT)
     order = triangle.mul_(rotation.mT).sum(dim=-1).argsort(dim=-1, stable=True)
-    return torch.bmm(bases, rotation).gather(2, order.unsqueeze(1).expand_as(bases))
+    order += torch.arange(0, count * length, length, device=order.device).unsqueeze(1)
+    torch.index_select(rotation.mT.reshape(-1, length), 0, order.flatten(), out=spare.view(-1, length))
+    return torch.bmm(spare, bases.mT, out=out).mT

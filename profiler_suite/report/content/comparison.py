@@ -102,7 +102,7 @@ def _explanation(one: OptimizerComparison) -> list[Block]:
         Paragraph(sentence(f"phases: {', '.join(phases)}") if phases else ""),
         _changes(
             "Ops, per amortized step under the profiler; with equal calls, a change may be noise",
-            one.ops,
+            sorted(one.ops, key=_weight, reverse=True),
             SHOWN_CHANGES,
         ),
     ]

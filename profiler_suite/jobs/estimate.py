@@ -89,6 +89,8 @@ def estimate(config: Config, ranks: int | None = None, progress: Progress = no_p
     ]
     if noisy := [text.code(one.name) for one in result.optimizers if one.time and is_noisy(one.time)]:
         result.notes.insert(0, f"The machine was too noisy to trust the time of {', '.join(noisy)}. {QUIETEN}")
+    if not together and len(specs) > 1:
+        result.notes.append("To bound memory, the optimizers ran one after another, so close times may swap places.")
     if machine.environment.device != "cpu":
         result.notes.append("Blocks cut from a larger tensor take more launches than the sample's, so it may read low.")
     return result

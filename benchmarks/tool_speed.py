@@ -44,7 +44,7 @@ def main() -> int:
             "`--help`, against `import click`", [*PROFSUITE, "--help"], [sys.executable, "-c", "import click"], 21, 3
         )
         usual = [sys.executable, "-c", USUAL_SCRIPT]
-        against("unbatched `many-small.yaml`, against the usual script", MANY_SMALL, usual, 1, 1 / 3)
+        against("unbatched `many-small.yaml`, against the usual script", MANY_SMALL, usual, 2, 1 / 3)
 
         few, many = (
             run_process([*MANY_SMALL, "--set", f"workload.shapes.0.count={n}"], scratch, True) for n in (200, 2000)

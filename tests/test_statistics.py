@@ -14,7 +14,7 @@ from profiler_suite.results.analysis import Sample, Schedule, Turn
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.estimate import BlockCost
 from profiler_suite.results.sweep import SweepRow
-from profiler_suite.verdicts.ratios import paired_ratio, stored_ratio, time_verdict
+from profiler_suite.verdicts.ratios import Conditions, paired_ratio, stored_ratio, time_verdict
 
 
 def timing(ms, spread=0.02):
@@ -69,9 +69,24 @@ def test_stored_runs_on_a_machine_of_changing_speed_raise_no_false_alarm():
             timing(speed * cost * rng.lognormvariate(0, 0.05))
             for speed, cost in zip(speeds, (1, true_ratio), strict=True)
         )
-        verdicts[true_ratio, time_verdict(stored_ratio(base, new, *speeds), 0.10)] += 1
+        ratio = stored_ratio(base, new, *(Conditions(speed, speed) for speed in speeds))
+        verdicts[true_ratio, time_verdict(ratio, 0.10)] += 1
     assert verdicts[1, "regressed"] == 0
-    assert verdicts[2, "regressed"] > 480
+    # Where the machine's speed changed greatly, even a doubling is left undecided, but never denied.
+    assert verdicts[2, "regressed"] > 425
+    assert verdicts[2, "regressed"] + verdicts[2, "inconclusive"] == 500
+
+
+@pytest.mark.parametrize(
+    ("now", "verdict"),
+    [
+        (Conditions(1, 1, 1), "regressed"),
+        (Conditions(1.3, 1.3, 1), "inconclusive"),  # a busy machine, which may slow the step more than the probe
+        (Conditions(1, 1, 0.6), "inconclusive"),  # a load that missed the probe and the fastest step
+    ],
+)
+def test_a_slower_stored_run_is_not_blamed_on_the_code_if_the_machine_could_explain_it(now, verdict):
+    assert time_verdict(stored_ratio(timing(1), timing(1.8), Conditions(), now), 0.10) == verdict
 
 
 @given(st.floats(-3, 3), st.floats(0.1, 10))

@@ -1,13 +1,12 @@
 """`compare`: a verdict on two stored runs, or the op diff of two traces."""
 
 import os
-import statistics
 from collections import Counter
 from pathlib import Path
 
 from profiler_suite import store, text
 from profiler_suite.errors import InputError, TraceError
-from profiler_suite.results.analysis import Analysis, OptimizerResult, Parameter
+from profiler_suite.results.analysis import Analysis, Parameter
 from profiler_suite.results.common import Breakdown
 from profiler_suite.results.comparison import Comparison
 from profiler_suite.trace.breakdown import break_down_all
@@ -16,7 +15,7 @@ from profiler_suite.trace.totals import working_steps
 from profiler_suite.trace.tree import Trace
 from profiler_suite.verdicts.changes import op_changes
 from profiler_suite.verdicts.judge import Limits, judge, overall
-from profiler_suite.verdicts.ratios import Ratio, stored_ratio
+from profiler_suite.verdicts.ratios import Conditions, Ratio, stored_ratio
 
 Run = str | os.PathLike[str] | Analysis
 _MACHINE_FIELDS = ("device_name", "cpu", "system", "cores", "threads", "torch")
@@ -74,8 +73,9 @@ def _open(run: Run) -> Analysis | Trace:
     if document.interrupted:
         raise InputError(f"{run} was interrupted, so it is incomplete; measure it again")
     for optimizer in document.optimizers:
-        timing = optimizer.time
-        if timing and min(timing.amortized_ms, timing.amortized_ci_ms[1], _probe_ms(optimizer)) <= 0:
+        timing, turns = optimizer.time, optimizer.turns
+        raw = [ms for turn in turns for ms in (turn.probe_ms, *(sample.ms for sample in turn.samples))]
+        if timing and min(timing.amortized_ms, timing.amortized_ci_ms[1], *raw) <= 0:
             raise InputError(f"{run} is damaged: {optimizer.name} has a time of zero or less; measure the run again")
     return document
 
@@ -123,10 +123,6 @@ def _require_same_workload(base: Analysis, new: Analysis) -> None:
         raise InputError(f"the runs have different workloads: {difference}; measure both with the same config")
 
 
-def _probe_ms(optimizer: OptimizerResult) -> float:
-    return statistics.median([turn.probe_ms for turn in optimizer.turns] or [1.0])
-
-
 def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limits, judge_time: bool) -> None:
     _require_same_workload(base, new)
     differences = [
@@ -147,9 +143,9 @@ def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limit
     for name in after | before:
         old, current, ratio, scale = before.get(name), after.get(name), None, 1.0
         if old and current and old.time and current.time and (judge_time or not differences):
-            probes = (_probe_ms(old), _probe_ms(current)) if old.turns and current.turns else (1.0, 1.0)
+            then, now = (Conditions.of(side.turns if old.turns and current.turns else ()) for side in (old, current))
             is_same_measurement = old.time == current.time and old.turns == current.turns
-            ratio = Ratio(1, 1, 1) if is_same_measurement else stored_ratio(old.time, current.time, *probes)
-            scale = probes[0] / probes[1]
+            ratio = Ratio(1, 1, 1) if is_same_measurement else stored_ratio(old.time, current.time, then, now)
+            scale = then.probe_ms / now.probe_ms
         result.optimizers.append(judge(name, old, current, ratio, limits, scale))
     result.verdict = overall(optimizer.verdict for optimizer in result.optimizers)

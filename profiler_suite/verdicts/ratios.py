@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from profiler_suite.results.analysis import Turn
 from profiler_suite.results.common import Timing
 from profiler_suite.results.comparison import Verdict
 
@@ -12,11 +13,9 @@ from profiler_suite.results.comparison import Verdict
 GATE_CONFIDENCE = 0.99
 # A few pairs can agree by luck; processes running equal code differ by at least this much.
 MIN_PAIR_DEVIATION = 0.01
-# On a shared machine, 24 runs of equal work spread 1.21 times after the probe's correction. For the ratio of two
-# runs that is a deviation of 7%, and this margin at 95%.
-RUN_TO_RUN_MARGIN = 0.14
-# The probe is a matrix product and the optimizer is not, so this share of its correction is in doubt.
-PROBE_DOUBT = 0.75
+# What the readings of `stored_ratio` leave unexplained between runs of equal code: with it, the interval held the
+# true ratio for 9 pairs of runs in 10 on a shared machine.
+RUN_TO_RUN_MARGIN = 0.2
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,6 @@ class Ratio:
     value: float
     low: float
     high: float
-
-    @classmethod
-    def around(cls, log_value: float, margin: float) -> "Ratio":
-        return cls(math.exp(log_value), math.exp(log_value - margin), math.exp(log_value + margin))
 
 
 def paired_ratio(ratios: Sequence[float], confidence: float = GATE_CONFIDENCE) -> Ratio:
@@ -37,16 +32,42 @@ def paired_ratio(ratios: Sequence[float], confidence: float = GATE_CONFIDENCE) -
     logs = [math.log(ratio) for ratio in ratios]
     deviation = max(statistics.stdev(logs), MIN_PAIR_DEVIATION)
     quantile = float(stdtrit(len(logs) - 1, (1 + confidence) / 2))
-    return Ratio.around(statistics.fmean(logs), quantile * deviation / math.sqrt(len(logs)))
+    mean, margin = statistics.fmean(logs), quantile * deviation / math.sqrt(len(logs))
+    return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
 
 
-def stored_ratio(base: Timing, new: Timing, base_probe_ms: float, new_probe_ms: float) -> Ratio:
-    correction = math.log(new_probe_ms / base_probe_ms)
+@dataclass(frozen=True)
+class Conditions:
+    """How the machine behaved during one stored measurement."""
+
+    probe_ms: float = 1.0
+    fastest_probe_ms: float = 1.0
+    fastest_share: float = 1.0  # the fastest plain step, over the median one
+
+    @classmethod
+    def of(cls, turns: Sequence[Turn]) -> "Conditions":
+        samples = [sample for turn in turns for sample in turn.samples]
+        if not samples:
+            return cls()
+        probes = [turn.probe_ms for turn in turns]
+        steps = [sample.ms for sample in samples if not sample.refresh] or [sample.ms for sample in samples]
+        return cls(statistics.median(probes), min(probes), min(steps) / statistics.median(steps))
+
+
+def stored_ratio(base: Timing, new: Timing, then: Conditions, now: Conditions) -> Ratio:
+    """The ratio corrected by the probe. Its interval spans three readings, which agree on a quiet machine.
+
+    The probe is a matrix product and the optimizer is not: a busy machine may slow the optimizer not at all, or twice
+    as much. And a load that comes and goes can miss the probe, but spares the fastest step.
+    """
+    measured, probe = math.log(new.amortized_ms / base.amortized_ms), math.log(now.probe_ms / then.probe_ms)
+    at_best = math.log(now.fastest_share / then.fastest_share) - math.log(now.fastest_probe_ms / then.fastest_probe_ms)
+    readings = measured, measured - 2 * probe, measured + at_best
     within = [
         math.log(t.amortized_ci_ms[1] / max(t.amortized_ci_ms[0], 1e-3 * t.amortized_ms)) / 2 for t in (base, new)
     ]
-    margin = math.hypot(*within, RUN_TO_RUN_MARGIN, PROBE_DOUBT * correction)
-    return Ratio.around(math.log(new.amortized_ms / base.amortized_ms) - correction, margin)
+    margin = math.hypot(*within, RUN_TO_RUN_MARGIN)
+    return Ratio(math.exp(measured - probe), math.exp(min(readings) - margin), math.exp(max(readings) + margin))
 
 
 def time_verdict(ratio: Ratio, tolerance: float) -> Verdict:

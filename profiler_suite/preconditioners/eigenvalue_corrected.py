@@ -20,8 +20,8 @@ class EigenvalueCorrectedShampoo(Shampoo):
     def decompose(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> dict[str, Tensor]:
         if batch.options.method == "qr":
             bases = batch.state[f"basis_{axis}"][blocks]
-            spare, out = (batch.scratch.like(name, bases) for name in ("partial_0", "partial_1"))
-            return {"basis": refine_basis_by_qr(matrices, bases, spare, out)}
+            buffers = [batch.scratch.like(name, bases) for name in ("partial_0", "partial_1", "product")]
+            return {"basis": refine_basis_by_qr(matrices, bases, buffers)}
         return {"basis": eigh(matrices)[1]}
 
     def refresh(self, batch: Batch) -> set[int]:

@@ -1,6 +1,7 @@
 """What a refresh computes, for a batch of symmetric matrices."""
 
 import logging
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -58,13 +59,13 @@ def inverse_root_by_newton(matrices: Tensor, root: int) -> Tensor:
     return result
 
 
-def refine_basis_by_qr(matrices: Tensor, bases: Tensor, spare: Tensor, out: Tensor) -> Tensor:
-    """One QR iteration, in two buffers. A diagonal matrix factors with U = I, so it is only sorted."""
-    count, length = bases.shape[:2]
+def refine_basis_by_qr(matrices: Tensor, bases: Tensor, buffers: Sequence[Tensor]) -> Tensor:
+    """One QR iteration, in three buffers. A diagonal matrix factors with U = I, so it is only sorted."""
+    (count, length), (first, second, third) = bases.shape[:2], buffers
     # LAPACK stores by columns, so everything here is computed transposed.
-    rotated = torch.bmm(torch.bmm(matrices, bases, out=spare).mT, bases, out=out)
-    rotation, triangle = torch.linalg.qr(rotated.mT)
+    rotated = torch.bmm(torch.bmm(matrices, bases, out=first).mT, bases, out=second)
+    rotation, triangle = torch.linalg.qr(rotated.mT, out=(first.mT, third.mT))
     order = triangle.mul_(rotation.mT).sum(dim=-1).argsort(dim=-1, stable=True)
     order += torch.arange(0, count * length, length, device=order.device).unsqueeze(1)
-    torch.index_select(rotation.mT.reshape(-1, length), 0, order.flatten(), out=spare.view(-1, length))
-    return torch.bmm(spare, bases.mT, out=out).mT
+    torch.index_select(rotation.mT.reshape(-1, length), 0, order.flatten(), out=third.view(-1, length))
+    return torch.bmm(third, bases.mT, out=second).mT

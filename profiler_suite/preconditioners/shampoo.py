@@ -112,8 +112,8 @@ def _unfold(blocks: Tensor, axis: int, scratch: Scratch) -> tuple[Tensor, Tensor
 
 
 def _require_finite(values: Tensor, what: str, step: int) -> None:
-    # The extremes carry any NaN or infinity, and finding them needs no temporary the size of the stack.
-    if not (math.isfinite(values.amax()) and math.isfinite(values.amin())):
+    # A sum carries any NaN or infinity in one pass, with no temporary. The extremes tell whether it only overflowed.
+    if not (math.isfinite(values.sum()) or (math.isfinite(values.amax()) and math.isfinite(values.amin()))):
         raise PreconditionerValueError(
             f"{what} holds NaN or infinity at step {step}; check the gradients, or raise epsilon"
         )

@@ -8,7 +8,7 @@ from typing import Any
 from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.diagnose import families
 from profiler_suite.diagnose.families import Family, base_name, family, is_foreach
-from profiler_suite.trace.shapes import DTYPES, list_shapes, tensor_shapes
+from profiler_suite.trace.shapes import DTYPES, dtype_and_bytes, list_shapes, tensor_shapes
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ def work_of(op: str, dims: list[Any] | None, types: list[str], list_dtype: str |
     """None where there is no model, or too little was recorded. Tensor lists carry no dtype, hence `list_dtype`."""
     if not dims:
         return None
-    dtype, item = next((DTYPES[name] for name in types if name in DTYPES), (None, 0))
+    dtype, item = dtype_and_bytes(types)
     if dtype is None or is_foreach(op) or base_name(op) in families.FUSED_OPTIMIZERS:
         dtype, guessed = list_dtype or "float32", list_dtype is None
         item = ITEM_BYTES[dtype]

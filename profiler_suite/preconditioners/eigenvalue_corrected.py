@@ -32,7 +32,7 @@ class EigenvalueCorrectedShampoo(Shampoo):
         try:
             return super().refresh(batch)
         finally:  # a refresh that raises may have changed some of the bases
-            momentum.copy_(multiply_axes(unrotated, per_axis(batch, "basis"), batch.scratch, "regularised"))
+            momentum.copy_(_rotate(batch, unrotated, "regularised"))
 
     def filter(self, batch: Batch, grad: Tensor) -> Tensor:
         rotated = _rotate(batch, grad)
@@ -53,8 +53,8 @@ def _filters_in_eigenbasis(batch: Batch) -> bool:
     return batch.options.grafting is None
 
 
-def _rotate(batch: Batch, blocks: Tensor) -> Tensor:
-    return multiply_axes(blocks, per_axis(batch, "basis"), batch.scratch, "direction")
+def _rotate(batch: Batch, blocks: Tensor, out_name: str = "direction") -> Tensor:
+    return multiply_axes(blocks, per_axis(batch, "basis"), batch.scratch, out_name)
 
 
 def _rotate_back(batch: Batch, blocks: Tensor) -> Tensor:

@@ -29,9 +29,13 @@ def list_shapes(dims: list[Any] | None) -> list[list[list[int]]]:
     return [entry for entry in dims or () if entry and all(isinstance(item, list) for item in entry)]
 
 
-def dtype_of(types: Sequence[str]) -> str | None:
+def dtype_and_bytes(types: Sequence[str]) -> tuple[str | None, int]:
     """Of the first input that is a tensor."""
-    return next((DTYPES[name][0] for name in types if name in DTYPES), None)
+    return next((DTYPES[name] for name in types if name in DTYPES), (None, 0))
+
+
+def dtype_of(types: Sequence[str]) -> str | None:
+    return dtype_and_bytes(types)[0]
 
 
 def describe_inputs(dims: list[Any] | None, types: Sequence[str] = ()) -> str:

@@ -8,6 +8,8 @@ from profiler_suite import inspect_trace
 
 TESTS = Path(__file__).parent
 DATA = TESTS / "data"
+RELEASED = DATA / "released-v1"
+RELEASED_RUNS = sorted(path.parent for path in RELEASED.glob("*/results.json"))
 SHARED_TRACES = TESTS.parent.parent / "shared/data/traces"
 PROFSUITE = [sys.executable, "-m", "profiler_suite"]
 QUICK = {"rounds": 3}

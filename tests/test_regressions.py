@@ -31,10 +31,6 @@ def scale_time(result, factor, probe=1):
         turn["probe_ms"] *= probe
 
 
-def test_a_run_stored_in_format_1_opens_whole():
-    assert json.loads(store.to_json(store.load(STORED))) == json.loads((STORED / "results.json").read_text())
-
-
 @pytest.mark.parametrize(
     ("edit", "flags", "verdict", "code"),
     [

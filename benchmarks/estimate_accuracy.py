@@ -6,12 +6,12 @@ import tempfile
 import msgspec
 from common import PROFSUITE, Table, run_process
 
+from profiler_suite.commands.estimate import sample_job, scale_up
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Workload
-from profiler_suite.jobs.assemble import assemble
-from profiler_suite.jobs.estimate import sample_job, scale_up
-from profiler_suite.measure.plan import Measurement, measure, survey
-from profiler_suite.measure.protocol import Job
+from profiler_suite.experiments.assemble import assemble
+from profiler_suite.planner.plan import Measurement, measure, survey
+from profiler_suite.protocol import Job
 
 TOLERANCE = 0.15
 TRANSFORMER = {"model": "transformer", "options": {"width": 384, "layers": 6, "heads": 6, "vocab": 4000}}

@@ -14,10 +14,10 @@ from pathlib import Path
 from common import PROFSUITE, Table, run_process
 
 from profiler_suite import Analysis, compare
+from profiler_suite.commands.analyze import measure_config
+from profiler_suite.commands.gate import gate
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.jobs.analyze import measure_config
-from profiler_suite.jobs.gate import gate
-from profiler_suite.measure.plan import no_progress
+from profiler_suite.planner.plan import no_progress
 from profiler_suite.store import RunFolder
 from profiler_suite.verdicts.judge import Limits
 

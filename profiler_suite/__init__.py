@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 from profiler_suite.errors import ConfigError, InputError, PreconditionerValueError, ProfsuiteError, TraceError
 
 if TYPE_CHECKING:
-    from profiler_suite.jobs.analyze import analyze
-    from profiler_suite.jobs.compare import compare
-    from profiler_suite.jobs.inspect import inspect_trace
+    from profiler_suite.commands.analyze import analyze
+    from profiler_suite.commands.compare import compare
+    from profiler_suite.commands.inspect import inspect_trace
     from profiler_suite.preconditioners.optimizer import build_optimizer
     from profiler_suite.results.analysis import Analysis, OptimizerResult
     from profiler_suite.results.common import Finding
     from profiler_suite.results.comparison import Comparison
     from profiler_suite.results.inspection import Inspection, TraceResult
-    from profiler_suite.training.watch import watch
+    from profiler_suite.watching.watch import watch
 
 __version__ = "0.1.0"
 
@@ -47,11 +47,11 @@ _MODULES = {
     "Inspection": "results.inspection",
     "OptimizerResult": "results.analysis",
     "TraceResult": "results.inspection",
-    "analyze": "jobs.analyze",
+    "analyze": "commands.analyze",
     "build_optimizer": "preconditioners.optimizer",
-    "compare": "jobs.compare",
-    "inspect_trace": "jobs.inspect",
-    "watch": "training.watch",
+    "compare": "commands.compare",
+    "inspect_trace": "commands.inspect",
+    "watch": "watching.watch",
 }
 
 

@@ -19,6 +19,8 @@ from profiler_suite.errors import InputError
 T = TypeVar("T")
 
 MAX_READERS = 8
+# torch reads these when it is imported.
+QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
 @contextlib.contextmanager

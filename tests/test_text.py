@@ -1,10 +1,14 @@
-"""Whatever is printed must read back as the value that it stands for."""
+import re
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from profiler_suite import text
+from profiler_suite.text import unique_slugs
+
+"""Whatever is printed must read back as the value that it stands for."""
+
 
 VALUES = st.floats(1e-3, 1e15) | st.integers(1, 10**6).map(lambda n: n - 0.4)
 UNITS = {"µs": 1e-3, "ms": 1, "s": 1e3, "B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12, "PB": 1e15}
@@ -31,3 +35,10 @@ def test_a_size_keeps_three_digits(n_bytes):
 @given(st.floats(0, 5))
 def test_a_percentage_is_right_to_half_a_point(share):
     assert float(text.percent(share).removesuffix("%")) == pytest.approx(100 * share, abs=0.5001)
+
+
+@given(st.lists(st.text(max_size=5) | st.sampled_from(["A", "a", "a-2", "..", "CON"]), max_size=8))
+def test_slugs_are_distinct_plain_file_names(names):
+    slugs = unique_slugs(names)
+    assert len({slug.lower() for slug in slugs}) == len(names)
+    assert all(re.fullmatch(r"\w[\w-]*", slug, re.ASCII) and slug.lower() != "con" for slug in slugs)

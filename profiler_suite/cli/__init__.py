@@ -66,7 +66,7 @@ def main() -> NoReturn:
     try:
         code = invoke()
     finally:
-        if "profiler_suite.measure.process" in sys.modules and sys.argv[1:2] != ["run"]:
+        if "profiler_suite.planner.worker_process" in sys.modules and sys.argv[1:2] != ["run"]:
             from profiler_suite.processes import kill_children
 
             kill_children()  # the fork server would otherwise outlive us by a moment

@@ -30,11 +30,11 @@ def command(
     source, overrides = open_config(config, device, settings)
     resolved = source.resolve(overrides | ({"top_k": top_k} if top_k else {}), only)
 
-    from profiler_suite.measure.process import start_fork_server
+    from profiler_suite.planner.worker_process import start_fork_server
 
     start_fork_server()  # it imports torch while we import the rest
     from profiler_suite.cli.output import measuring_exit_code, progress_display, show
-    from profiler_suite.jobs.analyze import analyze_into
+    from profiler_suite.commands.analyze import analyze_into
 
     with progress_display() as progress:
         analysis, folder = analyze_into(resolved, out, verify, force, progress)

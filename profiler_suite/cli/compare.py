@@ -23,7 +23,7 @@ def command(base: str, new: str, strict: bool, out: str | None, force: bool, as_
       profsuite compare before.json.gz after.json.gz
     """
     from profiler_suite.cli.output import optional_folder, publish_to, show, verdict_exit_code
-    from profiler_suite.jobs.compare import compare
+    from profiler_suite.commands.compare import compare
 
     with optional_folder(out, force) as folder:
         if folder and any(folder.would_clear(Path(side)) for side in (base, new)):

@@ -27,8 +27,8 @@ def command(
       profsuite estimate --config gpt2.yaml --vary defaults.max_preconditioner_dim=256,768
     """
     from profiler_suite.cli.output import measuring_exit_code, progress_display, publish_to, show
+    from profiler_suite.commands.estimate import estimate, with_variants
     from profiler_suite.config.overrides import parse_vary
-    from profiler_suite.jobs.estimate import estimate, with_variants
     from profiler_suite.store import RunFolder
 
     source, overrides = open_config(config, device, settings)

@@ -32,7 +32,7 @@ def command(
       profsuite gate --config bench.yaml --base ../released --max-memory 200MB --out verdict
     """
     from profiler_suite.cli.output import optional_folder, progress_display, publish_to, show, verdict_exit_code
-    from profiler_suite.jobs.gate import gate
+    from profiler_suite.commands.gate import gate
     from profiler_suite.verdicts.judge import Limits
 
     source, overrides = open_config(config, device, settings)

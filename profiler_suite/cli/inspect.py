@@ -32,8 +32,8 @@ def command(
       profsuite inspect ranks/ --peak-gflops 989000 --peak-gbps 3350 --json
     """
     from profiler_suite.cli.output import optional_folder, publish_to, show
+    from profiler_suite.commands.inspect import Request, inspect_files
     from profiler_suite.diagnose.roofline import ANY_DTYPE
-    from profiler_suite.jobs.inspect import Request, inspect_files
     from profiler_suite.results.common import Ceilings
 
     ceilings = None

@@ -22,7 +22,7 @@ from profiler_suite.results.sweep import SweepRow
 from profiler_suite.text import printable
 
 if TYPE_CHECKING:
-    from profiler_suite.measure.plan import Progress
+    from profiler_suite.planner.plan import Progress
 
 
 @contextlib.contextmanager

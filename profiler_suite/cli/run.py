@@ -28,7 +28,7 @@ def command(
     """
     from profiler_suite.cli.output import show
     from profiler_suite.text import printable
-    from profiler_suite.training.script import run_script
+    from profiler_suite.watching.script import run_script
 
     recorder, code = run_script(script, args, skip, steps, top_k, out, force, stdout_to_stderr=as_json)
     allow_any_character()

@@ -27,8 +27,8 @@ def command(
       profsuite sweep --config many-small.yaml --vary workload.shapes.0.size=32,64 --vary workload.shapes.0.count=10,100
     """
     from profiler_suite.cli.output import measuring_exit_code, progress_display, show
+    from profiler_suite.commands.sweep import sweep
     from profiler_suite.config.overrides import parse_vary
-    from profiler_suite.jobs.sweep import sweep
 
     source, overrides = open_config(config, device, settings)
     with progress_display() as progress:

@@ -14,6 +14,6 @@ def command(folder: str, port: int) -> None:
     """
     from pathlib import Path
 
-    from profiler_suite.jobs.view import serve
+    from profiler_suite.commands.view import serve
 
     serve(Path(folder), port, lambda url: click.echo(f"TensorBoard is at {url}#profsuite (Ctrl-C stops it)"))

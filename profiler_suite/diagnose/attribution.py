@@ -8,7 +8,7 @@ from profiler_suite.preconditioners.blocking import Shape, count_blocks, stack_s
 from profiler_suite.preconditioners.options import Options
 from profiler_suite.results.analysis import Parameter, ParameterCost
 from profiler_suite.results.common import Breakdown
-from profiler_suite.trace.schedule import is_decomposition
+from profiler_suite.timing.periods import is_decomposition
 from profiler_suite.trace.shapes import tensor_shapes
 
 MIN_ATTRIBUTED_SHARE = 0.5  # of a foreign optimizer's op time; with less, every parameter's time is unknown

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from profiler_suite.trace.schedule import is_decomposition
+from profiler_suite.timing.periods import is_decomposition
 
 
 class Family(Enum):

@@ -9,10 +9,10 @@ import numpy as np
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.text import plural
+from profiler_suite.timing.periods import StepOps, classify_steps, is_decomposition, schedule_of
 from profiler_suite.trace.breakdown import NS_PER_MS, break_down_steps
 from profiler_suite.trace.columns import Array, Kind, Mask
 from profiler_suite.trace.intervals import enclosing, lookup, sum_by
-from profiler_suite.trace.schedule import StepOps, classify_steps, is_decomposition, schedule_of
 from profiler_suite.trace.scopes import REFRESH, event_phases, under
 from profiler_suite.trace.tree import Trace
 

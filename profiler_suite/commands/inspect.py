@@ -1,0 +1,143 @@
+"""`inspect`: ranking and diagnosis for existing traces."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from profiler_suite import store, text
+from profiler_suite.diagnose.evidence import Evidence
+from profiler_suite.diagnose.findings import by_saving, diagnose, outside_optimizer
+from profiler_suite.diagnose.ranks import rank_rows, slowest, straggler
+from profiler_suite.diagnose.roofline import add_rates, best_observed
+from profiler_suite.errors import TraceError
+from profiler_suite.processes import map_over_files
+from profiler_suite.results.common import Ceilings, Timeline
+from profiler_suite.results.inspection import Inspection, TraceResult
+from profiler_suite.store import Timelines
+from profiler_suite.trace.breakdown import break_down_all
+from profiler_suite.trace.discovery import trace_files
+from profiler_suite.trace.optimizers import step_kinds, summarize_optimizer
+from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict
+from profiler_suite.trace.shapes import describe_inputs
+from profiler_suite.trace.timeline import timelines
+from profiler_suite.trace.totals import total_figures
+from profiler_suite.trace.tree import Trace
+
+MIN_PARALLEL_BYTES = 200_000
+
+
+@dataclass(frozen=True)
+class Request:
+    within: str | None = None
+    ceilings: Ceilings | None = None
+    with_timelines: bool = False
+
+
+@dataclass
+class Examined:
+    result: TraceResult
+    timelines: list[Timeline] = field(default_factory=list)
+
+
+def inspect_trace(
+    *paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], within: str | None = None
+) -> Inspection:
+    """Analyze trace files, or folders of them as the ranks of one job. Writes nothing."""
+    flat = [one for path in paths for one in ([path] if isinstance(path, str | os.PathLike) else path)]
+    return inspect_files(flat, Request(within))[0]
+
+
+def inspect_files(paths: Iterable[str | os.PathLike[str]], request: Request) -> tuple[Inspection, Timelines]:
+    files = trace_files(paths)
+    examine_file = functools.partial(_examine_file, request=request, parts=None if len(files) == 1 else 1)
+    outcomes = map_over_files(examine_file, list(files), min_bytes=MIN_PARALLEL_BYTES)
+    errors = [
+        (outcome, named)
+        for outcome, named in zip(outcomes, files.values(), strict=True)
+        if isinstance(outcome, TraceError)
+    ]
+    examined = [outcome for outcome in outcomes if isinstance(outcome, Examined)]
+    for error, named in errors:
+        if named or not examined:
+            raise error
+    examined.sort(key=lambda one: (one.result.rank is None, one.result.rank or 0))
+    inspection = Inspection(
+        created=store.now(),
+        traces=[one.result for one in examined],
+        within=request.within,
+        warnings=[f"left out: {error}" for error, _ in errors],
+    )
+    _join_ranks(inspection)
+    return inspection, {one.result.path: one.timelines for one in examined}
+
+
+def _join_ranks(inspection: Inspection) -> None:
+    ranked = [trace for trace in inspection.traces if trace.rank is not None]
+    if len(ranked) < 2:
+        return
+    repeated = [rank for rank, n in Counter(trace.rank for trace in ranked).items() if n > 1]
+    if repeated:
+        inspection.warnings.append(f"rank {repeated[0]} has several traces, so ranks are not compared; name one each")
+        return
+    if cut_off := [trace.rank for trace in ranked if trace.partial]:
+        inspection.warnings.append(f"the trace of rank {cut_off[0]} is partial, so no rank is named as the slowest")
+    inspection.ranks = rank_rows(ranked)
+    if not cut_off:
+        inspection.slowest_rank = slowest(inspection.ranks).rank
+        if finding := straggler(inspection.ranks):
+            trace = next(trace for trace in ranked if trace.rank == inspection.slowest_rank)
+            trace.findings = by_saving([*trace.findings, finding])
+
+
+def _examine_file(path: Path, request: Request, parts: int | None) -> Examined | TraceError:
+    try:
+        return examine(read_trace(path, parts=parts), str(path).encode(errors="replace").decode(), request)
+    except TraceError as error:
+        return error
+
+
+def examine(trace: Trace, path: str, request: Request) -> Examined:
+    if request.within is not None:
+        trace = restrict(trace, request.within, path)
+    result = total_figures(trace, path)
+    result.ceilings = request.ceilings or _recorded_ceilings(trace)
+    ceilings = result.ceilings or Ceilings()
+    whole = break_down_all(trace, max(1, len(result.steps)))
+    add_rates(whole, ceilings, None)
+    by_name = {op.name: op for op in whole.ops}
+    for row in result.ops:
+        op = by_name[row.name]
+        row.rate, row.shapes = op.rate, describe_inputs(op.inputs[0].dims, op.inputs[0].types)
+
+    observed, optimizers = best_observed(whole), []
+    for name, calls in optimizer_steps(trace).items():
+        kinds = step_kinds(trace, name, calls)
+        optimizers.append((summarize_optimizer(trace, name, calls, kinds), kinds))
+    optimizers.sort(key=lambda pair: (-pair[0].device_us, -pair[0].total_cpu_us))
+    result.optimizer_steps = [step for step, _ in optimizers]
+    findings = []
+    for step in result.optimizer_steps:
+        add_rates(step, ceilings, None)
+        owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
+        findings += diagnose(Evidence(step, period=step.period, ceilings=ceilings, observed=observed, whole=owner))
+    span = "the training step" if result.steps else "the recording"
+    everything = Evidence(whole, ceilings=ceilings, observed=observed, whole=span)
+    if optimizers:
+        result.period = result.optimizer_steps[0].period
+        result.findings = by_saving(findings + outside_optimizer(everything, result.optimizer_steps))
+    else:
+        result.findings = diagnose(everything)
+    return Examined(result, timelines(trace, [kinds for _, kinds in optimizers]) if request.with_timelines else [])
+
+
+def _recorded_ceilings(trace: Trace) -> Ceilings | None:
+    try:
+        return msgspec.convert(trace.own_metadata["ceilings"], Ceilings)
+    except (KeyError, msgspec.ValidationError):
+        return None

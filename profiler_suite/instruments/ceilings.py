@@ -1,0 +1,78 @@
+"""What this machine can do at best: matrix products for each dtype, and memory bandwidth."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import torch
+
+from profiler_suite.config.schema import ITEM_BYTES
+from profiler_suite.errors import InputError
+from profiler_suite.files import write_file
+from profiler_suite.instruments.device import Probe, time_ms
+from profiler_suite.results.common import Ceilings, Environment
+
+MATMUL_SIZES = {"cpu": (128, 256, 512, 1024, 2048), "cuda": (1024, 2048, 4096, 8192)}
+MAX_CALL_MS = 100
+MS_PER_SIZE = 80
+# A probe this much faster than the stored one shows that the ceilings were taken on a busy machine.
+STALE_PROBE_RATIO = 1.2
+
+
+class _Stored(msgspec.Struct):
+    ceilings: Ceilings
+    probe_ms: float
+
+
+def machine_ceilings(device: torch.device, environment: Environment) -> Ceilings:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "profsuite"  # noqa: PTH111
+    # A script that allows TF32 or bfloat16 inside float32 products has another ceiling.
+    precision = getattr(torch.backends, "cuda" if device.type == "cuda" else "mkldnn").matmul.fp32_precision
+    path = folder / f"ceilings-{hashlib.sha256(msgspec.json.encode((environment, precision))).hexdigest()[:16]}.json"
+    probe = Probe(device)
+    probe_ms = min(probe(), probe())
+    earlier = Ceilings()
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
+        if stored.probe_ms < STALE_PROBE_RATIO * probe_ms:
+            return stored.ceilings
+        earlier = stored.ceilings
+    cache = environment.cache_bytes
+    ceilings = Ceilings(
+        matmul_gflops={d: max(_matmul_gflops(device, d), earlier.matmul_gflops.get(d, 0)) for d in ITEM_BYTES},
+        memory_gbps=max(_bandwidth_gbps(device, min(4 * cache, 1 << 30)), earlier.memory_gbps or 0),
+        cache_gbps=max(*(_bandwidth_gbps(device, cache // part) for part in (4, 16, 64)), earlier.cache_gbps or 0),
+    )
+    with contextlib.suppress(InputError):  # with nowhere to keep them, they are measured again next time
+        write_file(path, msgspec.json.encode(_Stored(ceilings, probe_ms)))
+    return ceilings
+
+
+def _best_ms(work: Callable[[], object], device: torch.device) -> float:
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < MS_PER_SIZE and len(times) < 50):
+        times.append(time_ms(work, device))
+    return min(times)
+
+
+def _matmul_gflops(device: torch.device, dtype: str) -> float:
+    best = 0.0
+    for size in MATMUL_SIZES[device.type]:
+        flops = 2 * size**3
+        if best and flops / best / 1e6 > MAX_CALL_MS:
+            break
+        left, right, out = torch.rand(3, size, size, device=device).to(getattr(torch, dtype))
+        for factor in (right, right.T):  # some kernels are fast for one layout only
+            best = max(best, flops / _best_ms(partial(torch.mm, left, factor, out=out), device) / 1e6)
+    return best
+
+
+def _bandwidth_gbps(device: torch.device, total_bytes: int) -> float:
+    """Of the passes that optimizers make: read two tensors and write one of them, or scale one in place."""
+    both = torch.ones(2, max(1, total_bytes // 8), device=device)
+    add_ms, scale_ms = _best_ms(partial(both[0].add_, both[1]), device), _best_ms(partial(both.mul_, 1.0), device)
+    return max(1.5 * both.nbytes / add_ms, 2 * both.nbytes / scale_ms) / 1e6

@@ -1,1 +1,0 @@
-"""One module a job. Each joins the stages and returns a document; none prints."""

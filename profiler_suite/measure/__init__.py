@@ -1,1 +1,0 @@
-"""Timing and profiling, in worker processes. `plan`, `process`, `protocol` and `timing` do not import torch."""

@@ -1,0 +1,112 @@
+"""A worker process, seen from the process that plans."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from types import TracebackType
+from typing import Any, Self
+
+from profiler_suite.processes import QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
+from profiler_suite.protocol import SETUP_TIMEOUT_S, Alive, WorkerFailure
+
+# Forking after importing torch is safe on Linux only.
+START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
+# By name, since only the child may import them.
+PRELOAD, SESSION = "profiler_suite.worker.preload", "profiler_suite.worker.session"
+_POLL_S = 0.25
+
+
+@contextlib.contextmanager
+def _start_environment() -> Iterator[None]:
+    # Without a safe path, a user's profile.py or random.py would stand in for the module that torch imports.
+    added = {key: value for key, value in (QUIET_PROFILER | {"PYTHONSAFEPATH": "1"}).items() if key not in os.environ}
+    os.environ.update(added)
+    try:
+        with main_module_hidden():
+            yield
+    finally:
+        for key in added:
+            del os.environ[key]
+
+
+def start_fork_server() -> None:
+    """Returns at once; the server imports torch while the caller goes on."""
+    if START_METHOD == "forkserver":
+        from multiprocessing import forkserver
+
+        forkserver.set_forkserver_preload([PRELOAD])
+        with _start_environment():
+            forkserver.ensure_running()
+
+
+def _enter(connection: Connection, environment: dict[str, str]) -> None:
+    follow_parent()
+    os.environ.pop("PYTHONSAFEPATH", None)
+    os.environ.update(environment)
+    os.dup2(2, 1)  # whatever users' code prints must stay out of --json
+    sys.stdout = sys.stderr
+    # A spawned worker must import all of torch before the user's folder goes on the path.
+    importlib.import_module(PRELOAD)
+    with contextlib.suppress(EOFError, ConnectionError):  # the planner has gone
+        importlib.import_module(SESSION).serve(connection)
+
+
+class Worker:
+    def __init__(self) -> None:
+        start_fork_server()
+        context: Any = multiprocessing.get_context(START_METHOD)
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_enter, args=(theirs, dict(os.environ)))
+        with _start_environment():
+            self._process.start()
+        theirs.close()
+
+    def call(self, method: str, *args: Any) -> Any:
+        """Run a method of `worker.Session`. Any failure ends the process."""
+        try:
+            self._connection.send((method, args))
+            reply: Any = Alive(SETUP_TIMEOUT_S)
+            while isinstance(reply, Alive):
+                reply = self._receive(reply.limit_s)
+        except (EOFError, OSError):
+            self._process.join(5)
+            reply = WorkerFailure(_describe_exit(self._process.exitcode))
+        if isinstance(reply, WorkerFailure):
+            self.close()
+            raise reply
+        return reply
+
+    def _receive(self, limit_s: float) -> Any:
+        # Counting polls, not the clock, so that a suspended job or a sleeping laptop is not taken for a hang.
+        for _ in range(int((1.1 * limit_s + 1) / _POLL_S)):
+            if self._connection.poll(_POLL_S):
+                return self._connection.recv()
+            if not self._process.is_alive():
+                raise EOFError
+        remedy = "if it is only slow, raise measure.timeout_s"
+        return WorkerFailure(f"timed out: stopped after hanging for {limit_s:g} s; {remedy}")
+
+    def close(self) -> None:
+        if self._process.is_alive():
+            kill_tree(self._process.pid)
+        self._process.join(5)
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"its process exited with code {code}; see what it printed"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    remedy = "if the system ran out of memory, shrink the workload" if name == "SIGKILL" else "see what it printed"
+    return f"its process was killed by {name}; {remedy}"

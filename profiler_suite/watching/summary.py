@@ -1,0 +1,153 @@
+"""From what was seen of a training loop to its result."""
+
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from profiler_suite import store, text
+from profiler_suite.commands.inspect import Examined, Request, examine
+from profiler_suite.diagnose import guards
+from profiler_suite.diagnose.evidence import Evidence
+from profiler_suite.diagnose.findings import VALIDITY_RULES, apply_rules, by_saving
+from profiler_suite.errors import TraceError
+from profiler_suite.instruments.ceilings import machine_ceilings
+from profiler_suite.instruments.device import describe_environment
+from profiler_suite.instruments.state import optimizer_footprint
+from profiler_suite.results.analysis import Sample, Turn
+from profiler_suite.results.common import Ceilings, Finding
+from profiler_suite.results.inspection import ScriptRun, TraceResult, TrainingTimes
+from profiler_suite.trace.reader import read_trace
+
+STEPS_PER_STATE_SAMPLE = 25
+STARTUP_STEPS = 3
+STARTUP_RATIO = 10
+
+
+@dataclass(frozen=True)
+class Iteration:
+    step: int
+    ms: float
+    optimizer_ms: float
+    forward_ms: float
+    backward_ms: float
+
+
+@dataclass
+class Observed:
+    trace: Path
+    rank: int | None
+    top_k: int
+    skip: int
+    wanted: int
+    steps: int = 0
+    profiled: int = 0
+    has_trace: bool = False
+    moved: bool = True
+    finite: bool = True
+    optimizer: Any = None
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    iterations: list[Iteration] = field(default_factory=list)
+    state_samples: list[tuple[int, int]] = field(default_factory=list)  # step, bytes
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, iteration: Iteration) -> None:
+        self.iterations.append(iteration)
+        if len(self.iterations) % STEPS_PER_STATE_SAMPLE == 1:
+            self.state_samples.append((iteration.step, self.state_bytes()))
+
+    def state_bytes(self) -> int:
+        return optimizer_footprint(self.optimizer, parameters_of(self.optimizer), None)[0]
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def summarize_script(seen: Observed, folder: Path, ending: str | None) -> tuple[ScriptRun, store.Timelines]:
+    path, warnings = seen.trace.as_posix(), list(seen.warnings)
+    examined = Examined(TraceResult(path=""))
+    if seen.has_trace:
+        try:
+            examined = examine(read_trace(folder / path, parts=1), path, Request(None, _ceilings(seen), True))
+        except TraceError as error:
+            warnings.append(str(error))
+    if seen.profiled < seen.wanted:
+        warnings.append(
+            f"the script {ending or 'ended early'} after {text.plural(seen.steps, 'step')}, so {seen.profiled} of "
+            f"{seen.wanted} were profiled; the window opens after {seen.skip} (--skip, --steps)"
+        )
+    elif ending:
+        warnings.append(f"the script {ending} after {text.plural(seen.steps, 'step')}; the window was complete")
+    result = examined.result
+    if result.ops and _lacks_kernels(seen, result):
+        warnings.append(f"the profiler recorded no kernels on {seen.device}, so ops are ranked by host time")
+    result.rank, result.partial = seen.rank, result.partial or seen.profiled < seen.wanted
+    result.training = _times(seen, result)
+    if result.training.steps_timed and result.training.forward_ms is None:
+        warnings.append("the forward time is unknown: no module was called outside compiled code")
+    result.warnings += warnings
+    result.findings = _invalid(seen) + by_saving(result.findings + _guards(seen, result.training))
+    return ScriptRun(created=store.now(), traces=[result], top_k=seen.top_k), {path: examined.timelines}
+
+
+def _lacks_kernels(seen: Observed, result: TraceResult) -> bool:
+    return seen.device.type != "cpu" and not result.device_total_us
+
+
+def _ceilings(seen: Observed) -> Ceilings | None:
+    if seen.rank is not None or seen.device.type not in ("cpu", "cuda"):
+        return None  # other ranks are using the machine
+    try:
+        with torch.random.fork_rng([seen.device] if seen.device.type == "cuda" else []):  # the caller may train on
+            return machine_ceilings(seen.device, describe_environment(seen.device))
+    except RuntimeError:
+        return None  # the model may have left too little memory
+
+
+def _steady(iterations: list[Iteration]) -> list[Iteration]:
+    """Without early iterations that took far longer than any later one, as compiling does."""
+    later = max((one.ms for one in iterations if one.step > STARTUP_STEPS), default=None)
+    return [one for one in iterations if later is None or one.ms <= STARTUP_RATIO * later]
+
+
+def _times(seen: Observed, result: TraceResult) -> TrainingTimes:
+    timed = _steady(seen.iterations)
+    times = TrainingTimes(steps_seen=seen.steps, steps_timed=len(timed), steps_profiled=seen.profiled)
+    times.state_bytes = seen.state_bytes()
+    if timed:
+        times.optimizer_samples_ms = [one.optimizer_ms for one in timed]
+        times.optimizer_ms = statistics.fmean(times.optimizer_samples_ms)
+        times.iteration_ms = statistics.fmean(one.ms for one in timed)
+        # With no module or no call of backward, there was nothing to hook.
+        times.forward_ms = statistics.fmean(one.forward_ms for one in timed) or None
+        times.backward_ms = statistics.fmean(one.backward_ms for one in timed) or None
+        if len(result.optimizer_steps) == 1 and times.optimizer_ms > 0 and not _lacks_kernels(seen, result):
+            step = result.optimizer_steps[0]
+            # Profiled steps do not synchronize, so their launches hide behind the backward pass's kernels.
+            host_ms = step.total_cpu_us / step.calls / 1000 if step.ranked_by == "device" else 0
+            times.profiler_overhead = max(step.profiled_ms, host_ms) / times.optimizer_ms
+    return times
+
+
+def _invalid(seen: Observed) -> list[Finding]:
+    window = [Sample(seen.skip + step + 1, 0, False) for step in range(seen.profiled)]
+    turns = [Turn(samples=window, probe_ms=1, moved=seen.moved, finite=seen.finite)] if window else []
+    return apply_rules(Evidence(turns=turns), VALIDITY_RULES)[:1]
+
+
+def _guards(seen: Observed, times: TrainingTimes) -> list[Finding]:
+    # The rest of the iteration serves as the probe: it slows with the machine, and not with the optimizer.
+    steps = [
+        Turn(samples=[Sample(one.step, one.optimizer_ms, False)], probe_ms=max(1e-6, one.ms - one.optimizer_ms))
+        for one in _steady(seen.iterations)
+    ]
+    states = [Turn(samples=[Sample(step, 0, False)], probe_ms=1, live_bytes=size) for step, size in seen.state_samples]
+    found = (
+        guards.drift(Evidence(turns=steps)) if len(steps) >= 3 * guards.DRIFT_BLOCKS else None,
+        guards.leak(Evidence(turns=states)),
+        guards.profiler_distortion(Evidence(profiler_overhead=times.profiler_overhead)),
+    )
+    return [finding for finding in found if finding]

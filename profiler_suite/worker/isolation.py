@@ -1,0 +1,82 @@
+"""For `gate`: making a worker import users' code from one source tree, and proving that it did."""
+
+import importlib.util
+import os
+import site
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+import profiler_suite
+from profiler_suite.errors import InputError
+from profiler_suite.protocol import Tree
+
+_BUILT_INS = "profiler_suite.preconditioners"
+
+
+def _side(path: str | Path, tree: Tree) -> Path | None:
+    """The tree that holds a path. One may lie inside the other, and an environment inside either."""
+    resolved = Path(path).resolve()
+    environments = [Path(folder).resolve() for folder in (sys.prefix, sys.base_prefix, site.getusersitepackages())]
+    holders = [one for one in (*environments, tree.root, tree.other) if one and resolved.is_relative_to(one)]
+    innermost = max(holders, key=lambda folder: len(folder.parts), default=None)
+    return innermost if innermost in (tree.root, tree.other) else None
+
+
+def _is_foreign(path: str, tree: Tree) -> bool:
+    return tree.other is not None and _side(path, tree) == tree.other
+
+
+def _own(path: str, tree: Tree) -> Path:
+    if tree.other is None or not _is_foreign(path, tree):
+        return Path(path)
+    return tree.root / Path(path).resolve().relative_to(tree.other)
+
+
+class _Redirect:
+    """Editable installs find packages through their own import hooks, which point at the user's checkout."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.startswith("profiler_suite."):
+            return None
+        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec is None or not spec.has_location or not spec.origin or not _is_foreign(spec.origin, self._tree):
+            return spec
+        own = _own(spec.origin, self._tree)
+        if not own.is_file():
+            raise ModuleNotFoundError(f"No module named {name!r} in {self._tree.root}", name=name)
+        return importlib.util.spec_from_file_location(name, own)
+
+
+def enter(tree: Tree) -> None:
+    sys.dont_write_bytecode = True  # the user's checkout is not ours to write to
+    os.chdir(tree.folder)
+    first = [folder for folder in (tree.folder, tree.root, tree.folder / "src", tree.root / "src") if folder.is_dir()]
+    sys.path[:] = [*map(str, first), *(str(_own(entry, tree)) for entry in sys.path if entry)]
+    sys.meta_path.insert(0, _Redirect(tree))
+    if (tree.root / "profiler_suite/preconditioners").is_dir():
+        # The tree is profsuite itself. Its preconditioners are the subject; the measuring code stays the same.
+        profiler_suite.__path__.insert(0, str(tree.root / "profiler_suite"))
+        for name in [name for name in sys.modules if name.startswith(_BUILT_INS)]:
+            del sys.modules[name]
+
+
+def prove(tree: Tree) -> list[str]:
+    """The files imported from the tree. Any from the other tree is an error."""
+    own = []
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        is_harness = name.partition(".")[0] == "profiler_suite" and not name.startswith(_BUILT_INS)
+        if not isinstance(file, str) or is_harness or not Path(file).is_absolute() or "site-packages" in file:
+            continue
+        if _is_foreign(file, tree) and name.partition(".")[0] != "profiler_suite":
+            raise InputError(f"{name} was imported from the wrong side, {file}; remove what puts it on sys.path")
+        if _side(file, tree) == tree.root:
+            own.append(Path(file).resolve().relative_to(tree.root).as_posix())
+    return sorted(own)

@@ -1,0 +1,63 @@
+import json
+import math
+
+import pytest
+from helpers import write_config
+from hypothesis import given
+from hypothesis import strategies as st
+
+from profiler_suite.commands.estimate import spread
+from profiler_suite.results.common import Timing
+from profiler_suite.results.estimate import BlockCost
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 16)), min_size=1, max_size=5), st.integers(1, 9))
+def test_spreading_equals_placing_one_block_at_a_time(kinds, ranks):
+    blocks = [BlockCost(shape=(1,), count=n, measured=1, amortized_ms=n * ms, state_bytes=n * ms) for n, ms in kinds]
+    loads = [0] * ranks
+    for ms in sorted((ms for n, ms in kinds for _ in range(n)), reverse=True):
+        loads[loads.index(min(loads))] += ms
+    result = spread(blocks, ranks, 100)
+    assert math.isclose(result.slowest_ms, max(loads))
+    assert (result.largest_state_bytes, result.gathered_bytes) == (max(loads), 100 * (ranks > 1))
+
+
+def test_an_estimate_prices_a_model_that_could_never_be_allocated(cli, tmp_path):
+    blocks = 10**6 * 4
+    config = write_config(
+        tmp_path,
+        workload={"shapes": [{"shape": [64, 33], "count": 10**6}]},
+        defaults={"max_preconditioner_dim": 32, "precondition_frequency": 100},
+        optimizers=["root_inverse_shampoo", {"target": "torch.optim.SGD"}],
+    )
+    outcome = cli("estimate", "--config", config, "--ranks", 8, "--json", "--out", "run")
+    (result,) = json.loads(outcome.out)["optimizers"]
+    state_elements = blocks // 2 * (32 * 32 + 4 * 32 * 32 + 32 + 2 * (32 * 32 + 1))
+    assert result["memory"]["state_bytes"] == 4 * state_elements == 8 * result["ranks"]["slowest_state_bytes"]
+    assert {tuple(block["shape"]): block["count"] for block in result["blocks"]} == {
+        (32, 32): blocks / 2,
+        (32, 1): blocks / 2,
+    }
+    assert abs(8 * result["ranks"]["slowest_ms"] / result["time"]["amortized_ms"] - 1) < 1e-6
+    assert result["ranks"]["gathered_bytes"] == 4 * 64 * 33 * 10**6
+    report = (tmp_path / "run/report.md").read_text()
+    assert all(phrase in report for phrase in ("is an estimate for this device", "leaves out", "`SGD` is left out"))
+
+
+def test_an_estimate_prices_each_setting_that_changes_an_optimizer(cli, tmp_path):
+    config = write_config(tmp_path, optimizers=["sgd", "root_inverse_shampoo"])
+    outcome = cli("estimate", "--config", config, "--vary", "defaults.max_preconditioner_dim=8,16", "--json")
+    assert {one["name"]: one["memory"]["state_bytes"] / 4 for one in json.loads(outcome.out)["optimizers"]} == {
+        "sgd": 256,
+        "root_inverse_shampoo 8": 4 * (64 + 4 * 64),
+        "root_inverse_shampoo 16": 256 + 4 * 256,
+    }
+    assert "only the optimizers' options" in cli("estimate", "--config", config, "--vary", "seed=1,2").refusal()
+
+
+@pytest.mark.parametrize(("spread", "warns"), [(1.01, False), (3, True)])
+def test_an_estimate_says_when_noise_swamps_it(cli, tmp_path, monkeypatch, spread, warns):
+    timing = Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(1, spread), total_s=1)
+    monkeypatch.setattr("profiler_suite.commands.estimate.summarize", lambda *args, **options: timing)
+    printed = cli("estimate", "--config", write_config(tmp_path, optimizers=["sgd"])).out
+    assert ("uncertain" in printed, "too noisy" in printed) == (warns, warns)

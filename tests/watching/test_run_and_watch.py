@@ -1,0 +1,129 @@
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import PROFSUITE, ids
+
+from profiler_suite import inspect_trace, store, watch
+
+SCRIPT = """
+import os, sys, time, torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.AdamW(model.parameters())
+for step in range(int(sys.argv[1])):
+    time.sleep(0.05 * (os.environ.get("RANK") == "1"))
+    optimizer.zero_grad()
+    model(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+print("weights", sum(param.sum().item() for param in model.parameters()))
+if "--fail" in sys.argv:
+    sys.exit(7)
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    return lambda *command: subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, timeout=200, check=False
+    )
+
+
+def test_a_script_runs_to_its_end_with_unchanged_results(run):
+    done = run(*PROFSUITE, "run", "--json", "--skip", "2", "--steps", "3", "train.py", "12")
+    assert run(sys.executable, "train.py", "12").stdout in done.stderr
+    (trace,) = json.loads(done.stdout)["traces"]
+    times = trace["training"]
+    assert (done.returncode, trace["optimizer_steps"][0]["calls"], trace["partial"]) == (0, 3, False)
+    assert (times["steps_seen"], times["steps_profiled"], len(trace["steps"])) == (12, 3, 3)
+    assert 0 < times["forward_ms"] + times["backward_ms"] + times["optimizer_ms"] <= times["iteration_ms"]
+
+
+def test_a_script_that_fails_inside_the_window_keeps_its_code_and_our_record(run, tmp_path):
+    done = run(*PROFSUITE, "run", "--out", "out", "train.py", "7", "--fail")
+    (trace,) = store.load(tmp_path / "out").traces
+    assert (done.returncode, trace.partial, trace.optimizer_steps[0].calls) == (7, True, 2)
+    assert "2 of 20 were profiled" in done.stderr
+
+
+def test_a_script_that_never_steps_is_told_so(run):
+    done = run(*PROFSUITE, "run", "train.py", "0")
+    assert done.returncode == 2
+    assert "before any optimizer step" in done.stderr
+
+
+def test_two_gloo_ranks_write_a_trace_each_and_inspect_joins_them(run, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    done = run(
+        sys.executable, *torchrun, "-m", "profiler_suite", "run", "--steps", "5", "--out", "out", "train.py", "12"
+    )
+    assert done.returncode == 0, done.stderr
+    result = inspect_trace(tmp_path / "out")
+    assert ([trace.rank for trace in result.traces], result.slowest_rank) == ([0, 1], 1)
+    assert "straggler" in ids(result.traces[1])
+
+
+def train(optimizer, model, steps, scheduler=None):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(4, 8)).sum().backward()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("skip", [0, 2])
+def test_watch_profiles_a_block_and_leaves_no_hook(tmp_path, skip):
+    model, backward = torch.nn.Linear(8, 1), torch.autograd.backward
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    own_step = optimizer.step
+    with watch(optimizer, skip=skip, steps=3, out=tmp_path) as watched:
+        train(optimizer, model, 8, scheduler)
+    assert watched.result.traces[0].optimizer_steps[0].calls == 3
+    assert (optimizer.step, torch.autograd.backward) == (own_step, backward)
+    assert not torch.nn.modules.module._global_forward_hooks
+
+
+def test_watch_keeps_its_record_when_the_block_raises(tmp_path):
+    model = torch.nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with pytest.raises(KeyError), watch(optimizer, skip=1, out=tmp_path):
+        train(optimizer, model, 3, torch.optim.lr_scheduler.StepLR(optimizer, 2))
+        raise KeyError
+    (trace,) = store.load(tmp_path).traces
+    assert "raised KeyError" in trace.warnings[0]
+    assert "no_op_step" in ids(trace)
+
+
+@pytest.mark.parametrize("failing", ["watching.recorder.fingerprint", "watching.summary.machine_ceilings"])
+def test_watch_survives_running_out_of_memory_in_its_own_work(tmp_path, monkeypatch, failing):
+    def fail(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(f"profiler_suite.{failing}", fail)
+    model = torch.nn.Linear(8, 1)
+    with watch(optimizer := torch.optim.SGD(model.parameters()), skip=1, steps=2, out=tmp_path):
+        train(optimizer, model, 5)
+    (trace,) = store.load(tmp_path).traces
+    assert (trace.training.steps_seen, trace.optimizer_steps[0].calls) == (5, 2)
+    assert "no_op_step" not in ids(trace)
+
+
+def test_watch_lets_training_go_on_when_the_disk_is_full(tmp_path, full_disk, capsys):
+    model = torch.nn.Linear(8, 1)
+    with watch(optimizer := torch.optim.SGD(model.parameters()), skip=1, steps=2, out=tmp_path) as watched:
+        train(optimizer, model, 5)
+    assert watched.result.traces[0].training.steps_seen == 5
+    assert "No space left" in capsys.readouterr().err

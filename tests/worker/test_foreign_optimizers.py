@@ -1,0 +1,73 @@
+import pytest
+from helpers import QUICK, by_name, ids, write_config
+
+from profiler_suite import analyze
+
+WEIGHT_BYTES = 2 * 256 * 256 * 4
+
+
+@pytest.fixture(scope="module")
+def foreign(tmp_path_factory):
+    plain = ["ConsumesGradients", "HidesState", "Leaks", "Drifts", "Copies"]
+    optimizers = [
+        *({"target": f"planted.{name}"} for name in plain),
+        {"target": "torch.optim.AdamW"},
+        {"target": "pytorch_optimizer.SOAP", "options": {"precondition_frequency": 7}},
+        {"target": "pytorch_optimizer.ScalableShampoo", "options": {"preconditioning_compute_steps": 7}},
+        {"name": "rare", "target": "planted.Periodic", "options": {"every": 300, "offset": 5}, "period": 300},
+        {"name": "irregular", "target": "planted.Periodic", "options": {"chance": 0.05}},
+        {
+            "target": "planted.Nested",
+            "options": {"inner": {"rate": {"_target_": "fractions.Fraction", "_args_": [1, 8]}}},
+        },
+    ]
+    workload = {"shapes": [{"shape": [256, 256], "count": 2}]}
+    config = {"device": "cpu", "workload": workload, "optimizers": optimizers, "measure": {"rounds": 10, "threads": 1}}
+    folder = tmp_path_factory.mktemp("foreign")
+    results = by_name(analyze(config, out=folder).optimizers)
+    assert {result.status for result in results.values()} == {"ok"}
+    return results, (folder / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "period", "offset"), [("SOAP", 7, 1), ("ScalableShampoo", 7, 0), ("rare", 300, 5), ("AdamW", 1, 0)]
+)
+def test_the_period_and_its_offset_are_found(foreign, name, period, offset):
+    result = foreign[0][name]
+    assert (result.period, result.schedule.offset, result.warnings) == (period, offset, [])
+    assert f"{result.schedule.watched_steps} steps were watched" in foreign[1]
+
+
+def test_a_foreign_refresh_is_weighted_by_its_period(foreign):
+    eigh = by_name(foreign[0]["rare"].ops)["aten::_linalg_eigh"]
+    assert (eigh.calls, eigh.phase) == (pytest.approx(2 / 300), "refresh")
+    schedule = foreign[0]["irregular"].schedule
+    assert not schedule.regular
+    assert 0.04 < schedule.refresh_share < 0.25
+
+
+def test_state_is_counted_wherever_it_is_kept_and_each_storage_once(foreign):
+    assert foreign[0]["HidesState"].memory.state_bytes == 3 * WEIGHT_BYTES
+    assert foreign[0]["AdamW"].memory.state_bytes == 2 * WEIGHT_BYTES + 2 * 4
+    assert foreign[0]["ConsumesGradients"].memory.state_bytes == 0
+
+
+def test_planted_faults_are_found_in_live_runs(foreign):
+    results = foreign[0]
+    assert next(f for f in results["Leaks"].findings if f.id == "leak").evidence["bytes_per_step"] == 40_000
+    assert "drift" in ids(results["Drifts"])
+    assert "copy_overhead" in ids(results["Copies"])
+    assert not ids(results["AdamW"]) & {"leak", "copy_overhead", "refresh_dominates", "oversized_factor"}
+
+
+def test_a_slow_backward_op_is_found(tmp_path):
+    config = {"workload": {"target": "planted.slow_backward_model"}, "optimizers": ["sgd"], "measure": QUICK}
+    (result,) = analyze(config, out=tmp_path).optimizers
+    assert "SlowGradientBackward" in next(f for f in result.findings if f.id == "slow_op").message
+    assert {cost.name for cost in result.parameters} == {"weight", "bias"}
+
+
+def test_a_package_under_src_is_found_without_installing_it(cli, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/mine.py").write_text("from torch.optim import SGD")
+    assert cli("analyze", "--config", write_config(tmp_path, optimizers=[{"target": "mine.SGD"}])).code == 0

@@ -17,6 +17,17 @@ class ConfigError(InputError):
     """A config, or an optimizer's options, is wrong."""
 
 
+class OptionError(ConfigError):
+    """Carries the dotted key, so that a config can say on which line it stands."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key, self.problem = key, problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}"
+
+
 class TraceError(InputError):
     """A file is not a readable profiler trace."""
 

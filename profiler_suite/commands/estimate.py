@@ -57,7 +57,9 @@ def with_variants(
 def _what_matters(spec: OptimizerSpec) -> object:
     options = spec.built_in_options()
     if options and not options.method and not options.grafting:  # with no factors, blocks and refreshes mean nothing
-        options = replace(options, max_preconditioner_dim=1, precondition_frequency=1, start_preconditioning_step=-1)
+        options = msgspec.structs.replace(
+            options, max_preconditioner_dim=1, precondition_frequency=1, start_preconditioning_step=-1
+        )
     return spec.preconditioner, options
 
 

@@ -11,8 +11,7 @@ from profiler_suite.config.check import check_config
 from profiler_suite.config.overrides import assign
 from profiler_suite.config.schema import Config
 from profiler_suite.config.yaml_text import MAX_CONFIG_BYTES, Place, parse_yaml
-from profiler_suite.errors import ConfigError
-from profiler_suite.preconditioners.options import OptionError
+from profiler_suite.errors import ConfigError, OptionError
 from profiler_suite.text import suggestion
 
 _PACKAGE = Path(__file__).parent.parent

@@ -36,29 +36,45 @@ def combinations(vary: dict[str, list[Any]]) -> list[dict[str, Any]]:
 
 def assign(document: dict[str, Any], key: str, value: Any) -> None:
     """Set one value in an unchecked config. A list item goes by its number, an optimizer by its name too."""
-    parts = key.split(".")
-    if parts[0].lower() == "optimizers" and len(parts) > 1 and not document.get(_spelling(document, "optimizers")):
+    *path, last = key.split(".")
+    if path and path[0].lower() == "optimizers" and not document.get(_spelling(document, "optimizers")):
         document[_spelling(document, "optimizers")] = list(PRECONDITIONERS)
     holder: Any = document
-    for depth, part in enumerate(parts):
-        slot: Any = _index(holder, part, key) if isinstance(holder, list) else _spelling(holder, part)
-        if depth == len(parts) - 1:
-            holder[slot] = value
-            return
+    for depth, (part, following) in enumerate(itertools.pairwise([*path, last]), 1):
+        slot = _slot(holder, part, key)
         child = holder[slot] if isinstance(holder, list) else holder.get(slot)
-        parent, following = parts[depth - 1].lower(), parts[depth + 1].lower()
-        if child is None:
-            child = {}
-        elif depth == 1 and parent == "optimizers" and isinstance(child, str):
-            child = {"name": child, "preconditioner": child}
-        elif depth == 2 and parent == "shapes" and isinstance(child, list) and not following.isdecimal():
-            child = {"shape": child}
-        elif not isinstance(child, dict | list):
-            raise ConfigError(f"{key}: {'.'.join(parts[: depth + 1])} is a single value; set it as a whole")
-        holder[slot] = holder = child
-        if depth == 2 and parent == "shapes" and following == "size" and isinstance(child.get("shape"), list):
-            child["shape"] = [value] * len(child["shape"])
-            return
+        child = _long_form(child, path[:depth], following)
+        if not isinstance(child, dict | list):
+            raise ConfigError(f"{key}: {'.'.join(path[:depth])} is a single value; set it as a whole")
+        holder[slot] = child
+        holder = child
+    if _is_shape(path) and last.lower() == "size" and isinstance(holder.get("shape"), list):
+        holder["shape"] = [value] * len(holder["shape"])
+    else:
+        holder[_slot(holder, last, key)] = value
+
+
+def _is_shape(path: list[str]) -> bool:
+    return len(path) == 3 and path[1].lower() == "shapes"
+
+
+def _is_entry(path: list[str]) -> bool:
+    return len(path) == 2 and path[0].lower() == "optimizers"
+
+
+def _long_form(value: Any, path: list[str], following: str) -> Any:
+    """A value that is absent or written in short, as the mapping that it stands for."""
+    if value is None:
+        return {}
+    if _is_entry(path) and isinstance(value, str):
+        return {"name": value, "preconditioner": value}
+    if _is_shape(path) and isinstance(value, list) and not following.isdecimal():
+        return {"shape": value}
+    return value
+
+
+def _slot(holder: dict[str, Any] | list[Any], part: str, key: str) -> Any:
+    return _index(holder, part, key) if isinstance(holder, list) else _spelling(holder, part)
 
 
 def _spelling(mapping: dict[str, Any], key: str) -> str:

@@ -1,23 +1,22 @@
 """A config after checking, with every default filled in."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
+from profiler_suite.declared import LARGEST_INT, Count, Positive
 from profiler_suite.preconditioners.options import Options, resolve_options
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
-WORKLOAD_SOURCES = ("shapes", "model", "target", "huggingface", "checkpoint")
-MODEL_DEFAULTS: dict[str, dict[str, int]] = {
-    "transformer": {"width": 128, "layers": 2, "heads": 4, "hidden": 0, "vocab": 512, "context": 64, "batch": 8},
-    "mlp": {"width": 256, "layers": 3, "inputs": 128, "classes": 10, "batch": 64},
-    "convnet": {"width": 32, "layers": 3, "image": 32, "classes": 10, "batch": 16},
-}
+MAX_AXES = 8
+
+_SHAPE_RULE = f"a list of up to {MAX_AXES} lengths from 1 up, as in shapes: [[512, 512], [512]]"
+Lengths = Annotated[tuple[Count, ...], Meta(max_length=MAX_AXES, description=_SHAPE_RULE)]
 
 
-class ShapeCount(Struct, frozen=True):
-    shape: tuple[int, ...]
-    count: int = 1
+class ShapeCount(Struct, frozen=True, forbid_unknown_fields=True):
+    shape: Lengths
+    count: Count = 1
 
 
 class Workload(Struct, omit_defaults=True):
@@ -29,12 +28,12 @@ class Workload(Struct, omit_defaults=True):
     options: dict[str, Any] = {}
 
 
-class Measure(Struct):
-    cache: str = "warm"
-    threads: int | None = None
-    rounds: int = 20
-    seconds: float = 2.0
-    timeout_s: float = 300.0
+class Measure(Struct, forbid_unknown_fields=True):
+    cache: Literal["warm", "cold"] = "warm"
+    threads: Count | None = None
+    rounds: Annotated[int, Meta(ge=3, le=LARGEST_INT, description="a whole number from 3 up")] = 20
+    seconds: Positive = 2.0
+    timeout_s: Positive = 300.0
 
 
 class OptimizerSpec(Struct, omit_defaults=True):

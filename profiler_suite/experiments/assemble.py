@@ -131,7 +131,7 @@ def knobs_of(measurement: Measurement) -> Knobs:
     spec, parameters = measurement.job.optimizer, measurement.job.machine.parameters
     if options := spec.built_in_options():
         shapes = [block for p in parameters for block in count_blocks(p.shape, options.max_preconditioner_dim)]
-        values = vars(options) if options.method else {"batch_blocks": options.batch_blocks}
+        values = msgspec.structs.asdict(options) if options.method else {"batch_blocks": options.batch_blocks}
     else:
         shapes, values = [p.shape for p in parameters], measurement.warm_up.settings if measurement.warm_up else {}
     return Knobs(values, spec.preconditioner, max(length for shape in shapes for length in (1, *shape)))

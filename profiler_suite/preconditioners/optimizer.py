@@ -1,17 +1,18 @@
 """The one optimizer behind all five preconditioners."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
+from profiler_suite.declared import choose
 from profiler_suite.errors import ConfigError
 from profiler_suite.preconditioners.adagrad import AdaGrad
 from profiler_suite.preconditioners.eigendecomposed import EigendecomposedShampoo
 from profiler_suite.preconditioners.eigenvalue_corrected import EigenvalueCorrectedShampoo
-from profiler_suite.preconditioners.options import OPTION_NAMES, PRECONDITIONERS, Options, choose, resolve_options
+from profiler_suite.preconditioners.options import OPTION_NAMES, PRECONDITIONERS, Options, resolve_options
 from profiler_suite.preconditioners.root_inverse import RootInverseShampoo
 from profiler_suite.preconditioners.scratch import Scratch
 from profiler_suite.preconditioners.stacks import Blocked, Stack, build_stacks, cut_parameters
@@ -40,7 +41,7 @@ class BlockedOptimizer(torch.optim.Optimizer):
     def __init__(self, preconditioner: str, params: Iterable[Any], options: dict[str, Any]) -> None:
         self.preconditioner = preconditioner
         self._forget_layout()
-        super().__init__(params, asdict(resolve_options(preconditioner, options)) | {"step": 0})
+        super().__init__(params, msgspec.to_builtins(resolve_options(preconditioner, options)) | {"step": 0})
 
     def _forget_layout(self) -> None:
         self._layouts: dict[int, tuple[list[Blocked], list[Stack]]] = {}

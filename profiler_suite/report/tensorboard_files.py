@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -34,7 +35,7 @@ def write_analysis(run: Analysis, folder: Path, markdown: str, varied: dict[str,
         result = results.get(spec.name)
         if result is None or result.time is None:
             continue
-        options = vars(built_in) if (built_in := spec.built_in_options()) else spec.options
+        options = msgspec.structs.asdict(built_in) if (built_in := spec.built_in_options()) else spec.options
         settings = {"optimizer": spec.name, "config": run.config.name, "device": run.environment.device}
         plain = {
             key: value if isinstance(value, bool | int | float) else label(getattr(value, "type", value))

@@ -42,7 +42,7 @@ def test_encoding_line_ends_and_letter_case_do_not_matter(tmp_path, encoding):
         (WORKLOAD + "defaults: {lr: .nan}", "finite"),
         (WORKLOAD + "defaults: {precondition_frequency: 5, start_preconditioning_step: 2}", "at least"),
         (WORKLOAD + "optimizers: [{name: root_inverse_shampoo, options: {method: qr}}]", "options.method"),
-        (WORKLOAD + "optimizers: [{target: 'os; rm'}]", "not an import path"),
+        (WORKLOAD + "optimizers: [{target: 'os; rm'}]", "must be an import path"),
         (WORKLOAD + "top_k: true", "whole number"),
         ("workload: {shapes: [4, 4]}", r"shapes: \[\[512, 512\]"),
         ("workload: {shapes: [[0]]}", "from 1 up"),

@@ -1,0 +1,73 @@
+"""A config as people write it: every key, with its type and range."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from profiler_suite.config.schema import Measure
+from profiler_suite.declared import LARGEST_INT, Count, Keywords, Text
+
+ImportPath = Annotated[
+    str, Meta(pattern=r"^[^\W\d]\w*([.:][^\W\d]\w*)+$", description="an import path, such as mypackage.module.Name")
+]
+Layers = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10,000")]
+Shapes = Annotated[list[Any], Meta(min_length=1, description="a list of shapes, such as [[512, 512], [512]]")]
+Entries = Annotated[list[Any], Meta(min_length=1, description="a list with at least one entry, such as [sgd, adagrad]")]
+
+
+class TransformerSizes(Struct, forbid_unknown_fields=True):
+    width: Count = 128
+    layers: Layers = 2
+    heads: Count = 4
+    hidden: Count | None = None  # four times the width
+    vocab: Count = 512
+    context: Count = 64
+    batch: Count = 8
+
+
+class MlpSizes(Struct, forbid_unknown_fields=True):
+    width: Count = 256
+    layers: Layers = 3
+    inputs: Count = 128
+    classes: Count = 10
+    batch: Count = 64
+
+
+class ConvnetSizes(Struct, forbid_unknown_fields=True):
+    width: Count = 32
+    layers: Layers = 3
+    image: Count = 32
+    classes: Count = 10
+    batch: Count = 16
+
+
+MODEL_SIZES: dict[str, type[Struct]] = {"transformer": TransformerSizes, "mlp": MlpSizes, "convnet": ConvnetSizes}
+
+
+class WrittenWorkload(Struct, forbid_unknown_fields=True):
+    shapes: Shapes | None = None
+    model: Text | None = None
+    target: ImportPath | None = None
+    huggingface: Text | None = None
+    checkpoint: Text | None = None
+    options: Keywords = {}
+
+
+class WrittenEntry(Struct, forbid_unknown_fields=True):
+    name: Text | None = None
+    preconditioner: Text | None = None
+    target: ImportPath | None = None
+    options: Keywords = {}
+    period: Count | None = None
+
+
+class WrittenConfig(Struct, forbid_unknown_fields=True):
+    workload: Annotated[WrittenWorkload, Meta(description="a mapping, such as workload: {shapes: [[512, 512]]}")]
+    name: Text | None = None
+    optimizers: Entries | None = None
+    defaults: Keywords = {}
+    device: Text = "auto"
+    dtype: Text | None = None
+    seed: Annotated[int, Meta(ge=0, le=LARGEST_INT, description="a whole number from 0 up")] = 0
+    top_k: Count = 5
+    measure: Measure = field(default_factory=Measure)

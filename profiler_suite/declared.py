@@ -1,0 +1,108 @@
+"""Reading values as people type them into types that msgspec declares.
+
+The declarations hold every type and range. This adds what msgspec lacks: any letter case, "did you mean", and the
+dotted key of each problem. A constraint's `description` is how its error words it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Mapping
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+import msgspec
+from msgspec import Meta, Struct
+
+from profiler_suite.errors import OptionError
+from profiler_suite.text import shorten, suggestion
+
+S = TypeVar("S", bound=Struct)
+
+LARGEST_INT, LARGEST_FLOAT = 2**63 - 1, 1e300
+Text = Annotated[str, Meta(min_length=1, description="text")]
+Flag = Annotated[bool, Meta(description="true or false")]
+Count = Annotated[int, Meta(ge=1, le=LARGEST_INT, description="a whole number from 1 up")]
+Positive = Annotated[float, Meta(gt=0, lt=LARGEST_FLOAT, description="a finite number above 0")]
+Keywords = Annotated[dict[str, Any], Meta(description="a mapping of option names to values")]
+
+_FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def choose(key: str, value: object, choices: tuple[str, ...]) -> str:
+    name = str(value).strip().lower().replace("-", "_")
+    if name not in choices:
+        raise OptionError(key, f"unknown name {value!r}; {suggestion(value, choices)}")
+    return name
+
+
+def known_keys(key: str, value: Any, known: Iterable[str], keep_empty: Iterable[str] = ()) -> dict[str, Any]:
+    """A mapping with its keys in lower case. A key left empty counts as absent."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise OptionError(key or "config", f"must be a mapping of keys to values, not {type(value).__name__}")
+    found: dict[str, Any] = {}
+    for spelling, item in value.items():
+        name = str(spelling).strip().lower()
+        if name not in known:
+            raise OptionError(_join(key, name), f"unknown key; {suggestion(name, known)}")
+        if name in found:
+            raise OptionError(_join(key, name), "duplicate key in another letter case; keep one")
+        found[name] = item
+    return {name: item for name, item in found.items() if item is not None or name in keep_empty}
+
+
+def read(kind: type[S], value: Any, key: str = "") -> S:
+    fields = _fields(kind)
+    given = known_keys(key, value, fields)
+    for name, field in fields.items():
+        if field.required and name not in given:
+            raise OptionError(_join(key, name), f"is missing; it must be {_rule(field.type)}")
+    return kind(**{name: _read_value(fields[name].type, item, _join(key, name)) for name, item in given.items()})
+
+
+@functools.cache
+def _fields(kind: type[Struct]) -> dict[str, msgspec.structs.FieldInfo]:
+    return {field.name: field for field in msgspec.structs.fields(kind)}
+
+
+def _read_value(declared: Any, value: Any, key: str) -> Any:
+    if get_origin(declared) in (Union, UnionType):
+        (declared,) = (member for member in get_args(declared) if member is not NoneType)
+    kind = get_args(declared)[0] if get_origin(declared) is Annotated else declared
+    if kind is Any:
+        return value
+    if isinstance(kind, type) and issubclass(kind, Struct):
+        return read(kind, value, key)
+    if get_origin(kind) is Literal:
+        return choose(key, value, get_args(kind))
+    try:
+        return msgspec.convert(_as_meant(value, kind), declared, strict=False)
+    except msgspec.ValidationError:
+        raise OptionError(key, f"must be {_rule(declared)}, not {shorten(repr(value))}") from None
+
+
+def _as_meant(value: Any, kind: Any) -> Any:
+    if kind is bool:
+        return _FLAG_WORDS.get(str(value).lower())
+    if kind is str and not isinstance(value, dict | list):
+        return str(value).strip().encode(errors="replace").decode()
+    if get_origin(kind) is tuple and isinstance(value, list | tuple):
+        return [_as_meant(item, float) for item in value]
+    if kind in (int, float) and isinstance(value, str):  # YAML 1.1 tools write 1e-8 back as text
+        for number in (int, float):
+            with contextlib.suppress(ValueError):
+                return _as_meant(number(value), kind)
+    if isinstance(value, float):  # numpy's too
+        return int(value) if kind is int and value.is_integer() else float(value)
+    return value
+
+
+def _rule(declared: Any) -> str:
+    if get_origin(declared) is Literal:
+        return f"one of: {', '.join(get_args(declared))}"
+    return str(declared.__metadata__[-1].description)
+
+
+def _join(key: str, name: str) -> str:
+    return f"{key}.{name}" if key else name

@@ -9,9 +9,10 @@ from common import PROFSUITE, Table, run_process
 from profiler_suite.commands.estimate import sample_job, scale_up
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Workload
-from profiler_suite.experiments.assemble import assemble
-from profiler_suite.planner.plan import Measurement, measure, survey
-from profiler_suite.protocol import Job
+from profiler_suite.experiments.result import timed_result
+from profiler_suite.experiments.sampling import sample_job, scale_up
+from profiler_suite.planner.plan import measure, survey
+from profiler_suite.planner.shares import job_for
 
 TOLERANCE = 0.15
 TRANSFORMER = {"model": "transformer", "options": {"width": 384, "layers": 6, "heads": 6, "vocab": 4000}}
@@ -35,9 +36,10 @@ def main() -> int:
         machine, spec = survey(config, with_ceilings=False), config.optimizers[0]
         # The real run has every tensor, with seeded gradients in place of the model's own.
         without_passes = msgspec.structs.replace(config, workload=Workload(shapes=[]))
-        whole, sample = Measurement(Job(without_passes, spec, machine)), Measurement(sample_job(config, spec, machine))
-        measure([whole, sample])
-        real, estimate = assemble(whole)[0], scale_up(sample, machine.parameters)
+        whole, sample = measure(
+            [job_for(without_passes, spec, machine), sample_job(config, spec, machine)]
+        ).measurements
+        real, estimate = timed_result(whole), scale_up(sample, machine.parameters)
         error = estimate.time.amortized_ms / real.time.amortized_ms - 1
         is_exact = estimate.memory.state_bytes == real.memory.state_bytes
         table.row(

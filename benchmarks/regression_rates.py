@@ -14,11 +14,10 @@ from pathlib import Path
 from common import PROFSUITE, Table, run_process
 
 from profiler_suite import Analysis, compare
-from profiler_suite.commands.analyze import measure_config
-from profiler_suite.commands.gate import gate
+from profiler_suite.commands.gate import run_gate
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.planner.plan import no_progress
-from profiler_suite.store import RunFolder
+from profiler_suite.experiments.analysis import measure_config
+from profiler_suite.report.publish import Destination
 from profiler_suite.verdicts.judge import Limits
 
 # A step is ten equal passes, so twelve make it 20% slower.
@@ -65,8 +64,8 @@ def competing_load(enabled: bool) -> Iterator[None]:
 
 
 def stored_run(tree: Path, scratch: Path) -> Analysis:
-    with contextlib.chdir(tree), RunFolder(scratch / "run", "", force=True) as folder:
-        return measure_config(ConfigSource.open("bench.yaml").resolve(), folder, False, no_progress)[0]
+    with contextlib.chdir(tree):
+        return measure_config(ConfigSource.open("bench.yaml").resolve(), scratch / "run").analysis
 
 
 def three_sigma(base: Analysis, new: Analysis) -> str:
@@ -105,7 +104,11 @@ def main() -> int:
                         began = time.perf_counter()
                         with contextlib.chdir(tree):
                             config = ConfigSource.open("bench.yaml").resolve()
-                            gated[str(gate(config, str(base), Limits(), GATE_BUDGET_S).verdict)] += 1
+                            gated[
+                                str(
+                                    run_gate(config, str(base), Limits(), GATE_BUDGET_S, Destination()).document.verdict
+                                )
+                            ] += 1
                         seconds.append(time.perf_counter() - began)
                         print(f"{load} load, {case}: gate {describe(gated)}", file=sys.stderr)
                     for run in range(runs if arguments.only != "gate" else 0):

@@ -32,6 +32,10 @@ class TraceError(InputError):
     """A file is not a readable profiler trace."""
 
 
+class NotATraceError(TraceError):
+    """The file is readable, but holds something else."""
+
+
 class UnwrittenError(InputError):
     """A run's folder could not be written in full. The result comes along, so that it can still be shown."""
 

@@ -1,11 +1,13 @@
-"""What the planning process and a worker say to each other."""
+"""What the planner and a worker say to each other."""
 
+import abc
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from profiler_suite.config.schema import Config, OptimizerSpec
-from profiler_suite.results.analysis import Parameter, Schedule
+from profiler_suite.errors import ProfsuiteError
+from profiler_suite.results.analysis import Parameter, Schedule, Turn
 from profiler_suite.results.common import Ceilings, Environment
 
 # Importing, building a model and exporting a trace are not steps, so a short step limit does not apply to them.
@@ -22,7 +24,9 @@ class Tree:
 
 
 @dataclass(frozen=True)
-class Machine:
+class Survey:
+    """What a first worker found, so that torch stays out of the planner."""
+
     environment: Environment
     parameters: list[Parameter]
     ceilings: Ceilings
@@ -30,29 +34,81 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class Share:
+    """One entry of a config, and the parameters that it steps."""
+
+    spec: OptimizerSpec
+    parameters: list[Parameter]
+
+
+@dataclass(frozen=True)
 class Job:
+    """One optimizer to measure, in one worker."""
+
     config: Config
     optimizer: OptimizerSpec
-    machine: Machine
+    survey: Survey
+    shares: list[Share]
     tree: Tree | None = None
-    schedule: Schedule | None = None  # known from an earlier process, so there is no need to watch again
+    schedules: list[Schedule] | None = None  # known from an earlier process, so there is no need to watch again
     parameters_are_blocks: bool = False
 
 
 @dataclass(frozen=True)
+class PartFacts:
+    """One of the optimizers that a job steps in order."""
+
+    name: str
+    share: int  # its position in the job
+    remedy_settings: dict[str, Any]  # the options that a remedy could change
+
+
+@dataclass(frozen=True)
 class WarmUp:
-    schedule: Schedule
     step_ms: list[float]
     warnings: list[str]
-    settings: dict[str, Any]  # a foreign optimizer's options that a remedy could change
+    parts: list[PartFacts]
+
+
+@dataclass(frozen=True)
+class TurnTaken:
+    turn: Turn
+    schedules: list[Schedule]  # each turn sharpens the share of an irregular refresh
 
 
 @dataclass(frozen=True)
 class Footprint:
-    state_bytes: int
+    by_part: list[int]  # bytes of state
+    by_tensor: dict[str, int]
     scratch_bytes: int
-    by_parameter: list[int]
     imported: list[str] = field(default_factory=list)
+
+
+class WorkerCalls(abc.ABC):
+    """What the planner can ask of a worker. `enter` comes first; then `survey`, or `build` and the rest."""
+
+    @abc.abstractmethod
+    def enter(self, tree: Tree | None) -> None:
+        """Make users' code importable."""
+
+    @abc.abstractmethod
+    def survey(self, config: Config, with_ceilings: bool) -> Survey: ...
+
+    @abc.abstractmethod
+    def build(self, job: Job) -> None: ...
+
+    @abc.abstractmethod
+    def warm_up(self) -> WarmUp: ...
+
+    @abc.abstractmethod
+    def turn(self) -> TurnTaken: ...
+
+    @abc.abstractmethod
+    def profile(self, path: Path, unprofiled_ms: float) -> str | None:
+        """Why the trace could not be written, if so. The timings hold all the same."""
+
+    @abc.abstractmethod
+    def footprint(self) -> Footprint: ...
 
 
 @dataclass(frozen=True)
@@ -62,7 +118,17 @@ class Alive:
     limit_s: float
 
 
-class WorkerFailure(Exception):
-    def __init__(self, message: str, bad_input: bool = False, non_finite: bool = False) -> None:
-        super().__init__(message, bad_input, non_finite)
-        self.message, self.bad_input, self.non_finite = message, bad_input, non_finite
+class WorkerFailure(ProfsuiteError):
+    """A call failed, and the worker has ended."""
+
+
+class BadInput(WorkerFailure):
+    """The config asks for something that cannot be built."""
+
+
+class WrongTree(BadInput):
+    """One side of a gate imported the other's code."""
+
+
+class NonFinite(WorkerFailure):
+    """The parameters or the state hold NaN or infinity."""

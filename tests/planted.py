@@ -75,11 +75,6 @@ class Signals(Healthy):
             Path("well-under-way").touch()
 
 
-class Drifts(Healthy):
-    def before_step(self):
-        time.sleep(self.calls**2 * 2e-6)
-
-
 class Leaks(Healthy):
     def before_step(self):
         HOARD.append(torch.ones(10_000))

@@ -34,11 +34,12 @@ def command(
 
     start_fork_server()  # it imports torch while we import the rest
     from profiler_suite.cli.output import measuring_exit_code, progress_display, show
-    from profiler_suite.commands.analyze import analyze_into
+    from profiler_suite.commands.analyze import run_analyze
+    from profiler_suite.report.publish import Destination
 
     with progress_display() as progress:
-        analysis, folder = analyze_into(resolved, out, verify, force, progress)
-    show(analysis, as_json, folder)
+        published = run_analyze(resolved, verify, Destination(out, force), progress)
+    analysis = show(published, as_json)
     if verify and not any(result.trials for result in analysis.optimizers):
         click.echo("Nothing to verify: no finding has a remedy that is a setting.", err=True)
     return measuring_exit_code(analysis.optimizers, analysis.interrupted)

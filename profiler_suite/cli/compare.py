@@ -1,10 +1,8 @@
-from pathlib import Path
 from typing import Any
 
 import click
 
 from profiler_suite.cli.options import output_options, verdict_options
-from profiler_suite.errors import InputError
 
 
 @click.command("compare")
@@ -22,13 +20,8 @@ def command(base: str, new: str, strict: bool, out: str | None, force: bool, as_
       profsuite compare before/results.json after/results.json --time-tolerance 20% --out verdict
       profsuite compare before.json.gz after.json.gz
     """
-    from profiler_suite.cli.output import optional_folder, publish_to, show, verdict_exit_code
-    from profiler_suite.commands.compare import compare
+    from profiler_suite.cli.output import show, verdict_exit_code
+    from profiler_suite.commands.compare import run_compare
+    from profiler_suite.report.publish import Destination
 
-    with optional_folder(out, force) as folder:
-        if folder and any(folder.would_clear(Path(side)) for side in (base, new)):
-            raise InputError(f"--out {out} holds one of the runs being compared; pick another")
-        comparison = compare(base, new, **limits)
-        written = publish_to(folder, comparison)
-    show(comparison, as_json, written)
-    return verdict_exit_code(comparison, strict)
+    return verdict_exit_code(show(run_compare(base, new, Destination(out, force), **limits), as_json), strict)

@@ -26,15 +26,13 @@ def command(
       profsuite estimate --config 7b.yaml --ranks 64
       profsuite estimate --config gpt2.yaml --vary defaults.max_preconditioner_dim=256,768
     """
-    from profiler_suite.cli.output import measuring_exit_code, progress_display, publish_to, show
-    from profiler_suite.commands.estimate import estimate, with_variants
+    from profiler_suite.cli.output import measuring_exit_code, progress_display, show
+    from profiler_suite.commands.estimate import run_estimate
     from profiler_suite.config.overrides import parse_vary
-    from profiler_suite.store import RunFolder
+    from profiler_suite.report.publish import Destination
 
     source, overrides = open_config(config, device, settings)
-    resolved = with_variants(source, parse_vary(vary), overrides, only)
-    with RunFolder(out, f"{resolved.name}-estimate", force) as folder, progress_display() as progress:
-        result = estimate(resolved, ranks, progress)
-        publish_to(folder, result)
-    show(result, as_json, folder.path)
+    with progress_display() as progress:
+        published = run_estimate(source, parse_vary(vary), overrides, only, ranks, Destination(out, force), progress)
+    result = show(published, as_json)
     return measuring_exit_code(result.optimizers, result.interrupted)

@@ -31,14 +31,13 @@ def command(
       profsuite gate --config bench.yaml --base origin/main
       profsuite gate --config bench.yaml --base ../released --max-memory 200MB --out verdict
     """
-    from profiler_suite.cli.output import optional_folder, progress_display, publish_to, show, verdict_exit_code
-    from profiler_suite.commands.gate import gate
+    from profiler_suite.cli.output import progress_display, show, verdict_exit_code
+    from profiler_suite.commands.gate import run_gate
+    from profiler_suite.report.publish import Destination
     from profiler_suite.verdicts.judge import Limits
 
     source, overrides = open_config(config, device, settings)
     resolved = source.resolve(overrides, only)
-    with optional_folder(out, force) as folder, progress_display() as progress:
-        result = gate(resolved, base, Limits(**limits), budget, progress)
-        written = publish_to(folder, result)
-    show(result, as_json, written)
-    return verdict_exit_code(result, strict)
+    with progress_display() as progress:
+        published = run_gate(resolved, base, Limits(**limits), budget, Destination(out, force), progress)
+    return verdict_exit_code(show(published, as_json), strict)

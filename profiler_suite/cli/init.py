@@ -4,6 +4,8 @@ import click
 
 from profiler_suite.errors import InputError
 
+TOO_LARGE_TO_RUN = ("7b", "gpt2")  # of the bundled configs
+
 
 @click.command("init")
 @click.argument("name", default="profsuite")
@@ -30,5 +32,5 @@ def command(name: str, force: bool) -> None:
     bundled = BUNDLED / f"{path.stem}.yaml"
     content = (bundled if bundled.is_file() else BUNDLED / "starter.yaml").read_bytes()
     write_file(path, content)
-    job = "estimate" if b"profsuite estimate" in content else "analyze"
-    click.echo(printable(f"Wrote {path}. Edit it, then run: profsuite {job} --config {shlex.quote(str(path))}"))
+    suited = "estimate" if path.stem in TOO_LARGE_TO_RUN else "analyze"
+    click.echo(printable(f"Wrote {path}. Edit it, then run: profsuite {suited} --config {shlex.quote(str(path))}"))

@@ -1,9 +1,6 @@
-from pathlib import Path
-
 import click
 
 from profiler_suite.cli.options import POSITIVE, output_options, top_k_option
-from profiler_suite.errors import InputError
 
 
 @click.command("inspect")
@@ -31,18 +28,14 @@ def command(
       profsuite inspect trace.json.gz --within Optimizer.step --out optimizer-report
       profsuite inspect ranks/ --peak-gflops 989000 --peak-gbps 3350 --json
     """
-    from profiler_suite.cli.output import optional_folder, publish_to, show
-    from profiler_suite.commands.inspect import Request, inspect_files
+    from profiler_suite.cli.output import show
+    from profiler_suite.commands.inspect import Request, run_inspect
     from profiler_suite.diagnose.roofline import ANY_DTYPE
+    from profiler_suite.report.publish import Destination
     from profiler_suite.results.common import Ceilings
 
     ceilings = None
     if peak_gflops or peak_gbps:
         ceilings = Ceilings(matmul_gflops={ANY_DTYPE: peak_gflops} if peak_gflops else {}, memory_gbps=peak_gbps)
-    with optional_folder(out, force) as folder:
-        inspection, timelines = inspect_files(paths, Request(within, ceilings, with_timelines=out is not None))
-        inspection.top_k = top_k
-        if folder and any(folder.would_clear(Path(trace.path)) for trace in inspection.traces):
-            raise InputError(f"replacing the run in {out} would delete the traces being read; pick another --out")
-        written = publish_to(folder, inspection, timelines)
-    show(inspection, as_json, written)
+    request = Request(within, ceilings, with_timelines=out is not None)
+    show(run_inspect(paths, request, top_k, Destination(out, force)), as_json)

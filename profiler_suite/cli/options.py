@@ -49,8 +49,9 @@ def _showing_unwritten(command: Callable[..., Any]) -> Callable[..., Any]:
             return command(as_json=as_json, **options)
         except UnwrittenError as error:
             from profiler_suite.cli.output import show
+            from profiler_suite.report.publish import Published
 
-            show(error.document, as_json, None)
+            show(Published(error.document, None), as_json)
             raise
 
     return run

@@ -3,17 +3,15 @@
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from profiler_suite import store
 from profiler_suite.errors import FAILED, INTERRUPTED, REGRESSION
+from profiler_suite.progress import Progress
 from profiler_suite.report.compose import compose
-from profiler_suite.report.publish import publish
+from profiler_suite.report.publish import D, Published
 from profiler_suite.report.terminal import make_console, print_report
-from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.comparison import Comparison
 from profiler_suite.results.estimate import OptimizerEstimate
@@ -21,48 +19,32 @@ from profiler_suite.results.inspection import Inspection
 from profiler_suite.results.sweep import SweepRow
 from profiler_suite.text import printable
 
-if TYPE_CHECKING:
-    from profiler_suite.planner.plan import Progress
-
 
 @contextlib.contextmanager
-def progress_display() -> Iterator["Progress"]:
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+def progress_display() -> Iterator[Progress]:
+    from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import Progress as Display
 
     console = make_console(stderr=True)
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     # It redraws only between turns: a thread that did so by the clock would disturb the timing.
-    with Progress(
+    with Display(
         *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     ) as display:
         task, last_logged = display.add_task("", total=1), ""
 
-        def update(activity: str, done: float) -> None:
+        def update(stage: str, activity: str, done: float) -> None:
             nonlocal last_logged
             display.update(task, description=printable(activity), completed=min(done, 0.99), refresh=True)
-            stage = activity.partition(":")[0] if ":" in activity else activity.partition(" ")[0]
             if not console.is_terminal and stage != last_logged:
                 click.echo(f"{printable(activity)} ...", err=True)
                 last_logged = stage
 
-        yield update
+        yield Progress(update)
 
 
-def optional_folder(out: str | None, force: bool) -> contextlib.AbstractContextManager[store.RunFolder | None]:
-    return contextlib.nullcontext() if out is None else store.RunFolder(out, "", force)
-
-
-def publish_to(
-    folder: store.RunFolder | None, document: AnyDocument, timelines: store.Timelines | None = None
-) -> Path | None:
-    if folder is None:
-        return None
-    folder.clear()
-    publish(document, folder.path, timelines)
-    return folder.path
-
-
-def show(document: AnyDocument, as_json: bool, folder: Path | None) -> None:
+def show(published: Published[D], as_json: bool) -> D:
+    document, folder = published.document, published.folder
     if isinstance(document, Inspection):
         per_trace = [f"{t.path}: {warning}" if t.path else warning for t in document.traces for warning in t.warnings]
         for warning in document.warnings + per_trace:
@@ -75,6 +57,7 @@ def show(document: AnyDocument, as_json: bool, folder: Path | None) -> None:
         print_report(compose(document), make_console())
     if folder is not None:
         click.echo(f"\nWrote {printable(str(folder / 'report.html'))}, with report.md and results.json", err=True)
+    return document
 
 
 def measuring_exit_code(results: Iterable[OptimizerResult | OptimizerEstimate | SweepRow], interrupted: bool) -> int:

@@ -27,13 +27,14 @@ def command(
       torchrun --nproc-per-node 2 -m profiler_suite run --out ranks train.py
     """
     from profiler_suite.cli.output import show
+    from profiler_suite.report.publish import Published
     from profiler_suite.text import printable
     from profiler_suite.watching.script import run_script
 
     recorder, code = run_script(script, args, skip, steps, top_k, out, force, stdout_to_stderr=as_json)
     allow_any_character()
     if recorder.result and recorder.rank in (None, 0):
-        show(recorder.result, as_json, None if recorder.problem else recorder.folder)
+        show(Published(recorder.result, None if recorder.problem else recorder.folder), as_json)
     if recorder.result is None or recorder.problem:
         click.echo(printable(f"Error: {recorder.problem}"), err=True)
         return code or BAD_INPUT

@@ -27,11 +27,12 @@ def command(
       profsuite sweep --config many-small.yaml --vary workload.shapes.0.size=32,64 --vary workload.shapes.0.count=10,100
     """
     from profiler_suite.cli.output import measuring_exit_code, progress_display, show
-    from profiler_suite.commands.sweep import sweep
+    from profiler_suite.commands.sweep import run_sweep
     from profiler_suite.config.overrides import parse_vary
+    from profiler_suite.report.publish import Destination
 
     source, overrides = open_config(config, device, settings)
     with progress_display() as progress:
-        result, folder = sweep(source, parse_vary(vary), overrides, only, out, force, progress)
-    show(result, as_json, folder)
+        published = run_sweep(source, parse_vary(vary), overrides, only, Destination(out, force), progress)
+    result = show(published, as_json)
     return measuring_exit_code(result.points, result.interrupted)

@@ -10,16 +10,13 @@ from profiler_suite import store
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError
-from profiler_suite.experiments.assemble import assemble, costliest_first
+from profiler_suite.experiments.analysis import Measured, measure_config
 from profiler_suite.experiments.verify import verify_remedies
-from profiler_suite.planner.capacity import fit_together
-from profiler_suite.planner.plan import Measurement, Progress, interruptible, measure, no_progress, part_of, survey
 from profiler_suite.planner.worker_process import start_fork_server
-from profiler_suite.protocol import Job
-from profiler_suite.report.publish import load_writers, publish
+from profiler_suite.progress import SILENT, Progress
+from profiler_suite.report.publish import Destination, Published
+from profiler_suite.report.render import load_writers
 from profiler_suite.results.analysis import Analysis
-from profiler_suite.store import RunFolder, Timelines
-from profiler_suite.text import unique_slugs
 
 
 def analyze(
@@ -35,52 +32,39 @@ def analyze(
 
     `overrides` maps dotted keys to values. An optimizer that fails has that status in the result; nothing is raised.
     """
-    resolved = ConfigSource.open(config).resolve(overrides, [only] if isinstance(only, str) else only)
-    analysis = analyze_into(resolved, out, verify, force)[0]
-    if analysis.interrupted:
-        raise KeyboardInterrupt
-    return analysis
+    resolved = ConfigSource.open(config).resolve(overrides, only)
+    return run_analyze(resolved, verify, Destination(out, force)).finished()
 
 
-def analyze_into(
-    config: Config, out: str | os.PathLike[str] | None, verify: bool, force: bool, progress: Progress = no_progress
-) -> tuple[Analysis, Path]:
-    with RunFolder(out, config.name, force) as folder:
-        progress("loading torch", 0)
+def run_analyze(
+    config: Config, verify: bool, destination: Destination, progress: Progress = SILENT
+) -> Published[Analysis]:
+    with destination.claim(config.name) as output:
+        progress("loading", "torch")
         start_fork_server()
         load_writers()  # while the server imports torch
-        analysis, timelines = measure_config(config, folder, verify, progress)
-        progress("writing the report", 1)
-        publish(analysis, folder.path, timelines)
-    return analysis, folder.path
+        measured = measure_config(config, output.folder, progress.part(0, 1 + verify), on_accepted=output.clear)
+        analysis = measured.analysis
+        if verify and not analysis.interrupted:
+            with contextlib.suppress(InputError):  # in case verifying is killed; `publish` deals with a full disk
+                store.save(analysis, output.folder)
+            _verify(measured, progress.part(1, 2, "verify"))
+        progress("writing", "the report", 1)
+        return output.publish(analysis, measured.timelines, make_room=lambda: _drop_traces(analysis, output.folder))
 
 
-def measure_config(config: Config, folder: RunFolder, verify: bool, progress: Progress) -> tuple[Analysis, Timelines]:
-    machine = survey(config)
-    slugs = unique_slugs(spec.name for spec in config.optimizers)
-    measurements = [
-        Measurement(Job(config, spec, machine), folder.path / store.CHROME / f"{slug}.trace.json")
-        for spec, slug in zip(config.optimizers, slugs, strict=True)
-    ]
-    analysis = Analysis(
-        created=store.now(),
-        optimizers=[],
-        config=config,
-        environment=machine.environment,
-        parameters=machine.parameters,
-        ceilings=machine.ceilings,
-        took_turns=fit_together([measurement.job for measurement in measurements]),
-    )
-    stages = 2 if verify else 1
-    with interruptible(measurements, analysis):
-        measure(measurements, part_of(progress, 0, stages), analysis.took_turns, on_accepted=folder.clear)
-    assembled = [assemble(measurement, folder.path) for measurement in measurements]
-    results = [result for result, _ in assembled]
-    analysis.optimizers = sorted(results, key=costliest_first)
-    if verify and not analysis.interrupted:
-        with contextlib.suppress(InputError):  # in case verifying is killed; `publish` deals with a full disk
-            store.save(analysis, folder.path)
-        with interruptible(measurements, analysis):
-            for index, (measurement, result) in enumerate(zip(measurements, results, strict=True)):
-                verify_remedies(measurement, result, part_of(part_of(progress, 1, 2), index, len(results), "verify: "))
-    return analysis, {result.name: timelines for result, timelines in assembled}
+def _verify(measured: Measured, progress: Progress) -> None:
+    try:
+        for index, (result, measurement) in enumerate(measured.optimizers):
+            verify_remedies(result, measurement, progress.part(index, len(measured.optimizers)))
+    except KeyboardInterrupt:
+        measured.analysis.interrupted = True
+
+
+def _drop_traces(analysis: Analysis, folder: Path) -> None:
+    """They may have filled the disk, and the results hold what was learnt from them."""
+    for result in analysis.optimizers:
+        if result.trace:
+            (folder / result.trace).unlink(missing_ok=True)
+            result.trace = None
+            result.warnings.append("its trace was deleted to make room for the results")

@@ -1,12 +1,14 @@
 """`compare`: a verdict on two stored runs, or the op diff of two traces."""
 
+import contextlib
 import os
-from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from profiler_suite import store, text
-from profiler_suite.errors import InputError, TraceError
-from profiler_suite.results.analysis import Analysis, Parameter
+from profiler_suite.errors import InputError, NotATraceError
+from profiler_suite.report.publish import Destination, Published
+from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.common import Breakdown
 from profiler_suite.results.comparison import Comparison
 from profiler_suite.trace.breakdown import break_down_all
@@ -16,6 +18,7 @@ from profiler_suite.trace.tree import Trace
 from profiler_suite.verdicts.changes import op_changes
 from profiler_suite.verdicts.judge import Limits, judge, overall
 from profiler_suite.verdicts.ratios import Conditions, Ratio, stored_ratio
+from profiler_suite.verdicts.workloads import workload_difference
 
 Run = str | os.PathLike[str] | Analysis
 _MACHINE_FIELDS = ("device_name", "cpu", "system", "cores", "threads", "torch")
@@ -54,6 +57,13 @@ def compare(
     return result
 
 
+def run_compare(base: str, new: str, destination: Destination, **limits: Any) -> Published[Comparison]:
+    with destination.claim() as output:
+        if any(output.would_clear(Path(side)) for side in (base, new)):
+            raise InputError(f"--out {destination.out} holds one of the runs being compared; pick another")
+        return output.publish(compare(base, new, **limits))
+
+
 def _open(run: Run) -> Analysis | Trace:
     if isinstance(run, Analysis):
         return run
@@ -61,12 +71,9 @@ def _open(run: Run) -> Analysis | Trace:
     if path.is_file() and path.name != store.RESULTS:
         with path.open("rb") as file:
             may_be_result = b"schema_version" in file.read(4096).replace(b"\0", b"")
-        try:
-            if not may_be_result:
+        if not may_be_result:
+            with contextlib.suppress(NotATraceError):
                 return read_trace(path)
-        except TraceError as error:
-            if "not a profiler trace" not in str(error):
-                raise
     document = store.load(path)
     if not isinstance(document, Analysis):
         raise InputError(f"{run} is a result of '{document.kind}'; compare two 'analyze' runs, or two trace files")
@@ -94,19 +101,6 @@ def _diff_traces(result: Comparison, base: Trace, new: Trace) -> None:
         "Two traces say nothing about noise, so there is no verdict.",
         *(f"{side}: {warning}." for side, trace in (("Base", base), ("New", new)) for warning in trace.warnings),
     ]
-
-
-def workload_difference(base: list[Parameter], new: list[Parameter]) -> str | None:
-    tensors: list[Counter[tuple[tuple[int, ...], str]]] = [Counter(), Counter()]
-    for counts, parameters in zip(tensors, (base, new), strict=True):
-        for parameter in parameters:
-            counts[parameter.shape, parameter.dtype] += parameter.count
-    dtypes = [" and ".join(sorted({dtype for _, dtype in counts})) for counts in tensors]
-    if dtypes[0] != dtypes[1]:
-        return f"dtype is {dtypes[0]} in the base and {dtypes[1]} in the new one"
-    differing = sorted(key for key in tensors[0] | tensors[1] if tensors[0][key] != tensors[1][key])
-    counted = [f"{text.shape(key[0])}: {tensors[0][key]} against {tensors[1][key]}" for key in differing[:3]]
-    return f"their shapes differ (tensors of {'; '.join(counted)})" if differing else None
 
 
 def _require_same_workload(base: Analysis, new: Analysis) -> None:

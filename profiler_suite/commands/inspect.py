@@ -7,24 +7,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from profiler_suite import store, text
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.findings import by_saving, diagnose, outside_optimizer
 from profiler_suite.diagnose.ranks import rank_rows, slowest, straggler
-from profiler_suite.diagnose.roofline import add_rates, best_observed
-from profiler_suite.errors import TraceError
+from profiler_suite.diagnose.roofline import add_rates, best_observed, rate_of
+from profiler_suite.errors import InputError, TraceError
 from profiler_suite.processes import map_over_files
+from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.common import Ceilings, Timeline
 from profiler_suite.results.inspection import Inspection, TraceResult
 from profiler_suite.store import Timelines
 from profiler_suite.trace.breakdown import break_down_all
+from profiler_suite.trace.calls import CallGroups
+from profiler_suite.trace.columns import Kind
 from profiler_suite.trace.discovery import trace_files
 from profiler_suite.trace.optimizers import step_kinds, summarize_optimizer
 from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict
-from profiler_suite.trace.shapes import describe_inputs
 from profiler_suite.trace.timeline import timelines
 from profiler_suite.trace.totals import total_figures
 from profiler_suite.trace.tree import Trace
@@ -51,6 +52,17 @@ def inspect_trace(
     """Analyze trace files, or folders of them as the ranks of one job. Writes nothing."""
     flat = [one for path in paths for one in ([path] if isinstance(path, str | os.PathLike) else path)]
     return inspect_files(flat, Request(within))[0]
+
+
+def run_inspect(paths: Iterable[str], request: Request, top_k: int, destination: Destination) -> Published[Inspection]:
+    with destination.claim() as output:
+        inspection, timelines = inspect_files(paths, request)
+        inspection.top_k = top_k
+        if any(output.would_clear(Path(trace.path)) for trace in inspection.traces):
+            raise InputError(
+                f"replacing the run in {destination.out} would delete the traces being read; pick another --out"
+            )
+        return output.publish(inspection, timelines)
 
 
 def inspect_files(paths: Iterable[str | os.PathLike[str]], request: Request) -> tuple[Inspection, Timelines]:
@@ -105,15 +117,11 @@ def _examine_file(path: Path, request: Request, parts: int | None) -> Examined |
 def examine(trace: Trace, path: str, request: Request) -> Examined:
     if request.within is not None:
         trace = restrict(trace, request.within, path)
-    result = total_figures(trace, path)
-    result.ceilings = request.ceilings or _recorded_ceilings(trace)
-    ceilings = result.ceilings or Ceilings()
-    whole = break_down_all(trace, max(1, len(result.steps)))
-    add_rates(whole, ceilings, None)
-    by_name = {op.name: op for op in whole.ops}
-    for row in result.ops:
-        op = by_name[row.name]
-        row.rate, row.shapes = op.rate, describe_inputs(op.inputs[0].dims, op.inputs[0].types)
+    known_ceilings = request.ceilings or recorded_in(trace).ceilings
+    ceilings, ops = known_ceilings or Ceilings(), CallGroups(trace, Kind.OP)
+    result = total_figures(trace, path, ops, lambda op: rate_of(op, ceilings, None))
+    result.ceilings = known_ceilings
+    whole = break_down_all(trace, max(1, len(result.steps)), ops)
 
     observed, optimizers = best_observed(whole), []
     for name, calls in optimizer_steps(trace).items():
@@ -134,10 +142,3 @@ def examine(trace: Trace, path: str, request: Request) -> Examined:
     else:
         result.findings = diagnose(everything)
     return Examined(result, timelines(trace, [kinds for _, kinds in optimizers]) if request.with_timelines else [])
-
-
-def _recorded_ceilings(trace: Trace) -> Ceilings | None:
-    try:
-        return msgspec.convert(trace.own_metadata["ceilings"], Ceilings)
-    except (KeyError, msgspec.ValidationError):
-        return None

@@ -63,7 +63,8 @@ class ConfigSource:
             raise ConfigError(f"{'command line: ' if overridden else self._place(error.key)}{error}") from None
         config.workload.checkpoint = self._locate(config.workload.checkpoint)
         config.workload.huggingface = self._locate(config.workload.huggingface)
-        wanted, known = {name.lower() for name in only}, [spec.name.lower() for spec in config.optimizers]
+        wanted = {name.lower() for name in ([only] if isinstance(only, str) else only)}
+        known = [spec.name.lower() for spec in config.optimizers]
         for name in sorted(wanted.difference(known)):
             raise ConfigError(f"--only {name}: the config has no such optimizer; {suggestion(name, known)}")
         config.optimizers = [spec for spec in config.optimizers if not wanted or spec.name.lower() in wanted]

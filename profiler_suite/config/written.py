@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from profiler_suite.config.schema import Measure
 from profiler_suite.declared import LARGEST_INT, Count, Keywords, Text
@@ -71,3 +71,11 @@ class WrittenConfig(Struct, forbid_unknown_fields=True):
     seed: Annotated[int, Meta(ge=0, le=LARGEST_INT, description="a whole number from 0 up")] = 0
     top_k: Count = 5
     measure: Measure = field(default_factory=Measure)
+
+
+def as_written(value: Any) -> Any:
+    """A resolved config, or a piece of one, as plain values that resolve to it again. Defaults are left out."""
+    if isinstance(value, Struct):
+        changed = ((one.name, getattr(value, one.name), one.default) for one in structs.fields(value))
+        return {name: as_written(item) for name, item, default in changed if item != default and item != {}}
+    return [as_written(item) for item in value] if type(value) is list else value

@@ -1,6 +1,5 @@
 """Which parameters the time and the state belong to."""
 
-import itertools
 import math
 from collections import Counter, defaultdict
 
@@ -15,22 +14,21 @@ MIN_ATTRIBUTED_SHARE = 0.5  # of a foreign optimizer's op time; with less, every
 
 
 def parameter_costs(
-    parameters: list[Parameter], state_bytes: list[int], step: Breakdown, options: Options | None
+    parameters: list[Parameter], state_bytes: dict[str, int], step: Breakdown, options: Options | None
 ) -> list[ParameterCost]:
-    """`state_bytes` has an entry for each tensor, and so `count` entries for each parameter."""
+    """`state_bytes` goes by each tensor's name, and `options` are a built-in's."""
     times = _by_blocks(parameters, step, options) if options else _by_shapes(parameters, step)
-    tensors = iter(state_bytes)
-    costs = [
+    held = [sum(state_bytes[name] for name in parameter.tensor_names()) for parameter in parameters]
+    return [
         ParameterCost(
             name=parameter.name,
             shape=parameter.shape,
             count=parameter.count,
             ms=times[index] if times else None,
-            state_bytes=sum(itertools.islice(tensors, parameter.count)) if any(state_bytes) else None,
+            state_bytes=held[index] if any(held) else None,
         )
         for index, parameter in enumerate(parameters)
     ]
-    return sorted(costs, key=lambda cost: (-(cost.ms or 0), -(cost.state_bytes or 0)))
 
 
 def _by_blocks(parameters: list[Parameter], step: Breakdown, options: Options) -> list[float]:

@@ -11,7 +11,11 @@ from profiler_suite.results.common import Finding, Op, OpInputs
 from profiler_suite.trace.shapes import describe_inputs, dtype_of, list_shapes, tensor_shapes
 
 MOSTLY = 0.5
+NEARLY_ALL = 0.9
+HALVED = 0.5  # what half the arithmetic, or half the bytes, saves
 NEAR_CEILING = 0.3
+FLOAT64_SHARE_OF_PRODUCTS = 0.25
+IDLE_AROUND_LARGE_KERNELS = 0.8  # with less idle time, large kernels are not held up by their launches
 SMALL_CALL_MS = 0.025
 SMALL_KERNEL_MS = 0.05
 STEP_CALL_MS = 0.1  # what calling any optimizer costs
@@ -58,13 +62,13 @@ def matmul_bound(e: Evidence) -> Finding | None:
     message = (
         f"Matrix products are {text.percent(share)} of {e.whole}, at {text.percent(near)} of the machine's ceiling."
     )
-    remedy, saved = "Do less arithmetic: blocks of half the size need half of it.", share / 2
+    remedy, saved = "Do less arithmetic: blocks of half the size need half of it.", HALVED * share
     in_double = e.share(sum(i.self_ms for op in ops for i in op.inputs if dtype_of(i.types) == "float64"))
-    if in_double > share / 4 and e.list_dtype != "float64":
+    if in_double > FLOAT64_SHARE_OF_PRODUCTS * share and e.list_dtype != "float64":
         message += f" Products in float64 alone are {text.percent(in_double)}."
         remedy = "Multiply in float32, where the precision allows."
         wide, narrow = (peak_gflops(e.ceilings, dtype) for dtype in ("float64", "float32"))
-        saved = in_double * (max(0.5, 1 - wide / narrow) if wide and narrow else 1)
+        saved = in_double * (max(HALVED, 1 - wide / narrow) if wide and narrow else 1)
     return e.finding("matmul_bound", message, remedy, True, saved, share=share, ceiling_share=near)
 
 
@@ -75,11 +79,15 @@ def memory_bound(e: Evidence) -> Finding | None:
     if share < MOSTLY or near is None or near < NEAR_CEILING:
         return None
     message = f"Elementwise passes are {text.percent(share)} of {e.whole}, at {text.percent(near)} of memory bandwidth."
-    if max(passes) > 0.9 * share:
-        remedy, changes_results, saved = "Only fewer bytes help: keep the state in half precision.", True, share / 2
+    if max(passes) > NEARLY_ALL * share:
+        remedy, changes_results, saved = (
+            "Only fewer bytes help: keep the state in half precision.",
+            True,
+            HALVED * share,
+        )
     else:
         remedy, changes_results = "Fuse the passes into one, with a fused kernel or `torch.compile`.", False
-        saved = max(share / 2, share - max(passes))
+        saved = max(HALVED * share, share - max(passes))
     return e.finding("memory_bound", message, remedy, changes_results, saved, share=share, ceiling_share=near)
 
 
@@ -87,7 +95,7 @@ def _is_overhead(e: Evidence, op: Op, inputs: OpInputs) -> bool:
     if e.on_device:
         return False
     # On the CPU a foreach op only loops over the ops inside it.
-    only_calls_others = is_foreach(op.name) and inputs.self_ms < 0.9 * inputs.total_ms
+    only_calls_others = is_foreach(op.name) and inputs.self_ms < NEARLY_ALL * inputs.total_ms
     return only_calls_others or family(op.name) is Family.BOOKKEEPING or inputs.self_ms < SMALL_CALL_MS * inputs.calls
 
 
@@ -115,7 +123,7 @@ def dispatch_bound(e: Evidence) -> Finding | None:
     step = e.step
     if e.on_device:
         calls, share = step.launches, 1 - e.share(step.device_busy_ms or 0)
-        if step.ranked_ms > SMALL_KERNEL_MS * calls and share < 0.8:
+        if step.ranked_ms > SMALL_KERNEL_MS * calls and share < IDLE_AROUND_LARGE_KERNELS:
             return None
         base = "" if e.timing else f" ({text.duration(e.step_ms)}, without time queued behind other kernels)"
         message = (

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from profiler_suite.diagnose.families import Family, family
 from profiler_suite.diagnose.settings import Knobs, as_yaml, settings_for
-from profiler_suite.results.analysis import ParameterCost, Turn
+from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Breakdown, Ceilings, Finding, Op, Timing
 
 TRIVIAL_SHARE = 0.05
@@ -22,8 +22,6 @@ class Evidence:
     list_dtype: str | None = None
     knobs: Knobs = field(default_factory=Knobs)
     parameters: list[ParameterCost] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
-    profiler_overhead: float | None = None
     whole: str = "the step"  # what the shares are shares of, as messages name it
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from profiler_suite import text
-from profiler_suite.diagnose import bottlenecks, guards
+from profiler_suite.diagnose import bottlenecks
 from profiler_suite.diagnose.evidence import TRIVIAL_SHARE, Evidence
 from profiler_suite.diagnose.factors import oversized_factor
 from profiler_suite.diagnose.slow_ops import slow_op
@@ -14,9 +14,6 @@ from profiler_suite.results.common import Breakdown, Finding
 
 Rule = Callable[[Evidence], Finding | None]
 
-_OUTSIDE = "Outside the optimizer, "
-VALIDITY_RULES: tuple[Rule, ...] = (guards.non_finite, guards.no_op_step)
-GUARD_RULES: tuple[Rule, ...] = (guards.drift, guards.leak, guards.noisy, guards.profiler_distortion)
 TIME_RULES: tuple[Rule, ...] = (
     bottlenecks.refresh_dominates,
     slow_op,
@@ -30,9 +27,8 @@ TIME_RULES: tuple[Rule, ...] = (
 BOTTLENECK_IDS = frozenset(rule.__name__ for rule in TIME_RULES)
 
 
-def apply_rules(evidence: Evidence, rules: Iterable[Rule]) -> list[Finding]:
-    found = filter(None, (rule(evidence) for rule in rules))
-    return by_saving(finding for finding in found if not _is_trivial(finding, evidence.step_ms))
+def worth_reporting(found: Iterable[Finding | None], step_ms: float) -> list[Finding]:
+    return by_saving(finding for finding in found if finding and not _is_trivial(finding, step_ms))
 
 
 def _is_trivial(finding: Finding, step_ms: float) -> bool:
@@ -40,8 +36,8 @@ def _is_trivial(finding: Finding, step_ms: float) -> bool:
     return finding.id != "host_sync" and finding.saving_ms is not None and finding.saving_ms < TRIVIAL_SHARE * step_ms
 
 
-def diagnose(evidence: Evidence) -> list[Finding]:
-    return apply_rules(evidence, (*(TIME_RULES if evidence.step.ranked_ms else ()), *GUARD_RULES))
+def diagnose(evidence: Evidence, rules: Iterable[Rule] = TIME_RULES) -> list[Finding]:
+    return worth_reporting((rule(evidence) for rule in rules if evidence.step.ranked_ms), evidence.step_ms)
 
 
 def outside_optimizer(whole: Evidence, optimizers: Iterable[Breakdown]) -> list[Finding]:
@@ -53,9 +49,9 @@ def outside_optimizer(whole: Evidence, optimizers: Iterable[Breakdown]) -> list[
         if (inputs := [i for i in op.inputs if (op.name, repr((i.dims, i.types))) not in theirs])
     ]
     rest = replace(whole, step=msgspec.structs.replace(whole.step, ops=ops))
-    findings = apply_rules(rest, [slow_op]) if rest.step.ranked_ms else []
+    findings = diagnose(rest, [slow_op])
     for finding in findings:
-        finding.message = _OUTSIDE + finding.message
+        finding.message, finding.outside_optimizer = f"Outside the optimizer, {finding.message}", True
     return findings
 
 
@@ -65,7 +61,7 @@ def by_saving(findings: Iterable[Finding]) -> list[Finding]:
 
 def bottleneck_sentence(step: Breakdown, findings: list[Finding]) -> str:
     for finding in findings:
-        if finding.id in BOTTLENECK_IDS and not finding.message.startswith(_OUTSIDE):
+        if finding.id in BOTTLENECK_IDS and not finding.outside_optimizer:
             return finding.message
     if not step.ops:
         return "Its bottleneck is unknown: there is no profile of its ops."

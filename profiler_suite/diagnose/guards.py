@@ -3,26 +3,38 @@
 import itertools
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from profiler_suite import text
-from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.results.common import Finding, Timing
 
 DRIFT_BLOCKS = 10
 DRIFT_MIN_GROWTH = 1.15
 DRIFT_MIN_TREND = 0.85
 PROBE_MIN_TREND = 0.3
-LEAK_MIN_TURNS = 3
+LEAK_MIN_READINGS = 3
 LEAK_GROWING_SHARE = 0.8
 LEAK_MIN_BYTES = 10_000
-RESIDENT_LEAK_MIN_TURNS = 5
+RESIDENT_LEAK_MIN_READINGS = 5
 RESIDENT_LEAK_MIN_BYTES = 16_000_000  # allocators hold on to less than this for their own reasons
 NOISY_INTERVAL_SHARE = 0.4
 DISTORTION_RATIO = 1.5
 QUIETEN = "Stop other work on the machine, set `measure.threads: 1`, or raise `measure.rounds` and `measure.seconds`."
 
 
-def non_finite_finding(detail: str = "The parameters hold NaN or infinity") -> Finding:
+class TimedStep(NamedTuple):
+    step: int
+    ms: float
+    probe_ms: float  # of other work at that moment, which slows with the machine and not with the optimizer
+
+
+class MemoryReading(NamedTuple):
+    step: int
+    live_bytes: int
+    resident_bytes: int = 0
+
+
+def non_finite(detail: str) -> Finding:
     return Finding(
         id="non_finite",
         message=f"{detail}, so the steps did not do their real work.",
@@ -30,18 +42,11 @@ def non_finite_finding(detail: str = "The parameters hold NaN or infinity") -> F
     )
 
 
-def non_finite(e: Evidence) -> Finding | None:
-    turn = next((turn for turn in e.turns if not turn.finite), None)
-    if turn is None:
-        return None
-    return non_finite_finding(f"The parameters hold NaN or infinity by step {turn.samples[-1].step}")
+def non_finite_by(step: int) -> Finding:
+    return non_finite(f"The parameters hold NaN or infinity by step {step}")
 
 
-def no_op_step(e: Evidence) -> Finding | None:
-    still = [turn for turn in e.turns if not turn.moved]
-    if not still or (e.turns[-1].moved and 2 * len(still) < len(e.turns)):
-        return None
-    steps = sum(len(turn.samples) for turn in still)
+def no_op_step(steps: int) -> Finding:
     return Finding(
         id="no_op_step",
         message=f"{text.plural(steps, 'step')} changed no parameter, so there is no real work to time.",
@@ -57,15 +62,14 @@ def trend(values: Sequence[float]) -> float:
     )
 
 
-def drift(e: Evidence) -> Finding | None:
+def drift(plain: Sequence[TimedStep], step_ms: float | None = None) -> Finding | None:
     """Noise raises some steps and spares others, so a steady rise in the fastest step of each block is not noise."""
-    plain = [(s, turn.probe_ms) for turn in e.turns for s in turn.samples if e.period == 1 or not s.refresh]
     if len(plain) < DRIFT_BLOCKS:
         return None
     edges = [len(plain) * block // DRIFT_BLOCKS for block in range(DRIFT_BLOCKS + 1)]
     blocks = [plain[start:stop] for start, stop in itertools.pairwise(edges)]
-    fastest = [min((sample for sample, _ in block), key=lambda sample: sample.ms) for block in blocks]
-    probes = [statistics.median(probe for _, probe in block) for block in blocks]
+    fastest = [min(block, key=lambda step: step.ms) for block in blocks]
+    probes = [statistics.median(step.probe_ms for step in block) for block in blocks]
     first, last = fastest[0], fastest[-1]
     # Only a machine that itself slowed steadily can explain a steady rise.
     machine_slowdown = max(1.0, min(probes[-2:]) / min(probes[:2])) if trend(probes) > PROBE_MIN_TREND else 1.0
@@ -77,7 +81,7 @@ def drift(e: Evidence) -> Finding | None:
         message=f"Steps get slower by {text.duration(per_step)} each: from {text.duration(first.ms)} at step "
         f"{first.step} to {text.duration(last.ms)} at step {last.step}. The figures hold only for these steps.",
         remedy="Look for a list, a cache or an autograd graph that grows with every step.",
-        saving_ms=min(last.ms - first.ms, e.step_ms or last.ms),
+        saving_ms=min(last.ms - first.ms, step_ms or last.ms),
         changes_results=False,
         evidence={"ms_per_step": per_step, "growth": last.ms / first.ms},
     )
@@ -91,16 +95,15 @@ def _keeps_growing(sizes: Sequence[int], min_bytes: int) -> bool:
     )
 
 
-def leak(e: Evidence) -> Finding | None:
-    turns = e.turns
-    live, resident = [turn.live_bytes for turn in turns], [turn.resident_bytes for turn in turns]
-    if len(turns) >= LEAK_MIN_TURNS and _keeps_growing(live, LEAK_MIN_BYTES):
+def leak(readings: Sequence[MemoryReading]) -> Finding | None:
+    live, resident = [one.live_bytes for one in readings], [one.resident_bytes for one in readings]
+    if len(readings) >= LEAK_MIN_READINGS and _keeps_growing(live, LEAK_MIN_BYTES):
         what, growth = "Live tensors grow", live[-1] - live[0]
-    elif len(turns) >= RESIDENT_LEAK_MIN_TURNS and _keeps_growing(resident, RESIDENT_LEAK_MIN_BYTES):
+    elif len(readings) >= RESIDENT_LEAK_MIN_READINGS and _keeps_growing(resident, RESIDENT_LEAK_MIN_BYTES):
         what, growth = "The process's memory grows", resident[-1] - resident[0]
     else:
         return None
-    steps = turns[-1].samples[-1].step - turns[0].samples[-1].step
+    steps = readings[-1].step - readings[0].step
     return Finding(
         id="leak",
         message=f"{what} by {text.size(growth / steps)} a step: {text.size(growth)} over {steps:,} steps.",
@@ -114,20 +117,19 @@ def is_noisy(timing: Timing) -> bool:
     return timing.amortized_ci_ms[1] - timing.amortized_ci_ms[0] > NOISY_INTERVAL_SHARE * timing.amortized_ms
 
 
-def noisy(e: Evidence) -> Finding | None:
-    if e.timing is None or not is_noisy(e.timing):
+def noisy(timing: Timing) -> Finding | None:
+    if not is_noisy(timing):
         return None
-    low, high = e.timing.amortized_ci_ms
+    low, high = timing.amortized_ci_ms
     return Finding(
         id="noisy",
         message=f"The step time is uncertain: its interval runs from {text.duration(low)} to {text.duration(high)}.",
         remedy=QUIETEN,
-        evidence={"relative_width": (high - low) / e.timing.amortized_ms},
+        evidence={"relative_width": (high - low) / timing.amortized_ms},
     )
 
 
-def profiler_distortion(e: Evidence) -> Finding | None:
-    ratio = e.profiler_overhead
+def profiler_distortion(ratio: float | None) -> Finding | None:
     if ratio is None or 1 / DISTORTION_RATIO <= ratio <= DISTORTION_RATIO:
         return None
     remedy = "Trust the step time, which was taken without it; read the shares of small ops and Python as upper bounds."

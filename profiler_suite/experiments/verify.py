@@ -2,69 +2,79 @@
 
 import json
 import tempfile
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import msgspec
-
+from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import OptimizerSpec
-from profiler_suite.diagnose.settings import Setting, as_yaml, settings_for
-from profiler_suite.experiments.assemble import assemble, knobs_of
-from profiler_suite.planner.capacity import fit_together
-from profiler_suite.planner.plan import Measurement, Progress, measure
+from profiler_suite.config.written import as_written
+from profiler_suite.diagnose.settings import as_yaml, settings_for
+from profiler_suite.errors import ConfigError
+from profiler_suite.experiments.analysis import measure_config
+from profiler_suite.experiments.diagnosis import knobs_of
+from profiler_suite.experiments.variants import make_variants, side_by_side
+from profiler_suite.planner.plan import Measurement
+from profiler_suite.progress import Progress
 from profiler_suite.results.analysis import OptimizerResult, Trial
-from profiler_suite.timing.summary import median_interval, round_times
+from profiler_suite.timing.summary import StepTimes, median_interval
 
 MIN_USEFUL_SPEEDUP = 1.05
 
+Side = tuple[OptimizerResult, Measurement]
 
-def verify_remedies(original: Measurement, result: OptimizerResult, progress: Progress) -> None:
-    trials: dict[str, Trial] = {}
-    for finding in result.findings:
-        for setting in settings_for(finding.id, knobs_of(original)):
-            trial = trials.setdefault(as_yaml(setting.options), _trial(original.job.optimizer, setting))
-            trial.findings.append(finding.id)
+
+def verify_remedies(result: OptimizerResult, original: Measurement, progress: Progress) -> None:
+    trials = _trials(result, original) if result.status == "ok" else []
     if not trials:
         return
     job = original.job
-    variants = [replace(job, optimizer=_with_options(job.optimizer, trial.settings)) for trial in trials.values()]
-    together = fit_together([job, *variants])
+    source = ConfigSource(as_written(job.config) | {"optimizers": [as_written(job.optimizer)]})
+    unchanged, *variants = make_variants(source, [{}, *(_dotted("optimizers.0", trial.settings) for trial in trials)])
+    config, origins = side_by_side([unchanged, *(one for one in variants if not isinstance(one.outcome, ConfigError))])
     with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
-        baseline, *tried = (Measurement(one, Path(scratch, f"{n}.json")) for n, one in enumerate([job, *variants]))
-        measure([baseline, *tried], progress, together, refuse_bad_input=False)
-        before = assemble(baseline)[0]
-        for trial, measurement in zip(trials.values(), tried, strict=True):
-            _fill_in(trial, baseline, before, measurement)
-    if not together:
+        measured = measure_config(config, Path(scratch), progress, job.survey, refuse_bad_input=False)
+    if measured.analysis.interrupted:
+        raise KeyboardInterrupt
+    baseline, *tried = measured.optimizers
+    for trial, variant in zip(trials, variants, strict=True):
+        if isinstance(variant.outcome, ConfigError):
+            trial.error = str(variant.outcome)
+            continue
+        trial.config_lines = _config_lines(variant.config.optimizers[0])
+        judge_trial(trial, baseline, next((side for side in tried if origins[side[0].name] is variant), baseline))
+    if not measured.analysis.took_turns:
         result.warnings.append("its remedies did not fit in memory together, so they were not measured in turns")
-    result.trials = sorted(trials.values(), key=lambda trial: -(trial.speedup or 0))
+    result.trials = sorted(trials, key=lambda trial: -(trial.speedup or 0))
     for finding in result.findings:
-        finding.measured_speedup = next(
-            (trial.speedup for trial in result.trials if finding.id in trial.findings), None
-        )
+        finding.measured_speedup = next((one.speedup for one in result.trials if finding.id in one.findings), None)
 
 
-def _with_options(spec: OptimizerSpec, options: dict[str, object]) -> OptimizerSpec:
-    period = None if "precondition_frequency" in options else spec.period
-    return msgspec.structs.replace(spec, options=spec.options | options, period=period)
+def _trials(result: OptimizerResult, original: Measurement) -> list[Trial]:
+    trials: dict[str, Trial] = {}
+    for finding in result.findings:
+        for setting in settings_for(finding.id, knobs_of(original)):
+            new = Trial(findings=[], settings=setting.options, changes_results=setting.changes_results, config_lines="")
+            trials.setdefault(as_yaml(setting.options), new).findings.append(finding.id)
+    return list(trials.values())
 
 
-def _trial(spec: OptimizerSpec, setting: Setting) -> Trial:
-    entry = msgspec.to_builtins(_with_options(spec, setting.options))
-    lines = "\n    ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in entry.items())
-    config_lines = f"optimizers:\n  - {lines}"
-    return Trial(
-        findings=[], settings=setting.options, changes_results=setting.changes_results, config_lines=config_lines
-    )
+def _dotted(entry: str, options: dict[str, Any]) -> dict[str, Any]:
+    outdated = {f"{entry}.period": None} if "precondition_frequency" in options else {}
+    return {f"{entry}.options.{key}": value for key, value in options.items()} | outdated
 
 
-def _fill_in(trial: Trial, baseline: Measurement, before: OptimizerResult, tried: Measurement) -> None:
-    after = assemble(tried)[0]
+def _config_lines(spec: OptimizerSpec) -> str:
+    lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in as_written(spec).items()]
+    return "optimizers:\n  - " + "\n    ".join(lines)
+
+
+def judge_trial(trial: Trial, baseline: Side, tried: Side) -> None:
+    before, after = baseline[0], tried[0]
     if not (before.time and before.memory and after.time and after.memory):
         trial.error = after.error or before.error
         return
-    rounds = zip(round_times(baseline.turns, baseline.schedule), round_times(tried.turns, tried.schedule), strict=False)
-    low, high = median_interval([old / new for old, new in rounds])
+    rounds = (StepTimes(measurement.turns, measurement.schedules).by_round() for _, measurement in (baseline, tried))
+    low, high = median_interval([old / new for old, new in zip(*rounds, strict=False)])
     trial.speedup = before.time.amortized_ms / after.time.amortized_ms
     trial.speedup_ci = min(low, trial.speedup), max(high, trial.speedup)
     trial.state_bytes_change = after.memory.state_bytes - before.memory.state_bytes

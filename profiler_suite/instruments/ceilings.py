@@ -2,12 +2,11 @@
 
 import contextlib
 import hashlib
-import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import msgspec
+import platformdirs
 import torch
 
 from profiler_suite.config.schema import ITEM_BYTES
@@ -29,7 +28,7 @@ class _Stored(msgspec.Struct):
 
 
 def machine_ceilings(device: torch.device, environment: Environment) -> Ceilings:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "profsuite"  # noqa: PTH111
+    folder = platformdirs.user_cache_path("profsuite", appauthor=False)
     # A script that allows TF32 or bfloat16 inside float32 products has another ceiling.
     precision = getattr(torch.backends, "cuda" if device.type == "cuda" else "mkldnn").matmul.fp32_precision
     path = folder / f"ceilings-{hashlib.sha256(msgspec.json.encode((environment, precision))).hexdigest()[:16]}.json"

@@ -1,12 +1,14 @@
 """The thin layer that knows what a CPU or a GPU is."""
 
 import contextlib
+import itertools
 import platform
 import statistics
 import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +16,7 @@ from profiler_suite import __version__
 from profiler_suite.errors import ConfigError
 from profiler_suite.processes import usable_cores
 from profiler_suite.results.common import Environment
+from profiler_suite.timing.pacing import Clock
 
 # Where the system does not tell: larger than most last-level caches.
 ASSUMED_CACHE_BYTES = 128 << 20
@@ -49,12 +52,32 @@ def make_room(device: torch.device) -> None:
             torch.cuda.empty_cache()
 
 
-def time_ms(work: Callable[[], object], device: torch.device) -> float:
+def time_ms(work: Callable[[], object], device: torch.device, clock: Clock = time.perf_counter) -> float:
     synchronize(device)
-    start = time.perf_counter()
+    start = clock()
     work()
     synchronize(device)
-    return (time.perf_counter() - start) * 1000
+    return (clock() - start) * 1000
+
+
+class Laps:
+    """Times consecutive pieces of work. On CUDA it waits for none of them, so they overlap as they do in training."""
+
+    def __init__(self, device: torch.device, clock: Clock) -> None:
+        self._on_cuda, self._clock = device.type == "cuda", clock
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        if self._on_cuda:
+            self._marks.append(event := torch.cuda.Event(enable_timing=True))
+            event.record()
+        else:
+            self._marks.append(self._clock())
+
+    def lengths_ms(self) -> list[float]:
+        """Call once the device has finished."""
+        laps = itertools.pairwise(self._marks)
+        return [start.elapsed_time(end) if self._on_cuda else (end - start) * 1000 for start, end in laps]
 
 
 def describe_environment(device: torch.device) -> Environment:

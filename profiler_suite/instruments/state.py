@@ -4,7 +4,7 @@ import gc
 import logging
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ def live_tensors() -> list[Tensor]:
     return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), Tensor)]
 
 
-def _reachable(roots: list[Any], params: set[int], scratch: list[Scratch] | None = None) -> Iterator[Any]:
+def _reachable(roots: list[Any], params: set[int], scratch: dict[int, Scratch] | None = None) -> Iterator[Any]:
     """Tensors and arrays under the roots. Work buffers go to `scratch` instead, if that is given."""
     pending, seen = list(roots), set[int]()
     while pending and len(seen) < MAX_OBJECTS:
@@ -70,7 +70,7 @@ def _reachable(roots: list[Any], params: set[int], scratch: list[Scratch] | None
         elif kind is types.FunctionType:
             pending.extend(item.__closure__ or ())
         elif scratch is not None and f"{kind.__module__}.{kind.__name__}" == _SCRATCH:
-            scratch.append(item)
+            scratch[id(item)] = item
         elif issubclass(kind, torch.optim.Optimizer):
             # Hooks and a patched step belong to the script, and lead to its model and data.
             pending.extend(value for key, value in vars(item).items() if key != "step" and not key.endswith("_hooks"))
@@ -85,24 +85,41 @@ def _shared_namespaces(optimizer: object) -> list[Any]:
     return [value for space in spaces for name, value in space.items() if not name.startswith("__")]
 
 
-def optimizer_footprint(
-    optimizer: Any, params: list[Tensor], earlier: list[Tensor] | None
-) -> tuple[int, int, list[int]]:
-    """Bytes of state, of work buffers, and of each parameter's own state.
+class StateCounter:
+    """Counts each storage once, for the first that is found to hold it.
 
-    `earlier` lists the tensors that existed before the optimizer. Without it, globals are not searched.
+    `earlier` lists the tensors that existed before the optimizers. Without it, globals are not searched.
     """
-    ids, scratch = {id(param) for param in params}, list[Scratch]()
-    not_state = storages([*params, *(param.grad for param in params if param.grad is not None), *(earlier or ())])
-    roots = [optimizer, *(_shared_namespaces(optimizer) if earlier is not None else ())]
 
-    def total(found: Storages) -> int:
-        return sum(size for key, size in found.items() if key not in not_state)
+    def __init__(self, params: list[Tensor], earlier: list[Tensor] | None = None) -> None:
+        self._ids, self._searches_globals = {id(param) for param in params}, earlier is not None
+        self._not_state = storages([*params, *(p.grad for p in params if p.grad is not None), *(earlier or ())])
+        self._counted = set(self._not_state)
+        self._scratch: dict[int, Scratch] = {}
 
-    state_bytes = total(storages(_reachable(roots, ids, scratch)))
-    state = getattr(optimizer, "state", {})
-    by_parameter = [total(storages(_reachable([state.get(param)], ids), views_only=True)) for param in params]
-    return state_bytes, sum(buffers.nbytes for buffers in scratch), by_parameter
+    @property
+    def scratch_bytes(self) -> int:
+        """The work buffers met so far, which are not state."""
+        return sum(buffers.nbytes for buffers in self._scratch.values())
+
+    def by_optimizer(self, optimizers: Sequence[Any]) -> list[int]:
+        # Each one's own `state` goes first, since optimizers may refer to one another.
+        own = [self._claim([getattr(optimizer, "state", None)]) for optimizer in optimizers]
+        elsewhere = [
+            self._claim([one, *(_shared_namespaces(one) if self._searches_globals else ())]) for one in optimizers
+        ]
+        return [sum(both) for both in zip(own, elsewhere, strict=True)]
+
+    def _claim(self, roots: list[Any]) -> int:
+        found = storages(_reachable(roots, self._ids, self._scratch))
+        size = sum(size for key, size in found.items() if key not in self._counted)
+        self._counted.update(found)
+        return size
+
+    def of_tensor(self, entries: list[Any]) -> int:
+        """What one parameter's entries in `state` cover, even where they are views of a larger tensor."""
+        found = storages(_reachable(entries, self._ids), views_only=True)
+        return sum(size for key, size in found.items() if key not in self._not_state)
 
 
 def fingerprint(params: Iterable[Tensor]) -> list[float]:

@@ -52,33 +52,38 @@ def state_bytes(spec: OptimizerSpec, parameters: list[Parameter]) -> int | None:
     )
 
 
+def _known_state_bytes(job: Job) -> int:
+    return sum(state_bytes(share.spec, share.parameters) or 0 for share in job.shares)
+
+
 def _certain_bytes(job: Job) -> int:
-    parameters, options = job.machine.parameters, job.optimizer.built_in_options()
-    needed = weight_bytes(parameters) * (3 if job.config.workload.model else 2)
+    parameters = job.survey.parameters
+    needed = weight_bytes(parameters) * (3 if job.config.workload.model else 2) + _known_state_bytes(job)
     needed += BYTES_PER_TENSOR * sum(parameter.count for parameter in parameters)
-    if options is not None:
-        blocks = block_counts(parameters, options.max_preconditioner_dim)
-        largest = max(largest_tensor(block, bool(options.method)) for block, _ in blocks)
-        needed += (state_bytes(job.optimizer, parameters) or 0) + WORK_BUFFERS * 4 * largest
-        needed += BYTES_PER_TENSOR * blocks.total()
-    return needed
+    largest = 0
+    for share in job.shares:
+        if options := share.spec.built_in_options():
+            blocks = block_counts(share.parameters, options.max_preconditioner_dim)
+            largest = max(largest, *(largest_tensor(block, bool(options.method)) for block, _ in blocks))
+            needed += BYTES_PER_TENSOR * blocks.total()
+    return needed + WORK_BUFFERS * 4 * largest
 
 
 def fit_together(jobs: list[Job], limit_bytes: int | None = None) -> bool:
     """Whether the jobs can all be alive at once. Raises if one cannot run even alone."""
-    on_device = jobs[0].machine.free_device_bytes
+    on_device = jobs[0].survey.free_device_bytes
     available = available_bytes() if on_device is None else on_device
     total = 0
     for job in jobs:
-        needed, parameters = _certain_bytes(job), job.machine.parameters
+        needed = _certain_bytes(job)
         if needed > available:
-            state = state_bytes(job.optimizer, parameters)
+            state = _known_state_bytes(job)
             raise ConfigError(
                 f"{job.optimizer.name} needs {size(needed)} of memory"
                 f"{f' ({size(state)} of it state)' if state else ''}, and {size(available)} is available; "
                 "shrink the workload or max_preconditioner_dim, or use 'profsuite estimate'"
             )
         total += needed + PROCESS_BYTES["cpu" if on_device is None else "cuda"]
-        if job.optimizer.target:
-            total += ASSUMED_STATE_PER_PARAMETER * weight_bytes(parameters)
+        foreign = [parameter for share in job.shares if share.spec.target for parameter in share.parameters]
+        total += ASSUMED_STATE_PER_PARAMETER * weight_bytes(foreign)
     return total <= min(USABLE_SHARE * available, limit_bytes or math.inf)

@@ -5,26 +5,24 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Concatenate, ParamSpec, TypeVar
 
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
+from profiler_suite.planner.capacity import fit_together
 from profiler_suite.planner.worker_process import Worker
-from profiler_suite.protocol import Footprint, Job, Machine, Tree, WarmUp, WorkerFailure
-from profiler_suite.results.analysis import Analysis, Schedule, Turn
-from profiler_suite.results.estimate import Estimate
-from profiler_suite.timing.summary import summarize
+from profiler_suite.progress import SILENT, Progress
+from profiler_suite.protocol import BadInput, Footprint, Job, Survey, Tree, WarmUp, WorkerCalls, WorkerFailure
+from profiler_suite.results.analysis import Schedule, Turn
+from profiler_suite.text import unique_slugs
+from profiler_suite.timing.pacing import Clock, rounds_are_enough
+from profiler_suite.timing.summary import StepTimes
 
-# What is happening now, and the share of the work that is done.
-Progress = Callable[[str, float], None]
+P = ParamSpec("P")
+R = TypeVar("R")
 
-USUAL_MIN_ROUNDS = 5
-MIN_ROUNDS = 3
-SLOW_RUN_FACTOR = 8  # past this many time budgets, MIN_ROUNDS will do
-
-
-def no_progress(activity: str, done: float) -> None:
-    """For callers that show none."""
+# Where timing and profiling begin on the progress bar.
+TIMING_FROM, PROFILING_FROM = 0.15, 0.85
 
 
 @dataclass
@@ -34,7 +32,7 @@ class Measurement:
     job: Job
     trace_path: Path | None = None
     warm_up: WarmUp | None = None
-    schedule: Schedule = field(default_factory=Schedule)
+    schedules: list[Schedule] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     footprint: Footprint | None = None
     profiled: bool = False
@@ -42,27 +40,72 @@ class Measurement:
     failure: WorkerFailure | None = None
 
 
-def survey(config: Config, tree: Tree | None = None, with_ceilings: bool = True) -> Machine:
-    """The device, the environment and the workload's parameters, found in a worker so that torch stays out of here."""
+@dataclass
+class Batch:
+    measurements: list[Measurement]
+    took_turns: bool
+    interrupted: bool = False
+
+
+def survey(config: Config, tree: Tree | None = None, with_ceilings: bool = True) -> Survey:
     try:
         with Worker() as worker:
-            machine: Machine = worker.call("survey", config, tree, with_ceilings)
+            worker.call(WorkerCalls.enter, tree)
+            return worker.call(WorkerCalls.survey, config, with_ceilings)
+    except BadInput as failure:
+        raise ConfigError(str(failure)) from None
     except WorkerFailure as failure:
-        raise ConfigError(
-            failure.message if failure.bad_input else f"workload: building it failed: {failure.message}; fix that first"
-        ) from None
-    return machine
+        raise ConfigError(f"workload: building it failed: {failure}; fix that first") from None
+
+
+def measure(
+    jobs: list[Job],
+    progress: Progress = SILENT,
+    *,
+    traces: Path | None = None,
+    limit_bytes: int | None = None,
+    refuse_bad_input: bool = True,
+    keep_if_interrupted: bool = False,
+    on_accepted: Callable[[], None] = lambda: None,
+    clock: Clock = time.monotonic,
+) -> Batch:
+    """In turns if the jobs fit in memory together, else one after another. With `traces`, each is profiled too.
+
+    `on_accepted` is called once every optimizer has accepted its options, before anything is timed.
+    """
+    slugs = unique_slugs(job.optimizer.name for job in jobs)
+    measurements = [
+        Measurement(job, traces and traces / f"{slug}.trace.json") for job, slug in zip(jobs, slugs, strict=True)
+    ]
+    batch = Batch(measurements, fit_together(jobs, limit_bytes))
+    try:
+        if batch.took_turns:
+            with _built(measurements, progress, refuse_bad_input) as running:
+                on_accepted()
+                _take_turns(running, progress, clock)
+        else:
+            _check_targets(measurements if refuse_bad_input else [], progress)
+            on_accepted()
+            for index, measurement in enumerate(measurements):
+                own_progress = progress.part(index, len(measurements))
+                with _built([measurement], own_progress, False) as running:
+                    _take_turns(running, own_progress, clock)
+    except KeyboardInterrupt:
+        if not (keep_if_interrupted and any(measurement.turns for measurement in measurements)):
+            raise
+        batch.interrupted = True
+    return batch
 
 
 class _Running:
     def __init__(self, measurement: Measurement, worker: Worker) -> None:
         self.measurement, self._worker, self.name = measurement, worker, measurement.job.optimizer.name
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
         """The reply, or None once the job has failed."""
         if self.measurement.failure is None:
             try:
-                return self._worker.call(method, *args)
+                return self._worker.call(method, *args, **kwargs)
             except WorkerFailure as failure:
                 self.measurement.failure = failure
         return None
@@ -73,79 +116,48 @@ def _built(measurements: list[Measurement], progress: Progress, refuse_bad_input
     with contextlib.ExitStack() as workers:
         running = []
         for measurement in measurements:
-            progress(f"building {measurement.job.optimizer.name}", 0)
-            running.append(job := _Running(measurement, workers.enter_context(Worker())))
-            job.call("build", measurement.job)
-            if refuse_bad_input and measurement.failure and measurement.failure.bad_input:
-                raise ConfigError(f"optimizer {job.name}: {measurement.failure.message}")
+            progress("building", measurement.job.optimizer.name)
+            running.append(one := _Running(measurement, workers.enter_context(Worker())))
+            one.call(WorkerCalls.enter, measurement.job.tree)
+            one.call(WorkerCalls.build, measurement.job)
+            if refuse_bad_input and isinstance(measurement.failure, BadInput):
+                raise ConfigError(f"optimizer {one.name}: {measurement.failure}")
         yield running
 
 
-def measure(
-    measurements: list[Measurement],
-    progress: Progress = no_progress,
-    together: bool = True,
-    refuse_bad_input: bool = True,
-    on_accepted: Callable[[], None] = lambda: None,
-) -> None:
-    """`on_accepted` is called once every optimizer has accepted its options, before anything is timed."""
-    if together:
-        with _built(measurements, progress, refuse_bad_input) as running:
-            on_accepted()
-            _take_turns(running, progress)
-        return
+def _check_targets(measurements: list[Measurement], progress: Progress) -> None:
+    """Only building a target shows whether it takes its options."""
     for measurement in measurements:
-        if refuse_bad_input and measurement.job.optimizer.target:
+        if any(share.spec.target for share in measurement.job.shares):
             with _built([measurement], progress, True):
                 pass
-    on_accepted()
-    for index, measurement in enumerate(measurements):
-        own_part = part_of(progress, index, len(measurements))
-        with _built([measurement], own_part, False) as running:
-            _take_turns(running, own_part)
 
 
-@contextlib.contextmanager
-def interruptible(measurements: list[Measurement], document: Analysis | Estimate) -> Iterator[None]:
-    """Ctrl-C marks the document as interrupted, once there is something to keep."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        if not any(measurement.turns for measurement in measurements):
-            raise
-        document.interrupted = True
+def _take_turns(running: list[_Running], progress: Progress, clock: Clock) -> None:
+    for index, one in enumerate(running):
+        progress("warming up", one.name, TIMING_FROM * index / len(running))
+        one.measurement.warm_up = one.call(WorkerCalls.warm_up)
+        one.measurement.footprint = one.call(WorkerCalls.footprint)
 
-
-def part_of(progress: Progress, index: int, parts: int, prefix: str = "") -> Progress:
-    return lambda activity, done: progress(prefix + activity, (index + done) / parts)
-
-
-def _take_turns(running: list[_Running], progress: Progress) -> None:
-    settings = running[0].measurement.job.config.measure
-    for index, job in enumerate(running):
-        progress(f"warming up {job.name}", 0.15 * index / len(running))
-        job.measurement.warm_up = job.call("warm_up")
-        job.measurement.footprint = job.call("footprint")
-
-    began = time.monotonic()
+    settings, began = running[0].measurement.job.config.measure, clock()
     for completed in range(settings.rounds):
-        budgets = (time.monotonic() - began) / (settings.seconds * len(running))
-        if (completed >= USUAL_MIN_ROUNDS and budgets > 1) or (completed >= MIN_ROUNDS and budgets > SLOW_RUN_FACTOR):
+        if rounds_are_enough(completed, (clock() - began) / (settings.seconds * len(running))):
             break
-        for job in running[:: -1 if completed % 2 else 1]:
-            turns = job.measurement.turns
-            if turns and not turns[-1].finite:
+        done = TIMING_FROM + (PROFILING_FROM - TIMING_FROM) * completed / settings.rounds
+        for one in running[:: -1 if completed % 2 else 1]:
+            measurement = one.measurement
+            if measurement.turns and not measurement.turns[-1].finite:
                 continue
-            progress(f"timing {job.name}, round {completed + 1}", 0.15 + 0.7 * completed / settings.rounds)
-            if reply := job.call("turn"):
-                turns.append(reply[0])
-                job.measurement.schedule = reply[1]
+            progress("timing", f"{one.name}, round {completed + 1}", done)
+            if taken := one.call(WorkerCalls.turn):
+                measurement.schedules = taken.schedules
+                measurement.turns.append(taken.turn)
 
-    for index, job in enumerate(running):
-        measurement = job.measurement
+    for index, one in enumerate(running):
+        measurement = one.measurement
         if measurement.trace_path and not measurement.failure and all(turn.finite for turn in measurement.turns):
-            progress(f"profiling {job.name}", 0.85 + 0.15 * index / len(running))
-            unprofiled_ms = summarize(measurement.turns, measurement.schedule).amortized_ms
-            measurement.trace_problem = job.call("profile", measurement.trace_path.resolve(), unprofiled_ms)
+            progress("profiling", one.name, PROFILING_FROM + (1 - PROFILING_FROM) * index / len(running))
+            unprofiled_ms = StepTimes(measurement.turns, measurement.schedules).timing().amortized_ms
+            measurement.trace_problem = one.call(WorkerCalls.profile, measurement.trace_path.resolve(), unprofiled_ms)
             measurement.profiled = measurement.failure is None and measurement.trace_problem is None
-        measurement.footprint = job.call("footprint")
+        measurement.footprint = one.call(WorkerCalls.footprint)

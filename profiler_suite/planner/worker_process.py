@@ -6,13 +6,16 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from profiler_suite.processes import QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
-from profiler_suite.protocol import SETUP_TIMEOUT_S, Alive, WorkerFailure
+from profiler_suite.protocol import SETUP_TIMEOUT_S, Alive, WorkerCalls, WorkerFailure
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 # Forking after importing torch is safe on Linux only.
 START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
@@ -66,10 +69,10 @@ class Worker:
             self._process.start()
         theirs.close()
 
-    def call(self, method: str, *args: Any) -> Any:
-        """Run a method of `worker.Session`. Any failure ends the process."""
+    def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a method in the worker. Any failure ends the process."""
         try:
-            self._connection.send((method, args))
+            self._connection.send((method.__name__, args, kwargs))
             reply: Any = Alive(SETUP_TIMEOUT_S)
             while isinstance(reply, Alive):
                 reply = self._receive(reply.limit_s)
@@ -79,7 +82,7 @@ class Worker:
         if isinstance(reply, WorkerFailure):
             self.close()
             raise reply
-        return reply
+        return cast(R, reply)
 
     def _receive(self, limit_s: float) -> Any:
         # Counting polls, not the clock, so that a suspended job or a sleeping laptop is not taken for a hang.

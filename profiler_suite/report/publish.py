@@ -1,75 +1,89 @@
-"""Writing a run's folder. The results go first, so that a later failure loses no measurement."""
+"""The one way that a command stores its result."""
 
 import contextlib
-import importlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from profiler_suite import store
-from profiler_suite.errors import InputError, TraceError, UnwrittenError
-from profiler_suite.files import write_file
-from profiler_suite.report.compose import compose
-from profiler_suite.report.content.sweep import sweep_csv
-from profiler_suite.report.markdown import render_markdown
+from profiler_suite.errors import InputError, UnwrittenError
+from profiler_suite.report.render import render
 from profiler_suite.results import AnyDocument
-from profiler_suite.results.analysis import Analysis
-from profiler_suite.results.comparison import Comparison
-from profiler_suite.results.inspection import Inspection
-from profiler_suite.results.sweep import Sweep
-from profiler_suite.store import Timelines
+
+D = TypeVar("D", bound=AnyDocument)
 
 
-def load_writers() -> None:
-    """They take a second to import, which a caller may have to spare."""
-    for module in ("html", "tensorboard_files"):
-        importlib.import_module(f"profiler_suite.report.{module}")
+@dataclass(frozen=True)
+class Published(Generic[D]):
+    document: D
+    folder: Path | None  # None where nothing was written
+
+    def finished(self) -> D:
+        """For Python callers, to whom an interruption is passed on once its results are stored."""
+        if getattr(self.document, "interrupted", False):
+            raise KeyboardInterrupt
+        return self.document
 
 
-def publish(document: AnyDocument, folder: Path, timelines: Timelines | None = None) -> None:
-    saved = ""
-    try:
-        _save_results(document, folder)
-        saved = f". The results are saved: 'profsuite report' on {folder} renders them"
-        if timelines:
-            store.save_timelines(timelines, folder)
-        render(document, folder, timelines or {}, is_new=True)
-    except InputError as error:
-        raise UnwrittenError(f"{error}{saved}", document) from None
+class Output:
+    """A claimed folder, or none. An earlier run in it stays until `clear` or `publish`."""
+
+    def __init__(self, claim: store.RunFolder | None, is_cleared: bool = False) -> None:
+        self._claim, self._is_cleared = claim, is_cleared
+
+    @property
+    def folder(self) -> Path:
+        assert self._claim is not None
+        return self._claim.path
+
+    def would_clear(self, path: Path) -> bool:
+        return self._claim is not None and self._claim.would_clear(path)
+
+    def clear(self) -> None:
+        if self._claim is not None:
+            self._claim.clear()
+        self._is_cleared = True
+
+    def publish(
+        self, document: D, timelines: store.Timelines | None = None, make_room: Callable[[], None] | None = None
+    ) -> Published[D]:
+        """The results go first, so that a later failure loses no measurement. `make_room` is for a full disk."""
+        if self._claim is None:
+            return Published(document, None)
+        if not self._is_cleared:
+            self.clear()
+        saved = ""
+        try:
+            try:
+                store.save(document, self.folder)
+            except InputError:
+                if make_room is None:
+                    raise
+                make_room()
+                store.save(document, self.folder)
+            saved = f". The results are saved: 'profsuite report' on {self.folder} renders them"
+            if timelines:
+                store.save_timelines(timelines, self.folder)
+            render(document, self.folder, timelines or {}, is_new=True)
+        except InputError as error:
+            raise UnwrittenError(f"{error}{saved}", document) from None
+        return Published(document, self.folder)
 
 
-def _save_results(document: AnyDocument, folder: Path) -> None:
-    try:
-        store.save(document, folder)
-    except InputError:
-        if not isinstance(document, Analysis):
-            raise
-        # The traces may have filled the disk, and the results hold what was learnt from them.
-        for result in document.optimizers:
-            if result.trace:
-                (folder / result.trace).unlink(missing_ok=True)
-                result.trace = None
-                result.warnings.append("its trace was deleted to make room for the results")
-        store.save(document, folder)
+@dataclass(frozen=True)
+class Destination:
+    """What `--out` and `--force` say."""
 
+    out: str | os.PathLike[str] | None = None
+    force: bool = False
 
-def render(document: AnyDocument, folder: Path, timelines: Timelines, is_new: bool = False) -> None:
-    from profiler_suite.report import html, plots, tensorboard_files
-
-    report = compose(document, timelines)
-    # A pull request comment cannot show files that lie beside it.
-    write_file(folder / "report.md", render_markdown(report, with_plots=not isinstance(document, Comparison)))
-    drawn = {chart.name: plots.render_svg(chart) for chart in report.charts()}
-    for name, svg in drawn.items():
-        write_file(folder / store.PLOTS / f"{name}.svg", svg)
-    write_file(folder / "report.html", html.render_html(report, drawn))
-    text = render_markdown(report, with_plots=False)
-    with contextlib.suppress(TraceError):  # a trace that has since been damaged must not stop the report
-        if isinstance(document, Analysis):
-            tensorboard_files.write_analysis(document, folder, text)
-        elif isinstance(document, Inspection):
-            tensorboard_files.write_inspection(document, folder, text, with_traces=is_new)
-    if isinstance(document, Sweep):
-        write_file(folder / "sweep.csv", sweep_csv(document))
-        for run, values in {row.run: row.values for row in document.points if row.run and is_new}.items():
-            with contextlib.suppress(InputError):
-                if isinstance(point := store.load(folder / run), Analysis):
-                    tensorboard_files.write_analysis(point, folder / run, text, values)
+    @contextlib.contextmanager
+    def claim(self, default_name: str | None = None, resume: bool = False) -> Iterator[Output]:
+        """With no `out`, a new folder under traces/ is named for `default_name`; with neither, nothing is written."""
+        if self.out is None and default_name is None:
+            yield Output(None)
+            return
+        with store.RunFolder(self.out, default_name or "", self.force, resume) as claim:
+            yield Output(claim, is_cleared=resume)

@@ -23,7 +23,11 @@ class Sample(Struct, array_like=True):
     ms: float
     refresh: bool
     forward_backward_ms: float | None = None
-    part_ms: list[float] | None = None  # `estimate` only: time by block shape
+    part_ms: list[float] | None = None  # for an optimizer of several parts
+    due: tuple[int, ...] = ()  # the schedules that refreshed at this step, by position
+
+    def ms_of(self, part: int) -> float:
+        return self.part_ms[part] if self.part_ms else self.ms
 
 
 class Turn(Struct, kw_only=True):
@@ -38,7 +42,7 @@ class Turn(Struct, kw_only=True):
 
 
 class Schedule(Struct, kw_only=True):
-    """Which steps refresh. Steps count from 1; regular refreshes fall where step % period == offset."""
+    """Which steps do one kind of refresh. Steps count from 1; regular refreshes fall where step % period == offset."""
 
     period: int = 1
     offset: int = 0
@@ -49,6 +53,7 @@ class Schedule(Struct, kw_only=True):
     watched_steps: int = 0
     refreshes_seen: int = 0
     known: bool = True  # False: too few refreshes were seen to tell the period
+    part: int = 0
 
 
 class Parameter(Struct, kw_only=True):
@@ -62,6 +67,9 @@ class Parameter(Struct, kw_only=True):
     @property
     def elements(self) -> int:
         return math.prod(self.shape) * self.count
+
+    def tensor_names(self) -> list[str]:
+        return [self.name] if self.count == 1 else [f"{self.name}.{index}" for index in range(self.count)]
 
 
 class ParameterCost(Struct, kw_only=True):

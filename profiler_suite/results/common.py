@@ -18,6 +18,7 @@ class Finding(Struct, kw_only=True):
     measured_speedup: float | None = None
     changes_results: bool | None = None  # None: the remedy leaves the optimizer alone, or it depends
     evidence: dict[str, float] = {}
+    outside_optimizer: bool = False  # about the rest of the training step
 
 
 class Ceilings(Struct, kw_only=True):

@@ -3,10 +3,11 @@
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from profiler_suite.results.analysis import Schedule
+from profiler_suite.timing.weights import Kind
 
 PLAIN_MIN_FREQUENCY = 0.2
 MORE_CALLS_RATIO = 1.2
@@ -15,10 +16,58 @@ MIN_SPIKES = 4
 
 
 @dataclass(frozen=True)
-class StepOps:
-    names: frozenset[str]
-    calls: int
+class SeenStep:
+    ops: Mapping[str, int]  # calls, by name
     ms: float
+    says_refresh: bool = False  # a profiler scope marks it as one
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(self.ops)
+
+    @property
+    def calls(self) -> int:
+        return sum(self.ops.values())
+
+
+@dataclass(frozen=True)
+class Periods:
+    """`kinds` covers the steady steps, which start at position `first`. There is always at least one schedule."""
+
+    first: int
+    kinds: list[Kind]
+    schedules: list[Schedule]
+
+
+def find_periods(steps: Sequence[SeenStep], first_number: int = 1, from_the_start: bool = False) -> Periods:
+    """`from_the_start`: the optimizer was just built and runs alone, so early oddities and time are its own doing."""
+    first, refresh = 0, [step.says_refresh for step in steps]
+    if not any(refresh):
+        first, refresh = _classify(steps)
+        first = (
+            _after_late_set_up(refresh, first, first_number) if from_the_start else _with_opening_refresh(steps, first)
+        )
+    refresh = refresh[first:]
+    by_time = from_the_start and not any(refresh)
+    if by_time:
+        refresh = periodic_spikes([step.ms for step in steps[first:]])
+    schedule = schedule_of(refresh, first + first_number)
+    schedule.source = "time" if by_time and any(refresh) else "ops"
+    return Periods(first, [(0,) if flag else () for flag in refresh], [schedule])
+
+
+def _after_late_set_up(refresh: Sequence[bool], first: int, first_number: int) -> int:
+    """An odd step or two that never came back were late set-up or a recompilation."""
+    odd = [index for index in range(first, len(refresh)) if refresh[index]]
+    return odd[-1] + 1 if odd and len(odd) <= 2 and len(refresh) >= 4 * (odd[-1] + first_number) else first
+
+
+def _with_opening_refresh(steps: Sequence[SeenStep], first: int) -> int:
+    """A window may open on a refresh; other odd steps at its start are the optimizer's set-up."""
+    recurring = {step.names for step in steps[first:]}
+    while first and (steps[first - 1].names in recurring or any(map(is_decomposition, steps[first - 1].names))):
+        first -= 1
+    return first
 
 
 def is_decomposition(op: str) -> bool:
@@ -26,7 +75,7 @@ def is_decomposition(op: str) -> bool:
     return name in {"eigh", "eigvalsh", "eig", "symeig", "qr", "geqrf", "svd", "svdvals", "cholesky", "inv", "inverse"}
 
 
-def classify_steps(steps: Sequence[StepOps]) -> tuple[int, list[bool]]:
+def _classify(steps: Sequence[SeenStep]) -> tuple[int, list[bool]]:
     """The index of the first plain step, before which the optimizer was starting up, and which steps refresh."""
     calls: dict[frozenset[str], list[int]] = defaultdict(list)
     later = steps[len(steps) // 2 :] if len(steps) > 10 else steps

@@ -9,10 +9,14 @@ import numpy as np
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.text import plural
-from profiler_suite.timing.periods import StepOps, classify_steps, is_decomposition, schedule_of
-from profiler_suite.trace.breakdown import NS_PER_MS, break_down_steps
+from profiler_suite.timing.periods import Periods, SeenStep, find_periods, is_decomposition
+from profiler_suite.timing.weights import Kind as StepKind
+from profiler_suite.timing.weights import step_weights
+from profiler_suite.trace.breakdown import break_down_steps
+from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.columns import Array, Kind, Mask
 from profiler_suite.trace.intervals import enclosing, lookup, sum_by
+from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.scopes import REFRESH, event_phases, under
 from profiler_suite.trace.tree import Trace
 
@@ -26,39 +30,42 @@ class StepKinds:
     """The steady calls of one optimizer."""
 
     steps: Array
-    refresh: Mask
-    refresh_share: float
+    kinds: list[StepKind]
+    schedules: list[Schedule]
     period: int | None
     note: str
 
+    @property
+    def refresh(self) -> Mask:
+        return np.array([bool(kind) for kind in self.kinds], np.bool_)
+
+    @property
+    def weights(self) -> Array:
+        return np.array(step_weights(self.kinds, self.schedules))
+
 
 def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
-    step_of = under(trace, calls)
-    refresh = sum_by(step_of, event_phases(trace) == REFRESH, len(calls)) > 0
-    first, decomposes = 0, False
-    if not refresh.any():
-        steps = _step_ops(trace, calls, step_of)
-        first, flags = classify_steps(steps)
-        refresh, decomposes = np.array(flags), any(is_decomposition(op) for op in steps[-1].names)
-        # A window may open on a refresh; other odd steps at its start are the optimizer's set-up.
-        recurring = {step.names for step in steps[first:]}
-        while first and (steps[first - 1].names in recurring or any(map(is_decomposition, steps[first - 1].names))):
-            first -= 1
-    if known := _recorded_kinds(trace, calls, refresh):
-        return known
-    calls, refresh = calls[first:], refresh[first:]
-    schedule, window = schedule_of(refresh.tolist()), plural(len(calls), "step")
+    steps = _seen_steps(trace, calls)
+    periods = find_periods(steps)
+    if recorded := _recorded_kinds(trace, calls, periods):
+        return recorded
+    result = StepKinds(calls[periods.first :], periods.kinds, periods.schedules, None, "")
+    schedule, refresh, window = periods.schedules[0], result.refresh, plural(len(result.steps), "step")
     unknown = f"this window of {window} cannot tell the period"
     if refresh.all() or not refresh.any():
-        suspect = _USUALLY_REFRESHES.search(name) and not (refresh.any() or decomposes or _is_diagonal(trace))
-        if len(calls) < MIN_STEPS_FOR_ALIKE or suspect:
-            return StepKinds(calls, refresh, 0, None, f"{unknown}; record more steps, or a refresh may be missing")
-        return StepKinds(calls, refresh, 0, 1, f"all {window} are alike; a longer period would be missed")
-    if not schedule.known:
-        note = f"{unknown}: it holds one refresh, which is weighted as it fell; record two or more"
-        return StepKinds(calls, refresh, schedule.refresh_share, None, note)
-    note = f"{'a' if schedule.regular else 'on average, a'} refresh every {schedule.period} steps, in {window}"
-    return StepKinds(calls, refresh, schedule.refresh_share, schedule.period, note)
+        does_its_work = refresh.any() or any(map(is_decomposition, steps[-1].ops)) or _is_diagonal(trace)
+        if len(result.steps) < MIN_STEPS_FOR_ALIKE or (_USUALLY_REFRESHES.search(name) and not does_its_work):
+            result.note = f"{unknown}; record more steps, or a refresh may be missing"
+        else:
+            result.period, result.note = 1, f"all {window} are alike; a longer period would be missed"
+    elif not schedule.known:
+        result.note = f"{unknown}: it holds one refresh, which is weighted as it fell; record two or more"
+    else:
+        result.period = schedule.period
+        result.note = (
+            f"{'a' if schedule.regular else 'on average, a'} refresh every {schedule.period} steps, in {window}"
+        )
+    return result
 
 
 def _is_diagonal(trace: Trace) -> bool:
@@ -66,36 +73,42 @@ def _is_diagonal(trace: Trace) -> bool:
     return not {"aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::baddbmm_"} & set(trace.names)
 
 
-def _recorded_kinds(trace: Trace, calls: Array, seen: Mask) -> StepKinds | None:
-    """`analyze` records only a few steps of each kind, and notes the real schedule in the trace."""
-    try:
-        schedule = msgspec.convert(trace.own_metadata["schedule"], Schedule)
-        stated = msgspec.convert(trace.own_metadata.get("refresh"), list[bool] | None)
-    except (KeyError, msgspec.ValidationError):
+def _recorded_kinds(trace: Trace, calls: Array, found: Periods) -> StepKinds | None:
+    recorded = recorded_in(trace)
+    if not recorded.schedules:
         return None
-    if not 0 <= schedule.refresh_share <= 1:
-        return None
-    refresh = np.array(stated) if stated is not None and len(stated) == len(calls) else seen
+    kinds = recorded.kinds
+    if kinds is None or len(kinds) != len(calls):
+        kinds = [(0,) if kind else () for kind in [()] * found.first + found.kinds]
+    elif irregular := {index for index, schedule in enumerate(recorded.schedules) if not schedule.regular}:
+        # The worker told these by time, which the profiler distorts. Here the ops tell.
+        odd = [bool(kind) for kind in [()] * found.first + found.kinds]
+        regular = [tuple(index for index in kind if index not in irregular) for kind in kinds]
+        kinds = [kind or ((min(irregular),) if is_odd else ()) for kind, is_odd in zip(regular, odd, strict=True)]
     # Among so few steps, one that the machine interrupted would outweigh the rest.
     ns = trace.host.duration[calls]
-    kept = refresh | (ns <= INTERRUPTED_RATIO * np.median(ns[~refresh] if not refresh.all() else ns))
-    return StepKinds(
-        calls[kept], refresh[kept], schedule.refresh_share, schedule.period, "weighted by the recorded schedule"
-    )
+    usual_ns = {kind: np.median(ns[[other == kind for other in kinds]]) for kind in set(kinds)}
+    kept = [index for index, kind in enumerate(kinds) if ns[index] <= INTERRUPTED_RATIO * usual_ns[kind]]
+    period, note = recorded.schedules[0].period, "weighted by the recorded schedule"
+    return StepKinds(calls[kept], [kinds[index] for index in kept], recorded.schedules, period, note)
 
 
-def _step_ops(trace: Trace, calls: Array, step_of: Array) -> list[StepOps]:
-    rows = np.flatnonzero((step_of >= 0) & (trace.host.kind == Kind.OP))
-    names: list[set[str]] = [set() for _ in calls]
-    for pair in np.unique(step_of[rows].astype(np.int64) * len(trace.names) + trace.host.name[rows]).tolist():
-        names[pair // len(trace.names)].add(trace.names[pair % len(trace.names)])
-    counts, ms = np.bincount(step_of[rows], minlength=len(calls)), trace.host.duration[calls] / NS_PER_MS
-    return [StepOps(frozenset(n), int(c), float(t)) for n, c, t in zip(names, counts, ms, strict=True)]
+def _seen_steps(trace: Trace, calls: Array) -> list[SeenStep]:
+    step_of = under(trace, calls)
+    ops = np.flatnonzero((step_of >= 0) & (trace.host.kind == Kind.OP))
+    grid = len(calls), len(trace.names)
+    cells, counts = np.unique(np.ravel_multi_index((step_of[ops], trace.host.name[ops]), grid), return_counts=True)
+    by_step: list[dict[str, int]] = [{} for _ in calls]
+    for step, name, count in zip(*np.unravel_index(cells, grid), counts.tolist(), strict=True):
+        by_step[step][trace.names[name]] = count
+    marked = sum_by(step_of, event_phases(trace) == REFRESH, len(calls)) > 0
+    ms = trace.host.duration[calls] / NS_PER_MS
+    return [SeenStep(*step) for step in zip(by_step, ms.tolist(), marked.tolist(), strict=True)]
 
 
 def summarize_optimizer(trace: Trace, name: str, calls: Array, kinds: StepKinds) -> OptimizerStep:
     host, markers = trace.host, trace.step_markers
-    breakdown = break_down_steps(trace, kinds.steps, kinds.refresh, kinds.refresh_share)
+    breakdown = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
     cpu_ns = host.duration[calls]
     device_ns = trace.total_device_ns[calls] if len(trace.device) else np.zeros(len(calls))
     result = OptimizerStep(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from profiler_suite.errors import TraceError
+from profiler_suite.errors import NotATraceError, TraceError
 from profiler_suite.processes import process_pool, usable_cores
 from profiler_suite.text import plural
 from profiler_suite.trace.columns import Array, Columns, Kind
@@ -24,10 +24,12 @@ def read_trace(path: Path, chunk_bytes: int = CHUNK_BYTES, parts: int | None = N
     """A large plain file is read in `parts`, each by its own process."""
     columns, notes = _read_columns(path, chunk_bytes, parts)
     if columns.total_events == 0:
-        problem = "is cut off before its first event" if notes.cut_off else "has no events"
+        remedy = "record at least one step and export the trace again"
         if notes.skipped_events:
-            problem = "is not a profiler trace: its list holds no events"
-        raise TraceError(f"{path} {problem}; record at least one step and export the trace again")
+            raise NotATraceError(f"{path} is not a profiler trace: its list holds no events; {remedy}")
+        raise TraceError(
+            f"{path} {'is cut off before its first event' if notes.cut_off else 'has no events'}; {remedy}"
+        )
     if columns.known_events == 0 and not columns.memory["start"][0].size and not _is_from_torch(notes, columns):
         problem = "is cut off before its first operator" if notes.cut_off else "is not a PyTorch profiler trace"
         raise TraceError(f"{path} {problem}: it has no events for operators or kernels; record it with torch.profiler")

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from profiler_suite.errors import TraceError
+from profiler_suite.errors import NotATraceError, TraceError
 from profiler_suite.text import plural
 from profiler_suite.trace.repair import Incomplete, Malformed, Repairer
 from profiler_suite.trace.source import Source
@@ -108,7 +108,10 @@ class Scanner:
             raise self._refusal("is cut off before its first event; export the trace again") from None
         except Malformed:
             pass
-        raise self._refusal("is not a profiler trace: it has no traceEvents list; use a file from export_chrome_trace")
+        raise NotATraceError(
+            f"{self._source.path} is not a profiler trace: it has no traceEvents list; "
+            "use a file from export_chrome_trace"
+        )
 
     def _members(self) -> bool:
         """Read the top-level object's keys, up to its event list (True) or its end (False)."""

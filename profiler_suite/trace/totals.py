@@ -2,21 +2,31 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
+from profiler_suite.results.common import Op, Rate
 from profiler_suite.results.inspection import DeviceUse, Kernel, Step, TraceOp, TraceResult
+from profiler_suite.trace.calls import CallGroups
 from profiler_suite.trace.columns import Array, Kind
 from profiler_suite.trace.intervals import enclosing, lookup, outermost, sum_by, uncovered_length, union_length
 from profiler_suite.trace.memory import memory_use
 from profiler_suite.trace.scopes import backward_nodes
-from profiler_suite.trace.tree import Events, Trace, row_name
+from profiler_suite.trace.shapes import describe_inputs
+from profiler_suite.trace.tree import Events, Trace
 
 _COMMUNICATION_KERNEL = re.compile(r"nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all", re.I)
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_ ]?(\d{1,6})(?!\d)", re.I)
 
 
-def total_figures(trace: Trace, path: str) -> TraceResult:
+RateOf = Callable[[Op], Rate | None]
+
+
+def total_figures(
+    trace: Trace, path: str, ops: CallGroups | None = None, rate_of: RateOf = lambda op: None
+) -> TraceResult:
+    """`ops` are the trace's unweighted ops, if they are at hand."""
     duration, devices = trace.device.duration, _devices(trace)
     communication_ns, exposed_ns = _communication(trace)
     backward = outermost(trace.parent, backward_nodes(trace))
@@ -34,9 +44,9 @@ def total_figures(trace: Trace, path: str) -> TraceResult:
         exposed_communication_us=exposed_ns / 1000,
         backward_us=union_length(trace.host.start[backward], trace.host.end[backward]) / 1000,
         devices=devices,
-        ops=_host_rows(trace, Kind.OP),
-        scopes=_host_rows(trace, Kind.SCOPE),
-        runtime_calls=_host_rows(trace, Kind.RUNTIME),
+        ops=_op_rows(trace, ops or CallGroups(trace, Kind.OP), rate_of),
+        scopes=_scope_rows(trace),
+        runtime_calls=_host_rows(CallGroups(trace, Kind.RUNTIME)),
         kernels=_device_rows(trace, Kind.KERNEL),
         transfers=_device_rows(trace, Kind.TRANSFER),
         steps=_steps(trace),
@@ -64,35 +74,34 @@ def _rank(trace: Trace, path: str) -> int | None:
     return int(in_name[1]) if in_name else None
 
 
-def _host_rows(trace: Trace, kind: Kind) -> list[TraceOp]:
-    host, n_names = trace.host, len(trace.names)
-    rows = np.flatnonzero(host.kind == kind)
-    name, counted = host.name[rows], trace.counted[rows]
-    sums = np.zeros((5, n_names))
-    for index, values in enumerate((counted, trace.self_ns[rows], (host.end[rows] - host.start[rows]) * counted)):
-        sums[index] = sum_by(name, values, n_names)
-    if len(trace.device):
-        if kind == Kind.OP:
-            sums[3] = sum_by(lookup(host.name, trace.launching_op), trace.device.duration, n_names)
-        device_ns = trace.total_device_ns[rows] + (_backward_device_ns(trace, rows) if kind == Kind.SCOPE else 0)
-        sums[4] = sum_by(name, device_ns * counted, n_names)
-    merged: dict[str, Array] = defaultdict(lambda: np.zeros(5))
-    for number in np.flatnonzero(np.bincount(name)):
-        merged[row_name(trace.names[number])] += sums[:, number]
-    table = [
+def _host_rows(groups: CallGroups, more_device_ns: Array | float = 0.0) -> list[TraceOp]:
+    device_total_ns = groups.device.total_ns + more_device_ns
+    rows = [
         TraceOp(
-            name=label,
-            calls=int(row[0]),
-            self_cpu_us=float(row[1]) / 1000,
-            total_cpu_us=float(row[2]) / 1000,
-            self_device_us=float(row[3]) / 1000,
-            total_device_us=float(row[4]) / 1000,
+            name=name,
+            calls=int(groups.calls[members].sum()),
+            self_cpu_us=float(groups.host.self_ns[members].sum()) / 1000,
+            total_cpu_us=float(groups.host.total_ns[members].sum()) / 1000,
+            self_device_us=float(groups.device.self_ns[members].sum()) / 1000,
+            total_device_us=float(device_total_ns[members].sum()) / 1000,
         )
-        for label, row in merged.items()
+        for name, members in groups.by_name.items()
     ]
-    if kind == Kind.SCOPE:
-        return sorted(table, key=lambda row: (-row.total_cpu_us, row.name))
-    return sorted(table, key=lambda row: (-row.self_device_us, -row.self_cpu_us, row.name))
+    return sorted(rows, key=lambda row: (-row.self_device_us, -row.self_cpu_us, row.name))
+
+
+def _op_rows(trace: Trace, groups: CallGroups, rate_of: RateOf) -> list[TraceOp]:
+    rows = _host_rows(groups)
+    for row in rows:
+        op = groups.op(row.name, on_device=bool(len(trace.device)))
+        row.shapes, row.rate = describe_inputs(op.inputs[0].dims, op.inputs[0].types), rate_of(op)
+    return rows
+
+
+def _scope_rows(trace: Trace) -> list[TraceOp]:
+    groups = CallGroups(trace, Kind.SCOPE)
+    backward_ns = groups.sum_inclusive(_backward_device_ns(trace, groups.events)) if len(trace.device) else 0.0
+    return sorted(_host_rows(groups, backward_ns), key=lambda row: (-row.total_cpu_us, row.name))
 
 
 def _backward_device_ns(trace: Trace, scopes: Array) -> Array:

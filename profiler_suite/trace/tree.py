@@ -124,12 +124,6 @@ class Trace:
         markers = np.flatnonzero(self.named(_STEP_MARKER.fullmatch))
         return markers[np.argsort(self.host.start[markers], kind="stable")]
 
-    @property
-    def own_metadata(self) -> dict[str, Any]:
-        """What profsuite wrote into a trace that it recorded."""
-        metadata = self.header.get("profsuite")
-        return metadata if isinstance(metadata, dict) else {}
-
     def named(self, test: Callable[[str], object], events: Events | None = None) -> Mask:
         matches = np.array([bool(test(name)) for name in self.names], np.bool_)
         return matches[(self.host if events is None else events).name]

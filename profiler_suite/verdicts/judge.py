@@ -10,6 +10,7 @@ from profiler_suite.results.comparison import OptimizerComparison, Verdict
 from profiler_suite.verdicts.changes import op_changes, phase_changes
 from profiler_suite.verdicts.ratios import Ratio, time_verdict
 
+MIN_PAIRS = 4
 MEMORY_SLACK_BYTES = 64  # a few wrapped scalars
 _WORST_FIRST: tuple[Verdict, ...] = ("regressed", "inconclusive", "improved", "unchanged")
 
@@ -26,6 +27,10 @@ def overall(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=_WORST_FIRST.index, default="inconclusive")
 
 
+def gate_is_over(verdict: Verdict, pairs: int, budget_spent: float) -> bool:
+    return budget_spent > 1 or (pairs >= MIN_PAIRS and verdict != "inconclusive")
+
+
 def judge(
     name: str,
     base: OptimizerResult | None,
@@ -38,8 +43,10 @@ def judge(
     result = OptimizerComparison(name=name, verdict="inconclusive")
     base_works = base is not None and base.status == "ok"
     if new is None or new.status != "ok" or new.time is None or new.memory is None:
-        problem = "is missing from the new run" if new is None else f"is {new.status}: {new.error}"
-        result.reasons = [f"it {problem.replace('is failed', 'failed')}"]
+        problem = "is missing from the new run"
+        if new is not None:
+            problem = f"failed: {new.error}" if new.status == "failed" else f"is {new.status}: {new.error}"
+        result.reasons = [f"it {problem}"]
         if base_works or base is None:
             result.verdict = "regressed"
         else:

@@ -17,7 +17,7 @@ from profiler_suite import store
 from profiler_suite.errors import InputError
 from profiler_suite.instruments.profiler import new_profile, stop_and_export, unrecorded
 from profiler_suite.instruments.state import fingerprint
-from profiler_suite.report.publish import publish
+from profiler_suite.report.publish import Output
 from profiler_suite.results.inspection import ScriptRun
 from profiler_suite.watching.clock import PassClock
 from profiler_suite.watching.summary import Iteration, Observed, parameters_of, summarize_script
@@ -43,6 +43,7 @@ class Recorder:
         self._claim = store.RunFolder(out, name, force)
         self.folder = self._claim.path.resolve()  # the script may change directory
         self._claim.path = self.folder
+        self._output = Output(self._claim)
         self.result: ScriptRun | None = None
         self.problem: str | None = None
         trace = Path(store.CHROME, "steps.trace.json" if self.rank is None else f"rank{self.rank}.trace.json")
@@ -138,7 +139,7 @@ class Recorder:
             profiler.stop()
             return
         try:
-            self._claim.clear()
+            self._output.clear()
             self._clock.wait()  # the profiler waits for the current device only
             stop_and_export(profiler, self.folder / seen.trace)
             seen.has_trace = True
@@ -164,10 +165,8 @@ class Recorder:
                     "it must call step() on a torch.optim.Optimizer, in this process"
                 )
                 return
-            if not self._seen.has_trace:
-                self._claim.clear()
             self.result, timelines = summarize_script(self._seen, self.folder, ending)
             try:
-                publish(self.result, self.folder, timelines)
+                self._output.publish(self.result, timelines)
             except InputError as error:  # the caller may go on training
                 self.problem = str(error)

@@ -10,13 +10,11 @@ import torch
 from profiler_suite import store, text
 from profiler_suite.commands.inspect import Examined, Request, examine
 from profiler_suite.diagnose import guards
-from profiler_suite.diagnose.evidence import Evidence
-from profiler_suite.diagnose.findings import VALIDITY_RULES, apply_rules, by_saving
+from profiler_suite.diagnose.findings import by_saving
 from profiler_suite.errors import TraceError
 from profiler_suite.instruments.ceilings import machine_ceilings
 from profiler_suite.instruments.device import describe_environment
-from profiler_suite.instruments.state import optimizer_footprint
-from profiler_suite.results.analysis import Sample, Turn
+from profiler_suite.instruments.state import StateCounter
 from profiler_suite.results.common import Ceilings, Finding
 from profiler_suite.results.inspection import ScriptRun, TraceResult, TrainingTimes
 from profiler_suite.trace.reader import read_trace
@@ -50,16 +48,16 @@ class Observed:
     optimizer: Any = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     iterations: list[Iteration] = field(default_factory=list)
-    state_samples: list[tuple[int, int]] = field(default_factory=list)  # step, bytes
+    state_samples: list[guards.MemoryReading] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def add(self, iteration: Iteration) -> None:
         self.iterations.append(iteration)
         if len(self.iterations) % STEPS_PER_STATE_SAMPLE == 1:
-            self.state_samples.append((iteration.step, self.state_bytes()))
+            self.state_samples.append(guards.MemoryReading(iteration.step, self.state_bytes()))
 
     def state_bytes(self) -> int:
-        return optimizer_footprint(self.optimizer, parameters_of(self.optimizer), None)[0]
+        return StateCounter(parameters_of(self.optimizer)).by_optimizer([self.optimizer])[0]
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -133,21 +131,20 @@ def _times(seen: Observed, result: TraceResult) -> TrainingTimes:
 
 
 def _invalid(seen: Observed) -> list[Finding]:
-    window = [Sample(seen.skip + step + 1, 0, False) for step in range(seen.profiled)]
-    turns = [Turn(samples=window, probe_ms=1, moved=seen.moved, finite=seen.finite)] if window else []
-    return apply_rules(Evidence(turns=turns), VALIDITY_RULES)[:1]
+    if seen.profiled and not seen.finite:
+        return [guards.non_finite_by(seen.skip + seen.profiled)]
+    return [guards.no_op_step(seen.profiled)] if seen.profiled and not seen.moved else []
 
 
 def _guards(seen: Observed, times: TrainingTimes) -> list[Finding]:
-    # The rest of the iteration serves as the probe: it slows with the machine, and not with the optimizer.
+    # The rest of the iteration serves as the probe.
     steps = [
-        Turn(samples=[Sample(one.step, one.optimizer_ms, False)], probe_ms=max(1e-6, one.ms - one.optimizer_ms))
+        guards.TimedStep(one.step, one.optimizer_ms, max(1e-6, one.ms - one.optimizer_ms))
         for one in _steady(seen.iterations)
     ]
-    states = [Turn(samples=[Sample(step, 0, False)], probe_ms=1, live_bytes=size) for step, size in seen.state_samples]
     found = (
-        guards.drift(Evidence(turns=steps)) if len(steps) >= 3 * guards.DRIFT_BLOCKS else None,
-        guards.leak(Evidence(turns=states)),
-        guards.profiler_distortion(Evidence(profiler_overhead=times.profiler_overhead)),
+        guards.drift(steps) if len(steps) >= 3 * guards.DRIFT_BLOCKS else None,
+        guards.leak(seen.state_samples),
+        guards.profiler_distortion(times.profiler_overhead),
     )
     return [finding for finding in found if finding]

@@ -10,8 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 import profiler_suite
-from profiler_suite.errors import InputError
-from profiler_suite.protocol import Tree
+from profiler_suite.protocol import Tree, WrongTree
 
 _BUILT_INS = "profiler_suite.preconditioners"
 
@@ -76,7 +75,7 @@ def prove(tree: Tree) -> list[str]:
         if not isinstance(file, str) or is_harness or not Path(file).is_absolute() or "site-packages" in file:
             continue
         if _is_foreign(file, tree) and name.partition(".")[0] != "profiler_suite":
-            raise InputError(f"{name} was imported from the wrong side, {file}; remove what puts it on sys.path")
+            raise WrongTree(f"{name} was imported from the wrong side, {file}; remove what puts it on sys.path")
         if _side(file, tree) == tree.root:
             own.append(Path(file).resolve().relative_to(tree.root).as_posix())
     return sorted(own)

@@ -1,7 +1,6 @@
 """The second pass: a few steps of each kind under torch.profiler."""
 
 import math
-import time
 from pathlib import Path
 from typing import Any
 
@@ -11,89 +10,72 @@ from torch.profiler import profile, record_function
 
 from profiler_suite.instruments.profiler import new_profile, stop_and_export, unrecorded
 from profiler_suite.results.analysis import Sample, Turn
-from profiler_suite.timing.summary import round_times
+from profiler_suite.timing.pacing import parts_to_skip, window_is_complete, window_plain_steps
+from profiler_suite.timing.summary import StepTimes
+from profiler_suite.trace.recorded import METADATA_KEY, Recorded
 from profiler_suite.trace.scopes import OPTIMIZER_STEP
-from profiler_suite.worker.subject import Subject
-from profiler_suite.worker.turns import IRREGULAR_PATIENCE_PERIODS
+from profiler_suite.worker.stepper import Observer, Stepper
 
 MAX_WINDOWS = 3
 RETRY_ABOVE_RATIO = 1.25
 RETRY_WITHIN_S = 0.6
-PLAIN_STEPS = 4
-MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
-LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 
 
-def record_trace(subject: Subject, path: Path, unprofiled_ms: float) -> None:
+def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float) -> None:
     """A window that a noisy moment has slowed is recorded again, if that is cheap, and the fastest is kept."""
-    began, best_ms = time.monotonic(), math.inf
+    began, best_ms, schedules = stepper.clock(), math.inf, stepper.schedules
     for _ in range(MAX_WINDOWS):
-        profiler, samples = _record_window(subject, unprofiled_ms)
-        schedule, window_ms = subject.schedule, round_times([Turn(samples=samples, probe_ms=0)], subject.schedule)[0]
-        subject.beat(None)
+        profiler, samples = _record_window(stepper, unprofiled_ms)
+        (window_ms,) = StepTimes([Turn(samples=samples, probe_ms=0)], schedules).by_round()
+        stepper.beat(None)
         if window_ms < best_ms:
-            refresh = [sample.refresh for sample in samples] if schedule.regular else None
-            metadata = {"schedule": schedule, "refresh": refresh, "ceilings": subject.job.machine.ceilings}
-            profiler.add_metadata_json("profsuite", msgspec.json.encode(metadata).decode())
+            kinds = [sample.due for sample in samples]
+            recorded = Recorded(schedules=schedules, kinds=kinds, ceilings=stepper.job.survey.ceilings)
+            profiler.add_metadata_json(METADATA_KEY, msgspec.json.encode(recorded).decode())
             stop_and_export(profiler, path)
             best_ms = window_ms
         else:
             profiler.stop()
-        if best_ms < RETRY_ABOVE_RATIO * unprofiled_ms or time.monotonic() - began > RETRY_WITHIN_S:
+        if best_ms < RETRY_ABOVE_RATIO * unprofiled_ms or stepper.clock() - began > RETRY_WITHIN_S:
             return
 
 
-def _record_window(subject: Subject, unprofiled_ms: float) -> tuple[profile, list[Sample]]:
-    schedule, on_cuda = subject.schedule, subject.device.type == "cuda"
-    plain_wanted = PLAIN_STEPS
-    if len(subject.workload.params) > MANY_TENSORS:
-        plain_wanted = 1 if unprofiled_ms > LONG_STEP_MS else 2
-    if schedule.period > 1:
-        plain_wanted = min(plain_wanted, max(2, schedule.period - 1))
-    _lead_in(subject, plain_wanted, on_cuda)
+def _record_window(stepper: Stepper, unprofiled_ms: float) -> tuple[profile, list[Sample]]:
+    schedules, on_cuda = stepper.schedules, stepper.device.type == "cuda"
+    plain_wanted = window_plain_steps(schedules, len(stepper.workload.params), unprofiled_ms)
+    _lead_in(stepper, plain_wanted, on_cuda)
 
-    profiler, samples = new_profile(on_cuda), list[Sample]()
+    profiler, samples, scope = new_profile(on_cuda), list[Sample](), _missing_scope(stepper.parts[0].optimizer)
+    observer = Observer(
+        iteration=lambda: record_function(f"ProfilerStep#{stepper.steps + 1}"),
+        set_up=lambda: unrecorded(profiler, on_cuda),
+        step=(lambda: record_function(scope)) if scope else None,
+    )
     profiler.start()
-    while not _is_complete(subject, samples, plain_wanted):
-        if sum(not sample.refresh for sample in samples) >= plain_wanted:
-            subject.skip_to_refresh()
-        samples.append(
-            subject.step(
-                scope=_missing_scope(subject.optimizer),
-                around_iteration=lambda: record_function(f"ProfilerStep#{subject.steps + 1}"),
-                unrecorded=lambda: unrecorded(profiler, on_cuda),
-            )
-        )
+    while not window_is_complete(samples, schedules, plain_wanted):
+        for position in parts_to_skip(samples, schedules, plain_wanted):
+            stepper.parts[position].skip_to_refresh()
+        samples.append(stepper.step(observer))
     return profiler, samples
 
 
-def _lead_in(subject: Subject, plain_wanted: int, on_cuda: bool) -> None:
+def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
     """Steps under a profiler whose record is dropped.
 
     They warm the profiler up. And it reports only frees of tensors that it saw being made, so a foreign optimizer,
     which may replace its state at a refresh, goes through a whole period here. The window then ends on a refresh.
     """
-    period, remaining = subject.schedule.period, 0 if subject.options else 1
     with new_profile(on_cuda), record_function("warm-up"):
-        subject.probe()
-    if subject.options is None and period > 1:
-        due = subject.steps_until_refresh()
-        remaining = period if due is None else due + 1 + max(0, period - 1 - plain_wanted)
+        stepper.probe()
+    schedules = [schedule for part in stepper.parts if part.replaces_state for schedule in part.schedules]
+    longest = max(schedules, key=lambda schedule: schedule.period, default=None)
+    remaining = longest.period if longest else 0
+    if longest and longest.regular and longest.period > 1:
+        through_refresh = (longest.offset - stepper.steps - 1) % longest.period + 1
+        remaining = through_refresh + max(0, longest.period - 1 - plain_wanted)
     for _ in range(remaining):
         with new_profile(on_cuda, shapes=False):
-            subject.step()
-
-
-def _is_complete(subject: Subject, samples: list[Sample], plain_wanted: int) -> bool:
-    schedule, refreshes = subject.schedule, sum(sample.refresh for sample in samples)
-    if schedule.period == 1:
-        return len(samples) >= plain_wanted
-    if schedule.regular:
-        return refreshes > 0 and len(samples) - refreshes >= plain_wanted
-    # The profiler slows plain steps, so only a step that stands out from the others here is surely a refresh.
-    times = [sample.ms for sample in samples]
-    stands_out = len(times) > plain_wanted and refreshes > 0 and max(times) > 2.5 * min(times)
-    return stands_out or len(times) >= IRREGULAR_PATIENCE_PERIODS * schedule.period
+            stepper.step()
 
 
 def _missing_scope(optimizer: Any) -> str | None:

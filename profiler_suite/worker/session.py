@@ -1,108 +1,157 @@
 """Inside a worker process: one optimizer, and the calls that the planner makes on it."""
 
+import random
 import sys
 import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError, PreconditionerValueError
 from profiler_suite.instruments.ceilings import machine_ceilings
 from profiler_suite.instruments.device import describe_environment, make_room, select_device
-from profiler_suite.instruments.state import optimizer_footprint
-from profiler_suite.protocol import SETUP_TIMEOUT_S, Alive, Footprint, Job, Machine, Tree, WarmUp, WorkerFailure
-from profiler_suite.results.analysis import Schedule, Turn
+from profiler_suite.instruments.state import StateCounter, live_tensors
+from profiler_suite.protocol import (
+    SETUP_TIMEOUT_S,
+    Alive,
+    BadInput,
+    Footprint,
+    Job,
+    NonFinite,
+    Survey,
+    Tree,
+    TurnTaken,
+    WarmUp,
+    WorkerCalls,
+    WorkerFailure,
+)
 from profiler_suite.results.common import Ceilings
 from profiler_suite.text import one_line
+from profiler_suite.timing.pacing import Clock
 from profiler_suite.worker import isolation
+from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.profiling import record_trace
-from profiler_suite.worker.subject import Subject
+from profiler_suite.worker.stepper import Beat, Stepper
 from profiler_suite.worker.turns import take_turn
 from profiler_suite.worker.warm_up import warm_up
-from profiler_suite.workloads.sources import describe
+from profiler_suite.workloads.sources import build_workload, describe
+from profiler_suite.workloads.targets import import_target
 
 
-class Session:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+class Session(WorkerCalls):
+    def __init__(self, beat: Beat = lambda limit_s: None, clock: Clock = time.perf_counter) -> None:
+        self._beat, self._clock = beat, clock
         self._tree: Tree | None = None
-        self.last_beat = 0.0
-        self.subject: Subject
+        self._earlier: list[torch.Tensor] = []
+        self.stepper: Stepper | None = None
 
-    def _enter(self, config: Config, tree: Tree | None) -> torch.device:
+    @property
+    def _built(self) -> Stepper:
+        assert self.stepper is not None
+        return self.stepper
+
+    def enter(self, tree: Tree | None) -> None:
         self._tree = tree
         if tree is None:
             sys.path[:] = [str(Path.cwd()), *sys.path, str(Path.cwd() / "src")]
         else:
             isolation.enter(tree)
-        if config.measure.threads:
-            torch.set_num_threads(config.measure.threads)
-        return select_device(config.device)
 
-    def _beat(self, limit_s: float | None) -> None:
-        """Rarely, since each message wakes the planner while a step is being timed."""
-        if limit_s is None:
-            self._connection.send(Alive(SETUP_TIMEOUT_S))
-            self.last_beat = 0.0
-        elif time.monotonic() - self.last_beat > limit_s / 10 or not self.last_beat:
-            self._connection.send(Alive(limit_s))
-            self.last_beat = time.monotonic()
-
-    def survey(self, config: Config, tree: Tree | None, with_ceilings: bool) -> Machine:
-        device = self._enter(config, tree)
+    def survey(self, config: Config, with_ceilings: bool) -> Survey:
+        device = _set_up(config)
         parameters, environment = describe(config, device), describe_environment(device)
         ceilings = machine_ceilings(device, environment) if with_ceilings else Ceilings()
         if device.type != "cuda":
-            return Machine(environment, parameters, ceilings, None)
+            return Survey(environment, parameters, ceilings, None)
         torch.cuda.empty_cache()
-        return Machine(environment, parameters, ceilings, torch.cuda.mem_get_info(device)[0])
+        return Survey(environment, parameters, ceilings, torch.cuda.mem_get_info(device)[0])
 
     def build(self, job: Job) -> None:
-        self.subject = Subject(job, self._enter(job.config, job.tree), self._beat)
+        config, device = job.config, _set_up(job.config)
+        random.seed(config.seed)
+        np.random.seed(config.seed % 2**32)
+        for share in job.shares:
+            if share.spec.target:
+                import_target(share.spec.target)  # tensors that an import makes are not state
+        workload = build_workload(config, job.survey.parameters, device)
+        self._earlier = live_tensors()
+        self.stepper = Stepper(job, workload, build_parts(job, workload), device, self._beat, self._clock)
 
     def warm_up(self) -> WarmUp:
-        return warm_up(self.subject)
+        return warm_up(self._built)
 
-    def turn(self) -> tuple[Turn, Schedule]:
-        return take_turn(self.subject), self.subject.schedule
+    def turn(self) -> TurnTaken:
+        return TurnTaken(take_turn(self._built), self._built.schedules)
 
     def profile(self, path: Path, unprofiled_ms: float) -> str | None:
-        """Why the trace could not be written, if so. The timings hold all the same."""
         try:
-            record_trace(self.subject, path, unprofiled_ms)
+            record_trace(self._built, path, unprofiled_ms)
         except InputError as error:
             return None if path.exists() else str(error)  # an earlier window may have been written
         return None
 
     def footprint(self) -> Footprint:
-        subject = self.subject
-        state, scratch, by_parameter = optimizer_footprint(subject.optimizer, subject.workload.params, subject.earlier)
-        return Footprint(state, scratch, by_parameter, isolation.prove(self._tree) if self._tree else [])
+        workload, parts = self._built.workload, self._built.parts
+        counter = StateCounter(workload.params, self._earlier)
+        return Footprint(
+            by_part=counter.by_optimizer([part.optimizer for part in parts]),
+            by_tensor={
+                name: counter.of_tensor([entry for part in parts for entry in part.state_of(param)])
+                for name, param in workload.named.items()
+            },
+            scratch_bytes=counter.scratch_bytes,
+            imported=isolation.prove(self._tree) if self._tree else [],
+        )
 
-    def failure(self, method: str, error: BaseException) -> WorkerFailure:
+    def failure(self, error: BaseException) -> WorkerFailure:
+        if isinstance(error, WorkerFailure):
+            return error
         if isinstance(error, InputError):
-            return WorkerFailure(str(error), bad_input=method in ("survey", "build", "footprint"))
+            return (BadInput if self.stepper is None else WorkerFailure)(str(error))
         non_finite = isinstance(error, PreconditionerValueError)
-        if hasattr(self, "subject") and self.subject.device.type == "cpu":  # a CUDA error may poison its context
-            non_finite |= not self.subject.check_parameters()[1]
+        if self.stepper and self.stepper.device.type == "cpu":  # a CUDA error may poison its context
+            non_finite |= not self.stepper.check_parameters()[1]
         frames = [f for f in traceback.extract_tb(error.__traceback__) if "torch" not in Path(f.filename).parts]
         place = f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
-        return WorkerFailure(one_line(error) + place, non_finite=non_finite)
+        return (NonFinite if non_finite else WorkerFailure)(one_line(error) + place)
+
+
+def _set_up(config: Config) -> torch.device:
+    if config.measure.threads:
+        torch.set_num_threads(config.measure.threads)
+    return select_device(config.device)
+
+
+class _Heartbeat:
+    """Rare, since each message wakes the planner while a step is being timed."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.last: float | None = None
+
+    def __call__(self, limit_s: float | None) -> None:
+        if limit_s is None:
+            self._connection.send(Alive(SETUP_TIMEOUT_S))
+            self.last = None
+        elif self.last is None or time.monotonic() - self.last > limit_s / 10:
+            self._connection.send(Alive(limit_s))
+            self.last = time.monotonic()
 
 
 def serve(connection: Connection) -> None:
-    session = Session(connection)
+    session = Session(heartbeat := _Heartbeat(connection))
     while True:
-        method, args = connection.recv()
-        session.last_beat = 0.0
+        method, args, kwargs = connection.recv()
+        heartbeat.last = None
         try:
-            reply = getattr(session, method)(*args)
-            if method != "survey":
-                make_room(session.subject.device)
+            reply = getattr(session, method)(*args, **kwargs)
+            if session.stepper:
+                make_room(session.stepper.device)
         except BaseException as error:  # users' code may call sys.exit
-            reply = session.failure(method, error)
+            reply = session.failure(error)
         sys.stderr.flush()
         connection.send(reply)

@@ -1,69 +1,50 @@
-"""One optimizer's turn in a round: a few plain steps and a refresh, with no profiler."""
-
-import time
+"""One optimizer's turn in a round: a few plain steps and each refresh, with no profiler."""
 
 import psutil
 import torch
 
 from profiler_suite.instruments.state import live_tensors, storages
 from profiler_suite.results.analysis import Sample, Turn
-from profiler_suite.worker.subject import Subject
+from profiler_suite.timing.pacing import parts_to_skip, turn_is_over, turn_plain_steps
+from profiler_suite.worker.parts import ForeignPart
+from profiler_suite.worker.stepper import Stepper
 
-PLAIN_STEPS = 5
-SLOW_STEP_MS = 150  # above this, two plain steps are enough
-MIN_TURN_S = 0.05
-MAX_PLAIN_STEPS = 40
-IRREGULAR_PATIENCE_PERIODS = 4
-CLEAR_REFRESH_RATIO = 1.5
+CLEAR_REFRESH_RATIO = 3  # of the threshold that tells a refresh, to the fastest step
 
 
-def take_turn(subject: Subject) -> Turn:
-    probe_ms, began = subject.probe(), time.perf_counter()
-    samples: list[Sample] = []
-    plain: list[float] = []
-    plain_in_a_row = 0
-    while True:
-        samples.append(sample := subject.step())
-        plain_in_a_row = 0 if sample.refresh else plain_in_a_row + 1
-        if not sample.refresh or subject.schedule.period == 1:
-            plain.append(sample.ms)
-        plain_wanted = 2 if min(plain, default=0) > SLOW_STEP_MS else PLAIN_STEPS
-        long_enough = time.perf_counter() - began > MIN_TURN_S or len(plain) >= MAX_PLAIN_STEPS
-        if len(plain) >= plain_wanted and long_enough and not _owes_refresh(subject, samples, len(plain)):
-            break
-        if not subject.schedule.regular and len(samples) > 50 * subject.schedule.period:
-            break  # the machine has slowed until every step looks like a refresh
-        if plain_in_a_row >= plain_wanted:
-            subject.skip_to_refresh()
-    probe_ms = (probe_ms + subject.probe()) / 2
-    if not subject.schedule.regular and plain:
-        _count_refreshes(subject, samples, min(plain))
-    moved, finite = subject.check_parameters()
+def take_turn(stepper: Stepper) -> Turn:
+    probe_ms, began, schedules = stepper.probe(), stepper.clock(), stepper.schedules
+    samples = [stepper.step()]
+    while not turn_is_over(samples, schedules, stepper.clock() - began):
+        for position in parts_to_skip(samples, schedules, turn_plain_steps(samples, schedules)):
+            stepper.parts[position].skip_to_refresh()
+        samples.append(stepper.step())
+    probe_ms = (probe_ms + stepper.probe()) / 2
+    for position, part in enumerate(stepper.parts):
+        if isinstance(part, ForeignPart):
+            _count_irregular_refreshes(part, position, samples)
+    moved, finite = stepper.check_parameters()
     return Turn(
         samples=samples,
         probe_ms=probe_ms,
-        live_bytes=_live_bytes(subject.device),
+        live_bytes=_live_bytes(stepper.device),
         resident_bytes=psutil.Process().memory_info().rss,
         moved=moved,
         finite=finite,
     )
 
 
-def _owes_refresh(subject: Subject, samples: list[Sample], plain: int) -> bool:
-    schedule = subject.schedule
-    if schedule.period == 1 or plain < len(samples):
-        return False
-    return schedule.regular or len(samples) < IRREGULAR_PATIENCE_PERIODS * schedule.period
-
-
-def _count_refreshes(subject: Subject, samples: list[Sample], plain_ms: float) -> None:
+def _count_irregular_refreshes(part: ForeignPart, position: int, samples: list[Sample]) -> None:
     """Where refreshes stand well clear of plain steps, the timed steps sharpen the observed frequency."""
-    schedule = subject.schedule
-    if subject.refresh_above_ms > 2 * CLEAR_REFRESH_RATIO * plain_ms:
-        steps = schedule.refreshes_seen / schedule.refresh_share + len(samples)
-        schedule.refreshes_seen += sum(sample.refresh for sample in samples)
-        schedule.refresh_share = schedule.refreshes_seen / steps
-        schedule.period = max(2, round(1 / schedule.refresh_share))
+    steps = [(sample.step, sample.ms_of(position)) for sample in samples]
+    if part.refresh_above_ms <= CLEAR_REFRESH_RATIO * min(ms for _, ms in steps):
+        return
+    for index, schedule in enumerate(part.schedules):
+        if not schedule.regular:
+            counted = schedule.refreshes_seen / schedule.refresh_share + len(steps)
+            schedule.refreshes_seen += sum(index in part.refreshed(step, ms) for step, ms in steps)
+            schedule.refresh_share = schedule.refreshes_seen / counted
+            schedule.period = max(2, round(1 / schedule.refresh_share))
 
 
 def _live_bytes(device: torch.device) -> int:

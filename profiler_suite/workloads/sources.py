@@ -12,10 +12,10 @@ from profiler_suite.config.schema import ITEM_BYTES, Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.workloads.checkpoint import checkpoint_shapes
-from profiler_suite.workloads.gradients import ModelGradients, RandomGradients, Workload
 from profiler_suite.workloads.huggingface import build_on_meta
 from profiler_suite.workloads.models import build_model
 from profiler_suite.workloads.targets import call_target
+from profiler_suite.workloads.workload import ModelGradients, RandomGradients, Workload
 
 
 def describe(config: Config, device: torch.device) -> list[Parameter]:
@@ -51,18 +51,18 @@ def build_workload(config: Config, parameters: list[Parameter], device: torch.de
     torch.manual_seed(config.seed)
     if source.model is not None:
         model = build_model(source.model, source.options).to(device, getattr(torch, config.dtype or "float32"))
-        return ModelGradients(list(_trainable(model).values()), lambda: model(generator))
+        return ModelGradients(_trainable(model), lambda: model(generator))
     if source.target is not None:
         module, loss = _build_target(config, device)
-        params = list(_trainable(module).values())
-        if not any(param.is_meta for param in params):
-            return ModelGradients(params, loss) if loss else RandomGradients(params, generator)
-    fresh = [
-        torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=device).normal_(std=0.02, generator=generator)
-        for spec in parameters
-        for _ in range(spec.count)
-    ]
-    return RandomGradients([nn.Parameter(values) for values in fresh], generator)
+        named = _trainable(module)
+        if not any(param.is_meta for param in named.values()):
+            return ModelGradients(named, loss) if loss else RandomGradients(named, generator)
+
+    def fresh(parameter: Parameter) -> Tensor:
+        values = torch.empty(parameter.shape, dtype=getattr(torch, parameter.dtype), device=device)
+        return nn.Parameter(values.normal_(std=0.02, generator=generator))
+
+    return RandomGradients({name: fresh(one) for one in parameters for name in one.tensor_names()}, generator)
 
 
 def _trainable(module: nn.Module) -> dict[str, Tensor]:

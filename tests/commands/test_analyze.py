@@ -22,7 +22,6 @@ def test_the_built_ins_are_timed_profiled_and_stored(five):
         assert (result.status, result.period, result.gpu_utilization) == ("ok", 10 if is_shampoo else 1, None)
         refresh_ms = timing.refresh_ms if is_shampoo else timing.plain_ms
         assert timing.amortized_ms == pytest.approx(0.9 * timing.plain_ms + 0.1 * refresh_ms)
-        assert timing.amortized_ci_ms[0] <= timing.amortized_ms <= timing.amortized_ci_ms[1]
         assert result.memory.peak_bytes >= result.memory.state_bytes
         assert result.memory.state_bytes == capacity.state_bytes(specs[result.name], analysis.parameters)
         assert sum(cost.state_bytes for cost in result.parameters) == result.memory.state_bytes

@@ -6,7 +6,7 @@ from helpers import write_config
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite.commands.estimate import spread
+from profiler_suite.experiments.sampling import spread
 from profiler_suite.results.common import Timing
 from profiler_suite.results.estimate import BlockCost
 
@@ -58,6 +58,6 @@ def test_an_estimate_prices_each_setting_that_changes_an_optimizer(cli, tmp_path
 @pytest.mark.parametrize(("spread", "warns"), [(1.01, False), (3, True)])
 def test_an_estimate_says_when_noise_swamps_it(cli, tmp_path, monkeypatch, spread, warns):
     timing = Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(1, spread), total_s=1)
-    monkeypatch.setattr("profiler_suite.commands.estimate.summarize", lambda *args, **options: timing)
+    monkeypatch.setattr("profiler_suite.timing.summary.StepTimes.timing", lambda *args: timing)
     printed = cli("estimate", "--config", write_config(tmp_path, optimizers=["sgd"])).out
     assert ("uncertain" in printed, "too noisy" in printed) == (warns, warns)

@@ -3,19 +3,19 @@ import csv
 from helpers import write_config
 
 from profiler_suite import store
-from profiler_suite.commands import sweep
+from profiler_suite.experiments import variants
 
 
 def test_a_sweep_survives_a_failed_point_and_resumes_after_an_interruption(cli, tmp_path, monkeypatch):
-    config, measured, real = write_config(tmp_path, optimizers=["adagrad"]), [], sweep.measure_config
+    config, measured, real = write_config(tmp_path, optimizers=["adagrad"]), [], variants.measure_config
 
-    def interrupt_once(config, *rest):
+    def interrupt_once(config, *rest, **options):
         measured.append(config.workload.shapes[0].shape[0])
         if measured == [8, 32]:
             raise KeyboardInterrupt
-        return real(config, *rest)
+        return real(config, *rest, **options)
 
-    monkeypatch.setattr(sweep, "measure_config", interrupt_once)
+    monkeypatch.setattr(variants, "measure_config", interrupt_once)
     command = "sweep", "--config", config, "--vary", "workload.shapes.0.size=8,0,32,9999999"
     assert cli(*command).code == 130
     assert cli(*command).code == 3

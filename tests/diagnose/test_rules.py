@@ -15,7 +15,7 @@ from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.factors import oversized_factor
 from profiler_suite.diagnose.settings import Knobs, settings_for
 from profiler_suite.diagnose.work import work_of
-from profiler_suite.results.analysis import ParameterCost, Sample, Turn
+from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Breakdown, Ceilings, Phase, Timing
 
 CEILINGS = Ceilings(matmul_gflops={"float32": 100, "bfloat16": 2}, memory_gbps=20)
@@ -57,7 +57,12 @@ def test_each_fault_raises_its_finding_and_no_other(tmp_path, calls, expected):
     assert savings == sorted(savings, reverse=True)
     for finding in trace.findings:
         assert 0 < finding.saving_ms <= trace.optimizer_steps[0].profiled_ms
-        assert "the results" in finding.remedy
+        changes_results = finding.id not in ("dispatch_bound", "copy_overhead", "slow_op")
+        assert finding.changes_results == changes_results
+        assert ("This changes the results" in finding.remedy, "does not change" in finding.remedy) == (
+            changes_results,
+            not changes_results,
+        )
 
 
 def test_products_at_a_slow_dtypes_own_ceiling_are_still_slow(tmp_path):
@@ -166,42 +171,38 @@ def test_bytes_count_each_operand_and_the_result(name, dims, types, moved):
 
 def simulated_turns(rng, growth_per_step=0.0, leak_per_step=0):
     """A machine whose speed wanders by nearly two times, with steps that are sometimes interrupted."""
-    turns, slowdown = [], 1.0
+    timed, memory, slowdown = [], [], 1.0
     for index in range(12):
         slowdown = min(1.85, max(1.0, slowdown * rng.lognormvariate(0, 0.02 if growth_per_step else 0.15)))
         steps = range(10 * index + 1, 10 * index + 11)
-        samples = [Sample(n, slowdown * (1 + growth_per_step * n) * (1 + rng.expovariate(8)), False) for n in steps]
-        turns.append(
-            Turn(
-                samples=samples,
-                probe_ms=slowdown * rng.lognormvariate(0, 0.03),
-                live_bytes=10**6 + leak_per_step * steps[-1],
-                resident_bytes=3 * 10**8 + min(index, 2) * 10**7 + rng.randrange(10**6),
-            )
-        )
-    return Evidence(turns=turns, period=1)
+        times = [slowdown * (1 + growth_per_step * n) * (1 + rng.expovariate(8)) for n in steps]
+        probe_ms = slowdown * rng.lognormvariate(0, 0.03)
+        timed += [guards.TimedStep(n, ms, probe_ms) for n, ms in zip(steps, times, strict=True)]
+        resident_bytes = 3 * 10**8 + min(index, 2) * 10**7 + rng.randrange(10**6)
+        memory.append(guards.MemoryReading(steps[-1], 10**6 + leak_per_step * steps[-1], resident_bytes))
+    return timed, memory
 
 
 def test_a_noisy_machine_is_accused_of_neither_drift_nor_a_leak():
     rng = random.Random(0)
     runs = [simulated_turns(rng) for _ in range(500)]
-    assert not any(guards.drift(run) or guards.leak(run) for run in runs)
+    assert not any(guards.drift(steps) or guards.leak(memory) for steps, memory in runs)
 
 
 def test_drift_and_leaks_are_found_and_quantified():
     rng = random.Random(0)
     for _ in range(30):
-        run = simulated_turns(rng, growth_per_step=0.02, leak_per_step=4096)
-        assert guards.drift(run).evidence["ms_per_step"] == pytest.approx(0.02, rel=0.35)
-        assert guards.leak(run).evidence["bytes_per_step"] == 4096
+        steps, memory = simulated_turns(rng, growth_per_step=0.02, leak_per_step=4096)
+        assert guards.drift(steps).evidence["ms_per_step"] == pytest.approx(0.02, rel=0.35)
+        assert guards.leak(memory).evidence["bytes_per_step"] == 4096
 
 
 def test_noise_and_distortion_are_reported_only_when_large():
     def timing(low, high):
         return Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(low, high), total_s=1)
 
-    assert [bool(guards.noisy(Evidence(timing=timing(*ci)))) for ci in ((0.95, 1.1), (0.8, 1.6))] == [False, True]
-    assert [bool(guards.profiler_distortion(Evidence(profiler_overhead=r))) for r in (1.1, 2.4)] == [False, True]
+    assert [bool(guards.noisy(timing(*ci))) for ci in ((0.95, 1.1), (0.8, 1.6))] == [False, True]
+    assert [bool(guards.profiler_distortion(r)) for r in (1.1, 2.4)] == [False, True]
 
 
 def test_remedies_offer_only_settings_that_exist_and_would_change():

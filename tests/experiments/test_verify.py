@@ -1,7 +1,12 @@
+import pytest
 from helpers import write_config
+from simulated import measured, scripted
 
 from profiler_suite import store
 from profiler_suite.config.load import ConfigSource
+from profiler_suite.experiments.result import timed_result
+from profiler_suite.experiments.verify import judge_trial
+from profiler_suite.results.analysis import Trial
 
 
 def test_verify_measures_each_remedy_and_its_lines_can_be_pasted(cli, tmp_path):
@@ -12,7 +17,24 @@ def test_verify_measures_each_remedy_and_its_lines_can_be_pasted(cli, tmp_path):
     (trial,) = result.trials
     assert (trial.settings, trial.changes_results, trial.state_bytes_change) == ({"batch_blocks": True}, False, 0)
     assert next(f for f in result.findings if f.id == "dispatch_bound").measured_speedup == trial.speedup
-    assert trial.speedup_ci[0] <= trial.speedup <= trial.speedup_ci[1]
     assert trial.outcome in outcome.out
     config.write_text("workload: {shapes: [[4]]}\n" + trial.config_lines)
     assert ConfigSource.open(config).resolve().optimizers[0].options == {"batch_blocks": True}
+
+
+@pytest.mark.parametrize(
+    ("rounds_ms", "outcome", "interval"),
+    [
+        ([4, 5, 8], "helped", (1.25, 2.5)),
+        ([4, 5, 20], "inconclusive", (0.5, 2.5)),
+        ([10, 9.8, 9.8], "did not help", (1, 10 / 9.8)),
+    ],
+)
+def test_a_trial_helped_only_if_every_round_agrees(rounds_ms, outcome, interval):
+    baseline, (_, tried) = measured(scripted(ms=10)), measured(scripted(ms=10))
+    for turn, ms in zip(tried.turns, rounds_ms, strict=True):
+        for sample in turn.samples:
+            sample.ms = ms
+    trial = Trial(findings=[], settings={}, changes_results=False, config_lines="")
+    judge_trial(trial, baseline, (timed_result(tried), tried))
+    assert (trial.outcome, trial.speedup_ci) == (outcome, pytest.approx(interval))

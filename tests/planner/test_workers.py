@@ -3,13 +3,17 @@ from helpers import by_name, write_config
 from profiler_suite import analyze
 from profiler_suite.planner import capacity, worker_process
 from profiler_suite.planner.worker_process import Worker
+from profiler_suite.protocol import WorkerCalls
 
 
 def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):
     turns, call = [], Worker.call
-    monkeypatch.setattr(
-        Worker, "call", lambda w, method, *a: (method == "turn" and turns.append(id(w))) or call(w, method, *a)
-    )
+
+    def noting_turns(worker, method, *args):
+        turns.extend([id(worker)] * (method is WorkerCalls.turn))
+        return call(worker, method, *args)
+
+    monkeypatch.setattr(Worker, "call", noting_turns)
     analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")
     first, second = turns[:2]
     assert first != second

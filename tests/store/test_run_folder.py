@@ -1,5 +1,7 @@
 import errno
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -47,3 +49,12 @@ def test_a_report_never_replaces_its_own_input(cli, tmp_path):
     run = shutil.copytree(DATA / "run-v1", tmp_path / "run")
     assert "being compared" in cli("compare", run, run, "--out", run, "--force").refusal()
     assert store.load(run).kind == "analyze"
+
+
+def test_the_lock_of_a_killed_run_does_not_hold_the_folder(tmp_path):
+    claim = f"import os; from profiler_suite import store; held = store.RunFolder({str(tmp_path)!r}, ''); os._exit(9)"
+    assert subprocess.run([sys.executable, "-c", claim], check=False).returncode == 9
+    assert list(tmp_path.iterdir())
+    with store.RunFolder(tmp_path, ""):
+        pass
+    assert not list(tmp_path.iterdir())

@@ -1,17 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite.timing.periods import StepOps, classify_steps, periodic_spikes, schedule_of
+from profiler_suite.timing.periods import SeenStep, find_periods, periodic_spikes, schedule_of
 
 
 @given(st.integers(2, 12), st.integers(0, 11), st.booleans())
 def test_period_and_offset_are_found_from_the_ops(period, offset, same_ops):
-    plain, refresh = StepOps(frozenset("ab"), 10, 1), StepOps(frozenset("ab" if same_ops else "abc"), 30, 1)
-    steps = [StepOps(frozenset("abz"), 50, 9)] + [
-        refresh if n % period == offset % period else plain for n in range(2, 70)
-    ]
-    first, flags = classify_steps(steps)
-    schedule = schedule_of(flags[first:], first + 1)
+    plain, refresh = SeenStep({"a": 5, "b": 5}, 1), SeenStep({"a": 5, "b" if same_ops else "c": 25}, 9)
+    later = [refresh if n % period == offset % period else plain for n in range(2, 70)]
+    (schedule,) = find_periods([SeenStep({"a": 5, "b": 5, "z": 40}, 9), *later]).schedules
     assert (schedule.period, schedule.offset, schedule.regular) == (period, offset % period, True)
 
 

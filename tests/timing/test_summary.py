@@ -5,18 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite.results.analysis import Sample, Schedule, Turn
-from profiler_suite.timing.summary import median_interval, summarize
+from profiler_suite.timing.summary import StepTimes, median_interval
 
 
 @given(st.integers(2, 1000), st.floats(0.01, 100), st.floats(1, 50))
 def test_amortized_time_weights_the_refresh_by_the_period(period, plain, ratio):
-    samples = [Sample(1, 9 * plain, False), *[Sample(2, plain, False)] * 4, Sample(3, plain * ratio, True)]
-    result = summarize([Turn(samples=samples, probe_ms=1)] * 3, Schedule(period=period, refresh_share=1 / period))
+    samples = [Sample(1, 9 * plain, False), *[Sample(2, plain, False)] * 4, Sample(3, plain * ratio, True, due=(0,))]
+    result = StepTimes(
+        [Turn(samples=samples, probe_ms=1)] * 3, [Schedule(period=period, refresh_share=1 / period)]
+    ).timing()
     assert result.amortized_ms == pytest.approx(((period - 1) * plain + plain * ratio) / period)
 
 
 def test_compilation_is_reported_apart():
-    result = summarize([Turn(samples=[Sample(9, 4, False)], probe_ms=1)], Schedule(), [23_000, 900, 5, 4])
+    result = StepTimes([Turn(samples=[Sample(9, 4, False)], probe_ms=1)], [Schedule()]).timing([23_000, 900, 5, 4])
     assert (result.amortized_ms, result.first_step_ms, result.startup_ms) == (4, 23_000, 23_900)
 
 
@@ -25,3 +27,9 @@ def test_the_interval_covers_the_median_of_skewed_noise(rounds):
     rng = random.Random(rounds)
     intervals = [median_interval([rng.lognormvariate(0, 1) for _ in range(rounds)]) for _ in range(2000)]
     assert 0.945 < sum(low <= 1 <= high for low, high in intervals) / 2000 < 0.99
+
+
+def test_the_interval_is_that_of_the_rounds_and_not_of_their_steps():
+    turns = [Turn(samples=[Sample(1, ms, False)] * 2 + [Sample(3, 900, False)], probe_ms=1) for ms in range(1, 11)]
+    timing = StepTimes(turns, [Schedule()]).timing()
+    assert (timing.amortized_ms, timing.amortized_ci_ms) == (5.5, (2, 9))

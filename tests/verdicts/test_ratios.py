@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from profiler_suite.commands.gate import MIN_PAIRS
 from profiler_suite.results.common import Timing
+from profiler_suite.verdicts.judge import gate_is_over
 from profiler_suite.verdicts.ratios import Conditions, paired_ratio, stored_ratio, time_verdict
 
 
@@ -16,11 +16,9 @@ def timing(ms, spread=0.02):
 def simulated_gates(true_ratio, deviation, runs=400):
     rng, verdicts = random.Random(0), Counter()
     for _ in range(runs):
-        ratios, verdict = [], "inconclusive"
-        while verdict == "inconclusive" and len(ratios) < 40:
-            ratios.append(true_ratio * rng.lognormvariate(0, deviation))
-            if len(ratios) >= MIN_PAIRS:
-                verdict = time_verdict(paired_ratio(ratios), 0.10)
+        ratios = [true_ratio * rng.lognormvariate(0, deviation) for _ in range(40)]
+        looks = ((pairs, time_verdict(paired_ratio(ratios[:pairs]), 0.10)) for pairs in range(2, 41))
+        verdict = next(verdict for pairs, verdict in looks if gate_is_over(verdict, pairs, budget_spent=pairs / 39))
         verdicts[verdict] += 1 / runs
     return verdicts
 

@@ -8,7 +8,7 @@ WEIGHT_BYTES = 2 * 256 * 256 * 4
 
 @pytest.fixture(scope="module")
 def foreign(tmp_path_factory):
-    plain = ["ConsumesGradients", "HidesState", "Leaks", "Drifts", "Copies"]
+    plain = ["ConsumesGradients", "HidesState", "Leaks", "Copies"]
     optimizers = [
         *({"target": f"planted.{name}"} for name in plain),
         {"target": "torch.optim.AdamW"},
@@ -55,7 +55,6 @@ def test_state_is_counted_wherever_it_is_kept_and_each_storage_once(foreign):
 def test_planted_faults_are_found_in_live_runs(foreign):
     results = foreign[0]
     assert next(f for f in results["Leaks"].findings if f.id == "leak").evidence["bytes_per_step"] == 40_000
-    assert "drift" in ids(results["Drifts"])
     assert "copy_overhead" in ids(results["Copies"])
     assert not ids(results["AdamW"]) & {"leak", "copy_overhead", "refresh_dominates", "oversized_factor"}
 

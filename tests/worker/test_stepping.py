@@ -1,39 +1,54 @@
+import time
+
+import pytest
 import torch
-from helpers import by_name
+from helpers import by_name, ids
+from simulated import built, measured, scripted
 
 from profiler_suite import inspect_trace
-from profiler_suite.config.load import ConfigSource
-from profiler_suite.instruments.device import describe_environment
-from profiler_suite.protocol import Job, Machine
-from profiler_suite.results.common import Ceilings
-from profiler_suite.worker.profiling import record_trace
-from profiler_suite.worker.subject import Subject
-from profiler_suite.workloads.sources import describe
-
-CPU = torch.device("cpu")
+from profiler_suite.experiments.diagnosis import add_findings
+from profiler_suite.experiments.profile import Profile
 
 
-def resolve(workload, **rest):
-    return ConfigSource.open({"workload": workload, **rest}).resolve()
+@pytest.mark.parametrize(("ms", "steps"), [(0.1, 40), (4, 13), (100, 5), (200, 2)])
+def test_a_turn_takes_fewer_steps_the_slower_they_are(ms, steps):
+    result, _ = measured(scripted(ms=ms))
+    assert [len(turn.samples) for turn in result.turns] == [steps] * 3
+    assert result.time.amortized_ms == pytest.approx(ms)
+
+
+@pytest.mark.parametrize(("ms", "watched"), [(1, 257), (100, 33), (3000, 7)])
+def test_watching_takes_fewer_steps_the_slower_they_are(ms, watched):
+    assert measured(scripted(ms=ms))[0].schedule.watched_steps == watched
+
+
+@pytest.mark.parametrize("op", ["sort", None], ids=["told by its op", "told by its time"])
+def test_a_refresh_is_found_and_weighted(op):
+    result, _ = measured(scripted(ms=2, extras=[[7, 3, 70, op]]))
+    assert (result.period, result.schedule.offset) == (7, 3)
+    assert (result.time.plain_ms, result.time.refresh_ms, result.time.amortized_ms) == pytest.approx((2, 72, 12))
+
+
+@pytest.mark.parametrize(("growth_ms", "drifts"), [(0.05, True), (0, False)])
+def test_steps_that_grow_slower_are_found(growth_ms, drifts):
+    result, measurement = measured(scripted(ms=5, growth_ms=growth_ms), rounds=30)
+    add_findings(result, measurement, Profile())
+    assert ("drift" in ids(result)) == drifts
 
 
 def test_a_cold_cache_is_flushed_outside_the_step_with_twice_its_size():
-    config, environment = resolve({"shapes": [[4]]}, measure={"cache": "cold"}), describe_environment(CPU)
-    machine = Machine(environment, describe(config, CPU), Ceilings(), None)
-    subject = Subject(Job(config, config.optimizers[0], machine), CPU, lambda limit: None)
+    session, job = built("sgd", measure={"cache": "cold"})
     with torch.profiler.profile(record_shapes=True) as profile:
-        subject.step()
+        session.stepper.step()
     flush = next(event for event in profile.events() if event.name == "aten::sum")
     step = next(event for event in profile.events() if event.name.startswith("Optimizer.step"))
-    assert 4 * flush.input_shapes[0][0] == 2 * environment.cache_bytes
+    assert 4 * flush.input_shapes[0][0] == 2 * job.survey.environment.cache_bytes
     assert flush.time_range.end < step.time_range.start
 
 
 def test_the_timers_waits_for_the_device_stay_out_of_a_wrappers_step(tmp_path, monkeypatch):
     monkeypatch.setattr("profiler_suite.instruments.device.synchronize", lambda device: torch.eye(1))
-    config = ConfigSource.open({"workload": {"shapes": [[4]]}, "optimizers": [{"target": "planted.Wrapper"}]}).resolve()
-    machine = Machine(describe_environment(CPU), describe(config, CPU), Ceilings(), None)
-    record_trace(Subject(Job(config, config.optimizers[0], machine), CPU, lambda _: None), tmp_path / "t.json", 1e6)
+    built({"target": "planted.Wrapper"}, clock=time.perf_counter)[0].profile(tmp_path / "t.json", 1e6)
     (trace,) = inspect_trace(tmp_path / "t.json").traces
     assert "aten::eye" in by_name(trace.ops)
     assert {"aten::eye", "aten::mul_"} & set(by_name(trace.optimizer_steps[0].ops)) == {"aten::mul_"}

@@ -46,7 +46,7 @@ def test_every_build_has_the_same_weights_and_fresh_but_equal_gradients(workload
         built = build_workload(config, describe(config, CPU), CPU)
         for _ in range(2):
             built.refill()
-            getattr(built, "forward_backward", lambda: None)()
+            built.forward_backward()
             gradients.append(built.params[-1].grad.clone())
     assert gradients[0].dtype == getattr(torch, dtype)
     assert not torch.equal(gradients[0], gradients[1])

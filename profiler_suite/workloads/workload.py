@@ -1,5 +1,6 @@
-"""The two ways that parameters get a gradient before each step."""
+"""Named parameters, and the two ways that they get a gradient before each step."""
 
+import abc
 from collections.abc import Callable
 
 import torch
@@ -7,13 +8,27 @@ from torch import Tensor
 from torch.profiler import record_function
 
 
-class RandomGradients:
+class Workload(abc.ABC):
+    has_passes = False
+
+    def __init__(self, named: dict[str, Tensor]) -> None:
+        self.named, self.params = named, list(named.values())
+
+    @abc.abstractmethod
+    def refill(self) -> None:
+        """Our own work before a step, which is neither timed nor profiled."""
+
+    def forward_backward(self) -> None:  # noqa: B027
+        """The part of a training step that comes before the optimizer's."""
+
+
+class RandomGradients(Workload):
     """New values at every step, since decompositions run faster on repeated or zero gradients."""
 
-    def __init__(self, params: list[Tensor], generator: torch.Generator) -> None:
-        self.params = params
+    def __init__(self, named: dict[str, Tensor], generator: torch.Generator) -> None:
+        super().__init__(named)
         self._generator = generator
-        self._buffers = [torch.empty_like(param) for param in params]
+        self._buffers = [torch.empty_like(param) for param in self.params]
 
     @torch.no_grad()
     def refill(self) -> None:
@@ -25,16 +40,18 @@ class RandomGradients:
             param.grad = buffer.normal_(generator=self._generator)
 
 
-class ModelGradients:
+class ModelGradients(Workload):
     """A real forward and backward pass, always from the initial weights.
 
     Every optimizer then sees the same gradients, and an untuned learning rate cannot make the model diverge.
     """
 
-    def __init__(self, params: list[Tensor], loss: Callable[[], Tensor]) -> None:
-        self.params = params
+    has_passes = True
+
+    def __init__(self, named: dict[str, Tensor], loss: Callable[[], Tensor]) -> None:
+        super().__init__(named)
         self._loss = loss
-        self._initial = [param.detach().clone() for param in params]
+        self._initial = [param.detach().clone() for param in self.params]
 
     @torch.no_grad()
     def refill(self) -> None:
@@ -47,6 +64,3 @@ class ModelGradients:
             loss = self._loss()
         with record_function("backward"):
             loss.backward()
-
-
-Workload = RandomGradients | ModelGradients

@@ -1,0 +1,56 @@
+"""Measuring every optimizer of a config side by side."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from profiler_suite import store
+from profiler_suite.config.schema import Config
+from profiler_suite.experiments.result import costliest_first, full_result
+from profiler_suite.planner.plan import Measurement, measure, survey
+from profiler_suite.planner.shares import job_for
+from profiler_suite.progress import SILENT, Progress
+from profiler_suite.protocol import Survey
+from profiler_suite.results.analysis import Analysis, OptimizerResult
+
+
+@dataclass
+class Measured:
+    analysis: Analysis
+    timelines: store.Timelines
+    optimizers: list[tuple[OptimizerResult, Measurement]]  # in the config's order
+
+
+def measure_config(
+    config: Config,
+    run: Path,
+    progress: Progress = SILENT,
+    surveyed: Survey | None = None,
+    refuse_bad_input: bool = True,
+    on_accepted: Callable[[], None] = lambda: None,
+) -> Measured:
+    """The traces go into the folder `run`. After Ctrl-C, what was finished is kept and marked as interrupted."""
+    surveyed = surveyed or survey(config)
+    batch = measure(
+        [job_for(config, spec, surveyed) for spec in config.optimizers],
+        progress,
+        traces=run / store.CHROME,
+        refuse_bad_input=refuse_bad_input,
+        keep_if_interrupted=True,
+        on_accepted=on_accepted,
+    )
+    optimizers, timelines = [], store.Timelines()
+    for measurement in batch.measurements:
+        result, timelines[measurement.job.optimizer.name] = full_result(measurement, run)
+        optimizers.append((result, measurement))
+    analysis = Analysis(
+        created=store.now(),
+        optimizers=sorted((result for result, _ in optimizers), key=costliest_first),
+        config=config,
+        environment=surveyed.environment,
+        parameters=surveyed.parameters,
+        ceilings=surveyed.ceilings,
+        took_turns=batch.took_turns,
+        interrupted=batch.interrupted,
+    )
+    return Measured(analysis, timelines, optimizers)

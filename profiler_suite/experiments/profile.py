@@ -1,0 +1,74 @@
+"""What a worker's trace adds to its timings: ops, phases, peak memory and timelines."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from profiler_suite.errors import TraceError
+from profiler_suite.planner.plan import Measurement
+from profiler_suite.results.analysis import OptimizerResult
+from profiler_suite.results.common import Breakdown, Timeline
+from profiler_suite.trace.breakdown import break_down_all, break_down_steps
+from profiler_suite.trace.memory import step_temporaries
+from profiler_suite.trace.optimizers import StepKinds, step_kinds
+from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.scopes import optimizer_steps
+from profiler_suite.trace.timeline import timelines
+from profiler_suite.trace.tree import Trace
+
+
+@dataclass
+class Profile:
+    """What the trace shows beyond the result's own fields."""
+
+    timelines: list[Timeline] = field(default_factory=list)
+    training_step: Breakdown | None = None  # with the forward and backward pass, where there is a model
+
+
+def add_profile(result: OptimizerResult, measurement: Measurement, run: Path | None) -> Profile:
+    path = measurement.trace_path
+    if path is None:
+        return Profile()
+    if not measurement.profiled:
+        cause = measurement.trace_problem or "the run was interrupted before it was profiled"
+        result.warnings.append(f"ops and peak memory are unknown: {cause}")
+        return Profile()
+    result.trace = path.relative_to(run).as_posix() if run else None
+    try:
+        trace = read_trace(path, parts=1)
+        found = optimizer_steps(trace)
+        if not found or trace.partial:
+            raise TraceError("it is cut off" if found else "it holds no optimizer step")
+    except TraceError as error:
+        result.warnings.append(f"its trace is unreadable, so ops and peak memory are unknown: {error}")
+        return Profile()
+    # A wrapper's step encloses those of the optimizers inside it.
+    name = max(found, key=lambda name: trace.host.duration[found[name]].sum())
+    kinds = step_kinds(trace, name, found[name])
+    _add_figures(result, measurement, trace, kinds)
+    return Profile(
+        timelines(trace, [kinds]) if run else [],
+        None if result.forward_backward_ms is None else break_down_all(trace, len(found[name])),
+    )
+
+
+def _add_figures(result: OptimizerResult, measurement: Measurement, trace: Trace, kinds: StepKinds) -> None:
+    assert measurement.footprint and result.time and result.memory
+    breakdown = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
+    for name, value in msgspec.structs.asdict(breakdown).items():
+        setattr(result, name, value)
+    result.warnings += trace.warnings
+    result.profiler_overhead = breakdown.profiled_ms / result.time.amortized_ms
+    if result.period != 1 and not kinds.refresh.any():
+        result.warnings.append("no refresh fell in the profiled window, so ops and phases cover plain steps only")
+        result.profiler_overhead = breakdown.profiled_ms / result.time.plain_ms
+    on_cuda = measurement.job.survey.environment.device != "cpu"
+    if breakdown.device_busy_ms is not None:
+        # The profiler slows the host and not the kernels, so the unprofiled step is the honest base.
+        result.gpu_utilization = min(1.0, breakdown.device_busy_ms / result.time.amortized_ms)
+    elif on_cuda:
+        result.warnings.append("the profiler recorded no kernels (is CUPTI available?), so ops are ranked by host time")
+    rises, allocations = step_temporaries(trace, kinds.steps, on_cuda)
+    result.memory.peak_bytes = result.memory.state_bytes + measurement.footprint.scratch_bytes + int(rises.max())
+    result.memory.allocations = float(kinds.weights @ allocations)

@@ -1,0 +1,69 @@
+"""From what a worker measured to one optimizer's result."""
+
+import statistics
+from pathlib import Path
+
+from profiler_suite.diagnose import guards
+from profiler_suite.experiments.diagnosis import add_findings
+from profiler_suite.experiments.profile import add_profile
+from profiler_suite.planner.plan import Measurement
+from profiler_suite.protocol import NonFinite
+from profiler_suite.results.analysis import OptimizerResult
+from profiler_suite.results.common import Finding, Memory, Timeline
+from profiler_suite.results.estimate import OptimizerEstimate
+from profiler_suite.timing.summary import StepTimes
+
+NOT_MEASURED = "interrupted before it was measured"
+MIN_TURNS = 2
+
+
+def full_result(measurement: Measurement, run: Path | None = None) -> tuple[OptimizerResult, list[Timeline]]:
+    """With its profile and findings. `run` is the folder that keeps the trace; without one there is no timeline."""
+    result = timed_result(measurement)
+    if result.status != "ok":
+        return result, []
+    profile = add_profile(result, measurement, run)
+    add_findings(result, measurement, profile)
+    return result, profile.timelines
+
+
+def timed_result(measurement: Measurement) -> OptimizerResult:
+    turns, failure = measurement.turns, measurement.failure
+    footprint, warm_up = measurement.footprint, measurement.warm_up
+    result = OptimizerResult(name=measurement.job.optimizer.name, status="ok", turns=turns)
+    if invalid := _why_invalid(measurement):
+        result.status, result.error, result.findings = "invalid", invalid.message, [invalid]
+        return result
+    if failure or footprint is None or warm_up is None or len(turns) < MIN_TURNS:
+        result.status, result.error = "failed", str(failure or NOT_MEASURED)
+        return result
+
+    times = StepTimes(turns, measurement.schedules)
+    result.schedule = measurement.schedules[times.costliest_refresh() or 0]
+    result.period, result.time = result.schedule.period, times.timing(warm_up.step_ms)
+    result.memory, result.warnings = Memory(state_bytes=sum(footprint.by_part)), list(warm_up.warnings)
+    options = measurement.job.optimizer.built_in_options()
+    result.batch_blocks = options.batch_blocks if options else None
+    if sum(schedule.period > 1 for schedule in measurement.schedules) > len(times.extra_ms()):
+        result.warnings.append("no refresh could be told among the timed steps, so the time may lack it; state period:")
+    passes = [s.forward_backward_ms for turn in turns for s in turn.samples if s.forward_backward_ms is not None]
+    if passes:
+        result.forward_backward_ms = statistics.median(passes)
+        result.training_step_share = result.time.amortized_ms / (result.time.amortized_ms + result.forward_backward_ms)
+    return result
+
+
+def _why_invalid(measurement: Measurement) -> Finding | None:
+    turns = measurement.turns
+    if isinstance(measurement.failure, NonFinite):
+        return guards.non_finite(f"NaN or infinity appeared ({measurement.failure})")
+    if diverged := next((turn for turn in turns if not turn.finite), None):
+        return guards.non_finite_by(diverged.samples[-1].step)
+    still = [turn for turn in turns if not turn.moved]
+    if still and (not turns[-1].moved or 2 * len(still) >= len(turns)):
+        return guards.no_op_step(sum(len(turn.samples) for turn in still))
+    return None
+
+
+def costliest_first(result: OptimizerResult | OptimizerEstimate) -> float:
+    return -result.time.amortized_ms if result.time else 0

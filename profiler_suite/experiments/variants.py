@@ -1,0 +1,102 @@
+"""Variants of a config: making them from dotted keys, and measuring them side by side or one after another."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from profiler_suite import store
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.schema import Config, OptimizerSpec
+from profiler_suite.diagnose.scaling import label
+from profiler_suite.errors import ConfigError, InputError
+from profiler_suite.experiments.analysis import measure_config
+from profiler_suite.progress import Progress
+from profiler_suite.results.analysis import Analysis
+
+
+@dataclass(frozen=True)
+class Variant:
+    values: dict[str, Any]  # by dotted key
+    outcome: Config | ConfigError
+
+    @property
+    def config(self) -> Config:
+        """Raises if the values do not make a valid one."""
+        if isinstance(self.outcome, ConfigError):
+            raise self.outcome
+        return self.outcome
+
+
+def make_variants(
+    source: ConfigSource,
+    grid: Iterable[dict[str, Any]],
+    overrides: Mapping[str, Any] | None = None,
+    only: Sequence[str] = (),
+) -> list[Variant]:
+    variants = []
+    for values in grid:
+        try:
+            variants.append(Variant(values, source.resolve({**(overrides or {}), **values}, only)))
+        except ConfigError as error:
+            variants.append(Variant(values, error))
+    return variants
+
+
+def side_by_side(variants: Sequence[Variant]) -> tuple[Config, dict[str, Variant]]:
+    """One config, with a copy of an optimizer for each variant that changes it; and each copy's variant, by name."""
+    configs = [variant.config for variant in variants]
+    merged = msgspec.structs.replace(configs[0], optimizers=[])
+    if any(msgspec.structs.replace(config, optimizers=[]) != merged for config in configs):
+        raise ConfigError("--vary can change only the optimizers' options here; for another key, run with each --set")
+    if len({tuple(spec.name for spec in config.optimizers) for config in configs}) > 1:
+        raise ConfigError("--vary changes which optimizers there are; list them in the config instead")
+    origins: dict[str, Variant] = {}
+    for specs in zip(*(config.optimizers for config in configs), strict=True):
+        effects = [_effect(spec) for spec in specs]
+        distinct = [position for position, effect in enumerate(effects) if effects.index(effect) == position]
+        for position in distinct:
+            suffix = [label(value) for value in variants[position].values.values() if len(distinct) > 1]
+            name = " ".join([specs[position].name, *suffix])
+            while name in origins:  # two keys may take equal values
+                name += "'"
+            origins[name] = variants[position]
+            merged.optimizers.append(msgspec.structs.replace(specs[position], name=name))
+    return merged, origins
+
+
+def _effect(spec: OptimizerSpec) -> object:
+    """Equal for specs that do the same work."""
+    options = spec.built_in_options()
+    if options is None:
+        return spec
+    if not options.method and not options.grafting:  # with no factors, blocks and refreshes mean nothing
+        options = msgspec.structs.replace(
+            options, max_preconditioner_dim=1, precondition_frequency=1, start_preconditioning_step=-1
+        )
+    return msgspec.structs.replace(spec, options={}), options
+
+
+def stored_variant(variant: Variant, folder: Path) -> Analysis | None:
+    """An earlier measurement of this variant, if the folder holds a complete one."""
+    try:
+        stored = store.load(folder)
+    except InputError:
+        return None
+    if not isinstance(stored, Analysis) or not store.same_when_stored(stored.config, variant.config):
+        return None
+    return None if any(optimizer.status == "failed" for optimizer in stored.optimizers) else stored
+
+
+def measure_and_store(variant: Variant, folder: Path, progress: Progress) -> Analysis:
+    """On its own, as a run in `folder` that `report` can render."""
+    config = variant.config
+    with store.RunFolder(folder, "", force=True) as claimed:
+        measured = measure_config(config, folder, progress, on_accepted=claimed.clear)
+        if measured.analysis.interrupted:
+            raise KeyboardInterrupt
+        store.save_timelines(measured.timelines, folder)
+        store.save(measured.analysis, folder)
+    return measured.analysis

@@ -1,0 +1,25 @@
+"""Telling whoever waits what is happening, and how much of the work is done."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`show` gets the stage, which changes rarely enough to log, the whole activity, and the share that is done."""
+
+    show: Callable[[str, str, float], None] = lambda stage, activity, done: None
+    heading: str = ""
+    start: float = 0.0
+    width: float = 1.0
+
+    def __call__(self, stage: str, detail: str = "", done: float = 0.0) -> None:
+        activity = f"{self.heading}{': ' * bool(self.heading)}{stage} {detail}".rstrip()
+        self.show(self.heading or stage, activity, self.start + done * self.width)
+
+    def part(self, index: float, parts: float, heading: str = "") -> "Progress":
+        width = self.width / parts
+        return replace(self, heading=self.heading or heading, start=self.start + index * width, width=width)
+
+
+SILENT = Progress()

@@ -1,0 +1,91 @@
+"""A run's `results.json` and its timelines."""
+
+import datetime
+import json
+import os
+from pathlib import Path
+
+import msgspec
+
+from profiler_suite.errors import InputError
+from profiler_suite.files import write_file
+from profiler_suite.results import AnyDocument
+from profiler_suite.results.analysis import Analysis
+from profiler_suite.results.common import SCHEMA_VERSION, Document, Timeline
+
+RESULTS = "results.json"
+TIMELINES = "timelines.json"
+CHROME = "chrome"
+TENSORBOARD = "tensorboard"
+PLOTS = "plots"
+POINTS = "points"
+
+Timelines = dict[str, list[Timeline]]
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+def to_json(document: Document) -> bytes:
+    return msgspec.json.encode(document) + b"\n"
+
+
+def same_when_stored(one: object, other: object) -> bool:
+    return msgspec.json.encode(one) == msgspec.json.encode(other)
+
+
+def save(document: Document, folder: Path) -> None:
+    write_file(folder / RESULTS, to_json(document))
+
+
+class _Header(msgspec.Struct):
+    schema_version: int
+    kind: str
+
+
+def load(run: str | os.PathLike[str]) -> AnyDocument:
+    path = Path(run) / RESULTS if Path(run).is_dir() else Path(run)
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))
+        header = msgspec.json.decode(text, type=_Header)
+        if header.schema_version > SCHEMA_VERSION:
+            raise InputError(
+                f"{path} has format version {header.schema_version}, newer than the {SCHEMA_VERSION} "
+                "that this release reads; upgrade profsuite"
+            )
+        document: AnyDocument = msgspec.json.decode(text, type=AnyDocument)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; name a run's folder or its {RESULTS}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged or is not a profsuite result ({error}); measure the run again") from None
+    _upgrade(document)
+    return document
+
+
+def _upgrade(document: AnyDocument) -> None:
+    """Fill in the fields that an earlier release kept only in its wording."""
+    rows = document.optimizers if isinstance(document, Analysis) else getattr(document, "traces", ())
+    for finding in (finding for row in rows for finding in row.findings):
+        finding.outside_optimizer |= finding.message.startswith("Outside the optimizer, ")
+
+
+def is_run(folder: Path) -> bool:
+    try:
+        msgspec.json.decode((folder / RESULTS).read_bytes(), type=_Header)
+    except (OSError, msgspec.DecodeError):
+        return False
+    return True
+
+
+def save_timelines(timelines: Timelines, folder: Path) -> None:
+    write_file(folder / TIMELINES, msgspec.json.encode(timelines))
+
+
+def load_timelines(folder: Path) -> Timelines:
+    """They only decorate the HTML report, so a run without them still opens."""
+    try:
+        return msgspec.json.decode((folder / TIMELINES).read_bytes(), type=Timelines)
+    except (OSError, msgspec.DecodeError):
+        return {}

@@ -1,0 +1,111 @@
+"""How many steps and rounds to take. Each decision is a plain function of what has been measured so far."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from profiler_suite.results.analysis import Sample, Schedule
+from profiler_suite.timing.weights import covers, is_plain
+
+Clock = Callable[[], float]  # in seconds
+
+USUAL_MIN_ROUNDS = 5
+MIN_ROUNDS = 3
+SLOW_RUN_FACTOR = 8  # past this many time budgets, MIN_ROUNDS will do
+
+TURN_PLAIN_STEPS = 5
+SLOW_STEP_MS = 150  # above this, two plain steps are enough
+MIN_TURN_S = 0.05
+MAX_PLAIN_STEPS = 40
+PATIENCE_PERIODS = 4  # how long to wait for a kind of step that may never come
+
+WINDOW_PLAIN_STEPS = 4
+MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
+LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
+STANDS_OUT_RATIO = 2.5
+
+# Watching ends at the first of these (steps, seconds) that has passed in both, unless there is reason to go on.
+ENOUGH_WATCHED = ((256, 0.0), (32, 1.5), (6, 8.0))
+MIN_WATCHED = 6
+MAX_WATCHED = 5000
+MAX_WATCH_S = 30.0
+COMPILING_STEPS = 2  # the slowest steps do not count as time spent watching
+REGULAR_REFRESHES = 3
+IRREGULAR_REFRESHES = 20
+WATCH_EXTENSION = 1.25
+
+
+def rounds_are_enough(completed: int, budgets_spent: float) -> bool:
+    needed = MIN_ROUNDS if budgets_spent > SLOW_RUN_FACTOR else USUAL_MIN_ROUNDS
+    return budgets_spent > 1 and completed >= needed
+
+
+def _plain_ms(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> list[float]:
+    return [sample.ms for sample in samples if is_plain(sample.due, schedules)]
+
+
+def turn_plain_steps(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> int:
+    return 2 if min(_plain_ms(samples, schedules), default=0) > SLOW_STEP_MS else TURN_PLAIN_STEPS
+
+
+def _has_every_kind(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
+    return len(_plain_ms(samples, schedules)) >= plain_wanted and covers((s.due for s in samples), schedules)
+
+
+def _is_out_of_patience(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
+    return len(samples) >= max(PATIENCE_PERIODS * max(schedule.period for schedule in schedules), 3 * plain_wanted)
+
+
+def turn_is_over(samples: Sequence[Sample], schedules: Sequence[Schedule], elapsed_s: float) -> bool:
+    plain_wanted = turn_plain_steps(samples, schedules)
+    if elapsed_s <= MIN_TURN_S and len(_plain_ms(samples, schedules)) < MAX_PLAIN_STEPS:
+        return False
+    return _has_every_kind(samples, schedules, plain_wanted) or _is_out_of_patience(samples, schedules, plain_wanted)
+
+
+def parts_to_skip(samples: Sequence[Sample], schedules: Sequence[Schedule], after_steps: int) -> list[int]:
+    """The built-in parts whose counters should now move on to a refresh: those of the period that was seen least."""
+    movable = {n: one for n, one in enumerate(schedules) if one.source == "options" and one.period > 1}
+    waited = sum(1 for _ in itertools.takewhile(lambda s: movable.keys().isdisjoint(s.due), reversed(samples)))
+    if not movable or waited < after_steps:
+        return []
+    seen = Counter(index for sample in samples for index in sample.due)
+    period = movable[min(movable, key=seen.__getitem__)].period
+    return [schedule.part for schedule in movable.values() if schedule.period == period]
+
+
+def window_plain_steps(schedules: Sequence[Schedule], tensors: int, step_ms: float) -> int:
+    wanted = WINDOW_PLAIN_STEPS
+    if tensors > MANY_TENSORS:
+        wanted = 1 if step_ms > LONG_STEP_MS else 2
+    return min([wanted, *(max(2, schedule.period - 1) for schedule in schedules if schedule.period > 1)])
+
+
+def window_is_complete(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
+    if not samples or _is_out_of_patience(samples, schedules, plain_wanted):
+        return bool(samples)
+    if all(schedule.regular for schedule in schedules):
+        return _has_every_kind(samples, schedules, plain_wanted)
+    # The profiler slows plain steps, so only a step that stands out from the others here is surely a refresh.
+    times = [sample.ms for sample in samples]
+    seen = {index for sample in samples for index in sample.due}
+    saw_each = all(index in seen for index, schedule in enumerate(schedules) if schedule.refresh_share)
+    return len(times) > plain_wanted and saw_each and max(times) > STANDS_OUT_RATIO * min(times)
+
+
+def seconds_watched(step_seconds: Sequence[float]) -> float:
+    return sum(sorted(step_seconds)[:-COMPILING_STEPS])
+
+
+def watched_as_usual(steps: int, seconds: float) -> bool:
+    return any(steps >= enough_steps and seconds >= enough_s for enough_steps, enough_s in ENOUGH_WATCHED)
+
+
+def steps_to_watch(schedules: Sequence[Schedule], watched: int) -> int:
+    """More than `watched` while a refresh has been seen too seldom to trust its period."""
+    is_unsure = any(
+        0 < schedule.refreshes_seen < (REGULAR_REFRESHES if schedule.regular else IRREGULAR_REFRESHES)
+        for schedule in schedules
+    )
+    return math.ceil(WATCH_EXTENSION * watched) if is_unsure and watched < MAX_WATCHED else watched

@@ -1,0 +1,33 @@
+"""What profsuite notes in a trace that it records: `analyze` keeps too few steps to show their schedule."""
+
+import msgspec
+
+from profiler_suite.results.analysis import Schedule
+from profiler_suite.results.common import Ceilings
+from profiler_suite.timing.weights import Kind
+from profiler_suite.trace.tree import Trace
+
+METADATA_KEY = "profsuite"
+
+
+class Recorded(msgspec.Struct, omit_defaults=True):
+    schedules: list[Schedule] = []
+    kinds: list[Kind] | None = None  # of each step
+    ceilings: Ceilings | None = None
+    # As format version 1 noted its one schedule.
+    schedule: Schedule | None = None
+    refresh: list[bool] | None = None
+
+
+def recorded_in(trace: Trace) -> Recorded:
+    """Empty for anyone else's trace, and where the note is damaged."""
+    try:
+        note = msgspec.convert(trace.header.get(METADATA_KEY), Recorded)
+    except msgspec.ValidationError:
+        return Recorded()
+    if note.schedule:
+        note.schedules = [note.schedule]
+        note.kinds = [(0,) if flag else () for flag in note.refresh] if note.refresh else None
+    has_shares = all(0 <= schedule.refresh_share <= 1 for schedule in note.schedules)
+    has_schedules = all(0 <= index < len(note.schedules) for kind in note.kinds or () for index in kind)
+    return note if has_shares and has_schedules else Recorded(ceilings=note.ceilings)

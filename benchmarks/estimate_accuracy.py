@@ -6,7 +6,6 @@ import tempfile
 import msgspec
 from common import PROFSUITE, Table, run_process
 
-from profiler_suite.commands.estimate import sample_job, scale_up
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Workload
 from profiler_suite.experiments.result import timed_result

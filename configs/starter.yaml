@@ -9,7 +9,7 @@ measure:
   timeout_s: 300  # a step that takes longer is stopped
 
 workload:  # exactly one source
-  shapes: [[512, 256], {shape: [64, 64], count: 20}]
+  shapes: [[512, 256], {shape: [64, 64], count: 20}, [256]]
   # model: transformer  # or mlp, convnet; sized by `options`
   # target: mypkg.build  # a function that returns a module, or (module, function returning a loss)
   # huggingface: openai-community/gpt2  # fetches the architecture, not the weights
@@ -20,8 +20,12 @@ defaults:  # options for every built-in that takes them
   max_preconditioner_dim: 256
 
 optimizers:
-  - sgd  # also: adagrad, eigendecomposed_shampoo, eigenvalue_corrected_shampoo
-  - root_inverse_shampoo
-  - {name: soap, preconditioner: eigenvalue_corrected_shampoo, options: {method: qr}}
+  - adamw
+  - soap  # on the hidden matrices, with AdamW on the rest; so are muon and shampoo
+  - sgd  # on every tensor; so are adagrad and root_inverse_shampoo, among others
   # Any optimizer, by its import path. A target runs code, so read a config before you run it.
-  - {name: adamw, target: torch.optim.AdamW, options: {lr: 1e-3}}
+  - name: mine
+    target: torch.optim.RMSprop
+    options: {lr: 1e-3}
+    parameters: hidden  # or patterns over names; leave it out to take every tensor
+    rest: adamw

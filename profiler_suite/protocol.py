@@ -7,7 +7,7 @@ from typing import Any
 
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
-from profiler_suite.results.analysis import Parameter, Schedule, Turn
+from profiler_suite.results.analysis import Parameter, RolesFrom, Schedule, Turn
 from profiler_suite.results.common import Ceilings, Environment
 
 # Importing, building a model and exporting a trace are not steps, so a short step limit does not apply to them.
@@ -31,6 +31,8 @@ class Survey:
     parameters: list[Parameter]
     ceilings: Ceilings
     free_device_bytes: int | None
+    roles_from: RolesFrom = "shapes"
+    notes: list[str] = field(default_factory=list)  # where the workload differs from its source
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ class PartFacts:
 
     name: str
     share: int  # its position in the job
+    optimizer: str
+    tensors: list[str] | None  # None: it does not say which it holds
+    settings: dict[str, Any]
     remedy_settings: dict[str, Any]  # the options that a remedy could change
 
 

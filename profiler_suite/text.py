@@ -1,6 +1,7 @@
 """Numbers and names as they appear in messages and reports."""
 
 import difflib
+import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -73,6 +74,12 @@ def code(name: str) -> str:
     return "`" + shorten(printable(name)).replace("`", "ˋ") + "`"
 
 
+def listed(items: Sequence[str], limit: int = 3) -> str:
+    """As in "a, b and c", or "a, b, c and 4 more"."""
+    shown = [*items[:limit], *([f"{len(items) - limit:,} more"] if len(items) > limit else [])]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
 def one_line(error: BaseException) -> str:
     return shorten(" ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":"), 500)
 
@@ -83,6 +90,15 @@ def suggestion(word: object, known: Iterable[str]) -> str:
     return (
         f"did you mean '{choices[close[0]]}'?" if close else shorten(f"use one of: {', '.join(choices.values())}", 300)
     )
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """A name that comes again gets its number, as in "AdamW 2"."""
+    taken: list[str] = []
+    for name in names:
+        numbered = (name if number == 1 else f"{name} {number}" for number in itertools.count(1))
+        taken.append(next(one for one in numbered if one not in taken))
+    return taken
 
 
 def slug(name: str) -> str:

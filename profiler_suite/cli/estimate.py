@@ -19,7 +19,7 @@ def command(
     force: bool,
     as_json: bool,
 ) -> int:
-    """Cost of the built-ins on a model too large to run here.
+    """Cost of the built-ins, adamw and muon on a model too large to run here.
 
     \b
     Examples:

@@ -6,19 +6,23 @@ from typing import Any
 from profiler_suite import store, text
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import combinations
-from profiler_suite.config.schema import Config
+from profiler_suite.config.schema import MUON, Config
 from profiler_suite.diagnose.guards import QUIETEN, is_noisy
 from profiler_suite.errors import ConfigError
 from profiler_suite.experiments.result import costliest_first
-from profiler_suite.experiments.sampling import sample_job, scale_up
+from profiler_suite.experiments.sampling import choose_sample, sample_job, scale_up, state_only
 from profiler_suite.experiments.variants import make_variants, side_by_side
 from profiler_suite.planner.capacity import weight_bytes
-from profiler_suite.planner.plan import measure, survey
+from profiler_suite.planner.pieces import is_known
+from profiler_suite.planner.plan import Batch, measure, survey
+from profiler_suite.planner.shares import job_for, workload_notes
 from profiler_suite.progress import SILENT, Progress
+from profiler_suite.protocol import Survey
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.estimate import Estimate
 
 MAX_TOGETHER_BYTES = 1_500_000_000
+PRICED = "only the built-ins, adamw, muon and splits of them"
 
 
 def run_estimate(
@@ -36,33 +40,54 @@ def run_estimate(
 
 
 def _estimate(config: Config, ranks: int | None, progress: Progress) -> Estimate:
-    specs = [spec for spec in config.optimizers if spec.preconditioner]
-    if not specs:
-        raise ConfigError("estimate works for the built-in preconditioners only; use 'profsuite analyze' for a target")
     progress("loading", "torch")
-    surveyed = survey(config, with_ceilings=False)
-    jobs = [sample_job(config, spec, surveyed) for spec in specs]
-    batch = measure(jobs, progress, limit_bytes=MAX_TOGETHER_BYTES, keep_if_interrupted=True)
-    estimates = [scale_up(measurement, surveyed.parameters, ranks) for measurement in batch.measurements]
+    has_muon = any(entry.target == MUON for spec in config.optimizers for entry in spec.chain())
+    surveyed = survey(config, with_ceilings=has_muon)  # its sample is sized by them
+    every_job = [job_for(config, spec, surveyed) for spec in config.optimizers]
+    jobs = [job for job in every_job if all(map(is_known, job.shares))]
+    if not jobs:
+        raise ConfigError(f"estimate prices {PRICED}; use 'profsuite analyze' for any other target")
+    samples = [(job, choose_sample(job)) for job in jobs]
+    timed = [(job, sample) for job, sample in samples if sample]
+    batch = Batch([], took_turns=True)
+    if timed:
+        sample_jobs = [sample_job(job, sample) for job, sample in timed]
+        batch = measure(sample_jobs, progress, limit_bytes=MAX_TOGETHER_BYTES, keep_if_interrupted=True)
+    estimates = [scale_up(*chosen, one, ranks) for chosen, one in zip(timed, batch.measurements, strict=True)]
+    untimed = [state_only(job) for job, sample in samples if sample is None]
     result = Estimate(
         created=store.now(),
-        optimizers=sorted(estimates, key=costliest_first),
+        optimizers=sorted(estimates + untimed, key=costliest_first),
         config=config,
         environment=surveyed.environment,
         parameter_count=sum(parameter.elements for parameter in surveyed.parameters),
         interrupted=batch.interrupted,
     )
+    left_out = [job.optimizer.name for job in every_job if not any(job is priced for priced in jobs)]
     result.notes = [
+        *_doubts(result, [one.name for one in untimed], surveyed),
         f"This is an estimate for this device ({surveyed.environment.device_name}), scaled up from a few blocks "
         "of each shape. State bytes are exact.",
         "It leaves out the forward and backward pass, communication, temporary memory, and the "
         f"{text.size(2 * weight_bytes(surveyed.parameters))} of parameters and gradients.",
-        *(f"{text.code(s.name)} is left out: only built-ins can be estimated." for s in config.optimizers if s.target),
+        *workload_notes(config, surveyed),
+        *(f"{text.code(name)} is left out: `estimate` prices {PRICED}." for name in left_out),
     ]
-    if noisy := [text.code(one.name) for one in result.optimizers if one.time and is_noisy(one.time)]:
-        result.notes.insert(0, f"The machine was too noisy to trust the time of {', '.join(noisy)}. {QUIETEN}")
-    if not batch.took_turns and len(specs) > 1:
+    if not batch.took_turns and len(timed) > 1:
         result.notes.append("To bound memory, the optimizers ran one after another, so close times may swap places.")
     if surveyed.environment.device != "cpu":
         result.notes.append("Blocks cut from a larger tensor take more launches than the sample's, so it may read low.")
     return result
+
+
+def _doubts(result: Estimate, untimed: list[str], surveyed: Survey) -> list[str]:
+    doubts = []
+    if noisy := [text.code(one.name) for one in result.optimizers if one.time and is_noisy(one.time)]:
+        doubts.append(f"The machine was too noisy to trust the time of {', '.join(noisy)}. {QUIETEN}")
+    if untimed:
+        doubts.append(
+            f"The time of {', '.join(map(text.code, untimed))} is unknown: Muon multiplies whole matrices in bfloat16, "
+            f"which at this device's {text.number(surveyed.ceilings.matmul_gflops['bfloat16'])} GFLOP/s takes too "
+            "long to sample. Estimate it on the device that you train on."
+        )
+    return doubts

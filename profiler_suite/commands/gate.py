@@ -13,7 +13,7 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.experiments.result import full_result, timed_result
 from profiler_suite.planner.plan import Measurement, measure, survey
-from profiler_suite.planner.shares import job_for
+from profiler_suite.planner.shares import job_for, workload_notes
 from profiler_suite.planner.source_trees import source_trees
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.protocol import BadInput, Job, WrongTree
@@ -54,6 +54,7 @@ def _gate(config: Config, base: str, limits: Limits, budget_s: float, progress: 
             new="the working tree",
             time_tolerance=limits.time_tolerance,
             memory_tolerance=limits.memory_tolerance,
+            notes=workload_notes(config, ours),
             imported={"base": [], "new": []},
         )
         pairs = [[job_for(config, s, theirs, base_tree), job_for(config, s, ours, new_tree)] for s in config.optimizers]

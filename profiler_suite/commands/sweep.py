@@ -67,6 +67,7 @@ def _add_point(result: Sweep, variant: Variant, folder: Path, run: str, progress
         ]
         return error
     result.reused_points += earlier is not None
+    result.notes += [note for note in analysis.notes if note not in result.notes]
     result.points += _rows(variant.values, analysis, run)
     return None
 

@@ -1,13 +1,18 @@
 """From the entries under `optimizers` to specs, with the config's `defaults` merged in."""
 
+import copy
 import re
 from typing import Any
 
-from profiler_suite.config.schema import OptimizerSpec
+from profiler_suite.config.presets import DEFAULT_REST, PRESETS
+from profiler_suite.config.schema import HIDDEN, OptimizerSpec
 from profiler_suite.config.written import WrittenEntry
 from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
 from profiler_suite.preconditioners.options import METHODS, OPTION_NAMES, PRECONDITIONERS, resolve_options
+from profiler_suite.text import shorten
+
+NAMES = (*PRECONDITIONERS, *PRESETS)
 
 
 def resolve_entries(entries: list[Any], written_defaults: dict[str, Any]) -> list[OptimizerSpec]:
@@ -37,30 +42,59 @@ def _defaults(written: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _entry(place: str, value: Any, defaults: dict[str, Any]) -> OptimizerSpec:
+def _entry(place: str, value: Any, defaults: dict[str, Any], unnamed: str | None = None) -> OptimizerSpec:
+    """`unnamed` is what an entry with no name, preconditioner or target stands for."""
     if not isinstance(value, dict):
-        value = {"preconditioner": choose(place, value, PRECONDITIONERS)}
+        value = {"preconditioner": choose(place, value, NAMES)}
     entry = read(WrittenEntry, value, place)
+    if entry.target and entry.preconditioner:
+        raise OptionError(place, "has both a preconditioner and a target; keep one")
     if entry.target:
-        if entry.preconditioner:
-            raise OptionError(place, "has both a preconditioner and a target; keep one")
-        name = entry.name or re.split("[.:]", entry.target)[-1]
-        return OptimizerSpec(name, target=entry.target, options=entry.options, period=entry.period)
-    if entry.period:
-        raise OptionError(f"{place}.period", "is for targets; a built-in takes options.precondition_frequency")
-    if not (entry.preconditioner or entry.name):
+        spec = OptimizerSpec(re.split("[.:]", entry.target)[-1], target=entry.target)
+    elif known := entry.preconditioner or entry.name or unnamed:
+        name = choose(f"{place}.{'preconditioner' if entry.preconditioner else 'name'}", known, NAMES)
+        spec = OptimizerSpec(name, **copy.deepcopy(PRESETS.get(name, {"preconditioner": name})))
+    else:
         raise OptionError(place, "needs a preconditioner or a target")
-    key = "preconditioner" if entry.preconditioner else "name"
-    preconditioner = choose(f"{place}.{key}", getattr(entry, key), PRECONDITIONERS)
-    options = _built_in_options(f"{place}.options", preconditioner, defaults, entry.options)
-    return OptimizerSpec(entry.name or preconditioner, preconditioner=preconditioner, options=options)
+    spec.name = entry.name or spec.name
+    if spec.preconditioner:
+        if entry.period:
+            raise OptionError(f"{place}.period", "is for targets; a built-in takes options.precondition_frequency")
+        if entry.receives not in (None, "params"):
+            raise OptionError(f"{place}.receives", "is for targets; remove it")
+        spec.options = _built_in_options(f"{place}.options", spec, defaults, entry.options)
+    else:
+        spec.options, spec.period, spec.receives = (
+            spec.options | entry.options,
+            entry.period,
+            entry.receives or "params",
+        )
+    if entry.parameters is not None:
+        spec.parameters = _patterns(f"{place}.parameters", entry.parameters)
+    if spec.parameters is not None:
+        spec.rest = _entry(f"{place}.rest", {} if entry.rest is None else entry.rest, defaults, DEFAULT_REST)
+    elif entry.rest is not None:
+        raise OptionError(f"{place}.rest", "nothing is left for it; say what comes first, as in parameters: hidden")
+    return spec
+
+
+def _patterns(place: str, value: Any) -> str | list[str]:
+    written = list(value) if isinstance(value, list | tuple) else [value]
+    if not written or not all(type(one) is str and one.strip().removeprefix("!") for one in written):
+        example = '["blocks.*.weight", "!*norm*"]'
+        raise OptionError(place, f"must be hidden, or quoted patterns such as {example}, not {shorten(repr(value))}")
+    patterns = [one.strip() for one in written]
+    patterns = [one.lower() if one.lower().removeprefix("!") == HIDDEN else one for one in patterns]
+    return patterns if isinstance(value, list | tuple) else patterns[0]
 
 
 def _built_in_options(
-    place: str, preconditioner: str, defaults: dict[str, Any], written: dict[str, Any]
+    place: str, spec: OptimizerSpec, defaults: dict[str, Any], written: dict[str, Any]
 ) -> dict[str, Any]:
-    own = _option_keys(place, written)
-    options = {k: v for k, v in defaults.items() if k != "method" or v in METHODS[preconditioner]} | own
+    """A preset's options give way to the config's defaults, and those to the entry's own."""
+    own, preconditioner = _option_keys(place, written), spec.preconditioner
+    assert preconditioner is not None
+    options = spec.options | {k: v for k, v in defaults.items() if k != "method" or v in METHODS[preconditioner]} | own
     try:
         resolved = resolve_options(preconditioner, options)
     except OptionError as error:

@@ -59,7 +59,7 @@ def _is_shape(path: list[str]) -> bool:
 
 
 def _is_entry(path: list[str]) -> bool:
-    return len(path) == 2 and path[0].lower() == "optimizers"
+    return len(path) >= 2 and path[0].lower() == "optimizers" and all(part.lower() == "rest" for part in path[2:])
 
 
 def _long_form(value: Any, path: list[str], following: str) -> Any:

@@ -9,6 +9,10 @@ from profiler_suite.preconditioners.options import Options, resolve_options
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 MAX_AXES = 8
+HIDDEN = "hidden"  # among `parameters`: every matrix except embedding tables and the output head
+ADAMW, MUON = "torch.optim.AdamW", "torch.optim.Muon"
+
+Receives = Literal["params", "named_parameters", "model"]
 
 _SHAPE_RULE = f"a list of up to {MAX_AXES} lengths from 1 up, as in shapes: [[512, 512], [512]]"
 Lengths = Annotated[tuple[Count, ...], Meta(max_length=MAX_AXES, description=_SHAPE_RULE)]
@@ -37,13 +41,27 @@ class Measure(Struct, forbid_unknown_fields=True):
 
 
 class OptimizerSpec(Struct, omit_defaults=True):
-    """A built-in `preconditioner`, whose options include the config's defaults, or a foreign `target`."""
+    """A built-in `preconditioner`, whose options include the config's defaults, or a foreign `target`.
+
+    With `parameters` it takes only those, and `rest` takes the others.
+    """
 
     name: str
     preconditioner: str | None = None
     target: str | None = None
     options: dict[str, Any] = {}
     period: int | None = None
+    receives: Receives = "params"
+    parameters: str | list[str] | None = None
+    rest: "OptimizerSpec | None" = None
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.parameters] if isinstance(self.parameters, str) else self.parameters or []
+
+    def chain(self) -> "list[OptimizerSpec]":
+        """This entry, its rest, the rest of that, and so on."""
+        return [self, *(self.rest.chain() if self.rest else ())]
 
     def built_in_options(self) -> Options | None:
         return resolve_options(self.preconditioner, self.options) if self.preconditioner else None

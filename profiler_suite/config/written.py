@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, structs
 
-from profiler_suite.config.schema import Measure
+from profiler_suite.config.schema import Measure, Receives
 from profiler_suite.declared import LARGEST_INT, Count, Keywords, Text
 
 ImportPath = Annotated[
@@ -59,6 +59,9 @@ class WrittenEntry(Struct, forbid_unknown_fields=True):
     target: ImportPath | None = None
     options: Keywords = {}
     period: Count | None = None
+    receives: Receives | None = None
+    parameters: Any = None  # one pattern, or a list of them
+    rest: Any = None  # another entry
 
 
 class WrittenConfig(Struct, forbid_unknown_fields=True):

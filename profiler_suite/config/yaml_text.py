@@ -1,5 +1,6 @@
 """YAML to plain values, with the line of every key and a bound on what aliases expand to."""
 
+import io
 import json
 import warnings
 from typing import Any
@@ -77,3 +78,11 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value if value is None or isinstance(value, bool | int | float | str) else str(value)
+
+
+def as_flow(value: Any) -> str:
+    """Plain values as one line of YAML."""
+    yaml, line = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.width, yaml.sort_base_mapping_type_on_output = True, MAX_CONFIG_BYTES, False  # type: ignore[assignment]
+    yaml.dump(_plain(value), line)
+    return line.getvalue().strip()

@@ -1,11 +1,13 @@
 """What the rules may look at. A field is empty where that evidence does not exist."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from profiler_suite.diagnose.families import Family, family
 from profiler_suite.diagnose.settings import Knobs, as_yaml, settings_for
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Breakdown, Ceilings, Finding, Op, Timing
+from profiler_suite.text import code
 
 TRIVIAL_SHARE = 0.05
 KEEPS_RESULTS = "This does not change the results, beyond round-off."
@@ -20,7 +22,7 @@ class Evidence:
     ceilings: Ceilings = field(default_factory=Ceilings)
     observed: Ceilings = field(default_factory=Ceilings)
     list_dtype: str | None = None
-    knobs: Knobs = field(default_factory=Knobs)
+    knobs_for: Callable[[str], Knobs] = lambda finding: Knobs()
     parameters: list[ParameterCost] = field(default_factory=list)
     whole: str = "the step"  # what the shares are shares of, as messages name it
 
@@ -44,9 +46,11 @@ class Evidence:
         self, id: str, message: str, remedy: str, changes_results: bool, saved_share: float, **evidence: float
     ) -> Finding:
         """`remedy` is the advice for an optimizer that has no setting for the purpose."""
-        if settings := [setting for setting in settings_for(id, self.knobs) if not setting.needs_trial]:
+        knobs = self.knobs_for(id)
+        if settings := [setting for setting in settings_for(id, knobs) if not setting.needs_trial]:
             choices = " or ".join(f"`{as_yaml(setting.options)}`" for setting in settings)
-            remedy, changes_results = f"Set {choices}.", settings[0].changes_results
+            where = f" in its {code(knobs.part)} part" if knobs.part else ""
+            remedy, changes_results = f"Set {choices}{where}.", settings[0].changes_results
         return Finding(
             id=id,
             message=message,

@@ -50,8 +50,10 @@ def _few_parameters(e: Evidence, what: str, amount: Callable[[ParameterCost], fl
         return None
     names = ", ".join(f"{text.code(cost.name)} ({text.shape(cost.shape)})" for cost in few[:3])
     names += f" and {more} more" if (more := sum(cost.count for cost in few[3:])) else ""
-    message = f"{count} of {tensors:,} tensors {'take' if count > 1 else 'takes'} {text.percent(share)} of the {what}: "
-    time_share = share if what == "time" else e.share(sum(cost.ms or 0 for cost in few))
+    part = e.knobs_for("oversized_factor").part
+    message = f"{count} of {tensors:,} tensors {'take' if count > 1 else 'takes'} {text.percent(share)} of the {what}"
+    message += f" in its {text.code(part)} part: " if part else ": "
+    time_share = share if what == "time" and not part else e.share(sum(cost.ms or 0 for cost in few))
     finding = e.finding("oversized_factor", f"{message}{names}.", _REMEDY, True, time_share, share=share, tensors=count)
     if what == "state":
         finding.saving_ms = None  # what it saves is memory

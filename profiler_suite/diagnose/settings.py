@@ -16,6 +16,8 @@ class Knobs:
     values: dict[str, Any] = field(default_factory=dict)
     preconditioner: str | None = None
     longest_axis: int = 0
+    part: str | None = None  # whose they are, in a split optimizer
+    depth: int = 0  # how many times `rest` leads to its entry
 
 
 @dataclass(frozen=True)

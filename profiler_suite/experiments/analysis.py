@@ -8,7 +8,7 @@ from profiler_suite import store
 from profiler_suite.config.schema import Config
 from profiler_suite.experiments.result import costliest_first, full_result
 from profiler_suite.planner.plan import Measurement, measure, survey
-from profiler_suite.planner.shares import job_for
+from profiler_suite.planner.shares import job_for, workload_notes
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.protocol import Survey
 from profiler_suite.results.analysis import Analysis, OptimizerResult
@@ -52,5 +52,6 @@ def measure_config(
         ceilings=surveyed.ceilings,
         took_turns=batch.took_turns,
         interrupted=batch.interrupted,
+        notes=workload_notes(config, surveyed),
     )
     return Measured(analysis, timelines, optimizers)

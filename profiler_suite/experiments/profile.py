@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from profiler_suite.errors import TraceError
 from profiler_suite.planner.plan import Measurement
@@ -13,7 +14,7 @@ from profiler_suite.trace.breakdown import break_down_all, break_down_steps
 from profiler_suite.trace.memory import step_temporaries
 from profiler_suite.trace.optimizers import StepKinds, step_kinds
 from profiler_suite.trace.reader import read_trace
-from profiler_suite.trace.scopes import optimizer_steps
+from profiler_suite.trace.scopes import optimizer_steps, part_scope, under
 from profiler_suite.trace.timeline import timelines
 from profiler_suite.trace.tree import Trace
 
@@ -24,6 +25,7 @@ class Profile:
 
     timelines: list[Timeline] = field(default_factory=list)
     training_step: Breakdown | None = None  # with the forward and backward pass, where there is a model
+    parts: list[Breakdown] = field(default_factory=list)
 
 
 def add_profile(result: OptimizerResult, measurement: Measurement, run: Path | None) -> Profile:
@@ -50,7 +52,18 @@ def add_profile(result: OptimizerResult, measurement: Measurement, run: Path | N
     return Profile(
         timelines(trace, [kinds]) if run else [],
         None if result.forward_backward_ms is None else break_down_all(trace, len(found[name])),
+        _by_part(trace, kinds, len(result.parts)) if len(result.parts) > 1 else [result],
     )
+
+
+def _by_part(trace: Trace, kinds: StepKinds, parts: int) -> list[Breakdown]:
+    step_of, breakdowns = under(trace, kinds.steps), []
+    for position in range(parts):
+        scopes = np.flatnonzero(trace.named(part_scope(position).__eq__) & (step_of >= 0))
+        breakdowns.append(
+            break_down_steps(trace, scopes, kinds.weights[step_of[scopes]], kinds.refresh[step_of[scopes]])
+        )
+    return breakdowns
 
 
 def _add_figures(result: OptimizerResult, measurement: Measurement, trace: Trace, kinds: StepKinds) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from profiler_suite.diagnose import guards
 from profiler_suite.experiments.diagnosis import add_findings
+from profiler_suite.experiments.parts import is_split, part_results, refreshes_of
 from profiler_suite.experiments.profile import add_profile
 from profiler_suite.planner.plan import Measurement
 from profiler_suite.protocol import NonFinite
@@ -42,8 +43,10 @@ def timed_result(measurement: Measurement) -> OptimizerResult:
     result.schedule = measurement.schedules[times.costliest_refresh() or 0]
     result.period, result.time = result.schedule.period, times.timing(warm_up.step_ms)
     result.memory, result.warnings = Memory(state_bytes=sum(footprint.by_part)), list(warm_up.warnings)
-    options = measurement.job.optimizer.built_in_options()
-    result.batch_blocks = options.batch_blocks if options else None
+    built_ins = filter(None, (share.spec.built_in_options() for share in measurement.job.shares))
+    result.batch_blocks = next((options.batch_blocks for options in built_ins), None)
+    result.refreshes = refreshes_of(measurement)
+    result.parts = part_results(measurement, result.time) if is_split(measurement) else []
     if sum(schedule.period > 1 for schedule in measurement.schedules) > len(times.extra_ms()):
         result.warnings.append("no refresh could be told among the timed steps, so the time may lack it; state period:")
     passes = [s.forward_backward_ms for turn in turns for s in turn.samples if s.forward_backward_ms is not None]

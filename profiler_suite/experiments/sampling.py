@@ -1,21 +1,23 @@
-"""Pricing a model from a few blocks of each shape, since a built-in's cost adds up over blocks."""
+"""Pricing a model from a few pieces of each shape, for optimizers whose cost adds up over their pieces."""
 
-import heapq
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import msgspec
 
 from profiler_suite import text
-from profiler_suite.config.schema import ITEM_BYTES, Config, OptimizerSpec, ShapeCount, Workload
+from profiler_suite.config.schema import ADAMW, MUON, ShapeCount, Workload
+from profiler_suite.experiments.parts import fit_to_whole
+from profiler_suite.experiments.ranks import spread
 from profiler_suite.experiments.result import timed_result
-from profiler_suite.planner.capacity import block_counts, weight_bytes
+from profiler_suite.planner.capacity import weight_bytes
+from profiler_suite.planner.pieces import Piece, count_pieces, piece_state_bytes, state_bytes
 from profiler_suite.planner.plan import Measurement
-from profiler_suite.preconditioners.blocking import Shape, block_state_bytes
+from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.protocol import Job, Share, Survey
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.results.common import Memory, Timing
-from profiler_suite.results.estimate import BlockCost, OptimizerEstimate, RankEstimate
+from profiler_suite.results.common import Memory, PartResult, Timing
+from profiler_suite.results.estimate import BlockCost, OptimizerEstimate
 from profiler_suite.timing.summary import StepTimes, of_parts
 
 # The sample's size, in elements of its blocks or factors. It must outgrow the cache, as the real model does.
@@ -24,91 +26,134 @@ DEVICE_SAMPLE_FACTOR = 16
 DEVICE_BYTES_PER_ELEMENT = 64  # about three times what a sample needs
 MAX_SAMPLE_BLOCKS = 512
 MIN_SAMPLE_BLOCKS = 2  # one alone would skip the gathering that a stack needs
+# A larger tensor of AdamW's is priced by this share of the sample. Like the tensor, that is past the 32 MiB from which
+# the C allocator maps fresh pages for every temporary.
+LARGEST_TENSOR_SHARE = 0.3
+# Muon's sample goes by the time that its products would take at the machine's ceiling.
+MUON_SAMPLE_S, MUON_LIMIT_S = 0.2, 3.0
+MUON_ITERATIONS = 5
 
 
-def sample_job(config: Config, spec: OptimizerSpec, survey: Survey) -> Job:
-    options = spec.built_in_options()
-    assert options is not None
-    counts = block_counts(survey.parameters, options.max_preconditioner_dim)
-    budget = SAMPLE_ELEMENTS["shampoo" if options.method else "diagonal"]
-    if survey.free_device_bytes is not None:
-        budget = min(DEVICE_SAMPLE_FACTOR * budget, survey.free_device_bytes // DEVICE_BYTES_PER_ELEMENT)
+@dataclass(frozen=True)
+class Sampled:
+    """All of one entry's pieces of one shape, and the tensors that are measured in their place."""
 
-    def elements(block: Shape) -> int:
-        return max(math.prod(block), sum(length**2 for length in block) if options.method else 0)
+    share: int
+    piece: Piece
+    count: int
+    measured: Parameter
 
-    fraction = min(1.0, budget / sum(n * elements(block) for (block, _), n in counts.items()))
-    sample = [
-        Parameter(
-            name=f"{text.shape(block)} {dtype}",
-            shape=block,
-            count=min(
-                n, MAX_SAMPLE_BLOCKS, max(round(fraction * n), MIN_SAMPLE_BLOCKS if elements(block) < budget else 1)
-            ),
-            dtype=dtype,
-        )
-        for (block, dtype), n in counts.items()
+    @property
+    def scale(self) -> float:
+        return self.count * math.prod(self.piece[0]) / self.measured.elements
+
+
+def choose_sample(job: Job) -> list[Sampled] | None:
+    """None if even one piece of each shape would take too long on this machine."""
+    sample: list[Sampled] = []
+    for position, share in enumerate(job.shares):
+        counts, budget = count_pieces(share), _budget(share, job.survey)
+        costs = {piece: _cost(share, piece[0]) for piece in counts}
+        if share.spec.target == MUON and sum(costs.values()) > budget * MUON_LIMIT_S / MUON_SAMPLE_S:
+            return None
+        fraction = min(1.0, budget / sum(n * costs[piece] for piece, n in counts.items()))
+        for piece, n in counts.items():
+            (shape, dtype), is_built_in = piece, share.spec.preconditioner is not None
+            at_least = MIN_SAMPLE_BLOCKS if is_built_in and costs[piece] < budget else 1
+            count = min(n, MAX_SAMPLE_BLOCKS, max(round(fraction * n), at_least))
+            if share.spec.target == ADAMW and costs[piece] > LARGEST_TENSOR_SHARE * budget:
+                shape, count = (int(LARGEST_TENSOR_SHARE * budget),), 1
+            measured = Parameter(name=f"sample {len(sample)}", shape=shape, count=count, dtype=dtype)
+            sample.append(Sampled(position, piece, n, measured))
+    return sample
+
+
+def _budget(share: Share, survey: Survey) -> float:
+    """In the units of `_cost`."""
+    if share.spec.target == MUON:
+        return MUON_SAMPLE_S * 1e9 * survey.ceilings.matmul_gflops["bfloat16"]
+    options = share.spec.built_in_options()
+    budget = SAMPLE_ELEMENTS["shampoo" if options and options.method else "diagonal"]
+    if survey.free_device_bytes is None:
+        return budget
+    return min(DEVICE_SAMPLE_FACTOR * budget, survey.free_device_bytes // DEVICE_BYTES_PER_ELEMENT)
+
+
+def _cost(share: Share, shape: Shape) -> int:
+    """FLOPs for Muon, and elements otherwise."""
+    if share.spec.target == MUON:
+        short, long = sorted(shape)
+        return MUON_ITERATIONS * (4 * short**2 * long + 2 * short**3)
+    options = share.spec.built_in_options()
+    return max(math.prod(shape), sum(length**2 for length in shape) if options and options.method else 0)
+
+
+def sample_job(job: Job, sample: list[Sampled]) -> Job:
+    """A part for each shape: stepped in sequence, each pushes the others out of the cache, as in a real step."""
+    tensors, measure = [one.measured for one in sample], job.config.measure
+    config = msgspec.structs.replace(
+        job.config,
+        workload=Workload(shapes=[ShapeCount(tensor.shape, tensor.count) for tensor in tensors]),
+        measure=msgspec.structs.replace(measure, seconds=measure.seconds / 2),  # an estimate needs less
+    )
+    shares = [
+        Share(msgspec.structs.replace(job.shares[one.share].spec, receives="params"), [one.measured]) for one in sample
     ]
-    workload = Workload(shapes=[ShapeCount(block.shape, block.count) for block in sample])
-    quicker = msgspec.structs.replace(config.measure, seconds=config.measure.seconds / 2)  # an estimate needs less
-    sampled = msgspec.structs.replace(config, workload=workload, measure=quicker)
-    # A part for each shape: stepped in sequence, each pushes the others out of the cache, as in a real step.
-    shares = [Share(spec, [block]) for block in sample]
-    return Job(sampled, spec, replace(survey, parameters=sample), shares, parameters_are_blocks=True)
+    return Job(config, job.optimizer, replace(job.survey, parameters=tensors), shares, parameters_are_blocks=True)
 
 
-def scale_up(measurement: Measurement, parameters: list[Parameter], ranks: int | None = None) -> OptimizerEstimate:
-    spec, sample, measured = measurement.job.optimizer, measurement.job.survey.parameters, timed_result(measurement)
-    options = spec.built_in_options()
-    assert options is not None and spec.preconditioner is not None
-    counts = block_counts(parameters, options.max_preconditioner_dim)
-    scales = [counts[block.shape, block.dtype] / block.count for block in sample]
-    states = [block_state_bytes(spec.preconditioner, options, b.shape, ITEM_BYTES[b.dtype]) for b in sample]
-    result = OptimizerEstimate(name=spec.name, status=measured.status, error=measured.error, period=measured.period)
-    result.memory = Memory(state_bytes=sum(counts[b.shape, b.dtype] * n for b, n in zip(sample, states, strict=True)))
-    if measured.status != "ok":
+def state_only(job: Job) -> OptimizerEstimate:
+    names = text.distinct_names(share.spec.name for share in job.shares)
+    parts = [
+        PartResult(
+            name=name,
+            tensors=sum(parameter.count for parameter in share.parameters),
+            state_bytes=state_bytes(share) or 0,
+            optimizer=share.spec.preconditioner or (share.spec.target or "").rpartition(".")[2],
+            parameter_count=sum(parameter.elements for parameter in share.parameters),
+            parameters=[parameter.name for parameter in share.parameters],
+        )
+        for name, share in zip(names, job.shares, strict=True)
+    ]
+    memory = Memory(state_bytes=sum(part.state_bytes for part in parts))
+    return OptimizerEstimate(name=job.optimizer.name, memory=memory, parts=parts if job.optimizer.parameters else [])
+
+
+def scale_up(job: Job, sample: list[Sampled], measurement: Measurement, ranks: int | None = None) -> OptimizerEstimate:
+    result, measured = state_only(job), timed_result(measurement)
+    result.status, result.error = measured.status, measured.error
+    if measured.status != "ok" or measurement.warm_up is None:
         return result
 
-    def timing(scales: dict[int, float]) -> Timing:
-        return StepTimes(of_parts(measurement.turns, measurement.schedules, scales), measurement.schedules).timing()
+    def priced(positions: list[int]) -> tuple[Timing, int]:
+        scales, schedules = {position: sample[position].scale for position in positions}, measurement.schedules
+        times = StepTimes(of_parts(measurement.turns, schedules, scales), schedules)
+        costliest = times.costliest_refresh()
+        return times.timing(), 1 if costliest is None else schedules[costliest].period
 
-    result.time = timing(dict(enumerate(scales)))
+    result.time, result.period = priced(list(range(len(sample))))
+    for share, part in enumerate(result.parts):
+        positions = [position for position, one in enumerate(sample) if one.share == share]
+        part.time, part.period = priced(positions)
+        part.settings = measurement.warm_up.parts[positions[0]].settings
+    if result.parts:
+        fit_to_whole(result.parts, result.time)
     blocks = [
         BlockCost(
-            shape=block.shape,
-            count=counts[block.shape, block.dtype],
-            measured=block.count,
-            amortized_ms=timing({index: scales[index]}).amortized_ms,
-            state_bytes=counts[block.shape, block.dtype] * states[index],
+            shape=one.piece[0],
+            count=one.count,
+            measured=one.measured.count,
+            amortized_ms=priced([position])[0].amortized_ms,
+            state_bytes=one.count * piece_state_bytes(job.shares[one.share], one.piece),
+            part=result.parts[one.share].name if result.parts else None,
         )
-        for index, block in enumerate(sample)
+        for position, one in enumerate(sample)
     ]
-    # Medians of parts do not quite add up to the median of their sum.
+    # Medians of blocks do not quite add up to the median of their sum.
     correction = result.time.amortized_ms / sum(block.amortized_ms for block in blocks)
     for block in blocks:
         block.amortized_ms *= correction
     result.blocks = sorted(blocks, key=lambda block: -block.amortized_ms)
     if ranks:
-        result.ranks = spread(result.blocks, ranks, weight_bytes(parameters))
+        result.ranks = spread(result.blocks, ranks, weight_bytes(job.survey.parameters))
     return result
-
-
-def spread(blocks: list[BlockCost], ranks: int, update_bytes: int) -> RankEstimate:
-    """Each block, costliest first, goes to the rank with the least work so far."""
-    loads = [(0.0, 0)] * ranks
-    for block in sorted(blocks, key=lambda block: -block.amortized_ms / block.count):
-        ms, state, left = block.amortized_ms / block.count, block.state_bytes // block.count, block.count
-        while left:
-            if left >= ranks and left % ranks == 0 and max(loads)[0] - loads[0][0] <= ms:
-                each, left = left // ranks, 0  # level ranks take equal blocks in rotation
-                loads = [(load + each * ms, held + each * state) for load, held in loads]
-            else:
-                heapq.heapreplace(loads, (loads[0][0] + ms, loads[0][1] + state))
-                left -= 1
-    return RankEstimate(
-        ranks=ranks,
-        slowest_ms=max(loads)[0],
-        slowest_state_bytes=max(loads)[1],
-        largest_state_bytes=max(held for _, held in loads),
-        gathered_bytes=update_bytes if ranks > 1 else 0,
-    )

@@ -70,13 +70,15 @@ def side_by_side(variants: Sequence[Variant]) -> tuple[Config, dict[str, Variant
 def _effect(spec: OptimizerSpec) -> object:
     """Equal for specs that do the same work."""
     options = spec.built_in_options()
-    if options is None:
-        return spec
-    if not options.method and not options.grafting:  # with no factors, blocks and refreshes mean nothing
+    if options and not options.method and not options.grafting:  # with no factors, blocks and refreshes mean nothing
         options = msgspec.structs.replace(
             options, max_preconditioner_dim=1, precondition_frequency=1, start_preconditioning_step=-1
         )
-    return msgspec.structs.replace(spec, options={}), options
+    return (
+        msgspec.structs.replace(spec, options={}, rest=None),
+        options or spec.options,
+        spec.rest and _effect(spec.rest),
+    )
 
 
 def stored_variant(variant: Variant, folder: Path) -> Analysis | None:

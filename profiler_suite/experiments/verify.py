@@ -11,7 +11,7 @@ from profiler_suite.config.written import as_written
 from profiler_suite.diagnose.settings import as_yaml, settings_for
 from profiler_suite.errors import ConfigError
 from profiler_suite.experiments.analysis import measure_config
-from profiler_suite.experiments.diagnosis import knobs_of
+from profiler_suite.experiments.diagnosis import knobs_for
 from profiler_suite.experiments.variants import make_variants, side_by_side
 from profiler_suite.planner.plan import Measurement
 from profiler_suite.progress import Progress
@@ -24,12 +24,12 @@ Side = tuple[OptimizerResult, Measurement]
 
 
 def verify_remedies(result: OptimizerResult, original: Measurement, progress: Progress) -> None:
-    trials = _trials(result, original) if result.status == "ok" else []
-    if not trials:
+    planned = _plan(result, original) if result.status == "ok" else []
+    if not planned:
         return
-    job = original.job
+    job, trials = original.job, [trial for trial, _ in planned]
     source = ConfigSource(as_written(job.config) | {"optimizers": [as_written(job.optimizer)]})
-    unchanged, *variants = make_variants(source, [{}, *(_dotted("optimizers.0", trial.settings) for trial in trials)])
+    unchanged, *variants = make_variants(source, [{}, *(values for _, values in planned)])
     config, origins = side_by_side([unchanged, *(one for one in variants if not isinstance(one.outcome, ConfigError))])
     with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
         measured = measure_config(config, Path(scratch), progress, job.survey, refuse_bad_input=False)
@@ -49,13 +49,22 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
         finding.measured_speedup = next((one.speedup for one in result.trials if finding.id in one.findings), None)
 
 
-def _trials(result: OptimizerResult, original: Measurement) -> list[Trial]:
-    trials: dict[str, Trial] = {}
+def _plan(result: OptimizerResult, original: Measurement) -> list[tuple[Trial, dict[str, Any]]]:
+    """Each trial, with the dotted keys that make it."""
+    planned: dict[str, tuple[Trial, dict[str, Any]]] = {}
     for finding in result.findings:
-        for setting in settings_for(finding.id, knobs_of(original)):
-            new = Trial(findings=[], settings=setting.options, changes_results=setting.changes_results, config_lines="")
-            trials.setdefault(as_yaml(setting.options), new).findings.append(finding.id)
-    return list(trials.values())
+        knobs = knobs_for(result, original, finding.id)
+        for setting in settings_for(finding.id, knobs):
+            values = _dotted("optimizers.0" + ".rest" * knobs.depth, setting.options)
+            new = Trial(
+                findings=[],
+                settings=setting.options,
+                changes_results=setting.changes_results,
+                config_lines="",
+                part=knobs.part,
+            )
+            planned.setdefault(as_yaml(values), (new, values))[0].findings.append(finding.id)
+    return list(planned.values())
 
 
 def _dotted(entry: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 import contextlib
 import math
-from collections import Counter
 from pathlib import Path
 
 import psutil
 
-from profiler_suite.config.schema import ITEM_BYTES, OptimizerSpec
+from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.errors import ConfigError
-from profiler_suite.preconditioners.blocking import Shape, block_state_bytes, count_blocks, largest_tensor
+from profiler_suite.planner.pieces import count_pieces, is_known, state_bytes
+from profiler_suite.preconditioners.blocking import largest_tensor
 from profiler_suite.protocol import Job
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.text import size
@@ -17,7 +17,8 @@ from profiler_suite.text import size
 PROCESS_BYTES = {"cpu": 150_000_000, "cuda": 600_000_000}
 BYTES_PER_TENSOR = 2000  # its Python objects, and those of its gradient and state
 WORK_BUFFERS = 8  # each as large as a block or its largest factor
-ASSUMED_STATE_PER_PARAMETER = 6  # for a foreign optimizer; it only decides whether to take turns
+# For a foreign optimizer, in multiples of its parameters. They only decide whether to take turns.
+ASSUMED_STATE_PER_PARAMETER, ASSUMED_TEMPORARIES = 5, 1
 USABLE_SHARE = 0.85
 
 
@@ -29,31 +30,12 @@ def available_bytes() -> int:
     return available
 
 
-def block_counts(parameters: list[Parameter], max_dim: int) -> Counter[tuple[Shape, str]]:
-    counts: Counter[tuple[Shape, str]] = Counter()
-    for parameter in parameters:
-        for block, n in count_blocks(parameter.shape, max_dim).items():
-            counts[block, parameter.dtype] += n * parameter.count
-    return counts
-
-
 def weight_bytes(parameters: list[Parameter]) -> int:
     return sum(parameter.elements * ITEM_BYTES[parameter.dtype] for parameter in parameters)
 
 
-def state_bytes(spec: OptimizerSpec, parameters: list[Parameter]) -> int | None:
-    """Exact for a built-in, and unknown otherwise."""
-    options = spec.built_in_options()
-    if options is None or spec.preconditioner is None:
-        return None
-    return sum(
-        n * block_state_bytes(spec.preconditioner, options, block, ITEM_BYTES[dtype])
-        for (block, dtype), n in block_counts(parameters, options.max_preconditioner_dim).items()
-    )
-
-
 def _known_state_bytes(job: Job) -> int:
-    return sum(state_bytes(share.spec, share.parameters) or 0 for share in job.shares)
+    return sum(state_bytes(share) or 0 for share in job.shares)
 
 
 def _certain_bytes(job: Job) -> int:
@@ -63,7 +45,7 @@ def _certain_bytes(job: Job) -> int:
     largest = 0
     for share in job.shares:
         if options := share.spec.built_in_options():
-            blocks = block_counts(share.parameters, options.max_preconditioner_dim)
+            blocks = count_pieces(share)
             largest = max(largest, *(largest_tensor(block, bool(options.method)) for block, _ in blocks))
             needed += BYTES_PER_TENSOR * blocks.total()
     return needed + WORK_BUFFERS * 4 * largest
@@ -84,6 +66,7 @@ def fit_together(jobs: list[Job], limit_bytes: int | None = None) -> bool:
                 "shrink the workload or max_preconditioner_dim, or use 'profsuite estimate'"
             )
         total += needed + PROCESS_BYTES["cpu" if on_device is None else "cuda"]
-        foreign = [parameter for share in job.shares if share.spec.target for parameter in share.parameters]
-        total += ASSUMED_STATE_PER_PARAMETER * weight_bytes(foreign)
+        unknown = [parameter for share in job.shares if not is_known(share) for parameter in share.parameters]
+        total += ASSUMED_TEMPORARIES * sum(weight_bytes(one.parameters) for one in job.shares if one.spec.target)
+        total += ASSUMED_STATE_PER_PARAMETER * weight_bytes(unknown)
     return total <= min(USABLE_SHARE * available, limit_bytes or math.inf)

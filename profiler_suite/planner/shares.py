@@ -1,8 +1,89 @@
 """Dividing a workload's parameters among an optimizer's entries."""
 
-from profiler_suite.config.schema import Config, OptimizerSpec
+import re
+
+import msgspec
+
+from profiler_suite import text
+from profiler_suite.config.schema import HIDDEN, Config, OptimizerSpec
+from profiler_suite.errors import ConfigError
 from profiler_suite.protocol import Job, Share, Survey, Tree
+from profiler_suite.results.analysis import Parameter
+from profiler_suite.selection import is_picked, matches
+
+SHOWN_NAMES = 8
 
 
 def job_for(config: Config, spec: OptimizerSpec, survey: Survey, tree: Tree | None = None) -> Job:
-    return Job(config, spec, survey, [Share(spec, survey.parameters)], tree)
+    if any(entry.receives == "model" for entry in spec.chain()) and survey.roles_from != "modules":
+        raise ConfigError(
+            f"optimizer {spec.name}: receives: model, but shapes and checkpoints have none; "
+            "use receives: named_parameters, or a model, target or huggingface workload"
+        )
+    # A worker is sent its own optimizer only.
+    return Job(msgspec.structs.replace(config, optimizers=[]), spec, survey, divide(spec, survey.parameters), tree)
+
+
+def divide(spec: OptimizerSpec, parameters: list[Parameter]) -> list[Share]:
+    """Each entry of the chain picks from what the earlier ones left. One that is left nothing has no share."""
+    shares, left = [], parameters
+    for depth, entry in enumerate(spec.chain()):
+        if not left:
+            break
+        place = f"optimizer {spec.name}: {'rest.' * depth}parameters"
+        for pattern in entry.patterns:
+            # What an earlier entry took may still be excluded here.
+            _require_match(place, pattern.removeprefix("!"), parameters if pattern.startswith("!") else left, depth)
+        picked = [parameter for parameter in left if is_picked(entry.patterns, parameter)]
+        if not picked:
+            raise ConfigError(
+                f"{place}: the patterns exclude all that they include; the names are like {_examples(left)}"
+            )
+        shares.append(Share(entry, picked))
+        left = [parameter for parameter in left if not is_picked(entry.patterns, parameter)]
+    return shares
+
+
+def _require_match(place: str, pattern: str, parameters: list[Parameter], depth: int) -> None:
+    if any(matches(pattern, parameter) for parameter in parameters):
+        return
+    among = "trainable parameter that is left" if depth else "trainable parameter"
+    if pattern == HIDDEN:
+        raise ConfigError(
+            f"{place}: no {among} is a hidden matrix (not an embedding table or the output head); "
+            f"give patterns over names such as {_examples(parameters)}"
+        )
+    raise ConfigError(f"{place}: {pattern!r} matches no {among}; the names are like {_examples(parameters)}")
+
+
+def _examples(parameters: list[Parameter]) -> str:
+    """Names that differ in more than their numbers, matrices first."""
+    by_form: dict[str, str] = {}
+    for parameter in sorted(parameters, key=lambda parameter: parameter.role == "other"):
+        by_form.setdefault(re.sub(r"\.\d+\.", ".", parameter.name), parameter.name)
+    names = list(by_form.values())
+    return ", ".join(map(text.shorten, names[:SHOWN_NAMES])) + ", …" * (len(names) > SHOWN_NAMES)
+
+
+def workload_notes(config: Config, survey: Survey) -> list[str]:
+    """Where the workload differs from its source, and what `hidden` was taken to mean if an entry uses it."""
+    patterns = {one.removeprefix("!") for spec in config.optimizers for entry in spec.chain() for one in entry.patterns}
+    return [*survey.notes, *([_meaning_of_hidden(survey)] if HIDDEN in patterns else [])]
+
+
+def _meaning_of_hidden(survey: Survey) -> str:
+    if survey.roles_from == "shapes":
+        return (
+            "Bare shapes do not say which is an embedding table or the output head, so every matrix is assumed to be "
+            '`hidden`. To leave one out, write `parameters: [hidden, "!shapes.0"]`.'
+        )
+    found = []
+    for role, noun in (("embedding", "embedding table"), ("head", "output head")):
+        names = [text.code(parameter.name) for parameter in survey.parameters if parameter.role == role]
+        found += [f"the {noun}{'s' * (len(names) > 1)} {text.listed(names)}"] if names else []
+    basis = "the model's modules" if survey.roles_from == "modules" else "well-known names"
+    if not found:
+        return f"Going by {basis}, there is no embedding table or output head to train, so every matrix is `hidden`."
+    has_head = any(parameter.role == "head" for parameter in survey.parameters)
+    no_head = "" if has_head else " There is no separate output head to train."
+    return f"Going by {basis}, `hidden` is every matrix except {', and '.join(found)}.{no_head}"

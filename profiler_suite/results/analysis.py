@@ -13,9 +13,13 @@ from profiler_suite.results.common import (
     Environment,
     Finding,
     Memory,
+    PartResult,
     Status,
     Timing,
 )
+
+Role = Literal["hidden", "embedding", "head", "other"]
+RolesFrom = Literal["modules", "names", "shapes"]
 
 
 class Sample(Struct, array_like=True):
@@ -63,6 +67,17 @@ class Parameter(Struct, kw_only=True):
     shape: tuple[int, ...]
     count: int = 1
     dtype: str = "float32"
+    role: Role | None = None
+    tied_names: list[str] = []  # other names of the same tensor
+    is_stack: bool = False  # of matrices along its leading axes, as fused experts are
+
+    def matrices(self) -> tuple[tuple[int, ...], int]:
+        """The shape and number of the matrices in one tensor. A convolution's kernel is one, with a row a filter."""
+        if len(self.shape) <= 2:
+            return self.shape, 1
+        if self.is_stack:
+            return self.shape[-2:], math.prod(self.shape[:-2])
+        return (self.shape[0], math.prod(self.shape[1:])), 1
 
     @property
     def elements(self) -> int:
@@ -93,6 +108,16 @@ class Trial(Struct, kw_only=True):
     peak_bytes_change: int | None = None
     outcome: Literal["helped", "did not help", "inconclusive", "failed"] = "failed"
     error: str | None = None
+    part: str | None = None  # of a split optimizer: whose settings they are
+
+
+class Refresh(Struct, kw_only=True):
+    """One kind of periodic work."""
+
+    period: int
+    extra_ms: float  # what it adds to its step
+    regular: bool = True
+    part: str | None = None
 
 
 class OptimizerResult(Breakdown, kw_only=True):
@@ -114,6 +139,8 @@ class OptimizerResult(Breakdown, kw_only=True):
     trials: list[Trial] = []
     warnings: list[str] = []
     turns: list[Turn] = []
+    parts: list[PartResult] = []
+    refreshes: list[Refresh] = []
 
 
 class Analysis(Document, kw_only=True, tag="analyze"):
@@ -124,3 +151,4 @@ class Analysis(Document, kw_only=True, tag="analyze"):
     ceilings: Ceilings = field(default_factory=Ceilings)
     took_turns: bool = True
     interrupted: bool = False
+    notes: list[str] = []

@@ -102,6 +102,20 @@ class Memory(Struct, kw_only=True):
     allocations: float | None = None  # per amortized step
 
 
+class PartResult(Struct, kw_only=True):
+    """One of the optimizers that a split optimizer steps in order."""
+
+    name: str
+    tensors: int | None  # None: it does not say which it holds
+    state_bytes: int
+    optimizer: str  # the built-in's name, or the class
+    parameter_count: int | None = None
+    parameters: list[str] = []
+    period: int | None = None
+    time: Timing | None = None
+    settings: dict[str, Any] = {}
+
+
 class Environment(Struct, kw_only=True):
     profsuite: str
     python: str

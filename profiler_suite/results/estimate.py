@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from profiler_suite.config.schema import Config
-from profiler_suite.results.common import Document, Environment, Memory, Status, Timing
+from profiler_suite.results.common import Document, Environment, Memory, PartResult, Status, Timing
 
 
 class BlockCost(Struct, kw_only=True):
@@ -12,6 +12,7 @@ class BlockCost(Struct, kw_only=True):
     measured: int
     amortized_ms: float  # of all `count` blocks
     state_bytes: int
+    part: str | None = None
 
 
 class RankEstimate(Struct, kw_only=True):
@@ -31,6 +32,7 @@ class OptimizerEstimate(Struct, kw_only=True):
     memory: Memory | None = None
     blocks: list[BlockCost] = []
     ranks: RankEstimate | None = None
+    parts: list[PartResult] = []
 
 
 class Estimate(Document, kw_only=True, tag="estimate"):

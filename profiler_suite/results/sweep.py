@@ -38,3 +38,4 @@ class Sweep(Document, kw_only=True, tag="sweep"):
     trends: list[Trend] = []
     reused_points: int = 0
     interrupted: bool = False
+    notes: list[str] = []

@@ -89,7 +89,7 @@ def _recorded_kinds(trace: Trace, calls: Array, found: Periods) -> StepKinds | N
     ns = trace.host.duration[calls]
     usual_ns = {kind: np.median(ns[[other == kind for other in kinds]]) for kind in set(kinds)}
     kept = [index for index, kind in enumerate(kinds) if ns[index] <= INTERRUPTED_RATIO * usual_ns[kind]]
-    period, note = recorded.schedules[0].period, "weighted by the recorded schedule"
+    period, note = recorded.schedules[recorded.costliest].period, "weighted by the recorded schedule"
     return StepKinds(calls[kept], [kinds[index] for index in kept], recorded.schedules, period, note)
 
 

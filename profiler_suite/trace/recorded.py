@@ -13,6 +13,8 @@ METADATA_KEY = "profsuite"
 class Recorded(msgspec.Struct, omit_defaults=True):
     schedules: list[Schedule] = []
     kinds: list[Kind] | None = None  # of each step
+    costliest: int = 0  # of the schedules
+    whole_step: str | None = None  # the scope around the parts of a split optimizer
     ceilings: Ceilings | None = None
     # As format version 1 noted its one schedule.
     schedule: Schedule | None = None
@@ -29,5 +31,6 @@ def recorded_in(trace: Trace) -> Recorded:
         note.schedules = [note.schedule]
         note.kinds = [(0,) if flag else () for flag in note.refresh] if note.refresh else None
     has_shares = all(0 <= schedule.refresh_share <= 1 for schedule in note.schedules)
-    has_schedules = all(0 <= index < len(note.schedules) for kind in note.kinds or () for index in kind)
+    named = [note.costliest, *(index for kind in note.kinds or () for index in kind)]
+    has_schedules = all(0 <= index < len(note.schedules) for index in named)
     return note if has_shares and has_schedules else Recorded(ceilings=note.ceilings)

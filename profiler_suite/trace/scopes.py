@@ -10,6 +10,7 @@ from profiler_suite.preconditioners.blocking import PHASES
 from profiler_suite.text import suggestion
 from profiler_suite.trace.columns import Array, Kind, Mask
 from profiler_suite.trace.intervals import enclosing, lookup, nearest, outermost, union_length
+from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.tree import Trace, row_name
 
 OPTIMIZER_STEP = "Optimizer.step#"
@@ -52,7 +53,12 @@ def optimizer_steps(trace: Trace) -> dict[str, Array]:
     for number, name in enumerate(trace.names):
         if name.startswith(OPTIMIZER_STEP) and len(calls := outermost(trace.parent, trace.host.name == number)):
             found[name] = calls[np.argsort(trace.host.start[calls], kind="stable")]
-    return found
+    whole = recorded_in(trace).whole_step
+    return {whole: found[whole]} if whole and whole in found else found
+
+
+def part_scope(position: int) -> str:
+    return f"profsuite part {position + 1}"
 
 
 def backward_nodes(trace: Trace) -> Mask:

@@ -3,14 +3,18 @@
 import importlib
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.errors import ConfigError
 from profiler_suite.preconditioners.optimizer import BlockedOptimizer
-from profiler_suite.protocol import Job
+from profiler_suite.protocol import Job, Share
+from profiler_suite.text import distinct_names
+from profiler_suite.worker.matrix_views import MatrixViews
 from profiler_suite.worker.parts import BuiltInPart, ForeignPart, Part
-from profiler_suite.workloads.targets import call_target
+from profiler_suite.workloads.modules import showing_only
+from profiler_suite.workloads.targets import call_target, import_target
 from profiler_suite.workloads.workload import Workload
 
 
@@ -21,15 +25,58 @@ class _OnBlocks(BlockedOptimizer):
 
 
 def build_parts(job: Job, workload: Workload) -> list[Part]:
-    parts: list[Part] = []
-    for position, share in enumerate(job.shares):
-        spec = share.spec
-        params = [workload.named[name] for parameter in share.parameters for name in parameter.tensor_names()]
-        if options := spec.built_in_options():
-            parts.append(BuiltInPart(spec.name, position, spec, _built_in(spec, params, job), options))
-        else:
-            parts.append(ForeignPart(spec.name, position, spec, _foreign(spec, params)))
+    parts = [part for position, share in enumerate(job.shares) for part in build_share(job, position, share, workload)]
+    for part, name in zip(parts, distinct_names(part.name for part in parts), strict=True):
+        part.name = name
     return parts
+
+
+def build_share(job: Job, position: int, share: Share, workload: Workload) -> list[Part]:
+    spec, described = share.spec, {name: one for one in share.parameters for name in one.tensor_names()}
+    named = {name: workload.named[name] for name in described}
+    if options := spec.built_in_options():
+        return [
+            BuiltInPart(spec.name, position, spec, _built_in(spec, list(named.values()), job), list(named), options)
+        ]
+    assert spec.target is not None
+    views = None
+    if spec.parameters is not None and takes_matrices_only(spec):
+        views = MatrixViews([(param, described[name]) for name, param in named.items()])
+    built = _call(spec, named, views, workload)
+    optimizers = list(built) if isinstance(built, list | tuple) else [built]
+    for optimizer in optimizers or [built]:
+        if not callable(getattr(optimizer, "step", None)):
+            found = type(optimizer).__name__ if optimizer is built else f"a list with a {type(optimizer).__name__}"
+            raise ConfigError(f"{spec.target} returned {found}; it must return an optimizer, or a list of them")
+    if optimizers[0] is built:
+        return [ForeignPart(spec.name, position, spec, built, _held(built, workload) or list(named), views)]
+    return [ForeignPart(type(one).__name__, position, spec, one, _held(one, workload)) for one in optimizers]
+
+
+def takes_matrices_only(spec: OptimizerSpec) -> bool:
+    target = import_target(spec.target) if spec.target else None
+    return isinstance(target, type) and issubclass(target, torch.optim.Muon)
+
+
+def _call(spec: OptimizerSpec, named: dict[str, Tensor], views: MatrixViews | None, workload: Workload) -> Any:
+    assert spec.target is not None
+    if spec.receives == "model":
+        assert workload.module is not None
+        with showing_only(workload.module, list(named.values())):
+            return call_target(spec.target, workload.module, options=spec.options)
+    pairs = [(name, one) for name, param in named.items() for one in (views.of(param) if views else [param])]
+    given = pairs if spec.receives == "named_parameters" else [param for _, param in pairs]
+    return call_target(spec.target, given, options=spec.options)
+
+
+def _held(optimizer: Any, workload: Workload) -> list[str] | None:
+    """The workload's tensors in its groups. None if it has no groups, or they hold others, such as copies."""
+    names = {id(param): name for name, param in workload.named.items()}
+    held = [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+    frozen = set(map(id, workload.module.parameters())) if workload.module else set()
+    if not held or any(id(param) not in names and id(param) not in frozen for param in held):
+        return None
+    return [names[id(param)] for param in held if id(param) in names]
 
 
 def _built_in(spec: OptimizerSpec, params: list[Tensor], job: Job) -> Any:
@@ -39,11 +86,3 @@ def _built_in(spec: OptimizerSpec, params: list[Tensor], job: Job) -> Any:
     # Looked up now, since a gate may have put another tree's preconditioners in place.
     module = importlib.import_module("profiler_suite.preconditioners.optimizer")
     return module.build_optimizer(spec.preconditioner, params, **spec.options)
-
-
-def _foreign(spec: OptimizerSpec, params: list[Tensor]) -> Any:
-    assert spec.target is not None
-    optimizer = call_target(spec.target, params, options=spec.options)
-    if not callable(getattr(optimizer, "step", None)):
-        raise ConfigError(f"{spec.target} returned {type(optimizer).__name__}; it must return an optimizer")
-    return optimizer

@@ -1,26 +1,33 @@
 """One of the optimizers that a job steps in order. Built-in and foreign ones differ only behind `Part`."""
 
 import abc
+import enum
 import math
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.preconditioners.options import Options
+from profiler_suite.protocol import PartFacts
 from profiler_suite.results.analysis import Schedule
+from profiler_suite.text import printable, shorten
+from profiler_suite.worker.matrix_views import MatrixViews
 from profiler_suite.workloads.targets import accepted_options, import_target
 
 _REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim")
+_NEVER_REFRESH = (torch.optim.AdamW, torch.optim.Muon)
+MAX_SETTING_ITEMS = 16
 
 
 class Part(abc.ABC):
     needs_watching: bool  # only its steps can tell its schedule
     replaces_state: bool  # it may free tensors that an earlier step made
 
-    def __init__(self, name: str, share: int, spec: OptimizerSpec, optimizer: Any) -> None:
-        self.name, self.share, self.spec, self.optimizer = name, share, spec, optimizer
+    def __init__(self, name: str, share: int, spec: OptimizerSpec, optimizer: Any, tensors: list[str] | None) -> None:
+        self.name, self.share, self.spec, self.optimizer, self.tensors = name, share, spec, optimizer, tensors
         self.schedules = [Schedule(source="options")]
 
     def step(self) -> None:
@@ -28,6 +35,14 @@ class Part(abc.ABC):
 
     def state_of(self, param: torch.Tensor) -> list[Any]:
         return [getattr(self.optimizer, "state", {}).get(param)]
+
+    def facts(self, device: torch.device) -> PartFacts:
+        runs = self.spec.preconditioner or type(self.optimizer).__name__
+        return PartFacts(self.name, self.share, runs, self.tensors, self.settings(), self.remedy_settings(device))
+
+    @abc.abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Those in force, defaults included, as plain values."""
 
     @abc.abstractmethod
     def refreshed(self, step: int, ms: float) -> list[int]:
@@ -45,13 +60,18 @@ class Part(abc.ABC):
 class BuiltInPart(Part):
     needs_watching = replaces_state = False
 
-    def __init__(self, name: str, share: int, spec: OptimizerSpec, optimizer: Any, options: Options) -> None:
-        super().__init__(name, share, spec, optimizer)
+    def __init__(
+        self, name: str, share: int, spec: OptimizerSpec, optimizer: Any, tensors: list[str], options: Options
+    ) -> None:
+        super().__init__(name, share, spec, optimizer, tensors)
         self._options, period = options, options.precondition_frequency
         if options.method:
             self.schedules = [
                 Schedule(period=period, refresh_share=1 / period, steady_from=options.start_step, source="options")
             ]
+
+    def settings(self) -> dict[str, Any]:
+        return dict(msgspec.json.decode(msgspec.json.encode(self._options)))
 
     def refreshed(self, step: int, ms: float) -> list[int]:
         return [0] if self._options.method and self._options.refreshes_at(self.optimizer.steps_taken) else []
@@ -68,13 +88,45 @@ class BuiltInPart(Part):
 
 
 class ForeignPart(Part):
-    needs_watching = replaces_state = True
+    replaces_state = True
 
-    def __init__(self, name: str, share: int, spec: OptimizerSpec, optimizer: Any) -> None:
-        super().__init__(name, share, spec, optimizer)
+    def __init__(
+        self,
+        name: str,
+        share: int,
+        spec: OptimizerSpec,
+        optimizer: Any,
+        tensors: list[str] | None,
+        views: MatrixViews | None = None,
+    ) -> None:
+        super().__init__(name, share, spec, optimizer, tensors)
+        assert spec.target is not None
+        self._target, self._views = import_target(spec.target), views
+        self.needs_watching = bool(spec.period) or self._target not in _NEVER_REFRESH
         self.refresh_above_ms = math.inf  # tells irregular refreshes by their time
         if callable(getattr(optimizer, "train", None)):
             optimizer.train()  # schedule-free optimizers refuse to step otherwise
+
+    def step(self) -> None:
+        if self._views is None:
+            self.optimizer.step()
+            return
+        self._views.attach_gradients()
+        self.optimizer.step()
+        self._views.drop_gradients()
+
+    def state_of(self, param: torch.Tensor) -> list[Any]:
+        tensors = self._views.of(param) if self._views else [param]
+        return [entry for tensor in tensors for entry in Part.state_of(self, tensor)]
+
+    def settings(self) -> dict[str, Any]:
+        """Where its groups differ, a setting is `{"by_group": [...]}`."""
+        groups = getattr(self.optimizer, "param_groups", None) or [self.spec.options]
+        settings = {}
+        for key in dict.fromkeys(key for group in groups for key in group if key not in ("params", "param_names")):
+            values = [_plain(group.get(key)) for group in groups]
+            settings[str(key)] = values[0] if all(value == values[0] for value in values) else {"by_group": values}
+        return settings
 
     def refreshed(self, step: int, ms: float) -> list[int]:
         refreshing = [(index, one) for index, one in enumerate(self.schedules) if one.refresh_share]
@@ -85,10 +137,26 @@ class ForeignPart(Part):
         """Its counter is its own."""
 
     def remedy_settings(self, device: torch.device) -> dict[str, Any]:
-        assert self.spec.target is not None
-        defaults = accepted_options(import_target(self.spec.target)) or {}
+        accepted = accepted_options(self._target)
         given = getattr(self.optimizer, "defaults", {}) | self.spec.options
-        named = {name: given.get(name, defaults.get(name)) for name in _REMEDY_OPTIONS if name in defaults | given}
+        # A function that builds the optimizer need not pass on what the optimizer takes.
+        named = {
+            name: given.get(name, (accepted or {}).get(name))
+            for name in _REMEDY_OPTIONS
+            if name in (given if accepted is None else accepted)
+        }
         if device.type == "cuda" and named.get("foreach", False) is None:
             named["foreach"] = True  # torch's default there
         return {name: value for name, value in named.items() if value is None or isinstance(value, int)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.generic) and math.prod(value.shape) == 1:
+        value = value.item()
+    if isinstance(value, list | tuple) and len(value) <= MAX_SETTING_ITEMS:
+        return [_plain(item) for item in value]
+    if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
+        return value
+    if isinstance(value, str | float | enum.Enum | torch.dtype):
+        return shorten(printable(str(value)))
+    return getattr(value, "__name__", type(value).__name__)

@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -10,10 +9,12 @@ from torch.profiler import profile, record_function
 
 from profiler_suite.instruments.profiler import new_profile, stop_and_export, unrecorded
 from profiler_suite.results.analysis import Sample, Turn
+from profiler_suite.text import slug
 from profiler_suite.timing.pacing import parts_to_skip, window_is_complete, window_plain_steps
 from profiler_suite.timing.summary import StepTimes
 from profiler_suite.trace.recorded import METADATA_KEY, Recorded
-from profiler_suite.trace.scopes import OPTIMIZER_STEP
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, part_scope
+from profiler_suite.worker.parts import Part
 from profiler_suite.worker.stepper import Observer, Stepper
 
 MAX_WINDOWS = 3
@@ -26,11 +27,17 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float) -> None:
     began, best_ms, schedules = stepper.clock(), math.inf, stepper.schedules
     for _ in range(MAX_WINDOWS):
         profiler, samples = _record_window(stepper, unprofiled_ms)
-        (window_ms,) = StepTimes([Turn(samples=samples, probe_ms=0)], schedules).by_round()
+        times = StepTimes([Turn(samples=samples, probe_ms=0)], schedules)
+        (window_ms,) = times.by_round()
         stepper.beat(None)
         if window_ms < best_ms:
-            kinds = [sample.due for sample in samples]
-            recorded = Recorded(schedules=schedules, kinds=kinds, ceilings=stepper.job.survey.ceilings)
+            recorded = Recorded(
+                schedules=schedules,
+                kinds=[sample.due for sample in samples],
+                costliest=times.costliest_refresh() or 0,
+                whole_step=_whole_scope(stepper) if len(stepper.parts) > 1 else None,
+                ceilings=stepper.job.survey.ceilings,
+            )
             profiler.add_metadata_json(METADATA_KEY, msgspec.json.encode(recorded).decode())
             stop_and_export(profiler, path)
             best_ms = window_ms
@@ -45,11 +52,17 @@ def _record_window(stepper: Stepper, unprofiled_ms: float) -> tuple[profile, lis
     plain_wanted = window_plain_steps(schedules, len(stepper.workload.params), unprofiled_ms)
     _lead_in(stepper, plain_wanted, on_cuda)
 
-    profiler, samples, scope = new_profile(on_cuda), list[Sample](), _missing_scope(stepper.parts[0].optimizer)
+    profiler, samples, scope = new_profile(on_cuda), list[Sample](), _whole_scope(stepper)
+
+    def take_part(part: Part) -> None:
+        with record_function(part_scope(stepper.parts.index(part))):
+            part.step()
+
     observer = Observer(
         iteration=lambda: record_function(f"ProfilerStep#{stepper.steps + 1}"),
         set_up=lambda: unrecorded(profiler, on_cuda),
         step=(lambda: record_function(scope)) if scope else None,
+        take_part=take_part if len(stepper.parts) > 1 else None,
     )
     profiler.start()
     while not window_is_complete(samples, schedules, plain_wanted):
@@ -78,8 +91,11 @@ def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
             stepper.step()
 
 
-def _missing_scope(optimizer: Any) -> str | None:
-    """torch adds this scope only to optimizers that ran its constructor, which wrappers often do not."""
+def _whole_scope(stepper: Stepper) -> str | None:
+    """torch adds one only to a single optimizer that ran its constructor, which wrappers often do not."""
+    if len(stepper.parts) > 1:
+        return f"{OPTIMIZER_STEP}{slug(stepper.job.optimizer.name)}.step"
+    optimizer = stepper.parts[0].optimizer
     if isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False):
         return None
     return f"{OPTIMIZER_STEP}{type(optimizer).__name__}.step"

@@ -1,5 +1,6 @@
 """Inside a worker process: one optimizer, and the calls that the planner makes on it."""
 
+import contextlib
 import random
 import sys
 import time
@@ -35,6 +36,7 @@ from profiler_suite.timing.pacing import Clock
 from profiler_suite.worker import isolation
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.profiling import record_trace
+from profiler_suite.worker.refusal import explain_refusal
 from profiler_suite.worker.stepper import Beat, Stepper
 from profiler_suite.worker.turns import take_turn
 from profiler_suite.worker.warm_up import warm_up
@@ -63,12 +65,12 @@ class Session(WorkerCalls):
 
     def survey(self, config: Config, with_ceilings: bool) -> Survey:
         device = _set_up(config)
-        parameters, environment = describe(config, device), describe_environment(device)
+        found, environment, free_bytes = describe(config, device), describe_environment(device), None
         ceilings = machine_ceilings(device, environment) if with_ceilings else Ceilings()
-        if device.type != "cuda":
-            return Survey(environment, parameters, ceilings, None)
-        torch.cuda.empty_cache()
-        return Survey(environment, parameters, ceilings, torch.cuda.mem_get_info(device)[0])
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            free_bytes = torch.cuda.mem_get_info(device)[0]
+        return Survey(environment, found.parameters, ceilings, free_bytes, found.roles_from, found.notes)
 
     def build(self, job: Job) -> None:
         config, device = job.config, _set_up(job.config)
@@ -77,12 +79,27 @@ class Session(WorkerCalls):
         for share in job.shares:
             if share.spec.target:
                 import_target(share.spec.target)  # tensors that an import makes are not state
-        workload = build_workload(config, job.survey.parameters, device)
+        with_module = any(share.spec.receives == "model" for share in job.shares)
+        workload = build_workload(config, job.survey.parameters, device, with_module)
         self._earlier = live_tensors()
-        self.stepper = Stepper(job, workload, build_parts(job, workload), device, self._beat, self._clock)
+        try:
+            parts = build_parts(job, workload)
+        except Exception:
+            if refusal := explain_refusal(job, workload, 0, self._beat):
+                raise BadInput(refusal) from None
+            raise
+        self.stepper = Stepper(job, workload, parts, device, self._beat, self._clock)
 
     def warm_up(self) -> WarmUp:
-        return warm_up(self._built)
+        stepper = self._built
+        try:
+            return warm_up(stepper)
+        except Exception as error:
+            failure, refusal = self.failure(error), None
+            if not isinstance(failure, NonFinite):
+                with contextlib.suppress(Exception):  # the model's own passes may be what fails
+                    refusal = explain_refusal(stepper.job, stepper.workload, stepper.steps + 1, self._beat)
+            raise (WorkerFailure(refusal) if refusal else failure) from None
 
     def turn(self) -> TurnTaken:
         return TurnTaken(take_turn(self._built), self._built.schedules)

@@ -1,6 +1,9 @@
 """Bringing every part of an optimizer to its steady state."""
 
-from profiler_suite.protocol import PartFacts, WarmUp
+from collections import Counter
+
+from profiler_suite import text
+from profiler_suite.protocol import WarmUp
 from profiler_suite.worker.stepper import Stepper
 from profiler_suite.worker.watch import watch_parts
 
@@ -22,5 +25,15 @@ def warm_up(stepper: Stepper) -> WarmUp:
         watched_ms, warnings = watch_parts(stepper)
         step_ms += watched_ms
     stepper.check_parameters()
-    facts = [PartFacts(part.name, part.share, part.remedy_settings(stepper.device)) for part in stepper.parts]
-    return WarmUp(step_ms, warnings, facts)
+    return WarmUp(step_ms, warnings + _coverage(stepper), [part.facts(stepper.device) for part in stepper.parts])
+
+
+def _coverage(stepper: Stepper) -> list[str]:
+    """A target chooses its own tensors, and may miss some or take some twice."""
+    if any(part.tensors is None for part in stepper.parts):
+        return []
+    owners = Counter(name for part in stepper.parts for name in part.tensors or ())
+    missed = [text.code(name) for name in stepper.workload.named if not owners[name]]
+    repeated = [text.code(name) for name, count in owners.items() if count > 1]
+    problems = ((missed, "no optimizer steps"), (repeated, "more than one optimizer steps"))
+    return [f"{problem} {text.listed(names)}; check the target" for names, problem in problems if names]

@@ -1,16 +1,26 @@
 """Parameter shapes from safetensors headers. No weight is read."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
+from profiler_suite import text
 from profiler_suite.errors import ConfigError
+from profiler_suite.results.analysis import Parameter
+from profiler_suite.workloads.description import Description
+from profiler_suite.workloads.roles import Named, find_roles
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+USUAL_INDEX = "model.safetensors.index.json"
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # A header does not say what is trained, so well-known buffers go by name.
-_BUFFER = re.compile(r"(^|\.)(running_mean|running_var|inv_freq|masked_bias|attn\.bias)$")
+_BUFFER = re.compile(
+    r"(^|\.)(running_mean|running_var|num_batches_tracked|inv_freq|masked_bias|attn\.bias|\w*mask|\w*_(ids|index))$"
+)
+_QUANTIZATION = re.compile(r"[._](scales|(weight|input)_scale(_inv|_2)?|\w*absmax|\w*quant_map|SCB)$")
 
 
 class _Entry(msgspec.Struct):
@@ -18,40 +28,112 @@ class _Entry(msgspec.Struct):
     shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
     data_offsets: tuple[int, int]
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith(("F", "BF"))
+
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def checkpoint_shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    """From one file, a sharded checkpoint's index, or a folder of shards."""
+class _ModelConfig(msgspec.Struct):
+    tie_word_embeddings: bool = False
+
+
+def describe_checkpoint(path: Path, dtype: str) -> Description:
+    """From one file, a sharded checkpoint's index, or a folder."""
+    found = Description([], "names")
     try:
-        if path.is_dir():
-            files = sorted(path.glob("*.safetensors"))
-        elif path.suffix == ".json":
-            shards = msgspec.json.decode(path.read_bytes(), type=_Index).weight_map.values()
-            files = [path.parent / shard for shard in sorted(set(shards))]
-        else:
-            files = [path]
-        return {name: shape for file in files for name, shape in _shapes(file).items()}
+        files = _files(path)
+        entries = {name: entry for file in files for name, entry in _entries(file).items()}
+    except ConfigError:
+        raise
     except OSError as error:
         raise ConfigError(f"workload.checkpoint: cannot read {error.filename}: {error.strerror}; check it") from None
     except ValueError as error:
         raise ConfigError(
             f"workload.checkpoint: {path} is not a safetensors file ({error}); convert it, or download it again"
         ) from None
+    if unread := sorted(set(path.glob("*.safetensors")) - set(files)) if path.is_dir() else []:
+        names = text.listed([text.code(file.name) for file in unread])
+        found.notes.append(f"Left out, as not among the model's shards: {names}.")
+    weights = _float_weights(entries, found.notes)
+    tensors = [Named(name, weights[name].shape) for name in sorted(weights, key=_in_number_order)]
+    roles = find_roles([[named] for named in tensors], from_modules=False)
+    found.parameters = [
+        Parameter(name=named.name, shape=named.shape, role=role, is_stack=named.is_stack)
+        for named, role in zip(tensors, roles, strict=True)
+    ]
+    if _ties_its_head(path if path.is_dir() else path.parent):
+        _tie_head(found)
+    found.use_dtype(dtype, (_DTYPES.get(entry.dtype, entry.dtype) for entry in weights.values()))
+    return found
 
 
-def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
+def _in_number_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_dir():
+        indexes = sorted(path.glob("*.safetensors.index*.json"))
+        if not indexes:
+            # Mistral's models come in two formats side by side.
+            files = sorted(path.glob("*.safetensors"))
+            return [file for file in files if not file.name.startswith("consolidated")] or files
+        if len(indexes) > 1 and path / USUAL_INDEX not in indexes:
+            raise ConfigError(f"workload.checkpoint: {path} has several indexes; name one, such as {indexes[0]}")
+        path = path / USUAL_INDEX if len(indexes) > 1 else indexes[0]
+    if path.suffix != ".json":
+        return [path]
+    shards = msgspec.json.decode(path.read_bytes(), type=_Index).weight_map.values()
+    return [path.parent / shard for shard in sorted(set(shards))]
+
+
+def _entries(path: Path) -> dict[str, _Entry]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if not 0 < length <= MAX_HEADER_BYTES:
             raise ValueError("it has no header")
         header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
     header.pop("__metadata__", None)
-    stored_once: dict[tuple[int, int], tuple[str, tuple[int, ...]]] = {}
+    stored_once: dict[tuple[int, int], tuple[str, _Entry]] = {}
     for name, raw in header.items():
         entry = msgspec.json.decode(raw, type=_Entry)
-        if entry.dtype.startswith(("F", "BF")) and 0 not in entry.shape and not _BUFFER.search(name):
-            stored_once.setdefault(entry.data_offsets, (name, entry.shape))
+        if 0 not in entry.shape and not _BUFFER.search(name):
+            stored_once.setdefault(entry.data_offsets, (name, entry))
     return dict(stored_once.values())
+
+
+def _float_weights(entries: dict[str, _Entry], notes: list[str]) -> dict[str, _Entry]:
+    packed = {
+        name: one for name, one in entries.items() if not one.is_float and one.dtype != "BOOL" and len(one.shape) > 1
+    }
+    is_quantized = packed or any(one.is_float and one.dtype not in _DTYPES for one in entries.values())
+    if packed:
+        sizes = {name: one.data_offsets[1] - one.data_offsets[0] for name, one in packed.items()}
+        notes.append(
+            f"The figures leave out {text.plural(len(packed), 'tensor')} of packed integer weights "
+            f"({text.size(sum(sizes.values()))}), such as {text.code(max(sizes, key=sizes.__getitem__))}. "
+            "For the whole model, give its config as `workload.huggingface`."
+        )
+    return {
+        name: one for name, one in entries.items() if one.is_float and not (is_quantized and _QUANTIZATION.search(name))
+    }
+
+
+def _ties_its_head(folder: Path) -> bool:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((folder / "config.json").read_bytes(), type=_ModelConfig).tie_word_embeddings
+    return False
+
+
+def _tie_head(found: Description) -> None:
+    """Some checkpoints store a tied head as a copy."""
+    tables = {parameter.shape: parameter for parameter in found.parameters if parameter.role == "embedding"}
+    for head in [one for one in found.parameters if one.role == "head" and one.shape in tables]:
+        table = tables[head.shape]
+        table.tied_names = [*table.tied_names, head.name]
+        found.parameters.remove(head)
+        found.notes.append(f"`config.json` ties {text.code(head.name)} to {text.code(table.name)}, so it counts once.")

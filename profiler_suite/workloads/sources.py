@@ -8,75 +8,93 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from profiler_suite.config.schema import ITEM_BYTES, Config
+from profiler_suite.config.schema import ITEM_BYTES, Config, ShapeCount
 from profiler_suite.errors import ConfigError
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.workloads.checkpoint import checkpoint_shapes
-from profiler_suite.workloads.huggingface import build_on_meta
+from profiler_suite.workloads import huggingface
+from profiler_suite.workloads.checkpoint import describe_checkpoint
+from profiler_suite.workloads.description import Description
 from profiler_suite.workloads.models import build_model
+from profiler_suite.workloads.modules import describe_module, dtype_name, materialize, trainable
+from profiler_suite.workloads.roles import Named
 from profiler_suite.workloads.targets import call_target
 from profiler_suite.workloads.workload import ModelGradients, RandomGradients, Workload
 
 
-def describe(config: Config, device: torch.device) -> list[Parameter]:
+def describe(config: Config, device: torch.device) -> Description:
     """The trainable parameters. Only a `target` can allocate anything here."""
     source, dtype = config.workload, config.dtype or "float32"
     if source.shapes is not None:
-        found = [
-            Parameter(name=f"shapes.{index}", shape=entry.shape, count=entry.count, dtype=dtype)
-            for index, entry in enumerate(source.shapes)
-        ]
+        found = Description([_bare(index, entry, dtype) for index, entry in enumerate(source.shapes)], "shapes")
     elif source.checkpoint is not None:
-        shapes = checkpoint_shapes(Path(source.checkpoint))
-        found = [Parameter(name=name, shape=shape, dtype=dtype) for name, shape in shapes.items()]
+        found = describe_checkpoint(Path(source.checkpoint), dtype)
+    elif source.huggingface is not None:
+        found = huggingface.describe_architecture(source.huggingface, source.options, dtype)
+    elif source.model is not None:
+        with torch.device("meta"):
+            found = Description(describe_module(build_model(source.model, source.options)), "modules")
+        found.use_dtype(dtype, own=())
     else:
-        if source.model is not None:
-            with torch.device("meta"):
-                module = build_model(source.model, source.options)
-        elif source.huggingface is not None:
-            module = build_on_meta(source.huggingface, source.options)
-        else:
-            module = _build_target(config, device)[0]
-        found = [
-            Parameter(name=name, shape=tuple(param.shape), dtype=_dtype_name(name, param) if source.target else dtype)
-            for name, param in _trainable(module).items()
-        ]
-    if not found:
-        raise ConfigError("workload: it has no trainable parameters; give it at least one")
+        found = _describe_target(config, device)
+    if not found.parameters:
+        raise ConfigError(" ".join(["workload: it has no trainable parameters; give it at least one.", *found.notes]))
     return found
 
 
-def build_workload(config: Config, parameters: list[Parameter], device: torch.device) -> Workload:
+def _bare(index: int, entry: ShapeCount, dtype: str) -> Parameter:
+    named = Named(f"shapes.{index}", entry.shape)
+    return Parameter(
+        name=named.name,
+        shape=entry.shape,
+        count=entry.count,
+        dtype=dtype,
+        role="hidden" if named.is_matrix else "other",
+        is_stack=named.is_stack,
+    )
+
+
+def _describe_target(config: Config, device: torch.device) -> Description:
+    module = _call_target(config, device)[0]
+    found = Description(describe_module(module), "modules")
+    for parameter in found.parameters:
+        if parameter.dtype not in ITEM_BYTES and not config.dtype:
+            raise ConfigError(
+                f"workload.target: {parameter.name} is {parameter.dtype}; use one of: {', '.join(ITEM_BYTES)}"
+            )
+    if config.dtype:
+        found.use_dtype(config.dtype, own=map(dtype_name, trainable(module).values()))
+    return found
+
+
+def build_workload(
+    config: Config, parameters: list[Parameter], device: torch.device, with_module: bool = False
+) -> Workload:
+    """`with_module` asks for the module even where only its parameters' shapes are needed otherwise."""
     source, generator = config.workload, torch.Generator(device).manual_seed(config.seed)
     torch.manual_seed(config.seed)
+    module = None
     if source.model is not None:
         model = build_model(source.model, source.options).to(device, getattr(torch, config.dtype or "float32"))
-        return ModelGradients(_trainable(model), lambda: model(generator))
+        return ModelGradients(trainable(model), model, lambda: model(generator))
     if source.target is not None:
         module, loss = _build_target(config, device)
-        named = _trainable(module)
+        named = trainable(module)
         if not any(param.is_meta for param in named.values()):
-            return ModelGradients(named, loss) if loss else RandomGradients(named, generator)
+            return ModelGradients(named, module, loss) if loss else RandomGradients(named, module, generator)
+    elif source.huggingface is not None and with_module:
+        module = huggingface.build_on_meta(source.huggingface, source.options)[0]
 
     def fresh(parameter: Parameter) -> Tensor:
         values = torch.empty(parameter.shape, dtype=getattr(torch, parameter.dtype), device=device)
         return nn.Parameter(values.normal_(std=0.02, generator=generator))
 
-    return RandomGradients({name: fresh(one) for one in parameters for name in one.tensor_names()}, generator)
+    named = {name: fresh(parameter) for parameter in parameters for name in parameter.tensor_names()}
+    if module is not None:
+        materialize(module, named)
+    return RandomGradients(named, module, generator)
 
 
-def _trainable(module: nn.Module) -> dict[str, Tensor]:
-    return {name: param for name, param in module.named_parameters() if param.requires_grad and param.numel()}
-
-
-def _dtype_name(name: str, param: Tensor) -> str:
-    dtype = str(param.dtype).removeprefix("torch.")
-    if dtype not in ITEM_BYTES:
-        raise ConfigError(f"workload.target: {name} is {dtype}; use one of: {', '.join(ITEM_BYTES)}")
-    return dtype
-
-
-def _build_target(config: Config, device: torch.device) -> tuple[nn.Module, Callable[[], Tensor] | None]:
+def _call_target(config: Config, device: torch.device) -> tuple[nn.Module, Callable[..., Tensor] | None]:
     path = config.workload.target
     assert path is not None
     with device:
@@ -86,6 +104,11 @@ def _build_target(config: Config, device: torch.device) -> tuple[nn.Module, Call
         raise ConfigError(
             f"workload.target: {path} returned {type(built).__name__}; return a module, or (module, loss function)"
         )
+    return module, loss
+
+
+def _build_target(config: Config, device: torch.device) -> tuple[nn.Module, Callable[[], Tensor] | None]:
+    module, loss = _call_target(config, device)
     if not any(param.is_meta for param in module.parameters()):
         module.to(device)
     if config.dtype:

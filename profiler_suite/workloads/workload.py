@@ -4,15 +4,15 @@ import abc
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.profiler import record_function
 
 
 class Workload(abc.ABC):
     has_passes = False
 
-    def __init__(self, named: dict[str, Tensor]) -> None:
-        self.named, self.params = named, list(named.values())
+    def __init__(self, named: dict[str, Tensor], module: nn.Module | None) -> None:
+        self.named, self.params, self.module = named, list(named.values()), module
 
     @abc.abstractmethod
     def refill(self) -> None:
@@ -25,8 +25,8 @@ class Workload(abc.ABC):
 class RandomGradients(Workload):
     """New values at every step, since decompositions run faster on repeated or zero gradients."""
 
-    def __init__(self, named: dict[str, Tensor], generator: torch.Generator) -> None:
-        super().__init__(named)
+    def __init__(self, named: dict[str, Tensor], module: nn.Module | None, generator: torch.Generator) -> None:
+        super().__init__(named, module)
         self._generator = generator
         self._buffers = [torch.empty_like(param) for param in self.params]
 
@@ -48,8 +48,8 @@ class ModelGradients(Workload):
 
     has_passes = True
 
-    def __init__(self, named: dict[str, Tensor], loss: Callable[[], Tensor]) -> None:
-        super().__init__(named)
+    def __init__(self, named: dict[str, Tensor], module: nn.Module, loss: Callable[[], Tensor]) -> None:
+        super().__init__(named, module)
         self._loss = loss
         self._initial = [param.detach().clone() for param in self.params]
 

@@ -7,12 +7,14 @@ from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section
 from profiler_suite.report.content import common
 from profiler_suite.report.content.common import NONE, share_cell, size_cell, time_cell
+from profiler_suite.report.content.parts import parts_blocks
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.common import Timing
 from profiler_suite.store import Timelines
 
 Measured = list[tuple[OptimizerResult, Timing]]
 MAX_ROWS_IN_ALL = 2000
+MAX_REFRESHES = 6
 
 
 def analysis_report(run: Analysis, timelines: Timelines) -> Report:
@@ -27,11 +29,13 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
         points.insert(0, "The run was interrupted; this is what had been measured.")
     if not run.took_turns:
         points.append("The optimizers did not fit in memory together, so they ran one after another, not in turns.")
+    points += run.notes
     phases = common.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in measured])
     sections = [
         Section("Findings", [common.findings_block((o.name, f) for o in run.optimizers for f in o.findings)]),
         Section("Measured advice", _advice(run)),
         Section("Comparison", [_summary(run, measured), _batching(run), phases]),
+        Section("Parts", parts_blocks([(result.name, result.parts) for result, _ in measured])),
         *(Section(Name(result.name), _details(run, result, timing, timelines)) for result, timing in measured[::-1]),
         Section("Over the run", _detail_charts(run, measured), in_terminal=False),
         Section("Environment", [common.environment_table(run.environment, run.ceilings)], in_terminal=False),
@@ -125,15 +129,33 @@ def _details(run: Analysis, result: OptimizerResult, timing: Timing, timelines: 
         if cost.ms is not None or cost.state_bytes is not None
     ]
     basis = "by blocks" if result.block_ms else "by matching shapes"
+    if result.block_ms and len(result.parts) > 1:
+        basis = "by blocks in a built-in, and otherwise by matching shapes"
     columns = ["Parameter", "Shape", "Time", "State"]
     return [
         *(Paragraph(common.sentence(warning), warning=True) for warning in result.warnings),
+        Paragraph(_several_refreshes(result, timing)),
         Paragraph(_facts(result, timing), in_terminal=result.batch_blocks is None),
         common.phases_table(result),
         common.ops_table(result, top_k, max_rows),
         blocks.Table(f"Costliest parameters, attributed {basis}", columns, parameters, top_k, in_terminal=False),
         blocks.Timelines(timelines.get(result.name, [])),
     ]
+
+
+def _several_refreshes(result: OptimizerResult, timing: Timing) -> str:
+    if len(result.refreshes) < 2:
+        return ""
+    each = [
+        f"{text.duration(one.extra_ms)} every {one.period:,} steps{'' if one.regular else ' on average'}"
+        + (f" in {text.code(one.part)}" if one.part else "")
+        for one in result.refreshes
+    ]
+    return (
+        f"It has {len(each)} refreshes, each weighted by its own period. To a plain step of "
+        f"{text.duration(timing.plain_ms)} they add {text.listed(each, MAX_REFRESHES)}. "
+        "Its period and refresh time are those of the one that costs most."
+    )
 
 
 def _facts(result: OptimizerResult, timing: Timing) -> str:
@@ -172,7 +194,7 @@ def _advice(run: Analysis) -> list[Block]:
     rows: list[Row] = [
         [
             Name(name),
-            Name(as_yaml(trial.settings)),
+            Name(as_yaml(trial.settings) + (f" ({trial.part})" if trial.part else "")),
             trial.outcome,
             Cell(text.times(trial.speedup), trial.speedup),
             " to ".join(map(text.times, trial.speedup_ci)) if trial.speedup_ci else NONE,

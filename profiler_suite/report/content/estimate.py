@@ -11,12 +11,14 @@ from profiler_suite.report.content.common import (
     size_cell,
     time_cell,
 )
+from profiler_suite.report.content.parts import parts_blocks
 from profiler_suite.results.estimate import Estimate, OptimizerEstimate
 
 
 def estimate_report(run: Estimate) -> Report:
     known = [(one, one.time, one.memory) for one in reversed(run.optimizers) if one.time and one.memory]
-    broken = [f"{text.code(one.name)} could not be estimated: {one.error}" for one in run.optimizers if not one.time]
+    broken = [f"{text.code(one.name)} could not be estimated: {one.error}" for one in run.optimizers if one.error]
+    untimed = [(one, one.memory) for one in run.optimizers if one.memory and not one.time and not one.error]
     answer = "Nothing could be estimated."
     if known:
         ends = [
@@ -25,6 +27,9 @@ def estimate_report(run: Estimate) -> Report:
         ]
         needs = f"from {ends[0]} to {ends[1]}" if len(ends) > 1 else ends[0]
         answer = f"For {run.parameter_count:,} parameters, an estimated step needs {needs}."
+    elif untimed:
+        states = [f"{text.size(held.state_bytes)} with {text.code(one.name)}" for one, held in untimed]
+        answer = f"For {run.parameter_count:,} parameters, the state takes {text.listed(states)}; the time is unknown."
     is_unsure = any(is_noisy(time) for _, time, _ in known)
     answer += " Some times are uncertain." * is_unsure
     options = {spec.name: spec.built_in_options() for spec in run.config.optimizers}
@@ -41,12 +46,15 @@ def estimate_report(run: Estimate) -> Report:
         ]
         for one, time, memory in known
     ]
+    rows += [[Name(one.name), text.UNKNOWN, *[NONE] * 5, size_cell(held.state_bytes)] for one, held in untimed]
     columns = ["Optimizer", "Amortized", "95% interval", "Plain", "Refresh", "Period", "Max dim", "State"]
     times = [Bar(one.name, [time.amortized_ms], [text.duration(time.amortized_ms)]) for one, time, _ in known]
-    states = [Bar(one.name, [m.state_bytes / 1e6], [text.size(m.state_bytes)]) for one, _, m in known if m.state_bytes]
-    charts = BarChart("times", "Estimated step time", "ms a step", times), BarChart("memory", "State", "MB", states)
+    sizes = [(one.name, one.memory.state_bytes) for one in reversed(run.optimizers) if one.memory and not one.error]
+    state_bars = [Bar(name, [n_bytes / 1e6], [text.size(n_bytes)]) for name, n_bytes in sizes if n_bytes]
+    charts = BarChart("times", "Estimated step time", "ms a step", times), BarChart("memory", "State", "MB", state_bars)
     sections = [
         Section("On one device", [Table("", columns, rows, expendable=("Refresh", "Plain", "Period")), *charts]),
+        Section("Parts", parts_blocks([(one.name, one.parts) for one in reversed(run.optimizers)])),
         Section("Spread over ranks", [_ranks(run)]),
         *(Section(Name(one.name), [_blocks(one)], in_terminal=False) for one, _, _ in reversed(known)),
         Section("Environment", [environment_table(run.environment)], in_terminal=False),
@@ -75,7 +83,7 @@ def _ranks(run: Estimate) -> Table:
 def _blocks(one: OptimizerEstimate) -> Table:
     rows: list[Row] = [
         [
-            text.shape(b.shape),
+            text.shape(b.shape) + (f", in {text.code(b.part)}" if b.part else ""),
             count_cell(b.count),
             count_cell(b.measured),
             time_cell(b.amortized_ms),

@@ -30,6 +30,7 @@ def sweep_report(run: Sweep) -> Report:
         f"{_where(row)} {'failed' if row.status == 'failed' else 'is invalid'}: {row.error}"
         for row in failed[:MAX_POINTS]
     ]
+    points += run.notes[:MAX_POINTS]
     sections = [Section("Points", [_table(run)]), Section("Plots", _charts(run), in_terminal=False)]
     return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, "bad" if failed else "neutral")
 

@@ -1,0 +1,24 @@
+"""The set-ups that people train with, as entries that one name stands for."""
+
+from typing import Any
+
+from profiler_suite.config.schema import ADAMW, HIDDEN, MUON
+
+DEFAULT_REST = "adamw"
+
+# Every part takes steps of AdamW's size, so one learning rate suits them all.
+_MATRIX_OPTIONS = {"lr": 1e-3, "precondition_frequency": 10, "max_preconditioner_dim": 1024}
+PRESETS: dict[str, dict[str, Any]] = {
+    "adamw": {"target": ADAMW, "options": {"lr": 1e-3}},
+    "muon": {"target": MUON, "parameters": HIDDEN, "options": {"lr": 1e-3, "adjust_lr_fn": "match_rms_adamw"}},
+    "shampoo": {
+        "preconditioner": "root_inverse_shampoo",
+        "parameters": HIDDEN,
+        "options": _MATRIX_OPTIONS | {"betas": [0.9, 0.95], "epsilon": 1e-12, "grafting": "adam"},
+    },
+    "soap": {
+        "preconditioner": "eigenvalue_corrected_shampoo",
+        "parameters": HIDDEN,
+        "options": _MATRIX_OPTIONS | {"betas": [0.9, 0.95], "epsilon": 1e-8, "method": "qr"},
+    },
+}

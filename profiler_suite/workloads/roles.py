@@ -1,0 +1,117 @@
+"""Which tensors are embedding tables, which is the output head, and which are the hidden matrices between them."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from profiler_suite.results.analysis import Role
+
+Owner = Literal["embedding", "head", "linear", "convolution", "norm", "unknown"]
+
+MAX_KERNEL_LENGTH = 31  # a longer last axis is taken for a matrix's, not a 1-D convolution's
+
+_TABLE = re.compile(
+    r"wte|wpe|shared|tokens|positions|w_e|w_pos|\w+_tokens?|relative_attention_bias|\w+_table"
+    r"|(\w+_)?(tok|pos)?emb(ed|eds|edding|eddings|edder)?(_(?!out|proj|hidden)\w+)?"
+)
+_HEAD = re.compile(r"(\w+_)?head|score|logits|unembed(ding)?|readout|qa_outputs|embed_out|w_u")
+_HEAD_HOLDER = re.compile(r"(lm_|mlp_)?heads?|classifier")  # its last matrix is the head
+_BEFORE_HEAD = re.compile(r"dense|transform|pre_logits")
+# In a model these may name any layer. In a checkpoint, outside the blocks, they are the best sign that there is.
+_LIKELY_HEAD = re.compile(r"fc|out|output|decoder|proj_out|output_(layer|projection)")
+_BLOCK_LIST = re.compile(r"(\w+_)?(layers?|blocks?|stages?|experts)|h")
+
+
+@dataclass(frozen=True)
+class Named:
+    """One name of a tensor. `owner` is the kind of module that holds it, where there are modules."""
+
+    name: str
+    shape: tuple[int, ...]
+    owner: Owner = "unknown"
+
+    @property
+    def path(self) -> list[str]:
+        return self.name.lower().removesuffix(".weight").split(".")
+
+    @property
+    def is_matrix(self) -> bool:
+        """Kernels and stacks count; a vector that is padded with axes of length 1, or a stack of biases, does not."""
+        has_two_axes = len(self.shape) == 2 or sum(length > 1 for length in self.shape) >= 2
+        return has_two_axes and self.owner != "norm" and not self.name.endswith("bias")
+
+    @property
+    def is_table(self) -> bool:
+        if self.owner != "unknown":
+            return self.owner == "embedding"
+        label = next((part for part in reversed(self.path) if not part.isdecimal()), "")
+        is_kernel = len(self.shape) > 2 and self.shape[0] > 1
+        return self.is_matrix and not is_kernel and bool(_TABLE.fullmatch(label))
+
+    @property
+    def is_stack(self) -> bool:
+        if len(self.shape) < 3 or self.owner == "convolution" or "conv" in self.name.lower():
+            return False
+        return "expert" in self.name.lower() or (len(self.shape) == 3 and self.shape[-1] > MAX_KERNEL_LENGTH)
+
+
+def find_roles(tensors: Sequence[Sequence[Named]], from_modules: bool) -> list[Role]:
+    """Each tensor comes with all its names, in the order of the model's definition."""
+    names = [named for tensor in tensors for named in tensor]
+    tables = [named for named in names if named.is_table]
+    tied = {named for tensor in tensors if any(one.is_table for one in tensor) for named in tensor}
+    heads = _heads([named for named in names if named.is_matrix and not named.is_table], tables, tied, from_modules)
+
+    def role(tensor: Sequence[Named]) -> Role:
+        if tensor[0] in tied:
+            return "embedding"
+        if not heads.isdisjoint(tensor):
+            return "head"
+        return "hidden" if tensor[0].is_matrix else "other"
+
+    return [role(tensor) for tensor in tensors]
+
+
+def _heads(matrices: list[Named], tables: list[Named], tied: set[Named], from_modules: bool) -> set[Named]:
+    outside = _outside_blocks(matrices)
+    found = {one for one in matrices if one.owner == "head"} | {one for one in outside if _HEAD.fullmatch(one.path[-1])}
+    last_in_holder = {holder: one for one in outside if (holder := _head_holder(one))}
+    if found := found | set(last_in_holder.values()) | tied.intersection(matrices):
+        return found
+    if not from_modules:
+        return {one for one in outside if _LIKELY_HEAD.fullmatch(one.path[-1])}
+    vocabulary = max(tables, key=lambda table: table.shape[0], default=None)
+    if like_the_table := [one for one in outside if vocabulary and one.shape == vocabulary.shape]:
+        return {like_the_table[-1]}
+    # The last layer, unless it writes vectors of the embeddings' width, as a model with no head of its own does.
+    widths = {table.shape[-1] for table in tables}
+    layers = [one for one in matrices if one.owner in ("linear", "convolution")]
+    return {one for one in layers[-1:] if one in outside and one.shape[0] not in widths}
+
+
+def _head_holder(named: Named) -> tuple[str, ...] | None:
+    path = named.path
+    if any(_BEFORE_HEAD.fullmatch(part) for part in path):
+        return None
+    holders = (tuple(path[:-1]), tuple(path))
+    return next((holder for holder in holders if holder and _HEAD_HOLDER.fullmatch(holder[-1])), None)
+
+
+def _outside_blocks(matrices: list[Named]) -> list[Named]:
+    """A block is a numbered module with named layers, in a list of blocks or beside others like it."""
+
+    def blocks_around(named: Named) -> list[tuple[str, str]]:
+        path = named.path
+        numbered = [n for n, part in enumerate(path) if part.isdecimal() and not "".join(path[n:]).isdecimal()]
+        return [(".".join(path[:n]), ".".join(path[n + 1 :])) for n in numbered]
+
+    alike = Counter(place for named in matrices for place in blocks_around(named))
+    return [
+        named
+        for named in matrices
+        if not any(
+            alike[place] > 1 or _BLOCK_LIST.fullmatch(place[0].rpartition(".")[2]) for place in blocks_around(named)
+        )
+    ]

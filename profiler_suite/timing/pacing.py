@@ -102,9 +102,9 @@ def watched_as_usual(steps: int, seconds: float) -> bool:
     return any(steps >= enough_steps and seconds >= enough_s for enough_steps, enough_s in ENOUGH_WATCHED)
 
 
-def steps_to_watch(schedules: Sequence[Schedule], watched: int) -> int:
+def steps_to_watch(schedules: Sequence[Schedule], watched: int, suspects_more: bool = False) -> int:
     """More than `watched` while a refresh has been seen too seldom to trust its period."""
-    is_unsure = any(
+    is_unsure = suspects_more or any(
         0 < schedule.refreshes_seen < (REGULAR_REFRESHES if schedule.regular else IRREGULAR_REFRESHES)
         for schedule in schedules
     )

@@ -1,18 +1,30 @@
-"""Telling refresh steps from plain ones, and finding their period. The ops of a step tell more than its time."""
+"""Telling refresh steps from plain ones, and finding their periods.
+
+The ops of a step tell which steps differ. Their time tells which differences are worth calling a refresh.
+"""
 
 import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from profiler_suite.results.analysis import Schedule
+from profiler_suite.timing.beats import Beat, beat_in_time, beats_in_calls
 from profiler_suite.timing.weights import Kind
 
 PLAIN_MIN_FREQUENCY = 0.2
 MORE_CALLS_RATIO = 1.2
-SPIKE_RATIO = 1.5
-MIN_SPIKES = 4
+LATE_SET_UP_STEPS = 2
+LATE_SET_UP_QUIET = 4  # times as many steps must have passed since, without another
+# Occasional work is a refresh if it decomposes, or adds this much to its own step or to the mean step.
+MIN_EXTRA_MS = 0.1
+MIN_SHARE_OF_ITS_STEP = 0.5
+MIN_SHARE_OF_MEAN_STEP = 0.04
+MAX_BEATS_IN_TIME = 3
+# Two spikes this large are reason to watch on, until their beat is confirmed or broken.
+SUSPECT_RATIO, SUSPECT_MS = 3, 5
 
 
 @dataclass(frozen=True)
@@ -21,7 +33,7 @@ class SeenStep:
     ms: float
     says_refresh: bool = False  # a profiler scope marks it as one
 
-    @property
+    @cached_property
     def names(self) -> frozenset[str]:
         return frozenset(self.ops)
 
@@ -32,42 +44,12 @@ class SeenStep:
 
 @dataclass(frozen=True)
 class Periods:
-    """`kinds` covers the steady steps, which start at position `first`. There is always at least one schedule."""
+    """`kinds` covers the steady steps, which start at position `first`."""
 
     first: int
     kinds: list[Kind]
-    schedules: list[Schedule]
-
-
-def find_periods(steps: Sequence[SeenStep], first_number: int = 1, from_the_start: bool = False) -> Periods:
-    """`from_the_start`: the optimizer was just built and runs alone, so early oddities and time are its own doing."""
-    first, refresh = 0, [step.says_refresh for step in steps]
-    if not any(refresh):
-        first, refresh = _classify(steps)
-        first = (
-            _after_late_set_up(refresh, first, first_number) if from_the_start else _with_opening_refresh(steps, first)
-        )
-    refresh = refresh[first:]
-    by_time = from_the_start and not any(refresh)
-    if by_time:
-        refresh = periodic_spikes([step.ms for step in steps[first:]])
-    schedule = schedule_of(refresh, first + first_number)
-    schedule.source = "time" if by_time and any(refresh) else "ops"
-    return Periods(first, [(0,) if flag else () for flag in refresh], [schedule])
-
-
-def _after_late_set_up(refresh: Sequence[bool], first: int, first_number: int) -> int:
-    """An odd step or two that never came back were late set-up or a recompilation."""
-    odd = [index for index in range(first, len(refresh)) if refresh[index]]
-    return odd[-1] + 1 if odd and len(odd) <= 2 and len(refresh) >= 4 * (odd[-1] + first_number) else first
-
-
-def _with_opening_refresh(steps: Sequence[SeenStep], first: int) -> int:
-    """A window may open on a refresh; other odd steps at its start are the optimizer's set-up."""
-    recurring = {step.names for step in steps[first:]}
-    while first and (steps[first - 1].names in recurring or any(map(is_decomposition, steps[first - 1].names))):
-        first -= 1
-    return first
+    schedules: list[Schedule]  # costliest first; one of period 1 where nothing refreshes
+    suspects_more: bool = False
 
 
 def is_decomposition(op: str) -> bool:
@@ -75,22 +57,138 @@ def is_decomposition(op: str) -> bool:
     return name in {"eigh", "eigvalsh", "eig", "symeig", "qr", "geqrf", "svd", "svdvals", "cholesky", "inv", "inverse"}
 
 
-def _classify(steps: Sequence[SeenStep]) -> tuple[int, list[bool]]:
-    """The index of the first plain step, before which the optimizer was starting up, and which steps refresh."""
+def find_periods(steps: Sequence[SeenStep], first_number: int = 1, from_the_start: bool = False) -> Periods:
+    """`from_the_start`: the optimizer was just built and runs alone, so early oddities and time are its own doing."""
+    first, odd = _odd_steps(steps, from_the_start)
+    steady, odd = steps[first:], {position - first for position in odd if position >= first}
+    beats = _beats_in_ops(steady)
+    offbeat = odd.difference(*beats)
+    if from_the_start and 0 < len(offbeat) <= LATE_SET_UP_STEPS:
+        settled = first + max(offbeat) + 1
+        if len(steps) >= LATE_SET_UP_QUIET * (settled + first_number - 1):  # late set-up, or a recompilation
+            return _starting_at(settled, find_periods(steps[settled:], first_number + settled, from_the_start))
+
+    groups = [*beats, *_by_ops(offbeat, steady)]
+    costly = [group for group in groups if _is_costly(group, groups, steady)]
+    refreshes = [group for group in costly if group in beats]
+    irregular = frozenset().union(*(group for group in costly if group not in beats))
+    by_time, suspects_more = _beats_in_time(steady, refreshes) if from_the_start and not irregular else ([], False)
+    refreshes += [*by_time, *([irregular] if irregular else [])]
+    added_ms = {one: _extra_ms(one, refreshes, steady) * len(one) for one in refreshes}
+    refreshes.sort(key=lambda one: -added_ms[one])
+
+    schedules = []
+    for refresh in refreshes or [Beat()]:
+        schedules.append(schedule_of([position in refresh for position in range(len(steady))], first + first_number))
+        schedules[-1].source = "time" if refresh in by_time else "ops"
+    return Periods(first, _kinds(len(steady), refreshes), schedules, suspects_more)
+
+
+def _starting_at(position: int, later: Periods) -> Periods:
+    return Periods(position + later.first, later.kinds, later.schedules, later.suspects_more)
+
+
+def _kinds(steps: int, groups: Sequence[Beat]) -> list[Kind]:
+    return [tuple(index for index, group in enumerate(groups) if position in group) for position in range(steps)]
+
+
+def _odd_steps(steps: Sequence[SeenStep], from_the_start: bool) -> tuple[int, set[int]]:
+    """Where the optimizer's set-up has ended, and which steps do more than a plain one."""
+    if marked := {position for position, step in enumerate(steps) if step.says_refresh}:
+        return 0, marked
     calls: dict[frozenset[str], list[int]] = defaultdict(list)
     later = steps[len(steps) // 2 :] if len(steps) > 10 else steps
     for step in later:
         calls[step.names].append(step.calls)
     common = [names for names, seen in calls.items() if len(seen) >= PLAIN_MIN_FREQUENCY * len(later)] or list(calls)
     plain = min(common, key=lambda names: (statistics.median(calls[names]), -len(calls[names])))
-    first = next(index for index, step in enumerate(steps) if step.names == plain)
-    refresh = [not step.names <= plain for step in steps]
-    if not any(refresh[first:]):
-        # An iterative refresh may use only the ops of a plain step, and more of them.
-        for index in range(first + 1, len(steps)):
-            neighbours = [step.calls for step in (steps[index - 1], *steps[index + 1 : index + 2])]
-            refresh[index] = steps[index].calls > MORE_CALLS_RATIO * max(neighbours)
-    return first, refresh
+    first = next(position for position, step in enumerate(steps) if step.names == plain)
+    odd = {position for position, step in enumerate(steps) if not step.names <= plain}
+    # An iterative refresh may use only the ops of a plain step, and more of them.
+    for position in range(first + 1, len(steps)):
+        neighbours = (steps[position - 1], *steps[position + 1 : position + 2])
+        if steps[position].calls > MORE_CALLS_RATIO * max(step.calls for step in neighbours):
+            odd.add(position)
+    # A window may open on a refresh; other odd steps at its start are the optimizer's set-up.
+    recurring = {step.names for step in steps[first:]}
+    while first and not from_the_start and (steps[first - 1].names in recurring or _decompositions(steps[first - 1])):
+        first -= 1
+    return first, odd
+
+
+def _decompositions(step: SeenStep) -> int:
+    return sum(calls for op, calls in step.ops.items() if is_decomposition(op))
+
+
+def _beats_in_ops(steps: Sequence[SeenStep]) -> list[Beat]:
+    series = {tuple(step.ops.get(op, 0) for step in steps) for op in {op for step in steps for op in step.ops}}
+    series.add(tuple(int(step.says_refresh) for step in steps))
+    found = sorted(
+        {beat for calls in series for beat in beats_in_calls(calls)}, key=lambda beat: (-len(beat), min(beat))
+    )
+    # Ops of one refresh may differ in whether its first time had them.
+    beats: dict[tuple[int, ...], Beat] = {}
+    for beat in found:
+        beats.setdefault(tuple(sorted(beat)[-2:]), beat)
+    return list(beats.values())
+
+
+def _by_ops(positions: set[int], steps: Sequence[SeenStep]) -> list[Beat]:
+    alike: dict[frozenset[str], set[int]] = defaultdict(set)
+    for position in sorted(positions):
+        alike[steps[position].names].add(position)
+    return [frozenset(group) for group in alike.values()]
+
+
+def _against_others(group: Beat, groups: Sequence[Beat], steps: Sequence[SeenStep]) -> list[tuple[SeenStep, SeenStep]]:
+    """Each step of the group, with a typical step outside it that is otherwise of the same kind."""
+    kinds = _kinds(len(steps), [other for other in groups if other != group])
+    outside: dict[Kind, list[SeenStep]] = defaultdict(list)
+    for position, kind in enumerate(kinds):
+        if position not in group:
+            outside[kind].append(steps[position])
+    typical = {kind: sorted(alike, key=lambda step: step.ms)[(len(alike) - 1) // 2] for kind, alike in outside.items()}
+    fastest = min(typical.values() or steps, key=lambda step: step.ms)
+    matched = [(steps[position], typical[kinds[position]]) for position in group if kinds[position] in typical]
+    return matched or [(steps[position], fastest) for position in group]
+
+
+def _extra_ms(group: Beat, groups: Sequence[Beat], steps: Sequence[SeenStep]) -> float:
+    """The lower quartile, since noise only ever adds time."""
+    extras = sorted(step.ms - other.ms for step, other in _against_others(group, groups, steps))
+    return extras[len(extras) // 4]
+
+
+def _is_costly(group: Beat, groups: Sequence[Beat], steps: Sequence[SeenStep]) -> bool:
+    pairs = _against_others(group, groups, steps)
+    is_marked = all(step.says_refresh for step, _ in pairs) and (
+        len(group) == len(steps) or not pairs[0][1].says_refresh
+    )
+    if is_marked or all(_decompositions(step) > _decompositions(other) for step, other in pairs):
+        return True
+    extra_ms, without_ms = _extra_ms(group, groups, steps), statistics.median(other.ms for _, other in pairs)
+    of_mean_step = extra_ms * len(group) / (sum(step.ms for step in steps) or 1)
+    return extra_ms > MIN_EXTRA_MS and (
+        extra_ms > MIN_SHARE_OF_ITS_STEP * without_ms or of_mean_step > MIN_SHARE_OF_MEAN_STEP
+    )
+
+
+def _beats_in_time(steps: Sequence[SeenStep], known: list[Beat]) -> tuple[list[Beat], bool]:
+    """Work that no op shows, such as numpy's, still shows in time. Also returns whether there may be a rarer one."""
+    times, found = [step.ms for step in steps], list[Beat]()
+    while len(found) < MAX_BEATS_IN_TIME:
+        kinds = _kinds(len(steps), known + found)
+        # A little below the median, as half of a kind's steps may be on the beat that is sought.
+        by_kind = {
+            kind: sorted(ms for ms, other in zip(times, kinds, strict=True) if other == kind) for kind in set(kinds)
+        }
+        expected = [by_kind[kind][2 * (len(by_kind[kind]) - 1) // 5] for kind in kinds]
+        beat = beat_in_time(times, expected)
+        if beat is None or beat in known + found or not _is_costly(beat, [*known, *found, beat], steps):
+            suspect = beat_in_time(times, expected, SUSPECT_RATIO, min_spikes=2) if beat is None else None
+            return found, bool(suspect and all(times[at] - expected[at] > SUSPECT_MS for at in suspect))
+        found.append(beat)
+    return found, False
 
 
 def schedule_of(refresh: Sequence[bool], first_step: int = 1) -> Schedule:
@@ -108,14 +206,3 @@ def schedule_of(refresh: Sequence[bool], first_step: int = 1) -> Schedule:
     schedule.period = max(1 if all(refresh) else 2, round(1 / schedule.refresh_share))
     schedule.offset = at[-1] % schedule.period
     return schedule
-
-
-def periodic_spikes(times: Sequence[float]) -> list[bool]:
-    """Work that no op shows, such as numpy's, still shows in time. Noise does not keep a strict beat."""
-    for period in range(2, len(times) // MIN_SPIKES + 1):
-        offset = max(range(period), key=lambda start: min(times[start::period]))
-        others = sorted(ms for index, ms in enumerate(times) if index % period != offset)
-        usual = others[int(0.75 * (len(others) - 1))]
-        if min(times[offset::period]) > SPIKE_RATIO * usual:
-            return [index % period == offset for index in range(len(times))]
-    return [False] * len(times)

@@ -8,7 +8,7 @@ import numpy as np
 
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.results.inspection import OptimizerStep
-from profiler_suite.text import plural
+from profiler_suite.text import listed, plural
 from profiler_suite.timing.periods import Periods, SeenStep, find_periods, is_decomposition
 from profiler_suite.timing.weights import Kind as StepKind
 from profiler_suite.timing.weights import step_weights
@@ -34,6 +34,7 @@ class StepKinds:
     schedules: list[Schedule]
     period: int | None
     note: str
+    costliest: int = 0  # of the schedules
 
     @property
     def refresh(self) -> Mask:
@@ -52,7 +53,7 @@ def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
     result = StepKinds(calls[periods.first :], periods.kinds, periods.schedules, None, "")
     schedule, refresh, window = periods.schedules[0], result.refresh, plural(len(result.steps), "step")
     unknown = f"this window of {window} cannot tell the period"
-    if refresh.all() or not refresh.any():
+    if schedule.period == 1:
         does_its_work = refresh.any() or any(map(is_decomposition, steps[-1].ops)) or _is_diagonal(trace)
         if len(result.steps) < MIN_STEPS_FOR_ALIKE or (_USUALLY_REFRESHES.search(name) and not does_its_work):
             result.note = f"{unknown}; record more steps, or a refresh may be missing"
@@ -65,6 +66,8 @@ def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
         result.note = (
             f"{'a' if schedule.regular else 'on average, a'} refresh every {schedule.period} steps, in {window}"
         )
+        others = [f"one every {one.period}" if one.known else "one that came once" for one in periods.schedules[1:]]
+        result.note += f"; besides, {listed(others)}, each weighted by its own period" if others else ""
     return result
 
 
@@ -90,7 +93,9 @@ def _recorded_kinds(trace: Trace, calls: Array, found: Periods) -> StepKinds | N
     usual_ns = {kind: np.median(ns[[other == kind for other in kinds]]) for kind in set(kinds)}
     kept = [index for index, kind in enumerate(kinds) if ns[index] <= INTERRUPTED_RATIO * usual_ns[kind]]
     period, note = recorded.schedules[recorded.costliest].period, "weighted by the recorded schedule"
-    return StepKinds(calls[kept], [kinds[index] for index in kept], recorded.schedules, period, note)
+    return StepKinds(
+        calls[kept], [kinds[index] for index in kept], recorded.schedules, period, note, recorded.costliest
+    )
 
 
 def _seen_steps(trace: Trace, calls: Array) -> list[SeenStep]:
@@ -102,7 +107,8 @@ def _seen_steps(trace: Trace, calls: Array) -> list[SeenStep]:
     for step, name, count in zip(*np.unravel_index(cells, grid), counts.tolist(), strict=True):
         by_step[step][trace.names[name]] = count
     marked = sum_by(step_of, event_phases(trace) == REFRESH, len(calls)) > 0
-    ms = trace.host.duration[calls] / NS_PER_MS
+    # On a device, a refresh may take the host no longer than a plain step.
+    ms = np.maximum(trace.host.duration[calls], trace.total_device_ns[calls] if len(trace.device) else 0) / NS_PER_MS
     return [SeenStep(*step) for step in zip(by_step, ms.tolist(), marked.tolist(), strict=True)]
 
 
@@ -131,5 +137,8 @@ def summarize_optimizer(trace: Trace, name: str, calls: Array, kinds: StepKinds)
     cost = trace.total_device_ns if breakdown.ranked_by == "device" else host.duration
     ms = lookup(cost, kinds.steps) / NS_PER_MS
     result.plain_ms = float(ms[~kinds.refresh].mean()) if not kinds.refresh.all() else None
-    result.refresh_ms = float(ms[kinds.refresh].mean()) if kinds.refresh.any() else None
+    with_costliest = [index for index, kind in enumerate(kinds.kinds) if kinds.costliest in kind]
+    fewest = min((len(kinds.kinds[index]) for index in with_costliest), default=0)
+    alone = [index for index in with_costliest if len(kinds.kinds[index]) == fewest]
+    result.refresh_ms = float(ms[alone].mean()) if alone else None
     return result

@@ -35,16 +35,20 @@ def watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
         else:
             step_ms[-1] += time_ms(part.step, stepper.device, stepper.clock)
 
-    while not seconds or not all(watch.is_done(pacing.seconds_watched(seconds)) for watch in watches.values()):
+    waiting = list(watches.values())
+    while waiting:
         began = stepper.clock()
         step_ms.append(0.0)
         stepper.step(Observer(take_part=take_part))
         seconds.append(stepper.clock() - began)
-    warnings = [
-        f"{code(part.name)}: {warning}" if len(stepper.parts) > 1 else warning
-        for part, watch in watches.items()
-        if (warning := watch.conclude(stepper))
-    ]
+        waiting = [watch for watch in waiting if not watch.is_done(pacing.seconds_watched(seconds))]
+    warnings = []
+    for part, watch in watches.items():
+        siblings = [other for sibling, other in watches.items() if sibling.share == part.share]
+        # A stated period is that of one optimizer, even where a target returns several.
+        is_stated = watch is max(siblings, key=lambda other: other.fits_stated_period())
+        if warning := watch.conclude(stepper, is_stated):
+            warnings.append(f"{code(part.name)}: {warning}" if len(stepper.parts) > 1 else warning)
     return step_ms, warnings
 
 
@@ -64,9 +68,12 @@ class _Watch:
         (self._hint_name, self._hint), self._start = _hints(part.optimizer)
         self._wanted = self._start + 2 * (self._stated or self._hint) + 2
         self.steps: list[SeenStep] = []
+        self._found: dict[int, Periods] = {}  # by the number of steps
 
     def _periods(self) -> Periods:
-        return find_periods(self.steps, FIRST_WATCHED_STEP, from_the_start=True)
+        if len(self.steps) not in self._found:
+            self._found = {len(self.steps): find_periods(self.steps, FIRST_WATCHED_STEP, from_the_start=True)}
+        return self._found[len(self.steps)]
 
     def is_done(self, seconds: float) -> bool:
         watched, stated = len(self.steps), self._stated
@@ -74,37 +81,46 @@ class _Watch:
             return True
         if watched < self._wanted:
             return False
-        if stated:
-            return watched >= pacing.MIN_WATCHED or pacing.watched_as_usual(watched, seconds)
-        if not pacing.watched_as_usual(watched, seconds):
+        if not (pacing.watched_as_usual(watched, seconds) or (stated and watched >= pacing.MIN_WATCHED)):
             return False
-        self._wanted = pacing.steps_to_watch(self._periods().schedules, watched)
+        periods = self._periods()
+        unsure = [one for one in periods.schedules if not stated or (one.period != stated and self._shows(stated))]
+        self._wanted = pacing.steps_to_watch(unsure, watched, periods.suspects_more and not stated)
         return watched >= self._wanted
 
-    def conclude(self, stepper: Stepper) -> str | None:
+    def _shows(self, period: int | None) -> bool:
+        return any(one.period == period and one.regular and one.known for one in self._periods().schedules)
+
+    def fits_stated_period(self) -> tuple[bool, bool]:
+        return self._shows(self._stated), bool(self._periods().schedules[0].refreshes_seen)
+
+    def conclude(self, stepper: Stepper, is_stated: bool) -> str | None:
         """Sets the part's schedules, and returns a warning if they are in doubt."""
-        periods, stated = self._periods(), self._stated
-        (found,) = periods.schedules
-        warning = None
-        if stated:
-            if found.known and found.refreshes_seen and found.period != stated:
-                warning = f"the stated period is {stated}, but the steps showed {found.period}; check it"
-            self._impose_period(found, stated, periods)
-        elif not found.known:
-            warning = f"only one refresh in {found.watched_steps} steps, so the period is a guess; state period:"
-        elif not found.refreshes_seen and self._hint > len(self.steps) / 2:
+        periods, stated = self._periods(), self._stated if is_stated else None
+        schedules, costliest, warning = periods.schedules, periods.schedules[0], None
+        if stated and self._shows(stated):
+            next(one for one in schedules if one.period == stated).source = "stated"
+        elif stated:
+            if costliest.known and costliest.refreshes_seen and costliest.period != stated:
+                warning = f"the stated period is {stated}, but the steps showed {costliest.period}; check it"
+            self._impose_period(costliest, stated, periods)
+            schedules = [costliest]
+        elif not costliest.refreshes_seen and self._hint > len(self.steps) / 2:
             hint = self._hint
             warning = (
                 f"{self._hint_name} is {hint}, too long to watch, so refreshes may be missing; state period: {hint}"
             )
-        self._part.schedules = periods.schedules
-        if not found.regular:
-            self._calibrate_by_time(stepper, periods)
+        if not all(schedule.known for schedule in schedules):
+            warning = f"only one refresh in {costliest.watched_steps} steps, so the period is a guess; state period:"
+        self._part.schedules = schedules
+        for index, schedule in enumerate(schedules):
+            if not schedule.regular:
+                self._calibrate_by_time(stepper, periods, index)
         return warning
 
     def _impose_period(self, schedule: Schedule, period: int, periods: Periods) -> None:
         numbered = list(enumerate(self.steps, FIRST_WATCHED_STEP))[periods.first :]
-        seen = [number for (number, _), kind in zip(numbered, periods.kinds, strict=True) if kind]
+        seen = [number for (number, _), kind in zip(numbered, periods.kinds, strict=True) if 0 in kind]
         if not seen:
             by_offset = [[step.ms for n, step in numbered if n % period == offset] for offset in range(period)]
             seen = [max(range(period), key=lambda offset: min(by_offset[offset], default=0))]
@@ -112,11 +128,11 @@ class _Watch:
         schedule.refresh_share = 1 / period if period > 1 else 0
         schedule.regular = schedule.known = True
 
-    def _calibrate_by_time(self, stepper: Stepper, periods: Periods) -> None:
+    def _calibrate_by_time(self, stepper: Stepper, periods: Periods, index: int) -> None:
         """Timed steps run with no profiler, so an irregular refresh can be told only by how long it takes."""
         steady = list(zip(self.steps[periods.first :], periods.kinds, strict=True))
-        plain_ms = statistics.median(step.ms for step, kind in steady if not kind)
-        refresh_ms = min(step.ms for step, kind in steady if kind)
+        plain_ms = statistics.median([step.ms for step, kind in steady if not kind] or [0])
+        refresh_ms = min(step.ms for step, kind in steady if index in kind)
         position, samples = stepper.parts.index(self._part), [stepper.step() for _ in range(CALIBRATION_STEPS)]
         unprofiled_ms = min(sample.ms_of(position) for sample in samples)
         self._part.refresh_above_ms = unprofiled_ms + max(0.0, refresh_ms - plain_ms) / 2

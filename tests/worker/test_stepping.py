@@ -52,3 +52,37 @@ def test_the_timers_waits_for_the_device_stay_out_of_a_wrappers_step(tmp_path, m
     (trace,) = inspect_trace(tmp_path / "t.json").traces
     assert "aten::eye" in by_name(trace.ops)
     assert {"aten::eye", "aten::mul_"} & set(by_name(trace.optimizer_steps[0].ops)) == {"aten::mul_"}
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [
+        [[7, 0, 14, "sort"], [10, 3, 100, "argsort"]],
+        [[5, 0, 10, "sort"], [50, 0, 500, "sort"]],
+        [[4, 0, 8, "sort"], [30, 1, 300, None]],
+        [[5, 0, 10, None], [50, 0, 500, None]],
+    ],
+    ids=["unrelated", "nested, with the same op", "one has no op", "neither has an op"],
+)
+def test_two_costly_periods_are_each_weighted_by_their_own(extras):
+    result, _ = measured(scripted(ms=1, extras=extras))
+    assert (result.time.plain_ms, result.time.amortized_ms, result.period) == pytest.approx((1, 13, extras[1][0]))
+    assert [(one.period, one.extra_ms) for one in result.refreshes] == [
+        (period, pytest.approx(ms)) for period, _, ms, _ in reversed(extras)
+    ]
+
+
+def test_a_stated_period_does_not_hide_another():
+    result, _ = measured(scripted(extras=[[7, 0, 14, "sort"], [40, 0, 400, "argsort"]]) | {"period": 40})
+    assert (result.period, result.time.amortized_ms, result.warnings) == (40, pytest.approx(13), [])
+
+
+def test_each_part_has_its_own_period_and_time():
+    rest = scripted("second", ms=2, extras=[[3, 1, 30, "sort"]])
+    first = scripted("first", ms=1, extras=[[10, 0, 50, "sort"]]) | {"parameters": "hidden", "rest": rest}
+    result, _ = measured(first, {"shapes": [[4, 4], [4]]})
+    assert [(part.name, part.period, part.time.amortized_ms) for part in result.parts] == [
+        ("first", 10, pytest.approx(6)),
+        ("second", 3, pytest.approx(12)),
+    ]
+    assert (result.period, result.time.refresh_ms, result.time.amortized_ms) == pytest.approx((3, 33, 18))

@@ -13,6 +13,7 @@ from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.common import Finding, Memory, Timeline
 from profiler_suite.results.estimate import OptimizerEstimate
 from profiler_suite.timing.summary import StepTimes
+from profiler_suite.timing.weights import covers
 
 NOT_MEASURED = "interrupted before it was measured"
 MIN_TURNS = 2
@@ -49,6 +50,8 @@ def timed_result(measurement: Measurement) -> OptimizerResult:
     result.parts = part_results(measurement, result.time) if is_split(measurement) else []
     if sum(schedule.period > 1 for schedule in measurement.schedules) > len(times.extra_ms()):
         result.warnings.append("no refresh could be told among the timed steps, so the time may lack it; state period:")
+    elif not covers((sample.due for turn in turns for sample in turn.samples), measurement.schedules):
+        result.warnings.append("plain steps and each refresh were not all seen apart, so their weights are approximate")
     passes = [s.forward_backward_ms for turn in turns for s in turn.samples if s.forward_backward_ms is not None]
     if passes:
         result.forward_backward_ms = statistics.median(passes)

@@ -1,6 +1,5 @@
 """How many steps and rounds to take. Each decision is a plain function of what has been measured so far."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -53,8 +52,13 @@ def _has_every_kind(samples: Sequence[Sample], schedules: Sequence[Schedule], pl
     return len(_plain_ms(samples, schedules)) >= plain_wanted and covers((s.due for s in samples), schedules)
 
 
+def _can_be_skipped_to(schedule: Schedule) -> bool:
+    return schedule.source == "options" and schedule.period > 1
+
+
 def _is_out_of_patience(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
-    return len(samples) >= max(PATIENCE_PERIODS * max(schedule.period for schedule in schedules), 3 * plain_wanted)
+    waits = [plain_wanted + 1 if _can_be_skipped_to(schedule) else schedule.period for schedule in schedules]
+    return len(samples) >= max(PATIENCE_PERIODS * sum(waits), 3 * plain_wanted)
 
 
 def turn_is_over(samples: Sequence[Sample], schedules: Sequence[Schedule], elapsed_s: float) -> bool:
@@ -66,13 +70,17 @@ def turn_is_over(samples: Sequence[Sample], schedules: Sequence[Schedule], elaps
 
 def parts_to_skip(samples: Sequence[Sample], schedules: Sequence[Schedule], after_steps: int) -> list[int]:
     """The built-in parts whose counters should now move on to a refresh: those of the period that was seen least."""
-    movable = {n: one for n, one in enumerate(schedules) if one.source == "options" and one.period > 1}
-    waited = sum(1 for _ in itertools.takewhile(lambda s: movable.keys().isdisjoint(s.due), reversed(samples)))
-    if not movable or waited < after_steps:
+    movable = {index: schedule for index, schedule in enumerate(schedules) if _can_be_skipped_to(schedule)}
+    if not movable:
         return []
+    # Of equals the shortest, or a rare refresh could be moved onto a frequent one every time, and never seen apart.
     seen = Counter(index for sample in samples for index in sample.due)
-    period = movable[min(movable, key=seen.__getitem__)].period
-    return [schedule.part for schedule in movable.values() if schedule.period == period]
+    chosen = min(movable, key=lambda index: (seen[index], movable[index].period))
+    # The wait grows, or the skips could fall into step with another refresh, and hide it or the gaps in it.
+    wait = after_steps + seen[chosen]
+    if len(samples) < wait or any(chosen in sample.due for sample in samples[-wait:]):
+        return []
+    return [schedule.part for schedule in movable.values() if schedule.period == movable[chosen].period]
 
 
 def window_plain_steps(schedules: Sequence[Schedule], tensors: int, step_ms: float) -> int:

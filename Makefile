@@ -3,13 +3,16 @@ CONFIG ?= shampoo.yaml
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: analyze test lint wheel-check
+.PHONY: analyze test test-heavy lint wheel-check
 
 analyze: .venv/.installed
 	$(BIN)/profsuite analyze --config $(CONFIG)
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m "not heavy"
+
+test-heavy: .venv/.installed-dev
+	$(BIN)/python -m pytest -m heavy
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -11,7 +11,10 @@ from profiler_suite.errors import ConfigError, InputError, PreconditionerValueEr
 if TYPE_CHECKING:
     from profiler_suite.commands.analyze import analyze
     from profiler_suite.commands.compare import compare
+    from profiler_suite.commands.estimate import estimate
+    from profiler_suite.commands.gate import gate
     from profiler_suite.commands.inspect import inspect_trace
+    from profiler_suite.commands.sweep import sweep
     from profiler_suite.preconditioners.optimizer import build_optimizer
     from profiler_suite.results.analysis import Analysis, OptimizerResult
     from profiler_suite.results.common import Finding
@@ -36,7 +39,10 @@ __all__ = [
     "analyze",
     "build_optimizer",
     "compare",
+    "estimate",
+    "gate",
     "inspect_trace",
+    "sweep",
     "watch",
 ]
 
@@ -50,7 +56,10 @@ _MODULES = {
     "analyze": "commands.analyze",
     "build_optimizer": "preconditioners.optimizer",
     "compare": "commands.compare",
+    "estimate": "commands.estimate",
+    "gate": "commands.gate",
     "inspect_trace": "commands.inspect",
+    "sweep": "commands.sweep",
     "watch": "watching.watch",
 }
 
@@ -59,3 +68,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]  # for completion in a notebook

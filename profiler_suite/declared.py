@@ -14,11 +14,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from profiler_suite.errors import OptionError
+from profiler_suite.live import Live
 from profiler_suite.text import shorten, suggestion
 
 S = TypeVar("S", bound=Struct)
 
 LARGEST_INT, LARGEST_FLOAT = 2**63 - 1, 1e300
+TAKES_LIVE = Meta(extra={"takes_live": True})  # a Python object may stand in for the text
 Text = Annotated[str, Meta(min_length=1, description="text")]
 Flag = Annotated[bool, Meta(description="true or false")]
 Count = Annotated[int, Meta(ge=1, le=LARGEST_INT, description="a whole number from 1 up")]
@@ -70,7 +72,7 @@ def _read_value(declared: Any, value: Any, key: str) -> Any:
     if get_origin(declared) in (Union, UnionType):
         (declared,) = (member for member in get_args(declared) if member is not NoneType)
     kind = get_args(declared)[0] if get_origin(declared) is Annotated else declared
-    if kind is Any:
+    if kind is Any or (isinstance(value, Live) and TAKES_LIVE in getattr(declared, "__metadata__", ())):
         return value
     if isinstance(kind, type) and issubclass(kind, Struct):
         return read(kind, value, key)

@@ -156,3 +156,51 @@ class Wrapper:
 def model_that_makes_its_batch():
     model = torch.nn.Linear(4, 4)
     return model, lambda: model(torch.randn(2, 4)).sum()
+
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = torch.nn.Parameter(torch.randn(3, 8, 6))
+        self.up_bias = torch.nn.Parameter(torch.zeros(3, 6))
+
+
+class Mixed(torch.nn.Module):
+    """A table tied to the head, a channels-last kernel, fused experts and a plain layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(20, 8)
+        self.conv = torch.nn.Conv2d(2, 4, 3).to(memory_format=torch.channels_last)
+        self.experts = Experts()
+        self.layer = torch.nn.Linear(8, 8)
+        self.last = torch.nn.Linear(8, 20, bias=False)
+        self.last.weight = self.table.weight
+
+
+def by_hand(model, lr=0.01):
+    matrices = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)][:1]
+    others = [param for param in model.parameters() if all(param is not matrix for matrix in matrices)]
+    return [torch.optim.Muon(matrices, lr=lr), torch.optim.AdamW(others)]
+
+
+def everything_in(model):
+    return torch.optim.Adagrad(model.parameters())
+
+
+def biases_only(named):
+    return [torch.optim.AdamW([param for name, param in named if name.endswith("bias")])]
+
+
+class MatricesOnly(Healthy):
+    """It finds out at its third step."""
+
+    def update(self, param, lr):
+        if self.calls == 3:
+            _rows, _columns = param.shape
+        super().update(param, lr)
+
+
+def sparse_model():
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4, sparse=True), torch.nn.Linear(4, 2))
+    return model, lambda: model(torch.tensor([1, 2])).sum()

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 from helpers import TESTS, write_config
 from ruamel.yaml import YAML
@@ -31,10 +33,29 @@ def test_the_shell_examples_run(cli):
 
 
 def test_the_python_example_runs(tmp_path):
-    (code,) = examples("docs/commands.md", "python")
+    code = examples("docs/python.md", "python")[-1]
     (tmp_path / "example.py").write_text(code)
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.stdout.split()[1:] == ["unchanged"], done.stderr
+
+
+@pytest.mark.heavy
+def test_the_notebook_example_runs_in_a_jupyter_kernel(tmp_path):
+    setup, analyze = examples("docs/python.md", "python")[0].split("analysis = ")
+    cells = [
+        setup + "before = [param.detach().clone() for param in model.parameters()]",
+        "analysis = " + analyze,
+        examples("docs/python.md", "python")[1],
+        "assert all(map(torch.equal, before, model.parameters()))\n"
+        "assert all(param.grad is None and not param.is_shared() for param in model.parameters())\n"
+        "assert [result.status for result in analysis.optimizers] == ['ok'] * 3",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3")
+    shown, frame = (notebook.cells[index].outputs[-1]["data"] for index in (1, 2))
+    assert all(piece in shown["text/html"] for piece in ("<table", "<svg", "SignSGD"))
+    assert len(shown["text/plain"]) < 200
+    assert all(piece in frame["text/html"] for piece in ("amortized_ms", "state_bytes", "SignSGD"))
 
 
 def test_the_config_examples_are_valid(tmp_path):

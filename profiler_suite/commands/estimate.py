@@ -1,14 +1,15 @@
 """`estimate`: the cost of optimizers on a model too large to run here."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from profiler_suite import store, text
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.config.overrides import combinations
+from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import MUON, Config
 from profiler_suite.diagnose.guards import QUIETEN, is_noisy
-from profiler_suite.errors import ConfigError
+from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.experiments.result import costliest_first
 from profiler_suite.experiments.sampling import choose_sample, sample_job, scale_up, state_only
 from profiler_suite.experiments.variants import make_variants, side_by_side
@@ -21,15 +22,36 @@ from profiler_suite.protocol import Survey
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.estimate import Estimate
 
+MAX_RANKS = 1_000_000
 MAX_TOGETHER_BYTES = 1_500_000_000
 PRICED = "only the built-ins, adamw, muon and splits of them"
+
+
+def estimate(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    only: Iterable[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    ranks: int | None = None,
+    force: bool = False,
+) -> Estimate:
+    """Price a config's optimizers without allocating its model, and write a run folder.
+
+    `vary` maps dotted keys of optimizer options to the values to compare. `ranks` spreads the blocks over so many.
+    """
+    if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= MAX_RANKS):
+        raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS:,}, not {ranks!r}")
+    source, varied = ConfigSource.open(config), checked_vary(vary or {})
+    return run_estimate(source, varied, overrides or {}, only, ranks, Destination(out, force)).finished()
 
 
 def run_estimate(
     source: ConfigSource,
     vary: dict[str, list[Any]],
     overrides: Mapping[str, Any],
-    only: Sequence[str],
+    only: Iterable[str],
     ranks: int | None,
     destination: Destination,
     progress: Progress = SILENT,
@@ -58,7 +80,7 @@ def _estimate(config: Config, ranks: int | None, progress: Progress) -> Estimate
     result = Estimate(
         created=store.now(),
         optimizers=sorted(estimates + untimed, key=costliest_first),
-        config=config,
+        config=config.as_stored(),
         environment=surveyed.environment,
         parameter_count=sum(parameter.elements for parameter in surveyed.parameters),
         interrupted=batch.interrupted,

@@ -1,14 +1,18 @@
 """`gate`: a verdict on two source trees, measured in turns over fresh pairs of processes."""
 
+import os
 import statistics
 import tempfile
 import time
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from profiler_suite import store, text
+from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.experiments.result import full_result, timed_result
@@ -26,6 +30,31 @@ from profiler_suite.verdicts.ratios import lower_quartile, paired_ratio
 from profiler_suite.verdicts.workloads import workload_difference
 
 ROUNDS_PER_PAIR = 6
+
+
+def gate(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    base: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    only: Iterable[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+    budget: float = 90,
+    time_tolerance: float = Limits.time_tolerance,
+    memory_tolerance: float = Limits.memory_tolerance,
+    max_step_ms: float | None = None,
+    max_memory_bytes: int | None = None,
+    force: bool = False,
+) -> Gate:
+    """Judge the working tree against `base`, a git revision or a folder. It writes files only with `out`.
+
+    `budget` is in seconds for each optimizer, and tolerances are fractions. A regression is a verdict, not an error.
+    """
+    if not budget > 0 or not min(time_tolerance, memory_tolerance) >= 0:
+        raise InputError("budget must be above 0, and tolerances 0 or more; write 10% as 0.1")
+    resolved = ConfigSource.open(config).resolve(overrides, only)
+    limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes)
+    return run_gate(resolved, os.fspath(base), limits, budget, Destination(out, force)).finished()
 
 
 def run_gate(

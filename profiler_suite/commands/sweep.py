@@ -1,41 +1,59 @@
 """`sweep`: one small run for each combination of values. A finished point is its own folder, so a sweep resumes."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from profiler_suite import store
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.config.overrides import combinations
+from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
 from profiler_suite.diagnose.findings import BOTTLENECK_IDS
 from profiler_suite.diagnose.scaling import mark_pareto_front, trends
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.experiments.variants import Variant, make_variants, measure_and_store, stored_variant
+from profiler_suite.live import holds_live, wrapped
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.sweep import Sweep, SweepRow
 
 
+def sweep(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    vary: Mapping[str, Iterable[Any]],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    only: Iterable[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+    force: bool = False,
+) -> Sweep:
+    """Measure a config at every combination of the values that `vary` gives its dotted keys, and write a run folder."""
+    if not vary:
+        raise ConfigError("vary is empty; give a dotted key and its values, as in {'defaults.lr': [0.01, 0.1]}")
+    source = ConfigSource.open(config)
+    return run_sweep(source, checked_vary(vary), overrides or {}, only, Destination(out, force)).finished()
+
+
 def run_sweep(
     source: ConfigSource,
     vary: dict[str, list[Any]],
     overrides: Mapping[str, Any],
-    only: Sequence[str],
+    only: Iterable[str],
     destination: Destination,
     progress: Progress = SILENT,
 ) -> Published[Sweep]:
     variants = make_variants(source, combinations(vary), overrides, only)
     config = next((variant for variant in variants if isinstance(variant.outcome, Config)), variants[0]).config
-    result = Sweep(created=store.now(), config=config, vary=vary, interrupted=True)
-    if destination.out is None and not destination.force:
+    result = Sweep(created=store.now(), config=config.as_stored(), vary=vary, interrupted=True)
+    # A live object is stored as its name, and may have been defined anew since.
+    may_resume = not destination.force and not holds_live([source.document, wrapped(overrides), vary])
+    if may_resume and destination.out is None:
         destination = replace(destination, out=_unfinished(result))
-    resume = (
-        not destination.force and destination.out is not None and _earlier(Path(destination.out), result) is not None
-    )
+    resume = may_resume and destination.out is not None and _earlier(Path(destination.out), result) is not None
     with destination.claim(f"{config.name}-sweep", resume) as output:
         if not resume:
             output.clear()

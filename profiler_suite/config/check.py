@@ -8,8 +8,9 @@ import msgspec
 from profiler_suite.config.entries import resolve_entries
 from profiler_suite.config.schema import ITEM_BYTES, Config, ShapeCount, Workload
 from profiler_suite.config.written import MODEL_SIZES, TransformerSizes, WrittenConfig, WrittenWorkload
-from profiler_suite.declared import choose, read
+from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
+from profiler_suite.live import Live, unwrapped
 from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.text import suggestion
 
@@ -18,7 +19,8 @@ _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp6
 
 
 def check_config(document: Any, default_name: str) -> Config:
-    written = read(WrittenConfig, document)
+    given = known_keys("", document, WrittenConfig.__struct_fields__)
+    written = read(WrittenConfig, given | {"workload": _with_live_target(given.get("workload"))})
     return Config(
         name=written.name or default_name.strip().encode(errors="replace").decode(),
         workload=_workload(written.workload),
@@ -29,6 +31,21 @@ def check_config(document: Any, default_name: str) -> Config:
         top_k=written.top_k,
         measure=written.measure,
     )
+
+
+def _with_live_target(workload: Any) -> Any:
+    """A module, or (module, loss function), may stand as the workload, as its `model` or as its `target`."""
+
+    def as_one(value: Any) -> Live | None:
+        is_pair = isinstance(value, list | tuple) and value and all(isinstance(item, Live) for item in value)
+        return Live.of(tuple(map(unwrapped, value))) if is_pair else value if isinstance(value, Live) else None
+
+    if not isinstance(workload, dict):
+        return {"target": live} if (live := as_one(workload)) else workload
+    for key in ("model", "target"):
+        if live := as_one(workload.get(key)):
+            return {name: value for name, value in workload.items() if name != key} | {"target": live}
+    return workload
 
 
 def _device(name: str) -> str:

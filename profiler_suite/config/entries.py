@@ -9,6 +9,7 @@ from profiler_suite.config.schema import HIDDEN, OptimizerSpec
 from profiler_suite.config.written import WrittenEntry
 from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
+from profiler_suite.live import Live
 from profiler_suite.preconditioners.options import METHODS, OPTION_NAMES, PRECONDITIONERS, resolve_options
 from profiler_suite.text import shorten
 
@@ -45,8 +46,10 @@ def _defaults(written: dict[str, Any]) -> dict[str, Any]:
 def _entry(place: str, value: Any, defaults: dict[str, Any], unnamed: str | None = None) -> OptimizerSpec:
     """`unnamed` is what an entry with no name, preconditioner or target stands for."""
     if not isinstance(value, dict):
-        value = {"preconditioner": choose(place, value, NAMES)}
+        value = {"target": value} if isinstance(value, Live) else {"preconditioner": choose(place, value, NAMES)}
     entry = read(WrittenEntry, value, place)
+    if isinstance(entry.target, Live) and not callable(entry.target.value):
+        raise OptionError(place, "needs an optimizer's class, or a function that builds one, not a built optimizer")
     if entry.target and entry.preconditioner:
         raise OptionError(place, "has both a preconditioner and a target; keep one")
     if entry.target:

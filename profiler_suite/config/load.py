@@ -1,6 +1,5 @@
 """Finding a config file and turning it, with overrides, into a `Config`."""
 
-import copy
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from profiler_suite.config.overrides import assign
 from profiler_suite.config.schema import Config
 from profiler_suite.config.yaml_text import MAX_CONFIG_BYTES, Place, parse_yaml
 from profiler_suite.errors import ConfigError, OptionError
+from profiler_suite.live import wrapped
 from profiler_suite.text import suggestion
 
 _PACKAGE = Path(__file__).parent.parent
@@ -40,7 +40,9 @@ class ConfigSource:
     @classmethod
     def open(cls, config: str | os.PathLike[str] | Mapping[str, Any]) -> "ConfigSource":
         if isinstance(config, Mapping):
-            return cls(dict(config))
+            return cls(wrapped(config))
+        if not isinstance(config, str | os.PathLike):
+            raise ConfigError(f"a config is a file's path or a mapping, not {type(config).__name__}; put it in one")
         path = find_config(config)
         try:
             with path.open("rb") as file:
@@ -53,9 +55,9 @@ class ConfigSource:
         return cls(document, path, lines)
 
     def resolve(self, overrides: Mapping[str, Any] | None = None, only: Iterable[str] = ()) -> Config:
-        document = copy.deepcopy(self.document)
+        document = wrapped(self.document)
         for key, value in (overrides or {}).items():
-            assign(document, key, value)
+            assign(document, key, wrapped(value))
         try:
             config = check_config(document, self.path.stem if self.path else "run")
         except OptionError as error:

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from profiler_suite.config.yaml_text import parse_yaml
 from profiler_suite.errors import ConfigError
+from profiler_suite.live import Live, wrapped
 from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.text import suggestion
 
@@ -25,6 +26,17 @@ def parse_vary(texts: Sequence[str]) -> dict[str, list[Any]]:
     varied = dict(parse_assignment(text, "--vary", many=True) for text in texts)
     if len(varied) < len(texts) or not all(varied.values()):
         raise ConfigError("--vary names a key twice, or with no value; give each key once, with all its values")
+    return varied
+
+
+def checked_vary(vary: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
+    """As a Python caller gives it."""
+    varied = {}
+    for key, values in vary.items():
+        is_several = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+        varied[key] = wrapped(list(itertools.islice(values, MAX_POINTS + 1))) if is_several else []
+        if not varied[key]:
+            raise ConfigError(f"vary: {key} needs a list of values, as in {{{key!r}: [10, 100]}}")
     return varied
 
 
@@ -67,7 +79,7 @@ def _long_form(value: Any, path: list[str], following: str) -> Any:
     if value is None:
         return {}
     if _is_entry(path) and isinstance(value, str):
-        return {"name": value, "preconditioner": value}
+        return {"target": value} if isinstance(value, Live) else {"name": value, "preconditioner": value}
     if _is_shape(path) and isinstance(value, list) and not following.isdecimal():
         return {"shape": value}
     return value
@@ -95,4 +107,6 @@ def _index(items: list[Any], part: str, key: str) -> int:
 def _name_of(item: Any) -> str:
     if isinstance(item, dict):
         item = item.get("name") or item.get("preconditioner") or str(item.get("target", "")).rpartition(".")[2]
+    if isinstance(item, Live):
+        item = item.rpartition(".")[2]
     return item.lower() if isinstance(item, str) else ""

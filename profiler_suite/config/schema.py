@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct, field
 
 from profiler_suite.declared import LARGEST_INT, Count, Positive
@@ -76,3 +77,7 @@ class Config(Struct):
     seed: int = 0
     top_k: int = 5
     measure: Measure = field(default_factory=Measure)
+
+    def as_stored(self) -> "Config":
+        """With each live object replaced by its name, so that a result does not keep the user's model alive."""
+        return msgspec.json.decode(msgspec.json.encode(self, enc_hook=str), type=Config)

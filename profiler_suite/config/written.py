@@ -5,10 +5,12 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field, structs
 
 from profiler_suite.config.schema import Measure, Receives
-from profiler_suite.declared import LARGEST_INT, Count, Keywords, Text
+from profiler_suite.declared import LARGEST_INT, TAKES_LIVE, Count, Keywords, Text
 
 ImportPath = Annotated[
-    str, Meta(pattern=r"^[^\W\d]\w*([.:][^\W\d]\w*)+$", description="an import path, such as mypackage.module.Name")
+    str,
+    TAKES_LIVE,
+    Meta(pattern=r"^[^\W\d]\w*([.:][^\W\d]\w*)+$", description="an import path, such as mypackage.module.Name"),
 ]
 Layers = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10,000")]
 Shapes = Annotated[list[Any], Meta(min_length=1, description="a list of shapes, such as [[512, 512], [512]]")]

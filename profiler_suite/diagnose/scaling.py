@@ -11,7 +11,7 @@ from profiler_suite.results.sweep import SweepRow, Trend
 
 
 def label(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    return str(value) if isinstance(value, str) else json.dumps(value)
 
 
 def describe_values(values: dict[str, Any]) -> str:

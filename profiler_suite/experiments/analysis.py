@@ -46,7 +46,7 @@ def measure_config(
     analysis = Analysis(
         created=store.now(),
         optimizers=sorted((result for result, _ in optimizers), key=costliest_first),
-        config=config,
+        config=config.as_stored(),
         environment=surveyed.environment,
         parameters=surveyed.parameters,
         ceilings=surveyed.ceilings,

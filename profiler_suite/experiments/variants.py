@@ -34,9 +34,9 @@ def make_variants(
     source: ConfigSource,
     grid: Iterable[dict[str, Any]],
     overrides: Mapping[str, Any] | None = None,
-    only: Sequence[str] = (),
+    only: Iterable[str] = (),
 ) -> list[Variant]:
-    variants = []
+    variants, only = [], only if isinstance(only, str) else list(only)
     for values in grid:
         try:
             variants.append(Variant(values, source.resolve({**(overrides or {}), **values}, only)))

@@ -1,6 +1,7 @@
 """Counting the bytes of tensors: those that an optimizer keeps, wherever it keeps them, and all that are alive."""
 
 import gc
+import inspect
 import logging
 import sys
 import types
@@ -82,6 +83,9 @@ def _shared_namespaces(optimizer: object) -> list[Any]:
     """Class attributes and module globals, where state can hide as well."""
     classes = [cls for cls in type(optimizer).__mro__ if cls.__module__.partition(".")[0] not in ("torch", "builtins")]
     spaces = [*map(vars, classes), *(getattr(sys.modules.get(cls.__module__), "__dict__", {}) for cls in classes)]
+    # A class from a notebook arrives without its module, and its methods carry the globals that they use.
+    methods = [inspect.unwrap(one) for cls in classes for one in vars(cls).values() if inspect.isfunction(one)]
+    spaces += [getattr(one, "__globals__", {}) for one in methods if one.__module__ == "__main__"]
     return [value for space in spaces for name, value in space.items() if not name.startswith("__")]
 
 

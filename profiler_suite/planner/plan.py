@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
+import msgspec
+
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.planner.capacity import fit_together
@@ -51,7 +53,7 @@ def survey(config: Config, tree: Tree | None = None, with_ceilings: bool = True)
     try:
         with Worker() as worker:
             worker.call(WorkerCalls.enter, tree)
-            return worker.call(WorkerCalls.survey, config, with_ceilings)
+            return worker.call(WorkerCalls.survey, msgspec.structs.replace(config, optimizers=[]), with_ceilings)
     except BadInput as failure:
         raise ConfigError(str(failure)) from None
     except WorkerFailure as failure:

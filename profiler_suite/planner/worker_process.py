@@ -11,8 +11,11 @@ from multiprocessing.connection import Connection
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
+import cloudpickle
+
 from profiler_suite.processes import QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
-from profiler_suite.protocol import SETUP_TIMEOUT_S, Alive, WorkerCalls, WorkerFailure
+from profiler_suite.protocol import SETUP_TIMEOUT_S, Alive, BadInput, WorkerCalls, WorkerFailure
+from profiler_suite.text import one_line
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -72,7 +75,17 @@ class Worker:
     def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a method in the worker. Any failure ends the process."""
         try:
-            self._connection.send((method.__name__, args, kwargs))
+            # Not multiprocessing's pickler: it cannot send a class from a notebook's cell, and it would move the
+            # user's tensors into shared memory, where the worker's steps would change them.
+            message = cloudpickle.dumps((method.__name__, args, kwargs))
+        except Exception as error:
+            self.close()
+            raise BadInput(
+                f"an object in the config cannot be copied to a worker process ({one_line(error)}); "
+                "give a function that builds it instead"
+            ) from None
+        try:
+            self._connection.send_bytes(message)
             reply: Any = Alive(SETUP_TIMEOUT_S)
             while isinstance(reply, Alive):
                 reply = self._receive(reply.limit_s)

@@ -145,6 +145,7 @@ class Section:
     title: str
     blocks: list[Block]
     in_terminal: bool = True
+    is_overview: bool = False  # a notebook shows it unfolded
 
     def __post_init__(self) -> None:
         self.blocks = [block for block in self.blocks if _has_content(block)]

@@ -1,4 +1,6 @@
-"""A report as one self-contained page."""
+"""A report as one self-contained page, or as a fragment for a notebook."""
+
+import re
 
 import jinja2
 import msgspec
@@ -35,7 +37,7 @@ def _timeline_data(report: Report) -> dict[int, Markup]:
     return data
 
 
-def render_html(report: Report, plots: dict[str, str]) -> str:
+def _render(template: str, report: Report, plots: dict[str, str], **values: object) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -46,11 +48,21 @@ def render_html(report: Report, plots: dict[str, str]) -> str:
         "kind": lambda block: type(block).__name__,
         "data": lambda step: timelines.get(id(step)),
     }
-    return environment.from_string(asset("report.html")).render(
-        report=report,
-        plots={name: Markup(svg.replace(INK, "currentColor")) for name, svg in plots.items()},
-        phases=PHASE_COLOURS,
-        style=Markup(asset("report.css")),
-        script=Markup(asset("report.js")),
-        script_hash=script_hash(),
+    inked = {name: Markup(svg.replace(INK, "currentColor")) for name, svg in plots.items()}
+    return environment.from_string(asset(template)).render(report=report, plots=inked, **values)
+
+
+def render_html(report: Report, plots: dict[str, str]) -> str:
+    style, script = Markup(asset("report.css")), Markup(asset("report.js"))
+    return _render(
+        "report.html", report, plots, phases=PHASE_COLOURS, style=style, script=script, script_hash=script_hash()
+    )
+
+
+def render_fragment(report: Report, plots: dict[str, str]) -> str:
+    # matplotlib's one style rule would apply to the whole page.
+    return _render(
+        "notebook.html",
+        report,
+        {name: re.sub(r"<style.*?</style>", "", svg, flags=re.S) for name, svg in plots.items()},
     )

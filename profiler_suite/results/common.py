@@ -1,7 +1,9 @@
 """What several kinds of document hold."""
 
+import importlib
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 SCHEMA_VERSION = 1
@@ -136,6 +138,25 @@ class Document(Struct, kw_only=True, tag_field="kind"):
     @property
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        return dict(msgspec.json.decode(msgspec.json.encode(self, enc_hook=str)))
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """Its main table as flat rows, as `pandas.DataFrame` takes them."""
+        return list(_presentation("records").records(self))
+
+    def __repr__(self) -> str:
+        return str(_presentation("notebook").short_repr(self))
+
+    def _repr_html_(self) -> str:
+        return str(_presentation("notebook").html_fragment(self))
+
+
+def _presentation(module: str) -> Any:
+    """By name and on first use: reports depend on these types, and not the other way round."""
+    return importlib.import_module(f"profiler_suite.report.{module}")
 
 
 class Timeline(Struct, kw_only=True):

@@ -28,11 +28,11 @@ def now() -> str:
 
 
 def to_json(document: Document) -> bytes:
-    return msgspec.json.encode(document) + b"\n"
+    return msgspec.json.encode(document, enc_hook=str) + b"\n"
 
 
 def same_when_stored(one: object, other: object) -> bool:
-    return msgspec.json.encode(one) == msgspec.json.encode(other)
+    return msgspec.json.encode(one, enc_hook=str) == msgspec.json.encode(other, enc_hook=str)
 
 
 def save(document: Document, folder: Path) -> None:

@@ -1,12 +1,14 @@
 """Inside a worker process: one optimizer, and the calls that the planner makes on it."""
 
 import contextlib
+import pickle
 import random
 import sys
 import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -133,7 +135,14 @@ class Session(WorkerCalls):
         if self.stepper and self.stepper.device.type == "cpu":  # a CUDA error may poison its context
             non_finite |= not self.stepper.check_parameters()[1]
         frames = [f for f in traceback.extract_tb(error.__traceback__) if "torch" not in Path(f.filename).parts]
-        place = f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+        place = ""
+        for frame in frames[-1:]:  # code from a notebook's cell has no file here
+            has_file = not frame.filename.startswith("<")
+            place = (
+                f" (at {Path(frame.filename).name}:{frame.lineno})"
+                if has_file
+                else f" (in {frame.name}, line {frame.lineno})"
+            )
         return (NonFinite if non_finite else WorkerFailure)(one_line(error) + place)
 
 
@@ -159,12 +168,23 @@ class _Heartbeat:
             self.last = time.monotonic()
 
 
+def _unpickle(message: bytes) -> Any:
+    try:
+        return pickle.loads(message)
+    except Exception as error:
+        raise BadInput(
+            f"an object in the config cannot be rebuilt in a worker process ({one_line(error)}); "
+            "make its module importable, or define it in the notebook or script itself"
+        ) from None
+
+
 def serve(connection: Connection) -> None:
     session = Session(heartbeat := _Heartbeat(connection))
     while True:
-        method, args, kwargs = connection.recv()
-        heartbeat.last = None
+        message, heartbeat.last = connection.recv_bytes(), None
         try:
+            method, args, kwargs = _unpickle(message)
+            del message  # it may hold a whole model
             reply = getattr(session, method)(*args, **kwargs)
             if session.stepper:
                 make_room(session.stepper.device)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from profiler_suite.config.schema import ITEM_BYTES, Config, ShapeCount
 from profiler_suite.errors import ConfigError
+from profiler_suite.live import unwrapped
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.workloads import huggingface
 from profiler_suite.workloads.checkpoint import describe_checkpoint
@@ -97,8 +98,12 @@ def build_workload(
 def _call_target(config: Config, device: torch.device) -> tuple[nn.Module, Callable[..., Tensor] | None]:
     path = config.workload.target
     assert path is not None
-    with device:
-        built = call_target(path, options=config.workload.options)
+    built = unwrapped(path)
+    if not isinstance(built, nn.Module | tuple):
+        with device:
+            built = call_target(path, options=config.workload.options)
+    elif config.workload.options:
+        raise ConfigError("workload.options: a module that is already built takes none; remove them")
     module, loss = built if isinstance(built, tuple | list) and len(built) == 2 else (built, None)
     if not isinstance(module, nn.Module) or not (loss is None or callable(loss)):
         raise ConfigError(

@@ -7,10 +7,13 @@ import re
 from typing import Any
 
 from profiler_suite.errors import ConfigError
+from profiler_suite.live import Live, unwrapped
 from profiler_suite.text import one_line, suggestion
 
 
 def import_target(path: str) -> Any:
+    if isinstance(path, Live):
+        return path.value
     parts = re.split("[.:]", path)
     found: Any = None
     for depth, part in enumerate(parts):
@@ -38,11 +41,12 @@ def instantiate(value: Any) -> Any:
     if isinstance(value, list):
         return [instantiate(item) for item in value]
     if not isinstance(value, dict):
-        return value
+        return unwrapped(value)
     if "_target_" not in value:
         return {key: instantiate(item) for key, item in value.items()}
     options = dict(value)
-    path, args = str(options.pop("_target_")), instantiate(options.pop("_args_", []))
+    path, args = options.pop("_target_"), instantiate(options.pop("_args_", []))
+    path = path if isinstance(path, str) else str(path)
     if options.pop("_partial_", False):
         return functools.partial(import_target(path), *args, **instantiate(options))
     return call_target(path, *args, options=options)

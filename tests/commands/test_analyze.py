@@ -9,8 +9,9 @@ import pytest
 import torch
 from helpers import PROFSUITE, QUICK, TESTS, by_name, ids, write_config
 
-from profiler_suite import store
-from profiler_suite.planner import capacity
+from profiler_suite import inspect_trace, store
+from profiler_suite.planner.pieces import state_bytes
+from profiler_suite.protocol import Share
 
 
 def test_the_built_ins_are_timed_profiled_and_stored(five):
@@ -23,7 +24,7 @@ def test_the_built_ins_are_timed_profiled_and_stored(five):
         refresh_ms = timing.refresh_ms if is_shampoo else timing.plain_ms
         assert timing.amortized_ms == pytest.approx(0.9 * timing.plain_ms + 0.1 * refresh_ms)
         assert result.memory.peak_bytes >= result.memory.state_bytes
-        assert result.memory.state_bytes == capacity.state_bytes(specs[result.name], analysis.parameters)
+        assert result.memory.state_bytes == state_bytes(Share(specs[result.name], analysis.parameters))
         assert sum(cost.state_bytes for cost in result.parameters) == result.memory.state_bytes
         assert sum(phase.share for phase in result.phases) == pytest.approx(1)
         assert sum(op.self_ms for op in result.ops) + result.outside_ops_ms == pytest.approx(result.ranked_ms)
@@ -32,6 +33,37 @@ def test_the_built_ins_are_timed_profiled_and_stored(five):
         assert json.loads((folder / result.trace).read_text())["traceEvents"]
     assert "batch_blocks: true" in (folder / "report.md").read_text()
     assert str(folder) not in (folder / "results.json").read_text()
+
+
+def test_split_optimizers_are_reported_part_by_part(cli, tmp_path):
+    workload = {"model": "transformer", "options": {"width": 16, "layers": 1, "vocab": 32, "context": 4}}
+    two_periods = {
+        "name": "two",
+        "preconditioner": "shampoo",
+        "options": {"precondition_frequency": 1000},
+        "rest": {"name": "root_inverse_shampoo", "options": {"precondition_frequency": 4}},
+    }
+    config = write_config(
+        tmp_path, workload=workload, optimizers=["adamw", "muon", two_periods], defaults={"max_preconditioner_dim": 64}
+    )
+    outcome = cli("analyze", "--config", config, "--out", "run")
+    results = by_name(store.load(tmp_path / "run").optimizers)
+    assert (outcome.code, results["adamw"].parts) == (0, [])
+    for result in (results["muon"], results["two"]):
+        assert [part.tensors for part in result.parts] == [4, 12]
+        assert sum(part.state_bytes for part in result.parts) == result.memory.state_bytes
+        assert sum(cost.state_bytes for cost in result.parameters) == result.memory.state_bytes
+    assert [part.period for part in results["two"].parts] == [1000, 4]
+    # Matrices decomposed in a step: two for each of the 4 hidden tensors; and two tables, and 10 vectors.
+    eigh = by_name(results["two"].ops)["aten::_linalg_eigh"]
+    assert sum(one.calls * one.dims[0][0] for one in eigh.inputs) == pytest.approx(8 / 1000 + (2 + 1 + 10) / 4)
+    assert by_name(results["muon"].ops)["aten::addmm"].calls == 4 * 10
+    assert all(
+        phrase in " ".join(outcome.out.split())
+        for phrase in ("ns_steps: 5", "tables tokens and positions", "It has 2 refreshes")
+    )
+    (step,) = inspect_trace(tmp_path / "run" / results["two"].trace).traces[0].optimizer_steps
+    assert step.ranked_ms == results["two"].ranked_ms
 
 
 @pytest.mark.parametrize("period", [1, 2, 3, 5, 1000])
@@ -54,6 +86,7 @@ def test_ops_are_per_amortized_step_for_any_frequency(period, cli, tmp_path):
         ({"optimizers": [{"target": "no_such_package.X"}]}, "no module 'no_such_package'"),
         ({"optimizers": [{"target": "torch.optim.SGD", "options": {"momentun": 1}}]}, "did you mean 'momentum'"),
         ({"optimizers": [{"target": "torch.optim.SGD", "options": {"lr": -1}}]}, "Invalid learning rate"),
+        ({"workload": {"shapes": [[4, 4], [4]]}, "optimizers": [{"target": "torch.optim.Muon"}]}, "parameters: hidden"),
         ({"workload": {"target": "os.getcwd"}}, "return a module"),
         ({"workload": {"checkpoint": "bench.yaml"}}, "not a safetensors file"),
         pytest.param(

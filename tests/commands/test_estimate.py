@@ -2,10 +2,11 @@ import json
 import math
 
 import pytest
-from helpers import write_config
+from helpers import QUICK, by_name, write_config
 from hypothesis import given
 from hypothesis import strategies as st
 
+from profiler_suite import estimate
 from profiler_suite.experiments.sampling import spread
 from profiler_suite.results.common import Timing
 from profiler_suite.results.estimate import BlockCost
@@ -61,3 +62,24 @@ def test_an_estimate_says_when_noise_swamps_it(cli, tmp_path, monkeypatch, sprea
     monkeypatch.setattr("profiler_suite.timing.summary.StepTimes.timing", lambda *args: timing)
     printed = cli("estimate", "--config", write_config(tmp_path, optimizers=["sgd"])).out
     assert ("uncertain" in printed, "too noisy" in printed) == (warns, warns)
+
+
+def test_an_estimate_prices_the_presets_part_by_part_with_exact_state(tmp_path):
+    shapes = [{"shape": [16, 8], "count": 1000}, {"shape": [3, 8, 40], "count": 10}, [2**24]]
+    config = {"device": "cpu", "workload": {"shapes": shapes}, "optimizers": ["muon", "soap"], "measure": QUICK}
+    results = by_name(estimate(config, out=tmp_path, ranks=2).optimizers)
+    adamw_bytes = 2 * 4 * 2**24 + 4
+    assert [(part.name, part.tensors, part.state_bytes) for part in results["muon"].parts] == [
+        ("muon", 1010, 4 * (1000 * 16 * 8 + 10 * 3 * 8 * 40)),
+        ("adamw", 1, adamw_bytes),
+    ]
+    assert {block.shape: block.count for block in results["muon"].blocks} == {(16, 8): 1000, (8, 40): 30, (2**24,): 1}
+    assert [part.period for part in results["soap"].parts] == [10, 1]
+    assert "every matrix is assumed" in (tmp_path / "report.md").read_text()
+
+
+def test_a_time_that_cannot_be_sampled_is_unknown_and_the_state_is_still_exact(cli, tmp_path):
+    config = write_config(tmp_path, workload={"shapes": [[10**6, 10**6]]}, optimizers=["muon"])
+    outcome = cli("estimate", "--config", config)
+    assert outcome.code == 0
+    assert "the state takes 4.00 TB with muon; the time is unknown" in outcome.out

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from profiler_suite import ConfigError
 from profiler_suite.config.load import BUNDLED, ConfigSource, find_config
 from profiler_suite.config.overrides import parse_assignment
+from profiler_suite.config.written import as_written
 from profiler_suite.config.yaml_text import parse_yaml
 
 WORKLOAD = "workload: {shapes: [[4, 4]]}\n"
@@ -43,6 +44,15 @@ def test_encoding_line_ends_and_letter_case_do_not_matter(tmp_path, encoding):
         (WORKLOAD + "defaults: {precondition_frequency: 5, start_preconditioning_step: 2}", "at least"),
         (WORKLOAD + "optimizers: [{name: root_inverse_shampoo, options: {method: qr}}]", "options.method"),
         (WORKLOAD + "optimizers: [{target: 'os; rm'}]", "must be an import path"),
+        (WORKLOAD + "optimizers: [moun]", "did you mean 'muon'"),
+        (
+            WORKLOAD + "optimizers:\n  - name: sgd\n    rest: adamw",
+            r"c.yaml:4: optimizers.0.rest: .*parameters: hidden",
+        ),
+        (WORKLOAD + "optimizers:\n  - name: soap\n    rest:\n      nme: x", r"c.yaml:5: optimizers.0.rest.nme.*'name'"),
+        (WORKLOAD + "optimizers: [{name: sgd, parameters: [3]}]", "must be hidden, or quoted patterns"),
+        (WORKLOAD + "optimizers: [{name: soap, receives: model}]", "is for targets"),
+        (WORKLOAD + "optimizers: [{target: a.b, receives: modle}]", "did you mean 'model'"),
         (WORKLOAD + "top_k: true", "whole number"),
         ("workload: {shapes: [4, 4]}", r"shapes: \[\[512, 512\]"),
         ("workload: {shapes: [[0]]}", "from 1 up"),
@@ -68,6 +78,32 @@ def test_a_bad_config_is_refused_with_its_place_and_a_remedy(tmp_path, text, exp
 def test_a_default_method_reaches_only_the_variants_that_have_it(tmp_path):
     config = load(tmp_path, WORKLOAD + "defaults: {method: qr}")
     assert [spec.built_in_options().method for spec in config.optimizers] == [None, None, "eigh", "eigh", "qr"]
+
+
+def test_a_presets_options_give_way_to_the_defaults_and_those_to_its_own(tmp_path):
+    text = "defaults: {lr: 0.5, epsilon: 0.25}\n"
+    text += "optimizers: [{name: SOAP, options: {lr: 2}}, {name: m, preconditioner: muon}]"
+    soap, muon = load(tmp_path, WORKLOAD + text, {"optimizers.m.rest.options.lr": 3}).optimizers
+    options = soap.built_in_options()
+    assert (options.lr, options.epsilon, options.method, soap.parameters) == (2, 0.25, "qr", "hidden")
+    assert (muon.target, muon.options["lr"], muon.rest.target, muon.rest.options) == (
+        "torch.optim.Muon",
+        1e-3,
+        "torch.optim.AdamW",
+        {"lr": 3},
+    )
+
+
+@pytest.mark.parametrize("entry", ["{name: soap, preconditioner: sgd}", "{name: muon, target: torch.optim.SGD}"])
+def test_an_entry_that_only_bears_a_presets_name_is_not_one(tmp_path, entry):
+    (spec,) = load(tmp_path, WORKLOAD + f"optimizers: [{entry}]").optimizers
+    assert (spec.parameters, spec.rest, spec.options) == (None, None, {})
+
+
+@pytest.mark.parametrize("path", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.name)
+def test_a_resolved_config_written_out_resolves_to_itself(path):
+    config = ConfigSource.open(path).resolve()
+    assert ConfigSource.open(as_written(config)).resolve() == config
 
 
 def test_overrides_reach_shapes_and_named_optimizers(tmp_path):
@@ -100,10 +136,16 @@ KEYS = st.sampled_from(
         "defaults",
         "grafting",
         "measure",
+        "rest",
+        "parameters",
     ]
 )
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 9) | st.floats() | st.sampled_from(["sgd", "mlp", ""]),
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 9)
+    | st.floats()
+    | st.sampled_from(["sgd", "mlp", "", "muon", "soap", "hidden"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
 )
 

@@ -2,7 +2,7 @@ import pytest
 from helpers import write_config
 from simulated import measured, scripted
 
-from profiler_suite import store
+from profiler_suite import analyze, store
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.experiments.result import timed_result
 from profiler_suite.experiments.verify import judge_trial
@@ -38,3 +38,17 @@ def test_a_trial_helped_only_if_every_round_agrees(rounds_ms, outcome, interval)
     trial = Trial(findings=[], settings={}, changes_results=False, config_lines="")
     judge_trial(trial, baseline, (timed_result(tried), tried))
     assert (trial.outcome, trial.speedup_ci) == (outcome, pytest.approx(interval))
+
+
+def test_a_remedy_is_tried_on_the_part_that_it_is_about(tmp_path):
+    rest = {"name": "adagrad", "options": {"batch_blocks": False}}
+    workload = {"shapes": [[4, 4], {"shape": [8], "count": 60}]}
+    config = write_config(
+        tmp_path, workload=workload, optimizers=[{"name": "sgd", "parameters": "hidden", "rest": rest}]
+    )
+    (result,) = analyze(config, out=tmp_path / "run", verify=True).optimizers
+    (trial,) = result.trials
+    assert (trial.part, trial.settings, trial.error) == ("adagrad", {"batch_blocks": True}, None)
+    config.write_text("workload: {shapes: [[4]]}\n" + trial.config_lines)
+    (pasted,) = ConfigSource.open(config).resolve().optimizers
+    assert (pasted.options, pasted.parameters, pasted.rest.options) == ({}, "hidden", {"batch_blocks": True})

@@ -19,6 +19,8 @@ from playwright.sync_api import expect, sync_playwright
 from profiler_suite import inspect_trace
 from profiler_suite.cli import invoke
 
+pytestmark = pytest.mark.heavy
+
 GPU_TRACES = {
     "toy": DATA / "damaged/windows_backslashes.json",
     "alexnet": SHARED_TRACES / "public/a100_2023_alexnet.json.gz",

@@ -30,7 +30,7 @@ def foreign(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "period", "offset"), [("SOAP", 7, 1), ("ScalableShampoo", 7, 0), ("rare", 300, 5), ("AdamW", 1, 0)]
+    ("name", "period", "offset"), [("SOAP", 7, 1), ("ScalableShampoo", 7, 0), ("rare", 300, 5), ("Copies", 1, 0)]
 )
 def test_the_period_and_its_offset_are_found(foreign, name, period, offset):
     result = foreign[0][name]

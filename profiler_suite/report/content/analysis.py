@@ -33,8 +33,8 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     phases = common.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in measured])
     sections = [
         Section("Findings", [common.findings_block((o.name, f) for o in run.optimizers for f in o.findings)]),
-        Section("Measured advice", _advice(run)),
-        Section("Comparison", [_summary(run, measured), _batching(run), phases]),
+        Section("Measured advice", _advice(run), is_overview=True),
+        Section("Comparison", [_summary(run, measured), _batching(run), phases], is_overview=True),
         Section("Parts", parts_blocks([(result.name, result.parts) for result, _ in measured])),
         *(Section(Name(result.name), _details(run, result, timing, timelines)) for result, timing in measured[::-1]),
         Section("Over the run", _detail_charts(run, measured), in_terminal=False),

@@ -24,7 +24,9 @@ def comparison_report(run: Comparison) -> Report:
                 f"The largest difference: {text.code(top.name)} {top.change}, "
                 f"from {text.duration(top.base_ms)} to {text.duration(top.new_ms)}."
             )
-        return Report(title, answer, run.notes, [Section("Ops", [_changes("", run.ops, SHOWN_TRACE_CHANGES)])])
+        return Report(
+            title, answer, run.notes, [Section("Ops", [_changes("", run.ops, SHOWN_TRACE_CHANGES)], is_overview=True)]
+        )
     notable = [one for one in run.optimizers if one.reasons]
     points = [f"{text.code(one.name)}, {one.verdict}: {'; '.join(one.reasons)}." for one in notable] + run.notes
     changed = sorted(
@@ -32,7 +34,7 @@ def comparison_report(run: Comparison) -> Report:
         key=lambda one: one.verdict != "regressed",
     )
     sections = [
-        Section("Verdicts", [_summary(run), _times_chart(run)]),
+        Section("Verdicts", [_summary(run), _times_chart(run)], is_overview=True),
         *(Section(f"What changed in {text.code(one.name)}", _explanation(one)) for one in changed[:MAX_EXPLAINED]),
         Section("Method", [Paragraph(_method(run))], in_terminal=False),
     ]

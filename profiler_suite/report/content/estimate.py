@@ -53,9 +53,13 @@ def estimate_report(run: Estimate) -> Report:
     state_bars = [Bar(name, [n_bytes / 1e6], [text.size(n_bytes)]) for name, n_bytes in sizes if n_bytes]
     charts = BarChart("times", "Estimated step time", "ms a step", times), BarChart("memory", "State", "MB", state_bars)
     sections = [
-        Section("On one device", [Table("", columns, rows, expendable=("Refresh", "Plain", "Period")), *charts]),
+        Section(
+            "On one device",
+            [Table("", columns, rows, expendable=("Refresh", "Plain", "Period")), *charts],
+            is_overview=True,
+        ),
         Section("Parts", parts_blocks([(one.name, one.parts) for one in reversed(run.optimizers)])),
-        Section("Spread over ranks", [_ranks(run)]),
+        Section("Spread over ranks", [_ranks(run)], is_overview=True),
         *(Section(Name(one.name), [_blocks(one)], in_terminal=False) for one, _, _ in reversed(known)),
         Section("Environment", [environment_table(run.environment)], in_terminal=False),
     ]

@@ -35,7 +35,7 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     findings = ((labels[trace.path] if many else "", finding) for trace in detailed for finding in trace.findings)
     per_step = all(trace.steps or trace.optimizer_steps for trace in detailed)
     sections = [
-        Section("Ranks", [_ranks(run)]),
+        Section("Ranks", [_ranks(run)], is_overview=True),
         Section("Findings", [common.findings_block(findings, per_step)]),
         *(section for trace in detailed for section in _sections(run, trace, labels[trace.path] * many, timelines)),
         Section("Plots", _charts(detailed, labels), in_terminal=False),
@@ -151,7 +151,9 @@ def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timeli
         phases = common.phases_table(step)
         phases.in_terminal = True
         sections.append(
-            Section(prefix + text.code(step.name), [facts, phases, common.ops_table(step, top_k)], in_terminal)
+            Section(
+                prefix + text.code(step.name), [facts, phases, common.ops_table(step, top_k)], in_terminal, in_terminal
+            )
         )
     sections.append(Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))], in_terminal=False))
     sections.append(Section(f"{prefix}Whole recording", _whole(trace, top_k), in_terminal))

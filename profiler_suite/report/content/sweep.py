@@ -7,6 +7,7 @@ from profiler_suite import text
 from profiler_suite.diagnose.scaling import describe_values, label, magnitude, series
 from profiler_suite.report.blocks import Block, Cell, Chart, Name, Report, Row, Section, Series, Table
 from profiler_suite.report.content.common import NONE, interval, size_cell, time_cell
+from profiler_suite.report.records import records
 from profiler_suite.results.sweep import Sweep, SweepRow, Trend
 
 MAX_POINTS = 10
@@ -31,7 +32,10 @@ def sweep_report(run: Sweep) -> Report:
         for row in failed[:MAX_POINTS]
     ]
     points += run.notes[:MAX_POINTS]
-    sections = [Section("Points", [_table(run)]), Section("Plots", _charts(run), in_terminal=False)]
+    sections = [
+        Section("Points", [_table(run)], is_overview=True),
+        Section("Plots", _charts(run), in_terminal=False, is_overview=True),
+    ]
     return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, "bad" if failed else "neutral")
 
 
@@ -113,22 +117,9 @@ def sweep_csv(run: Sweep) -> str:
         """A spreadsheet would run text that starts like a formula."""
         return f"'{value}" if value and value[0] in "=+-@\t\r" and not value[1:2].isdigit() else value or ""
 
-    output = io.StringIO()
-    writer = csv.writer(output)
-    figures = ["amortized_ms", "ci_low_ms", "ci_high_ms", "plain_ms", "refresh_ms", "state_bytes", "peak_bytes"]
-    writer.writerow(["optimizer", *map(inert, run.vary), "status", *figures, "bottleneck", "pareto", "error"])
-    for row in run.points:
-        time, memory = row.time, row.memory
-        writer.writerow(
-            [
-                inert(row.optimizer),
-                *(inert(label(value)) for value in row.values.values()),
-                row.status,
-                *((time.amortized_ms, *time.amortized_ci_ms, time.plain_ms, time.refresh_ms) if time else [None] * 5),
-                *((memory.state_bytes, memory.peak_bytes) if memory else [None] * 2),
-                row.bottleneck,
-                str(row.pareto).lower(),
-                inert(row.error),
-            ]
-        )
+    def cell(value: object) -> object:
+        return label(value) if isinstance(value, bool) else inert(value) if isinstance(value, str) else value
+
+    output, rows = io.StringIO(), records(run)
+    csv.writer(output).writerows([map(cell, row) for row in [*rows[:1], *(row.values() for row in rows)]])
     return output.getvalue()

@@ -1,0 +1,64 @@
+"""Python objects inside a config that was given as a mapping: classes, functions, modules and the like."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+
+class Live(str):
+    """It reads, and is stored, as its object's name. Workers get a copy of the object itself."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "Live":
+        live = cls(_name_of(value))
+        live.value = value
+        return live
+
+    def __eq__(self, other: object) -> bool:
+        return self.value is other.value if isinstance(other, Live) else str(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def _name_of(value: Any) -> str:
+    if isinstance(value, functools.partial):  # it must not pass for what it wraps
+        return f"partial:{_name_of(value.func)}"
+    if isinstance(value, tuple | list) and value:  # a module, with its loss function
+        return _name_of(value[0])
+    name = getattr(value, "__name__", None)
+    if isinstance(name, str) and getattr(sys.modules.get("torch.optim"), name, None) is value:
+        return f"torch.optim.{name}"  # as a config file would name it
+    if hasattr(value, "__qualname__"):
+        return f"{getattr(value, '__module__', None) or 'builtins'}.{value.__qualname__}"
+    # A text that holds an address would differ from run to run.
+    return _name_of(type(value)) if callable(value) or " at 0x" in str(value) else str(value)
+
+
+def wrapped(value: Any) -> Any:
+    """A copy of nested plain values, in which everything else is a `Live`. No such object is copied."""
+    if value is None or type(value) in (bool, int, float, str, Live):
+        return value
+    if isinstance(value, Mapping):
+        return {key: wrapped(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(wrapped, value))
+    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        return value.item()
+    return Live.of(value)
+
+
+def unwrapped(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(unwrapped, value))
+    return value.value if isinstance(value, Live) else value
+
+
+def holds_live(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return isinstance(value, Live) or any(map(holds_live, items))

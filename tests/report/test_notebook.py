@@ -1,0 +1,30 @@
+import json
+
+import pandas
+import pytest
+from helpers import HOSTILE, RELEASED_RUNS, hostile_trace
+
+from profiler_suite import inspect_trace, store
+
+
+@pytest.mark.parametrize("run", RELEASED_RUNS, ids=lambda run: run.name)
+def test_every_kind_of_document_displays_and_makes_a_frame(run):
+    document = store.load(run)
+    assert document.to_dict() == json.loads(store.to_json(document))
+    rows = document.to_records()
+    assert pandas.DataFrame(rows).shape == (len(rows), len(rows[0]))
+    assert {type(value) for row in rows for value in row.values()} <= {str, int, float, bool, type(None)}
+    assert len(repr(document)) < 200
+    page = document._repr_html_()
+    assert ("<table" in page, "<svg" in page, "<script" in page, page.count("<style")) == (
+        True,
+        run.name != "inspect",
+        False,
+        1,
+    )
+
+
+def test_names_stay_text_in_a_notebook(tmp_path):
+    page = inspect_trace(hostile_trace(tmp_path))._repr_html_()
+    assert "alert(1)" in page
+    assert HOSTILE not in page

@@ -1,0 +1,103 @@
+import json
+
+import pytest
+import torch
+from simulated import built
+
+from profiler_suite import ConfigError
+from profiler_suite.workloads.huggingface import describe_architecture
+from profiler_suite.workloads.roles import Named, find_roles
+
+pytestmark = pytest.mark.heavy
+
+SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    return transformers
+
+
+def saved(transformers, folder, architecture, **values):
+    getattr(transformers, architecture).config_class(architectures=[architecture], **values).save_pretrained(folder)
+    return str(folder)
+
+
+def shapes_of(transformers, architecture, **values):
+    model = getattr(transformers, architecture)
+    with torch.device("meta"):
+        return {name: tuple(param.shape) for name, param in model(model.config_class(**values)).named_parameters()}
+
+
+def described_shapes(folder, options):
+    return {one.name: one.shape for one in describe_architecture(folder, options, "float32").parameters}
+
+
+def test_a_config_gives_the_architecture_without_weights_and_says_its_own_dtype(tmp_path):
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "torch_dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = describe_architecture(str(tmp_path / "config.json"), {}, "float32")
+    assert sum(parameter.elements for parameter in found.parameters) == 124_439_808
+    assert ["own dtype is bfloat16" in note for note in found.notes] == [True]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stored", "options"),
+    [
+        ("LlamaForCausalLM", SMALL, {"hidden_size": 32}),
+        ("LlamaForCausalLM", SMALL, {"num_attention_heads": 8}),
+        ("LlamaForCausalLM", SMALL | {"head_dim": 24, "num_key_value_heads": 2}, {"hidden_size": 32}),
+        ("Qwen3ForCausalLM", SMALL | {"num_key_value_heads": 2}, {"num_hidden_layers": 5}),
+        ("GPT2LMHeadModel", {"n_layer": 1}, {"hidden_size": 96}),
+        ("BertForSequenceClassification", SMALL | {"num_labels": 3}, {"num_labels": 7}),
+        ("MambaForCausalLM", {"hidden_size": 32, "num_hidden_layers": 1}, {"hidden_size": 64}),
+    ],
+)
+def test_options_give_the_model_that_its_constructor_would(transformers, tmp_path, architecture, stored, options):
+    folder = saved(transformers, tmp_path, architecture, **stored)
+    assert described_shapes(folder, options) == shapes_of(transformers, architecture, **stored | options)
+
+
+@pytest.mark.parametrize("options", [{"text_config": {"num_hidden_layers": 7}}, {"text_config.num_hidden_layers": 7}])
+def test_options_reach_a_sub_config_and_leave_the_rest_of_it(transformers, tmp_path, options):
+    architecture, vision = "Gemma3ForConditionalGeneration", {"num_hidden_layers": 1}
+    folder = saved(transformers, tmp_path, architecture, text_config=SMALL, vision_config=vision)
+    expected = shapes_of(transformers, architecture, text_config=SMALL | {"num_hidden_layers": 7}, vision_config=vision)
+    assert described_shapes(folder, options) == expected
+    with pytest.raises(ConfigError, match="text_config and vision_config each have one"):
+        described_shapes(folder, {"num_hidden_layers": 7})
+    with pytest.raises(ConfigError, match=r"text_config\.hiden_size.*did you mean 'hidden_size'"):
+        described_shapes(folder, {"text_config": {"hiden_size": 7}})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tables", "heads"),
+    [
+        ("LlamaForCausalLM", 1, 1),
+        ("LlamaModel", 1, 0),
+        ("GPT2LMHeadModel", 2, 0),
+        ("MixtralForCausalLM", 1, 1),
+        ("RobertaForSequenceClassification", 3, 1),
+        ("BertModel", 3, 0),
+        ("T5ForConditionalGeneration", 3, 0),
+        ("ViTForImageClassification", 1, 1),
+        ("ResNetForImageClassification", 0, 1),
+        ("Gemma3ForConditionalGeneration", 2, 0),
+    ],
+)
+def test_modules_and_names_agree_on_what_is_hidden(transformers, tmp_path, architecture, tables, heads):
+    parameters = describe_architecture(saved(transformers, tmp_path, architecture), {}, "float32").parameters
+    roles = [one.role for one in parameters]
+    assert (roles.count("embedding"), roles.count("head")) == (tables, heads)
+    assert find_roles([[Named(one.name, one.shape)] for one in parameters], from_modules=False) == roles
+
+
+def test_a_target_can_receive_the_model_with_real_tied_parameters(transformers, tmp_path):
+    workload = {"huggingface": saved(transformers, tmp_path, "LlamaForCausalLM", **SMALL, tie_word_embeddings=True)}
+    stepper = built({"target": "planted.by_hand", "receives": "model"}, workload)[0].stepper
+    stepper.step()
+    model = stepper.workload.module
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert [len(part.tensors) for part in stepper.parts] == [1, len(stepper.workload.params) - 1]

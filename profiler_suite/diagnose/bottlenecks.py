@@ -161,7 +161,10 @@ def copy_overhead(e: Evidence) -> Finding | None:
     message = f"Copies, casts and indexing are {text.percent(e.share(ms))} of {e.whole}, led by {text.code(costliest)}."
     remedy = "Keep each tensor in the dtype and layout in which it is used, and update it in place."
     if indexing_ms > ms / 2:
-        remedy = "Store the tensors whole instead of gathering them by index (Distributed Shampoo: turn off packing)."
+        remedy = (
+            "Store the tensors whole instead of gathering them by index "
+            "(Distributed Shampoo: `use_symmetric_packing: false` in its `preconditioner_config`)."
+        )
         if products_ms:
             message += f" Indexing takes {text.times(indexing_ms / products_ms)} the time of the matrix products."
     share = e.share(ms)

@@ -1,6 +1,7 @@
 """One of the optimizers that a job steps in order. Built-in and foreign ones differ only behind `Part`."""
 
 import abc
+import dataclasses
 import enum
 import math
 from typing import Any
@@ -159,4 +160,8 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, str | float | enum.Enum | torch.dtype):
         return shorten(printable(str(value)))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):  # as Distributed Shampoo's configs are
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        scalars = {name: _plain(item) for name, item in fields.items() if isinstance(item, int | float | str)}
+        return {"type": type(value).__name__} | scalars
     return getattr(value, "__name__", type(value).__name__)

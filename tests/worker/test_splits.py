@@ -1,6 +1,7 @@
 """Optimizers made of parts, against the same set-ups built by hand."""
 
 import copy
+import dataclasses
 import math
 import pydoc_data.topics
 import time
@@ -140,6 +141,19 @@ def test_a_target_can_take_the_model_and_return_a_list():
     assert (muon.name, muon.tensors, muon.settings["lr"]) == ("Muon", ["layer.weight"], 0.5)
     assert (adamw.name, len(adamw.tensors), adamw.remedy_settings, warm_up.warnings) == ("AdamW", 6, {}, [])
     assert session.footprint().by_part == [bytes_in(part.optimizer) for part in session.stepper.parts]
+
+
+def test_the_settings_in_force_are_read_from_the_groups_and_their_config_objects():
+    graft = dataclasses.make_dataclass("Graft", ["beta2", "hook"])(0.5, print)
+
+    def grouped(params):
+        return torch.optim.SGD(
+            [{"params": params[:1], "lr": 0.2, "graft": graft}, {"params": params[1:], "graft": graft}]
+        )
+
+    (part,) = warmed({"target": grouped}, {"shapes": [[4], [4, 4]]})[2].parts
+    assert (part.settings["lr"], part.settings["momentum"]) == ({"by_group": [0.2, 0.001]}, 0)
+    assert part.settings["graft"] == {"type": "Graft", "beta2": 0.5}
 
 
 def test_a_target_that_takes_the_model_sees_only_its_own_parameters():

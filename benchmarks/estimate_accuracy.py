@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from dataclasses import replace
 
 import msgspec
 from common import PROFSUITE, Table, run_process
@@ -9,7 +10,7 @@ from common import PROFSUITE, Table, run_process
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Workload
 from profiler_suite.experiments.result import timed_result
-from profiler_suite.experiments.sampling import sample_job, scale_up
+from profiler_suite.experiments.sampling import choose_sample, sample_job, scale_up
 from profiler_suite.planner.plan import measure, survey
 from profiler_suite.planner.shares import job_for
 
@@ -23,6 +24,9 @@ CASES = [
     ("2,000 of 64×64", {"shapes": [{"shape": [64, 64], "count": 2000}]}, 512, "root_inverse_shampoo"),
     ("24 of 2048×2048", {"shapes": [{"shape": [2048, 2048], "count": 24}]}, 1024, "adagrad"),
     ("24 of 2048×2048", {"shapes": [{"shape": [2048, 2048], "count": 24}]}, 1024, "sgd"),
+    ("transformer, 12M", TRANSFORMER, 256, "adamw"),
+    ("transformer, 12M", TRANSFORMER, 256, "soap"),
+    ("mlp, 0.4M", {"model": "mlp", "options": {"width": 128, "layers": 24}}, 256, "muon"),
 ]
 
 
@@ -31,14 +35,13 @@ def main() -> int:
     for label, workload, max_dim, name in CASES:
         defaults = {"max_preconditioner_dim": max_dim, "precondition_frequency": 10}
         document = {"workload": workload, "defaults": defaults, "optimizers": [name]}
-        config = ConfigSource.open(document | {"measure": {"rounds": 6, "seconds": 60}}).resolve()
-        machine, spec = survey(config, with_ceilings=False), config.optimizers[0]
+        config = ConfigSource.open(document | {"measure": {"rounds": 12, "seconds": 90}}).resolve()
+        job = job_for(config, config.optimizers[0], survey(config, with_ceilings=name == "muon"))
         # The real run has every tensor, with seeded gradients in place of the model's own.
-        without_passes = msgspec.structs.replace(config, workload=Workload(shapes=[]))
-        whole, sample = measure(
-            [job_for(without_passes, spec, machine), sample_job(config, spec, machine)]
-        ).measurements
-        real, estimate = timed_result(whole), scale_up(sample, machine.parameters)
+        without_passes = replace(job, config=msgspec.structs.replace(job.config, workload=Workload(shapes=[])))
+        sample = choose_sample(job)
+        whole, sampled = measure([without_passes, sample_job(job, sample)]).measurements
+        real, estimate = timed_result(whole), scale_up(job, sample, sampled)
         error = estimate.time.amortized_ms / real.time.amortized_ms - 1
         is_exact = estimate.memory.state_bytes == real.memory.state_bytes
         table.row(

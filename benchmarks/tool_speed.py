@@ -56,7 +56,7 @@ def main() -> int:
                 "the same with 2,000 tensors, against 200", f"{large:.0f} {unit}", f"{small:.0f} {unit}", ratio, "≤ 11×"
             )
         seconds = run_process([*PROFSUITE, "analyze", "--config", "shampoo.yaml"], scratch).seconds
-        table.row("`shampoo.yaml`", table.judged(f"{seconds:.0f} s", seconds <= 45), "", "", "≤ 45 s")
+        table.row("`shampoo.yaml`", table.judged(f"{seconds:.0f} s", seconds <= 30), "", "", "≤ 30 s")
     return table.missed
 
 

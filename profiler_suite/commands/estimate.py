@@ -98,7 +98,7 @@ def _estimate(config: Config, ranks: int | None, progress: Progress) -> Estimate
     if not batch.took_turns and len(timed) > 1:
         result.notes.append("To bound memory, the optimizers ran one after another, so close times may swap places.")
     if surveyed.environment.device != "cpu":
-        result.notes.append("Blocks cut from a larger tensor take more launches than the sample's, so it may read low.")
+        result.notes.append("Blocks at a wide tensor's edge take more launches than the sample's, so it may read low.")
     return result
 
 

@@ -11,7 +11,7 @@ from profiler_suite.experiments.parts import fit_to_whole
 from profiler_suite.experiments.ranks import spread
 from profiler_suite.experiments.result import timed_result
 from profiler_suite.planner.capacity import weight_bytes
-from profiler_suite.planner.pieces import Piece, count_pieces, piece_state_bytes, state_bytes
+from profiler_suite.planner.pieces import Piece, count_pieces, count_side_by_side, piece_state_bytes, state_bytes
 from profiler_suite.planner.plan import Measurement
 from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.protocol import Job, Share, Survey
@@ -42,6 +42,7 @@ class Sampled:
     piece: Piece
     count: int
     measured: Parameter
+    pieces_per_tensor: int = 1
 
     @property
     def scale(self) -> float:
@@ -57,14 +58,18 @@ def choose_sample(job: Job) -> list[Sampled] | None:
         if share.spec.target == MUON and sum(costs.values()) > budget * MUON_LIMIT_S / MUON_SAMPLE_S:
             return None
         fraction = min(1.0, budget / sum(n * costs[piece] for piece, n in counts.items()))
+        side_by_side = count_side_by_side(share)
         for piece, n in counts.items():
             (shape, dtype), is_built_in = piece, share.spec.preconditioner is not None
             at_least = MIN_SAMPLE_BLOCKS if is_built_in and costs[piece] < budget else 1
             count = min(n, MAX_SAMPLE_BLOCKS, max(round(fraction * n), at_least))
             if share.spec.target == ADAMW and costs[piece] > LARGEST_TENSOR_SHARE * budget:
                 shape, count = (int(LARGEST_TENSOR_SHARE * budget),), 1
-            measured = Parameter(name=f"sample {len(sample)}", shape=shape, count=count, dtype=dtype)
-            sample.append(Sampled(position, piece, n, measured))
+            # Passes over such blocks are slower, and on a GPU take a launch each, so the sample's are cut from pairs.
+            abreast = 2 if count > 1 and side_by_side[piece] > n / 2 else 1
+            shape = (*shape[:-1], abreast * shape[-1]) if abreast > 1 else shape
+            measured = Parameter(name=f"sample {len(sample)}", shape=shape, count=count // abreast, dtype=dtype)
+            sample.append(Sampled(position, piece, n, measured, abreast))
     return sample
 
 
@@ -142,7 +147,7 @@ def scale_up(job: Job, sample: list[Sampled], measurement: Measurement, ranks: i
         BlockCost(
             shape=one.piece[0],
             count=one.count,
-            measured=one.measured.count,
+            measured=one.measured.count * one.pieces_per_tensor,
             amortized_ms=priced([position])[0].amortized_ms,
             state_bytes=one.count * piece_state_bytes(job.shares[one.share], one.piece),
             part=result.parts[one.share].name if result.parts else None,

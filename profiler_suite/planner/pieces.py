@@ -7,7 +7,7 @@ import math
 from collections import Counter
 
 from profiler_suite.config.schema import ADAMW, ITEM_BYTES, MUON
-from profiler_suite.preconditioners.blocking import Shape, block_state_bytes, count_blocks
+from profiler_suite.preconditioners.blocking import Shape, block_state_bytes, count_blocks, merge_axes
 from profiler_suite.protocol import Share
 
 STEP_COUNTER_BYTES = 4  # AdamW keeps a float32 for each tensor
@@ -33,6 +33,16 @@ def count_pieces(share: Share) -> Counter[Piece]:
         for shape, n in shapes:
             counts[shape, parameter.dtype] += n * parameter.count
     return counts
+
+
+def count_side_by_side(share: Share) -> Counter[Piece]:
+    """A built-in's full-width blocks that are cut from a wider tensor, so that their rows lie apart in memory."""
+    if not (options := share.spec.built_in_options()):
+        return Counter()
+    max_dim = options.max_preconditioner_dim
+    wide = [one for one in share.parameters if merge_axes(one.shape, max_dim)[-1] > max_dim]
+    counts = count_pieces(Share(share.spec, wide))
+    return Counter({piece: n for piece, n in counts.items() if len(piece[0]) > 1 and piece[0][-1] == max_dim})
 
 
 def piece_state_bytes(share: Share, piece: Piece) -> int:

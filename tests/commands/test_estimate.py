@@ -7,9 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite import estimate
-from profiler_suite.experiments.sampling import spread
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.experiments.sampling import choose_sample, spread
+from profiler_suite.planner.shares import job_for
 from profiler_suite.results.common import Timing
 from profiler_suite.results.estimate import BlockCost
+from profiler_suite.worker.session import Session
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 16)), min_size=1, max_size=5), st.integers(1, 9))
@@ -21,6 +24,19 @@ def test_spreading_equals_placing_one_block_at_a_time(kinds, ranks):
     result = spread(blocks, ranks, 100)
     assert math.isclose(result.slowest_ms, max(loads))
     assert (result.largest_state_bytes, result.gathered_bytes) == (max(loads), 100 * (ranks > 1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "measured"),
+    [([8, 32], {(8, 16): 10}), ([32, 8], {(8, 8): 20}), ([8, 19], {(8, 16): 5, (8, 3): 5}), ([32], {(8,): 20})],
+)
+def test_a_samples_blocks_lie_in_memory_as_the_models_do(shape, measured):
+    entry = {"name": "sgd", "options": {"max_preconditioner_dim": 8}}
+    document = {"device": "cpu", "workload": {"shapes": [{"shape": shape, "count": 5}]}, "optimizers": [entry]}
+    config = ConfigSource.open(document).resolve()
+    sample = choose_sample(job_for(config, config.optimizers[0], Session().survey(config, with_ceilings=False)))
+    assert {one.measured.shape: one.measured.count for one in sample} == measured
+    assert {one.scale for one in sample} == {1}
 
 
 def test_an_estimate_prices_a_model_that_could_never_be_allocated(cli, tmp_path):

@@ -46,23 +46,45 @@ def _by_blocks(parameters: list[Parameter], step: Breakdown, options: Options) -
 
 
 def _by_shapes(parameters: list[Parameter], step: Breakdown) -> list[float]:
-    """An op belongs to the parameters shaped like one of its inputs; a square input, to those with such an axis."""
+    """An op belongs to the parameters shaped like one of its inputs; a square input may be a factor of others too."""
     alike: dict[Shape, list[int]] = defaultdict(list)
     with_axis: dict[int, list[int]] = defaultdict(list)
     for index, parameter in enumerate(parameters):
         alike[tuple(sorted(parameter.shape))].append(index)
         for length in parameter.shape if len(parameter.shape) > 1 else ():
             with_axis[length].append(index)
+    calls = [
+        (op.name, sorted(map(tuple, tensor_shapes(inputs.dims)), key=math.prod, reverse=True), inputs.self_ms)
+        for op in step.ops
+        for inputs in op.inputs
+    ]
+
+    def oblong_owners(shapes: list[Shape]) -> list[int]:
+        return next(filter(None, (alike.get(tuple(sorted(one))) for one in shapes if not _is_square(one))), [])
+
+    # A square that meets an oblong parameter in one op is its factor, as Muon's Gram matrix is.
+    with_factor: dict[int, set[int]] = defaultdict(set)
+    for _, shapes, _ in calls:
+        for length, _ in filter(_is_square, shapes):
+            with_factor[length].update(oblong_owners(shapes))
+
+    def square_owners(name: str, length: int) -> list[int]:
+        squares = alike.get((length, length), [])
+        if with_factor[length]:
+            return [index for index in with_axis[length] if index in with_factor[length] or index in squares]
+        return squares if squares and not is_decomposition(name) else with_axis[length]
+
     times = [0.0] * len(parameters)
-    for name, inputs in ((op.name, inputs) for op in step.ops for inputs in op.inputs):
-        shapes = sorted(tensor_shapes(inputs.dims), key=math.prod, reverse=True)
-        oblong = (alike.get(tuple(sorted(shape))) for shape in shapes if len(shape) != 2 or shape[0] != shape[1])
-        owners = next(filter(None, oblong), None)
-        if owners is None and shapes and len(shapes[0]) == 2 and shapes[0][0] == shapes[0][1]:
-            as_factor = is_decomposition(name) or tuple(shapes[0]) not in alike
-            owners = with_axis.get(shapes[0][0]) if as_factor else alike[tuple(shapes[0])]
-        tensors = sum(parameters[index].count for index in owners or ())
-        for index in owners or ():
-            times[index] += inputs.self_ms * parameters[index].count / tensors
+    for name, shapes, ms in calls:
+        owners = oblong_owners(shapes)
+        if not owners and shapes and _is_square(shapes[0]):
+            owners = square_owners(name, shapes[0][0])
+        tensors = sum(parameters[index].count for index in owners)
+        for index in owners:
+            times[index] += ms * parameters[index].count / tensors
     attributed = sum(times)
     return times if attributed and attributed >= MIN_ATTRIBUTED_SHARE * sum(op.self_ms for op in step.ops) else []
+
+
+def _is_square(shape: Shape) -> bool:
+    return len(shape) == 2 and shape[0] == shape[1]

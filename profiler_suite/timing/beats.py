@@ -46,12 +46,18 @@ def _explain(excess: np.ndarray, exactly: bool, lone_at_least: int = 2) -> list[
 
 
 def beat_in_time(
-    times: Sequence[float], expected: Sequence[float], ratio: float = SPIKE_RATIO, min_spikes: int = MIN_SPIKES
+    times: Sequence[float],
+    expected: Sequence[float],
+    ratio: float = SPIKE_RATIO,
+    min_spikes: int = MIN_SPIKES,
+    only_period: int | None = None,
 ) -> Beat | None:
     """The shortest beat on which steps take far longer than `expected`. Noise does not keep a strict beat."""
     ms, usual_ms = np.array(times), np.array(expected).clip(min=1e-9)
     slowdown, extra_ms = ms / usual_ms, ms - usual_ms
     for period in range(2, len(ms) // min_spikes + 1):
+        if only_period not in (None, period):
+            continue
         padded = np.pad(extra_ms, (0, -len(ms) % period), constant_values=np.inf)
         offset = int(padded.reshape(-1, period).min(axis=0).argmax())
         on_beat = np.arange(len(ms)) % period == offset

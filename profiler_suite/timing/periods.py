@@ -57,8 +57,13 @@ def is_decomposition(op: str) -> bool:
     return name in {"eigh", "eigvalsh", "eig", "symeig", "qr", "geqrf", "svd", "svdvals", "cholesky", "inv", "inverse"}
 
 
-def find_periods(steps: Sequence[SeenStep], first_number: int = 1, from_the_start: bool = False) -> Periods:
-    """`from_the_start`: the optimizer was just built and runs alone, so early oddities and time are its own doing."""
+def find_periods(
+    steps: Sequence[SeenStep], first_number: int = 1, from_the_start: bool = False, stated: int | None = None
+) -> Periods:
+    """`from_the_start`: the optimizer was just built and runs alone, so early oddities and time are its own doing.
+
+    A beat in time with the `stated` period needs fewer spikes than any other.
+    """
     first, odd = _odd_steps(steps, from_the_start)
     steady, odd = steps[first:], {position - first for position in odd if position >= first}
     beats = _beats_in_ops(steady)
@@ -66,13 +71,14 @@ def find_periods(steps: Sequence[SeenStep], first_number: int = 1, from_the_star
     if from_the_start and 0 < len(offbeat) <= LATE_SET_UP_STEPS:
         settled = first + max(offbeat) + 1
         if len(steps) >= LATE_SET_UP_QUIET * (settled + first_number - 1):  # late set-up, or a recompilation
-            return _starting_at(settled, find_periods(steps[settled:], first_number + settled, from_the_start))
+            return _starting_at(settled, find_periods(steps[settled:], first_number + settled, from_the_start, stated))
 
     groups = [*beats, *_by_ops(offbeat, steady)]
-    costly = [group for group in groups if _is_costly(group, groups, steady)]
+    costly = _costly(groups, steady)
     refreshes = [group for group in costly if group in beats]
     irregular = frozenset().union(*(group for group in costly if group not in beats))
-    by_time, suspects_more = _beats_in_time(steady, refreshes) if from_the_start and not irregular else ([], False)
+    can_use_time = from_the_start and not irregular
+    by_time, suspects_more = _beats_in_time(steady, refreshes, stated) if can_use_time else ([], False)
     refreshes += [*by_time, *([irregular] if irregular else [])]
     added_ms = {one: _extra_ms(one, refreshes, steady) * len(one) for one in refreshes}
     refreshes.sort(key=lambda one: -added_ms[one])
@@ -159,6 +165,18 @@ def _extra_ms(group: Beat, groups: Sequence[Beat], steps: Sequence[SeenStep]) ->
     return extras[len(extras) // 4]
 
 
+def _costly(groups: Sequence[Beat], steps: Sequence[SeenStep]) -> list[Beat]:
+    """Cheap groups are left out, the cheapest first, only while all of them together are cheap too."""
+    cheap = [group for group in groups if not _is_costly(group, groups, steps)]
+    extra_ms = {group: _extra_ms(group, groups, steps) for group in cheap}
+    added_ms = {group: ms * len(group) if ms > MIN_EXTRA_MS else 0 for group, ms in extra_ms.items()}
+    cheap.sort(key=added_ms.__getitem__)
+    allowed_ms = MIN_SHARE_OF_MEAN_STEP * sum(step.ms for step in steps)
+    so_far = itertools.accumulate(added_ms[group] for group in cheap)
+    left_out = {group for group, ms in zip(cheap, so_far, strict=True) if ms <= allowed_ms}
+    return [group for group in groups if group not in left_out]
+
+
 def _is_costly(group: Beat, groups: Sequence[Beat], steps: Sequence[SeenStep]) -> bool:
     pairs = _against_others(group, groups, steps)
     is_marked = all(step.says_refresh for step, _ in pairs) and (
@@ -173,7 +191,7 @@ def _is_costly(group: Beat, groups: Sequence[Beat], steps: Sequence[SeenStep]) -
     )
 
 
-def _beats_in_time(steps: Sequence[SeenStep], known: list[Beat]) -> tuple[list[Beat], bool]:
+def _beats_in_time(steps: Sequence[SeenStep], known: list[Beat], stated: int | None) -> tuple[list[Beat], bool]:
     """Work that no op shows, such as numpy's, still shows in time. Also returns whether there may be a rarer one."""
     times, found = [step.ms for step in steps], list[Beat]()
     while len(found) < MAX_BEATS_IN_TIME:
@@ -184,6 +202,8 @@ def _beats_in_time(steps: Sequence[SeenStep], known: list[Beat]) -> tuple[list[B
         }
         expected = [by_kind[kind][2 * (len(by_kind[kind]) - 1) // 5] for kind in kinds]
         beat = beat_in_time(times, expected)
+        if beat is None and stated and not any(sorted(one)[-2] == max(one) - stated for one in known + found):
+            beat = beat_in_time(times, expected, min_spikes=2, only_period=stated)
         if beat is None or beat in known + found or not _is_costly(beat, [*known, *found, beat], steps):
             suspect = beat_in_time(times, expected, SUSPECT_RATIO, min_spikes=2) if beat is None else None
             return found, bool(suspect and all(times[at] - expected[at] > SUSPECT_MS for at in suspect))

@@ -72,7 +72,8 @@ class _Watch:
 
     def _periods(self) -> Periods:
         if len(self.steps) not in self._found:
-            self._found = {len(self.steps): find_periods(self.steps, FIRST_WATCHED_STEP, from_the_start=True)}
+            found = find_periods(self.steps, FIRST_WATCHED_STEP, from_the_start=True, stated=self._stated)
+            self._found = {len(self.steps): found}
         return self._found[len(self.steps)]
 
     def is_done(self, seconds: float) -> bool:
@@ -100,6 +101,8 @@ class _Watch:
         schedules, costliest, warning = periods.schedules, periods.schedules[0], None
         if stated and self._shows(stated):
             next(one for one in schedules if one.period == stated).source = "stated"
+        elif stated and costliest.regular and costliest.refreshes_seen >= pacing.REGULAR_REFRESHES:
+            warning = f"the stated period is {stated}, but the steps showed {costliest.period}, which is used; check it"
         elif stated:
             if costliest.known and costliest.refreshes_seen and costliest.period != stated:
                 warning = f"the stated period is {stated}, but the steps showed {costliest.period}; check it"

@@ -86,3 +86,19 @@ def test_each_part_has_its_own_period_and_time():
         ("second", 3, pytest.approx(12)),
     ]
     assert (result.period, result.time.refresh_ms, result.time.amortized_ms) == pytest.approx((3, 33, 18))
+
+
+def test_a_stated_period_that_no_op_shows_is_weighted_beside_one_that_an_op_does():
+    result, _ = measured(scripted(extras=[[3, 0, 3, "sort"], [20, 0, 40, None]]) | {"period": 20})
+    assert (result.period, result.time.amortized_ms, result.warnings) == (20, pytest.approx(4), [])
+
+
+def test_a_wrongly_stated_period_gives_way_to_the_one_that_the_steps_show():
+    result, _ = measured(scripted(extras=[[7, 0, 14, "sort"]]) | {"period": 20})
+    assert (result.period, result.time.amortized_ms) == (7, pytest.approx(3))
+    assert "the stated period is 20, but the steps showed 7" in result.warnings[0]
+
+
+def test_occasional_work_is_left_out_only_while_all_of_it_together_is_cheap():
+    extras = [[10, offset, 3, op] for offset, op in [(0, "sort"), (3, "argsort"), (6, "exp"), (8, "cos")]]
+    assert measured(scripted(ms=10, extras=extras))[0].time.amortized_ms == pytest.approx(11.2, rel=0.04)

@@ -89,6 +89,8 @@ def _as_meant(value: Any, kind: Any) -> Any:
         return _FLAG_WORDS.get(str(value).lower())
     if kind is str and not isinstance(value, dict | list):
         return str(value).strip().encode(errors="replace").decode()
+    if get_origin(kind) is dict and value == []:
+        return {}
     if get_origin(kind) is tuple and isinstance(value, list | tuple):
         return [_as_meant(item, float) for item in value]
     if kind in (int, float) and isinstance(value, str):  # YAML 1.1 tools write 1e-8 back as text

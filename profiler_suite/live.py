@@ -18,7 +18,11 @@ class Live(str):
         return live
 
     def __eq__(self, other: object) -> bool:
-        return self.value is other.value if isinstance(other, Live) else str(self) == other
+        if not isinstance(other, Live):
+            return str(self) == other
+        if type(self.value) is type(other.value) is tuple:  # a module with its loss function is paired anew each time
+            return list(map(id, self.value)) == list(map(id, other.value))
+        return self.value is other.value
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -46,16 +50,18 @@ def wrapped(value: Any) -> Any:
         return value
     if isinstance(value, Mapping):
         return {key: wrapped(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(wrapped, value))
+    if isinstance(value, list):
+        return list(map(wrapped, value))
+    if isinstance(value, tuple):  # such as a torch.Size; a named tuple keeps its fields
+        return getattr(value, "_make", tuple)(map(wrapped, value))
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
         return value.item()
     return Live.of(value)
 
 
 def unwrapped(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(unwrapped, value))
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(unwrapped, value))
     return value.value if isinstance(value, Live) else value
 
 

@@ -1,5 +1,6 @@
 """The Python API with objects in place of import paths."""
 
+import collections
 import functools
 import threading
 
@@ -55,6 +56,20 @@ def test_live_objects_are_measured_on_copies_and_stored_as_names(tmp_path):
 def test_a_module_may_stand_as_the_workload_its_model_or_its_target(form):
     resolved = ConfigSource.open(config(workload=form(torch.nn.Linear(2, 2)))).resolve()
     assert resolved.workload.target == "torch.nn.modules.linear.Linear"
+
+
+def test_the_same_module_and_loss_function_resolve_to_equal_configs():
+    source = ConfigSource.open(config(workload=(torch.nn.Linear(2, 2), len)))
+    assert source.resolve() == source.resolve()
+
+
+def test_kinds_of_tuple_and_empty_values_are_read_as_the_plain_ones():
+    betas = collections.namedtuple("Betas", "first second")(0.5, 0.9)
+    entry = {"name": "sgd", "options": {"betas": betas, "grafting": {"type": None}}}
+    workload = {"shapes": [torch.Size([4, 3])], "options": []}
+    resolved = ConfigSource.open(config(workload=workload, optimizers=[entry])).resolve()
+    options = resolved.optimizers[0].built_in_options()
+    assert (resolved.workload.shapes[0].shape, options.betas, options.grafting) == ((4, 3), (0.5, 0.9), None)
 
 
 def test_what_cannot_be_sent_to_a_worker_is_refused(tmp_path):

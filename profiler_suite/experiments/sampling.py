@@ -58,6 +58,9 @@ def choose_sample(job: Job) -> list[Sampled] | None:
         if share.spec.target == MUON and sum(costs.values()) > budget * MUON_LIMIT_S / MUON_SAMPLE_S:
             return None
         fraction = min(1.0, budget / sum(n * costs[piece] for piece, n in counts.items()))
+        if share.spec.target == MUON:  # a fast device could otherwise be given more than it holds
+            elements = sum(n * math.prod(shape) for (shape, _), n in counts.items())
+            fraction = min(fraction, _element_budget("diagonal", job.survey) / elements)
         side_by_side = count_side_by_side(share)
         for piece, n in counts.items():
             (shape, dtype), is_built_in = piece, share.spec.preconditioner is not None
@@ -78,7 +81,11 @@ def _budget(share: Share, survey: Survey) -> float:
     if share.spec.target == MUON:
         return MUON_SAMPLE_S * 1e9 * survey.ceilings.matmul_gflops["bfloat16"]
     options = share.spec.built_in_options()
-    budget = SAMPLE_ELEMENTS["shampoo" if options and options.method else "diagonal"]
+    return _element_budget("shampoo" if options and options.method else "diagonal", survey)
+
+
+def _element_budget(kind: str, survey: Survey) -> int:
+    budget = SAMPLE_ELEMENTS[kind]
     if survey.free_device_bytes is None:
         return budget
     return min(DEVICE_SAMPLE_FACTOR * budget, survey.free_device_bytes // DEVICE_BYTES_PER_ELEMENT)

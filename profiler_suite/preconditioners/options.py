@@ -79,4 +79,6 @@ def resolve_options(preconditioner: str, given: Mapping[str, Any]) -> Options:
 def _graft(value: Any) -> Mapping[str, Any] | None:
     """A graft may be written as its type alone, and the type `none` is no graft."""
     settings = value if isinstance(value, Mapping) else {"type": value}
+    if settings.get("type", "") is None:
+        return None
     return None if read(Grafting, settings, "grafting").type == "none" else settings

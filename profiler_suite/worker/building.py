@@ -43,7 +43,7 @@ def build_share(job: Job, position: int, share: Share, workload: Workload) -> li
     if spec.parameters is not None and takes_matrices_only(spec):
         views = MatrixViews([(param, described[name]) for name, param in named.items()])
     built = _call(spec, named, views, workload)
-    optimizers = list(built) if isinstance(built, list | tuple) else [built]
+    optimizers = list(built) if isinstance(built, list | tuple) and not hasattr(built, "step") else [built]
     for optimizer in optimizers or [built]:
         if not callable(getattr(optimizer, "step", None)):
             found = type(optimizer).__name__ if optimizer is built else f"a list with a {type(optimizer).__name__}"
@@ -72,7 +72,7 @@ def _call(spec: OptimizerSpec, named: dict[str, Tensor], views: MatrixViews | No
 def _held(optimizer: Any, workload: Workload) -> list[str] | None:
     """The workload's tensors in its groups. None if it has no groups, or they hold others, such as copies."""
     names = {id(param): name for name, param in workload.named.items()}
-    held = [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+    held = [param for group in getattr(optimizer, "param_groups", ()) for param in group.get("params", ())]
     frozen = set(map(id, workload.module.parameters())) if workload.module else set()
     if not held or any(id(param) not in names and id(param) not in frozen for param in held):
         return None

@@ -21,6 +21,7 @@ from profiler_suite.workloads.targets import accepted_options, import_target
 _REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim")
 _NEVER_REFRESH = (torch.optim.AdamW, torch.optim.Muon)
 MAX_SETTING_ITEMS = 16
+CLEAR_REFRESH_RATIO = 3  # of the threshold that tells a refresh, to the fastest step
 
 
 class Part(abc.ABC):
@@ -50,6 +51,10 @@ class Part(abc.ABC):
         """Which of its schedules refreshed in the step just taken, which was the job's `step`th and took it `ms`."""
 
     @abc.abstractmethod
+    def learn_from(self, steps: list[tuple[int, float]]) -> None:
+        """Refine its schedules from a turn: the number of each step, and the time that it took."""
+
+    @abc.abstractmethod
     def skip_to_refresh(self, plain_steps: int = 0) -> None:
         """Bring the next refresh this near, if that can be done, so that a rare one is as quick to measure as any."""
 
@@ -76,6 +81,9 @@ class BuiltInPart(Part):
 
     def refreshed(self, step: int, ms: float) -> list[int]:
         return [0] if self._options.method and self._options.refreshes_at(self.optimizer.steps_taken) else []
+
+    def learn_from(self, steps: list[tuple[int, float]]) -> None:
+        """Its options give its schedule."""
 
     def skip_to_refresh(self, plain_steps: int = 0) -> None:
         options, following = self._options, self.optimizer.steps_taken + 1
@@ -133,6 +141,17 @@ class ForeignPart(Part):
         refreshing = [(index, one) for index, one in enumerate(self.schedules) if one.refresh_share]
         on_the_beat = [index for index, one in refreshing if one.regular and step % one.period == one.offset]
         return on_the_beat or [index for index, one in refreshing if not one.regular and ms > self.refresh_above_ms]
+
+    def learn_from(self, steps: list[tuple[int, float]]) -> None:
+        """Where irregular refreshes stand well clear of plain steps, the timed steps sharpen their frequency."""
+        if self.refresh_above_ms <= CLEAR_REFRESH_RATIO * min(ms for _, ms in steps):
+            return
+        for index, schedule in enumerate(self.schedules):
+            if not schedule.regular:
+                counted = schedule.refreshes_seen / schedule.refresh_share + len(steps)
+                schedule.refreshes_seen += sum(index in self.refreshed(step, ms) for step, ms in steps)
+                schedule.refresh_share = schedule.refreshes_seen / counted
+                schedule.period = max(2, round(1 / schedule.refresh_share))
 
     def skip_to_refresh(self, plain_steps: int = 0) -> None:
         """Its counter is its own."""

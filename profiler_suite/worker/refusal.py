@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from profiler_suite import text
@@ -68,6 +69,8 @@ def _try(job: Job, share: Share, workload: Workload, grads: dict[str, Tensor | N
                 workload.named[name].grad = None if (grad := grads[name]) is None else grad.clone()
             for part in parts:
                 part.step()
+    except (torch.OutOfMemoryError, MemoryError):  # a split is not the remedy for that
+        return None
     except Exception as error:
         return (
             error.__context__ if isinstance(error, ConfigError) and isinstance(error.__context__, Exception) else error

@@ -86,9 +86,9 @@ class Session(WorkerCalls):
         self._earlier = live_tensors()
         try:
             parts = build_parts(job, workload)
-        except Exception:
+        except Exception as error:
             if refusal := explain_refusal(job, workload, 0, self._beat):
-                raise BadInput(refusal) from None
+                raise (BadInput if isinstance(error, InputError) else WorkerFailure)(refusal) from None
             raise
         self.stepper = Stepper(job, workload, parts, device, self._beat, self._clock)
 

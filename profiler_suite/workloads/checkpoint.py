@@ -17,9 +17,8 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 USUAL_INDEX = "model.safetensors.index.json"
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # A header does not say what is trained, so well-known buffers go by name.
-_BUFFER = re.compile(
-    r"(^|\.)(running_mean|running_var|num_batches_tracked|inv_freq|masked_bias|attn\.bias|\w*mask|\w*_(ids|index))$"
-)
+_BUFFER = re.compile(r"(^|\.)(running_(mean|var)|inv_freq|masked_bias|attn\.bias|(attn|attention|causal)[_.]mask)$")
+_INTEGER_BUFFER = re.compile(r"(mask|_ids|_index)$")
 _QUANTIZATION = re.compile(r"[._](scales|(weight|input)_scale(_inv|_2)?|\w*absmax|\w*quant_map|SCB)$")
 
 
@@ -82,6 +81,7 @@ def _files(path: Path) -> list[Path]:
             # Mistral's models come in two formats side by side.
             files = sorted(path.glob("*.safetensors"))
             return [file for file in files if not file.name.startswith("consolidated")] or files
+        indexes = [one for one in indexes if one.name.endswith(".index.json")] or indexes  # not an fp16 variant's
         if len(indexes) > 1 and path / USUAL_INDEX not in indexes:
             raise ConfigError(f"workload.checkpoint: {path} has several indexes; name one, such as {indexes[0]}")
         path = path / USUAL_INDEX if len(indexes) > 1 else indexes[0]
@@ -107,9 +107,8 @@ def _entries(path: Path) -> dict[str, _Entry]:
 
 
 def _float_weights(entries: dict[str, _Entry], notes: list[str]) -> dict[str, _Entry]:
-    packed = {
-        name: one for name, one in entries.items() if not one.is_float and one.dtype != "BOOL" and len(one.shape) > 1
-    }
+    integers = {name: one for name, one in entries.items() if not one.is_float and one.dtype != "BOOL"}
+    packed = {name: one for name, one in integers.items() if len(one.shape) > 1 and not _INTEGER_BUFFER.search(name)}
     is_quantized = packed or any(one.is_float and one.dtype not in _DTYPES for one in entries.values())
     if packed:
         sizes = {name: one.data_offsets[1] - one.data_offsets[0] for name, one in packed.items()}

@@ -1,6 +1,8 @@
 """A Hugging Face architecture on the meta device. Only its config is fetched."""
 
 import copy
+import itertools
+import re
 from typing import Any
 
 import torch
@@ -9,6 +11,9 @@ from profiler_suite.errors import ConfigError
 from profiler_suite.text import code, one_line, suggestion
 from profiler_suite.workloads.description import Description
 from profiler_suite.workloads.modules import describe_module
+
+MAX_LAYERS = 10_000
+_PER_LAYER = re.compile(r"layers?_\w*types?$|_per_layer$|^no_rope_layers$")
 
 Followed = dict[str, tuple[Any, Any]]  # derived values that changed with the options, before and after
 
@@ -58,6 +63,7 @@ def _with_options(config: Any, options: dict[str, Any], prefix: str, followed: F
     underived = _without_derived(type(config), stored, keep={*own, *subs})
     if "num_labels" in own:  # it is stored as the labels themselves
         underived = {key: value for key, value in underived.items() if key not in ("id2label", "label2id")}
+    underived |= _resized_layer_lists(config, underived, own)
     rebuilt = _construct(type(config), underived | own | {key: sub.to_dict() for key, sub in changed.items()})
     for key, value in own.items():
         if key in stored and _is_number(value) and getattr(rebuilt, key) != value:
@@ -70,6 +76,18 @@ def _with_options(config: Any, options: dict[str, Any], prefix: str, followed: F
         if after.get(key) != stored[key]:
             followed[prefix + key] = stored[key], after.get(key)
     return rebuilt
+
+
+def _resized_layer_lists(config: Any, stored: dict[str, Any], own: dict[str, Any]) -> dict[str, list[Any]]:
+    """Lists with an item for each layer, such as `layer_types`, cut or repeated to fit a new number of layers."""
+    key = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    if type(own.get(key)) is not int or not 0 < own[key] <= MAX_LAYERS:
+        return {}
+    return {
+        name: list(itertools.islice(itertools.cycle(items), own[key]))
+        for name, items in stored.items()
+        if isinstance(items, list) and len(items) == stored.get(key) and _PER_LAYER.search(name)
+    }
 
 
 def _is_number(value: Any) -> bool:

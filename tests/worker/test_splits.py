@@ -194,6 +194,28 @@ def test_an_optimizer_that_refuses_a_tensor_is_given_an_entry_that_works(entry, 
     assert len(warmed(suggested, workload)[2].parts) == 2
 
 
+def test_a_constructor_that_fails_on_some_tensors_fails_only_its_own_optimizer():
+    def matrices_only(params):
+        if any(param.ndim != 2 for param in params):
+            raise NotImplementedError
+        return torch.optim.SGD(params)
+
+    with pytest.raises(WorkerFailure, match="refuses") as refusal:
+        built({"target": matrices_only}, TRANSFORMER)
+    assert not isinstance(refusal.value, BadInput)
+
+
+def test_a_list_that_has_a_step_of_its_own_is_one_optimizer():
+    class Chain(list):
+        param_groups = ({"lr": 0.1},)
+
+        def step(self):
+            self[0].step()
+
+    (part,) = warmed({"target": lambda params: Chain([torch.optim.SGD(params)])}, MIXED)[2].parts
+    assert (part.optimizer, len(part.tensors)) == ("Chain", 7)
+
+
 def test_a_failure_that_no_tensor_explains_is_left_as_it_is():
     with pytest.raises(WorkerFailure, match=r"^RuntimeError: planted failure"):
         warmed({"target": "planted.Raises"}, MIXED)

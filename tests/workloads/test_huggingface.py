@@ -60,6 +60,16 @@ def test_options_give_the_model_that_its_constructor_would(transformers, tmp_pat
     assert described_shapes(folder, options) == shapes_of(transformers, architecture, **stored | options)
 
 
+@pytest.mark.parametrize("layers", [1, 5])
+def test_a_models_own_layer_types_are_fitted_to_the_number_of_layers(transformers, tmp_path, layers):
+    stored = SMALL | {"num_key_value_heads": 2, "use_sliding_window": True}
+    folder = saved(
+        transformers, tmp_path, "Qwen3ForCausalLM", layer_types=["sliding_attention", "full_attention"], **stored
+    )
+    expected = shapes_of(transformers, "Qwen3ForCausalLM", **stored | {"num_hidden_layers": layers})
+    assert described_shapes(folder, {"num_hidden_layers": layers}) == expected
+
+
 @pytest.mark.parametrize("options", [{"text_config": {"num_hidden_layers": 7}}, {"text_config.num_hidden_layers": 7}])
 def test_options_reach_a_sub_config_and_leave_the_rest_of_it(transformers, tmp_path, options):
     architecture, vision = "Gemma3ForConditionalGeneration", {"num_hidden_layers": 1}

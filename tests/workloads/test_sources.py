@@ -50,6 +50,14 @@ def test_a_consolidated_file_beside_its_shards_is_not_counted(tmp_path, has_inde
     assert "own dtype is bfloat16, but every figure is for float32" in found.notes[1]
 
 
+def test_the_index_of_a_half_precision_variant_is_passed_over(tmp_path):
+    for index, shard in (("index", "full"), ("index.fp16", "half")):
+        weight_map = {"weight_map": {"w": f"{shard}.safetensors"}}
+        (tmp_path / f"unet.safetensors.{index}.json").write_text(json.dumps(weight_map))
+    found = checkpoint(tmp_path, full={"gate_mask": ((4,), torch.float)}, half={"w": ((4,), torch.half)})
+    assert [parameter.name for parameter in found.parameters] == ["gate_mask"]
+
+
 def test_packed_integer_weights_are_left_out_with_their_scales_and_named(tmp_path):
     tensors = {"q.qweight": ((8, 4), torch.int32), "q.scales": ((2, 4), torch.half), "norm.weight": ((4,), torch.float)}
     found = checkpoint(tmp_path, model=tensors | {"position_ids": ((1, 9), torch.long)})

@@ -40,8 +40,9 @@ def _name_of(value: Any) -> str:
         return f"torch.optim.{name}"  # as a config file would name it
     if hasattr(value, "__qualname__"):
         return f"{getattr(value, '__module__', None) or 'builtins'}.{value.__qualname__}"
-    # A text that holds an address would differ from run to run.
-    return _name_of(type(value)) if callable(value) or " at 0x" in str(value) else str(value)
+    # A text that holds an address would differ from run to run, and one of several lines is a dump, not a name.
+    shown = str(value)
+    return _name_of(type(value)) if callable(value) or " at 0x" in shown or "\n" in shown else shown
 
 
 def wrapped(value: Any) -> Any:

@@ -86,6 +86,7 @@ class Footprint:
     by_part: list[int]  # bytes of state
     by_tensor: dict[str, int]
     scratch_bytes: int
+    without_gradient: list[str] = field(default_factory=list)  # tensors that the loss never reached
     imported: list[str] = field(default_factory=list)
 
 

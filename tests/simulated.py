@@ -39,7 +39,7 @@ class Scripted(torch.optim.Optimizer):
                 CLOCK.spend(ms)
                 if op:
                     getattr(torch, op)(torch.ones(2))
-        for param in self.param_groups[0]["params"]:
+        for param in (param for param in self.param_groups[0]["params"] if param.grad is not None):
             param.add_(param.grad, alpha=-0.01)
 
 

@@ -12,7 +12,7 @@ from profiler_suite.diagnose.guards import QUIETEN, is_noisy
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.experiments.result import costliest_first
 from profiler_suite.experiments.sampling import choose_sample, sample_job, scale_up, state_only
-from profiler_suite.experiments.variants import make_variants, side_by_side
+from profiler_suite.experiments.variants import idle_key_notes, make_variants, side_by_side
 from profiler_suite.planner.capacity import weight_bytes
 from profiler_suite.planner.pieces import is_known
 from profiler_suite.planner.plan import Batch, measure, survey
@@ -56,9 +56,12 @@ def run_estimate(
     destination: Destination,
     progress: Progress = SILENT,
 ) -> Published[Estimate]:
-    config, _ = side_by_side(make_variants(source, combinations(vary), overrides, only))
+    variants = make_variants(source, combinations(vary), overrides, only)
+    config, _ = side_by_side(variants)
     with destination.claim(f"{config.name}-estimate") as output:
-        return output.publish(_estimate(config, ranks, progress))
+        result = _estimate(config, ranks, progress)
+        result.notes += idle_key_notes(variants)
+        return output.publish(result)
 
 
 def _estimate(config: Config, ranks: int | None, progress: Progress) -> Estimate:

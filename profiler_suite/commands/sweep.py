@@ -14,7 +14,13 @@ from profiler_suite.config.schema import Config
 from profiler_suite.diagnose.findings import BOTTLENECK_IDS
 from profiler_suite.diagnose.scaling import mark_pareto_front, trends
 from profiler_suite.errors import ConfigError, InputError
-from profiler_suite.experiments.variants import Variant, make_variants, measure_and_store, stored_variant
+from profiler_suite.experiments.variants import (
+    Variant,
+    idle_key_notes,
+    make_variants,
+    measure_and_store,
+    stored_variant,
+)
 from profiler_suite.live import holds_live, wrapped
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
@@ -49,6 +55,7 @@ def run_sweep(
     variants = make_variants(source, combinations(vary), overrides, only)
     config = next((variant for variant in variants if isinstance(variant.outcome, Config)), variants[0]).config
     result = Sweep(created=store.now(), config=config.as_stored(), vary=vary, interrupted=True)
+    result.notes += idle_key_notes(variants)
     # A live object is stored as its name, and may have been defined anew since.
     may_resume = not destination.force and not holds_live([source.document, wrapped(overrides), vary])
     if may_resume and destination.out is None:

@@ -11,20 +11,19 @@ from profiler_suite.config.written import MODEL_SIZES, TransformerSizes, Written
 from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
 from profiler_suite.live import Live, unwrapped
-from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.text import suggestion
 
 WORKLOAD_SOURCES = ("shapes", "model", "target", "huggingface", "checkpoint")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 
 
-def check_config(document: Any, default_name: str) -> Config:
+def check_config(document: Any, default_name: str, default_optimizers: list[str]) -> Config:
     given = known_keys("", document, WrittenConfig.__struct_fields__)
     written = read(WrittenConfig, given | {"workload": _with_live_target(given.get("workload"))})
     return Config(
         name=written.name or default_name.strip().encode(errors="replace").decode(),
         workload=_workload(written.workload),
-        optimizers=resolve_entries(written.optimizers or list(PRECONDITIONERS), written.defaults),
+        optimizers=resolve_entries(written.optimizers or default_optimizers, written.defaults),
         device=_device(written.device.lower()),
         dtype=written.dtype and _dtype(written.dtype.lower().removeprefix("torch.")),
         seed=written.seed,

@@ -4,7 +4,7 @@ import copy
 import re
 from typing import Any
 
-from profiler_suite.config.presets import DEFAULT_REST, PRESETS
+from profiler_suite.config.presets import DEFAULT_REST, PRESETS, SHARED_OPTIONS
 from profiler_suite.config.schema import HIDDEN, OptimizerSpec
 from profiler_suite.config.written import WrittenEntry
 from profiler_suite.declared import choose, known_keys, read
@@ -67,11 +67,10 @@ def _entry(place: str, value: Any, defaults: dict[str, Any], unnamed: str | None
             raise OptionError(f"{place}.receives", "is for targets; remove it")
         spec.options = _built_in_options(f"{place}.options", spec, defaults, entry.options)
     else:
-        spec.options, spec.period, spec.receives = (
-            spec.options | entry.options,
-            entry.period,
-            entry.receives or "params",
-        )
+        shared = {} if entry.target else {key: defaults[key] for key in SHARED_OPTIONS if key in defaults}
+        as_numbers = {key: getattr(resolve_options("sgd", shared), key) for key in shared}
+        spec.options = spec.options | as_numbers | entry.options
+        spec.period, spec.receives = entry.period, entry.receives or "params"
     if entry.parameters is not None:
         spec.parameters = _patterns(f"{place}.parameters", entry.parameters)
     if spec.parameters is not None:

@@ -8,10 +8,12 @@ from typing import Any
 
 from profiler_suite.config.check import check_config
 from profiler_suite.config.overrides import assign
+from profiler_suite.config.presets import PRESETS
 from profiler_suite.config.schema import Config
 from profiler_suite.config.yaml_text import MAX_CONFIG_BYTES, Place, parse_yaml
 from profiler_suite.errors import ConfigError, OptionError
 from profiler_suite.live import wrapped
+from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.text import suggestion
 
 _PACKAGE = Path(__file__).parent.parent
@@ -58,14 +60,15 @@ class ConfigSource:
         document = wrapped(self.document)
         for key, value in (overrides or {}).items():
             assign(document, key, wrapped(value))
+        wanted = {name.lower() for name in ([only] if isinstance(only, str) else only)}
+        unlisted = [*PRECONDITIONERS, *(name for name in PRESETS if name in wanted)]
         try:
-            config = check_config(document, self.path.stem if self.path else "run")
+            config = check_config(document, self.path.stem if self.path else "run", unlisted)
         except OptionError as error:
             overridden = any(f"{key.lower()}.".startswith(f"{error.key}.") for key in overrides or {})
             raise ConfigError(f"{'command line: ' if overridden else self._place(error.key)}{error}") from None
         config.workload.checkpoint = self._locate(config.workload.checkpoint)
         config.workload.huggingface = self._locate(config.workload.huggingface)
-        wanted = {name.lower() for name in ([only] if isinstance(only, str) else only)}
         known = [spec.name.lower() for spec in config.optimizers]
         for name in sorted(wanted.difference(known)):
             raise ConfigError(f"--only {name}: the config has no such optimizer; {suggestion(name, known)}")

@@ -5,6 +5,7 @@ from typing import Any
 from profiler_suite.config.schema import ADAMW, HIDDEN, MUON
 
 DEFAULT_REST = "adamw"
+SHARED_OPTIONS = ("lr", "weight_decay")  # the `defaults` that mean the same to adamw and muon as to a built-in
 
 # Every part takes steps of AdamW's size, so one learning rate suits them all.
 _MATRIX_OPTIONS = {"lr": 1e-3, "precondition_frequency": 10, "max_preconditioner_dim": 1024}

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import warnings
 from typing import Any
 
@@ -12,6 +13,7 @@ from profiler_suite.errors import ConfigError
 from profiler_suite.text import printable, shorten
 
 MAX_CONFIG_BYTES = 1_000_000
+_BARE_PATTERN = re.compile(rb"(^|[\s\[,])[*!]")  # YAML takes it for an alias or a tag
 Place = tuple[str, ...]
 
 
@@ -41,6 +43,8 @@ def parse_yaml(raw: bytes, source: str) -> tuple[Any, dict[Place, int]]:
         mark = getattr(error, "problem_mark", None)
         problem = shorten(printable(str(getattr(error, "problem", None) or error)), 200)
         remedy = "indent with spaces, not tabs" if "'\\t'" in problem else "check the indentation, quotes and brackets"
+        if mark and _BARE_PATTERN.search(b"".join(raw.splitlines()[mark.line : mark.line + 1])):
+            remedy = 'put a pattern that starts with * or ! in quotes, as in ["*.weight", "!*norm*"]'
         raise ConfigError(f"{source}{f':{mark.line + 1}' if mark else ''}: invalid YAML: {problem}; {remedy}") from None
 
 

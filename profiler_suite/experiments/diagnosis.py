@@ -56,12 +56,16 @@ def _of_costliest_part(result: OptimizerResult) -> list[ParameterCost]:
 def _parameter_costs(measurement: Measurement, profile: Profile) -> list[ParameterCost]:
     assert measurement.warm_up and measurement.footprint
     job, costs = measurement.job, dict[str, ParameterCost]()
+    by_tensor, unused = measurement.footprint.by_tensor, set(measurement.footprint.without_gradient)
     for part, step in itertools.zip_longest(measurement.warm_up.parts, profile.parts):
         options, own = job.shares[part.share].spec.built_in_options(), parameters_of(part, measurement)
-        for cost in parameter_costs(own, measurement.footprint.by_tensor, step or Breakdown(), options):
+        stepped = [one for one in own if one.name not in unused]
+        for cost in parameter_costs(stepped, by_tensor, step or Breakdown(), options):
             costs.setdefault(cost.name, cost)
     for one in job.survey.parameters:
-        costs.setdefault(one.name, ParameterCost(name=one.name, shape=one.shape, count=one.count))
+        cost = costs.setdefault(one.name, ParameterCost(name=one.name, shape=one.shape, count=one.count))
+        if one.name in unused:
+            cost.ms, cost.state_bytes = 0, by_tensor[one.name]
     return sorted(costs.values(), key=lambda cost: (-(cost.ms or 0), -(cost.state_bytes or 0)))
 
 

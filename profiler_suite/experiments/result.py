@@ -3,6 +3,7 @@
 import statistics
 from pathlib import Path
 
+from profiler_suite import text
 from profiler_suite.diagnose import guards
 from profiler_suite.experiments.diagnosis import add_findings
 from profiler_suite.experiments.parts import is_split, part_results, refreshes_of
@@ -52,6 +53,8 @@ def timed_result(measurement: Measurement) -> OptimizerResult:
         result.warnings.append("no refresh could be told among the timed steps, so the time may lack it; state period:")
     elif not covers((sample.due for turn in turns for sample in turn.samples), measurement.schedules):
         result.warnings.append("plain steps and each refresh were not all seen apart, so their weights are approximate")
+    if unused := [text.code(name) for name in footprint.without_gradient]:
+        result.warnings.append(f"the loss gave no gradient to {text.listed(unused)}; use or freeze them")
     passes = [s.forward_backward_ms for turn in turns for s in turn.samples if s.forward_backward_ms is not None]
     if passes:
         result.forward_backward_ms = statistics.median(passes)

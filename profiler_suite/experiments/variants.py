@@ -1,5 +1,6 @@
 """Variants of a config: making them from dotted keys, and measuring them side by side or one after another."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.experiments.analysis import measure_config
 from profiler_suite.progress import Progress
 from profiler_suite.results.analysis import Analysis
+from profiler_suite.text import code
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,19 @@ def make_variants(
         except ConfigError as error:
             variants.append(Variant(values, error))
     return variants
+
+
+def idle_key_notes(variants: Sequence[Variant]) -> list[str]:
+    """For each varied key that leaves the config as it is, such as a default that no optimizer takes."""
+    notes = []
+    for key in variants[0].values:
+        alike_otherwise: dict[str, list[Config | ConfigError]] = defaultdict(list)
+        for variant in variants:
+            alike_otherwise[repr(variant.values | {key: None})].append(variant.outcome)
+        pairs = [(first, other) for first, *others in alike_otherwise.values() for other in others]
+        if pairs and all(first == other for first, other in pairs):
+            notes.append(f"{code(key)} changes none of these optimizers; vary a key under `optimizers.NAME.options`.")
+    return notes
 
 
 def side_by_side(variants: Sequence[Variant]) -> tuple[Config, dict[str, Variant]]:

@@ -44,13 +44,20 @@ def build_share(job: Job, position: int, share: Share, workload: Workload) -> li
         views = MatrixViews([(param, described[name]) for name, param in named.items()])
     built = _call(spec, named, views, workload)
     optimizers = list(built) if isinstance(built, list | tuple) and not hasattr(built, "step") else [built]
-    for optimizer in optimizers or [built]:
-        if not callable(getattr(optimizer, "step", None)):
-            found = type(optimizer).__name__ if optimizer is built else f"a list with a {type(optimizer).__name__}"
-            raise ConfigError(f"{spec.target} returned {found}; it must return an optimizer, or a list of them")
+    if found := _not_optimizers(built, optimizers):
+        raise ConfigError(f"{spec.target} returned {found}; it must return an optimizer, or a list of them")
     if optimizers[0] is built:
         return [ForeignPart(spec.name, position, spec, built, _held(built, workload) or list(named), views)]
     return [ForeignPart(type(one).__name__, position, spec, one, _held(one, workload)) for one in optimizers]
+
+
+def _not_optimizers(built: Any, items: list[Any]) -> str | None:
+    for item in items:
+        is_scheduler = isinstance(item, torch.optim.lr_scheduler.LRScheduler)
+        if is_scheduler or not callable(getattr(item, "step", None)):
+            kind = "scheduler" if is_scheduler else type(item).__name__
+            return kind if item is built else f"a list with a {kind}"
+    return None if items else "an empty list"
 
 
 def takes_matrices_only(spec: OptimizerSpec) -> bool:

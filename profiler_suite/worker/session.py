@@ -38,7 +38,7 @@ from profiler_suite.timing.pacing import Clock
 from profiler_suite.worker import isolation
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.profiling import record_trace
-from profiler_suite.worker.refusal import explain_refusal
+from profiler_suite.worker.refusal import explain_refusal, receives_hint
 from profiler_suite.worker.stepper import Beat, Stepper
 from profiler_suite.worker.turns import take_turn
 from profiler_suite.worker.warm_up import warm_up
@@ -87,8 +87,11 @@ class Session(WorkerCalls):
         try:
             parts = build_parts(job, workload)
         except Exception as error:
+            failure = self.failure(error)
             if refusal := explain_refusal(job, workload, 0, self._beat):
-                raise (BadInput if isinstance(error, InputError) else WorkerFailure)(refusal) from None
+                raise type(failure)(refusal) from None
+            if hint := receives_hint(job):
+                raise type(failure)(f"{failure}; {hint}") from None
             raise
         self.stepper = Stepper(job, workload, parts, device, self._beat, self._clock)
 
@@ -123,6 +126,7 @@ class Session(WorkerCalls):
                 for name, param in workload.named.items()
             },
             scratch_bytes=counter.scratch_bytes,
+            without_gradient=list(workload.without_gradient),
             imported=isolation.prove(self._tree) if self._tree else [],
         )
 

@@ -70,6 +70,7 @@ class Stepper:
         with observer.iteration():
             if workload.has_passes:
                 forward_backward_ms = time_ms(workload.forward_backward, self.device, self.clock)
+                workload.note_gradients()
                 if self._flush:
                     with observer.set_up():
                         self._flush()

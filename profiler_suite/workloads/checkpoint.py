@@ -79,7 +79,11 @@ def _files(path: Path) -> list[Path]:
         indexes = sorted(path.glob("*.safetensors.index*.json"))
         if not indexes:
             # Mistral's models come in two formats side by side.
-            files = sorted(path.glob("*.safetensors"))
+            if not (files := sorted(path.glob("*.safetensors"))):
+                raise ConfigError(
+                    f"workload.checkpoint: {path} has no .safetensors file; "
+                    "convert the weights, or give the folder as workload.huggingface if it has a config.json"
+                )
             return [file for file in files if not file.name.startswith("consolidated")] or files
         indexes = [one for one in indexes if one.name.endswith(".index.json")] or indexes  # not an fp16 variant's
         if len(indexes) > 1 and path / USUAL_INDEX not in indexes:

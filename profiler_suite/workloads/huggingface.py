@@ -48,11 +48,24 @@ def build_on_meta(name: str, options: dict[str, Any]) -> tuple[torch.nn.Module, 
         with torch.device("meta"):
             model = architecture(config) if architecture else transformers.AutoModel.from_config(config)
         model.tie_weights()
+        published = transformers.PretrainedConfig.get_config_dict(name)[0]
+        if (published | options).get("tie_word_embeddings") is False and not _sub_configs(config):
+            _untie_head(model)
     except ConfigError:
         raise
+    except ImportError as error:
+        raise ConfigError(
+            f"workload.huggingface: {name!r} needs another package ({one_line(error)}); install it"
+        ) from None
     except Exception as error:
         raise ConfigError(problem.replace("({})", f"({one_line(error)})")) from None
     return model, config, followed
+
+
+def _untie_head(model: Any) -> None:
+    """transformers ties the head of every T5, and unties it only once it has loaded weights that differ."""
+    if isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
 
 
 def _with_options(config: Any, options: dict[str, Any], prefix: str, followed: Followed) -> Any:

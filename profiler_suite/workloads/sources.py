@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from profiler_suite import text
 from profiler_suite.config.schema import ITEM_BYTES, Config, ShapeCount
 from profiler_suite.errors import ConfigError
 from profiler_suite.live import unwrapped
@@ -20,6 +21,8 @@ from profiler_suite.workloads.modules import describe_module, dtype_name, materi
 from profiler_suite.workloads.roles import Named
 from profiler_suite.workloads.targets import call_target
 from profiler_suite.workloads.workload import ModelGradients, RandomGradients, Workload
+
+LOSS_FUNCTION = "give one that takes nothing or the module, and returns a scalar tensor"
 
 
 def describe(config: Config, device: torch.device) -> Description:
@@ -105,11 +108,18 @@ def _call_target(config: Config, device: torch.device) -> tuple[nn.Module, Calla
     elif config.workload.options:
         raise ConfigError("workload.options: a module that is already built takes none; remove them")
     module, loss = built if isinstance(built, tuple | list) and len(built) == 2 else (built, None)
-    if not isinstance(module, nn.Module) or not (loss is None or callable(loss)):
-        raise ConfigError(
-            f"workload.target: {path} returned {type(built).__name__}; return a module, or (module, loss function)"
-        )
+    if not isinstance(module, nn.Module):
+        is_tensors = isinstance(built, tuple | list) and any(isinstance(item, Tensor) for item in built)
+        problem = "it is a list of tensors; give" if is_tensors else f"{path} returned {type(built).__name__}; return"
+        raise ConfigError(f"workload.target: {problem} a module, or (module, loss function)")
+    if loss is not None and not callable(loss):
+        raise ConfigError(f"workload.target: the loss is a {type(loss).__name__}, not a function; {LOSS_FUNCTION}")
     return module, loss
+
+
+def _required_arguments(function: Callable[..., Tensor]) -> list[str]:
+    arguments = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+    return [name for name, one in arguments.items() if one.default is one.empty and one.kind < one.VAR_POSITIONAL]
 
 
 def _build_target(config: Config, device: torch.device) -> tuple[nn.Module, Callable[[], Tensor] | None]:
@@ -120,13 +130,17 @@ def _build_target(config: Config, device: torch.device) -> tuple[nn.Module, Call
         module.to(getattr(torch, config.dtype))
     if loss is None:
         return module, None
-    arguments = inspect.signature(loss).parameters.values()
-    takes_module = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in arguments)
+    required = _required_arguments(loss)
 
     def loss_on_device() -> Tensor:
+        if len(required) > 1:
+            raise ConfigError(f"workload.target: the loss function needs {' and '.join(required)}; {LOSS_FUNCTION}")
         # The context slows every call a little, and the CPU does not need it.
         with contextlib.nullcontext() if device.type == "cpu" else device:
-            value: Tensor = loss(module) if takes_module else loss()
+            value: Tensor = loss(module) if required else loss()
+        if not hasattr(value, "backward") or (isinstance(value, Tensor) and value.numel() != 1):
+            found = f"{text.shape(value.shape)} values" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise ConfigError(f"workload.target: the loss function returned {found}; {LOSS_FUNCTION}")
         return value
 
     return module, loss_on_device

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from profiler_suite.errors import ConfigError
@@ -59,7 +60,8 @@ def call_target(path: str, *args: Any, options: dict[str, Any]) -> Any:
     accepted = accepted_options(target)
     for key in options:
         if accepted is not None and key not in accepted:
-            raise ConfigError(f"{path} has no option {key!r}; {suggestion(key, accepted) if accepted else 'remove it'}")
+            known = list(accepted)[len(args) :]
+            raise ConfigError(f"{path} has no option {key!r}; {suggestion(key, known) if known else 'remove it'}")
     built = instantiate(options)
     try:
         return target(*args, **built)
@@ -67,12 +69,17 @@ def call_target(path: str, *args: Any, options: dict[str, Any]) -> Any:
         raise ConfigError(f"{path} rejected its arguments ({one_line(error)}); check its options") from None
 
 
+def accepted_arguments(target: Any) -> Mapping[str, inspect.Parameter]:
+    """A target that does not tell is taken to accept anything."""
+    try:
+        return inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return {"anything": inspect.Parameter("anything", inspect.Parameter.VAR_KEYWORD)}
+
+
 def accepted_options(target: Any) -> dict[str, Any] | None:
     """Each keyword with its default, or None if the target takes any keyword."""
-    try:
-        parameters = inspect.signature(target).parameters.values()
-    except (TypeError, ValueError):
-        return None
+    parameters = accepted_arguments(target).values()
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
         return None
     return {parameter.name: parameter.default for parameter in parameters}

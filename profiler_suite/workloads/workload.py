@@ -13,10 +13,15 @@ class Workload(abc.ABC):
 
     def __init__(self, named: dict[str, Tensor], module: nn.Module | None) -> None:
         self.named, self.params, self.module = named, list(named.values()), module
+        self.without_gradient = list(named) if self.has_passes else []
 
     @abc.abstractmethod
     def refill(self) -> None:
         """Our own work before a step, which is neither timed nor profiled."""
+
+    def note_gradients(self) -> None:
+        """After the passes, and outside their time."""
+        self.without_gradient = [name for name in self.without_gradient if self.named[name].grad is None]
 
     def forward_backward(self) -> None:  # noqa: B027
         """The part of a training step that comes before the optimizer's."""

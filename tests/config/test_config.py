@@ -88,7 +88,7 @@ def test_a_presets_options_give_way_to_the_defaults_and_those_to_its_own(tmp_pat
     assert (options.lr, options.epsilon, options.method, soap.parameters) == (2, 0.25, "qr", "hidden")
     assert (muon.target, muon.options["lr"], muon.rest.target, muon.rest.options) == (
         "torch.optim.Muon",
-        1e-3,
+        0.5,
         "torch.optim.AdamW",
         {"lr": 3},
     )
@@ -166,3 +166,20 @@ def test_any_text_parses_or_gives_a_one_line_error(text):
         assert isinstance(parse_yaml(text.encode(), "c.yaml")[1], dict)
     except ConfigError as error:
         assert "\n" not in str(error)
+
+
+def test_only_can_name_a_set_up_where_the_config_lists_no_optimizers():
+    config = ConfigSource.open({"workload": {"model": "mlp"}}).resolve(only=["Muon", "sgd"])
+    assert [spec.name for spec in config.optimizers] == ["sgd", "muon"]
+
+
+def test_the_default_learning_rate_reaches_every_part_of_a_named_set_up_and_no_other_target():
+    document = {"workload": {"model": "mlp"}, "optimizers": ["muon", {"target": "torch.optim.AdamW"}]}
+    muon, own = ConfigSource.open(document | {"defaults": {"lr": "5e-2", "epsilon": 1}}).resolve().optimizers
+    assert (muon.options["lr"], muon.rest.options, own.options) == (0.05, {"lr": 0.05}, {})
+
+
+@pytest.mark.parametrize("value", ["*.up.weight", "[hidden,!*.up.weight]"])
+def test_a_bare_pattern_is_told_to_be_quoted(value):
+    with pytest.raises(ConfigError, match="in quotes"):
+        parse_assignment(f"optimizers.muon.parameters={value}", "--set")

@@ -216,6 +216,25 @@ def test_a_list_that_has_a_step_of_its_own_is_one_optimizer():
     assert (part.optimizer, len(part.tensors)) == ("Chain", 7)
 
 
+def with_scheduler(params):
+    optimizer = torch.optim.SGD(params)
+    return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        ({"target": with_scheduler}, "a list with a scheduler"),
+        ({"target": lambda params: []}, "an empty list"),
+        ({"target": lambda model: torch.optim.SGD(model.parameters())}, "try receives: model"),
+        ({"name": "adamw", "receives": "model"}, "try receives: params"),
+    ],
+)
+def test_a_target_that_takes_or_returns_the_wrong_thing_is_told_so(entry, expected):
+    with pytest.raises((ConfigError, WorkerFailure), match=expected):
+        built(entry, MIXED)
+
+
 def test_a_failure_that_no_tensor_explains_is_left_as_it_is():
     with pytest.raises(WorkerFailure, match=r"^RuntimeError: planted failure"):
         warmed({"target": "planted.Raises"}, MIXED)

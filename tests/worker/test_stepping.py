@@ -5,7 +5,7 @@ import torch
 from helpers import by_name, ids
 from simulated import built, measured, scripted
 
-from profiler_suite import inspect_trace
+from profiler_suite import ConfigError, inspect_trace
 from profiler_suite.experiments.diagnosis import add_findings
 from profiler_suite.experiments.profile import Profile
 
@@ -34,6 +34,28 @@ def test_steps_that_grow_slower_are_found(growth_ms, drifts):
     result, measurement = measured(scripted(ms=5, growth_ms=growth_ms), rounds=30)
     add_findings(result, measurement, Profile())
     assert ("drift" in ids(result)) == drifts
+
+
+def test_a_tensor_that_the_loss_never_reaches_is_named_and_costs_no_time():
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4, bias=False) for name in ("used", "spare")})
+    result, measurement = measured(scripted(), (model, lambda: model.used.weight.sum()))
+    add_findings(result, measurement, Profile())
+    assert result.warnings == ["the loss gave no gradient to `spare.weight`; use or freeze them"]
+    assert by_name(result.parameters)["spare.weight"].ms == 0
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (torch.nn.MSELoss(), "needs input and target"),
+        (lambda model: model.weight, "returned 2×2 values"),
+        (lambda model: model.weight.sum().item(), "returned a float"),
+        (torch.ones(()), "is a Tensor, not a function"),
+    ],
+)
+def test_a_loss_function_of_the_wrong_kind_is_told_what_is_wanted(loss, expected):
+    with pytest.raises(ConfigError, match=f"{expected}; give one that takes nothing or the module"):
+        built("sgd", (torch.nn.Linear(2, 2), loss))[0].stepper.step()
 
 
 def test_a_cold_cache_is_flushed_outside_the_step_with_twice_its_size():

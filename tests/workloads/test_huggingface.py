@@ -60,6 +60,16 @@ def test_options_give_the_model_that_its_constructor_would(transformers, tmp_pat
     assert described_shapes(folder, options) == shapes_of(transformers, architecture, **stored | options)
 
 
+@pytest.mark.parametrize(
+    ("published", "options", "heads"), [(False, {}, 1), (True, {}, 0), (False, {"num_layers": 2}, 1)]
+)
+def test_a_t5_has_a_head_of_its_own_if_it_is_published_so(tmp_path, published, options, heads):
+    config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"], "tie_word_embeddings": published}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    parameters = describe_architecture(str(tmp_path), options, "float32").parameters
+    assert [one.role for one in parameters if one.shape == (32128, 512)] == ["embedding", *["head"] * heads]
+
+
 @pytest.mark.parametrize("layers", [1, 5])
 def test_a_models_own_layer_types_are_fitted_to_the_number_of_layers(transformers, tmp_path, layers):
     stored = SMALL | {"num_key_value_heads": 2, "use_sliding_window": True}

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 
 class Live(str):
     """It reads, and is stored, as its object's name. Workers get a copy of the object itself."""
@@ -40,9 +42,11 @@ def _name_of(value: Any) -> str:
         return f"torch.optim.{name}"  # as a config file would name it
     if hasattr(value, "__qualname__"):
         return f"{getattr(value, '__module__', None) or 'builtins'}.{value.__qualname__}"
+    if callable(value):
+        return _name_of(type(value))
     # A text that holds an address would differ from run to run, and one of several lines is a dump, not a name.
     shown = str(value)
-    return _name_of(type(value)) if callable(value) or " at 0x" in shown or "\n" in shown else shown
+    return _name_of(type(value)) if " at 0x" in shown or "\n" in shown else shown
 
 
 def wrapped(value: Any) -> Any:
@@ -69,3 +73,8 @@ def unwrapped(value: Any) -> Any:
 def holds_live(value: Any) -> bool:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return isinstance(value, Live) or any(map(holds_live, items))
+
+
+def stored_json(value: Any) -> bytes:
+    """With each live object as its name."""
+    return msgspec.json.encode(value, enc_hook=str)

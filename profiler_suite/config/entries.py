@@ -43,6 +43,13 @@ def _defaults(written: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
+def _shared_defaults(defaults: dict[str, Any]) -> dict[str, Any]:
+    """As numbers, since torch's optimizers do not read text as the built-ins do."""
+    shared = {key: defaults[key] for key in SHARED_OPTIONS if key in defaults}
+    resolved = resolve_options("sgd", shared)
+    return {key: getattr(resolved, key) for key in shared}
+
+
 def _entry(place: str, value: Any, defaults: dict[str, Any], unnamed: str | None = None) -> OptimizerSpec:
     """`unnamed` is what an entry with no name, preconditioner or target stands for."""
     if not isinstance(value, dict):
@@ -67,9 +74,7 @@ def _entry(place: str, value: Any, defaults: dict[str, Any], unnamed: str | None
             raise OptionError(f"{place}.receives", "is for targets; remove it")
         spec.options = _built_in_options(f"{place}.options", spec, defaults, entry.options)
     else:
-        shared = {} if entry.target else {key: defaults[key] for key in SHARED_OPTIONS if key in defaults}
-        as_numbers = {key: getattr(resolve_options("sgd", shared), key) for key in shared}
-        spec.options = spec.options | as_numbers | entry.options
+        spec.options = spec.options | ({} if entry.target else _shared_defaults(defaults)) | entry.options
         spec.period, spec.receives = entry.period, entry.receives or "params"
     if entry.parameters is not None:
         spec.parameters = _patterns(f"{place}.parameters", entry.parameters)

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from profiler_suite.declared import LARGEST_INT, Count, Positive
+from profiler_suite.live import stored_json
 from profiler_suite.preconditioners.options import Options, resolve_options
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
@@ -80,4 +81,4 @@ class Config(Struct):
 
     def as_stored(self) -> "Config":
         """With each live object replaced by its name, so that a result does not keep the user's model alive."""
-        return msgspec.json.decode(msgspec.json.encode(self, enc_hook=str), type=Config)
+        return msgspec.json.decode(stored_json(self), type=Config)

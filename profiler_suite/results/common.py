@@ -6,6 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from profiler_suite.live import stored_json
+
 SCHEMA_VERSION = 1
 OUTSIDE_OPS = "(outside any op)"  # stands for an op's name
 
@@ -141,7 +143,7 @@ class Document(Struct, kw_only=True, tag_field="kind"):
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
-        return dict(msgspec.json.decode(msgspec.json.encode(self, enc_hook=str)))
+        return dict(msgspec.json.decode(stored_json(self)))
 
     def to_records(self) -> list[dict[str, Any]]:
         """Its main table as flat rows, as `pandas.DataFrame` takes them."""

@@ -9,6 +9,7 @@ import msgspec
 
 from profiler_suite.errors import InputError
 from profiler_suite.files import write_file
+from profiler_suite.live import stored_json
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.common import SCHEMA_VERSION, Document, Timeline
@@ -28,11 +29,11 @@ def now() -> str:
 
 
 def to_json(document: Document) -> bytes:
-    return msgspec.json.encode(document, enc_hook=str) + b"\n"
+    return stored_json(document) + b"\n"
 
 
 def same_when_stored(one: object, other: object) -> bool:
-    return msgspec.json.encode(one, enc_hook=str) == msgspec.json.encode(other, enc_hook=str)
+    return stored_json(one) == stored_json(other)
 
 
 def save(document: Document, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""One of the optimizers that a job steps in order. Built-in and foreign ones differ only behind `Part`."""
+"""One of the optimizers that a job steps in order. Built-in and foreign ones are both stepped through `Part`."""
 
 import abc
 import dataclasses

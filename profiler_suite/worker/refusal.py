@@ -18,7 +18,7 @@ from profiler_suite.results.analysis import Parameter
 from profiler_suite.selection import is_picked, matches
 from profiler_suite.worker.building import build_share, takes_matrices_only
 from profiler_suite.worker.stepper import Beat
-from profiler_suite.workloads.targets import accepted_arguments, import_target
+from profiler_suite.workloads.targets import import_target, signature_of
 from profiler_suite.workloads.workload import Workload
 
 MAX_TRIED_STEPS = 32
@@ -62,8 +62,9 @@ def explain_refusal(job: Job, workload: Workload, steps: int, beat: Beat) -> str
 def receives_hint(job: Job) -> str | None:
     """Where the name of a target's first argument asks for something other than what it was given."""
     for spec in (share.spec for share in job.shares):
-        first = next(iter(accepted_arguments(import_target(spec.target))), None) if spec.target else None
-        if (wanted := _RECEIVES_BY_ARGUMENT.get(first or "", spec.receives)) != spec.receives:
+        arguments = signature_of(import_target(spec.target)) if spec.target else None
+        first = arguments[0].name if arguments else ""
+        if (wanted := _RECEIVES_BY_ARGUMENT.get(first, spec.receives)) != spec.receives:
             return f"the first argument of {spec.target} is {first}, so try receives: {wanted}"
     return None
 

@@ -138,16 +138,17 @@ class Session(WorkerCalls):
         non_finite = isinstance(error, PreconditionerValueError)
         if self.stepper and self.stepper.device.type == "cpu":  # a CUDA error may poison its context
             non_finite |= not self.stepper.check_parameters()[1]
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if "torch" not in Path(f.filename).parts]
-        place = ""
-        for frame in frames[-1:]:  # code from a notebook's cell has no file here
-            has_file = not frame.filename.startswith("<")
-            place = (
-                f" (at {Path(frame.filename).name}:{frame.lineno})"
-                if has_file
-                else f" (in {frame.name}, line {frame.lineno})"
-            )
-        return (NonFinite if non_finite else WorkerFailure)(one_line(error) + place)
+        return (NonFinite if non_finite else WorkerFailure)(one_line(error) + _where_raised(error))
+
+
+def _where_raised(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if "torch" not in Path(f.filename).parts]
+    if not frames:
+        return ""
+    last = frames[-1]
+    if last.filename.startswith("<"):  # code from a notebook's cell has no file here
+        return f" (in {last.name}, line {last.lineno})"
+    return f" (at {Path(last.filename).name}:{last.lineno})"
 
 
 def _set_up(config: Config) -> torch.device:

@@ -4,7 +4,6 @@ import functools
 import importlib
 import inspect
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from profiler_suite.errors import ConfigError
@@ -69,17 +68,17 @@ def call_target(path: str, *args: Any, options: dict[str, Any]) -> Any:
         raise ConfigError(f"{path} rejected its arguments ({one_line(error)}); check its options") from None
 
 
-def accepted_arguments(target: Any) -> Mapping[str, inspect.Parameter]:
-    """A target that does not tell is taken to accept anything."""
+def signature_of(target: Any) -> list[inspect.Parameter] | None:
+    """None if the target does not tell."""
     try:
-        return inspect.signature(target).parameters
+        return list(inspect.signature(target).parameters.values())
     except (TypeError, ValueError):
-        return {"anything": inspect.Parameter("anything", inspect.Parameter.VAR_KEYWORD)}
+        return None
 
 
 def accepted_options(target: Any) -> dict[str, Any] | None:
     """Each keyword with its default, or None if the target takes any keyword."""
-    parameters = accepted_arguments(target).values()
-    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+    parameters = signature_of(target)
+    if parameters is None or any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
         return None
     return {parameter.name: parameter.default for parameter in parameters}

@@ -152,7 +152,10 @@ def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timeli
         phases.in_terminal = True
         sections.append(
             Section(
-                prefix + text.code(step.name), [facts, phases, common.ops_table(step, top_k)], in_terminal, in_terminal
+                prefix + text.code(step.name),
+                [facts, phases, common.ops_table(step, top_k)],
+                in_terminal,
+                is_overview=in_terminal,
             )
         )
     sections.append(Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))], in_terminal=False))

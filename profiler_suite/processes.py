@@ -1,6 +1,7 @@
 """Starting other processes, and making sure that none is left behind."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -94,3 +95,9 @@ def map_over_files(function: Callable[..., T], files: list[Path], *others: list[
         return list(map(function, files, *others))
     with process_pool(workers) as pool:
         return list(pool.map(function, files, *others))
+
+
+def release_freed_memory() -> None:
+    """glibc would keep what a large profile took, while other workers need it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -9,6 +9,8 @@ from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
 from profiler_suite.results.analysis import Parameter, RolesFrom, Schedule, Turn
 from profiler_suite.results.common import Ceilings, Environment
+from profiler_suite.timing.lines import LineReading
+from profiler_suite.trace.retiming import OpReading
 
 # Importing, building a model and exporting a trace are not steps, so a short step limit does not apply to them.
 SETUP_TIMEOUT_S = 600.0
@@ -110,7 +112,13 @@ class WorkerCalls(abc.ABC):
     def turn(self) -> TurnTaken: ...
 
     @abc.abstractmethod
-    def profile(self, path: Path, unprofiled_ms: float) -> str | None:
+    def light_window(self, round_: int, unprofiled_ms: float) -> list[OpReading]: ...
+
+    @abc.abstractmethod
+    def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]: ...
+
+    @abc.abstractmethod
+    def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> str | None:
         """Why the trace could not be written, if so. The timings hold all the same."""
 
     @abc.abstractmethod

@@ -34,6 +34,12 @@ def duration(ms: float | None) -> str:
     return f"{number(ms * 1000)} µs" if 0 < abs(ms) < 0.1 else f"{number(ms)} ms"
 
 
+def duration_range(low_ms: float, high_ms: float) -> str:
+    """With the unit once, where both ends have the same."""
+    low, high = duration(low_ms), duration(high_ms)
+    return f"{low.removesuffix(' ' + high.split()[-1])} to {high}"
+
+
 def size(n_bytes: float | None) -> str:
     if n_bytes is None:
         return UNKNOWN

@@ -4,7 +4,7 @@ import torch
 
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.experiments.result import timed_result
-from profiler_suite.planner.plan import Measurement
+from profiler_suite.planner.running import Measurement
 from profiler_suite.planner.shares import job_for
 from profiler_suite.worker.session import Session
 

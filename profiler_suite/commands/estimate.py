@@ -8,7 +8,7 @@ from profiler_suite import store, text
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import MUON, Config
-from profiler_suite.diagnose.guards import QUIETEN, is_noisy
+from profiler_suite.diagnose.guards import how_to_quieten, is_noisy
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.experiments.result import costliest_first
 from profiler_suite.experiments.sampling import choose_sample, sample_job, scale_up, state_only
@@ -90,7 +90,7 @@ def _estimate(config: Config, ranks: int | None, progress: Progress) -> Estimate
     )
     left_out = [job.optimizer.name for job in every_job if not any(job is priced for priced in jobs)]
     result.notes = [
-        *_doubts(result, [one.name for one in untimed], surveyed),
+        *_doubts(result, [one.name for one in untimed], surveyed, batch),
         f"This is an estimate for this device ({surveyed.environment.device_name}), scaled up from a few blocks "
         "of each shape. State bytes are exact.",
         "It leaves out the forward and backward pass, communication, temporary memory, and the "
@@ -105,10 +105,12 @@ def _estimate(config: Config, ranks: int | None, progress: Progress) -> Estimate
     return result
 
 
-def _doubts(result: Estimate, untimed: list[str], surveyed: Survey) -> list[str]:
+def _doubts(result: Estimate, untimed: list[str], surveyed: Survey, batch: Batch) -> list[str]:
     doubts = []
     if noisy := [text.code(one.name) for one in result.optimizers if one.time and is_noisy(one.time)]:
-        doubts.append(f"The machine was too noisy to trust the time of {', '.join(noisy)}. {QUIETEN}")
+        rounds = max(len(measurement.turns) for measurement in batch.measurements)
+        remedy = how_to_quieten(result.config.measure, surveyed.environment.threads, rounds)
+        doubts.append(f"The machine was too noisy to trust the time of {', '.join(noisy)}. {remedy}")
     if untimed:
         doubts.append(
             f"The time of {', '.join(map(text.code, untimed))} is unknown: Muon multiplies whole matrices in bfloat16, "

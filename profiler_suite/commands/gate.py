@@ -16,7 +16,8 @@ from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.experiments.result import full_result, timed_result
-from profiler_suite.planner.plan import Measurement, measure, survey
+from profiler_suite.planner.plan import measure, survey
+from profiler_suite.planner.running import Measurement
 from profiler_suite.planner.shares import job_for, workload_notes
 from profiler_suite.planner.source_trees import source_trees
 from profiler_suite.progress import SILENT, Progress

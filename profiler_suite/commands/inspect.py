@@ -3,26 +3,26 @@
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from profiler_suite import store, text
 from profiler_suite.diagnose.evidence import Evidence
-from profiler_suite.diagnose.findings import by_saving, diagnose, outside_optimizer
+from profiler_suite.diagnose.findings import by_saving, diagnose, diagnose_optimizer, outside_optimizer
 from profiler_suite.diagnose.ranks import rank_rows, slowest, straggler
 from profiler_suite.diagnose.roofline import add_rates, best_observed, rate_of
 from profiler_suite.errors import InputError, TraceError
 from profiler_suite.processes import map_over_files
 from profiler_suite.report.publish import Destination, Published
-from profiler_suite.results.common import Ceilings, Timeline
+from profiler_suite.results.common import Breakdown, Ceilings, Timeline
 from profiler_suite.results.inspection import Inspection, TraceResult
 from profiler_suite.store import Timelines
-from profiler_suite.trace.breakdown import break_down_all
+from profiler_suite.trace.breakdown import break_down_all, break_down_steps
 from profiler_suite.trace.calls import CallGroups
 from profiler_suite.trace.columns import Kind
 from profiler_suite.trace.discovery import trace_files
-from profiler_suite.trace.optimizers import step_kinds, summarize_optimizer
+from profiler_suite.trace.optimizers import StepKinds, step_kinds, summarize_optimizer
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict
@@ -31,6 +31,8 @@ from profiler_suite.trace.totals import total_figures
 from profiler_suite.trace.tree import Trace
 
 MIN_PARALLEL_BYTES = 200_000
+
+BreakDown = Callable[[Trace, str, StepKinds], tuple[Breakdown, Trace]]
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,12 @@ def _examine_file(path: Path, request: Request, parts: int | None) -> Examined |
         return error
 
 
-def examine(trace: Trace, path: str, request: Request) -> Examined:
+def _as_profiled(trace: Trace, name: str, kinds: StepKinds) -> tuple[Breakdown, Trace]:
+    return break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh), trace
+
+
+def examine(trace: Trace, path: str, request: Request, break_down: BreakDown = _as_profiled) -> Examined:
+    """`run` knows more of each optimizer's steps than the trace does, and breaks them down itself."""
     if request.within is not None:
         trace = restrict(trace, request.within, path)
     known_ceilings = request.ceilings or recorded_in(trace).ceilings
@@ -126,14 +133,16 @@ def examine(trace: Trace, path: str, request: Request) -> Examined:
     observed, optimizers = best_observed(whole), []
     for name, calls in optimizer_steps(trace).items():
         kinds = step_kinds(trace, name, calls)
-        optimizers.append((summarize_optimizer(trace, name, calls, kinds), kinds))
+        optimizers.append((summarize_optimizer(trace, name, calls, kinds, *break_down(trace, name, kinds)), kinds))
     optimizers.sort(key=lambda pair: (-pair[0].device_us, -pair[0].total_cpu_us))
     result.optimizer_steps = [step for step, _ in optimizers]
     findings = []
     for step in result.optimizer_steps:
         add_rates(step, ceilings, None)
         owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
-        findings += diagnose(Evidence(step, period=step.period, ceilings=ceilings, observed=observed, whole=owner))
+        findings += diagnose_optimizer(
+            Evidence(step, period=step.period, ceilings=ceilings, observed=observed, optimizer=step.name, whole=owner)
+        )
     span = "the training step" if result.steps else "the recording"
     everything = Evidence(whole, ceilings=ceilings, observed=observed, whole=span)
     if optimizers:

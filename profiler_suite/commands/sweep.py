@@ -11,7 +11,7 @@ from profiler_suite import store
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
-from profiler_suite.diagnose.findings import BOTTLENECK_IDS
+from profiler_suite.diagnose.findings import main_finding
 from profiler_suite.diagnose.scaling import mark_pareto_front, trends
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.experiments.variants import (
@@ -123,7 +123,7 @@ def _rows(values: dict[str, Any], analysis: Analysis, run: str) -> list[SweepRow
             error=result.error,
             time=result.time,
             memory=result.memory,
-            bottleneck=next((finding.id for finding in result.findings if finding.id in BOTTLENECK_IDS), None),
+            bottleneck=main.id if (main := main_finding(result.findings)) else None,
             run=run,
         )
         for result in sorted(analysis.optimizers, key=lambda result: order.index(result.name))

@@ -4,14 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from profiler_suite.diagnose.families import Family, family
-from profiler_suite.diagnose.settings import Knobs, as_yaml, settings_for
+from profiler_suite.diagnose.settings import Cause, Knobs
 from profiler_suite.results.analysis import ParameterCost
-from profiler_suite.results.common import Breakdown, Ceilings, Finding, Op, Timing
-from profiler_suite.text import code
+from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, Timing
 
 TRIVIAL_SHARE = 0.05
-KEEPS_RESULTS = "This does not change the results, beyond round-off."
-CHANGES_RESULTS = "This changes the results, so check convergence."
 
 
 @dataclass
@@ -22,13 +19,17 @@ class Evidence:
     ceilings: Ceilings = field(default_factory=Ceilings)
     observed: Ceilings = field(default_factory=Ceilings)
     list_dtype: str | None = None
-    knobs_for: Callable[[str], Knobs] = lambda finding: Knobs()
+    knobs_for: Callable[[Cause | None], Knobs] = lambda cause: Knobs()
     parameters: list[ParameterCost] = field(default_factory=list)
+    parameter_bytes: int = 0
+    optimizer: str = ""  # its class or the built-in's name; of the costliest part
     whole: str = "the step"  # what the shares are shares of, as messages name it
 
     @property
     def step_ms(self) -> float:
-        return self.timing.amortized_ms if self.timing else self.step.profiled_ms
+        if self.timing:
+            return self.timing.amortized_ms
+        return self.step.profiled_ms if self.step.remainder_ms is None else self.step.ranked_ms + self.step.remainder_ms
 
     @property
     def on_device(self) -> bool:
@@ -42,23 +43,25 @@ class Evidence:
     def ops(self, *kinds: Family) -> list[Op]:
         return [op for op in self.step.ops if family(op.name) in kinds]
 
-    def finding(
-        self, id: str, message: str, remedy: str, changes_results: bool, saved_share: float, **evidence: float
-    ) -> Finding:
-        """`remedy` is the advice for an optimizer that has no setting for the purpose."""
-        knobs = self.knobs_for(id)
-        if settings := [setting for setting in settings_for(id, knobs) if not setting.needs_trial]:
-            choices = " or ".join(f"`{as_yaml(setting.options)}`" for setting in settings)
-            where = f" in its {code(knobs.part)} part" if knobs.part else ""
-            remedy, changes_results = f"Set {choices}{where}.", settings[0].changes_results
-        return Finding(
-            id=id,
-            message=message,
-            remedy=f"{remedy} {CHANGES_RESULTS if changes_results else KEEPS_RESULTS}",
-            saving_ms=min(1.0, saved_share) * self.step_ms,
-            changes_results=changes_results,
-            evidence=evidence,
-        )
+    @property
+    def computes_factors(self) -> bool:
+        return bool(self.ops(Family.DECOMPOSITION)) or any(phase.name == "refresh" for phase in self.step.phases)
+
+    @property
+    def refresh_share(self) -> float:
+        if self.timing and self.timing.refresh_ms is not None and self.period != 1:
+            return 1 - self.timing.plain_ms / self.timing.amortized_ms
+        marked = (phase.ms for phase in self.step.phases if phase.name == "refresh")
+        return self.share(next(marked, self_ms(self.ops(Family.DECOMPOSITION))))
+
+    def line_with_most(self, amount: Callable[[Line], float]) -> Line | None:
+        """A function's first line holds only the cost of being called, so there is nothing to change in it."""
+        statements = (line for line in self.step.lines if not (line.code or "").startswith(("@", "def ")))
+        return max((line for line in statements if amount(line) > 0), key=amount, default=None)
+
+    def line_calling(self, ops: list[Op]) -> Line | None:
+        """The one that spends most in these ops."""
+        return self.line_with_most(lambda line: sum(line.ops.get(op.name, 0) for op in ops))
 
 
 def self_ms(ops: list[Op]) -> float:

@@ -8,6 +8,7 @@ from profiler_suite import text
 from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.diagnose.evidence import Evidence, self_ms
 from profiler_suite.diagnose.families import Family
+from profiler_suite.diagnose.remedies import Remedy, finding
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Finding
 from profiler_suite.trace.shapes import tensor_shapes
@@ -23,13 +24,9 @@ _REMEDY = "Split them into smaller blocks, or give them a diagonal preconditione
 
 def oversized_factor(e: Evidence) -> Finding | None:
     if e.parameters:
-        found = _few_parameters(e, "time", lambda cost: cost.ms) if _computes_factors(e) else None
+        found = _few_parameters(e, "time", lambda cost: cost.ms) if e.computes_factors else None
         return found or _few_parameters(e, "state", lambda cost: cost.state_bytes)
     return _few_matrices(e)
-
-
-def _computes_factors(e: Evidence) -> bool:
-    return bool(e.ops(Family.DECOMPOSITION)) or any(phase.name == "refresh" for phase in e.step.phases)
 
 
 def _few_parameters(e: Evidence, what: str, amount: Callable[[ParameterCost], float | None]) -> Finding | None:
@@ -50,14 +47,15 @@ def _few_parameters(e: Evidence, what: str, amount: Callable[[ParameterCost], fl
         return None
     names = ", ".join(f"{text.code(cost.name)} ({text.shape(cost.shape)})" for cost in few[:3])
     names += f" and {more} more" if (more := sum(cost.count for cost in few[3:])) else ""
-    part = e.knobs_for("oversized_factor").part
+    part = e.knobs_for("factors").part
     message = f"{count} of {tensors:,} tensors {'take' if count > 1 else 'takes'} {text.percent(share)} of the {what}"
     message += f" in its {text.code(part)} part: " if part else ": "
     time_share = share if what == "time" and not part else e.share(sum(cost.ms or 0 for cost in few))
-    finding = e.finding("oversized_factor", f"{message}{names}.", _REMEDY, True, time_share, share=share, tensors=count)
-    if what == "state":
-        finding.saving_ms = None  # what it saves is memory
-    return finding
+    remedy, line = Remedy("factors", _REMEDY, True, time_share), e.line_calling(e.ops(Family.DECOMPOSITION))
+    found = finding(e, "oversized_factor", f"{message}{names}.", remedy, time_share, line, share=share, tensors=count)
+    if what == "state":  # what it saves is memory
+        found.saving_ms, found.location, found.evidence["step_share"] = None, None, 0
+    return found
 
 
 def _few_matrices(e: Evidence) -> Finding | None:
@@ -79,4 +77,8 @@ def _few_matrices(e: Evidence) -> Finding | None:
         f"Factors of size {largest} are {text.percent(rarity)} of those decomposed, "
         f"and take {text.percent(share)} of the time to decompose them."
     )
-    return e.finding("oversized_factor", message, _REMEDY, True, e.share(ms[largest]), share=share, size=largest)
+    remedy, line = (
+        Remedy("factors", _REMEDY, True, e.share(ms[largest] + self_ms(e.ops(Family.PRODUCT)))),
+        e.line_calling(ops),
+    )
+    return finding(e, "oversized_factor", message, remedy, e.share(ms[largest]), line, share=share, size=largest)

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 
 from profiler_suite.timing.periods import is_decomposition
+from profiler_suite.trace.columns import COMPILED_GRAPH
 
 
 class Family(Enum):
@@ -12,6 +13,7 @@ class Family(Enum):
     COPY = auto()
     INDEXING = auto()
     BOOKKEEPING = auto()
+    COMPILED = auto()
     OTHER = auto()
 
 
@@ -37,6 +39,8 @@ _BOOKKEEPING = _words(
     "permute movedim expand expand_as squeeze unsqueeze flatten unflatten diagonal detach alias empty empty_like "
     "empty_strided new_empty resize resolve_conj result_type item local_scalar_dense lift_fresh"
 )
+_COMPILED = (COMPILED_GRAPH, "triton_")
+_ENTERS_COMPILED = ("Torch-Compiled Region", "TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher ")
 _FAMILIES = {
     **dict.fromkeys(PRODUCTS | ACCUMULATING_PRODUCTS, Family.PRODUCT),
     **dict.fromkeys(UNARY | BINARY | TERNARY | REDUCTIONS | FILLS | FUSED_OPTIMIZERS, Family.ELEMENTWISE),
@@ -56,4 +60,8 @@ def is_foreach(op: str) -> bool:
 
 
 def family(op: str) -> Family:
+    if op.startswith(_COMPILED):
+        return Family.COMPILED
+    if op.startswith(_ENTERS_COMPILED):
+        return Family.BOOKKEEPING
     return Family.DECOMPOSITION if is_decomposition(op) else _FAMILIES.get(base_name(op), Family.OTHER)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import msgspec
 
-from profiler_suite import text
 from profiler_suite.diagnose import bottlenecks
 from profiler_suite.diagnose.evidence import TRIVIAL_SHARE, Evidence
 from profiler_suite.diagnose.factors import oversized_factor
+from profiler_suite.diagnose.largest_cost import largest_cost
 from profiler_suite.diagnose.slow_ops import slow_op
 from profiler_suite.results.common import Breakdown, Finding
 
@@ -24,7 +24,7 @@ TIME_RULES: tuple[Rule, ...] = (
     bottlenecks.matmul_bound,
     bottlenecks.memory_bound,
 )
-BOTTLENECK_IDS = frozenset(rule.__name__ for rule in TIME_RULES)
+BOTTLENECK_IDS = frozenset(rule.__name__ for rule in (*TIME_RULES, largest_cost))
 
 
 def worth_reporting(found: Iterable[Finding | None], step_ms: float) -> list[Finding]:
@@ -38,6 +38,13 @@ def _is_trivial(finding: Finding, step_ms: float) -> bool:
 
 def diagnose(evidence: Evidence, rules: Iterable[Rule] = TIME_RULES) -> list[Finding]:
     return worth_reporting((rule(evidence) for rule in rules if evidence.step.ranked_ms), evidence.step_ms)
+
+
+def diagnose_optimizer(evidence: Evidence) -> list[Finding]:
+    """Wherever there is a profile, one finding is about its largest cost."""
+    findings = diagnose(evidence)
+    fallback = largest_cost(evidence, max(map(_step_share, findings), default=0))
+    return by_saving([*findings, *([fallback] if fallback else [])])
 
 
 def outside_optimizer(whole: Evidence, optimizers: Iterable[Breakdown]) -> list[Finding]:
@@ -55,14 +62,15 @@ def outside_optimizer(whole: Evidence, optimizers: Iterable[Breakdown]) -> list[
     return findings
 
 
+def _step_share(finding: Finding) -> float:
+    return finding.evidence.get("step_share", 0)
+
+
 def by_saving(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: -(finding.saving_ms or 0))
+    return sorted(findings, key=lambda finding: (-(finding.saving_ms or 0), -_step_share(finding)))
 
 
-def bottleneck_sentence(step: Breakdown, findings: list[Finding]) -> str:
-    for finding in findings:
-        if finding.id in BOTTLENECK_IDS and not finding.outside_optimizer:
-            return finding.message
-    if not step.ops:
-        return "Its bottleneck is unknown: there is no profile of its ops."
-    return f"No single cause stands out; {text.code(step.ops[0].name)} leads with {text.percent(step.ops[0].share)}."
+def main_finding(findings: Iterable[Finding]) -> Finding | None:
+    """The one about the largest part of the optimizer's step."""
+    own = (finding for finding in findings if finding.id in BOTTLENECK_IDS and not finding.outside_optimizer)
+    return max(own, key=_step_share, default=None)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from profiler_suite import text
+from profiler_suite.config.schema import Measure
 from profiler_suite.results.common import Finding, Timing
 
 DRIFT_BLOCKS = 10
@@ -19,7 +20,6 @@ RESIDENT_LEAK_MIN_READINGS = 5
 RESIDENT_LEAK_MIN_BYTES = 16_000_000  # allocators hold on to less than this for their own reasons
 NOISY_INTERVAL_SHARE = 0.4
 DISTORTION_RATIO = 1.5
-QUIETEN = "Stop other work on the machine, set `measure.threads: 1`, or raise `measure.rounds` and `measure.seconds`."
 
 
 class TimedStep(NamedTuple):
@@ -32,6 +32,7 @@ class MemoryReading(NamedTuple):
     step: int
     live_bytes: int
     resident_bytes: int = 0
+    timed_steps: int = 0  # so far; the resident bytes follow no other steps
 
 
 def non_finite(detail: str) -> Finding:
@@ -99,11 +100,12 @@ def leak(readings: Sequence[MemoryReading]) -> Finding | None:
     live, resident = [one.live_bytes for one in readings], [one.resident_bytes for one in readings]
     if len(readings) >= LEAK_MIN_READINGS and _keeps_growing(live, LEAK_MIN_BYTES):
         what, growth = "Live tensors grow", live[-1] - live[0]
+        steps = readings[-1].step - readings[0].step
     elif len(readings) >= RESIDENT_LEAK_MIN_READINGS and _keeps_growing(resident, RESIDENT_LEAK_MIN_BYTES):
         what, growth = "The process's memory grows", resident[-1] - resident[0]
+        steps = readings[-1].timed_steps - readings[0].timed_steps
     else:
         return None
-    steps = readings[-1].step - readings[0].step
     return Finding(
         id="leak",
         message=f"{what} by {text.size(growth / steps)} a step: {text.size(growth)} over {steps:,} steps.",
@@ -117,22 +119,31 @@ def is_noisy(timing: Timing) -> bool:
     return timing.amortized_ci_ms[1] - timing.amortized_ci_ms[0] > NOISY_INTERVAL_SHARE * timing.amortized_ms
 
 
-def noisy(timing: Timing) -> Finding | None:
+def how_to_quieten(measure: Measure, threads: int, rounds_taken: int) -> str:
+    """Only what would change something: more rounds are of no use to a run that ran out of seconds."""
+    key = "rounds" if rounds_taken >= measure.rounds else "seconds"
+    one_thread = "set `measure.threads: 1`, " if threads > 1 else ""
+    return f"Stop other work on the machine, {one_thread}or raise `measure.{key}` above {getattr(measure, key):g}."
+
+
+def noisy(timing: Timing, remedy: str) -> Finding | None:
     if not is_noisy(timing):
         return None
     low, high = timing.amortized_ci_ms
     return Finding(
         id="noisy",
         message=f"The step time is uncertain: its interval runs from {text.duration(low)} to {text.duration(high)}.",
-        remedy=QUIETEN,
+        remedy=remedy,
         evidence={"relative_width": (high - low) / timing.amortized_ms},
     )
 
 
-def profiler_distortion(ratio: float | None) -> Finding | None:
-    if ratio is None or 1 / DISTORTION_RATIO <= ratio <= DISTORTION_RATIO:
+def profiler_distortion(ratio: float | None, is_removed: bool) -> Finding | None:
+    if ratio is None or 1 / DISTORTION_RATIO <= ratio <= DISTORTION_RATIO or (is_removed and ratio < 1):
         return None
-    remedy = "Trust the step time, which was taken without it; read the shares of small ops and Python as upper bounds."
+    remedy = "The timeline and the traces hold this cost; the step time was taken without it."
+    if is_removed:
+        remedy = "Only the timeline and the traces hold this cost. It has been removed from the ops and phases."
     return Finding(
         id="profiler_distortion",
         message=f"Under the profiler a step took {text.times(ratio)} its usual time.",

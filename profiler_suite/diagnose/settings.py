@@ -1,12 +1,20 @@
 """The remedies that are only a setting. Findings recommend them, and `--verify` measures them."""
 
+import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from profiler_suite.preconditioners.blocking import Shape, count_blocks
 from profiler_suite.preconditioners.options import METHODS
 
 RARER_REFRESH = 4
 MIN_BLOCK_DIM = 32
+FEWER_NEWTON_SCHULZ_STEPS = 3
+MODEL_SLACK = 0.8  # less work may also run at a higher rate, as when it comes to fit the cache
+
+Cause = Literal["refresh", "factors", "products", "calls", "passes", "copies"]
 
 
 @dataclass(frozen=True)
@@ -15,7 +23,7 @@ class Knobs:
 
     values: dict[str, Any] = field(default_factory=dict)
     preconditioner: str | None = None
-    longest_axis: int = 0
+    shapes: dict[Shape, int] = field(default_factory=dict)  # how many parameters have each
     part: str | None = None  # whose they are, in a split optimizer
     depth: int = 0  # how many times `rest` leads to its entry
 
@@ -24,6 +32,8 @@ class Knobs:
 class Setting:
     options: dict[str, Any]
     changes_results: bool
+    reach: Literal["calls", "refresh", "step"]  # the time that it can shorten
+    kept_share: float = 0.0  # of that time, the least that remains
     needs_trial: bool = False  # it is as likely to harm as to help, so only `--verify` may recommend it
 
 
@@ -31,16 +41,13 @@ def as_yaml(options: dict[str, Any]) -> str:
     return ", ".join(f"{key}: {str(value).lower()}" for key, value in options.items())
 
 
-def settings_for(finding: str, knobs: Knobs) -> list[Setting]:
-    makers = {
-        "refresh_dominates": (_rarer_refresh, _smaller_blocks, _other_method),
-        "oversized_factor": (_smaller_blocks,),
-        "matmul_bound": (_smaller_blocks,),
-        "dispatch_bound": (_batching, _foreach, _fused),
-        "memory_bound": (_fused,),
-        "copy_overhead": (_batching, _fused),
-    }
-    return [setting for make in makers.get(finding, ()) if (setting := make(knobs))]
+def settings_for(cause: Cause | None, knobs: Knobs) -> list[Setting]:
+    return [setting for make, causes in _MAKERS.items() if cause in causes and (setting := make(knobs))]
+
+
+def all_settings(knobs: Knobs) -> list[tuple[Setting, tuple[Cause, ...]]]:
+    """Each that applies, with the causes that it remedies."""
+    return [(setting, causes) for make, causes in _MAKERS.items() if (setting := make(knobs))]
 
 
 def _rarer_refresh(knobs: Knobs) -> Setting | None:
@@ -49,33 +56,69 @@ def _rarer_refresh(knobs: Knobs) -> Setting | None:
     options = {"precondition_frequency": max(10, RARER_REFRESH * period)}
     if -1 < knobs.values.get("start_preconditioning_step", -1) < options["precondition_frequency"]:
         options["start_preconditioning_step"] = options["precondition_frequency"]
-    return Setting(options, True)
+    return Setting(options, True, "refresh")
 
 
 def _smaller_blocks(knobs: Knobs) -> Setting | None:
-    longest = min(knobs.values.get("max_preconditioner_dim") or 0, knobs.longest_axis)
-    if longest <= MIN_BLOCK_DIM or (knobs.preconditioner and not METHODS[knobs.preconditioner]):
+    limit = knobs.values.get("max_preconditioner_dim") or 0
+    if limit <= MIN_BLOCK_DIM or (knobs.preconditioner and not METHODS[knobs.preconditioner]):
         return None
-    return Setting({"max_preconditioner_dim": 2 ** ((longest - 1).bit_length() - 1)}, True)
+    blocks = _blocks(knobs, limit)
+    if (longest := max(map(max, blocks), default=0)) <= MIN_BLOCK_DIM:
+        return None
+    smaller = 2 ** ((longest - 1).bit_length() - 1)
+    kept = min(new / old for new, old in zip(_work(_blocks(knobs, smaller)), _work(blocks), strict=True))
+    return Setting({"max_preconditioner_dim": smaller}, True, "step", MODEL_SLACK * min(1.0, kept))
+
+
+def _blocks(knobs: Knobs, limit: int) -> Counter[Shape]:
+    blocks: Counter[Shape] = Counter()
+    for shape, tensors in knobs.shapes.items():
+        blocks.update({block: n * tensors for block, n in count_blocks(shape, limit).items()})
+    return blocks
+
+
+def _work(blocks: Counter[Shape]) -> list[int]:
+    """In proportion to the decompositions, the products and the passes over factors."""
+    each = [(n, sum(d**3 for d in b), math.prod(b) * sum(b), sum(d**2 for d in b)) for b, n in blocks.items()]
+    return [sum(row[0] * row[column] for row in each) for column in (1, 2, 3)]
+
+
+def _fewer_newton_schulz_steps(knobs: Knobs) -> Setting | None:
+    if (steps := knobs.values.get("ns_steps") or 0) <= FEWER_NEWTON_SCHULZ_STEPS:
+        return None
+    kept = FEWER_NEWTON_SCHULZ_STEPS / steps
+    return Setting({"ns_steps": FEWER_NEWTON_SCHULZ_STEPS}, True, "step", MODEL_SLACK * kept)
 
 
 def _other_method(knobs: Knobs) -> Setting | None:
     others = [method for method in METHODS.get(knobs.preconditioner or "", ()) if method != knobs.values["method"]]
     # Coupled Newton diverges on rank-deficient float32 factors, and only QR is known to be the cheaper method.
-    return Setting({"method": others[0]}, True, needs_trial=others[0] != "qr") if others else None
+    return Setting({"method": others[0]}, True, "refresh", needs_trial=others[0] != "qr") if others else None
 
 
 def _batching(knobs: Knobs) -> Setting | None:
-    return Setting({"batch_blocks": True}, False) if knobs.values.get("batch_blocks") is False else None
+    return Setting({"batch_blocks": True}, False, "calls") if knobs.values.get("batch_blocks") is False else None
 
 
 def _foreach(knobs: Knobs) -> Setting | None:
     if "foreach" not in knobs.values or knobs.values["foreach"] or knobs.values.get("fused"):
         return None
-    return Setting({"foreach": True}, False)
+    return Setting({"foreach": True}, False, "calls")
 
 
 def _fused(knobs: Knobs) -> Setting | None:
     if "fused" not in knobs.values or knobs.values["fused"]:
         return None
-    return Setting({"fused": True} | ({"foreach": False} if knobs.values.get("foreach") else {}), False)
+    return Setting({"fused": True} | ({"foreach": False} if knobs.values.get("foreach") else {}), False, "calls")
+
+
+_MAKERS: dict[Callable[[Knobs], Setting | None], tuple[Cause, ...]] = {
+    _rarer_refresh: ("refresh",),
+    _smaller_blocks: ("refresh", "factors", "products"),
+    _other_method: ("refresh",),
+    _fewer_newton_schulz_steps: ("products",),
+    _batching: ("calls", "copies"),
+    _foreach: ("calls",),
+    _fused: ("calls", "passes", "copies"),
+}

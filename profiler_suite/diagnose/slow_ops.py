@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from profiler_suite import text
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.families import Family, family
+from profiler_suite.diagnose.remedies import Remedy, finding
 from profiler_suite.diagnose.roofline import COMPUTE_FLOPS_PER_BYTE, ideal_ms, modelled, peak_gflops
 from profiler_suite.results.common import Ceilings, Finding, Op
 from profiler_suite.trace.shapes import describe_inputs
@@ -17,6 +18,7 @@ SLOW_PASS = 80  # page faults on new memory alone can cost a healthy pass 50 tim
 SLOW_BACKWARD = 20
 MIN_CALL_MS = 0.2  # a shorter call is slow because of dispatch
 MIN_SHARE = 0.10
+MIN_SEEN, MIN_SEEN_AT_EVERY_STEP = 6, 3
 _BACKWARD = re.compile(r"(?:aten::)?_?(\w+?)_?(?:dense_)?backward\d*", re.I)
 
 
@@ -40,7 +42,7 @@ def reference_gflops(ceilings: Ceilings, dtype: str, on_device: bool) -> float |
 
 
 def slow_op(e: Evidence) -> Finding | None:
-    candidates = [*filter(None, (_below_reference(e, op) for op in e.step.ops)), *_slow_backward(e.step.ops)]
+    candidates = [*filter(None, (_below_reference(e, op) for op in e.step.ops)), *_slow_backward(e)]
     slow = sorted(candidates, key=lambda candidate: candidate.ideal_ms - candidate.ms)
     if not slow:
         return None
@@ -55,9 +57,14 @@ def slow_op(e: Evidence) -> Finding | None:
         f"{names} {'run' if len(alike) > 1 else 'runs'} {text.times(ms / ideal)} slower than "
         f"{worst.equivalent}: {text.percent(e.share(ms))} of {e.whole}."
     )
-    return e.finding(
-        "slow_op", message, worst.remedy, worst.changes_results, e.share(ms - ideal), slowdown=ms / ideal, ms=ms
-    )
+    remedy = Remedy(None, worst.remedy, worst.changes_results, e.share(ms - ideal))
+    line = e.line_calling([other.op for other in alike])
+    return finding(e, "slow_op", message, remedy, e.share(ms), line, slowdown=ms / ideal, ms=ms)
+
+
+def _was_seen_enough(seen: int, e: Evidence) -> bool:
+    """A first call sets things up, and a few in a row can fall into one bad moment."""
+    return seen >= MIN_SEEN or seen >= e.step.steps_seen >= MIN_SEEN_AT_EVERY_STEP
 
 
 def _below_reference(e: Evidence, op: Op) -> _Slow | None:
@@ -72,7 +79,8 @@ def _below_reference(e: Evidence, op: Op) -> _Slow | None:
         ideal = ideal_ms(work, reference_gflops(known, work.dtype, e.on_device), known.memory_gbps)
         is_dense = kind is Family.PRODUCT and work.flops > COMPUTE_FLOPS_PER_BYTE * work.bytes
         limit = SLOW_PRODUCT if is_dense else SLOW_PASS
-        if ideal and group.is_leaf and group.inputs.fastest_ms > max(MIN_CALL_MS, limit * ideal):
+        is_evidence = group.is_leaf and _was_seen_enough(group.inputs.seen, e)
+        if ideal and is_evidence and group.inputs.fastest_ms > max(MIN_CALL_MS, limit * ideal):
             slow.append((group, ideal * group.inputs.calls))
     if not slow:
         return None
@@ -91,7 +99,7 @@ def _below_reference(e: Evidence, op: Op) -> _Slow | None:
 _FORWARD = "its forward op"
 
 
-def _slow_backward(ops: list[Op]) -> Iterator[_Slow]:
+def _slow_backward(e: Evidence) -> Iterator[_Slow]:
     """With no model for an op, its forward pass is the equivalent work."""
 
     def key(name: str) -> str:
@@ -100,8 +108,8 @@ def _slow_backward(ops: list[Op]) -> Iterator[_Slow]:
     def call_ms(op: Op) -> float:
         return sum(inputs.total_ms for inputs in op.inputs) / op.calls if op.calls else 0.0
 
-    forward = {key(op.name): op for op in sorted(ops, key=call_ms)}
-    for op in ops:
+    forward = {key(op.name): op for op in sorted(e.step.ops, key=call_ms)}
+    for op in (op for op in e.step.ops if _was_seen_enough(sum(inputs.seen for inputs in op.inputs), e)):
         match = _BACKWARD.fullmatch(op.name)
         twin = forward.get(key(match[1])) if match else None
         least_ms = sum(inputs.fastest_ms * inputs.calls for inputs in op.inputs) / op.calls if op.calls else 0

@@ -7,7 +7,8 @@ from pathlib import Path
 from profiler_suite import store
 from profiler_suite.config.schema import Config
 from profiler_suite.experiments.result import costliest_first, full_result
-from profiler_suite.planner.plan import Measurement, measure, survey
+from profiler_suite.planner.plan import measure, survey
+from profiler_suite.planner.running import Measurement
 from profiler_suite.planner.shares import job_for, workload_notes
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.protocol import Survey
@@ -28,6 +29,7 @@ def measure_config(
     surveyed: Survey | None = None,
     refuse_bad_input: bool = True,
     on_accepted: Callable[[], None] = lambda: None,
+    with_windows: bool = True,
 ) -> Measured:
     """The traces go into the folder `run`. After Ctrl-C, what was finished is kept and marked as interrupted."""
     surveyed = surveyed or survey(config)
@@ -35,6 +37,7 @@ def measure_config(
         [job_for(config, spec, surveyed) for spec in config.optimizers],
         progress,
         traces=run / store.CHROME,
+        with_windows=with_windows,
         refuse_bad_input=refuse_bad_input,
         keep_if_interrupted=True,
         on_accepted=on_accepted,

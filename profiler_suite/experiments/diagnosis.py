@@ -2,24 +2,31 @@
 
 import functools
 import itertools
+from collections import Counter
 
+from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.diagnose import guards
 from profiler_suite.diagnose.attribution import parameter_costs
 from profiler_suite.diagnose.evidence import Evidence
-from profiler_suite.diagnose.findings import by_saving, diagnose, outside_optimizer, worth_reporting
+from profiler_suite.diagnose.findings import by_saving, diagnose_optimizer, outside_optimizer, worth_reporting
 from profiler_suite.diagnose.roofline import add_rates
-from profiler_suite.diagnose.settings import Knobs
+from profiler_suite.diagnose.settings import Cause, Knobs
 from profiler_suite.experiments.parts import parameters_of
 from profiler_suite.experiments.profile import Profile
-from profiler_suite.planner.plan import Measurement
-from profiler_suite.preconditioners.blocking import count_blocks
+from profiler_suite.planner.running import Measurement
+from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.results.analysis import OptimizerResult, ParameterCost
 from profiler_suite.results.common import Breakdown, Finding
 from profiler_suite.timing.weights import is_plain
 
 
 def add_findings(result: OptimizerResult, measurement: Measurement, profile: Profile) -> None:
-    job, ceilings = measurement.job, measurement.job.survey.ceilings
+    assert measurement.warm_up and measurement.footprint
+    job, ceilings, unused = (
+        measurement.job,
+        measurement.job.survey.ceilings,
+        set(measurement.footprint.without_gradient),
+    )
     dtypes = {parameter.dtype for parameter in job.survey.parameters}
     list_dtype = dtypes.pop() if len(dtypes) == 1 else None
     add_rates(result, ceilings, list_dtype)
@@ -32,8 +39,12 @@ def add_findings(result: OptimizerResult, measurement: Measurement, profile: Pro
         list_dtype=list_dtype,
         knobs_for=functools.partial(knobs_for, result, measurement),
         parameters=_of_costliest_part(result),
+        parameter_bytes=sum(
+            one.elements * ITEM_BYTES.get(one.dtype, 1) for one in job.survey.parameters if one.name not in unused
+        ),
+        optimizer=measurement.warm_up.parts[_costliest_part(result)].optimizer,
     )
-    findings = diagnose(evidence) + _guard_findings(result, measurement)
+    findings = diagnose_optimizer(evidence) + _guard_findings(result, measurement)
     if profile.training_step is not None:
         everything = Evidence(profile.training_step, ceilings=ceilings, whole="the training step")
         findings += outside_optimizer(everything, [result])
@@ -71,37 +82,40 @@ def _parameter_costs(measurement: Measurement, profile: Profile) -> list[Paramet
 
 def _guard_findings(result: OptimizerResult, measurement: Measurement) -> list[Finding]:
     assert result.time is not None
-    turns, step_ms = measurement.turns, result.time.amortized_ms
+    job, turns, step_ms = measurement.job, measurement.turns, result.time.amortized_ms
     plain = [
         guards.TimedStep(sample.step, sample.ms, turn.probe_ms)
         for turn in turns
         for sample in turn.samples
         if is_plain(sample.due, measurement.schedules)
     ]
-    memory = [guards.MemoryReading(turn.samples[-1].step, turn.live_bytes, turn.resident_bytes) for turn in turns]
+    memory = [
+        guards.MemoryReading(turn.samples[-1].step, turn.live_bytes, turn.resident_bytes, timed_steps)
+        for turn, timed_steps in zip(turns, itertools.accumulate(len(turn.samples) for turn in turns), strict=True)
+    ]
     found = (
         guards.drift(plain, step_ms),
         guards.leak(memory),
-        guards.noisy(result.time),
-        guards.profiler_distortion(result.profiler_overhead),
+        guards.noisy(
+            result.time, guards.how_to_quieten(job.config.measure, job.survey.environment.threads, len(turns))
+        ),
+        guards.profiler_distortion(result.profiler_overhead, result.adds_up),
     )
     return worth_reporting(found, step_ms)
 
 
-def knobs_for(result: OptimizerResult, measurement: Measurement, finding: str) -> Knobs:
-    """Of the part that a finding is about: the one that refreshes, or else the costliest."""
-    assert measurement.warm_up and result.schedule
-    is_about_refresh = finding == "refresh_dominates" and result.schedule.refresh_share
-    part = measurement.warm_up.parts[result.schedule.part if is_about_refresh else _costliest_part(result)]
-    share = measurement.job.shares[part.share]
-    shapes = [parameter.shape for parameter in share.parameters]
-    if options := share.spec.built_in_options():
-        shapes = [block for shape in shapes for block in count_blocks(shape, options.max_preconditioner_dim)]
-    longest_axis = max(length for shape in shapes for length in (1, *shape))
-    return Knobs(
-        part.remedy_settings,
-        share.spec.preconditioner,
-        longest_axis,
-        part.name if len(result.parts) > 1 else None,
-        part.share,
-    )
+def knobs_for(result: OptimizerResult, measurement: Measurement, cause: Cause | None) -> Knobs:
+    """Of the part that a cause lies in: the one that refreshes, or else the costliest."""
+    assert result.schedule is not None
+    is_about_refresh = cause == "refresh" and result.schedule.refresh_share
+    return knobs_of_part(measurement, result.schedule.part if is_about_refresh else _costliest_part(result))
+
+
+def knobs_of_part(measurement: Measurement, position: int) -> Knobs:
+    assert measurement.warm_up is not None
+    part, is_one_of_several = measurement.warm_up.parts[position], len(measurement.warm_up.parts) > 1
+    share, shapes = measurement.job.shares[part.share], Counter[Shape]()
+    for parameter in share.parameters:
+        shapes[parameter.shape] += parameter.count
+    name = part.name if is_one_of_several else None
+    return Knobs(part.remedy_settings, share.spec.preconditioner, dict(shapes), name, part.share)

@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from profiler_suite.planner.plan import Measurement
+from profiler_suite.planner.running import Measurement
 from profiler_suite.protocol import PartFacts
 from profiler_suite.results.analysis import Parameter, Refresh
 from profiler_suite.results.common import PartResult, Timing

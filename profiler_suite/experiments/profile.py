@@ -7,13 +7,17 @@ import msgspec
 import numpy as np
 
 from profiler_suite.errors import TraceError
-from profiler_suite.planner.plan import Measurement
+from profiler_suite.experiments.lines import add_lines
+from profiler_suite.experiments.unprofiled import Observations, remainder_warning, without_profiler
+from profiler_suite.planner.running import Measurement
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.common import Breakdown, Timeline
+from profiler_suite.timing.summary import StepTimes
 from profiler_suite.trace.breakdown import break_down_all, break_down_steps
 from profiler_suite.trace.memory import step_temporaries
 from profiler_suite.trace.optimizers import StepKinds, step_kinds
 from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.retiming import TYPICAL_COST
 from profiler_suite.trace.scopes import optimizer_steps, part_scope, under
 from profiler_suite.trace.timeline import timelines
 from profiler_suite.trace.tree import Trace
@@ -48,11 +52,12 @@ def add_profile(result: OptimizerResult, measurement: Measurement, run: Path | N
     # A wrapper's step encloses those of the optimizers inside it.
     name = max(found, key=lambda name: trace.host.duration[found[name]].sum())
     kinds = step_kinds(trace, name, found[name])
-    _add_figures(result, measurement, trace, kinds)
+    timed_trace = _add_times(result, measurement, trace, kinds)
+    _add_memory(result, measurement, trace, kinds)
     return Profile(
         timelines(trace, [kinds]) if run else [],
         None if result.forward_backward_ms is None else break_down_all(trace, len(found[name])),
-        _by_part(trace, kinds, len(result.parts)) if len(result.parts) > 1 else [result],
+        _by_part(timed_trace, kinds, len(result.parts)) if len(result.parts) > 1 else [result],
     )
 
 
@@ -66,12 +71,23 @@ def _by_part(trace: Trace, kinds: StepKinds, parts: int) -> list[Breakdown]:
     return breakdowns
 
 
-def _add_figures(result: OptimizerResult, measurement: Measurement, trace: Trace, kinds: StepKinds) -> None:
-    assert measurement.footprint and result.time and result.memory
-    breakdown = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
+def _add_times(result: OptimizerResult, measurement: Measurement, trace: Trace, kinds: StepKinds) -> Trace:
+    """Returns the trace with the times that the ops were given."""
+    assert result.time is not None
+    timed = StepTimes(measurement.turns, measurement.schedules).by_kind()
+    seen = Observations(
+        result.time.amortized_ms, timed, TYPICAL_COST, measurement.op_readings, measurement.line_readings
+    )
+    breakdown, timed_trace = without_profiler(trace, kinds, seen)
+    add_lines(breakdown, kinds, seen, measurement.job.tree.folder if measurement.job.tree else Path.cwd())
     for name, value in msgspec.structs.asdict(breakdown).items():
         setattr(result, name, value)
-    result.warnings += trace.warnings
+    result.warnings += trace.warnings + remainder_warning(breakdown)
+    if measurement.is_swarm:
+        result.warnings.append(
+            "its steps make so many small calls that their shapes were not recorded, so rates are unknown; "
+            "use fewer tensors to see them"
+        )
     result.profiler_overhead = breakdown.profiled_ms / result.time.amortized_ms
     if result.period != 1 and not kinds.refresh.any():
         result.warnings.append("no refresh fell in the profiled window, so ops and phases cover plain steps only")
@@ -82,6 +98,11 @@ def _add_figures(result: OptimizerResult, measurement: Measurement, trace: Trace
         result.gpu_utilization = min(1.0, breakdown.device_busy_ms / result.time.amortized_ms)
     elif on_cuda:
         result.warnings.append("the profiler recorded no kernels (is CUPTI available?), so ops are ranked by host time")
-    rises, allocations = step_temporaries(trace, kinds.steps, on_cuda)
+    return timed_trace
+
+
+def _add_memory(result: OptimizerResult, measurement: Measurement, trace: Trace, kinds: StepKinds) -> None:
+    assert measurement.footprint and result.memory
+    rises, allocations = step_temporaries(trace, kinds.steps, measurement.job.survey.environment.device != "cpu")
     result.memory.peak_bytes = result.memory.state_bytes + measurement.footprint.scratch_bytes + int(rises.max())
     result.memory.allocations = float(kinds.weights @ allocations)

@@ -8,7 +8,7 @@ from profiler_suite.diagnose import guards
 from profiler_suite.experiments.diagnosis import add_findings
 from profiler_suite.experiments.parts import is_split, part_results, refreshes_of
 from profiler_suite.experiments.profile import add_profile
-from profiler_suite.planner.plan import Measurement
+from profiler_suite.planner.running import Measurement
 from profiler_suite.protocol import NonFinite
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.common import Finding, Memory, Timeline

@@ -12,7 +12,7 @@ from profiler_suite.experiments.ranks import spread
 from profiler_suite.experiments.result import timed_result
 from profiler_suite.planner.capacity import weight_bytes
 from profiler_suite.planner.pieces import Piece, count_pieces, count_side_by_side, piece_state_bytes, state_bytes
-from profiler_suite.planner.plan import Measurement
+from profiler_suite.planner.running import Measurement
 from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.protocol import Job, Share, Survey
 from profiler_suite.results.analysis import Parameter

@@ -1,4 +1,4 @@
-"""`analyze --verify`: each remedy that is a setting, measured in turns with the original."""
+"""`analyze --verify`: each setting that could help, measured in turns with the original."""
 
 import json
 import tempfile
@@ -8,12 +8,12 @@ from typing import Any
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.config.written import as_written
-from profiler_suite.diagnose.settings import as_yaml, settings_for
+from profiler_suite.diagnose.settings import all_settings, as_yaml
 from profiler_suite.errors import ConfigError
 from profiler_suite.experiments.analysis import measure_config
-from profiler_suite.experiments.diagnosis import knobs_for
+from profiler_suite.experiments.diagnosis import knobs_for, knobs_of_part
 from profiler_suite.experiments.variants import make_variants, side_by_side
-from profiler_suite.planner.plan import Measurement
+from profiler_suite.planner.running import Measurement
 from profiler_suite.progress import Progress
 from profiler_suite.results.analysis import OptimizerResult, Trial
 from profiler_suite.timing.summary import StepTimes, median_interval
@@ -24,15 +24,19 @@ Side = tuple[OptimizerResult, Measurement]
 
 
 def verify_remedies(result: OptimizerResult, original: Measurement, progress: Progress) -> None:
-    planned = _plan(result, original) if result.status == "ok" else []
-    if not planned:
+    if result.status != "ok":
+        return
+    if not (planned := _plan(result, original)):
+        result.warnings.append("it has no setting that --verify could try")
         return
     job, trials = original.job, [trial for trial, _ in planned]
     source = ConfigSource(as_written(job.config) | {"optimizers": [as_written(job.optimizer)]})
     unchanged, *variants = make_variants(source, [{}, *(values for _, values in planned)])
     config, origins = side_by_side([unchanged, *(one for one in variants if not isinstance(one.outcome, ConfigError))])
     with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
-        measured = measure_config(config, Path(scratch), progress, job.survey, refuse_bad_input=False)
+        measured = measure_config(
+            config, Path(scratch), progress, job.survey, refuse_bad_input=False, with_windows=False
+        )
     if measured.analysis.interrupted:
         raise KeyboardInterrupt
     baseline, *tried = measured.optimizers
@@ -50,20 +54,21 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
 
 
 def _plan(result: OptimizerResult, original: Measurement) -> list[tuple[Trial, dict[str, Any]]]:
-    """Each trial, with the dotted keys that make it."""
+    """A trial for every setting that applies to any part, with the dotted keys that make it."""
+    assert original.warm_up is not None
     planned: dict[str, tuple[Trial, dict[str, Any]]] = {}
-    for finding in result.findings:
-        knobs = knobs_for(result, original, finding.id)
-        for setting in settings_for(finding.id, knobs):
-            values = _dotted("optimizers.0" + ".rest" * knobs.depth, setting.options)
-            new = Trial(
-                findings=[],
+    for knobs in (knobs_of_part(original, position) for position in range(len(original.warm_up.parts))):
+        for setting, causes in all_settings(knobs):
+            remedied = [cause for cause in causes if knobs_for(result, original, cause).depth == knobs.depth]
+            trial = Trial(
+                findings=[finding.id for finding in result.findings if finding.cause in remedied],
                 settings=setting.options,
                 changes_results=setting.changes_results,
                 config_lines="",
                 part=knobs.part,
             )
-            planned.setdefault(as_yaml(values), (new, values))[0].findings.append(finding.id)
+            values = _dotted("optimizers.0" + ".rest" * knobs.depth, setting.options)
+            planned.setdefault(as_yaml(values), (trial, values))
     return list(planned.values())
 
 

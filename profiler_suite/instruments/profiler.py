@@ -2,20 +2,40 @@
 
 import contextlib
 import os
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile, record_function
 
+from profiler_suite.errors import TraceError
 from profiler_suite.files import replacing
+from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import SET_UP
+from profiler_suite.trace.tree import Trace
 
 
-def new_profile(on_cuda: bool, shapes: bool = True) -> profile:
+def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
     warnings.filterwarnings("ignore", message=".*Profiler clears events")
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
-    return profile(activities=activities, record_shapes=shapes, profile_memory=True)
+    # Where torch allows it, stopping skips building Python's events, which takes most of its time and memory.
+    quick = _ExperimentalConfig(trace_only=True) if hasattr(_ExperimentalConfig, "trace_only") else None
+    return profile(activities=activities, record_shapes=shapes, profile_memory=memory, experimental_config=quick)
+
+
+def stop_and_read(profiler: profile) -> Trace:
+    """For a window that is not kept."""
+    profiler.stop()
+    try:
+        with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
+            profiler.export_chrome_trace(str(path := Path(scratch, "window.json")))
+            trace = read_trace(path, parts=1)
+    except (OSError, RuntimeError) as error:
+        raise TraceError(f"a window could not be written: {error}") from None
+    if trace.partial:
+        raise TraceError("a window was cut off, as happens on a full disk")
+    return trace
 
 
 def stop_and_export(profiler: profile, path: Path) -> None:
@@ -41,8 +61,13 @@ def unrecorded(profiler: profile, on_cuda: bool) -> Iterator[None]:
         with record_function(SET_UP):
             yield
         return
-    profiler.toggle_collection_dynamic(False, [ProfilerActivity.CPU])
+    set_recording(profiler, False)
     try:
         yield
     finally:
-        profiler.toggle_collection_dynamic(True, [ProfilerActivity.CPU])
+        set_recording(profiler, True)
+
+
+def set_recording(profiler: profile, on: bool) -> None:
+    """On the CPU only."""
+    profiler.toggle_collection_dynamic(on, [ProfilerActivity.CPU])

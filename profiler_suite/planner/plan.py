@@ -3,43 +3,24 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
 
 import msgspec
 
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.planner.capacity import fit_together
+from profiler_suite.planner.running import Measurement, Running
 from profiler_suite.planner.worker_process import Worker
 from profiler_suite.progress import SILENT, Progress
-from profiler_suite.protocol import BadInput, Footprint, Job, Survey, Tree, WarmUp, WorkerCalls, WorkerFailure
-from profiler_suite.results.analysis import Schedule, Turn
+from profiler_suite.protocol import BadInput, Job, Survey, Tree, WorkerCalls, WorkerFailure
 from profiler_suite.text import unique_slugs
-from profiler_suite.timing.pacing import Clock, rounds_are_enough
-from profiler_suite.timing.summary import StepTimes
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from profiler_suite.timing import pacing
+from profiler_suite.timing.pacing import Clock
 
 # Where timing and profiling begin on the progress bar.
 TIMING_FROM, PROFILING_FROM = 0.15, 0.85
-
-
-@dataclass
-class Measurement:
-    """Filled in as the job proceeds, so that an interruption keeps what there is."""
-
-    job: Job
-    trace_path: Path | None = None
-    warm_up: WarmUp | None = None
-    schedules: list[Schedule] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
-    footprint: Footprint | None = None
-    profiled: bool = False
-    trace_problem: str | None = None
-    failure: WorkerFailure | None = None
 
 
 @dataclass
@@ -65,6 +46,7 @@ def measure(
     progress: Progress = SILENT,
     *,
     traces: Path | None = None,
+    with_windows: bool = True,
     limit_bytes: int | None = None,
     refuse_bad_input: bool = True,
     keep_if_interrupted: bool = False,
@@ -73,11 +55,13 @@ def measure(
 ) -> Batch:
     """In turns if the jobs fit in memory together, else one after another. With `traces`, each is profiled too.
 
+    Without windows between the turns, ops are timed by the trace alone, and there are no lines.
     `on_accepted` is called once every optimizer has accepted its options, before anything is timed.
     """
     slugs = unique_slugs(job.optimizer.name for job in jobs)
     measurements = [
-        Measurement(job, traces and traces / f"{slug}.trace.json") for job, slug in zip(jobs, slugs, strict=True)
+        Measurement(job, traces and traces / f"{slug}.trace.json", with_windows and traces is not None)
+        for job, slug in zip(jobs, slugs, strict=True)
     ]
     batch = Batch(measurements, fit_together(jobs, limit_bytes))
     try:
@@ -99,27 +83,13 @@ def measure(
     return batch
 
 
-class _Running:
-    def __init__(self, measurement: Measurement, worker: Worker) -> None:
-        self.measurement, self._worker, self.name = measurement, worker, measurement.job.optimizer.name
-
-    def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
-        """The reply, or None once the job has failed."""
-        if self.measurement.failure is None:
-            try:
-                return self._worker.call(method, *args, **kwargs)
-            except WorkerFailure as failure:
-                self.measurement.failure = failure
-        return None
-
-
 @contextlib.contextmanager
-def _built(measurements: list[Measurement], progress: Progress, refuse_bad_input: bool) -> Iterator[list[_Running]]:
+def _built(measurements: list[Measurement], progress: Progress, refuse_bad_input: bool) -> Iterator[list[Running]]:
     with contextlib.ExitStack() as workers:
         running = []
         for measurement in measurements:
             progress("building", measurement.job.optimizer.name)
-            running.append(one := _Running(measurement, workers.enter_context(Worker())))
+            running.append(one := Running(measurement, workers.enter_context(Worker())))
             one.call(WorkerCalls.enter, measurement.job.tree)
             one.call(WorkerCalls.build, measurement.job)
             if refuse_bad_input and isinstance(measurement.failure, BadInput):
@@ -135,7 +105,7 @@ def _check_targets(measurements: list[Measurement], progress: Progress) -> None:
                 pass
 
 
-def _take_turns(running: list[_Running], progress: Progress, clock: Clock) -> None:
+def _take_turns(running: list[Running], progress: Progress, clock: Clock) -> None:
     for index, one in enumerate(running):
         progress("warming up", one.name, TIMING_FROM * index / len(running))
         one.measurement.warm_up = one.call(WorkerCalls.warm_up)
@@ -143,23 +113,18 @@ def _take_turns(running: list[_Running], progress: Progress, clock: Clock) -> No
 
     settings, began = running[0].measurement.job.config.measure, clock()
     for completed in range(settings.rounds):
-        if rounds_are_enough(completed, (clock() - began) / (settings.seconds * len(running))):
+        excused_s = (1 - pacing.WINDOW_BUDGET_SHARE) * sum(one.seconds_in_windows for one in running)
+        if pacing.rounds_are_enough(completed, (clock() - began - excused_s) / (settings.seconds * len(running))):
             break
         done = TIMING_FROM + (PROFILING_FROM - TIMING_FROM) * completed / settings.rounds
         for one in running[:: -1 if completed % 2 else 1]:
-            measurement = one.measurement
-            if measurement.turns and not measurement.turns[-1].finite:
-                continue
-            progress("timing", f"{one.name}, round {completed + 1}", done)
-            if taken := one.call(WorkerCalls.turn):
-                measurement.schedules = taken.schedules
-                measurement.turns.append(taken.turn)
+            if one.is_healthy:
+                progress("timing", f"{one.name}, round {completed + 1}", done)
+                one.take_turn()
+                one.take_windows(clock)
 
     for index, one in enumerate(running):
-        measurement = one.measurement
-        if measurement.trace_path and not measurement.failure and all(turn.finite for turn in measurement.turns):
+        if one.measurement.trace_path and one.is_healthy:
             progress("profiling", one.name, PROFILING_FROM + (1 - PROFILING_FROM) * index / len(running))
-            unprofiled_ms = StepTimes(measurement.turns, measurement.schedules).timing().amortized_ms
-            measurement.trace_problem = one.call(WorkerCalls.profile, measurement.trace_path.resolve(), unprofiled_ms)
-            measurement.profiled = measurement.failure is None and measurement.trace_problem is None
-        measurement.footprint = one.call(WorkerCalls.footprint)
+            one.profile()
+        one.finish()

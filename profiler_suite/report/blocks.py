@@ -6,6 +6,7 @@ Everything else is text, whatever characters it holds.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from profiler_suite.results.common import Finding, Timeline
 from profiler_suite.text import printable
@@ -77,9 +78,17 @@ class Paragraph:
     in_terminal: bool = True
 
 
+class FindingItem(NamedTuple):
+    owner: str
+    finding: Finding
+    gain: str
+    place: Name | None = None
+    code: Name | None = None
+
+
 @dataclass
 class Findings:
-    items: list[tuple[str, Finding, str]]  # whose, the finding, and what it could save
+    items: list[FindingItem]
     in_terminal: bool = True
 
 
@@ -87,6 +96,23 @@ class Findings:
 class Code:
     text: str
     in_terminal: bool = True
+
+
+class SourceRow(NamedTuple):
+    number: int | None  # None: lines are left out here
+    code: str = ""
+    time: str = ""
+    share: float = 0.0
+
+
+@dataclass
+class Listing:
+    """A function's source, with what each line costs. Only the HTML page has room for it."""
+
+    title: str
+    rows: list[SourceRow]
+    is_open: bool
+    in_terminal: bool = False
 
 
 @dataclass
@@ -137,7 +163,7 @@ class Timelines:
     in_terminal: bool = False
 
 
-Block = Table | Paragraph | Findings | Code | Chart | BarChart | Timelines
+Block = Table | Paragraph | Findings | Code | Listing | Chart | BarChart | Timelines
 
 
 @dataclass

@@ -41,7 +41,8 @@ def _block(block: Block) -> str:
         return "\n".join(
             f"- {inline(Name(owner)) + ': ' if owner else ''}**{inline(finding.id)}**{f' ({gain})' if gain else ''}. "
             f"{inline(finding.message)} {inline(finding.remedy)}"
-            for owner, finding, gain in block.items
+            + (f" At {inline(place)}{f': {inline(code)}' if code else '.'}" if place else "")
+            for owner, finding, gain, place, code in block.items
         )
     if isinstance(block, Table):
         lines = [

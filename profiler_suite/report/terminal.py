@@ -10,6 +10,7 @@ from profiler_suite.text import printable, shorten
 
 PIPE_WIDTH = 132
 NAME_LIMIT = 60
+CODE_LIMIT = 120
 _TONES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
 
 
@@ -59,8 +60,10 @@ def _print_block(console: Console, block: Block) -> None:
                     (f" ({gain})" if gain else "", "dim"),
                     "\n",
                     _text(f"{finding.message} {finding.remedy}"),
+                    (f"\n{printable(place)}" if place else "", "cyan"),
+                    (f"  {shorten(printable(code), CODE_LIMIT)}" if code else "", "dim"),
                 )
-                for owner, finding, gain in block.items
+                for owner, finding, gain, place, code in block.items
             ],
         )
     elif isinstance(block, Table):

@@ -10,6 +10,7 @@ from profiler_suite.live import stored_json
 
 SCHEMA_VERSION = 1
 OUTSIDE_OPS = "(outside any op)"  # stands for an op's name
+MAX_REMAINDER = 0.05  # of the timed step
 
 Status = Literal["ok", "failed", "invalid"]
 
@@ -23,6 +24,8 @@ class Finding(Struct, kw_only=True):
     changes_results: bool | None = None  # None: the remedy leaves the optimizer alone, or it depends
     evidence: dict[str, float] = {}
     outside_optimizer: bool = False  # about the rest of the training step
+    location: str | None = None  # "file:line"
+    cause: str | None = None  # which settings are its remedies
 
 
 class Ceilings(Struct, kw_only=True):
@@ -50,6 +53,7 @@ class OpInputs(Struct, kw_only=True):
     self_ms: float
     total_ms: float
     fastest_ms: float  # of one call, with the ops inside it
+    seen: int = 0  # how many of these calls were recorded
 
 
 class Op(Struct, kw_only=True):
@@ -57,6 +61,7 @@ class Op(Struct, kw_only=True):
     calls: float
     self_ms: float
     share: float
+    self_ci_ms: tuple[float, float] | None = None
     phase: str = "other"  # where most of its time goes
     phase_share: float = 1.0
     inputs: list[OpInputs] = []
@@ -75,19 +80,58 @@ class Wait(Struct, kw_only=True):
     ms: float
 
 
+class Line(Struct, kw_only=True):
+    """A line of the optimizer's own code. It has the time of the libraries that it calls, and not of other lines."""
+
+    file: str
+    line: int
+    code: str | None  # None: there is no source
+    ms: float
+    share: float
+    function: str = ""
+    refresh_ms: float = 0.0  # the part of `ms` that plain steps do not spend
+    ops: dict[str, float] = {}  # its costliest ops' self time, where known
+    compiled: bool = False  # it calls compiled code
+
+    @property
+    def location(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Function(Struct, kw_only=True):
+    """The source around a function's costly lines, kept so that a stored run can show it."""
+
+    file: str
+    name: str
+    ms: float
+    source: list[tuple[int, str]]  # each line's number and text
+
+
 class Breakdown(Struct, kw_only=True):
-    """Where the time of one profiled, amortized step goes. `ops` and `outside_ops_ms` add up to `ranked_ms`."""
+    """Where the time of one amortized step goes. `ops` and `outside_ops_ms` add up to `ranked_ms`."""
 
     ranked_by: Literal["cpu", "device"] = "cpu"
     ranked_ms: float = 0.0
     profiled_ms: float = 0.0  # on a device: the step's own work there, and the device's idle time meanwhile
     outside_ops_ms: float = 0.0
+    # The timed step less `ranked_ms`: on a device, its idle time. None: all times are as the profiler saw them.
+    remainder_ms: float | None = None
+    steps_seen: int = 0
     device_busy_ms: float | None = None
     launches: float = 0.0
     phases: list[Phase] = []
     ops: list[Op] = []
     host_waits: list[Wait] = []
     block_ms: dict[str, float] = {}  # built-ins only: time by block shape
+    lines: list[Line] = []
+    functions: list[Function] = []
+    lines_note: str | None = None  # why lines are missing, or what limits them
+
+    @property
+    def adds_up(self) -> bool:
+        """To the timed step."""
+        remainder_ms = self.remainder_ms
+        return remainder_ms is not None and abs(remainder_ms) <= MAX_REMAINDER * (self.ranked_ms + remainder_ms)
 
 
 class Timing(Struct, kw_only=True):

@@ -1,5 +1,6 @@
 """How many steps and rounds to take. Each decision is a plain function of what has been measured so far."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -23,6 +24,11 @@ WINDOW_PLAIN_STEPS = 4
 MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
 LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 STANDS_OUT_RATIO = 2.5
+# Up to this many windows are taken while they have cost less than this many time budgets.
+LIGHT_WINDOWS = ((3, 2.0), (9, 0.5))
+LINE_WINDOWS = ((3, 0.5), (5, 0.15))
+WINDOW_BUDGET_SHARE = 0.5  # of the windows' time counts against the timed rounds
+SWARM_EVENTS, SWARM_EVENT_MS = 150_000, 0.025
 
 # Watching ends at the first of these (steps, seconds) that has passed in both, unless there is reason to go on.
 ENOUGH_WATCHED = ((256, 0.0), (32, 1.5), (6, 8.0))
@@ -100,6 +106,28 @@ def window_is_complete(samples: Sequence[Sample], schedules: Sequence[Schedule],
     seen = {index for sample in samples for index in sample.due}
     saw_each = all(index in seen for index, schedule in enumerate(schedules) if schedule.refresh_share)
     return len(times) > plain_wanted and saw_each and max(times) > STANDS_OUT_RATIO * min(times)
+
+
+def is_worth_observing(step: int, samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
+    """False for a step that is sure to be one plain step more than is wanted."""
+    seen = {index for sample in samples for index in sample.due}
+
+    def may_refresh(index: int, schedule: Schedule) -> bool:
+        if _can_be_skipped_to(schedule):
+            return index not in seen
+        return not schedule.regular or (schedule.period > 1 and step % schedule.period == schedule.offset)
+
+    return len(_plain_ms(samples, schedules)) < plain_wanted or any(map(may_refresh, itertools.count(), schedules))
+
+
+def wants_window(taken: int, budgets_spent: float, windows: Sequence[tuple[int, float]]) -> bool:
+    """`windows` is LIGHT_WINDOWS or LINE_WINDOWS, and `budgets_spent` is what those taken so far have cost."""
+    return any(taken < count and budgets_spent < budgets for count, budgets in windows)
+
+
+def is_swarm(events: int, ms: float) -> bool:
+    """A window of so many small calls that their shapes would take gigabytes and minutes to record."""
+    return events > SWARM_EVENTS and ms < SWARM_EVENT_MS * events
 
 
 def seconds_watched(step_seconds: Sequence[float]) -> float:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -25,6 +26,14 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
     while 2 * sum(math.comb(n, k) for k in range(dropped + 2)) / 2**n <= 1 - CONFIDENCE:
         dropped += 1
     return ordered[dropped], ordered[-1 - dropped]
+
+
+@dataclass(frozen=True)
+class KindTime:
+    """One kind of step, with no instrument on it."""
+
+    ms: float
+    by_round: dict[int, float]
 
 
 class StepTimes:
@@ -54,6 +63,12 @@ class StepTimes:
     def by_round(self) -> list[float]:
         """Each round's amortized time."""
         return [self._amortize(times) for times in self._rounds]
+
+    def by_kind(self) -> dict[Kind, KindTime]:
+        return {
+            kind: KindTime(ms, {number: times[kind] for number, times in enumerate(self._rounds) if kind in times})
+            for kind, ms in self._overall.items()
+        }
 
     def extra_ms(self) -> dict[int, float]:
         """What each refresh that was seen adds to its step, by its schedule's position."""

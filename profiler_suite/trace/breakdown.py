@@ -26,6 +26,7 @@ def break_down_steps(trace: Trace, steps: Array, weights: Array, refresh: Mask) 
         per_other_step = weights[unmarked].sum() / weights[~unmarked].sum()
         tally.excess = lookup(np.where(unmarked, 1, -per_other_step), step_of, 0)
     result = tally.result(CallGroups(trace, Kind.OP, tally.weight), waits_outside_ops=True)
+    result.steps_seen = len(steps)
 
     if tally.on_device:
         busy, idle = _device_time(trace, steps, lookup(step_of, trace.launch))
@@ -60,7 +61,7 @@ def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> B
     """The whole recording, spread over its steps. `ops` are its unweighted ops, if they are at hand."""
     tally = _Tally(trace, np.full(len(trace.host), 1 / steps), np.full(len(trace.device), 1 / steps))
     result = tally.result(ops or CallGroups(trace, Kind.OP), waits_outside_ops=False, steps=steps)
-    result.profiled_ms = trace.span_ns / steps / NS_PER_MS
+    result.profiled_ms, result.steps_seen = trace.span_ns / steps / NS_PER_MS, steps
     if len(trace.device):
         result.device_busy_ms = union_length(trace.device.start, trace.device.end) / steps / NS_PER_MS
     return result

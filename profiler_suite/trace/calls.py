@@ -37,6 +37,7 @@ class CallGroups:
         for group, name in enumerate(self._names):
             self.by_name[name].append(group)
         self.calls = self.sum(self._counted)
+        self._seen = sum_by(self._group, self._counted, len(self._names))
         self.host = self._clocked(trace.self_ns[self.events], host.end[self.events] - host.start[self.events])
         nothing = np.zeros(len(self._names))
         self.device = Clocked(nothing, nothing, nothing)
@@ -68,6 +69,7 @@ class CallGroups:
                 self_ms=float(clock.self_ns[group]) / steps / NS_PER_MS,
                 total_ms=float(clock.total_ns[group]) / steps / NS_PER_MS,
                 fastest_ms=float(clock.fastest_ns[group]) / NS_PER_MS,
+                seen=int(self._seen[group]),
             )
             for group in self.by_name[name]
         ]

@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 
 from profiler_suite.results.analysis import Schedule
+from profiler_suite.results.common import Breakdown
 from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.text import listed, plural
 from profiler_suite.timing.periods import Periods, SeenStep, find_periods, is_decomposition
 from profiler_suite.timing.weights import Kind as StepKind
 from profiler_suite.timing.weights import step_weights
-from profiler_suite.trace.breakdown import break_down_steps
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.columns import Array, Kind, Mask
 from profiler_suite.trace.intervals import enclosing, lookup, sum_by
@@ -112,9 +112,11 @@ def _seen_steps(trace: Trace, calls: Array) -> list[SeenStep]:
     return [SeenStep(*step) for step in zip(by_step, ms.tolist(), marked.tolist(), strict=True)]
 
 
-def summarize_optimizer(trace: Trace, name: str, calls: Array, kinds: StepKinds) -> OptimizerStep:
+def summarize_optimizer(
+    trace: Trace, name: str, calls: Array, kinds: StepKinds, breakdown: Breakdown, timed: Trace
+) -> OptimizerStep:
+    """`timed` is the trace that the breakdown was made from: this one, or this one without the profiler's cost."""
     host, markers = trace.host, trace.step_markers
-    breakdown = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
     cpu_ns = host.duration[calls]
     device_ns = trace.total_device_ns[calls] if len(trace.device) else np.zeros(len(calls))
     result = OptimizerStep(
@@ -134,7 +136,7 @@ def summarize_optimizer(trace: Trace, name: str, calls: Array, kinds: StepKinds)
     # Kernels launched before the recording began belong to a step that it does not hold.
     if launched_ns := trace.device.duration[trace.launch >= 0].sum():
         result.device_share = float(device_ns.sum() / launched_ns)
-    cost = trace.total_device_ns if breakdown.ranked_by == "device" else host.duration
+    cost = trace.total_device_ns if breakdown.ranked_by == "device" else timed.host.duration
     ms = lookup(cost, kinds.steps) / NS_PER_MS
     result.plain_ms = float(ms[~kinds.refresh].mean()) if not kinds.refresh.all() else None
     with_costliest = [index for index, kind in enumerate(kinds.kinds) if kinds.costliest in kind]

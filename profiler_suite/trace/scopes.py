@@ -27,22 +27,28 @@ _SHAMPOO_METHODS = {
     "amortized_computation": "refresh",
     "precondition": "precondition",
 }
+# Distributed Shampoo names its scopes by class. The first of these that a trace holds preconditions; others graft.
+_LEADING_LISTS = ("Shampoo", "SpectralDescent", "SignDescent")
 
 
-def phase_of_scope(name: str, has_shampoo: bool) -> str | None:
+def phase_of_scope(name: str, leading_list: str) -> str | None:
     if name in PHASES:
         return name
     scope = _SHAMPOO_SCOPE.fullmatch(name)
     if scope is None or scope[2] not in _SHAMPOO_METHODS:
         return None
-    # Beside Shampoo, Distributed Shampoo's AdaGrad is the graft. Alone, it is the preconditioner.
-    return "graft" if has_shampoo and scope[1].startswith("Adagrad") else _SHAMPOO_METHODS[scope[2]]
+    return _SHAMPOO_METHODS[scope[2]] if leading_list in scope[1] else "graft"
+
+
+def _leading_list(names: list[str]) -> str:
+    lists = " ".join(scope[1] for scope in map(_SHAMPOO_SCOPE.fullmatch, names) if scope)
+    return next((word for word in _LEADING_LISTS if word in lists), "")
 
 
 def event_phases(trace: Trace) -> Array:
     """Each host event's index into PHASE_NAMES. The innermost scope decides, so nothing counts twice."""
-    has_shampoo = any(name.startswith("## ") and "Shampoo" in name for name in trace.names)
-    by_name = [PHASE_NAMES.index(phase_of_scope(name, has_shampoo) or "other") for name in trace.names]
+    leading_list = _leading_list(trace.names)
+    by_name = [PHASE_NAMES.index(phase_of_scope(name, leading_list) or "other") for name in trace.names]
     own = np.array(by_name, np.int8)[trace.host.name]
     return lookup(own, nearest(trace.parent, (own != OTHER) & (trace.host.kind == Kind.SCOPE)), OTHER)
 

@@ -6,7 +6,7 @@ An iteration runs from the end of one step of the first optimizer to the end of 
 import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from profiler_suite.instruments.state import fingerprint
 from profiler_suite.report.publish import Output
 from profiler_suite.results.inspection import ScriptRun
 from profiler_suite.watching.clock import PassClock
+from profiler_suite.watching.steps import is_profiling, scope_of
 from profiler_suite.watching.summary import Iteration, Observed, parameters_of, summarize_script
 
 LEAD_PATIENCE_STEPS = 20  # after this many steps of others, the first optimizer is taken to be retired
@@ -52,7 +53,8 @@ class Recorder:
         self._profiler: profile | None = None
         self._marker: Any = None
         self._steps_since_lead = 0
-        self._in_step = self._finished = False
+        self._in_step = self._finished = self._is_traced = False
+        self._refreshes: list[tuple[str, int]] = []  # in this iteration
         self._optimizer_ms, self._iteration_began_ms, self._before_window = 0.0, 0.0, list[float]()
         self._pid = os.getpid()
 
@@ -61,9 +63,9 @@ class Recorder:
         if self._seen.skip == 0:
             self._open_window(torch.cuda.is_available())
 
-    def step(self, optimizer: Any, take_step: Callable[[], Any]) -> Any:
+    def step(self, optimizer: Any, take_step: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._in_step or self._finished or os.getpid() != self._pid or torch.compiler.is_compiling():
-            return take_step()
+            return take_step(*args, **kwargs)
         clock = self._clock
         self._steps_since_lead += 1
         if self._seen.optimizer is None or self._steps_since_lead > LEAD_PATIENCE_STEPS:
@@ -72,15 +74,27 @@ class Recorder:
             clock.devices = {param.device for param in parameters_of(optimizer)}
         if self._profiler is not None and not self._before_window:
             self._before_window = self._fingerprint(optimizer)
+        steps = self._seen.optimizers[scope_of(optimizer)]
+        steps.calls += 1
+        steps.note_arguments(args, kwargs)
+        probe = steps.next_probe(self._seen.device.type == "cuda") if clock.running else None
         self._in_step, passes_ms = True, sum(clock.totals_ms.values())
         began_ms = clock.now_ms()
         try:
-            result = take_step()
+            result = steps.trace(probe, optimizer, take_step, args, kwargs) if probe else take_step(*args, **kwargs)
         finally:
             self._in_step = False
         ended_ms = clock.now_ms()
         # A closure runs its passes inside the step.
-        self._optimizer_ms += ended_ms - began_ms - (sum(clock.totals_ms.values()) - passes_ms)
+        own_ms = ended_ms - began_ms - (sum(clock.totals_ms.values()) - passes_ms)
+        self._optimizer_ms += own_ms
+        self._is_traced |= probe is not None
+        if self._profiler is not None:
+            steps.note_profiled()
+        elif clock.running:
+            self._refreshes += [(scope_of(optimizer), index) for index in steps.kind_of(steps.calls)]
+            if probe is None:
+                steps.note_timed(own_ms)
         if optimizer is self._seen.optimizer:
             self._steps_since_lead = 0
             self._end_iteration(ended_ms)
@@ -89,9 +103,13 @@ class Recorder:
     def _end_iteration(self, ended_ms: float) -> None:
         seen, clock = self._seen, self._clock
         seen.steps += 1
-        if clock.running:
-            iteration_ms = ended_ms - self._iteration_began_ms
-            seen.add(Iteration(seen.steps, iteration_ms, self._optimizer_ms, *clock.totals_ms.values()))
+        if self._is_traced:
+            seen.traced[tuple(self._refreshes)] += 1
+        elif clock.running:
+            iteration_ms, (forward_ms, backward_ms) = ended_ms - self._iteration_began_ms, clock.totals_ms.values()
+            refreshes = tuple(self._refreshes)
+            seen.add(Iteration(seen.steps, iteration_ms, self._optimizer_ms, forward_ms, backward_ms, refreshes))
+        self._is_traced, self._refreshes = False, []
         if self._profiler is not None:
             seen.profiled += 1
             self._marker.__exit__(None, None, None)
@@ -121,7 +139,7 @@ class Recorder:
         self._marker.__enter__()
 
     def _open_window(self, on_cuda: bool) -> None:
-        if getattr(torch.autograd, "_profiler_enabled", lambda: False)():
+        if is_profiling():
             self._seen.warnings.append("the script runs a profiler of its own, so no window was recorded")
             return
         with new_profile(on_cuda, shapes=False), record_function("warm-up"):
@@ -142,7 +160,7 @@ class Recorder:
             self._output.clear()
             self._clock.wait()  # the profiler waits for the current device only
             stop_and_export(profiler, self.folder / seen.trace)
-            seen.has_trace = True
+            seen.read_window(self.folder)
         except (InputError, OSError, RuntimeError) as error:  # our trouble must not stop the training
             seen.warnings.append(f"the trace was lost: {error}")
         after = self._fingerprint(seen.optimizer)
@@ -165,7 +183,7 @@ class Recorder:
                     "it must call step() on a torch.optim.Optimizer, in this process"
                 )
                 return
-            self.result, timelines = summarize_script(self._seen, self.folder, ending)
+            self.result, timelines = summarize_script(self._seen, ending)
             try:
                 self._output.publish(self.result, timelines)
             except InputError as error:  # the caller may go on training

@@ -74,7 +74,7 @@ def _steps_through(recorder: "Recorder") -> Iterator[None]:
 
         @functools.wraps(scoped)
         def recorded(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            return recorder.step(optimizer, lambda: scoped(optimizer, *args, **kwargs))
+            return recorder.step(optimizer, functools.partial(scoped, optimizer), args, kwargs)
 
         return recorded
 

@@ -1,6 +1,9 @@
 """From what was seen of a training loop to its result."""
 
+import contextlib
+import functools
 import statistics
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,16 +15,27 @@ from profiler_suite.commands.inspect import Examined, Request, examine
 from profiler_suite.diagnose import guards
 from profiler_suite.diagnose.findings import by_saving
 from profiler_suite.errors import TraceError
+from profiler_suite.experiments.lines import add_lines
+from profiler_suite.experiments.unprofiled import Observations, remainder_warning, without_profiler
 from profiler_suite.instruments.ceilings import machine_ceilings
 from profiler_suite.instruments.device import describe_environment
+from profiler_suite.instruments.event_cost import measure_event_cost
 from profiler_suite.instruments.state import StateCounter
-from profiler_suite.results.common import Ceilings, Finding
+from profiler_suite.results.common import Breakdown, Ceilings, Finding
 from profiler_suite.results.inspection import ScriptRun, TraceResult, TrainingTimes
+from profiler_suite.timing.weights import kind_weights
+from profiler_suite.trace.optimizers import StepKinds, step_kinds
 from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.retiming import TYPICAL_COST, EventCost
+from profiler_suite.trace.scopes import optimizer_steps
+from profiler_suite.trace.tree import Trace
+from profiler_suite.watching.steps import OptimizerSteps, is_profiling
 
 STEPS_PER_STATE_SAMPLE = 25
 STARTUP_STEPS = 3
 STARTUP_RATIO = 10
+
+Refreshes = tuple[tuple[str, int], ...]  # of an iteration: each optimizer's scope, and its schedule's position
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,7 @@ class Iteration:
     optimizer_ms: float
     forward_ms: float
     backward_ms: float
+    refreshes: Refreshes = ()
 
 
 @dataclass
@@ -42,12 +57,15 @@ class Observed:
     wanted: int
     steps: int = 0
     profiled: int = 0
-    has_trace: bool = False
+    window: Trace | None = None
     moved: bool = True
     finite: bool = True
     optimizer: Any = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     iterations: list[Iteration] = field(default_factory=list)
+    traced: Counter[Refreshes] = field(default_factory=Counter)  # iterations that were traced, and so not timed
+    optimizers: dict[str, OptimizerSteps] = field(default_factory=lambda: defaultdict(OptimizerSteps))  # by scope
+    started_in: Path = field(default_factory=Path.cwd)
     state_samples: list[guards.MemoryReading] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -55,6 +73,12 @@ class Observed:
         self.iterations.append(iteration)
         if len(self.iterations) % STEPS_PER_STATE_SAMPLE == 1:
             self.state_samples.append(guards.MemoryReading(iteration.step, self.state_bytes()))
+
+    def read_window(self, folder: Path) -> None:
+        self.window = read_trace(folder / self.trace, parts=1)
+        for name, calls in optimizer_steps(self.window).items():
+            if name in self.optimizers and self.optimizers[name].profiled == len(calls):
+                self.optimizers[name].learn_from(step_kinds(self.window, name, calls))
 
     def state_bytes(self) -> int:
         return StateCounter(parameters_of(self.optimizer)).by_optimizer([self.optimizer])[0]
@@ -64,14 +88,13 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def summarize_script(seen: Observed, folder: Path, ending: str | None) -> tuple[ScriptRun, store.Timelines]:
+def summarize_script(seen: Observed, ending: str | None) -> tuple[ScriptRun, store.Timelines]:
     path, warnings = seen.trace.as_posix(), list(seen.warnings)
     examined = Examined(TraceResult(path=""))
-    if seen.has_trace:
-        try:
-            examined = examine(read_trace(folder / path, parts=1), path, Request(None, _ceilings(seen), True))
-        except TraceError as error:
-            warnings.append(str(error))
+    if seen.window is not None:
+        break_down = functools.partial(_break_down, seen, _event_cost(seen))
+        examined = examine(seen.window, path, Request(None, _ceilings(seen), True), break_down)
+        warnings += [warning for step in examined.result.optimizer_steps for warning in remainder_warning(step)]
     if seen.profiled < seen.wanted:
         warnings.append(
             f"the script {ending or 'ended early'} after {text.plural(seen.steps, 'step')}, so {seen.profiled} of "
@@ -87,8 +110,29 @@ def summarize_script(seen: Observed, folder: Path, ending: str | None) -> tuple[
     if result.training.steps_timed and result.training.forward_ms is None:
         warnings.append("the forward time is unknown: no module was called outside compiled code")
     result.warnings += warnings
-    result.findings = _invalid(seen) + by_saving(result.findings + _guards(seen, result.training))
+    result.findings = _invalid(seen) + by_saving(result.findings + _guards(seen, result, result.training))
     return ScriptRun(created=store.now(), traces=[result], top_k=seen.top_k), {path: examined.timelines}
+
+
+def _event_cost(seen: Observed) -> EventCost:
+    if seen.device.type == "cpu" and not is_profiling():
+        with contextlib.suppress(TraceError, RuntimeError):
+            return measure_event_cost(full=True)
+    return TYPICAL_COST
+
+
+def _break_down(seen: Observed, cost: EventCost, trace: Trace, name: str, kinds: StepKinds) -> tuple[Breakdown, Trace]:
+    steps = seen.optimizers.get(name)
+    observations = Observations(
+        None, {}, cost, why_no_lines="it steps inside another optimizer, whose lines hold its time"
+    )
+    if steps is not None:
+        observations = steps.observations(kind_weights(kinds.kinds, kinds.schedules), cost)
+    if seen.device.type != "cpu" and not len(trace.device):
+        observations = Observations(None, {}, cost, why_no_lines="no kernels were recorded, so lines have no cost")
+    step, timed_trace = without_profiler(trace, kinds, observations)
+    add_lines(step, kinds, observations, seen.started_in)
+    return step, timed_trace
 
 
 def _lacks_kernels(seen: Observed, result: TraceResult) -> bool:
@@ -117,11 +161,14 @@ def _times(seen: Observed, result: TraceResult) -> TrainingTimes:
     times.state_bytes = seen.state_bytes()
     if timed:
         times.optimizer_samples_ms = [one.optimizer_ms for one in timed]
-        times.optimizer_ms = statistics.fmean(times.optimizer_samples_ms)
-        times.iteration_ms = statistics.fmean(one.ms for one in timed)
+        # The timed iterations of each kind stand in for the traced ones, or refreshes would lose or gain weight.
+        alike = Counter(one.refreshes for one in timed)
+        weights = [1 + seen.traced[one.refreshes] / alike[one.refreshes] for one in timed]
+        times.optimizer_ms = statistics.fmean(times.optimizer_samples_ms, weights)
+        times.iteration_ms = statistics.fmean([one.ms for one in timed], weights)
         # With no module or no call of backward, there was nothing to hook.
-        times.forward_ms = statistics.fmean(one.forward_ms for one in timed) or None
-        times.backward_ms = statistics.fmean(one.backward_ms for one in timed) or None
+        times.forward_ms = statistics.fmean([one.forward_ms for one in timed], weights) or None
+        times.backward_ms = statistics.fmean([one.backward_ms for one in timed], weights) or None
         if len(result.optimizer_steps) == 1 and times.optimizer_ms > 0 and not _lacks_kernels(seen, result):
             step = result.optimizer_steps[0]
             # Profiled steps do not synchronize, so their launches hide behind the backward pass's kernels.
@@ -136,7 +183,7 @@ def _invalid(seen: Observed) -> list[Finding]:
     return [guards.no_op_step(seen.profiled)] if seen.profiled and not seen.moved else []
 
 
-def _guards(seen: Observed, times: TrainingTimes) -> list[Finding]:
+def _guards(seen: Observed, result: TraceResult, times: TrainingTimes) -> list[Finding]:
     # The rest of the iteration serves as the probe.
     steps = [
         guards.TimedStep(one.step, one.optimizer_ms, max(1e-6, one.ms - one.optimizer_ms))
@@ -145,6 +192,6 @@ def _guards(seen: Observed, times: TrainingTimes) -> list[Finding]:
     found = (
         guards.drift(steps) if len(steps) >= 3 * guards.DRIFT_BLOCKS else None,
         guards.leak(seen.state_samples),
-        guards.profiler_distortion(times.profiler_overhead),
+        guards.profiler_distortion(times.profiler_overhead, all(step.adds_up for step in result.optimizer_steps)),
     )
     return [finding for finding in found if finding]

@@ -44,7 +44,7 @@ def watch(
 
     @functools.wraps(original)
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return recorder.step(self, lambda: original(*args, **kwargs))
+        return recorder.step(self, original, args, kwargs)
 
     # A bound method, since a learning-rate scheduler made inside the block looks for its __func__.
     vars(optimizer)["step"] = hook = types.MethodType(step, optimizer)

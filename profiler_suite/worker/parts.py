@@ -18,7 +18,7 @@ from profiler_suite.text import printable, shorten
 from profiler_suite.worker.matrix_views import MatrixViews
 from profiler_suite.workloads.targets import accepted_options, import_target
 
-_REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim")
+_REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim", "ns_steps")
 _NEVER_REFRESH = (torch.optim.AdamW, torch.optim.Muon)
 MAX_SETTING_ITEMS = 16
 CLEAR_REFRESH_RATIO = 3  # of the threshold that tells a refresh, to the fastest step

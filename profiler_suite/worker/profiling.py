@@ -1,4 +1,4 @@
-"""The second pass: a few steps of each kind under torch.profiler."""
+"""The full window: a few steps of each kind under torch.profiler, with shapes and memory. It is the stored trace."""
 
 import math
 from pathlib import Path
@@ -10,23 +10,23 @@ from torch.profiler import profile, record_function
 from profiler_suite.instruments.profiler import new_profile, stop_and_export, unrecorded
 from profiler_suite.results.analysis import Sample, Turn
 from profiler_suite.text import slug
-from profiler_suite.timing.pacing import parts_to_skip, window_is_complete, window_plain_steps
+from profiler_suite.timing.pacing import window_plain_steps
 from profiler_suite.timing.summary import StepTimes
 from profiler_suite.trace.recorded import METADATA_KEY, Recorded
-from profiler_suite.trace.scopes import OPTIMIZER_STEP, part_scope
-from profiler_suite.worker.parts import Part
+from profiler_suite.trace.scopes import OPTIMIZER_STEP
 from profiler_suite.worker.stepper import Observer, Stepper
+from profiler_suite.worker.windows import observed_steps, with_part_scopes
 
 MAX_WINDOWS = 3
 RETRY_ABOVE_RATIO = 1.25
 RETRY_WITHIN_S = 0.6
 
 
-def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float) -> None:
+def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: bool) -> None:
     """A window that a noisy moment has slowed is recorded again, if that is cheap, and the fastest is kept."""
     began, best_ms, schedules = stepper.clock(), math.inf, stepper.schedules
     for _ in range(MAX_WINDOWS):
-        profiler, samples = _record_window(stepper, unprofiled_ms)
+        profiler, samples = _record_window(stepper, unprofiled_ms, shapes)
         times = StepTimes([Turn(samples=samples, probe_ms=0)], schedules)
         (window_ms,) = times.by_round()
         stepper.beat(None)
@@ -47,29 +47,19 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float) -> None:
             return
 
 
-def _record_window(stepper: Stepper, unprofiled_ms: float) -> tuple[profile, list[Sample]]:
-    schedules, on_cuda = stepper.schedules, stepper.device.type == "cuda"
-    plain_wanted = window_plain_steps(schedules, len(stepper.workload.params), unprofiled_ms)
+def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tuple[profile, list[Sample]]:
+    on_cuda = stepper.device.type == "cuda"
+    plain_wanted = window_plain_steps(stepper.schedules, len(stepper.workload.params), unprofiled_ms)
     _lead_in(stepper, plain_wanted, on_cuda)
 
-    profiler, samples, scope = new_profile(on_cuda), list[Sample](), _whole_scope(stepper)
-
-    def take_part(part: Part) -> None:
-        with record_function(part_scope(stepper.parts.index(part))):
-            part.step()
-
+    profiler, scope = new_profile(on_cuda, shapes), _whole_scope(stepper)
     observer = Observer(
         iteration=lambda: record_function(f"ProfilerStep#{stepper.steps + 1}"),
         set_up=lambda: unrecorded(profiler, on_cuda),
         step=(lambda: record_function(scope)) if scope else None,
-        take_part=take_part if len(stepper.parts) > 1 else None,
     )
     profiler.start()
-    while not window_is_complete(samples, schedules, plain_wanted):
-        for position in parts_to_skip(samples, schedules, plain_wanted):
-            stepper.parts[position].skip_to_refresh()
-        samples.append(stepper.step(observer))
-    return profiler, samples
+    return profiler, list(observed_steps(stepper, with_part_scopes(stepper, observer), plain_wanted, every_step=True))
 
 
 def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
@@ -92,10 +82,15 @@ def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
 
 
 def _whole_scope(stepper: Stepper) -> str | None:
-    """torch adds one only to a single optimizer that ran its constructor, which wrappers often do not."""
+    """torch adds one only to a single optimizer that ran its constructor, which wrappers often do not.
+
+    A step that was replaced on the optimizer itself may have lost it too, as `torch.compile` drops scopes.
+    """
     if len(stepper.parts) > 1:
         return f"{OPTIMIZER_STEP}{slug(stepper.job.optimizer.name)}.step"
     optimizer = stepper.parts[0].optimizer
-    if isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False):
+    is_hooked = isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False)
+    is_compiled = hasattr(optimizer.step, "_torchdynamo_orig_callable")
+    if is_hooked and not is_compiled and "step" not in vars(optimizer):
         return None
     return f"{OPTIMIZER_STEP}{type(optimizer).__name__}.step"

@@ -18,6 +18,7 @@ from profiler_suite.errors import InputError, PreconditionerValueError
 from profiler_suite.instruments.ceilings import machine_ceilings
 from profiler_suite.instruments.device import describe_environment, make_room, select_device
 from profiler_suite.instruments.state import StateCounter, live_tensors
+from profiler_suite.processes import release_freed_memory
 from profiler_suite.protocol import (
     SETUP_TIMEOUT_S,
     Alive,
@@ -34,7 +35,9 @@ from profiler_suite.protocol import (
 )
 from profiler_suite.results.common import Ceilings
 from profiler_suite.text import one_line
-from profiler_suite.timing.pacing import Clock
+from profiler_suite.timing.lines import LineReading
+from profiler_suite.timing.pacing import Clock, window_plain_steps
+from profiler_suite.trace.retiming import OpReading
 from profiler_suite.worker import isolation
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.profiling import record_trace
@@ -42,8 +45,11 @@ from profiler_suite.worker.refusal import explain_refusal, receives_hint
 from profiler_suite.worker.stepper import Beat, Stepper
 from profiler_suite.worker.turns import take_turn
 from profiler_suite.worker.warm_up import warm_up
+from profiler_suite.worker.windows import light_window, line_window
 from profiler_suite.workloads.sources import build_workload, describe
 from profiler_suite.workloads.targets import import_target
+
+RELEASE_ABOVE_EVENTS = 50_000
 
 
 class Session(WorkerCalls):
@@ -109,9 +115,24 @@ class Session(WorkerCalls):
     def turn(self) -> TurnTaken:
         return TurnTaken(take_turn(self._built), self._built.schedules)
 
-    def profile(self, path: Path, unprofiled_ms: float) -> str | None:
+    def light_window(self, round_: int, unprofiled_ms: float) -> list[OpReading]:
+        with self._built.memory_excused():
+            readings = light_window(self._built, round_, self._plain_wanted(unprofiled_ms))
+            if sum(reading.events for reading in readings) > RELEASE_ABOVE_EVENTS:
+                release_freed_memory()
+        return readings
+
+    def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]:
+        wanted = 1 if with_ops and self._built.device.type == "cpu" else self._plain_wanted(unprofiled_ms)
+        with self._built.memory_excused():
+            return line_window(self._built, round_, wanted, with_ops)
+
+    def _plain_wanted(self, unprofiled_ms: float) -> int:
+        return window_plain_steps(self._built.schedules, len(self._built.workload.params), unprofiled_ms)
+
+    def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> str | None:
         try:
-            record_trace(self._built, path, unprofiled_ms)
+            record_trace(self._built, path, unprofiled_ms, shapes)
         except InputError as error:
             return None if path.exists() else str(error)  # an earlier window may have been written
         return None

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import psutil
 import torch
 
 from profiler_suite.instruments.device import Laps, Probe, cache_flusher, time_ms
@@ -31,6 +32,7 @@ class Observer:
     set_up: Around = contextlib.nullcontext
     step: Around | None = None
     take_part: Callable[[Part], None] | None = None
+    patience: float = 1  # how many times the usual limit a step may take
 
 
 UNOBSERVED = Observer()
@@ -54,6 +56,7 @@ class Stepper:
         self._flush = cache_flusher(device, job.survey.environment.cache_bytes) if is_cold else None
         self._fingerprint = fingerprint(workload.params)
         self._moved, self._finite = False, True
+        self._excused_bytes = 0
 
     @property
     def schedules(self) -> list[Schedule]:
@@ -61,7 +64,7 @@ class Stepper:
         return [msgspec.structs.replace(one, part=n) for n, part in enumerate(self.parts) for one in part.schedules]
 
     def step(self, observer: Observer = UNOBSERVED) -> Sample:
-        self.beat(self.job.config.measure.timeout_s)
+        self.beat(observer.patience * self.job.config.measure.timeout_s)
         workload, forward_backward_ms = self.workload, None
         with observer.set_up():
             workload.refill()
@@ -107,6 +110,16 @@ class Stepper:
             due += [earlier + index for index in part.refreshed(self.steps, ms)]
             earlier += len(part.schedules)
         return tuple(due)
+
+    def resident_bytes(self) -> int:
+        return int(psutil.Process().memory_info().rss) - self._excused_bytes
+
+    @contextlib.contextmanager
+    def memory_excused(self) -> Iterator[None]:
+        """The process grows a little with every profile, which is no leak of the optimizer's."""
+        before = self.resident_bytes()
+        yield
+        self._excused_bytes += self.resident_bytes() - before
 
     def _compare_parameters(self) -> list[float]:
         current = fingerprint(self.workload.params)

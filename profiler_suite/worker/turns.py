@@ -1,6 +1,5 @@
 """One optimizer's turn in a round: a few plain steps and each refresh, with no profiler."""
 
-import psutil
 import torch
 
 from profiler_suite.instruments.state import live_tensors, storages
@@ -24,7 +23,7 @@ def take_turn(stepper: Stepper) -> Turn:
         samples=samples,
         probe_ms=probe_ms,
         live_bytes=_live_bytes(stepper.device),
-        resident_bytes=psutil.Process().memory_info().rss,
+        resident_bytes=stepper.resident_bytes(),
         moved=moved,
         finite=finite,
     )

@@ -1,12 +1,13 @@
 """The report of `analyze`."""
 
 from profiler_suite import text
-from profiler_suite.diagnose.findings import bottleneck_sentence
 from profiler_suite.diagnose.settings import as_yaml
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section
 from profiler_suite.report.content import common
 from profiler_suite.report.content.common import NONE, share_cell, size_cell, time_cell
+from profiler_suite.report.content.findings import Owned, cause_sentence, findings_block
+from profiler_suite.report.content.lines import lines_blocks
 from profiler_suite.report.content.parts import parts_blocks
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.common import Timing
@@ -21,8 +22,8 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     measured = sorted(((o, o.time) for o in run.optimizers if o.time), key=lambda pair: pair[1].amortized_ms)
     broken = [result for result in run.optimizers if result.time is None]
     points = [
-        f"{text.code(result.name)} {_cost(measured, timing)} {bottleneck_sentence(result, result.findings)}"
-        for result, timing in measured
+        f"{text.code(result.name)} {_cost(measured, timing)} {cause_sentence(result, result.findings)}"
+        for result, timing in reversed(measured)
     ]
     points += [f"{text.code(r.name)} {'failed' if r.status == 'failed' else 'is invalid'}: {r.error}" for r in broken]
     if run.interrupted:
@@ -32,7 +33,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     points += run.notes
     phases = common.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in measured])
     sections = [
-        Section("Findings", [common.findings_block((o.name, f) for o in run.optimizers for f in o.findings)]),
+        Section("Findings", [findings_block([Owned(o.name, o.findings, o.lines) for o in run.optimizers])]),
         Section("Measured advice", _advice(run), is_overview=True),
         Section("Comparison", [_summary(run, measured), _batching(run), phases], is_overview=True),
         Section("Parts", parts_blocks([(result.name, result.parts) for result, _ in measured])),
@@ -138,6 +139,7 @@ def _details(run: Analysis, result: OptimizerResult, timing: Timing, timelines: 
         Paragraph(_facts(result, timing), in_terminal=result.batch_blocks is None),
         common.phases_table(result),
         common.ops_table(result, top_k, max_rows),
+        *lines_blocks(result, top_k, max_rows),
         blocks.Table(f"Costliest parameters, attributed {basis}", columns, parameters, top_k, in_terminal=False),
         blocks.Timelines(timelines.get(result.name, [])),
     ]
@@ -218,6 +220,18 @@ def _advice(run: Analysis) -> list[Block]:
     return advice
 
 
+def _how_ops_were_timed(run: Analysis) -> str:
+    if all(result.remainder_ms is None for result in run.optimizers):
+        return "Ops and phases come from a second pass of a few steps under `torch.profiler`, weighted the same way."
+    if run.environment.device != "cpu":
+        return "Ops, phases and lines are the times of their kernels under `torch.profiler`, weighted the same way."
+    return (
+        "Ops, phases and lines come from other steps between the timed ones, under `torch.profiler` or a line tracer. "
+        "The cost of each recorded event is removed, and what differs from the timed step after that is spread evenly, "
+        "if noise can explain it. The timelines are of steps under the profiler."
+    )
+
+
 def _method(run: Analysis) -> list[Block]:
     measure = run.config.measure
     order = "They took turns, in alternating order" if run.took_turns else "They ran one after another"
@@ -234,7 +248,7 @@ def _method(run: Analysis) -> list[Block]:
             "refreshes closer together than they are."
         ),
         Paragraph(
-            "Ops and phases come from a second pass of a few steps under `torch.profiler`, weighted the same way. "
+            f"{_how_ops_were_timed(run)} "
             "Peak memory is state, work buffers and temporaries, without parameters and gradients. "
             "A rate marked ≈ rests on a textbook count or an assumed dtype."
         ),

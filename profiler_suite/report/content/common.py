@@ -1,15 +1,16 @@
 """Cells, tables and charts that several reports share."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from profiler_suite import text
-from profiler_suite.report.blocks import Bar, BarChart, Cell, Chart, Findings, Name, Row, Series, Table
-from profiler_suite.results.common import Breakdown, Ceilings, Environment, Finding, Op, Rate, Timing
+from profiler_suite.report.blocks import Bar, BarChart, Cell, Chart, Name, Row, Series, Table
+from profiler_suite.results.common import Breakdown, Ceilings, Environment, Op, Rate, Timing
 from profiler_suite.results.inspection import TraceOp
 from profiler_suite.trace.shapes import describe_inputs
 
 MAX_ROWS = 100
+SHOWN_REMAINDER = 0.005
 ROOFLINE_OPS = 3
 ROOFLINE_MIN_SHARE = 0.05
 NONE = "–"
@@ -60,11 +61,13 @@ def other_ops_row(times_ms: list[float], total_ms: float) -> Row | None:
 
 def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
     ops = [op for op in step.ops if op.self_ms or step.ranked_by == "cpu"]
+    has_intervals = any(op.self_ci_ms for op in ops)
     rows: list[Row] = [
         [
             Name(op.name),
             count_cell(op.calls),
             time_cell(op.self_ms),
+            *([_interval_cell(op.self_ci_ms)] if has_intervals else []),
             share_cell(op.share, op.phase),
             Cell(op.phase if op.phase_share > 0.95 else f"{op.phase} ({text.percent(op.phase_share)})", phase=op.phase),
             describe_inputs(op.inputs[0].dims, op.inputs[0].types) if op.inputs else NONE,
@@ -72,32 +75,46 @@ def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
         ]
         for op in ops[: max(top_k, max_rows)]
     ]
-    total_ms, basis = step.ranked_ms, "device" if step.ranked_by == "device" else "CPU"
+    total_ms, on_device = step.ranked_ms, step.ranked_by == "device"
+    rest = other_ops_row([op.self_ms for op in ops[top_k:]], total_ms)
+    footer = [sum_row("outside any op", step.outside_ops_ms, total_ms), sum_row("total", total_ms, total_ms)]
+    for row in (*footer, rest or []) if has_intervals else ():
+        row.insert(3, "")
+    if step.remainder_ms is not None and abs(step.remainder_ms) > SHOWN_REMAINDER * total_ms:
+        label = "device idle" if on_device and step.remainder_ms > 0 else "remainder, unexplained"
+        footer += [
+            [label, "", time_cell(step.remainder_ms)],
+            ["timed step", "", time_cell(total_ms + step.remainder_ms)],
+        ]
+    condition = " under the profiler" if step.remainder_ms is None else ""
     return Table(
-        f"Top ops by self {basis} time, per amortized step under the profiler",
-        ["Op", "Calls", "Self time", "Share", "Phase", "Costliest inputs", "Rate (of ceiling)"],
+        f"Top ops by self {'device' if on_device else 'CPU'} time, per amortized step{condition}",
+        [
+            "Op",
+            "Calls",
+            "Self time",
+            *["Interval"] * has_intervals,
+            "Share",
+            "Phase",
+            "Costliest inputs",
+            "Rate (of ceiling)",
+        ],
         rows,
         shown=top_k,
-        rest=other_ops_row([op.self_ms for op in ops[top_k:]], total_ms),
-        footer=[sum_row("outside any op", step.outside_ops_ms, total_ms), sum_row("total", total_ms, total_ms)],
-        expendable=OPS_EXPENDABLE,
+        rest=rest,
+        footer=footer,
+        expendable=(*OPS_EXPENDABLE, "Phase", "Interval"),
     )
+
+
+def _interval_cell(ends_ms: tuple[float, float] | None) -> Cell:
+    return Cell(text.duration_range(*ends_ms), ends_ms[0]) if ends_ms else Cell(NONE)
 
 
 def phases_table(step: Breakdown) -> Table:
     rows: list[Row] = [[Cell(p.name, phase=p.name), time_cell(p.ms), share_cell(p.share, p.name)] for p in step.phases]
     is_informative = any(phase.name != "other" for phase in step.phases)
     return Table("Phases", ["Phase", "Time", "Share"], rows if is_informative else [], in_terminal=False)
-
-
-def findings_block(owned: Iterable[tuple[str, Finding]], per_step: bool = True) -> Findings:
-    def gain(finding: Finding) -> str:
-        parts = [f"saves at most {text.duration(finding.saving_ms)}{' a step' * per_step}"] if finding.saving_ms else []
-        parts += [f"measured speedup {text.times(finding.measured_speedup)}"] if finding.measured_speedup else []
-        return "; ".join(parts)
-
-    ordered = sorted(owned, key=lambda pair: -(pair[1].saving_ms or 0))
-    return Findings([(owner, finding, gain(finding)) for owner, finding in ordered])
 
 
 def phase_chart(steps: Sequence[tuple[str, float, Breakdown]]) -> BarChart:

@@ -4,11 +4,13 @@ import re
 from collections.abc import Sequence
 
 from profiler_suite import text
-from profiler_suite.diagnose.findings import BOTTLENECK_IDS
+from profiler_suite.diagnose.findings import main_finding
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
 from profiler_suite.report.content import common
 from profiler_suite.report.content.common import MAX_ROWS, count_cell, share_cell, size_cell, time_cell
+from profiler_suite.report.content.findings import Owned, finding_sentence, findings_block
+from profiler_suite.report.content.lines import lines_blocks
 from profiler_suite.results.common import Ceilings
 from profiler_suite.results.inspection import Inspection, Kernel, OptimizerStep, TraceOp, TraceResult, TrainingTimes
 from profiler_suite.store import Timelines
@@ -32,11 +34,16 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
         points += [f"{text.code(labels[trace.path])}: {' '.join(own[:2])}"] if many else own[1:]
     if len(ordered) > len(detailed):
         points.append(f"{len(detailed)} of {len(ordered)} traces are shown in detail; the JSON has them all.")
-    findings = ((labels[trace.path] if many else "", finding) for trace in detailed for finding in trace.findings)
+    findings = [
+        Owned(
+            labels[trace.path] * many, trace.findings, [line for step in trace.optimizer_steps for line in step.lines]
+        )
+        for trace in detailed
+    ]
     per_step = all(trace.steps or trace.optimizer_steps for trace in detailed)
     sections = [
         Section("Ranks", [_ranks(run)], is_overview=True),
-        Section("Findings", [common.findings_block(findings, per_step)]),
+        Section("Findings", [findings_block(findings, per_step)]),
         *(section for trace in detailed for section in _sections(run, trace, labels[trace.path] * many, timelines)),
         Section("Plots", _charts(detailed, labels), in_terminal=False),
         Section("Method", [Paragraph(_METHOD)] if run.traces else [], in_terminal=False),
@@ -49,7 +56,8 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
 _METHOD = (
     "Self time is an event's duration minus its direct children's, as in `key_averages()`; Python frames are left out. "
     "Device time goes to the innermost op around the launch call with the same correlation, and is unattributed where "
-    "there is none. Busy time is the union of kernels, copies and memsets. Times include the profiler's overhead. "
+    "there is none. Busy time is the union of kernels, copies and memsets. "
+    "Times include the profiler's overhead, except for an optimizer's own ops and lines where `run` timed its steps. "
     "A share of the ceiling needs the recording machine's ceilings: `--peak-gflops` and `--peak-gbps`."
 )
 
@@ -87,7 +95,7 @@ def _points(trace: TraceResult) -> list[str]:
             f"{_us(top.self_device_us)} on the device" if top.self_device_us else f"{_us(top.self_cpu_us)} of CPU time"
         )
         points.append(f"The costliest op in {_us(trace.span_us)} of recording is {text.code(top.name)}, with {cost}.")
-    points += [finding.message for finding in trace.findings if finding.id in BOTTLENECK_IDS][:1]
+    points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
     if not trace.optimizer_steps:
         points.append("No optimizer step was profiled." if trace.training else "No optimizer step was recorded here.")
     if trace.partial:
@@ -107,6 +115,9 @@ def _training_point(times: TrainingTimes) -> str:
 
 
 def _optimizer_point(step: OptimizerStep, has_steps: bool) -> str:
+    if step.ranked_by == "cpu" and step.remainder_ms is not None:
+        point = f"{text.code(step.name)} takes {text.duration(step.ranked_ms + step.remainder_ms)} a call, amortized"
+        return point + _leading_op(step) + "."
     point = (
         f"{text.code(step.name)} takes {_us(step.total_cpu_us / step.calls)} a call on the host, "
         f"{text.percent(step.step_share)} of the {'profiled training step' if has_steps else 'recording'}"
@@ -115,10 +126,14 @@ def _optimizer_point(step: OptimizerStep, has_steps: bool) -> str:
         point += (
             f", and {_us(step.device_us / step.calls)} on the device, {text.percent(step.device_share)} of its work"
         )
-    if step.ops and step.ops[0].share >= LEADING_SHARE:
-        basis = "device" if step.ranked_by == "device" else "host"
-        point += f". {text.code(step.ops[0].name)} leads, with {text.percent(step.ops[0].share)} of that {basis} time"
-    return point + "."
+    return point + _leading_op(step) + "."
+
+
+def _leading_op(step: OptimizerStep) -> str:
+    if not step.ops or step.ops[0].share < LEADING_SHARE:
+        return ""
+    basis = "device" if step.ranked_by == "device" else "host"
+    return f". {text.code(step.ops[0].name)} leads, with {text.percent(step.ops[0].share)} of that {basis} time"
 
 
 def _ranks(run: Inspection) -> Table:
@@ -153,7 +168,7 @@ def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timeli
         sections.append(
             Section(
                 prefix + text.code(step.name),
-                [facts, phases, common.ops_table(step, top_k)],
+                [facts, phases, common.ops_table(step, top_k), *lines_blocks(step, top_k)],
                 in_terminal,
                 is_overview=in_terminal,
             )

@@ -1,0 +1,183 @@
+"""What to do about each cause, given what the optimizer does already, and the most that it could save.
+
+A bound covers all the time that its remedy can touch, which is often more than the cost that the finding names:
+one fused kernel also does away with the calls, the temporaries and the copies around the passes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from profiler_suite import text
+from profiler_suite.diagnose.evidence import Evidence, self_ms
+from profiler_suite.diagnose.families import FUSED_OPTIMIZERS, Family, base_name, family, is_foreach
+from profiler_suite.diagnose.overhead import large_calls_ms
+from profiler_suite.diagnose.settings import Cause, Setting, as_yaml, settings_for
+from profiler_suite.results.common import Finding, Line, Op
+from profiler_suite.trace.shapes import dtype_of
+
+KEEPS_RESULTS = "This does not change the results, beyond round-off."
+CHANGES_RESULTS = "This changes the results, so check convergence."
+MOSTLY, NEARLY_ALL = 0.5, 0.9
+FLOAT64_SHARE_OF_PRODUCTS = 0.25
+PYTHON_PER_CALL_MS = 0.2
+FEW_CALLS = 5
+LEAST_PASSES = 3  # any step reads the gradients, and reads and writes the parameters
+_MERGEABLE = (Family.ELEMENTWISE, Family.COPY, Family.INDEXING, Family.BOOKKEEPING, Family.COMPILED)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    cause: Cause | None  # whose settings take its place, where the optimizer has any
+    advice: str
+    changes_results: bool | None
+    saved_share: float
+
+
+def finding(
+    e: Evidence, id: str, message: str, remedy: Remedy, step_share: float, line: Line | None, **evidence: float
+) -> Finding:
+    """`step_share` is what the cost that it names is of the step."""
+    advice, changes_results, knobs = remedy.advice, remedy.changes_results, e.knobs_for(remedy.cause)
+    settings = settings_for(remedy.cause, knobs)
+    if advised := [setting for setting in settings if not setting.needs_trial]:
+        choices = " or ".join(f"`{as_yaml(setting.options)}`" for setting in advised)
+        where = f" in its {text.code(knobs.part)} part" if knobs.part else ""
+        advice, changes_results = f"Set {choices}{where}.", advised[0].changes_results
+    saved_share = max([remedy.saved_share, *(_saved_by(e, setting) for setting in settings)])
+    return Finding(
+        id=id,
+        message=message,
+        remedy=advice + {True: f" {CHANGES_RESULTS}", False: f" {KEEPS_RESULTS}", None: ""}[changes_results],
+        saving_ms=min(1.0, saved_share) * e.step_ms,
+        changes_results=changes_results,
+        evidence={"step_share": step_share, **evidence},
+        location=line.location if line else None,
+        cause=remedy.cause,
+    )
+
+
+def _saved_by(e: Evidence, setting: Setting) -> float:
+    reach = {"calls": _mergeable_share(e), "refresh": e.refresh_share, "step": 1 - _least_share(e)}[setting.reach]
+    return reach * (1 - setting.kept_share)
+
+
+def _least_share(e: Evidence) -> float:
+    gbps = max(e.ceilings.cache_gbps or 0, e.ceilings.memory_gbps or 0)
+    return min(1.0, e.share(LEAST_PASSES * e.parameter_bytes / gbps / 1e6)) if gbps else 0.0
+
+
+def _mergeable_share(e: Evidence) -> float:
+    """Merging calls leaves the large products and decompositions as they are."""
+    kept_ms = sum(large_calls_ms(e, op) for op in e.step.ops if family(op.name) not in _MERGEABLE)
+    return 1 - max(e.share(kept_ms), _least_share(e))
+
+
+def _around_ops_share(e: Evidence) -> float:
+    """Whatever goes takes its allocations and its Python with it."""
+    return e.share(e.step.outside_ops_ms + self_ms(e.ops(Family.BOOKKEEPING)))
+
+
+def _leads(e: Evidence, is_meant: Callable[[Op], bool]) -> bool:
+    def total_ms(op: Op) -> float:
+        return sum(inputs.total_ms for inputs in op.inputs)
+
+    return sum(total_ms(op) for op in e.step.ops if is_meant(op)) > MOSTLY * self_ms(e.step.ops)
+
+
+def _is_one_kernel(e: Evidence) -> bool:
+    return _leads(e, lambda op: base_name(op.name) in FUSED_OPTIMIZERS)
+
+
+def _is_compiled(e: Evidence) -> bool:
+    return _leads(e, lambda op: family(op.name) is Family.COMPILED)
+
+
+def fewer_calls(e: Evidence, share: float) -> Remedy:
+    calls = max(e.step.launches, sum(op.calls for op in e.step.ops))
+    if share * e.step_ms > PYTHON_PER_CALL_MS * calls:
+        advice = "That is more than dispatch explains: see what the host does, in the timeline or with py-spy."
+        if e.step.lines and not e.on_device:
+            advice = "That is more than dispatch explains: do that Python work once, less often, or with tensors."
+        return Remedy(None, advice, None, share)
+    if _is_one_kernel(e):
+        advice = "The update is one kernel already, so only fewer, larger tensors shrink the work around it."
+        return Remedy(None, advice, None, share)
+    if e.knobs_for("calls").values.get("batch_blocks"):
+        advice = "Equal shapes are batched already, so only fewer tensors, of fewer distinct shapes, make fewer calls."
+        return Remedy(None, advice, None, share)
+    if _is_compiled(e):
+        advice = "It is compiled already: enter compiled code once a step, and not once a tensor, with no graph breaks."
+    elif calls < FEW_CALLS:
+        advice = "There are few calls to merge, so this is mostly the fixed cost of a step."
+    elif _leads(e, lambda op: is_foreach(op.name)):
+        advice = "Make fewer, larger calls: stack equal shapes, or use a fused kernel or `torch.compile`."
+    else:
+        advice = "Make fewer, larger calls: stack equal shapes, or use foreach ops, a fused kernel or `torch.compile`."
+    return Remedy("calls", advice, False, max(share, _mergeable_share(e)))
+
+
+def fewer_passes(e: Evidence, share: float, largest_pass_share: float) -> Remedy:
+    if _is_one_kernel(e) or _is_compiled(e) or largest_pass_share > NEARLY_ALL * share:
+        return Remedy("passes", "Only fewer bytes help: keep the state in half precision.", True, share)
+    advice = "Fuse the passes into one, with a fused kernel or `torch.compile`, and work in place."
+    return Remedy("passes", advice, False, max(share - _least_share(e), _mergeable_share(e)))
+
+
+def fewer_copies(e: Evidence, share: float, mostly_indexing: bool) -> Remedy:
+    advice = "Keep each tensor in the dtype and layout in which it is used, and update it in place."
+    if mostly_indexing and "DistributedShampoo" in e.optimizer:
+        advice = (
+            "Keep the factors whole, at twice their memory: `use_symmetric_packing=False` in `preconditioner_config`."
+        )
+    elif mostly_indexing:
+        advice = "Store the tensors whole instead of gathering them by index."
+    return Remedy(None if mostly_indexing else "copies", advice, False, share + _around_ops_share(e))
+
+
+def float64_products_share(e: Evidence) -> float:
+    """Zero where they are few, or the parameters need them."""
+    ops = e.ops(Family.PRODUCT)
+    ms = sum(inputs.self_ms for op in ops for inputs in op.inputs if dtype_of(inputs.types) == "float64")
+    return e.share(ms) if ms > FLOAT64_SHARE_OF_PRODUCTS * self_ms(ops) and e.list_dtype != "float64" else 0.0
+
+
+def less_arithmetic(e: Evidence, share: float) -> Remedy:
+    beside_share = e.share(self_ms(e.ops(Family.COPY))) + _around_ops_share(e)
+    if in_double := float64_products_share(e):
+        return Remedy(None, "Multiply in float32, where the precision allows.", True, in_double + beside_share)
+    if "muon" in e.optimizer.lower():
+        advice = "Take fewer Newton-Schulz steps, or orthogonalize fewer or smaller matrices."
+    elif e.computes_factors or "shampoo" in e.optimizer.lower():
+        advice = "Do less arithmetic: blocks of half the size need half of it."
+    else:
+        advice = "Do less arithmetic: reuse products that do not change, or multiply fewer or smaller matrices."
+    return Remedy("products", advice, True, share + beside_share)
+
+
+def cheaper_refresh(e: Evidence, share: float) -> Remedy:
+    advice = "Refresh less often, or split the parameters into smaller blocks."
+    if e.period == 1:
+        advice = "Do this work every few steps and reuse its result, or do it on smaller matrices."
+    elif not e.ops(Family.DECOMPOSITION, Family.PRODUCT):
+        advice = "Do the periodic work less often, or on less data."
+    return Remedy("refresh", advice, True, max(share, e.refresh_share) + _around_ops_share(e) * (e.period == 1))
+
+
+def for_op(e: Evidence, op: Op) -> Remedy:
+    """For an op that is the largest cost, and too small a part of the step for the rule of its family."""
+    kind, share = family(op.name), e.share(self_ms(e.ops(family(op.name))))
+    if kind is Family.DECOMPOSITION or (op.phase == "refresh" and op.phase_share > MOSTLY):
+        return cheaper_refresh(e, op.share)
+    if kind is Family.BOOKKEEPING or large_calls_ms(e, op) < MOSTLY * op.self_ms:
+        return fewer_calls(e, op.share)
+    if kind is Family.PRODUCT:
+        return less_arithmetic(e, share)
+    if kind is Family.ELEMENTWISE:
+        return fewer_passes(e, share, e.share(op.self_ms))
+    if kind in (Family.COPY, Family.INDEXING):
+        return fewer_copies(e, e.share(self_ms(e.ops(Family.COPY, Family.INDEXING))), kind is Family.INDEXING)
+    advice = f"Call {text.code(op.name)} less often or on less data, or find a cheaper op that gives what is needed."
+    if kind is Family.COMPILED:
+        advice = "Profile it uncompiled to see what this work is; then do less of it, or keep the state in fewer bytes."
+    with_children = e.share(sum(inputs.total_ms for inputs in op.inputs))
+    return Remedy(None, advice, None, max(with_children, op.share) + _around_ops_share(e))

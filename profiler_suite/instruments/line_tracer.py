@@ -1,0 +1,151 @@
+"""Timing each line of the optimizer's own code, with `sys.settrace`."""
+
+import copy
+import functools
+import sys
+import time
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.timing.lines import NO_LINE, SourceLine
+from profiler_suite.trace.marks import MARK
+
+MIN_MARKED_NS = 1000  # under the profiler, a shorter line has called no op
+CALIBRATION_TURNS, CALIBRATION_REPEATS = 200, 5
+# They run inside one line, and tracing their every turn would only slow them.
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+_Tracer = Callable[[FrameType, str, Any], Any]
+
+
+class Tally:
+    __slots__ = ("compiled", "events", "mark", "ns")
+
+    def __init__(self, number: int) -> None:
+        self.ns = self.events = 0
+        self.mark, self.compiled = f"{MARK}{number}", False
+
+
+class _Function:
+    def __init__(self, code: CodeType, is_own: bool) -> None:
+        self.code = code  # kept alive, since it is looked up by its id
+        self.is_traced = is_own and code.co_name not in _COMPREHENSIONS
+        self.enters_compiled = code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename
+        self.tallies: dict[int, Tally] = {}
+
+    def line(self, number: int) -> SourceLine:
+        code, first = self.code, self.code.co_firstlineno
+        last = max((line for *_, line in code.co_lines() if line), default=first)
+        return SourceLine(code.co_filename, number or first, code.co_qualname, first, last)
+
+
+class LineTracer:
+    """Time goes to the innermost line of own code that is running, without the time in the tracer's functions.
+
+    With `marks`, the end of each line is also recorded in the running profile, under its position in `tallies`.
+    """
+
+    def __init__(self, is_own: Callable[[str], bool], marks: bool = False) -> None:
+        self._is_own, self._marks, self._clock_ns = is_own, marks, time.perf_counter_ns
+        self.tallies: dict[SourceLine, Tally] = {}
+        self._functions: dict[int, _Function] = {}  # by the id of its code, which is slow to hash
+        self._callers: list[tuple[_Function, Tally]] = []
+        self._function, self._current, self._since = _Function(self.run.__code__, False), Tally(-1), 0
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        self._current = self.tallies.setdefault(NO_LINE, Tally(len(self.tallies)))
+        earlier, self._since = sys.gettrace(), self._clock_ns()
+        sys.settrace(self._on_call)
+        try:
+            return work()
+        finally:
+            sys.settrace(earlier)
+            self._charge(self._clock_ns())
+
+    def leaving_out(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The same function, whose time goes to no line."""
+
+        @functools.wraps(function)
+        def untraced(*args: Any, **kwargs: Any) -> Any:
+            tracer, calling = sys.gettrace(), self._current
+            sys.settrace(None)
+            self._current = Tally(-1)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._charge(self._clock_ns())
+                self._current, self._since = calling, self._clock_ns()
+                sys.settrace(tracer)
+
+        return untraced
+
+    def _charge(self, now: int) -> None:
+        self._current.ns += now - self._since
+        self._current.events += 1
+        if self._marks and now - self._since > MIN_MARKED_NS:
+            with Scope(self._current.mark):
+                pass
+
+    def _move_to(self, number: int) -> None:
+        tallies = self._function.tallies
+        if number not in tallies:
+            tallies[number] = self.tallies.setdefault(self._function.line(number), Tally(len(self.tallies)))
+        self._current = tallies[number]
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> _Tracer | None:
+        self._charge(self._clock_ns())
+        code, tracer = frame.f_code, None
+        if id(code) not in self._functions:
+            self._functions[id(code)] = _Function(code, self._is_own(code.co_filename))
+        function = self._functions[id(code)]
+        if (function.is_traced or function.enters_compiled) and not self._function.enters_compiled:
+            self._callers.append((self._function, self._current))
+            self._function, tracer = function, self._on_line
+            if function.enters_compiled:  # the lines inside no longer run as they are written
+                self._current.compiled, frame.f_trace_lines = True, False
+            else:
+                self._move_to(frame.f_lineno)
+        self._since = self._clock_ns()
+        return tracer
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
+        self._charge(self._clock_ns())
+        if event == "line":
+            self._move_to(frame.f_lineno)
+        elif event == "return" and self._callers:
+            self._function, self._current = self._callers.pop()
+        self._since = self._clock_ns()
+
+
+# Inside a compiled step, torch.compile would otherwise compile the tracer too.
+for _callback in (LineTracer._on_call, LineTracer._on_line):
+    set_code_exec_strategy(_callback.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def event_cost_ns() -> float:
+    """What one of the tracer's events adds to a line."""
+
+    def work() -> None:
+        total = 0
+        for turn in range(CALIBRATION_TURNS):
+            total += copy.copy(turn)  # a call into a library
+            total -= turn
+
+    def traced() -> tuple[int, int]:
+        tracer = LineTracer(__file__.__eq__)
+        tracer.run(work)
+        own = [tally for line, tally in tracer.tallies.items() if line.file]
+        return sum(tally.ns for tally in own), sum(tally.events for tally in own)
+
+    def plain_ns() -> int:
+        began = time.perf_counter_ns()
+        work()
+        return time.perf_counter_ns() - began
+
+    ns, events = min(traced() for _ in range(CALIBRATION_REPEATS))
+    return max(0, ns - min(plain_ns() for _ in range(CALIBRATION_REPEATS))) / events

@@ -1,0 +1,77 @@
+"""Which code is the optimizer's own, and which is a library that it calls."""
+
+import functools
+import inspect
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import profiler_suite
+
+_TORCH, _TORCH_OPTIM = Path(torch.__file__).resolve().parent, Path(torch.optim.__file__).resolve().parent
+_TORCH_WRAPPERS = _TORCH_OPTIM / "optimizer.py", _TORCH_OPTIM / "lr_scheduler.py"
+_PROFSUITE = Path(profiler_suite.__file__).resolve().parent
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+
+
+class OwnCode:
+    """The installed packages that define the optimizer's classes, or the projects that do.
+
+    A class that overrides the step of one of torch's calls torch as a library.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self._defining = set(_defining_files(optimizer))
+        paths = [Path(file).resolve() for file in self._defining if not file.startswith("<")]
+        self._packages = {_TORCH_OPTIM if path.is_relative_to(_TORCH) else _installed_in(path) for path in paths}
+        self._projects = {_project_of(path) for path in paths if not _installed_in(path)}
+        if not all(Path(file).is_file() for file in self._defining):
+            self._projects.add(Path.cwd().resolve())  # a notebook's modules lie beside it
+        self.holds = functools.cache(self._holds)
+
+    def _holds(self, file: str) -> bool:
+        if file.startswith("<"):
+            return file in self._defining or file.startswith("<ipython")
+        path = Path(file).resolve()
+        if path in _TORCH_WRAPPERS or _is_our_harness(path):
+            return False
+        if path.is_relative_to(_TORCH):
+            return _TORCH_OPTIM in self._packages and path.is_relative_to(_TORCH_OPTIM)
+        if package := _installed_in(path):
+            return package in self._packages
+        return not path.is_relative_to(_STANDARD_LIBRARY) and any(map(path.is_relative_to, self._projects))
+
+
+def _file_of(function: Any) -> str | None:
+    function = getattr(function, "__func__", function)
+    return inspect.unwrap(function).__code__.co_filename if inspect.isfunction(function) else None
+
+
+def _defining_files(optimizer: Any) -> Iterator[str]:
+    for step in (getattr(type(optimizer), "step", None), optimizer.step):
+        if file := _file_of(step):
+            yield file
+    for cls in type(optimizer).__mro__:
+        if cls.__module__.partition(".")[0] not in ("torch", "abc", "typing"):
+            yield from filter(None, map(_file_of, vars(cls).values()))
+
+
+def _is_our_harness(path: Path) -> bool:
+    return path.is_relative_to(_PROFSUITE) and path.parent.name != "preconditioners"
+
+
+@functools.cache
+def _is_install_folder(folder: Path) -> bool:
+    return folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info"))
+
+
+def _installed_in(path: Path) -> Path | None:
+    """The top-level package or module that holds an installed file."""
+    return next((top for top in (path, *path.parents) if _is_install_folder(top.parent)), None)
+
+
+def _project_of(path: Path) -> Path:
+    return next(folder for folder in path.parents if not (folder / "__init__.py").is_file())

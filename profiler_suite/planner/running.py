@@ -1,0 +1,106 @@
+"""One job in its worker, and what has been measured of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+from profiler_suite.planner.worker_process import Worker
+from profiler_suite.protocol import Footprint, Job, WarmUp, WorkerCalls, WorkerFailure
+from profiler_suite.results.analysis import Schedule, Turn
+from profiler_suite.timing import pacing
+from profiler_suite.timing.lines import LineReading
+from profiler_suite.timing.pacing import Clock
+from profiler_suite.timing.summary import StepTimes
+from profiler_suite.trace.retiming import OpReading
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass
+class Measurement:
+    """Filled in as the job proceeds, so that an interruption keeps what there is."""
+
+    job: Job
+    trace_path: Path | None = None
+    with_windows: bool = False
+    warm_up: WarmUp | None = None
+    schedules: list[Schedule] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    op_readings: list[OpReading] = field(default_factory=list)
+    line_readings: list[LineReading] = field(default_factory=list)
+    footprint: Footprint | None = None
+    profiled: bool = False
+    trace_problem: str | None = None
+    failure: WorkerFailure | None = None
+
+    @property
+    def is_swarm(self) -> bool:
+        first = [one for one in self.op_readings if one.round == self.op_readings[0].round]
+        return pacing.is_swarm(sum(one.events for one in first), sum(sum(one.shown_ms.values()) for one in first))
+
+
+class Running:
+    def __init__(self, measurement: Measurement, worker: Worker) -> None:
+        self.measurement, self._worker, self.name = measurement, worker, measurement.job.optimizer.name
+        self._light_seconds, self._line_seconds = list[float](), list[float]()
+
+    def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
+        """The reply, or None once the job has failed."""
+        if self.measurement.failure is None:
+            try:
+                return self._worker.call(method, *args, **kwargs)
+            except WorkerFailure as failure:
+                self.measurement.failure = failure
+        return None
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.measurement.failure is None and all(turn.finite for turn in self.measurement.turns[-1:])
+
+    @property
+    def seconds_in_windows(self) -> float:
+        return sum(self._light_seconds + self._line_seconds)
+
+    def _step_ms(self) -> float:
+        return (
+            StepTimes(self.measurement.turns[-pacing.USUAL_MIN_ROUNDS :], self.measurement.schedules)
+            .timing()
+            .amortized_ms
+        )
+
+    def take_turn(self) -> None:
+        if taken := self.call(WorkerCalls.turn):
+            self.measurement.schedules = taken.schedules
+            self.measurement.turns.append(taken.turn)
+
+    def take_windows(self, clock: Clock) -> None:
+        """Not on CUDA, where a profile slows every later launch, and kernels take the same time under it anyway."""
+        measurement, job = self.measurement, self.measurement.job
+        if not (measurement.with_windows and self.is_healthy and job.survey.environment.device == "cpu"):
+            return
+        round_, budget_s = len(measurement.turns) - 1, job.config.measure.seconds
+        if pacing.wants_window(len(self._light_seconds), sum(self._light_seconds) / budget_s, pacing.LIGHT_WINDOWS):
+            began = clock()
+            measurement.op_readings += self.call(WorkerCalls.light_window, round_, self._step_ms()) or []
+            self._light_seconds.append(clock() - began)
+        if pacing.wants_window(len(self._line_seconds), sum(self._line_seconds) / budget_s, pacing.LINE_WINDOWS):
+            began = clock()
+            measurement.line_readings += self.call(WorkerCalls.line_window, round_, self._step_ms(), False) or []
+            self._line_seconds.append(clock() - began)
+
+    def profile(self) -> None:
+        measurement, step_ms, is_swarm = self.measurement, self._step_ms(), self.measurement.is_swarm
+        assert measurement.trace_path is not None
+        measurement.trace_problem = self.call(
+            WorkerCalls.profile, measurement.trace_path.resolve(), step_ms, not is_swarm
+        )
+        measurement.profiled = measurement.failure is None and measurement.trace_problem is None
+        if measurement.profiled and measurement.with_windows and not is_swarm:
+            measurement.line_readings += self.call(WorkerCalls.line_window, len(measurement.turns), step_ms, True) or []
+
+    def finish(self) -> None:
+        """The next worker may need this one's memory for its trace."""
+        self.measurement.footprint = self.call(WorkerCalls.footprint)
+        self._worker.close()

@@ -1,0 +1,114 @@
+"""From steps seen through an instrument to the step as it runs without one.
+
+A profiler or a tracer costs so much an event, whatever the event lasts, so that cost is taken from each row by its
+events. Only what is left, the machine's changing speed, is spread over all rows alike.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from profiler_suite.results.analysis import Schedule
+from profiler_suite.timing.summary import KindTime, median_interval
+from profiler_suite.timing.weights import Kind
+
+# How far each may be off. A gap between an observed step and a timed one is divided in the ratio of their squares.
+SPEED_DOUBT, COST_DOUBT = 0.05, 0.5
+# Within a real step, an event may cost much more than in a loop, whose code stays in the cache.
+COST_FACTORS = np.linspace(0.25, 4, 76).tolist()
+MIN_KEPT_SHARE = 0.02  # of what a row showed
+TOLERANCE = 1.1  # between the ranges of the observed and the timed rounds
+
+Row = TypeVar("Row", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Reading(Generic[Row]):
+    """One step: what each row showed, and what the instrument's events in that row cost in a calibration."""
+
+    round: int
+    kind: Kind
+    shown_ms: Mapping[Row, float]
+    cost_ms: Mapping[Row, float]
+
+
+@dataclass(frozen=True)
+class Settled(Generic[Row]):
+    """One kind of step."""
+
+    ms: dict[Row, float]
+    interval_ms: dict[Row, tuple[float, float]]  # empty after a single round
+    cost_factor: float
+    is_reconciled: bool  # if so, the rows add up to the timed step
+
+
+def without_cost(shown: ArrayLike, cost: ArrayLike, factor: float) -> NDArray[np.float64]:
+    kept: NDArray[np.float64] = np.maximum(shown - factor * np.asarray(cost), MIN_KEPT_SHARE * np.asarray(shown))
+    return kept
+
+
+def settle(readings: Sequence[Reading[Row]], timed: KindTime | None) -> Settled[Row]:
+    """The readings are of one kind. With no timed step to hold them against, only the calibrated cost is removed."""
+    rows = list(dict.fromkeys(row for reading in readings for row in reading.shown_ms))
+    rounds = sorted({reading.round for reading in readings})
+
+    def by_round(values: Iterable[Mapping[Row, float]]) -> NDArray[np.float64]:
+        table = np.array([[one.get(row, 0.0) for row in rows] for one in values])
+        return np.array([np.median(table[[one.round == n for one in readings]], axis=0) for n in rounds])
+
+    shown, cost = by_round(one.shown_ms for one in readings), by_round(one.cost_ms for one in readings)
+    factor = 1.0
+    if timed:
+        beside_ms = statistics.median(
+            [timed.by_round[n] for n in rounds if n in timed.by_round] or timed.by_round.values()
+        )
+        factor = _cost_factor(shown, cost, beside_ms)
+    samples = without_cost(shown, cost, factor)
+    typical, totals = np.median(samples, axis=0), samples.sum(axis=1)
+    is_reconciled = bool(timed and typical.sum() > 0 and _ranges_meet(totals, [timed.ms, *timed.by_round.values()]))
+    scale = timed.ms / typical.sum() if timed and is_reconciled else 1.0
+    intervals = [median_interval(column) for column in (scale * samples).T.tolist()] if len(rounds) > 1 else []
+    ms = dict(zip(rows, (scale * typical).tolist(), strict=True))
+    return Settled(ms, dict(zip(rows, intervals, strict=False)), factor, is_reconciled)
+
+
+def _cost_factor(shown: NDArray[np.float64], cost: NDArray[np.float64], timed_ms: float) -> float:
+    """The tables have a row for each round."""
+
+    def total_ms(factor: float) -> float:
+        return float(np.median(without_cost(shown, cost, factor).sum(axis=1)))
+
+    cost_variance = (COST_DOUBT * float(np.median(cost.sum(axis=1)))) ** 2
+    if not cost_variance:
+        return 1.0
+    speed_variance = (SPEED_DOUBT * timed_ms) ** 2
+    wanted_ms = timed_ms + (total_ms(1) - timed_ms) * speed_variance / (cost_variance + speed_variance)
+    return float(np.interp(-wanted_ms, [-total_ms(factor) for factor in COST_FACTORS], COST_FACTORS))
+
+
+def _ranges_meet(observed: NDArray[np.float64], timed: Sequence[float]) -> bool:
+    return bool(observed.min() <= TOLERANCE * max(timed) and min(timed) <= TOLERANCE * observed.max())
+
+
+def amortize(by_kind: Mapping[Kind, Mapping[Row, float]], weights: Mapping[Kind, float]) -> dict[Row, float]:
+    totals: dict[Row, float] = defaultdict(float)
+    for kind, rows in by_kind.items():
+        for row, ms in rows.items():
+            totals[row] += weights[kind] * ms
+    return dict(totals)
+
+
+def true_kind(reading: Reading[Row], timed: Mapping[Kind, KindTime], schedules: Sequence[Schedule]) -> Kind:
+    """An irregular refresh is told by its time, so the instrument's cost must come off first."""
+
+    def regular_part(kind: Kind) -> Kind:
+        return tuple(index for index in kind if schedules[index].regular)
+
+    ms = sum(reading.shown_ms.values()) - sum(reading.cost_ms.values())
+    alike = [kind for kind in timed if regular_part(kind) == regular_part(reading.kind)]
+    return min(alike, key=lambda kind: abs(timed[kind].ms - ms), default=reading.kind)

@@ -1,0 +1,100 @@
+"""A trace whose steps have the times that they take without the profiler."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from profiler_suite.timing.readings import Reading, Settled, without_cost
+from profiler_suite.timing.weights import Kind as StepKind
+from profiler_suite.trace.calls import NS_PER_MS
+from profiler_suite.trace.columns import Array, Kind
+from profiler_suite.trace.intervals import sum_by, with_descendants
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, under
+from profiler_suite.trace.tree import Trace
+
+
+@dataclass(frozen=True)
+class EventCost:
+    """What recording one event adds, in nanoseconds."""
+
+    inside_ns: float  # to the event's own time
+    op_ns: float  # in all; the rest falls to its parent
+    scope_ns: float
+
+
+# With shapes and memory, where nothing was calibrated. The timed step then tells how far off it is.
+TYPICAL_COST = EventCost(inside_ns=300, op_ns=1000, scope_ns=3000)
+
+
+@dataclass(frozen=True)
+class OpReading(Reading[str]):
+    """Its rows are the names of ops and scopes."""
+
+    calls_ns: Mapping[str, Array]  # two rows, shown and cost, with a column a call
+
+    @property
+    def events(self) -> int:
+        return sum(calls.shape[1] for calls in self.calls_ns.values())
+
+
+def _events_by_name(trace: Trace, step: int) -> dict[str, Array]:
+    events = np.flatnonzero(under(trace, np.array([step])) >= 0)
+    # A step may or may not be wrapped in a scope of ours, so all such scopes are one row.
+    names = [OPTIMIZER_STEP if name.startswith(OPTIMIZER_STEP) else name for name in trace.names]
+    row = np.array([names.index(name) if name == OPTIMIZER_STEP else n for n, name in enumerate(names)])
+    rows = row[trace.host.name[events]]
+    order = np.argsort(rows, kind="stable")
+    distinct, first = np.unique(rows[order], return_index=True)
+    return {names[n]: calls for n, calls in zip(distinct, np.split(events[order], first[1:]), strict=True)}
+
+
+def read_steps(
+    trace: Trace, steps: Array, kinds: Sequence[StepKind], rounds: Sequence[int], cost: EventCost
+) -> list[OpReading]:
+    whole_ns = np.where(trace.host.kind == Kind.SCOPE, cost.scope_ns, cost.op_ns)
+    cost_ns = cost.inside_ns + sum_by(trace.parent, np.maximum(whole_ns - cost.inside_ns, 0), len(whole_ns))
+    readings = []
+    for step, kind, round_ in zip(steps.tolist(), kinds, rounds, strict=True):
+        calls = {name: np.array([trace.self_ns[n], cost_ns[n]]) for name, n in _events_by_name(trace, step).items()}
+        shown_ms, cost_ms = ({name: float(ns[n].sum()) / NS_PER_MS for name, ns in calls.items()} for n in (0, 1))
+        readings.append(OpReading(round_, kind, shown_ms, cost_ms, calls))
+    return readings
+
+
+def device_readings(trace: Trace, steps: Array, kinds: Sequence[StepKind]) -> list[Reading[str]]:
+    """The profiler slows the host and not the kernels, so there is no cost to remove."""
+    launched_ms = sum_by(trace.launching_op, trace.device.duration, len(trace.host)) / NS_PER_MS
+    return [
+        Reading(number, kind, {name: launched_ms[n].sum() for name, n in _events_by_name(trace, step).items()}, {})
+        for number, (step, kind) in enumerate(zip(steps.tolist(), kinds, strict=True))
+    ]
+
+
+def retimed(
+    trace: Trace,
+    steps: Array,
+    kinds: Sequence[StepKind],
+    readings: Mapping[StepKind, Sequence[OpReading]],
+    settled: Mapping[StepKind, Settled[str]],
+) -> Trace:
+    """The same tree and shapes. Each name gets its settled time, divided among its calls as the readings show."""
+    self_ns = trace.self_ns.astype(np.float64)
+    for step, kind in zip(steps.tolist(), kinds, strict=True):
+        by_name, own = _events_by_name(trace, step), settled[kind]
+        for name, events in by_name.items():
+            seen = (reading.calls_ns.get(name) for reading in readings[kind])
+            matching = [calls for calls in seen if calls is not None and calls.shape[1] == len(events)]
+            parts = self_ns[events]
+            if matching:
+                shown, cost = np.median(matching, axis=0)
+                parts = without_cost(shown, cost, own.cost_factor)
+            self_ns[events] = (parts + 1) / (parts + 1).sum() * own.ms.get(name, 0) * NS_PER_MS
+    return _laid_out(trace, np.rint(self_ns).clip(min=1).astype(np.int64))
+
+
+def _laid_out(trace: Trace, self_ns: Array) -> Trace:
+    """Parents come before their children, so each event starts when the own time of all earlier ones has passed."""
+    start = self_ns.cumsum() - self_ns + 1
+    end = start + with_descendants(trace.parent, self_ns).astype(np.int64)
+    return replace(trace, host=replace(trace.host, start=start, end=end))

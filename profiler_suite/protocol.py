@@ -112,7 +112,8 @@ class WorkerCalls(abc.ABC):
     def turn(self) -> TurnTaken: ...
 
     @abc.abstractmethod
-    def light_window(self, round_: int, unprofiled_ms: float) -> list[OpReading]: ...
+    def light_window(self, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
+        """With no time to plan it by, the window is a single step, which shows how many events a step has."""
 
     @abc.abstractmethod
     def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]: ...

@@ -17,6 +17,7 @@ NEAR_CEILING = 0.3
 IDLE_AROUND_LARGE_KERNELS = 0.8  # with less idle time, large kernels are not held up by their launches
 STEP_CALL_MS = 0.1  # what calling any optimizer costs
 MANY_CALLS = 20
+LEADING_DISPATCH_SHARE = 0.35
 COPY_SHARE_OF_OPS = 0.25
 COPY_SHARE_OF_STEP = 0.10
 
@@ -94,10 +95,17 @@ def dispatch_bound(e: Evidence) -> Finding | None:
         calls = sum(op.calls for op in step.ops)
         message = f"Python and dispatch are about {text.percent(share)} of {e.whole}, "
         message += f"for {text.plural(round(calls), 'op call')}{_costliest_small_calls(e)}."
-    if share < MOSTLY or share * e.step_ms < STEP_CALL_MS:
+    if (share < MOSTLY and not _leads_the_work(e, share)) or share * e.step_ms < STEP_CALL_MS:
         return None
     line = None if e.on_device else _line_with_most_overhead(e)
     return finding(e, "dispatch_bound", message, remedies.fewer_calls(e, share), share, line, share=share, calls=calls)
+
+
+def _leads_the_work(e: Evidence, share: float) -> bool:
+    """Under half the step, it is trusted only where the profiler's cost has been removed."""
+    if e.on_device or not e.step.adds_up or share < LEADING_DISPATCH_SHARE:
+        return False
+    return all(share > e.share(sum(work_ms(e, op) for op in e.ops(kind))) for kind in Family)
 
 
 def _line_with_most_overhead(e: Evidence) -> Line | None:

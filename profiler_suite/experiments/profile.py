@@ -42,7 +42,7 @@ def add_profile(result: OptimizerResult, measurement: Measurement, run: Path | N
         return Profile()
     result.trace = path.relative_to(run).as_posix() if run else None
     try:
-        trace = read_trace(path, parts=1)
+        trace = read_trace(path)
         found = optimizer_steps(trace)
         if not found or trace.partial:
             raise TraceError("it is cut off" if found else "it holds no optimizer step")

@@ -33,6 +33,8 @@ def stop_and_read(profiler: profile) -> Trace:
             trace = read_trace(path, parts=1)
     except (OSError, RuntimeError) as error:
         raise TraceError(f"a window could not be written: {error}") from None
+    finally:
+        profiler.profiler = None  # or its events would wait for the garbage collector, which may run in a timed step
     if trace.partial:
         raise TraceError("a window was cut off, as happens on a full disk")
     return trace

@@ -113,8 +113,8 @@ def _take_turns(running: list[Running], progress: Progress, clock: Clock) -> Non
 
     settings, began = running[0].measurement.job.config.measure, clock()
     for completed in range(settings.rounds):
-        excused_s = (1 - pacing.WINDOW_BUDGET_SHARE) * sum(one.seconds_in_windows for one in running)
-        if pacing.rounds_are_enough(completed, (clock() - began - excused_s) / (settings.seconds * len(running))):
+        budget_s, windows_s = settings.seconds * len(running), sum(one.seconds_in_windows for one in running)
+        if pacing.rounds_are_enough(completed, (clock() - began) / budget_s, windows_s / budget_s):
             break
         done = TIMING_FROM + (PROFILING_FROM - TIMING_FROM) * completed / settings.rounds
         for one in running[:: -1 if completed % 2 else 1]:
@@ -124,7 +124,8 @@ def _take_turns(running: list[Running], progress: Progress, clock: Clock) -> Non
                 one.take_windows(clock)
 
     for index, one in enumerate(running):
+        one.measurement.footprint = one.call(WorkerCalls.footprint)
         if one.measurement.trace_path and one.is_healthy:
             progress("profiling", one.name, PROFILING_FROM + (1 - PROFILING_FROM) * index / len(running))
             one.profile()
-        one.finish()
+        one.close()  # the next worker may need this one's memory for its trace

@@ -37,8 +37,7 @@ class Measurement:
 
     @property
     def is_swarm(self) -> bool:
-        first = [one for one in self.op_readings if one.round == self.op_readings[0].round]
-        return pacing.is_swarm(sum(one.events for one in first), sum(sum(one.shown_ms.values()) for one in first))
+        return any(pacing.is_swarm(one.events, sum(one.shown_ms.values())) for one in self.op_readings)
 
 
 class Running:
@@ -81,7 +80,12 @@ class Running:
         if not (measurement.with_windows and self.is_healthy and job.survey.environment.device == "cpu"):
             return
         round_, budget_s = len(measurement.turns) - 1, job.config.measure.seconds
-        if pacing.wants_window(len(self._light_seconds), sum(self._light_seconds) / budget_s, pacing.LIGHT_WINDOWS):
+        if round_ == 0 and self._step_ms() > pacing.MAY_SWARM_MS:
+            measurement.op_readings += self.call(WorkerCalls.light_window, round_, None) or []
+        wants_light = pacing.wants_window(
+            len(self._light_seconds), sum(self._light_seconds) / budget_s, pacing.LIGHT_WINDOWS
+        )
+        if wants_light and not measurement.is_swarm:
             began = clock()
             measurement.op_readings += self.call(WorkerCalls.light_window, round_, self._step_ms()) or []
             self._light_seconds.append(clock() - began)
@@ -100,7 +104,5 @@ class Running:
         if measurement.profiled and measurement.with_windows and not is_swarm:
             measurement.line_readings += self.call(WorkerCalls.line_window, len(measurement.turns), step_ms, True) or []
 
-    def finish(self) -> None:
-        """The next worker may need this one's memory for its trace."""
-        self.measurement.footprint = self.call(WorkerCalls.footprint)
+    def close(self) -> None:
         self._worker.close()

@@ -23,7 +23,6 @@ from profiler_suite.trace.tree import Trace
 
 _BATCH = 5000
 _HEADER_KEYS = ("schemaVersion", "deviceProperties", "distributedInfo")
-_INTEGER_ARGS = ("correlation", "Bytes", "Addr", "Device Type", "Device Id", "Total Allocated", "Total Reserved")
 
 
 class _Other(msgspec.Struct):
@@ -40,6 +39,16 @@ class _Other(msgspec.Struct):
     args: msgspec.Raw = msgspec.Raw(b"{}")
 
 
+class _MemoryArgs(msgspec.Struct, gc=False, omit_defaults=True):
+    bytes: int | None = msgspec.field(default=None, name="Bytes")
+    address: int | None = msgspec.field(default=None, name="Addr")
+    device_type: int | None = msgspec.field(default=None, name="Device Type")
+    device_id: int | None = msgspec.field(default=None, name="Device Id")
+    allocated: int | None = msgspec.field(default=None, name="Total Allocated")
+    reserved: int | None = msgspec.field(default=None, name="Total Reserved")
+
+
+_decode_memory = msgspec.json.Decoder(_MemoryArgs, strict=False).decode
 _decoder = msgspec.json.Decoder(list[_Other], float_hook=str)
 
 
@@ -129,7 +138,7 @@ class _Adapter:
             if kind not in (Kind.KERNEL, Kind.TRANSFER, Kind.MEMORY) and event.ph != "M" and event.cat != "ac2g":
                 continue
             try:
-                adapted = self._adapt(event, kind)
+                adapted = self._adapt_memory(event) if kind == Kind.MEMORY else self._adapt(event)
             except (ValueError, ArithmeticError):
                 continue  # the reader has skipped it too, with a warning
             if kind == Kind.MEMORY:
@@ -140,25 +149,31 @@ class _Adapter:
                 yield adapted
         level = 0
         for adapted in sorted(memory, key=lambda adapted: adapted["ts"]):
-            if adapted["args"].get("Device Type") == 0:  # the CPU's running total is stale across profiles
-                level += adapted["args"].get("Bytes", 0)
-                adapted["args"]["Total Allocated"] = max(0, level)
+            if (args := adapted["args"]).device_type == 0:  # the CPU's running total is stale across profiles
+                level += args.bytes or 0
+                args.allocated = max(0, level)
             yield adapted
 
     def _was_left_out(self, correlation: object) -> bool:
         """The reader drops the device work of our own set-up."""
         return isinstance(correlation, int) and correlation not in self._id_by_correlation
 
-    def _adapt(self, event: _Other, kind: Kind) -> dict[str, Any]:
+    def _adapt_memory(self, event: _Other) -> dict[str, Any]:
+        """Apart from the rest, since there may be one for every other op."""
+        pid = int(event.pid) if isinstance(event.pid, str) and event.pid.isdecimal() else event.pid
+        ts = round((exact_ns(str(event.ts or 0)) - self._origin) * 1.024) / 1024
+        labels = {"ph": event.ph, "cat": event.cat, "name": event.name, "s": event.s or "t"}
+        return labels | {"pid": pid, "tid": self._thread(event.tid), "ts": ts, "args": _decode_memory(event.args)}
+
+    def _adapt(self, event: _Other) -> dict[str, Any]:
         args = msgspec.json.decode(bytes(event.args).decode(errors="replace"), type=dict[str, Any] | None) or {}
-        args |= {key: int(args[key]) for key in _INTEGER_ARGS if isinstance(args.get(key), str)}
+        if isinstance(args.get("correlation"), str):
+            args["correlation"] = int(args["correlation"])
         start = exact_ns(str(event.ts or 0)) - self._origin
         adapted = {key: value for key, value in msgspec.structs.asdict(event).items() if value is not None}
         adapted["args"] = args
         adapted["ts"] = 0 if event.ph == "M" else float(_microseconds(start))
-        if kind == Kind.MEMORY:
-            adapted["tid"] = self._thread(event.tid)
-        elif event.ph == "X":
+        if event.ph == "X":
             adapted["dur"] = float(str(event.dur or 0))
             args.pop("external id", None)
             args["External id"] = self._id_by_correlation.get(args.get("correlation"), 0)

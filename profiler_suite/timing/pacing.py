@@ -12,7 +12,7 @@ Clock = Callable[[], float]  # in seconds
 
 USUAL_MIN_ROUNDS = 5
 MIN_ROUNDS = 3
-SLOW_RUN_FACTOR = 8  # past this many time budgets, MIN_ROUNDS will do
+SLOW_RUN_FACTOR = 4  # past this many time budgets, MIN_ROUNDS will do
 
 TURN_PLAIN_STEPS = 5
 SLOW_STEP_MS = 150  # above this, two plain steps are enough
@@ -26,9 +26,10 @@ LONG_STEP_MS = 30  # and one does, if it is also too long for a single interrupt
 STANDS_OUT_RATIO = 2.5
 # Up to this many windows are taken while they have cost less than this many time budgets.
 LIGHT_WINDOWS = ((3, 2.0), (9, 0.5))
-LINE_WINDOWS = ((3, 0.5), (5, 0.15))
+LINE_WINDOWS = ((2, 1.0), (5, 0.2))
 WINDOW_BUDGET_SHARE = 0.5  # of the windows' time counts against the timed rounds
-SWARM_EVENTS, SWARM_EVENT_MS = 150_000, 0.025
+SWARM_EVENTS, SWARM_EVENT_MS = 60_000, 0.025
+MAY_SWARM_MS = 60  # a shorter step has no time for so many events
 
 # Watching ends at the first of these (steps, seconds) that has passed in both, unless there is reason to go on.
 ENOUGH_WATCHED = ((256, 0.0), (32, 1.5), (6, 8.0))
@@ -41,9 +42,9 @@ IRREGULAR_REFRESHES = 20
 WATCH_EXTENSION = 1.25
 
 
-def rounds_are_enough(completed: int, budgets_spent: float) -> bool:
+def rounds_are_enough(completed: int, budgets_spent: float, of_them_in_windows: float = 0) -> bool:
     needed = MIN_ROUNDS if budgets_spent > SLOW_RUN_FACTOR else USUAL_MIN_ROUNDS
-    return budgets_spent > 1 and completed >= needed
+    return budgets_spent - (1 - WINDOW_BUDGET_SHARE) * of_them_in_windows > 1 and completed >= needed
 
 
 def _plain_ms(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> list[float]:
@@ -126,7 +127,7 @@ def wants_window(taken: int, budgets_spent: float, windows: Sequence[tuple[int, 
 
 
 def is_swarm(events: int, ms: float) -> bool:
-    """A window of so many small calls that their shapes would take gigabytes and minutes to record."""
+    """So many small calls that several windows of them, or their shapes, would take minutes and gigabytes."""
     return events > SWARM_EVENTS and ms < SWARM_EVENT_MS * events
 
 

@@ -22,7 +22,8 @@ SPEED_DOUBT, COST_DOUBT = 0.05, 0.5
 # Within a real step, an event may cost much more than in a loop, whose code stays in the cache.
 COST_FACTORS = np.linspace(0.25, 4, 76).tolist()
 MIN_KEPT_SHARE = 0.02  # of what a row showed
-TOLERANCE = 1.1  # between the ranges of the observed and the timed rounds
+# The ranges of the observed and the timed rounds may be this far apart. Few rounds show little of the noise.
+MIN_GAP, ONE_ROUND_GAP = 0.1, 0.45
 
 Row = TypeVar("Row", bound=Hashable)
 
@@ -92,7 +93,8 @@ def _cost_factor(shown: NDArray[np.float64], cost: NDArray[np.float64], timed_ms
 
 
 def _ranges_meet(observed: NDArray[np.float64], timed: Sequence[float]) -> bool:
-    return bool(observed.min() <= TOLERANCE * max(timed) and min(timed) <= TOLERANCE * observed.max())
+    limit = 1 + max(MIN_GAP, ONE_ROUND_GAP / len(observed))
+    return bool(observed.min() <= limit * max(timed) and min(timed) <= limit * observed.max())
 
 
 def amortize(by_kind: Mapping[Kind, Mapping[Row, float]], weights: Mapping[Kind, float]) -> dict[Row, float]:

@@ -19,7 +19,7 @@ from profiler_suite.worker.windows import observed_steps, with_part_scopes
 
 MAX_WINDOWS = 3
 RETRY_ABOVE_RATIO = 1.25
-RETRY_WITHIN_S = 0.6
+RETRY_WITHIN_S = 0.3
 
 
 def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: bool) -> None:

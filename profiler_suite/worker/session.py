@@ -115,9 +115,9 @@ class Session(WorkerCalls):
     def turn(self) -> TurnTaken:
         return TurnTaken(take_turn(self._built), self._built.schedules)
 
-    def light_window(self, round_: int, unprofiled_ms: float) -> list[OpReading]:
+    def light_window(self, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
         with self._built.memory_excused():
-            readings = light_window(self._built, round_, self._plain_wanted(unprofiled_ms))
+            readings = light_window(self._built, round_, self._plain_wanted(unprofiled_ms) if unprofiled_ms else None)
             if sum(reading.events for reading in readings) > RELEASE_ABOVE_EVENTS:
                 release_freed_memory()
         return readings

@@ -44,7 +44,7 @@ def with_part_scopes(stepper: Stepper, observer: Observer) -> Observer:
     return dataclasses.replace(observer, take_part=take_part) if len(stepper.parts) > 1 else observer
 
 
-def light_window(stepper: Stepper, round_: int, plain_wanted: int) -> list[OpReading]:
+def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> list[OpReading]:
     """Without shapes or memory, and only of the optimizer's step. On the CPU only."""
     profiler = new_profile(on_cuda=False, shapes=False, memory=False)
 
@@ -60,7 +60,8 @@ def light_window(stepper: Stepper, round_: int, plain_wanted: int) -> list[OpRea
         profiler.start()
         set_recording(profiler, False)
         observer = with_part_scopes(stepper, Observer(step=recorded))
-        kinds = [sample.due for sample in observed_steps(stepper, observer, plain_wanted)]
+        samples = observed_steps(stepper, observer, plain_wanted) if plain_wanted else [stepper.step(observer)]
+        kinds = [sample.due for sample in samples]
         stepper.beat(None)
         set_recording(profiler, True)
         trace = stop_and_read(profiler)

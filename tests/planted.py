@@ -204,3 +204,9 @@ class MatricesOnly(Healthy):
 def sparse_model():
     model = torch.nn.Sequential(torch.nn.Embedding(9, 4, sparse=True), torch.nn.Linear(4, 2))
     return model, lambda: model(torch.tensor([1, 2])).sum()
+
+
+def compiled_sgd(params):
+    optimizer = torch.optim.SGD(params)
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    return optimizer

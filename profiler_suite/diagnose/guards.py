@@ -9,10 +9,6 @@ from profiler_suite import text
 from profiler_suite.config.schema import Measure
 from profiler_suite.results.common import Finding, Timing
 
-DRIFT_BLOCKS = 10
-DRIFT_MIN_GROWTH = 1.15
-DRIFT_MIN_TREND = 0.85
-PROBE_MIN_TREND = 0.3
 LEAK_MIN_READINGS = 3
 LEAK_GROWING_SHARE = 0.8
 LEAK_MIN_BYTES = 10_000
@@ -20,12 +16,6 @@ RESIDENT_LEAK_MIN_READINGS = 5
 RESIDENT_LEAK_MIN_BYTES = 16_000_000  # allocators hold on to less than this for their own reasons
 NOISY_INTERVAL_SHARE = 0.4
 DISTORTION_RATIO = 1.5
-
-
-class TimedStep(NamedTuple):
-    step: int
-    ms: float
-    probe_ms: float  # of other work at that moment, which slows with the machine and not with the optimizer
 
 
 class MemoryReading(NamedTuple):
@@ -53,38 +43,6 @@ def no_op_step(steps: int) -> Finding:
         message=f"{text.plural(steps, 'step')} changed no parameter, so there is no real work to time.",
         remedy="Check that the learning rate is large enough for the dtype, and that step() writes to the parameters.",
         evidence={"steps": steps},
-    )
-
-
-def trend(values: Sequence[float]) -> float:
-    """Kendall's tau against time: 1 when every value is above all earlier ones."""
-    return statistics.fmean(
-        (later > earlier) - (later < earlier) for earlier, later in itertools.combinations(values, 2)
-    )
-
-
-def drift(plain: Sequence[TimedStep], step_ms: float | None = None) -> Finding | None:
-    """Noise raises some steps and spares others, so a steady rise in the fastest step of each block is not noise."""
-    if len(plain) < DRIFT_BLOCKS:
-        return None
-    edges = [len(plain) * block // DRIFT_BLOCKS for block in range(DRIFT_BLOCKS + 1)]
-    blocks = [plain[start:stop] for start, stop in itertools.pairwise(edges)]
-    fastest = [min(block, key=lambda step: step.ms) for block in blocks]
-    probes = [statistics.median(step.probe_ms for step in block) for block in blocks]
-    first, last = fastest[0], fastest[-1]
-    # Only a machine that itself slowed steadily can explain a steady rise.
-    machine_slowdown = max(1.0, min(probes[-2:]) / min(probes[:2])) if trend(probes) > PROBE_MIN_TREND else 1.0
-    if last.ms < DRIFT_MIN_GROWTH * machine_slowdown * first.ms or trend([s.ms for s in fastest]) < DRIFT_MIN_TREND:
-        return None
-    per_step = (last.ms - first.ms) / (last.step - first.step)
-    return Finding(
-        id="drift",
-        message=f"Steps get slower by {text.duration(per_step)} each: from {text.duration(first.ms)} at step "
-        f"{first.step} to {text.duration(last.ms)} at step {last.step}. The figures hold only for these steps.",
-        remedy="Look for a list, a cache or an autograd graph that grows with every step.",
-        saving_ms=min(last.ms - first.ms, step_ms or last.ms),
-        changes_results=False,
-        evidence={"ms_per_step": per_step, "growth": last.ms / first.ms},
     )
 
 

@@ -11,7 +11,7 @@ from profiler_suite.trace.shapes import tensor_shapes
 NEARLY_ALL = 0.9
 SMALL_CALL_MS = 0.025
 SMALL_KERNEL_MS = 0.05
-DISPATCH_MS = 0.002  # of an op's own time, whatever its tensors' size
+DISPATCH_MS = 0.001  # of an op's own time, whatever its tensors' size
 TINY_ELEMENTS = 1024
 
 

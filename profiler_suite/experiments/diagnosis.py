@@ -7,6 +7,7 @@ from collections import Counter
 from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.diagnose import guards
 from profiler_suite.diagnose.attribution import parameter_costs
+from profiler_suite.diagnose.drift import TimedStep, drift
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.findings import by_saving, diagnose_optimizer, outside_optimizer, worth_reporting
 from profiler_suite.diagnose.roofline import add_rates
@@ -81,20 +82,22 @@ def _parameter_costs(measurement: Measurement, profile: Profile) -> list[Paramet
 
 
 def _guard_findings(result: OptimizerResult, measurement: Measurement) -> list[Finding]:
-    assert result.time is not None
+    assert result.time and measurement.warm_up
     job, turns, step_ms = measurement.job, measurement.turns, result.time.amortized_ms
     plain = [
-        guards.TimedStep(sample.step, sample.ms, turn.probe_ms)
+        TimedStep(sample.step, sample.ms, turn.probe_ms)
         for turn in turns
         for sample in turn.samples
         if is_plain(sample.due, measurement.schedules)
     ]
+    steady_from = max(schedule.steady_from for schedule in measurement.schedules)
+    watched = [TimedStep(step, ms) for step, ms in enumerate(measurement.warm_up.step_ms, 1) if step > steady_from]
     memory = [
         guards.MemoryReading(turn.samples[-1].step, turn.live_bytes, turn.resident_bytes, timed_steps)
         for turn, timed_steps in zip(turns, itertools.accumulate(len(turn.samples) for turn in turns), strict=True)
     ]
     found = (
-        guards.drift(plain, step_ms),
+        drift(plain, step_ms, watched),
         guards.leak(memory),
         guards.noisy(
             result.time, guards.how_to_quieten(job.config.measure, job.survey.environment.threads, len(turns))

@@ -26,7 +26,7 @@ Side = tuple[OptimizerResult, Measurement]
 def verify_remedies(result: OptimizerResult, original: Measurement, progress: Progress) -> None:
     if result.status != "ok":
         return
-    if not (planned := _plan(result, original)):
+    if not (planned := plan_trials(result, original)):
         result.warnings.append("it has no setting that --verify could try")
         return
     job, trials = original.job, [trial for trial, _ in planned]
@@ -53,7 +53,7 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
         finding.measured_speedup = next((one.speedup for one in result.trials if finding.id in one.findings), None)
 
 
-def _plan(result: OptimizerResult, original: Measurement) -> list[tuple[Trial, dict[str, Any]]]:
+def plan_trials(result: OptimizerResult, original: Measurement) -> list[tuple[Trial, dict[str, Any]]]:
     """A trial for every setting that applies to any part, with the dotted keys that make it."""
     assert original.warm_up is not None
     planned: dict[str, tuple[Trial, dict[str, Any]]] = {}

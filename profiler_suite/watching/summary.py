@@ -13,6 +13,7 @@ import torch
 from profiler_suite import store, text
 from profiler_suite.commands.inspect import Examined, Request, examine
 from profiler_suite.diagnose import guards
+from profiler_suite.diagnose.drift import STRETCHES, TimedStep, drift
 from profiler_suite.diagnose.findings import by_saving
 from profiler_suite.errors import TraceError
 from profiler_suite.experiments.lines import add_lines
@@ -186,11 +187,10 @@ def _invalid(seen: Observed) -> list[Finding]:
 def _guards(seen: Observed, result: TraceResult, times: TrainingTimes) -> list[Finding]:
     # The rest of the iteration serves as the probe.
     steps = [
-        guards.TimedStep(one.step, one.optimizer_ms, max(1e-6, one.ms - one.optimizer_ms))
-        for one in _steady(seen.iterations)
+        TimedStep(one.step, one.optimizer_ms, max(1e-6, one.ms - one.optimizer_ms)) for one in _steady(seen.iterations)
     ]
     found = (
-        guards.drift(steps) if len(steps) >= 3 * guards.DRIFT_BLOCKS else None,
+        drift(steps) if len(steps) >= 3 * STRETCHES else None,
         guards.leak(seen.state_samples),
         guards.profiler_distortion(times.profiler_overhead, all(step.adds_up for step in result.optimizer_steps)),
     )

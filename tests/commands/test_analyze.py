@@ -1,8 +1,10 @@
 import json
+import linecache
 import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,6 +12,7 @@ import torch
 from helpers import PROFSUITE, QUICK, TESTS, by_name, ids, write_config
 
 from profiler_suite import inspect_trace, store
+from profiler_suite.diagnose.findings import main_finding
 from profiler_suite.planner.pieces import state_bytes
 from profiler_suite.protocol import Share
 
@@ -28,6 +31,12 @@ def test_the_built_ins_are_timed_profiled_and_stored(five):
         assert sum(cost.state_bytes for cost in result.parameters) == result.memory.state_bytes
         assert sum(phase.share for phase in result.phases) == pytest.approx(1)
         assert sum(op.self_ms for op in result.ops) + result.outside_ops_ms == pytest.approx(result.ranked_ms)
+        assert result.ranked_ms + result.remainder_ms == pytest.approx(timing.amortized_ms)
+        assert result.adds_up != any("cannot be reconciled" in warning for warning in result.warnings)
+        assert all(op.self_ci_ms[0] <= op.self_ms <= op.self_ci_ms[1] for op in result.ops)
+        assert all(Path(line.file).parent.name == "preconditioners" for line in result.lines)
+        assert all(linecache.getline(line.file, line.line).strip() == line.code for line in result.lines)
+        assert main_finding(result.findings).location in {line.location for line in result.lines}
         assert all(op.name.startswith("aten::") and "backward" not in op.name for op in result.ops)
         assert 0 < result.training_step_share < 1
         assert json.loads((folder / result.trace).read_text())["traceEvents"]
@@ -63,7 +72,7 @@ def test_split_optimizers_are_reported_part_by_part(cli, tmp_path):
         for phrase in ("ns_steps: 5", "tables tokens and positions", "It has 2 refreshes")
     )
     (step,) = inspect_trace(tmp_path / "run" / results["two"].trace).traces[0].optimizer_steps
-    assert step.ranked_ms == results["two"].ranked_ms
+    assert step.profiled_ms == results["two"].profiled_ms
 
 
 @pytest.mark.parametrize("period", [1, 2, 3, 5, 1000])

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from profiler_suite.commands.inspect import Request, inspect_files
 from profiler_suite.diagnose import findings, guards
+from profiler_suite.diagnose.drift import TimedStep, drift
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.factors import oversized_factor
-from profiler_suite.diagnose.settings import Knobs, settings_for
 from profiler_suite.diagnose.work import work_of
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Breakdown, Ceilings, Phase, Timing
@@ -24,12 +24,15 @@ BIG = [1000, 1000]
 PRODUCT, PASS = ("aten::mm", 20_000, BIG, BIG), ("aten::add_", 600, BIG, BIG)
 
 
-def diagnose(tmp_path, calls, ceilings=CEILINGS, dtype="float"):
+def diagnose(tmp_path, calls, ceilings=CEILINGS, dtype="float", steps=3):
     events, now = [], 10
-    for name, us, *dims in calls:
-        events.append(op(name, now, us, *dims, dtype=dtype))
-        now += us + 2
-    path = write_trace(tmp_path / "t.json", [scope("Optimizer.step#X.step", 9, now), *events])
+    for _ in range(steps):
+        began = now
+        for name, us, *dims in calls:
+            events.append(op(name, now + 1, us, *dims, dtype=dtype))
+            now += us + 2
+        events.append(scope("Optimizer.step#X.step", began, now - began))
+    path = write_trace(tmp_path / "t.json", events)
     return inspect_files([path], Request(ceilings=ceilings))[0].traces[0]
 
 
@@ -47,7 +50,6 @@ def diagnose(tmp_path, calls, ceilings=CEILINGS, dtype="float"):
             [("aten::_linalg_eigh", 90_000, BIG), *[("aten::_linalg_eigh", 300, [64, 64])] * 9],
             {"refresh_dominates", "oversized_factor"},
         ),
-        ([PRODUCT, *[PASS] * 30, ("aten::sort", 9000, BIG)], set()),
     ],
 )
 def test_each_fault_raises_its_finding_and_no_other(tmp_path, calls, expected):
@@ -75,21 +77,32 @@ def test_one_interrupted_call_is_not_a_slow_op(tmp_path):
     assert "slow_op" not in ids(diagnose(tmp_path, [PASS, PASS, ("aten::add_", 900_000, BIG, BIG)]))
 
 
+@pytest.mark.parametrize(("times", "expected"), [(1, False), (4, False), (6, True)])
+def test_a_shape_that_was_seen_only_a_few_times_is_not_a_slow_op(tmp_path, times, expected):
+    assert ("slow_op" in ids(diagnose(tmp_path, [("aten::add_", 900_000, BIG, BIG)] * times, steps=1))) == expected
+
+
+def test_where_no_rule_applies_the_largest_cost_is_named(tmp_path):
+    (finding,) = diagnose(tmp_path, [PRODUCT, *[PASS] * 30, ("aten::sort", 9000, BIG)]).findings
+    assert (finding.id, finding.message) == (
+        "largest_cost",
+        "The largest cost is `aten::mm`, at 42% of the optimizer step.",
+    )
+
+
 def test_without_ceilings_there_are_rates_but_no_share_and_no_guess(tmp_path):
     trace = diagnose(tmp_path, [PRODUCT, ("aten::sort", 900, BIG), ("aten::linalg_qr", 800, [64, 64])], ceilings=None)
     product, unknown, iterative = (row.rate for row in trace.ops)
     assert (product.gflops, product.ceiling_share, unknown, iterative.approximate) == (100, None, None, True)
-    assert ids(trace) == set()
+    assert ids(trace) == {"largest_cost"}
     assert diagnose(tmp_path, [PRODUCT]).ops[0].rate.ceiling_share == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("backward_us", "expected"), [(50_000, True), (2000, False)])
 def test_a_backward_op_is_held_against_its_forward_op(tmp_path, backward_us, expected):
-    events = [
-        op("aten::cummax", 10, 1000),
-        op("CummaxBackward0", 2000, backward_us),
-        scope("Optimizer.step#X.step", 90_000, 9),
-    ]
+    events = [scope("Optimizer.step#X.step", 900_000, 9)]
+    for start in range(0, 600_000, 100_000):
+        events += [op("aten::cummax", start + 10, 1000), op("CummaxBackward0", start + 2000, backward_us)]
     assert ("slow_op" in ids(inspect_events(tmp_path, events))) == expected
 
 
@@ -100,7 +113,9 @@ def test_host_sync_needs_a_wait_inside_the_step(tmp_path, waits):
     events += [op("aten::item", start, 900), event("cudaMemcpyAsync", start + 1, 880, "cuda_runtime")]
     trace = inspect_events(tmp_path, [*events, event("cudaStreamSynchronize", start + 885, 10, "cuda_runtime")])
     # The device works for 950 of the step's 1,000 µs, with or without the wait.
-    assert [(f.id, f.saving_ms) for f in trace.findings] == [("host_sync", pytest.approx(0.05))] * waits
+    assert [(f.id, f.saving_ms) for f in trace.findings if f.id != "largest_cost"] == [
+        ("host_sync", pytest.approx(0.05))
+    ] * waits
 
 
 @pytest.mark.parametrize(("name", "remedy"), [("aten::nonzero", "avoid"), ("aten::_linalg_eigh", "batched call")])
@@ -177,45 +192,43 @@ def simulated_turns(rng, growth_per_step=0.0, leak_per_step=0):
         steps = range(10 * index + 1, 10 * index + 11)
         times = [slowdown * (1 + growth_per_step * n) * (1 + rng.expovariate(8)) for n in steps]
         probe_ms = slowdown * rng.lognormvariate(0, 0.03)
-        timed += [guards.TimedStep(n, ms, probe_ms) for n, ms in zip(steps, times, strict=True)]
+        timed += [TimedStep(n, ms, probe_ms) for n, ms in zip(steps, times, strict=True)]
         resident_bytes = 3 * 10**8 + min(index, 2) * 10**7 + rng.randrange(10**6)
-        memory.append(guards.MemoryReading(steps[-1], 10**6 + leak_per_step * steps[-1], resident_bytes))
+        memory.append(guards.MemoryReading(steps[-1], 10**6 + leak_per_step * steps[-1], resident_bytes, steps[-1]))
     return timed, memory
 
 
 def test_a_noisy_machine_is_accused_of_neither_drift_nor_a_leak():
     rng = random.Random(0)
     runs = [simulated_turns(rng) for _ in range(500)]
-    assert not any(guards.drift(steps) or guards.leak(memory) for steps, memory in runs)
+    assert not any(drift(steps) or guards.leak(memory) for steps, memory in runs)
 
 
 def test_drift_and_leaks_are_found_and_quantified():
     rng = random.Random(0)
     for _ in range(30):
         steps, memory = simulated_turns(rng, growth_per_step=0.02, leak_per_step=4096)
-        assert guards.drift(steps).evidence["ms_per_step"] == pytest.approx(0.02, rel=0.35)
+        assert drift(steps).evidence["ms_per_step"] == pytest.approx(0.02, rel=0.35)
         assert guards.leak(memory).evidence["bytes_per_step"] == 4096
+
+
+@pytest.mark.parametrize(("levels_off_at", "expected"), [(10**6, True), (200, False)])
+def test_growth_from_the_start_is_found_where_noise_hides_it_in_the_timed_steps(levels_off_at, expected):
+    def ms(step):
+        return 0.2 + 0.02 * min(step, levels_off_at)
+
+    watched = [TimedStep(n, ms(n)) for n in range(2, 258)]
+    plain = [TimedStep(n, ms(n) * (1.8 if n < 330 else 1)) for n in range(258, 400)]
+    assert drift(plain) is None
+    assert bool(drift(plain, watched=watched)) == expected
 
 
 def test_noise_and_distortion_are_reported_only_when_large():
     def timing(low, high):
         return Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(low, high), total_s=1)
 
-    assert [bool(guards.noisy(timing(*ci))) for ci in ((0.95, 1.1), (0.8, 1.6))] == [False, True]
-    assert [bool(guards.profiler_distortion(r)) for r in (1.1, 2.4)] == [False, True]
-
-
-def test_remedies_offer_only_settings_that_exist_and_would_change():
-    def offered(finding, **values):
-        return [setting.options for setting in settings_for(finding, Knobs(values, longest_axis=384))]
-
-    assert offered("dispatch_bound", foreach=None, fused=None) == [{"foreach": True}, {"fused": True}]
-    assert offered("dispatch_bound", foreach=True, fused=None) == [{"fused": True, "foreach": False}]
-    assert offered("dispatch_bound", batch_blocks=True) == []
-    assert offered("refresh_dominates", precondition_frequency=5, max_preconditioner_dim=1024) == [
-        {"precondition_frequency": 20},
-        {"max_preconditioner_dim": 256},
-    ]
+    assert [bool(guards.noisy(timing(*ci), "")) for ci in ((0.95, 1.1), (0.8, 1.6))] == [False, True]
+    assert [bool(guards.profiler_distortion(r, False)) for r in (1.1, 2.4)] == [False, True]
 
 
 @pytest.mark.parametrize(("parameters", "advised"), [("float32", True), ("float64", False)])

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from helpers import write_config
 from simulated import measured, scripted
@@ -5,7 +7,7 @@ from simulated import measured, scripted
 from profiler_suite import analyze, store
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.experiments.result import timed_result
-from profiler_suite.experiments.verify import judge_trial
+from profiler_suite.experiments.verify import judge_trial, plan_trials
 from profiler_suite.results.analysis import Trial
 
 
@@ -52,3 +54,9 @@ def test_a_remedy_is_tried_on_the_part_that_it_is_about(tmp_path):
     config.write_text("workload: {shapes: [[4]]}\n" + trial.config_lines)
     (pasted,) = ConfigSource.open(config).resolve().optimizers
     assert (pasted.options, pasted.parameters, pasted.rest.options) == ({}, "hidden", {"batch_blocks": True})
+
+
+def test_every_setting_of_every_part_is_planned_whatever_the_findings():
+    result, measurement = measured("muon", {"shapes": [[4, 4], [4]]}, clock=time.perf_counter)
+    planned = [(trial.part, trial.settings, trial.findings) for trial, _ in plan_trials(result, measurement)]
+    assert planned == [("muon", {"ns_steps": 3}, []), ("adamw", {"foreach": True}, []), ("adamw", {"fused": True}, [])]

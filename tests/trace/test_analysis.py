@@ -155,8 +155,8 @@ def test_a_run_folder_counts_each_trace_once_and_knows_its_period(five):
     analysis, folder = five
     traces = inspect_trace(folder.parent).traces
     assert sorted(trace.period for trace in traces) == [1, 1, 10, 10, 10]
-    assert sorted(trace.optimizer_steps[0].ranked_ms for trace in traces) == sorted(
-        o.ranked_ms for o in analysis.optimizers
+    assert sorted(trace.optimizer_steps[0].profiled_ms for trace in traces) == sorted(
+        o.profiled_ms for o in analysis.optimizers
     )
 
 

@@ -2,10 +2,12 @@ import json
 import socket
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
 from helpers import PROFSUITE, ids
+from simulated import CLOCK
 
 from profiler_suite import inspect_trace, store, watch
 
@@ -127,3 +129,66 @@ def test_watch_lets_training_go_on_when_the_disk_is_full(tmp_path, full_disk, ca
         train(optimizer, model, 5)
     assert watched.result.traces[0].training.steps_seen == 5
     assert "No space left" in capsys.readouterr().err
+
+
+class Refreshing(torch.optim.SGD):
+    """It notes which of its steps were traced."""
+
+    def __init__(self, params):
+        super().__init__(params, lr=0.01)
+        self.calls, self.traced = 0, []
+
+    def step(self, closure=None):
+        self.calls += 1
+        self.traced += [self.calls] * bool(sys.gettrace())
+        if closure:
+            closure()
+        if self.calls % 4 == 0:
+            self.basis = torch.linalg.eigh(torch.eye(3)), CLOCK.spend(40)
+        CLOCK.spend(2)
+        super().step()
+
+
+@pytest.fixture
+def simulated_clock(monkeypatch):
+    clock = types.SimpleNamespace(perf_counter=CLOCK, perf_counter_ns=lambda: round(CLOCK.seconds * 1e9))
+    for module in ("instruments.line_tracer", "watching.clock"):
+        monkeypatch.setattr(f"profiler_suite.{module}.time", clock)
+    # The clock's own module lies in this project too, and would have all the time.
+    monkeypatch.setattr("profiler_suite.watching.steps.OwnCode", lambda _: types.SimpleNamespace(holds=__file__.__eq__))
+
+
+def test_watch_ranks_lines_from_steps_that_it_neither_times_nor_profiles(tmp_path, simulated_clock):
+    model = torch.nn.Linear(8, 1)
+    with watch(optimizer := Refreshing(model.parameters()), skip=1, steps=12, out=tmp_path) as watched:
+        train(optimizer, model, 41)
+    (trace,) = watched.result.traces
+    assert min(optimizer.traced) > 13
+    assert trace.training.steps_timed == 41 - 13 - len(optimizer.traced)
+    assert trace.training.optimizer_ms == pytest.approx(12)
+    lines = trace.optimizer_steps[0].lines
+    assert [(line.code[-9:], line.ms) for line in lines] == [
+        ("spend(40)", pytest.approx(10)),
+        (".spend(2)", pytest.approx(2)),
+    ]
+    assert "eigh(torch.eye(3))" in (tmp_path / "report.html").read_text()
+
+
+def test_a_closures_time_goes_to_no_line(tmp_path, simulated_clock):
+    model = torch.nn.Linear(8, 1)
+    with watch(optimizer := Refreshing(model.parameters()), skip=1, steps=12, out=tmp_path) as watched:
+        for _ in range(41):
+            optimizer.step(lambda: (CLOCK.spend(500), model(torch.ones(8)).backward()))
+    assert sum(line.ms for line in watched.result.traces[0].optimizer_steps[0].lines) == pytest.approx(12)
+
+
+@pytest.mark.parametrize(("steps", "has_tracer", "reason"), [(5, False, "no step was left"), (20, True, "a debugger")])
+def test_watch_says_why_it_has_no_lines_and_leaves_another_tracer_alone(tmp_path, steps, has_tracer, reason):
+    model, tracer = torch.nn.Linear(8, 1), (lambda *_: None) if has_tracer else None
+    with watch(optimizer := torch.optim.SGD(model.parameters()), skip=2, steps=3, out=tmp_path) as watched:
+        sys.settrace(tracer)
+        train(optimizer, model, steps)
+        left = sys.gettrace()
+        sys.settrace(None)
+    (step,) = watched.result.traces[0].optimizer_steps
+    assert (left, step.lines, reason in step.lines_note) == (tracer, [], True)

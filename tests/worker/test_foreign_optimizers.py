@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 from helpers import QUICK, by_name, ids, write_config
 
 from profiler_suite import analyze
+from profiler_suite.diagnose.findings import main_finding
 
 WEIGHT_BYTES = 2 * 256 * 256 * 4
 
@@ -34,7 +37,11 @@ def foreign(tmp_path_factory):
 )
 def test_the_period_and_its_offset_are_found(foreign, name, period, offset):
     result = foreign[0][name]
-    assert (result.period, result.schedule.offset, result.warnings) == (period, offset, [])
+    assert (result.period, result.schedule.offset, [w for w in result.warnings if "period" in w]) == (
+        period,
+        offset,
+        [],
+    )
     assert f"{result.schedule.watched_steps} steps were watched" in foreign[1]
 
 
@@ -70,3 +77,22 @@ def test_a_package_under_src_is_found_without_installing_it(cli, tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/mine.py").write_text("from torch.optim import SGD")
     assert cli("analyze", "--config", write_config(tmp_path, optimizers=[{"target": "mine.SGD"}])).code == 0
+
+
+def test_findings_point_into_a_public_optimizers_own_package(foreign):
+    soap = foreign[0]["SOAP"]
+    assert all("pytorch_optimizer" in Path(line.file).parts for line in soap.lines)
+    assert "torch.linalg.qr" in max(soap.lines, key=lambda line: line.ops.get("aten::linalg_qr", 0)).code
+    assert all(main_finding(result.findings).location for result in foreign[0].values())
+    assert "No single cause" not in foreign[1]
+
+
+def test_a_step_of_very_many_small_calls_is_profiled_without_shapes_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("profiler_suite.timing.pacing.MAY_SWARM_MS", 0)
+    monkeypatch.setattr("profiler_suite.timing.pacing.is_swarm", lambda events, ms: True)
+    (result,) = analyze(
+        write_config(tmp_path, optimizers=[{"target": "planted.Copies"}]), out=tmp_path / "run"
+    ).optimizers
+    assert (by_name(result.ops)["aten::index"].calls, result.ops[0].inputs[0].dims) == (2, None)
+    assert result.lines and result.memory.peak_bytes
+    assert any("shapes were not recorded" in warning for warning in result.warnings)

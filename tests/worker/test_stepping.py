@@ -124,3 +124,21 @@ def test_a_wrongly_stated_period_gives_way_to_the_one_that_the_steps_show():
 def test_occasional_work_is_left_out_only_while_all_of_it_together_is_cheap():
     extras = [[10, offset, 3, op] for offset, op in [(0, "sort"), (3, "argsort"), (6, "exp"), (8, "cos")]]
     assert measured(scripted(ms=10, extras=extras))[0].time.amortized_ms == pytest.approx(11.2, rel=0.04)
+
+
+def test_a_light_window_records_only_the_steps_that_it_needs_and_only_the_optimizer():
+    session, _ = built(scripted(ms=2, extras=[[30, 3, 70, "sort"]]), {"target": "planted.model_that_makes_its_batch"})
+    session.warm_up()
+    readings = session.light_window(0, 2)
+    assert sorted(reading.kind for reading in readings) == [(), (), (), (), (0,)]
+    assert all(
+        ("aten::sort" in one.shown_ms, "aten::randn" in one.shown_ms) == (bool(one.kind), False) for one in readings
+    )
+
+
+def test_a_step_compiled_on_the_optimizer_keeps_its_ops(tmp_path):
+    session, _ = built({"target": "planted.compiled_sgd"}, clock=time.perf_counter)
+    session.warm_up()
+    session.profile(tmp_path / "t.json", 1e6)
+    (step,) = inspect_trace(tmp_path / "t.json").traces[0].optimizer_steps
+    assert by_name(step.ops)["aten::add_"].calls == 1

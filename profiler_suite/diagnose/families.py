@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 from profiler_suite.timing.periods import is_decomposition
-from profiler_suite.trace.columns import COMPILED_GRAPH
+from profiler_suite.trace.scopes import COMPILED_GRAPH
 
 
 class Family(Enum):

@@ -1,29 +1,51 @@
 """The rule that names a step's largest cost where no other does."""
 
+import re
+from collections import defaultdict
+
 from profiler_suite import text
 from profiler_suite.diagnose import remedies
-from profiler_suite.diagnose.evidence import Evidence
-from profiler_suite.results.common import Finding
+from profiler_suite.diagnose.evidence import Evidence, self_ms
+from profiler_suite.diagnose.families import Family, family
+from profiler_suite.results.common import Finding, Line, Op
 
 MINOR_RATIO = 1.5  # a finding about a cost this many times smaller than the largest does not name the bottleneck
+_ALIKE = {
+    Family.PRODUCT: "matrix products",
+    Family.DECOMPOSITION: "decompositions",
+    Family.ELEMENTWISE: "elementwise passes",
+    Family.COPY: "copies",
+    Family.INDEXING: "indexing",
+    Family.COMPILED: "compiled kernels",
+}
 
 
 def largest_cost(e: Evidence, named_share: float) -> Finding | None:
     """`named_share` is the largest share of the step that another finding is about."""
-    step = e.step
-    op = step.ops[0] if step.ops else None
-    op_share, python_share = e.share(op.self_ms if op else 0), 0 if e.on_device else e.share(step.outside_ops_ms)
-    if max(op_share, python_share) <= MINOR_RATIO * named_share:
+    step, python_ms = e.step, 0 if e.on_device else e.step.outside_ops_ms
+    if e.share(max(python_ms, self_ms(step.ops[:1]))) <= MINOR_RATIO * named_share:
         return None
-    if op and op_share >= python_share:
-        what, remedy, line = text.code(op.name), remedies.for_op(e, op), e.line_calling([op])
+    groups: dict[str, list[Op]] = defaultdict(list)
+    for op in step.ops:
+        groups[_ALIKE.get(family(op.name), text.code(op.name))].append(op)
+    what = max(groups, key=lambda label: self_ms(groups[label]), default="")
+    share = e.share(max(python_ms, self_ms(groups[what])))
+    if groups[what] and self_ms(groups[what]) >= python_ms:
+        remedy, line = remedies.for_ops(e, groups[what]), e.line_calling(groups[what])
     else:
-        what, remedy = "Python outside any op", remedies.fewer_calls(e, python_share)
+        what, remedy = "Python outside any op", remedies.fewer_calls(e, share)
         line = e.line_with_most(lambda line: line.ms - sum(line.ops.values()))
-    share = max(op_share, python_share)
-    message = f"The largest cost is {what}, at {text.percent(share)} of {e.whole}."
-    if phase := next((phase for phase in step.phases[:1] if phase.name != "other"), None):
-        message += f" The largest phase is {phase.name}, at {text.percent(e.share(phase.ms))}."
-    return remedies.finding(
-        e, "largest_cost", message, remedy, share, line or next(iter(step.lines), None), share=share
-    )
+    line = line or next(iter(step.lines), None)
+    message = f"The largest cost is {what}, at {text.percent(share)} of {e.whole}.{_leaders(e, what, line)}"
+    return remedies.finding(e, "largest_cost", message, remedy, share, line, share=share)
+
+
+def _leaders(e: Evidence, what: str, located: Line | None) -> str:
+    """The costliest phase, op and line, where the finding does not name them already."""
+    step = e.step
+    leaders = [(f"phase is {phase.name}", phase.ms) for phase in step.phases[:1] if phase.name != "other"]
+    leaders += [(f"op is {text.code(op.name)}", op.self_ms) for op in step.ops[:1] if text.code(op.name) != what]
+    for line in (line for line in step.lines[:1] if line is not located):
+        leaders.append(("line is " + text.code(re.split(r"[/\\]", line.location)[-1]), line.ms))
+    each = [f"the costliest {leader} ({text.percent(e.share(ms))})" for leader, ms in leaders]
+    return f" T{text.listed(each)[1:]}." if each else ""

@@ -21,6 +21,7 @@ MOSTLY, NEARLY_ALL = 0.5, 0.9
 FLOAT64_SHARE_OF_PRODUCTS = 0.25
 PYTHON_PER_CALL_MS = 0.2
 FEW_CALLS = 5
+COMPILED_SHARE = 0.3
 LEAST_PASSES = 3  # any step reads the gradients, and reads and writes the parameters
 _MERGEABLE = (Family.ELEMENTWISE, Family.COPY, Family.INDEXING, Family.BOOKKEEPING, Family.COMPILED)
 
@@ -39,7 +40,7 @@ def finding(
     """`step_share` is what the cost that it names is of the step."""
     advice, changes_results, knobs = remedy.advice, remedy.changes_results, e.knobs_for(remedy.cause)
     settings = settings_for(remedy.cause, knobs)
-    if advised := [setting for setting in settings if not setting.needs_trial]:
+    if advised := [setting for setting in settings if not setting.needs_trial and _fits(e, setting)]:
         choices = " or ".join(f"`{as_yaml(setting.options)}`" for setting in advised)
         where = f" in its {text.code(knobs.part)} part" if knobs.part else ""
         advice, changes_results = f"Set {choices}{where}.", advised[0].changes_results
@@ -54,6 +55,13 @@ def finding(
         location=line.location if line else None,
         cause=remedy.cause,
     )
+
+
+def _fits(e: Evidence, setting: Setting) -> bool:
+    """An option's value does not tell all: `foreach: null` may mean yes, and only factors get cheaper in blocks."""
+    if setting.options.get("foreach"):
+        return not any(is_foreach(op.name) for op in e.step.ops)
+    return "max_preconditioner_dim" not in setting.options or e.computes_factors
 
 
 def _saved_by(e: Evidence, setting: Setting) -> float:
@@ -89,11 +97,17 @@ def _is_one_kernel(e: Evidence) -> bool:
 
 
 def _is_compiled(e: Evidence) -> bool:
-    return _leads(e, lambda op: family(op.name) is Family.COMPILED)
+    by_lines = sum(line.share for line in e.step.lines if line.compiled) > COMPILED_SHARE
+    return by_lines or _leads(e, lambda op: family(op.name) is Family.COMPILED)
 
 
 def fewer_calls(e: Evidence, share: float) -> Remedy:
     calls = max(e.step.launches, sum(op.calls for op in e.step.ops))
+    if _is_compiled(e):
+        advice = (
+            "It is compiled already: enter compiled code once a step, with few tensors and little Python around it."
+        )
+        return Remedy(None, advice, False, max(share, _mergeable_share(e)))
     if share * e.step_ms > PYTHON_PER_CALL_MS * calls:
         advice = "That is more than dispatch explains: see what the host does, in the timeline or with py-spy."
         if e.step.lines and not e.on_device:
@@ -105,9 +119,7 @@ def fewer_calls(e: Evidence, share: float) -> Remedy:
     if e.knobs_for("calls").values.get("batch_blocks"):
         advice = "Equal shapes are batched already, so only fewer tensors, of fewer distinct shapes, make fewer calls."
         return Remedy(None, advice, None, share)
-    if _is_compiled(e):
-        advice = "It is compiled already: enter compiled code once a step, and not once a tensor, with no graph breaks."
-    elif calls < FEW_CALLS:
+    if calls < FEW_CALLS:
         advice = "There are few calls to merge, so this is mostly the fixed cost of a step."
     elif _leads(e, lambda op: is_foreach(op.name)):
         advice = "Make fewer, larger calls: stack equal shapes, or use a fused kernel or `torch.compile`."
@@ -147,7 +159,7 @@ def less_arithmetic(e: Evidence, share: float) -> Remedy:
         return Remedy(None, "Multiply in float32, where the precision allows.", True, in_double + beside_share)
     if "muon" in e.optimizer.lower():
         advice = "Take fewer Newton-Schulz steps, or orthogonalize fewer or smaller matrices."
-    elif e.computes_factors or "shampoo" in e.optimizer.lower():
+    elif e.computes_factors:
         advice = "Do less arithmetic: blocks of half the size need half of it."
     else:
         advice = "Do less arithmetic: reuse products that do not change, or multiply fewer or smaller matrices."
@@ -163,13 +175,13 @@ def cheaper_refresh(e: Evidence, share: float) -> Remedy:
     return Remedy("refresh", advice, True, max(share, e.refresh_share) + _around_ops_share(e) * (e.period == 1))
 
 
-def for_op(e: Evidence, op: Op) -> Remedy:
-    """For an op that is the largest cost, and too small a part of the step for the rule of its family."""
-    kind, share = family(op.name), e.share(self_ms(e.ops(family(op.name))))
+def for_ops(e: Evidence, ops: list[Op]) -> Remedy:
+    """For ops of one family, costliest first, that are too small a part of the step for that family's rule."""
+    op, kind, share = ops[0], family(ops[0].name), e.share(self_ms(ops))
     if kind is Family.DECOMPOSITION or (op.phase == "refresh" and op.phase_share > MOSTLY):
-        return cheaper_refresh(e, op.share)
-    if kind is Family.BOOKKEEPING or large_calls_ms(e, op) < MOSTLY * op.self_ms:
-        return fewer_calls(e, op.share)
+        return cheaper_refresh(e, share)
+    if kind is Family.BOOKKEEPING or sum(large_calls_ms(e, one) for one in ops) < MOSTLY * self_ms(ops):
+        return fewer_calls(e, share)
     if kind is Family.PRODUCT:
         return less_arithmetic(e, share)
     if kind is Family.ELEMENTWISE:
@@ -180,4 +192,4 @@ def for_op(e: Evidence, op: Op) -> Remedy:
     if kind is Family.COMPILED:
         advice = "Profile it uncompiled to see what this work is; then do less of it, or keep the state in fewer bytes."
     with_children = e.share(sum(inputs.total_ms for inputs in op.inputs))
-    return Remedy(None, advice, None, max(with_children, op.share) + _around_ops_share(e))
+    return Remedy(None, advice, None, max(with_children, share) + _around_ops_share(e))

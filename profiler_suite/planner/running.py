@@ -1,6 +1,8 @@
 """One job in its worker, and what has been measured of it."""
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -10,7 +12,6 @@ from profiler_suite.protocol import Footprint, Job, WarmUp, WorkerCalls, WorkerF
 from profiler_suite.results.analysis import Schedule, Turn
 from profiler_suite.timing import pacing
 from profiler_suite.timing.lines import LineReading
-from profiler_suite.timing.pacing import Clock
 from profiler_suite.timing.summary import StepTimes
 from profiler_suite.trace.retiming import OpReading
 
@@ -43,7 +44,7 @@ class Measurement:
 class Running:
     def __init__(self, measurement: Measurement, worker: Worker) -> None:
         self.measurement, self._worker, self.name = measurement, worker, measurement.job.optimizer.name
-        self._light_seconds, self._line_seconds = list[float](), list[float]()
+        self._turn_seconds, self._light_seconds, self._line_seconds = list[float](), list[float](), list[float]()
 
     def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
         """The reply, or None once the job has failed."""
@@ -70,29 +71,33 @@ class Running:
         )
 
     def take_turn(self) -> None:
-        if taken := self.call(WorkerCalls.turn):
+        with self._timed(self._turn_seconds):
+            taken = self.call(WorkerCalls.turn)
+        if taken:
             self.measurement.schedules = taken.schedules
             self.measurement.turns.append(taken.turn)
 
-    def take_windows(self, clock: Clock) -> None:
+    def take_windows(self) -> None:
         """Not on CUDA, where a profile slows every later launch, and kernels take the same time under it anyway."""
         measurement, job = self.measurement, self.measurement.job
         if not (measurement.with_windows and self.is_healthy and job.survey.environment.device == "cpu"):
             return
-        round_, budget_s = len(measurement.turns) - 1, job.config.measure.seconds
-        if round_ == 0 and self._step_ms() > pacing.MAY_SWARM_MS:
+        round_, step_ms = len(measurement.turns) - 1, self._step_ms()
+        limits_s = sum(self._turn_seconds), job.config.measure.seconds
+        if round_ == 0 and step_ms > pacing.MAY_SWARM_MS:
             measurement.op_readings += self.call(WorkerCalls.light_window, round_, None) or []
-        wants_light = pacing.wants_window(
-            len(self._light_seconds), sum(self._light_seconds) / budget_s, pacing.LIGHT_WINDOWS
-        )
-        if wants_light and not measurement.is_swarm:
-            began = clock()
-            measurement.op_readings += self.call(WorkerCalls.light_window, round_, self._step_ms()) or []
-            self._light_seconds.append(clock() - began)
-        if pacing.wants_window(len(self._line_seconds), sum(self._line_seconds) / budget_s, pacing.LINE_WINDOWS):
-            began = clock()
-            measurement.line_readings += self.call(WorkerCalls.line_window, round_, self._step_ms(), False) or []
-            self._line_seconds.append(clock() - began)
+        if pacing.LIGHT_WINDOWS.wants_another(self._light_seconds, *limits_s) and not measurement.is_swarm:
+            with self._timed(self._light_seconds):
+                measurement.op_readings += self.call(WorkerCalls.light_window, round_, step_ms) or []
+        if pacing.LINE_WINDOWS.wants_another(self._line_seconds, *limits_s):
+            with self._timed(self._line_seconds):
+                measurement.line_readings += self.call(WorkerCalls.line_window, round_, step_ms, False) or []
+
+    @contextlib.contextmanager
+    def _timed(self, seconds: list[float]) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        seconds.append(time.monotonic() - began)
 
     def profile(self) -> None:
         measurement, step_ms, is_swarm = self.measurement, self._step_ms(), self.measurement.is_swarm

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from profiler_suite.results.analysis import Sample, Schedule
 from profiler_suite.timing.weights import covers, is_plain
@@ -24,9 +25,6 @@ WINDOW_PLAIN_STEPS = 4
 MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
 LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 STANDS_OUT_RATIO = 2.5
-# Up to this many windows are taken while they have cost less than this many time budgets.
-LIGHT_WINDOWS = ((3, 2.0), (9, 0.5))
-LINE_WINDOWS = ((2, 1.0), (5, 0.2))
 WINDOW_BUDGET_SHARE = 0.5  # of the windows' time counts against the timed rounds
 SWARM_EVENTS, SWARM_EVENT_MS = 60_000, 0.025
 MAY_SWARM_MS = 60  # a shorter step has no time for so many events
@@ -121,9 +119,23 @@ def is_worth_observing(step: int, samples: Sequence[Sample], schedules: Sequence
     return len(_plain_ms(samples, schedules)) < plain_wanted or any(map(may_refresh, itertools.count(), schedules))
 
 
-def wants_window(taken: int, budgets_spent: float, windows: Sequence[tuple[int, float]]) -> bool:
-    """`windows` is LIGHT_WINDOWS or LINE_WINDOWS, and `budgets_spent` is what those taken so far have cost."""
-    return any(taken < count and budgets_spent < budgets for count, budgets in windows)
+@dataclass(frozen=True)
+class WindowPlan:
+    """The first few come in every round. The rest keep pace with the turns, so that they span the same moments."""
+
+    least: int
+    least_within_budgets: float
+    most: int
+    share_of_turns: float
+
+    def wants_another(self, window_seconds: Sequence[float], turns_s: float, budget_s: float) -> bool:
+        taken, spent_s = len(window_seconds), sum(window_seconds)
+        if taken < self.least:
+            return spent_s < self.least_within_budgets * budget_s
+        return taken < self.most and spent_s < min(self.share_of_turns * turns_s, self.least_within_budgets * budget_s)
+
+
+LIGHT_WINDOWS, LINE_WINDOWS = WindowPlan(3, 2.0, 12, 1.0), WindowPlan(2, 1.0, 6, 0.5)
 
 
 def is_swarm(events: int, ms: float) -> bool:

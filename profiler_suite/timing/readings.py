@@ -4,7 +4,7 @@ A profiler or a tracer costs so much an event, whatever the event lasts, so that
 events. Only what is left, the machine's changing speed, is spread over all rows alike.
 """
 
-import statistics
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,13 +18,17 @@ from profiler_suite.timing.summary import KindTime, median_interval
 from profiler_suite.timing.weights import Kind
 
 # How far each may be off. A gap between an observed step and a timed one is divided in the ratio of their squares.
-SPEED_DOUBT, COST_DOUBT = 0.05, 0.5
+MIN_SPEED_DOUBT, COST_DOUBT = 0.03, 0.5
 # Within a real step, an event may cost much more than in a loop, whose code stays in the cache.
-COST_FACTORS = np.linspace(0.25, 4, 76).tolist()
+COST_FACTORS = np.linspace(0.25, 4, 76)
+# No row takes less than nothing, so the rows that are nearly all cost limit how far the factor may rise.
+CHEAP_ROWS_SHARE, CHEAP_ROWS_SLACK = 0.3, 1.3
+MAD_TO_DEVIATION = 1.48
 MIN_KEPT_SHARE = 0.02  # of what a row showed
 # The ranges of the observed and the timed rounds may be this far apart. Few rounds show little of the noise.
 MIN_GAP, ONE_ROUND_GAP = 0.1, 0.45
 
+Times = NDArray[np.float64]
 Row = TypeVar("Row", bound=Hashable)
 
 
@@ -48,8 +52,8 @@ class Settled(Generic[Row]):
     is_reconciled: bool  # if so, the rows add up to the timed step
 
 
-def without_cost(shown: ArrayLike, cost: ArrayLike, factor: float) -> NDArray[np.float64]:
-    kept: NDArray[np.float64] = np.maximum(shown - factor * np.asarray(cost), MIN_KEPT_SHARE * np.asarray(shown))
+def without_cost(shown: ArrayLike, cost: ArrayLike, factor: float) -> Times:
+    kept: Times = np.maximum(shown - factor * np.asarray(cost), MIN_KEPT_SHARE * np.asarray(shown))
     return kept
 
 
@@ -58,19 +62,14 @@ def settle(readings: Sequence[Reading[Row]], timed: KindTime | None) -> Settled[
     rows = list(dict.fromkeys(row for reading in readings for row in reading.shown_ms))
     rounds = sorted({reading.round for reading in readings})
 
-    def by_round(values: Iterable[Mapping[Row, float]]) -> NDArray[np.float64]:
+    def by_round(values: Iterable[Mapping[Row, float]]) -> Times:
         table = np.array([[one.get(row, 0.0) for row in rows] for one in values])
-        return np.array([np.median(table[[one.round == n for one in readings]], axis=0) for n in rounds])
+        return np.array([_typical(table[[one.round == n for one in readings]]) for n in rounds])
 
     shown, cost = by_round(one.shown_ms for one in readings), by_round(one.cost_ms for one in readings)
-    factor = 1.0
-    if timed:
-        beside_ms = statistics.median(
-            [timed.by_round[n] for n in rounds if n in timed.by_round] or timed.by_round.values()
-        )
-        factor = _cost_factor(shown, cost, beside_ms)
+    factor = _cost_factor(_typical(shown), _typical(cost), timed, rounds) if timed else 1.0
     samples = without_cost(shown, cost, factor)
-    typical, totals = np.median(samples, axis=0), samples.sum(axis=1)
+    typical, totals = _typical(samples), samples.sum(axis=1)
     is_reconciled = bool(timed and typical.sum() > 0 and _ranges_meet(totals, [timed.ms, *timed.by_round.values()]))
     scale = timed.ms / typical.sum() if timed and is_reconciled else 1.0
     intervals = [median_interval(column) for column in (scale * samples).T.tolist()] if len(rounds) > 1 else []
@@ -78,21 +77,34 @@ def settle(readings: Sequence[Reading[Row]], timed: KindTime | None) -> Settled[
     return Settled(ms, dict(zip(rows, intervals, strict=False)), factor, is_reconciled)
 
 
-def _cost_factor(shown: NDArray[np.float64], cost: NDArray[np.float64], timed_ms: float) -> float:
-    """The tables have a row for each round."""
+def _typical(table: Times) -> Times:
+    """Each column's median; of two values the lower, since an interruption only adds."""
+    typical: Times = table.min(axis=0) if len(table) == 2 else np.median(table, axis=0)
+    return typical
 
-    def total_ms(factor: float) -> float:
-        return float(np.median(without_cost(shown, cost, factor).sum(axis=1)))
 
-    cost_variance = (COST_DOUBT * float(np.median(cost.sum(axis=1)))) ** 2
-    if not cost_variance:
+def _cost_factor(shown: Times, cost: Times, timed: KindTime, rounds: list[int]) -> float:
+    if not cost.any():
         return 1.0
-    speed_variance = (SPEED_DOUBT * timed_ms) ** 2
-    wanted_ms = timed_ms + (total_ms(1) - timed_ms) * speed_variance / (cost_variance + speed_variance)
-    return float(np.interp(-wanted_ms, [-total_ms(factor) for factor in COST_FACTORS], COST_FACTORS))
+    every_ms = np.array(list(timed.by_round.values()))
+    beside_ms = float(_typical(np.array([timed.by_round[n] for n in rounds if n in timed.by_round] or every_ms)))
+    spread = MAD_TO_DEVIATION * np.median(np.abs(every_ms / np.median(every_ms) - 1))
+    speed_variance = (max(MIN_SPEED_DOUBT, spread / math.sqrt(len(rounds))) * beside_ms) ** 2
+    cost_variance = (COST_DOUBT * cost.sum()) ** 2
+    gap_ms = without_cost(shown, cost, 1).sum() - beside_ms
+    wanted_ms = beside_ms + gap_ms * speed_variance / (cost_variance + speed_variance)
+    totals_ms = np.array([without_cost(shown, cost, factor).sum() for factor in COST_FACTORS])
+    return min(float(np.interp(-wanted_ms, -totals_ms, COST_FACTORS)), _highest_factor(shown, cost))
 
 
-def _ranges_meet(observed: NDArray[np.float64], timed: Sequence[float]) -> bool:
+def _highest_factor(shown: Times, cost: Times) -> float:
+    ratios, weights = shown[cost > 0] / cost[cost > 0], cost[cost > 0]
+    order = np.argsort(ratios)
+    cheap = order[np.searchsorted(weights[order].cumsum(), CHEAP_ROWS_SHARE * weights.sum())]
+    return max(1.0, float(CHEAP_ROWS_SLACK * ratios[cheap]))
+
+
+def _ranges_meet(observed: Times, timed: Sequence[float]) -> bool:
     limit = 1 + max(MIN_GAP, ONE_ROUND_GAP / len(observed))
     return bool(observed.min() <= limit * max(timed) and min(timed) <= limit * observed.max())
 

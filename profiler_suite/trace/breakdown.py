@@ -9,7 +9,7 @@ from profiler_suite.results.common import Breakdown, Op, Phase, Wait
 from profiler_suite.trace.calls import NS_PER_MS, CallGroups
 from profiler_suite.trace.columns import Array, Kind, Mask
 from profiler_suite.trace.intervals import lookup, nearest, sum_by, union_length
-from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, REFRESH, event_phases, under
+from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, REFRESH, event_phases, under, with_compiled_graphs_as_ops
 from profiler_suite.trace.tree import Trace
 
 _BLOCKING_CALL = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx)Synchronize|Memcpy(DtoH|WithStream)?)(_v\d)?")
@@ -18,6 +18,7 @@ _ROUND_OFF = 1e-9
 
 def break_down_steps(trace: Trace, steps: Array, weights: Array, refresh: Mask) -> Breakdown:
     """`weights` and `refresh` have an entry for each step, and the weights add up to 1."""
+    trace = with_compiled_graphs_as_ops(trace)
     step_of = under(trace, steps)
     tally = _Tally(trace, lookup(weights, step_of, 0), lookup(weights, lookup(step_of, trace.launch), 0))
     # With no scope to go by, the refresh is what a refresh step does beyond the others.

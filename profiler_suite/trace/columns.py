@@ -46,7 +46,6 @@ _KINDS = {
 }
 # Old traces file scopes under the operators' category.
 _SCOPE_PREFIXES = ("ProfilerStep#", "Optimizer.step#", "Optimizer.zero_grad#", "## ", "enumerate(", "nccl:", "gloo:")
-COMPILED_GRAPH = "## Call CompiledFxGraph"  # on the CPU, its kernels have no events of their own
 _NOT_OPS = {
     "[memory]",
     "[OutOfMemory]",
@@ -65,8 +64,7 @@ def classify(ph: str, category: str, name: str, pid: object) -> Kind:
     kind = Kind.OP if not category and pid == "CPU functions" else _KINDS.get(category.lower(), Kind.UNKNOWN)
     if kind <= Kind.OP and name in _NOT_OPS:
         return Kind.IGNORED
-    is_scope = name.startswith(_SCOPE_PREFIXES) and not name.startswith(COMPILED_GRAPH)
-    return Kind.SCOPE if kind == Kind.OP and is_scope else kind
+    return Kind.SCOPE if kind == Kind.OP and name.startswith(_SCOPE_PREFIXES) else kind
 
 
 _ABSENT = msgspec.Raw(b"null")

@@ -8,6 +8,7 @@ from profiler_suite.results.common import OUTSIDE_OPS
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.columns import Kind
 from profiler_suite.trace.intervals import lookup
+from profiler_suite.trace.scopes import with_compiled_graphs_as_ops
 from profiler_suite.trace.tree import Trace
 
 MARK = "profsuite line "  # followed by the line's number in the tracer's list
@@ -15,6 +16,7 @@ MARK = "profsuite line "  # followed by the line's number in the tracer's list
 
 def ops_by_mark(trace: Trace, on_device: bool) -> dict[int, dict[str, float]]:
     """For each line, the milliseconds of each op that it called; on a device, of the kernels that it launched."""
+    trace = with_compiled_graphs_as_ops(trace)
     host = trace.host
     marks = np.flatnonzero(trace.named(lambda name: name.startswith(MARK)))
     marks = marks[np.argsort(host.start[marks], kind="stable")]

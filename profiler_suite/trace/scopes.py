@@ -15,6 +15,7 @@ from profiler_suite.trace.tree import Trace, row_name
 
 OPTIMIZER_STEP = "Optimizer.step#"
 SET_UP = "profsuite set-up"  # our own work between steps, where the profiler cannot be paused
+COMPILED_GRAPH = "## Call CompiledFxGraph"
 BACKWARD_NODE = "autograd::engine::evaluate_function: "
 PHASE_NAMES = (*PHASES, "other")
 OTHER, REFRESH = PHASE_NAMES.index("other"), PHASE_NAMES.index("refresh")
@@ -61,6 +62,14 @@ def optimizer_steps(trace: Trace) -> dict[str, Array]:
             found[name] = calls[np.argsort(trace.host.start[calls], kind="stable")]
     whole = recorded_in(trace).whole_step
     return {whole: found[whole]} if whole and whole in found else found
+
+
+def with_compiled_graphs_as_ops(trace: Trace) -> Trace:
+    """On the CPU a compiled graph's kernels have no events, so the time of its scope would pass for Python."""
+    if len(trace.device) or not any(name.startswith(COMPILED_GRAPH) for name in trace.names):
+        return trace
+    kind = np.where(trace.named(lambda name: name.startswith(COMPILED_GRAPH)), Kind.OP, trace.host.kind)
+    return replace(trace, host=replace(trace.host, kind=kind))
 
 
 def part_scope(position: int) -> str:

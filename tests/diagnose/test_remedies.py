@@ -30,7 +30,9 @@ def findings_of(ops, outside_ms=0.0, optimizer="", lines=(), **settings):
         one.share = one.self_ms / total_ms
     ranked = sorted(ops, key=lambda one: -one.self_ms)
     step = Breakdown(ranked_ms=total_ms, outside_ops_ms=outside_ms, remainder_ms=0, ops=ranked, lines=list(lines))
-    evidence = Evidence(step, ceilings=CEILINGS, knobs_for=lambda cause: Knobs(settings), optimizer=optimizer)
+    evidence = Evidence(
+        step, ceilings=CEILINGS, knobs_for=lambda cause: Knobs(settings, shapes={(999, 999): 1}), optimizer=optimizer
+    )
     return diagnose_optimizer(evidence)
 
 
@@ -59,11 +61,11 @@ def test_an_op_that_no_rule_knows_is_named_with_the_line_that_calls_it():
     assert "`aten::sort`, at 90%" in finding.message
 
 
-@pytest.mark.parametrize("settings", [{}, {"ns_steps": 5}])
+@pytest.mark.parametrize("settings", [{}, {"ns_steps": 5}, {"max_preconditioner_dim": 1024}])
 def test_muon_is_not_told_to_use_blocks(settings):
     (finding,) = findings_of([calls("aten::mm", 30)], optimizer="Muon", **settings)
     assert "block" not in finding.remedy
-    assert ("ns_steps: 3" if settings else "Newton-Schulz") in finding.remedy
+    assert ("ns_steps: 3" if "ns_steps" in settings else "Newton-Schulz") in finding.remedy
 
 
 @pytest.mark.parametrize("outside_ms", [0.3, 9], ids=["the kernel leads", "Python leads"])
@@ -79,6 +81,12 @@ def test_the_bound_on_fusing_covers_the_calls_and_copies_too_but_not_the_product
     ops = [calls("aten::mul", 3, 5), calls("aten::add_", 3, 5), calls("aten::copy_", 0.5), calls("aten::mm", 2)]
     finding = by_id(findings_of(ops, 1.5, fused=None))["memory_bound"]
     assert ("fused: true" in finding.remedy, finding.saving_ms) == (True, pytest.approx(8))
+
+
+@pytest.mark.parametrize(("name", "advised"), [("aten::add_", True), ("aten::_foreach_add_", False)])
+def test_foreach_is_not_advised_where_it_is_on_by_default(name, advised):
+    finding = main_finding(findings_of([calls(name, 1, 900, dims=[[4]])], 3, foreach=None))
+    assert (finding.id, "foreach: true" in finding.remedy) == ("dispatch_bound", advised)
 
 
 def by_id(findings):
@@ -134,6 +142,6 @@ def test_distributed_shampoos_graft_is_whichever_list_does_not_lead(tmp_path, le
 
 
 def test_a_compiled_graph_on_the_cpu_is_an_op_and_not_python(tmp_path):
-    events = [scope("Optimizer.step#X.step", 1, 1000), op("## Call CompiledFxGraph abc ##", 50, 900)]
+    events = [scope("Optimizer.step#X.step", 1, 1000), scope("## Call CompiledFxGraph abc ##", 50, 900)]
     (finding,) = inspect_events(tmp_path, events).findings
     assert (finding.id, "uncompiled" in finding.remedy) == ("largest_cost", True)

@@ -84,9 +84,8 @@ def test_a_shape_that_was_seen_only_a_few_times_is_not_a_slow_op(tmp_path, times
 
 def test_where_no_rule_applies_the_largest_cost_is_named(tmp_path):
     (finding,) = diagnose(tmp_path, [PRODUCT, *[PASS] * 30, ("aten::sort", 9000, BIG)]).findings
-    assert (finding.id, finding.message) == (
-        "largest_cost",
-        "The largest cost is `aten::mm`, at 42% of the optimizer step.",
+    assert finding.message == (
+        "The largest cost is matrix products, at 42% of the optimizer step. The costliest op is `aten::mm` (42%)."
     )
 
 

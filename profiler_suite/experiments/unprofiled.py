@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from profiler_suite import text
 from profiler_suite.results.common import Breakdown
 from profiler_suite.timing.lines import LineReading
-from profiler_suite.timing.readings import Reading, Settled, amortize, settle, true_kind
+from profiler_suite.timing.readings import UNPAIRED, Reading, Settled, amortize, settle, true_kind
 from profiler_suite.timing.summary import KindTime
 from profiler_suite.timing.weights import Kind, kind_weights
 from profiler_suite.trace.breakdown import break_down_steps
@@ -63,8 +63,7 @@ def _op_readings(trace: Trace, kinds: StepKinds, seen: Observations) -> dict[Kin
     light = by_kind(seen.ops, seen, kinds)
     lacking = [n for n, kind in enumerate(kinds.kinds) if kind not in light]
     own = defaultdict(list)
-    # No timed round has a negative number, so none is taken to have run beside these steps.
-    rounds = [-1 - n for n in lacking]
+    rounds = [UNPAIRED - n for n in lacking]
     for reading in read_steps(trace, kinds.steps[lacking], [kinds.kinds[n] for n in lacking], rounds, seen.trace_cost):
         own[reading.kind].append(reading)
     return {kind: light.get(kind) or own[kind] for kind in kinds.kinds}

@@ -4,8 +4,9 @@ import contextlib
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile, record_function
 
@@ -22,6 +23,11 @@ def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> prof
     # Where torch allows it, stopping skips building Python's events, which takes most of its time and memory.
     quick = _ExperimentalConfig(trace_only=True) if hasattr(_ExperimentalConfig, "trace_only") else None
     return profile(activities=activities, record_shapes=shapes, profile_memory=memory, experimental_config=quick)
+
+
+def is_compiled(step: Callable[..., Any]) -> bool:
+    """`torch.compile` drops the scope that torch puts around a step, so it then needs one of ours."""
+    return hasattr(step, "_torchdynamo_orig_callable")
 
 
 def stop_and_read(profiler: profile) -> Trace:

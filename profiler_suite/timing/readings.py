@@ -21,12 +21,11 @@ from profiler_suite.timing.weights import Kind
 MIN_SPEED_DOUBT, COST_DOUBT = 0.03, 0.5
 # Within a real step, an event may cost much more than in a loop, whose code stays in the cache.
 COST_FACTORS = np.linspace(0.25, 4, 76)
-# No row takes less than nothing, so the rows that are nearly all cost limit how far the factor may rise.
-CHEAP_ROWS_SHARE, CHEAP_ROWS_SLACK = 0.3, 1.3
 MAD_TO_DEVIATION = 1.48
 MIN_KEPT_SHARE = 0.02  # of what a row showed
 # The ranges of the observed and the timed rounds may be this far apart. Few rounds show little of the noise.
-MIN_GAP, ONE_ROUND_GAP = 0.1, 0.45
+MIN_GAP, ONE_MOMENT_GAP = 0.1, 0.45
+UNPAIRED = -1  # rounds from this one down number steps that were seen at one time, with no timed turn beside them
 
 Times = NDArray[np.float64]
 Row = TypeVar("Row", bound=Hashable)
@@ -66,11 +65,11 @@ def settle(readings: Sequence[Reading[Row]], timed: KindTime | None) -> Settled[
         table = np.array([[one.get(row, 0.0) for row in rows] for one in values])
         return np.array([_typical(table[[one.round == n for one in readings]]) for n in rounds])
 
-    shown, cost = by_round(one.shown_ms for one in readings), by_round(one.cost_ms for one in readings)
-    factor = _cost_factor(_typical(shown), _typical(cost), timed, rounds) if timed else 1.0
+    shown, cost = by_round(one.shown_ms for one in readings), _typical(by_round(one.cost_ms for one in readings))
+    factor = _cost_factor(_typical(shown), cost, timed, rounds) if timed else 1.0
     samples = without_cost(shown, cost, factor)
-    typical, totals = _typical(samples), samples.sum(axis=1)
-    is_reconciled = bool(timed and typical.sum() > 0 and _ranges_meet(totals, [timed.ms, *timed.by_round.values()]))
+    typical, moments = _typical(samples), len({max(n, UNPAIRED) for n in rounds})
+    is_reconciled = bool(timed and typical.sum() > 0 and _ranges_meet(samples.sum(axis=1), timed, moments))
     scale = timed.ms / typical.sum() if timed and is_reconciled else 1.0
     intervals = [median_interval(column) for column in (scale * samples).T.tolist()] if len(rounds) > 1 else []
     ms = dict(zip(rows, (scale * typical).tolist(), strict=True))
@@ -94,19 +93,12 @@ def _cost_factor(shown: Times, cost: Times, timed: KindTime, rounds: list[int]) 
     gap_ms = without_cost(shown, cost, 1).sum() - beside_ms
     wanted_ms = beside_ms + gap_ms * speed_variance / (cost_variance + speed_variance)
     totals_ms = np.array([without_cost(shown, cost, factor).sum() for factor in COST_FACTORS])
-    return min(float(np.interp(-wanted_ms, -totals_ms, COST_FACTORS)), _highest_factor(shown, cost))
+    return float(np.interp(-wanted_ms, -totals_ms, COST_FACTORS))
 
 
-def _highest_factor(shown: Times, cost: Times) -> float:
-    ratios, weights = shown[cost > 0] / cost[cost > 0], cost[cost > 0]
-    order = np.argsort(ratios)
-    cheap = order[np.searchsorted(weights[order].cumsum(), CHEAP_ROWS_SHARE * weights.sum())]
-    return max(1.0, float(CHEAP_ROWS_SLACK * ratios[cheap]))
-
-
-def _ranges_meet(observed: Times, timed: Sequence[float]) -> bool:
-    limit = 1 + max(MIN_GAP, ONE_ROUND_GAP / len(observed))
-    return bool(observed.min() <= limit * max(timed) and min(timed) <= limit * observed.max())
+def _ranges_meet(observed: Times, timed: KindTime, moments: int) -> bool:
+    limit, timed_ms = 1 + max(MIN_GAP, ONE_MOMENT_GAP / moments), [timed.ms, *timed.by_round.values()]
+    return bool(observed.min() <= limit * max(timed_ms) and min(timed_ms) <= limit * observed.max())
 
 
 def amortize(by_kind: Mapping[Kind, Mapping[Row, float]], weights: Mapping[Kind, float]) -> dict[Row, float]:

@@ -15,7 +15,7 @@ from torch.profiler import profile, record_function
 
 from profiler_suite import store
 from profiler_suite.errors import InputError
-from profiler_suite.instruments.profiler import new_profile, stop_and_export, unrecorded
+from profiler_suite.instruments.profiler import is_compiled, new_profile, stop_and_export, unrecorded
 from profiler_suite.instruments.state import fingerprint
 from profiler_suite.report.publish import Output
 from profiler_suite.results.inspection import ScriptRun
@@ -81,7 +81,13 @@ class Recorder:
         self._in_step, passes_ms = True, sum(clock.totals_ms.values())
         began_ms = clock.now_ms()
         try:
-            result = steps.trace(probe, optimizer, take_step, args, kwargs) if probe else take_step(*args, **kwargs)
+            if probe:
+                result = steps.trace(probe, optimizer, take_step, args, kwargs)
+            elif self._profiler is not None and is_compiled(take_step):
+                with record_function(scope_of(optimizer)):
+                    result = take_step(*args, **kwargs)
+            else:
+                result = take_step(*args, **kwargs)
         finally:
             self._in_step = False
         ended_ms = clock.now_ms()
@@ -180,7 +186,7 @@ class Recorder:
             if self._seen.steps == 0:
                 self.problem = (
                     f"the script {ending or 'ended'} before any optimizer step, so nothing was recorded; "
-                    "it must call step() on a torch.optim.Optimizer, in this process"
+                    "it must call step() on a torch.optim.Optimizer, in this process and outside compiled code"
                 )
                 return
             self.result, timelines = summarize_script(self._seen, ending)

@@ -18,6 +18,7 @@ from profiler_suite.instruments.line_tracer import LineTracer
 from profiler_suite.instruments.own_code import OwnCode
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.timing.lines import LineReading
+from profiler_suite.timing.readings import UNPAIRED
 from profiler_suite.timing.summary import KindTime
 from profiler_suite.timing.weights import Kind
 from profiler_suite.trace.optimizers import StepKinds
@@ -103,7 +104,7 @@ class OptimizerSteps:
             return step(*map(given, args), **{key: given(value) for key, value in kwargs.items()})
 
         result = probe.run(OwnCode(optimizer), work)
-        self._readings.append(probe.reading(-self.calls, self.kind_of(self.calls)))
+        self._readings.append(probe.reading(UNPAIRED - self.calls, self.kind_of(self.calls)))
         return result
 
     def observations(self, weights: dict[Kind, float], cost: EventCost) -> Observations:

@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch.profiler import profile, record_function
 
-from profiler_suite.instruments.profiler import new_profile, stop_and_export, unrecorded
+from profiler_suite.instruments.profiler import is_compiled, new_profile, stop_and_export, unrecorded
 from profiler_suite.results.analysis import Sample, Turn
 from profiler_suite.text import slug
 from profiler_suite.timing.pacing import window_plain_steps
@@ -82,15 +82,11 @@ def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
 
 
 def _whole_scope(stepper: Stepper) -> str | None:
-    """torch adds one only to a single optimizer that ran its constructor, which wrappers often do not.
-
-    A step that was replaced on the optimizer itself may have lost it too, as `torch.compile` drops scopes.
-    """
+    """torch adds one only to a single optimizer that ran its constructor, which wrappers often do not."""
     if len(stepper.parts) > 1:
         return f"{OPTIMIZER_STEP}{slug(stepper.job.optimizer.name)}.step"
     optimizer = stepper.parts[0].optimizer
     is_hooked = isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False)
-    is_compiled = hasattr(optimizer.step, "_torchdynamo_orig_callable")
-    if is_hooked and not is_compiled and "step" not in vars(optimizer):
+    if is_hooked and not is_compiled(optimizer.step) and "step" not in vars(optimizer):
         return None
     return f"{OPTIMIZER_STEP}{type(optimizer).__name__}.step"

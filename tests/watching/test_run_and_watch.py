@@ -6,7 +6,8 @@ import types
 
 import pytest
 import torch
-from helpers import PROFSUITE, ids
+from helpers import PROFSUITE, by_name, ids
+from planted import compiled_sgd
 from simulated import CLOCK
 
 from profiler_suite import inspect_trace, store, watch
@@ -192,3 +193,12 @@ def test_watch_says_why_it_has_no_lines_and_leaves_another_tracer_alone(tmp_path
         sys.settrace(None)
     (step,) = watched.result.traces[0].optimizer_steps
     assert (left, step.lines, reason in step.lines_note) == (tracer, [], True)
+
+
+def test_watch_keeps_the_ops_of_a_compiled_step_and_says_that_it_has_no_lines(tmp_path):
+    model = torch.nn.Linear(8, 1)
+    with watch(optimizer := compiled_sgd(model.parameters()), skip=2, steps=3, out=tmp_path) as watched:
+        train(optimizer, model, 12)
+    (step,) = watched.result.traces[0].optimizer_steps
+    assert (by_name(step.ops)["aten::add_"].calls, step.lines) == (2, [])
+    assert "the step is compiled" in step.lines_note

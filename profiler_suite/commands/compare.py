@@ -15,7 +15,7 @@ from profiler_suite.trace.breakdown import break_down_all
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.totals import working_steps
 from profiler_suite.trace.tree import Trace
-from profiler_suite.verdicts.changes import op_changes
+from profiler_suite.verdicts.changes import are_timed_alike, op_changes
 from profiler_suite.verdicts.judge import Limits, judge, overall
 from profiler_suite.verdicts.ratios import Conditions, Ratio, stored_ratio
 from profiler_suite.verdicts.workloads import workload_difference
@@ -142,4 +142,12 @@ def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limit
             ratio = Ratio(1, 1, 1) if is_same_measurement else stored_ratio(old.time, current.time, then, now)
             scale = then.probe_ms / now.probe_ms
         result.optimizers.append(judge(name, old, current, ratio, limits, scale))
+    if any(
+        old.ops and after[name].ops and not are_timed_alike(old, after[name])
+        for name, old in before.items()
+        if name in after
+    ):
+        result.notes.append(
+            "Only one run's op times hold the profiler's cost, so ops are compared by their calls alone."
+        )
     result.verdict = overall(optimizer.verdict for optimizer in result.optimizers)

@@ -113,8 +113,9 @@ def _take_turns(running: list[Running], progress: Progress, clock: Clock) -> Non
 
     settings, began = running[0].measurement.job.config.measure, clock()
     for completed in range(settings.rounds):
-        budget_s, windows_s = settings.seconds * len(running), sum(one.seconds_in_windows for one in running)
-        if pacing.rounds_are_enough(completed, (clock() - began) / budget_s, windows_s / budget_s):
+        budget_s = settings.seconds * len(running)
+        free_s = min(sum(one.seconds_in_windows for one in running), pacing.FREE_WINDOW_BUDGETS * settings.seconds)
+        if pacing.rounds_are_enough(completed, (clock() - began) / budget_s, free_s / budget_s):
             break
         done = TIMING_FROM + (PROFILING_FROM - TIMING_FROM) * completed / settings.rounds
         for one in running[:: -1 if completed % 2 else 1]:

@@ -25,7 +25,7 @@ WINDOW_PLAIN_STEPS = 4
 MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
 LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 STANDS_OUT_RATIO = 2.5
-WINDOW_BUDGET_SHARE = 0.5  # of the windows' time counts against the timed rounds
+FREE_WINDOW_BUDGETS = 3  # one optimizer's, for the whole run; beyond these, windows take time from the timed rounds
 SWARM_EVENTS, SWARM_EVENT_MS = 60_000, 0.025
 MAY_SWARM_MS = 60  # a shorter step has no time for so many events
 
@@ -40,9 +40,9 @@ IRREGULAR_REFRESHES = 20
 WATCH_EXTENSION = 1.25
 
 
-def rounds_are_enough(completed: int, budgets_spent: float, of_them_in_windows: float = 0) -> bool:
+def rounds_are_enough(completed: int, budgets_spent: float, of_them_free: float = 0) -> bool:
     needed = MIN_ROUNDS if budgets_spent > SLOW_RUN_FACTOR else USUAL_MIN_ROUNDS
-    return budgets_spent - (1 - WINDOW_BUDGET_SHARE) * of_them_in_windows > 1 and completed >= needed
+    return budgets_spent - of_them_free > 1 and completed >= needed
 
 
 def _plain_ms(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> list[float]:

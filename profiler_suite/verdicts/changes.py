@@ -14,21 +14,34 @@ Costs = dict[tuple[str, str | None], tuple[float, float | None]]  # (name, shape
 
 def op_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> list[Change]:
     """`new_scale` corrects the new side's times for the machine's speed."""
-    return _changes(_op_costs(base, 1), _op_costs(new, new_scale))
+    by_shape = all(any(inputs.dims for op in step.ops for inputs in op.inputs) for step in (base, new))
+    found = _changes(_op_costs(base, 1, by_shape), _op_costs(new, new_scale, by_shape))
+    return (
+        found
+        if are_timed_alike(base, new)
+        else [one for one in found if abs((one.base_calls or 0) - (one.new_calls or 0)) > 1e-6]
+    )
+
+
+def are_timed_alike(base: Breakdown, new: Breakdown) -> bool:
+    """Not if only one side's ops hold the profiler's cost, as those that the first release stored do."""
+    return base.ranked_by == "device" or (base.remainder_ms is None) == (new.remainder_ms is None)
 
 
 def phase_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> list[Change]:
+    if not are_timed_alike(base, new):
+        return []
     return _changes(
         {(phase.name, None): (phase.ms, None) for phase in base.phases},
         {(phase.name, None): (phase.ms * new_scale, None) for phase in new.phases},
     )
 
 
-def _op_costs(step: Breakdown, scale: float) -> Costs:
+def _op_costs(step: Breakdown, scale: float, by_shape: bool) -> Costs:
     sums: dict[tuple[str, str | None], list[float]] = defaultdict(lambda: [0.0, 0.0])
     for op in step.ops:
         for inputs in op.inputs:
-            row = sums[op.name, describe_inputs(inputs.dims, inputs.types)]
+            row = sums[op.name, describe_inputs(inputs.dims, inputs.types) if by_shape else None]
             row[0] += inputs.self_ms * scale
             row[1] += inputs.calls
     return {key: (ms, calls) for key, (ms, calls) in sums.items()} | {

@@ -80,3 +80,17 @@ def test_two_traces_give_an_op_diff_by_name_and_shape_without_a_verdict(tmp_path
         ("aten::copy_", "8", "appeared"),
         ("aten::add", "8", "vanished"),
     ]
+
+
+def test_op_times_with_and_without_the_profilers_cost_are_not_compared(tmp_path):
+    def edit(document, result):
+        result["remainder_ms"] = 0
+        for row in result["ops"]:
+            for inputs in row["inputs"]:
+                inputs["self_ms"] /= 2
+        result["ops"][0]["inputs"][0]["calls"] += 1
+
+    comparison = compare(STORED, edited(tmp_path, edit))
+    changed = next(one for one in comparison.optimizers if one.name == NAME)
+    assert (len(changed.ops), changed.phases) == (1, [])
+    assert "by their calls alone" in comparison.notes[-1]

@@ -92,7 +92,7 @@ def dispatch_bound(e: Evidence) -> Finding | None:
     else:
         # Where the profiler's cost is still in the ops, it has added to the overhead and not to the work.
         share = 1 - sum(work_ms(e, op) for op in step.ops) / min(step.ranked_ms, e.step_ms)
-        calls = sum(op.calls for op in step.ops)
+        share, calls = share * e.share(step.ranked_ms), sum(op.calls for op in step.ops)
         message = f"Python and dispatch are about {text.percent(share)} of {e.whole}, "
         message += f"for {text.plural(round(calls), 'op call')}{_costliest_small_calls(e)}."
     if (share < MOSTLY and not _leads_the_work(e, share)) or share * e.step_ms < STEP_CALL_MS:

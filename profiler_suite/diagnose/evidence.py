@@ -35,9 +35,14 @@ class Evidence:
     def on_device(self) -> bool:
         return self.step.ranked_by == "device"
 
+    @property
+    def unseen_ms(self) -> float:
+        """What the timed step takes on the CPU, and the profiled ones do not."""
+        return 0.0 if self.on_device else max(0.0, self.step.remainder_ms or 0)
+
     def share(self, profiled_ms: float) -> float:
         """Of the whole step. On a device that includes its idle time, which the profiler would inflate."""
-        whole = max(self.step_ms, self.step.ranked_ms) if self.on_device else self.step.ranked_ms
+        whole = max(self.step_ms, self.step.ranked_ms) if self.on_device else self.step.ranked_ms + self.unseen_ms
         return profiled_ms / whole if whole else 0.0
 
     def ops(self, *kinds: Family) -> list[Op]:

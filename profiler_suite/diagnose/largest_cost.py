@@ -23,6 +23,8 @@ _ALIKE = {
 def largest_cost(e: Evidence, named_share: float) -> Finding | None:
     """`named_share` is the largest share of the step that another finding is about."""
     step, python_ms = e.step, 0 if e.on_device else e.step.outside_ops_ms
+    if e.unseen_ms > step.ranked_ms:
+        return _unseen(e)
     if e.share(max(python_ms, self_ms(step.ops[:1]))) <= MINOR_RATIO * named_share:
         return None
     groups: dict[str, list[Op]] = defaultdict(list)
@@ -38,6 +40,15 @@ def largest_cost(e: Evidence, named_share: float) -> Finding | None:
     line = line or next(iter(step.lines), None)
     message = f"The largest cost is {what}, at {text.percent(share)} of {e.whole}.{_leaders(e, what, line)}"
     return remedies.finding(e, "largest_cost", message, remedy, share, line, share=share)
+
+
+def _unseen(e: Evidence) -> Finding:
+    share = e.share(e.unseen_ms)
+    message = f"Its largest cost is unknown: {text.percent(share)} of {e.whole} is time that the profiled steps lack."
+    advice = "If some steps do rare work, profile more of them (`--steps`), or state the `period` in the config."
+    return remedies.finding(
+        e, "largest_cost", message, remedies.Remedy(None, advice, None, share), share, None, share=share
+    )
 
 
 def _leaders(e: Evidence, what: str, located: Line | None) -> str:

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from profiler_suite import text
 from profiler_suite.diagnose.evidence import Evidence, self_ms
 from profiler_suite.diagnose.families import FUSED_OPTIMIZERS, Family, base_name, family, is_foreach
-from profiler_suite.diagnose.overhead import large_calls_ms
+from profiler_suite.diagnose.overhead import NEARLY_ALL, large_calls_ms
 from profiler_suite.diagnose.settings import Cause, Setting, as_yaml, settings_for
 from profiler_suite.results.common import Finding, Line, Op
 from profiler_suite.trace.shapes import dtype_of
 
 KEEPS_RESULTS = "This does not change the results, beyond round-off."
 CHANGES_RESULTS = "This changes the results, so check convergence."
-MOSTLY, NEARLY_ALL = 0.5, 0.9
+MOSTLY = 0.5
 FLOAT64_SHARE_OF_PRODUCTS = 0.25
 PYTHON_PER_CALL_MS = 0.2
 FEW_CALLS = 5
@@ -77,7 +77,7 @@ def _least_share(e: Evidence) -> float:
 def _mergeable_share(e: Evidence) -> float:
     """Merging calls leaves the large products and decompositions as they are."""
     kept_ms = sum(large_calls_ms(e, op) for op in e.step.ops if family(op.name) not in _MERGEABLE)
-    return 1 - max(e.share(kept_ms), _least_share(e))
+    return 1 - max(e.share(kept_ms + e.unseen_ms), _least_share(e))
 
 
 def _around_ops_share(e: Evidence) -> float:

@@ -35,7 +35,7 @@ def add_lines(step: Breakdown, kinds: StepKinds, seen: Observations, folder: Pat
     plain = next((rows for kind, rows in settled.items() if is_plain(kind, kinds.schedules)), ms)
     compiled, ops = {line for one in seen.lines for line in one.compiled}, _ops_by_line(step, kinds, seen)
     for file in {line.file for line in ms}:
-        linecache.checkcache(file)
+        linecache.checkcache(_openable(file, folder))
     # A lambda shares its line with the function around it.
     rows: dict[tuple[str, int], Line] = {}
     for line in sorted((line for line in ms if line != NO_LINE and ms[line] > 0), key=lambda line: -ms[line]):
@@ -49,10 +49,15 @@ def add_lines(step: Breakdown, kinds: StepKinds, seen: Observations, folder: Pat
 
 
 def _empty_row(line: SourceLine, folder: Path) -> Line:
-    code = text.shorten(linecache.getline(line.file, line.line).strip(), MAX_CODE_LENGTH)
+    code = text.shorten(linecache.getline(_openable(line.file, folder), line.line).strip(), MAX_CODE_LENGTH)
     return Line(
         file=_named(line.file, folder), line=line.line, code=code or None, ms=0, share=0, function=line.function
     )
+
+
+def _openable(file: str, folder: Path) -> str:
+    """A script's own name is relative to where it started. A notebook's cell is known only by its name."""
+    return file if file.startswith("<") else str(folder / file)
 
 
 def _named(file: str, folder: Path) -> str:
@@ -90,7 +95,10 @@ def _hot_functions(ms: dict[SourceLine, float], folder: Path) -> list[Function]:
         hot = [function.first, *(line.line for line in lines if ms[line] >= HOT_LINE_SHARE * total)]
         is_short = len(numbers) <= WHOLE_FUNCTION_LINES
         kept = [n for n in numbers if is_short or any(abs(n - line) <= CONTEXT_LINES for line in hot)]
-        source = [(n, linecache.getline(function.file, n).rstrip().expandtabs(4)[:MAX_CODE_LENGTH]) for n in kept]
+        source = [
+            (n, linecache.getline(_openable(function.file, folder), n).rstrip().expandtabs(4)[:MAX_CODE_LENGTH])
+            for n in kept
+        ]
         if own_ms >= HOT_FUNCTION_SHARE * total and any(code for _, code in source):
             functions.append(
                 Function(file=_named(function.file, folder), name=function.function, ms=own_ms, source=source)
@@ -104,7 +112,7 @@ def _doubts(
     if not step.lines:
         is_compiled = any(NO_LINE in one.compiled for one in seen.lines)
         return [COMPILED_STEP if is_compiled else "the step runs no Python code of its own, so it has no source lines"]
-    doubts, total = [], sum(ms.values())
+    doubts, total = list(seen.line_doubts), sum(ms.values())
     wanted = step.ranked_ms if step.ranked_by == "device" else seen.step_ms
     if not covers(traced, kinds.schedules):
         doubts.append("not every refresh fell among the traced steps, so the lines lack that work")

@@ -29,6 +29,7 @@ class Observations:
     ops: list[OpReading] = field(default_factory=list)
     lines: list[LineReading] = field(default_factory=list)
     why_no_lines: str | None = None
+    line_doubts: list[str] = field(default_factory=list)
 
 
 def by_kind(readings: Iterable[AnyReading], seen: Observations, kinds: StepKinds) -> dict[Kind, list[AnyReading]]:
@@ -53,7 +54,7 @@ def without_profiler(trace: Trace, kinds: StepKinds, seen: Observations) -> tupl
         trace = retimed(trace, kinds.steps, kinds.kinds, readings, settled)
         step = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
         step.profiled_ms, step.remainder_ms = raw.profiled_ms, seen.step_ms - step.ranked_ms
-        _count_light_windows(step, kinds, seen.ops)
+        _count_sightings(step, raw, seen.ops)
     _add_intervals(step, settled, kinds)
     return step, trace
 
@@ -69,12 +70,15 @@ def _op_readings(trace: Trace, kinds: StepKinds, seen: Observations) -> dict[Kin
     return {kind: light.get(kind) or own[kind] for kind in kinds.kinds}
 
 
-def _count_light_windows(step: Breakdown, kinds: StepKinds, readings: Sequence[OpReading]) -> None:
-    """A call's time is the median of all its readings, so each of them counts as a sighting."""
-    if repeats := len({reading.round for reading in readings}):
-        step.steps_seen *= repeats
-        for inputs in (inputs for op in step.ops for inputs in op.inputs):
-            inputs.seen *= repeats
+def _count_sightings(step: Breakdown, raw: Breakdown, readings: Sequence[OpReading]) -> None:
+    """A call was seen in each light window, and was at least as fast as the full one shows it."""
+    repeats = max(1, len({reading.round for reading in readings}))
+    fastest_ms = {(op.name, repr((one.dims, one.types))): one.fastest_ms for op in raw.ops for one in op.inputs}
+    step.steps_seen *= repeats
+    for op in step.ops:
+        for one in op.inputs:
+            one.seen *= repeats
+            one.fastest_ms = min(one.fastest_ms, fastest_ms[op.name, repr((one.dims, one.types))])
 
 
 def _add_intervals(step: Breakdown, settled: dict[Kind, Settled[str]], kinds: StepKinds) -> None:
@@ -91,11 +95,11 @@ def _add_intervals(step: Breakdown, settled: dict[Kind, Settled[str]], kinds: St
         op.self_ci_ms = min(low.get(op.name, 0), op.self_ms), max(high.get(op.name, 0), op.self_ms)
 
 
-def remainder_warning(step: Breakdown) -> list[str]:
+def remainder_warning(step: Breakdown, remedy: str = "measure again on a quiet machine") -> list[str]:
     if step.remainder_ms is None or step.ranked_by == "device" or step.adds_up:
         return []
     return [
         f"its ops cannot be reconciled with the timed step: without the profiler's cost they take "
         f"{text.duration(step.ranked_ms)}, against {text.duration(step.ranked_ms + step.remainder_ms)}, which leaves "
-        f"a remainder of {text.duration(step.remainder_ms)}; trust the timed step, and measure again on a quiet machine"
+        f"a remainder of {text.duration(step.remainder_ms)}; trust the timed step, and {remedy}"
     ]

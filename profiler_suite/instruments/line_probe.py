@@ -3,7 +3,10 @@
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
+
+from torch.profiler import profile
 
 from profiler_suite.errors import InputError
 from profiler_suite.instruments.line_tracer import LineTracer, event_cost_ns
@@ -25,11 +28,11 @@ class LineProbe:
         self._compiled: set[SourceLine] = set()
         self._ops_ms: dict[SourceLine, Counter[str]] = defaultdict(Counter)
 
-    def run(self, own: OwnCode, work: Callable[[LineTracer], Any]) -> Any:
+    def run(self, own: OwnCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
         """Call it once for each part of the step."""
-        tracer = LineTracer(own.holds, marks=self._with_ops)
+        tracer = LineTracer(own.holds, self._with_ops, left_out)
         with self._profiled() as by_mark:
-            result = tracer.run(lambda: work(tracer))
+            result = tracer.run(work)
         # What torch wraps around `step` belongs to its first line, where the decorators are.
         entry = NO_LINE if tracer.tallies[NO_LINE].compiled else next(filter(_is_own, tracer.tallies), NO_LINE)
         for number, (line, tally) in enumerate(tracer.tallies.items()):
@@ -43,18 +46,21 @@ class LineProbe:
     @contextlib.contextmanager
     def _profiled(self) -> Iterator[dict[int, dict[str, float]]]:
         by_mark: dict[int, dict[str, float]] = {}
-        if not self._with_ops:
-            yield by_mark
-            return
-        profiler = new_profile(self._on_cuda, shapes=False, memory=False)
-        profiler.start()
+        profiler = self._started_profiler()
         try:
             yield by_mark
-        except BaseException:
-            profiler.stop()
-            raise
-        with contextlib.suppress(InputError):  # a full disk, or a step with no op: the lines then have none
-            by_mark |= ops_by_mark(stop_and_read(profiler), self._on_cuda)
+        finally:
+            # A full disk, or a step with no op: the lines then have none, and a script's training goes on.
+            with contextlib.suppress(InputError, RuntimeError):
+                by_mark |= ops_by_mark(stop_and_read(profiler), self._on_cuda) if profiler else {}
+
+    def _started_profiler(self) -> profile | None:
+        with contextlib.suppress(RuntimeError):
+            if self._with_ops:
+                profiler = new_profile(self._on_cuda, shapes=False, memory=False)
+                profiler.start()
+                return profiler
+        return None
 
     def reading(self, round_: int, kind: Kind) -> LineReading:
         shown_ms, cost_ms = dict[SourceLine, float](), dict[SourceLine, float]()

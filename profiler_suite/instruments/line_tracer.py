@@ -1,7 +1,6 @@
 """Timing each line of the optimizer's own code, with `sys.settrace`."""
 
 import copy
-import functools
 import sys
 import time
 from collections.abc import Callable
@@ -32,10 +31,11 @@ class Tally:
 
 
 class _Function:
-    def __init__(self, code: CodeType, is_own: bool) -> None:
+    def __init__(self, code: CodeType, is_own: bool, is_left_out: bool = False) -> None:
         self.code = code  # kept alive, since it is looked up by its id
         self.is_traced = is_own and code.co_name not in _COMPREHENSIONS
         self.enters_compiled = code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename
+        self.is_opaque = self.enters_compiled or is_left_out
         self.tallies: dict[int, Tally] = {}
 
     def line(self, number: int) -> SourceLine:
@@ -48,9 +48,11 @@ class LineTracer:
     """Time goes to the innermost line of own code that is running, without the time in the tracer's functions.
 
     With `marks`, the end of each line is also recorded in the running profile, under its position in `tallies`.
+    The time in a function whose code is `left_out` goes to no line.
     """
 
-    def __init__(self, is_own: Callable[[str], bool], marks: bool = False) -> None:
+    def __init__(self, is_own: Callable[[str], bool], marks: bool = False, left_out: CodeType | None = None) -> None:
+        self._left_out = left_out
         self._is_own, self._marks, self._clock_ns = is_own, marks, time.perf_counter_ns
         self.tallies: dict[SourceLine, Tally] = {}
         self._functions: dict[int, _Function] = {}  # by the id of its code, which is slow to hash
@@ -66,23 +68,6 @@ class LineTracer:
         finally:
             sys.settrace(earlier)
             self._charge(self._clock_ns())
-
-    def leaving_out(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The same function, whose time goes to no line."""
-
-        @functools.wraps(function)
-        def untraced(*args: Any, **kwargs: Any) -> Any:
-            tracer, calling = sys.gettrace(), self._current
-            sys.settrace(None)
-            self._current = Tally(-1)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self._charge(self._clock_ns())
-                self._current, self._since = calling, self._clock_ns()
-                sys.settrace(tracer)
-
-        return untraced
 
     def _charge(self, now: int) -> None:
         self._current.ns += now - self._since
@@ -101,13 +86,15 @@ class LineTracer:
         self._charge(self._clock_ns())
         code, tracer = frame.f_code, None
         if id(code) not in self._functions:
-            self._functions[id(code)] = _Function(code, self._is_own(code.co_filename))
+            self._functions[id(code)] = _Function(code, self._is_own(code.co_filename), code is self._left_out)
         function = self._functions[id(code)]
-        if (function.is_traced or function.enters_compiled) and not self._function.enters_compiled:
+        if (function.is_traced or function.is_opaque) and not self._function.is_opaque:
             self._callers.append((self._function, self._current))
-            self._function, tracer = function, self._on_line
+            self._function, tracer, frame.f_trace_lines = function, self._on_line, not function.is_opaque
             if function.enters_compiled:  # the lines inside no longer run as they are written
-                self._current.compiled, frame.f_trace_lines = True, False
+                self._current.compiled = True
+            elif function.is_opaque:
+                self._current = Tally(-1)
             else:
                 self._move_to(frame.f_lineno)
         self._since = self._clock_ns()

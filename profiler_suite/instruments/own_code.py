@@ -5,6 +5,7 @@ import inspect
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -23,19 +24,19 @@ class OwnCode:
     A class that overrides the step of one of torch's calls torch as a library.
     """
 
-    def __init__(self, optimizer: Any) -> None:
-        self._defining = set(_defining_files(optimizer))
-        paths = [Path(file).resolve() for file in self._defining if not file.startswith("<")]
+    def __init__(self, optimizer: Any, started_in: Path) -> None:
+        self._defining, self._started_in = set(_defining_files(optimizer)), started_in
+        paths = [(started_in / file).resolve() for file in self._defining if not file.startswith("<")]
         self._packages = {_TORCH_OPTIM if path.is_relative_to(_TORCH) else _installed_in(path) for path in paths}
         self._projects = {_project_of(path) for path in paths if not _installed_in(path)}
-        if not all(Path(file).is_file() for file in self._defining):
-            self._projects.add(Path.cwd().resolve())  # a notebook's modules lie beside it
+        if not all((started_in / file).is_file() for file in self._defining):
+            self._projects.add(started_in.resolve())  # a notebook's modules lie beside it
         self.holds = functools.cache(self._holds)
 
     def _holds(self, file: str) -> bool:
         if file.startswith("<"):
             return file in self._defining or file.startswith("<ipython")
-        path = Path(file).resolve()
+        path = (self._started_in / file).resolve()
         if path in _TORCH_WRAPPERS or _is_our_harness(path):
             return False
         if path.is_relative_to(_TORCH):
@@ -45,9 +46,16 @@ class OwnCode:
         return not path.is_relative_to(_STANDARD_LIBRARY) and any(map(path.is_relative_to, self._projects))
 
 
+def code_of(function: Any) -> CodeType | None:
+    """Of the Python function behind any decorators, methods and partial applications."""
+    while isinstance(function, functools.partial | MethodType | staticmethod | classmethod):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    inner = inspect.unwrap(function) if inspect.isfunction(function) else None
+    return code_of(inner) if inner is not None and inner is not function else getattr(inner, "__code__", None)
+
+
 def _file_of(function: Any) -> str | None:
-    function = getattr(function, "__func__", function)
-    return inspect.unwrap(function).__code__.co_filename if inspect.isfunction(function) else None
+    return code.co_filename if (code := code_of(function)) else None
 
 
 def _defining_files(optimizer: Any) -> Iterator[str]:

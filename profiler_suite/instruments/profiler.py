@@ -1,6 +1,7 @@
 """Starting, pausing and exporting torch.profiler."""
 
 import contextlib
+import gc
 import os
 import tempfile
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile, record_function
 
 from profiler_suite.errors import TraceError
@@ -23,6 +25,12 @@ def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> prof
     # Where torch allows it, stopping skips building Python's events, which takes most of its time and memory.
     quick = _ExperimentalConfig(trace_only=True) if hasattr(_ExperimentalConfig, "trace_only") else None
     return profile(activities=activities, record_shapes=shapes, profile_memory=memory, experimental_config=quick)
+
+
+def is_profiling() -> bool:
+    """A scheduled profiler counts from its warm-up on: starting another then would crash the process later."""
+    sessions = (one for one in gc.get_objects() if type(one) is torch.autograd.profiler.profile)
+    return torch.autograd._profiler_enabled() or any(one.entered and one.kineto_results is None for one in sessions)
 
 
 def is_compiled(step: Callable[..., Any]) -> bool:

@@ -25,6 +25,7 @@ MAD_TO_DEVIATION = 1.48
 MIN_KEPT_SHARE = 0.02  # of what a row showed
 # The ranges of the observed and the timed rounds may be this far apart. Few rounds show little of the noise.
 MIN_GAP, ONE_MOMENT_GAP = 0.1, 0.45
+MAX_SCALE = 2  # however noisy the rounds are
 UNPAIRED = -1  # rounds from this one down number steps that were seen at one time, with no timed turn beside them
 
 Times = NDArray[np.float64]
@@ -69,7 +70,8 @@ def settle(readings: Sequence[Reading[Row]], timed: KindTime | None) -> Settled[
     factor = _cost_factor(_typical(shown), cost, timed, rounds) if timed else 1.0
     samples = without_cost(shown, cost, factor)
     typical, moments = _typical(samples), len({max(n, UNPAIRED) for n in rounds})
-    is_reconciled = bool(timed and typical.sum() > 0 and _ranges_meet(samples.sum(axis=1), timed, moments))
+    is_near = bool(timed and timed.ms / MAX_SCALE < typical.sum() < timed.ms * MAX_SCALE)
+    is_reconciled = bool(timed and is_near and _ranges_meet(samples.sum(axis=1), timed, moments))
     scale = timed.ms / typical.sum() if timed and is_reconciled else 1.0
     intervals = [median_interval(column) for column in (scale * samples).T.tolist()] if len(rounds) > 1 else []
     ms = dict(zip(rows, (scale * typical).tolist(), strict=True))

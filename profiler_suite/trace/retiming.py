@@ -80,17 +80,23 @@ def retimed(
 ) -> Trace:
     """The same tree and shapes. Each name gets its settled time, divided among its calls as the readings show."""
     self_ns = trace.self_ns.astype(np.float64)
-    for step, kind in zip(steps.tolist(), kinds, strict=True):
-        by_name, own = _events_by_name(trace, step), settled[kind]
-        for name, events in by_name.items():
-            seen = (reading.calls_ns.get(name) for reading in readings[kind])
-            matching = [calls for calls in seen if calls is not None and calls.shape[1] == len(events)]
-            parts = self_ns[events]
-            if matching:
-                shown, cost = np.median(matching, axis=0)
-                parts = without_cost(shown, cost, own.cost_factor)
-            self_ns[events] = (parts + 1) / (parts + 1).sum() * own.ms.get(name, 0) * NS_PER_MS
+    for kind, own in settled.items():
+        by_step = [_events_by_name(trace, step) for step, one in zip(steps.tolist(), kinds, strict=True) if one == kind]
+        for name in {name for events in by_step for name in events}:
+            calls = [events.get(name, np.array([], np.int64)) for events in by_step]
+            events, parts = np.concatenate(calls), _usual_calls(trace, name, calls, readings[kind], own.cost_factor) + 1
+            self_ns[events] = parts / parts.sum() * len(by_step) * own.ms.get(name, 0) * NS_PER_MS
     return _laid_out(trace, np.rint(self_ns).clip(min=1).astype(np.int64))
+
+
+def _usual_calls(trace: Trace, name: str, calls: list[Array], readings: Sequence[OpReading], factor: float) -> Array:
+    """`calls` are those of each step. Readings have no shapes, so they serve only where every step has the same."""
+    seen = (reading.calls_ns.get(name) for reading in readings)
+    matching = [one for one in seen if one is not None and one.shape[1] == len(calls[0])]
+    if not matching or any(not np.array_equal(trace.host.shape[one], trace.host.shape[calls[0]]) for one in calls):
+        return np.asarray(trace.self_ns[np.concatenate(calls)], np.float64)
+    shown, cost = np.median(matching, axis=0)
+    return np.tile(without_cost(shown, cost, factor), len(calls))
 
 
 def _laid_out(trace: Trace, self_ns: Array) -> Trace:

@@ -72,6 +72,11 @@ def with_compiled_graphs_as_ops(trace: Trace) -> Trace:
     return replace(trace, host=replace(trace.host, kind=kind))
 
 
+def scope_of(optimizer: object) -> str:
+    """As torch names it."""
+    return f"{OPTIMIZER_STEP}{type(optimizer).__name__}.step"
+
+
 def part_scope(position: int) -> str:
     return f"profsuite part {position + 1}"
 

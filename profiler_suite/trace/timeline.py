@@ -78,7 +78,7 @@ def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask, max_
         first, last = int(start[events].min()), int(end[events].max())
         merged.append((int(row[events[0]]), int(first - origin) / 1000, (last - first) / 1000, number, len(events)))
 
-    notes = []
+    notes = ["These times include the profiler's cost."]
     if len(short):
         notes.append(f"{len(short):,} calls shorter than {duration(shortest / 1e6)} are merged into pale blocks.")
     if len(row_keys) > MAX_ROWS:

@@ -15,12 +15,13 @@ from torch.profiler import profile, record_function
 
 from profiler_suite import store
 from profiler_suite.errors import InputError
-from profiler_suite.instruments.profiler import is_compiled, new_profile, stop_and_export, unrecorded
+from profiler_suite.instruments.own_code import OwnCode
+from profiler_suite.instruments.profiler import is_compiled, is_profiling, new_profile, stop_and_export, unrecorded
 from profiler_suite.instruments.state import fingerprint
 from profiler_suite.report.publish import Output
 from profiler_suite.results.inspection import ScriptRun
+from profiler_suite.trace.scopes import scope_of
 from profiler_suite.watching.clock import PassClock
-from profiler_suite.watching.steps import is_profiling, scope_of
 from profiler_suite.watching.summary import Iteration, Observed, parameters_of, summarize_script
 
 LEAD_PATIENCE_STEPS = 20  # after this many steps of others, the first optimizer is taken to be retired
@@ -75,14 +76,13 @@ class Recorder:
         if self._profiler is not None and not self._before_window:
             self._before_window = self._fingerprint(optimizer)
         steps = self._seen.optimizers[scope_of(optimizer)]
-        steps.calls += 1
-        steps.note_arguments(args, kwargs)
+        steps.note_call(optimizer, args, kwargs)
         probe = steps.next_probe(self._seen.device.type == "cuda") if clock.running else None
         self._in_step, passes_ms = True, sum(clock.totals_ms.values())
         began_ms = clock.now_ms()
         try:
             if probe:
-                result = steps.trace(probe, optimizer, take_step, args, kwargs)
+                result = steps.trace(probe, OwnCode(optimizer, self._seen.started_in), take_step, args, kwargs)
             elif self._profiler is not None and is_compiled(take_step):
                 with record_function(scope_of(optimizer)):
                     result = take_step(*args, **kwargs)
@@ -125,8 +125,9 @@ class Recorder:
                 self._open_marker()
         elif seen.steps == seen.skip:
             self._open_window(seen.device.type == "cuda")
-        clock.running = self._profiler is None and len(seen.iterations) < MAX_TIMED_STEPS
-        if not clock.running and self._profiler is None:
+        is_early = seen.steps < seen.skip  # half are kept for the steps after the window, which are like those in it
+        clock.running = self._profiler is None and len(seen.iterations) < MAX_TIMED_STEPS / (1 + is_early)
+        if not clock.running and self._profiler is None and not is_early:
             self._hooks.close()
         clock.totals_ms, self._optimizer_ms = dict.fromkeys(clock.totals_ms, 0.0), 0.0
         self._iteration_began_ms = clock.now_ms()

@@ -4,6 +4,7 @@ The profiled window tells the refresh period, so the kind of each later step is 
 are traced, each after one of its kind has been timed.
 """
 
+import functools
 import statistics
 import sys
 from collections import Counter, defaultdict
@@ -14,8 +15,8 @@ import torch
 
 from profiler_suite.experiments.unprofiled import Observations
 from profiler_suite.instruments.line_probe import LineProbe
-from profiler_suite.instruments.line_tracer import LineTracer
-from profiler_suite.instruments.own_code import OwnCode
+from profiler_suite.instruments.own_code import OwnCode, code_of
+from profiler_suite.instruments.profiler import is_profiling
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.timing.lines import LineReading
 from profiler_suite.timing.readings import UNPAIRED
@@ -23,19 +24,16 @@ from profiler_suite.timing.summary import KindTime
 from profiler_suite.timing.weights import Kind
 from profiler_suite.trace.optimizers import StepKinds
 from profiler_suite.trace.retiming import EventCost
-from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
 # What is done with the first steps of a kind after the window: time, trace lines, or trace lines with their ops.
 _PLAIN_PLAN, _REFRESH_PLAN = "tltltotltl", "tltotl"
+UNUSUAL_RATIO = 2  # a step this much slower than the median holds something that the window did not
 TOO_SHORT = "no step was left after the window to trace its lines; lower --skip or --steps, or train for longer"
 
 
-def scope_of(optimizer: Any) -> str:
-    return f"{OPTIMIZER_STEP}{type(optimizer).__name__}.step"
-
-
-def is_profiling() -> bool:
-    return bool(getattr(torch.autograd, "_profiler_enabled", lambda: False)())
+def _closure_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    given = kwargs.get("closure", args[0] if args else None)
+    return given if callable(given) and not isinstance(given, torch.nn.Module) else None
 
 
 def _is_in_backward() -> bool:
@@ -51,13 +49,24 @@ class OptimizerSteps:
         self._timed_ms: dict[int, float] = {}  # by call
         self._readings: list[LineReading] = []
         self._has_closure, self._why_no_lines = False, TOO_SHORT
+        self._instances: dict[
+            int, None
+        ] = {}  # ids: optimizers of one class share a scope, and only the first is traced
+        self._is_first = True
+
+    def note_call(self, optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.calls += 1
+        self._instances[id(optimizer)] = None
+        self._is_first = id(optimizer) == next(iter(self._instances))
+        self._has_closure |= _closure_in(args, kwargs) is not None
 
     def note_profiled(self) -> None:
         self._before_window = self.calls - 1 - self.profiled
         self.profiled += 1
 
     def note_timed(self, ms: float) -> None:
-        self._timed_ms[self.calls] = ms
+        if self._is_first:
+            self._timed_ms[self.calls] = ms
 
     def learn_from(self, kinds: StepKinds) -> None:
         self._schedules = kinds.schedules
@@ -75,7 +84,7 @@ class OptimizerSteps:
 
     def next_probe(self, on_cuda: bool) -> LineProbe | None:
         """For the call that has just been counted, if it is to be traced."""
-        if self._schedules is None:
+        if self._schedules is None or not self._is_first:
             return None
         kind = self.kind_of(self.calls)
         plan, self._taken[kind] = (_REFRESH_PLAN if kind else _PLAIN_PLAN)[self._taken[kind] :], self._taken[kind] + 1
@@ -91,35 +100,38 @@ class OptimizerSteps:
             return None
         return LineProbe(plan[0] == "o", on_cuda)
 
-    def note_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._has_closure |= any(map(callable, (*args, *kwargs.values())))
-
     def trace(
-        self, probe: LineProbe, optimizer: Any, step: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+        self, probe: LineProbe, own: OwnCode, step: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        def work(tracer: LineTracer) -> Any:
-            def given(value: Any) -> Any:
-                return tracer.leaving_out(value) if callable(value) else value  # a closure runs the model's passes
-
-            return step(*map(given, args), **{key: given(value) for key, value in kwargs.items()})
-
-        result = probe.run(OwnCode(optimizer), work)
+        closure = _closure_in(args, kwargs)  # it runs the model's passes
+        left_out = None if closure is None else code_of(closure) or code_of(type(closure).__call__)
+        result = probe.run(own, functools.partial(step, *args, **kwargs), left_out)
         self._readings.append(probe.reading(UNPAIRED - self.calls, self.kind_of(self.calls)))
         return result
 
     def observations(self, weights: dict[Kind, float], cost: EventCost) -> Observations:
-        """Its steps count as untimed unless each kind in `weights` was timed, as the profile holds it."""
+        """There is a step time only if each kind in `weights` was timed as the profile holds it."""
         by_kind: dict[Kind, dict[int, float]] = defaultdict(dict)
         for call, ms in self._timed_ms.items():
             by_kind[self.kind_of(call)][call] = ms
-        timed, step_ms = dict[Kind, KindTime](), None
-        if not self._has_closure and all(kind in by_kind for kind in weights):
-            timed = {kind: KindTime(statistics.fmean(self._steady(own)), own) for kind, own in by_kind.items()}
-            step_ms = sum(weight * timed[kind].ms for kind, weight in weights.items())
-        return Observations(step_ms, timed, cost, lines=self._readings, why_no_lines=self._why_no_lines)
+        steady = {} if self._has_closure else {kind: self._steady(own) for kind, own in by_kind.items()}
+        seen = Observations(None, {kind: _usual(own) for kind, own in steady.items()}, cost, lines=self._readings)
+        seen.why_no_lines = self._why_no_lines
+        if len(self._instances) > 1:
+            seen.line_doubts = [
+                f"{len(self._instances)} optimizers are of this class, and these are the first one's lines"
+            ]
+        elif all(kind in steady for kind in weights):
+            seen.step_ms = sum(weight * statistics.fmean(steady[kind].values()) for kind, weight in weights.items())
+        return seen
 
-    def _steady(self, by_call: dict[int, float]) -> list[float]:
+    def _steady(self, by_call: dict[int, float]) -> dict[int, float]:
         """Steps before the window may still be starting up, so they count only where there are no others."""
-        return [ms for call, ms in by_call.items() if call > self._before_window] or [
-            statistics.median(by_call.values())
-        ]
+        later = {call: ms for call, ms in by_call.items() if call > self._before_window}
+        return later or {0: statistics.median(by_call.values())}
+
+
+def _usual(by_call: dict[int, float]) -> KindTime:
+    limit_ms = UNUSUAL_RATIO * statistics.median(by_call.values())
+    usual = {call: ms for call, ms in by_call.items() if ms <= limit_ms}
+    return KindTime(statistics.fmean(usual.values()), usual)

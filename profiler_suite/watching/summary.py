@@ -21,6 +21,7 @@ from profiler_suite.experiments.unprofiled import Observations, remainder_warnin
 from profiler_suite.instruments.ceilings import machine_ceilings
 from profiler_suite.instruments.device import describe_environment
 from profiler_suite.instruments.event_cost import measure_event_cost
+from profiler_suite.instruments.profiler import is_profiling
 from profiler_suite.instruments.state import StateCounter
 from profiler_suite.results.common import Breakdown, Ceilings, Finding
 from profiler_suite.results.inspection import ScriptRun, TraceResult, TrainingTimes
@@ -30,11 +31,12 @@ from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.retiming import TYPICAL_COST, EventCost
 from profiler_suite.trace.scopes import optimizer_steps
 from profiler_suite.trace.tree import Trace
-from profiler_suite.watching.steps import OptimizerSteps, is_profiling
+from profiler_suite.watching.steps import OptimizerSteps
 
 STEPS_PER_STATE_SAMPLE = 25
 STARTUP_STEPS = 3
 STARTUP_RATIO = 10
+_LONGER_WINDOW = "raise --steps if some steps do work that the window missed"
 
 Refreshes = tuple[tuple[str, int], ...]  # of an iteration: each optimizer's scope, and its schedule's position
 
@@ -95,7 +97,9 @@ def summarize_script(seen: Observed, ending: str | None) -> tuple[ScriptRun, sto
     if seen.window is not None:
         break_down = functools.partial(_break_down, seen, _event_cost(seen))
         examined = examine(seen.window, path, Request(None, _ceilings(seen), True), break_down)
-        warnings += [warning for step in examined.result.optimizer_steps for warning in remainder_warning(step)]
+        warnings += [
+            warning for step in examined.result.optimizer_steps for warning in remainder_warning(step, _LONGER_WINDOW)
+        ]
     if seen.profiled < seen.wanted:
         warnings.append(
             f"the script {ending or 'ended early'} after {text.plural(seen.steps, 'step')}, so {seen.profiled} of "

@@ -13,7 +13,7 @@ from profiler_suite.text import slug
 from profiler_suite.timing.pacing import window_plain_steps
 from profiler_suite.timing.summary import StepTimes
 from profiler_suite.trace.recorded import METADATA_KEY, Recorded
-from profiler_suite.trace.scopes import OPTIMIZER_STEP
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, scope_of
 from profiler_suite.worker.stepper import Observer, Stepper
 from profiler_suite.worker.windows import observed_steps, with_part_scopes
 
@@ -89,4 +89,4 @@ def _whole_scope(stepper: Stepper) -> str | None:
     is_hooked = isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False)
     if is_hooked and not is_compiled(optimizer.step) and "step" not in vars(optimizer):
         return None
-    return f"{OPTIMIZER_STEP}{type(optimizer).__name__}.step"
+    return scope_of(optimizer)

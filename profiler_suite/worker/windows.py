@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 
 from profiler_suite.errors import InputError
 from profiler_suite.instruments.event_cost import measure_event_cost
@@ -74,11 +75,11 @@ def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> lis
 
 
 def line_window(stepper: Stepper, round_: int, plain_wanted: int, with_ops: bool) -> list[LineReading]:
-    own, on_cuda = {part: OwnCode(part.optimizer) for part in stepper.parts}, stepper.device.type == "cuda"
+    own, on_cuda = {part: OwnCode(part.optimizer, Path.cwd()) for part in stepper.parts}, stepper.device.type == "cuda"
     probe, readings = LineProbe(with_ops, on_cuda), []
 
     def take_part(part: Part) -> None:
-        probe.run(own[part], lambda tracer: part.step())
+        probe.run(own[part], part.step)
 
     for sample in observed_steps(stepper, Observer(take_part=take_part, patience=TRACED_PATIENCE), plain_wanted):
         readings.append(probe.reading(round_, sample.due))

@@ -108,3 +108,12 @@ def test_on_a_device_a_line_costs_what_its_kernels_do_whenever_they_run(tmp_path
     assert [(line.line, line.ms, line.share) for line in step.lines] == [(1, 3, 0.75), (3, 1, 0.25)]
     assert (step.ranked_ms, step.remainder_ms, remainder_warning(step)) == (4, 1, [])
     assert ops_table(step, 5).footer[-2][0] == "device idle"
+
+
+def test_steps_that_take_turns_between_shapes_keep_each_shapes_own_time(tmp_path):
+    events = step_of([("aten::mm", 9000, [512, 512])]) + step_of([("aten::mm", 9, [8, 8])], 10**6)
+    trace, steps = read(tmp_path, events)
+    seen = Observations(4.5, {(): KindTime(4.5, {0: 9, 1: 0.01})}, COST)
+    step, _ = without_profiler(trace, StepKinds(steps, [(), ()], [Schedule()], 1, ""), seen)
+    large, small = step.ops[0].inputs
+    assert large.self_ms / small.self_ms == pytest.approx(900, rel=0.01)

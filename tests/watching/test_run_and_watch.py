@@ -1,3 +1,4 @@
+import functools
 import json
 import socket
 import subprocess
@@ -11,6 +12,8 @@ from planted import compiled_sgd
 from simulated import CLOCK
 
 from profiler_suite import inspect_trace, store, watch
+from profiler_suite.experiments.unprofiled import without_profiler
+from profiler_suite.instruments.profiler import is_profiling
 
 SCRIPT = """
 import os, sys, time, torch
@@ -135,16 +138,16 @@ def test_watch_lets_training_go_on_when_the_disk_is_full(tmp_path, full_disk, ca
 class Refreshing(torch.optim.SGD):
     """It notes which of its steps were traced."""
 
-    def __init__(self, params):
+    def __init__(self, params, period=4):
         super().__init__(params, lr=0.01)
-        self.calls, self.traced = 0, []
+        self.calls, self.traced, self.period = 0, [], period
 
     def step(self, closure=None):
         self.calls += 1
         self.traced += [self.calls] * bool(sys.gettrace())
         if closure:
             closure()
-        if self.calls % 4 == 0:
+        if self.calls % self.period == 0:
             self.basis = torch.linalg.eigh(torch.eye(3)), CLOCK.spend(40)
         CLOCK.spend(2)
         super().step()
@@ -156,7 +159,9 @@ def simulated_clock(monkeypatch):
     for module in ("instruments.line_tracer", "watching.clock"):
         monkeypatch.setattr(f"profiler_suite.{module}.time", clock)
     # The clock's own module lies in this project too, and would have all the time.
-    monkeypatch.setattr("profiler_suite.watching.steps.OwnCode", lambda _: types.SimpleNamespace(holds=__file__.__eq__))
+    monkeypatch.setattr(
+        "profiler_suite.watching.recorder.OwnCode", lambda *_: types.SimpleNamespace(holds=__file__.__eq__)
+    )
 
 
 def test_watch_ranks_lines_from_steps_that_it_neither_times_nor_profiles(tmp_path, simulated_clock):
@@ -202,3 +207,50 @@ def test_watch_keeps_the_ops_of_a_compiled_step_and_says_that_it_has_no_lines(tm
     (step,) = watched.result.traces[0].optimizer_steps
     assert (by_name(step.ops)["aten::add_"].calls, step.lines) == (2, [])
     assert "the step is compiled" in step.lines_note
+
+
+def test_work_that_the_window_missed_is_a_remainder_and_not_given_to_its_ops(tmp_path, simulated_clock, monkeypatch):
+    monkeypatch.setattr(
+        "profiler_suite.watching.summary.without_profiler", lambda *args: seen.append(args[2]) or real(*args)
+    )
+    model, seen, real = torch.nn.Linear(8, 1), [], without_profiler
+    with watch(optimizer := Refreshing(model.parameters(), period=20), skip=1, steps=3, out=tmp_path) as watched:
+        train(optimizer, model, 50)
+    (trace,) = watched.result.traces
+    assert (seen[0].timed[()].ms, seen[0].step_ms) == pytest.approx((2, 2 + 80 / 41))
+    assert sum(line.ms for line in trace.optimizer_steps[0].lines) == pytest.approx(2)
+    assert any("raise --steps" in warning for warning in trace.warnings)
+
+
+def test_steps_are_still_traced_after_a_long_skip(tmp_path, monkeypatch):
+    monkeypatch.setattr("profiler_suite.watching.recorder.MAX_TIMED_STEPS", 10)
+    model = torch.nn.Linear(8, 1)
+    with watch(optimizer := torch.optim.SGD(model.parameters()), skip=15, steps=3, out=tmp_path) as watched:
+        train(optimizer, model, 40)
+    (trace,) = watched.result.traces
+    assert (trace.training.steps_timed, bool(trace.optimizer_steps[0].lines)) == (10, True)
+
+
+def test_a_traced_step_gets_its_own_arguments_whatever_its_class_holds(tmp_path):
+    class Odd(torch.optim.SGD):
+        norm = staticmethod(torch.no_grad()(torch.linalg.vector_norm))
+
+        def step(self, module, scale):
+            given.append(module)
+            super().step()
+
+    model, given = torch.nn.Linear(8, 1), []
+    optimizer = Odd(model.parameters())
+    optimizer.step = functools.partial(optimizer.step, scale=2)
+    with watch(optimizer, skip=1, steps=3, out=tmp_path) as watched:
+        for _ in range(12):
+            model(torch.ones(8)).backward()
+            optimizer.step(model)
+    assert given == [model] * 12
+    assert "super().step()" in [line.code for line in watched.result.traces[0].optimizer_steps[0].lines]
+
+
+def test_a_profiler_that_is_only_warming_up_counts_as_running():
+    with torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, active=1, repeat=1)) as profiler:
+        states = [is_profiling()] + [profiler.step() or is_profiling() for _ in range(3)]
+    assert states == [False, True, True, False]

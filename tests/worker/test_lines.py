@@ -3,6 +3,7 @@
 import importlib
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -149,7 +150,7 @@ def test_torchs_optimizers_are_own_code_only_while_their_step_is_not_overridden(
 
     adam, wrappers = (importlib.import_module(f"torch.optim.{name}").__file__ for name in ("adam", "optimizer"))
     for cls, holds_adam in ((torch.optim.AdamW, True), (Keeps, True), (Overrides, False)):
-        own = OwnCode(cls([torch.zeros(1)]))
+        own = OwnCode(cls([torch.zeros(1)]), Path.cwd())
         assert [own.holds(file) for file in (adam, wrappers, torch.__file__)] == [holds_adam, False, False]
 
 

@@ -7,25 +7,25 @@ from profiler_suite.report.blocks import Block, Cell, Listing, Name, Paragraph, 
 from profiler_suite.report.content.common import MAX_ROWS, NONE, sentence, share_cell, time_cell
 from profiler_suite.results.common import Breakdown, Function, Line
 
-MAX_PLACE_LENGTH = 50
+MAX_PLACE_LENGTH, TABLE_PLACE_LENGTH = 50, 34
 OPEN_LISTINGS = 2
 MAIN_OP_SHARE = 0.3  # of a line's time
 MIN_ANNOTATED_SHARE = 0.001
 
 
-def short_place(location: str) -> Name:
+def short_place(location: str, limit: int = MAX_PLACE_LENGTH) -> Name:
     """An installed file goes by its package. A long path loses its start, since the end tells the file and line."""
     place = re.sub(r"^.*[/\\](site|dist)-packages[/\\]", "", location)
-    while len(place) > MAX_PLACE_LENGTH and (rest := re.sub(r"^(…[/\\])?[^/\\]*[/\\](?=.)", "…/", place)) != place:
+    while len(place) > limit and (rest := re.sub(r"^(…[/\\])?[^/\\]*[/\\](?=.)", "…/", place)) != place:
         place = rest
-    return Name(place if len(place) <= MAX_PLACE_LENGTH else "…" + place[1 - MAX_PLACE_LENGTH :])
+    return Name(place if len(place) <= limit else "…" + place[1 - limit :])
 
 
 def lines_blocks(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> list[Block]:
     knows_ops = any(line.ops for line in step.lines)
     rows: list[Row] = [
         [
-            short_place(line.location),
+            short_place(line.location, TABLE_PLACE_LENGTH),
             time_cell(line.ms),
             share_cell(line.share),
             *([_main_op(line)] if knows_ops else []),

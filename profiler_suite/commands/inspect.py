@@ -12,6 +12,7 @@ from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.findings import by_saving, diagnose, diagnose_optimizer, outside_optimizer
 from profiler_suite.diagnose.ranks import rank_rows, slowest, straggler
 from profiler_suite.diagnose.roofline import add_rates, best_observed, rate_of
+from profiler_suite.diagnose.settings import Cause, Knobs
 from profiler_suite.errors import InputError, TraceError
 from profiler_suite.processes import map_over_files
 from profiler_suite.report.publish import Destination, Published
@@ -40,6 +41,7 @@ class Request:
     within: str | None = None
     ceilings: Ceilings | None = None
     with_timelines: bool = False
+    knobs: dict[str, Knobs] = field(default_factory=dict)  # by scope, where the optimizers are at hand
 
 
 @dataclass
@@ -116,6 +118,10 @@ def _examine_file(path: Path, request: Request, parts: int | None) -> Examined |
         return error
 
 
+def _knobs(request: Request, scope: str, cause: Cause | None) -> Knobs:
+    return request.knobs.get(scope, Knobs())
+
+
 def _as_profiled(trace: Trace, name: str, kinds: StepKinds) -> tuple[Breakdown, Trace]:
     return break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh), trace
 
@@ -140,9 +146,9 @@ def examine(trace: Trace, path: str, request: Request, break_down: BreakDown = _
     for step in result.optimizer_steps:
         add_rates(step, ceilings, None)
         owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
-        findings += diagnose_optimizer(
-            Evidence(step, period=step.period, ceilings=ceilings, observed=observed, optimizer=step.name, whole=owner)
-        )
+        evidence = Evidence(step, period=step.period, ceilings=ceilings, observed=observed, whole=owner)
+        evidence.optimizer, evidence.knobs_for = step.name, functools.partial(_knobs, request, step.name)
+        findings += diagnose_optimizer(evidence)
     span = "the training step" if result.steps else "the recording"
     everything = Evidence(whole, ceilings=ceilings, observed=observed, whole=span)
     if optimizers:

@@ -17,6 +17,7 @@ NEAR_CEILING = 0.3
 IDLE_AROUND_LARGE_KERNELS = 0.8  # with less idle time, large kernels are not held up by their launches
 STEP_CALL_MS = 0.1  # what calling any optimizer costs
 MANY_CALLS = 20
+LARGE_REFRESH_SHARE = 0.4  # with no scopes, all the rest of a step is one phase
 LEADING_DISPATCH_SHARE = 0.35
 COPY_SHARE_OF_OPS = 0.25
 COPY_SHARE_OF_STEP = 0.10
@@ -24,7 +25,7 @@ COPY_SHARE_OF_STEP = 0.10
 
 def refresh_dominates(e: Evidence) -> Finding | None:
     share, others = e.refresh_share, [phase.ms for phase in e.step.phases if phase.name != "refresh"]
-    if share <= (1 - share) * (max(others) / sum(others) if others else 1):
+    if share <= min(LARGE_REFRESH_SHARE, (1 - share) * (max(others) / sum(others) if others else 1)):
         return None
     how_often = {None: "as it fell in this window", 1: "run at every step"}.get(e.period, f"every {e.period} steps")
     costliest = next((op for op in e.step.ops if op.phase == "refresh"), next(iter(e.ops(Family.DECOMPOSITION)), None))
@@ -69,9 +70,9 @@ def memory_bound(e: Evidence) -> Finding | None:
 
 
 def _costliest_small_calls(e: Evidence) -> str:
-    """An op and a shape that point at the loop."""
+    """An op and a shape that point at the loop, where no line does."""
     small = [(op, i) for op in e.step.ops for i in op.inputs if i.calls >= MANY_CALLS and is_overhead(e, op, i)]
-    if not small:
+    if not small or e.step.lines:
         return ""
     op, inputs = max(small, key=lambda pair: pair[1].self_ms)
     shapes = f" on {describe_inputs(inputs.dims)}" if tensor_shapes(inputs.dims) else ""

@@ -8,7 +8,7 @@ import msgspec
 from profiler_suite.diagnose import bottlenecks
 from profiler_suite.diagnose.evidence import TRIVIAL_SHARE, Evidence
 from profiler_suite.diagnose.factors import oversized_factor
-from profiler_suite.diagnose.largest_cost import largest_cost
+from profiler_suite.diagnose.largest_cost import costliest_line, largest_cost
 from profiler_suite.diagnose.slow_ops import slow_op
 from profiler_suite.results.common import Breakdown, Finding
 
@@ -42,6 +42,8 @@ def diagnose(evidence: Evidence, rules: Iterable[Rule] = TIME_RULES) -> list[Fin
 
 def diagnose_optimizer(evidence: Evidence) -> list[Finding]:
     """Wherever there is a profile, one finding is about its largest cost."""
+    if by_line := costliest_line(evidence):
+        return [by_line]
     findings = diagnose(evidence)
     fallback = largest_cost(evidence, max(map(_step_share, findings), default=0))
     return by_saving([*findings, *([fallback] if fallback else [])])

@@ -10,6 +10,7 @@ from profiler_suite.diagnose.families import Family, family
 from profiler_suite.results.common import Finding, Line, Op
 
 MINOR_RATIO = 1.5  # a finding about a cost this many times smaller than the largest does not name the bottleneck
+MISLEADING_RATIO = 2
 _ALIKE = {
     Family.PRODUCT: "matrix products",
     Family.DECOMPOSITION: "decompositions",
@@ -42,6 +43,21 @@ def largest_cost(e: Evidence, named_share: float) -> Finding | None:
     return remedies.finding(e, "largest_cost", message, remedy, share, line, share=share)
 
 
+def costliest_line(e: Evidence) -> Finding | None:
+    """For a step that does other work under the profiler, whose ops would blame the wrong thing."""
+    is_misleading = (
+        not e.on_device and e.step.remainder_ms is not None and e.step.ranked_ms > MISLEADING_RATIO * e.step_ms
+    )
+    if not is_misleading or not (line := e.line_with_most(lambda line: line.ms)):
+        return None
+    message = (
+        f"Its costliest line takes {text.percent(line.share)} of {e.whole}. Its ops are no guide, since they take "
+        f"{text.times(e.step.ranked_ms / e.step_ms)} as long under the profiler."
+    )
+    remedy = remedies.Remedy(None, "Do that line's work less often, or on less data.", None, line.share)
+    return remedies.finding(e, "largest_cost", message, remedy, line.share, line, share=line.share)
+
+
 def _unseen(e: Evidence) -> Finding:
     share = e.share(e.unseen_ms)
     message = f"Its largest cost is unknown: {text.percent(share)} of {e.whole} is time that the profiled steps lack."
@@ -54,9 +70,11 @@ def _unseen(e: Evidence) -> Finding:
 def _leaders(e: Evidence, what: str, located: Line | None) -> str:
     """The costliest phase, op and line, where the finding does not name them already."""
     step = e.step
-    leaders = [(f"phase is {phase.name}", phase.ms) for phase in step.phases[:1] if phase.name != "other"]
-    leaders += [(f"op is {text.code(op.name)}", op.self_ms) for op in step.ops[:1] if text.code(op.name) != what]
-    for line in (line for line in step.lines[:1] if line is not located):
-        leaders.append(("line is " + text.code(re.split(r"[/\\]", line.location)[-1]), line.ms))
-    each = [f"the costliest {leader} ({text.percent(e.share(ms))})" for leader, ms in leaders]
+    leaders = [(f"phase is {one.name}", e.share(one.ms)) for one in step.phases[:1] if one.name != "other"]
+    leaders += [
+        (f"op is {text.code(op.name)}", e.share(op.self_ms)) for op in step.ops[:1] if text.code(op.name) != what
+    ]
+    if (line := e.line_with_most(lambda line: line.ms)) and line is not located:
+        leaders.append(("line is " + text.code(re.split(r"[/\\]", line.location)[-1]), line.share))
+    each = [f"the costliest {leader} ({text.percent(share)})" for leader, share in leaders]
     return f" T{text.listed(each)[1:]}." if each else ""

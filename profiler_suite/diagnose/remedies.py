@@ -21,6 +21,7 @@ MOSTLY = 0.5
 FLOAT64_SHARE_OF_PRODUCTS = 0.25
 PYTHON_PER_CALL_MS = 0.2
 FEW_CALLS = 5
+ITEM_SHARE_OF_CALLS = 0.2
 COMPILED_SHARE = 0.3
 LEAST_PASSES = 3  # any step reads the gradients, and reads and writes the parameters
 _MERGEABLE = (Family.ELEMENTWISE, Family.COPY, Family.INDEXING, Family.BOOKKEEPING, Family.COMPILED)
@@ -44,7 +45,9 @@ def finding(
         choices = " or ".join(f"`{as_yaml(setting.options)}`" for setting in advised)
         where = f" in its {text.code(knobs.part)} part" if knobs.part else ""
         advice, changes_results = f"Set {choices}{where}.", advised[0].changes_results
-    saved_share = max([remedy.saved_share, *(_saved_by(e, setting) for setting in settings)])
+    # One line may run several ops, and a change to it can do away with them all. On a device they may only be hidden.
+    line_share = line.share if line and not e.on_device else 0
+    saved_share = max([remedy.saved_share, line_share, *(_saved_by(e, one) for one in settings if advised)])
     return Finding(
         id=id,
         message=message,
@@ -53,7 +56,7 @@ def finding(
         changes_results=changes_results,
         evidence={"step_share": step_share, **evidence},
         location=line.location if line else None,
-        cause=remedy.cause,
+        cause=remedy.cause if advised else None,
     )
 
 
@@ -93,7 +96,8 @@ def _leads(e: Evidence, is_meant: Callable[[Op], bool]) -> bool:
 
 
 def _is_one_kernel(e: Evidence) -> bool:
-    return _leads(e, lambda op: base_name(op.name) in FUSED_OPTIMIZERS)
+    """Beside products, the fused kernel is another part's."""
+    return any(base_name(op.name) in FUSED_OPTIMIZERS for op in e.step.ops) and not e.ops(Family.PRODUCT)
 
 
 def _is_compiled(e: Evidence) -> bool:
@@ -111,7 +115,7 @@ def fewer_calls(e: Evidence, share: float) -> Remedy:
     if share * e.step_ms > PYTHON_PER_CALL_MS * calls:
         advice = "That is more than dispatch explains: see what the host does, in the timeline or with py-spy."
         if e.step.lines and not e.on_device:
-            advice = "That is more than dispatch explains: do that Python work once, less often, or with tensors."
+            advice = "That is plain Python, another library or a wait: do it once, less often, or with torch's ops."
         return Remedy(None, advice, None, share)
     if _is_one_kernel(e):
         advice = "The update is one kernel already, so only fewer, larger tensors shrink the work around it."
@@ -120,7 +124,9 @@ def fewer_calls(e: Evidence, share: float) -> Remedy:
         advice = "Equal shapes are batched already, so only fewer tensors, of fewer distinct shapes, make fewer calls."
         return Remedy(None, advice, None, share)
     if calls < FEW_CALLS:
-        advice = "There are few calls to merge, so this is mostly the fixed cost of a step."
+        return Remedy("calls", "There are few calls to merge, so this is mostly the fixed cost of a step.", None, share)
+    if sum(op.calls for op in e.step.ops if op.name == "aten::item") > ITEM_SHARE_OF_CALLS * calls:
+        advice = "Work on whole tensors, and do not read their elements one by one with `.item()`."
     elif _leads(e, lambda op: is_foreach(op.name)):
         advice = "Make fewer, larger calls: stack equal shapes, or use a fused kernel or `torch.compile`."
     else:
@@ -129,9 +135,12 @@ def fewer_calls(e: Evidence, share: float) -> Remedy:
 
 
 def fewer_passes(e: Evidence, share: float, largest_pass_share: float) -> Remedy:
-    if _is_one_kernel(e) or _is_compiled(e) or largest_pass_share > NEARLY_ALL * share:
-        return Remedy("passes", "Only fewer bytes help: keep the state in half precision.", True, share)
-    advice = "Fuse the passes into one, with a fused kernel or `torch.compile`, and work in place."
+    if _is_one_kernel(e) or _is_compiled(e):
+        return Remedy(None, "Only fewer bytes help: keep the state in half precision.", True, share)
+    if largest_pass_share > NEARLY_ALL * share:
+        advice = "Make fewer passes over the data, or keep the state in half precision."
+        return Remedy("passes", advice, True, share + _around_ops_share(e))
+    advice = "Fuse the passes into one, with a fused kernel or `torch.compile`."
     return Remedy("passes", advice, False, max(share - _least_share(e), _mergeable_share(e)))
 
 
@@ -188,8 +197,9 @@ def for_ops(e: Evidence, ops: list[Op]) -> Remedy:
         return fewer_passes(e, share, e.share(op.self_ms))
     if kind in (Family.COPY, Family.INDEXING):
         return fewer_copies(e, e.share(self_ms(e.ops(Family.COPY, Family.INDEXING))), kind is Family.INDEXING)
-    advice = f"Call {text.code(op.name)} less often or on less data, or find a cheaper op that gives what is needed."
+    advice = "Do this work less often or on less data, or find a cheaper op that gives what is needed."
     if kind is Family.COMPILED:
         advice = "Profile it uncompiled to see what this work is; then do less of it, or keep the state in fewer bytes."
-    with_children = e.share(sum(inputs.total_ms for inputs in op.inputs))
+    # It may be one of several ops inside the one that the author calls.
+    with_children = e.share(max(sum(inputs.total_ms for inputs in one.inputs) for one in e.step.ops))
     return Remedy(None, advice, None, max(with_children, share) + _around_ops_share(e))

@@ -51,11 +51,12 @@ def all_settings(knobs: Knobs) -> list[tuple[Setting, tuple[Cause, ...]]]:
 
 
 def _rarer_refresh(knobs: Knobs) -> Setting | None:
-    if not (period := knobs.values.get("precondition_frequency")):
+    name = knobs.values.get("period_option", "precondition_frequency")
+    if not (period := knobs.values.get(name)):
         return None
-    options = {"precondition_frequency": max(10, RARER_REFRESH * period)}
-    if -1 < knobs.values.get("start_preconditioning_step", -1) < options["precondition_frequency"]:
-        options["start_preconditioning_step"] = options["precondition_frequency"]
+    options = {name: max(10, RARER_REFRESH * period)}
+    if -1 < knobs.values.get("start_preconditioning_step", -1) < options[name]:
+        options["start_preconditioning_step"] = options[name]
     return Setting(options, True, "refresh")
 
 

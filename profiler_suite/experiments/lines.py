@@ -117,7 +117,8 @@ def _doubts(
     if not covers(traced, kinds.schedules):
         doubts.append("not every refresh fell among the traced steps, so the lines lack that work")
     elif wanted and abs(total - wanted) > MAX_REMAINDER * wanted:
-        doubts.append(f"the lines add up to {text.duration(total)}, and not to the step's {text.duration(wanted)}")
+        sums = f"the lines add up to {text.duration(total)}, and not to the step's {text.duration(wanted)}"
+        doubts.append(f"{sums}; trust their order more than their times")
     if (unplaced := ms.get(NO_LINE, 0) / total) >= HOT_FUNCTION_SHARE:
         doubts.append(f"{text.percent(unplaced)} of the step is compiled as a whole, and has no lines")
     if compiled := sum(line.share for line in step.lines if line.compiled):

@@ -8,7 +8,7 @@ from typing import Any
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.config.written import as_written
-from profiler_suite.diagnose.settings import all_settings, as_yaml
+from profiler_suite.diagnose.settings import Setting, all_settings, as_yaml
 from profiler_suite.errors import ConfigError
 from profiler_suite.experiments.analysis import measure_config
 from profiler_suite.experiments.diagnosis import knobs_for, knobs_of_part
@@ -67,14 +67,14 @@ def plan_trials(result: OptimizerResult, original: Measurement) -> list[tuple[Tr
                 config_lines="",
                 part=knobs.part,
             )
-            values = _dotted("optimizers.0" + ".rest" * knobs.depth, setting.options)
+            values = _dotted("optimizers.0" + ".rest" * knobs.depth, setting)
             planned.setdefault(as_yaml(values), (trial, values))
     return list(planned.values())
 
 
-def _dotted(entry: str, options: dict[str, Any]) -> dict[str, Any]:
-    outdated = {f"{entry}.period": None} if "precondition_frequency" in options else {}
-    return {f"{entry}.options.{key}": value for key, value in options.items()} | outdated
+def _dotted(entry: str, setting: Setting) -> dict[str, Any]:
+    outdated = {f"{entry}.period": None} if setting.reach == "refresh" and "method" not in setting.options else {}
+    return {f"{entry}.options.{key}": value for key, value in setting.options.items()} | outdated
 
 
 def _config_lines(spec: OptimizerSpec) -> str:

@@ -1,6 +1,7 @@
 """One step under the line tracer, with or without the profiler beside it."""
 
 import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -9,7 +10,7 @@ from typing import Any
 from torch.profiler import profile
 
 from profiler_suite.errors import InputError
-from profiler_suite.instruments.line_tracer import LineTracer, event_cost_ns
+from profiler_suite.instruments.line_tracer import LineTracer, Tally, event_cost_ns
 from profiler_suite.instruments.own_code import OwnCode
 from profiler_suite.instruments.profiler import new_profile, stop_and_read
 from profiler_suite.timing.lines import NO_LINE, LineReading, SourceLine
@@ -19,28 +20,24 @@ from profiler_suite.trace.marks import ops_by_mark
 
 
 class LineProbe:
-    """`with_ops` joins lines to the ops that they call. On a device that also gives their cost: their kernels'."""
+    """`with_ops` joins lines to the ops that they call. On a device that also gives their cost: their kernels'.
+
+    Keep one for many steps: while it meets code for the first time, it pushes the step's data out of the cache.
+    """
 
     def __init__(self, with_ops: bool, on_cuda: bool) -> None:
         self._with_ops, self._on_cuda = with_ops or on_cuda, on_cuda
-        self._ms: dict[SourceLine, float] = defaultdict(float)
-        self._events: Counter[SourceLine] = Counter()
-        self._compiled: set[SourceLine] = set()
-        self._ops_ms: dict[SourceLine, Counter[str]] = defaultdict(Counter)
+        self._tracers: dict[tuple[OwnCode, CodeType | None], LineTracer] = {}
+        self._ran: list[tuple[LineTracer, dict[int, dict[str, float]]]] = []
 
     def run(self, own: OwnCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
-        """Call it once for each part of the step."""
-        tracer = LineTracer(own.holds, self._with_ops, left_out)
+        """Call it once for each part of the step, and then take the reading."""
+        if (own, left_out) not in self._tracers:
+            self._tracers[own, left_out] = LineTracer(own.holds, self._with_ops, left_out)
+        tracer = self._tracers[own, left_out]
         with self._profiled() as by_mark:
             result = tracer.run(work)
-        # What torch wraps around `step` belongs to its first line, where the decorators are.
-        entry = NO_LINE if tracer.tallies[NO_LINE].compiled else next(filter(_is_own, tracer.tallies), NO_LINE)
-        for number, (line, tally) in enumerate(tracer.tallies.items()):
-            line = line if _is_own(line) else entry
-            self._ms[line] += tally.ns / NS_PER_MS
-            self._events[line] += tally.events
-            self._compiled |= {line} if tally.compiled else set()
-            self._ops_ms[line].update(by_mark.get(number, {}))
+        self._ran.append((tracer, by_mark))
         return result
 
     @contextlib.contextmanager
@@ -63,15 +60,28 @@ class LineProbe:
         return None
 
     def reading(self, round_: int, kind: Kind) -> LineReading:
-        shown_ms, cost_ms = dict[SourceLine, float](), dict[SourceLine, float]()
-        if self._on_cuda:
-            shown_ms = {line: sum(ops.values()) for line, ops in self._ops_ms.items()}
-        elif not self._with_ops:
-            event_ms = event_cost_ns() / NS_PER_MS
-            shown_ms, cost_ms = dict(self._ms), {line: n * event_ms for line, n in self._events.items()}
-        ops_ms = {line: dict(ops) for line, ops in self._ops_ms.items() if ops}
-        return LineReading(round_, kind, shown_ms, cost_ms, frozenset(self._compiled), ops_ms)
+        shown_ms, cost_ms = defaultdict[SourceLine, float](float), defaultdict[SourceLine, float](float)
+        ops_ms, compiled = defaultdict[SourceLine, Counter[str]](Counter), set[SourceLine]()
+        for line, tally, ops in self._tallies():
+            compiled |= {line} if tally.compiled else set()
+            if ops:
+                ops_ms[line].update(ops)
+            if self._on_cuda:
+                shown_ms[line] += sum(ops.values())
+            elif not self._with_ops:
+                shown_ms[line] += tally.ns / NS_PER_MS
+                cost_ms[line] += tally.events * self._event_ms
+        self._ran = []
+        return LineReading(round_, kind, dict(shown_ms), dict(cost_ms), frozenset(compiled), dict(ops_ms))
 
+    @functools.cached_property
+    def _event_ms(self) -> float:
+        return event_cost_ns() / NS_PER_MS
 
-def _is_own(line: SourceLine) -> bool:
-    return line != NO_LINE
+    def _tallies(self) -> Iterator[tuple[SourceLine, Tally, dict[str, float]]]:
+        for tracer, by_mark in self._ran:
+            ran = [(number, *row) for number, row in enumerate(tracer.tallies.items()) if row[1].events]
+            # What torch wraps around `step` belongs to its first line, where the decorators are.
+            own = (line for _, line, _ in ran if line != NO_LINE)
+            entry = NO_LINE if tracer.tallies[NO_LINE].compiled else next(own, NO_LINE)
+            yield from ((entry if line == NO_LINE else line, tally, by_mark.get(n, {})) for n, line, tally in ran)

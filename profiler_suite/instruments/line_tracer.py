@@ -60,6 +60,8 @@ class LineTracer:
         self._function, self._current, self._since = _Function(self.run.__code__, False), Tally(-1), 0
 
     def run(self, work: Callable[[], Any]) -> Any:
+        for tally in self.tallies.values():
+            tally.ns = tally.events = 0
         self._current = self.tallies.setdefault(NO_LINE, Tally(len(self.tallies)))
         earlier, self._since = sys.gettrace(), self._clock_ns()
         sys.settrace(self._on_call)

@@ -15,7 +15,6 @@ from torch.profiler import profile, record_function
 
 from profiler_suite import store
 from profiler_suite.errors import InputError
-from profiler_suite.instruments.own_code import OwnCode
 from profiler_suite.instruments.profiler import is_compiled, is_profiling, new_profile, stop_and_export, unrecorded
 from profiler_suite.instruments.state import fingerprint
 from profiler_suite.report.publish import Output
@@ -76,13 +75,13 @@ class Recorder:
         if self._profiler is not None and not self._before_window:
             self._before_window = self._fingerprint(optimizer)
         steps = self._seen.optimizers[scope_of(optimizer)]
-        steps.note_call(optimizer, args, kwargs)
+        steps.note_call(optimizer, args, kwargs, self._seen.started_in)
         probe = steps.next_probe(self._seen.device.type == "cuda") if clock.running else None
         self._in_step, passes_ms = True, sum(clock.totals_ms.values())
         began_ms = clock.now_ms()
         try:
             if probe:
-                result = steps.trace(probe, OwnCode(optimizer, self._seen.started_in), take_step, args, kwargs)
+                result = steps.trace(probe, take_step, args, kwargs)
             elif self._profiler is not None and is_compiled(take_step):
                 with record_function(scope_of(optimizer)):
                     result = take_step(*args, **kwargs)

@@ -9,10 +9,12 @@ import statistics
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from profiler_suite.diagnose.settings import Knobs
 from profiler_suite.experiments.unprofiled import Observations
 from profiler_suite.instruments.line_probe import LineProbe
 from profiler_suite.instruments.own_code import OwnCode, code_of
@@ -24,6 +26,7 @@ from profiler_suite.timing.summary import KindTime
 from profiler_suite.timing.weights import Kind
 from profiler_suite.trace.optimizers import StepKinds
 from profiler_suite.trace.retiming import EventCost
+from profiler_suite.worker.parts import REMEDY_OPTIONS
 
 # What is done with the first steps of a kind after the window: time, trace lines, or trace lines with their ops.
 _PLAIN_PLAN, _REFRESH_PLAN = "tltltotltl", "tltotl"
@@ -34,6 +37,13 @@ TOO_SHORT = "no step was left after the window to trace its lines; lower --skip 
 def _closure_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     given = kwargs.get("closure", args[0] if args else None)
     return given if callable(given) and not isinstance(given, torch.nn.Module) else None
+
+
+def _knobs_of(optimizer: Any) -> Knobs:
+    groups = getattr(optimizer, "param_groups", None) or [{}]
+    values = {name: groups[0][name] for name in (*REMEDY_OPTIONS, "batch_blocks") if name in groups[0]}
+    shapes = Counter(tuple(param.shape) for group in groups for param in group.get("params", ()))
+    return Knobs({name: value for name, value in values.items() if isinstance(value, int | None)}, shapes=dict(shapes))
 
 
 def _is_in_backward() -> bool:
@@ -53,8 +63,13 @@ class OptimizerSteps:
             int, None
         ] = {}  # ids: optimizers of one class share a scope, and only the first is traced
         self._is_first = True
+        self._probes: dict[str, LineProbe] = {}
+        self._own: OwnCode | None = None
+        self.knobs = Knobs()
 
-    def note_call(self, optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def note_call(self, optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any], started_in: Path) -> None:
+        if self._own is None:
+            self._own, self.knobs = OwnCode(optimizer, started_in), _knobs_of(optimizer)
         self.calls += 1
         self._instances[id(optimizer)] = None
         self._is_first = id(optimizer) == next(iter(self._instances))
@@ -98,14 +113,13 @@ class OptimizerSteps:
                 "its steps run inside a backward pass or a profile, so kernels were not joined to lines"
             )
             return None
-        return LineProbe(plan[0] == "o", on_cuda)
+        return self._probes.setdefault(plan[0], LineProbe(plan[0] == "o", on_cuda))
 
-    def trace(
-        self, probe: LineProbe, own: OwnCode, step: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
+    def trace(self, probe: LineProbe, step: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        assert self._own is not None
         closure = _closure_in(args, kwargs)  # it runs the model's passes
         left_out = None if closure is None else code_of(closure) or code_of(type(closure).__call__)
-        result = probe.run(own, functools.partial(step, *args, **kwargs), left_out)
+        result = probe.run(self._own, functools.partial(step, *args, **kwargs), left_out)
         self._readings.append(probe.reading(UNPAIRED - self.calls, self.kind_of(self.calls)))
         return result
 

@@ -95,8 +95,9 @@ def summarize_script(seen: Observed, ending: str | None) -> tuple[ScriptRun, sto
     path, warnings = seen.trace.as_posix(), list(seen.warnings)
     examined = Examined(TraceResult(path=""))
     if seen.window is not None:
+        knobs = {name: steps.knobs for name, steps in seen.optimizers.items()}
         break_down = functools.partial(_break_down, seen, _event_cost(seen))
-        examined = examine(seen.window, path, Request(None, _ceilings(seen), True), break_down)
+        examined = examine(seen.window, path, Request(None, _ceilings(seen), True, knobs), break_down)
         warnings += [
             warning for step in examined.result.optimizer_steps for warning in remainder_warning(step, _LONGER_WINDOW)
         ]
@@ -114,6 +115,8 @@ def summarize_script(seen: Observed, ending: str | None) -> tuple[ScriptRun, sto
     result.training = _times(seen, result)
     if result.training.steps_timed and result.training.forward_ms is None:
         warnings.append("the forward time is unknown: no module was called outside compiled code")
+    if (result.period or 1) > 1 and seen.iterations and not any(one.refreshes for one in seen.iterations):
+        warnings.append("no refresh is known to lie among the timed steps, so their mean may lack it; train for longer")
     result.warnings += warnings
     result.findings = _invalid(seen) + by_saving(result.findings + _guards(seen, result, result.training))
     return ScriptRun(created=store.now(), traces=[result], top_k=seen.top_k), {path: examined.timelines}
@@ -178,7 +181,8 @@ def _times(seen: Observed, result: TraceResult) -> TrainingTimes:
             step = result.optimizer_steps[0]
             # Profiled steps do not synchronize, so their launches hide behind the backward pass's kernels.
             host_ms = step.total_cpu_us / step.calls / 1000 if step.ranked_by == "device" else 0
-            times.profiler_overhead = max(step.profiled_ms, host_ms) / times.optimizer_ms
+            if step.period in (None, 1) or any(one.refreshes for one in timed):
+                times.profiler_overhead = max(step.profiled_ms, host_ms) / times.optimizer_ms
     return times
 
 

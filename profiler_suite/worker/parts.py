@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import enum
 import math
+import re
 from typing import Any
 
 import msgspec
@@ -18,7 +19,10 @@ from profiler_suite.text import printable, shorten
 from profiler_suite.worker.matrix_views import MatrixViews
 from profiler_suite.workloads.targets import accepted_options, import_target
 
-_REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim", "ns_steps")
+REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim", "ns_steps")
+PERIOD_OPTION = re.compile(
+    r"(precond|refresh|update|inverse|root|comput|proj|eig).*(freq|steps|interval|period|gap|every)"
+)
 _NEVER_REFRESH = (torch.optim.AdamW, torch.optim.Muon)
 MAX_SETTING_ITEMS = 16
 CLEAR_REFRESH_RATIO = 3  # of the threshold that tells a refresh, to the fastest step
@@ -162,12 +166,18 @@ class ForeignPart(Part):
         # A function that builds the optimizer need not pass on what the optimizer takes.
         named = {
             name: given.get(name, (accepted or {}).get(name))
-            for name in _REMEDY_OPTIONS
+            for name in REMEDY_OPTIONS
             if name in (given if accepted is None else accepted)
         }
         if device.type == "cuda" and named.get("foreach", False) is None:
             named["foreach"] = True  # torch's default there
-        return {name: value for name, value in named.items() if value is None or isinstance(value, int)}
+        values = {name: value for name, value in named.items() if value is None or isinstance(value, int)}
+        periods = {one.period for one in self.schedules if one.period > 1}
+        for name, value in ((accepted or {}) | self.spec.options).items():
+            value = given.get(name, value)
+            if type(value) is int and value in periods and PERIOD_OPTION.search(name) and "start" not in name:
+                return values | {name: value, "period_option": name}
+        return values
 
 
 def _plain(value: Any) -> Any:

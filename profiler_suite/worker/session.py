@@ -1,6 +1,7 @@
 """Inside a worker process: one optimizer, and the calls that the planner makes on it."""
 
 import contextlib
+import functools
 import pickle
 import random
 import sys
@@ -45,7 +46,7 @@ from profiler_suite.worker.refusal import explain_refusal, receives_hint
 from profiler_suite.worker.stepper import Beat, Stepper
 from profiler_suite.worker.turns import take_turn
 from profiler_suite.worker.warm_up import warm_up
-from profiler_suite.worker.windows import light_window, line_window
+from profiler_suite.worker.windows import LineWindows, light_window
 from profiler_suite.workloads.sources import build_workload, describe
 from profiler_suite.workloads.targets import import_target
 
@@ -125,7 +126,11 @@ class Session(WorkerCalls):
     def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]:
         wanted = 1 if with_ops and self._built.device.type == "cpu" else self._plain_wanted(unprofiled_ms)
         with self._built.memory_excused():
-            return line_window(self._built, round_, wanted, with_ops)
+            return self._line_windows.take(round_, wanted, with_ops)
+
+    @functools.cached_property
+    def _line_windows(self) -> LineWindows:
+        return LineWindows(self._built)
 
     def _plain_wanted(self, unprofiled_ms: float) -> int:
         return window_plain_steps(self._built.schedules, len(self._built.workload.params), unprofiled_ms)

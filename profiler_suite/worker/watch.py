@@ -12,14 +12,11 @@ from profiler_suite.results.analysis import Schedule
 from profiler_suite.text import code
 from profiler_suite.timing import pacing
 from profiler_suite.timing.periods import Periods, SeenStep, find_periods
-from profiler_suite.worker.parts import ForeignPart, Part
+from profiler_suite.worker.parts import PERIOD_OPTION, ForeignPart, Part
 from profiler_suite.worker.stepper import Observer, Stepper
 
 FIRST_WATCHED_STEP = 2
 CALIBRATION_STEPS = 8
-_PERIOD_OPTION = re.compile(
-    r"(precond|refresh|update|inverse|root|comput|proj|eig).*(freq|steps|interval|period|gap|every)"
-)
 _START_OPTION = re.compile(r"start.*(step|precond)")
 
 
@@ -150,5 +147,5 @@ def _hints(optimizer: Any) -> tuple[tuple[str, int], int]:
     """Options whose names suggest a period or a late start. They only decide how long to watch."""
     settings = _numeric_settings(optimizer)
     starts = {name: value for name, value in settings.items() if _START_OPTION.search(name)}
-    periods = {name: value for name, value in settings.items() if _PERIOD_OPTION.search(name) and name not in starts}
+    periods = {name: value for name, value in settings.items() if PERIOD_OPTION.search(name) and name not in starts}
     return max(periods.items(), key=lambda item: item[1], default=("", 0)), 2 * max(starts.values(), default=0)

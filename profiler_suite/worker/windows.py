@@ -74,14 +74,13 @@ def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> lis
     return read_steps(trace, steps, kinds, [round_] * len(kinds), cost)
 
 
-def line_window(stepper: Stepper, round_: int, plain_wanted: int, with_ops: bool) -> list[LineReading]:
-    own, on_cuda = {part: OwnCode(part.optimizer, Path.cwd()) for part in stepper.parts}, stepper.device.type == "cuda"
-    probe, readings = LineProbe(with_ops, on_cuda), []
+class LineWindows:
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, on_cuda = stepper, stepper.device.type == "cuda"
+        self._own = {part: OwnCode(part.optimizer, Path.cwd()) for part in stepper.parts}
+        self._probes = {with_ops: LineProbe(with_ops, on_cuda) for with_ops in (False, True)}
 
-    def take_part(part: Part) -> None:
-        probe.run(own[part], part.step)
-
-    for sample in observed_steps(stepper, Observer(take_part=take_part, patience=TRACED_PATIENCE), plain_wanted):
-        readings.append(probe.reading(round_, sample.due))
-        probe = LineProbe(with_ops, on_cuda)
-    return readings
+    def take(self, round_: int, plain_wanted: int, with_ops: bool) -> list[LineReading]:
+        probe = self._probes[with_ops]
+        observer = Observer(take_part=lambda part: probe.run(self._own[part], part.step), patience=TRACED_PATIENCE)
+        return [probe.reading(round_, sample.due) for sample in observed_steps(self._stepper, observer, plain_wanted)]

@@ -89,6 +89,21 @@ def test_foreach_is_not_advised_where_it_is_on_by_default(name, advised):
     assert (finding.id, "foreach: true" in finding.remedy) == ("dispatch_bound", advised)
 
 
+def test_ops_that_run_only_under_the_profiler_are_not_blamed():
+    lines = [Line(file="a.py", line=3, code="x @ y", ms=0.9, share=0.9)]
+    step = Breakdown(ranked_ms=9, remainder_ms=-8, ops=[calls("aten::sort", 8), calls("aten::mm", 1)], lines=lines)
+    (finding,) = diagnose_optimizer(Evidence(step))
+    assert (finding.location, finding.saving_ms, "sort" in finding.message) == ("a.py:3", pytest.approx(0.9), False)
+
+
+def test_a_bound_covers_all_the_ops_of_the_line_that_it_names():
+    lines = [Line(file="a.py", line=3, code="inv(x)", ms=9.5, share=0.95, ops={"aten::lu_solve": 6, "aten::lu": 3.5})]
+    (finding,) = findings_of(
+        [calls("aten::lu_solve", 6), calls("aten::lu", 3.5), calls("aten::add_", 0.5)], lines=lines
+    )
+    assert finding.saving_ms == pytest.approx(9.5)
+
+
 def by_id(findings):
     return {finding.id: finding for finding in findings}
 

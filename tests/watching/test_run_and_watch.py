@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import types
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -159,9 +160,7 @@ def simulated_clock(monkeypatch):
     for module in ("instruments.line_tracer", "watching.clock"):
         monkeypatch.setattr(f"profiler_suite.{module}.time", clock)
     # The clock's own module lies in this project too, and would have all the time.
-    monkeypatch.setattr(
-        "profiler_suite.watching.recorder.OwnCode", lambda *_: types.SimpleNamespace(holds=__file__.__eq__)
-    )
+    monkeypatch.setattr("profiler_suite.watching.steps.OwnCode", lambda *_: Mock(holds=__file__.__eq__))
 
 
 def test_watch_ranks_lines_from_steps_that_it_neither_times_nor_profiles(tmp_path, simulated_clock):
@@ -254,3 +253,14 @@ def test_a_profiler_that_is_only_warming_up_counts_as_running():
     with torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, active=1, repeat=1)) as profiler:
         states = [is_profiling()] + [profiler.step() or is_profiling() for _ in range(3)]
     assert states == [False, True, True, False]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_advice_in_a_training_loop_follows_the_optimizers_own_settings(tmp_path, fused):
+    model = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(30)])
+    with watch(
+        optimizer := torch.optim.AdamW(model.parameters(), fused=fused), skip=2, steps=3, out=tmp_path
+    ) as watched:
+        train(optimizer, model, 5)
+    remedies = " ".join(finding.remedy for finding in watched.result.traces[0].findings)
+    assert ("fused: true" in remedies, "fuse" in remedies) == (not fused, not fused)

@@ -1,10 +1,13 @@
+import time
 from pathlib import Path
 
 import pytest
 from helpers import QUICK, by_name, ids, write_config
+from simulated import measured
 
 from profiler_suite import analyze
 from profiler_suite.diagnose.findings import main_finding
+from profiler_suite.experiments.verify import plan_trials
 
 WEIGHT_BYTES = 2 * 256 * 256 * 4
 
@@ -96,3 +99,15 @@ def test_a_step_of_very_many_small_calls_is_profiled_without_shapes_and_says_so(
     assert (by_name(result.ops)["aten::index"].calls, result.ops[0].inputs[0].dims) == (2, None)
     assert result.lines and result.memory.peak_bytes
     assert any("shapes were not recorded" in warning for warning in result.warnings)
+
+
+def test_the_option_that_sets_a_foreign_period_is_found_by_its_value():
+    entry = {
+        "target": "pytorch_optimizer.ScalableShampoo",
+        "options": {"preconditioning_compute_steps": 7},
+        "period": 7,
+    }
+    trials = plan_trials(*measured(entry, clock=time.perf_counter))
+    assert {"optimizers.0.options.preconditioning_compute_steps": 28, "optimizers.0.period": None} in [
+        v for _, v in trials
+    ]

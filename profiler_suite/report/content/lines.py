@@ -31,7 +31,8 @@ def lines_blocks(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> list[
             *([_main_op(line)] if knows_ops else []),
             Name(line.code) if line.code else "no source",
         ]
-        for line in step.lines[: max(top_k, max_rows)]
+        for rank, line in enumerate(step.lines[: max(top_k, max_rows)])
+        if rank < top_k or line.share >= MIN_ANNOTATED_SHARE
     ]
     others = step.lines[top_k:]
     rest: Row = [
@@ -43,8 +44,8 @@ def lines_blocks(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> list[
     columns = ["Line", "Time", "Share", *["Mostly"] * knows_ops, "Code"]
     title = f"Top lines, with the time of {basis}, per amortized step"
     return [
-        Table(title, columns, rows, top_k, rest if others else None, expendable=("Mostly",)),
         Paragraph(sentence(step.lines_note) if step.lines_note else ""),
+        Table(title, columns, rows, top_k, rest if others else None, expendable=("Mostly",)),
         *(_listing(function, step.lines, rank < OPEN_LISTINGS) for rank, function in enumerate(step.functions)),
     ]
 
@@ -52,10 +53,12 @@ def lines_blocks(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> list[
 def _main_op(line: Line) -> str:
     if line.compiled:
         return "compiled code"
+    if (line.code or "").startswith(("@", "def ")):
+        return "wrappers and the call"
     name = max(line.ops, key=line.ops.__getitem__, default=None)
     if name and line.ops[name] >= MAIN_OP_SHARE * line.ms:
         return Name(name)
-    return "Python" if sum(line.ops.values()) < line.ms / 2 else NONE
+    return "outside any op" if sum(line.ops.values()) < line.ms / 2 else NONE
 
 
 def _listing(function: Function, lines: list[Line], is_open: bool) -> Listing:

@@ -11,6 +11,7 @@ import psutil
 
 PROFSUITE = (sys.executable, "-m", "profiler_suite")
 MEMORY_POLL_S = 0.05
+POLL_REST_RATIO = 20  # reading large processes' shared pages would otherwise take one of the cores being measured
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,13 @@ def run_process(command: Sequence[object], cwd: object = None, watch_memory: boo
     began, peak = time.perf_counter(), 0
     process = psutil.Popen(list(map(str, command)), cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while watch_memory and process.poll() is None:
+        polled = time.perf_counter()
         try:
             members = [member.memory_full_info() for member in (process, *process.children(recursive=True))]
             peak = max(peak, sum(getattr(info, "pss", info.rss) for info in members))
         except psutil.Error:
             pass
-        time.sleep(MEMORY_POLL_S)
+        time.sleep(max(MEMORY_POLL_S, POLL_REST_RATIO * (time.perf_counter() - polled)))
     if code := process.wait():
         raise SystemExit(f"{' '.join(map(str, command))} exited with {code}")
     return Usage(time.perf_counter() - began, peak / 1e6)

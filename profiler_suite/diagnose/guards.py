@@ -105,6 +105,8 @@ def profiler_distortion(ratio: float | None, is_removed: bool) -> Finding | None
     return Finding(
         id="profiler_distortion",
         message=f"Under the profiler a step took {text.times(ratio)} its usual time.",
-        remedy=remedy if ratio > 1 else "The machine's speed changed between the two passes; measure again.",
+        remedy=remedy
+        if ratio > 1
+        else "The profiled steps did less work, or the machine's speed changed; measure again.",
         evidence={"ratio": ratio},
     )

@@ -28,7 +28,12 @@ def foreign(tmp_path_factory):
         },
     ]
     workload = {"shapes": [{"shape": [256, 256], "count": 2}]}
-    config = {"device": "cpu", "workload": workload, "optimizers": optimizers, "measure": {"rounds": 10, "threads": 1}}
+    config = {
+        "device": "cpu",
+        "workload": workload,
+        "optimizers": optimizers,
+        "measure": {"rounds": 10, "threads": 1, "seconds": 0.7},
+    }
     folder = tmp_path_factory.mktemp("foreign")
     results = by_name(analyze(config, out=folder).optimizers)
     assert {result.status for result in results.values()} == {"ok"}

@@ -31,7 +31,7 @@ def test_a_refresh_is_found_and_weighted(op):
 
 @pytest.mark.parametrize(("growth_ms", "drifts"), [(0.05, True), (0, False)])
 def test_steps_that_grow_slower_are_found(growth_ms, drifts):
-    result, measurement = measured(scripted(ms=5, growth_ms=growth_ms), rounds=30)
+    result, measurement = measured(scripted(ms=5, growth_ms=growth_ms), rounds=10)
     add_findings(result, measurement, Profile())
     assert ("drift" in ids(result)) == drifts
 

@@ -58,7 +58,7 @@ def _main_op(line: Line) -> str:
     name = max(line.ops, key=line.ops.__getitem__, default=None)
     if name and line.ops[name] >= MAIN_OP_SHARE * line.ms:
         return Name(name)
-    return "outside any op" if sum(line.ops.values()) < line.ms / 2 else NONE
+    return "Python or a library" if sum(line.ops.values()) < line.ms / 2 else NONE
 
 
 def _listing(function: Function, lines: list[Line], is_open: bool) -> Listing:

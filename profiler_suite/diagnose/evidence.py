@@ -65,7 +65,9 @@ class Evidence:
         return max((line for line in statements if amount(line) > 0), key=amount, default=None)
 
     def line_calling(self, ops: list[Op]) -> Line | None:
-        """The one that spends most in these ops."""
+        """The one that spends most in these ops; or the costliest, if they lead and no line's ops are known."""
+        if ops and not any(line.ops for line in self.step.lines) and self.step.ops[0] in ops:
+            return self.line_with_most(lambda line: line.ms)
         return self.line_with_most(lambda line: sum(line.ops.get(op.name, 0) for op in ops))
 
 

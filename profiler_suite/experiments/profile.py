@@ -86,7 +86,7 @@ def _add_times(result: OptimizerResult, measurement: Measurement, trace: Trace, 
     if measurement.is_swarm:
         result.warnings.append(
             "its steps make so many small calls that their shapes were not recorded, so rates are unknown; "
-            "use fewer tensors to see them"
+            "use fewer tensors to see them. TensorBoard gets so large a trace only from 'profsuite report'"
         )
     result.profiler_overhead = breakdown.profiled_ms / result.time.amortized_ms
     if result.period != 1 and not kinds.refresh.any():

@@ -122,7 +122,7 @@ def _take_turns(running: list[Running], progress: Progress, clock: Clock) -> Non
             if one.is_healthy:
                 progress("timing", f"{one.name}, round {completed + 1}", done)
                 one.take_turn()
-                one.take_windows()
+                one.take_windows(len(running))
 
     for index, one in enumerate(running):
         one.measurement.footprint = one.call(WorkerCalls.footprint)

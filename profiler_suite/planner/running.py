@@ -77,19 +77,19 @@ class Running:
             self.measurement.schedules = taken.schedules
             self.measurement.turns.append(taken.turn)
 
-    def take_windows(self) -> None:
+    def take_windows(self, optimizers: int) -> None:
         """Not on CUDA, where a profile slows every later launch, and kernels take the same time under it anyway."""
         measurement, job = self.measurement, self.measurement.job
         if not (measurement.with_windows and self.is_healthy and job.survey.environment.device == "cpu"):
             return
         round_, step_ms = len(measurement.turns) - 1, self._step_ms()
-        limits_s = sum(self._turn_seconds), job.config.measure.seconds
+        limits = sum(self._turn_seconds), job.config.measure.seconds, optimizers
         if round_ == 0 and step_ms > pacing.MAY_SWARM_MS:
             measurement.op_readings += self.call(WorkerCalls.light_window, round_, None) or []
-        if pacing.LIGHT_WINDOWS.wants_another(self._light_seconds, *limits_s) and not measurement.is_swarm:
+        if pacing.LIGHT_WINDOWS.wants_another(self._light_seconds, *limits) and not measurement.is_swarm:
             with self._timed(self._light_seconds):
                 measurement.op_readings += self.call(WorkerCalls.light_window, round_, step_ms) or []
-        if pacing.LINE_WINDOWS.wants_another(self._line_seconds, *limits_s):
+        if pacing.LINE_WINDOWS.wants_another(self._line_seconds, *limits):
             with self._timed(self._line_seconds):
                 measurement.line_readings += self.call(WorkerCalls.line_window, round_, step_ms, False) or []
 
@@ -106,7 +106,8 @@ class Running:
             WorkerCalls.profile, measurement.trace_path.resolve(), step_ms, not is_swarm
         )
         measurement.profiled = measurement.failure is None and measurement.trace_problem is None
-        if measurement.profiled and measurement.with_windows and not is_swarm:
+        events = max((one.events for one in measurement.op_readings), default=0)
+        if measurement.profiled and measurement.with_windows and events <= pacing.MAX_MARKED_EVENTS:
             measurement.line_readings += self.call(WorkerCalls.line_window, len(measurement.turns), step_ms, True) or []
 
     def close(self) -> None:

@@ -37,7 +37,7 @@ def render(document: AnyDocument, folder: Path, timelines: Timelines, is_new: bo
     text = render_markdown(report, with_plots=False)
     with contextlib.suppress(TraceError):  # a trace that has since been damaged must not stop the report
         if isinstance(document, Analysis):
-            tensorboard_files.write_analysis(document, folder, text)
+            tensorboard_files.write_analysis(document, folder, text, is_new=is_new)
         elif isinstance(document, Inspection):
             tensorboard_files.write_inspection(document, folder, text, with_traces=is_new)
     if isinstance(document, Sweep):

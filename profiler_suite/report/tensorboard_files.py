@@ -23,11 +23,14 @@ from profiler_suite.store import TENSORBOARD
 from profiler_suite.text import unique_slugs
 
 MIN_PARALLEL_BYTES = 20_000_000
+MANY_CALLS = 10_000  # with fewer, a step that lacks shapes is compiled, and its trace is small
 _TRACE_SUFFIX = ".1.pt.trace.json.gz"  # the plugin looks for <worker>.<digits>.pt.trace.json.gz
 
 
-def write_analysis(run: Analysis, folder: Path, markdown: str, varied: dict[str, Any] | None = None) -> None:
-    """Each optimizer is one TensorBoard run."""
+def write_analysis(
+    run: Analysis, folder: Path, markdown: str, varied: dict[str, Any] | None = None, is_new: bool = False
+) -> None:
+    """Each optimizer is one TensorBoard run. A trace that was too large for shapes is adapted only by `report`."""
     slugs = unique_slugs(spec.name for spec in run.config.optimizers)
     copies: dict[Path, Path] = {}
     results = {result.name: result for result in run.optimizers}
@@ -43,7 +46,8 @@ def write_analysis(run: Analysis, folder: Path, markdown: str, varied: dict[str,
         }
         summaries = [(0, hparams_pb(plain, trial_id=f"{folder.name}/{slug}/{run.created}")), *_scalars(result)]
         _write_events(folder / TENSORBOARD / slug, [*summaries, (0, text_pb("report", markdown))])
-        if result.trace and (trace := _inside(folder, result.trace)):
+        is_put_off = is_new and not result.has_shapes and sum(op.calls for op in result.ops) > MANY_CALLS
+        if result.trace and not is_put_off and (trace := _inside(folder, result.trace)):
             copies[folder / TENSORBOARD / slug / f"{slug}{_TRACE_SUFFIX}"] = trace
     _adapt(copies)
 

@@ -128,6 +128,10 @@ class Breakdown(Struct, kw_only=True):
     lines_note: str | None = None  # why lines are missing, or what limits them
 
     @property
+    def has_shapes(self) -> bool:
+        return any(inputs.dims is not None for op in self.ops for inputs in op.inputs)
+
+    @property
     def adds_up(self) -> bool:
         """To the timed step."""
         remainder_ms = self.remainder_ms

@@ -25,8 +25,9 @@ WINDOW_PLAIN_STEPS = 4
 MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
 LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 STANDS_OUT_RATIO = 2.5
-FREE_WINDOW_BUDGETS = 3  # one optimizer's, for the whole run; beyond these, windows take time from the timed rounds
+FREE_WINDOW_BUDGETS = 1.5  # one optimizer's, for the whole run; beyond these, windows take time from the timed rounds
 SWARM_EVENTS, SWARM_EVENT_MS = 60_000, 0.025
+MAX_MARKED_EVENTS = 15_000  # in a step; with more, telling each line's ops takes too long
 MAY_SWARM_MS = 60  # a shorter step has no time for so many events
 
 # Watching ends at the first of these (steps, seconds) that has passed in both, unless there is reason to go on.
@@ -127,15 +128,17 @@ class WindowPlan:
     least_within_budgets: float
     most: int
     share_of_turns: float
+    budgets_for_all: float  # one optimizer's, divided among those that take turns
 
-    def wants_another(self, window_seconds: Sequence[float], turns_s: float, budget_s: float) -> bool:
+    def wants_another(self, window_seconds: Sequence[float], turns_s: float, budget_s: float, optimizers: int) -> bool:
         taken, spent_s = len(window_seconds), sum(window_seconds)
         if taken < self.least:
             return spent_s < self.least_within_budgets * budget_s
-        return taken < self.most and spent_s < min(self.share_of_turns * turns_s, self.least_within_budgets * budget_s)
+        allowed_s = min(self.share_of_turns * turns_s, self.budgets_for_all * budget_s / optimizers)
+        return taken < self.most and spent_s < allowed_s
 
 
-LIGHT_WINDOWS, LINE_WINDOWS = WindowPlan(3, 2.0, 12, 1.0), WindowPlan(2, 1.0, 6, 0.5)
+LIGHT_WINDOWS, LINE_WINDOWS = WindowPlan(2, 2.0, 12, 1.0, 2.0), WindowPlan(2, 0.2, 6, 0.5, 1.0)
 
 
 def is_swarm(events: int, ms: float) -> bool:

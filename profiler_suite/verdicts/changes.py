@@ -14,7 +14,7 @@ Costs = dict[tuple[str, str | None], tuple[float, float | None]]  # (name, shape
 
 def op_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> list[Change]:
     """`new_scale` corrects the new side's times for the machine's speed."""
-    by_shape = all(any(inputs.dims for op in step.ops for inputs in op.inputs) for step in (base, new))
+    by_shape = base.has_shapes and new.has_shapes
     found = _changes(_op_costs(base, 1, by_shape), _op_costs(new, new_scale, by_shape))
     return (
         found

@@ -53,10 +53,10 @@ def test_a_short_turn_or_window_gives_the_true_mean_whatever_the_periods(refresh
     assert len(samples) <= 4 * sum(6 if built_in else period for period, _, _, built_in in refreshes) + 15
 
 
-@pytest.mark.parametrize(("window_s", "rounds"), [(0.01, list(range(12))), (0.4, [0, 1, 2, 12, 16]), (9, [0])])
+@pytest.mark.parametrize(("window_s", "rounds"), [(0.01, list(range(12))), (0.4, [0, 1, 8, 12, 16]), (9, [0])])
 def test_windows_are_spread_over_the_rounds_and_are_fewer_the_more_they_cost(window_s, rounds):
     taken = []
     for number in range(20):
-        if LIGHT_WINDOWS.wants_another([window_s] * len(taken), turns_s=0.099 * (number + 1), budget_s=2):
+        if LIGHT_WINDOWS.wants_another([window_s] * len(taken), turns_s=0.099 * (number + 1), budget_s=2, optimizers=1):
             taken.append(number)
     assert taken == rounds

@@ -28,7 +28,8 @@ from profiler_suite.trace.optimizers import StepKinds
 from profiler_suite.trace.retiming import EventCost
 from profiler_suite.worker.parts import REMEDY_OPTIONS
 
-# What is done with the first steps of a kind after the window: time, trace lines, or trace lines with their ops.
+# What is done with the first steps of a kind after the window, a letter a step:
+# t is timed, l is traced for its lines, and o for its lines with their ops.
 _PLAIN_PLAN, _REFRESH_PLAN = "tltltotltl", "tltotl"
 UNUSUAL_RATIO = 2  # a step this much slower than the median holds something that the window did not
 TOO_SHORT = "no step was left after the window to trace its lines; lower --skip or --steps, or train for longer"
@@ -59,9 +60,8 @@ class OptimizerSteps:
         self._timed_ms: dict[int, float] = {}  # by call
         self._readings: list[LineReading] = []
         self._has_closure, self._why_no_lines = False, TOO_SHORT
-        self._instances: dict[
-            int, None
-        ] = {}  # ids: optimizers of one class share a scope, and only the first is traced
+        # Optimizers of one class share a scope. Only the first of them is timed and traced here.
+        self._instances: dict[int, None] = {}
         self._is_first = True
         self._probes: dict[str, LineProbe] = {}
         self._own: OwnCode | None = None

@@ -60,8 +60,7 @@ class Evidence:
         return self.share(next(marked, self_ms(self.ops(Family.DECOMPOSITION))))
 
     def line_with_most(self, amount: Callable[[Line], float]) -> Line | None:
-        """A function's first line holds only the cost of being called, so there is nothing to change in it."""
-        statements = (line for line in self.step.lines if not (line.code or "").startswith(("@", "def ")))
+        statements = (line for line in self.step.lines if not line.is_entry)
         return max((line for line in statements if amount(line) > 0), key=amount, default=None)
 
     def line_calling(self, ops: list[Op]) -> Line | None:

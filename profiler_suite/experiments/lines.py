@@ -36,11 +36,12 @@ def add_lines(step: Breakdown, kinds: StepKinds, seen: Observations, folder: Pat
     compiled, ops = {line for one in seen.lines for line in one.compiled}, _ops_by_line(step, kinds, seen)
     for file in {line.file for line in ms}:
         linecache.checkcache(_openable(file, folder))
+    total_ms = sum(ms.values())
     # A lambda shares its line with the function around it.
     rows: dict[tuple[str, int], Line] = {}
     for line in sorted((line for line in ms if line != NO_LINE and ms[line] > 0), key=lambda line: -ms[line]):
         row = rows.setdefault(line[:2], _empty_row(line, folder))
-        row.ms, row.share = row.ms + ms[line], row.share + ms[line] / sum(ms.values())
+        row.ms, row.share = row.ms + ms[line], row.share + ms[line] / total_ms
         row.refresh_ms += max(0.0, ms[line] - plain.get(line, 0))
         row.ops = dict((Counter(row.ops) + ops[line]).most_common(OPS_PER_LINE))
         row.compiled |= line in compiled

@@ -96,7 +96,7 @@ def _add_intervals(step: Breakdown, settled: dict[Kind, Settled[str]], kinds: St
 
 
 def remainder_warning(step: Breakdown, remedy: str = "measure again on a quiet machine") -> list[str]:
-    if step.remainder_ms is None or step.ranked_by == "device" or step.adds_up:
+    if step.remainder_ms is None or not step.is_unreconciled:
         return []
     return [
         f"its ops cannot be reconciled with the timed step: without the profiler's cost they take "

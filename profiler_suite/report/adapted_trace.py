@@ -161,7 +161,7 @@ class _Adapter:
     def _adapt_memory(self, event: _Other) -> dict[str, Any]:
         """Apart from the rest, since there may be one for every other op."""
         pid = int(event.pid) if isinstance(event.pid, str) and event.pid.isdecimal() else event.pid
-        ts = round((exact_ns(str(event.ts or 0)) - self._origin) * 1.024) / 1024
+        ts = float(_microseconds(exact_ns(str(event.ts or 0)) - self._origin))
         labels = {"ph": event.ph, "cat": event.cat, "name": event.name, "s": event.s or "t"}
         return labels | {"pid": pid, "tid": self._thread(event.tid), "ts": ts, "args": _decode_memory(event.args)}
 

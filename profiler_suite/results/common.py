@@ -97,6 +97,11 @@ class Line(Struct, kw_only=True):
     def location(self) -> str:
         return f"{self.file}:{self.line}"
 
+    @property
+    def is_entry(self) -> bool:
+        """A function's first line holds only the cost of being called, so there is nothing to change in it."""
+        return (self.code or "").startswith(("@", "def "))
+
 
 class Function(Struct, kw_only=True):
     """The source around a function's costly lines, kept so that a stored run can show it."""
@@ -136,6 +141,11 @@ class Breakdown(Struct, kw_only=True):
         """To the timed step."""
         remainder_ms = self.remainder_ms
         return remainder_ms is not None and abs(remainder_ms) <= MAX_REMAINDER * (self.ranked_ms + remainder_ms)
+
+    @property
+    def is_unreconciled(self) -> bool:
+        """Held against a timed step, and found to differ. A device's remainder is only its idle time."""
+        return self.ranked_by == "cpu" and self.remainder_ms is not None and not self.adds_up
 
 
 class Timing(Struct, kw_only=True):

@@ -28,8 +28,7 @@ def finding_sentence(finding: Finding) -> str:
 
 def cause_sentence(step: Breakdown, findings: list[Finding]) -> str:
     if main := main_finding(findings):
-        is_doubtful = step.ranked_by == "cpu" and step.remainder_ms is not None and not step.adds_up
-        return finding_sentence(main) + " Its ops do not add up to its timed step." * is_doubtful
+        return finding_sentence(main) + " Its ops do not add up to its timed step." * step.is_unreconciled
     if not step.ops:
         return "Its bottleneck is unknown: there is no profile of its ops."
     # A run stored by the first release may have no finding.

@@ -53,7 +53,7 @@ def lines_blocks(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> list[
 def _main_op(line: Line) -> str:
     if line.compiled:
         return "compiled code"
-    if (line.code or "").startswith(("@", "def ")):
+    if line.is_entry:
         return "wrappers and the call"
     name = max(line.ops, key=line.ops.__getitem__, default=None)
     if name and line.ops[name] >= MAIN_OP_SHARE * line.ms:

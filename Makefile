@@ -3,16 +3,19 @@ CONFIG ?= shampoo.yaml
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: analyze test test-heavy lint wheel-check
+.PHONY: analyze test test-heavy test-training lint wheel-check
 
 analyze: .venv/.installed
 	$(BIN)/profsuite analyze --config $(CONFIG)
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -m "not heavy"
+	$(BIN)/python -m pytest -m "not heavy and not training"
 
 test-heavy: .venv/.installed-dev
 	$(BIN)/python -m pytest -m heavy
+
+test-training: .venv/.installed-dev
+	$(BIN)/python -m pytest -m training --numprocesses 2
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

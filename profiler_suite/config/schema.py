@@ -9,6 +9,7 @@ from profiler_suite.declared import LARGEST_INT, Count, Positive
 from profiler_suite.live import stored_json
 from profiler_suite.preconditioners.options import Options, resolve_options
 
+REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim", "ns_steps")
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 MAX_AXES = 8
 HIDDEN = "hidden"  # among `parameters`: every matrix except embedding tables and the output head

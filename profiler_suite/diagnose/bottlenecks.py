@@ -69,6 +69,25 @@ def memory_bound(e: Evidence) -> Finding | None:
     return finding(e, "memory_bound", message, remedy, share, e.line_calling(ops), share=share, ceiling_share=near)
 
 
+def communication_bound(e: Evidence) -> Finding | None:
+    ops, share = e.ops(Family.COMMUNICATION), min(1.0, e.share(e.communication_ms))
+    work = [self_ms(e.ops(kind)) for kind in Family if kind is not Family.COMMUNICATION]
+    idle_ms = e.step_ms - (e.step.device_busy_ms or 0) if e.on_device else e.step.outside_ops_ms
+    if not share or (share < MOSTLY and e.communication_ms <= max(idle_ms, *work)):
+        return None
+    message = (
+        f"Collectives, and waiting for other ranks in them, are {text.percent(share)} of {e.whole}: "
+        f"{text.duration(e.communication_ms)}."
+    )
+    advice = (
+        "Run 'profsuite inspect' on all ranks' traces. If one rank arrives late, even out the work before the step; "
+        "if all wait alike, send fewer and larger messages, or overlap them with other work."
+    )
+    remedy = Remedy(None, advice, False, share)
+    line = e.line_calling(ops)
+    return finding(e, "communication_bound", message, remedy, share, line, share=share, ms=e.communication_ms)
+
+
 def _costliest_small_calls(e: Evidence) -> str:
     """An op and a shape that point at the loop, where no line does."""
     small = [(op, i) for op in e.step.ops for i in op.inputs if i.calls >= MANY_CALLS and is_overhead(e, op, i)]

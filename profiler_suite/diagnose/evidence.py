@@ -22,6 +22,7 @@ class Evidence:
     knobs_for: Callable[[Cause | None], Knobs] = lambda cause: Knobs()
     parameters: list[ParameterCost] = field(default_factory=list)
     parameter_bytes: int = 0
+    communication_ms: float = 0.0
     optimizer: str = ""  # its class or the built-in's name; of the costliest part
     whole: str = "the step"  # what the shares are shares of, as messages name it
 

@@ -3,7 +3,8 @@
 from enum import Enum, auto
 
 from profiler_suite.timing.periods import is_decomposition
-from profiler_suite.trace.scopes import COMPILED_GRAPH
+from profiler_suite.trace.communication import is_communication
+from profiler_suite.trace.scopes import COMPILED_GRAPH, SUBCLASS_DISPATCH
 
 
 class Family(Enum):
@@ -14,6 +15,7 @@ class Family(Enum):
     INDEXING = auto()
     BOOKKEEPING = auto()
     COMPILED = auto()
+    COMMUNICATION = auto()
     OTHER = auto()
 
 
@@ -62,6 +64,8 @@ def is_foreach(op: str) -> bool:
 def family(op: str) -> Family:
     if op.startswith(_COMPILED):
         return Family.COMPILED
-    if op.startswith(_ENTERS_COMPILED):
+    if is_communication(op):
+        return Family.COMMUNICATION
+    if op.startswith(_ENTERS_COMPILED) or op == SUBCLASS_DISPATCH:
         return Family.BOOKKEEPING
     return Family.DECOMPOSITION if is_decomposition(op) else _FAMILIES.get(base_name(op), Family.OTHER)

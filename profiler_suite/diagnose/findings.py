@@ -15,6 +15,7 @@ from profiler_suite.results.common import Breakdown, Finding
 Rule = Callable[[Evidence], Finding | None]
 
 TIME_RULES: tuple[Rule, ...] = (
+    bottlenecks.communication_bound,
     bottlenecks.refresh_dominates,
     slow_op,
     oversized_factor,

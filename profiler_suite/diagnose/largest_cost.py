@@ -18,6 +18,7 @@ _ALIKE = {
     Family.COPY: "copies",
     Family.INDEXING: "indexing",
     Family.COMPILED: "compiled kernels",
+    Family.COMMUNICATION: "communication",
 }
 
 

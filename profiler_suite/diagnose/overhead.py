@@ -22,6 +22,8 @@ def _only_calls_others(op: Op, inputs: OpInputs) -> bool:
 
 def is_overhead(e: Evidence, op: Op, inputs: OpInputs) -> bool:
     """Whether merging these calls could save much of their time."""
+    if family(op.name) is Family.COMMUNICATION:
+        return False
     is_small = family(op.name) is Family.BOOKKEEPING or inputs.self_ms < SMALL_CALL_MS * inputs.calls
     return not e.on_device and (is_small or _only_calls_others(op, inputs))
 

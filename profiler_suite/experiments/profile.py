@@ -49,7 +49,6 @@ def add_profile(result: OptimizerResult, measurement: Measurement, run: Path | N
     except TraceError as error:
         result.warnings.append(f"its trace is unreadable, so ops and peak memory are unknown: {error}")
         return Profile()
-    # A wrapper's step encloses those of the optimizers inside it.
     name = max(found, key=lambda name: trace.host.duration[found[name]].sum())
     kinds = step_kinds(trace, name, found[name])
     timed_trace = _add_times(result, measurement, trace, kinds)

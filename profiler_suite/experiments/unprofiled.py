@@ -1,5 +1,6 @@
 """An optimizer's ops and lines in the step as it runs with no instrument on it. `analyze` and `run` both come here."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from profiler_suite.timing.summary import KindTime
 from profiler_suite.timing.weights import Kind, kind_weights
 from profiler_suite.trace.breakdown import break_down_steps
 from profiler_suite.trace.optimizers import StepKinds
-from profiler_suite.trace.retiming import EventCost, OpReading, device_readings, read_steps, retimed
+from profiler_suite.trace.retiming import EventCost, OpReading, device_readings, mean_call, read_steps, retimed
 from profiler_suite.trace.tree import Trace
 
 AnyReading = TypeVar("AnyReading", bound=Reading[Any])
@@ -64,15 +65,18 @@ def _op_readings(trace: Trace, kinds: StepKinds, seen: Observations) -> dict[Kin
     light = by_kind(seen.ops, seen, kinds)
     lacking = [n for n, kind in enumerate(kinds.kinds) if kind not in light]
     own = defaultdict(list)
-    rounds = [UNPAIRED - n for n in lacking]
-    for reading in read_steps(trace, kinds.steps[lacking], [kinds.kinds[n] for n in lacking], rounds, seen.trace_cost):
+    rounds = [UNPAIRED - int(n if kinds.turns is None else kinds.turns[n]) for n in lacking]
+    readings = read_steps(trace, kinds.steps[lacking], [kinds.kinds[n] for n in lacking], rounds, seen.trace_cost)
+    if kinds.turns is not None:
+        readings = [mean_call(list(turn)) for _, turn in itertools.groupby(readings, lambda one: one.round)]
+    for reading in readings:
         own[reading.kind].append(reading)
     return {kind: light.get(kind) or own[kind] for kind in kinds.kinds}
 
 
 def _count_sightings(step: Breakdown, raw: Breakdown, readings: Sequence[OpReading]) -> None:
     """A call was seen in each light window, and was at least as fast as the full one shows it."""
-    repeats = max(1, len({reading.round for reading in readings}))
+    repeats = max(1, len({max(reading.round, UNPAIRED) for reading in readings}))
     fastest_ms = {(op.name, repr((one.dims, one.types))): one.fastest_ms for op in raw.ops for one in op.inputs}
     step.steps_seen *= repeats
     for op in step.ops:

@@ -1,6 +1,7 @@
 """One step under the line tracer, with or without the profiler beside it."""
 
 import contextlib
+import copy
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -26,51 +27,58 @@ class LineProbe:
     """
 
     def __init__(self, with_ops: bool, on_cuda: bool) -> None:
-        self._with_ops, self._on_cuda = with_ops or on_cuda, on_cuda
+        self.profiles, self._on_cuda = with_ops or on_cuda, on_cuda
         self._tracers: dict[tuple[OwnCode, CodeType | None], LineTracer] = {}
-        self._ran: list[tuple[LineTracer, dict[int, dict[str, float]]]] = []
+        self._tracer: LineTracer | None = None
+        self._profiler: profile | None = None
+        self._ran: list[tuple[SourceLine, Tally, dict[str, float]]] = []
 
-    def run(self, own: OwnCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
+    def run(self, own: OwnCode, work: Callable[[], Any]) -> Any:
         """Call it once for each part of the step, and then take the reading."""
-        if (own, left_out) not in self._tracers:
-            self._tracers[own, left_out] = LineTracer(own.holds, self._with_ops, left_out)
-        tracer = self._tracers[own, left_out]
-        with self._profiled() as by_mark:
-            result = tracer.run(work)
-        self._ran.append((tracer, by_mark))
-        return result
-
-    @contextlib.contextmanager
-    def _profiled(self) -> Iterator[dict[int, dict[str, float]]]:
-        by_mark: dict[int, dict[str, float]] = {}
-        profiler = self._started_profiler()
+        self.open()
         try:
-            yield by_mark
+            return self.trace(own, work)
         finally:
-            # A full disk, or a step with no op: the lines then have none, and a script's training goes on.
-            with contextlib.suppress(InputError, RuntimeError):
-                by_mark |= ops_by_mark(stop_and_read(profiler), self._on_cuda) if profiler else {}
+            self.close()
 
-    def _started_profiler(self) -> profile | None:
+    def open(self) -> None:
         with contextlib.suppress(RuntimeError):
-            if self._with_ops:
+            if self.profiles:
                 profiler = new_profile(self._on_cuda, shapes=False, memory=False)
                 profiler.start()
-                return profiler
-        return None
+                self._profiler = profiler
 
-    def reading(self, round_: int, kind: Kind) -> LineReading:
+    def trace(self, own: OwnCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
+        if (own, left_out) not in self._tracers:
+            self._tracers[own, left_out] = LineTracer(own.holds, self.profiles, left_out)
+        self._tracer = self._tracers[own, left_out]
+        return self._tracer.run(work)
+
+    def close(self, keep: bool = True) -> None:
+        by_mark, tracer, self._tracer = self.close_profile(), self._tracer, None
+        self._ran += _lines_of(tracer, by_mark) if tracer and keep else ()
+
+    def close_profile(self) -> dict[int, dict[str, float]]:
+        profiler, self._profiler = self._profiler, None
+        # A full disk, or a step with no op: the lines then have none, and a script's training goes on.
+        with contextlib.suppress(InputError, RuntimeError):
+            if profiler:
+                return ops_by_mark(stop_and_read(profiler), self._on_cuda)
+        return {}
+
+    def reading(self, round_: int, kind: Kind, calls: int = 1) -> LineReading:
+        """Of the mean call, where what ran was several optimizers' steps."""
         shown_ms, cost_ms = defaultdict[SourceLine, float](float), defaultdict[SourceLine, float](float)
         ops_ms, compiled = defaultdict[SourceLine, Counter[str]](Counter), set[SourceLine]()
-        for line, tally, ops in self._tallies():
+        for line, tally, ops in self._ran:
             compiled |= {line} if tally.compiled else set()
             if ops:
                 ops_ms[line].update(ops)
             if self._on_cuda:
-                shown_ms[line] += sum(ops.values())
-            elif not self._with_ops:
-                shown_ms[line] += tally.ns / NS_PER_MS
-                cost_ms[line] += tally.events * self._event_ms
+                shown_ms[line] += sum(ops.values()) / calls
+            elif not self.profiles:
+                shown_ms[line] += tally.ns / NS_PER_MS / calls
+                cost_ms[line] += tally.events * self._event_ms / calls
         self._ran = []
         return LineReading(round_, kind, dict(shown_ms), dict(cost_ms), frozenset(compiled), dict(ops_ms))
 
@@ -78,10 +86,12 @@ class LineProbe:
     def _event_ms(self) -> float:
         return event_cost_ns() / NS_PER_MS
 
-    def _tallies(self) -> Iterator[tuple[SourceLine, Tally, dict[str, float]]]:
-        for tracer, by_mark in self._ran:
-            ran = [(number, *row) for number, row in enumerate(tracer.tallies.items()) if row[1].events]
-            # What torch wraps around `step` belongs to its first line, where the decorators are.
-            own = (line for _, line, _ in ran if line != NO_LINE)
-            entry = NO_LINE if tracer.tallies[NO_LINE].compiled else next(own, NO_LINE)
-            yield from ((entry if line == NO_LINE else line, tally, by_mark.get(n, {})) for n, line, tally in ran)
+
+def _lines_of(
+    tracer: LineTracer, by_mark: dict[int, dict[str, float]]
+) -> Iterator[tuple[SourceLine, Tally, dict[str, float]]]:
+    ran = [(number, line, copy.copy(one)) for number, (line, one) in enumerate(tracer.tallies.items()) if one.events]
+    # What torch wraps around `step` belongs to its first line, where the decorators are.
+    own = (line for _, line, _ in ran if line != NO_LINE)
+    entry = NO_LINE if tracer.tallies[NO_LINE].compiled else next(own, NO_LINE)
+    yield from ((entry if line == NO_LINE else line, tally, by_mark.get(n, {})) for n, line, tally in ran)

@@ -7,9 +7,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-
+from profiler_suite.instruments.compiler import never_compiled
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.timing.lines import NO_LINE, SourceLine
 from profiler_suite.trace.marks import MARK
@@ -84,6 +82,7 @@ class LineTracer:
             tallies[number] = self.tallies.setdefault(self._function.line(number), Tally(len(self.tallies)))
         self._current = tallies[number]
 
+    @never_compiled
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> _Tracer | None:
         self._charge(self._clock_ns())
         code, tracer = frame.f_code, None
@@ -102,6 +101,7 @@ class LineTracer:
         self._since = self._clock_ns()
         return tracer
 
+    @never_compiled
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
         self._charge(self._clock_ns())
         if event == "line":
@@ -109,11 +109,6 @@ class LineTracer:
         elif event == "return" and self._callers:
             self._function, self._current = self._callers.pop()
         self._since = self._clock_ns()
-
-
-# Inside a compiled step, torch.compile would otherwise compile the tracer too.
-for _callback in (LineTracer._on_call, LineTracer._on_line):
-    set_code_exec_strategy(_callback.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def event_cost_ns() -> float:

@@ -27,7 +27,7 @@ class OwnCode:
     def __init__(self, optimizer: Any, started_in: Path) -> None:
         self._defining, self._started_in = set(_defining_files(optimizer)), started_in
         paths = [(started_in / file).resolve() for file in self._defining if not file.startswith("<")]
-        self._packages = {_TORCH_OPTIM if path.is_relative_to(_TORCH) else _installed_in(path) for path in paths}
+        self._packages = {_package_of(path) for path in paths}
         self._projects = {_project_of(path) for path in paths if not _installed_in(path)}
         if not all((started_in / file).is_file() for file in self._defining):
             self._projects.add(started_in.resolve())  # a notebook's modules lie beside it
@@ -39,9 +39,7 @@ class OwnCode:
         path = (self._started_in / file).resolve()
         if path in _TORCH_WRAPPERS or _is_our_harness(path):
             return False
-        if path.is_relative_to(_TORCH):
-            return _TORCH_OPTIM in self._packages and path.is_relative_to(_TORCH_OPTIM)
-        if package := _installed_in(path):
+        if package := _package_of(path):
             return package in self._packages
         return not path.is_relative_to(_STANDARD_LIBRARY) and any(map(path.is_relative_to, self._projects))
 
@@ -79,6 +77,13 @@ def _is_install_folder(folder: Path) -> bool:
 def _installed_in(path: Path) -> Path | None:
     """The top-level package or module that holds an installed file."""
     return next((top for top in (path, *path.parents) if _is_install_folder(top.parent)), None)
+
+
+def _package_of(path: Path) -> Path | None:
+    """Of torch, only the folder counts: its other parts are libraries to an optimizer."""
+    if path.is_relative_to(_TORCH):
+        return _TORCH_OPTIM if path.is_relative_to(_TORCH_OPTIM) else path.parent
+    return _installed_in(path)
 
 
 def _project_of(path: Path) -> Path:

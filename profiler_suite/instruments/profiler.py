@@ -18,9 +18,11 @@ from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import SET_UP
 from profiler_suite.trace.tree import Trace
 
+# Once, since a change to the filters makes a training script's warnings show again.
+warnings.filterwarnings("ignore", message=".*Profiler clears events")
+
 
 def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
-    warnings.filterwarnings("ignore", message=".*Profiler clears events")
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
     # Where torch allows it, stopping skips building Python's events, which takes most of its time and memory.
     quick = _ExperimentalConfig(trace_only=True) if hasattr(_ExperimentalConfig, "trace_only") else None
@@ -28,9 +30,14 @@ def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> prof
 
 
 def is_profiling() -> bool:
-    """A scheduled profiler counts from its warm-up on: starting another then would crash the process later."""
-    sessions = (one for one in gc.get_objects() if type(one) is torch.autograd.profiler.profile)
-    return torch.autograd._profiler_enabled() or any(one.entered and one.kineto_results is None for one in sessions)
+    """A scheduled profiler counts while it waits or warms up too: starting another would crash the process later."""
+
+    def is_under_way(one: Any) -> bool:
+        if type(one) is torch.autograd.profiler.profile:
+            return bool(getattr(one, "entered", False)) and one.kineto_results is None
+        return type(one) is profile and getattr(one, "step_rec_fn", None) is not None
+
+    return torch.autograd._profiler_enabled() or any(map(is_under_way, gc.get_objects()))
 
 
 def is_compiled(step: Callable[..., Any]) -> bool:
@@ -38,17 +45,29 @@ def is_compiled(step: Callable[..., Any]) -> bool:
     return hasattr(step, "_torchdynamo_orig_callable")
 
 
-def stop_and_read(profiler: profile) -> Trace:
-    """For a window that is not kept."""
+@contextlib.contextmanager
+def _exported(profiler: profile) -> Iterator[Path]:
     profiler.stop()
     try:
         with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
             profiler.export_chrome_trace(str(path := Path(scratch, "window.json")))
-            trace = read_trace(path, parts=1)
+            profiler.profiler = (
+                None  # or its events would wait for the garbage collector, which may run in a timed step
+            )
+            yield path
     except (OSError, RuntimeError) as error:
         raise TraceError(f"a window could not be written: {error}") from None
-    finally:
-        profiler.profiler = None  # or its events would wait for the garbage collector, which may run in a timed step
+
+
+def stop_to_bytes(profiler: profile) -> bytes:
+    with _exported(profiler) as path:
+        return path.read_bytes()
+
+
+def stop_and_read(profiler: profile) -> Trace:
+    """For a window that is not kept."""
+    with _exported(profiler) as path:
+        trace = read_trace(path, parts=1)
     if trace.partial:
         raise TraceError("a window was cut off, as happens on a full disk")
     return trace

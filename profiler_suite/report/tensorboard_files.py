@@ -59,7 +59,7 @@ def write_inspection(run: Inspection, folder: Path, markdown: str, with_traces: 
     for trace, slug in zip(run.traces, slugs, strict=True):
         target = folder / TENSORBOARD / ("ranks" if run.ranks else slug)
         if not run.ranks or trace is run.traces[0]:
-            steps = [(step, _scalar("step_ms", ms)) for step, ms in enumerate(trace.step_times_ms(), 1)]
+            steps = [(step, _scalar("step_ms", ms)) for step, ms in trace.numbered_step_times()]
             _write_events(target, [*steps, (0, text_pb("report", markdown))])
         source = _inside(folder, trace.path) if run.kind == "run" else Path(trace.path) if with_traces else None
         if source is not None and source.is_file():

@@ -1,5 +1,7 @@
 """The results of `inspect` and `run`."""
 
+import itertools
+
 from msgspec import Struct
 
 from profiler_suite.results.common import Breakdown, Ceilings, Document, Finding, Rate
@@ -60,10 +62,16 @@ class OptimizerStep(Breakdown, kw_only=True):
     period_note: str = ""
     plain_ms: float | None = None
     refresh_ms: float | None = None
+    communication_ms: float | None = None  # a call: collectives, and waiting for them
+
+
+class RestPart(Struct, kw_only=True):
+    name: str
+    ms: float
 
 
 class TrainingTimes(Struct, kw_only=True):
-    """Means over a script's unprofiled iterations."""
+    """Means over a script's unprofiled iterations. Evaluation is no part of an iteration."""
 
     steps_seen: int
     steps_timed: int
@@ -72,7 +80,13 @@ class TrainingTimes(Struct, kw_only=True):
     forward_ms: float | None = None
     backward_ms: float | None = None
     optimizer_ms: float | None = None
-    optimizer_samples_ms: list[float] = []
+    clipping_ms: float | None = None
+    other_ms: float | None = None
+    evaluation_ms: float | None = None
+    other_parts: list[RestPart] = []  # what is known of `other_ms`, costliest first
+    backward_wait_share: float | None = None  # of the profiled backward passes, spent waiting for other ranks
+    optimizer_samples_ms: list[float] = []  # in a long run, each is the mean of many iterations
+    sample_steps: list[int] = []
     state_bytes: int | None = None
     profiler_overhead: float | None = None
 
@@ -106,8 +120,14 @@ class TraceResult(Struct, kw_only=True):
     training: TrainingTimes | None = None
 
     def step_times_ms(self) -> list[float]:
+        return [ms for _, ms in self.numbered_step_times()]
+
+    def numbered_step_times(self) -> list[tuple[int, float]]:
         """The unprofiled optimizer steps where a script was timed, else the profiled steps."""
-        return self.training.optimizer_samples_ms if self.training else [s.total_cpu_us / 1000 for s in self.steps]
+        if self.training is None:
+            return list(enumerate((step.total_cpu_us / 1000 for step in self.steps), 1))
+        steps = self.training.sample_steps or itertools.count(1)
+        return list(zip(steps, self.training.optimizer_samples_ms, strict=False))
 
 
 class RankRow(Struct, kw_only=True):

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import errno
 import itertools
 import os
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Self
 
 import filelock
 
-from profiler_suite.errors import InputError
+from profiler_suite.errors import InputError, UnwrittenError
 from profiler_suite.store.documents import CHROME, PLOTS, POINTS, RESULTS, TENSORBOARD, TIMELINES
 from profiler_suite.text import slug
 
@@ -40,7 +41,8 @@ class RunFolder:
         except filelock.Timeout:
             raise InputError(f"another run is writing to {self.path}; wait for it, or pick another --out") from None
         except OSError as error:
-            raise InputError(f"cannot write to {out or 'traces'}: {error.strerror}; pick another --out") from None
+            kind = UnwrittenError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
+            raise kind(f"cannot write to {out or 'traces'}: {error.strerror}; pick another --out") from None
         if taken and not (force or resume):
             self.release()
             held = "a run" if taken[0].name == RESULTS else taken[0].name

@@ -11,6 +11,9 @@ MIN_AMONG_SEVERAL = 3  # two positions are a beat only if they are all there is
 SPIKE_RATIO = 1.5
 MIN_SPIKES = 4
 SPIKES_BEYOND_CHANCE = 12  # so many on a beat need only stand above the others' median
+RARE_SPIKE_RATIO = 3
+RARE_MIN_SHARE = 0.04  # what a beat must add to the mean step
+RARE_ANCHORS, RARE_PERIODS = 5, 100  # how many spikes, and distances from each, are tried
 
 
 def beats_in_calls(calls: Sequence[int]) -> list[Beat]:
@@ -68,4 +71,25 @@ def beat_in_time(
         # Work that falls on another refresh adds as much time as ever, but a smaller share of it.
         if extra_ms[on_beat].min() > (limit - 1) * usual_ms.min() and (slowdown[on_beat] > limit).sum() >= min_spikes:
             return frozenset(np.flatnonzero(on_beat).tolist())
+    return None
+
+
+def rare_beat(ms: np.ndarray, known_at: int | None = None) -> range | None:
+    """A beat of spikes in a long run, whose untimed steps are NaN. One is `known_at` a position from its ops."""
+    if np.isnan(ms).all():
+        return None
+    extra_ms = ms - (usual_ms := np.nanmedian(ms))
+    spikes = np.flatnonzero(ms > RARE_SPIKE_RATIO * usual_ms)
+    largest = spikes[np.argsort(-ms[spikes], kind="stable")]
+    for anchor in largest[:RARE_ANCHORS].tolist() if known_at is None else [known_at]:
+        for period in np.unique(np.abs(spikes - anchor))[:RARE_PERIODS].tolist():
+            beat = range(anchor % period, len(ms), period) if period > 1 else range(0)
+            timed = np.flatnonzero(~np.isnan(ms[beat])) * beat.step + beat.start
+            if not len(timed) or not np.isin(timed, spikes).all():
+                continue
+            # A few spikes keep a beat by chance, unless no other step comes near them.
+            stands_alone = extra_ms[timed].min() > RARE_SPIKE_RATIO * np.nanmax(np.delete(extra_ms, beat), initial=0)
+            enough = (MIN_AMONG_SEVERAL if stands_alone else MIN_SPIKES + 1) - 2 * (known_at is not None)
+            if len(timed) >= enough and extra_ms[timed].min() > RARE_MIN_SHARE * usual_ms * period:
+                return beat
     return None

@@ -62,9 +62,13 @@ def settle(readings: Sequence[Reading[Row]], timed: KindTime | None) -> Settled[
     rows = list(dict.fromkeys(row for reading in readings for row in reading.shown_ms))
     rounds = sorted({reading.round for reading in readings})
 
+    positions = defaultdict(list)
+    for position, reading in enumerate(readings):
+        positions[reading.round].append(position)
+
     def by_round(values: Iterable[Mapping[Row, float]]) -> Times:
         table = np.array([[one.get(row, 0.0) for row in rows] for one in values])
-        return np.array([_typical(table[[one.round == n for one in readings]]) for n in rounds])
+        return np.array([_typical(table[positions[n]]) for n in rounds])
 
     shown, cost = by_round(one.shown_ms for one in readings), _typical(by_round(one.cost_ms for one in readings))
     factor = _cost_factor(_typical(shown), cost, timed, rounds) if timed else 1.0

@@ -23,8 +23,11 @@ Typical = Callable[[list[float]], float]
 def median_interval(values: Sequence[float]) -> tuple[float, float]:
     """From order statistics, which assume nothing about the noise. Below six values it is the whole range."""
     ordered, n, dropped = sorted(values), len(values), 0
-    while 2 * sum(math.comb(n, k) for k in range(dropped + 2)) / 2**n <= 1 - CONFIDENCE:
+    ways, at_most = n, 1 + n  # for exactly `dropped + 1` values to fall below the median, and for up to so many
+    while 2 * at_most / 2**n <= 1 - CONFIDENCE:
         dropped += 1
+        ways = ways * (n - dropped) // (dropped + 1)
+        at_most += ways
     return ordered[dropped], ordered[-1 - dropped]
 
 

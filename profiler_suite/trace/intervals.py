@@ -93,3 +93,19 @@ def depths(parent: Array) -> Array:
         depth[open_] += depth[above[open_]]
         above[open_] = above[above[open_]]
     return depth
+
+
+def merged(start: Array, end: Array) -> tuple[Array, Array]:
+    """The same stretches of time, in order and with no overlap."""
+    order = np.argsort(start, kind="stable")
+    start, reach = start[order], np.maximum.accumulate(end[order])
+    opens = np.flatnonzero(start[1:] > reach[:-1]) + 1
+    return np.concatenate([start[:1], start[opens]]), np.concatenate([reach[opens - 1], reach[-1:]])
+
+
+def covered_before(times: Array, start: Array, end: Array) -> Array:
+    """For each time, how much of the intervals lies before it."""
+    start, end = merged(start, end)
+    last = np.searchsorted(start, times, side="right") - 1
+    covered: Array = lookup((end - start).cumsum(), last, 0) - np.where(last >= 0, lookup(end, last) - times, 0).clip(0)
+    return covered

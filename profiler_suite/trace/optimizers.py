@@ -15,6 +15,8 @@ from profiler_suite.timing.weights import Kind as StepKind
 from profiler_suite.timing.weights import step_weights
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.columns import Array, Kind, Mask
+from profiler_suite.trace.communication import WAITING, communication_ns
+from profiler_suite.trace.compiling import compilations
 from profiler_suite.trace.intervals import enclosing, lookup, sum_by
 from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.scopes import REFRESH, event_phases, under
@@ -35,6 +37,7 @@ class StepKinds:
     period: int | None
     note: str
     costliest: int = 0  # of the schedules
+    turns: Array | None = None  # of each step, where several optimizers of one class step in an iteration
 
     @property
     def refresh(self) -> Mask:
@@ -46,16 +49,21 @@ class StepKinds:
 
 
 def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
-    steps = _seen_steps(trace, calls)
-    periods = find_periods(steps)
+    turns = turns_of(trace, calls)
+    first = _first_after_compiling(trace, calls, turns)
+    calls, turns = calls[turns >= first], turns[turns >= first] - first
+    steps = _seen_steps(trace, calls, turns)
+    periods = find_periods(steps, first_number=first + 1)
     if recorded := _recorded_kinds(trace, calls, periods):
         return recorded
-    result = StepKinds(calls[periods.first :], periods.kinds, periods.schedules, None, "")
-    schedule, refresh, window = periods.schedules[0], result.refresh, plural(len(result.steps), "step")
+    calls, turns = calls[turns >= periods.first], turns[turns >= periods.first] - periods.first
+    result = StepKinds(calls, [periods.kinds[turn] for turn in turns], periods.schedules, None, "")
+    result.turns = turns if len(calls) > len(periods.kinds) else None
+    schedule, refresh, window = periods.schedules[0], result.refresh, plural(len(periods.kinds), "step")
     unknown = f"this window of {window} cannot tell the period"
     if schedule.period == 1:
         does_its_work = refresh.any() or any(map(is_decomposition, steps[-1].ops)) or _is_diagonal(trace)
-        if len(result.steps) < MIN_STEPS_FOR_ALIKE or (_USUALLY_REFRESHES.search(name) and not does_its_work):
+        if len(periods.kinds) < MIN_STEPS_FOR_ALIKE or (_USUALLY_REFRESHES.search(name) and not does_its_work):
             result.note = f"{unknown}; record more steps, or a refresh may be missing"
         else:
             result.period, result.note = 1, f"all {window} are alike; a longer period would be missed"
@@ -69,6 +77,22 @@ def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
         others = [f"one every {one.period}" if one.known else "one that came once" for one in periods.schedules[1:]]
         result.note += f"; besides, {listed(others)}, each weighted by its own period" if others else ""
     return result
+
+
+def turns_of(trace: Trace, calls: Array) -> Array:
+    """Optimizers of one class share a scope. Their calls in one iteration are one turn, or they would look periodic."""
+    if not recorded_in(trace).marks_iterations:
+        return np.arange(len(calls))
+    iteration = np.searchsorted(trace.host.start[trace.step_markers], trace.host.start[calls], side="right")
+    return np.unique(iteration, return_inverse=True)[1]
+
+
+def _first_after_compiling(trace: Trace, calls: Array, turns: Array) -> int:
+    """Compiling runs ops of its own. Where too few turns come after it, all are kept."""
+    events = compilations(trace)
+    compiling = lookup(turns, under(trace, calls)[events]) if len(events) else events
+    first = int(compiling.max(initial=-1)) + 1
+    return first if turns[-1] - first + 1 >= MIN_STEPS_FOR_ALIKE and not recorded_in(trace).schedules else 0
 
 
 def _is_diagonal(trace: Trace) -> bool:
@@ -98,17 +122,18 @@ def _recorded_kinds(trace: Trace, calls: Array, found: Periods) -> StepKinds | N
     )
 
 
-def _seen_steps(trace: Trace, calls: Array) -> list[SeenStep]:
-    step_of = under(trace, calls)
-    ops = np.flatnonzero((step_of >= 0) & (trace.host.kind == Kind.OP))
-    grid = len(calls), len(trace.names)
+def _seen_steps(trace: Trace, calls: Array, turns: Array) -> list[SeenStep]:
+    step_of, count = lookup(turns, under(trace, calls)), int(turns[-1]) + 1
+    ops = np.flatnonzero((step_of >= 0) & (trace.host.kind == Kind.OP) & ~trace.named(WAITING.__eq__))
+    grid = count, len(trace.names)
     cells, counts = np.unique(np.ravel_multi_index((step_of[ops], trace.host.name[ops]), grid), return_counts=True)
-    by_step: list[dict[str, int]] = [{} for _ in calls]
-    for step, name, count in zip(*np.unravel_index(cells, grid), counts.tolist(), strict=True):
-        by_step[step][trace.names[name]] = count
-    marked = sum_by(step_of, event_phases(trace) == REFRESH, len(calls)) > 0
+    by_step: list[dict[str, int]] = [{} for _ in range(count)]
+    for step, name, calls_of_op in zip(*np.unravel_index(cells, grid), counts.tolist(), strict=True):
+        by_step[step][trace.names[name]] = calls_of_op
+    marked = sum_by(step_of, event_phases(trace) == REFRESH, count) > 0
     # On a device, a refresh may take the host no longer than a plain step.
-    ms = np.maximum(trace.host.duration[calls], trace.total_device_ns[calls] if len(trace.device) else 0) / NS_PER_MS
+    ns = np.maximum(trace.host.duration[calls], trace.total_device_ns[calls] if len(trace.device) else 0)
+    ms = sum_by(turns, ns, count) / NS_PER_MS
     return [SeenStep(*step) for step in zip(by_step, ms.tolist(), marked.tolist(), strict=True)]
 
 
@@ -127,6 +152,7 @@ def summarize_optimizer(
         device_us=float(device_ns.sum()) / 1000,
         period=kinds.period,
         period_note=kinds.note,
+        communication_ms=float(kinds.weights @ communication_ns(timed, kinds.steps)) / NS_PER_MS,
     )
     marker = enclosing(host.start[calls], host.start[markers], host.end[markers])
     if (marker >= 0).any():

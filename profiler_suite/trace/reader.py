@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,9 @@ from profiler_suite.errors import NotATraceError, TraceError
 from profiler_suite.processes import process_pool, usable_cores
 from profiler_suite.text import plural
 from profiler_suite.trace.columns import Array, Columns, Kind
+from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.scanner import BOUNDARY, CHUNK_BYTES, Notes, Scanner
-from profiler_suite.trace.scopes import without_set_up
+from profiler_suite.trace.scopes import with_subclass_calls_once, without_set_up
 from profiler_suite.trace.source import Source, is_plain_utf8
 from profiler_suite.trace.tree import Events, MemoryEvents, Trace
 
@@ -33,7 +35,10 @@ def read_trace(path: Path, chunk_bytes: int = CHUNK_BYTES, parts: int | None = N
     if columns.known_events == 0 and not columns.memory["start"][0].size and not _is_from_torch(notes, columns):
         problem = "is cut off before its first operator" if notes.cut_off else "is not a PyTorch profiler trace"
         raise TraceError(f"{path} {problem}: it has no events for operators or kernels; record it with torch.profiler")
-    return without_set_up(_assemble(columns, notes))
+    trace = with_subclass_calls_once(without_set_up(_assemble(columns, notes)))
+    if 0 < (paused_ns := recorded_in(trace).paused_ns) < trace.span_ns:
+        return replace(trace, span_override=trace.span_ns - paused_ns)
+    return trace
 
 
 def _is_from_torch(notes: Notes, columns: Columns) -> bool:

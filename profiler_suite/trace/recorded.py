@@ -16,6 +16,8 @@ class Recorded(msgspec.Struct, omit_defaults=True):
     costliest: int = 0  # of the schedules
     whole_step: str | None = None  # the scope around the parts of a split optimizer
     ceilings: Ceilings | None = None
+    marks_iterations: bool = False  # a training loop's: each step marker is one iteration, and its passes have scopes
+    paused_ns: int = 0  # between the pieces of a long window
     # As format version 1 noted its one schedule.
     schedule: Schedule | None = None
     refresh: list[bool] | None = None
@@ -31,6 +33,6 @@ def recorded_in(trace: Trace) -> Recorded:
         note.schedules = [note.schedule]
         note.kinds = [(0,) if flag else () for flag in note.refresh] if note.refresh else None
     has_shares = all(0 <= schedule.refresh_share <= 1 for schedule in note.schedules)
-    named = [note.costliest, *(index for kind in note.kinds or () for index in kind)]
+    named = [*([note.costliest] if note.schedules else ()), *(index for kind in note.kinds or () for index in kind)]
     has_schedules = all(0 <= index < len(note.schedules) for index in named)
     return note if has_shares and has_schedules else Recorded(ceilings=note.ceilings)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from profiler_suite.timing.readings import Reading, Settled, without_cost
+from profiler_suite.timing.readings import Reading, Settled, amortize, without_cost
 from profiler_suite.timing.weights import Kind as StepKind
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.columns import Array, Kind
@@ -38,15 +38,20 @@ class OpReading(Reading[str]):
         return sum(calls.shape[1] for calls in self.calls_ns.values())
 
 
-def _events_by_name(trace: Trace, step: int) -> dict[str, Array]:
-    events = np.flatnonzero(under(trace, np.array([step])) >= 0)
+def _events_by_name(trace: Trace, steps: Array) -> list[dict[str, Array]]:
+    """For each step."""
+    step_of = under(trace, steps)
+    events = np.flatnonzero(step_of >= 0)
     # A step may or may not be wrapped in a scope of ours, so all such scopes are one row.
     names = [OPTIMIZER_STEP if name.startswith(OPTIMIZER_STEP) else name for name in trace.names]
     row = np.array([names.index(name) if name == OPTIMIZER_STEP else n for n, name in enumerate(names)])
-    rows = row[trace.host.name[events]]
-    order = np.argsort(rows, kind="stable")
-    distinct, first = np.unique(rows[order], return_index=True)
-    return {names[n]: calls for n, calls in zip(distinct, np.split(events[order], first[1:]), strict=True)}
+    cells = step_of[events].astype(np.int64) * len(names) + row[trace.host.name[events]]
+    order = np.argsort(cells, kind="stable")
+    distinct, first = np.unique(cells[order], return_index=True)
+    by_step: list[dict[str, Array]] = [{} for _ in steps]
+    for cell, calls in zip(distinct.tolist(), np.split(events[order], first)[1:], strict=True):
+        by_step[cell // len(names)][names[cell % len(names)]] = calls
+    return by_step
 
 
 def read_steps(
@@ -55,19 +60,27 @@ def read_steps(
     whole_ns = np.where(trace.host.kind == Kind.SCOPE, cost.scope_ns, cost.op_ns)
     cost_ns = cost.inside_ns + sum_by(trace.parent, np.maximum(whole_ns - cost.inside_ns, 0), len(whole_ns))
     readings = []
-    for step, kind, round_ in zip(steps.tolist(), kinds, rounds, strict=True):
-        calls = {name: np.array([trace.self_ns[n], cost_ns[n]]) for name, n in _events_by_name(trace, step).items()}
+    for events, kind, round_ in zip(_events_by_name(trace, steps), kinds, rounds, strict=True):
+        calls = {name: np.array([trace.self_ns[n], cost_ns[n]]) for name, n in events.items()}
         shown_ms, cost_ms = ({name: float(ns[n].sum()) / NS_PER_MS for name, ns in calls.items()} for n in (0, 1))
         readings.append(OpReading(round_, kind, shown_ms, cost_ms, calls))
     return readings
+
+
+def mean_call(readings: Sequence[OpReading]) -> OpReading:
+    """Of the calls of one turn, which may be optimizers of very different sizes."""
+    weights: dict[StepKind, float] = {(number,): 1 / len(readings) for number in range(len(readings))}
+    shown_ms = amortize(dict(zip(weights, (one.shown_ms for one in readings), strict=True)), weights)
+    cost_ms = amortize(dict(zip(weights, (one.cost_ms for one in readings), strict=True)), weights)
+    return OpReading(readings[0].round, readings[0].kind, shown_ms, cost_ms, {})
 
 
 def device_readings(trace: Trace, steps: Array, kinds: Sequence[StepKind]) -> list[Reading[str]]:
     """The profiler slows the host and not the kernels, so there is no cost to remove."""
     launched_ms = sum_by(trace.launching_op, trace.device.duration, len(trace.host)) / NS_PER_MS
     return [
-        Reading(number, kind, {name: launched_ms[n].sum() for name, n in _events_by_name(trace, step).items()}, {})
-        for number, (step, kind) in enumerate(zip(steps.tolist(), kinds, strict=True))
+        Reading(number, kind, {name: launched_ms[n].sum() for name, n in events.items()}, {})
+        for number, (events, kind) in enumerate(zip(_events_by_name(trace, steps), kinds, strict=True))
     ]
 
 
@@ -81,7 +94,7 @@ def retimed(
     """The same tree and shapes. Each name gets its settled time, divided among its calls as the readings show."""
     self_ns = trace.self_ns.astype(np.float64)
     for kind, own in settled.items():
-        by_step = [_events_by_name(trace, step) for step, one in zip(steps.tolist(), kinds, strict=True) if one == kind]
+        by_step = _events_by_name(trace, steps[[one == kind for one in kinds]])
         for name in {name for events in by_step for name in events}:
             calls = [events.get(name, np.array([], np.int64)) for events in by_step]
             events, parts = np.concatenate(calls), _usual_calls(trace, name, calls, readings[kind], own.cost_factor) + 1

@@ -14,7 +14,10 @@ from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.tree import Trace, row_name
 
 OPTIMIZER_STEP = "Optimizer.step#"
+ZERO_GRAD = "Optimizer.zero_grad#"
 SET_UP = "profsuite set-up"  # our own work between steps, where the profiler cannot be paused
+EMPTY_STEP = "profsuite empty step"  # inside a call of `step` that only accumulated gradients
+SUBCLASS_DISPATCH = "PythonSubclass"
 COMPILED_GRAPH = "## Call CompiledFxGraph"
 BACKWARD_NODE = "autograd::engine::evaluate_function: "
 PHASE_NAMES = (*PHASES, "other")
@@ -55,11 +58,14 @@ def event_phases(trace: Trace) -> Array:
 
 
 def optimizer_steps(trace: Trace) -> dict[str, Array]:
-    """The calls of each optimizer, in time order. A step that calls itself, as a subclass does, counts once."""
-    found = {}
-    for number, name in enumerate(trace.names):
-        if name.startswith(OPTIMIZER_STEP) and len(calls := outermost(trace.parent, trace.host.name == number)):
-            found[name] = calls[np.argsort(trace.host.start[calls], kind="stable")]
+    """The calls of each optimizer, in time order. A step inside another, a subclass's or a wrapper's, is part of it."""
+    found, host = {}, trace.host
+    steps = outermost(trace.parent, trace.named(lambda name: name.startswith(OPTIMIZER_STEP)))
+    if EMPTY_STEP in trace.names:
+        steps = np.delete(steps, np.setdiff1d(under(trace, steps)[trace.named(EMPTY_STEP.__eq__)], [-1]))
+    for number in np.unique(host.name[steps]).tolist():
+        calls = steps[host.name[steps] == number]
+        found[trace.names[number]] = calls[np.argsort(host.start[calls], kind="stable")]
     whole = recorded_in(trace).whole_step
     return {whole: found[whole]} if whole and whole in found else found
 
@@ -70,6 +76,21 @@ def with_compiled_graphs_as_ops(trace: Trace) -> Trace:
         return trace
     kind = np.where(trace.named(lambda name: name.startswith(COMPILED_GRAPH)), Kind.OP, trace.host.kind)
     return replace(trace, host=replace(trace.host, kind=kind))
+
+
+def with_subclass_calls_once(trace: Trace) -> Trace:
+    """An op on a DTensor calls itself on the local shard. The outer call, with the whole shape, is dispatch."""
+    if SUBCLASS_DISPATCH not in trace.names:
+        return trace
+    name, dispatch = trace.host.name.copy(), trace.names.index(SUBCLASS_DISPATCH)
+    inner = np.flatnonzero(lookup(name, trace.parent) == dispatch)
+    outer = trace.parent[trace.parent[inner]]
+    name[outer[lookup(name, outer) == name[inner]]] = dispatch
+    return replace(trace, host=replace(trace.host, name=name))
+
+
+def activity_scope(activity: str) -> str:
+    return f"profsuite {activity}"
 
 
 def scope_of(optimizer: object) -> str:

@@ -10,13 +10,13 @@ from profiler_suite.results.common import Op, Rate
 from profiler_suite.results.inspection import DeviceUse, Kernel, Step, TraceOp, TraceResult
 from profiler_suite.trace.calls import CallGroups
 from profiler_suite.trace.columns import Array, Kind
+from profiler_suite.trace.communication import COMMUNICATION_KERNEL, HOST_COLLECTIVES
 from profiler_suite.trace.intervals import enclosing, lookup, outermost, sum_by, uncovered_length, union_length
 from profiler_suite.trace.memory import memory_use
 from profiler_suite.trace.scopes import backward_nodes
 from profiler_suite.trace.shapes import describe_inputs
 from profiler_suite.trace.tree import Events, Trace
 
-_COMMUNICATION_KERNEL = re.compile(r"nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all", re.I)
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_ ]?(\d{1,6})(?!\d)", re.I)
 
 
@@ -158,10 +158,10 @@ def _communication(trace: Trace) -> tuple[int, int]:
     pairs = []
     for events in _by_device(trace).values():
         kernels = events.take(events.kind == Kind.KERNEL)
-        communicates = trace.named(_COMMUNICATION_KERNEL.search, kernels)
+        communicates = trace.named(COMMUNICATION_KERNEL.search, kernels)
         if communicates.any():
             pairs.append((kernels.take(communicates), kernels.take(~communicates)))
-    if not pairs and (gloo := trace.named(lambda name: name.startswith("gloo:"))).any():
+    if not pairs and (gloo := trace.named(lambda name: name.startswith(HOST_COLLECTIVES))).any():
         computes = trace.named(lambda name: name.startswith("aten::"))
         pairs.append((trace.host.take(gloo), trace.host.take(computes)))
     return (

@@ -34,6 +34,14 @@ class Events(_Table):
     def __len__(self) -> int:
         return len(self.start)
 
+    @classmethod
+    def joined(cls, tables: "list[Events]") -> "Events":
+        return cls(*(np.concatenate([getattr(table, f.name) for table in tables]) for f in fields(cls)))
+
+    def in_nesting_order(self) -> "Events":
+        """For events that were in that order before some were moved or added."""
+        return self.take(np.lexsort((-self.end, self.start, self.lane)))
+
     @property
     def duration(self) -> Array:
         duration: Array = self.end - self.start

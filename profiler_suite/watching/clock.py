@@ -1,77 +1,101 @@
-"""Timing a script's forward and backward passes from outside."""
+"""A stopwatch for a training loop, which sends each lap to the ledger."""
 
-import contextlib
-import functools
 import time
-import warnings
-from collections.abc import Iterator
+from collections import deque
 from typing import Any
 
 import torch
-from torch.nn.modules import module as modules
 
 from profiler_suite.instruments.device import synchronize
+from profiler_suite.timing.iterations import Activity, Ended, Ledger
+
+MAX_SYNCHRONIZED_STEPS = 300
+MAX_PENDING_LAPS = 300
 
 
-class PassClock:
-    """Adds up the outermost module calls and the calls of `backward`, while `running` is set."""
+class Stopwatch:
+    """For the CPU. Laps are added up in batches, which costs far less than one by one between cold caches."""
 
-    def __init__(self) -> None:
-        self.running = False
-        self.devices: set[torch.device] = set()
-        self.totals_ms = {"forward": 0.0, "backward": 0.0}
-        self._depth = 0  # a forward pass inside backward, as checkpointing makes, belongs to backward
-        self._began_ms: float | None = None
+    is_accurate = True
 
-    def wait(self) -> None:
-        for device in self.devices:
-            if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
-                synchronize(device)
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._pending: deque[tuple[str | Ended, Any]] = deque()
+        self._last_read = self._mark()
 
-    def now_ms(self) -> float:
-        if self.running:
-            self.wait()
-        return time.perf_counter() * 1000
+    def _mark(self) -> Any:
+        return time.perf_counter()
 
-    def _enter(self) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            self._began_ms = self.now_ms() if self.running else None
+    def _ms_until(self, mark: Any) -> float | None:
+        """None if the device has not come that far."""
+        return float(mark - self._last_read) * 1000
 
-    def _leave(self, name: str) -> None:
-        self._depth = max(0, self._depth - 1)
-        if self._depth == 0 and self._began_ms is not None:
-            self.totals_ms[name] += self.now_ms() - self._began_ms
-            self._began_ms = None
+    def lap(self, label: str) -> None:
+        self._pending.append((label, self._mark()))
+        if len(self._pending) > MAX_PENDING_LAPS:
+            self.flush(wait=False)
+            self._pending.append((Activity.OURS, self._mark()))
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        def before_forward(*_: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self._enter()
+    def end(self, ended: Ended) -> None:
+        self._pending.append((ended, None))
 
-        def after_forward(*_: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self._leave("forward")
+    def flush(self, wait: bool) -> None:
+        """Passes on the laps that a device has finished, or with `wait` all of them."""
+        while self._pending:
+            label, mark = self._pending[0]
+            if isinstance(label, Ended):
+                self._ledger.end(label)
+            elif (ms := self._ms_until(mark)) is not None:
+                self._ledger.add(label, ms)
+                self._last_read = mark
+            else:
+                return
+            self._pending.popleft()
 
-        # torch.compile warns that these hooks fire once more; nested calls are not counted anyway.
-        warnings.filterwarnings("ignore", message=".*when there are global hooks on modules")
-        original = torch.autograd.backward
 
-        @functools.wraps(original)
-        def backward(*args: Any, **kwargs: Any) -> None:
-            self._enter()
-            try:
-                original(*args, **kwargs)
-            finally:
-                self._leave("backward")
+class EventStopwatch(Stopwatch):
+    """For one CUDA device. Its events are read when it has passed them, so the loop never waits for us."""
 
-        with (
-            modules.register_module_forward_pre_hook(before_forward),
-            modules.register_module_forward_hook(after_forward, always_call=True),
-        ):
-            torch.autograd.backward = backward
-            try:
-                yield
-            finally:
-                torch.autograd.backward = original
+    def __init__(self, ledger: Ledger, device: torch.device) -> None:
+        self._device = device
+        super().__init__(ledger)
+
+    def _mark(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def _ms_until(self, mark: Any) -> float | None:
+        is_passed = mark.query() and self._last_read.query()
+        return max(0.0, float(self._last_read.elapsed_time(mark))) if is_passed else None  # a stream may overtake
+
+    def flush(self, wait: bool) -> None:
+        if wait:
+            synchronize(self._device)
+        super().flush(wait)
+
+
+class WaitingStopwatch(Stopwatch):
+    """For several devices, or one of another kind. Waiting slows the loop, so it stops after a while."""
+
+    def __init__(self, ledger: Ledger, devices: set[torch.device]) -> None:
+        self._devices, self._timed = devices, 0
+        super().__init__(ledger)
+
+    def _mark(self) -> Any:
+        for device in self._devices if self.is_accurate else ():
+            synchronize(device)
+        return super()._mark()
+
+    def end(self, ended: Ended) -> None:
+        super().end(ended)
+        self._timed += ended.is_timed
+        self.is_accurate = self._timed < MAX_SYNCHRONIZED_STEPS
+
+
+def stopwatch_for(devices: set[torch.device], ledger: Ledger) -> Stopwatch:
+    devices = {device for device in devices if device.type not in ("cpu", "meta")}
+    if not devices:
+        return Stopwatch(ledger)
+    is_one_gpu = len(devices) == 1 and next(iter(devices)).type == "cuda"
+    return EventStopwatch(ledger, *devices) if is_one_gpu else WaitingStopwatch(ledger, devices)

@@ -1,196 +1,237 @@
-"""Following a training loop by its optimizer steps: time some, and profile a window.
+"""Following a training loop iteration by iteration: each is timed, profiled in the window, or traced for its lines."""
 
-An iteration runs from the end of one step of the first optimizer to the end of its next.
-"""
-
-import contextlib
+import gc
 import math
-import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import time
 from typing import Any
 
 import torch
-from torch.profiler import profile, record_function
 
-from profiler_suite import store
+from profiler_suite.diagnose.guards import MemoryReading
 from profiler_suite.errors import InputError
-from profiler_suite.instruments.profiler import is_compiled, is_profiling, new_profile, stop_and_export, unrecorded
+from profiler_suite.instruments.compiler import compiled_graphs
+from profiler_suite.instruments.profiler import is_profiling
 from profiler_suite.instruments.state import fingerprint
-from profiler_suite.report.publish import Output
-from profiler_suite.results.inspection import ScriptRun
-from profiler_suite.trace.scopes import scope_of
-from profiler_suite.watching.clock import PassClock
-from profiler_suite.watching.summary import Iteration, Observed, parameters_of, summarize_script
+from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.timing.iterations import Activity, Ended, Ledger
+from profiler_suite.trace.optimizers import step_kinds, turns_of
+from profiler_suite.trace.passes import with_passes_first
+from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.scopes import SET_UP, optimizer_steps, scope_of
+from profiler_suite.watching.activities import Activities, is_in_backward
+from profiler_suite.watching.clock import Stopwatch, stopwatch_for
+from profiler_suite.watching.optimizers import Optimizers, parameters_of
+from profiler_suite.watching.plan import Plan
+from profiler_suite.watching.steps import OptimizerSteps, Probe
+from profiler_suite.watching.window import Window
 
-LEAD_PATIENCE_STEPS = 20  # after this many steps of others, the first optimizer is taken to be retired
-MAX_TIMED_STEPS = 300  # after these the script runs with no hooks in its passes and no synchronizing
-
-
-def launcher_rank() -> int | None:
-    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return int(rank) if rank.isdecimal() and world.isdecimal() else None
+STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
+MAX_PROFILED_EVALUATIONS = 20  # module calls in one iteration; the profile pauses for the others
+# Timing every part costs up to 0.3 ms an iteration, so most short ones are only skimmed, once enough have been timed.
+SHORT_ITERATION_S, DETAILED_AT_FIRST, DETAILED_EVERY = 0.05, 50, 7
+OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
 
 
 class Recorder:
-    def __init__(self, name: str, skip: int, steps: int, top_k: int, out: str | os.PathLike[str] | None, force: bool):
-        if skip < 0 or steps < 1:
-            raise InputError("skip must be 0 or more, and steps 1 or more")
-        self.rank = launcher_rank()
-        if self.rank is not None:
-            if out is None:
-                raise InputError("the ranks of a distributed job need one folder to share; pass --out DIR")
-            out = Path(out, f"rank{self.rank}")
-        self._claim = store.RunFolder(out, name, force)
-        self.folder = self._claim.path.resolve()  # the script may change directory
-        self._claim.path = self.folder
-        self._output = Output(self._claim)
-        self.result: ScriptRun | None = None
-        self.problem: str | None = None
-        trace = Path(store.CHROME, "steps.trace.json" if self.rank is None else f"rank{self.rank}.trace.json")
-        self._seen = Observed(trace, self.rank, top_k, skip, steps)
-        self._clock, self._hooks = PassClock(), contextlib.ExitStack()
-        self._profiler: profile | None = None
-        self._marker: Any = None
-        self._steps_since_lead = 0
-        self._in_step = self._finished = self._is_traced = False
-        self._refreshes: list[tuple[str, int]] = []  # in this iteration
-        self._optimizer_ms, self._iteration_began_ms, self._before_window = 0.0, 0.0, list[float]()
-        self._pid = os.getpid()
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.ledger, self.optimizers = plan, Ledger(), Optimizers()
+        self.activities = Activities(Stopwatch(self.ledger))
+        self.window = Window(plan.folder / plan.trace, plan.steps)
+        self.by_scope: dict[str, OptimizerSteps] = {}
+        self.steps = 0
+        self.device, self.on_cuda = torch.device("cpu"), False
+        self.moved = self.finite = True
+        self.state_samples: list[MemoryReading] = []
+        self.warnings: list[str] = []
+        self.probe: Probe | None = None  # while it traces a call
+        self._devices: set[torch.device] = set()
+        self._script_profiles = self._has_paused = self._has_compiled_loop = False
+        self._iterations_due = self._evaluations = 0
+        self._may_skim, self._detailed, self._began_s = True, 0, 0.0
+        self._is_timed = False  # the first iteration has no known beginning
+        self._graphs, self._next_state_sample = compiled_graphs(), 1
+        self._before_window: list[float] | None = None
 
-    def start(self) -> None:
-        self._hooks.enter_context(self._clock.installed())
-        if self._seen.skip == 0:
-            self._open_window(torch.cuda.is_available())
+    def warn(self, warning: str) -> None:
+        self.warnings += [warning] * (warning not in self.warnings)
 
-    def step(self, optimizer: Any, take_step: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._in_step or self._finished or os.getpid() != self._pid or torch.compiler.is_compiling():
-            return take_step(*args, **kwargs)
-        clock = self._clock
-        self._steps_since_lead += 1
-        if self._seen.optimizer is None or self._steps_since_lead > LEAD_PATIENCE_STEPS:
-            self._seen.optimizer, self._optimizer_ms, clock.running = optimizer, 0.0, False
-            self._seen.device = next((param.device for param in parameters_of(optimizer)), torch.device("cpu"))
-            clock.devices = {param.device for param in parameters_of(optimizer)}
-        if self._profiler is not None and not self._before_window:
-            self._before_window = self._fingerprint(optimizer)
-        steps = self._seen.optimizers[scope_of(optimizer)]
-        steps.note_call(optimizer, args, kwargs, self._seen.started_in)
-        probe = steps.next_probe(self._seen.device.type == "cuda") if clock.running else None
-        self._in_step, passes_ms = True, sum(clock.totals_ms.values())
-        began_ms = clock.now_ms()
+    def add_optimizer(self, optimizer: Any) -> None:
+        self.optimizers.add(optimizer)
+        if scope_of(optimizer) not in self.by_scope:
+            self.by_scope[scope_of(optimizer)] = OptimizerSteps(optimizer, self.plan.started_in)
+        if not (devices := {param.device for param in parameters_of([optimizer])}) <= self._devices:
+            self._devices |= devices
+            self.device = min(self._devices, key=lambda device: (device.type == "cpu", str(device)))
+            self.on_cuda = self.device.type == "cuda"
+            self.activities.stopwatch.flush(wait=True)
+            self.activities.stopwatch, self._is_timed = stopwatch_for(self._devices, self.ledger), False
+
+    def steps_of(self, optimizer: Any) -> OptimizerSteps:
+        return self.by_scope[scope_of(optimizer)]
+
+    def before(self, activity: Activity) -> None:
+        """A profile resumes only where nothing else is under way, and so no scope of an earlier one is open."""
+        if not self.activities.is_idle or self.window.is_over:
+            return
+        if activity is Activity.EVALUATION:
+            self._evaluations += 1
+            if self._evaluations > MAX_PROFILED_EVALUATIONS and self.window.is_recording:
+                self.pause_window()
+        elif not self.window.is_recording and self.steps >= self.plan.skip and not is_in_backward():
+            is_evaluating = activity is Activity.DATA and self._evaluations > MAX_PROFILED_EVALUATIONS
+            if not is_evaluating:
+                self._record()
+
+    def begin_step(self, optimizer: Any, needs_scope: bool, is_compiled: bool) -> None:
+        self.before(Activity.OPTIMIZER)
+        if self._before_window is None and self.window.is_recording:
+            self._before_window = self._fingerprint()
+        scope = scope_of(optimizer)
+        is_nested = not self.activities.is_idle or is_in_backward()
+        self._may_skim &= not is_nested  # what is around such a step tells when it begins, or its iteration ends
+        may_profile = not is_nested and not self._script_profiles
+        self.probe = self.by_scope[scope].probe_for_call(self.on_cuda, is_compiled, may_profile)
+        if self.probe:
+            self._is_timed, self._has_paused = False, self._has_paused or self.probe.profiles
+            self.probe.open()
+            self.activities.has_scopes = self.probe.profiles
+        self.activities.begin_step(scope, needs_scope)
+
+    def end_step(self, optimizer: Any, is_empty: bool) -> None:
+        self.activities.end(Activity.REST if is_empty else None)
+        if self.probe:
+            self.activities.has_scopes = False
+            self.probe.close(keep=not is_empty)
+        self.probe = None
+        if not is_empty:
+            self.count_step(optimizer)
+
+    def count_step(self, optimizer: Any) -> None:
+        self.steps_of(optimizer).calls_in_turn += 1
+        self._iterations_due += self.optimizers.note_step(optimizer)
+        self.end_iteration_if_due()
+
+    def end_iteration_if_due(self) -> None:
+        """A step inside a backward pass or a compiled function ends its iteration when that returns."""
+        if not self._iterations_due or self.activities.is_in(Activity.BACKWARD) or is_in_backward():
+            return
+        if self._iterations_due == 1 and not self._has_compiled_loop and self.activities.is_in(Activity.COMPILED):
+            return
+        self._has_compiled_loop |= self.activities.is_in(Activity.COMPILED)
+        is_single, is_profiled = self._iterations_due == 1, self.window.is_recording
+        self.steps, self._iterations_due, self._evaluations = self.steps + self._iterations_due, 0, 0
+        turns = {scope: one.end_turn(is_profiled) for scope, one in self.by_scope.items() if one.calls_in_turn}
+        stopwatch, graphs = self.activities.stopwatch, compiled_graphs()
+        is_timed = self._is_timed and is_single and stopwatch.is_accurate and not _is_recorded()
+        stopwatch.end(Ended(self.steps, turns, is_timed, graphs > self._graphs, self.activities.is_skimming))
+        self._detailed += is_timed and not self.activities.is_skimming
+        self._graphs = graphs
+        if is_profiled and self.window.end_iteration(self.steps + 1):
+            self.pause_window()
+        elif self.steps >= self._next_state_sample:
+            self.sample_state()
+            if self.steps == 1:
+                _collect_garbage()
+        if self.steps >= self.plan.skip and not (self.window.is_open or self.window.is_over):
+            self._record()
+        # Another rank may take longer over its trace, and the next iteration would wait for it.
+        self._is_timed = not _is_recorded() and not (self._has_paused and _is_distributed())
+        self._has_paused = False
+        self._choose_detail()
+        stopwatch.lap(Activity.OURS)
+
+    def _choose_detail(self) -> None:
+        began_s, self._began_s = self._began_s, time.perf_counter()
+        is_sampled = self._detailed < DETAILED_AT_FIRST or self.steps % DETAILED_EVERY == 0
+        is_short = self._began_s - began_s < SHORT_ITERATION_S
+        self.activities.is_skimming = self._may_skim and is_short and not is_sampled and not self.window.is_open
+        self.activities.note_current()
+
+    def sample_state(self) -> None:
+        self._next_state_sample = self.steps + max(STEPS_PER_STATE_SAMPLE, 3 * self.steps) if self.steps else 1
+        if (size := self.optimizers.state_bytes()) is not None:
+            self.state_samples = [one for one in self.state_samples if one.step < self.steps]
+            self.state_samples.append(MemoryReading(self.steps, size))
+
+    def _fingerprint(self) -> list[float]:
+        """Empty if the parameters cannot be read."""
         try:
-            if probe:
-                result = steps.trace(probe, take_step, args, kwargs)
-            elif self._profiler is not None and is_compiled(take_step):
-                with record_function(scope_of(optimizer)):
-                    result = take_step(*args, **kwargs)
-            else:
-                result = take_step(*args, **kwargs)
-        finally:
-            self._in_step = False
-        ended_ms = clock.now_ms()
-        # A closure runs its passes inside the step.
-        own_ms = ended_ms - began_ms - (sum(clock.totals_ms.values()) - passes_ms)
-        self._optimizer_ms += own_ms
-        self._is_traced |= probe is not None
-        if self._profiler is not None:
-            steps.note_profiled()
-        elif clock.running:
-            self._refreshes += [(scope_of(optimizer), index) for index in steps.kind_of(steps.calls)]
-            if probe is None:
-                steps.note_timed(own_ms)
-        if optimizer is self._seen.optimizer:
-            self._steps_since_lead = 0
-            self._end_iteration(ended_ms)
-        return result
-
-    def _end_iteration(self, ended_ms: float) -> None:
-        seen, clock = self._seen, self._clock
-        seen.steps += 1
-        if self._is_traced:
-            seen.traced[tuple(self._refreshes)] += 1
-        elif clock.running:
-            iteration_ms, (forward_ms, backward_ms) = ended_ms - self._iteration_began_ms, clock.totals_ms.values()
-            refreshes = tuple(self._refreshes)
-            seen.add(Iteration(seen.steps, iteration_ms, self._optimizer_ms, forward_ms, backward_ms, refreshes))
-        self._is_traced, self._refreshes = False, []
-        if self._profiler is not None:
-            seen.profiled += 1
-            self._marker.__exit__(None, None, None)
-            if seen.profiled == seen.wanted:
-                self._close_window()
-            else:
-                self._open_marker()
-        elif seen.steps == seen.skip:
-            self._open_window(seen.device.type == "cuda")
-        is_early = seen.steps < seen.skip  # half are kept for the steps after the window, which are like those in it
-        clock.running = self._profiler is None and len(seen.iterations) < MAX_TIMED_STEPS / (1 + is_early)
-        if not clock.running and self._profiler is None and not is_early:
-            self._hooks.close()
-        clock.totals_ms, self._optimizer_ms = dict.fromkeys(clock.totals_ms, 0.0), 0.0
-        self._iteration_began_ms = clock.now_ms()
-
-    def _fingerprint(self, optimizer: Any) -> list[float]:
-        """Empty if the parameters cannot be read. Reading them must not show in the trace."""
-        on_cuda = self._seen.device.type == "cuda"
-        try:
-            with unrecorded(self._profiler, on_cuda) if self._profiler else contextlib.nullcontext():
-                return fingerprint(parameters_of(optimizer))
-        except (RuntimeError, TypeError):  # our trouble must not stop the training
+            with Scope(SET_UP):
+                return fingerprint(self.optimizers.parameters())
+        except (RuntimeError, TypeError):
             return []
 
-    def _open_marker(self) -> None:
-        self._marker = record_function(f"ProfilerStep#{self._seen.steps + 1}")
-        self._marker.__enter__()
-
-    def _open_window(self, on_cuda: bool) -> None:
-        if is_profiling():
-            self._seen.warnings.append("the script runs a profiler of its own, so no window was recorded")
-            return
-        with new_profile(on_cuda, shapes=False), record_function("warm-up"):
-            pass  # the first scope imports a module inside its own range
-        if self._seen.optimizer is not None:
-            self._before_window = self._fingerprint(self._seen.optimizer)
-        self._profiler = new_profile(on_cuda)
-        self._profiler.start()
-        self._open_marker()
-
-    def _close_window(self) -> None:
-        profiler, self._profiler, seen = self._profiler, None, self._seen
-        assert profiler is not None
-        if not seen.profiled:
-            profiler.stop()
-            return
-        try:
-            self._output.clear()
-            self._clock.wait()  # the profiler waits for the current device only
-            stop_and_export(profiler, self.folder / seen.trace)
-            seen.read_window(self.folder)
-        except (InputError, OSError, RuntimeError) as error:  # our trouble must not stop the training
-            seen.warnings.append(f"the trace was lost: {error}")
-        after = self._fingerprint(seen.optimizer)
-        if after and self._before_window:
-            seen.moved, seen.finite = after != self._before_window, all(map(math.isfinite, after))
-        else:
-            seen.warnings.append("the parameters could not be read, so it is unknown whether the steps changed them")
-
-    def finish(self, ending: str | None) -> None:
-        """`ending` says how the script ended, if not normally."""
-        self._finished = True
-        self._hooks.close()
-        if self._profiler is not None:
-            self._marker.__exit__(None, None, None)
-            self._close_window()
-        with self._claim:
-            if self._seen.steps == 0:
-                self.problem = (
-                    f"the script {ending or 'ended'} before any optimizer step, so nothing was recorded; "
-                    "it must call step() on a torch.optim.Optimizer, in this process and outside compiled code"
-                )
+    def _record(self) -> None:
+        window = self.window
+        if not window.is_open:
+            if self._script_profiles or is_profiling():
+                self.stand_aside()
                 return
-            self.result, timelines = summarize_script(self._seen, ending)
+            self.plan.clear_folder()
+            self.sample_state()
+            self._before_window = self._fingerprint() if self.steps else None
+        self._is_timed = False
+        window.record(self.steps + 1, self.on_cuda if self._devices else torch.cuda.is_initialized())
+        self.activities.has_scopes = True
+
+    def stand_aside(self) -> None:
+        """The script is about to start a profiler. Two at once would crash the process."""
+        self._script_profiles, self._is_timed = True, False
+        self.activities.close_scopes()
+        if self.probe:
+            self.probe.close_profile()
+        self.close_window(OWN_PROFILER)
+
+    def abandon_profiles(self) -> None:
+        if self.probe:
+            self.probe.close_profile()
+        if self.window.is_open:
+            self.close_window()
+
+    def close_window(self, why_short: str | None = None) -> None:
+        was_open = self.window.is_open
+        if not self.window.is_over:
+            self.window.end(why_short)
+        if was_open:
+            self.pause_window()
+
+    def pause_window(self) -> None:
+        window = self.window
+        self._has_paused = True
+        self.activities.close_scopes()
+        with self.plan.uninterrupted():
             try:
-                self._output.publish(self.result, timelines)
-            except InputError as error:  # the caller may go on training
-                self.problem = str(error)
+                if window.is_recording:
+                    self.activities.stopwatch.flush(wait=True)
+                    window.pause()
+                if window.is_over and window.profiled:
+                    self._learn_from_window()
+            except (InputError, OSError, RuntimeError) as error:
+                window.end(f"{'part of ' * bool(window.trace.size)}the trace was lost ({error})")
+            _collect_garbage()
+
+    def _learn_from_window(self) -> None:
+        before, after = self._before_window, self._fingerprint()
+        if before and after:
+            self.moved, self.finite = after != before, all(map(math.isfinite, after))
+        elif self.optimizers.state_bytes() is not None:
+            self.warn("the parameters could not be read, so it is unknown whether the steps changed them")
+        self.sample_state()
+        trace = with_passes_first(read_trace(self.window.trace.path, parts=1))
+        for name, calls in optimizer_steps(trace).items():
+            if name in self.by_scope and self.by_scope[name].profiled == turns_of(trace, calls)[-1] + 1:
+                self.by_scope[name].learn(step_kinds(trace, name, calls).schedules)
+
+
+def _is_recorded() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _collect_garbage() -> None:
+    """Ours, before it can fall into a timed step. A script that collects by hand is left to do so."""
+    if gc.isenabled():
+        gc.collect()

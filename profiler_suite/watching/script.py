@@ -1,98 +1,128 @@
-"""`run`: a training script, executed as Python would, with every optimizer's step passing through a recorder."""
+"""`run`: a training script, executed as Python would, with every optimizer's step passing through a session."""
 
+import atexit
+import builtins
+import concurrent.futures.thread  # noqa: F401  (it cannot be imported once the script's threads have been joined)
 import contextlib
-import functools
+import importlib.machinery
 import os
+import pkgutil
 import runpy
 import sys
-import traceback
+import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import wrapt
 
 from profiler_suite.errors import INTERRUPTED, InputError
-from profiler_suite.processes import QUIET_PROFILER
+from profiler_suite.watching.session import Session
 
-if TYPE_CHECKING:
-    from profiler_suite.watching.recorder import Recorder
-
-
-def run_script(
-    script: str,
-    args: Sequence[str],
-    skip: int,
-    steps: int,
-    top_k: int,
-    out: str | None,
-    force: bool,
-    stdout_to_stderr: bool,
-) -> "tuple[Recorder, int]":
-    """The recorder, with its result, and the script's exit code."""
-    if not Path(script).is_file():
-        raise InputError(f"there is no script {script}; give the path of a Python file, without 'python'")
-    os.environ.update(QUIET_PROFILER | dict(os.environ))
-    from profiler_suite.watching.recorder import Recorder
-
-    recorder = Recorder(Path(script).stem, skip, steps, top_k, out, force)
-    with _stdout_on_stderr() if stdout_to_stderr else contextlib.nullcontext(), _steps_through(recorder):
-        recorder.start()
-        code, ending = _execute(script, args)
-    recorder.finish(ending)
-    return recorder, code
+_OUR_FRAMES = (str(Path(__file__).parent), str(Path(__file__).parent.with_name("instruments")))
 
 
-def _execute(script: str, args: Sequence[str]) -> tuple[int, str | None]:
-    sys.argv = [script, *args]
-    sys.path[0] = str(Path(script).resolve().parent)
+def check_script(script: str, is_module: bool) -> None:
+    if is_module and not all(map(str.isidentifier, script.removesuffix(".py").replace("-", "_").split("."))):
+        raise InputError(f"{script!r} is not a module's name; give one such as package.train, or leave out -m")
+    if not is_module and not Path(script).is_file():
+        raise InputError(
+            f"there is no script {script}; give the path of a Python file, without 'python', or a module after -m"
+        )
+
+
+def run_script(session: Session, script: str, args: Sequence[str], is_module: bool) -> int:
+    """Returns the script's exit code, once its threads and exit handlers have run too."""
+    # torch is the script's to import: it reads variables that the script may set first, such as OMP_NUM_THREADS.
+    wrapt.register_post_import_hook(lambda torch: _follow_optimizers(torch.optim.Optimizer, session), "torch")
+    code, ending = _execute(script, args, is_module, session)
+    session.close_window()
+    # As the interpreter would at its end, so that a checkpoint never waits for our report.
+    with contextlib.suppress(KeyboardInterrupt):
+        threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    session.end(ending)
+    return code
+
+
+def _follow_optimizers(base: Any, session: Session) -> None:
+    """torch's step hooks run inside the step's profiler scope, and the window must open and close outside it."""
+    add_scope = base.profile_hook_step
+
+    def add_scope_and_hook(step: Callable[..., Any]) -> Any:
+        hooks = session.attach(None)
+        return hooks.around_step(add_scope(step)) if hooks else add_scope(step)
+
+    base.profile_hook_step = staticmethod(add_scope_and_hook)
+
+
+def _execute(script: str, args: Sequence[str], is_module: bool, session: Session) -> tuple[int, str | None]:
+    # Never put back: threads and exit handlers pickle the script's classes by this name.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.argv[:] = ["-m" if is_module else script, *args]
     try:
-        runpy.run_path(script, run_name="__main__")
+        _run_in(main, script, is_module)
     except SystemExit as stop:
+        if isinstance(stop.__context__, runpy._Error):  # type: ignore[attr-defined]
+            session.release()
+            raise InputError(f"cannot run {script}: {stop.__context__}; start where Python can import it") from None
         if stop.code is not None and not isinstance(stop.code, int):
             print(stop.code, file=sys.stderr)
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         return code, f"exited with code {code}" if code else None
-    except KeyboardInterrupt:
-        return INTERRUPTED, "was interrupted"
     except BaseException as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != script:
-            frames = frames.tb_next  # the user's traceback starts at their script
-        traceback.print_exception(type(error), error, frames)
-        return 1, f"raised {type(error).__name__}"
+        sys.excepthook(type(error), error.with_traceback(_scripts_frames(error.__traceback__)), error.__traceback__)
+        is_interrupted = isinstance(error, KeyboardInterrupt)
+        return (INTERRUPTED, "was interrupted") if is_interrupted else (1, f"raised {type(error).__name__}")
     return 0, None
 
 
-@contextlib.contextmanager
-def _steps_through(recorder: "Recorder") -> Iterator[None]:
-    """torch's step hooks run inside the step's profiler scope, and the window must open and close outside it."""
-    from torch.optim import Optimizer
-
-    add_scope = Optimizer.profile_hook_step
-
-    def add_scope_and_recorder(step: Callable[..., Any]) -> Callable[..., Any]:
-        scoped = add_scope(step)
-
-        @functools.wraps(scoped)
-        def recorded(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            return recorder.step(optimizer, functools.partial(scoped, optimizer), args, kwargs)
-
-        return recorded
-
-    Optimizer.profile_hook_step = staticmethod(add_scope_and_recorder)  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        Optimizer.profile_hook_step = staticmethod(add_scope)  # type: ignore[method-assign]
+def _run_in(main: types.ModuleType, script: str, is_module: bool) -> None:
+    path = Path(script).absolute()
+    is_archive = not is_module and pkgutil.get_importer(script) is not None
+    first = Path.cwd() if is_module else path if is_archive else path.resolve().parent
+    if is_archive or not sys.flags.safe_path:
+        sys.path[: not sys.flags.safe_path] = [str(first)]
+    if is_module or is_archive:
+        runpy._run_module_as_main(script if is_module else "__main__", alter_argv=is_module)  # type: ignore[attr-defined]
+        return
+    with path.open("rb") as file:
+        code = pkgutil.read_code(file) or compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    loader = importlib.machinery.SourceFileLoader("__main__", str(path))
+    vars(main).update(__file__=str(path), __cached__=None, __loader__=loader)
+    exec(code, vars(main))
 
 
-@contextlib.contextmanager
-def _stdout_on_stderr() -> Iterator[None]:
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+def _scripts_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
+    kept = []
+    while frames is not None:
+        kept += [] if frames.tb_frame.f_code.co_filename.startswith(_OUR_FRAMES) else [frames]
+        frames = frames.tb_next
+    for entry in reversed(kept):
+        frames = types.TracebackType(frames, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return frames
+
+
+class Streams:
+    """The script may replace its streams with a log of its own, which must not get our report."""
+
+    def __init__(self, stdout_to_stderr: bool) -> None:
+        self._stdout, self._stderr = sys.stdout, sys.stderr
+        self._real_stdout = os.dup(1) if stdout_to_stderr else None
+        self._stdout.flush()
+        if stdout_to_stderr:
+            os.dup2(2, 1)
+
+    @contextlib.contextmanager
+    def ours(self) -> Iterator[None]:
+        for stream in (sys.stdout, self._stdout):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        with (
+            open(self._real_stdout or 1, "w", encoding=self._stdout.encoding, closefd=False) as stdout,
+            contextlib.redirect_stdout(stdout),
+            contextlib.redirect_stderr(self._stderr),
+        ):
+            yield

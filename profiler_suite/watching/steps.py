@@ -1,43 +1,41 @@
-"""One optimizer's steps in a training loop: which are timed, and which are traced line by line instead.
+"""One optimizer's steps in a training loop: which are traced line by line, and what the timed ones come to.
 
-The profiled window tells the refresh period, so the kind of each later step is known beforehand. A few of each kind
+A turn is an iteration in which it steps. Optimizers of one class share a scope, so a turn may have several calls.
+The profiled window tells the refresh period, so the kind of each later turn is known beforehand. A few of each kind
 are traced, each after one of its kind has been timed.
 """
 
-import functools
+import math
 import statistics
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from profiler_suite.config.schema import REMEDY_OPTIONS
 from profiler_suite.diagnose.settings import Knobs
+from profiler_suite.experiments.lines import COMPILED_STEP
 from profiler_suite.experiments.unprofiled import Observations
 from profiler_suite.instruments.line_probe import LineProbe
-from profiler_suite.instruments.own_code import OwnCode, code_of
-from profiler_suite.instruments.profiler import is_profiling
+from profiler_suite.instruments.own_code import OwnCode
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.timing.lines import LineReading
 from profiler_suite.timing.readings import UNPAIRED
 from profiler_suite.timing.summary import KindTime
-from profiler_suite.timing.weights import Kind
+from profiler_suite.timing.weights import Kind, covers, kind_weights
 from profiler_suite.trace.optimizers import StepKinds
-from profiler_suite.trace.retiming import EventCost
-from profiler_suite.worker.parts import REMEDY_OPTIONS
+from profiler_suite.trace.retiming import EventCost, OpReading
+from profiler_suite.watching.op_probe import OpProbe
 
-# What is done with the first steps of a kind after the window, a letter a step:
-# t is timed, l is traced for its lines, and o for its lines with their ops.
-_PLAIN_PLAN, _REFRESH_PLAN = "tltltotltl", "tltotl"
+Probe = LineProbe | OpProbe
+
+# What is done with the first turns of a kind after the window, a letter a turn:
+# t is timed, l is traced for its lines, o for its lines with their ops, and p is lightly profiled.
+_PLAIN_PLAN, _REFRESH_PLAN = "tltltotptptpl", "tltotptl"
 UNUSUAL_RATIO = 2  # a step this much slower than the median holds something that the window did not
+NEARBY_TURNS = 300  # of a kind; later ones may no longer be like those in the window
 TOO_SHORT = "no step was left after the window to trace its lines; lower --skip or --steps, or train for longer"
-
-
-def _closure_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    given = kwargs.get("closure", args[0] if args else None)
-    return given if callable(given) and not isinstance(given, torch.nn.Module) else None
 
 
 def _knobs_of(optimizer: Any) -> Knobs:
@@ -47,105 +45,104 @@ def _knobs_of(optimizer: Any) -> Knobs:
     return Knobs({name: value for name, value in values.items() if isinstance(value, int | None)}, shapes=dict(shapes))
 
 
-def _is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
 class OptimizerSteps:
-    def __init__(self) -> None:
-        self.calls = self.profiled = 0
-        self._before_window = 0
-        self._schedules: Sequence[Schedule] | None = None  # None until the window has been read
+    def __init__(self, optimizer: Any, started_in: Path) -> None:
+        self.own, self.knobs = OwnCode(optimizer, started_in), _knobs_of(optimizer)
+        self.turns = self.calls_in_turn = self.profiled = self.before_window = 0
+        self.schedules: Sequence[Schedule] | None = None  # None until the window has been read
+        self._probe: Probe | None = None  # of the turn that is under way
+        self._probes: dict[str, Probe] = {}
         self._taken: Counter[Kind] = Counter()
-        self._timed_ms: dict[int, float] = {}  # by call
+        self.light: list[OpReading] = []
         self._readings: list[LineReading] = []
-        self._has_closure, self._why_no_lines = False, TOO_SHORT
-        # Optimizers of one class share a scope. Only the first of them is timed and traced here.
-        self._instances: dict[int, None] = {}
-        self._is_first = True
-        self._probes: dict[str, LineProbe] = {}
-        self._own: OwnCode | None = None
-        self.knobs = Knobs()
+        self._why_no_lines, self._plans_end = TOO_SHORT, 0
 
-    def note_call(self, optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any], started_in: Path) -> None:
-        if self._own is None:
-            self._own, self.knobs = OwnCode(optimizer, started_in), _knobs_of(optimizer)
-        self.calls += 1
-        self._instances[id(optimizer)] = None
-        self._is_first = id(optimizer) == next(iter(self._instances))
-        self._has_closure |= _closure_in(args, kwargs) is not None
+    @property
+    def _has_plans(self) -> bool:
+        return self.turns < self._plans_end
 
-    def note_profiled(self) -> None:
-        self._before_window = self.calls - 1 - self.profiled
-        self.profiled += 1
+    def learn(self, schedules: Sequence[Schedule]) -> None:
+        self.schedules = schedules
+        self._plans_end = self.turns + len(_PLAIN_PLAN) * math.lcm(2, *(one.period for one in schedules))
 
-    def note_timed(self, ms: float) -> None:
-        if self._is_first:
-            self._timed_ms[self.calls] = ms
-
-    def learn_from(self, kinds: StepKinds) -> None:
-        self._schedules = kinds.schedules
-
-    def kind_of(self, call: int) -> Kind:
+    def kind_of(self, turn: int) -> Kind:
         """A refresh that cannot be foreseen passes for a plain step."""
         return tuple(
             index
-            for index, one in enumerate(self._schedules or ())
+            for index, one in enumerate(self.schedules or ())
             if one.refresh_share
             and one.regular
             and one.known
-            and (call - self._before_window) % one.period == one.offset
+            and (turn - self.before_window) % one.period == one.offset
         )
 
-    def next_probe(self, on_cuda: bool) -> LineProbe | None:
-        """For the call that has just been counted, if it is to be traced."""
-        if self._schedules is None or not self._is_first:
+    def probe_for_call(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
+        if self.calls_in_turn == 0 and self._has_plans:
+            self._probe = self._planned_probe(on_cuda, is_compiled, may_profile)
+        return self._probe if self._probe and (may_profile or not self._probe.profiles) else None
+
+    def _planned_probe(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
+        kind = self.kind_of(self.turns + 1)
+        taken = self._taken[kind]
+        letter = (_REFRESH_PLAN if kind else _PLAIN_PLAN)[taken : taken + 1]
+        if letter in ("", "t"):
             return None
-        kind = self.kind_of(self.calls)
-        plan, self._taken[kind] = (_REFRESH_PLAN if kind else _PLAIN_PLAN)[self._taken[kind] :], self._taken[kind] + 1
-        if plan[:1] in ("", "t"):
-            return None
-        if sys.gettrace() is not None:
+        if letter == "p":
+            return self._probes.setdefault(letter, OpProbe()) if may_profile and not on_cuda else None
+        if is_compiled:
+            self._why_no_lines = COMPILED_STEP
+        elif sys.gettrace() is not None:
             self._why_no_lines = "a debugger or a coverage tool is tracing the script, so its lines were not traced"
+        elif (on_cuda or letter == "o") and not may_profile:
+            self._why_no_lines = "its steps run inside a pass or a profile, so kernels were not joined to lines"
+        else:
+            return self._probes.setdefault(letter, LineProbe(letter == "o", on_cuda))
+        return None
+
+    def end_turn(self, is_profiled: bool) -> tuple[int, int]:
+        """Returns the turn's number and its calls."""
+        self.turns += 1
+        calls, self.calls_in_turn = self.calls_in_turn, 0
+        if is_profiled:
+            self.before_window, self.profiled = self.turns - 1 - self.profiled, self.profiled + 1
+        elif self._has_plans:
+            self._taken[kind := self.kind_of(self.turns)] += 1
+            if isinstance(self._probe, LineProbe):
+                self._readings.append(self._probe.reading(UNPAIRED - self.turns, kind, calls))
+            elif self._probe and (reading := self._probe.reading(UNPAIRED - self.turns, kind)):
+                self.light.append(reading)
+        self._probe = None
+        return self.turns, calls
+
+    def by_kind(self, call_ms: Sequence[float]) -> dict[Kind, dict[int, float]]:
+        """Turns before the window may still be starting up, so they count only where there are no others."""
+        timed: dict[Kind, dict[int, float]] = defaultdict(dict)
+        for turn, ms in enumerate(call_ms, 1):
+            if not math.isnan(ms):
+                timed[self.kind_of(turn)][turn] = ms
+        return {
+            kind: {turn: ms for turn, ms in own.items() if turn > self.before_window}
+            or {0: statistics.median(own.values())}
+            for kind, own in timed.items()
+        }
+
+    def amortized_ms(self, call_ms: Sequence[float]) -> float | None:
+        """A call, with each refresh weighted by its period. None unless every one was foreseen and timed."""
+        timed = self.by_kind(call_ms)
+        if not timed or self.schedules is None or not covers(timed, self.schedules):
             return None
-        if (on_cuda or plan[0] == "o") and (is_profiling() or _is_in_backward()):
-            self._why_no_lines = (
-                "its steps run inside a backward pass or a profile, so kernels were not joined to lines"
-            )
-            return None
-        return self._probes.setdefault(plan[0], LineProbe(plan[0] == "o", on_cuda))
+        weights = kind_weights(timed, self.schedules)
+        return sum(weight * statistics.fmean(timed[kind].values()) for kind, weight in weights.items())
 
-    def trace(self, probe: LineProbe, step: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        assert self._own is not None
-        closure = _closure_in(args, kwargs)  # it runs the model's passes
-        left_out = None if closure is None else code_of(closure) or code_of(type(closure).__call__)
-        result = probe.run(self._own, functools.partial(step, *args, **kwargs), left_out)
-        self._readings.append(probe.reading(UNPAIRED - self.calls, self.kind_of(self.calls)))
-        return result
-
-    def observations(self, weights: dict[Kind, float], cost: EventCost) -> Observations:
-        """There is a step time only if each kind in `weights` was timed as the profile holds it."""
-        by_kind: dict[Kind, dict[int, float]] = defaultdict(dict)
-        for call, ms in self._timed_ms.items():
-            by_kind[self.kind_of(call)][call] = ms
-        steady = {} if self._has_closure else {kind: self._steady(own) for kind, own in by_kind.items()}
-        seen = Observations(None, {kind: _usual(own) for kind, own in steady.items()}, cost, lines=self._readings)
-        seen.why_no_lines = self._why_no_lines
-        if len(self._instances) > 1:
-            seen.line_doubts = [
-                f"{len(self._instances)} optimizers are of this class, and these are the first one's lines"
-            ]
-        elif all(kind in steady for kind in weights):
-            seen.step_ms = sum(weight * statistics.fmean(steady[kind].values()) for kind, weight in weights.items())
-        return seen
-
-    def _steady(self, by_call: dict[int, float]) -> dict[int, float]:
-        """Steps before the window may still be starting up, so they count only where there are no others."""
-        later = {call: ms for call, ms in by_call.items() if call > self._before_window}
-        return later or {0: statistics.median(by_call.values())}
+    def observations(self, call_ms: Sequence[float], kinds: StepKinds, cost: EventCost) -> Observations:
+        """There is a step time only if each kind that the window holds was timed."""
+        timed = {kind: _usual(own) for kind, own in self.by_kind(call_ms).items()}
+        step_ms = self.amortized_ms(call_ms) if timed.keys() >= set(kinds.kinds) else None
+        return Observations(step_ms, timed, cost, lines=self._readings, why_no_lines=self._why_no_lines)
 
 
-def _usual(by_call: dict[int, float]) -> KindTime:
-    limit_ms = UNUSUAL_RATIO * statistics.median(by_call.values())
-    usual = {call: ms for call, ms in by_call.items() if ms <= limit_ms}
+def _usual(by_turn: dict[int, float]) -> KindTime:
+    nearby = dict(list(by_turn.items())[:NEARBY_TURNS])
+    limit_ms = UNUSUAL_RATIO * statistics.median(nearby.values())
+    usual = {turn: ms for turn, ms in nearby.items() if ms <= limit_ms}
     return KindTime(statistics.fmean(usual.values()), usual)

@@ -3,18 +3,17 @@
 import contextlib
 import functools
 import statistics
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 from profiler_suite import store, text
-from profiler_suite.commands.inspect import Examined, Request, examine
+from profiler_suite.commands.inspect import Examined, OptimizerAnalysis, Request, examine
 from profiler_suite.diagnose import guards
 from profiler_suite.diagnose.drift import STRETCHES, TimedStep, drift
 from profiler_suite.diagnose.findings import by_saving
+from profiler_suite.diagnose.training import late_slowdown, recompiles
 from profiler_suite.errors import TraceError
 from profiler_suite.experiments.lines import add_lines
 from profiler_suite.experiments.unprofiled import Observations, remainder_warning, without_profiler
@@ -22,133 +21,64 @@ from profiler_suite.instruments.ceilings import machine_ceilings
 from profiler_suite.instruments.device import describe_environment
 from profiler_suite.instruments.event_cost import measure_event_cost
 from profiler_suite.instruments.profiler import is_profiling
-from profiler_suite.instruments.state import StateCounter
-from profiler_suite.results.common import Breakdown, Ceilings, Finding
-from profiler_suite.results.inspection import ScriptRun, TraceResult, TrainingTimes
-from profiler_suite.timing.weights import kind_weights
-from profiler_suite.trace.optimizers import StepKinds, step_kinds
+from profiler_suite.results.analysis import Schedule
+from profiler_suite.results.common import Ceilings, Finding
+from profiler_suite.results.inspection import OptimizerStep, ScriptRun, TraceResult, TrainingTimes
+from profiler_suite.timing.beats import rare_beat
+from profiler_suite.timing.iterations import Activity
+from profiler_suite.trace.calls import NS_PER_MS
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.communication import with_waits_as_ops
+from profiler_suite.trace.optimizers import StepKinds, step_kinds, summarize_optimizer
 from profiler_suite.trace.reader import read_trace
-from profiler_suite.trace.retiming import TYPICAL_COST, EventCost
-from profiler_suite.trace.scopes import optimizer_steps
+from profiler_suite.trace.rest import Rest, rest_of_iterations
+from profiler_suite.trace.retiming import TYPICAL_COST, EventCost, OpReading
 from profiler_suite.trace.tree import Trace
+from profiler_suite.watching.recorder import Recorder
 from profiler_suite.watching.steps import OptimizerSteps
+from profiler_suite.watching.times import training_times
 
-STEPS_PER_STATE_SAMPLE = 25
-STARTUP_STEPS = 3
-STARTUP_RATIO = 10
+MIN_RECOMPILING_STEPS = 2  # one may be the first evaluation, or a smaller last batch
+SLOW_WINDOW_RATIO = 1.3
 _LONGER_WINDOW = "raise --steps if some steps do work that the window missed"
 
-Refreshes = tuple[tuple[str, int], ...]  # of an iteration: each optimizer's scope, and its schedule's position
 
-
-@dataclass(frozen=True)
-class Iteration:
-    step: int
-    ms: float
-    optimizer_ms: float
-    forward_ms: float
-    backward_ms: float
-    refreshes: Refreshes = ()
-
-
-@dataclass
-class Observed:
-    trace: Path
-    rank: int | None
-    top_k: int
-    skip: int
-    wanted: int
-    steps: int = 0
-    profiled: int = 0
-    window: Trace | None = None
-    moved: bool = True
-    finite: bool = True
-    optimizer: Any = None
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    iterations: list[Iteration] = field(default_factory=list)
-    traced: Counter[Refreshes] = field(default_factory=Counter)  # iterations that were traced, and so not timed
-    optimizers: dict[str, OptimizerSteps] = field(default_factory=lambda: defaultdict(OptimizerSteps))  # by scope
-    started_in: Path = field(default_factory=Path.cwd)
-    state_samples: list[guards.MemoryReading] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    def add(self, iteration: Iteration) -> None:
-        self.iterations.append(iteration)
-        if len(self.iterations) % STEPS_PER_STATE_SAMPLE == 1:
-            self.state_samples.append(guards.MemoryReading(iteration.step, self.state_bytes()))
-
-    def read_window(self, folder: Path) -> None:
-        self.window = read_trace(folder / self.trace, parts=1)
-        for name, calls in optimizer_steps(self.window).items():
-            if name in self.optimizers and self.optimizers[name].profiled == len(calls):
-                self.optimizers[name].learn_from(step_kinds(self.window, name, calls))
-
-    def state_bytes(self) -> int:
-        return StateCounter(parameters_of(self.optimizer)).by_optimizer([self.optimizer])[0]
-
-
-def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def summarize_script(seen: Observed, ending: str | None) -> tuple[ScriptRun, store.Timelines]:
-    path, warnings = seen.trace.as_posix(), list(seen.warnings)
-    examined = Examined(TraceResult(path=""))
-    if seen.window is not None:
-        knobs = {name: steps.knobs for name, steps in seen.optimizers.items()}
-        break_down = functools.partial(_break_down, seen, _event_cost(seen))
-        examined = examine(seen.window, path, Request(None, _ceilings(seen), True, knobs), break_down)
-        warnings += [
-            warning for step in examined.result.optimizer_steps for warning in remainder_warning(step, _LONGER_WINDOW)
-        ]
-    if seen.profiled < seen.wanted:
-        warnings.append(
-            f"the script {ending or 'ended early'} after {text.plural(seen.steps, 'step')}, so {seen.profiled} of "
-            f"{seen.wanted} were profiled; the window opens after {seen.skip} (--skip, --steps)"
-        )
-    elif ending:
-        warnings.append(f"the script {ending} after {text.plural(seen.steps, 'step')}; the window was complete")
+def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tuple[ScriptRun, store.Timelines]:
+    """In a hurry nothing is measured, and no device is waited for."""
+    path, warnings = seen.plan.trace.as_posix(), list(seen.warnings)
+    seen.activities.stopwatch.flush(wait=not is_hurried)
+    seen.sample_state()
+    examined, rest = Examined(TraceResult(path="")), None
+    try:
+        if seen.window.trace.size and seen.window.profiled:
+            examined, rest = _examine_window(seen, path, may_measure=not is_hurried and not is_profiling())
+    except TraceError as error:
+        warnings.append(f"the trace was lost: {error}")
     result = examined.result
-    if result.ops and _lacks_kernels(seen, result):
-        warnings.append(f"the profiler recorded no kernels on {seen.device}, so ops are ranked by host time")
-    result.rank, result.partial = seen.rank, result.partial or seen.profiled < seen.wanted
-    result.training = _times(seen, result)
-    if result.training.steps_timed and result.training.forward_ms is None:
-        warnings.append("the forward time is unknown: no module was called outside compiled code")
-    if (result.period or 1) > 1 and seen.iterations and not any(one.refreshes for one in seen.iterations):
-        warnings.append("no refresh is known to lie among the timed steps, so their mean may lack it; train for longer")
-    result.warnings += warnings
-    result.findings = _invalid(seen) + by_saving(result.findings + _guards(seen, result, result.training))
-    return ScriptRun(created=store.now(), traces=[result], top_k=seen.top_k), {path: examined.timelines}
+    result.rank, result.partial = seen.plan.rank, result.partial or seen.window.profiled < seen.window.wanted
+    result.training = training_times(seen, rest, result.optimizer_steps)
+    result.training.profiler_overhead = _profiler_overhead(seen, result)
+    result.warnings += warnings + _window_warnings(seen, ending) + _doubts(seen, result, result.training)
+    result.findings = _invalid(seen) + by_saving(_with_whole_run(seen, result, result.training))
+    return ScriptRun(created=store.now(), traces=[result], top_k=seen.plan.top_k), {path: examined.timelines}
 
 
-def _event_cost(seen: Observed) -> EventCost:
-    if seen.device.type == "cpu" and not is_profiling():
+def _examine_window(seen: Recorder, path: str, may_measure: bool) -> tuple[Examined, Rest]:
+    trace, knobs = read_trace(seen.window.trace.path, parts=1), {name: s.knobs for name, s in seen.by_scope.items()}
+    cost, ceilings = (_event_cost(seen), _ceilings(seen)) if may_measure else (TYPICAL_COST, None)
+    examined = examine(trace, path, Request(None, ceilings, True, knobs), functools.partial(_analyze, seen, cost))
+    return examined, rest_of_iterations(with_waits_as_ops(trace))
+
+
+def _event_cost(seen: Recorder) -> EventCost:
+    if seen.device.type == "cpu":
         with contextlib.suppress(TraceError, RuntimeError):
             return measure_event_cost(full=True)
     return TYPICAL_COST
 
 
-def _break_down(seen: Observed, cost: EventCost, trace: Trace, name: str, kinds: StepKinds) -> tuple[Breakdown, Trace]:
-    steps = seen.optimizers.get(name)
-    observations = Observations(
-        None, {}, cost, why_no_lines="it steps inside another optimizer, whose lines hold its time"
-    )
-    if steps is not None:
-        observations = steps.observations(kind_weights(kinds.kinds, kinds.schedules), cost)
-    if seen.device.type != "cpu" and not len(trace.device):
-        observations = Observations(None, {}, cost, why_no_lines="no kernels were recorded, so lines have no cost")
-    step, timed_trace = without_profiler(trace, kinds, observations)
-    add_lines(step, kinds, observations, seen.started_in)
-    return step, timed_trace
-
-
-def _lacks_kernels(seen: Observed, result: TraceResult) -> bool:
-    return seen.device.type != "cpu" and not result.device_total_us
-
-
-def _ceilings(seen: Observed) -> Ceilings | None:
-    if seen.rank is not None or seen.device.type not in ("cpu", "cuda"):
+def _ceilings(seen: Recorder) -> Ceilings | None:
+    if seen.plan.rank is not None or seen.device.type not in ("cpu", "cuda"):
         return None  # other ranks are using the machine
     try:
         with torch.random.fork_rng([seen.device] if seen.device.type == "cuda" else []):  # the caller may train on
@@ -157,49 +87,127 @@ def _ceilings(seen: Observed) -> Ceilings | None:
         return None  # the model may have left too little memory
 
 
-def _steady(iterations: list[Iteration]) -> list[Iteration]:
-    """Without early iterations that took far longer than any later one, as compiling does."""
-    later = max((one.ms for one in iterations if one.step > STARTUP_STEPS), default=None)
-    return [one for one in iterations if later is None or one.ms <= STARTUP_RATIO * later]
+def _analyze(seen: Recorder, cost: EventCost, trace: Trace, name: str, calls: Array) -> OptimizerAnalysis:
+    kinds, steps, call_ms = step_kinds(trace, name, calls), seen.by_scope.get(name), seen.ledger.call_ms.get(name, ())
+    observations, missed = Observations(None, {}, cost, why_no_lines="it was not watched"), None
+    if steps is not None:
+        kinds, missed = _with_rare_refresh(kinds, steps, np.asarray(call_ms))
+        observations = steps.observations(call_ms, kinds, cost)
+        observations.ops = _where_window_is_slow(steps.light, trace, kinds)
+    if seen.device.type != "cpu" and not len(trace.device):
+        observations = Observations(None, {}, cost, why_no_lines="no kernels were recorded, so lines have no cost")
+    breakdown, timed_trace = without_profiler(trace, kinds, observations)
+    add_lines(breakdown, kinds, observations, seen.plan.started_in)
+    step = summarize_optimizer(trace, name, calls, kinds, breakdown, timed_trace)
+    if missed:
+        _note_missed_refresh(step, missed, np.asarray(call_ms), seen.window.wanted)
+    return step, kinds
 
 
-def _times(seen: Observed, result: TraceResult) -> TrainingTimes:
-    timed = _steady(seen.iterations)
-    times = TrainingTimes(steps_seen=seen.steps, steps_timed=len(timed), steps_profiled=seen.profiled)
-    times.state_bytes = seen.state_bytes()
-    if timed:
-        times.optimizer_samples_ms = [one.optimizer_ms for one in timed]
-        # The timed iterations of each kind stand in for the traced ones, or refreshes would lose or gain weight.
-        alike = Counter(one.refreshes for one in timed)
-        weights = [1 + seen.traced[one.refreshes] / alike[one.refreshes] for one in timed]
-        times.optimizer_ms = statistics.fmean(times.optimizer_samples_ms, weights)
-        times.iteration_ms = statistics.fmean([one.ms for one in timed], weights)
-        # With no module or no call of backward, there was nothing to hook.
-        times.forward_ms = statistics.fmean([one.forward_ms for one in timed], weights) or None
-        times.backward_ms = statistics.fmean([one.backward_ms for one in timed], weights) or None
-        if len(result.optimizer_steps) == 1 and times.optimizer_ms > 0 and not _lacks_kernels(seen, result):
-            step = result.optimizer_steps[0]
-            # Profiled steps do not synchronize, so their launches hide behind the backward pass's kernels.
-            host_ms = step.total_cpu_us / step.calls / 1000 if step.ranked_by == "device" else 0
-            if step.period in (None, 1) or any(one.refreshes for one in timed):
-                times.profiler_overhead = max(step.profiled_ms, host_ms) / times.optimizer_ms
-    return times
+def _where_window_is_slow(light: list[OpReading], trace: Trace, kinds: StepKinds) -> list[OpReading]:
+    """Elsewhere the window's many steps are the better sample."""
+    kept = []
+    for kind in {reading.kind for reading in light} & set(kinds.kinds):
+        own = [reading for reading in light if reading.kind == kind]
+        window_ms = trace.host.duration[kinds.steps[[one == kind for one in kinds.kinds]]].mean() / NS_PER_MS
+        kept += own if window_ms > SLOW_WINDOW_RATIO * statistics.median(sum(r.shown_ms.values()) for r in own) else []
+    return kept
 
 
-def _invalid(seen: Observed) -> list[Finding]:
-    if seen.profiled and not seen.finite:
-        return [guards.non_finite_by(seen.skip + seen.profiled)]
-    return [guards.no_op_step(seen.profiled)] if seen.profiled and not seen.moved else []
+def _with_rare_refresh(kinds: StepKinds, steps: OptimizerSteps, call_ms: Array) -> tuple[StepKinds, range | None]:
+    """The whole run's times tell a period that is longer than the window. Also returns a beat that it holds none of."""
+    if steps.schedules is None or len(kinds.schedules) > 1:
+        return kinds, None
+    (schedule,) = kinds.schedules
+    if schedule.known and schedule.period > 1:
+        return kinds, None
+    in_window = schedule.steady_from + kinds.kinds.index((0,)) if not schedule.known and kinds.turns is None else None
+    beat = rare_beat(call_ms, None if in_window is None else steps.before_window + in_window - 1)
+    if beat is None or (in_window is None and kinds.refresh.any()):
+        return kinds, None
+    offset = (beat.start + 1 - steps.before_window) % beat.step
+    steps.schedules = [Schedule(period=beat.step, offset=offset, refresh_share=1 / beat.step, source="time")]
+    if in_window is None:
+        return kinds, beat
+    note = f"a refresh every {beat.step:,} steps, as the whole run's times show; the window holds one"
+    return replace(kinds, schedules=list(steps.schedules), period=beat.step, note=note), None
 
 
-def _guards(seen: Observed, result: TraceResult, times: TrainingTimes) -> list[Finding]:
+def _note_missed_refresh(step: OptimizerStep, beat: range, call_ms: Array, window: int) -> None:
+    step.period, step.refresh_ms = beat.step, float(np.nanmean(call_ms[beat]))
+    skip = max(0, next(turn for turn in beat if turn >= window // 2) - window // 2)
+    step.period_note = (
+        f"the whole run's times show a refresh every {beat.step:,} steps, whose ops the window lacks; "
+        f"`--skip {skip}` would profile one"
+    )
+
+
+def _lacks_kernels(seen: Recorder, result: TraceResult) -> bool:
+    return seen.device.type != "cpu" and not result.device_total_us
+
+
+def _profiler_overhead(seen: Recorder, result: TraceResult) -> float | None:
+    if len(result.optimizer_steps) != 1 or _lacks_kernels(seen, result):
+        return None
+    (step,) = result.optimizer_steps
+    if step.remainder_ms is None or step.ranked_ms + step.remainder_ms <= 0 or _lacks_its_refresh(step):
+        return None
+    return step.profiled_ms / (step.ranked_ms + step.remainder_ms)
+
+
+def _lacks_its_refresh(step: OptimizerStep) -> bool:
+    return (step.period or 1) > 1 and not any(phase.name == "refresh" for phase in step.phases)
+
+
+def _window_warnings(seen: Recorder, ending: str | None) -> list[str]:
+    window, steps = seen.window, text.plural(seen.steps, "step")
+    profiled = f"{window.profiled} of {window.wanted} were profiled"
+    if window.why_short:
+        return [f"{window.why_short}: of the steps, {profiled}", *[f"the script {ending} after {steps}"] * bool(ending)]
+    if window.profiled < window.wanted:
+        return [
+            f"the script {ending or 'ended early'} after {steps}, so {profiled}; "
+            f"the window opens after {seen.plan.skip} (--skip, --steps)"
+        ]
+    return [f"the script {ending} after {steps}; the window was complete"] if ending else []
+
+
+def _doubts(seen: Recorder, result: TraceResult, times: TrainingTimes) -> list[str]:
+    doubts = []
+    for step in result.optimizer_steps:
+        is_missed = _lacks_its_refresh(step)
+        doubts += [step.period_note] if is_missed else remainder_warning(step, _LONGER_WINDOW)
+        if (step.period or 1) > 1 and step.remainder_ms is None and times.steps_timed:
+            doubts.append(
+                "no refresh is known to lie among the timed steps, so their mean may lack it; train for longer"
+            )
+    if result.ops and _lacks_kernels(seen, result):
+        doubts.append(f"the profiler recorded no kernels on {seen.device}, so ops are ranked by host time")
+    if times.steps_timed and times.forward_ms is None:
+        doubts.append("the forward time is unknown, and counts as the rest: no module or compiled function was called")
+    return doubts
+
+
+def _invalid(seen: Recorder) -> list[Finding]:
+    profiled = seen.window.profiled
+    if profiled and not seen.finite:
+        return [guards.non_finite_by(seen.plan.skip + profiled)]
+    return [guards.no_op_step(profiled)] if profiled and not seen.moved else []
+
+
+def _with_whole_run(seen: Recorder, result: TraceResult, times: TrainingTimes) -> list[Finding]:
+    """The window's findings, and those that only the whole run can give."""
+    stretches, _ = seen.ledger.steady()
     # The rest of the iteration serves as the probe.
     steps = [
-        TimedStep(one.step, one.optimizer_ms, max(1e-6, one.ms - one.optimizer_ms)) for one in _steady(seen.iterations)
+        TimedStep(one.step, ms := one.fastest_ms[Activity.OPTIMIZER], max(1e-6, sum(one.fastest_ms.values()) - ms))
+        for one in stretches
     ]
+    again = recompiles(seen.ledger.recompiles) if seen.ledger.recompiles.steps >= MIN_RECOMPILING_STEPS else None
     found = (
-        drift(steps) if len(steps) >= 3 * STRETCHES else None,
-        guards.leak(seen.state_samples),
+        again,
+        (drift(steps) if len(steps) >= 3 * STRETCHES else None) or late_slowdown(stretches),
+        guards.leak(seen.state_samples[1:]),
         guards.profiler_distortion(times.profiler_overhead, all(step.adds_up for step in result.optimizer_steps)),
     )
-    return [finding for finding in found if finding]
+    return [one for one in result.findings if not (again and one.id == again.id)] + [one for one in found if one]

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import torch
 
-from profiler_suite.config.schema import OptimizerSpec
+from profiler_suite.config.schema import REMEDY_OPTIONS, OptimizerSpec
 from profiler_suite.preconditioners.options import Options
 from profiler_suite.protocol import PartFacts
 from profiler_suite.results.analysis import Schedule
@@ -19,7 +19,6 @@ from profiler_suite.text import printable, shorten
 from profiler_suite.worker.matrix_views import MatrixViews
 from profiler_suite.workloads.targets import accepted_options, import_target
 
-REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim", "ns_steps")
 PERIOD_OPTION = re.compile(
     r"(precond|refresh|update|inverse|root|comput|proj|eig).*(freq|steps|interval|period|gap|every)"
 )

@@ -11,8 +11,9 @@ from profiler_suite.report.content import common
 from profiler_suite.report.content.common import MAX_ROWS, count_cell, share_cell, size_cell, time_cell
 from profiler_suite.report.content.findings import Owned, finding_sentence, findings_block
 from profiler_suite.report.content.lines import lines_blocks
+from profiler_suite.report.content.training import iteration_section, training_points
 from profiler_suite.results.common import Ceilings
-from profiler_suite.results.inspection import Inspection, Kernel, OptimizerStep, TraceOp, TraceResult, TrainingTimes
+from profiler_suite.results.inspection import Inspection, Kernel, OptimizerStep, TraceOp, TraceResult
 from profiler_suite.store import Timelines
 from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
@@ -43,6 +44,7 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     per_step = all(trace.steps or trace.optimizer_steps for trace in detailed)
     sections = [
         Section("Ranks", [_ranks(run)], is_overview=True),
+        *(iteration_section(trace.training) for trace in detailed if trace.training),
         Section("Findings", [findings_block(findings, per_step)]),
         *(section for trace in detailed for section in _sections(run, trace, labels[trace.path] * many, timelines)),
         Section("Plots", _charts(detailed, labels), in_terminal=False),
@@ -82,7 +84,7 @@ def _us(microseconds: float) -> str:
 
 
 def _points(trace: TraceResult) -> list[str]:
-    points = [_training_point(trace.training)] if trace.training else []
+    points = training_points(trace.training) if trace.training else []
     points += [_optimizer_point(step, bool(trace.steps)) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
     if trace.device_total_us:
         busy = trace.device_busy_us / (trace.device_busy_us + trace.device_idle_us)
@@ -101,17 +103,6 @@ def _points(trace: TraceResult) -> list[str]:
     if trace.partial:
         points[0] = f"This trace is partial. {points[0]}"
     return points
-
-
-def _training_point(times: TrainingTimes) -> str:
-    if times.iteration_ms is None or times.optimizer_ms is None:
-        return f"The script took {text.plural(times.steps_seen, 'step')}, too few to time any without the profiler."
-    return (
-        f"An iteration takes {text.duration(times.iteration_ms)}: forward {text.duration(times.forward_ms)}, backward "
-        f"{text.duration(times.backward_ms)}, optimizer {text.duration(times.optimizer_ms)} "
-        f"({text.percent(times.optimizer_ms / times.iteration_ms)}), "
-        f"as means of {times.steps_timed:,} unprofiled steps."
-    )
 
 
 def _optimizer_point(step: OptimizerStep, has_steps: bool) -> str:
@@ -259,9 +250,9 @@ def _charts(traces: list[TraceResult], labels: dict[str, str]) -> list[Block]:
         (owner(t, s), s.ranked_ms, s) for t in traces for s in t.optimizer_steps[:MAX_OPTIMIZERS] if s.ranked_ms
     ]
     steps = [
-        blocks.Series(labels[t.path], *common.thinned(list(enumerate(ms, 1))))
+        blocks.Series(labels[t.path], *common.thinned(list(points)))
         for t in traces
-        if (ms := t.step_times_ms())[1:]
+        if (points := t.numbered_step_times())[1:]
     ]
     peaks = [
         Bar(f"{use.device} ({labels[trace.path]})", [use.peak_bytes / 1e6], [text.size(use.peak_bytes)])

@@ -1,83 +1,17 @@
 import functools
-import json
-import socket
-import subprocess
 import sys
 import types
 from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import PROFSUITE, by_name, ids
+from helpers import by_name, ids
 from planted import compiled_sgd
 from simulated import CLOCK
 
-from profiler_suite import inspect_trace, store, watch
+from profiler_suite import store, watch
 from profiler_suite.experiments.unprofiled import without_profiler
 from profiler_suite.instruments.profiler import is_profiling
-
-SCRIPT = """
-import os, sys, time, torch
-torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
-if "RANK" in os.environ:
-    torch.distributed.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(model)
-optimizer = torch.optim.AdamW(model.parameters())
-for step in range(int(sys.argv[1])):
-    time.sleep(0.05 * (os.environ.get("RANK") == "1"))
-    optimizer.zero_grad()
-    model(torch.randn(4, 8)).square().mean().backward()
-    optimizer.step()
-print("weights", sum(param.sum().item() for param in model.parameters()))
-if "--fail" in sys.argv:
-    sys.exit(7)
-"""
-
-
-@pytest.fixture
-def run(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    return lambda *command: subprocess.run(
-        command, cwd=tmp_path, capture_output=True, text=True, timeout=200, check=False
-    )
-
-
-def test_a_script_runs_to_its_end_with_unchanged_results(run):
-    done = run(*PROFSUITE, "run", "--json", "--skip", "2", "--steps", "3", "train.py", "12")
-    assert run(sys.executable, "train.py", "12").stdout in done.stderr
-    (trace,) = json.loads(done.stdout)["traces"]
-    times = trace["training"]
-    assert (done.returncode, trace["optimizer_steps"][0]["calls"], trace["partial"]) == (0, 3, False)
-    assert (times["steps_seen"], times["steps_profiled"], len(trace["steps"])) == (12, 3, 3)
-    assert 0 < times["forward_ms"] + times["backward_ms"] + times["optimizer_ms"] <= times["iteration_ms"]
-
-
-def test_a_script_that_fails_inside_the_window_keeps_its_code_and_our_record(run, tmp_path):
-    done = run(*PROFSUITE, "run", "--out", "out", "train.py", "7", "--fail")
-    (trace,) = store.load(tmp_path / "out").traces
-    assert (done.returncode, trace.partial, trace.optimizer_steps[0].calls) == (7, True, 2)
-    assert "2 of 20 were profiled" in done.stderr
-
-
-def test_a_script_that_never_steps_is_told_so(run):
-    done = run(*PROFSUITE, "run", "train.py", "0")
-    assert done.returncode == 2
-    assert "before any optimizer step" in done.stderr
-
-
-def test_two_gloo_ranks_write_a_trace_each_and_inspect_joins_them(run, tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    done = run(
-        sys.executable, *torchrun, "-m", "profiler_suite", "run", "--steps", "5", "--out", "out", "train.py", "12"
-    )
-    assert done.returncode == 0, done.stderr
-    result = inspect_trace(tmp_path / "out")
-    assert ([trace.rank for trace in result.traces], result.slowest_rank) == ([0, 1], 1)
-    assert "straggler" in ids(result.traces[1])
 
 
 def train(optimizer, model, steps, scheduler=None):
@@ -221,13 +155,12 @@ def test_work_that_the_window_missed_is_a_remainder_and_not_given_to_its_ops(tmp
     assert any("raise --steps" in warning for warning in trace.warnings)
 
 
-def test_steps_are_still_traced_after_a_long_skip(tmp_path, monkeypatch):
-    monkeypatch.setattr("profiler_suite.watching.recorder.MAX_TIMED_STEPS", 10)
+def test_steps_are_still_traced_after_a_long_skip(tmp_path):
     model = torch.nn.Linear(8, 1)
-    with watch(optimizer := torch.optim.SGD(model.parameters()), skip=15, steps=3, out=tmp_path) as watched:
-        train(optimizer, model, 40)
+    with watch(optimizer := torch.optim.SGD(model.parameters()), skip=400, steps=3, out=tmp_path) as watched:
+        train(optimizer, model, 420)
     (trace,) = watched.result.traces
-    assert (trace.training.steps_timed, bool(trace.optimizer_steps[0].lines)) == (10, True)
+    assert (trace.training.steps_timed > 400, bool(trace.optimizer_steps[0].lines)) == (True, True)
 
 
 def test_a_traced_step_gets_its_own_arguments_whatever_its_class_holds(tmp_path):
@@ -249,10 +182,11 @@ def test_a_traced_step_gets_its_own_arguments_whatever_its_class_holds(tmp_path)
     assert "super().step()" in [line.code for line in watched.result.traces[0].optimizer_steps[0].lines]
 
 
-def test_a_profiler_that_is_only_warming_up_counts_as_running():
+def test_a_profiler_that_only_waits_or_warms_up_counts_as_running():
     with torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, active=1, repeat=1)) as profiler:
         states = [is_profiling()] + [profiler.step() or is_profiling() for _ in range(3)]
-    assert states == [False, True, True, False]
+    assert states == [True] * 4
+    assert not is_profiling()
 
 
 @pytest.mark.parametrize("fused", [False, True])

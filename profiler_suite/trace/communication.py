@@ -1,0 +1,67 @@
+"""Collectives, and the time that a thread spends waiting for them."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from profiler_suite.trace.columns import Array, Kind
+from profiler_suite.trace.intervals import covered_before, lookup, sum_by
+from profiler_suite.trace.scopes import under
+from profiler_suite.trace.tree import Events, Trace
+
+WAITING = "waiting for other ranks"  # stands for an op's name
+COMMUNICATION_KERNEL = re.compile(r"nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all", re.I)
+HOST_COLLECTIVES = ("gloo:", "mpi:")  # they run on threads of their own
+_OPS = (WAITING, "c10d::", "_c10d_functional::", "c10d_functional::", "record_param_comms")
+MIN_WAIT_NS = 50_000  # a shorter gap is the Python between two ops
+
+
+def is_communication(op: str) -> bool:
+    return op.startswith(_OPS)
+
+
+def with_waits_as_ops(trace: Trace) -> Trace:
+    """A wait has no event, and would pass for Python. It is a gap between ops while a collective is under way."""
+    host, is_collective = trace.host, trace.named(lambda name: name.startswith(HOST_COLLECTIVES))
+    if not is_collective.any():
+        return trace
+    callers = np.setdiff1d(host.lane[trace.named(is_communication)], host.lane[is_collective])
+    names, waits = [*trace.names, WAITING], [host]
+    for lane in callers.tolist():
+        start, end = _gaps(host.take(host.lane == lane))
+        before, after = (covered_before(t, host.start[is_collective], host.end[is_collective]) for t in (start, end))
+        is_wait = after - before >= MIN_WAIT_NS
+        same = np.ones(is_wait.sum(), np.int32)
+        waits.append(
+            Events(
+                name=same * names.index(WAITING),
+                kind=(same * Kind.OP).astype(np.int8),
+                lane=same * lane,
+                start=start[is_wait],
+                end=(start + after - before)[is_wait],
+                shape=same * len(trace.raw_shapes),
+                link=-same,
+            )
+        )
+    shapes = [*trace.raw_shapes, b"[]\0[]"]
+    return replace(trace, names=names, raw_shapes=shapes, host=Events.joined(waits).in_nesting_order())
+
+
+def _gaps(thread: Events) -> tuple[Array, Array]:
+    """No gap crosses the edge of a scope, so each lies in one."""
+    is_scope = thread.kind == Kind.SCOPE
+    start = np.concatenate([thread.start, thread.end[is_scope]])
+    end = np.concatenate([np.where(is_scope, thread.start, thread.end), thread.end[is_scope]])
+    order = np.argsort(start, kind="stable")
+    return np.maximum.accumulate(end[order])[:-1], start[order][1:]
+
+
+def communication_ns(trace: Trace, steps: Array) -> Array:
+    """For each step: the time of the collectives' kernels that it launched; with none, of its calls and waits."""
+    step_of = under(trace, steps)
+    is_collective = trace.named(COMMUNICATION_KERNEL.search, trace.device)
+    on_device = sum_by(lookup(step_of, trace.launch), trace.device.duration * is_collective, len(steps))
+    if on_device.any():
+        return on_device
+    return sum_by(step_of, trace.self_ns * trace.named(is_communication), len(steps))

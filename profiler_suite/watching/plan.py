@@ -1,0 +1,24 @@
+"""What was asked of `run` or `watch`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from profiler_suite import store
+
+
+@dataclass(frozen=True)
+class Plan:
+    skip: int
+    steps: int
+    top_k: int
+    rank: int | None
+    folder: Path  # absolute, since the script may change directory
+    clear_folder: Callable[[], None]  # of an earlier run
+    uninterrupted: Callable[[], AbstractContextManager[None]]  # by SIGTERM, which is handled afterwards
+    started_in: Path = field(default_factory=Path.cwd)
+
+    @property
+    def trace(self) -> Path:
+        return Path(store.CHROME, "steps.trace.json" if self.rank is None else f"rank{self.rank}.trace.json")

@@ -1,0 +1,164 @@
+"""One `run` or `watch`, from claiming its folder to storing its result. It imports torch only when it is attached."""
+
+import contextlib
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from profiler_suite import store, text
+from profiler_suite.errors import InputError, UnwrittenError
+from profiler_suite.results.inspection import ScriptRun
+from profiler_suite.watching.plan import Plan
+from profiler_suite.watching.termination import Termination
+
+if TYPE_CHECKING:
+    from profiler_suite.watching.hooks import Hooks
+
+_SESSIONS = weakref.WeakSet["Session"]()
+
+
+def launcher_rank() -> int | None:
+    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return int(rank) if rank.isdecimal() and world.isdecimal() else None
+
+
+class Session:
+    def __init__(
+        self,
+        name: str,
+        skip: int,
+        steps: int,
+        top_k: int,
+        out: str | os.PathLike[str] | None,
+        force: bool,
+        show: "Callable[[Session], None]",
+    ) -> None:
+        if skip < 0 or steps < 1:
+            raise InputError("skip must be 0 or more, and steps 1 or more")
+        self.rank = launcher_rank()
+        if self.rank is not None:
+            if out is None:
+                raise InputError("the ranks of a distributed job need one folder to share; pass --out DIR")
+            out = Path(out, f"rank{self.rank}")
+        self.result: ScriptRun | None = None
+        self.problem: str | None = None  # why there is no result, or why it was not written
+        self.never_stepped = False
+        self._claim: store.RunFolder | None = None
+        try:
+            self._claim = store.RunFolder(out, name, force)
+            self._claim.path = self._claim.path.resolve()
+        except UnwrittenError as error:
+            self.problem = str(error)
+        self.folder = self._claim.path if self._claim else Path(os.devnull)
+        self._show, self._is_cleared, self._has_ended = show, False, False
+        self._hooks: Hooks | None = None
+        self._termination = Termination(
+            self._when_safe, self._save_so_far, functools.partial(self.end, is_hurried=True)
+        )
+        self._plan = Plan(skip, steps, top_k, self.rank, self.folder, self._clear, self._termination.held_back)
+        self._termination.install()
+        _SESSIONS.add(self)
+
+    def attach(self, watched: Sequence[Any] | None) -> "Hooks | None":
+        """None if the hooks could not be placed, as in a release of torch that has moved what they need."""
+        if self._hooks is None and not self._has_ended and not (self.problem and self._claim):
+            with self._as_problem("nothing could be recorded"):
+                from profiler_suite.watching.hooks import hooks_for
+                from profiler_suite.watching.recorder import Recorder
+
+                self._hooks = hooks_for(Recorder(self._plan), watched)
+        return self._hooks
+
+    @contextlib.contextmanager
+    def _as_problem(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.problem = str(error)
+        except Exception as error:
+            self.problem = f"{consequence}: {text.one_line(error)}"
+
+    def _clear(self) -> None:
+        if self._claim and not self._is_cleared:
+            self._is_cleared = True
+            self._claim.clear()
+
+    def _when_safe(self, action: Callable[[], None]) -> None:
+        if self._hooks is None or self._hooks.listener.may_stop():
+            action()
+        else:
+            self._hooks.listener.postponed.append(action)
+
+    def _save_so_far(self, ending: str) -> None:
+        """The script goes on, but may be killed at any moment."""
+        if self._hooks and not self._has_ended:
+            with self._termination.held_back(), self._as_problem("nothing was saved"), self._hooks.listener.paused():
+                self._store(ending, is_hurried=True)
+
+    def close_window(self) -> None:
+        """Only the thread that began a profile can stop it."""
+        if self._hooks and not self._has_ended:
+            self._hooks.listener.close_window()
+
+    def end(self, ending: str | None, is_hurried: bool = False) -> None:
+        """`ending` says how the script ended, if not normally."""
+        if self._has_ended:
+            return
+        with self._termination.held_back():
+            try:
+                self.close_window()
+                self._has_ended = True
+                if self._hooks:
+                    self._hooks.remove()
+                self._store(ending, is_hurried)
+                with contextlib.suppress(Exception):  # a stream that was closed, or a reader that has gone
+                    self._show(self)
+            finally:
+                self.release()
+
+    def release(self) -> None:
+        self._has_ended = True
+        if self._claim:
+            self._claim.release()
+        self._termination.remove()
+        self._hooks = None  # a later session may take them over
+
+    def _store(self, ending: str | None, is_hurried: bool) -> None:
+        recorder = self._hooks.listener.recorder if self._hooks else None
+        if recorder is None or recorder.steps == 0:
+            failure = next(iter(recorder.warnings), None) if recorder else self._claim and self.problem
+            self.never_stepped = not failure
+            self.problem = failure or (
+                f"the script {ending or 'ended'} before any optimizer step, so nothing was recorded; "
+                "it must call step() on a torch.optim.Optimizer, in this process"
+            )
+            return
+        with self._as_problem("the record could not be summed up"):
+            from profiler_suite.report.publish import Output
+            from profiler_suite.watching.summary import summarize_script
+
+            self.result, timelines = summarize_script(recorder, ending, is_hurried)
+            self._clear()
+            Output(self._claim, is_cleared=True).publish(self.result, timelines)
+            self.problem = None if self._claim else self.problem
+
+    def _leave_to_parent(self) -> None:
+        self._has_ended = True
+        self._termination.remove()
+        if self._hooks:
+            self._hooks.listener.is_active, self._hooks.listener.postponed = False, []
+            if self._hooks.listener.recorder.window.is_recording:
+                sys.modules["torch"].autograd._enable_record_function(False)  # its events would pile up unread
+
+
+def _after_fork() -> None:
+    for session in _SESSIONS:
+        session._leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -14,7 +14,7 @@ WAITING = "waiting for other ranks"  # stands for an op's name
 COMMUNICATION_KERNEL = re.compile(r"nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all", re.I)
 HOST_COLLECTIVES = ("gloo:", "mpi:")  # they run on threads of their own
 _OPS = (WAITING, "c10d::", "_c10d_functional::", "c10d_functional::", "record_param_comms")
-MIN_WAIT_NS = 50_000  # a shorter gap is the Python between two ops
+MIN_WAIT_NS = 200_000  # a shorter gap may be the Python between two ops, since a collective ends a little late
 
 
 def is_communication(op: str) -> bool:

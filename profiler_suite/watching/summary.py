@@ -52,8 +52,8 @@ def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tu
     try:
         if seen.window.trace.size and seen.window.profiled:
             examined, rest = _examine_window(seen, path, may_measure=not is_hurried and not is_profiling())
-    except TraceError as error:
-        warnings.append(f"the trace was lost: {error}")
+    except Exception as error:  # the times are still worth having
+        warnings.append(f"the window could not be analyzed: {text.one_line(error)}")
     result = examined.result
     result.rank, result.partial = seen.plan.rank, result.partial or seen.window.profiled < seen.window.wanted
     result.training = training_times(seen, rest, result.optimizer_steps)

@@ -52,6 +52,18 @@ def test_with_json_stdout_holds_only_the_document(tmp_path):
     assert (json.loads(done.out)["traces"][0]["training"]["steps_seen"], "late" in done.err) == (8, True)
 
 
+def test_no_full_collection_is_left_to_fall_into_a_timed_step(tmp_path):
+    script = """
+import gc
+def note(phase, info):
+    if phase == "start" and info["generation"] == 2 and sys._getframe(1).f_code.co_name != "_collect_garbage":
+        print("collected")
+train(1); gc.callbacks.append(note); train(300); gc.callbacks.clear()
+"""
+    done = run(tmp_path, SET_UP + script, "train.py")
+    assert ("collected" in done.out, done.trace.training.steps_seen) == (False, 301)
+
+
 def test_a_failing_script_keeps_its_traceback_and_our_record(tmp_path):
     done = unharmed(tmp_path, "train(7)\ntorch.nn.Sequential(model)(torch.ones(3))")
     frames = [line for line in done.plain.err.splitlines() if "train.py" in line]

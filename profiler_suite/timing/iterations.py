@@ -12,6 +12,7 @@ from typing import NamedTuple
 STARTUP_STEPS = 3
 STARTUP_RATIO = 2  # one of those that took this much longer than the usual iteration is left out
 RECENT_DETAILED, PAUSE_RATIO = 4, 1.5
+MAX_UNPLACED_SHARE = 0.03
 MAX_STRETCHES = 1024
 MAX_TURNS = 100_000  # of an optimizer that are kept one by one; later ones are only added up
 
@@ -86,10 +87,17 @@ class Ledger:
     _totals_ms: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _startup: list[tuple[Stretch, dict[str, float]]] = field(default_factory=list)
     _detailed: deque[tuple[float, dict[str, float]]] = field(default_factory=lambda: deque(maxlen=RECENT_DETAILED))
+    _others_ms: float = 0.0  # outside steps and evaluation
+    _unplaced_ms: float = 0.0  # of that, pauses in skimmed iterations
     _stretch_length: int = 1
     _current: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _between: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # since `_last`
     _last: str = Activity.REST
+
+    @property
+    def is_even(self) -> bool:
+        """If not, skimming would hide which part the pauses belong to."""
+        return self._unplaced_ms <= MAX_UNPLACED_SHARE * self._others_ms
 
     def add(self, label: str, ms: float) -> None:
         if label in _BETWEEN:
@@ -139,13 +147,15 @@ class Ledger:
         """A skimmed iteration is divided like a recent detailed one. A pause, as for a checkpoint, is the rest."""
         known = {label: ms for label, ms in by_label.items() if label in ended.turns or label == Activity.EVALUATION}
         others_ms = sum(by_label.values()) - sum(known.values())
+        self._others_ms += others_ms
         if not ended.is_skimmed:
             self._detailed.append((others_ms, {label: ms for label, ms in by_label.items() if label not in known}))
             return by_label
         like_ms, like = min(self._detailed, key=lambda one: abs(one[0] - others_ms), default=(0.0, {}))
         scale = others_ms / like_ms if others_ms < PAUSE_RATIO * like_ms else 1.0
         filled = {label: ms * scale for label, ms in like.items()} | known
-        return filled | {Activity.REST: filled.get(Activity.REST, 0.0) + max(0.0, others_ms - like_ms * scale)}
+        self._unplaced_ms += (pause_ms := max(0.0, others_ms - like_ms * scale))
+        return filled | {Activity.REST: filled.get(Activity.REST, 0.0) + pause_ms}
 
     def _keep(self, iteration: Stretch) -> None:
         if self.stretches and self.stretches[-1].count < self._stretch_length:

@@ -143,7 +143,7 @@ class Recorder:
     def _choose_detail(self) -> None:
         began_s, self._began_s = self._began_s, time.perf_counter()
         is_sampled = self._detailed < DETAILED_AT_FIRST or self.steps % DETAILED_EVERY == 0
-        is_short = self._began_s - began_s < SHORT_ITERATION_S
+        is_short = self._began_s - began_s < SHORT_ITERATION_S and self.ledger.is_even
         self.activities.is_skimming = self._may_skim and is_short and not is_sampled and not self.window.is_open
         self.activities.note_current()
 

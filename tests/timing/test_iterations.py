@@ -35,8 +35,8 @@ def test_no_time_is_lost_or_made_up_however_iterations_are_skimmed_and_merged(ea
 
 def test_a_pause_in_a_skimmed_iteration_is_not_spread_over_the_passes():
     each = [[(Activity.FORWARD, 10)], [(Activity.REST, 10)], [(Activity.REST, 310)]]
-    _, mean_ms = ledger_of(each, lambda step: step > 4).steady()
-    assert (mean_ms[Activity.FORWARD], mean_ms[Activity.REST]) == (10, 100)
+    _, mean_ms = (ledger := ledger_of(each, lambda step: step > 4)).steady()
+    assert (mean_ms[Activity.FORWARD], mean_ms[Activity.REST], ledger.is_even) == (10, 100, False)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -35,7 +35,7 @@ _OPEN = {
     one: _Open(one, Activity.REST if one is Activity.CLOSURE else one, _MAY_BEGIN_IN.get(one, frozenset()))
     for one in Activity
 }
-_IN_A_SKIMMED_LOOP = frozenset((Activity.FORWARD, Activity.EVALUATION))
+_IN_A_SKIMMED_LOOP = frozenset((Activity.FORWARD, Activity.EVALUATION, Activity.COMPILED))
 _COMPILED, _FORWARD, _REST = Activity.COMPILED, Activity.FORWARD, Activity.REST  # looking a member up is slow
 
 
@@ -113,6 +113,10 @@ def _autograd_nodes() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def _is_fixed(model: object) -> bool:
+    return isinstance(model, torch.nn.Module) and torch.is_grad_enabled() and next(model.parameters(), None) is None
+
+
 class ModuleCalls:
     """Tells a call that belongs to training from one that evaluates."""
 
@@ -120,8 +124,15 @@ class ModuleCalls:
         self._trains_in_train_mode: dict[int, bool] = {}
         self._awaiting_backward: dict[int, bool] = {}
         self._streaks: dict[int, tuple[int, int]] = {}  # without gradients: the last iteration, and how many before
+        self._evaluating_in: int | None = None  # the iteration, if the last call evaluated
 
     def is_evaluation(self, model: object, iteration: int) -> bool:
+        """A loss or a metric may be outside the `no_grad` block of the evaluation that it belongs to."""
+        is_evaluation = self._evaluates(model, iteration) or (self._evaluating_in == iteration and _is_fixed(model))
+        self._evaluating_in = iteration if is_evaluation else None
+        return is_evaluation
+
+    def _evaluates(self, model: object, iteration: int) -> bool:
         key, is_training = id(model), getattr(model, "training", True)
         if len(self._streaks) + len(self._awaiting_backward) + len(self._trains_in_train_mode) > MAX_MODULES:
             self._streaks, self._awaiting_backward, self._trains_in_train_mode = {}, {}, {}
@@ -137,3 +148,4 @@ class ModuleCalls:
     def note_backward(self) -> None:
         self._trains_in_train_mode |= self._awaiting_backward
         self._awaiting_backward.clear()
+        self._evaluating_in = None

@@ -95,6 +95,8 @@ class WaitingStopwatch(Stopwatch):
 
 def stopwatch_for(devices: set[torch.device], ledger: Ledger) -> Stopwatch:
     devices = {device for device in devices if device.type not in ("cpu", "meta")}
+    if not devices and torch.cuda.memory_allocated():  # an optimizer that is offloaded
+        devices = {torch.device("cuda", torch.cuda.current_device())}
     if not devices:
         return Stopwatch(ledger)
     is_one_gpu = len(devices) == 1 and next(iter(devices)).type == "cuda"

@@ -33,26 +33,32 @@ _LEFT_IN_PLACE: list["Hooks"] = []
 
 def hooks_for(recorder: Recorder, watched: Sequence[Any] | None) -> "Hooks":
     """With no `watched`, every optimizer is followed whose step is given to `around_step`."""
-    hooks = _LEFT_IN_PLACE.pop() if _LEFT_IN_PLACE else Hooks(recorder)
-    hooks.report_to(recorder, watched)
+    hooks = _LEFT_IN_PLACE.pop() if _LEFT_IN_PLACE else Hooks()
+    try:
+        hooks.report_to(recorder, watched)
+    except BaseException:
+        hooks.remove()
+        raise
     return hooks
 
 
 class Hooks:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self) -> None:
         self._inlined: list[InlinedStep] = []
-        self.listener, self._activities = Listener(recorder, self._hook_wrapper, self._inlined), recorder.activities
         self._watched: weakref.WeakValueDictionary[int, Any] | None = None
         self._patches, self._instance_patches, self._graphs = Patches(), Patches(), compiled_graphs()
         self._hooked_classes: set[type] = set()
-        self._hook_modules()
-        self._hook_other_activities()
-        self._hook_compiled_functions()
-        self._hook_profilers()
+        self._is_placed = False
 
     def report_to(self, recorder: Recorder, watched: Sequence[Any] | None) -> None:
         self.listener, self._activities = Listener(recorder, self._hook_wrapper, self._inlined), recorder.activities
         self._watched = None if watched is None else weakref.WeakValueDictionary()
+        if not self._is_placed:
+            self._hook_modules()
+            self._hook_other_activities()
+            self._hook_compiled_functions()
+            self._hook_profilers()
+            self._is_placed = True
         for optimizer in watched or ():
             self._watch(optimizer)
 
@@ -61,6 +67,7 @@ class Hooks:
         self.listener.is_active, self._watched = False, weakref.WeakValueDictionary()
         self._activities.ignore_all()
         self._instance_patches.close()
+        self._forget_inlined()
         if compiled_graphs() == self._graphs:
             self._patches.close()
         else:
@@ -213,7 +220,7 @@ class Hooks:
             def enter() -> Function:
                 if self.listener.begin_compiled(function()):
                     return functools.partial(self.listener.end_compiled, function(), self._follows)
-                return lambda: None
+                return (lambda: None) if self.listener.is_active else self._forget_inlined
 
             if context not in contexts:
                 contexts[context] = enter
@@ -233,6 +240,12 @@ class Hooks:
         for earlier in gc.get_objects():
             if type(earlier) is eval_frame.OptimizeContext:
                 hook(earlier)
+
+    @never_compiled
+    def _forget_inlined(self) -> None:
+        """Or idle hooks would keep an optimizer alive."""
+        for note in self._inlined:
+            note.take()
 
     def _hook_profilers(self) -> None:
         """Every kind of torch's profilers passes one of these before it records."""

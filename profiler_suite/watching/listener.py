@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import signal
 import threading
-import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -21,6 +20,7 @@ from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.timing.iterations import Activity
 from profiler_suite.trace.scopes import EMPTY_STEP
 from profiler_suite.watching.activities import ModuleCalls, is_in_backward
+from profiler_suite.watching.loop_thread import Action, LoopThread
 from profiler_suite.watching.optimizers import calling_wrapper
 from profiler_suite.watching.recorder import Recorder
 
@@ -38,22 +38,16 @@ def _guarded(method: "Callable[Concatenate[Listener, P], T]") -> "Callable[Conca
         try:
             return method(self, *args, **kwargs) if self.is_active else None
         except Exception as error:
-            if _is_from_a_signal_handler(error):
+            if error is self._scripts_error:
                 raise
-            self.give_up(error)
+            self._give_up(error)
             return None
         finally:
             calls.depth -= 1
-            while self.postponed and self.may_stop():
-                self.postponed.pop(0)()
+            if self.loop.postponed and self.loop.is_current and self._may_stop():
+                self.loop.catch_up()
 
     return guarded
-
-
-def _is_from_a_signal_handler(error: Exception) -> bool:
-    """As a timeout is. It is the script's, wherever it struck."""
-    handlers = {code_of(signal.getsignal(number)) for number in signal.valid_signals()}
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class _Calls(threading.local):
@@ -89,31 +83,46 @@ class Listener:
         """`hook_wrapper` is given one that no hook reports yet, and returns whether it is followed from now on."""
         self.recorder, self.activities, self._hook_wrapper = recorder, recorder.activities, hook_wrapper
         self.is_active, self._calls = True, _Calls()
-        self.postponed: list[Callable[[], None]] = []
-        self._inlined = inlined
-        self._thread = threading.current_thread()
-        self._ident, self._modules = threading.get_ident(), ModuleCalls()
+        self.loop, self._inlined, self._modules = LoopThread(self.close_window), inlined, ModuleCalls()
+        self._scripts_error: BaseException | None = None
         self._step: _Step | None = None
         self._compiled: _CompiledCall | None = None
         # Compiled functions that are an optimizer's step: whose, and after how many of their backward passes.
         self._compiled_steps = weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], int]]()
         self._expected: tuple[weakref.ref[Any], int] | None = None
 
-    def may_stop(self) -> bool:
-        """Whether the profile could be stopped, and the record read, at this very point."""
-        is_profiling = self.recorder.window.is_recording or self.recorder.probe
+    def _may_stop(self) -> bool:
         is_inside = is_in_backward() or (self.is_active and (self._step or self.activities.is_in(Activity.BACKWARD)))
-        return not self._calls.depth and not (is_profiling and (is_inside or threading.get_ident() != self._ident))
+        return not self._calls.depth and not (self.recorder.is_profiling and is_inside)
 
-    def give_up(self, error: Exception) -> None:
+    def when_safe(self, action: Action) -> None:
+        """Where the profile can be stopped, and the record read."""
+        if self.loop.is_current and not self._may_stop():
+            self.loop.postponed.append(action)
+        elif not self.loop.hand_over(action):
+            action()
+
+    def interrupted(self, error: BaseException, frame: types.FrameType | None) -> None:
+        """By a signal handler of the script's, as for a timeout. Our own work may now be half done."""
+        is_in_a_hook = frame is not None and Path(frame.f_code.co_filename).parent == Path(__file__).parent
+        if self.is_active and (self._calls.depth or is_in_a_hook):
+            self._scripts_error = error
+            self._give_up(error)
+
+    def leave_to_parent(self) -> None:
+        self.is_active, self.loop.ident, self.loop.postponed = False, None, []
+        if self.recorder.window.is_recording:
+            torch.autograd._enable_record_function(False)  # its events would pile up unread
+
+    def _give_up(self, error: BaseException) -> None:
         self.is_active = False
         self.recorder.warn(
             f"recording stopped after {text.plural(self.recorder.steps, 'step')}: {text.one_line(error)}"
         )
-        self.postponed.append(self.close_window)
+        self.loop.postponed.append(self.close_window)
 
     def close_window(self) -> None:
-        if threading.get_ident() == self._ident and not is_in_backward():
+        if self.loop.is_current and not is_in_backward():
             with contextlib.suppress(Exception):  # the result then says that steps are missing
                 self.recorder.abandon_profiles()
 
@@ -123,7 +132,7 @@ class Listener:
         self._calls.depth += 1
         try:
             self.activities.lap()
-            if self.recorder.window.is_recording:
+            if self.recorder.window.is_recording and self.loop.is_current:
                 self.recorder.pause_window()
             yield
             self.activities.lap(Activity.OURS)
@@ -132,7 +141,7 @@ class Listener:
 
     def _is_the_loop(self) -> bool:
         """On a device, the hooks of a backward pass run on another thread. A graph's capture is no real work."""
-        if threading.get_ident() != self._ident and not (self.activities.is_in(Activity.BACKWARD) and is_in_backward()):
+        if not self.loop.is_current and not (self.activities.is_in(Activity.BACKWARD) and is_in_backward()):
             return False
         return self._calls.depth == 1 and not (self.recorder.on_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -199,12 +208,12 @@ class Listener:
 
     def _follows_this_thread(self) -> bool:
         """The loop is wherever the steps are."""
-        if threading.get_ident() == self._ident or self.activities.is_in(Activity.BACKWARD):
+        if self.loop.is_current or self.activities.is_in(Activity.BACKWARD):
             return True
-        if self.recorder.steps and (self._thread.is_alive() or self.recorder.window.is_recording):
+        if (self.recorder.steps and self.loop.is_alive) or self.recorder.is_profiling:
             self.recorder.warn("optimizers also step on another thread, which is not followed")
             return False
-        self._thread, self._ident = threading.current_thread(), threading.get_ident()
+        self.loop.move_here()
         return True
 
     def _begin_step(self, step: _Step, needs_scope: bool) -> None:
@@ -287,5 +296,9 @@ class Listener:
 
     @_guarded
     def before_other_profiler(self) -> None:
-        if self._calls.depth == 1:  # else it is our own
+        if self._calls.depth > 1:  # it is our own
+            return
+        if self.loop.is_current or not self.recorder.is_profiling:
             self.recorder.stand_aside()
+        else:
+            self.loop.hand_over(self.before_other_profiler)

@@ -16,7 +16,7 @@ class Plan:
     rank: int | None
     folder: Path  # absolute, since the script may change directory
     clear_folder: Callable[[], None]  # of an earlier run
-    uninterrupted: Callable[[], AbstractContextManager[None]]  # by SIGTERM, which is handled afterwards
+    uninterrupted: Callable[[], AbstractContextManager[None]]  # by a signal, which is handled afterwards
     started_in: Path = field(default_factory=Path.cwd)
 
     @property

@@ -23,12 +23,12 @@ from profiler_suite.watching.clock import Stopwatch, stopwatch_for
 from profiler_suite.watching.optimizers import Optimizers, parameters_of
 from profiler_suite.watching.plan import Plan
 from profiler_suite.watching.steps import OptimizerSteps, Probe
-from profiler_suite.watching.window import Window
+from profiler_suite.watching.window import Detours, Window
 
 STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
-MAX_PROFILED_EVALUATIONS = 20  # module calls in one iteration; the profile pauses for the others
 # Timing every part costs up to 0.3 ms an iteration, so most short ones are only skimmed, once enough have been timed.
 SHORT_ITERATION_S, DETAILED_AT_FIRST, DETAILED_EVERY = 0.05, 50, 7
+LONG_ITERATION = "the profile paused until the step of a long iteration, so the trace lacks some of its other work"
 OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
 
 
@@ -46,11 +46,15 @@ class Recorder:
         self.probe: Probe | None = None  # while it traces a call
         self._devices: set[torch.device] = set()
         self._script_profiles = self._has_paused = self._has_compiled_loop = False
-        self._iterations_due = self._evaluations = 0
+        self._iterations_due, self._detours = 0, Detours()
         self._may_skim, self._detailed, self._began_s = True, 0, 0.0
         self._is_timed = False  # the first iteration has no known beginning
         self._graphs, self._next_state_sample = compiled_graphs(), 1
         self._before_window: list[float] | None = None
+
+    @property
+    def is_profiling(self) -> bool:
+        return self.window.is_recording or self.probe is not None
 
     def warn(self, warning: str) -> None:
         self.warnings += [warning] * (warning not in self.warnings)
@@ -73,14 +77,15 @@ class Recorder:
         """A profile resumes only where nothing else is under way, and so no scope of an earlier one is open."""
         if not self.activities.is_idle or self.window.is_over:
             return
-        if activity is Activity.EVALUATION:
-            self._evaluations += 1
-            if self._evaluations > MAX_PROFILED_EVALUATIONS and self.window.is_recording:
+        if is_in_backward() or self.steps < self.plan.skip:
+            return
+        if self.window.is_recording:
+            if self._detours.pause_before(activity):
+                if self._detours.waits_for_step:
+                    self.warn(LONG_ITERATION)
                 self.pause_window()
-        elif not self.window.is_recording and self.steps >= self.plan.skip and not is_in_backward():
-            is_evaluating = activity is Activity.DATA and self._evaluations > MAX_PROFILED_EVALUATIONS
-            if not is_evaluating:
-                self._record()
+        elif self._detours.resume_before(activity):
+            self._record()
 
     def begin_step(self, optimizer: Any, needs_scope: bool, is_compiled: bool) -> None:
         self.before(Activity.OPTIMIZER)
@@ -93,7 +98,8 @@ class Recorder:
         self.probe = self.by_scope[scope].probe_for_call(self.on_cuda, is_compiled, may_profile)
         if self.probe:
             self._is_timed, self._has_paused = False, self._has_paused or self.probe.profiles
-            self.probe.open()
+            with self.plan.uninterrupted():
+                self.probe.open()
             self.activities.has_scopes = self.probe.profiles
         self.activities.begin_step(scope, needs_scope)
 
@@ -101,7 +107,8 @@ class Recorder:
         self.activities.end(Activity.REST if is_empty else None)
         if self.probe:
             self.activities.has_scopes = False
-            self.probe.close(keep=not is_empty)
+            with self.plan.uninterrupted():
+                self.probe.close(keep=not is_empty)
         self.probe = None
         if not is_empty:
             self.count_step(optimizer)
@@ -118,8 +125,10 @@ class Recorder:
         if self._iterations_due == 1 and not self._has_compiled_loop and self.activities.is_in(Activity.COMPILED):
             return
         self._has_compiled_loop |= self.activities.is_in(Activity.COMPILED)
+        if self._detours.waits_for_step and not self.window.is_recording:
+            self.close_window("the profile cannot resume for a step inside a pass or a compiled function")
         is_single, is_profiled = self._iterations_due == 1, self.window.is_recording
-        self.steps, self._iterations_due, self._evaluations = self.steps + self._iterations_due, 0, 0
+        self.steps, self._iterations_due, self._detours = self.steps + self._iterations_due, 0, Detours()
         turns = {scope: one.end_turn(is_profiled) for scope, one in self.by_scope.items() if one.calls_in_turn}
         stopwatch, graphs = self.activities.stopwatch, compiled_graphs()
         is_timed = self._is_timed and is_single and stopwatch.is_accurate and not _is_recorded()
@@ -171,25 +180,30 @@ class Recorder:
             self.sample_state()
             self._before_window = self._fingerprint() if self.steps else None
         self._is_timed = False
-        window.record(self.steps + 1, self.on_cuda if self._devices else torch.cuda.is_initialized())
-        self.activities.has_scopes = True
+        with self.plan.uninterrupted():
+            window.record(self.steps + 1, self.on_cuda if self._devices else torch.cuda.is_initialized())
+            self.activities.has_scopes = True
 
     def stand_aside(self) -> None:
         """The script is about to start a profiler. Two at once would crash the process."""
         self._script_profiles, self._is_timed = True, False
         self.activities.close_scopes()
-        if self.probe:
-            self.probe.close_profile()
+        self._close_probe_profile()
         self.close_window(OWN_PROFILER)
 
     def abandon_profiles(self) -> None:
-        if self.probe:
-            self.probe.close_profile()
-        if self.window.is_open:
+        self.activities.close_scopes()
+        self._close_probe_profile()
+        if self.window.is_open or self.window.is_recording:
             self.close_window()
 
+    def _close_probe_profile(self) -> None:
+        if self.probe:
+            with self.plan.uninterrupted():
+                self.probe.close_profile()
+
     def close_window(self, why_short: str | None = None) -> None:
-        was_open = self.window.is_open
+        was_open = self.window.is_open or self.window.is_recording
         if not self.window.is_over:
             self.window.end(why_short)
         if was_open:

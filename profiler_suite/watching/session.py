@@ -3,17 +3,17 @@
 import contextlib
 import functools
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from profiler_suite import store, text
 from profiler_suite.errors import InputError, UnwrittenError
 from profiler_suite.results.inspection import ScriptRun
 from profiler_suite.watching.plan import Plan
-from profiler_suite.watching.termination import Termination
+from profiler_suite.watching.signals import Reactions, Signals
 
 if TYPE_CHECKING:
     from profiler_suite.watching.hooks import Hooks
@@ -56,17 +56,16 @@ class Session:
         self.folder = self._claim.path if self._claim else Path(os.devnull)
         self._show, self._is_cleared, self._has_ended = show, False, False
         self._hooks: Hooks | None = None
-        self._termination = Termination(
-            self._when_safe, self._save_so_far, functools.partial(self.end, is_hurried=True)
-        )
-        self._plan = Plan(skip, steps, top_k, self.rank, self.folder, self._clear, self._termination.held_back)
-        self._termination.install()
+        hurry = functools.partial(self.end, is_hurried=True)
+        self._signals = Signals(Reactions(self._when_safe, self._save_so_far, hurry, self._on_raise))
+        self._plan = Plan(skip, steps, top_k, self.rank, self.folder, self._clear, self._signals.held_back)
+        self._signals.install()
         _SESSIONS.add(self)
 
     def attach(self, watched: Sequence[Any] | None) -> "Hooks | None":
         """None if the hooks could not be placed, as in a release of torch that has moved what they need."""
         if self._hooks is None and not self._has_ended and not (self.problem and self._claim):
-            with self._as_problem("nothing could be recorded"):
+            with self._signals.held_back(), self._as_problem("nothing could be recorded"):
                 from profiler_suite.watching.hooks import hooks_for
                 from profiler_suite.watching.recorder import Recorder
 
@@ -88,15 +87,19 @@ class Session:
             self._claim.clear()
 
     def _when_safe(self, action: Callable[[], None]) -> None:
-        if self._hooks is None or self._hooks.listener.may_stop():
-            action()
+        if self._hooks:
+            self._hooks.listener.when_safe(action)
         else:
-            self._hooks.listener.postponed.append(action)
+            action()
+
+    def _on_raise(self, error: BaseException, frame: FrameType | None) -> None:
+        if self._hooks:
+            self._hooks.listener.interrupted(error, frame)
 
     def _save_so_far(self, ending: str) -> None:
         """The script goes on, but may be killed at any moment."""
         if self._hooks and not self._has_ended:
-            with self._termination.held_back(), self._as_problem("nothing was saved"), self._hooks.listener.paused():
+            with self._signals.held_back(), self._as_problem("nothing was saved"), self._hooks.listener.paused():
                 self._store(ending, is_hurried=True)
 
     def close_window(self) -> None:
@@ -104,13 +107,18 @@ class Session:
         if self._hooks and not self._has_ended:
             self._hooks.listener.close_window()
 
+    def _close_window_on_any_thread(self) -> None:
+        listener = self._hooks.listener if self._hooks else None
+        if not (listener and listener.recorder.is_profiling and listener.loop.hand_over(self.close_window)):
+            self.close_window()
+
     def end(self, ending: str | None, is_hurried: bool = False) -> None:
         """`ending` says how the script ended, if not normally."""
         if self._has_ended:
             return
-        with self._termination.held_back():
+        with self._signals.held_back():
             try:
-                self.close_window()
+                self._close_window_on_any_thread()
                 self._has_ended = True
                 if self._hooks:
                     self._hooks.remove()
@@ -124,7 +132,7 @@ class Session:
         self._has_ended = True
         if self._claim:
             self._claim.release()
-        self._termination.remove()
+        self._signals.remove()
         self._hooks = None  # a later session may take them over
 
     def _store(self, ending: str | None, is_hurried: bool) -> None:
@@ -148,11 +156,9 @@ class Session:
 
     def _leave_to_parent(self) -> None:
         self._has_ended = True
-        self._termination.remove()
+        self._signals.remove()
         if self._hooks:
-            self._hooks.listener.is_active, self._hooks.listener.postponed = False, []
-            if self._hooks.listener.recorder.window.is_recording:
-                sys.modules["torch"].autograd._enable_record_function(False)  # its events would pile up unread
+            self._hooks.listener.leave_to_parent()
 
 
 def _after_fork() -> None:

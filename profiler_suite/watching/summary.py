@@ -44,7 +44,7 @@ _LONGER_WINDOW = "raise --steps if some steps do work that the window missed"
 
 
 def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tuple[ScriptRun, store.Timelines]:
-    """In a hurry nothing is measured, and no device is waited for."""
+    """In a hurry nothing more is measured, and laps that a device has not finished are left out."""
     path, warnings = seen.plan.trace.as_posix(), list(seen.warnings)
     seen.activities.stopwatch.flush(wait=not is_hurried)
     seen.sample_state()

@@ -11,6 +11,7 @@ from torch.profiler import profile, record_function
 from profiler_suite import text
 from profiler_suite.instruments.profiler import new_profile, stop_to_bytes
 from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.timing.iterations import Activity
 from profiler_suite.trace.pieces import JoinedTrace
 from profiler_suite.trace.recorded import Recorded
 from profiler_suite.watching.native import prepare_process, without_native_warnings
@@ -19,6 +20,37 @@ FIRST_PIECE_STEPS = 20  # it tells how many fit into the later ones
 PIECE_BYTES = 12_000_000  # stopping a profile takes about ten times its file's size
 PIECE_RESIDENT_BYTES = 200_000_000  # on the CPU, temporaries are not reused while their shapes are recorded
 MAX_TRACE_BYTES = 500_000_000
+MAX_PROFILED_EVALUATIONS = 20  # module calls in one iteration
+USUAL_CALLS = 20  # of any kind in one iteration; beyond them, it is checked for what it adds to memory
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+class Detours:
+    """What an iteration does besides training, such as an evaluation, may be endless. The profile then pauses."""
+
+    def __init__(self) -> None:
+        self._calls = self._evaluations = self._resident_before = 0
+        self._has_paused = self.waits_for_step = False
+
+    def pause_before(self, activity: Activity) -> bool:
+        self._calls += 1
+        self._evaluations += activity is Activity.EVALUATION
+        if activity is Activity.EVALUATION and self._evaluations > MAX_PROFILED_EVALUATIONS:
+            self.waits_for_step, self._has_paused = self._has_paused, True  # or it might pause at every batch
+            return True
+        if self._calls == USUAL_CALLS:
+            self._resident_before = _resident_bytes()
+        elif self._calls > USUAL_CALLS and activity is not Activity.OPTIMIZER:
+            self.waits_for_step = _resident_bytes() - self._resident_before > PIECE_RESIDENT_BYTES
+        return self.waits_for_step and activity is not Activity.OPTIMIZER
+
+    def resume_before(self, activity: Activity) -> bool:
+        if self.waits_for_step:
+            return activity is Activity.OPTIMIZER
+        return activity is not Activity.EVALUATION and not (self._has_paused and activity is Activity.DATA)
 
 
 class Window:
@@ -70,7 +102,7 @@ class Window:
         return self._marker is None
 
     def _is_piece_full(self) -> bool:
-        resident = psutil.Process().memory_info().rss
+        resident = _resident_bytes()
         if self._piece_steps == 1:  # which may be the one that makes the optimizer's state
             self._resident_before = resident
         if resident - self._resident_before > PIECE_RESIDENT_BYTES:

@@ -186,6 +186,55 @@ def test_a_long_window_and_a_long_evaluation_are_recorded_in_pieces(watched, mon
     assert "no_op_step" not in ids(trace)
 
 
+def test_a_loss_outside_no_grad_belongs_to_its_evaluation_and_never_resumes_the_profile(watched):
+    optimizer, loss = Optimizer((model := Model()).parameters()), torch.nn.Softsign()
+    loss.register_forward_hook(lambda *_: CLOCK.spend(2) and None)
+
+    def iteration(number):
+        loss(model()).backward()
+        optimizer.step()
+        for _ in range(50 * (number % 4 == 0)):
+            with torch.no_grad():
+                output = model()
+            loss(output)
+
+    trace = watched(optimizer, iteration, 40)
+    assert parts(trace) == {"forward": 12, "backward": 20, "optimizer": 3, "evaluation": 50 * 12 / 4}
+    assert by_name(trace.ops)["aten::addmm"].calls == 4 + 10
+
+
+@pytest.mark.parametrize("is_in_backward", [False, True])
+def test_the_profile_pauses_when_memory_grows_with_no_step(watched, monkeypatch, is_in_backward):
+    monkeypatch.setattr("profiler_suite.watching.window._resident_bytes", lambda: calls[0] * 30_000_000)
+    optimizer, calls = Optimizer((model := Model()).parameters()), [0]
+    model.register_forward_hook(lambda *_: calls.__setitem__(0, calls[0] + 1))
+    if is_in_backward:
+        model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+
+    def iteration(number):
+        for _ in range(500 * (number == 4)):
+            model()
+        model().backward()
+        is_in_backward or optimizer.step()
+
+    trace = watched(optimizer, iteration, 12)
+    assert by_name(trace.ops)["aten::addmm"].calls < 40
+    assert (trace.training.steps_profiled, trace.optimizer_steps[0].calls) == ((1, 1) if is_in_backward else (4, 4))
+    assert any("a long iteration" in warning for warning in trace.warnings)
+
+
+def test_passes_that_come_now_and_then_are_not_lost_by_skimming(watched):
+    optimizer = Optimizer((model := Model()).parameters())
+
+    def iteration(number):
+        for _ in range(9 if number % 16 == 0 else 1):  # as lazy regularization does
+            model().backward()
+        optimizer.step()
+
+    times = watched(optimizer, iteration, 1000).training
+    assert (times.forward_ms, times.backward_ms) == pytest.approx((15, 30), rel=0.05)
+
+
 def test_the_window_ends_at_its_size_limit_and_says_so(watched, monkeypatch):
     monkeypatch.setattr("profiler_suite.watching.window.MAX_TRACE_BYTES", 1000)
     optimizer = Optimizer((model := Model()).parameters())

@@ -210,6 +210,36 @@ for name, early in {cases!r}:
     assert done.out.splitlines() == expected, done.err[-1000:]
 
 
+def test_code_that_is_first_compiled_late_in_a_fast_loop_is_seen(tmp_path):
+    script = """
+case(); train(120)
+step, evaluate = compile(step, fullgraph=True), compile(lambda x: x.cos())
+for number in range(1, 101):
+    train(1)
+    if number % 7 == 3:
+        with torch.no_grad():
+            evaluate(torch.ones(2))
+"""
+    source = COMPILING.format(variant="optimizer = Plain(model.parameters())") + script
+    times = run(tmp_path, source, "train.py").trace.training
+    assert (times.steps_seen, times.evaluation_ms > 0) == (220, True)
+
+
+def test_idle_hooks_keep_no_optimizer_alive(tmp_path):
+    script = """
+import gc, weakref
+case()
+with profiler_suite.watch(optimizer, out="out"):
+    train(3)
+train(3)
+dropped, optimizer = weakref.ref(optimizer), None
+gc.collect()
+print(dropped())
+"""
+    source = COMPILING.format(variant=COMPILED["step with no break"]) + script
+    assert finish(start(tmp_path, source, [sys.executable, "train.py"]), tmp_path).out == "None\n"
+
+
 def test_a_step_that_keeps_compiling_is_found(tmp_path):
     script = """
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=40)

@@ -17,7 +17,7 @@ from profiler_suite.instruments.profiler import is_profiling
 
 def hooked():
     in_torch = torch.nn.Module.__call__, torch.autograd._engine_run_backward, torch.profiler.profile.start
-    return *in_torch, os._exit, signal.signal, _signal.getsignal(signal.SIGTERM)
+    return *in_torch, os._exit, signal.signal, *map(_signal.getsignal, (signal.SIGTERM, signal.SIGINT))
 
 
 def train(optimizer, model, steps, scheduler=None):
@@ -194,3 +194,13 @@ def test_advice_in_a_training_loop_follows_the_optimizers_own_settings(tmp_path,
         train(optimizer, model, 5)
     remedies = " ".join(finding.remedy for finding in watched.result.traces[0].findings)
     assert ("fused: true" in remedies, "fuse" in remedies) == (not fused, not fused)
+
+
+def test_hooks_that_could_be_placed_only_in_part_are_all_removed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("profiler_suite.watching.hooks._CLIPPING", ("moved_in_a_later_torch",))
+    monkeypatch.setattr("profiler_suite.watching.hooks._LEFT_IN_PLACE", [])
+    model, before = torch.nn.Linear(8, 1), hooked()
+    with watch(optimizer := torch.optim.SGD(model.parameters()), out=tmp_path) as watched:
+        assert hooked()[:3] == before[:3]
+        train(optimizer, model, 2)
+    assert (watched.result, hooked(), "nothing could be recorded" in capsys.readouterr().err) == (None, before, True)

@@ -1,0 +1,65 @@
+"""The thread that trains. A profile that is stopped on another thread, or outlives its own, crashes the process."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+Action = Callable[[], object]
+HAND_OVER_S = 5
+
+
+class LoopThread:
+    def __init__(self, at_end: Action) -> None:
+        """It begins as this thread. `at_end` is the last that a later one does."""
+        self.ident: int | None = threading.get_ident()  # None once it has ended, since idents are reused
+        self.postponed: list[Action] = []
+        self._thread, self._at_end = threading.current_thread(), at_end
+
+    @property
+    def is_current(self) -> bool:
+        return threading.get_ident() == self.ident
+
+    @property
+    def is_alive(self) -> bool:
+        return self.ident is not None and self._thread.is_alive()
+
+    def move_here(self) -> None:
+        thread: Any = threading.current_thread()
+        self._thread, self.ident, delete = thread, threading.get_ident(), thread._delete
+
+        def end_and_delete() -> None:
+            del thread._delete
+            try:
+                if self.is_current:
+                    self._at_end()
+                    self.ident = None
+                    self.catch_up()
+            finally:
+                delete()
+
+        thread._delete = end_and_delete  # Python has no hook for a thread's end
+
+    def catch_up(self) -> None:
+        while self.postponed:
+            self.postponed.pop(0)()
+
+    def hand_over(self, action: Action) -> bool:
+        """Whether it was done there. Not if that is this thread, or one that has ended or reaches no hook in time."""
+        if self.is_current or not self.is_alive:
+            return False
+        done = threading.Event()
+
+        def act() -> None:
+            try:
+                action()
+            finally:
+                done.set()
+
+        self.postponed.append(act)
+        if done.wait(HAND_OVER_S):
+            return True
+        try:
+            self.postponed.remove(act)
+        except ValueError:  # it is under way
+            return done.wait()
+        return False

@@ -88,16 +88,14 @@ class Ledger:
     _startup: list[tuple[Stretch, dict[str, float]]] = field(default_factory=list)
     _detailed: deque[tuple[float, dict[str, float]]] = field(default_factory=lambda: deque(maxlen=RECENT_DETAILED))
     _others_ms: float = 0.0  # outside steps and evaluation
-    _unplaced_ms: float = 0.0  # of that, pauses in skimmed iterations
+    _unplaced_ms: float = 0.0  # of that, pauses in skimmed iterations, which go to the rest
+    _seen_pauses_ms: float = 0.0  # in detailed iterations
+    _seen_in_rest_ms: float = 0.0
     _stretch_length: int = 1
     _current: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _between: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # since `_last`
     _last: str = Activity.REST
-
-    @property
-    def is_even(self) -> bool:
-        """If not, skimming would hide which part the pauses belong to."""
-        return self._unplaced_ms <= MAX_UNPLACED_SHARE * self._others_ms
+    is_even: bool = True  # if not, skimming would give too much to the wrong part
 
     def add(self, label: str, ms: float) -> None:
         if label in _BETWEEN:
@@ -148,7 +146,10 @@ class Ledger:
         known = {label: ms for label, ms in by_label.items() if label in ended.turns or label == Activity.EVALUATION}
         others_ms = sum(by_label.values()) - sum(known.values())
         self._others_ms += others_ms
+        in_rest = self._seen_in_rest_ms / self._seen_pauses_ms if self._seen_pauses_ms else 0.0
+        self.is_even = self._unplaced_ms * (1 - in_rest) <= MAX_UNPLACED_SHARE * self._others_ms
         if not ended.is_skimmed:
+            self._note_pause(others_ms, by_label)
             self._detailed.append((others_ms, {label: ms for label, ms in by_label.items() if label not in known}))
             return by_label
         like_ms, like = min(self._detailed, key=lambda one: abs(one[0] - others_ms), default=(0.0, {}))
@@ -156,6 +157,12 @@ class Ledger:
         filled = {label: ms * scale for label, ms in like.items()} | known
         self._unplaced_ms += (pause_ms := max(0.0, others_ms - like_ms * scale))
         return filled | {Activity.REST: filled.get(Activity.REST, 0.0) + pause_ms}
+
+    def _note_pause(self, others_ms: float, by_label: dict[str, float]) -> None:
+        usual_ms, usual = min(self._detailed, key=lambda one: one[0], default=(math.inf, {}))
+        if others_ms > PAUSE_RATIO * usual_ms:
+            self._seen_pauses_ms += others_ms - usual_ms
+            self._seen_in_rest_ms += max(0.0, by_label.get(Activity.REST, 0.0) - usual.get(Activity.REST, 0.0))
 
     def _keep(self, iteration: Stretch) -> None:
         if self.stretches and self.stretches[-1].count < self._stretch_length:

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import get_ident, local
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -50,7 +50,7 @@ def _guarded(method: "Callable[Concatenate[Listener, P], T]") -> "Callable[Conca
     return guarded
 
 
-class _Calls(threading.local):
+class _Calls(local):
     depth = 0  # of guarded calls; above 1, our own work has reached a hook
 
 
@@ -141,7 +141,7 @@ class Listener:
 
     def _is_the_loop(self) -> bool:
         """On a device, the hooks of a backward pass run on another thread. A graph's capture is no real work."""
-        if not self.loop.is_current and not (self.activities.is_in(Activity.BACKWARD) and is_in_backward()):
+        if get_ident() != self.loop.ident and not (self.activities.is_in(Activity.BACKWARD) and is_in_backward()):
             return False
         return self._calls.depth == 1 and not (self.recorder.on_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -190,26 +190,28 @@ class Listener:
 
     @_guarded
     def begin_step(self, optimizer: Any, has_scope: bool) -> bool:
-        if not self._follows_this_thread() or not self._is_the_loop():
+        if not self._is_the_loop() and not (self._moves_to_this_thread() and self._is_the_loop()):
             return False
         if self._compiled:
             self._compiled.stepped.append(optimizer)
         if self._step:
             self._step.inner_stepped |= self._step.is_compiled_call or optimizer is not self._step.optimizer
             return False
-        if optimizer not in self.recorder.optimizers and (wrapper := calling_wrapper(optimizer)) is not None:
-            if wrapper in self.recorder.optimizers:
-                return False  # its first call, in which another optimizer of its own has been counted
-            if self._hook_wrapper(wrapper):
-                self._begin_step(_Step(wrapper, inner_stepped=True), needs_scope=True)
-                return True
-        self._begin_step(_Step(optimizer), needs_scope=not has_scope or self._compiled is not None)
+        step = _Step(optimizer)
+        if optimizer not in self.recorder.optimizers:
+            if (wrapper := calling_wrapper(optimizer)) is not None:
+                if wrapper in self.recorder.optimizers:
+                    return False  # its first call, in which another optimizer of its own has been counted
+                if self._hook_wrapper(wrapper):
+                    step, has_scope = _Step(wrapper, inner_stepped=True), False
+            self.recorder.add_optimizer(step.optimizer)
+        self._begin_step(step, needs_scope=not has_scope or self._compiled is not None)
         return True
 
-    def _follows_this_thread(self) -> bool:
+    def _moves_to_this_thread(self) -> bool:
         """The loop is wherever the steps are."""
         if self.loop.is_current or self.activities.is_in(Activity.BACKWARD):
-            return True
+            return False
         if (self.recorder.steps and self.loop.is_alive) or self.recorder.is_profiling:
             self.recorder.warn("optimizers also step on another thread, which is not followed")
             return False
@@ -217,10 +219,7 @@ class Listener:
         return True
 
     def _begin_step(self, step: _Step, needs_scope: bool) -> None:
-        optimizers = self.recorder.optimizers
-        if step.optimizer not in optimizers:
-            self.recorder.add_optimizer(step.optimizer)
-        if accumulation := optimizers.accumulations.get(id(step.optimizer)):
+        if accumulation := self.recorder.optimizers.accumulations.get(id(step.optimizer)):
             accumulation.before_step(step.optimizer)
         self.recorder.begin_step(step.optimizer, needs_scope, is_compiled=self._compiled is not None)
         self._step = step
@@ -270,6 +269,8 @@ class Listener:
         if self._compiled and self._expected and not self._step:
             optimizer, after_backwards = self._expected[0](), self._expected[1]
             if optimizer is not None and self._compiled.backwards == after_backwards:
+                if optimizer not in self.recorder.optimizers:
+                    self.recorder.add_optimizer(optimizer)
                 self._begin_step(_Step(optimizer, is_compiled_call=True), needs_scope=True)
 
     @_guarded

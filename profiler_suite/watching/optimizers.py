@@ -102,7 +102,8 @@ class Optimizers:
 
     def note_step(self, optimizer: Any) -> int:
         """How many iterations this step ends. The first optimizer leads, until another steps twice without it."""
-        key = id(optimizer)
+        if (key := id(optimizer)) == self._lead and not self._since_lead:
+            return 1
         self._since_lead[key] += 1
         if key != self._lead and self._lead in self._alive and self._since_lead[key] == 1:
             return 0

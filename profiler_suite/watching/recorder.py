@@ -75,9 +75,7 @@ class Recorder:
 
     def before(self, activity: Activity) -> None:
         """A profile resumes only where nothing else is under way, and so no scope of an earlier one is open."""
-        if not self.activities.is_idle or self.window.is_over:
-            return
-        if is_in_backward() or self.steps < self.plan.skip:
+        if self.steps < self.plan.skip or not self.activities.is_idle or is_in_backward():
             return
         if self.window.is_recording:
             if self._detours.pause_before(activity):
@@ -88,9 +86,10 @@ class Recorder:
             self._record()
 
     def begin_step(self, optimizer: Any, needs_scope: bool, is_compiled: bool) -> None:
-        self.before(Activity.OPTIMIZER)
-        if self._before_window is None and self.window.is_recording:
-            self._before_window = self._fingerprint()
+        if not self.window.is_over:
+            self.before(Activity.OPTIMIZER)
+            if self._before_window is None and self.window.is_recording:
+                self._before_window = self._fingerprint()
         scope = scope_of(optimizer)
         is_nested = not self.activities.is_idle or is_in_backward()
         self._may_skim &= not is_nested  # what is around such a step tells when it begins, or its iteration ends
@@ -119,16 +118,13 @@ class Recorder:
         self.end_iteration_if_due()
 
     def end_iteration_if_due(self) -> None:
-        """A step inside a backward pass or a compiled function ends its iteration when that returns."""
-        if not self._iterations_due or self.activities.is_in(Activity.BACKWARD) or is_in_backward():
+        if not self._iterations_due or is_in_backward() or (not self.activities.is_idle and self._ends_later()):
             return
-        if self._iterations_due == 1 and not self._has_compiled_loop and self.activities.is_in(Activity.COMPILED):
-            return
-        self._has_compiled_loop |= self.activities.is_in(Activity.COMPILED)
-        if self._detours.waits_for_step and not self.window.is_recording:
+        if self.window.is_open and self._detours.waits_for_step and not self.window.is_recording:
             self.close_window("the profile cannot resume for a step inside a pass or a compiled function")
         is_single, is_profiled = self._iterations_due == 1, self.window.is_recording
-        self.steps, self._iterations_due, self._detours = self.steps + self._iterations_due, 0, Detours()
+        self.steps, self._iterations_due = self.steps + self._iterations_due, 0
+        self._detours = self._detours if self.window.is_over else Detours()
         turns = {scope: one.end_turn(is_profiled) for scope, one in self.by_scope.items() if one.calls_in_turn}
         stopwatch, graphs = self.activities.stopwatch, compiled_graphs()
         is_timed = self._is_timed and is_single and stopwatch.is_accurate and not _is_recorded()
@@ -148,6 +144,14 @@ class Recorder:
         self._has_paused = False
         self._choose_detail()
         stopwatch.lap(Activity.OURS)
+
+    def _ends_later(self) -> bool:
+        """A step inside a backward pass or a compiled function ends its iteration when that returns."""
+        if self.activities.is_in(Activity.BACKWARD):
+            return True
+        is_compiled = self.activities.is_in(Activity.COMPILED)
+        self._has_compiled_loop |= is_compiled and self._iterations_due > 1
+        return is_compiled and not self._has_compiled_loop
 
     def _choose_detail(self) -> None:
         began_s, self._began_s = self._began_s, time.perf_counter()

@@ -35,8 +35,15 @@ def test_no_time_is_lost_or_made_up_however_iterations_are_skimmed_and_merged(ea
 
 def test_a_pause_in_a_skimmed_iteration_is_not_spread_over_the_passes():
     each = [[(Activity.FORWARD, 10)], [(Activity.REST, 10)], [(Activity.REST, 310)]]
-    _, mean_ms = (ledger := ledger_of(each, lambda step: step > 4)).steady()
-    assert (mean_ms[Activity.FORWARD], mean_ms[Activity.REST], ledger.is_even) == (10, 100, False)
+    _, mean_ms = ledger_of(each, lambda step: step > 4).steady()
+    assert (mean_ms[Activity.FORWARD], mean_ms[Activity.REST]) == (10, 100)
+
+
+@pytest.mark.parametrize("part", [Activity.REST, Activity.DATA, Activity.FORWARD])
+def test_skimming_goes_on_only_if_the_pauses_that_were_seen_lie_in_the_rest(part):
+    usual, skimmed = [(Activity.FORWARD, 10)], [(Activity.REST, 310)]
+    ledger = ledger_of([usual, [*usual, (part, 100)], usual, skimmed, usual], lambda step: step == 7)
+    assert ledger.is_even == (part is Activity.REST)
 
 
 @pytest.mark.parametrize("seed", range(5))

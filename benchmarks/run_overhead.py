@@ -35,7 +35,7 @@ for _ in sys.stdin if sys.argv[5:] else ():
     epoch()
     print((time.perf_counter() - began) * 1000 / len(loader), flush=True)
 """
-MODELS = {"12 modules": (6, 256, 384), "200 modules": (100, 32, 96)}
+MODELS = {"12 modules": (6, 256, 192), "200 modules": (100, 32, 96)}
 
 
 def take_turn(process: subprocess.Popen) -> float:

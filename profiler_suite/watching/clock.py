@@ -30,11 +30,14 @@ class Stopwatch:
         """None if the device has not come that far."""
         return float(mark - self._last_read) * 1000
 
-    def lap(self, label: str) -> None:
+    def note(self, label: str) -> None:
         self._pending.append((label, self._mark()))
+
+    def lap(self, label: str) -> None:
+        self.note(label)
         if len(self._pending) > MAX_PENDING_LAPS:
             self.flush(wait=False)
-            self._pending.append((Activity.OURS, self._mark()))
+            self.note(Activity.OURS)
 
     def end(self, ended: Ended) -> None:
         self._pending.append((ended, None))

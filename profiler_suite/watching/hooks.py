@@ -64,7 +64,8 @@ class Hooks:
 
     def remove(self) -> None:
         """Code that was compiled with the hooks in it would be compiled again without them, so they then stay, idle."""
-        self.listener.is_active, self._watched = False, weakref.WeakValueDictionary()
+        self.listener.deactivate()
+        self._watched = weakref.WeakValueDictionary()
         self._activities.ignore_all()
         self._instance_patches.close()
         self._forget_inlined()
@@ -84,6 +85,14 @@ class Hooks:
                 inlined.optimizer = optimizer
                 return step(optimizer, *args, **kwargs)
             listener = self.listener
+            if routine := listener.recorder.routine:
+                if routine.is_stepping:
+                    return step(optimizer, *args, **kwargs)
+                if routine.begins(optimizer, args[0] if args else kwargs.get("closure")):
+                    try:
+                        return step(optimizer, *args, **kwargs)
+                    finally:
+                        routine.end()
             if not self._follows(optimizer) or not listener.begin_step(optimizer, has_scope):
                 return step(optimizer, *args, **kwargs)
             try:

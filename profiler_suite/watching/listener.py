@@ -110,12 +110,16 @@ class Listener:
             self._give_up(error)
 
     def leave_to_parent(self) -> None:
-        self.is_active, self.loop.ident, self.loop.postponed = False, None, []
+        self.deactivate()
+        self.loop.ident, self.loop.postponed = None, []
         if self.recorder.window.is_recording:
             torch.autograd._enable_record_function(False)  # its events would pile up unread
 
+    def deactivate(self) -> None:
+        self.is_active, self.recorder.routine = False, None
+
     def _give_up(self, error: BaseException) -> None:
-        self.is_active = False
+        self.deactivate()
         self.recorder.warn(
             f"recording stopped after {text.plural(self.recorder.steps, 'step')}: {text.one_line(error)}"
         )

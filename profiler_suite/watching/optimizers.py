@@ -93,6 +93,10 @@ class Optimizers:
         if held_by(optimizer):
             self.accumulations[id(optimizer)] = Accumulation()
 
+    def only_one(self) -> Any:
+        """None if there are several, or it is a wrapper."""
+        return self._alive.get(self._lead) if len(self._alive) == 1 and not self.accumulations else None
+
     def parameters(self) -> list[torch.Tensor]:
         return parameters_of(self._alive.values())
 

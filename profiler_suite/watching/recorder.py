@@ -22,12 +22,13 @@ from profiler_suite.watching.activities import Activities, is_in_backward
 from profiler_suite.watching.clock import Stopwatch, stopwatch_for
 from profiler_suite.watching.optimizers import Optimizers, parameters_of
 from profiler_suite.watching.plan import Plan
+from profiler_suite.watching.routine import Routine
 from profiler_suite.watching.steps import OptimizerSteps, Probe
 from profiler_suite.watching.window import Detours, Window
 
 STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
-# Timing every part costs up to 0.3 ms an iteration, so most short ones are only skimmed, once enough have been timed.
-SHORT_ITERATION_S, DETAILED_AT_FIRST, DETAILED_EVERY = 0.05, 50, 7
+# Timing every part costs about 0.4 ms an iteration, so most short ones are only skimmed, once enough have been timed.
+SHORT_ITERATION_S, DETAILED_AT_FIRST, DETAILED_EVERY = 0.05, 50, 13
 LONG_ITERATION = "the profile paused until the step of a long iteration, so the trace lacks some of its other work"
 OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
 
@@ -44,12 +45,13 @@ class Recorder:
         self.state_samples: list[MemoryReading] = []
         self.warnings: list[str] = []
         self.probe: Probe | None = None  # while it traces a call
+        self.routine: Routine | None = None
         self._devices: set[torch.device] = set()
         self._script_profiles = self._has_paused = self._has_compiled_loop = False
         self._iterations_due, self._detours = 0, Detours()
-        self._may_skim, self._detailed, self._began_s = True, 0, 0.0
+        self._may_skim, self._detailed, self._chosen_at = True, 0, (0, 0.0)
         self._is_timed = False  # the first iteration has no known beginning
-        self._graphs, self._next_state_sample = compiled_graphs(), 1
+        self.graphs, self._next_state_sample = compiled_graphs(), 1
         self._before_window: list[float] | None = None
 
     @property
@@ -86,6 +88,7 @@ class Recorder:
             self._record()
 
     def begin_step(self, optimizer: Any, needs_scope: bool, is_compiled: bool) -> None:
+        self.routine = None
         if not self.window.is_over:
             self.before(Activity.OPTIMIZER)
             if self._before_window is None and self.window.is_recording:
@@ -113,6 +116,7 @@ class Recorder:
             self.count_step(optimizer)
 
     def count_step(self, optimizer: Any) -> None:
+        self.routine = None
         self.steps_of(optimizer).calls_in_turn += 1
         self._iterations_due += self.optimizers.note_step(optimizer)
         self.end_iteration_if_due()
@@ -128,9 +132,9 @@ class Recorder:
         turns = {scope: one.end_turn(is_profiled) for scope, one in self.by_scope.items() if one.calls_in_turn}
         stopwatch, graphs = self.activities.stopwatch, compiled_graphs()
         is_timed = self._is_timed and is_single and stopwatch.is_accurate and not _is_recorded()
-        stopwatch.end(Ended(self.steps, turns, is_timed, graphs > self._graphs, self.activities.is_skimming))
+        stopwatch.end(Ended(self.steps, turns, is_timed, graphs > self.graphs, self.activities.is_skimming))
         self._detailed += is_timed and not self.activities.is_skimming
-        self._graphs = graphs
+        self.graphs = graphs
         if is_profiled and self.window.end_iteration(self.steps + 1):
             self.pause_window()
         elif self.steps >= self._next_state_sample:
@@ -154,11 +158,21 @@ class Recorder:
         return is_compiled and not self._has_compiled_loop
 
     def _choose_detail(self) -> None:
-        began_s, self._began_s = self._began_s, time.perf_counter()
+        (steps, began_s), self._chosen_at = self._chosen_at, (self.steps, now_s := time.perf_counter())
         is_sampled = self._detailed < DETAILED_AT_FIRST or self.steps % DETAILED_EVERY == 0
-        is_short = self._began_s - began_s < SHORT_ITERATION_S and self.ledger.is_even
+        is_short = now_s - began_s < SHORT_ITERATION_S * (self.steps - steps) and self.ledger.is_even
         self.activities.is_skimming = self._may_skim and is_short and not is_sampled and not self.window.is_open
         self.activities.note_current()
+        self.routine = self._routine_ahead() if self.activities.is_skimming else None
+
+    def _routine_ahead(self) -> Routine | None:
+        """It stops before the step that begins a detailed iteration, or the window."""
+        steps = DETAILED_EVERY - 1 - self.steps % DETAILED_EVERY
+        steps = steps if self.window.is_over else min(steps, self.plan.skip - 1 - self.steps)
+        if steps < 1 or not self._is_timed or type(self.activities.stopwatch) is not Stopwatch:
+            return None
+        optimizer = self.optimizers.only_one()
+        return None if optimizer is None or self.steps_of(optimizer).has_plans else Routine(self, optimizer, steps)
 
     def sample_state(self) -> None:
         self._next_state_sample = self.steps + max(STEPS_PER_STATE_SAMPLE, 3 * self.steps) if self.steps else 1
@@ -190,7 +204,7 @@ class Recorder:
 
     def stand_aside(self) -> None:
         """The script is about to start a profiler. Two at once would crash the process."""
-        self._script_profiles, self._is_timed = True, False
+        self._script_profiles, self._is_timed, self.routine = True, False, None
         self.activities.close_scopes()
         self._close_probe_profile()
         self.close_window(OWN_PROFILER)

@@ -58,7 +58,7 @@ class OptimizerSteps:
         self._why_no_lines, self._plans_end = TOO_SHORT, 0
 
     @property
-    def _has_plans(self) -> bool:
+    def has_plans(self) -> bool:
         return self.turns < self._plans_end
 
     def learn(self, schedules: Sequence[Schedule]) -> None:
@@ -77,7 +77,7 @@ class OptimizerSteps:
         )
 
     def probe_for_call(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
-        if self.calls_in_turn == 0 and self._has_plans:
+        if self.calls_in_turn == 0 and self.has_plans:
             self._probe = self._planned_probe(on_cuda, is_compiled, may_profile)
         return self._probe if self._probe and (may_profile or not self._probe.profiles) else None
 
@@ -105,7 +105,7 @@ class OptimizerSteps:
         calls, self.calls_in_turn = self.calls_in_turn, 0
         if is_profiled:
             self.before_window, self.profiled = self.turns - 1 - self.profiled, self.profiled + 1
-        elif self._has_plans:
+        elif self.has_plans:
             self._taken[kind := self.kind_of(self.turns)] += 1
             if isinstance(self._probe, LineProbe):
                 self._readings.append(self._probe.reading(UNPAIRED - self.turns, kind, calls))

@@ -223,6 +223,28 @@ def test_the_profile_pauses_when_memory_grows_with_no_step(watched, monkeypatch,
     assert any("a long iteration" in warning for warning in trace.warnings)
 
 
+@pytest.mark.parametrize("change", ["a closure", "a second optimizer", "the window"])
+def test_a_steady_loop_may_change_at_any_step(watched, change):
+    first, second = Optimizer([(model := Model()).weight]), Optimizer([model.bias])
+
+    def iteration(number):
+        is_changed = number > 110
+        if is_changed and change == "a closure":
+            first.step(lambda: model().backward())
+            return
+        model().backward()
+        first.step()
+        if is_changed and change == "a second optimizer":
+            second.step()
+
+    trace = watched([first, second], iteration, 140, skip=110 if change == "the window" else 2)
+    times = trace.training
+    by_step = {step: round(ms, 6) for step, ms in zip(times.sample_steps, times.optimizer_samples_ms, strict=True)}
+    assert (times.steps_seen, by_step[109], by_step[140]) == (140, 3, 6 if change == "a second optimizer" else 3)
+    assert (times.forward_ms, times.backward_ms) == pytest.approx((10, 20))
+    assert trace.steps[0].name == f"ProfilerStep#{111 if change == 'the window' else 3}"
+
+
 def test_passes_that_come_now_and_then_are_not_lost_by_skimming(watched):
     optimizer = Optimizer((model := Model()).parameters())
 

@@ -6,7 +6,8 @@ Unlike `torch.compiler.disable`, neither decorator breaks a graph: torch.compile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.convert_frame import input_codes
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list, set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
 
@@ -27,3 +28,11 @@ def passed_over(function: Function) -> Function:
 
 def compiled_graphs() -> int:
     return counters["stats"]["unique_graphs"] if "stats" in counters else 0
+
+
+def is_inlined(function: Callable[..., Any]) -> bool:
+    """Whether compiled code holds it, and would be compiled again if it were replaced. A guard then names its code."""
+    codes = (code for reference in input_codes.seen if (code := reference()) is not None)
+    entries = (entry for code in codes for entry in _debug_get_cache_entry_list(code))
+    name = str(id(function.__code__))
+    return any(name in guard for entry in entries for guard in getattr(entry.guard_manager, "code_parts", ()))

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import clip_grad
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-from profiler_suite.instruments.compiler import compiled_graphs, never_compiled, passed_over
+from profiler_suite.instruments.compiler import compiled_graphs, is_inlined, never_compiled, passed_over
 from profiler_suite.instruments.profiler import is_compiled
 from profiler_suite.timing.iterations import Activity
 from profiler_suite.watching.listener import InlinedStep, Listener
@@ -48,7 +48,7 @@ class Hooks:
         self._watched: weakref.WeakValueDictionary[int, Any] | None = None
         self._patches, self._instance_patches, self._graphs = Patches(), Patches(), compiled_graphs()
         self._hooked_classes: set[type] = set()
-        self._is_placed = False
+        self._is_placed = self._stays = False
 
     def report_to(self, recorder: Recorder, watched: Sequence[Any] | None) -> None:
         self.listener, self._activities = Listener(recorder, self._hook_wrapper, self._inlined), recorder.activities
@@ -69,10 +69,11 @@ class Hooks:
         self._activities.ignore_all()
         self._instance_patches.close()
         self._forget_inlined()
-        if compiled_graphs() == self._graphs:
-            self._patches.close()
-        else:
+        self._stays |= compiled_graphs() != self._graphs
+        if self._stays:
             _LEFT_IN_PLACE.append(self)
+        else:
+            self._patches.close()
 
     def around_step(self, step: Function, has_scope: bool = True) -> Function:
         """`step` takes the optimizer first."""
@@ -215,7 +216,7 @@ class Hooks:
             self._patches.set(owner, name, self._around(getattr(owner, name), activity))
         # Inside their decorator, since scripts and libraries have imported these by name.
         for cell in (cell for name in _CLIPPING for cell in getattr(clip_grad, name).__closure__ or ()):
-            if inspect.isfunction(cell.cell_contents):
+            if inspect.isfunction(cell.cell_contents) and not is_inlined(cell.cell_contents):
                 self._patches.callback(setattr, cell, "cell_contents", cell.cell_contents)
                 cell.cell_contents = self._around(cell.cell_contents, Activity.CLIPPING)
 

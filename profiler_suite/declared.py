@@ -6,6 +6,7 @@ dotted key of each problem. A constraint's `description` is how its error words 
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -79,9 +80,18 @@ def _read_value(declared: Any, value: Any, key: str) -> Any:
     if get_origin(kind) is Literal:
         return choose(key, value, get_args(kind))
     try:
-        return msgspec.convert(_as_meant(value, kind), declared, strict=False)
+        return msgspec.convert(_as_meant(plain_numbers(value), kind), declared, strict=False)
     except msgspec.ValidationError:
         raise OptionError(key, f"must be {_rule(declared)}, not {shorten(repr(value))}") from None
+
+
+def plain_numbers(value: Any) -> Any:
+    """A tensor's or an array's, as Python's own."""
+    if type(value) in (list, tuple):
+        return type(value)(map(plain_numbers, value))
+    if not hasattr(value, "tolist"):
+        return value
+    return value.item() if math.prod(getattr(value, "shape", (0,))) == 1 else value.tolist()
 
 
 def _as_meant(value: Any, kind: Any) -> Any:
@@ -97,9 +107,7 @@ def _as_meant(value: Any, kind: Any) -> Any:
         for number in (int, float):
             with contextlib.suppress(ValueError):
                 return _as_meant(number(value), kind)
-    if isinstance(value, float):  # numpy's too
-        return int(value) if kind is int and value.is_integer() else float(value)
-    return value
+    return int(value) if kind is int and isinstance(value, float) and value.is_integer() else value
 
 
 def _rule(declared: Any) -> str:

@@ -1,13 +1,14 @@
 """The one optimizer behind all five preconditioners."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
-from profiler_suite.declared import choose
+from profiler_suite.declared import choose, plain_numbers
 from profiler_suite.errors import ConfigError
 from profiler_suite.preconditioners.adagrad import AdaGrad
 from profiler_suite.preconditioners.eigendecomposed import EigendecomposedShampoo
@@ -16,9 +17,13 @@ from profiler_suite.preconditioners.options import OPTION_NAMES, PRECONDITIONERS
 from profiler_suite.preconditioners.root_inverse import RootInverseShampoo
 from profiler_suite.preconditioners.scratch import Scratch
 from profiler_suite.preconditioners.stacks import Blocked, Stack, build_stacks, cut_parameters
+from profiler_suite.preconditioners.state import addresses, check_origin, take_over
 from profiler_suite.preconditioners.step import step_stack
 from profiler_suite.preconditioners.variant import Variant
 
+# Experts that are first routed to within so many steps keep their group's beat, and so stay batched. It barely changes
+# their bias correction.
+FORGIVEN_FIRST_STEPS = 10
 VARIANTS: dict[str, Variant] = {
     "sgd": Variant(),
     "adagrad": AdaGrad(),
@@ -33,31 +38,50 @@ def build_optimizer(preconditioner: str, params: Iterable[Any], **options: Any) 
     return BlockedOptimizer(choose("preconditioner", preconditioner, PRECONDITIONERS), params, options)
 
 
+@dataclass
+class _Layout:
+    parameters: list[Blocked]
+    stacks: list[Stack]
+    waiting: list[Blocked]  # for their first gradient
+
+
 class BlockedOptimizer(torch.optim.Optimizer):
-    """State lives in stacks. `self.state` holds each block's view of them, so saved state ignores `batch_blocks`."""
+    """State lives in stacks. `self.state` holds each block's view of them, so saved state ignores `batch_blocks`.
+
+    Each group counts its steps. Where a parameter began later, the group's `steps_missed` says by how many.
+    """
 
     merges_axes = True
+    counts_from_first_gradient = True
 
     def __init__(self, preconditioner: str, params: Iterable[Any], options: dict[str, Any]) -> None:
         self.preconditioner = preconditioner
         self._forget_layout()
-        super().__init__(params, msgspec.to_builtins(resolve_options(preconditioner, options)) | {"step": 0})
+        defaults = msgspec.to_builtins(resolve_options(preconditioner, options)) | {"step": 0}
+        if isinstance(options.get("lr"), Tensor):  # its owner may change it in place
+            defaults["lr"] = options["lr"]
+        super().__init__(params, defaults)
 
     def _forget_layout(self) -> None:
-        self._layouts: dict[int, tuple[list[Blocked], list[Stack]]] = {}
+        self._layouts: dict[int, _Layout] = {}
         self._resolved: dict[int, tuple[list[Any], Options]] = {}
         self._scratch: dict[torch.device, Scratch] = {}
+        self._addresses: list[int] = []
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self.group_options(len(self.param_groups) - 1)
-        if any(param.is_complex() for param in self.param_groups[-1]["params"]):
-            raise ConfigError("complex parameters are not supported; pass torch.view_as_real of them")
+        try:
+            self.group_options(len(self.param_groups) - 1)
+            if any(param.is_complex() for param in self.param_groups[-1]["params"]):
+                raise ConfigError("complex parameters are not supported; pass torch.view_as_real of them")
+        except ConfigError:
+            self.param_groups.pop()
+            raise
 
     def group_options(self, index: int) -> Options:
         """Schedulers write to the groups, so they are read at every step and checked when they change."""
         group = self.param_groups[index]
-        values = [float(group["lr"]), *(group[name] for name in OPTION_NAMES[1:])]
+        values = [plain_numbers(group[name]) for name in OPTION_NAMES]
         if index not in self._resolved or self._resolved[index][0] != values:
             given = dict(zip(OPTION_NAMES, values, strict=True))
             self._resolved[index] = values, resolve_options(self.preconditioner, given)
@@ -69,8 +93,9 @@ class BlockedOptimizer(torch.optim.Optimizer):
 
     @steps_taken.setter
     def steps_taken(self, step: int) -> None:
+        skipped = step - self.steps_taken
         for group in self.param_groups:
-            group["step"] = step
+            group["step"] += skipped
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"preconditioner": self.preconditioner}
@@ -80,38 +105,61 @@ class BlockedOptimizer(torch.optim.Optimizer):
         self._forget_layout()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+        """One that is refused changes nothing. Our hooks run inside any of the user's."""
+        earlier, loaded = {"state": self.state, "param_groups": self.param_groups}, {}
+
+        def check(_: object, given: dict[str, Any]) -> None:
+            check_origin(given, self.preconditioner)
+            loaded.update(given)
+
+        with (
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(lambda _: self._take_loaded(loaded, earlier), prepend=True),
+        ):
+            super().load_state_dict(state_dict if isinstance(state_dict, dict) else {})
+
+    def _take_loaded(self, state_dict: dict[str, Any], earlier: dict[str, Any]) -> None:
         # torch has cast the state to each parameter's dtype, which would round float32 factors of half weights.
         for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for param, key in zip(group["params"], saved_group["params"], strict=True):
                 if key in state_dict["state"]:
                     self.state[param] = dict(state_dict["state"][key])
-        for index in range(len(self.param_groups)):
-            self._layout(index)
+        try:
+            self._lay_out()
+        except ConfigError:
+            self.__setstate__(earlier)
+            raise
 
-    def _layout(self, index: int) -> tuple[list[Blocked], list[Stack]]:
-        if index not in self._layouts:
-            options = self.group_options(index)
-            parameters = cut_parameters(self._trainable(index), options, self.merges_axes)
-            stacks = build_stacks(parameters, VARIANTS[self.preconditioner], options)
-            self._publish_state(stacks)
-            self._layouts[index] = parameters, stacks
-        return self._layouts[index]
+    def _lay_out(self) -> None:
+        """Again, if the state is no longer what the stacks hold or a parameter was unfrozen."""
+        was_unfrozen = any(map(self._lacks_a_parameter, self._layouts))
+        if was_unfrozen or self._addresses != addresses(self.state):
+            self._forget_layout()
+        if missing := [index for index in range(len(self.param_groups)) if index not in self._layouts]:
+            self._layouts |= {index: self._new_layout(index, was_unfrozen) for index in missing}
+            self._addresses = addresses(self.state)
 
-    def _trainable(self, index: int) -> list[Tensor]:
-        params = self.param_groups[index]["params"]
-        return [p for p in params if (p.requires_grad or p.grad is not None or p in self.state) and p.numel()]
+    def _lacks_a_parameter(self, index: int) -> bool:
+        if index >= len(self.param_groups):
+            return True
+        held, group = len(self._layouts[index].parameters), self.param_groups[index]
+        return held < len(group["params"]) and held < len(self._trainable(group))
 
-    def _publish_state(self, stacks: list[Stack]) -> None:
-        """Point `self.state` at the stacks, after copying in whatever it held."""
-        earlier = {b.param: self.state.pop(b.param, {}) for b in {b for stack in stacks for b, _ in stack.members}}
-        for stack in stacks:
-            for name, stacked in stack.state.items():
-                for (blocked, block), view in zip(stack.members, stacked.unbind(), strict=True):
-                    key, saved = f"block_{block}.{name}", earlier[blocked.param]
-                    if saved and (key not in saved or saved[key].shape != view.shape):
-                        raise ConfigError(f"the saved state has no fitting {key}; load it into the same preconditioner")
-                    self.state[blocked.param][key] = view.copy_(saved[key]) if saved else view
+    def _trainable(self, group: dict[str, Any]) -> list[Tensor]:
+        return [p for p in group["params"] if (p.requires_grad or p.grad is not None or p in self.state) and p.numel()]
+
+    def _new_layout(self, index: int, was_unfrozen: bool) -> _Layout:
+        group, options = self.param_groups[index], self.group_options(index)
+        parameters = cut_parameters(self._trainable(group), options, self.merges_axes)
+        stacks = build_stacks(parameters, VARIANTS[self.preconditioner], options)
+        missed = dict(zip(group["params"], group.get("steps_missed", ()), strict=False))
+        fresh, step = take_over(self.state, stacks, self.preconditioner), group["step"]
+        for blocked in parameters:
+            blocked.steps_missed = step if blocked in fresh else min(missed.get(blocked.param, 0), step)
+        _note_steps_missed(group, parameters)
+        cleared = fresh if step and not was_unfrozen else set()
+        waiting = [blocked for blocked in parameters if blocked.steps_missed == step and blocked not in cleared]
+        return _Layout(parameters, stacks, waiting if self.counts_from_first_gradient else [])
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -119,19 +167,37 @@ class BlockedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.steps_taken += 1
+        self._lay_out()
         for index, group in enumerate(self.param_groups):
-            parameters, stacks = self._layout(index)
-            if len(parameters) < len(group["params"]) and len(parameters) < len(self._trainable(index)):
-                self._forget_layout()  # a parameter was unfrozen
-                parameters, stacks = self._layout(index)
-            options = self.group_options(index)
-            for blocked in parameters:
+            layout, options = self._layouts[index], self.group_options(index)
+            for blocked in layout.parameters:
                 blocked.begin_step()
-            for stack in stacks:
+            _count_step(group, layout)
+            for stack in layout.stacks:
                 if stack.device not in self._scratch:
                     self._scratch[stack.device] = Scratch(stack.device)
-                step_stack(stack, VARIANTS[self.preconditioner], options, self.steps_taken, self._scratch[stack.device])
-            for blocked in parameters:
+                step_stack(stack, VARIANTS[self.preconditioner], options, group["step"], self._scratch[stack.device])
+            for blocked in layout.parameters:
                 blocked.end_step()
         return loss
+
+
+def _count_step(group: dict[str, Any], layout: _Layout) -> None:
+    group["step"] += 1
+    if not layout.waiting:
+        return
+    for blocked in layout.waiting:
+        if not blocked.grads:
+            blocked.steps_missed = group["step"]
+        elif blocked.steps_missed <= FORGIVEN_FIRST_STEPS:
+            blocked.steps_missed = 0
+    layout.waiting = [blocked for blocked in layout.waiting if not blocked.grads]
+    _note_steps_missed(group, layout.parameters)
+
+
+def _note_steps_missed(group: dict[str, Any], parameters: list[Blocked]) -> None:
+    """Only where needed: torch's distributed checkpoints refuse a saved group that lacks a key."""
+    if missed := {id(blocked.param): blocked.steps_missed for blocked in parameters if blocked.steps_missed}:
+        group["steps_missed"] = [missed.get(id(param), 0) for param in group["params"]]
+    else:
+        group.pop("steps_missed", None)

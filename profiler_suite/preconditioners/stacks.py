@@ -26,6 +26,7 @@ class Blocked:
         self.merged = merged
         self.slices = block_slices(merged, max_dim)
         self._is_one_block = len(self.slices) == 1 and merged == param.shape
+        self.steps_missed = 0  # of its group's, before its own count began
         self._address = -1
         self._copy: Tensor | None = None
         self.weights: list[Tensor] = []
@@ -67,13 +68,13 @@ class Stack:
     state: dict[str, Tensor]
     failures: list[int]  # each block's run of failed refreshes
 
-    def active_runs(self) -> Iterator[range]:
-        """Runs of blocks that have a gradient. A run's state is a view, so it is updated in place."""
+    def active_runs(self) -> Iterator[tuple[range, int]]:
+        """Of blocks that have a gradient and missed as many steps. A run's state is a view, so is updated in place."""
         start = 0
-        for active, run in itertools.groupby([bool(blocked.grads) for blocked, _ in self.members]):
+        for missed, run in itertools.groupby([one.steps_missed if one.grads else None for one, _ in self.members]):
             stop = start + len(list(run))
-            if active:
-                yield range(start, stop)
+            if missed is not None:
+                yield range(start, stop), missed
             start = stop
 
 

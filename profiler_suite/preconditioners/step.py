@@ -15,12 +15,12 @@ MAX_FAILED_REFRESHES = 3
 
 def step_stack(stack: Stack, variant: Variant, options: Options, step: int, scratch: Scratch) -> None:
     with Scope(stack.scope):
-        for run in stack.active_runs():
+        for run, missed in stack.active_runs():
             if len(run) == len(stack.members):
-                _step_run(Batch(stack.state, options, step, scratch), variant, stack, run)
+                _step_run(Batch(stack.state, options, step - missed, scratch), variant, stack, run)
             else:
                 state = {name: tensor[run.start : run.stop] for name, tensor in stack.state.items()}
-                _step_run(Batch(state, options, step, scratch), variant, stack, run)
+                _step_run(Batch(state, options, step - missed, scratch), variant, stack, run)
                 scratch.forget_rows()  # runs change from step to step, so their views would pile up
 
 

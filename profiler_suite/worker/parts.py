@@ -74,6 +74,7 @@ class BuiltInPart(Part):
     ) -> None:
         super().__init__(name, share, spec, optimizer, tensors)
         self._options, period = options, options.precondition_frequency
+        optimizer.counts_from_first_gradient = False  # so that all its parameters refresh in the steps that we expect
         if options.method:
             self.schedules = [
                 Schedule(period=period, refresh_share=1 / period, steady_from=options.start_step, source="options")

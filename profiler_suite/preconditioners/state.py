@@ -1,0 +1,66 @@
+"""Between the stacks and `optimizer.state`, which holds each block's view of them and which users may change."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from profiler_suite.errors import ConfigError
+from profiler_suite.preconditioners.options import METHODS, OPTION_NAMES
+from profiler_suite.preconditioners.stacks import Blocked, Stack
+
+_BLOCK = "block_"
+_OPTIONAL = (".momentum", ".graft_squares")  # a scheduler may have switched these off
+
+
+def addresses(state: Mapping[Tensor, Mapping[str, Any]]) -> list[int]:
+    """They change when an entry is replaced, removed, or given other `data`."""
+    return [value.data_ptr() for entry in state.values() for value in entry.values() if isinstance(value, Tensor)]
+
+
+def take_over(state: dict[Tensor, Any], stacks: list[Stack], preconditioner: str) -> set[Blocked]:
+    """Copy what `state` holds into the stacks, and point it at them. Returns the parameters that start afresh."""
+    views: dict[Blocked, dict[str, Tensor]] = defaultdict(dict)
+    for stack in stacks:
+        for name, stacked in stack.state.items():
+            for (blocked, block), view in zip(stack.members, stacked.unbind(), strict=True):
+                views[blocked][f"{_BLOCK}{block}.{name}"] = view
+    held = {blocked: state.get(blocked.param, {}) for stack in stacks for blocked, _ in stack.members}
+    for blocked, saved in held.items():
+        if saved and (problem := _misfit(saved, views.get(blocked, {}))):
+            raise ConfigError(
+                f"the state {problem}, so it is not that of {preconditioner} on these parameters; "
+                "load it into the optimizer that saved it"
+            )
+    fresh = {blocked for blocked in views if not held[blocked]}
+    for blocked, own in views.items():
+        saved = state.setdefault(blocked.param, {})
+        saved.update({key: view.copy_(saved[key]) if saved else view for key, view in own.items()})
+    return fresh
+
+
+def _misfit(saved: Mapping[str, Any], views: dict[str, Tensor]) -> str | None:
+    for key, view in views.items():
+        if getattr(saved.get(key), "shape", None) != view.shape:
+            return f"has no fitting {key}"
+    extra = (key for key in map(str, saved) if key.startswith(_BLOCK) and key not in views)
+    return next((f"holds {key}" for key in extra if not key.endswith(_OPTIONAL)), None)
+
+
+def check_origin(state_dict: Mapping[str, Any], preconditioner: str) -> None:
+    """As far as its groups tell. `take_over` checks its tensors."""
+    if not {"state", "param_groups"} <= state_dict.keys():
+        raise ConfigError("this is not an optimizer's state_dict: it lacks state or param_groups; pass that part alone")
+    for group in state_dict["param_groups"]:
+        if missing := [name for name in (*OPTION_NAMES, "step") if name not in group]:
+            problem = f"its groups have no {missing[0]}"
+        elif group["method"] not in (METHODS[preconditioner] or (None,)):
+            problem = f"its method is {group['method']}"
+        elif preconditioner == "adagrad" and group["step"] and not (state_dict["state"] or group["betas"][0]):
+            problem = "it has taken steps and kept no state, as sgd does"
+        else:
+            continue
+        raise ConfigError(
+            f"the state_dict is not {preconditioner}'s: {problem}; load it into the optimizer that saved it"
+        )

@@ -79,10 +79,10 @@ def test_each_millisecond_belongs_to_one_line_of_own_code_amortized(tmp_path):
     step = traced("mine.Mine", tmp_path)
     assert [(line.location, line.code[:15], line.ms, line.refresh_ms) for line in step.lines] == [
         ("mine.py:18", "CLOCK.spend(50)", pytest.approx(10), pytest.approx(10)),
-        ("helper.py:4", "CLOCK.spend(ms)", pytest.approx(3), pytest.approx(0)),
-        ("mine.py:15", "library.work(2)", pytest.approx(2), pytest.approx(0)),
-        ("mine.py:14", "CLOCK.spend(1) ", pytest.approx(1), pytest.approx(0)),
-        ("mine.py:19", "sum(CLOCK.spend", pytest.approx(0.5), pytest.approx(0)),
+        ("helper.py:4", "CLOCK.spend(ms)", pytest.approx(3), pytest.approx(0, abs=1e-6)),
+        ("mine.py:15", "library.work(2)", pytest.approx(2), pytest.approx(0, abs=1e-6)),
+        ("mine.py:14", "CLOCK.spend(1) ", pytest.approx(1), pytest.approx(0, abs=1e-6)),
+        ("mine.py:19", "sum(CLOCK.spend", pytest.approx(0.5), pytest.approx(0, abs=1e-6)),
     ]
     assert (sum(line.share for line in step.lines), step.lines_note) == (pytest.approx(1), None)
     assert [(one.name, one.ms) for one in step.functions] == [

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-REGRESSION, BAD_INPUT, FAILED, INTERRUPTED = 1, 2, 3, 130  # exit codes
+REGRESSION, BAD_INPUT, FAILED, BUG, INTERRUPTED = 1, 2, 3, 70, 130  # exit codes
 
 
 class ProfsuiteError(Exception):
@@ -34,6 +34,10 @@ class TraceError(InputError):
 
 class NotATraceError(TraceError):
     """The file is readable, but holds something else."""
+
+
+class UnwritableError(InputError):
+    """A folder cannot be claimed for a run."""
 
 
 class UnwrittenError(InputError):

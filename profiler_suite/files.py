@@ -1,4 +1,4 @@
-"""Writing files so that a reader never sees half of one."""
+"""Paths as users give them, and writing files so that a reader never sees half of one."""
 
 import contextlib
 import os
@@ -6,6 +6,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from profiler_suite.errors import InputError
+
+EMPTY = "is empty, as an unset variable would leave it; give it a value"
+
+
+def named_path(value: str | os.PathLike[str], what: str) -> Path:
+    """An empty one would stand for the current folder."""
+    if not os.fspath(value).strip():
+        raise InputError(f"{what} {EMPTY}")
+    return Path(value)
+
+
+def real(path: Path) -> Path:
+    """`Path.resolve` raises on a loop of links before Python 3.13. This leaves the error to whatever opens it."""
+    return Path(os.path.realpath(path))
+
+
+def is_really_inside(folder: Path, relative: Path) -> bool:
+    """Whether it is reached from the folder with no link and no `..`."""
+    if relative.anchor or ".." in relative.parts:
+        return False
+    return not any((folder / part).is_symlink() for part in (relative, *relative.parents[:-1]) if part.parts)
 
 
 @contextlib.contextmanager

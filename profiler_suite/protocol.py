@@ -89,7 +89,8 @@ class Footprint:
     by_tensor: dict[str, int]
     scratch_bytes: int
     without_gradient: list[str] = field(default_factory=list)  # tensors that the loss never reached
-    imported: list[str] = field(default_factory=list)
+    imported: list[str] = field(default_factory=list)  # from a gate's tree
+    module_files: list[str] = field(default_factory=list)
 
 
 class WorkerCalls(abc.ABC):

@@ -68,6 +68,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(" ", text)
 
 
+def encodable(text: str) -> str:
+    """A file's name or an argument, as text that can be stored. It may hold bytes that the locale could not read."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def shorten(text: str, limit: int = 80) -> str:
     if len(text) > limit:
         # C++ kernel names start alike; what tells them apart comes after the namespaces.

@@ -9,7 +9,8 @@ import click
 from profiler_suite import __version__
 from profiler_suite.cli import analyze, compare, estimate, gate, init, inspect, report, run, sweep, view
 from profiler_suite.cli.options import allow_any_character
-from profiler_suite.errors import BAD_INPUT, INTERRUPTED, InputError
+from profiler_suite.errors import BAD_INPUT, BUG, INTERRUPTED, InputError
+from profiler_suite.streams import outlive_readers
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -62,9 +63,13 @@ def main() -> NoReturn:
         for name in ("SIGTERM", "SIGHUP"):  # Windows has no SIGHUP, and nohup ignores it
             if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, signal.default_int_handler)
+        outlive_readers()
         allow_any_character()
     try:
         code = invoke()
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        code = BUG  # Python's own 1 would pass for a regression
     finally:
         if "profiler_suite.planner.worker_process" in sys.modules and sys.argv[1:2] != ["run"]:
             from profiler_suite.processes import kill_children

@@ -23,9 +23,10 @@ def command(name: str, force: bool) -> None:
     import shlex
 
     from profiler_suite.config.load import BUNDLED
-    from profiler_suite.files import write_file
+    from profiler_suite.files import named_path, write_file
     from profiler_suite.text import printable
 
+    named_path(name, "NAME")
     path = Path(name if name.lower().endswith((".yaml", ".yml")) else f"{name}.yaml")
     if path.exists() and not force:
         raise InputError(f"{path} already exists; pass --force to replace it, or give another name")

@@ -20,17 +20,19 @@ def command(
     force: bool,
     as_json: bool,
 ) -> None:
-    """Rank and diagnose existing traces. A folder is read as ranks.
+    """Rank and diagnose existing traces. A folder or an archive is read as ranks, and - is standard input.
 
     \b
     Examples:
       profsuite inspect trace.json.gz
       profsuite inspect trace.json.gz --within Optimizer.step --out optimizer-report
+      ssh node0 tar -cz ranks | profsuite inspect -
       profsuite inspect ranks/ --peak-gflops 989000 --peak-gbps 3350 --json
     """
     from profiler_suite.cli.output import show
-    from profiler_suite.commands.inspect import Request, run_inspect
+    from profiler_suite.commands.inspect import run_inspect
     from profiler_suite.diagnose.roofline import ANY_DTYPE
+    from profiler_suite.experiments.examine import Request
     from profiler_suite.report.publish import Destination
     from profiler_suite.results.common import Ceilings
 

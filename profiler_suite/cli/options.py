@@ -115,4 +115,4 @@ def open_config(name: str, device: str | None, settings: tuple[str, ...]) -> "tu
     where = f"{source.path.name} (bundled)" if source.path.parent == BUNDLED else str(source.path)
     click.echo(f"Config: {printable(where)}", err=True)
     overrides = dict(parse_assignment(setting, "--set") for setting in settings)
-    return source, overrides | ({"device": device} if device else {})
+    return source, overrides | ({"device": device} if device is not None else {})

@@ -55,6 +55,8 @@ def show(published: Published[D], as_json: bool) -> D:
         sys.stdout.buffer.flush()
     else:
         print_report(compose(document), make_console())
+    for warning in published.warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
     if folder is not None:
         click.echo(f"\nWrote {printable(str(folder / 'report.html'))}, with report.md and results.json", err=True)
     return document

@@ -6,6 +6,7 @@ import click
 
 from profiler_suite.cli.options import allow_any_character, output_options, top_k_option
 from profiler_suite.errors import BAD_INPUT
+from profiler_suite.files import named_path
 
 if TYPE_CHECKING:
     from profiler_suite.watching.script import Streams
@@ -46,6 +47,7 @@ def command(
     from profiler_suite.watching.script import Streams, check_script, run_script
     from profiler_suite.watching.session import Session
 
+    named_path(script, "SCRIPT")
     check_script(script, is_module)
     show = functools.partial(_show, Streams(stdout_to_stderr=as_json), as_json)
     session = Session(script if is_module else Path(script).stem, skip, steps, top_k, out, force, show)
@@ -63,6 +65,6 @@ def _show(streams: "Streams", as_json: bool, session: "Session") -> None:
             from profiler_suite.cli.output import show
             from profiler_suite.report.publish import Published
 
-            show(Published(session.result, None if session.problem else session.folder), as_json)
+            show(Published(session.result, None if session.problem else session.folder, session.warnings), as_json)
         if session.result and session.rank == 0 and not session.problem:
             click.echo("This is rank 0. To join the ranks, run 'profsuite inspect' on the --out folder.", err=True)

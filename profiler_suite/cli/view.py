@@ -12,8 +12,9 @@ def command(folder: str, port: int) -> None:
       profsuite view
       profsuite view traces/shampoo-20260101-120000 --port 0
     """
-    from pathlib import Path
-
     from profiler_suite.commands.view import serve
+    from profiler_suite.files import named_path
 
-    serve(Path(folder), port, lambda url: click.echo(f"TensorBoard is at {url}#profsuite (Ctrl-C stops it)"))
+    serve(
+        named_path(folder, "DIR"), port, lambda url: click.echo(f"TensorBoard is at {url}#profsuite (Ctrl-C stops it)")
+    )

@@ -1,18 +1,23 @@
 """`compare`: a verdict on two stored runs, or the op diff of two traces."""
 
-import contextlib
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from profiler_suite import store, text
-from profiler_suite.errors import InputError, NotATraceError
+from profiler_suite.errors import InputError, NotATraceError, TraceError
+from profiler_suite.files import named_path
 from profiler_suite.report.publish import Destination, Published
+from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.common import Breakdown
 from profiler_suite.results.comparison import Comparison
+from profiler_suite.trace.archives import contents
 from profiler_suite.trace.breakdown import break_down_all
-from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.discovery import no_trace_in, path_or_input
+from profiler_suite.trace.reader import read_source
+from profiler_suite.trace.source import Source
 from profiler_suite.trace.totals import working_steps
 from profiler_suite.trace.tree import Trace
 from profiler_suite.verdicts.changes import are_timed_alike, op_changes
@@ -21,6 +26,11 @@ from profiler_suite.verdicts.ratios import Conditions, Ratio, stored_ratio
 from profiler_suite.verdicts.workloads import workload_difference
 
 Run = str | os.PathLike[str] | Analysis
+MAX_RESULT_BYTES = 1 << 28
+_RESULT_KEY, _TRACE_KEY = (
+    re.compile(rb'"(schema_version|ceilings)"\s*:'),
+    re.compile(rb'"(traceEvents|schemaVersion|ph)"\s*:'),
+)
 _MACHINE_FIELDS = ("device_name", "cpu", "system", "cores", "threads", "torch")
 
 
@@ -46,11 +56,11 @@ def compare(
         time_tolerance=time_tolerance,
         memory_tolerance=memory_tolerance,
     )
-    before, after = _open(base), _open(new)
+    limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes)
+    before, after = _open(base, "BASE"), _open(new, "NEW")
     if isinstance(before, Trace) and isinstance(after, Trace):
         _diff_traces(result, before, after)
     elif isinstance(before, Analysis) and isinstance(after, Analysis):
-        limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes)
         _judge_runs(result, before, after, limits, judge_time)
     else:
         raise InputError("one side is a trace and the other a stored run; compare two runs, or two traces")
@@ -59,22 +69,17 @@ def compare(
 
 def run_compare(base: str, new: str, destination: Destination, **limits: Any) -> Published[Comparison]:
     with destination.claim() as output:
-        if any(output.would_clear(Path(side)) for side in (base, new)):
+        if output.would_remove([named_path(base, "BASE"), named_path(new, "NEW")]):
             raise InputError(f"--out {destination.out} holds one of the runs being compared; pick another")
         return output.publish(compare(base, new, **limits))
 
 
-def _open(run: Run) -> Analysis | Trace:
+def _open(run: Run, what: str) -> Analysis | Trace:
     if isinstance(run, Analysis):
         return run
-    path = Path(run)
-    if path.is_file() and path.name != store.RESULTS:
-        with path.open("rb") as file:
-            may_be_result = b"schema_version" in file.read(4096).replace(b"\0", b"")
-        if not may_be_result:
-            with contextlib.suppress(NotATraceError):
-                return read_trace(path)
-    document = store.load(path)
+    document = _read(path_or_input(run, what), os.fspath(run))
+    if isinstance(document, Trace):
+        return document
     if not isinstance(document, Analysis):
         raise InputError(f"{run} is a result of '{document.kind}'; compare two 'analyze' runs, or two trace files")
     if document.interrupted:
@@ -85,6 +90,33 @@ def _open(run: Run) -> Analysis | Trace:
         if timing and min(timing.amortized_ms, timing.amortized_ci_ms[1], *raw) <= 0:
             raise InputError(f"{run} is damaged: {optimizer.name} has a time of zero or less; measure the run again")
     return document
+
+
+def _read(path: Path | None, name: str) -> AnyDocument | Trace:
+    if path and (path.name == store.RESULTS or not os.path.exists(path) or path.is_dir()):  # noqa: PTH110
+        return store.load(path)
+    traces, problems = list[Trace](), list[TraceError]()
+    for source in contents(path):
+        if isinstance(source, Source) and _is_a_result(source):
+            return store.parse(source.stream.read(MAX_RESULT_BYTES), name)
+        try:
+            traces += [read_source(source)] if isinstance(source, Source) else []
+        except NotATraceError as error:
+            if isinstance(source, Source) and source.file and not source.stream.layer:
+                return store.load(source.file)
+            problems.append(error)
+        problems += [source] if isinstance(source, TraceError) else []
+        if len(traces) > 1:
+            raise InputError(f"{name} holds several traces; unpack it, and compare one of them")
+    if not traces:
+        raise problems[0] if problems else no_trace_in(name, [])
+    return traces[0]
+
+
+def _is_a_result(source: Source) -> bool:
+    """A pipe cannot be read twice, and a tool may have sorted the keys."""
+    head = source.stream.head.replace(b"\0", b"")
+    return bool(_RESULT_KEY.search(head)) and not _TRACE_KEY.search(head)
 
 
 def _diff_traces(result: Comparison, base: Trace, new: Trace) -> None:

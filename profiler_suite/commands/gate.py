@@ -26,8 +26,8 @@ from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.comparison import Gate, OptimizerComparison
 from profiler_suite.timing.summary import StepTimes
-from profiler_suite.verdicts.judge import Limits, gate_is_over, judge, overall
-from profiler_suite.verdicts.ratios import lower_quartile, paired_ratio
+from profiler_suite.verdicts.judge import Limits, gate_is_over, judge, overall, what_would_tell
+from profiler_suite.verdicts.ratios import lower_quartile, paired_ratio, time_verdict
 from profiler_suite.verdicts.workloads import workload_difference
 
 ROUNDS_PER_PAIR = 6
@@ -87,6 +87,8 @@ def _gate(config: Config, base: str, limits: Limits, budget_s: float, progress: 
             notes=workload_notes(config, ours),
             imported={"base": [], "new": []},
         )
+        if base_tree.root == new_tree.root:
+            result.notes.append("The base is the working tree itself, so this shows only the gate's own noise.")
         pairs = [[job_for(config, s, theirs, base_tree), job_for(config, s, ours, new_tree)] for s in config.optimizers]
         for index, jobs in enumerate(pairs):
             result.optimizers.append(_gate_optimizer(result, jobs, limits, budget_s, progress.part(index, len(pairs))))
@@ -123,11 +125,12 @@ def _gate_optimizer(
             if len(side.schedules) == len(earlier.schedules):  # one that is watched again may show others
                 pooled.turns = pooled.turns + side.turns
                 pooled.time = StepTimes(pooled.turns, earlier.schedules).timing()
-        comparison = judge(name, base, new, paired_ratio(ratios), limits)
+        comparison = judge(name, base, new, ratio := paired_ratio(ratios), limits)
         if gate_is_over(comparison.verdict, len(ratios), (time.monotonic() - began) / budget_s):
             break
-    if comparison.verdict == "inconclusive":
-        comparison.reasons.append(f"the budget of {budget_s:g} s ended after {len(ratios)} pairs; raise --budget")
+    if comparison.verdict == time_verdict(ratio, limits.time_tolerance) == "inconclusive":
+        threads = jobs[0].survey.environment.threads
+        comparison.reasons.append(what_would_tell(ratios, limits.time_tolerance, time.monotonic() - began, threads))
     comparison.pair_ratios = ratios
     return comparison
 

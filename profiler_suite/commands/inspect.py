@@ -1,101 +1,86 @@
 """`inspect`: ranking and diagnosis for existing traces."""
 
+import contextlib
 import functools
 import os
+import tempfile
+import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
 from pathlib import Path
 
 from profiler_suite import store, text
-from profiler_suite.diagnose.evidence import Evidence
-from profiler_suite.diagnose.findings import by_saving, diagnose, diagnose_optimizer, outside_optimizer
-from profiler_suite.diagnose.ranks import rank_rows, slowest, straggler
-from profiler_suite.diagnose.roofline import add_rates, best_observed, rate_of
-from profiler_suite.diagnose.settings import Cause, Knobs
-from profiler_suite.diagnose.training import recompiles
+from profiler_suite.diagnose.findings import by_saving
+from profiler_suite.diagnose.ranks import missing_ranks, rank_rows, slowest, straggler
 from profiler_suite.errors import InputError, TraceError
+from profiler_suite.experiments.examine import Examined, Request, examine
 from profiler_suite.processes import map_over_files
 from profiler_suite.report.publish import Destination, Published
-from profiler_suite.results.common import Ceilings, Timeline
-from profiler_suite.results.inspection import Inspection, OptimizerStep, TraceResult
-from profiler_suite.store import Timelines
-from profiler_suite.trace.breakdown import break_down_all, break_down_steps
-from profiler_suite.trace.calls import CallGroups
-from profiler_suite.trace.columns import Array, Kind
-from profiler_suite.trace.communication import with_waits_as_ops
-from profiler_suite.trace.compiling import is_mostly_compiling, recompiles_in
-from profiler_suite.trace.discovery import trace_files
-from profiler_suite.trace.optimizers import StepKinds, step_kinds, summarize_optimizer
-from profiler_suite.trace.passes import with_passes_first
-from profiler_suite.trace.reader import read_trace
-from profiler_suite.trace.recorded import recorded_in
-from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict
-from profiler_suite.trace.timeline import timelines
-from profiler_suite.trace.totals import total_figures, working_steps
-from profiler_suite.trace.tree import Trace
+from profiler_suite.results.inspection import Inspection
+from profiler_suite.trace.archives import contents
+from profiler_suite.trace.discovery import Found, LeftOut, left_out_warnings, no_trace_in, trace_files
+from profiler_suite.trace.reader import read_source
+from profiler_suite.trace.source import STANDARD_INPUT, Source, is_on_disk
 
 MIN_PARALLEL_BYTES = 200_000
 
-OptimizerAnalysis = tuple[OptimizerStep, StepKinds]
-AnalyzeOptimizer = Callable[[Trace, str, Array], OptimizerAnalysis]
-
-
-@dataclass(frozen=True)
-class Request:
-    within: str | None = None
-    ceilings: Ceilings | None = None
-    with_timelines: bool = False
-    knobs: dict[str, Knobs] = field(default_factory=dict)  # by scope, where the optimizers are at hand
-
-
-@dataclass
-class Examined:
-    result: TraceResult
-    timelines: list[Timeline] = field(default_factory=list)
+Outcome = Examined | LeftOut | TraceError
 
 
 def inspect_trace(
     *paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], within: str | None = None
 ) -> Inspection:
-    """Analyze trace files, or folders of them as the ranks of one job. Writes nothing."""
+    """Analyze trace files, or folders or archives of them as the ranks of one job. Writes nothing."""
     flat = [one for path in paths for one in ([path] if isinstance(path, str | os.PathLike) else path)]
-    return inspect_files(flat, Request(within))[0]
+    return _inspect_files(trace_files(flat), Request(within))[0]
 
 
 def run_inspect(paths: Iterable[str], request: Request, top_k: int, destination: Destination) -> Published[Inspection]:
-    with destination.claim() as output:
-        inspection, timelines = inspect_files(paths, request)
-        inspection.top_k = top_k
-        if any(output.would_clear(Path(trace.path)) for trace in inspection.traces):
+    found = trace_files(paths)
+    with destination.claim() as output, contextlib.ExitStack() as cleanup:
+        if output.would_remove(filter(None, found.files)):
             raise InputError(
                 f"replacing the run in {destination.out} would delete the traces being read; pick another --out"
             )
-        return output.publish(inspection, timelines)
+        scratch = None
+        if destination.out is not None:
+            scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="profsuite-")))
+        inspection, examined = _inspect_files(found, request, scratch)
+        inspection.top_k = top_k
+        timelines = {one.result.path: one.timelines for one in examined}
+        return output.publish(inspection, timelines, traces={one.result.path: one.file for one in examined if one.file})
 
 
-def inspect_files(paths: Iterable[str | os.PathLike[str]], request: Request) -> tuple[Inspection, Timelines]:
-    files = trace_files(paths)
-    examine_file = functools.partial(_examine_file, request=request, parts=None if len(files) == 1 else 1)
-    outcomes = map_over_files(examine_file, list(files), min_bytes=MIN_PARALLEL_BYTES)
-    errors = [
-        (outcome, named)
-        for outcome, named in zip(outcomes, files.values(), strict=True)
-        if isinstance(outcome, TraceError)
-    ]
-    examined = [outcome for outcome in outcomes if isinstance(outcome, Examined)]
-    for error, named in errors:
-        if named or not examined:
-            raise error
+def _inspect_files(found: Found, request: Request, scratch: Path | None = None) -> tuple[Inspection, list[Examined]]:
+    """What can be read only once is copied to `scratch`, for TensorBoard."""
+    parts = None if len(found.files) == 1 else 1
+    examine_file = functools.partial(_examine_file, request=request, parts=parts, scratch=scratch)
+    on_disk = [path for path in found.files if path and is_on_disk(path)]
+    done = dict(zip(on_disk, map_over_files(examine_file, on_disk, min_bytes=MIN_PARALLEL_BYTES), strict=True))
+    outcomes: list[Outcome] = [*found.left_out]
+    for path, is_named in found.files.items():
+        own = done[path] if path in done else examine_file(path)
+        if is_named:
+            _require_a_trace(own, str(path or STANDARD_INPUT))
+        outcomes += own
+    _require_a_trace(outcomes, "the folder")
+    examined = [one for one in outcomes if isinstance(one, Examined)]
     examined.sort(key=lambda one: (one.result.rank is None, one.result.rank or 0))
-    inspection = Inspection(
-        created=store.now(),
-        traces=[one.result for one in examined],
-        within=request.within,
-        warnings=[f"left out: {error}" for error, _ in errors],
-    )
+    warnings = [f"left out: {one}" for one in outcomes if isinstance(one, TraceError)]
+    warnings += left_out_warnings(one for one in outcomes if isinstance(one, LeftOut))
+    inspection = Inspection(created=store.now(), traces=[one.result for one in examined], within=request.within)
+    inspection.warnings = list(map(text.encodable, warnings))
+    named = [text.encodable(str(path or STANDARD_INPUT)) for path, is_named in found.files.items() if is_named]
+    if len(examined) > 1 or examined[0].result.path not in named:  # one rank may be asked for on its own
+        inspection.warnings += missing_ranks(inspection.traces)
     _join_ranks(inspection)
-    return inspection, {one.result.path: one.timelines for one in examined}
+    return inspection, examined
+
+
+def _require_a_trace(outcomes: list[Outcome], name: str) -> None:
+    if not any(isinstance(one, Examined) for one in outcomes):
+        left_out = [one for one in outcomes if isinstance(one, LeftOut)]
+        raise next((one for one in outcomes if isinstance(one, TraceError)), no_trace_in(name, left_out))
 
 
 def _join_ranks(inspection: Inspection) -> None:
@@ -116,52 +101,22 @@ def _join_ranks(inspection: Inspection) -> None:
             trace.findings = by_saving([*trace.findings, finding])
 
 
-def _examine_file(path: Path, request: Request, parts: int | None) -> Examined | TraceError:
+def _examine_file(path: Path | None, request: Request, parts: int | None, scratch: Path | None) -> list[Outcome]:
     try:
-        return examine(read_trace(path, parts=parts), str(path).encode(errors="replace").decode(), request)
+        return [
+            _examine_source(one, request, parts, scratch) if isinstance(one, Source) else one for one in contents(path)
+        ]
+    except TraceError as error:
+        return [error]
+
+
+def _examine_source(source: Source, request: Request, parts: int | None, scratch: Path | None) -> Outcome:
+    copy = scratch / uuid.uuid4().hex if scratch and not source.file else None
+    try:
+        with source.copied_to(copy) if copy else contextlib.nullcontext():
+            trace = read_source(source, parts=parts)
+        examined = examine(trace, text.encodable(source.name), request)
     except TraceError as error:
         return error
-
-
-def _knobs(request: Request, scope: str, cause: Cause | None) -> Knobs:
-    return request.knobs.get(scope, Knobs())
-
-
-def _as_profiled(trace: Trace, name: str, calls: Array) -> OptimizerAnalysis:
-    kinds = step_kinds(trace, name, calls)
-    breakdown = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
-    return summarize_optimizer(trace, name, calls, kinds, breakdown, trace), kinds
-
-
-def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer = _as_profiled) -> Examined:
-    """`run` knows more of each optimizer's steps than the trace does, and analyzes them itself."""
-    if request.within is not None:
-        trace = restrict(trace, request.within, path)
-    known_ceilings = request.ceilings or recorded_in(trace).ceilings
-    ceilings, ops = known_ceilings or Ceilings(), CallGroups(trace, Kind.OP)
-    result = total_figures(trace, path, ops, lambda op: rate_of(op, ceilings, None))
-    result.ceilings = known_ceilings
-    recorded, trace = trace, with_waits_as_ops(trace)
-    whole = break_down_all(trace, max(1, len(result.steps)), ops if trace is recorded else None)
-    span = "the training step" if result.steps else "the recording"
-    everything = Evidence(whole, ceilings=ceilings, observed=best_observed(whole), whole=span)
-
-    trace = with_passes_first(trace)
-    result.warnings = list(trace.warnings)
-    optimizers = [analyze(trace, name, calls) for name, calls in optimizer_steps(trace).items()]
-    optimizers.sort(key=lambda pair: (-pair[0].device_us, -pair[0].total_cpu_us))
-    result.optimizer_steps = [step for step, _ in optimizers]
-    findings = [again] if (again := recompiles(recompiles_in(trace))) else []
-    for step, kinds in optimizers:
-        add_rates(step, ceilings, None)
-        owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
-        evidence = replace(everything, step=step, period=step.period, whole=owner, optimizer=step.name)
-        evidence.knobs_for = functools.partial(_knobs, request, step.name)
-        evidence.communication_ms = step.communication_ms or 0.0
-        findings += [] if again and is_mostly_compiling(trace, kinds.steps) else diagnose_optimizer(evidence)
-    if optimizers:
-        result.period = result.optimizer_steps[0].period
-    if not (again and is_mostly_compiling(trace, working_steps(trace))):
-        findings += outside_optimizer(everything, result.optimizer_steps) if optimizers else diagnose(everything)
-    result.findings = by_saving(findings)
-    return Examined(result, timelines(trace, [kinds for _, kinds in optimizers]) if request.with_timelines else [])
+    examined.file = copy or source.file
+    return examined

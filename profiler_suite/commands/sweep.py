@@ -3,11 +3,11 @@
 import contextlib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from profiler_suite import store
+from profiler_suite.commands.sweep_points import Points
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
@@ -18,12 +18,11 @@ from profiler_suite.experiments.variants import (
     Variant,
     idle_key_notes,
     make_variants,
-    measure_and_store,
-    stored_variant,
 )
+from profiler_suite.files import named_path
 from profiler_suite.live import holds_live, wrapped
 from profiler_suite.progress import SILENT, Progress
-from profiler_suite.report.publish import Destination, Published
+from profiler_suite.report.publish import Destination, Output, Published
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.sweep import Sweep, SweepRow
 
@@ -58,43 +57,51 @@ def run_sweep(
     result.notes += idle_key_notes(variants)
     # A live object is stored as its name, and may have been defined anew since.
     may_resume = not destination.force and not holds_live([source.document, wrapped(overrides), vary])
-    if may_resume and destination.out is None:
-        destination = replace(destination, out=_unfinished(result))
-    resume = may_resume and destination.out is not None and _earlier(Path(destination.out), result) is not None
-    with destination.claim(f"{config.name}-sweep", resume) as output:
-        if not resume:
-            output.clear()
-        store.save(result, output.folder)
-        refusals = []
-        with contextlib.suppress(KeyboardInterrupt):
-            for index, variant in enumerate(variants):
-                own_progress = progress.part(index, len(variants), f"point {index + 1} of {len(variants)}")
-                if refusal := _add_point(result, variant, output.folder, f"{store.POINTS}/{index:03d}", own_progress):
-                    refusals.append(refusal)
-            result.interrupted = False
+    out = destination.out
+    if may_resume and out is None:
+        out = _unfinished(result)
+    folder = named_path(out, "--out") if may_resume and out is not None else None
+    stored, beside = (folder and _earlier(folder / part, result) for part in ("", store.UNFINISHED))
+    with store.RunFolder(out, f"{config.name}-sweep", destination.force or bool(stored or beside)) as claim:
+        if stored and stored.interrupted and not beside:
+            claim.builds_beside = False  # there is no finished sweep to keep
+        is_under_way = bool(beside) if claim.builds_beside else bool(stored)
+        output = Output(claim, is_cleared=is_under_way)
+        output.clear()
+        if not is_under_way:
+            store.save(result, claim.work)
+        points = Points(claim.work, claim.path if stored else None)
+        refusals = _add_points(result, variants, points, progress)
         if len(refusals) == len(variants):
-            output.clear()
+            if not is_under_way:
+                (claim.work / store.RESULTS).unlink()
             raise refusals[0]
+        result.reused_points, result.notes = points.reused, points.notes() + result.notes
         mark_pareto_front(result.points)
         result.trends = trends(result.points, vary)
         return output.publish(result)
 
 
-def _add_point(result: Sweep, variant: Variant, folder: Path, run: str, progress: Progress) -> ConfigError | None:
-    """Returns the error if the point's config was refused."""
-    try:
-        earlier = stored_variant(variant, folder / run)
-        analysis = earlier or measure_and_store(variant, folder / run, progress)
-    except ConfigError as error:
-        result.points += [
-            SweepRow(values=variant.values, optimizer=spec.name, status="failed", error=str(error))
-            for spec in result.config.optimizers
-        ]
-        return error
-    result.reused_points += earlier is not None
-    result.notes += [note for note in analysis.notes if note not in result.notes]
-    result.points += _rows(variant.values, analysis, run)
-    return None
+def _add_points(result: Sweep, variants: list[Variant], points: Points, progress: Progress) -> list[ConfigError]:
+    """Returns the errors of those whose config was refused."""
+    refusals = []
+    with contextlib.suppress(KeyboardInterrupt):
+        for index, variant in enumerate(variants):
+            run = f"{store.POINTS}/{index:03d}"
+            own_progress = progress.part(index, len(variants), f"point {index + 1} of {len(variants)}")
+            try:
+                analysis = points.get(variant, run, own_progress)
+            except ConfigError as error:
+                refusals.append(error)
+                result.points += [
+                    SweepRow(values=variant.values, optimizer=spec.name, status="failed", error=str(error))
+                    for spec in result.config.optimizers
+                ]
+            else:
+                result.notes += [note for note in analysis.notes if note not in result.notes]
+                result.points += _rows(variant.values, analysis, run)
+        result.interrupted = False
+    return refusals
 
 
 def _earlier(folder: Path, wanted: Sweep) -> Sweep | None:

@@ -12,6 +12,7 @@ from profiler_suite.config.presets import PRESETS
 from profiler_suite.config.schema import Config
 from profiler_suite.config.yaml_text import MAX_CONFIG_BYTES, Place, parse_yaml
 from profiler_suite.errors import ConfigError, OptionError
+from profiler_suite.files import EMPTY
 from profiler_suite.live import wrapped
 from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.text import suggestion
@@ -22,7 +23,8 @@ BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def find_config(name: str | os.PathLike[str]) -> Path:
-    text = os.fspath(name)
+    if not (text := os.fspath(name)).strip():
+        raise ConfigError(f"--config {EMPTY}")
     for folder in (Path(), Path("configs"), BUNDLED):
         for candidate in (folder / text, folder / f"{text}.yaml"):
             if os.path.exists(candidate) and not candidate.is_dir():  # noqa: PTH110 (it accepts overlong names)

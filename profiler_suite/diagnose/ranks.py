@@ -1,11 +1,13 @@
 """Traces as the ranks of one job."""
 
+import itertools
 import statistics
 
 from profiler_suite import text
 from profiler_suite.results.common import Finding
 from profiler_suite.results.inspection import RankRow, TraceResult
 
+MAX_NAMED_RANKS = 20
 STRAGGLER_RATIO = 1.15
 STRAGGLER_MIN_SHARE = 0.05
 
@@ -53,3 +55,17 @@ def straggler(rows: list[RankRow]) -> Finding | None:
         changes_results=False,
         evidence={"rank": slow.rank, "own_work_ms": slow.own_work_us / 1000, "median_ms": usual / 1000},
     )
+
+
+def missing_ranks(traces: list[TraceResult]) -> list[str]:
+    """A warning, or none."""
+    world, read = max(trace.world_size or 0 for trace in traces), {trace.rank for trace in traces}
+    count = sum(rank is not None and rank < world for rank in read)
+    if count == world:
+        return []
+    missing = list(itertools.islice((str(rank) for rank in range(world) if rank not in read), MAX_NAMED_RANKS))
+    more = f" and {world - count - len(missing):,} more" if world - count > len(missing) else ""
+    return [
+        f"only {count:,} of {world:,} ranks were read, so the slowest may be among the others "
+        f"(the world size is {world:,}; missing: {', '.join(missing)}{more})"
+    ]

@@ -1,4 +1,4 @@
-"""Variants of a config: making them from dotted keys, and measuring them side by side or one after another."""
+"""Variants of a config: making them from dotted keys, setting them side by side, and finding stored ones."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,8 +13,6 @@ from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.diagnose.scaling import label
 from profiler_suite.errors import ConfigError, InputError
-from profiler_suite.experiments.analysis import measure_config
-from profiler_suite.progress import Progress
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.text import code
 
@@ -105,15 +103,3 @@ def stored_variant(variant: Variant, folder: Path) -> Analysis | None:
     if not isinstance(stored, Analysis) or not store.same_when_stored(stored.config, variant.config):
         return None
     return None if any(optimizer.status == "failed" for optimizer in stored.optimizers) else stored
-
-
-def measure_and_store(variant: Variant, folder: Path, progress: Progress) -> Analysis:
-    """On its own, as a run in `folder` that `report` can render."""
-    config = variant.config
-    with store.RunFolder(folder, "", force=True) as claimed:
-        measured = measure_config(config, folder, progress, on_accepted=claimed.clear)
-        if measured.analysis.interrupted:
-            raise KeyboardInterrupt
-        store.save_timelines(measured.timelines, folder)
-        store.save(measured.analysis, folder)
-    return measured.analysis

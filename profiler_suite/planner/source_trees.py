@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from profiler_suite.errors import InputError
+from profiler_suite.files import named_path
 from profiler_suite.protocol import Tree
 
 
@@ -23,10 +24,11 @@ def _git(*args: str, cwd: Path, index: Path | None = None) -> str | None:
 @contextlib.contextmanager
 def source_trees(base: str) -> Iterator[tuple[Tree, Tree, str]]:
     """The base's tree, the working tree, and a name for the base."""
+    named_path(base, "--base")
     here = Path.cwd().resolve()
     root = Path(_git("rev-parse", "--show-toplevel", cwd=here) or here).resolve()
     commit = _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{base}^{{commit}}", cwd=here)
-    if Path(base).is_dir():
+    if os.path.isdir(base):  # noqa: PTH112 (it accepts overlong names)
         if commit:
             raise InputError(f"--base {base} is both a folder and a revision; write ./{base}, or {base}^0")
         folder = Path(base).resolve()

@@ -18,7 +18,7 @@ from profiler_suite.trace.columns import Kind, classify, exact_ns, with_usable_f
 from profiler_suite.trace.intervals import lookup
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scanner import Scanner
-from profiler_suite.trace.source import Source
+from profiler_suite.trace.source import Source, open_source
 from profiler_suite.trace.tree import Trace
 
 _BATCH = 5000
@@ -63,8 +63,12 @@ def write_adapted_trace(source: Path, destination: Path) -> None:
     trace = read_trace(source, parts=1)
     header = {"schemaVersion": 1} | {key: trace.header[key] for key in _HEADER_KEYS if key in trace.header}
     adapter = _Adapter(trace)
-    events = itertools.chain(adapter.host_events(), adapter.other_events(source))
-    with replacing(destination) as temporary, gzip.open(temporary, "wb", compresslevel=1) as file:
+    with (
+        open_source(source) as again,
+        replacing(destination) as temporary,
+        gzip.open(temporary, "wb", compresslevel=1) as file,
+    ):
+        events = itertools.chain(adapter.host_events(), adapter.other_events(again))
         # The list comes last, because the plugin splices its own events in at the last bracket.
         file.write(msgspec.json.encode(header)[:-1] + b',"traceEvents":[')
         separator = b""
@@ -128,10 +132,10 @@ class _Adapter:
                     "args": args,
                 }
 
-    def other_events(self, source: Path) -> Iterator[dict[str, Any]]:
+    def other_events(self, source: Source) -> Iterator[dict[str, Any]]:
         """Device work, memory, row names and launch arrows keep their own arguments."""
         memory = []
-        for event in itertools.chain.from_iterable(Scanner(Source(source)).chunks(_decode)):
+        for event in itertools.chain.from_iterable(Scanner(source).chunks(_decode)):
             if event.cat in ("cpu_op", "user_annotation", "python_function"):
                 continue  # most of the file
             kind = classify(event.ph, event.cat, event.name, event.pid)

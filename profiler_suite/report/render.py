@@ -2,14 +2,16 @@
 
 import contextlib
 import importlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from profiler_suite import store
 from profiler_suite.errors import InputError, TraceError
-from profiler_suite.files import write_file
+from profiler_suite.files import is_really_inside, write_file
 from profiler_suite.report.compose import compose
 from profiler_suite.report.content.sweep import sweep_csv
 from profiler_suite.report.markdown import render_markdown
+from profiler_suite.report.run_files import CSV, HTML, MARKDOWN, plot_file
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.comparison import Comparison
@@ -24,25 +26,39 @@ def load_writers() -> None:
         importlib.import_module(f"profiler_suite.report.{module}")
 
 
-def render(document: AnyDocument, folder: Path, timelines: Timelines, is_new: bool = False) -> None:
+def stored_traces(document: AnyDocument, folder: Path) -> dict[str, Path]:
+    """By the name that the document gives each."""
+    traces = (trace for trace in store.traces_of(document) if is_really_inside(folder, trace))
+    return {trace.as_posix(): folder / trace for trace in traces if (folder / trace).is_file()}
+
+
+def render(
+    document: AnyDocument,
+    folder: Path,
+    timelines: Timelines,
+    is_new: bool = False,
+    traces: Mapping[str, Path] | None = None,
+) -> None:
+    """`traces` says where each can be read, if they are not in the folder."""
     from profiler_suite.report import html, plots, tensorboard_files
 
     report = compose(document, timelines)
     # A pull request comment cannot show files that lie beside it.
-    write_file(folder / "report.md", render_markdown(report, with_plots=not isinstance(document, Comparison)))
+    write_file(folder / MARKDOWN, render_markdown(report, with_plots=not isinstance(document, Comparison)))
     drawn = {chart.name: plots.render_svg(chart) for chart in report.charts()}
     for name, svg in drawn.items():
-        write_file(folder / store.PLOTS / f"{name}.svg", svg)
-    write_file(folder / "report.html", html.render_html(report, drawn))
+        write_file(folder / plot_file(name), svg)
+    write_file(folder / HTML, html.render_html(report, drawn))
     text = render_markdown(report, with_plots=False)
+    traces = stored_traces(document, folder) if traces is None else traces
     with contextlib.suppress(TraceError):  # a trace that has since been damaged must not stop the report
         if isinstance(document, Analysis):
-            tensorboard_files.write_analysis(document, folder, text, is_new=is_new)
+            tensorboard_files.write_analysis(document, folder, text, traces, is_new=is_new)
         elif isinstance(document, Inspection):
-            tensorboard_files.write_inspection(document, folder, text, with_traces=is_new)
+            tensorboard_files.write_inspection(document, folder, text, traces)
     if isinstance(document, Sweep):
-        write_file(folder / "sweep.csv", sweep_csv(document))
-        for run, values in {row.run: row.values for row in document.points if row.run and is_new}.items():
+        write_file(folder / CSV, sweep_csv(document))
+        for run, values in {folder / row.run: row.values for row in document.points if row.run and is_new}.items():
             with contextlib.suppress(InputError):
-                if isinstance(point := store.load(folder / run), Analysis):
-                    tensorboard_files.write_analysis(point, folder / run, text, values)
+                if isinstance(point := store.load(run), Analysis):
+                    tensorboard_files.write_analysis(point, run, text, stored_traces(point, run), values)

@@ -2,7 +2,7 @@
 
 import io
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +17,26 @@ from profiler_suite.diagnose.scaling import label
 from profiler_suite.files import write_file
 from profiler_suite.processes import map_over_files
 from profiler_suite.report.adapted_trace import write_adapted_trace
+from profiler_suite.report.run_files import EVENTS, tensorboard_traces
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.inspection import Inspection
-from profiler_suite.store import TENSORBOARD
-from profiler_suite.text import unique_slugs
 
 MIN_PARALLEL_BYTES = 20_000_000
 MANY_CALLS = 10_000  # with fewer, a step that lacks shapes is compiled, and its trace is small
-_TRACE_SUFFIX = ".1.pt.trace.json.gz"  # the plugin looks for <worker>.<digits>.pt.trace.json.gz
 
 
 def write_analysis(
-    run: Analysis, folder: Path, markdown: str, varied: dict[str, Any] | None = None, is_new: bool = False
+    run: Analysis,
+    folder: Path,
+    markdown: str,
+    traces: Mapping[str, Path],
+    varied: dict[str, Any] | None = None,
+    is_new: bool = False,
 ) -> None:
     """Each optimizer is one TensorBoard run. A trace that was too large for shapes is adapted only by `report`."""
-    slugs = unique_slugs(spec.name for spec in run.config.optimizers)
     copies: dict[Path, Path] = {}
     results = {result.name: result for result in run.optimizers}
-    for spec, slug in zip(run.config.optimizers, slugs, strict=True):
+    for spec, adapted in zip(run.config.optimizers, tensorboard_traces(run), strict=True):
         result = results.get(spec.name)
         if result is None or result.time is None:
             continue
@@ -44,36 +46,30 @@ def write_analysis(
             key: value if isinstance(value, bool | int | float) else label(getattr(value, "type", value))
             for key, value in (options | settings | (varied or {})).items()
         }
-        summaries = [(0, hparams_pb(plain, trial_id=f"{folder.name}/{slug}/{run.created}")), *_scalars(result)]
-        _write_events(folder / TENSORBOARD / slug, [*summaries, (0, text_pb("report", markdown))])
+        summaries = [
+            (0, hparams_pb(plain, trial_id=f"{run.config.name}/{spec.name}/{run.created}/{varied}")),
+            *_scalars(result),
+        ]
+        _write_events(folder / adapted.parent, [*summaries, (0, text_pb("report", markdown))])
         is_put_off = is_new and not result.has_shapes and sum(op.calls for op in result.ops) > MANY_CALLS
-        if result.trace and not is_put_off and (trace := _inside(folder, result.trace)):
-            copies[folder / TENSORBOARD / slug / f"{slug}{_TRACE_SUFFIX}"] = trace
+        if result.trace and not is_put_off and result.trace in traces:
+            copies[folder / adapted] = traces[result.trace]
     _adapt(copies)
 
 
-def write_inspection(run: Inspection, folder: Path, markdown: str, with_traces: bool) -> None:
-    """Ranks are the workers of one TensorBoard run; unrelated traces are a run each."""
-    slugs = unique_slugs(Path(trace.path).name.split(".json")[0].removesuffix(".trace") for trace in run.traces)
+def write_inspection(run: Inspection, folder: Path, markdown: str, traces: Mapping[str, Path]) -> None:
     copies: dict[Path, Path] = {}
-    for trace, slug in zip(run.traces, slugs, strict=True):
-        target = folder / TENSORBOARD / ("ranks" if run.ranks else slug)
+    for trace, adapted in zip(run.traces, tensorboard_traces(run), strict=True):
         if not run.ranks or trace is run.traces[0]:
             steps = [(step, _scalar("step_ms", ms)) for step, ms in trace.numbered_step_times()]
-            _write_events(target, [*steps, (0, text_pb("report", markdown))])
-        source = _inside(folder, trace.path) if run.kind == "run" else Path(trace.path) if with_traces else None
-        if source is not None and source.is_file():
-            copies[target / f"{slug}{_TRACE_SUFFIX}"] = source
+            _write_events(folder / adapted.parent, [*steps, (0, text_pb("report", markdown))])
+        if trace.path in traces:
+            copies[folder / adapted] = traces[trace.path]
     _adapt(copies)
 
 
 def _adapt(sources: dict[Path, Path]) -> None:
     map_over_files(write_adapted_trace, list(sources.values()), list(sources), min_bytes=MIN_PARALLEL_BYTES)
-
-
-def _inside(folder: Path, relative: str) -> Path | None:
-    path = (folder / relative).resolve()
-    return path if path.is_file() and path.is_relative_to(folder.resolve()) else None
 
 
 def _scalar(tag: str, value: float) -> Any:
@@ -100,4 +96,4 @@ def _write_events(folder: Path, summaries: list[tuple[int, Any]]) -> None:
     writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
     for step, summary in summaries:
         writer.write(Event(wall_time=now, step=step, summary=summary).SerializeToString())
-    write_file(folder / "events.out.tfevents.0.profsuite", content.getvalue())
+    write_file(folder / EVENTS, content.getvalue())

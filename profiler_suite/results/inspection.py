@@ -94,6 +94,7 @@ class TrainingTimes(Struct, kw_only=True):
 class TraceResult(Struct, kw_only=True):
     path: str
     rank: int | None = None
+    world_size: int | None = None
     partial: bool = False
     warnings: list[str] = []
     period: int | None = None

@@ -8,11 +8,12 @@ from pathlib import Path
 import msgspec
 
 from profiler_suite.errors import InputError
-from profiler_suite.files import write_file
+from profiler_suite.files import is_really_inside, write_file
 from profiler_suite.live import stored_json
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.common import SCHEMA_VERSION, Document, Timeline
+from profiler_suite.store.swap import settle
 
 RESULTS = "results.json"
 TIMELINES = "timelines.json"
@@ -20,6 +21,9 @@ CHROME = "chrome"
 TENSORBOARD = "tensorboard"
 PLOTS = "plots"
 POINTS = "points"
+SUBFOLDERS = (CHROME, TENSORBOARD, PLOTS, POINTS)
+PROVENANCE = "provenance.json"
+ADAPTED_SUFFIX = ".1.pt.trace.json.gz"  # TensorBoard's plugin looks for <worker>.<digits>.pt.trace.json.gz
 
 Timelines = dict[str, list[Timeline]]
 
@@ -47,8 +51,15 @@ class _Header(msgspec.Struct):
 
 def load(run: str | os.PathLike[str]) -> AnyDocument:
     path = Path(run) / RESULTS if Path(run).is_dir() else Path(run)
+    settle(path.parent)
     try:
-        raw = path.read_bytes()
+        return parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; name a run's folder or its {RESULTS}") from None
+
+
+def parse(raw: bytes, path: str) -> AnyDocument:
+    try:
         text = raw.decode(json.detect_encoding(raw))
         header = msgspec.json.decode(text, type=_Header)
         if header.schema_version > SCHEMA_VERSION:
@@ -57,8 +68,6 @@ def load(run: str | os.PathLike[str]) -> AnyDocument:
                 "that this release reads; upgrade profsuite"
             )
         document: AnyDocument = msgspec.json.decode(text, type=AnyDocument)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; name a run's folder or its {RESULTS}") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is damaged or is not a profsuite result ({error}); measure the run again") from None
     _upgrade(document)
@@ -73,6 +82,7 @@ def _upgrade(document: AnyDocument) -> None:
 
 
 def is_run(folder: Path) -> bool:
+    settle(folder)
     try:
         msgspec.json.decode((folder / RESULTS).read_bytes(), type=_Header)
     except (OSError, msgspec.DecodeError):
@@ -86,6 +96,8 @@ def save_timelines(timelines: Timelines, folder: Path) -> None:
 
 def load_timelines(folder: Path) -> Timelines:
     """They only decorate the HTML report, so a run without them still opens."""
+    if not is_really_inside(folder, Path(TIMELINES)) or not (folder / TIMELINES).is_file():
+        return {}
     try:
         return msgspec.json.decode((folder / TIMELINES).read_bytes(), type=Timelines)
     except (OSError, msgspec.DecodeError):

@@ -1,74 +1,90 @@
-"""Claiming a folder for one run, and knowing which files in it are ours."""
+"""Claiming a folder for one run."""
 
 import contextlib
 import datetime
 import errno
 import itertools
 import os
+import shutil
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 import filelock
 
-from profiler_suite.errors import InputError, UnwrittenError
+from profiler_suite.errors import InputError, UnwritableError, UnwrittenError
+from profiler_suite.files import named_path
 from profiler_suite.store.documents import CHROME, PLOTS, POINTS, RESULTS, TENSORBOARD, TIMELINES
+from profiler_suite.store.swap import OURS, finish_swap, lock_of, swap, unlock
 from profiler_suite.text import slug
 
-_LOCK = ".profsuite.lock"
-# By pattern and not by folder, so that replacing a run spares whatever else the user keeps there.
-_OWN_FILES = (
+UNFINISHED = f"{OURS}.new"
+# Whatever a new run might write over.
+_IN_THE_WAY = (
     *(RESULTS, TIMELINES, "report.md", "report.html", "sweep.csv"),
     f"{CHROME}/*.trace.json",
     f"{TENSORBOARD}/*/*.1.pt.trace.json.gz",
     f"{TENSORBOARD}/*/events.out.tfevents.0.profsuite",
+    f"{POINTS}/*/{RESULTS}",
     *(f"{PLOTS}/{name}.svg" for name in ("phases", "steps", "memory", "roofline", "times", "pareto", "cost-[0-9]*")),
 )
 
 
 class RunFolder:
-    """A folder claimed for one run. An earlier run in it is removed only by `clear`, once the input has passed."""
+    """A folder claimed for one run. If anything is in the way, the run is built beside it, in `work`, until `swap`."""
 
-    def __init__(self, out: str | os.PathLike[str] | None, name: str, force: bool = False, resume: bool = False):
+    def __init__(self, out: str | os.PathLike[str] | None, name: str, force: bool = False, beside: str = UNFINISHED):
+        self._beside, self._owns_beside = beside, False
         try:
-            self._created = out is None or not Path(out).exists()
-            self.path = _new_default_folder(name) if out is None else Path(out)
+            self.path = _new_default_folder(name) if out is None else named_path(out, "--out")
+            self._created = out is None or not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
-            # Not by thread: a watched training loop may end in another one.
-            self._lock = filelock.FileLock(self.path.resolve() / _LOCK, thread_local=False)
-            self._lock.acquire(blocking=False)
-            taken = self._own_files()  # under the lock, or a run could finish here in between
+            self._lock = lock_of(self.path)
+            self._lock.acquire()
+            finish_swap(self.path)
+            # Under the lock, or a run could finish here in between.
+            taken = next((path for pattern in _IN_THE_WAY for path in self.path.glob(pattern)), None)
         except filelock.Timeout:
-            raise InputError(f"another run is writing to {self.path}; wait for it, or pick another --out") from None
+            raise UnwritableError(
+                f"another run is writing to {self.path}; wait for it, or pick another --out"
+            ) from None
         except OSError as error:
-            kind = UnwrittenError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
-            raise kind(f"cannot write to {out or 'traces'}: {error.strerror}; pick another --out") from None
-        if taken and not (force or resume):
+            kind = UnwrittenError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UnwritableError
+            cause = "it is not a folder" if error.errno == errno.EEXIST else error.strerror
+            raise kind(f"cannot write to {out or 'traces'}: {cause}; pick another --out") from None
+        self.builds_beside = taken is not None
+        if taken and not force:
             self.release()
-            held = "a run" if taken[0].name == RESULTS else taken[0].name
-            raise InputError(f"{self.path} already holds {held}; pass --force to replace it, or pick another --out")
+            held = (
+                "a run; pass --force to replace it" if taken.name == RESULTS else f"{taken.name}; pass --force to go on"
+            )
+            raise InputError(f"{self.path} already holds {held}, or pick another --out")
 
-    def _own_files(self) -> list[Path]:
-        runs = [self.path, *self.path.glob(f"{POINTS}/[0-9][0-9][0-9]")]
-        return [path for run in runs for pattern in _OWN_FILES for path in run.glob(pattern)]
-
-    def would_clear(self, path: Path) -> bool:
-        return bool({path.resolve(), path.resolve() / RESULTS} & {own.resolve() for own in self._own_files()})
+    @property
+    def work(self) -> Path:
+        return self.path / self._beside if self.builds_beside else self.path
 
     def clear(self) -> None:
-        for path in self._own_files():
-            path.unlink()
-            for folder in path.relative_to(self.path).parents[:-1]:
-                with contextlib.suppress(OSError):
-                    (self.path / folder).rmdir()  # only succeeds once it is empty
+        """Drop what an unfinished run left beside the folder's own."""
+        self._owns_beside, beside = True, self.path / self._beside
+        if beside.is_symlink() or beside.is_file():
+            beside.unlink()
+        shutil.rmtree(beside, ignore_errors=True)
+
+    def swap(self, earlier: set[Path], keep_earlier: bool = False) -> None:
+        """From then on, `work` is the folder itself."""
+        if self.builds_beside:
+            swap(self.work, earlier, keep_earlier)
+            self.builds_beside = False
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
-            for half_written in self.path.glob(f"{CHROME}/.*.part*"):  # by a worker that was killed
+            finish_swap(self.path)  # if it was interrupted
+            if self._owns_beside and not (self.path / self._beside / RESULTS).exists():
+                self.clear()
+            for half_written in self.work.glob(f"{CHROME}/.*.part*"):  # by a worker that was killed
                 half_written.unlink()
-        with contextlib.suppress(OSError):
-            (self.path / _LOCK).unlink()  # while it is held, or the next run's lock could be the one deleted
-        self._lock.release()
+        unlock(self._lock)
         with contextlib.suppress(OSError):
             if self._created:
                 self.path.rmdir()  # only succeeds when nothing was written

@@ -1,36 +1,115 @@
-"""Which files a path on the command line stands for."""
+"""Which files a path on the command line stands for, and which are left out."""
 
 import os
+import stat
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
 
-from profiler_suite import store
+from profiler_suite import store, text
 from profiler_suite.errors import TraceError
+from profiler_suite.files import named_path, real
 
-_SUFFIXES = (".json", ".gz", ".json.tmp", ".trace")
+MAX_NAMED = 200  # of the files that are left out for one reason
+_SUFFIXES = (".json", ".json.tmp", ".trace", ".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
+_TAR_SUFFIXES = (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
+_RUNS_OWN = (
+    *(store.RESULTS, store.TIMELINES, store.PROVENANCE, "report.md", "report.html", "sweep.csv"),
+    *(f"{store.PLOTS}/*.svg", f"{store.TENSORBOARD}/*/*{store.ADAPTED_SUFFIX}", f"{store.TENSORBOARD}/*/*.profsuite"),
+)
 
 
-def trace_files(paths: Iterable[str | os.PathLike[str]]) -> dict[Path, bool]:
-    """Each file once, and whether it was named outright. One only found in a folder may prove not to be a trace."""
-    files: dict[Path, tuple[Path, bool]] = {}
-    for path in map(Path, paths):
-        found = list(_search(path)) if path.is_dir() else [path]
-        if not found:
-            raise TraceError(f"{path} holds no trace (*.json or *.json.gz); name a trace file, or a folder of them")
-        for file in found:
-            files.setdefault(file.resolve(), (file, file == path))
-    if not files:
+@dataclass(frozen=True)
+class LeftOut:
+    name: str
+    reason: str
+
+
+@dataclass
+class Found:
+    # Whether each was named outright: one only found in a folder may prove not to be a trace. None is standard input.
+    files: dict[Path | None, bool] = field(default_factory=dict)
+    left_out: list[LeftOut] = field(default_factory=list)
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(("._", store.OURS)) or name in (".DS_Store", "__MACOSX")
+
+
+def is_a_runs_own(path: PurePath) -> bool:
+    """Results, reports, and copies for TensorBoard."""
+    return any(path.match(pattern) for pattern in _RUNS_OWN)
+
+
+def why_not_read(path: PurePath) -> str | None:
+    if any(part.startswith(".") and part != ".." for part in path.parts):
+        return "it is hidden"
+    return (
+        None if path.name.lower().endswith(_SUFFIXES + _TAR_SUFFIXES) else "it is not named like a trace or an archive"
+    )
+
+
+def left_out_warnings(left_out: Iterable[LeftOut]) -> list[str]:
+    by_reason = defaultdict(list)
+    for one in left_out:
+        by_reason[one.reason].append(one.name)
+    return [f"left out: {text.listed(names, MAX_NAMED)}: {reason}" for reason, names in by_reason.items()]
+
+
+def path_or_input(given: str | os.PathLike[str], what: str) -> Path | None:
+    return None if given == "-" else named_path(given, what)
+
+
+def trace_files(paths: Iterable[str | os.PathLike[str]]) -> Found:
+    """Each file once."""
+    found, seen = Found(), dict[Path, Path]()
+    for path in [path_or_input(given, "a trace's path") for given in paths]:
+        is_folder = path is not None and os.path.isdir(path)  # noqa: PTH112 (it accepts overlong names)
+        for one in _search(path, seen) if path and is_folder else [path]:
+            if isinstance(one, LeftOut):
+                found.left_out.append(one)
+            elif one is None or (first := seen.setdefault(real(one), one)) == one:
+                found.files.setdefault(one, not is_folder)
+            elif is_folder:
+                found.left_out.append(LeftOut(str(one), f"it is the same file as {first}"))
+        if is_folder and not found.files:
+            raise no_trace_in(str(path), found.left_out)
+    if not found.files:
         raise TraceError("no trace was named; give a trace file, or a folder of them")
-    return dict(files.values())
+    return found
 
 
-def _search(folder: Path) -> Iterator[Path]:
-    # In a run's folder, the rest is results and copies for TensorBoard.
-    ours = (store.RESULTS, store.TIMELINES, store.TENSORBOARD) if store.is_run(folder) else ()
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name in ours:
+def no_trace_in(name: str, left_out: list[LeftOut]) -> TraceError:
+    example = f" ({left_out[0].name}: {left_out[0].reason})" if left_out else ""
+    return TraceError(f"{name} holds no trace{example}; name a trace file, or a folder or an archive of them")
+
+
+def _search(folder: Path, seen: dict[Path, Path], in_a_run: bool = False) -> Iterator[Path | LeftOut]:
+    seen[real(folder)], in_a_run = folder, in_a_run or store.is_run(folder)
+    try:
+        # Links last, so that a file goes by its own name.
+        entries = sorted(os.scandir(folder), key=lambda entry: (entry.is_symlink(), entry.name))
+    except OSError as error:
+        yield LeftOut(str(folder), f"it cannot be read ({error.strerror})")
+        return
+    for path in (folder / entry.name for entry in entries if not is_clutter(entry.name)):
+        if in_a_run and is_a_runs_own(path):
             continue
-        if path.is_dir():
-            yield from () if path.is_symlink() else _search(path)
-        elif path.name.lower().endswith(_SUFFIXES):
-            yield path
+        if not os.path.isdir(path) or path.name.startswith("."):  # noqa: PTH112 (it never raises)
+            reason = why_not_read(PurePath(path.name)) or _why_not_a_file(path)
+            yield LeftOut(str(path), reason) if reason else path
+        elif real(folder).is_relative_to(real(path)):
+            yield LeftOut(str(path), "it is a link to a folder that holds it")
+        elif real(path) in seen:
+            yield LeftOut(str(path), f"it is the same folder as {seen[real(path)]}")
+        else:
+            yield from _search(path, seen, in_a_run)
+
+
+def _why_not_a_file(path: Path) -> str | None:
+    """A pipe with no writer would block for ever."""
+    try:
+        return None if stat.S_ISREG(path.stat().st_mode) else "it is not a file"
+    except OSError as error:
+        return f"it cannot be read ({error.strerror})"

@@ -1,7 +1,6 @@
 """From a file to a `Trace`."""
 
 import itertools
-import os
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from profiler_suite.trace.columns import Array, Columns, Kind
 from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.scanner import BOUNDARY, CHUNK_BYTES, Notes, Scanner
 from profiler_suite.trace.scopes import with_subclass_calls_once, without_set_up
-from profiler_suite.trace.source import Source, is_plain_utf8
+from profiler_suite.trace.source import Source, open_source
 from profiler_suite.trace.tree import Events, MemoryEvents, Trace
 
 MIN_PART_BYTES = 16 << 20
@@ -23,8 +22,13 @@ MAX_PARTS = 4
 
 
 def read_trace(path: Path, chunk_bytes: int = CHUNK_BYTES, parts: int | None = None) -> Trace:
+    with open_source(path) as source:
+        return read_source(source, chunk_bytes, parts)
+
+
+def read_source(source: Source, chunk_bytes: int = CHUNK_BYTES, parts: int | None = None) -> Trace:
     """A large plain file is read in `parts`, each by its own process."""
-    columns, notes = _read_columns(path, chunk_bytes, parts)
+    path, (columns, notes) = source.name, _read_columns(source, chunk_bytes, parts)
     if columns.total_events == 0:
         remedy = "record at least one step and export the trace again"
         if notes.skipped_events:
@@ -46,23 +50,28 @@ def _is_from_torch(notes: Notes, columns: Columns) -> bool:
 
 
 def _read_part(path: Path, chunk_bytes: int, start: int, stop: int, bare_list: bool) -> tuple[Columns, Notes, bool]:
-    columns, scanner = Columns(), Scanner(Source(path, start), chunk_bytes, stop)
+    with open_source(path, start) as source:
+        return _scan(source, chunk_bytes, stop, bare_list)
+
+
+def _scan(source: Source, chunk_bytes: int, stop: int, bare_list: bool) -> tuple[Columns, Notes, bool]:
+    columns, scanner = Columns(), Scanner(source, chunk_bytes, stop)
     for _ in scanner.chunks(columns.add_chunk, bare_list):
         pass
     return columns, scanner.notes, scanner.stopped
 
 
-def _read_columns(path: Path, chunk_bytes: int, parts: int | None) -> tuple[Columns, Notes]:
-    starts = _part_starts(path, parts)
-    if not starts:
-        return _read_part(path, chunk_bytes, 0, -1, False)[:2]
-    bare_list = Scanner(Source(path)).starts_as_bare_list()
+def _read_columns(source: Source, chunk_bytes: int, parts: int | None) -> tuple[Columns, Notes]:
+    path, first = source.file, source.stream.head.lstrip()[:1]
+    if not (path and first and source.is_plain_utf8 and (starts := _part_starts(path, parts))):
+        return _scan(source, chunk_bytes, -1, False)[:2]
+    bare_list = first == b"["
     with process_pool(len(starts)) as pool:
         later = [
             pool.submit(_read_part, path, chunk_bytes, start, stop, bare_list)
             for start, stop in itertools.pairwise([*starts, -1])
         ]
-        columns, notes, stopped = _read_part(path, chunk_bytes, 0, starts[0], bare_list)
+        columns, notes, stopped = _scan(source, chunk_bytes, starts[0], bare_list)
         # A part's start was a guess. Where it was wrong, the part before did not stop and has read the rest.
         while stopped:
             more, more_notes, stopped = later.pop(0).result()
@@ -72,8 +81,6 @@ def _read_columns(path: Path, chunk_bytes: int, parts: int | None) -> tuple[Colu
 
 
 def _part_starts(path: Path, parts: int | None) -> list[int]:
-    if not os.path.isfile(path) or not os.access(path, os.R_OK) or not is_plain_utf8(path):  # noqa: PTH113
-        return []
     size = path.stat().st_size
     parts = parts or min(usable_cores(), MAX_PARTS, size // MIN_PART_BYTES)
     starts = set()

@@ -88,18 +88,15 @@ class Scanner:
                 self.notes.repairs["stray text after the events"] += 1
         except RecursionError:
             raise self._refusal("nests deeper than the limit of about 900 levels; export the trace again") from None
-        self.notes.cut_off = self._source.damage or self.notes.cut_off
-
-    def starts_as_bare_list(self) -> bool:
-        return self._peek() == b"["
+        self.notes.cut_off = self._source.stream.damage or self.notes.cut_off
 
     def _refusal(self, problem: str) -> TraceError:
-        return TraceError(f"{self._source.path} {problem}")
+        return TraceError(f"{self._source.name} {problem}")
 
     def _open(self) -> bool:
         first = self._peek()
         if not first:
-            raise self._refusal(f"is empty{_because(self._source.damage)}; export the trace again")
+            raise self._refusal(f"is empty{_because(self._source.stream.damage)}; export the trace again")
         self._position += 1
         try:
             if first == b"[" or (first == b"{" and self._members()):
@@ -109,7 +106,7 @@ class Scanner:
         except Malformed:
             pass
         raise NotATraceError(
-            f"{self._source.path} is not a profiler trace: it has no traceEvents list; "
+            f"{self._source.name} is not a profiler trace: it has no traceEvents list; "
             "use a file from export_chrome_trace"
         )
 

@@ -1,80 +1,74 @@
-"""A trace file as a stream of UTF-8, whatever its name, compression and encoding."""
+"""A trace as a stream of UTF-8, whatever its compression and encoding."""
 
 import codecs
+import contextlib
+import gzip
 import itertools
 import json
-import zlib
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from profiler_suite.errors import TraceError
+from profiler_suite.trace.unpacking import Stream, decompressed
 
 BLOCK_BYTES = 1 << 20
-MAX_UNPACKED_BYTES = 64 << 30
-# Real traces shrink 10 to 50 times. Small files are exempt, since unpacking them costs little.
-MAX_COMPRESSION_RATIO = 250
-RATIO_EXEMPT_BYTES = 256 << 20
-_GZIP_MAGIC = b"\x1f\x8b"
+STANDARD_INPUT = "standard input"
 
 
 class Source:
-    def __init__(self, path: Path, start: int = 0) -> None:
-        self.path = path
-        self.start = start
-        self.damage: str | None = None
+    def __init__(self, stream: Stream, file: Path | None = None, start: int = 0) -> None:
+        """`file` holds it alone, and can be read again. A pipe cannot, nor can a part of an archive."""
+        self.stream, self.name, self.file, self.start = stream, stream.name, file, start
+        self._on_block: Callable[[bytes], object] = len
+
+    @property
+    def is_plain_utf8(self) -> bool:
+        """Whether offsets in the file are offsets in the stream."""
+        return not self.stream.layer and json.detect_encoding(self.stream.head) == "utf-8"
 
     def blocks(self) -> Iterator[bytes]:
-        try:
-            with self.path.open("rb") as file:
-                if self.start:
-                    file.seek(self.start)
-                    yield from _read(file)
-                else:
-                    packed = file.peek(2)[:2] == _GZIP_MAGIC
-                    yield from _as_utf8(self._unpack(file) if packed else _read(file))
-        except OSError as error:
-            raise TraceError(f"cannot read {self.path}: {error.strerror}; check the path") from None
+        blocks = iter(lambda: self.stream.read(BLOCK_BYTES), b"")
+        for block in blocks if self.start else _as_utf8(blocks):
+            self._on_block(block)
+            yield block
 
-    def _unpack(self, file: BinaryIO) -> Iterator[bytes]:
-        # gzip.open would drop the last block of a cut-off file, and gives no count of packed bytes.
-        unpacker, packed, unpacked = zlib.decompressobj(wbits=31), 0, 0
-        for data in _read(file, BLOCK_BYTES // 16):
-            packed += len(data)
-            while True:
-                if unpacker.eof:
-                    if not data.strip(b"\0"):
-                        break
-                    unpacker = zlib.decompressobj(wbits=31)
-                try:
-                    block = unpacker.decompress(data, 4 * BLOCK_BYTES)
-                except zlib.error as error:
-                    self.damage = f"its gzip data is damaged ({error})"
-                    return
-                unpacked += len(block)
-                if unpacked > min(MAX_UNPACKED_BYTES, max(RATIO_EXEMPT_BYTES, MAX_COMPRESSION_RATIO * packed)):
-                    raise TraceError(
-                        f"{self.path} unpacks past the limit of 64 GiB or {MAX_COMPRESSION_RATIO} times its size; "
-                        "if it is a real trace, gunzip it first"
-                    )
-                data = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
-                if block:
-                    yield block
-                elif not data:
-                    break
-        if not unpacker.eof:
-            self.damage = "its gzip stream is cut off"
+    @contextlib.contextmanager
+    def copied_to(self, path: Path) -> Iterator[None]:
+        """As it is read."""
+        with gzip.open(path, "wb", compresslevel=1) as copy:
+            self._on_block = copy.write
+            yield
 
 
-def is_plain_utf8(path: Path) -> bool:
-    """Whether offsets in the file are offsets in the stream."""
-    with path.open("rb") as file:
-        head = file.read(4)
-    return not head.startswith(_GZIP_MAGIC) and json.detect_encoding(head) == "utf-8"
+def is_on_disk(path: Path) -> bool:
+    """Rather than a pipe, or a descriptor that only this process has."""
+    return os.path.isfile(path) and path.parent.as_posix() not in ("/dev", "/dev/fd", "/proc/self/fd")  # noqa: PTH113
 
 
-def _read(file: BinaryIO, size: int = BLOCK_BYTES) -> Iterator[bytes]:
-    return iter(lambda: file.read(size), b"")
+@contextlib.contextmanager
+def open_stream(path: Path | None, start: int = 0) -> Iterator[Stream]:
+    """None is standard input."""
+    if path is None:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise TraceError("nothing is piped to standard input; pipe a trace in, or name its file")
+        yield Stream(STANDARD_INPUT, sys.stdin.buffer)
+        return
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise TraceError(f"cannot read {path}: {error.strerror}; check the path") from None
+    with file:
+        if start:
+            file.seek(start)
+        yield Stream(str(path), file)
+
+
+@contextlib.contextmanager
+def open_source(path: Path, start: int = 0) -> Iterator[Source]:
+    with open_stream(path, start) as stream:
+        yield Source(stream if start else decompressed(stream), path, start)
 
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:

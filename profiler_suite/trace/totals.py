@@ -33,6 +33,7 @@ def total_figures(
     return TraceResult(
         path=path,
         rank=_rank(trace, path),
+        world_size=_distributed(trace, "world_size"),
         partial=trace.partial,
         warnings=list(trace.warnings),
         span_us=trace.span_ns / 1000,
@@ -65,11 +66,15 @@ def working_steps(trace: Trace) -> Array:
     return markers if has_work else markers[:-1]
 
 
-def _rank(trace: Trace, path: str) -> int | None:
+def _distributed(trace: Trace, key: str) -> int | None:
     info = trace.header.get("distributedInfo")
-    stated = str(info.get("rank") if isinstance(info, dict) else None).removesuffix(".0")
-    if stated.isdecimal():
-        return int(stated)
+    stated = str(info.get(key) if isinstance(info, dict) else None).removesuffix(".0")
+    return int(stated) if stated.isdecimal() and len(stated) < 10 else None
+
+
+def _rank(trace: Trace, path: str) -> int | None:
+    if (stated := _distributed(trace, "rank")) is not None:
+        return stated
     in_name = _RANK_IN_NAME.search(re.split(r"[/\\]", path)[-1])
     return int(in_name[1]) if in_name else None
 

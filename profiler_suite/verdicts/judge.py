@@ -1,14 +1,16 @@
 """The verdict on one optimizer, and on a whole run. `compare` and `gate` differ only in how they get the ratio."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from profiler_suite import text
+from profiler_suite.errors import InputError
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.comparison import OptimizerComparison, Verdict
 from profiler_suite.verdicts.changes import op_changes, phase_changes
-from profiler_suite.verdicts.ratios import Ratio, time_verdict
+from profiler_suite.verdicts.ratios import Ratio, is_too_wide, pairs_to_tell, time_verdict
 
 MIN_PAIRS = 4
 MEMORY_SLACK_BYTES = 64  # a few wrapped scalars
@@ -22,6 +24,11 @@ class Limits:
     max_step_ms: float | None = None
     max_memory_bytes: int | None = None
 
+    def __post_init__(self) -> None:
+        for name, limit in vars(self).items():
+            if limit is not None and math.isnan(limit):  # nothing is above it, so everything would pass
+                raise InputError(f"{name} is not a number; give a limit, or leave it out")
+
 
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=_WORST_FIRST.index, default="inconclusive")
@@ -29,6 +36,17 @@ def overall(verdicts: Iterable[Verdict]) -> Verdict:
 
 def gate_is_over(verdict: Verdict, pairs: int, budget_spent: float) -> bool:
     return budget_spent > 1 or (pairs >= MIN_PAIRS and verdict != "inconclusive")
+
+
+def what_would_tell(ratios: list[float], tolerance: float, spent_s: float, threads: int) -> str:
+    """For a gate whose budget ran out before its time ratio gave a verdict."""
+    ended = f"the budget ended after {len(ratios)} pairs of processes"
+    steadier = "a quieter machine or --set measure.threads=1" if threads > 1 else "a quieter machine"
+    if (needed := pairs_to_tell(ratios, tolerance)) is None:
+        return f"{ended}, and a larger --budget alone would hardly tell; try {steadier}, or another --time-tolerance"
+    needed = max(needed, MIN_PAIRS)
+    budget_s = 10 * math.ceil(spent_s * needed / len(ratios) / 10)
+    return f"{ended}, and about {needed} may tell; try --budget {budget_s}, or {steadier}"
 
 
 def judge(
@@ -80,7 +98,9 @@ def _time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) ->
     return verdict, {
         "regressed": f"a step takes {text.times(ratio.value)} as long",
         "improved": f"a step takes {text.times(ratio.value)} as long",
-        "inconclusive": f"the time ratio may be anywhere from {ratio.low:.2f} to {ratio.high:.2f}",
+        "inconclusive": "the times vary too much, so it cannot tell which side is slower"
+        if is_too_wide(ratio.low, ratio.high)
+        else f"the time ratio may be anywhere from {ratio.low:.2f} to {ratio.high:.2f}",
     }.get(verdict, "")
 
 

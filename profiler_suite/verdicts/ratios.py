@@ -16,6 +16,8 @@ MIN_PAIR_DEVIATION = 0.01
 # What the readings of `stored_ratio` leave unexplained between runs of equal code: with it, the interval held the
 # true ratio for 9 pairs of runs in 10 on a shared machine.
 RUN_TO_RUN_MARGIN = 0.2
+MAX_TELLING_WIDTH = 10  # an interval's upper end over its lower one; two pairs can make it 10¹¹
+MAX_FORESEEN_PAIRS = 100
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,29 @@ class Ratio:
 
 def paired_ratio(ratios: Sequence[float], confidence: float = GATE_CONFIDENCE) -> Ratio:
     """Student's interval over at least two independent ratios."""
+    return _interval(ratios, len(ratios), confidence)
+
+
+def _interval(ratios: Sequence[float], pairs: int, confidence: float) -> Ratio:
     from scipy.special import stdtrit
 
     logs = [math.log(ratio) for ratio in ratios]
     deviation = max(statistics.stdev(logs), MIN_PAIR_DEVIATION)
-    quantile = float(stdtrit(len(logs) - 1, (1 + confidence) / 2))
-    mean, margin = statistics.fmean(logs), quantile * deviation / math.sqrt(len(logs))
+    quantile = float(stdtrit(pairs - 1, (1 + confidence) / 2))
+    mean, margin = statistics.fmean(logs), min(quantile * deviation / math.sqrt(pairs), 600)  # or exp overflows
     return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
+
+
+def pairs_to_tell(ratios: Sequence[float], tolerance: float) -> int | None:
+    """How many would give a verdict, if they had the mean and the spread of these."""
+    counts = range(len(ratios) + 1, max(MAX_FORESEEN_PAIRS, 3 * len(ratios)) + 1)
+    return next(
+        (n for n in counts if time_verdict(_interval(ratios, n, GATE_CONFIDENCE), tolerance) != "inconclusive"), None
+    )
+
+
+def is_too_wide(low: float, high: float) -> bool:
+    return high > MAX_TELLING_WIDTH * low
 
 
 @dataclass(frozen=True)

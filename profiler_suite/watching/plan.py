@@ -15,7 +15,7 @@ class Plan:
     top_k: int
     rank: int | None
     folder: Path  # absolute, since the script may change directory
-    clear_folder: Callable[[], None]  # of an earlier run
+    clear_folder: Callable[[], None]  # of an unfinished run
     uninterrupted: Callable[[], AbstractContextManager[None]]  # by a signal, which is handled afterwards
     started_in: Path = field(default_factory=Path.cwd)
 

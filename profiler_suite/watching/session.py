@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from profiler_suite import store, text
 from profiler_suite.errors import InputError, UnwrittenError
+from profiler_suite.files import named_path, real
 from profiler_suite.results.inspection import ScriptRun
 from profiler_suite.watching.plan import Plan
 from profiler_suite.watching.signals import Reactions, Signals
@@ -43,14 +44,15 @@ class Session:
         if self.rank is not None:
             if out is None:
                 raise InputError("the ranks of a distributed job need one folder to share; pass --out DIR")
-            out = Path(out, f"rank{self.rank}")
+            out = named_path(out, "--out") / f"rank{self.rank}"
         self.result: ScriptRun | None = None
         self.problem: str | None = None  # why there is no result, or why it was not written
+        self.warnings: tuple[str, ...] = ()
         self.never_stepped = False
         self._claim: store.RunFolder | None = None
         try:
             self._claim = store.RunFolder(out, name, force)
-            self._claim.path = self._claim.path.resolve()
+            self._claim.path = real(self._claim.path)
         except UnwrittenError as error:
             self.problem = str(error)
         self.folder = self._claim.path if self._claim else Path(os.devnull)
@@ -58,7 +60,8 @@ class Session:
         self._hooks: Hooks | None = None
         hurry = functools.partial(self.end, is_hurried=True)
         self._signals = Signals(Reactions(self._when_safe, self._save_so_far, hurry, self._on_raise))
-        self._plan = Plan(skip, steps, top_k, self.rank, self.folder, self._clear, self._signals.held_back)
+        work = self._claim.work if self._claim else self.folder
+        self._plan = Plan(skip, steps, top_k, self.rank, work, self._clear, self._signals.held_back)
         self._signals.install()
         _SESSIONS.add(self)
 
@@ -151,8 +154,13 @@ class Session:
 
             self.result, timelines = summarize_script(recorder, ending, is_hurried)
             self._clear()
-            Output(self._claim, is_cleared=True).publish(self.result, timelines)
-            self.problem = None if self._claim else self.problem
+            is_unfinished = ending is not None and self.result.traces[0].partial
+            published = Output(self._claim, is_cleared=True).publish(
+                self.result, timelines, is_unfinished=is_unfinished
+            )
+            if published.folder:
+                self.problem, self.folder, self.warnings = None, published.folder, published.warnings
+                recorder.window.trace.path = self.folder / self._plan.trace  # it may have moved, and the script go on
 
     def _leave_to_parent(self) -> None:
         self._has_ended = True

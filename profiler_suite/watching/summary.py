@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from profiler_suite import store, text
-from profiler_suite.commands.inspect import Examined, OptimizerAnalysis, Request, examine
 from profiler_suite.diagnose import guards
 from profiler_suite.diagnose.drift import STRETCHES, TimedStep, drift
 from profiler_suite.diagnose.findings import by_saving
 from profiler_suite.diagnose.training import late_slowdown, recompiles
 from profiler_suite.errors import TraceError
+from profiler_suite.experiments.examine import Examined, OptimizerAnalysis, Request, examine
 from profiler_suite.experiments.lines import add_lines
 from profiler_suite.experiments.unprofiled import Observations, remainder_warning, without_profiler
 from profiler_suite.instruments.ceilings import machine_ceilings

@@ -63,6 +63,7 @@ def _print_summary(session: Session) -> None:
         report = compose(session.result)
         report.sections = [section for section in report.sections if section.title in ("The iteration", "Findings")]
         print_report(report, console)
-        lines = [*session.result.traces[0].warnings, session.problem or f"wrote {session.folder / 'report.html'}"]
+        lines = [*session.result.traces[0].warnings, *session.warnings]
+        lines.append(session.problem or f"wrote {session.folder / 'report.html'}")
     for line in lines:
         console.print(f"profsuite: {printable(line)}", soft_wrap=True)

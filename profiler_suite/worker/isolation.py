@@ -1,9 +1,10 @@
-"""For `gate`: making a worker import users' code from one source tree, and proving that it did."""
+"""Where a worker's code comes from. For `gate`, it is made to come from one source tree, and proved to."""
 
 import importlib.util
 import os
 import site
 import sys
+import sysconfig
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -13,6 +14,7 @@ import profiler_suite
 from profiler_suite.protocol import Tree, WrongTree
 
 _BUILT_INS = "profiler_suite.preconditioners"
+_WRITTEN_BY_TORCH = ("torch._inductor.runtime.compile_tasks.", "_remote_module_")
 
 
 def _side(path: str | Path, tree: Tree) -> Path | None:
@@ -66,13 +68,29 @@ def enter(tree: Tree) -> None:
             del sys.modules[name]
 
 
+def _imported() -> dict[str, str]:
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return {name: file for name, file in files.items() if isinstance(file, str) and os.path.isabs(file)}  # noqa: PTH117
+
+
+def module_files() -> list[str]:
+    """Without those that torch writes as it runs, and the standard library, which Python's version stands for."""
+    standard = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
+    return [
+        file
+        for name, file in _imported().items()
+        if not (name.partition(".")[0] in sys.stdlib_module_names and file.startswith(standard))
+        and not name.startswith(_WRITTEN_BY_TORCH)
+        and "torchinductor_" not in file
+    ]
+
+
 def prove(tree: Tree) -> list[str]:
     """The files imported from the tree. Any from the other tree is an error."""
     own = []
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
+    for name, file in _imported().items():
         is_harness = name.partition(".")[0] == "profiler_suite" and not name.startswith(_BUILT_INS)
-        if not isinstance(file, str) or is_harness or not Path(file).is_absolute() or "site-packages" in file:
+        if is_harness or "site-packages" in file:
             continue
         if _is_foreign(file, tree) and name.partition(".")[0] != "profiler_suite":
             raise WrongTree(f"{name} was imported from the wrong side, {file}; remove what puts it on sys.path")

@@ -154,6 +154,7 @@ class Session(WorkerCalls):
             scratch_bytes=counter.scratch_bytes,
             without_gradient=list(workload.without_gradient),
             imported=isolation.prove(self._tree) if self._tree else [],
+            module_files=isolation.module_files(),
         )
 
     def failure(self, error: BaseException) -> WorkerFailure:

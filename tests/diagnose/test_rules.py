@@ -9,14 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from profiler_suite.commands.inspect import Request, inspect_files
 from profiler_suite.diagnose import findings, guards
 from profiler_suite.diagnose.drift import TimedStep, drift
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.factors import oversized_factor
 from profiler_suite.diagnose.work import work_of
+from profiler_suite.experiments.examine import Request, examine
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Breakdown, Ceilings, Phase, Timing
+from profiler_suite.trace.reader import read_trace
 
 CEILINGS = Ceilings(matmul_gflops={"float32": 100, "bfloat16": 2}, memory_gbps=20)
 BIG = [1000, 1000]
@@ -33,7 +34,7 @@ def diagnose(tmp_path, calls, ceilings=CEILINGS, dtype="float", steps=3):
             now += us + 2
         events.append(scope("Optimizer.step#X.step", began, now - began))
     path = write_trace(tmp_path / "t.json", events)
-    return inspect_files([path], Request(ceilings=ceilings))[0].traces[0]
+    return examine(read_trace(path), str(path), Request(ceilings=ceilings)).result
 
 
 @pytest.mark.parametrize(

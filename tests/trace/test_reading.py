@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite import TraceError, inspect_trace
-from profiler_suite.trace import scanner, source
+from profiler_suite.trace import scanner, unpacking
 from profiler_suite.trace.intervals import nest, union_length
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.totals import total_figures
@@ -83,7 +83,7 @@ def test_the_form_of_a_file_does_not_change_the_answer(form, scratch):
 @pytest.mark.parametrize("ending", ["]", "", ",\n"])
 def test_a_bare_list_need_not_be_closed(ending, scratch):
     scratch.write_text(json.dumps(BASE["traceEvents"])[:-1] + ending)
-    assert figures(scratch) == msgspec.structs.replace(figures(DAMAGED / "base.json"), rank=None)
+    assert figures(scratch) == msgspec.structs.replace(figures(DAMAGED / "base.json"), rank=None, world_size=None)
 
 
 SPANS = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 20), st.integers(0, 12)), min_size=1, max_size=40)
@@ -196,7 +196,7 @@ def test_epoch_times_keep_their_nanoseconds(scratch):
 )
 def test_files_past_the_limits_are_refused(scratch, content, expected, monkeypatch):
     if expected == "unpacks past":
-        monkeypatch.setattr(source, "RATIO_EXEMPT_BYTES", 1 << 20)
+        monkeypatch.setattr(unpacking, "RATIO_EXEMPT_BYTES", 1 << 20)
     scratch.write_bytes(content())
     with pytest.raises(TraceError, match=expected):
         read_trace(scratch, parts=1)

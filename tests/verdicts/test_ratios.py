@@ -1,11 +1,17 @@
+import math
 import random
+import statistics
 from collections import Counter
 
 import pytest
+from helpers import DATA
+from hypothesis import given
+from hypothesis import strategies as st
 
+from profiler_suite import store
 from profiler_suite.results.common import Timing
-from profiler_suite.verdicts.judge import gate_is_over
-from profiler_suite.verdicts.ratios import Conditions, paired_ratio, stored_ratio, time_verdict
+from profiler_suite.verdicts.judge import Limits, gate_is_over, judge, what_would_tell
+from profiler_suite.verdicts.ratios import Conditions, paired_ratio, pairs_to_tell, stored_ratio, time_verdict
 
 
 def timing(ms, spread=0.02):
@@ -57,3 +63,20 @@ def test_stored_runs_on_a_machine_of_changing_speed_raise_no_false_alarm():
 )
 def test_a_slower_stored_run_is_not_blamed_on_the_code_if_the_machine_could_explain_it(now, verdict):
     assert time_verdict(stored_ratio(timing(1), timing(1.8), Conditions(), now), 0.10) == verdict
+
+
+@given(st.lists(st.floats(0.5, 2), min_size=2, max_size=4))
+def test_the_pairs_that_are_asked_for_would_tell_at_the_same_spread(ratios):
+    if needed := pairs_to_tell(ratios, 0.1):
+        logs = [math.log(ratio) for ratio in ratios]
+        steps = [n - (needed - 1) / 2 for n in range(needed)]
+        alike = [math.exp(statistics.fmean(logs) + statistics.stdev(logs) * n / statistics.stdev(steps)) for n in steps]
+        assert time_verdict(paired_ratio(alike), 0.1) != "inconclusive"
+
+
+def test_a_gate_that_cannot_tell_says_so_and_what_would_let_it():
+    side = store.load(DATA / "run-v1").optimizers[0]
+    (reason,) = judge("a", side, side, paired_ratio([0.8, 1.2]), Limits()).reasons
+    assert ("cannot tell" in reason, any(map(str.isdigit, reason))) == (True, False)
+    assert "about 45 may tell; try --budget 230, or" in what_would_tell([0.8, 1.2], 0.1, 10, threads=2)
+    assert "hardly" in what_would_tell([1.0, 1.21], 0.1, 10, threads=1)

@@ -6,6 +6,7 @@ from profiler_suite import text
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
 from profiler_suite.report.content.common import MAX_ROWS, NONE, sentence, time_cell
 from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison
+from profiler_suite.verdicts.ratios import is_too_wide
 
 SHOWN_CHANGES = 5
 SHOWN_TRACE_CHANGES = 15
@@ -54,6 +55,12 @@ def _ratio(value: float | None) -> Cell:
     return Cell(NONE if value is None else f"{value:.2f}×", value)
 
 
+def _interval(low: float, high: float) -> str:
+    if not is_too_wide(low, high):
+        return f"{low:.2f} to {high:.2f}"
+    return f"above {low:.2f}" if low > 1 else f"below {high:.2f}" if high < 1.5 else "cannot tell"
+
+
 def _summary(run: Comparison) -> Table:
     rows: list[Row] = [
         [
@@ -62,7 +69,7 @@ def _summary(run: Comparison) -> Table:
             time_cell(one.base_ms),
             time_cell(one.new_ms),
             _ratio(one.time_ratio),
-            f"{one.time_ratio_ci[0]:.2f} to {one.time_ratio_ci[1]:.2f}" if one.time_ratio_ci else NONE,
+            _interval(*one.time_ratio_ci) if one.time_ratio_ci else NONE,
             _ratio(one.memory_ratio),
         ]
         for one in run.optimizers

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 from profiler_suite import text
 from profiler_suite.diagnose.scaling import describe_values, label, magnitude, series
@@ -13,6 +14,8 @@ from profiler_suite.results.sweep import Sweep, SweepRow, Trend
 MAX_POINTS = 10
 MAX_SERIES = 12
 POOR_FIT = 0.9
+_FORMULA = re.compile(r"[\t\r\n]|[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are their full-width forms
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I | re.A)
 
 
 def sweep_report(run: Sweep) -> Report:
@@ -113,9 +116,9 @@ def _charts(run: Sweep) -> list[Block]:
 
 
 def sweep_csv(run: Sweep) -> str:
-    def inert(value: str | None) -> str:
+    def inert(value: str) -> str:
         """A spreadsheet would run text that starts like a formula."""
-        return f"'{value}" if value and value[0] in "=+-@\t\r" and not value[1:2].isdigit() else value or ""
+        return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
     def cell(value: object) -> object:
         return label(value) if isinstance(value, bool) else inert(value) if isinstance(value, str) else value

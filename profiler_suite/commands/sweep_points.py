@@ -1,0 +1,65 @@
+"""The points of a sweep. Each is a run of its own, which is measured unless a stored one still holds."""
+
+import shutil
+import time
+from collections import Counter
+from pathlib import Path
+
+from profiler_suite import store, text
+from profiler_suite.config.schema import Config
+from profiler_suite.experiments.analysis import measure_config
+from profiler_suite.experiments.provenance import changed_code, save_provenance, what_changed
+from profiler_suite.experiments.variants import Variant, stored_variant
+from profiler_suite.planner.plan import survey
+from profiler_suite.progress import Progress
+from profiler_suite.protocol import Survey
+from profiler_suite.report.publish import Destination
+from profiler_suite.results.analysis import Analysis
+
+
+class Points:
+    def __init__(self, folder: Path, earlier: Path | None) -> None:
+        """`earlier` holds the same sweep, if that was run before."""
+        self._folder, self._places = folder, list(dict.fromkeys([folder, earlier or folder]))
+        self._runs: list[str] = []
+        self._measured_again = Counter[str]()  # by reason
+        self.reused = 0
+
+    def get(self, variant: Variant, run: str, progress: Progress) -> Analysis:
+        surveyed, changes = survey(variant.config), []
+        self._runs.append(run)
+        for place in self._places:
+            if stored := stored_variant(variant, place / run):
+                if change := what_changed(stored, place / run, surveyed):
+                    changes.append(change)
+                    continue
+                if place != self._folder:
+                    store.copy_measurements(stored, place / run, self._folder / run)
+                    shutil.copyfile(place / run / store.PROVENANCE, self._folder / run / store.PROVENANCE)
+                self.reused += 1
+                return stored
+        analysis = _measure(variant.config, surveyed, self._folder / run, progress)
+        self._measured_again.update(changes[:1])
+        return analysis
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"{text.plural(count, 'stored point')} had to be measured again: {change}."
+            for change, count in self._measured_again.items()
+        ]
+        if change := next(filter(None, (changed_code(self._folder / run) for run in self._runs)), None):
+            notes.append(f"{change} during the sweep, so its points may be of different code; run it again.")
+        return notes
+
+
+def _measure(config: Config, surveyed: Survey, folder: Path, progress: Progress) -> Analysis:
+    began_s = time.time()
+    with Destination(folder, force=True).claim() as output:
+        measured = measure_config(config, output.folder, progress, surveyed, on_accepted=output.clear)
+        if measured.analysis.interrupted:
+            raise KeyboardInterrupt
+        save_provenance(measured, began_s, output.folder)
+        store.save_timelines(measured.timelines, output.folder)
+        store.save(measured.analysis, output.folder)
+        output.swap()
+    return measured.analysis

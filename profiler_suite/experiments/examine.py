@@ -1,0 +1,89 @@
+"""Ranking and diagnosis for one trace, from anywhere."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from profiler_suite import text
+from profiler_suite.diagnose.evidence import Evidence
+from profiler_suite.diagnose.findings import by_saving, diagnose, diagnose_optimizer, outside_optimizer
+from profiler_suite.diagnose.roofline import add_rates, best_observed, rate_of
+from profiler_suite.diagnose.settings import Cause, Knobs
+from profiler_suite.diagnose.training import recompiles
+from profiler_suite.results.common import Ceilings, Timeline
+from profiler_suite.results.inspection import OptimizerStep, TraceResult
+from profiler_suite.trace.breakdown import break_down_all, break_down_steps
+from profiler_suite.trace.calls import CallGroups
+from profiler_suite.trace.columns import Array, Kind
+from profiler_suite.trace.communication import with_waits_as_ops
+from profiler_suite.trace.compiling import is_mostly_compiling, recompiles_in
+from profiler_suite.trace.optimizers import StepKinds, step_kinds, summarize_optimizer
+from profiler_suite.trace.passes import with_passes_first
+from profiler_suite.trace.recorded import recorded_in
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict
+from profiler_suite.trace.timeline import timelines
+from profiler_suite.trace.totals import total_figures, working_steps
+from profiler_suite.trace.tree import Trace
+
+OptimizerAnalysis = tuple[OptimizerStep, StepKinds]
+AnalyzeOptimizer = Callable[[Trace, str, Array], OptimizerAnalysis]
+
+
+@dataclass(frozen=True)
+class Request:
+    within: str | None = None
+    ceilings: Ceilings | None = None
+    with_timelines: bool = False
+    knobs: dict[str, Knobs] = field(default_factory=dict)  # by scope, where the optimizers are at hand
+
+
+@dataclass
+class Examined:
+    result: TraceResult
+    timelines: list[Timeline] = field(default_factory=list)
+    file: Path | None = None  # where the trace can be read again
+
+
+def _knobs(request: Request, scope: str, cause: Cause | None) -> Knobs:
+    return request.knobs.get(scope, Knobs())
+
+
+def _as_profiled(trace: Trace, name: str, calls: Array) -> OptimizerAnalysis:
+    kinds = step_kinds(trace, name, calls)
+    breakdown = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
+    return summarize_optimizer(trace, name, calls, kinds, breakdown, trace), kinds
+
+
+def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer = _as_profiled) -> Examined:
+    """`run` knows more of each optimizer's steps than the trace does, and analyzes them itself."""
+    if request.within is not None:
+        trace = restrict(trace, request.within, path)
+    known_ceilings = request.ceilings or recorded_in(trace).ceilings
+    ceilings, ops = known_ceilings or Ceilings(), CallGroups(trace, Kind.OP)
+    result = total_figures(trace, path, ops, lambda op: rate_of(op, ceilings, None))
+    result.ceilings = known_ceilings
+    recorded, trace = trace, with_waits_as_ops(trace)
+    whole = break_down_all(trace, max(1, len(result.steps)), ops if trace is recorded else None)
+    span = "the training step" if result.steps else "the recording"
+    everything = Evidence(whole, ceilings=ceilings, observed=best_observed(whole), whole=span)
+
+    trace = with_passes_first(trace)
+    result.warnings = list(trace.warnings)
+    optimizers = [analyze(trace, name, calls) for name, calls in optimizer_steps(trace).items()]
+    optimizers.sort(key=lambda pair: (-pair[0].device_us, -pair[0].total_cpu_us))
+    result.optimizer_steps = [step for step, _ in optimizers]
+    findings = [again] if (again := recompiles(recompiles_in(trace))) else []
+    for step, kinds in optimizers:
+        add_rates(step, ceilings, None)
+        owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
+        evidence = replace(everything, step=step, period=step.period, whole=owner, optimizer=step.name)
+        evidence.knobs_for = functools.partial(_knobs, request, step.name)
+        evidence.communication_ms = step.communication_ms or 0.0
+        findings += [] if again and is_mostly_compiling(trace, kinds.steps) else diagnose_optimizer(evidence)
+    if optimizers:
+        result.period = result.optimizer_steps[0].period
+    if not (again and is_mostly_compiling(trace, working_steps(trace))):
+        findings += outside_optimizer(everything, result.optimizer_steps) if optimizers else diagnose(everything)
+    result.findings = by_saving(findings)
+    return Examined(result, timelines(trace, [kinds for _, kinds in optimizers]) if request.with_timelines else [])

@@ -1,0 +1,101 @@
+"""What a stored measurement was made with, which must all be the same for it to stand in for a new one."""
+
+import functools
+import hashlib
+import json
+import os
+import platform
+import sys
+import time
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import msgspec
+
+from profiler_suite import store, text
+from profiler_suite.config.schema import Config
+from profiler_suite.experiments.analysis import Measured
+from profiler_suite.files import write_file
+from profiler_suite.protocol import Survey
+from profiler_suite.results.analysis import Analysis
+
+_UNKNOWN = "unknown"
+
+
+class _Provenance(msgspec.Struct):
+    host: str
+    import_path: str
+    files: dict[str, str]  # a digest of each one that a worker imported
+
+
+def save_provenance(measured: Measured, began_s: float, folder: Path) -> None:
+    footprints = (measurement.footprint for _, measurement in measured.optimizers)
+    files = {file for footprint in footprints if footprint for file in footprint.module_files}
+    digests = {file: _digest(file, unless_changed_after_s=began_s) for file in sorted(files)}
+    provenance = _Provenance(_host(), _import_path(measured.analysis.config), digests)
+    # Unlike msgspec, json takes a file's name that is not UTF-8.
+    write_file(folder / store.PROVENANCE, json.dumps(msgspec.structs.asdict(provenance)))
+
+
+def what_changed(stored: Analysis, folder: Path, surveyed: Survey) -> str | None:
+    for field in msgspec.structs.fields(stored.environment):
+        before, now = (getattr(side.environment, field.name) for side in (stored, surveyed))
+        if before != now:
+            return f"{field.name.replace('_', ' ')} was {text.code(str(before))} and is now {text.code(str(now))}"
+    if not store.same_when_stored(stored.parameters, surveyed.parameters):
+        return "the workload has other parameters now"
+    if (provenance := _load(folder)) is None:
+        return "nothing says which code was measured"
+    if provenance.host != _host():
+        return "this is another machine"
+    if provenance.import_path != _import_path(stored.config):
+        return "the code is now imported from another place"
+    return changed_code(folder)
+
+
+def changed_code(folder: Path) -> str | None:
+    files = provenance.files if (provenance := _load(folder)) else {}
+    changed = next((file for file, digest in files.items() if digest == _UNKNOWN or digest != _digest(file)), None)
+    return changed and f"{text.code('/'.join(Path(changed).parts[-2:]))} has changed"
+
+
+def _load(folder: Path) -> _Provenance | None:
+    try:
+        return msgspec.convert(json.loads((folder / store.PROVENANCE).read_bytes()), _Provenance)
+    except (OSError, ValueError):
+        return None
+
+
+def _hashed(value: object) -> str:
+    """Runs are passed around, and need not say whose they are."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+def _host() -> str:
+    return _hashed(platform.node())
+
+
+def _import_path(config: Config) -> str:
+    """Unchanged files prove nothing if a worker would now find others."""
+    targets = [config.workload.target, *(entry.target for spec in config.optimizers for entry in spec.chain())]
+    path = [str(Path.cwd()), *sys.path, str(Path.cwd() / "src")]
+    PathFinder.invalidate_caches()
+    specs = [PathFinder.find_spec(str(target).replace(":", ".").split(".")[0], path) for target in targets if target]
+    places = [spec and (spec.origin or list(spec.submodule_search_locations or ())) for spec in specs]
+    return _hashed((places, os.environ.get("PYTHONPATH"), sys.prefix))
+
+
+def _digest(file: str, unless_changed_after_s: float = float("inf")) -> str:
+    try:
+        status = Path(file).stat()
+        if unless_changed_after_s <= status.st_mtime <= time.time() or not Path(file).is_file():
+            return _UNKNOWN
+        return _content_digest(file, status.st_mtime_ns, status.st_ctime_ns)
+    except (OSError, ValueError):
+        return _UNKNOWN
+
+
+@functools.cache
+def _content_digest(file: str, *_times_ns: int) -> str:
+    with Path(file).open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()[:16]

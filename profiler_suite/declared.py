@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from profiler_suite.errors import OptionError
 from profiler_suite.live import Live
-from profiler_suite.text import shorten, suggestion
+from profiler_suite.text import encodable, shorten, suggestion
 
 S = TypeVar("S", bound=Struct)
 
@@ -98,7 +98,7 @@ def _as_meant(value: Any, kind: Any) -> Any:
     if kind is bool:
         return _FLAG_WORDS.get(str(value).lower())
     if kind is str and not isinstance(value, dict | list):
-        return str(value).strip().encode(errors="replace").decode()
+        return encodable(str(value).strip())
     if get_origin(kind) is dict and value == []:
         return {}
     if get_origin(kind) is tuple and isinstance(value, list | tuple):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from profiler_suite.errors import InputError
+from profiler_suite.text import encodable
 
 EMPTY = "is empty, as an unset variable would leave it; give it a value"
 
@@ -46,4 +47,4 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_file(path: Path, content: str | bytes) -> None:
     with replacing(path) as temporary:
-        temporary.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        temporary.write_bytes(encodable(content).encode() if isinstance(content, str) else content)

@@ -1,11 +1,14 @@
 """Python objects inside a config that was given as a mapping: classes, functions, modules and the like."""
 
 import functools
+import json
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+
+from profiler_suite.text import encodable
 
 
 class Live(str):
@@ -77,4 +80,7 @@ def holds_live(value: Any) -> bool:
 
 def stored_json(value: Any) -> bytes:
     """With each live object as its name."""
-    return msgspec.json.encode(value, enc_hook=str)
+    try:
+        return msgspec.json.encode(value, enc_hook=str)
+    except UnicodeEncodeError:  # a path or a message holds bytes that the locale could not read
+        return encodable(json.dumps(msgspec.to_builtins(value, enc_hook=str), ensure_ascii=False)).encode()

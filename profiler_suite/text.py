@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 UNKNOWN = "unknown"
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff\ufffe\uffff]")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ufffe\uffff]")
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # the surrogates that stand for no byte
 
 
 def number(value: float) -> str:
@@ -65,12 +66,12 @@ def shape(dims: Sequence[int]) -> str:
 
 def printable(text: str) -> str:
     """One line with no control characters, which could steer a terminal or break a table."""
-    return _UNPRINTABLE.sub(" ", text)
+    return _UNPRINTABLE.sub(" ", encodable(text))
 
 
 def encodable(text: str) -> str:
     """A file's name or an argument, as text that can be stored. It may hold bytes that the locale could not read."""
-    return text.encode(errors="surrogateescape").decode(errors="replace")
+    return _HALF_A_CHARACTER.sub("\ufffd", text).encode(errors="surrogateescape").decode(errors="replace")
 
 
 def shorten(text: str, limit: int = 80) -> str:

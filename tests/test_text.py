@@ -42,3 +42,9 @@ def test_slugs_are_distinct_plain_file_names(names):
     slugs = unique_slugs(names)
     assert len({slug.lower() for slug in slugs}) == len(names)
     assert all(re.fullmatch(r"\w[\w-]*", slug, re.ASCII) and slug.lower() != "con" for slug in slugs)
+
+
+@given(st.text(), st.binary(), st.text(st.characters(categories=["Cs"])))
+def test_any_name_can_be_stored_and_one_that_the_locale_could_not_read_comes_back(name, raw, broken):
+    assert text.encodable(name.encode().decode("ascii", "surrogateescape")) == name
+    assert text.encodable(f"a{raw.decode(errors='surrogateescape')}{broken}").encode().startswith(b"a")

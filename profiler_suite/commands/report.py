@@ -57,7 +57,7 @@ def _has_own_reports(document: AnyDocument, results: Path) -> bool:
     """Results are often saved on their own, among the user's files or beside another run."""
     folder = results.parent
     has_our_html = _IN_OUR_HTML in _head(folder / HTML)
-    has_its_markdown = _head(folder / MARKDOWN).startswith(heading(compose(document)).encode(errors="replace") + b"\n")
+    has_its_markdown = _head(folder / MARKDOWN).startswith(heading(compose(document)).encode() + b"\n")
     if results.name == store.RESULTS:
         return (
             has_our_html or (folder / store.TIMELINES).exists() or (has_its_markdown and not (folder / HTML).exists())

@@ -11,7 +11,7 @@ from profiler_suite.config.written import MODEL_SIZES, TransformerSizes, Written
 from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
 from profiler_suite.live import Live, unwrapped
-from profiler_suite.text import suggestion
+from profiler_suite.text import encodable, suggestion
 
 WORKLOAD_SOURCES = ("shapes", "model", "target", "huggingface", "checkpoint")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
@@ -21,7 +21,7 @@ def check_config(document: Any, default_name: str, default_optimizers: list[str]
     given = known_keys("", document, WrittenConfig.__struct_fields__)
     written = read(WrittenConfig, given | {"workload": _with_live_target(given.get("workload"))})
     return Config(
-        name=written.name or default_name.strip().encode(errors="replace").decode(),
+        name=written.name or encodable(default_name.strip()),
         workload=_workload(written.workload),
         optimizers=resolve_entries(written.optimizers or default_optimizers, written.defaults),
         device=_device(written.device.lower()),

@@ -15,7 +15,7 @@ from profiler_suite.errors import ConfigError, OptionError
 from profiler_suite.files import EMPTY
 from profiler_suite.live import wrapped
 from profiler_suite.preconditioners.options import PRECONDITIONERS
-from profiler_suite.text import suggestion
+from profiler_suite.text import encodable, suggestion
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -62,7 +62,7 @@ class ConfigSource:
         document = wrapped(self.document)
         for key, value in (overrides or {}).items():
             assign(document, key, wrapped(value))
-        wanted = {name.lower() for name in ([only] if isinstance(only, str) else only)}
+        wanted = {encodable(name).lower() for name in ([only] if isinstance(only, str) else only)}
         unlisted = [*PRECONDITIONERS, *(name for name in PRESETS if name in wanted)]
         try:
             config = check_config(document, self.path.stem if self.path else "run", unlisted)

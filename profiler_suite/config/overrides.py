@@ -9,7 +9,7 @@ from profiler_suite.config.yaml_text import parse_yaml
 from profiler_suite.errors import ConfigError
 from profiler_suite.live import Live, wrapped
 from profiler_suite.preconditioners.options import PRECONDITIONERS
-from profiler_suite.text import suggestion
+from profiler_suite.text import encodable, suggestion
 
 MAX_POINTS = 1000
 
@@ -19,7 +19,7 @@ def parse_assignment(text: str, flag: str, many: bool = False) -> tuple[str, Any
     if not equals or not all(key.strip().split(".")) or not value.strip():
         example = "defaults.precondition_frequency=" + ("1,10,100" if many else "20")
         raise ConfigError(f"{flag} {text!r} is not KEY=VALUE; write it like {flag} {example}")
-    return key.strip(), parse_yaml((f"[{value}]" if many else value).encode(errors="replace"), f"{flag} {key}")[0]
+    return encodable(key.strip()), parse_yaml(encodable(f"[{value}]" if many else value).encode(), f"{flag} {key}")[0]
 
 
 def parse_vary(texts: Sequence[str]) -> dict[str, list[Any]]:

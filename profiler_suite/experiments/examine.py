@@ -58,7 +58,7 @@ def _as_profiled(trace: Trace, name: str, calls: Array) -> OptimizerAnalysis:
 def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer = _as_profiled) -> Examined:
     """`run` knows more of each optimizer's steps than the trace does, and analyzes them itself."""
     if request.within is not None:
-        trace = restrict(trace, request.within, path)
+        trace = restrict(trace, text.encodable(request.within), path)
     known_ceilings = request.ceilings or recorded_in(trace).ceilings
     ceilings, ops = known_ceilings or Ceilings(), CallGroups(trace, Kind.OP)
     result = total_figures(trace, path, ops, lambda op: rate_of(op, ceilings, None))

@@ -64,7 +64,7 @@ def _openable(file: str, folder: Path) -> str:
 def _named(file: str, folder: Path) -> str:
     path = Path(file)
     name = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else file
-    return name.encode(errors="replace").decode()
+    return text.encodable(name)
 
 
 def _ops_by_line(step: Breakdown, kinds: StepKinds, seen: Observations) -> dict[SourceLine, Counter[str]]:

@@ -1,6 +1,7 @@
 """Nothing but a regression exits with 1, and nothing passes by mistake."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -96,3 +97,14 @@ def test_a_bug_of_ours_is_no_regression():
     broken = "from profiler_suite import cli; cli.invoke = lambda: 1 / 0; cli.main()"
     done = subprocess.run([sys.executable, "-c", broken], capture_output=True, text=True, check=False)
     assert (done.returncode, "ZeroDivisionError" in done.stderr) == (70, True)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="has no C locale")
+def test_the_c_locale_keeps_names_that_are_not_ascii(tmp_path):
+    shutil.copy(TRACE, tmp_path / "trâce.json")
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run(
+        [*PROFSUITE, "compare", *["trâce.json"] * 2, "--out", "ö"], cwd=tmp_path, env=environment, check=True
+    )
+    assert store.load(tmp_path / "ö").base == "trâce.json"
+    assert "trâce.json" in (tmp_path / "ö/report.md").read_text(encoding="utf-8")

@@ -23,7 +23,8 @@ def cli() -> None:
       profsuite analyze --config shampoo.yaml
       profsuite inspect trace.json.gz
 
-    Exit codes: 0 done, 1 regression, 2 bad input, 3 an optimizer failed or is invalid, 130 interrupted.
+    Exit codes: 0 done, 1 regression, 2 bad input, 3 an optimizer failed or is invalid, 70 a bug in
+    profsuite, 130 interrupted.
     """
 
 

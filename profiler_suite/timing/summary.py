@@ -22,12 +22,11 @@ Typical = Callable[[list[float]], float]
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:
     """From order statistics, which assume nothing about the noise. Below six values it is the whole range."""
-    ordered, n, dropped = sorted(values), len(values), 0
-    ways, at_most = n, 1 + n  # for exactly `dropped + 1` values to fall below the median, and for up to so many
-    while 2 * at_most / 2**n <= 1 - CONFIDENCE:
-        dropped += 1
-        ways = ways * (n - dropped) // (dropped + 1)
-        at_most += ways
+    ordered, n = sorted(values), len(values)
+    below = np.arange(1, n // 2 + 1)  # how many values may fall below the median
+    log_ways = np.concatenate([[0], np.cumsum(np.log((n + 1 - below) / below))])
+    log_at_most = np.logaddexp.accumulate(log_ways) - n * math.log(2)
+    dropped = int(np.count_nonzero(log_at_most[1:] <= math.log((1 - CONFIDENCE) / 2)))
     return ordered[dropped], ordered[-1 - dropped]
 
 

@@ -1,3 +1,5 @@
+import itertools
+import math
 import random
 
 import pytest
@@ -27,6 +29,18 @@ def test_the_interval_covers_the_median_of_skewed_noise(rounds):
     rng = random.Random(rounds)
     intervals = [median_interval([rng.lognormvariate(0, 1) for _ in range(rounds)]) for _ in range(2000)]
     assert 0.945 < sum(low <= 1 <= high for low, high in intervals) / 2000 < 0.99
+
+
+@given(st.integers(1, 300))
+def test_the_interval_is_the_narrowest_that_exact_arithmetic_allows(rounds):
+    at_most = itertools.accumulate(math.comb(rounds, below) for below in range(rounds + 1))
+    dropped = max(0, sum(40 * ways <= 2**rounds for ways in at_most) - 1)
+    assert median_interval(range(rounds)) == (dropped, rounds - 1 - dropped)
+
+
+@pytest.mark.parametrize(("rounds", "dropped"), [(2000, 955), (200_000, 99_561)])
+def test_the_interval_of_very_many_rounds(rounds, dropped):
+    assert median_interval(range(rounds)) == (dropped, rounds - 1 - dropped)
 
 
 def test_the_interval_is_that_of_the_rounds_and_not_of_their_steps():

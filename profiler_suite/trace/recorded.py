@@ -26,7 +26,7 @@ class Recorded(msgspec.Struct, omit_defaults=True):
 def recorded_in(trace: Trace) -> Recorded:
     """Empty for anyone else's trace, and where the note is damaged."""
     try:
-        note = msgspec.convert(trace.header.get(METADATA_KEY), Recorded)
+        note = msgspec.convert(trace.header.get(METADATA_KEY), Recorded, strict=False)
     except msgspec.ValidationError:
         return Recorded()
     if note.schedule:

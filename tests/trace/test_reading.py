@@ -13,6 +13,7 @@ from profiler_suite import TraceError, inspect_trace
 from profiler_suite.trace import scanner, unpacking
 from profiler_suite.trace.intervals import nest, union_length
 from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.totals import total_figures
 
 DAMAGED = DATA / "damaged"
@@ -200,3 +201,9 @@ def test_files_past_the_limits_are_refused(scratch, content, expected, monkeypat
     scratch.write_bytes(content())
     with pytest.raises(TraceError, match=expected):
         read_trace(scratch, parts=1)
+
+
+def test_our_own_note_is_read_with_its_numbers_as_strings(tmp_path):
+    note = numbers_as_strings({"schedules": [{"period": 10, "refresh_share": 0.1}], "costliest": 0})
+    (tmp_path / "t.json").write_text(json.dumps(BASE | {"profsuite": note}))
+    assert [one.period for one in recorded_in(read_trace(tmp_path / "t.json")).schedules] == [10]

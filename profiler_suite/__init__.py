@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from profiler_suite.commands.estimate import estimate
     from profiler_suite.commands.gate import gate
     from profiler_suite.commands.inspect import inspect_trace
+    from profiler_suite.commands.race import race
     from profiler_suite.commands.sweep import sweep
     from profiler_suite.preconditioners.optimizer import build_optimizer
     from profiler_suite.results.analysis import Analysis, OptimizerResult
@@ -42,6 +43,7 @@ __all__ = [
     "estimate",
     "gate",
     "inspect_trace",
+    "race",
     "sweep",
     "watch",
 ]
@@ -59,6 +61,7 @@ _MODULES = {
     "estimate": "commands.estimate",
     "gate": "commands.gate",
     "inspect_trace": "commands.inspect",
+    "race": "commands.race",
     "sweep": "commands.sweep",
     "watch": "watching.watch",
 }

@@ -7,8 +7,11 @@ from typing import Any
 
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
+from profiler_suite.racing.course import Heat
+from profiler_suite.racing.rates import Rates
 from profiler_suite.results.analysis import Parameter, RolesFrom, Schedule, Turn
 from profiler_suite.results.common import Ceilings, Environment
+from profiler_suite.results.race import RaceTrial, TextFacts
 from profiler_suite.timing.lines import LineReading
 from profiler_suite.trace.retiming import OpReading
 
@@ -35,6 +38,8 @@ class Survey:
     free_device_bytes: int | None
     roles_from: RolesFrom = "shapes"
     notes: list[str] = field(default_factory=list)  # where the workload differs from its source
+    text: TextFacts | None = None
+    gpus: int = 0
 
 
 @dataclass(frozen=True)
@@ -93,8 +98,25 @@ class Footprint:
     module_files: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Enrolment:
+    """What a race must know of an optimizer and its workload before the first trial."""
+
+    rates: Rates
+    initial_loss: float
+    has_validation_loss: bool
+    resident_bytes: int  # of its process, with the activations
+    module_files: list[str]
+
+
+@dataclass(frozen=True)
+class Trained:
+    trial: RaceTrial
+    module_files: list[str] = field(default_factory=list)
+
+
 class WorkerCalls(abc.ABC):
-    """What the planner can ask of a worker. `enter` comes first; then `survey`, or `build` and the rest."""
+    """What the planner can ask of a worker. After `enter` comes one of the next three, or `build` and the rest."""
 
     @abc.abstractmethod
     def enter(self, tree: Tree | None) -> None:
@@ -102,6 +124,13 @@ class WorkerCalls(abc.ABC):
 
     @abc.abstractmethod
     def survey(self, config: Config, with_ceilings: bool) -> Survey: ...
+
+    @abc.abstractmethod
+    def enrol(self, job: Job) -> Enrolment: ...
+
+    @abc.abstractmethod
+    def train(self, job: Job, rates: Rates, heat: Heat) -> Trained:
+        """The job has the trial's seed, and its rates as far as options set them."""
 
     @abc.abstractmethod
     def build(self, job: Job) -> None: ...
@@ -148,3 +177,7 @@ class WrongTree(BadInput):
 
 class NonFinite(WorkerFailure):
     """The parameters or the state hold NaN or infinity."""
+
+
+class Hung(WorkerFailure):
+    """It gave no sign of life within its time limit."""

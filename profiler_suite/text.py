@@ -35,6 +35,12 @@ def duration(ms: float | None) -> str:
     return f"{number(ms * 1000)} µs" if 0 < abs(ms) < 0.1 else f"{number(ms)} ms"
 
 
+def rough_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(5, 5 * round(seconds / 5))} s"
+    return f"{round(seconds / 60)} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
 def duration_range(low_ms: float, high_ms: float) -> str:
     """With the unit once, where both ends have the same."""
     low, high = duration(low_ms), duration(high_ms)

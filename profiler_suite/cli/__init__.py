@@ -7,7 +7,7 @@ from typing import NoReturn
 import click
 
 from profiler_suite import __version__
-from profiler_suite.cli import analyze, compare, estimate, gate, init, inspect, report, run, sweep, view
+from profiler_suite.cli import analyze, compare, estimate, gate, init, inspect, race, report, run, sweep, view
 from profiler_suite.cli.options import allow_any_character
 from profiler_suite.errors import BAD_INPUT, BUG, INTERRUPTED, InputError
 from profiler_suite.streams import outlive_readers
@@ -28,7 +28,7 @@ def cli() -> None:
     """
 
 
-for _module in (analyze, inspect, run, sweep, estimate, compare, gate, report, view, init):
+for _module in (analyze, inspect, run, sweep, estimate, race, compare, gate, report, view, init):
     cli.add_command(_module.command)
 
 

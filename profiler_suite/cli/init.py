@@ -4,7 +4,7 @@ import click
 
 from profiler_suite.errors import InputError
 
-TOO_LARGE_TO_RUN = ("7b", "gpt2")  # of the bundled configs
+SUITED_COMMANDS = {"7b": "estimate", "gpt2": "estimate", "race": "race"}  # by bundled config
 
 
 @click.command("init")
@@ -33,5 +33,5 @@ def command(name: str, force: bool) -> None:
     bundled = BUNDLED / f"{path.stem}.yaml"
     content = (bundled if bundled.is_file() else BUNDLED / "starter.yaml").read_bytes()
     write_file(path, content)
-    suited = "estimate" if path.stem in TOO_LARGE_TO_RUN else "analyze"
+    suited = SUITED_COMMANDS.get(path.stem, "analyze")
     click.echo(printable(f"Wrote {path}. Edit it, then run: profsuite {suited} --config {shlex.quote(str(path))}"))

@@ -16,6 +16,7 @@ from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.comparison import Comparison
 from profiler_suite.results.estimate import OptimizerEstimate
 from profiler_suite.results.inspection import Inspection
+from profiler_suite.results.race import Racer
 from profiler_suite.results.sweep import SweepRow
 from profiler_suite.text import printable
 
@@ -62,7 +63,9 @@ def show(published: Published[D], as_json: bool) -> D:
     return document
 
 
-def measuring_exit_code(results: Iterable[OptimizerResult | OptimizerEstimate | SweepRow], interrupted: bool) -> int:
+def measuring_exit_code(
+    results: Iterable[OptimizerResult | OptimizerEstimate | SweepRow | Racer], interrupted: bool
+) -> int:
     if interrupted:
         click.echo("Interrupted; what was finished is kept.", err=True)
         return INTERRUPTED

@@ -3,26 +3,24 @@
 import contextlib
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from profiler_suite import store
+from profiler_suite.commands.resuming import claim_to_resume
 from profiler_suite.commands.sweep_points import Points
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
 from profiler_suite.diagnose.findings import main_finding
 from profiler_suite.diagnose.scaling import mark_pareto_front, trends
-from profiler_suite.errors import ConfigError, InputError
+from profiler_suite.errors import ConfigError
 from profiler_suite.experiments.variants import (
     Variant,
     idle_key_notes,
     make_variants,
 )
-from profiler_suite.files import named_path
-from profiler_suite.live import holds_live, wrapped
 from profiler_suite.progress import SILENT, Progress
-from profiler_suite.report.publish import Destination, Output, Published
+from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.sweep import Sweep, SweepRow
 
@@ -55,26 +53,16 @@ def run_sweep(
     config = next((variant for variant in variants if isinstance(variant.outcome, Config)), variants[0]).config
     result = Sweep(created=store.now(), config=config.as_stored(), vary=vary, interrupted=True)
     result.notes += idle_key_notes(variants)
-    # A live object is stored as its name, and may have been defined anew since.
-    may_resume = not destination.force and not holds_live([source.document, wrapped(overrides), vary])
-    out = destination.out
-    if may_resume and out is None:
-        out = _unfinished(result)
-    folder = named_path(out, "--out") if may_resume and out is not None else None
-    stored, beside = (folder and _earlier(folder / part, result) for part in ("", store.UNFINISHED))
-    with store.RunFolder(out, f"{config.name}-sweep", destination.force or bool(stored or beside)) as claim:
-        if stored and stored.interrupted and not beside:
-            claim.builds_beside = False  # there is no finished sweep to keep
-        is_under_way = bool(beside) if claim.builds_beside else bool(stored)
-        output = Output(claim, is_cleared=is_under_way)
+    with claim_to_resume(Sweep, config, vary, destination, [source.document, overrides]) as claim:
+        output, is_under_way = claim.output, claim.is_under_way
         output.clear()
         if not is_under_way:
-            store.save(result, claim.work)
-        points = Points(claim.work, claim.path if stored else None)
+            store.save(result, output.folder)
+        points = Points(output.folder, claim.earlier)
         refusals = _add_points(result, variants, points, progress)
         if len(refusals) == len(variants):
             if not is_under_way:
-                (claim.work / store.RESULTS).unlink()
+                (output.folder / store.RESULTS).unlink()
             raise refusals[0]
         result.reused_points, result.notes = points.reused, points.notes() + result.notes
         mark_pareto_front(result.points)
@@ -102,22 +90,6 @@ def _add_points(result: Sweep, variants: list[Variant], points: Points, progress
                 result.points += _rows(variant.values, analysis, run)
         result.interrupted = False
     return refusals
-
-
-def _earlier(folder: Path, wanted: Sweep) -> Sweep | None:
-    """The same sweep, if the folder holds it."""
-    with contextlib.suppress(InputError):
-        stored = store.load(folder)
-        if isinstance(stored, Sweep) and store.same_when_stored(
-            (stored.config, stored.vary), (wanted.config, wanted.vary)
-        ):
-            return stored
-    return None
-
-
-def _unfinished(wanted: Sweep) -> Path | None:
-    folders = sorted(Path("traces").glob("*-sweep-*"), reverse=True)
-    return next((folder for folder in folders if (stored := _earlier(folder, wanted)) and stored.interrupted), None)
 
 
 def _rows(values: dict[str, Any], analysis: Analysis, run: str) -> list[SweepRow]:

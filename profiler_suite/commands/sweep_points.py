@@ -18,9 +18,9 @@ from profiler_suite.results.analysis import Analysis
 
 
 class Points:
-    def __init__(self, folder: Path, earlier: Path | None) -> None:
-        """`earlier` holds the same sweep, if that was run before."""
-        self._folder, self._places = folder, list(dict.fromkeys([folder, earlier or folder]))
+    def __init__(self, folder: Path, earlier: list[Path]) -> None:
+        """`earlier` hold the same sweep, if that was run before."""
+        self._folder, self._places = folder, earlier
         self._runs: list[str] = []
         self._measured_again = Counter[str]()  # by reason
         self.reused = 0
@@ -58,7 +58,8 @@ def _measure(config: Config, surveyed: Survey, folder: Path, progress: Progress)
         measured = measure_config(config, output.folder, progress, surveyed, on_accepted=output.clear)
         if measured.analysis.interrupted:
             raise KeyboardInterrupt
-        save_provenance(measured, began_s, output.folder)
+        footprints = filter(None, (measurement.footprint for _, measurement in measured.optimizers))
+        save_provenance(config, (file for one in footprints for file in one.module_files), began_s, output.folder)
         store.save_timelines(measured.timelines, output.folder)
         store.save(measured.analysis, output.folder)
         output.swap()

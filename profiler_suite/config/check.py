@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from profiler_suite.config.entries import resolve_entries
-from profiler_suite.config.schema import ITEM_BYTES, Config, ShapeCount, Workload
+from profiler_suite.config.entries import NAMES, resolve_entries
+from profiler_suite.config.schema import ITEM_BYTES, PYTHON_PROSE, SOMETHING_TO_LEARN, Config, ShapeCount, Workload
 from profiler_suite.config.written import MODEL_SIZES, TransformerSizes, WrittenConfig, WrittenWorkload
 from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
@@ -17,23 +17,50 @@ WORKLOAD_SOURCES = ("shapes", "model", "target", "huggingface", "checkpoint")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 
 
-def check_config(document: Any, default_name: str, default_optimizers: list[str]) -> Config:
+def check_config(document: Any, default_name: str, default_optimizers: list[str], to_race: bool = False) -> Config:
     given = known_keys("", document, WrittenConfig.__struct_fields__)
     written = read(WrittenConfig, given | {"workload": _with_live_target(given.get("workload"))})
-    return Config(
+    entries = written.optimizers or default_optimizers
+    config = Config(
         name=written.name or encodable(default_name.strip()),
         workload=_workload(written.workload),
-        optimizers=resolve_entries(written.optimizers or default_optimizers, written.defaults),
+        optimizers=resolve_entries(entries, written.defaults),
         device=_device(written.device.lower()),
         dtype=written.dtype and _dtype(written.dtype.lower().removeprefix("torch.")),
         seed=written.seed,
         top_k=written.top_k,
         measure=written.measure,
+        race=written.race,
     )
+    if to_race:
+        _add_baseline(config, written.defaults)
+        config.workload.text = _text_to_learn(config.workload)
+    return config
+
+
+def _add_baseline(config: Config, defaults: dict[str, Any]) -> None:
+    """One of our own names need not be listed."""
+    names, wanted = {spec.name.lower(): spec.name for spec in config.optimizers}, config.race.baseline.lower()
+    if wanted not in names:
+        if wanted not in NAMES:
+            remedy = suggestion(wanted, [*names.values(), *NAMES])
+            raise OptionError("race.baseline", f"the config has no optimizer {config.race.baseline!r}; {remedy}")
+        config.optimizers[:0] = resolve_entries([wanted], defaults)
+    config.race.baseline = names.get(wanted, wanted)
+
+
+def _text_to_learn(workload: Workload) -> str | None:
+    if workload.model == "transformer":
+        return workload.text or PYTHON_PROSE
+    if workload.target is None:
+        source = next(name for name in WORKLOAD_SOURCES if getattr(workload, name) is not None)
+        noise = f"{workload.model} has random labels" if workload.model else f"a {source} workload has noise gradients"
+        raise OptionError("workload", f"{noise}, so there is nothing to learn; {SOMETHING_TO_LEARN}")
+    return None
 
 
 def _with_live_target(workload: Any) -> Any:
-    """A module, or (module, loss function), may stand as the workload, as its `model` or as its `target`."""
+    """A module, alone or with its loss functions, may stand as the workload, as its `model` or as its `target`."""
 
     def as_one(value: Any) -> Live | None:
         is_pair = isinstance(value, list | tuple) and value and all(isinstance(item, Live) for item in value)
@@ -62,9 +89,11 @@ def _workload(written: WrittenWorkload) -> Workload:
     if len(sources) != 1:
         found = " and ".join(sources) or "no source"
         raise OptionError("workload", f"has {found}; give exactly one of: {', '.join(WORKLOAD_SOURCES)}")
-    if written.model:
-        model = choose("workload.model", written.model, tuple(MODEL_SIZES))
-        return Workload(model=model, options=_model_sizes(model, written.options))
+    model = written.model and choose("workload.model", written.model, tuple(MODEL_SIZES))
+    if written.text and model != "transformer":
+        raise OptionError("workload.text", "only model: transformer reads it; remove it, or use that model")
+    if model:
+        return Workload(model=model, text=written.text, options=_model_sizes(model, written.options))
     if written.target or written.huggingface:
         return Workload(target=written.target, huggingface=written.huggingface, options=written.options)
     if written.options:

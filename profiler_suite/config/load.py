@@ -58,22 +58,28 @@ class ConfigSource:
             raise ConfigError(f"{path} {problem}; it needs a workload, as in the file that 'profsuite init' writes")
         return cls(document, path, lines)
 
-    def resolve(self, overrides: Mapping[str, Any] | None = None, only: Iterable[str] = ()) -> Config:
+    def resolve(
+        self, overrides: Mapping[str, Any] | None = None, only: Iterable[str] = (), to_race: bool = False
+    ) -> Config:
+        """A config to race has its baseline, whatever `only` says, and something to learn."""
         document = wrapped(self.document)
         for key, value in (overrides or {}).items():
             assign(document, key, wrapped(value))
         wanted = {encodable(name).lower() for name in ([only] if isinstance(only, str) else only)}
         unlisted = [*PRECONDITIONERS, *(name for name in PRESETS if name in wanted)]
         try:
-            config = check_config(document, self.path.stem if self.path else "run", unlisted)
+            config = check_config(document, self.path.stem if self.path else "run", unlisted, to_race)
         except OptionError as error:
             overridden = any(f"{key.lower()}.".startswith(f"{error.key}.") for key in overrides or {})
             raise ConfigError(f"{'command line: ' if overridden else self._place(error.key)}{error}") from None
         config.workload.checkpoint = self._locate(config.workload.checkpoint)
         config.workload.huggingface = self._locate(config.workload.huggingface)
+        config.workload.text = self._locate(config.workload.text)
         known = [spec.name.lower() for spec in config.optimizers]
         for name in sorted(wanted.difference(known)):
             raise ConfigError(f"--only {name}: the config has no such optimizer; {suggestion(name, known)}")
+        if wanted and to_race:
+            wanted.add(config.race.baseline.lower())
         config.optimizers = [spec for spec in config.optimizers if not wanted or spec.name.lower() in wanted]
         return config
 

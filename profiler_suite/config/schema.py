@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from profiler_suite.declared import LARGEST_INT, Count, Positive
+from profiler_suite.declared import LARGEST_INT, Count, Positive, Text
 from profiler_suite.live import stored_json
 from profiler_suite.preconditioners.options import Options, resolve_options
 
@@ -13,6 +13,8 @@ REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditio
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 MAX_AXES = 8
 HIDDEN = "hidden"  # among `parameters`: every matrix except embedding tables and the output head
+PYTHON_PROSE = "<pydoc_data>"  # as `workload.text`: the prose that ships with Python
+SOMETHING_TO_LEARN = "race on model: transformer, or on a target that returns (module, loss function, validation loss)"
 ADAMW, MUON = "torch.optim.AdamW", "torch.optim.Muon"
 
 Receives = Literal["params", "named_parameters", "model"]
@@ -32,6 +34,7 @@ class Workload(Struct, omit_defaults=True):
     target: str | None = None
     huggingface: str | None = None
     checkpoint: str | None = None
+    text: str | None = None
     options: dict[str, Any] = {}
 
 
@@ -41,6 +44,12 @@ class Measure(Struct, forbid_unknown_fields=True):
     rounds: Annotated[int, Meta(ge=3, le=LARGEST_INT, description="a whole number from 3 up")] = 20
     seconds: Positive = 2.0
     timeout_s: Positive = 300.0
+
+
+class RaceRules(Struct, forbid_unknown_fields=True):
+    baseline: Text = "adamw"
+    steps: Annotated[int, Meta(ge=10, le=10**7, description="a whole number from 10 to 10,000,000")] = 300
+    seeds: Annotated[int, Meta(ge=1, le=100, description="a whole number from 1 to 100")] = 3
 
 
 class OptimizerSpec(Struct, omit_defaults=True):
@@ -79,6 +88,7 @@ class Config(Struct):
     seed: int = 0
     top_k: int = 5
     measure: Measure = field(default_factory=Measure)
+    race: RaceRules = field(default_factory=RaceRules)
 
     def as_stored(self) -> "Config":
         """With each live object replaced by its name, so that a result does not keep the user's model alive."""

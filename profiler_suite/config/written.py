@@ -1,10 +1,12 @@
 """A config as people write it: every key, with its type and range."""
 
+import json
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, structs
 
-from profiler_suite.config.schema import Measure, Receives
+from profiler_suite.config.schema import Measure, OptimizerSpec, RaceRules, Receives
 from profiler_suite.declared import LARGEST_INT, TAKES_LIVE, Count, Keywords, Text
 
 ImportPath = Annotated[
@@ -52,6 +54,7 @@ class WrittenWorkload(Struct, forbid_unknown_fields=True):
     target: ImportPath | None = None
     huggingface: Text | None = None
     checkpoint: Text | None = None
+    text: Text | None = None
     options: Keywords = {}
 
 
@@ -76,6 +79,7 @@ class WrittenConfig(Struct, forbid_unknown_fields=True):
     seed: Annotated[int, Meta(ge=0, le=LARGEST_INT, description="a whole number from 0 up")] = 0
     top_k: Count = 5
     measure: Measure = field(default_factory=Measure)
+    race: RaceRules = field(default_factory=RaceRules)
 
 
 def as_written(value: Any) -> Any:
@@ -84,3 +88,12 @@ def as_written(value: Any) -> Any:
         changed = ((one.name, getattr(value, one.name), one.default) for one in structs.fields(value))
         return {name: as_written(item) for name, item, default in changed if item != default and item != {}}
     return [as_written(item) for item in value] if type(value) is list else value
+
+
+def config_lines(specs: Iterable[OptimizerSpec]) -> str:
+    """The `optimizers` section, to paste into a config."""
+    entries = (
+        "\n    ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in as_written(spec).items())
+        for spec in specs
+    )
+    return "\n  - ".join(["optimizers:", *entries])

@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 import time
+from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -14,10 +15,10 @@ import msgspec
 
 from profiler_suite import store, text
 from profiler_suite.config.schema import Config
-from profiler_suite.experiments.analysis import Measured
 from profiler_suite.files import write_file
 from profiler_suite.protocol import Survey
 from profiler_suite.results.analysis import Analysis
+from profiler_suite.results.race import Race
 
 _UNKNOWN = "unknown"
 
@@ -28,16 +29,14 @@ class _Provenance(msgspec.Struct):
     files: dict[str, str]  # a digest of each one that a worker imported
 
 
-def save_provenance(measured: Measured, began_s: float, folder: Path) -> None:
-    footprints = (measurement.footprint for _, measurement in measured.optimizers)
-    files = {file for footprint in footprints if footprint for file in footprint.module_files}
-    digests = {file: _digest(file, unless_changed_after_s=began_s) for file in sorted(files)}
-    provenance = _Provenance(_host(), _import_path(measured.analysis.config), digests)
+def save_provenance(config: Config, files: Iterable[str], began_s: float, folder: Path) -> None:
+    digests = {file: _digest(file, unless_changed_after_s=began_s) for file in sorted(set(files))}
+    provenance = _Provenance(_host(), _import_path(config), digests)
     # Unlike msgspec, json takes a file's name that is not UTF-8.
     write_file(folder / store.PROVENANCE, json.dumps(msgspec.structs.asdict(provenance)))
 
 
-def what_changed(stored: Analysis, folder: Path, surveyed: Survey) -> str | None:
+def what_changed(stored: Analysis | Race, folder: Path, surveyed: Survey) -> str | None:
     for field in msgspec.structs.fields(stored.environment):
         before, now = (getattr(side.environment, field.name) for side in (stored, surveyed))
         if before != now:
@@ -53,8 +52,13 @@ def what_changed(stored: Analysis, folder: Path, surveyed: Survey) -> str | None
     return changed_code(folder)
 
 
+def digests_in(folder: Path) -> dict[str, str]:
+    """By file."""
+    return provenance.files if (provenance := _load(folder)) else {}
+
+
 def changed_code(folder: Path) -> str | None:
-    files = provenance.files if (provenance := _load(folder)) else {}
+    files = digests_in(folder)
     changed = next((file for file, digest in files.items() if digest == _UNKNOWN or digest != _digest(file)), None)
     return changed and f"{text.code('/'.join(Path(changed).parts[-2:]))} has changed"
 

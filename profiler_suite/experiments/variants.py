@@ -30,16 +30,26 @@ class Variant:
         return self.outcome
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where an optimizer among side-by-side variants comes from."""
+
+    entry: str  # its name in the config
+    variant: Variant
+    values: dict[str, Any]  # the variant's, if they change this entry
+
+
 def make_variants(
     source: ConfigSource,
     grid: Iterable[dict[str, Any]],
     overrides: Mapping[str, Any] | None = None,
     only: Iterable[str] = (),
+    to_race: bool = False,
 ) -> list[Variant]:
     variants, only = [], only if isinstance(only, str) else list(only)
     for values in grid:
         try:
-            variants.append(Variant(values, source.resolve({**(overrides or {}), **values}, only)))
+            variants.append(Variant(values, source.resolve({**(overrides or {}), **values}, only, to_race)))
         except ConfigError as error:
             variants.append(Variant(values, error))
     return variants
@@ -58,24 +68,24 @@ def idle_key_notes(variants: Sequence[Variant]) -> list[str]:
     return notes
 
 
-def side_by_side(variants: Sequence[Variant]) -> tuple[Config, dict[str, Variant]]:
-    """One config, with a copy of an optimizer for each variant that changes it; and each copy's variant, by name."""
+def side_by_side(variants: Sequence[Variant]) -> tuple[Config, dict[str, Origin]]:
+    """One config, with a copy of an optimizer for each variant that changes it; and each copy's origin, by name."""
     configs = [variant.config for variant in variants]
     merged = msgspec.structs.replace(configs[0], optimizers=[])
     if any(msgspec.structs.replace(config, optimizers=[]) != merged for config in configs):
         raise ConfigError("--vary can change only the optimizers' options here; for another key, run with each --set")
     if len({tuple(spec.name for spec in config.optimizers) for config in configs}) > 1:
         raise ConfigError("--vary changes which optimizers there are; list them in the config instead")
-    origins: dict[str, Variant] = {}
+    origins: dict[str, Origin] = {}
     for specs in zip(*(config.optimizers for config in configs), strict=True):
         effects = [_effect(spec) for spec in specs]
         distinct = [position for position, effect in enumerate(effects) if effects.index(effect) == position]
         for position in distinct:
-            suffix = [label(value) for value in variants[position].values.values() if len(distinct) > 1]
-            name = " ".join([specs[position].name, *suffix])
+            values = variants[position].values if len(distinct) > 1 else {}
+            name = " ".join([specs[position].name, *map(label, values.values())])
             while name in origins:  # two keys may take equal values
                 name += "'"
-            origins[name] = variants[position]
+            origins[name] = Origin(specs[position].name, variants[position], values)
             merged.optimizers.append(msgspec.structs.replace(specs[position], name=name))
     return merged, origins
 

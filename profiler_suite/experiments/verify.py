@@ -1,13 +1,11 @@
 """`analyze --verify`: each setting that could help, measured in turns with the original."""
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.config.schema import OptimizerSpec
-from profiler_suite.config.written import as_written
+from profiler_suite.config.written import as_written, config_lines
 from profiler_suite.diagnose.settings import Setting, all_settings, as_yaml
 from profiler_suite.errors import ConfigError
 from profiler_suite.experiments.analysis import measure_config
@@ -44,8 +42,10 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
         if isinstance(variant.outcome, ConfigError):
             trial.error = str(variant.outcome)
             continue
-        trial.config_lines = _config_lines(variant.config.optimizers[0])
-        judge_trial(trial, baseline, next((side for side in tried if origins[side[0].name] is variant), baseline))
+        trial.config_lines = config_lines(variant.config.optimizers)
+        judge_trial(
+            trial, baseline, next((side for side in tried if origins[side[0].name].variant is variant), baseline)
+        )
     if not measured.analysis.took_turns:
         result.warnings.append("its remedies did not fit in memory together, so they were not measured in turns")
     result.trials = sorted(trials, key=lambda trial: -(trial.speedup or 0))
@@ -75,11 +75,6 @@ def plan_trials(result: OptimizerResult, original: Measurement) -> list[tuple[Tr
 def _dotted(entry: str, setting: Setting) -> dict[str, Any]:
     outdated = {f"{entry}.period": None} if setting.reach == "refresh" and "method" not in setting.options else {}
     return {f"{entry}.options.{key}": value for key, value in setting.options.items()} | outdated
-
-
-def _config_lines(spec: OptimizerSpec) -> str:
-    lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in as_written(spec).items()]
-    return "optimizers:\n  - " + "\n    ".join(lines)
 
 
 def judge_trial(trial: Trial, baseline: Side, tried: Side) -> None:

@@ -51,6 +51,18 @@ def _certain_bytes(job: Job) -> int:
     return needed + WORK_BUFFERS * 4 * largest
 
 
+def _assumed_bytes(job: Job) -> int:
+    unknown = [parameter for share in job.shares if not is_known(share) for parameter in share.parameters]
+    foreign_bytes = sum(weight_bytes(share.parameters) for share in job.shares if share.spec.target)
+    return ASSUMED_TEMPORARIES * foreign_bytes + ASSUMED_STATE_PER_PARAMETER * weight_bytes(unknown)
+
+
+def copies_that_fit(job: Job, resident_bytes: int) -> int:
+    """In the host's memory, where one held so much before it had gradients and state."""
+    needed = resident_bytes + _certain_bytes(job) + _assumed_bytes(job)
+    return max(1, int(USABLE_SHARE * available_bytes() // needed))
+
+
 def fit_together(jobs: list[Job], limit_bytes: int | None = None) -> bool:
     """Whether the jobs can all be alive at once. Raises if one cannot run even alone."""
     on_device = jobs[0].survey.free_device_bytes
@@ -65,8 +77,5 @@ def fit_together(jobs: list[Job], limit_bytes: int | None = None) -> bool:
                 f"{f' ({size(state)} of it state)' if state else ''}, and {size(available)} is available; "
                 "shrink the workload or max_preconditioner_dim, or use 'profsuite estimate'"
             )
-        total += needed + PROCESS_BYTES["cpu" if on_device is None else "cuda"]
-        unknown = [parameter for share in job.shares if not is_known(share) for parameter in share.parameters]
-        total += ASSUMED_TEMPORARIES * sum(weight_bytes(one.parameters) for one in job.shares if one.spec.target)
-        total += ASSUMED_STATE_PER_PARAMETER * weight_bytes(unknown)
+        total += needed + _assumed_bytes(job) + PROCESS_BYTES["cpu" if on_device is None else "cuda"]
     return total <= min(USABLE_SHARE * available, limit_bytes or math.inf)

@@ -6,15 +6,16 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+import time
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection, wait
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import cloudpickle
 
 from profiler_suite.processes import QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
-from profiler_suite.protocol import SETUP_TIMEOUT_S, Alive, BadInput, WorkerCalls, WorkerFailure
+from profiler_suite.protocol import SETUP_TIMEOUT_S, Alive, BadInput, Hung, WorkerCalls, WorkerFailure
 from profiler_suite.streams import outlive_readers
 from profiler_suite.text import one_line
 
@@ -25,7 +26,8 @@ R = TypeVar("R")
 START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 # By name, since only the child may import them.
 PRELOAD, SESSION = "profiler_suite.worker.preload", "profiler_suite.worker.session"
-_POLL_S = 0.25
+POLL_S = 0.25
+PENDING: Any = object()  # in place of a reply
 
 
 @contextlib.contextmanager
@@ -68,14 +70,22 @@ class Worker:
     def __init__(self) -> None:
         start_fork_server()
         context: Any = multiprocessing.get_context(START_METHOD)
-        self._connection, theirs = context.Pipe()
+        self.connection, theirs = context.Pipe()
         self._process = context.Process(target=_enter, args=(theirs, dict(os.environ)))
         with _start_environment():
             self._process.start()
         theirs.close()
+        self._limit_s, self._silent_s = SETUP_TIMEOUT_S, 0.0
 
     def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a method in the worker. Any failure ends the process."""
+        self.ask(method, *args, **kwargs)
+        while (reply := self.reply(wait_for([self]))) is PENDING:
+            pass
+        return cast(R, reply)
+
+    def ask(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Start a method, whose result `reply` gives."""
         try:
             # Not multiprocessing's pickler: it cannot send a class from a notebook's cell, and it would move the
             # user's tensors into shared memory, where the worker's steps would change them.
@@ -86,40 +96,55 @@ class Worker:
                 f"an object in the config cannot be copied to a worker process ({one_line(error)}); "
                 "give a function that builds it instead"
             ) from None
+        self._limit_s, self._silent_s = SETUP_TIMEOUT_S, 0.0
+        with contextlib.suppress(OSError):  # `reply` will say how it ended
+            self.connection.send_bytes(message)
+
+    def reply(self, waited_s: float) -> Any:
+        """PENDING while it works."""
         try:
-            self._connection.send_bytes(message)
-            reply: Any = Alive(SETUP_TIMEOUT_S)
-            while isinstance(reply, Alive):
-                reply = self._receive(reply.limit_s)
+            reply = self._receive(waited_s)
         except (EOFError, OSError):
             self._process.join(5)
             reply = WorkerFailure(_describe_exit(self._process.exitcode))
         if isinstance(reply, WorkerFailure):
             self.close()
             raise reply
-        return cast(R, reply)
+        return reply
 
-    def _receive(self, limit_s: float) -> Any:
-        # Counting polls, not the clock, so that a suspended job or a sleeping laptop is not taken for a hang.
-        for _ in range(int((1.1 * limit_s + 1) / _POLL_S)):
-            if self._connection.poll(_POLL_S):
-                return self._connection.recv()
-            if not self._process.is_alive():
-                raise EOFError
-        remedy = "if it is only slow, raise measure.timeout_s"
-        return WorkerFailure(f"timed out: stopped after hanging for {limit_s:g} s; {remedy}")
+    def _receive(self, waited_s: float) -> Any:
+        is_alive = self._process.is_alive()
+        if self.connection.poll():
+            if not isinstance(message := self.connection.recv(), Alive):
+                return message
+            self._limit_s, self._silent_s = message.limit_s, 0.0
+        elif not is_alive:
+            raise EOFError
+        else:
+            self._silent_s += waited_s
+        if self._silent_s > 1.1 * self._limit_s + 1:
+            remedy = "if it is only slow, raise measure.timeout_s"
+            return Hung(f"timed out: stopped after hanging for {self._limit_s:g} s; {remedy}")
+        return PENDING
 
     def close(self) -> None:
         if self._process.is_alive():
             kill_tree(self._process.pid)
         self._process.join(5)
-        self._connection.close()
+        self.connection.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
+
+
+def wait_for(workers: Iterable[Worker]) -> float:
+    """Until one has something to say, or for a moment. Returns the seconds that count towards a time limit."""
+    began = time.monotonic()
+    wait([worker.connection for worker in workers], POLL_S)
+    return min(time.monotonic() - began, POLL_S)  # a suspended job or a sleeping laptop is not a hang
 
 
 def _describe_exit(code: int | None) -> str:

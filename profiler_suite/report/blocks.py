@@ -136,6 +136,7 @@ class Chart:
     series: list[Series]
     linear_x: bool = False
     x_ticks: dict[float, str] = field(default_factory=dict)
+    linear_y: tuple[float, float] | None = None  # the range that is shown
     in_terminal: bool = False
 
 

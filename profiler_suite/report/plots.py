@@ -124,20 +124,18 @@ def _lines(chart: Chart) -> Figure:
     axes = figure.add_axes((0.085, 0.15, 0.62, 0.73))
     axes.set(
         xscale="linear" if chart.linear_x else "log",
-        yscale="log",
+        yscale="linear" if chart.linear_y else "log",
         xlabel=_label(chart.x_label, 70),
         ylabel=chart.y_label,
     )
     styles = zip(itertools.cycle(SERIES_COLOURS), itertools.cycle(MARKERS))
-    colours: dict[str, str] = {}
+    looks: dict[str, tuple[str, str]] = {}
     handles, labels = [], []
     for series in chart.series:
-        colour, marker = (
-            (colours.get(series.colour_of or "", INK), "")
-            if series.colour_of or series.style == "guide"
-            else next(styles)
-        )
-        colours[series.label] = colour
+        is_borrowed = series.colour_of or series.style == "guide"
+        colour, marker = looks.get(series.colour_of or "", (INK, "")) if is_borrowed else next(styles)
+        if series.label:
+            looks[series.label] = colour, marker
         (line,) = axes.plot(
             series.x,
             series.y,
@@ -153,12 +151,15 @@ def _lines(chart: Chart) -> Figure:
             labels.append(" " + "\n ".join(textwrap.wrap(_label(series.label, 90), 30)))
     axes.margins(0.03 if chart.linear_x and not chart.x_ticks else 0.1, 0.12)
     axes.grid(axis="y")
-    _log_ticks(axes.yaxis, *axes.get_ylim())
+    if chart.linear_y:
+        axes.set_ylim(*chart.linear_y)
+    else:
+        _log_ticks(axes.yaxis, *axes.get_ylim())
     if chart.x_ticks:
         axes.set_xticks(list(chart.x_ticks), list(map(_label, chart.x_ticks.values())))
         axes.xaxis.set_minor_locator(NullLocator())
     elif chart.linear_x:
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=all(x == int(x) for one in chart.series for x in one.x)))
     else:
         _log_ticks(axes.xaxis, *axes.get_xlim())
     _annotate(axes, chart)

@@ -8,6 +8,7 @@ from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.comparison import Comparison
 from profiler_suite.results.inspection import Inspection
+from profiler_suite.results.race import Race
 from profiler_suite.results.sweep import Sweep
 
 Record = dict[str, Any]
@@ -24,17 +25,29 @@ def records(document: AnyDocument) -> list[Record]:
     if isinstance(document, Sweep):
         return [
             {"optimizer": row.optimizer}
-            | {key: value if type(value) in (bool, int, float) else label(value) for key, value in row.values.items()}
+            | {key: label(value) if value is None else _flat(value) for key, value in row.values.items()}
             | {"status": row.status}
             | _cost(row.time, row.memory)
             | _fields(row, "bottleneck", "pareto", "error")
             for row in document.points
+        ]
+    if isinstance(document, Race):
+        return [
+            _fields(one, "name", "verdict", "lr", "steps_to_target", "iteration_ms", "seconds_to_target", "speedup")
+            | dict(zip(("speedup_low", "speedup_high"), one.speedup_ci or (None, None), strict=True))
+            | {key: _flat(one.values.get(key)) for key in document.vary}
+            | {"error": one.error}
+            for one in document.optimizers
         ]
     more = ("training_step_share", "gpu_utilization") if isinstance(document, Analysis) else ()
     return [
         _fields(one, "name", "status", "period") | _cost(one.time, one.memory) | _fields(one, *more, "error")
         for one in document.optimizers
     ]
+
+
+def _flat(value: Any) -> Any:
+    return value if value is None or type(value) in (bool, int, float) else label(value)
 
 
 def _fields(source: object, *names: str) -> Record:

@@ -16,6 +16,7 @@ from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.comparison import Comparison
 from profiler_suite.results.inspection import Inspection
+from profiler_suite.results.race import Race
 from profiler_suite.results.sweep import Sweep
 from profiler_suite.store import Timelines
 
@@ -56,6 +57,8 @@ def render(
             tensorboard_files.write_analysis(document, folder, text, traces, is_new=is_new)
         elif isinstance(document, Inspection):
             tensorboard_files.write_inspection(document, folder, text, traces)
+    if isinstance(document, Race):
+        tensorboard_files.write_race(document, folder, text)
     if isinstance(document, Sweep):
         write_file(folder / CSV, sweep_csv(document))
         for run, values in {folder / row.run: row.values for row in document.points if row.run and is_new}.items():

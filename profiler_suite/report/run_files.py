@@ -9,6 +9,7 @@ from profiler_suite.report.compose import compose
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.inspection import Inspection
+from profiler_suite.results.race import Race
 from profiler_suite.results.sweep import Sweep
 from profiler_suite.text import unique_slugs
 
@@ -23,7 +24,7 @@ def plot_file(name: str) -> Path:
 def tensorboard_traces(document: AnyDocument) -> list[Path]:
     """One for each optimizer or trace. Ranks are the workers of one TensorBoard run; any other has its own folder."""
     names: list[str] = []
-    if isinstance(document, Analysis):
+    if isinstance(document, Analysis | Race):
         names = [spec.name for spec in document.config.optimizers]
     elif isinstance(document, Inspection):
         names = [Path(trace.path).name.split(".json")[0].removesuffix(".trace") for trace in document.traces]

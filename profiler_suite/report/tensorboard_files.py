@@ -17,9 +17,11 @@ from profiler_suite.diagnose.scaling import label
 from profiler_suite.files import write_file
 from profiler_suite.processes import map_over_files
 from profiler_suite.report.adapted_trace import write_adapted_trace
+from profiler_suite.report.content.race_charts import drawn_trial
 from profiler_suite.report.run_files import EVENTS, tensorboard_traces
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.inspection import Inspection
+from profiler_suite.results.race import Race
 
 MIN_PARALLEL_BYTES = 20_000_000
 MANY_CALLS = 10_000  # with fewer, a step that lacks shapes is compiled, and its trace is small
@@ -68,6 +70,25 @@ def write_inspection(run: Inspection, folder: Path, markdown: str, traces: Mappi
     _adapt(copies)
 
 
+def write_race(run: Race, folder: Path, markdown: str) -> None:
+    """Each optimizer's curves are those of the plots. Their relative time is steps times the measured iteration."""
+    racers = {racer.name: racer for racer in run.optimizers}
+    for spec, adapted in zip(run.config.optimizers, tensorboard_traces(run), strict=True):
+        if (racer := racers.get(spec.name)) is None or (trial := drawn_trial(run, racer)) is None:
+            continue
+        settings = {"optimizer": racer.name, "config": run.config.name} | ({"lr": racer.lr} if racer.lr else {})
+        settings |= {key: label(value) for key, value in racer.values.items()}
+        figures = {name: getattr(racer, name) for name in ("steps_to_target", "seconds_to_target", "speedup")}
+        summaries = [
+            (0, hparams_pb(settings, trial_id=f"{run.config.name}/{racer.name}/{run.created}")),
+            *((0, _scalar(f"summary/{name}", value)) for name, value in figures.items() if value is not None),
+            *((step, _scalar("loss/training", loss)) for step, loss in trial.training_losses),
+            *((step, _scalar("loss/validation", loss)) for step, loss in trial.validation_losses),
+            (0, text_pb("report", markdown)),
+        ]
+        _write_events(folder / adapted.parent, summaries, (racer.iteration_ms or 0) / 1000)
+
+
 def _adapt(sources: dict[Path, Path]) -> None:
     map_over_files(write_adapted_trace, list(sources.values()), list(sources), min_bytes=MIN_PARALLEL_BYTES)
 
@@ -89,11 +110,11 @@ def _scalars(result: OptimizerResult) -> Iterator[tuple[int, Any]]:
                 yield 0, _scalar(f"summary/{name}", value)
 
 
-def _write_events(folder: Path, summaries: list[tuple[int, Any]]) -> None:
+def _write_events(folder: Path, summaries: list[tuple[int, Any]], step_s: float = 0.0) -> None:
     """TensorBoard's own writer would put the host's name in the file's, and not write it atomically."""
     content, now = io.BytesIO(), time.time()
     writer = RecordWriter(content)
     writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
     for step, summary in summaries:
-        writer.write(Event(wall_time=now, step=step, summary=summary).SerializeToString())
+        writer.write(Event(wall_time=now + step * step_s, step=step, summary=summary).SerializeToString())
     write_file(folder / EVENTS, content.getvalue())

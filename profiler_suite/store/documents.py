@@ -22,7 +22,7 @@ TENSORBOARD = "tensorboard"
 PLOTS = "plots"
 POINTS = "points"
 SUBFOLDERS = (CHROME, TENSORBOARD, PLOTS, POINTS)
-PROVENANCE = "provenance.json"
+PROVENANCE = "profsuite-provenance.json"
 ADAPTED_SUFFIX = ".1.pt.trace.json.gz"  # TensorBoard's plugin looks for <worker>.<digits>.pt.trace.json.gz
 
 Timelines = dict[str, list[Timeline]]

@@ -27,6 +27,7 @@ _IN_THE_WAY = (
     f"{TENSORBOARD}/*/events.out.tfevents.0.profsuite",
     f"{POINTS}/*/{RESULTS}",
     *(f"{PLOTS}/{name}.svg" for name in ("phases", "steps", "memory", "roofline", "times", "pareto", "cost-[0-9]*")),
+    *(f"{PLOTS}/loss-by-{name}.svg" for name in ("steps", "seconds", "rate")),
 )
 
 

@@ -1,10 +1,12 @@
 """One of the optimizers that a job steps in order. Built-in and foreign ones are both stepped through `Part`."""
 
 import abc
+import contextlib
 import dataclasses
 import enum
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -40,6 +42,16 @@ class Part(abc.ABC):
 
     def state_of(self, param: torch.Tensor) -> list[Any]:
         return [getattr(self.optimizer, "state", {}).get(param)]
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A schedule-free optimizer puts other weights in place meanwhile."""
+        has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
+        if has_modes:
+            self.optimizer.eval()
+        yield
+        if has_modes:
+            self.optimizer.train()
 
     def facts(self, device: torch.device) -> PartFacts:
         runs = self.spec.preconditioner or type(self.optimizer).__name__

@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import pickle
-import random
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from profiler_suite.config.schema import Config
@@ -24,16 +23,20 @@ from profiler_suite.protocol import (
     SETUP_TIMEOUT_S,
     Alive,
     BadInput,
+    Enrolment,
     Footprint,
     Job,
     NonFinite,
     Survey,
+    Trained,
     Tree,
     TurnTaken,
     WarmUp,
     WorkerCalls,
     WorkerFailure,
 )
+from profiler_suite.racing.course import Heat
+from profiler_suite.racing.rates import Rates
 from profiler_suite.results.common import Ceilings
 from profiler_suite.text import one_line
 from profiler_suite.timing.lines import LineReading
@@ -44,6 +47,7 @@ from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.profiling import record_trace
 from profiler_suite.worker.refusal import explain_refusal, receives_hint
 from profiler_suite.worker.stepper import Beat, Stepper
+from profiler_suite.worker.training import Trainer, seed_everything
 from profiler_suite.worker.turns import take_turn
 from profiler_suite.worker.warm_up import warm_up
 from profiler_suite.worker.windows import LineWindows, light_window
@@ -79,15 +83,33 @@ class Session(WorkerCalls):
         if device.type == "cuda":
             torch.cuda.empty_cache()
             free_bytes = torch.cuda.mem_get_info(device)[0]
-        return Survey(environment, found.parameters, ceilings, free_bytes, found.roles_from, found.notes)
+        gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+        return Survey(
+            environment, found.parameters, ceilings, free_bytes, found.roles_from, found.notes, found.text, gpus
+        )
+
+    def enrol(self, job: Job) -> Enrolment:
+        self.build(job)
+        try:
+            return Trainer(self._built).enrol()
+        except Exception as error:
+            failure = self.failure(error)
+            is_explained = isinstance(error, InputError)
+            raise BadInput(
+                str(failure) if is_explained else f"workload: its loss failed: {failure}; fix that first"
+            ) from None
+
+    def train(self, job: Job, rates: Rates, heat: Heat) -> Trained:
+        self.build(job)
+        with self._explaining_refusals():
+            return Trained(Trainer(self._built).train(rates, heat), isolation.module_files())
 
     def build(self, job: Job) -> None:
         config, device = job.config, _set_up(job.config)
-        random.seed(config.seed)
-        np.random.seed(config.seed % 2**32)
         for share in job.shares:
             if share.spec.target:
                 import_target(share.spec.target)  # tensors that an import makes are not state
+        seed_everything(config.seed, device)
         with_module = any(share.spec.receives == "model" for share in job.shares)
         workload = build_workload(config, job.survey.parameters, device, with_module)
         self._earlier = live_tensors()
@@ -103,9 +125,14 @@ class Session(WorkerCalls):
         self.stepper = Stepper(job, workload, parts, device, self._beat, self._clock)
 
     def warm_up(self) -> WarmUp:
+        with self._explaining_refusals():
+            return warm_up(self._built)
+
+    @contextlib.contextmanager
+    def _explaining_refusals(self) -> Iterator[None]:
         stepper = self._built
         try:
-            return warm_up(stepper)
+            yield
         except Exception as error:
             failure, refusal = self.failure(error), None
             if not isinstance(failure, NonFinite):

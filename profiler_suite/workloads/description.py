@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from profiler_suite.results.analysis import Parameter, RolesFrom
+from profiler_suite.results.race import TextFacts
 
 
 @dataclass
@@ -11,6 +12,7 @@ class Description:
     parameters: list[Parameter]
     roles_from: RolesFrom
     notes: list[str] = field(default_factory=list)
+    text: TextFacts | None = None
 
     def use_dtype(self, dtype: str, own: Iterable[str]) -> None:
         """`own` are the dtypes that the model's source gives."""

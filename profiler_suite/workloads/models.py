@@ -37,7 +37,10 @@ class Transformer(nn.Module):
 
     def forward(self, generator: torch.Generator) -> Tensor:
         size = (self.batch, len(self.positions) + 1)
-        text = torch.randint(len(self.tokens), size, generator=generator, device=generator.device)
+        return self.loss_on(torch.randint(len(self.tokens), size, generator=generator, device=generator.device))
+
+    def loss_on(self, text: Tensor) -> Tensor:
+        """Each row is one token longer than the context."""
         states = self.norm(self.blocks(functional.embedding(text[:, :-1], self.tokens) + self.positions))
         return functional.cross_entropy(functional.linear(states, self.tokens).flatten(0, 1), text[:, 1:].flatten())
 

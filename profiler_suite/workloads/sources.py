@@ -2,8 +2,10 @@
 
 import contextlib
 import inspect
+import numbers
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +17,18 @@ from profiler_suite.live import unwrapped
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.workloads import huggingface
 from profiler_suite.workloads.checkpoint import describe_checkpoint
+from profiler_suite.workloads.corpus import Corpus
 from profiler_suite.workloads.description import Description
-from profiler_suite.workloads.models import build_model
+from profiler_suite.workloads.models import Transformer, build_model
 from profiler_suite.workloads.modules import describe_module, dtype_name, materialize, trainable
 from profiler_suite.workloads.roles import Named
 from profiler_suite.workloads.targets import call_target
 from profiler_suite.workloads.workload import ModelGradients, RandomGradients, Workload
 
+Function = Callable[..., Any]
+
 LOSS_FUNCTION = "give one that takes nothing or the module, and returns a scalar tensor"
+VALIDATION_FUNCTION = "give one that takes nothing or the module, and returns one number"
 
 
 def describe(config: Config, device: torch.device) -> Description:
@@ -38,6 +44,7 @@ def describe(config: Config, device: torch.device) -> Description:
         with torch.device("meta"):
             found = Description(describe_module(build_model(source.model, source.options)), "modules")
         found.use_dtype(dtype, own=())
+        found.text = Corpus(source.text, source.options, torch.device("cpu")).facts() if source.text else None
     else:
         found = _describe_target(config, device)
     if not found.parameters:
@@ -79,12 +86,22 @@ def build_workload(
     module = None
     if source.model is not None:
         model = build_model(source.model, source.options).to(device, getattr(torch, config.dtype or "float32"))
+        if source.text and isinstance(model, Transformer):
+            return _on_text(model, Corpus(source.text, source.options, device), generator)
         return ModelGradients(trainable(model), model, lambda: model(generator))
     if source.target is not None:
-        module, loss = _build_target(config, device)
+        module, loss, validation_loss = _build_target(config, device)
         named = trainable(module)
         if not any(param.is_meta for param in named.values()):
-            return ModelGradients(named, module, loss) if loss else RandomGradients(named, module, generator)
+            if loss is None:
+                return RandomGradients(named, module, generator)
+            return ModelGradients(
+                named,
+                module,
+                _checked_loss(_bound(loss, module, device, "loss", LOSS_FUNCTION)),
+                validation_loss
+                and _checked_number(_bound(validation_loss, module, device, "validation", VALIDATION_FUNCTION)),
+            )
     elif source.huggingface is not None and with_module:
         module = huggingface.build_on_meta(source.huggingface, source.options)[0]
 
@@ -98,7 +115,16 @@ def build_workload(
     return RandomGradients(named, module, generator)
 
 
-def _call_target(config: Config, device: torch.device) -> tuple[nn.Module, Callable[..., Tensor] | None]:
+def _on_text(model: Transformer, corpus: Corpus, generator: torch.Generator) -> Workload:
+    def validation_loss() -> float:
+        batches = corpus.held_out()
+        return sum(len(batch) * model.loss_on(batch).item() for batch in batches) / sum(map(len, batches))
+
+    return ModelGradients(trainable(model), model, lambda: model.loss_on(corpus.batch(generator)), validation_loss)
+
+
+def _call_target(config: Config, device: torch.device) -> tuple[nn.Module, Function | None, Function | None]:
+    """The module, its loss function and its validation loss function."""
     path = config.workload.target
     assert path is not None
     built = unwrapped(path)
@@ -107,40 +133,64 @@ def _call_target(config: Config, device: torch.device) -> tuple[nn.Module, Calla
             built = call_target(path, options=config.workload.options)
     elif config.workload.options:
         raise ConfigError("workload.options: a module that is already built takes none; remove them")
-    module, loss = built if isinstance(built, tuple | list) and len(built) == 2 else (built, None)
+    items = built if isinstance(built, tuple | list) and len(built) in (2, 3) else [built]
+    module, loss, validation_loss = [*items, None, None][:3]
     if not isinstance(module, nn.Module):
         is_tensors = isinstance(built, tuple | list) and any(isinstance(item, Tensor) for item in built)
         problem = "it is a list of tensors; give" if is_tensors else f"{path} returned {type(built).__name__}; return"
         raise ConfigError(f"workload.target: {problem} a module, or (module, loss function)")
-    if loss is not None and not callable(loss):
-        raise ConfigError(f"workload.target: the loss is a {type(loss).__name__}, not a function; {LOSS_FUNCTION}")
-    return module, loss
+    for function, what, remedy in (
+        (loss, "loss", LOSS_FUNCTION),
+        (validation_loss, "validation loss", VALIDATION_FUNCTION),
+    ):
+        if function is not None and not callable(function):
+            raise ConfigError(f"workload.target: the {what} is a {type(function).__name__}, not a function; {remedy}")
+    return module, loss, validation_loss
 
 
-def _required_arguments(function: Callable[..., Tensor]) -> list[str]:
-    arguments = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
-    return [name for name, one in arguments.items() if one.default is one.empty and one.kind < one.VAR_POSITIONAL]
-
-
-def _build_target(config: Config, device: torch.device) -> tuple[nn.Module, Callable[[], Tensor] | None]:
-    module, loss = _call_target(config, device)
+def _build_target(config: Config, device: torch.device) -> tuple[nn.Module, Function | None, Function | None]:
+    module, loss, validation_loss = _call_target(config, device)
     if not any(param.is_meta for param in module.parameters()):
         module.to(device)
     if config.dtype:
         module.to(getattr(torch, config.dtype))
-    if loss is None:
-        return module, None
-    required = _required_arguments(loss)
+    return module, loss, validation_loss
 
-    def loss_on_device() -> Tensor:
+
+def _bound(function: Function, module: nn.Module, device: torch.device, what: str, remedy: str) -> Callable[[], Any]:
+    arguments = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+    required = [name for name, one in arguments.items() if one.default is one.empty and one.kind < one.VAR_POSITIONAL]
+
+    def on_device() -> Any:
         if len(required) > 1:
-            raise ConfigError(f"workload.target: the loss function needs {' and '.join(required)}; {LOSS_FUNCTION}")
+            raise ConfigError(f"workload.target: the {what} function needs {' and '.join(required)}; {remedy}")
         # The context slows every call a little, and the CPU does not need it.
         with contextlib.nullcontext() if device.type == "cpu" else device:
-            value: Tensor = loss(module) if required else loss()
+            return function(module) if required else function()
+
+    return on_device
+
+
+def _checked_loss(function: Callable[[], Any]) -> Callable[[], Tensor]:
+    def loss() -> Tensor:
+        value: Tensor = function()
         if not hasattr(value, "backward") or (isinstance(value, Tensor) and value.numel() != 1):
-            found = f"{text.shape(value.shape)} values" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-            raise ConfigError(f"workload.target: the loss function returned {found}; {LOSS_FUNCTION}")
+            raise ConfigError(f"workload.target: the loss function returned {_described(value)}; {LOSS_FUNCTION}")
         return value
 
-    return module, loss_on_device
+    return loss
+
+
+def _checked_number(function: Callable[[], Any]) -> Callable[[], float]:
+    def validation_loss() -> float:
+        value = function()
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)):
+            found = _described(value)
+            raise ConfigError(f"workload.target: the validation function returned {found}; {VALIDATION_FUNCTION}")
+        return float(value.item() if isinstance(value, Tensor) else value)
+
+    return validation_loss
+
+
+def _described(value: object) -> str:
+    return f"{text.shape(value.shape)} values" if isinstance(value, Tensor) else f"a {type(value).__name__}"

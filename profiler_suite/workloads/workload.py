@@ -53,9 +53,15 @@ class ModelGradients(Workload):
 
     has_passes = True
 
-    def __init__(self, named: dict[str, Tensor], module: nn.Module, loss: Callable[[], Tensor]) -> None:
+    def __init__(
+        self,
+        named: dict[str, Tensor],
+        module: nn.Module,
+        loss: Callable[[], Tensor],
+        validation_loss: Callable[[], float] | None = None,
+    ) -> None:
         super().__init__(named, module)
-        self._loss = loss
+        self.loss, self.validation_loss = loss, validation_loss
         self._initial = [param.detach().clone() for param in self.params]
 
     @torch.no_grad()
@@ -66,6 +72,6 @@ class ModelGradients(Workload):
 
     def forward_backward(self) -> None:
         with record_function("forward"):
-            loss = self._loss()
+            loss = self.loss()
         with record_function("backward"):
             loss.backward()

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import DATA, PROFSUITE, write_config
+from helpers import DATA, PROFSUITE, TESTS, write_config
 
 import profiler_suite
 from profiler_suite import store
@@ -34,6 +34,14 @@ COMMANDS = {
     "analyze": ("analyze", *CONFIG),
     "sweep": ("sweep", *CONFIG, "--vary", "seed=1,2"),
     "estimate": ("estimate", *CONFIG),
+    "race": (
+        "race",
+        *CONFIG,
+        "--set",
+        "workload={target: tasks.regression}",
+        "--set",
+        "race={baseline: sgd, steps: 10, seeds: 1}",
+    ),
     "gate": ("gate", *CONFIG, "--base", ".", "--budget", "0.1"),
     "inspect": ("inspect", DATA / "damaged/base.json"),
     "compare": ("compare", DATA / "run-v1", DATA / "run-v1"),
@@ -66,6 +74,7 @@ def earlier(tmp_path_factory):
 def out(earlier, tmp_path):
     write_config(tmp_path, optimizers=["sgd"])
     (tmp_path / "train.py").write_text(TRAIN)
+    shutil.copy(TESTS / "tasks.py", tmp_path)
     return shutil.copytree(earlier, tmp_path / "out")
 
 

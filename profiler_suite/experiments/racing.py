@@ -1,0 +1,125 @@
+"""A race from start to finish: tune everyone, set the target, reach it, and time the iteration."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from profiler_suite import text
+from profiler_suite.config.schema import Config
+from profiler_suite.errors import ConfigError
+from profiler_suite.experiments.analysis import Measured, measure_config
+from profiler_suite.experiments.heats import Heats, Meter
+from profiler_suite.experiments.standings import Standings
+from profiler_suite.planner.capacity import fit_together
+from profiler_suite.planner.pool import Entrant, Pool, enrol, lanes_for
+from profiler_suite.planner.shares import job_for
+from profiler_suite.progress import Progress
+from profiler_suite.protocol import BadInput, Survey, Trained, WorkerFailure
+from profiler_suite.racing.course import Course, Search, has_learnt
+from profiler_suite.racing.finals import Finish, reach_targets, set_targets
+from profiler_suite.racing.tuning import Tuning, tune
+from profiler_suite.results.race import Race, RaceTrial
+
+TRIALS_SHARE = 0.9  # of the progress bar
+TIMING_BUDGETS = 2.5  # how many times `measure.seconds` it usually takes to time and profile one optimizer
+
+
+def enrol_all(race: Race, config: Config, surveyed: Survey, progress: Progress) -> list[Entrant]:
+    """Bad input raises. An optimizer that cannot be built for another reason has failed, and is left out."""
+    jobs = [job_for(config, spec, surveyed) for spec in config.optimizers]
+    fit_together(jobs)
+    entrants = []
+    for job, racer in zip(jobs, race.optimizers, strict=True):
+        progress("building", racer.name)
+        try:
+            entrants.append(enrol(job))
+        except BadInput as failure:
+            place = "" if str(failure).startswith("workload") else f"optimizer {racer.name}: "
+            raise ConfigError(f"{place}{failure}") from None
+        except WorkerFailure as failure:
+            racer.verdict, racer.error = "failed", str(failure)
+        else:
+            racer.configured_lr = entrants[-1].enrolment.rates.configured
+    for entrant in (one for one in entrants if one.name == race.baseline):
+        race.initial_loss = entrant.enrolment.initial_loss
+        race.has_validation_loss = entrant.enrolment.has_validation_loss
+    return entrants
+
+
+def run_race(
+    race: Race,
+    config: Config,
+    entrants: list[Entrant],
+    entries: Mapping[str, str],
+    keep: Callable[[Trained], None],
+    progress: Progress,
+) -> None:
+    """Fills in `race`, whose trials so far are not run again. `entries` names each optimizer's entry in the config."""
+    if race.initial_loss is None:  # the baseline could not be built
+        return
+    course = Course(config.race.steps, config.seed, config.race.seeds)
+    timing_s = TIMING_BUDGETS * config.measure.seconds * len(entrants)
+    meter = Meter(course, (one.name for one in entrants), race.trials, progress.part(0, 1 / TRIALS_SHARE), timing_s)
+    standings = Standings(race, course, entrants)
+    progress("racing, 0% done")
+    with Pool(lanes_for(entrants)) as pool:
+        heats = Heats(pool, entrants, race.trials, keep, meter)
+        tuned = heats.run({one.name: _tune(course, one, one.name == race.baseline) for one in entrants})
+        tunings, targets = {name: tuning for name, (tuning, _) in tuned.items()}, tuned[race.baseline][1]
+        standings.add_tunings(tunings, targets)
+        learners = [one.name for one in entrants if targets and _learns(tunings[one.name], one)]
+        baseline = tunings[race.baseline]
+        finishes = heats.run({name: reach_targets(course, tunings[name], targets, baseline) for name in learners}, True)
+    standings.add_finishes(finishes)
+    if to_time := [one for one in entrants if targets and standings.racers[one.name].verdict != "failed"]:
+        rest = progress.part(TRIALS_SHARE / (1 - TRIALS_SHARE), 1 / (1 - TRIALS_SHARE), "timing the iteration")
+        standings.add_times(_time(config, to_time, finishes, rest), entries)
+    race.notes += _notes(race, race.trials)
+
+
+def _learns(tuning: Tuning, entrant: Entrant) -> bool:
+    return has_learnt(tuning.best.score, entrant.enrolment.initial_loss)
+
+
+def _tune(course: Course, entrant: Entrant, is_baseline: bool) -> Search[tuple[Tuning, dict[int, float]]]:
+    """The baseline goes on to set the targets, while the others are still being tuned."""
+    tuning = yield from tune(course, entrant.enrolment.rates.anchor, entrant.enrolment.initial_loss)
+    return (yield from set_targets(course, tuning)) if is_baseline and _learns(tuning, entrant) else (tuning, {})
+
+
+def _time(config: Config, entrants: list[Entrant], finishes: Mapping[str, Finish], progress: Progress) -> Measured:
+    specs = [
+        one.enrolment.rates.scaled(one.job.optimizer, finishes[one.name].tuning.scale if one.name in finishes else 1)
+        for one in entrants
+    ]
+    with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
+        timed = msgspec.structs.replace(config, optimizers=specs)
+        measured = measure_config(timed, Path(scratch), progress, entrants[0].job.survey, refuse_bad_input=False)
+    if measured.analysis.interrupted:
+        raise KeyboardInterrupt
+    return measured
+
+
+def _notes(race: Race, trials: Iterable[RaceTrial]) -> list[str]:
+    """On what would make the comparison less sure than its intervals say."""
+    first_losses: dict[int, list[float]] = {}
+    for trial in trials:
+        if trial.first_loss is not None:
+            first_losses.setdefault(trial.plan.seed, []).append(trial.first_loss)
+    notes = []
+    if any(has_learnt(min(losses), max(losses)) for losses in first_losses.values()):
+        notes.append(
+            "Trials with one seed began with different losses, so they did not all get the same weights and batches. "
+            "Draw random numbers from the global generators of torch, numpy or Python, which the race seeds."
+        )
+    if len(race.targets) > 1 and len({loss for _, loss in race.targets}) == 1:
+        notes.append(
+            "Every seed gave the same loss, so the intervals leave out the luck of weights and batches. Do not seed "
+            "them in the workload: the race does."
+        )
+    if 0 < len(race.targets) < race.config.race.seeds:
+        lost = text.plural(race.config.race.seeds - len(race.targets), "seed")
+        notes.append(f"The baseline diverged or crashed on {lost}, which the race leaves out.")
+    return notes

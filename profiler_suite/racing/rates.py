@@ -1,0 +1,38 @@
+"""An optimizer's learning rates, which all move by one factor."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from profiler_suite.config.schema import OptimizerSpec
+
+RATE_NAMES = ("lr", "learning_rate")
+
+
+@dataclass(frozen=True)
+class Rates:
+    """As the config has them."""
+
+    options: list[tuple[str, float] | None]  # for each entry of its chain, the option that sets its rate
+    groups: list[float]  # once it is built
+    options_suffice: bool = True  # moving the options moves every group
+
+    @property
+    def anchor(self) -> float | None:
+        """The rate that is placed on the grid. None if there is none to set."""
+        return next(filter(None, [*self.groups, *(option[1] for option in self.options if option)]), None)
+
+    @property
+    def configured(self) -> float | None:
+        """The rate that its user knows it by."""
+        return (self.options[0][1] if self.options[0] else None) or self.anchor
+
+    def scaled(self, spec: OptimizerSpec, scale: float, digits: int = 17, depth: int = 0) -> OptimizerSpec:
+        if depth == len(self.options):
+            return spec
+        option = self.options[depth]
+        return msgspec.structs.replace(
+            spec,
+            options=spec.options | ({option[0]: float(f"{option[1] * scale:.{digits}g}")} if option else {}),
+            rest=spec.rest and self.scaled(spec.rest, scale, digits, depth + 1),
+        )

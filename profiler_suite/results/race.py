@@ -1,0 +1,115 @@
+"""The result of `race`."""
+
+import math
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from profiler_suite.config.schema import Config
+from profiler_suite.results.analysis import Parameter
+from profiler_suite.results.common import Document, Environment, Status
+
+RaceVerdict = Literal["baseline", "faster", "slower", "inconclusive", "not reached", "failed"]
+Stage = Literal["scout", "unscheduled", "tune", "final"]
+Curve = list[tuple[int, float]]  # loss by step
+
+
+class TextFacts(Struct, kw_only=True):
+    sha256: str
+    bytes: int
+    is_cut: bool = False
+
+
+class TrialPlan(Struct, kw_only=True, frozen=True):
+    stage: Stage
+    scale: float  # on every learning rate, as the config has it
+    seed: int
+    steps: int
+    warm_up: int
+    validate_every: int | None = None  # besides at the end
+
+
+class RaceTrial(Struct, kw_only=True, omit_defaults=True):
+    """One training run, from the initial weights to the end of its cool-down."""
+
+    optimizer: str
+    plan: TrialPlan
+    outcome: Literal["finished", "diverged", "stopped", "crashed"]
+    loss: float | None = None  # on the held-out data, if it finished
+    error: str | None = None
+    seconds: float = 0.0
+    first_loss: float | None = None  # of the first batch
+    training_losses: Curve = []  # each is the mean since the one before
+    validation_losses: Curve = []
+
+    @property
+    def score(self) -> float:
+        return math.inf if self.loss is None else self.loss
+
+
+class LargestCost(Struct, kw_only=True):
+    name: str
+    kind: Literal["phase", "op", "outside"]
+    ms: float
+    speedup_without: float | None = None
+
+
+class Racer(Struct, kw_only=True):
+    name: str
+    verdict: RaceVerdict = "inconclusive"
+    error: str | None = None
+    lr: float | None = None
+    tuned: bool = False
+    steps_to_target: float | None = None
+    iteration_ms: float | None = None
+    seconds_to_target: float | None = None
+    speedup: float | None = None
+    speedup_ci: tuple[float, float] | None = None
+    steps_by_seed: list[float | None] = []  # None: that seed missed the target
+    step_ms: float | None = None  # all that it adds to the forward and backward pass
+    break_even_ms: float | None = None  # the forward and backward time at which it would tie
+    largest_cost: LargestCost | None = None
+    tuning_s: float = 0.0
+    startup_ms: float | None = None
+    values: dict[str, Any] = {}  # of the varied keys
+    warnings: list[str] = []
+    configured_lr: float | None = None
+    scale: float = 1.0  # of its final trials
+
+    @property
+    def status(self) -> Status:
+        return "failed" if self.verdict == "failed" else "ok"
+
+
+class Choice(Struct, kw_only=True):
+    """The best setting of one of the config's entries."""
+
+    entry: str
+    optimizer: str
+    is_varied: bool
+    ties_with: list[str] = []
+    rate_scale: float | None = None  # its options do not set every rate, so its groups need this factor
+
+
+class Race(Document, kw_only=True, tag="race"):
+    baseline: str
+    target_loss: float | None = None
+    optimizers: list[Racer] = []
+    forward_backward_ms: float | None = None
+    choices: list[Choice] = []
+    config_lines: str = ""
+    config: Config
+    vary: dict[str, list[Any]] = {}
+    environment: Environment
+    parameters: list[Parameter]
+    text: TextFacts | None = None
+    initial_loss: float | None = None
+    has_validation_loss: bool = True
+    targets: list[tuple[int, float]] = []  # the baseline's loss, by seed
+    trials: list[RaceTrial] = []
+    reused_trials: int = 0
+    interrupted: bool = False
+    notes: list[str] = []
+
+    def trials_of(self, name: str, *stages: Stage) -> list[RaceTrial]:
+        return [trial for trial in self.trials if trial.optimizer == name and trial.plan.stage in stages]

@@ -1,0 +1,125 @@
+"""Small things to learn, and twins of AdamW whose place in a race is known."""
+
+import os
+import random
+import time
+
+import numpy as np
+import torch
+
+SLEEP_MS = 4
+
+
+def regression(validation=True):
+    fixed = torch.Generator().manual_seed(0)
+    inner, outer, held_out = (torch.randn(shape, generator=fixed) for shape in ((16, 16), (16, 4), (256, 16)))
+    model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 4))
+
+    def error(inputs):
+        return (model(inputs) - (inputs @ inner / 4).tanh() @ outer).square().mean()
+
+    def loss():
+        return error(torch.randn(32, 16) * random.uniform(0.9, 1.1) + np.random.normal(0, 0.01))
+
+    return (model, loss, lambda: error(held_out)) if validation else (model, loss)
+
+
+def no_loss():
+    return regression()[0]
+
+
+def bad_validation():
+    return *regression(validation=False), lambda: {"loss": 1.0}
+
+
+def seeds_itself():
+    torch.manual_seed(0)
+    model, inputs = torch.nn.Linear(8, 1), torch.randn(32, 8)
+    return model, lambda: (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+
+
+class Sleeps(torch.optim.AdamW):
+    def step(self):
+        time.sleep(SLEEP_MS / 1000)
+        super().step()
+
+
+class Scaled(torch.optim.AdamW):
+    def __init__(self, params, lr=1e-3, by=1.0):
+        super().__init__(params, lr=lr)
+        self.by = by
+
+    def step(self):
+        (group,) = self.param_groups
+        lr = group["lr"]
+        group["lr"] = lr * self.by
+        super().step()
+        group["lr"] = lr
+
+
+class Draws(torch.optim.AdamW):
+    def __init__(self, params, lr=1e-3):
+        torch.manual_seed(7)
+        super().__init__(params, lr=lr)
+
+    def step(self):
+        torch.randn(3), random.random(), np.random.rand()
+        super().step()
+
+
+class Fragile(torch.optim.AdamW):
+    def step(self):
+        if self.param_groups[0]["lr"] > 0.09:
+            os._exit(9)
+        super().step()
+
+
+class Hangs(torch.optim.AdamW):
+    def step(self):
+        time.sleep(100)
+
+
+class HasModes(torch.optim.AdamW):
+    """It shifts a bias whenever it is evaluated, so that its loss shows the call."""
+
+    is_training = False
+
+    def train(self):
+        self.is_training = True
+
+    def eval(self):
+        assert self.is_training
+        self.is_training = False
+        self.param_groups[0]["params"][-1].data.add_(1)
+
+    def step(self):
+        assert self.is_training
+        super().step()
+
+
+class NoRate:
+    def __init__(self, params):
+        self.params = list(params)
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.params:
+            param -= 0.2 * param.grad
+
+
+class KeepsItsRate(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, {"lr": lr})
+        self.rate = lr
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param -= self.rate * param.grad
+
+
+def two_optimizers(model, lr=0.02):
+    return [
+        torch.optim.SGD(model[0].parameters(), lr=lr),
+        torch.optim.AdamW(model[2].parameters(), lr=torch.tensor(3e-4)),
+    ]

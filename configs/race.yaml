@@ -9,7 +9,7 @@ race:
 workload:
   model: transformer  # it learns the prose that ships with Python, a byte at a time
   # text: corpus.txt  # or any file of yours
-  options: {width: 64, layers: 2, heads: 4, vocab: 256, context: 32, batch: 32}
+  options: {width: 64, layers: 2, heads: 4, vocab: 128, context: 32, batch: 32}  # vocab grows if the text needs it
 
 measure:
   threads: 1  # for each trial, and for timing

@@ -15,7 +15,7 @@ from profiler_suite.results.race import RaceTrial, TrialPlan
 T = TypeVar("T")
 
 # What an optimizer's trials usually add up to, in multiples of `race.steps`. They only serve the time left.
-USUAL_TUNING, USUAL_SEED = 7.0, 2.0
+USUAL_TUNING, USUAL_SEED = 6.5, 1.4
 SHOW_EVERY_S = 1.0
 
 

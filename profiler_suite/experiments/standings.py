@@ -111,7 +111,7 @@ class Standings:
             self._race.forward_backward_ms, racer.step_ms = pace.passes_ms, pace.step_ms
             racer.iteration_ms, racer.largest_cost = pace.iteration_ms, _largest_cost(result)
             racer.startup_ms = result.time.startup_ms if result.time else None
-            racer.warnings += result.warnings
+            racer.warnings += [*result.warnings, *_slow_ops(result)]
             if racer.steps_to_target:
                 finish = self._finishes[name]
                 doubt = max(finish.tuning.doubt, self._slack if name == self._race.baseline else 0)
@@ -174,6 +174,12 @@ def _rounds(result: OptimizerResult, measurement: Measurement) -> Rounds:
         amortized_ms=result.time.amortized_ms,
         has_model=any(share.spec.receives == "model" for share in measurement.job.shares),
     )
+
+
+def _slow_ops(result: OptimizerResult) -> list[str]:
+    """A slow path of this machine, such as bfloat16 on some CPUs, can decide a race that another would not."""
+    found = (finding for finding in result.findings if finding.id == "slow_op" and not finding.outside_optimizer)
+    return [f"{finding.message} On another device it may finish sooner." for finding in found]
 
 
 def _largest_cost(result: OptimizerResult) -> LargestCost | None:

@@ -13,6 +13,7 @@ from profiler_suite.results.race import RaceTrial
 
 MAX_BACK_OFFS = 2
 BACK_OFF = rate_at(1)
+MAX_STRETCH = 0.08  # how far the steps may be read off beyond a run's own length, as a logarithm
 
 
 @dataclass(frozen=True)
@@ -60,17 +61,40 @@ def _likely_steps(tuning: Tuning, baseline: Tuning) -> float:
 
 
 def _reach_at_one_rate(course: Course, tuning: Tuning, targets: Mapping[int, float], guess: float) -> Search[Finish]:
+    """The first seed leads: the others try its length, and need no other if they end close to their own target."""
     losses: dict[int, dict[int, float]] = {seed: {} for seed in targets}
+    steps: dict[int, float] = {}
     lost = []
-    while wanted := [
-        Heat(course.plan("final", tuning.scale, length, seed))
-        for seed, target in targets.items()
-        if (length := next_length(course.ladder, losses[seed], target, guess))
-    ]:
-        for trial in (yield wanted):
-            losses[trial.plan.seed][trial.plan.steps] = math.inf if _blew_up(trial) else trial.score
-            lost += [trial] * _blew_up(trial)
-    return Finish(tuning, {seed: crossing(losses[seed], target) for seed, target in targets.items()}, lost)
+
+    def enclose(seeds: Sequence[int], guess: float) -> Search[None]:
+        while wanted := [
+            Heat(course.plan("final", tuning.scale, length, seed))
+            for seed in seeds
+            if (length := next_length(course.ladder, losses[seed], targets[seed], guess))
+        ]:
+            for trial in (yield wanted):
+                losses[trial.plan.seed][trial.plan.steps] = math.inf if _blew_up(trial) else trial.score
+                lost.extend([trial] * _blew_up(trial))
+        steps.update({seed: crossing(losses[seed], targets[seed]) for seed in seeds})
+
+    leader, *others = targets
+    yield from enclose([leader], guess)
+    if slope := _slope(losses[leader], targets[leader]):
+        guess = length = round(steps[leader])
+        for trial in (yield [Heat(course.plan("final", tuning.scale, length, seed)) for seed in others]):
+            further = (trial.score - targets[trial.plan.seed]) / slope
+            if abs(further) <= min(MAX_STRETCH, math.log(course.ladder[-1] / length)):
+                steps[trial.plan.seed] = length * math.exp(further)
+    yield from enclose([seed for seed in others if seed not in steps], guess)
+    return Finish(tuning, {seed: steps[seed] for seed in targets}, lost)
+
+
+def _slope(losses: Mapping[int, float], target: float) -> float | None:
+    """How fast the loss falls with the logarithm of the length, between the two runs that enclose the target."""
+    lower, upper = _bracket(losses, target)
+    if crossing(losses, target) == math.inf or losses.get(lower, math.inf) == math.inf:
+        return None
+    return (losses[lower] - losses[int(upper)]) / math.log(upper / lower)
 
 
 def _bracket(losses: Mapping[int, float], target: float) -> tuple[int, float]:

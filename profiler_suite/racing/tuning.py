@@ -50,7 +50,7 @@ def tune(course: Course, anchor: float | None, initial_loss: float) -> Search[Tu
     yield from grid.grow(TUNING_STRIDE, MAX_FRUITLESS)
     if not has_learnt(grid.trials[grid.best].score, initial_loss):
         return Tuning(grid.trials[grid.best].plan.scale, grid.trials[grid.best], True, is_scheduled)
-    yield from grid.run([grid.best - 1, grid.best + 1])
+    yield from grid.refine()
     for _ in range(CLIFF_HALVINGS):
         if gap := grid.gap_to_cliff():
             yield from grid.run([grid.best + gap / 2])
@@ -99,6 +99,14 @@ class _Grid:
                 yield from self.run([low - stride])
             else:
                 return
+
+    def refine(self) -> Search[None]:
+        """Halfway to each neighbour, the better one first. If that wins, the best rate is not on the other side."""
+        centre = self.best
+        losses = {place: trial.score for place, trial in self.trials.items()}
+        for side in sorted((-1, 1), key=lambda side: losses.get(centre + side * TUNING_STRIDE, math.inf)):
+            if self.best == centre:
+                yield from self.run([centre + side])
 
     def _is_broken(self, low: float) -> bool:
         """No lower rate would help. Crashes that are all alike, over many decades, are not the rate's doing."""

@@ -15,7 +15,7 @@ from profiler_suite.results.race import TextFacts
 MAX_CHARACTERS = 32_000_000
 PIECE_BYTES = 2048
 HELD_OUT_EVERY = 10
-HELD_OUT_BATCHES = 32
+HELD_OUT_BATCHES = 16
 
 
 class Corpus:
@@ -31,10 +31,7 @@ class Corpus:
             )
         # Numbering only the bytes that occur lets a small vocabulary do.
         used = np.flatnonzero(np.bincount(np.frombuffer(self._raw, np.uint8))).astype(np.uint8).tobytes()
-        if len(used) > sizes["vocab"]:
-            raise ConfigError(
-                f"workload.text: {source} has {len(used)} different bytes; set workload.options.vocab to 256"
-            )
+        self.sizes = {**sizes, "vocab": max(sizes["vocab"], len(used))}
         numbered = bytearray(self._raw.translate(bytes.maketrans(used, bytes(range(len(used))))))
         pieces = torch.frombuffer(numbered, dtype=torch.uint8).unfold(0, piece, piece).to(device)
         is_held_out = torch.arange(len(pieces), device=device) % HELD_OUT_EVERY == HELD_OUT_EVERY - 1

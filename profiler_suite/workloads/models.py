@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+EMBEDDING_STD = 0.02
+
 
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, hidden: int) -> None:
@@ -30,10 +32,16 @@ class Transformer(nn.Module):
     def __init__(self, width: int, layers: int, heads: int, hidden: int, vocab: int, context: int, batch: int) -> None:
         super().__init__()
         self.batch = batch
-        self.tokens = nn.Parameter(0.02 * torch.randn(vocab, width))
-        self.positions = nn.Parameter(0.02 * torch.randn(context, width))
+        self.tokens = nn.Parameter(EMBEDDING_STD * torch.randn(vocab, width))
+        self.positions = nn.Parameter(EMBEDDING_STD * torch.randn(context, width))
         self.blocks = nn.Sequential(*(Block(width, heads, hidden) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
+
+    def scale_embeddings_to_width(self) -> None:
+        """GPT-2's scale suits its own width. In a narrow model it holds AdamW back, which flatters every rival."""
+        with torch.no_grad():
+            for table in (self.tokens, self.positions):
+                table.mul_(table.shape[1] ** -0.5 / EMBEDDING_STD)
 
     def forward(self, generator: torch.Generator) -> Tensor:
         size = (self.batch, len(self.positions) + 1)

@@ -60,7 +60,7 @@ def raced(loss_of, baseline_loss=None):
 def test_the_best_rate_is_found_wherever_it_lies_with_about_as_many_trials(exponent):
     tuning, trials = tuned(power_law(10**exponent))
     assert CONFIGURED * tuning.scale == pytest.approx(10**exponent, rel=0.03)
-    assert 5 <= sum(trial.plan.stage == "tune" for trial in trials) <= 6
+    assert 4 <= sum(trial.plan.stage == "tune" for trial in trials) <= 6
     assert (tuning.is_tuned, tuning.is_scheduled, tuning.doubt) == (True, True, SMOOTH_DOUBT)
 
 
@@ -97,8 +97,15 @@ def test_a_rate_that_makes_no_difference_is_not_tuned():
 def test_the_steps_to_the_target_are_those_of_the_true_speed(speed, exponent):
     finish, trials = raced(power_law(10**exponent, speed))
     assert list(finish.steps.values()) == pytest.approx([300 / speed] * 3, rel=0.01, abs=0.3)
-    assert len(trials) <= 3 * 4
+    assert len(trials) <= 4 + 2
     assert COURSE.seed not in {trial.plan.seed for trial in trials}
+
+
+@given(st.floats(0.6, 1.6), st.floats(0.6, 1.6))
+def test_each_seed_gets_its_own_steps_however_far_they_are_from_the_first_seeds(second, third):
+    speeds = dict(zip(COURSE.seeds, (1.5, 1.5 * second, 1.5 * third), strict=True))
+    finish, _ = raced(lambda rate, steps, seed: power_law(0.004, speeds.get(seed, 1.5))(rate, steps, seed))
+    assert finish.steps == pytest.approx({seed: 300 / speed for seed, speed in speeds.items()}, rel=0.01)
 
 
 def test_an_optimizer_that_needs_over_three_times_the_steps_misses():

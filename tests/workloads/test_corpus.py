@@ -39,10 +39,13 @@ def test_pythons_prose_is_long_enough():
     assert Corpus(PYTHON_PROSE, SIZES, CPU).facts().bytes > 100_000
 
 
+def test_the_vocabulary_grows_to_hold_the_text(tmp_path):
+    assert [of(tmp_path / "t", b"abcde" * 50, vocab=vocab).sizes["vocab"] for vocab in (2, 9)] == [5, 9]
+
+
 def test_refusals(tmp_path):
     for cause, build in {
         "has 0 bytes, and needs 80": lambda: of(tmp_path / "t", b""),
-        "vocab to 256": lambda: of(tmp_path / "t", TEXT.encode(), vocab=4),
         "not a plain file": lambda: Corpus(str(tmp_path), SIZES, CPU),
         "cannot read": lambda: Corpus(str(tmp_path / "none"), SIZES, CPU),
     }.items():

@@ -5,7 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.workloads.sources import _build_target, build_workload, describe
+from profiler_suite.workloads.sources import build_workload, describe
+from profiler_suite.workloads.task import build_task
 
 CPU = torch.device("cpu")
 
@@ -103,7 +104,7 @@ def test_every_build_has_the_same_weights_and_fresh_but_equal_gradients(workload
 
 def test_a_loss_function_makes_its_tensors_on_the_models_device():
     config = ConfigSource.open({"workload": {"target": "planted.model_that_makes_its_batch"}}).resolve()
-    model, loss = _build_target(config, torch.device("meta"))
+    model, loss, _ = build_task(config, torch.device("meta"))
     seen = []
     model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].device.type))
     loss()

@@ -69,7 +69,7 @@ class Draws(torch.optim.AdamW):
 
 class Fragile(torch.optim.AdamW):
     def step(self):
-        if self.param_groups[0]["lr"] > 0.09:
+        if self.param_groups[0]["lr"] > 0.02:
             os._exit(9)
         super().step()
 

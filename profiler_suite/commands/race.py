@@ -21,6 +21,7 @@ from profiler_suite.planner.shares import workload_notes
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.protocol import Survey, Trained
 from profiler_suite.racing.course import has_moved
+from profiler_suite.racing.rates import RATE_NAMES
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.race import Race, Racer
 
@@ -67,7 +68,7 @@ def race_config(
             parameters=surveyed.parameters,
             text=surveyed.text,
             interrupted=True,
-            notes=idle_key_notes(variants) + workload_notes(config, surveyed),
+            notes=idle_key_notes(variants) + _varied_rate_notes(vary) + workload_notes(config, surveyed),
         )
         entrants = enrol_all(result, config, surveyed, progress)
         files = _take_over_trials(result, claim.earlier, surveyed)
@@ -83,6 +84,14 @@ def race_config(
         result.trials.sort(key=lambda trial: order[trial.optimizer])
         progress("writing", "the report", 1)
         return output.publish(result)
+
+
+def _varied_rate_notes(vary: Mapping[str, Any]) -> list[str]:
+    return [
+        f"The race tunes the learning rate, so {text.code(key)} only sets the ratio between a split's parts."
+        for key in vary
+        if key.rpartition(".")[2] in RATE_NAMES
+    ]
 
 
 def _take_over_trials(result: Race, earlier: list[Path], surveyed: Survey) -> Iterable[str]:

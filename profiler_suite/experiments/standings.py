@@ -50,7 +50,7 @@ class Standings:
             self._set_rate(racer, tuning)
             crashes = [trial for trial in race.trials_of(name, "tune") if trial.outcome == "crashed"]
             if crashes and tuning.best.loss is None:
-                racer.verdict, racer.error = "failed", crashes[0].error
+                racer.verdict, racer.error, racer.lr = "failed", crashes[0].error, None
             elif name == race.baseline and not targets:
                 racer.verdict, racer.error = "failed", self._why_no_target()
             elif not has_learnt(tuning.best.score, self._entrants[name].enrolment.initial_loss):

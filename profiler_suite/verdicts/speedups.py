@@ -80,18 +80,20 @@ def speedup_interval(base: Side, side: Side, max_steps: int, took_turns: bool) -
     ratios = [min(theirs, max_steps) / min(own, max_steps) for theirs, own in zip(base.steps, side.steps, strict=True)]
     by_seeds = paired_ratio(ratios, CONFIDENCE)
     tuning = 0.0 if list(base.steps) == list(side.steps) else math.hypot(base.doubt, side.doubt)  # or it trains alike
-    margin = math.hypot(
-        math.log(by_seeds.high / by_seeds.value), tuning, _time_margin(base.pace, side.pace, took_turns)
-    )
+    by_time = _time_margins(base.pace, side.pace, took_turns)
+    below, above = (math.hypot(math.log(by_seeds.high / by_seeds.value), tuning, margin) for margin in by_time)
     centre, speedup = by_seeds.value * base.pace.iteration_ms / side.pace.iteration_ms, base.seconds / side.seconds
-    low = 0.0 if math.inf in side.steps else min(centre * math.exp(-margin), speedup)
-    return low, math.inf if math.inf in base.steps else max(centre * math.exp(margin), speedup)
+    low = 0.0 if math.inf in side.steps else min(centre * math.exp(-below), speedup)
+    return low, math.inf if math.inf in base.steps else max(centre * math.exp(above), speedup)
 
 
-def _time_margin(base: Pace, pace: Pace, took_turns: bool) -> float:
+def _time_margins(base: Pace, pace: Pace, took_turns: bool) -> tuple[float, float]:
+    """Below and above. They differ, since a busy machine may stall one side in most rounds, but not in all."""
     low, high = median_interval([theirs / own for theirs, own in zip(base.by_round, pace.by_round, strict=False)])
-    apart = PROCESS_MARGIN if took_turns else RUN_TO_RUN_MARGIN
-    return math.hypot(math.log(high / low) / 2, *(apart * one.own_ms / one.iteration_ms for one in (base, pace)))
+    ratio, apart = base.iteration_ms / pace.iteration_ms, PROCESS_MARGIN if took_turns else RUN_TO_RUN_MARGIN
+    processes = math.hypot(*(apart * one.own_ms / one.iteration_ms for one in (base, pace)))
+    below, above = (math.hypot(math.log(max(1, one)), processes) for one in (ratio / low, high / ratio))
+    return below, above
 
 
 def race_verdict(interval: tuple[float, float] | None) -> RaceVerdict:

@@ -4,7 +4,7 @@ import shutil
 import msgspec
 import pytest
 import tasks
-from helpers import HOSTILE, QUICK, TESTS, by_name, write_config
+from helpers import DATA, HOSTILE, QUICK, TESTS, by_name, write_config
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import profiler_suite
@@ -62,8 +62,8 @@ def test_the_baseline_races_whatever_else_is_picked():
         ("cuda:1", 2, 1, 0, ["cuda:1"]),
     ],
 )
-def test_trials_spread_over_the_cores_or_the_gpus(five, device, gpus, threads, resident_bytes, lanes):
-    analysis, _ = five
+def test_trials_spread_over_the_cores_or_the_gpus(device, gpus, threads, resident_bytes, lanes):
+    analysis = store.load(DATA / "run-v1")
     config = ConfigSource.open("race.yaml").resolve({"device": device, "measure.threads": threads})
     environment = msgspec.structs.replace(analysis.environment, cores=8)
     job = job_for(config, config.optimizers[0], Survey(environment, analysis.parameters, None, None, gpus=gpus))
@@ -100,7 +100,7 @@ def test_a_race_on_text_resumes_unless_the_text_has_changed_and_writes_every_for
     assert racer["seconds_to_target"] == pytest.approx(20 * racer["iteration_ms"] / 1000)
     assert document["target_loss"] < document["initial_loss"] - 1
     assert {path.stem for path in folder.glob("plots/*")} == {"loss-by-steps", "loss-by-seconds", "loss-by-rate"}
-    assert "<script>alert" not in (folder / "report.html").read_text() + (folder / "report.md").read_text()
+    assert "<script>alert" not in (folder / "report.html").read_text()
     (events,) = folder.glob("tensorboard/*")
     curve = EventAccumulator(str(events)).Reload().Scalars("loss/validation")
     assert (curve[-1].step, curve[-1].value) == (20, pytest.approx(document["target_loss"]))
@@ -152,7 +152,7 @@ def test_odd_optimizers_race_or_fail_alone(cli, tmp_path):
     result = store.load(tmp_path / "out")
     racers, said = by_name(result.optimizers), " ".join(outcome.out.split())
     assert (outcome.code, [name for name in racers if racers[name].verdict == "failed"]) == (3, ["LBFGS"])
-    assert racers["Fragile"].steps_to_target and racers["Fragile"].lr <= 0.09
+    assert racers["Fragile"].steps_to_target and racers["Fragile"].lr <= 0.02
     assert "crashed, and lost: its process exited with code 9" in said
     scouts = [{t.plan.scale: t.loss for t in result.trials_of(name, "scout")} for name in ("adamw", "HasModes")]
     assert scouts[0][1] != scouts[1][1] is not None

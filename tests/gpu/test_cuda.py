@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import QUICK, write_config
 
-from profiler_suite import analyze
+from profiler_suite import analyze, race
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -27,3 +27,12 @@ def test_on_cuda_the_events_around_the_parts_account_for_the_step(tmp_path):
     for result in analyze(config, out=tmp_path / "run").optimizers:
         ratios = [sum(sample.part_ms) / sample.ms for turn in result.turns for sample in turn.samples]
         assert 0.8 < sorted(ratios)[len(ratios) // 2] <= 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_on_cuda_a_twin_of_the_baseline_ties(tmp_path):
+    optimizers = ["adamw", {"name": "twin", "target": "torch.optim.AdamW"}]
+    config = write_config(tmp_path, device="cuda", workload={"model": "transformer"}, optimizers=optimizers)
+    base, twin = race(config, out=tmp_path / "run", overrides={"race.steps": 100}).optimizers
+    assert (base.verdict, twin.verdict) == ("baseline", "inconclusive")
+    assert twin.steps_to_target == pytest.approx(base.steps_to_target, rel=0.1)

@@ -34,6 +34,18 @@ def test_a_twin_is_never_faster_for_its_process_being_luckier(step_luck, passes_
     assert race_verdict(speedup_interval(base, twin, 900, took_turns=True)) == "inconclusive"
 
 
+@pytest.mark.parametrize("stalled_ms", [[37, 0.5, 45], [0.5, 37, 8, 45, 37]])
+def test_a_twin_is_not_faster_for_the_baseline_being_stalled_in_most_rounds(stalled_ms):
+    passes = [1.0] * len(stalled_ms)
+    pace = paces(
+        {"base": Rounds(stalled_ms, passes, 37, False), "twin": Rounds([0.5] * len(passes), passes, 0.5, False)}
+    )
+    base, twin = (Side([300] * 3, 0.03, one) for one in pace.values())
+    assert {race_verdict(speedup_interval(*pair, 900, True)) for pair in ((base, twin), (twin, base))} == {
+        "inconclusive"
+    }
+
+
 def test_the_passes_are_pooled_unless_an_optimizer_slows_them():
     pace = paces({"a": rounds(1, 10), "b": rounds(2, 11), "c": rounds(2, 12), "hooks": rounds(2, 14, has_model=True)})
     assert [one.iteration_ms for one in pace.values()] == [12, 13, 13, 16]

@@ -101,12 +101,14 @@ def _outcome(racer: Racer, speedup: float) -> str:
     if racer.verdict == "slower":
         return f"{1 / speedup:.2f}× slower ({_ends(1 / high, 1 / low)})"
     if is_too_wide(low, high):
-        return "inconclusive, since its runs differ too much; raise `race.seeds`"
+        return "inconclusive, since its runs or times differ too much; raise `race.seeds`, and stop other work"
     return f"inconclusive, at {speedup:.2f}× the speed ({_ends(low, high)})"
 
 
 def _ends(low: float, high: float) -> str:
-    return f"at least {low:.2f}" if low > 1 and is_too_wide(low, high) else f"{low:.2f} to {high:.2f}"
+    if not is_too_wide(low, high):
+        return f"{low:.2f} to {high:.2f}"
+    return f"at least {low:.2f}" if low > 1 else f"at most {high:.2f}" if high < 1 else "cannot tell"
 
 
 def _loss(value: float | None) -> str:
@@ -136,9 +138,7 @@ def _rate(racer: Racer) -> Cell:
 
 def _table(racers: list[Racer]) -> Table:
     def interval(racer: Racer) -> str:
-        if racer.speedup_ci is None or racer.verdict == "baseline":
-            return NONE
-        return "cannot tell" if is_too_wide(*racer.speedup_ci) else _ends(*racer.speedup_ci)
+        return NONE if racer.speedup_ci is None or racer.verdict == "baseline" else _ends(*racer.speedup_ci)
 
     rows: list[Row] = [
         [

@@ -8,10 +8,13 @@ measure:
   cache: warm  # cold flushes the caches before each timed step
   timeout_s: 300  # a step that takes longer is stopped
 
+race: {baseline: adamw, steps: 300, seeds: 3}  # for `profsuite race`, which needs the transformer or a target
+
 workload:  # exactly one source
   shapes: [[512, 256], {shape: [64, 64], count: 20}, [256]]
   # model: transformer  # or mlp, convnet; sized by `options`
-  # target: mypkg.build  # a function that returns a module, or (module, function returning a loss)
+  # text: corpus.txt  # what the transformer learns in a race
+  # target: mypkg.build  # a function that returns a module, or (module, loss function[, validation loss function])
   # huggingface: openai-community/gpt2  # fetches the architecture, not the weights
   # checkpoint: model.safetensors
 

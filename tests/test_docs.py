@@ -58,6 +58,15 @@ def test_the_notebook_example_runs_in_a_jupyter_kernel(tmp_path):
     assert all(piece in frame["text/html"] for piece in ("amortized_ms", "state_bytes", "SignSGD"))
 
 
+@pytest.mark.training
+def test_the_race_example_runs(cli, tmp_path):
+    for name, language in (("mine.py", "python"), ("mine.yaml", "yaml")):
+        (tmp_path / name).write_text(examples("docs/race.md", language)[0])
+    result = json.loads(cli("race", "--config", "mine.yaml", "--set", "race.steps=30", "--json").out)
+    assert all(racer["speedup"] for racer in result["optimizers"])
+    assert not [note for note in result["notes"] if "seed" in note]
+
+
 def test_the_config_examples_are_valid(tmp_path):
     for text in examples("docs/config.md", "yaml"):
         (tmp_path / "c.yaml").write_text(text)

@@ -16,6 +16,11 @@ MAX_CHARACTERS = 32_000_000
 PIECE_BYTES = 2048
 HELD_OUT_EVERY = 10
 HELD_OUT_BATCHES = 16
+MIN_READABLE_SHARE = 0.8
+NOT_TEXT = (
+    "The file in `workload.text` is not UTF-8 text, so the model learns its bytes as they are. If it is compressed, "
+    "or is UTF-16, unpack or convert it."
+)
 
 
 class Corpus:
@@ -40,6 +45,11 @@ class Corpus:
 
     def facts(self) -> TextFacts:
         return TextFacts(sha256=hashlib.sha256(self._raw).hexdigest(), bytes=len(self._raw), is_cut=self._is_cut)
+
+    def notes(self) -> list[str]:
+        """Any bytes can be learnt, but a race on an archive's would say nothing about text."""
+        readable = self._raw.decode(errors="ignore").replace("\0", "").encode()
+        return [NOT_TEXT] * (len(readable) < MIN_READABLE_SHARE * len(self._raw))
 
     def batch(self, generator: torch.Generator) -> Tensor:
         starts = torch.randint(len(self._training), (self._batch,), generator=generator, device=generator.device)

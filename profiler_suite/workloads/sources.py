@@ -32,7 +32,9 @@ def describe(config: Config, device: torch.device) -> Description:
         corpus = Corpus(source.text, source.options, torch.device("cpu")) if source.text else None
         with torch.device("meta"):
             model = build_model(source.model, corpus.sizes if corpus else source.options)
-        found = Description(describe_module(model), "modules", text=corpus.facts() if corpus else None)
+        found = Description(describe_module(model), "modules")
+        if corpus:
+            found.text, found.notes = corpus.facts(), corpus.notes()
         found.use_dtype(dtype, own=())
     else:
         found = _describe_target(config, device)

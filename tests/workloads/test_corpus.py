@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 import torch
 
@@ -27,6 +29,11 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing_and_any_bytes_wi
     clean, saved = of(tmp_path / "a", TEXT.encode()), of(tmp_path / "b", TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
     assert clean.facts() == saved.facts()
     assert of(tmp_path / "c", TEXT.encode("latin-1")).facts().bytes == len(TEXT)
+
+
+def test_a_file_that_is_not_text_gets_a_note(tmp_path):
+    contents = TEXT.encode(), TEXT.encode("latin-1"), TEXT.encode("utf-16"), gzip.compress(str([*range(999)]).encode())
+    assert [len(of(tmp_path / "t", content).notes()) for content in contents] == [0, 0, 1, 1]
 
 
 def test_only_the_start_of_a_long_text_is_used(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Small things to learn, and twins of AdamW whose place in a race is known."""
 
+import itertools
 import os
 import random
 import time
@@ -36,6 +37,29 @@ def seeds_itself():
     torch.manual_seed(0)
     model, inputs = torch.nn.Linear(8, 1), torch.randn(32, 8)
     return model, lambda: (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+
+
+def unseeded_loader():
+    model, rows = torch.nn.Linear(8, 1), np.random.default_rng().normal(size=(4000, 8)).astype("float32")
+    loader = torch.utils.data.DataLoader(rows, 8, num_workers=1, collate_fn=lambda rows: torch.tensor(np.array(rows)))
+    batches = itertools.cycle(loader)
+
+    def loss():
+        inputs = next(batches)
+        return (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+
+    return model, loss
+
+
+class StallsWhenTimed(torch.optim.AdamW):
+    def __init__(self, params, lr=1e-3, from_threads=1):
+        super().__init__(params, lr=lr)
+        self.from_threads = from_threads
+
+    def step(self):
+        is_timed = torch.initial_seed() == 0  # a trial seeds every step
+        time.sleep(0.1 * (is_timed and torch.get_num_threads() >= self.from_threads))
+        super().step()
 
 
 class Sleeps(torch.optim.AdamW):

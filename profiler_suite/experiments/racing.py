@@ -1,7 +1,7 @@
 """A race from start to finish: tune everyone, set the target, reach it, and time the iteration."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -11,19 +11,28 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.experiments.analysis import Measured, measure_config
 from profiler_suite.experiments.heats import Heats, Meter
-from profiler_suite.experiments.standings import Standings
+from profiler_suite.experiments.standings import Standings, started_alike
 from profiler_suite.planner.capacity import fit_together
-from profiler_suite.planner.pool import Entrant, Pool, enrol, lanes_for
+from profiler_suite.planner.pool import Entrant, Pool, enrol, lanes_for, on_own_threads
 from profiler_suite.planner.shares import job_for
 from profiler_suite.progress import Progress
 from profiler_suite.protocol import BadInput, Survey, Trained, WorkerFailure
 from profiler_suite.racing.course import Course, Search, has_learnt
 from profiler_suite.racing.finals import Finish, reach_targets, set_targets
 from profiler_suite.racing.tuning import Tuning, tune
-from profiler_suite.results.race import Race, RaceTrial
+from profiler_suite.results.race import Race
 
 TRIALS_SHARE = 0.9  # of the progress bar
 TIMING_BUDGETS = 2.5  # how many times `measure.seconds` it usually takes to time and profile one optimizer
+STALLED_RATIO = 3
+ON_ONE_THREAD = (
+    "With {threads} threads an iteration took far longer than in the trials, as happens on a busy machine, so it was "
+    "timed on one thread."
+)
+STALLED = (
+    "An iteration was timed at {time}, far longer than in the trials, so there is no verdict. Stop other work, and "
+    "run the same command with this folder as --out: it keeps the trials."
+)
 
 
 def enrol_all(race: Race, config: Config, surveyed: Survey, progress: Progress) -> list[Entrant]:
@@ -75,8 +84,15 @@ def run_race(
     standings.add_finishes(finishes)
     if to_time := [one for one in entrants if targets and standings.racers[one.name].verdict != "failed"]:
         rest = progress.part(TRIALS_SHARE / (1 - TRIALS_SHARE), 1 / (1 - TRIALS_SHARE), "timing the iteration")
-        standings.add_times(_time(config, to_time, finishes, rest), entries)
-    race.notes += _notes(race, race.trials)
+        measured = _time(config, to_time, finishes, rest)
+        if config.measure.threads is None and race.environment.threads > 1 and _stalled_ms(race, measured):
+            race.notes.append(ON_ONE_THREAD.format(threads=race.environment.threads))
+            race.environment = msgspec.structs.replace(race.environment, threads=1)
+            measured = _time(on_own_threads(config), to_time, finishes, rest)
+        if stalled_ms := _stalled_ms(race, measured):
+            race.notes.append(STALLED.format(time=text.duration(stalled_ms)))
+        standings.add_times(measured, entries, is_stalled=bool(stalled_ms))
+    race.notes += _notes(race)
 
 
 def _learns(tuning: Tuning, entrant: Entrant) -> bool:
@@ -102,17 +118,25 @@ def _time(config: Config, entrants: list[Entrant], finishes: Mapping[str, Finish
     return measured
 
 
-def _notes(race: Race, trials: Iterable[RaceTrial]) -> list[str]:
+def _stalled_ms(race: Race, measured: Measured) -> float | None:
+    """An iteration that took far longer than in the trials, which had their start-up and validation to do as well."""
+    for result, _ in measured.optimizers:
+        finished = [trial for trial in race.trials_of(result.name, "tune", "final") if trial.loss is not None]
+        if finished and result.time:
+            iteration_ms = result.time.amortized_ms + (result.forward_backward_ms or 0)
+            if iteration_ms > STALLED_RATIO * min(1000 * trial.seconds / trial.plan.steps for trial in finished):
+                return iteration_ms
+    return None
+
+
+def _notes(race: Race) -> list[str]:
     """On what would make the comparison less sure than its intervals say."""
-    first_losses: dict[int, list[float]] = {}
-    for trial in trials:
-        if trial.first_loss is not None:
-            first_losses.setdefault(trial.plan.seed, []).append(trial.first_loss)
     notes = []
-    if any(has_learnt(min(losses), max(losses)) for losses in first_losses.values()):
+    if not started_alike(race.trials):
         notes.append(
-            "Trials with one seed began with different losses, so they did not all get the same weights and batches. "
-            "Draw random numbers from the global generators of torch, numpy or Python, which the race seeds."
+            "Trials with one seed began with different losses, so they did not all get the same weights and batches, "
+            "and get no verdict. Draw random numbers from the global generators of torch, numpy or Python, which the "
+            "race seeds."
         )
     if len(race.targets) > 1 and len({loss for _, loss in race.targets}) == 1:
         notes.append(

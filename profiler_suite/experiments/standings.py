@@ -11,11 +11,11 @@ from profiler_suite.config.written import config_lines
 from profiler_suite.experiments.analysis import Measured
 from profiler_suite.planner.pool import Entrant
 from profiler_suite.planner.running import Measurement
-from profiler_suite.racing.course import Course, has_learnt
+from profiler_suite.racing.course import Course, halfway_loss, has_learnt, has_moved
 from profiler_suite.racing.finals import Finish
 from profiler_suite.racing.tuning import Tuning
 from profiler_suite.results.analysis import OptimizerResult
-from profiler_suite.results.race import Choice, LargestCost, Race, Racer
+from profiler_suite.results.race import Choice, LargestCost, Race, Racer, RaceTrial
 from profiler_suite.timing.summary import StepTimes
 from profiler_suite.verdicts.speedups import (
     Rounds,
@@ -38,7 +38,7 @@ class Standings:
         self.racers = {racer.name: racer for racer in race.optimizers}
         self._finishes: Mapping[str, Finish] = {}
         self._sides: dict[str, Side] = {}
-        self._took_turns = True
+        self._took_turns, self._is_stalled = True, False
         self._slack = 0.0  # how much earlier than `race.steps` the baseline had its loss, as a logarithm
 
     def add_tunings(self, tunings: Mapping[str, Tuning], targets: Mapping[int, float]) -> None:
@@ -66,7 +66,10 @@ class Standings:
     def _why_no_target(self) -> str:
         finals = self._race.trials_of(self._race.baseline, "final")
         if not finals:
-            return "it did not lower the loss, so there is no target; check the workload, or set race.baseline"
+            return (
+                "it did not lower the loss, so there is no target; check the workload, whose validation function must "
+                "return a loss and not an accuracy, or set race.baseline"
+            )
         crash = next((trial.error for trial in finals if trial.outcome == "crashed"), None)
         return crash or "it diverged on every fresh seed, so there is no target; set another race.baseline"
 
@@ -95,15 +98,24 @@ class Standings:
     def _widen_if_saturated(self) -> None:
         """Where the loss has stopped falling, many rates tie, and each gets there at another time."""
         baseline, full = self.racers[self._race.baseline], self._course.steps
-        if baseline.steps_to_target and baseline.steps_to_target < SATURATED_BELOW * full:
-            self._slack = math.log(full / baseline.steps_to_target)
+        if not baseline.steps_to_target:
+            return
+        tuning, best = self._race.trials_of(baseline.name, "tune"), self._finishes[baseline.name].tuning.best
+        soonest = min(baseline.steps_to_target, full / 2 if min(map(halfway_loss, tuning)) <= best.score else full)
+        if soonest < SATURATED_BELOW * full:
+            self._slack = math.log(full / soonest)
             baseline.warnings.append(
-                f"it had its final loss after {text.count(round(baseline.steps_to_target))} of {full:,} steps, which "
+                f"it had its final loss after {text.count(round(soonest))} of {full:,} steps, which "
                 "makes the intervals wide; lower `race.steps`, or give it more to learn"
             )
+        elif any(_overfits(trial, best) for trial in tuning):
+            baseline.warnings.append(
+                "it overfits at other rates, so the race rewards generalizing more than speed; lower `race.steps`, or "
+                "give it more data"
+            )
 
-    def add_times(self, measured: Measured, entries: Mapping[str, str]) -> None:
-        self._took_turns = measured.analysis.took_turns
+    def add_times(self, measured: Measured, entries: Mapping[str, str], is_stalled: bool) -> None:
+        self._took_turns, self._is_stalled = measured.analysis.took_turns, is_stalled
         results = {result.name: result for result, _ in measured.optimizers}
         timed = {result.name: _rounds(result, one) for result, one in measured.optimizers if result.time}
         for name, pace in (paces(timed) if timed else {}).items():
@@ -127,14 +139,16 @@ class Standings:
                 self._judge(self.racers[name], side, base)
             self._choose(entries)
 
-    def _interval(self, base: Side, side: Side) -> tuple[float, float] | None:
-        return speedup_interval(base, side, self._course.ladder[-1], self._took_turns)
+    def _interval(self, base: str, name: str) -> tuple[float, float] | None:
+        if self._is_stalled or not started_alike(one for one in self._race.trials if one.optimizer in (base, name)):
+            return None
+        return speedup_interval(self._sides[base], self._sides[name], self._course.ladder[-1], self._took_turns)
 
     def _judge(self, racer: Racer, side: Side, base: Side) -> None:
         if side is base:
             racer.verdict, racer.speedup, racer.speedup_ci = "baseline", 1.0, (1.0, 1.0)
             return
-        interval = self._interval(base, side)
+        interval = self._interval(self._race.baseline, racer.name)
         racer.speedup, racer.verdict = base.seconds / side.seconds, race_verdict(interval)
         racer.speedup_ci = interval if interval and interval[1] < math.inf else None
         steps_ratio = typical_steps(side.steps) / typical_steps(base.steps)
@@ -151,7 +165,7 @@ class Standings:
                 continue
             best = min(sides, key=lambda name: sides[name].seconds)
             others = (name for name in sides if name != best)
-            ties = [name for name in others if race_verdict(self._interval(sides[best], sides[name])) != "slower"]
+            ties = [name for name in others if race_verdict(self._interval(best, name)) != "slower"]
             entrant, scale = self._entrants[best], self.racers[best].scale
             rates = entrant.enrolment.rates
             is_pasted = rates.options_suffice or scale == 1
@@ -162,7 +176,26 @@ class Standings:
                 race.choices.append(
                     Choice(entry=entry, optimizer=best, is_varied=len(names) > 1, ties_with=ties, rate_scale=rate_scale)
                 )
-        race.config_lines = config_lines(specs) if specs else ""
+        reminders = [
+            f"# multiply the rate of every group of {one.entry!r} by {one.rate_scale:.{PASTED_DIGITS}g}"
+            for one in race.choices
+            if one.rate_scale
+        ]
+        race.config_lines = "\n".join([config_lines(specs), *reminders]) if specs else ""
+
+
+def started_alike(trials: Iterable[RaceTrial]) -> bool:
+    """On each seed, the first batch gave all the same loss."""
+    first_losses: dict[int, float] = {}
+    return not any(
+        has_moved(trial.first_loss, first_losses.setdefault(trial.plan.seed, trial.first_loss))
+        for trial in trials
+        if trial.first_loss is not None
+    )
+
+
+def _overfits(trial: RaceTrial, best: RaceTrial) -> bool:
+    return halfway_loss(trial) < trial.score < math.inf and trial.training_losses[-1] < best.training_losses[-1]
 
 
 def _rounds(result: OptimizerResult, measurement: Measurement) -> Rounds:

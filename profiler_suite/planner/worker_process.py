@@ -55,6 +55,7 @@ def start_fork_server() -> None:
 
 def _enter(connection: Connection, environment: dict[str, str]) -> None:
     follow_parent()
+    multiprocessing.set_start_method(None, force=True)  # a DataLoader's workers start as they would in a script
     os.environ.pop("PYTHONSAFEPATH", None)
     os.environ.update(environment)
     os.dup2(2, 1)  # whatever users' code prints must stay out of --json

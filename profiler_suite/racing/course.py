@@ -56,14 +56,16 @@ class Course:
         return sorted({max(1, round(self.steps * MAX_MULTIPLE ** (rung / RUNGS_UP))) for rung in rungs})
 
     def plan(self, stage: Stage, scale: float, steps: int, seed: int | None = None) -> TrialPlan:
-        is_drawn = stage == "final" and seed == self.seeds[0]
+        validate_every = math.ceil(steps / 2) if stage == "tune" else None
+        if stage == "final" and seed == self.seeds[0]:  # the plots show it
+            validate_every = max(1, self.steps // VALIDATIONS)
         return TrialPlan(
             stage=stage,
             scale=scale,
             seed=self.seed if seed is None else seed,
             steps=steps,
             warm_up=min(round(WARM_UP_SHARE * self.steps), steps // 3),
-            validate_every=max(1, self.steps // VALIDATIONS) if is_drawn else None,
+            validate_every=validate_every,
         )
 
 
@@ -94,6 +96,11 @@ def is_hopeless(curve: Sequence[float], to_beat: Sequence[float]) -> bool:
 
     gap = HOPELESS_GAP * abs(to_beat[0] - to_beat[-1])
     return before(curve, seen) > max(before(to_beat, seen // 2), before(to_beat, seen) + gap)
+
+
+def halfway_loss(trial: RaceTrial) -> float:
+    """The validation loss of a tuning trial."""
+    return trial.validation_losses[0][1] if trial.validation_losses else math.inf
 
 
 def has_moved(loss: float, initial: float) -> bool:

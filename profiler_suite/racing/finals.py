@@ -108,7 +108,7 @@ def next_length(ladder: Sequence[int], losses: Mapping[int, float], target: floa
     """None once two neighbouring lengths enclose the target, or the ladder ends."""
     lower, upper = _bracket(losses, target)
     if not (open_lengths := [length for length in ladder if lower < length < upper]):
-        return None
+        return _beside_the_lowest(ladder, losses) if min(losses.values()) > target else None
     finite = sorted(length for length, loss in losses.items() if loss < math.inf)
     if len(finite) > 1:
         one, other = (lower, int(upper)) if {lower, upper} <= set(finite) else finite[-2:] if lower else finite[:2]
@@ -117,6 +117,15 @@ def next_length(ladder: Sequence[int], losses: Mapping[int, float], target: floa
         else:  # the loss has stopped falling
             guess = open_lengths[-1 if upper == math.inf else len(open_lengths) // 2]
     return min(open_lengths, key=lambda length: abs(math.log(length / guess)))
+
+
+def _beside_the_lowest(ladder: Sequence[int], losses: Mapping[int, float]) -> int | None:
+    """Before a miss is called. A model that overfits has its lowest loss at some shorter length."""
+    lowest = min(losses, key=lambda length: (losses[length], -length))
+    if lowest == ladder[-1] or losses[lowest] == math.inf:
+        return None
+    place = ladder.index(lowest)
+    return next((length for length in ladder[max(0, place - 1) : place + 2] if length not in losses), None)
 
 
 def crossing(losses: Mapping[int, float], target: float) -> float:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from profiler_suite.racing.course import Course, Heat, Search, has_learnt, has_moved
+from profiler_suite.racing.course import Course, Heat, Search, halfway_loss, has_learnt, has_moved
 from profiler_suite.results.race import RaceTrial, Stage
 
 DECADE = 4
@@ -80,8 +80,10 @@ class _Grid:
 
     def run(self, places: Iterable[float]) -> Search[None]:
         places, to_beat = list(places), []
-        if self._stage == "tune" and self.trials and has_learnt(self._loss(self.best), self._initial):
-            to_beat = [loss for _, loss in self.trials[self.best].training_losses]
+        best = self.trials[self.best] if self._stage == "tune" and self.trials else None
+        # Where the best trial overfits, one that is far behind in training may be ahead in validation.
+        if best and has_learnt(best.score, min(self._initial, halfway_loss(best))):
+            to_beat = [loss for _, loss in best.training_losses]
         plans = (self._course.plan(self._stage, rate_at(place) / self._anchor, self._steps) for place in places)
         self.trials |= zip(places, (yield [Heat(plan, to_beat) for plan in plans]), strict=True)
 

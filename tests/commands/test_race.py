@@ -4,6 +4,7 @@ import shutil
 import msgspec
 import pytest
 import tasks
+import torch
 from helpers import DATA, HOSTILE, QUICK, TESTS, by_name, write_config
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -159,6 +160,7 @@ def test_odd_optimizers_race_or_fail_alone(cli, tmp_path):
     assert (racers["NoRate"].tuned, racers["NoRate"].lr, "NoRate, untuned" in said) == (False, None, True)
     assert racers["KeepsItsRate"].tuned and "KeepsItsRate: it ignores changes" in said
     assert racers["two"].steps_to_target and "No option sets all the rates of two" in said
+    assert "# multiply the rate of every group of 'two' by" in result.config_lines
 
 
 @pytest.mark.training
@@ -210,3 +212,25 @@ def test_a_baseline_that_hangs_fails_after_a_few_trials(tmp_path):
     assert (result.optimizers[0].verdict, result.target_loss) == ("failed", None)
     assert "timed out" in result.optimizers[0].error
     assert sum(trial.seconds > 0 for trial in result.trials) < 3 + result.environment.cores
+
+
+@pytest.mark.training
+def test_a_loader_with_workers_races_but_unequal_starts_get_no_verdict(tmp_path):
+    result = race(tmp_path, [{"target": "tasks.Sleeps"}], workload={"target": "tasks.unseeded_loader"})
+    assert (result.optimizers[1].speedup_ci, result.optimizers[1].verdict) in {
+        (None, "inconclusive"),
+        (None, "not reached"),
+    }
+    assert any("get no verdict" in note for note in result.notes)
+
+
+@pytest.mark.training
+@pytest.mark.parametrize("from_threads", [1, 2])
+def test_stalled_timing_is_done_again_on_one_thread_or_gives_no_verdict(tmp_path, from_threads):
+    if torch.get_num_threads() < from_threads:
+        pytest.skip("torch has only one thread here")
+    twin = {"target": "tasks.StallsWhenTimed", "options": {"from_threads": from_threads}}
+    result = race(tmp_path, [twin], rules={"steps": 60, "seeds": 2})
+    stalled, is_cured = result.optimizers[1], from_threads > 1
+    assert (stalled.speedup_ci is not None, stalled.step_ms < 100) == (is_cured, is_cured)
+    assert ("timed on one thread" if is_cured else "there is no verdict") in " ".join(result.notes)

@@ -1,5 +1,6 @@
 """The searches, on made-up optimizers whose best rate and speed are known."""
 
+import contextlib
 import math
 
 import pytest
@@ -163,6 +164,28 @@ def test_only_a_trial_that_is_far_behind_is_hopeless():
     assert [given_up(lambda point, by=by: falling(point / by)) for by in (1, 1.8, 4)] == [False, False, True]
     best = [5, *[1.0] * 29]  # a noise floor, which the cool-down may still lower
     assert [given_up(lambda _, floor=floor: floor) for floor in (1.2, 3)] == [False, True]
+
+
+@pytest.mark.parametrize(("halfway", "may_stop"), [(4.0, True), (1.1, False)])
+def test_no_trial_is_stopped_for_trailing_one_that_overfits(halfway, may_stop):
+    search = tune(COURSE, CONFIGURED, INITIAL)
+    heats, to_beat = next(search), []
+    with contextlib.suppress(StopIteration):
+        while True:
+            trials = [trial_of(heat.plan, power_law(0.004)) for heat in heats]
+            for trial in trials:
+                trial.validation_losses = [(150, halfway), (300, trial.loss)]
+            heats = search.send(trials)
+            to_beat += [heat.to_beat for heat in heats]
+    assert any(to_beat) == may_stop
+
+
+@given(st.integers(2, 17))
+def test_a_target_that_only_one_length_reaches_before_the_model_overfits_is_found(rung):
+    ladder, losses = COURSE.ladder, {}
+    while length := next_length(ladder, losses, 1.0, 300):
+        losses[length] = 0.95 + math.log(length / ladder[rung]) ** 2 * 2
+    assert ladder[rung - 1] < crossing(losses, 1.0) <= ladder[rung]
 
 
 def test_races_with_neighbouring_seeds_share_none():

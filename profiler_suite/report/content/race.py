@@ -91,6 +91,8 @@ def _how_far(run: Race, racer: Racer, base: Racer) -> str:
 
 def _outcome(racer: Racer, speedup: float) -> str:
     if racer.speedup_ci is None:
+        if len(racer.steps_by_seed) > 1:
+            return f"inconclusive, at {speedup:.2f}× the speed, for the reason below"
         return f"{speedup:.2f}× the speed, which one seed cannot confirm; raise `race.seeds`"
     low, high = racer.speedup_ci
     if missed := racer.steps_by_seed.count(None):
@@ -162,7 +164,7 @@ def _break_even(run: Race, others: list[Racer], base: Racer) -> list[Block]:
         [
             Name(racer.name),
             time_cell(racer.step_ms),
-            _wins_when(racer, base, racer.steps_to_target / base.steps_to_target),
+            _wins_when(racer, racer.steps_to_target / base.steps_to_target),
             _cost(racer),
             _times(racer.largest_cost.speedup_without if racer.largest_cost else None),
             _times(base.steps_to_target / racer.steps_to_target),
@@ -178,11 +180,8 @@ def _break_even(run: Race, others: list[Racer], base: Racer) -> list[Block]:
     return [Table(title, columns, rows, expendable=("With long passes", "Step"))]
 
 
-def _wins_when(racer: Racer, base: Racer, steps_ratio: float) -> str:
-    is_alike = math.isclose(steps_ratio, 1, rel_tol=ALIKE) and math.isclose(
-        racer.step_ms or 0, base.step_ms or 0, rel_tol=2 * ALIKE
-    )
-    if is_alike and racer.verdict == "inconclusive":
+def _wins_when(racer: Racer, steps_ratio: float) -> str:
+    if math.isclose(steps_ratio, 1, rel_tol=ALIKE) and racer.verdict == "inconclusive":
         return "too close to say"
     if racer.break_even_ms is None:
         return "any time" if (racer.speedup or 0) > 1 else "never"
@@ -219,7 +218,7 @@ def _tuning_table(run: Race, racers: list[Racer]) -> Table:
 def _method(run: Race) -> list[Block]:
     rules, source = run.config.race, run.config.workload.text
     paragraphs = [
-        "Every optimizer got the same weights, batches, schedule and search for its learning rate. The target is the "
+        "Every optimizer got the same seeds, schedule and search for its learning rate. The target is the "
         f"tuned baseline's loss after {rules.steps:,} steps, on each of {text.plural(rules.seeds, 'fresh seed')}, and "
         "only runs that have cooled down are compared. The time is the steps times an iteration timed in turns."
     ]

@@ -27,7 +27,7 @@ def _drawn_finals(run: Race, racer: Racer) -> list[RaceTrial]:
 
 
 def _drawn_target(run: Race) -> float | None:
-    seeds = {trial.plan.seed for trial in run.trials if trial.plan.validate_every}
+    seeds = {trial.plan.seed for trial in run.trials if trial.plan.validate_every and trial.plan.stage == "final"}
     return next((loss for seed, loss in run.targets if seed in seeds), None)
 
 

@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 analyze: .venv/.installed
 	$(BIN)/profsuite analyze --config $(CONFIG)
 
+# torch's idle threads spin by default, and would starve the other test process.
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -m "not heavy and not training"
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -m "not heavy and not training" --numprocesses 2 --dist loadfile
 
 test-heavy: .venv/.installed-dev
 	$(BIN)/python -m pytest -m heavy

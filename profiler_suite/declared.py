@@ -7,6 +7,7 @@ dotted key of each problem. A constraint's `description` is how its error words 
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -14,7 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
-from profiler_suite.errors import OptionError
+from profiler_suite.errors import InputError, OptionError
 from profiler_suite.live import Live
 from profiler_suite.text import encodable, shorten, suggestion
 
@@ -118,3 +119,10 @@ def _rule(declared: Any) -> str:
 
 def _join(key: str, name: str) -> str:
     return f"{key}.{name}" if key else name
+
+
+def byte_count(size: float | str) -> int:
+    match = re.fullmatch(r"(\d{1,18}\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if match is None:
+        raise InputError(f"{size!r} is not a size; write it like 500MB or 2GiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))

@@ -28,6 +28,17 @@ class OptionError(ConfigError):
         return f"{self.key}: {self.problem}"
 
 
+class TooLargeError(ConfigError):
+    """Carries its cause, so that the command line can give its own remedy."""
+
+    def __init__(self, cause: str, remedy: str = "estimate, with the same config") -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}; shrink the workload, or price it without allocating it: {self.remedy}"
+
+
 class TraceError(InputError):
     """A file is not a readable profiler trace."""
 

@@ -101,3 +101,11 @@ def release_freed_memory() -> None:
     """glibc would keep what a large profile took, while other workers need it."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands freed pages back or not, by what happens to lie above them. From now on it keeps them."""
+    trim_threshold, mmap_threshold = -1, -3
+    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        set_option(trim_threshold, 2**31 - 1)
+        set_option(mmap_threshold, 32 << 20)  # as far as it would rise by itself

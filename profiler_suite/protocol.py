@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
 from profiler_suite.racing.course import Heat
@@ -51,6 +53,37 @@ class Share:
 
 
 @dataclass(frozen=True)
+class TensorLoad:
+    """What one more tensor costs an optimizer."""
+
+    state_bytes: int
+    row_bytes: int  # of that state: shaped like the tensor, so that FSDP cuts it too
+    scalar_bytes: int  # and what every rank would keep
+    alone_bytes: int  # of temporaries
+    beside_another_bytes: int  # a loop may still hold the last tensor's
+    is_whole: bool  # its update needs more than some of its rows
+    period_s: float = 0.0  # a guess at the time of all the steps of a period
+
+
+@dataclass(frozen=True)
+class Load:
+    """What one entry's optimizer holds in a step."""
+
+    state_bytes: int
+    kept_bytes: int  # work buffers, which stay between steps
+    passing_bytes: int  # the peak of all other temporaries
+    tensors: dict[str, TensorLoad]  # by parameter
+    state_adds_up: bool = True
+    work_adds_up: bool | None = True  # None: it cannot be built on a part of the model
+    period: int = 1
+
+    @property
+    def takes_all_at_once(self) -> bool:
+        """As foreach does: its temporaries go with the model's size, and not with one tensor's."""
+        return self.passing_bytes > 1.5 * max(own.beside_another_bytes for own in self.tensors.values())
+
+
+@dataclass(frozen=True)
 class Job:
     """One optimizer to measure, in one worker."""
 
@@ -60,7 +93,9 @@ class Job:
     shares: list[Share]
     tree: Tree | None = None
     schedules: list[Schedule] | None = None  # known from an earlier process, so there is no need to watch again
-    parameters_are_blocks: bool = False
+    is_sample: bool = False  # its parameters stand for a model's, and a built-in's are blocks already
+    keeps_freed_memory: bool = False
+    loads: list[Load] | None = None  # of each share, once it is weighed
 
 
 @dataclass(frozen=True)
@@ -73,6 +108,7 @@ class PartFacts:
     tensors: list[str] | None  # None: it does not say which it holds
     settings: dict[str, Any]
     remedy_settings: dict[str, Any]  # the options that a remedy could change
+    unwatched_period: int = 0  # its options suggest one that was too long to watch
 
 
 @dataclass(frozen=True)
@@ -115,8 +151,26 @@ class Trained:
     module_files: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Feed:
+    """The seeded weights and gradients of a replay."""
+
+    gradient_scale: float
+    in_float64: bool = False
+    of_full_rank: bool = False  # gradients fill only a square corner of a matrix, and the start of a vector
+    seed: int = 0
+    nudge: int = 0  # above 0, the seed by which the gradients are moved in their last place
+
+
+@dataclass(frozen=True)
+class Updates:
+    sketches: np.ndarray  # of each update, by step and tensor
+    last_place: np.ndarray  # by step and tensor: the length of an update that moves every weight by one unit there
+    draws_random: bool = False
+
+
 class WorkerCalls(abc.ABC):
-    """What the planner can ask of a worker. After `enter` comes one of the next three, or `build` and the rest."""
+    """What the planner can ask of a worker. After `enter` comes one of those above `build`, or it and the rest."""
 
     @abc.abstractmethod
     def enter(self, tree: Tree | None) -> None:
@@ -131,6 +185,14 @@ class WorkerCalls(abc.ABC):
     @abc.abstractmethod
     def train(self, job: Job, rates: Rates, heat: Heat) -> Trained:
         """The job has the trial's seed, and its rates as far as options set them."""
+
+    @abc.abstractmethod
+    def weigh(self, job: Job, device_type: str, limit_bytes: int) -> list[Load | str]:
+        """Each share's load on such a device, or why it cannot be told. Real tensors stay within the limit."""
+
+    @abc.abstractmethod
+    def replay(self, job: Job, tensors: list[str], steps: list[int], feed: Feed) -> Updates:
+        """A built-in's count jumps over any gap in `steps`."""
 
     @abc.abstractmethod
     def build(self, job: Job) -> None: ...

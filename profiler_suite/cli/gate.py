@@ -9,6 +9,7 @@ from profiler_suite.cli.options import POSITIVE, config_options, open_config, ou
 @config_options()
 @click.option("--base", required=True, metavar="REV_OR_DIR", help="A git revision, or a folder with the older code.")
 @click.option("--budget", type=POSITIVE, default=90, show_default=True, metavar="SECONDS", help="For each optimizer.")
+@click.option("--same-results", is_flag=True, help="Exit with 1 if the sides make different updates.")
 @verdict_options()
 @output_options("nothing is written")
 def command(
@@ -28,7 +29,7 @@ def command(
 
     \b
     Examples:
-      profsuite gate --config bench.yaml --base origin/main
+      profsuite gate --config bench.yaml --base origin/main --same-results
       profsuite gate --config bench.yaml --base ../released --max-memory 200MB --out verdict
     """
     from profiler_suite.cli.output import progress_display, show, verdict_exit_code

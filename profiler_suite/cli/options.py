@@ -2,13 +2,14 @@
 
 import functools
 import re
+import shlex
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from profiler_suite.errors import UnwrittenError
+from profiler_suite.errors import InputError, TooLargeError, UnwrittenError
 
 if TYPE_CHECKING:
     from profiler_suite.config.load import ConfigSource
@@ -34,12 +35,27 @@ def _tolerance(context: click.Context, option: click.Parameter, text: str) -> fl
 
 
 def _byte_count(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
-    if match is None:
-        raise click.BadParameter(f"{text!r} is not a size; write it like 500MB or 2GiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    from profiler_suite.declared import byte_count
+
+    try:
+        return None if text is None else byte_count(text)
+    except InputError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+def _pointing_to_estimate(command: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(command)
+    def run(**options: Any) -> Any:
+        try:
+            return command(**options)
+        except TooLargeError as error:
+            words = ["profsuite", "estimate", "--config", options["config"]]
+            for flag, values in (("--only", options["only"]), ("--set", options["settings"])):
+                words += [word for value in values for word in (flag, value)]
+            words += ["--device", options["device"]] if options["device"] else []
+            raise TooLargeError(error.cause, shlex.join(words)) from None
+
+    return run
 
 
 def _showing_unwritten(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,6 +90,7 @@ def config_options() -> Callable[[F], F]:
         click.option(
             "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a dotted config key. Repeatable."
         ),
+        _pointing_to_estimate,
     )
 
 

@@ -2,29 +2,33 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, get_args
+
+import msgspec
 
 from profiler_suite import store, text
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
-from profiler_suite.config.schema import MUON, Config
+from profiler_suite.config.schema import Config
+from profiler_suite.declared import byte_count, choose
 from profiler_suite.diagnose.guards import how_to_quieten, is_noisy
 from profiler_suite.errors import ConfigError, InputError
+from profiler_suite.experiments.pricing import Cluster, add_time, with_memory
 from profiler_suite.experiments.result import costliest_first
-from profiler_suite.experiments.sampling import choose_sample, sample_job, scale_up, state_only
+from profiler_suite.experiments.sampling import Sampled, Untimed, choose_sample, sample_job
 from profiler_suite.experiments.variants import idle_key_notes, make_variants, side_by_side
-from profiler_suite.planner.capacity import weight_bytes
-from profiler_suite.planner.pieces import is_known
-from profiler_suite.planner.plan import Batch, measure, survey
+from profiler_suite.planner.capacity import weigh
+from profiler_suite.planner.plan import measure, survey
+from profiler_suite.planner.sharding import MAX_RANKS
 from profiler_suite.planner.shares import job_for, workload_notes
 from profiler_suite.progress import SILENT, Progress
-from profiler_suite.protocol import Survey
+from profiler_suite.protocol import BadInput, Job, Load, WorkerFailure
 from profiler_suite.report.publish import Destination, Published
-from profiler_suite.results.estimate import Estimate
+from profiler_suite.results.estimate import Estimate, OptimizerEstimate, Shard
 
-MAX_RANKS = 1_000_000
 MAX_TOGETHER_BYTES = 1_500_000_000
-PRICED = "only the built-ins, adamw, muon and splits of them"
+MIN_DEVICE_BYTES = 1000  # so that "80" is not taken for bytes
 
 
 def estimate(
@@ -35,16 +39,29 @@ def estimate(
     overrides: Mapping[str, Any] | None = None,
     vary: Mapping[str, Iterable[Any]] | None = None,
     ranks: int | None = None,
+    shard: str = "state",
+    device_memory: int | str | None = None,
+    memory_only: bool = False,
     force: bool = False,
 ) -> Estimate:
     """Price a config's optimizers without allocating its model, and write a run folder.
 
-    `vary` maps dotted keys of optimizer options to the values to compare. `ranks` spreads the blocks over so many.
+    `vary` maps dotted keys of optimizer options to the values to compare. `shard` says what the `ranks` divide:
+    "none", "state" or "all". `device_memory` is a rank's, in bytes or as in "80GB".
     """
+    cluster = checked_cluster(ranks, shard, device_memory)
+    source, varied = ConfigSource.open(config), checked_vary(vary or {})
+    return run_estimate(source, varied, overrides or {}, only, cluster, memory_only, Destination(out, force)).finished()
+
+
+def checked_cluster(ranks: int | None, shard: str, device_memory: float | str | None) -> Cluster:
     if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= MAX_RANKS):
         raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS:,}, not {ranks!r}")
-    source, varied = ConfigSource.open(config), checked_vary(vary or {})
-    return run_estimate(source, varied, overrides or {}, only, ranks, Destination(out, force)).finished()
+    device_bytes = None if device_memory is None else byte_count(device_memory)
+    if device_bytes is not None and device_bytes < MIN_DEVICE_BYTES:
+        raise InputError(f"a device memory of {device_bytes} bytes holds nothing; give it a unit, as in 80GB")
+    chosen: Any = choose("shard", shard, get_args(Shard))
+    return Cluster(ranks, chosen, device_bytes)
 
 
 def run_estimate(
@@ -52,69 +69,95 @@ def run_estimate(
     vary: dict[str, list[Any]],
     overrides: Mapping[str, Any],
     only: Iterable[str],
-    ranks: int | None,
+    cluster: Cluster,
+    memory_only: bool,
     destination: Destination,
     progress: Progress = SILENT,
 ) -> Published[Estimate]:
     variants = make_variants(source, combinations(vary), overrides, only)
     config, _ = side_by_side(variants)
     with destination.claim(f"{config.name}-estimate") as output:
-        result = _estimate(config, ranks, progress)
+        result = _estimate(config, cluster, memory_only, progress)
         result.notes += idle_key_notes(variants)
         return output.publish(result)
 
 
-def _estimate(config: Config, ranks: int | None, progress: Progress) -> Estimate:
+def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Progress) -> Estimate:
     progress("loading", "torch")
-    has_muon = any(entry.target == MUON for spec in config.optimizers for entry in spec.chain())
-    surveyed = survey(config, with_ceilings=has_muon)  # its sample is sized by them
-    every_job = [job_for(config, spec, surveyed) for spec in config.optimizers]
-    jobs = [job for job in every_job if all(map(is_known, job.shares))]
-    if not jobs:
-        raise ConfigError(f"estimate prices {PRICED}; use 'profsuite analyze' for any other target")
-    samples = [(job, choose_sample(job)) for job in jobs]
-    timed = [(job, sample) for job, sample in samples if sample]
-    batch = Batch([], took_turns=True)
-    if timed:
-        sample_jobs = [sample_job(job, sample) for job, sample in timed]
-        batch = measure(sample_jobs, progress, limit_bytes=MAX_TOGETHER_BYTES, keep_if_interrupted=True)
-    estimates = [scale_up(*chosen, one, ranks) for chosen, one in zip(timed, batch.measurements, strict=True)]
-    untimed = [state_only(job) for job, sample in samples if sample is None]
+    # Memory alone can be worked out for a GPU that this machine lacks.
+    is_planned = memory_only and config.device.startswith("cuda")
+    here = msgspec.structs.replace(config, device="auto") if is_planned else config
+    has_foreign = any(entry.target for spec in config.optimizers for entry in spec.chain())
+    surveyed = survey(here, with_ceilings=has_foreign and not memory_only)  # its sample is sized by them
     result = Estimate(
         created=store.now(),
-        optimizers=sorted(estimates + untimed, key=costliest_first),
+        optimizers=[],
         config=config.as_stored(),
         environment=surveyed.environment,
         parameter_count=sum(parameter.elements for parameter in surveyed.parameters),
-        interrupted=batch.interrupted,
+        ranks=cluster.ranks or 1,
+        shard=cluster.shard,
+        device_memory_bytes=cluster.device_bytes,
+        memory_for="cuda" if is_planned else surveyed.environment.device_type,
+        memory_only=memory_only,
     )
-    left_out = [job.optimizer.name for job in every_job if not any(job is priced for priced in jobs)]
-    result.notes = [
-        *_doubts(result, [one.name for one in untimed], surveyed, batch),
-        f"This is an estimate for this device ({surveyed.environment.device_name}), scaled up from a few blocks "
-        "of each shape. State bytes are exact.",
-        "It leaves out the forward and backward pass, communication, temporary memory, and the "
-        f"{text.size(2 * weight_bytes(surveyed.parameters))} of parameters and gradients.",
-        *workload_notes(config, surveyed),
-        *(f"{text.code(name)} is left out: `estimate` prices {PRICED}." for name in left_out),
-    ]
-    if not batch.took_turns and len(timed) > 1:
-        result.notes.append("To bound memory, the optimizers ran one after another, so close times may swap places.")
-    if surveyed.environment.device != "cpu":
-        result.notes.append("Blocks at a wide tensor's edge take more launches than the sample's, so it may read low.")
+    jobs, weighed = [job_for(here, spec, surveyed) for spec in config.optimizers], []
+    for index, job in enumerate(jobs):
+        progress.part(0, 1 if memory_only else 4)("weighing", job.optimizer.name, index / len(jobs))
+        job, one = _weighed(job, cluster, result.memory_for or "cpu")
+        result.optimizers.append(one)
+        weighed += [(job, one)] if job.loads else []
+    if not memory_only:
+        _add_times(result, weighed, cluster, progress)
+    result.optimizers.sort(key=lambda one: (costliest_first(one), -(one.per_rank.total_bytes if one.per_rank else 0)))
+    result.notes += workload_notes(config, surveyed)
     return result
 
 
-def _doubts(result: Estimate, untimed: list[str], surveyed: Survey, batch: Batch) -> list[str]:
-    doubts = []
+def _weighed(job: Job, cluster: Cluster, device_type: str) -> tuple[Job, OptimizerEstimate]:
+    name = job.optimizer.name
+    try:
+        loads = weigh(job, device_type)
+    except BadInput as failure:
+        raise ConfigError(f"optimizer {name}: {failure}") from None
+    except WorkerFailure as failure:
+        return job, OptimizerEstimate(name=name, status="failed", error=str(failure))
+    if reason := next((load for load in loads if isinstance(load, str)), None):
+        return job, OptimizerEstimate(name=name, unknown=f"{reason}. Analyze a model that fits")
+    job = replace(job, loads=[load for load in loads if isinstance(load, Load)])
+    return job, with_memory(job, cluster)
+
+
+def _add_times(
+    result: Estimate, weighed: list[tuple[Job, OptimizerEstimate]], cluster: Cluster, progress: Progress
+) -> None:
+    timed: list[tuple[OptimizerEstimate, Job, list[Sampled]]] = []
+    for job, one in weighed:
+        try:
+            timed.append((one, job, choose_sample(job)))
+        except Untimed as reason:
+            one.unknown = str(reason)
+    if not timed:
+        return
+    jobs = [sample_job(job, sample) for _, job, sample in timed]
+    batch = measure(jobs, progress, limit_bytes=MAX_TOGETHER_BYTES, refuse_bad_input=False, keep_if_interrupted=True)
+    result.interrupted = batch.interrupted
+    for (one, job, sample), measurement in zip(timed, batch.measurements, strict=True):
+        try:
+            add_time(one, job, sample, measurement, cluster)
+        except Untimed as reason:
+            one.unknown = str(reason)
+
+    environment = result.environment
     if noisy := [text.code(one.name) for one in result.optimizers if one.time and is_noisy(one.time)]:
         rounds = max(len(measurement.turns) for measurement in batch.measurements)
-        remedy = how_to_quieten(result.config.measure, surveyed.environment.threads, rounds)
-        doubts.append(f"The machine was too noisy to trust the time of {', '.join(noisy)}. {remedy}")
-    if untimed:
-        doubts.append(
-            f"The time of {', '.join(map(text.code, untimed))} is unknown: Muon multiplies whole matrices in bfloat16, "
-            f"which at this device's {text.number(surveyed.ceilings.matmul_gflops['bfloat16'])} GFLOP/s takes too "
-            "long to sample. Estimate it on the device that you train on."
-        )
-    return doubts
+        remedy = how_to_quieten(result.config.measure, environment.threads, rounds)
+        result.notes.append(f"The machine was too noisy to trust the time of {', '.join(noisy)}. {remedy}")
+    result.notes.append(
+        f"The time is an estimate for this device ({environment.device_name}), scaled up from a few blocks or tensors "
+        "of each shape. It leaves out the forward and backward pass, and communication."
+    )
+    if not batch.took_turns and len(timed) > 1:
+        result.notes.append("To bound memory, the optimizers ran one after another, so close times may swap places.")
+    if environment.device != "cpu":
+        result.notes.append("Blocks at a wide tensor's edge take more launches than the sample's, so it may read low.")

@@ -16,6 +16,7 @@ from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.experiments.result import full_result, timed_result
+from profiler_suite.experiments.sameness import REPLAY_LIMIT_S, Replays, compare_results
 from profiler_suite.planner.plan import measure, survey
 from profiler_suite.planner.running import Measurement
 from profiler_suite.planner.shares import job_for, workload_notes
@@ -26,7 +27,7 @@ from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.comparison import Gate, OptimizerComparison
 from profiler_suite.timing.summary import StepTimes
-from profiler_suite.verdicts.judge import Limits, gate_is_over, judge, overall, what_would_tell
+from profiler_suite.verdicts.judge import Limits, gate_is_over, judge, judge_results, overall, what_would_tell
 from profiler_suite.verdicts.ratios import lower_quartile, paired_ratio, time_verdict
 from profiler_suite.verdicts.workloads import workload_difference
 
@@ -45,16 +46,18 @@ def gate(
     memory_tolerance: float = Limits.memory_tolerance,
     max_step_ms: float | None = None,
     max_memory_bytes: int | None = None,
+    same_results: bool = False,
     force: bool = False,
 ) -> Gate:
     """Judge the working tree against `base`, a git revision or a folder. It writes files only with `out`.
 
     `budget` is in seconds for each optimizer, and tolerances are fractions. A regression is a verdict, not an error.
+    With `same_results`, other updates from the same gradients are one too.
     """
     if not budget > 0 or not min(time_tolerance, memory_tolerance) >= 0:
         raise InputError("budget must be above 0, and tolerances 0 or more; write 10% as 0.1")
     resolved = ConfigSource.open(config).resolve(overrides, only)
-    limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes)
+    limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes, same_results)
     return run_gate(resolved, os.fspath(base), limits, budget, Destination(out, force)).finished()
 
 
@@ -132,6 +135,9 @@ def _gate_optimizer(
         threads = jobs[0].survey.environment.threads
         comparison.reasons.append(what_would_tell(ratios, limits.time_tolerance, time.monotonic() - began, threads))
     comparison.pair_ratios = ratios
+    progress("comparing results", name, 1)
+    base_replays, new_replays = map(Replays, first.measurements)
+    judge_results(comparison, compare_results(base_replays, new_replays, max(budget_s, REPLAY_LIMIT_S)), limits)
     return comparison
 
 

@@ -12,7 +12,7 @@ from profiler_suite.errors import ConfigError
 from profiler_suite.experiments.analysis import Measured, measure_config
 from profiler_suite.experiments.heats import Heats, Meter
 from profiler_suite.experiments.standings import Standings, started_alike
-from profiler_suite.planner.capacity import fit_together
+from profiler_suite.planner.capacity import accepted
 from profiler_suite.planner.pool import Entrant, Pool, enrol, lanes_for, on_own_threads
 from profiler_suite.planner.shares import job_for
 from profiler_suite.progress import Progress
@@ -38,7 +38,7 @@ STALLED = (
 def enrol_all(race: Race, config: Config, surveyed: Survey, progress: Progress) -> list[Entrant]:
     """Bad input raises. An optimizer that cannot be built for another reason has failed, and is left out."""
     jobs = [job_for(config, spec, surveyed) for spec in config.optimizers]
-    fit_together(jobs)
+    jobs = accepted(jobs)
     entrants = []
     for job, racer in zip(jobs, race.optimizers, strict=True):
         progress("building", racer.name)

@@ -1,26 +1,26 @@
 """Spreading an optimizer's blocks over ranks."""
 
-import heapq
+import numpy as np
 
+from profiler_suite.planner.sharding import deal
 from profiler_suite.results.estimate import BlockCost, RankEstimate
+
+TICKS_PER_MS = 10**6
 
 
 def spread(blocks: list[BlockCost], ranks: int, update_bytes: int) -> RankEstimate:
     """Each block, costliest first, goes to the rank with the least work so far."""
-    loads = [(0.0, 0)] * ranks
+    (ticks, state), ms = np.zeros((2, ranks), np.int64), np.zeros(ranks)
     for block in sorted(blocks, key=lambda block: -block.amortized_ms / block.count):
-        ms, state, left = block.amortized_ms / block.count, block.state_bytes // block.count, block.count
-        while left:
-            if left >= ranks and left % ranks == 0 and max(loads)[0] - loads[0][0] <= ms:
-                each, left = left // ranks, 0  # level ranks take equal blocks in rotation
-                loads = [(load + each * ms, held + each * state) for load, held in loads]
-            else:
-                heapq.heapreplace(loads, (loads[0][0] + ms, loads[0][1] + state))
-                left -= 1
+        each = max(1, round(TICKS_PER_MS * block.amortized_ms / block.count))
+        taken = deal(ticks, each, block.count)
+        ticks += taken * each
+        ms += taken * (block.amortized_ms / block.count)
+        state += taken * (block.state_bytes // block.count)
     return RankEstimate(
         ranks=ranks,
-        slowest_ms=max(loads)[0],
-        slowest_state_bytes=max(loads)[1],
-        largest_state_bytes=max(held for _, held in loads),
+        slowest_ms=float(ms.max()),
+        slowest_state_bytes=int(state[ms == ms.max()].max()),
+        largest_state_bytes=int(state.max()),
         gathered_bytes=update_bytes if ranks > 1 else 0,
     )

@@ -1,4 +1,4 @@
-"""Pricing a model from a few pieces of each shape, for optimizers whose cost adds up over their pieces."""
+"""Choosing a few pieces of each shape to time, for optimizers whose cost adds up over their pieces."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,19 +6,14 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from profiler_suite import text
-from profiler_suite.config.schema import ADAMW, MUON, ShapeCount, Workload
-from profiler_suite.experiments.parts import fit_to_whole
-from profiler_suite.experiments.ranks import spread
-from profiler_suite.experiments.result import timed_result
-from profiler_suite.planner.capacity import weight_bytes
-from profiler_suite.planner.pieces import Piece, count_pieces, count_side_by_side, piece_state_bytes, state_bytes
-from profiler_suite.planner.running import Measurement
-from profiler_suite.preconditioners.blocking import Shape
-from profiler_suite.protocol import Job, Share, Survey
+from profiler_suite.config.schema import ADAMW, ITEM_BYTES, MUON
+from profiler_suite.errors import ProfsuiteError
+from profiler_suite.pieces import Piece, count_pieces, count_side_by_side, weight_bytes
+from profiler_suite.planner.capacity import USABLE_SHARE, available_to
+from profiler_suite.preconditioners.blocking import Shape, block_state_bytes
+from profiler_suite.protocol import Job, Load, Share, Survey
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.results.common import Memory, PartResult, Timing
-from profiler_suite.results.estimate import BlockCost, OptimizerEstimate
-from profiler_suite.timing.summary import StepTimes, of_parts
+from profiler_suite.selection import by_kind, count_tensors, first_tensors
 
 # The sample's size, in elements of its blocks or factors. It must outgrow the cache, as the real model does.
 SAMPLE_ELEMENTS = {"diagonal": 2**25, "shampoo": 2**23}
@@ -26,62 +21,46 @@ DEVICE_SAMPLE_FACTOR = 16
 DEVICE_BYTES_PER_ELEMENT = 64  # about three times what a sample needs
 MAX_SAMPLE_BLOCKS = 512
 MIN_SAMPLE_BLOCKS = 2  # one alone would skip the gathering that a stack needs
-# A larger tensor of AdamW's is priced by this share of the sample. Like the tensor, that is past the 32 MiB from which
-# the C allocator maps fresh pages for every temporary.
+# A larger tensor that need not be whole is priced by this share of the sample. Like the tensor, that is past the 32 MiB
+# from which the C allocator maps fresh pages for every temporary.
 LARGEST_TENSOR_SHARE = 0.3
-# Muon's sample goes by the time that its products would take at the machine's ceiling.
-MUON_SAMPLE_S, MUON_LIMIT_S = 0.2, 3.0
-MUON_ITERATIONS = 5
+# A foreign sample also goes by the time that its ops would take at the machine's ceilings.
+SAMPLE_STEP_S, SAMPLE_PERIOD_S = 0.3, 2.0
+LIMIT_STEP_S, LIMIT_PERIOD_S = 3.0, 15.0
+CHECK_SHARE = 0.25
+
+
+class Untimed(ProfsuiteError):
+    """Why an optimizer's time cannot be estimated."""
 
 
 @dataclass(frozen=True)
 class Sampled:
-    """All of one entry's pieces of one shape, and the tensors that are measured in their place."""
+    """Tensors that one optimizer steps, in place of `count` of an entry's pieces."""
 
     share: int
-    piece: Piece
-    count: int
-    measured: Parameter
+    tensors: list[Parameter]
+    piece: Piece | None = None  # None: they are all of the entry's
+    count: int = 1
+    state_bytes: int = 0  # of one piece
     pieces_per_tensor: int = 1
+    # A check stands for nothing. It holds this share of each of these others, so its time should follow from theirs.
+    checks: dict[int, float] | None = None
 
     @property
     def scale(self) -> float:
-        return self.count * math.prod(self.piece[0]) / self.measured.elements
+        return self.count * math.prod(self.piece[0]) / sum(one.elements for one in self.tensors) if self.piece else 1
 
 
-def choose_sample(job: Job) -> list[Sampled] | None:
-    """None if even one piece of each shape would take too long on this machine."""
+def choose_sample(job: Job) -> list[Sampled]:
+    assert job.loads is not None
     sample: list[Sampled] = []
-    for position, share in enumerate(job.shares):
-        counts, budget = count_pieces(share), _budget(share, job.survey)
-        costs = {piece: _cost(share, piece[0]) for piece in counts}
-        if share.spec.target == MUON and sum(costs.values()) > budget * MUON_LIMIT_S / MUON_SAMPLE_S:
-            return None
-        fraction = min(1.0, budget / sum(n * costs[piece] for piece, n in counts.items()))
-        if share.spec.target == MUON:  # a fast device could otherwise be given more than it holds
-            elements = sum(n * math.prod(shape) for (shape, _), n in counts.items())
-            fraction = min(fraction, _element_budget("diagonal", job.survey) / elements)
-        side_by_side = count_side_by_side(share)
-        for piece, n in counts.items():
-            (shape, dtype), is_built_in = piece, share.spec.preconditioner is not None
-            at_least = MIN_SAMPLE_BLOCKS if is_built_in and costs[piece] < budget else 1
-            count = min(n, MAX_SAMPLE_BLOCKS, max(round(fraction * n), at_least))
-            if share.spec.target == ADAMW and costs[piece] > LARGEST_TENSOR_SHARE * budget:
-                shape, count = (int(LARGEST_TENSOR_SHARE * budget),), 1
-            # Passes over such blocks are slower, and on a GPU take a launch each, so the sample's are cut from pairs.
-            abreast = 2 if count > 1 and side_by_side[piece] > n / 2 else 1
-            shape = (*shape[:-1], abreast * shape[-1]) if abreast > 1 else shape
-            measured = Parameter(name=f"sample {len(sample)}", shape=shape, count=count // abreast, dtype=dtype)
-            sample.append(Sampled(position, piece, n, measured, abreast))
+    for position, (share, load) in enumerate(zip(job.shares, job.loads, strict=True)):
+        if share.spec.preconditioner:
+            sample += _blocks(position, share, job.survey)
+        else:
+            sample += _tensors(position, share, load, job, first=len(sample))
     return sample
-
-
-def _budget(share: Share, survey: Survey) -> float:
-    """In the units of `_cost`."""
-    if share.spec.target == MUON:
-        return MUON_SAMPLE_S * 1e9 * survey.ceilings.matmul_gflops["bfloat16"]
-    options = share.spec.built_in_options()
-    return _element_budget("shampoo" if options and options.method else "diagonal", survey)
 
 
 def _element_budget(kind: str, survey: Survey) -> int:
@@ -91,81 +70,106 @@ def _element_budget(kind: str, survey: Survey) -> int:
     return min(DEVICE_SAMPLE_FACTOR * budget, survey.free_device_bytes // DEVICE_BYTES_PER_ELEMENT)
 
 
-def _cost(share: Share, shape: Shape) -> int:
-    """FLOPs for Muon, and elements otherwise."""
-    if share.spec.target == MUON:
-        short, long = sorted(shape)
-        return MUON_ITERATIONS * (4 * short**2 * long + 2 * short**3)
+def _blocks(position: int, share: Share, survey: Survey) -> list[Sampled]:
     options = share.spec.built_in_options()
-    return max(math.prod(shape), sum(length**2 for length in shape) if options and options.method else 0)
+    assert options and share.spec.preconditioner
+    counts, side_by_side = count_pieces(share), count_side_by_side(share)
+    budget = _element_budget("shampoo" if options.method else "diagonal", survey)
+    costs = {piece: max(math.prod(piece[0]), sum(n**2 for n in piece[0]) * bool(options.method)) for piece in counts}
+    fraction = min(1.0, budget / sum(n * costs[piece] for piece, n in counts.items()))
+    sample: list[Sampled] = []
+    for piece, n in counts.items():
+        (shape, dtype), at_least = piece, MIN_SAMPLE_BLOCKS if costs[piece] < budget else 1
+        state = block_state_bytes(share.spec.preconditioner, options, shape, ITEM_BYTES[dtype])
+        count = min(n, MAX_SAMPLE_BLOCKS, max(round(fraction * n), at_least))
+        # Passes over such blocks are slower, and on a GPU take a launch each, so the sample's are cut from pairs.
+        abreast = 2 if count > 1 and side_by_side[piece] > n / 2 else 1
+        shape = (*shape[:-1], abreast * shape[-1])
+        tensor = Parameter(name=f"sample {position} {len(sample)}", shape=shape, count=count // abreast, dtype=dtype)
+        sample.append(Sampled(position, [tensor], piece, n, state, abreast))
+    return sample
+
+
+def _tensors(position: int, share: Share, load: Load, job: Job, first: int) -> list[Sampled]:
+    if (share.spec.target or "").endswith("SparseAdam"):
+        raise Untimed("it depends on how many rows a batch touches. Analyze a model that fits")
+    if share.spec.target == MUON:
+        share, load = _by_matrix(share, load)
+    kinds = by_kind(share.parameters, by_name=share.spec.receives != "params")
+    budget = _element_budget("diagonal", job.survey)
+    seconds = sum(one.count * load.tensors[one.name].period_s for one in share.parameters)
+    fraction = min(
+        budget / sum(one.elements for one in share.parameters),
+        min(SAMPLE_STEP_S * load.period, SAMPLE_PERIOD_S) / seconds,
+    )
+    is_known = share.spec.target in (ADAMW, MUON)  # to add up
+    if not is_known and fraction >= 1 and all(count_tensors(kind) <= MAX_SAMPLE_BLOCKS for kind in kinds):
+        return [Sampled(position, share.parameters)]
+    if not load.work_adds_up:
+        cause = (
+            "its work does not add up over tensors" if load.work_adds_up is False else "it takes only the whole model"
+        )
+        needed = 2 * weight_bytes(share.parameters) + load.state_bytes + load.kept_bytes + load.passing_bytes
+        _require_room(f"{cause}, and all of them", seconds, needed, load, job)
+        return [Sampled(position, share.parameters)]
+
+    sample, spare, checks = list[Sampled](), list[Parameter](), dict[int, float]()
+    seconds, needed = 0, 0
+    for kind in kinds:
+        own, n, shape = load.tensors[kind[0].name], count_tensors(kind), kind[0].shape
+        tensors = first_tensors(kind, count := min(n, MAX_SAMPLE_BLOCKS, max(1, round(fraction * n))))
+        if not own.is_whole and math.prod(shape) > LARGEST_TENSOR_SHARE * budget:
+            tensors = [msgspec.structs.replace(tensors[0], shape=_first_rows(shape, LARGEST_TENSOR_SHARE * budget))]
+        elif count > 1 and not is_known and (more := first_tensors(kind, math.ceil(CHECK_SHARE * count), count)):
+            checks[first + len(sample)] = len(more) / count
+            spare += more
+        sample.append(one := Sampled(position, tensors, (shape, kind[0].dtype), n, own.state_bytes))
+        seconds += own.period_s * n / one.scale
+        needed += round(2 * weight_bytes(tensors) + (n * own.state_bytes + n * own.alone_bytes) / one.scale)
+    _require_room("it needs whole matrices, and one of each shape", seconds, needed, load, job)
+    return sample + [Sampled(position, spare, checks=checks)] * bool(spare)
+
+
+def _by_matrix(share: Share, load: Load) -> tuple[Share, Load]:
+    """torch's Muon is given each matrix of a stack of experts by itself, so one can stand for the rest."""
+    parameters, tensors = [], {}
+    for one in share.parameters:
+        (shape, n), own = one.matrices(), load.tensors[one.name]
+        parameters.append(msgspec.structs.replace(one, shape=shape, count=one.count * n, is_stack=False))
+        tensors[one.name] = replace(own, state_bytes=own.state_bytes // n, period_s=own.period_s / n)
+    return Share(share.spec, parameters), replace(load, tensors=tensors)
+
+
+def _first_rows(shape: Shape, elements: float) -> Shape:
+    return (max(1, int(elements // math.prod(shape[1:]))), *shape[1:])
+
+
+def _require_room(what: str, period_s: float, needed_bytes: int, load: Load, job: Job) -> None:
+    if period_s > min(LIMIT_STEP_S * load.period, LIMIT_PERIOD_S):
+        span = "a step" if load.period == 1 else f"for a period of {load.period:,} steps"
+        raise Untimed(
+            f"{what} would take at least {text.rough_duration(period_s)} {span} on this device. "
+            "Estimate it on the device that you train on, or analyze a smaller model"
+        )
+    if needed_bytes > USABLE_SHARE * available_to(job):
+        raise Untimed(f"{what} would take {text.size(needed_bytes)} of memory. Analyze a smaller model")
+
+
+def depends_on_allocator(job: Job, sample: list[Sampled]) -> bool:
+    """Temporaries for many tensors at once may cost a page fault for every page, or none. A sample cannot say which."""
+    assert job.loads is not None
+    on_cpu = job.survey.environment.device == "cpu"
+    return on_cpu and any(one.scale > 1 and job.loads[one.share].takes_all_at_once for one in sample)
 
 
 def sample_job(job: Job, sample: list[Sampled]) -> Job:
     """A part for each shape: stepped in sequence, each pushes the others out of the cache, as in a real step."""
-    tensors, measure = [one.measured for one in sample], job.config.measure
-    config = msgspec.structs.replace(
-        job.config,
-        workload=Workload(shapes=[ShapeCount(tensor.shape, tensor.count) for tensor in tensors]),
-        measure=msgspec.structs.replace(measure, seconds=measure.seconds / 2),  # an estimate needs less
+    measure = msgspec.structs.replace(job.config.measure, seconds=job.config.measure.seconds / 2)  # it needs less
+    return Job(
+        msgspec.structs.replace(job.config, measure=measure),
+        job.optimizer,
+        replace(job.survey, parameters=[tensor for one in sample for tensor in one.tensors]),
+        [Share(job.shares[one.share].spec, one.tensors) for one in sample],
+        is_sample=True,
+        keeps_freed_memory=depends_on_allocator(job, sample),
     )
-    shares = [
-        Share(msgspec.structs.replace(job.shares[one.share].spec, receives="params"), [one.measured]) for one in sample
-    ]
-    return Job(config, job.optimizer, replace(job.survey, parameters=tensors), shares, parameters_are_blocks=True)
-
-
-def state_only(job: Job) -> OptimizerEstimate:
-    names = text.distinct_names(share.spec.name for share in job.shares)
-    parts = [
-        PartResult(
-            name=name,
-            tensors=sum(parameter.count for parameter in share.parameters),
-            state_bytes=state_bytes(share) or 0,
-            optimizer=share.spec.preconditioner or (share.spec.target or "").rpartition(".")[2],
-            parameter_count=sum(parameter.elements for parameter in share.parameters),
-            parameters=[parameter.name for parameter in share.parameters],
-        )
-        for name, share in zip(names, job.shares, strict=True)
-    ]
-    memory = Memory(state_bytes=sum(part.state_bytes for part in parts))
-    return OptimizerEstimate(name=job.optimizer.name, memory=memory, parts=parts if job.optimizer.parameters else [])
-
-
-def scale_up(job: Job, sample: list[Sampled], measurement: Measurement, ranks: int | None = None) -> OptimizerEstimate:
-    result, measured = state_only(job), timed_result(measurement)
-    result.status, result.error = measured.status, measured.error
-    if measured.status != "ok" or measurement.warm_up is None:
-        return result
-
-    def priced(positions: list[int]) -> tuple[Timing, int]:
-        scales, schedules = {position: sample[position].scale for position in positions}, measurement.schedules
-        times = StepTimes(of_parts(measurement.turns, schedules, scales), schedules)
-        costliest = times.costliest_refresh()
-        return times.timing(), 1 if costliest is None else schedules[costliest].period
-
-    result.time, result.period = priced(list(range(len(sample))))
-    for share, part in enumerate(result.parts):
-        positions = [position for position, one in enumerate(sample) if one.share == share]
-        part.time, part.period = priced(positions)
-        part.settings = measurement.warm_up.parts[positions[0]].settings
-    if result.parts:
-        fit_to_whole(result.parts, result.time)
-    blocks = [
-        BlockCost(
-            shape=one.piece[0],
-            count=one.count,
-            measured=one.measured.count * one.pieces_per_tensor,
-            amortized_ms=priced([position])[0].amortized_ms,
-            state_bytes=one.count * piece_state_bytes(job.shares[one.share], one.piece),
-            part=result.parts[one.share].name if result.parts else None,
-        )
-        for position, one in enumerate(sample)
-    ]
-    # Medians of blocks do not quite add up to the median of their sum.
-    correction = result.time.amortized_ms / sum(block.amortized_ms for block in blocks)
-    for block in blocks:
-        block.amortized_ms *= correction
-    result.blocks = sorted(blocks, key=lambda block: -block.amortized_ms)
-    if ranks:
-        result.ranks = spread(result.blocks, ranks, weight_bytes(job.survey.parameters))
-    return result

@@ -10,6 +10,7 @@ from profiler_suite.diagnose.settings import Setting, all_settings, as_yaml
 from profiler_suite.errors import ConfigError
 from profiler_suite.experiments.analysis import measure_config
 from profiler_suite.experiments.diagnosis import knobs_for, knobs_of_part
+from profiler_suite.experiments.sameness import Replays, compare_results
 from profiler_suite.experiments.variants import make_variants, side_by_side
 from profiler_suite.planner.running import Measurement
 from profiler_suite.progress import Progress
@@ -38,14 +39,18 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
     if measured.analysis.interrupted:
         raise KeyboardInterrupt
     baseline, *tried = measured.optimizers
+    original_replays = Replays(baseline[1])
     for trial, variant in zip(trials, variants, strict=True):
         if isinstance(variant.outcome, ConfigError):
             trial.error = str(variant.outcome)
             continue
         trial.config_lines = config_lines(variant.config.optimizers)
-        judge_trial(
-            trial, baseline, next((side for side in tried if origins[side[0].name].variant is variant), baseline)
-        )
+        side = next((side for side in tried if origins[side[0].name].variant is variant), baseline)
+        judge_trial(trial, baseline, side)
+        if trial.speedup:
+            progress("comparing results", side[0].name, 1)
+            trial.take_sameness(compare_results(original_replays, Replays(side[1])))
+            trial.changes_results = trial.changes_results if trial.same_results is None else not trial.same_results
     if not measured.analysis.took_turns:
         result.warnings.append("its remedies did not fit in memory together, so they were not measured in turns")
     result.trials = sorted(trials, key=lambda trial: -(trial.speedup or 0))

@@ -3,8 +3,10 @@
 import gc
 import inspect
 import logging
+import math
 import sys
 import types
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -32,7 +34,7 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
     return [tensor] if tensor.layout == torch.strided and type(tensor).__name__ != "FakeTensor" else []
 
 
-def storages(arrays: Iterable[Tensor | np.ndarray], views_only: bool = False) -> Storages:
+def storages(arrays: Iterable[Tensor | np.ndarray], views_only: bool = False, with_meta: bool = False) -> Storages:
     """Each storage once. With `views_only`, only the part that each tensor covers."""
     found: Storages = {}
     for array in arrays:
@@ -46,7 +48,7 @@ def storages(arrays: Iterable[Tensor | np.ndarray], views_only: bool = False) ->
                 address = tensor.data_ptr() if views_only else storage.data_ptr()
             except RuntimeError:
                 continue  # a tracing stand-in, with no memory behind it
-            if address:
+            if address := id(storage) * with_meta if tensor.is_meta else address:
                 size = min(tensor.nbytes, storage.nbytes()) if views_only else storage.nbytes()
                 found[str(tensor.device), address] = max(size, found.get((str(tensor.device), address), 0))
     return found
@@ -95,9 +97,11 @@ class StateCounter:
     `earlier` lists the tensors that existed before the optimizers. Without it, globals are not searched.
     """
 
-    def __init__(self, params: list[Tensor], earlier: list[Tensor] | None = None) -> None:
+    def __init__(self, params: list[Tensor], earlier: list[Tensor] | None = None, with_meta: bool = False) -> None:
         self._ids, self._searches_globals = {id(param) for param in params}, earlier is not None
-        self._not_state = storages([*params, *(p.grad for p in params if p.grad is not None), *(earlier or ())])
+        not_state = [*params, *(p.grad for p in params if p.grad is not None), *(earlier or ())]
+        self._not_state, self._with_meta = storages(not_state, with_meta=with_meta), with_meta
+        self.by_elements: Counter[int] = Counter()  # the bytes counted so far, by the size of their tensors
         self._counted = set(self._not_state)
         self._scratch: dict[int, Scratch] = {}
 
@@ -115,10 +119,12 @@ class StateCounter:
         return [sum(both) for both in zip(own, elsewhere, strict=True)]
 
     def _claim(self, roots: list[Any]) -> int:
-        found = storages(_reachable(roots, self._ids, self._scratch))
-        size = sum(size for key, size in found.items() if key not in self._counted)
-        self._counted.update(found)
-        return size
+        before = self.by_elements.total()
+        for array in _reachable(roots, self._ids, self._scratch):
+            found = storages([array], with_meta=self._with_meta)
+            self.by_elements[math.prod(array.shape)] += sum(n for key, n in found.items() if key not in self._counted)
+            self._counted.update(found)
+        return self.by_elements.total() - before
 
     def of_tensor(self, entries: list[Any]) -> int:
         """What one parameter's entries in `state` cover, even where they are views of a larger tensor."""

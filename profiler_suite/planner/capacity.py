@@ -2,23 +2,28 @@
 
 import contextlib
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from profiler_suite.config.schema import ITEM_BYTES
-from profiler_suite.errors import ConfigError
-from profiler_suite.planner.pieces import count_pieces, is_known, state_bytes
+from profiler_suite.config.schema import ADAMW, MUON
+from profiler_suite.errors import TooLargeError
+from profiler_suite.pieces import count_pieces, state_bytes, weight_bytes
+from profiler_suite.planner.sharding import rank_memory
+from profiler_suite.planner.worker_process import Worker
 from profiler_suite.preconditioners.blocking import largest_tensor
-from profiler_suite.protocol import Job
-from profiler_suite.results.analysis import Parameter
+from profiler_suite.protocol import Job, Load, WorkerCalls, WorkerFailure
+from profiler_suite.results.estimate import RankMemory
+from profiler_suite.selection import count_tensors
 from profiler_suite.text import size
 
 PROCESS_BYTES = {"cpu": 150_000_000, "cuda": 600_000_000}
 BYTES_PER_TENSOR = 2000  # its Python objects, and those of its gradient and state
 WORK_BUFFERS = 8  # each as large as a block or its largest factor
-# For a foreign optimizer, in multiples of its parameters. They only decide whether to take turns.
-ASSUMED_STATE_PER_PARAMETER, ASSUMED_TEMPORARIES = 5, 1
+# A foreign optimizer's state and temporaries until it is weighed, in multiples of its parameters.
+ASSUMED_MULTIPLES, ASSUMED_OTHERWISE = {ADAMW: 3, MUON: 2}, 6
+WEIGHED_FROM = 0.1  # of the memory. Weighing takes a second or two, so smaller jobs go by what is assumed
 USABLE_SHARE = 0.85
 
 
@@ -30,52 +35,83 @@ def available_bytes() -> int:
     return available
 
 
-def weight_bytes(parameters: list[Parameter]) -> int:
-    return sum(parameter.elements * ITEM_BYTES[parameter.dtype] for parameter in parameters)
+def available_to(job: Job) -> int:
+    on_device = job.survey.free_device_bytes
+    return available_bytes() if on_device is None else on_device
 
 
-def _known_state_bytes(job: Job) -> int:
-    return sum(state_bytes(share) or 0 for share in job.shares)
+def weigh(job: Job, device_type: str) -> list[Load | str]:
+    """For each share its load on such a device, or why that cannot be told."""
+    with Worker() as worker:
+        worker.call(WorkerCalls.enter, job.tree)
+        return worker.call(WorkerCalls.weigh, job, device_type, int(USABLE_SHARE * available_to(job)))
 
 
-def _certain_bytes(job: Job) -> int:
+def accepted(jobs: list[Job]) -> list[Job]:
+    """With the large ones weighed. Raises if one cannot run even alone."""
+    weighed = []
+    for job in map(_weighed_if_large, jobs):
+        if _least_bytes(job) + _measuring_bytes(job) > (available := available_to(job)):
+            raise TooLargeError(f"{job.optimizer.name} needs {_needs(job, available)}, and {size(available)} is free")
+        weighed.append(job)
+    return weighed
+
+
+def _weighed_if_large(job: Job) -> Job:
+    if job.loads or job.is_sample or _assumed_bytes(job) < WEIGHED_FROM * available_to(job):
+        return job
+    with contextlib.suppress(WorkerFailure):  # measuring it will say why
+        loads = weigh(job, job.survey.environment.device_type)
+        if len(known := [load for load in loads if isinstance(load, Load)]) == len(loads):
+            return replace(job, loads=known)
+    return job
+
+
+def _memory(job: Job) -> RankMemory | None:
+    return rank_memory(list(zip(job.shares, job.loads, strict=True))) if job.loads else None
+
+
+def _measuring_bytes(job: Job) -> int:
+    """A model's first weights are kept, to start every step from."""
     parameters = job.survey.parameters
-    needed = weight_bytes(parameters) * (3 if job.config.workload.model else 2) + _known_state_bytes(job)
-    needed += BYTES_PER_TENSOR * sum(parameter.count for parameter in parameters)
-    largest = 0
-    for share in job.shares:
-        if options := share.spec.built_in_options():
-            blocks = count_pieces(share)
-            largest = max(largest, *(largest_tensor(block, bool(options.method)) for block, _ in blocks))
-            needed += BYTES_PER_TENSOR * blocks.total()
-    return needed + WORK_BUFFERS * 4 * largest
+    blocks = sum(count_pieces(share).total() for share in job.shares if share.spec.preconditioner)
+    keeps_weights = job.config.workload.model is not None and not job.is_sample
+    return keeps_weights * weight_bytes(parameters) + BYTES_PER_TENSOR * (count_tensors(parameters) + blocks)
+
+
+def _least_bytes(job: Job) -> int:
+    if memory := _memory(job):
+        return memory.total_bytes
+    return 2 * weight_bytes(job.survey.parameters) + sum(state_bytes(share) or 0 for share in job.shares)
 
 
 def _assumed_bytes(job: Job) -> int:
-    unknown = [parameter for share in job.shares if not is_known(share) for parameter in share.parameters]
-    foreign_bytes = sum(weight_bytes(share.parameters) for share in job.shares if share.spec.target)
-    return ASSUMED_TEMPORARIES * foreign_bytes + ASSUMED_STATE_PER_PARAMETER * weight_bytes(unknown)
+    needed = _least_bytes(job) + _measuring_bytes(job)
+    for share in () if job.loads else job.shares:
+        if options := share.spec.built_in_options():
+            largest = max(largest_tensor(block, bool(options.method)) for block, _ in count_pieces(share))
+            needed += WORK_BUFFERS * 4 * largest
+        else:
+            needed += ASSUMED_MULTIPLES.get(share.spec.target or "", ASSUMED_OTHERWISE) * weight_bytes(share.parameters)
+    return needed
 
 
 def copies_that_fit(job: Job, resident_bytes: int) -> int:
     """In the host's memory, where one held so much before it had gradients and state."""
-    needed = resident_bytes + _certain_bytes(job) + _assumed_bytes(job)
-    return max(1, int(USABLE_SHARE * available_bytes() // needed))
+    return max(1, int(USABLE_SHARE * available_bytes() // (resident_bytes + _assumed_bytes(job))))
 
 
 def fit_together(jobs: list[Job], limit_bytes: int | None = None) -> bool:
-    """Whether the jobs can all be alive at once. Raises if one cannot run even alone."""
-    on_device = jobs[0].survey.free_device_bytes
-    available = available_bytes() if on_device is None else on_device
-    total = 0
-    for job in jobs:
-        needed = _certain_bytes(job)
-        if needed > available:
-            state = _known_state_bytes(job)
-            raise ConfigError(
-                f"{job.optimizer.name} needs {size(needed)} of memory"
-                f"{f' ({size(state)} of it state)' if state else ''}, and {size(available)} is available; "
-                "shrink the workload or max_preconditioner_dim, or use 'profsuite estimate'"
-            )
-        total += needed + _assumed_bytes(job) + PROCESS_BYTES["cpu" if on_device is None else "cuda"]
-    return total <= min(USABLE_SHARE * available, limit_bytes or math.inf)
+    """Whether the jobs can all be alive at once."""
+    total = sum(_assumed_bytes(job) + PROCESS_BYTES[job.survey.environment.device_type] for job in jobs)
+    return total <= min(USABLE_SHARE * available_to(jobs[0]), limit_bytes or math.inf)
+
+
+def _needs(job: Job, available: int) -> str:
+    needs = f"at least {size(_least_bytes(job))}"
+    if memory := _memory(job):
+        needs = (
+            f"{size(memory.total_bytes)} ({size(memory.parameter_bytes)} of parameters, as much of gradients, "
+            f"{size(memory.state_bytes)} of state and {size(memory.temporary_bytes)} of temporaries)"
+        )
+    return needs + f", with {size(_measuring_bytes(job))} more to measure it" * (_least_bytes(job) <= available)

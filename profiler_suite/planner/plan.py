@@ -10,7 +10,7 @@ import msgspec
 
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
-from profiler_suite.planner.capacity import fit_together
+from profiler_suite.planner.capacity import accepted, fit_together
 from profiler_suite.planner.running import Measurement, Running
 from profiler_suite.planner.worker_process import Worker
 from profiler_suite.progress import SILENT, Progress
@@ -58,7 +58,7 @@ def measure(
     Without windows between the turns, ops are timed by the trace alone, and there are no lines.
     `on_accepted` is called once every optimizer has accepted its options, before anything is timed.
     """
-    slugs = unique_slugs(job.optimizer.name for job in jobs)
+    jobs, slugs = accepted(jobs), unique_slugs(job.optimizer.name for job in jobs)
     measurements = [
         Measurement(job, traces and traces / f"{slug}.trace.json", with_windows and traces is not None)
         for job, slug in zip(jobs, slugs, strict=True)

@@ -6,7 +6,7 @@ from profiler_suite.diagnose.scaling import label
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.common import Memory, Timing
-from profiler_suite.results.comparison import Comparison
+from profiler_suite.results.comparison import Comparison, Gate
 from profiler_suite.results.inspection import Inspection
 from profiler_suite.results.race import Race
 from profiler_suite.results.sweep import Sweep
@@ -39,9 +39,18 @@ def records(document: AnyDocument) -> list[Record]:
             | {"error": one.error}
             for one in document.optimizers
         ]
-    more = ("training_step_share", "gpu_utilization") if isinstance(document, Analysis) else ()
+    if isinstance(document, Analysis):
+        return [
+            _fields(one, "name", "status", "period")
+            | _cost(one.time, one.memory)
+            | _fields(one, "training_step_share", "gpu_utilization", "error")
+            for one in document.optimizers
+        ]
     return [
-        _fields(one, "name", "status", "period") | _cost(one.time, one.memory) | _fields(one, *more, "error")
+        _fields(one, "name", "status", "period")
+        | _cost(one.time, one.memory)
+        | {"rank_total_bytes": one.per_rank and one.per_rank.total_bytes}
+        | _fields(one, "fits", "room_bytes", "error")
         for one in document.optimizers
     ]
 
@@ -74,5 +83,6 @@ def _comparison(document: Comparison) -> list[Record]:
         _fields(one, "name", "verdict", "base_ms", "new_ms", "time_ratio")
         | dict(zip(("time_ratio_low", "time_ratio_high"), one.time_ratio_ci or (None, None), strict=True))
         | {"memory_ratio": one.memory_ratio, "reasons": "; ".join(one.reasons)}
+        | _fields(one, *(("same_results", "update_error") if isinstance(document, Gate) else ()))
         for one in document.optimizers
     ]

@@ -14,6 +14,7 @@ from profiler_suite.results.common import (
     Finding,
     Memory,
     PartResult,
+    Sameness,
     Status,
     Timing,
 )
@@ -95,12 +96,12 @@ class ParameterCost(Struct, kw_only=True):
     state_bytes: int | None = None
 
 
-class Trial(Struct, kw_only=True):
+class Trial(Sameness, kw_only=True):
     """A remedy, measured in turns with the original."""
 
     findings: list[str]
     settings: dict[str, Any]
-    changes_results: bool
+    changes_results: bool  # as measured, or as expected of the setting where that could not be told
     config_lines: str
     speedup: float | None = None
     speedup_ci: tuple[float, float] | None = None

@@ -164,6 +164,26 @@ class Memory(Struct, kw_only=True):
     allocations: float | None = None  # per amortized step
 
 
+class Difference(Struct, kw_only=True):
+    step: int
+    tensor: str
+
+
+class Sameness(Struct, kw_only=True):
+    """Whether two optimizers make the same updates from the same gradients."""
+
+    same_results: bool | None = None
+    update_error: float | None = None  # of the tensor that differs most, relative to the base's
+    rounding_error: float | None = None  # the same, between the base and itself on nudged gradients
+    first_difference: Difference | None = None
+    steps_compared: int | None = None
+    results_note: str | None = None
+
+    def take_sameness(self, found: "Sameness") -> None:
+        for name in Sameness.__struct_fields__:
+            setattr(self, name, getattr(found, name))
+
+
 class PartResult(Struct, kw_only=True):
     """One of the optimizers that a split optimizer steps in order."""
 
@@ -189,6 +209,10 @@ class Environment(Struct, kw_only=True):
     device: str
     device_name: str
     cache_bytes: int
+
+    @property
+    def device_type(self) -> str:
+        return self.device.partition(":")[0]
 
 
 class Document(Struct, kw_only=True, tag_field="kind"):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from profiler_suite.results.common import Document, Memory
+from profiler_suite.results.common import Document, Memory, Sameness
 
 Verdict = Literal["regressed", "improved", "unchanged", "inconclusive"]
 
@@ -21,7 +21,7 @@ class Change(Struct, kw_only=True):
     new_calls: float | None = None
 
 
-class OptimizerComparison(Struct, kw_only=True):
+class OptimizerComparison(Sameness, kw_only=True):
     name: str
     verdict: Verdict
     time_ratio: float | None = None

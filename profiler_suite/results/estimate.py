@@ -1,9 +1,23 @@
 """The result of `estimate`."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from profiler_suite.config.schema import Config
 from profiler_suite.results.common import Document, Environment, Memory, PartResult, Status, Timing
+
+Shard = Literal["none", "state", "all"]  # what the ranks divide, as in DDP, ZeRO-1 and FSDP
+
+
+class RankMemory(Struct, kw_only=True):
+    """Of the fullest rank."""
+
+    parameter_bytes: int
+    gradient_bytes: int
+    state_bytes: int
+    temporary_bytes: int
+    total_bytes: int
 
 
 class BlockCost(Struct, kw_only=True):
@@ -33,6 +47,14 @@ class OptimizerEstimate(Struct, kw_only=True):
     blocks: list[BlockCost] = []
     ranks: RankEstimate | None = None
     parts: list[PartResult] = []
+    per_rank: RankMemory | None = None
+    fits: bool | None = None
+    room_bytes: int | None = None  # for activations; negative if it does not fit
+    fewest_ranks: dict[Shard, int | None] = {}
+    whole_matrix_bytes: int | None = None  # of the tensors that a step needs whole
+    state_divides: bool | None = None
+    unknown: str | None = None  # why it has no time, or no memory either
+    warnings: list[str] = []
 
 
 class Estimate(Document, kw_only=True, tag="estimate"):
@@ -42,3 +64,8 @@ class Estimate(Document, kw_only=True, tag="estimate"):
     parameter_count: int
     notes: list[str] = []
     interrupted: bool = False
+    ranks: int = 1
+    shard: Shard = "state"
+    device_memory_bytes: int | None = None
+    memory_for: str | None = None  # the kind of device whose temporaries are counted
+    memory_only: bool = False

@@ -40,6 +40,9 @@ REGULAR_REFRESHES = 3
 IRREGULAR_REFRESHES = 20
 WATCH_EXTENSION = 1.25
 
+MIN_REPLAYED = 16  # past the late starts that no op shows, such as RAdam's rectification
+BEFORE_REFRESH, AFTER_REFRESH = 10, 3
+
 
 def rounds_are_enough(completed: int, budgets_spent: float, of_them_free: float = 0) -> bool:
     needed = MIN_ROUNDS if budgets_spent > SLOW_RUN_FACTOR else USUAL_MIN_ROUNDS
@@ -161,3 +164,17 @@ def steps_to_watch(schedules: Sequence[Schedule], watched: int, suspects_more: b
         for schedule in schedules
     )
     return math.ceil(WATCH_EXTENSION * watched) if is_unsure and watched < MAX_WATCHED else watched
+
+
+def replayed_steps(schedules: Sequence[Schedule], unwatched_period: int = 0) -> list[int]:
+    """The numbers of the steps that show two refreshes of every schedule. Built-ins alone skip the steps between."""
+    if unwatched_period or any(schedule.source != "options" for schedule in schedules):
+        ends = [one.steady_from + (2 if one.regular else PATIENCE_PERIODS) * one.period for one in schedules]
+        return list(range(1, max(MIN_REPLAYED, max(*ends, 2 * unwatched_period + 1) + AFTER_REFRESH) + 1))
+    refreshes = [step for one in schedules for step in (one.steady_from, _next_refresh(one))]
+    near = (range(max(1, step - BEFORE_REFRESH), step + AFTER_REFRESH + 1) for step in refreshes)
+    return sorted(set(range(1, MIN_REPLAYED + 1)).union(*near))
+
+
+def _next_refresh(schedule: Schedule) -> int:
+    return (schedule.steady_from // schedule.period + 1) * schedule.period

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from profiler_suite import text
 from profiler_suite.errors import InputError
 from profiler_suite.results.analysis import OptimizerResult
-from profiler_suite.results.common import Memory, Timing
+from profiler_suite.results.common import Memory, Sameness, Timing
 from profiler_suite.results.comparison import OptimizerComparison, Verdict
 from profiler_suite.verdicts.changes import op_changes, phase_changes
 from profiler_suite.verdicts.ratios import Ratio, is_too_wide, pairs_to_tell, time_verdict
@@ -23,6 +23,7 @@ class Limits:
     memory_tolerance: float = 0.05
     max_step_ms: float | None = None
     max_memory_bytes: int | None = None
+    same_results: bool = False
 
     def __post_init__(self) -> None:
         for name, limit in vars(self).items():
@@ -88,6 +89,14 @@ def judge(
     result.verdict = overall(verdict for verdict, _ in judged)
     result.reasons = [reason for _, reason in sorted(judged, key=lambda pair: _WORST_FIRST.index(pair[0])) if reason]
     return result
+
+
+def judge_results(result: OptimizerComparison, found: Sameness, limits: Limits) -> None:
+    result.take_sameness(found)
+    if limits.same_results and not found.same_results:
+        changed = found.same_results is False
+        result.verdict = overall([result.verdict, "regressed" if changed else "inconclusive"])
+        result.reasons.append(f"the same results are required, and {'they changed' if changed else 'did not show'}")
 
 
 def _time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) -> tuple[Verdict, str]:

@@ -88,7 +88,7 @@ def _held(optimizer: Any, workload: Workload) -> list[str] | None:
 
 def _built_in(spec: OptimizerSpec, params: list[Tensor], job: Job) -> Any:
     assert spec.preconditioner is not None
-    if job.parameters_are_blocks:
+    if job.is_sample:
         return _OnBlocks(spec.preconditioner, params, spec.options)
     # Looked up now, since a gate may have put another tree's preconditioners in place.
     module = importlib.import_module("profiler_suite.preconditioners.optimizer")

@@ -35,10 +35,13 @@ class Part(abc.ABC):
 
     def __init__(self, name: str, share: int, spec: OptimizerSpec, optimizer: Any, tensors: list[str] | None) -> None:
         self.name, self.share, self.spec, self.optimizer, self.tensors = name, share, spec, optimizer, tensors
-        self.schedules = [Schedule(source="options")]
+        self.schedules, self.unwatched_period = [Schedule(source="options")], 0
 
     def step(self) -> None:
         self.optimizer.step()
+
+    def skip_to(self, step: int) -> None:  # noqa: B027
+        """Give the next step this number, if its count can be set."""
 
     def state_of(self, param: torch.Tensor) -> list[Any]:
         return [getattr(self.optimizer, "state", {}).get(param)]
@@ -55,7 +58,8 @@ class Part(abc.ABC):
 
     def facts(self, device: torch.device) -> PartFacts:
         runs = self.spec.preconditioner or type(self.optimizer).__name__
-        return PartFacts(self.name, self.share, runs, self.tensors, self.settings(), self.remedy_settings(device))
+        settings = self.settings(), self.remedy_settings(device)
+        return PartFacts(self.name, self.share, runs, self.tensors, *settings, self.unwatched_period)
 
     @abc.abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -100,6 +104,9 @@ class BuiltInPart(Part):
 
     def learn_from(self, steps: list[tuple[int, float]]) -> None:
         """Its options give its schedule."""
+
+    def skip_to(self, step: int) -> None:
+        self.optimizer.steps_taken = step - 1
 
     def skip_to_refresh(self, plain_steps: int = 0) -> None:
         options, following = self._options, self.optimizer.steps_taken + 1

@@ -34,7 +34,7 @@ _RECEIVES_BY_ARGUMENT = {
 
 def explain_refusal(job: Job, workload: Workload, steps: int, beat: Beat) -> str | None:
     """Tries each foreign entry on one tensor of each shape, for the `steps` that it took to fail."""
-    if steps > MAX_TRIED_STEPS or job.parameters_are_blocks:
+    if steps > MAX_TRIED_STEPS or job.is_sample:
         return None
     grads = _gradients(workload) if steps else {}
     for depth, share in enumerate(job.shares):

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import logging
+import os
 import pickle
 import sys
 import time
@@ -17,20 +19,24 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError, PreconditionerValueError
 from profiler_suite.instruments.ceilings import machine_ceilings
 from profiler_suite.instruments.device import describe_environment, make_room, select_device
+from profiler_suite.instruments.meta_device import choosing_as_on
 from profiler_suite.instruments.state import StateCounter, live_tensors
-from profiler_suite.processes import release_freed_memory
+from profiler_suite.processes import keep_freed_memory, release_freed_memory
 from profiler_suite.protocol import (
     SETUP_TIMEOUT_S,
     Alive,
     BadInput,
     Enrolment,
+    Feed,
     Footprint,
     Job,
+    Load,
     NonFinite,
     Survey,
     Trained,
     Tree,
     TurnTaken,
+    Updates,
     WarmUp,
     WorkerCalls,
     WorkerFailure,
@@ -44,15 +50,19 @@ from profiler_suite.timing.pacing import Clock, window_plain_steps
 from profiler_suite.trace.retiming import OpReading
 from profiler_suite.worker import isolation
 from profiler_suite.worker.building import build_parts
+from profiler_suite.worker.dry_run import Bench
 from profiler_suite.worker.profiling import record_trace
 from profiler_suite.worker.refusal import explain_refusal, receives_hint
+from profiler_suite.worker.replay import replay
 from profiler_suite.worker.stepper import Beat, Stepper
 from profiler_suite.worker.training import Trainer, seed_everything
 from profiler_suite.worker.turns import take_turn
 from profiler_suite.worker.warm_up import warm_up
+from profiler_suite.worker.weighing import refusal_of, weigh_share
 from profiler_suite.worker.windows import LineWindows, light_window
-from profiler_suite.workloads.sources import build_workload, describe
+from profiler_suite.workloads.sources import bare_module, build_workload, describe, noise_workload
 from profiler_suite.workloads.targets import import_target
+from profiler_suite.workloads.workload import Workload
 
 RELEASE_ABOVE_EVENTS = 50_000
 
@@ -104,24 +114,30 @@ class Session(WorkerCalls):
         with self._explaining_refusals():
             return Trained(Trainer(self._built).train(rates, heat), isolation.module_files())
 
+    def weigh(self, job: Job, device_type: str, limit_bytes: int) -> list[Load | str]:
+        bench = Bench(job, _set_up(job.config), self._beat, limit_bytes)
+        _import_targets(job)
+        with choosing_as_on(device_type), _quietly():
+            try:
+                return [weigh_share(bench, share) for share in job.shares]
+            except Exception as error:
+                raise _explained(self.failure(error), refusal_of(bench), job) from None
+
+    def replay(self, job: Job, tensors: list[str], steps: list[int], feed: Feed) -> Updates:
+        device = _set_up(job.config)
+        with _quietly():
+            return replay(job, _workload_of(job, device), tensors, steps, feed, device, self._beat)
+
     def build(self, job: Job) -> None:
-        config, device = job.config, _set_up(job.config)
-        for share in job.shares:
-            if share.spec.target:
-                import_target(share.spec.target)  # tensors that an import makes are not state
-        seed_everything(config.seed, device)
-        with_module = any(share.spec.receives == "model" for share in job.shares)
-        workload = build_workload(config, job.survey.parameters, device, with_module)
+        device = _set_up(job.config)
+        if job.keeps_freed_memory:
+            keep_freed_memory()
+        workload = _workload_of(job, device)
         self._earlier = live_tensors()
         try:
             parts = build_parts(job, workload)
         except Exception as error:
-            failure = self.failure(error)
-            if refusal := explain_refusal(job, workload, 0, self._beat):
-                raise type(failure)(refusal) from None
-            if hint := receives_hint(job):
-                raise type(failure)(f"{failure}; {hint}") from None
-            raise
+            raise _explained(self.failure(error), explain_refusal(job, workload, 0, self._beat), job) from None
         self.stepper = Stepper(job, workload, parts, device, self._beat, self._clock)
 
     def warm_up(self) -> WarmUp:
@@ -196,7 +212,11 @@ class Session(WorkerCalls):
 
 
 def _where_raised(error: BaseException) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if "torch" not in Path(f.filename).parts]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "torch" not in (parts := Path(frame.filename).parts) and parts[-3:-1] != ("profiler_suite", "instruments")
+    ]
     if not frames:
         return ""
     last = frames[-1]
@@ -209,6 +229,40 @@ def _set_up(config: Config) -> torch.device:
     if config.measure.threads:
         torch.set_num_threads(config.measure.threads)
     return select_device(config.device)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """An optimizer that is built dozens of times would repeat itself, and name settings that the user never gave."""
+    logging.disable(logging.WARNING)
+    try:
+        with Path(os.devnull).open("w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _explained(failure: WorkerFailure, refusal: str | None, job: Job) -> WorkerFailure:
+    if refusal:
+        return type(failure)(refusal)
+    return type(failure)(f"{failure}; {hint}") if (hint := receives_hint(job)) else failure
+
+
+def _import_targets(job: Job) -> None:
+    """First, since tensors that an import makes are not state."""
+    for share in job.shares:
+        if share.spec.target:
+            import_target(share.spec.target)
+
+
+def _workload_of(job: Job, device: torch.device) -> Workload:
+    _import_targets(job)
+    seed_everything(job.config.seed, device)
+    with_module = any(share.spec.receives == "model" for share in job.shares)
+    if job.is_sample:
+        module = bare_module(job.config, device) if with_module else None
+        return noise_workload(job.survey.parameters, device, job.config.seed, module)
+    return build_workload(job.config, job.survey.parameters, device, with_module)
 
 
 class _Heartbeat:

@@ -17,7 +17,7 @@ from profiler_suite.worker.stepper import Observer, Stepper
 
 FIRST_WATCHED_STEP = 2
 CALIBRATION_STEPS = 8
-_START_OPTION = re.compile(r"start.*(step|precond)")
+START_OPTION = re.compile(r"start.*(step|precond)")
 
 
 def watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
@@ -62,7 +62,7 @@ def _see_step(part: Part, stepper: Stepper) -> SeenStep:
 class _Watch:
     def __init__(self, part: ForeignPart) -> None:
         self._part, self._stated = part, part.spec.period
-        (self._hint_name, self._hint), self._start = _hints(part.optimizer)
+        (self._hint_name, self._hint), self._start = hints(part.optimizer)
         self._wanted = self._start + 2 * (self._stated or self._hint) + 2
         self.steps: list[SeenStep] = []
         self._found: dict[int, Periods] = {}  # by the number of steps
@@ -106,7 +106,7 @@ class _Watch:
             self._impose_period(costliest, stated, periods)
             schedules = [costliest]
         elif not costliest.refreshes_seen and self._hint > len(self.steps) / 2:
-            hint = self._hint
+            hint = self._part.unwatched_period = self._hint
             warning = (
                 f"{self._hint_name} is {hint}, too long to watch, so refreshes may be missing; state period: {hint}"
             )
@@ -143,9 +143,9 @@ def _numeric_settings(optimizer: Any) -> dict[str, int]:
     return {str(name).lower(): value for name, value in settings.items() if type(value) is int and value > 1}
 
 
-def _hints(optimizer: Any) -> tuple[tuple[str, int], int]:
+def hints(optimizer: Any) -> tuple[tuple[str, int], int]:
     """Options whose names suggest a period or a late start. They only decide how long to watch."""
     settings = _numeric_settings(optimizer)
-    starts = {name: value for name, value in settings.items() if _START_OPTION.search(name)}
+    starts = {name: value for name, value in settings.items() if START_OPTION.search(name)}
     periods = {name: value for name, value in settings.items() if PERIOD_OPTION.search(name) and name not in starts}
     return max(periods.items(), key=lambda item: item[1], default=("", 0)), 2 * max(starts.values(), default=0)

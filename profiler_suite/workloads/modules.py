@@ -52,6 +52,11 @@ def _owner(holder: nn.Module) -> Owner:
     return "norm" if isinstance(holder, nn.LayerNorm | nn.RMSNorm) else "unknown"
 
 
+def count_hooks(module: nn.Module | None) -> int:
+    layers = module.modules() if module else ()
+    return sum(len(one._forward_hooks) + len(one._forward_pre_hooks) + len(one._backward_hooks) for one in layers)
+
+
 def _slots(module: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]]:
     return [
         (holder, name, param)
@@ -61,8 +66,8 @@ def _slots(module: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]]:
 
 
 def materialize(module: nn.Module, named: dict[str, Tensor]) -> None:
-    """Give a module on the meta device these parameters, keeping its ties."""
-    real = {id(param): named[name] for name, param in trainable(module).items()}
+    """Give a module these parameters in place of its own, keeping its ties."""
+    real = {id(param): named[name] for name, param in trainable(module).items() if name in named}
     for holder, name, param in _slots(module):
         setattr(holder, name, real.get(id(param), param))
 

@@ -1,6 +1,7 @@
 """From a config's workload to its parameters and gradients."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ from profiler_suite.workloads.roles import Named
 from profiler_suite.workloads.task import build_task, call_task
 from profiler_suite.workloads.workload import ModelGradients, RandomGradients, Workload
 
+WEIGHT_SCALE = 0.02
+
 
 def describe(config: Config, device: torch.device) -> Description:
     """The trainable parameters. Only a `target` can allocate anything here."""
@@ -30,9 +33,7 @@ def describe(config: Config, device: torch.device) -> Description:
         found = huggingface.describe_architecture(source.huggingface, source.options, dtype)
     elif source.model is not None:
         corpus = Corpus(source.text, source.options, torch.device("cpu")) if source.text else None
-        with torch.device("meta"):
-            model = build_model(source.model, corpus.sizes if corpus else source.options)
-        found = Description(describe_module(model), "modules")
+        found = Description(describe_module(_model_on_meta(source.model, source.options, corpus)), "modules")
         if corpus:
             found.text, found.notes = corpus.facts(), corpus.notes()
         found.use_dtype(dtype, own=())
@@ -41,6 +42,22 @@ def describe(config: Config, device: torch.device) -> Description:
     if not found.parameters:
         raise ConfigError(" ".join(["workload: it has no trainable parameters; give it at least one.", *found.notes]))
     return found
+
+
+def _model_on_meta(name: str, options: dict[str, Any], corpus: Corpus | None) -> nn.Module:
+    with torch.device("meta"):
+        return build_model(name, corpus.sizes if corpus else options)
+
+
+def bare_module(config: Config, device: torch.device) -> nn.Module:
+    """For its layers and names. Only a `target` can allocate anything here."""
+    source = config.workload
+    if source.huggingface is not None:
+        return huggingface.build_on_meta(source.huggingface, source.options)[0]
+    if source.model is not None:
+        corpus = Corpus(source.text, source.options, torch.device("cpu")) if source.text else None
+        return _model_on_meta(source.model, source.options, corpus)
+    return call_task(config, device)[0]
 
 
 def _bare(index: int, entry: ShapeCount, dtype: str) -> Parameter:
@@ -90,11 +107,16 @@ def build_workload(
                 return RandomGradients(named, module, generator)
             return ModelGradients(named, module, loss, validation_loss)
     elif source.huggingface is not None and with_module:
-        module = huggingface.build_on_meta(source.huggingface, source.options)[0]
+        module = bare_module(config, device)
+    return noise_workload(parameters, device, config.seed, module)
+
+
+def noise_workload(parameters: list[Parameter], device: torch.device, seed: int, module: nn.Module | None) -> Workload:
+    generator = torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
 
     def fresh(parameter: Parameter) -> Tensor:
         values = torch.empty(parameter.shape, dtype=getattr(torch, parameter.dtype), device=device)
-        return nn.Parameter(values.normal_(std=0.02, generator=generator))
+        return nn.Parameter(values.normal_(std=WEIGHT_SCALE, generator=generator))
 
     named = {name: fresh(parameter) for parameter in parameters for name in parameter.tensor_names()}
     if module is not None:

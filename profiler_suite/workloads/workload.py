@@ -19,6 +19,10 @@ class Workload(abc.ABC):
     def refill(self) -> None:
         """Our own work before a step, which is neither timed nor profiled."""
 
+    def drop_gradients(self) -> None:
+        for param in self.params:
+            param.grad = None
+
     def note_gradients(self) -> None:
         """After the passes, and outside their time."""
         self.without_gradient = [name for name in self.without_gradient if self.named[name].grad is None]

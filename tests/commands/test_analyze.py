@@ -13,7 +13,7 @@ from helpers import PROFSUITE, QUICK, TESTS, by_name, ids, write_config
 
 from profiler_suite import inspect_trace, store
 from profiler_suite.diagnose.findings import main_finding
-from profiler_suite.planner.pieces import state_bytes
+from profiler_suite.pieces import state_bytes
 from profiler_suite.protocol import Share
 
 
@@ -90,7 +90,7 @@ def test_ops_are_per_amortized_step_for_any_frequency(period, cli, tmp_path):
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        ({"workload": {"shapes": [{"shape": [4096, 4096], "count": 10**6}]}}, "TB of memory"),
+        ({"workload": {"shapes": [{"shape": [4096, 4096], "count": 10**6}]}}, "needs 201 TB"),
         ({"optimizers": ["sgd", {"target": "torch.optim.Adamw"}]}, "did you mean 'AdamW'"),
         ({"optimizers": [{"target": "no_such_package.X"}]}, "no module 'no_such_package'"),
         ({"optimizers": [{"target": "torch.optim.SGD", "options": {"momentun": 1}}]}, "did you mean 'momentum'"),

@@ -1,14 +1,19 @@
 import json
 import math
+import shlex
+from dataclasses import replace
 
 import pytest
 from helpers import QUICK, by_name, write_config
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite import estimate
+from profiler_suite import estimate, store, text
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.experiments.sampling import choose_sample, spread
+from profiler_suite.declared import byte_count
+from profiler_suite.experiments import pricing, sampling
+from profiler_suite.experiments.ranks import spread
+from profiler_suite.experiments.sampling import choose_sample
 from profiler_suite.planner.shares import job_for
 from profiler_suite.results.common import Timing
 from profiler_suite.results.estimate import BlockCost
@@ -34,8 +39,9 @@ def test_a_samples_blocks_lie_in_memory_as_the_models_do(shape, measured):
     entry = {"name": "sgd", "options": {"max_preconditioner_dim": 8}}
     document = {"device": "cpu", "workload": {"shapes": [{"shape": shape, "count": 5}]}, "optimizers": [entry]}
     config = ConfigSource.open(document).resolve()
-    sample = choose_sample(job_for(config, config.optimizers[0], Session().survey(config, with_ceilings=False)))
-    assert {one.measured.shape: one.measured.count for one in sample} == measured
+    job = job_for(config, config.optimizers[0], Session().survey(config, with_ceilings=False))
+    sample = choose_sample(replace(job, loads=[None]))
+    assert {tensor.shape: tensor.count for one in sample for tensor in one.tensors} == measured
     assert {one.scale for one in sample} == {1}
 
 
@@ -45,7 +51,7 @@ def test_an_estimate_prices_a_model_that_could_never_be_allocated(cli, tmp_path)
         tmp_path,
         workload={"shapes": [{"shape": [64, 33], "count": 10**6}]},
         defaults={"max_preconditioner_dim": 32, "precondition_frequency": 100},
-        optimizers=["root_inverse_shampoo", {"target": "torch.optim.SGD"}],
+        optimizers=["root_inverse_shampoo"],
     )
     outcome = cli("estimate", "--config", config, "--ranks", 8, "--json", "--out", "run")
     (result,) = json.loads(outcome.out)["optimizers"]
@@ -58,7 +64,7 @@ def test_an_estimate_prices_a_model_that_could_never_be_allocated(cli, tmp_path)
     assert abs(8 * result["ranks"]["slowest_ms"] / result["time"]["amortized_ms"] - 1) < 1e-6
     assert result["ranks"]["gathered_bytes"] == 4 * 64 * 33 * 10**6
     report = (tmp_path / "run/report.md").read_text()
-    assert all(phrase in report for phrase in ("is an estimate for this device", "leaves out", "`SGD` is left out"))
+    assert all(phrase in report for phrase in ("is an estimate for this device", "leaves out"))
 
 
 def test_an_estimate_prices_each_setting_that_changes_an_optimizer(cli, tmp_path):
@@ -98,4 +104,76 @@ def test_a_time_that_cannot_be_sampled_is_unknown_and_the_state_is_still_exact(c
     config = write_config(tmp_path, workload={"shapes": [[10**6, 10**6]]}, optimizers=["muon"])
     outcome = cli("estimate", "--config", config)
     assert outcome.code == 0
-    assert "the state takes 4.00 TB with muon; the time is unknown" in outcome.out
+    assert all(phrase in outcome.out for phrase in ("4.00 TB", "The time is unknown", "one of each shape would take"))
+
+
+LLAMA_LAYER = [[4096, 4096], [1024, 4096], [14336, 4096], [4096]]
+LLAMA = [{"shape": [128256, 4096], "count": 2}, [4096]]
+LLAMA += [{"shape": shape, "count": 32 * count} for shape, count in zip(LLAMA_LAYER, (2, 2, 3, 2), strict=True)]
+
+
+def test_memory_only_says_what_fits_and_on_how_many_ranks(cli, tmp_path):
+    muon = {"name": "muon", "parameters": ["hidden", "!shapes.0"]}
+    config = write_config(tmp_path, workload={"shapes": LLAMA}, optimizers=["adamw", muon])
+    flags = "--memory-only", "--ranks", 4, "--shard", "STATE", "--device-memory", "80 gb"
+    outcome = cli("estimate", "--config", config, *flags, "--out", "run")
+    results = by_name(store.load(tmp_path / "run").optimizers)
+    held = {name: 2 * one.per_rank.parameter_bytes + one.memory.state_bytes for name, one in results.items()}
+    assert {name: round(n_bytes / 1e9, 1) for name, n_bytes in held.items()} == {"adamw": 128.5, "muon": 100.6}
+    assert [(one.fits, one.time) for one in (results["adamw"], results["muon"])] == [(False, None), (True, None)]
+    assert results["adamw"].fewest_ranks == {"none": None, "state": 6, "all": 2}
+    assert results["muon"].room_bytes == 80 * 10**9 - results["muon"].per_rank.total_bytes
+    said = " ".join(outcome.out.split())
+    assert all(part in said for part in ("muon fits; adamw does not", "on 6 ranks under ZeRO-1", "gather 27.9 GB"))
+
+
+def test_memory_can_be_planned_for_a_gpu_that_is_not_here(tmp_path):
+    config = {"device": "cuda", "workload": {"shapes": LLAMA}, "optimizers": ["adamw"]}
+    result = estimate(config, memory_only=True, device_memory="141GiB", out=tmp_path)
+    (adamw,) = result.optimizers
+    assert adamw.per_rank.temporary_bytes == pytest.approx(adamw.per_rank.parameter_bytes, rel=1e-3)
+    assert (result.to_records()[0]["fits"], result.memory_for) == (False, "cuda")
+
+
+@pytest.mark.parametrize(("size", "problem"), [("80", "give it a unit"), ("lots", "is not a size"), ("", "not a size")])
+def test_a_device_memory_that_is_unclear_is_refused(cli, tmp_path, size, problem):
+    assert problem in cli("estimate", "--config", write_config(tmp_path), "--device-memory", size).refusal()
+
+
+@given(st.integers(1, 10**6), st.sampled_from(["", "k", "M", "g", "T"]), st.booleans(), st.sampled_from(["", " "]))
+def test_a_size_is_read_in_decimal_or_binary_units(number, prefix, is_binary, gap):
+    written = f"{number}{gap}{prefix}{'i' * (is_binary and bool(prefix))}B"
+    assert byte_count(written) == number * (1024 if is_binary else 1000) ** " kMgT".index(prefix or " ")
+
+
+def test_a_foreign_optimizer_is_timed_from_a_sample_or_says_why_not(tmp_path, monkeypatch):
+    monkeypatch.setitem(sampling.SAMPLE_ELEMENTS, "diagonal", 16 * 64)
+    targets = "torch.optim.Adafactor", "weighed.Waits", "weighed.Pairwise", "planted.Raises"
+    workload = {"shapes": [{"shape": [8, 8], "count": 200}]}
+    config = {"device": "cpu", "workload": workload, "optimizers": [{"target": one} for one in targets]}
+    monkeypatch.setattr(pricing, "CHECK_TOLERANCE", 5)  # so that no noise can reach it
+    sampled = by_name(estimate(config | {"measure": QUICK}, out=tmp_path / "a", only=["Adafactor", "Waits"]).optimizers)
+    assert [(block.measured, block.count) for block in sampled["Adafactor"].blocks] == [(16, 200)]
+    assert (sampled["Waits"].time, "does not add up" in sampled["Waits"].unknown) == (None, True)
+    monkeypatch.setattr(sampling, "LIMIT_STEP_S", 0)
+    others = by_name(estimate(config, out=tmp_path / "b", only=["Pairwise", "Raises"]).optimizers)
+    assert (others["Pairwise"].time, "does not add up" in others["Pairwise"].unknown) == (None, True)
+    assert others["Pairwise"].memory.state_bytes == 4 * 200 * 200 * 4 * 64
+    assert (others["Raises"].status, "planted failure" in others["Raises"].error) == ("failed", True)
+
+
+def test_an_optimizer_that_refuses_some_tensors_gets_the_entry_that_splits_it(cli, tmp_path):
+    config = write_config(tmp_path, workload={"shapes": LLAMA}, optimizers=[{"target": "torch.optim.Muon"}])
+    assert "split it, with this entry" in cli("estimate", "--config", config).refusal()
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", {"target": "torch.optim.Adafactor"}])
+def test_analyze_refuses_with_estimates_figures_and_a_command_that_works(cli, tmp_path, optimizer):
+    config = write_config(tmp_path, workload={"shapes": [[10**6, 10**6]]}, optimizers=[optimizer]).rename(
+        "my model.yaml"
+    )
+    refusal = cli("analyze", "--config", config, "--set", "dtype=bfloat16").refusal()
+    command = shlex.split(refusal[refusal.index("profsuite estimate") :])
+    (result,) = json.loads(cli(*command[1:], "--memory-only", "--json").out)["optimizers"]
+    assert result["per_rank"]["parameter_bytes"] == 2 * 10**12
+    assert f"needs {text.size(result['per_rank']['total_bytes'])} (" in refusal

@@ -20,6 +20,7 @@ def test_verify_measures_each_remedy_and_its_lines_can_be_pasted(cli, tmp_path):
     assert (trial.settings, trial.changes_results, trial.state_bytes_change) == ({"batch_blocks": True}, False, 0)
     assert next(f for f in result.findings if f.id == "dispatch_bound").measured_speedup == trial.speedup
     assert trial.outcome in outcome.out
+    assert (trial.same_results, trial.update_error < 1e-4) == (True, True)
     config.write_text("workload: {shapes: [[4]]}\n" + trial.config_lines)
     assert ConfigSource.open(config).resolve().optimizers[0].options == {"batch_blocks": True}
 
@@ -54,6 +55,14 @@ def test_a_remedy_is_tried_on_the_part_that_it_is_about(tmp_path):
     config.write_text("workload: {shapes: [[4]]}\n" + trial.config_lines)
     (pasted,) = ConfigSource.open(config).resolve().optimizers
     assert (pasted.options, pasted.parameters, pasted.rest.options) == ({}, "hidden", {"batch_blocks": True})
+
+
+def test_whether_a_setting_changes_the_results_is_measured(tmp_path):
+    config = write_config(tmp_path, workload={"shapes": [[8, 12], [8]]}, optimizers=["muon"])
+    (result,) = analyze(config, out=tmp_path / "run", verify=True).optimizers
+    same = {next(iter(trial.settings)): (trial.same_results, trial.changes_results) for trial in result.trials}
+    assert same == {"ns_steps": (False, True), "foreach": (True, False), "fused": (True, False)}
+    assert "changed by" in (tmp_path / "run/report.md").read_text()
 
 
 def test_every_setting_of_every_part_is_planned_whatever_the_findings():

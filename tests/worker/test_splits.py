@@ -15,8 +15,8 @@ from torch import nn
 
 from profiler_suite import ConfigError, build_optimizer
 from profiler_suite.config.presets import PRESETS
-from profiler_suite.planner.pieces import state_bytes
 from profiler_suite.protocol import BadInput, WorkerFailure
+from profiler_suite.worker.session import Session
 
 MIXED = {"target": "planted.Mixed"}
 TRANSFORMER = {"model": "transformer", "options": {"width": 16, "layers": 2, "vocab": 32, "context": 4}}
@@ -50,7 +50,8 @@ def test_a_presets_state_is_that_of_the_set_up_built_by_hand(name, dtype):
         param.grad = torch.ones_like(param)
     for optimizer in optimizers:
         optimizer.step()
-    assert session.footprint().by_part == list(map(bytes_in, optimizers)) == list(map(state_bytes, job.shares))
+    weighed = [load.state_bytes for load in Session().weigh(job, "cpu", 10**9)]
+    assert session.footprint().by_part == list(map(bytes_in, optimizers)) == weighed
 
 
 def loss_after_training(name, parts):
@@ -131,7 +132,7 @@ def test_a_rest_may_split_again_and_one_with_nothing_left_is_dropped():
     ],
 )
 def test_a_split_that_cannot_be_made_is_refused_with_real_names(entry, workload, expected):
-    with pytest.raises(ConfigError, match=expected):
+    with pytest.raises((ConfigError, BadInput), match=expected):
         built(entry, workload)
 
 

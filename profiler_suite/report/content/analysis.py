@@ -9,7 +9,8 @@ from profiler_suite.report.content.common import NONE, share_cell, size_cell, ti
 from profiler_suite.report.content.findings import Owned, cause_sentence, findings_block
 from profiler_suite.report.content.lines import lines_blocks
 from profiler_suite.report.content.parts import parts_blocks
-from profiler_suite.results.analysis import Analysis, OptimizerResult
+from profiler_suite.report.content.sameness import results_cell, results_phrase
+from profiler_suite.results.analysis import Analysis, OptimizerResult, Trial
 from profiler_suite.results.common import Timing
 from profiler_suite.store import Timelines
 
@@ -202,13 +203,13 @@ def _advice(run: Analysis) -> list[Block]:
             " to ".join(map(text.times, trial.speedup_ci)) if trial.speedup_ci else NONE,
             change(trial.state_bytes_change),
             change(trial.peak_bytes_change),
-            "changed" if trial.changes_results else "the same",
+            results_cell(trial) if _was_compared(trial) else "changed" if trial.changes_results else "the same",
         ]
         for name, trial in trials
     ]
     columns = ["Optimizer", "Setting", "Outcome", "Speedup", "Interval", "State", "Peak", "Results"]
     advice: list[Block] = [
-        blocks.Table("Each remedy, in turns with the original", columns, rows, expendable=("Peak", "State", "Results"))
+        blocks.Table("Each remedy, in turns with the original", columns, rows, expendable=("Peak", "State", "Interval"))
     ]
     for name, trial in trials:
         setting = text.code(as_yaml(trial.settings))
@@ -217,7 +218,14 @@ def _advice(run: Analysis) -> list[Block]:
         elif trial.outcome == "helped":
             lead = f"For {text.times(trial.speedup)} on {text.code(name)}, with {setting}, paste:"
             advice += [Paragraph(lead), Code(trial.config_lines)]
+            if phrase := results_phrase(trial):
+                advice.append(Paragraph(f"With these lines, {phrase}."))
     return advice
+
+
+def _was_compared(trial: Trial) -> bool:
+    """A run stored by the first release has only what its settings were expected to do."""
+    return bool(trial.same_results is not None or trial.results_note or trial.error)
 
 
 def _how_ops_were_timed(run: Analysis) -> str:

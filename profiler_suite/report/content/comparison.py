@@ -5,6 +5,7 @@ import math
 from profiler_suite import text
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
 from profiler_suite.report.content.common import MAX_ROWS, NONE, sentence, time_cell
+from profiler_suite.report.content.sameness import results_cell, results_phrase
 from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison
 from profiler_suite.verdicts.ratios import is_too_wide
 
@@ -29,7 +30,8 @@ def comparison_report(run: Comparison) -> Report:
             title, answer, run.notes, [Section("Ops", [_changes("", run.ops, SHOWN_TRACE_CHANGES)], is_overview=True)]
         )
     notable = [one for one in run.optimizers if one.reasons]
-    points = [f"{text.code(one.name)}, {one.verdict}: {'; '.join(one.reasons)}." for one in notable] + run.notes
+    points = [f"For {text.code(one.name)}, {phrase}." for one in run.optimizers if (phrase := results_phrase(one))]
+    points += [f"{text.code(one.name)}, {one.verdict}: {'; '.join(one.reasons)}." for one in notable] + run.notes
     changed = sorted(
         (one for one in run.optimizers if one.verdict in ("regressed", "improved") or _counts_changed(one)),
         key=lambda one: one.verdict != "regressed",
@@ -44,7 +46,18 @@ def comparison_report(run: Comparison) -> Report:
         f"{run.verdict.capitalize()}: {alike} of {text.plural(len(run.optimizers), 'optimizer')}, at a tolerance of "
         f"{100 * run.time_tolerance:g}% for time and {100 * run.memory_tolerance:g}% for memory."
     )
-    return Report(title, answer, points, sections, _TONES[run.verdict])
+    is_other = run.verdict != "regressed" and any(one.same_results is False for one in run.optimizers)
+    return Report(title, answer + _on_results(run), points, sections, "unsure" if is_other else _TONES[run.verdict])
+
+
+def _on_results(run: Comparison) -> str:
+    changed = [text.code(one.name) for one in run.optimizers if one.same_results is False]
+    untold = [text.code(one.name) for one in run.optimizers if one.same_results is None and one.results_note]
+    if changed:
+        return f" The results changed: the two sides make different updates with {text.listed(changed)}."
+    if untold:
+        return f" It cannot tell whether the results are the same with {text.listed(untold)}."
+    return " The results are the same." if all(one.same_results for one in run.optimizers) else ""
 
 
 def _counts_changed(one: OptimizerComparison) -> bool:
@@ -62,6 +75,7 @@ def _interval(low: float, high: float) -> str:
 
 
 def _summary(run: Comparison) -> Table:
+    has_results = any(one.same_results is not None or one.results_note for one in run.optimizers)
     rows: list[Row] = [
         [
             Name(one.name),
@@ -71,12 +85,14 @@ def _summary(run: Comparison) -> Table:
             _ratio(one.time_ratio),
             _interval(*one.time_ratio_ci) if one.time_ratio_ci else NONE,
             _ratio(one.memory_ratio),
+            *[results_cell(one)] * has_results,
         ]
         for one in run.optimizers
     ]
     basis = "taken pair by pair" if isinstance(run, Gate) else "corrected for the machine's speed"
     title = f"The time ratio is {basis}, so it can differ from New / Base"
-    return Table(title, ["Optimizer", "Verdict", "Base", "New", "Time ratio", "Interval", "Memory ratio"], rows)
+    columns = ["Optimizer", "Verdict", "Base", "New", "Time ratio", "Interval", "Memory ratio"]
+    return Table(title, columns + ["Results"] * has_results, rows)
 
 
 def _times_chart(run: Comparison) -> BarChart:
@@ -142,8 +158,11 @@ def _method(run: Comparison) -> str:
     if not isinstance(run, Gate):
         return f"Time ratios are corrected by each run's probe, and their intervals allow for run-to-run noise. {rule}"
     pairs = max((len(one.pair_ratios) for one in run.optimizers), default=0)
+    steps = max((one.steps_compared or 0 for one in run.optimizers), default=0)
     files = " and ".join(str(len(run.imported.get(side, ()))) for side in ("base", "new"))
     return (
         f"The sides took turns in up to {text.plural(pairs, 'fresh pair')} of processes; intervals are 99%. {rule} "
         f"They imported {files} files from their own trees, and none from each other's."
+        + f" Their updates were compared over up to {steps:,} steps on the same seeded gradients."
+        * bool(steps)
     )

@@ -8,9 +8,11 @@ from profiler_suite.report.content.common import (
     count_cell,
     environment_table,
     interval,
+    sentence,
     size_cell,
     time_cell,
 )
+from profiler_suite.report.content.fitting import memory_answer, memory_blocks, memory_points
 from profiler_suite.report.content.parts import parts_blocks
 from profiler_suite.results.estimate import Estimate, OptimizerEstimate
 
@@ -19,7 +21,7 @@ def estimate_report(run: Estimate) -> Report:
     known = [(one, one.time, one.memory) for one in reversed(run.optimizers) if one.time and one.memory]
     broken = [f"{text.code(one.name)} could not be estimated: {one.error}" for one in run.optimizers if one.error]
     untimed = [(one, one.memory) for one in run.optimizers if one.memory and not one.time and not one.error]
-    answer = "Nothing could be estimated."
+    answer, on_memory = "Nothing could be estimated.", memory_answer(run)
     if known:
         ends = [
             f"{text.duration(time.amortized_ms)} and {text.size(held.state_bytes)} of state with {text.code(one.name)}"
@@ -27,6 +29,11 @@ def estimate_report(run: Estimate) -> Report:
         ]
         needs = f"from {ends[0]} to {ends[1]}" if len(ends) > 1 else ends[0]
         answer = f"For {run.parameter_count:,} parameters, an estimated step needs {needs}."
+        answer += f" {sentence(on_memory)}" if on_memory else ""
+    elif on_memory:
+        answer = f"For {run.parameter_count:,} parameters, {on_memory}" + " The time is unknown." * (
+            not run.memory_only
+        )
     elif untimed:
         states = [f"{text.size(held.state_bytes)} with {text.code(one.name)}" for one, held in untimed]
         answer = f"For {run.parameter_count:,} parameters, the state takes {text.listed(states)}; the time is unknown."
@@ -55,16 +62,30 @@ def estimate_report(run: Estimate) -> Report:
     sections = [
         Section(
             "On one device",
-            [Table("", columns, rows, expendable=("Refresh", "Plain", "Period")), *charts],
+            [Table("", columns, rows, expendable=("Refresh", "Plain", "Period")), *charts] * (not run.memory_only),
             is_overview=True,
         ),
-        Section("Parts", parts_blocks([(one.name, one.parts) for one in reversed(run.optimizers)])),
+        Section("Memory", memory_blocks(run), is_overview=True),
+        Section(
+            "Parts", parts_blocks([(one.name, one.parts) for one in reversed(run.optimizers)], not run.memory_only)
+        ),
         Section("Spread over ranks", [_ranks(run)], is_overview=True),
         *(Section(Name(one.name), [_blocks(one)], in_terminal=False) for one, _, _ in reversed(known)),
         Section("Environment", [environment_table(run.environment)], in_terminal=False),
     ]
     tone = "bad" if broken else "unsure" if is_unsure else "neutral"
-    return Report(f"Estimate: {text.code(run.config.name)}", answer, broken + run.notes, sections, tone)
+    points = [*broken, *_doubts(run), *memory_points(run), *run.notes]
+    return Report(f"Estimate: {text.code(run.config.name)}", answer, points, sections, tone)
+
+
+def _doubts(run: Estimate) -> list[str]:
+    doubts = []
+    for one in reversed(run.optimizers):
+        if one.unknown:
+            what = "time" if one.memory else "memory" if run.memory_only else "cost"
+            doubts.append(f"The {what} of {text.code(one.name)} is unknown: {one.unknown}.")
+        doubts += [f"{text.code(one.name)}: {warning}." for warning in one.warnings]
+    return doubts
 
 
 def _ranks(run: Estimate) -> Table:
@@ -79,9 +100,8 @@ def _ranks(run: Estimate) -> Table:
         if (spread := one.ranks)
     ]
     columns = ["Optimizer", "Ranks", "Slowest rank", "Its state", "Largest state", "Gathered a step"]
-    return Table(
-        "Blocks go to ranks greedily, costliest first; the time to gather the updates is left out", columns, rows
-    )
+    title = "If single blocks, not whole tensors, go to the least busy rank; gathering the updates is not timed"
+    return Table(title, columns, rows)
 
 
 def _blocks(one: OptimizerEstimate) -> Table:

@@ -13,7 +13,7 @@ from profiler_suite.results.common import PartResult
 Split = tuple[str, Sequence[PartResult]]  # an optimizer's name, and its parts
 
 
-def parts_blocks(optimizers: Sequence[Split]) -> list[Block]:
+def parts_blocks(optimizers: Sequence[Split], with_times: bool = True) -> list[Block]:
     def known(value: int | None) -> Cell:
         return Cell(text.UNKNOWN) if value is None else count_cell(value)
 
@@ -24,18 +24,25 @@ def parts_blocks(optimizers: Sequence[Split]) -> list[Block]:
             Name(part.optimizer),
             known(part.tensors),
             known(part.parameter_count),
-            time_cell(part.time.amortized_ms) if part.time else Cell(text.UNKNOWN),
-            time_cell(part.time.plain_ms) if part.time else NONE,
-            time_cell(part.time.refresh_ms) if part.time else NONE,
-            count_cell(part.period) if part.period else NONE,
+            *(_time_cells(part) if with_times else ()),
             size_cell(part.state_bytes),
         ]
         for owner, parts in optimizers
         for part in parts
     ]
-    columns = ["Optimizer", "Part", "Runs", "Tensors", "Parameters", "Amortized", "Plain", "Refresh", "Period", "State"]
+    times = ["Amortized", "Plain", "Refresh", "Period"] * with_times
+    columns = ["Optimizer", "Part", "Runs", "Tensors", "Parameters", *times, "State"]
     details = [Paragraph(_details(owner, part)) for owner, parts in optimizers for part in parts]
     return [Table("", columns, rows, expendable=("Runs", "Plain", "Refresh", "Parameters")), *details]
+
+
+def _time_cells(part: PartResult) -> Row:
+    return [
+        time_cell(part.time.amortized_ms) if part.time else Cell(text.UNKNOWN),
+        time_cell(part.time.plain_ms) if part.time else NONE,
+        time_cell(part.time.refresh_ms) if part.time else NONE,
+        count_cell(part.period) if part.period else NONE,
+    ]
 
 
 def _details(owner: str, part: PartResult) -> str:

@@ -1,0 +1,59 @@
+"""What `estimate --memory-only` costs on Llama-3-8B, from a Hugging Face config and from a safetensors header."""
+
+import json
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+from common import PROFSUITE, Table, run_process
+
+from profiler_suite.workloads.huggingface import describe_architecture
+
+MAX_SECONDS, MAX_MEGABYTES = 30, 2000
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 32,
+    "vocab_size": 128256,
+    "tie_word_embeddings": False,
+}
+FOREIGN = ["torch.optim.Adafactor", *(f"pytorch_optimizer.{name}" for name in ("SOAP", "Lion", "Prodigy"))]
+OPTIMIZERS = {
+    "adamw, muon, shampoo, soap": ["adamw", "muon", "shampoo", "soap"],
+    "Adafactor, SOAP, Lion, Prodigy": [{"target": target} for target in FOREIGN],
+}
+
+
+def write_header(path: Path, parameters: list) -> None:
+    entries, end = {}, 0
+    for one in parameters:
+        start, end = end, end + 4 * math.prod(one.shape)
+        entries[one.name] = {"dtype": "F32", "shape": one.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+
+
+def main(folder: Path) -> int:
+    (folder / "config.json").write_text(json.dumps(LLAMA))
+    write_header(folder / "model.safetensors", describe_architecture(str(folder), {}, "float32").parameters)
+    table = Table("Source", "Optimizers", "Time", "Memory")
+    for source in ("huggingface", "checkpoint"):
+        for label, optimizers in OPTIMIZERS.items():
+            (folder / "llama.yaml").write_text(json.dumps({"workload": {source: "."}, "optimizers": optimizers}))
+            command = [*PROFSUITE, "estimate", "--config", "llama.yaml", "--memory-only", "--device-memory", "80GB"]
+            usage = run_process(command, cwd=folder, watch_memory=True)
+            seconds = table.judged(f"{usage.seconds:.0f} s", usage.seconds <= MAX_SECONDS)
+            table.row(
+                source, label, seconds, table.judged(f"{usage.megabytes:.0f} MB", usage.megabytes <= MAX_MEGABYTES)
+            )
+    return table.missed
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(Path(scratch)))

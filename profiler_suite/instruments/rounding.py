@@ -1,0 +1,42 @@
+"""Disturbing a computation by as much as its own rounding does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+
+def nudged(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """With each element moved at random, by up to one unit in the last place of `dtype`."""
+    noise = torch.empty(tensor.shape, dtype=tensor.dtype, device=generator.device).uniform_(-1, 1, generator=generator)
+    return tensor.addcmul(tensor, noise.to(tensor.device), value=torch.finfo(dtype).eps)
+
+
+class NudgedNarrowing(TorchDispatchMode):
+    """Nudges each tensor on its way to a narrower float, as Muon's gradients go to bfloat16.
+
+    A nudge of the gradients alone would be rounded away there, and the optimizer would seem far steadier than it is.
+    """
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is aten._to_copy.default:
+            args = (self._towards(args[0], kwargs.get("dtype")), *args[1:])
+        elif op is aten.copy_.default:
+            args = (args[0], self._towards(args[1], args[0].dtype), *args[2:])
+        elif op is aten._foreach_copy_.default:
+            args = (args[0], [self._towards(one, to.dtype) for to, one in zip(*args[:2], strict=True)], *args[2:])
+        return op(*args, **kwargs)
+
+    def _towards(self, source: Any, dtype: torch.dtype | None) -> Any:
+        is_dense = isinstance(source, Tensor) and source.layout == torch.strided and source.numel() > 1  # no counter
+        if is_dense and source.is_floating_point() and dtype and dtype.is_floating_point:
+            return nudged(source, dtype, self._generator) if dtype.itemsize < source.dtype.itemsize else source
+        return source

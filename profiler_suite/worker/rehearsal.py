@@ -1,0 +1,162 @@
+"""What an optimizer shows on small real tensors, which says how it can be weighed on large ones."""
+
+import contextlib
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+import msgspec
+
+from profiler_suite.config.schema import OptimizerSpec
+from profiler_suite.instruments.meta_device import Answers
+from profiler_suite.pieces import weight_bytes
+from profiler_suite.protocol import Share
+from profiler_suite.results.analysis import Parameter
+from profiler_suite.selection import by_kind, count_tensors, first_tensors
+from profiler_suite.worker.dry_run import Bench, DryRun, Unknowable, Weight
+from profiler_suite.worker.parts import PERIOD_OPTION
+from profiler_suite.worker.watch import START_OPTION, hints
+from profiler_suite.workloads.targets import import_target, signature_of
+
+SMALL_AXIS = 16
+WATCHED_STEPS, WATCH_S = 260, 1.0  # with no option that hints at a period
+MIN_WATCHED_STEPS = 32
+HINTED_WATCH_S, UNHASTENED_WATCH_S = 8.0, 1.5  # the second, if its refresh can be brought forward
+HASTENED_PERIOD = 2
+FEW_STEPS = 6
+MAX_TENSORS = 2000  # where a target refuses a part of its model
+COPIES = 8
+WORK_TOLERANCE = 1.2
+
+
+@dataclass
+class Rehearsal:
+    spec: OptimizerSpec  # with its first refresh brought forward, where that leaves its state as it is
+    steps: int  # after these, nothing new happens
+    period: int  # of the entry as it was given
+    weight: Weight
+    answers: Answers = field(default_factory=Answers)
+    is_complete: bool = True  # it went past every refresh that its options hint at
+    is_growing: bool = False
+    works_on_meta: bool = False
+    takes_subsets: bool = True
+    state_adds_up: bool = True
+    work_adds_up: bool = True
+    passing_per_byte: float = 0.0  # of weights: temporaries that are made for all tensors at once, as foreach does
+    fixed_bytes: int = 0  # of state that it keeps once, whatever its tensors
+
+
+def shrunk(parameter: Parameter) -> Parameter:
+    return msgspec.structs.replace(parameter, shape=tuple(min(length, SMALL_AXIS) for length in parameter.shape))
+
+
+def rehearse(bench: Bench, share: Share) -> Rehearsal:
+    small = list(map(shrunk, share.parameters))
+    alike = by_kind(small, by_name=False)
+    tensors, takes_subsets = [first_tensors(group, 1)[0] for group in alike], True
+    try:
+        found = _watch(bench, share.spec, tensors)
+    except Unknowable:
+        raise
+    except Exception:
+        tensors, takes_subsets = first_tensors(small, MAX_TENSORS), False
+        found = _watch(bench, share.spec, tensors)
+    if found.steps > FEW_STEPS or not found.is_complete:
+        with contextlib.suppress(Exception):  # it may refuse so short a period
+            found = _hastened(bench, found, tensors)
+    if not found.is_complete:
+        raise Unknowable(f"its first refresh, after about {found.period:,} steps, is too far off to reach")
+    if found.is_growing:
+        raise Unknowable(f"its state still grows after {found.steps:,} steps")
+    with contextlib.suppress(Exception):  # whatever stops it, real tensors are left
+        on_meta = DryRun(bench, found.spec, tensors, found.answers, on_meta=True).weigh(found.steps)
+        found.works_on_meta = on_meta.state_bytes == found.weight.state_bytes
+    found.takes_subsets = takes_subsets
+    if takes_subsets and share.spec.target:
+        commonest = max(alike, key=lambda group: (count_tensors(group) > 1, len(group[0].shape), count_tensors(group)))
+        try:
+            _try_copies(bench, found, commonest)
+        except Exception:
+            found.takes_subsets = False
+    return found
+
+
+def _watch(bench: Bench, spec: OptimizerSpec, tensors: list[Parameter], briefly: bool = False) -> Rehearsal:
+    answers = Answers()
+    run = DryRun(bench, spec, tensors, answers, on_meta=False)
+    hinted = [hints(part.optimizer) for part in run.parts]
+    period = max(spec.period or 1, *(hint for (_, hint), _ in hinted))
+    needed = max(start for _, start in hinted) + 2 * period + 2
+    is_known = briefly or not any(part.needs_watching for part in run.parts)
+    limit_s = UNHASTENED_WATCH_S if _sooner(spec) else HINTED_WATCH_S
+    began, seen, changes, grown = time.monotonic(), set[object](), list[int](), list[int]()
+    while (seconds := time.monotonic() - began) < limit_s or len(run.steps) < FEW_STEPS:
+        usual = 0 if is_known else WATCHED_STEPS if seconds < WATCH_S else MIN_WATCHED_STEPS
+        if len(run.steps) >= max(needed, usual, 2 * max(grown, default=0) * (len(run.steps) < WATCHED_STEPS)):
+            break
+        live_bytes = run.tally.live_bytes
+        run.step()
+        shown = {*run.steps[-1].names, ("peak", run.tally.peak_bytes), ("live", run.tally.live_bytes)}
+        if not shown <= seen:
+            changes.append(len(run.steps))
+            grown += [len(run.steps)] * (run.tally.live_bytes > live_bytes)
+        seen |= shown
+    watched = len(run.steps)
+    return Rehearsal(
+        spec,
+        steps=min(watched, changes[-1] + 1),
+        period=max(period, _period_shown(run)),
+        weight=run.weigh(),
+        answers=answers,
+        is_complete=watched >= needed,
+        is_growing=len(grown) > FEW_STEPS and 2 * grown[-1] - grown[-2] > watched,
+    )
+
+
+def _period_shown(run: DryRun) -> int:
+    """Roughly: it only sizes the sample that is timed."""
+    ops = Counter(work.ops for work in run.steps[2:])
+    return max(1, ops.total() // ops[max(ops)]) if ops and ops[max(ops)] > 1 else 1
+
+
+def _sooner(spec: OptimizerSpec) -> dict[str, int]:
+    """Options that would bring its first refresh forward."""
+    arguments = signature_of(import_target(spec.target)) if spec.target else None
+    return {
+        name: HASTENED_PERIOD
+        for name, value in ({one.name: one.default for one in arguments or ()} | spec.options).items()
+        if type(value) is int and value > HASTENED_PERIOD and (PERIOD_OPTION.search(name) or START_OPTION.search(name))
+    }
+
+
+def _hastened(bench: Bench, slow: Rehearsal, tensors: list[Parameter]) -> Rehearsal:
+    if not (sooner := _sooner(slow.spec)):
+        return slow
+    spec = msgspec.structs.replace(slow.spec, options=slow.spec.options | sooner, period=None)
+    fast = _watch(bench, spec, tensors, briefly=True)
+    fast.period = slow.period
+    return fast if not slow.is_complete or fast.weight.state_bytes == slow.weight.state_bytes else slow
+
+
+def is_as_much_work(effort: int, expected: int) -> bool:
+    return expected / WORK_TOLERANCE <= effort <= expected * WORK_TOLERANCE
+
+
+def _try_copies(bench: Bench, found: Rehearsal, alike: list[Parameter]) -> None:
+    """How the cost goes with the number of tensors."""
+
+    def weigh(tensors: list[Parameter]) -> Weight:
+        return DryRun(bench, found.spec, tensors, Answers(), on_meta=False).weigh(found.steps)
+
+    if (count := min(COPIES, count_tensors(alike))) < 2:
+        return
+    one, two, many = (weigh(first_tensors(alike, n)) for n in (1, 2, count))
+    found.state_adds_up = many.state_bytes - one.state_bytes == (count - 1) * (two.state_bytes - one.state_bytes)
+    if count > 2:
+        found.passing_per_byte = max(0, many.passing_bytes - two.passing_bytes) / weight_bytes(
+            first_tensors(alike, count - 2)
+        )
+    found.work_adds_up = is_as_much_work(many.effort, count * one.effort)
+    first, second = first_tensors(alike, 2)
+    other = msgspec.structs.replace(second, shape=tuple(2 * length for length in second.shape))
+    found.fixed_bytes = one.state_bytes + weigh([other]).state_bytes - weigh([first, other]).state_bytes

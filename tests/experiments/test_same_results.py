@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import torch
+from planted import Healthy
+from simulated import measured
+
+from profiler_suite.experiments.sameness import Replays, compare_results
+
+MATRICES = {"shapes": [{"shape": [12, 20], "count": 2}, [20]]}
+MLP = {"model": "mlp", "options": {"width": 8, "layers": 1, "inputs": 4, "batch": 2}}
+
+
+class Noisy(Healthy):
+    def update(self, param, lr):
+        own = np.random.default_rng().normal() if self.settings.get("unseeded") else np.random.normal()
+        param.add_(param.grad + (own + torch.randn_like(param)) * self.settings.get("noise", 1), alpha=-lr)
+
+
+class CountsInItsClass(Healthy):
+    total = 0
+
+    def update(self, param, lr):
+        type(self).total += 1
+        param.add_(param.grad, alpha=-lr / self.total)
+
+
+class InBfloat16(Healthy):
+    def update(self, param, lr):
+        grad = param.grad.to(getattr(torch, self.settings.get("dtype", "bfloat16")))
+        param.add_(grad * 0.3 + grad * 0.4 if self.settings.get("split") else grad * 0.7, alpha=-lr)
+
+
+class MissesTheLast(Healthy):
+    def update(self, param, lr):
+        param.view(-1)[:-1].add_(param.grad.view(-1)[:-1], alpha=-lr)
+
+
+def entry(target, **options):
+    return {"target": target if "." in target else f"{__name__}.{target}", "options": options}
+
+
+def ours(name, **options):
+    return {"name": name, "options": {"precondition_frequency": 5, "max_preconditioner_dim": 20} | options}
+
+
+def compared(base, new, workload=MATRICES, limit_s=90, **config):
+    sides = [measured(one, workload, clock=_ticks(), **config)[1] for one in (base, new)]
+    return compare_results(*map(Replays, sides), limit_s)
+
+
+def _ticks():
+    """A clock on which each reading takes a hundredth of a second, so that warming up is soon over."""
+    ticks = iter(range(10**9))
+    return lambda: next(ticks) / 100
+
+
+ADAMW, SPARSE = "torch.optim.AdamW", {"target": "planted.sparse_model"}
+SPARSE_SPLIT = entry("torch.optim.SparseAdam") | {"parameters": "0.weight"}
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "workload"),
+    [
+        (entry(ADAMW), entry(ADAMW, fused=True), MLP),
+        (ours("root_inverse_shampoo"), ours("eigendecomposed_shampoo"), MATRICES),
+        (entry("InBfloat16"), entry("InBfloat16", split=True), MATRICES),
+        (entry("Noisy"), entry("Noisy"), MATRICES),
+        (entry("CountsInItsClass"), entry("CountsInItsClass"), MATRICES),
+        (SPARSE_SPLIT, SPARSE_SPLIT, SPARSE),
+        (*[entry("weighed.Hooks") | {"receives": "model"}] * 2, MLP),
+    ],
+)
+def test_harmless_rewrites_are_the_same(base, new, workload):
+    found = compared(base, new, workload)
+    assert (found.same_results, found.first_difference, found.update_error < 0.02) == (True, None, True)
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "step", "error"),
+    [
+        (entry(ADAMW), entry(ADAMW, maximize=True), 1, 2),
+        (entry(ADAMW), entry(ADAMW, eps=1e-7), 1, None),
+        (entry("InBfloat16", dtype="float32"), entry("InBfloat16"), 1, None),
+        (entry("Noisy"), entry("Noisy", noise=1.1), 1, None),
+        (entry("planted.Healthy"), entry("MissesTheLast"), 1, None),
+        (ours("root_inverse_shampoo"), ours("root_inverse_shampoo", precondition_frequency=6), 5, None),
+        (ours("soap", precondition_frequency=900), ours("soap", precondition_frequency=901), 900, None),
+    ],
+)
+def test_small_bugs_are_found_at_their_first_step(base, new, step, error):
+    found = compared(base, new)
+    assert (found.same_results, found.first_difference.step, found.first_difference.tensor) == (
+        False,
+        step,
+        "shapes.0.0",
+    )
+    assert found.update_error > 3 * found.rounding_error
+    assert error is None or found.update_error == pytest.approx(error, rel=0.01)
+
+
+def test_weights_too_coarse_to_show_a_bug_are_widened():
+    found = compared(entry(ADAMW, lr=1e-6), entry(ADAMW, lr=1.01e-6), dtype="bfloat16")
+    assert (found.same_results, found.results_note) == (False, "it shows in float64")
+
+
+def test_an_optimizer_that_differs_from_itself_cannot_be_told():
+    found = compared(entry("Noisy", unseeded=True), entry("Noisy", unseeded=True))
+    assert (found.same_results, "seed any generator" in found.results_note) == (None, True)
+
+
+def test_steps_that_stop_short_of_the_second_refresh_do_not_show_sameness():
+    found = compared(entry(ADAMW), entry(ADAMW), limit_s=0.05)
+    assert (found.same_results, "second refresh" in found.results_note) == (None, True)

@@ -1,0 +1,91 @@
+"""Optimizers whose memory or time is hard to tell from a sample. Configs name them as `weighed.Name`."""
+
+import time
+
+import torch
+from planted import Healthy
+
+
+class Late(Healthy):
+    """It keeps a factor from a step that no option names."""
+
+    def update(self, param, lr):
+        if self.calls == 40 and param.ndim == 2:
+            self.state[param]["basis"] = torch.linalg.eigh(param.grad @ param.grad.T)[1]
+        super().update(param, lr)
+
+
+class Rare(Healthy):
+    def __init__(self, params, precondition_frequency=100_000):
+        super().__init__(params)
+        self.precondition_frequency = precondition_frequency
+
+    def update(self, param, lr):
+        if self.calls % self.precondition_frequency == 0:
+            self.state[param]["copy"] = param.grad.clone()
+        super().update(param, lr)
+
+
+class Window(Healthy):
+    """Its state goes with its period, so a shorter one would not do in its place."""
+
+    def __init__(self, params, update_freq=9):
+        super().__init__(params)
+        self.update_freq = update_freq
+
+    def update(self, param, lr):
+        self.state[param][self.calls % self.update_freq] = param.grad.clone()
+        super().update(param, lr)
+
+
+class NeedsValues(Healthy):
+    def update(self, param, lr):
+        self.state[param]["array"] = param.grad.numpy().copy()
+        super().update(param, lr)
+
+
+class SharesByShape(Healthy):
+    def __init__(self, params):
+        super().__init__(params)
+        self.table, self.buffers = torch.zeros(1000), {param.shape: torch.zeros(param.shape) for param in params}
+
+
+class Pairwise(Healthy):
+    """Its state and its work go with the square of the number of tensors."""
+
+    def before_step(self):
+        flat = torch.stack([param.grad.flatten()[:4] for param in self.param_groups[0]["params"]])
+        self.gram = (flat[:, None] * flat).repeat(1, 1, 64)
+
+
+class Waits(Healthy):
+    """Its time jumps with the number of tensors, and no op shows that."""
+
+    def before_step(self):
+        time.sleep(0.03 if len(self.param_groups[0]["params"]) > 8 else 0)
+
+
+class Hooks(Healthy):
+    def __init__(self, model):
+        super().__init__(list(model.parameters()))
+        self.seen = torch.zeros(())
+        layer = next(one for one in model.modules() if isinstance(one, torch.nn.Linear))
+        layer.register_forward_hook(lambda layer, inputs, output: self.note(output))
+
+    def note(self, output):
+        self.seen = output.detach().abs().mean()
+
+    def update(self, param, lr):
+        param.add_(param.grad * self.seen, alpha=-lr)
+
+
+def by_layer(named):
+    """Only the first block has momentum."""
+    first = [param for name, param in named if name.startswith("blocks.0.")]
+    others = [param for name, param in named if not name.startswith("blocks.0.")]
+    return torch.optim.SGD([{"params": first, "momentum": 0.9}, {"params": others}])
+
+
+def by_attribute(model):
+    table = model.tokens
+    return [torch.optim.Adagrad([table]), torch.optim.AdamW([one for one in model.parameters() if one is not table])]

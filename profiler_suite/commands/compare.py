@@ -1,4 +1,4 @@
-"""`compare`: a verdict on two stored runs, or the op diff of two traces."""
+"""`compare`: a verdict on two stored runs, or what changed between two traces."""
 
 import os
 import re
@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from profiler_suite import store, text
+from profiler_suite.commands.compare_traces import diff_traces
+from profiler_suite.commands.inspect import inspect_files
 from profiler_suite.errors import InputError, NotATraceError, TraceError
+from profiler_suite.experiments.examine import Examined, Request, examine
 from profiler_suite.files import named_path
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
-from profiler_suite.results.common import Breakdown
 from profiler_suite.results.comparison import Comparison
+from profiler_suite.results.inspection import ScriptRun
 from profiler_suite.trace.archives import contents
-from profiler_suite.trace.breakdown import break_down_all
-from profiler_suite.trace.discovery import no_trace_in, path_or_input
+from profiler_suite.trace.discovery import no_trace_in, path_or_input, trace_files
 from profiler_suite.trace.reader import read_source
 from profiler_suite.trace.source import Source
-from profiler_suite.trace.totals import working_steps
-from profiler_suite.trace.tree import Trace
-from profiler_suite.verdicts.changes import are_timed_alike, op_changes
+from profiler_suite.verdicts.changes import are_timed_alike
 from profiler_suite.verdicts.judge import Limits, judge, overall
 from profiler_suite.verdicts.ratios import Conditions, Ratio, stored_ratio
 from profiler_suite.verdicts.workloads import workload_difference
@@ -44,7 +44,7 @@ def compare(
     max_memory_bytes: int | None = None,
     judge_time: bool = False,
 ) -> Comparison:
-    """Judge two runs: folders, `results.json` files or results of `analyze`. Two trace files get only an op diff.
+    """Judge two runs: folders, `results.json` files or results of `analyze`. Traces and ranks get no verdict.
 
     Tolerances are fractions. `judge_time` judges time even when the runs come from different machines.
     """
@@ -57,9 +57,9 @@ def compare(
         memory_tolerance=memory_tolerance,
     )
     limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes)
-    before, after = _open(base, "BASE"), _open(new, "NEW")
-    if isinstance(before, Trace) and isinstance(after, Trace):
-        _diff_traces(result, before, after)
+    before, after = _open(base, "BASE", result.notes), _open(new, "NEW", result.notes)
+    if isinstance(before, list) and isinstance(after, list):
+        diff_traces(result, before, after)
     elif isinstance(before, Analysis) and isinstance(after, Analysis):
         _judge_runs(result, before, after, limits, judge_time)
     else:
@@ -74,11 +74,11 @@ def run_compare(base: str, new: str, destination: Destination, **limits: Any) ->
         return output.publish(compare(base, new, **limits))
 
 
-def _open(run: Run, what: str) -> Analysis | Trace:
+def _open(run: Run, what: str, notes: list[str]) -> Analysis | list[Examined]:
     if isinstance(run, Analysis):
         return run
-    document = _read(path_or_input(run, what), os.fspath(run))
-    if isinstance(document, Trace):
+    document = _read(path_or_input(run, what), os.fspath(run), notes)
+    if isinstance(document, list):
         return document
     if not isinstance(document, Analysis):
         raise InputError(f"{run} is a result of '{document.kind}'; compare two 'analyze' runs, or two trace files")
@@ -92,47 +92,39 @@ def _open(run: Run, what: str) -> Analysis | Trace:
     return document
 
 
-def _read(path: Path | None, name: str) -> AnyDocument | Trace:
-    if path and (path.name == store.RESULTS or not os.path.exists(path) or path.is_dir()):  # noqa: PTH110
+def _read(path: Path | None, name: str, notes: list[str]) -> AnyDocument | list[Examined]:
+    request = Request(with_costs=True)
+    if path and (path.name == store.RESULTS or not os.path.exists(path)):  # noqa: PTH110
         return store.load(path)
-    traces, problems = list[Trace](), list[TraceError]()
+    if path and path.is_dir():
+        if (store.is_run(path) or (path / store.RESULTS).exists()) and not isinstance(
+            run := store.load(path), ScriptRun
+        ):
+            return run
+        inspection, traces = inspect_files(trace_files([path]), request)
+        notes += [f"{text.code(name)}: {warning}." for warning in inspection.warnings]
+        return traces
+    traces, problems = list[Examined](), list[TraceError]()
     for source in contents(path):
         if isinstance(source, Source) and _is_a_result(source):
             return store.parse(source.stream.read(MAX_RESULT_BYTES), name)
         try:
-            traces += [read_source(source)] if isinstance(source, Source) else []
+            traces += [examine(read_source(source), source.name, request)] if isinstance(source, Source) else []
         except NotATraceError as error:
             if isinstance(source, Source) and source.file and not source.stream.layer:
                 return store.load(source.file)
             problems.append(error)
         problems += [source] if isinstance(source, TraceError) else []
-        if len(traces) > 1:
-            raise InputError(f"{name} holds several traces; unpack it, and compare one of them")
     if not traces:
         raise problems[0] if problems else no_trace_in(name, [])
-    return traces[0]
+    notes += [f"Left out: {problem}." for problem in problems]
+    return traces
 
 
 def _is_a_result(source: Source) -> bool:
     """A pipe cannot be read twice, and a tool may have sorted the keys."""
     head = source.stream.head.replace(b"\0", b"")
     return bool(_RESULT_KEY.search(head)) and not _TRACE_KEY.search(head)
-
-
-def _diff_traces(result: Comparison, base: Trace, new: Trace) -> None:
-    steps = [len(working_steps(trace)) for trace in (base, new)]
-    sides: list[Breakdown] = [
-        break_down_all(t, n if all(steps) else 1) for t, n in zip((base, new), steps, strict=True)
-    ]
-    if sides[0].ranked_by != sides[1].ranked_by:
-        raise InputError("only one of the traces has device events; compare two CPU traces, or two GPU traces")
-    result.ops = op_changes(sides[0], sides[1])
-    unit = f"per step ({steps[0]} and {steps[1]} steps)" if all(steps) else "for the whole recordings"
-    result.notes = [
-        f"Times are {'device' if sides[0].ranked_by == 'device' else 'self CPU'} time {unit}, under the profiler. "
-        "Two traces say nothing about noise, so there is no verdict.",
-        *(f"{side}: {warning}." for side, trace in (("Base", base), ("New", new)) for warning in trace.warnings),
-    ]
 
 
 def _require_same_workload(base: Analysis, new: Analysis) -> None:

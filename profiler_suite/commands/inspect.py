@@ -7,11 +7,12 @@ import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from profiler_suite import store, text
 from profiler_suite.diagnose.findings import by_saving
-from profiler_suite.diagnose.ranks import missing_ranks, rank_rows, slowest, straggler
+from profiler_suite.diagnose.ranks import compare_ranks, missing_ranks
 from profiler_suite.errors import InputError, TraceError
 from profiler_suite.experiments.examine import Examined, Request, examine
 from profiler_suite.processes import map_over_files
@@ -32,7 +33,7 @@ def inspect_trace(
 ) -> Inspection:
     """Analyze trace files, or folders or archives of them as the ranks of one job. Writes nothing."""
     flat = [one for path in paths for one in ([path] if isinstance(path, str | os.PathLike) else path)]
-    return _inspect_files(trace_files(flat), Request(within))[0]
+    return inspect_files(trace_files(flat), Request(within))[0]
 
 
 def run_inspect(paths: Iterable[str], request: Request, top_k: int, destination: Destination) -> Published[Inspection]:
@@ -45,13 +46,13 @@ def run_inspect(paths: Iterable[str], request: Request, top_k: int, destination:
         scratch = None
         if destination.out is not None:
             scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="profsuite-")))
-        inspection, examined = _inspect_files(found, request, scratch)
+        inspection, examined = inspect_files(found, request, scratch)
         inspection.top_k = top_k
         timelines = {one.result.path: one.timelines for one in examined}
         return output.publish(inspection, timelines, traces={one.result.path: one.file for one in examined if one.file})
 
 
-def _inspect_files(found: Found, request: Request, scratch: Path | None = None) -> tuple[Inspection, list[Examined]]:
+def inspect_files(found: Found, request: Request, scratch: Path | None = None) -> tuple[Inspection, list[Examined]]:
     """What can be read only once is copied to `scratch`, for TensorBoard."""
     parts = None if len(found.files) == 1 else 1
     examine_file = functools.partial(_examine_file, request=request, parts=parts, scratch=scratch)
@@ -73,7 +74,8 @@ def _inspect_files(found: Found, request: Request, scratch: Path | None = None) 
     named = [text.encodable(str(path or STANDARD_INPUT)) for path, is_named in found.files.items() if is_named]
     if len(examined) > 1 or examined[0].result.path not in named:  # one rank may be asked for on its own
         inspection.warnings += missing_ranks(inspection.traces)
-    _join_ranks(inspection)
+    if not request.with_costs:
+        _join_ranks(inspection, examined)
     return inspection, examined
 
 
@@ -83,7 +85,7 @@ def _require_a_trace(outcomes: list[Outcome], name: str) -> None:
         raise next((one for one in outcomes if isinstance(one, TraceError)), no_trace_in(name, left_out))
 
 
-def _join_ranks(inspection: Inspection) -> None:
+def _join_ranks(inspection: Inspection, examined: list[Examined]) -> None:
     ranked = [trace for trace in inspection.traces if trace.rank is not None]
     if len(ranked) < 2:
         return
@@ -91,14 +93,18 @@ def _join_ranks(inspection: Inspection) -> None:
     if repeated:
         inspection.warnings.append(f"rank {repeated[0]} has several traces, so ranks are not compared; name one each")
         return
-    if cut_off := [trace.rank for trace in ranked if trace.partial]:
-        inspection.warnings.append(f"the trace of rank {cut_off[0]} is partial, so no rank is named as the slowest")
-    inspection.ranks = rank_rows(ranked)
-    if not cut_off:
-        inspection.slowest_rank = slowest(inspection.ranks).rank
-        if finding := straggler(inspection.ranks):
-            trace = next(trace for trace in ranked if trace.rank == inspection.slowest_rank)
-            trace.findings = by_saving([*trace.findings, finding])
+    records = {one.result.rank: one.record for one in examined if one.record and one.result.rank is not None}
+    if 0 < len(on_host := [rank for rank, record in records.items() if not record.on_device]) < len(records):
+        inspection.warnings.append(
+            f"rank {on_host[0]} has no device events and others have, so ranks are not compared; record them alike"
+        )
+        return
+    doubts = [f"the trace of rank {trace.rank} is partial" for trace in ranked if trace.partial]
+    doubts += [f"the trace of rank {rank} lacks kernels" for rank, record in records.items() if record.lacks_kernels]
+    inspection.warnings += [f"{doubt}, so no rank is named as the slowest" for doubt in doubts[:1]]
+    if finding := compare_ranks(inspection, records, may_name_slowest=not doubts):
+        trace = next(trace for trace in ranked if trace.rank == inspection.slowest_rank)
+        trace.findings = by_saving([*trace.findings, finding])
 
 
 def _examine_file(path: Path | None, request: Request, parts: int | None, scratch: Path | None) -> list[Outcome]:
@@ -115,7 +121,8 @@ def _examine_source(source: Source, request: Request, parts: int | None, scratch
     try:
         with source.copied_to(copy) if copy else contextlib.nullcontext():
             trace = read_source(source, parts=parts)
-        examined = examine(trace, text.encodable(source.name), request)
+        is_alone = request.with_costs or (parts is None and source.file is not None)
+        examined = examine(trace, text.encodable(source.name), replace(request, as_rank=not is_alone))
     except TraceError as error:
         return error
     examined.file = copy or source.file

@@ -4,10 +4,10 @@ import math
 
 from profiler_suite import text
 from profiler_suite.diagnose import remedies
-from profiler_suite.diagnose.evidence import TRIVIAL_SHARE, Evidence, self_ms
-from profiler_suite.diagnose.families import Family, family
+from profiler_suite.diagnose.evidence import Evidence, self_ms
+from profiler_suite.diagnose.families import Family
 from profiler_suite.diagnose.overhead import SMALL_KERNEL_MS, is_overhead, work_ms
-from profiler_suite.diagnose.remedies import MOSTLY, Remedy, finding
+from profiler_suite.diagnose.remedies import MOSTLY, finding
 from profiler_suite.diagnose.roofline import ideal_ms, modelled
 from profiler_suite.diagnose.slow_ops import reference_gflops
 from profiler_suite.results.common import Finding, Line, Op, OpInputs
@@ -69,25 +69,6 @@ def memory_bound(e: Evidence) -> Finding | None:
     return finding(e, "memory_bound", message, remedy, share, e.line_calling(ops), share=share, ceiling_share=near)
 
 
-def communication_bound(e: Evidence) -> Finding | None:
-    ops, share = e.ops(Family.COMMUNICATION), min(1.0, e.share(e.communication_ms))
-    work = [self_ms(e.ops(kind)) for kind in Family if kind is not Family.COMMUNICATION]
-    idle_ms = e.step_ms - (e.step.device_busy_ms or 0) if e.on_device else e.step.outside_ops_ms
-    if not share or (share < MOSTLY and e.communication_ms <= max(idle_ms, *work)):
-        return None
-    message = (
-        f"Collectives, and waiting for other ranks in them, are {text.percent(share)} of {e.whole}: "
-        f"{text.duration(e.communication_ms)}."
-    )
-    advice = (
-        "Run 'profsuite inspect' on all ranks' traces. If one rank arrives late, even out the work before the step; "
-        "if all wait alike, send fewer and larger messages, or overlap them with other work."
-    )
-    remedy = Remedy(None, advice, False, share)
-    line = e.line_calling(ops)
-    return finding(e, "communication_bound", message, remedy, share, line, share=share, ms=e.communication_ms)
-
-
 def _costliest_small_calls(e: Evidence) -> str:
     """An op and a shape that point at the loop, where no line does."""
     small = [(op, i) for op in e.step.ops for i in op.inputs if i.calls >= MANY_CALLS and is_overhead(e, op, i)]
@@ -102,6 +83,8 @@ def dispatch_bound(e: Evidence) -> Finding | None:
     step = e.step
     if e.on_device:
         calls, share = step.launches, 1 - e.share(step.device_busy_ms or 0)
+        if e.launching_share_of_idle < MOSTLY:
+            return None
         if step.ranked_ms > SMALL_KERNEL_MS * calls and share < IDLE_AROUND_LARGE_KERNELS:
             return None
         base = "" if e.timing else f" ({text.duration(e.step_ms)}, without time queued behind other kernels)"
@@ -157,24 +140,3 @@ def copy_overhead(e: Evidence) -> Finding | None:
     share, line = e.share(ms), e.line_calling([op for op in e.step.ops if op.name == costliest])
     remedy = remedies.fewer_copies(e, share, indexing_ms > ms / 2)
     return finding(e, "copy_overhead", message, remedy, share, line, share=share, indexing_ms=indexing_ms)
-
-
-def host_sync(e: Evidence) -> Finding | None:
-    waits = e.step.host_waits
-    if not waits or not e.step_ms:
-        return None
-    calls, ms = sum(wait.calls for wait in waits), sum(wait.ms for wait in waits)
-    if ms < TRIVIAL_SHARE * e.step_ms:
-        return None
-    # A wait lasts as long as the device works, and that work remains. Only the device's idle time can be saved.
-    idle = max(0.0, 1 - e.share(e.step.device_busy_ms or 0))
-    message = (
-        f"The host waits for the device {text.plural(round(calls, 2), 'time')} in {e.whole}, for {text.duration(ms)}, "
-        f"longest in {text.code(waits[0].op)}."
-    )
-    remedy = "Keep values on the device: avoid `.item()`, `if tensor`, `nonzero` and blocking copies in the step."
-    in_refresh = any(op.name == waits[0].op and op.phase == "refresh" and op.phase_share > MOSTLY for op in e.step.ops)
-    if in_refresh or family(waits[0].op) is Family.DECOMPOSITION:
-        remedy = "A decomposition and the checks on it must wait: make one batched call for all factors of a size."
-    line = e.line_calling([op for op in e.step.ops if op.name == waits[0].op])
-    return finding(e, "host_sync", message, Remedy(None, remedy, False, idle), idle, line, calls=calls, wait_ms=ms)

@@ -7,6 +7,7 @@ from profiler_suite.diagnose.families import Family, family
 from profiler_suite.diagnose.settings import Cause, Knobs
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, Timing
+from profiler_suite.results.inspection import StepSplit
 
 TRIVIAL_SHARE = 0.05
 
@@ -23,6 +24,9 @@ class Evidence:
     parameters: list[ParameterCost] = field(default_factory=list)
     parameter_bytes: int = 0
     communication_ms: float = 0.0
+    split: StepSplit | None = None
+    launching_share_of_idle: float = 1.0  # the rest has a cause that fewer calls would not touch
+    torch_version: str | None = None
     optimizer: str = ""  # its class or the built-in's name; of the costliest part
     whole: str = "the step"  # what the shares are shares of, as messages name it
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
-from profiler_suite.diagnose import bottlenecks
+from profiler_suite.diagnose import bottlenecks, waits
 from profiler_suite.diagnose.evidence import TRIVIAL_SHARE, Evidence
 from profiler_suite.diagnose.factors import oversized_factor
 from profiler_suite.diagnose.largest_cost import costliest_line, largest_cost
@@ -15,12 +15,12 @@ from profiler_suite.results.common import Breakdown, Finding
 Rule = Callable[[Evidence], Finding | None]
 
 TIME_RULES: tuple[Rule, ...] = (
-    bottlenecks.communication_bound,
+    waits.communication_bound,
     bottlenecks.refresh_dominates,
     slow_op,
     oversized_factor,
     bottlenecks.dispatch_bound,
-    bottlenecks.host_sync,
+    waits.host_sync,
     bottlenecks.copy_overhead,
     bottlenecks.matmul_bound,
     bottlenecks.memory_bound,

@@ -27,10 +27,12 @@ def largest_cost(e: Evidence, named_share: float) -> Finding | None:
     step, python_ms = e.step, 0 if e.on_device else e.step.outside_ops_ms
     if e.unseen_ms > step.ranked_ms:
         return _unseen(e)
-    if e.share(max(python_ms, self_ms(step.ops[:1]))) <= MINOR_RATIO * named_share:
+    # Collectives that compute hides cost nothing, and the rest have a rule of their own.
+    ops = [op for op in step.ops if not (e.split and e.on_device and family(op.name) is Family.COMMUNICATION)]
+    if e.share(max(python_ms, self_ms(ops[:1]))) <= MINOR_RATIO * named_share:
         return None
     groups: dict[str, list[Op]] = defaultdict(list)
-    for op in step.ops:
+    for op in ops:
         groups[_ALIKE.get(family(op.name), text.code(op.name))].append(op)
     what = max(groups, key=lambda label: self_ms(groups[label]), default="")
     share = e.share(max(python_ms, self_ms(groups[what])))

@@ -2,58 +2,125 @@
 
 import itertools
 import statistics
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
 
 from profiler_suite import text
+from profiler_suite.diagnose.arrivals import meetings
 from profiler_suite.results.common import Finding
-from profiler_suite.results.inspection import RankRow, TraceResult
+from profiler_suite.results.inspection import Inspection, RankRow, RestPart, TraceResult
+from profiler_suite.trace.calls import NS_PER_MS
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.rank_record import WHOLE, Arrivals, RankRecord
 
 MAX_NAMED_RANKS = 20
 STRAGGLER_RATIO = 1.15
 STRAGGLER_MIN_SHARE = 0.05
+STRAGGLER_MIN_STEPS = 2  # in any one step, some rank is the last
+MAX_EXCESSES, MIN_EXCESS_SHARE = 3, 0.1
 
 
-def rank_rows(traces: list[TraceResult]) -> list[RankRow]:
-    """Ranks wait for one another, so their steps last alike. The slow one is the one that waits least."""
-    per_step = all(trace.steps for trace in traces)
-    rows = []
-    for trace in traces:
-        assert trace.rank is not None
-        steps = len(trace.steps) if per_step else 1
-        step_us = sum(step.total_cpu_us for step in trace.steps) / steps if per_step else trace.span_us
-        exposed_us = trace.exposed_communication_us / steps
-        optimizer_us = max((max(step.total_cpu_us, step.device_us) for step in trace.optimizer_steps), default=0)
-        rows.append(
+def compare_ranks(inspection: Inspection, records: dict[int, RankRecord], may_name_slowest: bool) -> Finding | None:
+    """Fills in the ranks' figures, and returns the straggler, if there is one.
+
+    Ranks wait for one another, so their steps last alike. The slow one is the one that waits least.
+    """
+    rows = dict(zip(records, _common_steps(list(records.values())), strict=True))
+    step, exposed, optimizer = (
+        np.array([getattr(record, name)[rows[rank]] for rank, record in records.items()]) / 1000
+        for name in ("step_ns", "exposed_ns", "optimizer_ns")
+    )
+    own, steps, paths = step - exposed, step.shape[1], {trace.rank: trace.path for trace in inspection.traces}
+    met = meetings({rank: _in_steps(record, rows[rank]) for rank, record in records.items()}, steps)
+    times_slowest = np.bincount(own.argmax(axis=0), minlength=len(records))
+    for n, rank in enumerate(records):
+        transfer_ns, waiting_ns = met.transfer_ns(rank), met.waiting_ns(rank)
+        inspection.ranks.append(
             RankRow(
-                rank=trace.rank,
-                path=trace.path,
-                step_us=step_us,
-                own_work_us=max(0.0, step_us - exposed_us),
-                exposed_communication_us=exposed_us,
-                optimizer_us=optimizer_us / steps,
+                rank=rank,
+                path=paths[rank],
+                step_us=float(step[n].mean()),
+                own_work_us=float(own[n].mean()),
+                exposed_communication_us=float(exposed[n].mean()),
+                optimizer_us=float(optimizer[n].mean()),
+                transfer_us=None if transfer_ns is None else transfer_ns / steps / 1000,
+                waiting_us=None if waiting_ns is None else waiting_ns / steps / 1000,
+                steps_slowest=int(times_slowest[n]),
             )
         )
-    return rows
-
-
-def slowest(rows: list[RankRow]) -> RankRow:
-    return max(rows, key=lambda row: row.own_work_us)
-
-
-def straggler(rows: list[RankRow]) -> Finding | None:
-    slow = slowest(rows)
-    others = [row.own_work_us for row in rows if row is not slow]
-    usual = statistics.median(others)
-    if slow.own_work_us < STRAGGLER_RATIO * usual or slow.own_work_us - usual < STRAGGLER_MIN_SHARE * slow.step_us:
+    has_steps = all(record.step_numbers for record in records.values())
+    inspection.rank_clock = "device" if all(record.on_device for record in records.values()) else "cpu"
+    inspection.rank_steps, inspection.rank_collectives = steps * has_steps, met.rows
+    if not may_name_slowest:
         return None
+    slow = int(own.mean(axis=1).argmax())
+    inspection.slowest_rank = list(records)[slow]
+    if has_steps or not any(record.step_numbers for record in records.values()):
+        inspection.slowest_rank_excess = _excess(records, inspection.slowest_rank)
+    return _straggler(inspection, slow, own, step[slow])
+
+
+def _common_steps(records: list[RankRecord]) -> list[list[int]]:
+    """For each rank, its rows for the steps that all recorded: by their numbers, or else in order."""
+    shared = set.intersection(*(set(record.step_numbers) for record in records))
+    if shared and all(len(set(record.step_numbers)) == len(record.step_numbers) for record in records):
+        return [[row for row, number in enumerate(record.step_numbers) if number in shared] for record in records]
+    return [list(range(min(len(record.step_numbers) for record in records))) or [WHOLE]] * len(records)
+
+
+def _in_steps(record: RankRecord, rows: list[int]) -> dict[tuple[str, str], Arrivals]:
+    position = np.full(len(record.step_ns), 0 if rows == [WHOLE] else -1)
+    position[rows] = np.arange(len(rows))
+    return {key: replace(own, step=position[own.step]) for key, own in record.arrivals.items()}
+
+
+def _excess(records: dict[int, RankRecord], slowest: int) -> list[RestPart]:
+    slow, others = records[slowest].doing_ns, [record.doing_ns for rank, record in records.items() if rank != slowest]
+    more = {key: slow[key] - statistics.median(other[key] for other in others) for key in set(slow).union(*others)}
+    by_place = Counter[str]()
+    for (place, _), ns in sorted(more.items()):
+        by_place[place] += int(ns)
+    parts = []
+    for place, ns in by_place.most_common(MAX_EXCESSES):
+        if ns > MIN_EXCESS_SHARE * (+by_place).total():
+            what = max(sorted(key for key in more if key[0] == place), key=more.__getitem__)[1]
+            parts.append(RestPart(name=f"{place} (most of all {what})", ms=ns / NS_PER_MS))
+    return parts
+
+
+def excess_sentence(parts: list[RestPart]) -> str:
+    each = [f"{text.duration(part.ms)} more on {part.name}" for part in parts]
+    return f" Beside the others, it spends {text.listed(each)}." if each else ""
+
+
+def _is_late(own_us: Array, usual_us: Array, step_us: Array) -> Array:
+    return np.asarray((own_us >= STRAGGLER_RATIO * usual_us) & (own_us - usual_us >= STRAGGLER_MIN_SHARE * step_us))
+
+
+def _straggler(inspection: Inspection, slow: int, own: Array, step_us: Array) -> Finding | None:
+    usual = np.median(np.delete(own, slow, axis=0), axis=0)
+    late_steps = int(_is_late(own[slow], usual, step_us).sum())
+    if late_steps < STRAGGLER_MIN_STEPS or not _is_late(own[slow].mean(), usual.mean(), step_us.mean()):
+        return None
+    rank, own_ms, usual_ms = inspection.ranks[slow].rank, float(own[slow].mean()) / 1000, float(usual.mean()) / 1000
     return Finding(
         id="straggler",
-        message=f"Rank {slow.rank} holds the others back: it works for {text.duration(slow.own_work_us / 1000)} "
-        f"a step, against their median of {text.duration(usual / 1000)}.",
+        message=f"Rank {rank} holds the others back in {late_steps:,} of {len(usual):,} steps: it works for "
+        f"{text.duration(own_ms)} a step, against their median of {text.duration(usual_ms)}."
+        + excess_sentence(inspection.slowest_rank_excess),
         remedy="Compare its ops with another rank's ('profsuite compare' takes two traces), and even out its data or "
         "its share of the blocks. This does not change the results.",
-        saving_ms=(slow.own_work_us - usual) / 1000,
+        saving_ms=own_ms - usual_ms,
         changes_results=False,
-        evidence={"rank": slow.rank, "own_work_ms": slow.own_work_us / 1000, "median_ms": usual / 1000},
+        evidence={
+            "rank": rank,
+            "own_work_ms": own_ms,
+            "median_ms": usual_ms,
+            "steps": late_steps,
+            "of_steps": len(usual),
+        },
     )
 
 

@@ -123,6 +123,9 @@ def fewer_calls(e: Evidence, share: float) -> Remedy:
     if e.knobs_for("calls").values.get("batch_blocks"):
         advice = "Equal shapes are batched already, so only fewer tensors, of fewer distinct shapes, make fewer calls."
         return Remedy(None, advice, None, share)
+    if e.on_device and _leads(e, lambda op: family(op.name) is Family.DECOMPOSITION):
+        advice = "The decompositions launch these kernels themselves, so refresh less often or use fewer factors."
+        return Remedy("refresh", advice, True, share)
     if calls < FEW_CALLS:
         return Remedy("calls", "There are few calls to merge, so this is mostly the fixed cost of a step.", None, share)
     if sum(op.calls for op in e.step.ops if op.name == "aten::item") > ITEM_SHARE_OF_CALLS * calls:

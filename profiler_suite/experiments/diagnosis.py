@@ -35,6 +35,7 @@ def add_findings(result: OptimizerResult, measurement: Measurement, profile: Pro
         period=result.period,
         ceilings=ceilings,
         list_dtype=list_dtype,
+        torch_version=job.survey.environment.torch,
         knobs_for=functools.partial(knobs_for, result, measurement),
         parameters=_of_costliest_part(result),
         parameter_bytes=sum(

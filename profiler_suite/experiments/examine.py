@@ -1,9 +1,11 @@
 """Ranking and diagnosis for one trace, from anywhere."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import numpy as np
 
 from profiler_suite import text
 from profiler_suite.diagnose.evidence import Evidence
@@ -11,20 +13,30 @@ from profiler_suite.diagnose.findings import by_saving, diagnose, diagnose_optim
 from profiler_suite.diagnose.roofline import add_rates, best_observed, rate_of
 from profiler_suite.diagnose.settings import Cause, Knobs
 from profiler_suite.diagnose.training import recompiles
+from profiler_suite.diagnose.waits import nearby_sync
+from profiler_suite.experiments.trace_costs import ComparableCosts, comparable_costs
 from profiler_suite.results.common import Ceilings, Timeline
-from profiler_suite.results.inspection import OptimizerStep, TraceResult
+from profiler_suite.results.inspection import IdleCause, OptimizerStep, TraceResult
 from profiler_suite.trace.breakdown import break_down_all, break_down_steps
 from profiler_suite.trace.calls import CallGroups
-from profiler_suite.trace.columns import Array, Kind
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.collectives import collectives_in
+from profiler_suite.trace.columns import Array
 from profiler_suite.trace.communication import with_waits_as_ops
 from profiler_suite.trace.compiling import is_mostly_compiling, recompiles_in
-from profiler_suite.trace.optimizers import StepKinds, step_kinds, summarize_optimizer
+from profiler_suite.trace.doubts import device_warnings, lacks_many_kernels, recording_notes
+from profiler_suite.trace.idle import Idleness
+from profiler_suite.trace.optimizers import StepKinds, step_kinds, summarize_optimizer, with_whole_calls
 from profiler_suite.trace.passes import with_passes_first
+from profiler_suite.trace.rank_record import RankRecord, rank_record
 from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict
+from profiler_suite.trace.split import split_step
 from profiler_suite.trace.timeline import timelines
 from profiler_suite.trace.totals import total_figures, working_steps
 from profiler_suite.trace.tree import Trace
+
+_SHRINKS_WITH_FEWER_CALLS: tuple[IdleCause, ...] = ("host_launch", "between_kernels", "synchronization")
 
 OptimizerAnalysis = tuple[OptimizerStep, StepKinds]
 AnalyzeOptimizer = Callable[[Trace, str, Array], OptimizerAnalysis]
@@ -36,6 +48,9 @@ class Request:
     ceilings: Ceilings | None = None
     with_timelines: bool = False
     knobs: dict[str, Knobs] = field(default_factory=dict)  # by scope, where the optimizers are at hand
+    torch_version: str | None = None  # a trace does not say
+    as_rank: bool = False  # it may be compared with other ranks
+    with_costs: bool = False  # or with another run's trace
 
 
 @dataclass
@@ -43,6 +58,8 @@ class Examined:
     result: TraceResult
     timelines: list[Timeline] = field(default_factory=list)
     file: Path | None = None  # where the trace can be read again
+    record: RankRecord | None = None
+    costs: ComparableCosts | None = None
 
 
 def _knobs(request: Request, scope: str, cause: Cause | None) -> Knobs:
@@ -50,40 +67,62 @@ def _knobs(request: Request, scope: str, cause: Cause | None) -> Knobs:
 
 
 def _as_profiled(trace: Trace, name: str, calls: Array) -> OptimizerAnalysis:
-    kinds = step_kinds(trace, name, calls)
+    kinds = with_whole_calls(trace, step_kinds(trace, name, calls))
     breakdown = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
     return summarize_optimizer(trace, name, calls, kinds, breakdown, trace), kinds
 
 
 def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer = _as_profiled) -> Examined:
     """`run` knows more of each optimizer's steps than the trace does, and analyzes them itself."""
+    unrestricted = trace
     if request.within is not None:
         trace = restrict(trace, text.encodable(request.within), path)
+    idleness = Idleness(unrestricted) if len(trace.device) else None
     known_ceilings = request.ceilings or recorded_in(trace).ceilings
     ceilings, ops = known_ceilings or Ceilings(), CallGroups(trace, Kind.OP)
     result = total_figures(trace, path, ops, lambda op: rate_of(op, ceilings, None))
-    result.ceilings = known_ceilings
+    result.ceilings, result.idle_causes = known_ceilings, idleness.causes(trace) if idleness else []
     recorded, trace = trace, with_waits_as_ops(trace)
     whole = break_down_all(trace, max(1, len(result.steps)), ops if trace is recorded else None)
     span = "the training step" if result.steps else "the recording"
     everything = Evidence(whole, ceilings=ceilings, observed=best_observed(whole), whole=span)
+    everything.torch_version = request.torch_version
+    everything.launching_share_of_idle = _launching_share({idle.cause: idle.us for idle in result.idle_causes})
 
     trace = with_passes_first(trace)
-    result.warnings = list(trace.warnings)
+    result.warnings, collectives = trace.warnings + device_warnings(recorded), collectives_in(trace)
+    result.collectives = collectives.rows(np.ones(len(collectives.events))) if collectives else []
     optimizers = [analyze(trace, name, calls) for name, calls in optimizer_steps(trace).items()]
     optimizers.sort(key=lambda pair: (-pair[0].device_us, -pair[0].total_cpu_us))
     result.optimizer_steps = [step for step, _ in optimizers]
+    result.notes = recording_notes(unrestricted, has_optimizer=bool(optimizers or request.within))
     findings = [again] if (again := recompiles(recompiles_in(trace))) else []
     for step, kinds in optimizers:
+        step.split = split_step(trace, collectives, kinds.steps, kinds.weights) if collectives else None
         add_rates(step, ceilings, None)
         owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
         evidence = replace(everything, step=step, period=step.period, whole=owner, optimizer=step.name)
         evidence.knobs_for = functools.partial(_knobs, request, step.name)
-        evidence.communication_ms = step.communication_ms or 0.0
-        findings += [] if again and is_mostly_compiling(trace, kinds.steps) else diagnose_optimizer(evidence)
+        evidence.communication_ms, evidence.split = step.communication_ms or 0.0, step.split
+        if idleness:
+            step.nearby_waits = idleness.waits_near(step.name, step.calls)
+            meanwhile = idleness.during(trace.host.when(kinds.steps))
+            evidence.launching_share_of_idle = _launching_share({name: ns.total() for name, ns in meanwhile.items()})
+        if not step.is_lower_bound and not (again and is_mostly_compiling(trace, kinds.steps)):
+            findings += diagnose_optimizer(evidence) + nearby_sync(evidence, step.nearby_waits)
     if optimizers:
         result.period = result.optimizer_steps[0].period
-    if not (again and is_mostly_compiling(trace, working_steps(trace))):
+    if not lacks_many_kernels(recorded) and not (again and is_mostly_compiling(trace, working_steps(trace))):
         findings += outside_optimizer(everything, result.optimizer_steps) if optimizers else diagnose(everything)
     result.findings = by_saving(findings)
-    return Examined(result, timelines(trace, [kinds for _, kinds in optimizers]) if request.with_timelines else [])
+    return Examined(
+        result,
+        timelines(trace, [kinds for _, kinds in optimizers]) if request.with_timelines else [],
+        record=rank_record(trace, collectives, idleness) if request.as_rank and result.rank is not None else None,
+        costs=comparable_costs(trace, optimizers, collectives) if request.with_costs else None,
+    )
+
+
+def _launching_share(idle: Mapping[IdleCause, float]) -> float:
+    total = sum(idle.values())
+    return sum(idle.get(cause, 0) for cause in _SHRINKS_WITH_FEWER_CALLS) / total if total else 1.0

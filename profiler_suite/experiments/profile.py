@@ -14,8 +14,9 @@ from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.common import Breakdown, Timeline
 from profiler_suite.timing.summary import StepTimes
 from profiler_suite.trace.breakdown import break_down_all, break_down_steps
+from profiler_suite.trace.doubts import device_warnings
 from profiler_suite.trace.memory import step_temporaries
-from profiler_suite.trace.optimizers import StepKinds, step_kinds
+from profiler_suite.trace.optimizers import StepKinds, step_kinds, with_whole_calls
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.retiming import TYPICAL_COST
 from profiler_suite.trace.scopes import optimizer_steps, part_scope, under
@@ -50,7 +51,7 @@ def add_profile(result: OptimizerResult, measurement: Measurement, run: Path | N
         result.warnings.append(f"its trace is unreadable, so ops and peak memory are unknown: {error}")
         return Profile()
     name = max(found, key=lambda name: trace.host.duration[found[name]].sum())
-    kinds = step_kinds(trace, name, found[name])
+    kinds = with_whole_calls(trace, step_kinds(trace, name, found[name]))
     timed_trace = _add_times(result, measurement, trace, kinds)
     _add_memory(result, measurement, trace, kinds)
     return Profile(
@@ -81,7 +82,7 @@ def _add_times(result: OptimizerResult, measurement: Measurement, trace: Trace, 
     add_lines(breakdown, kinds, seen, measurement.job.tree.folder if measurement.job.tree else Path.cwd())
     for name, value in msgspec.structs.asdict(breakdown).items():
         setattr(result, name, value)
-    result.warnings += trace.warnings + remainder_warning(breakdown)
+    result.warnings += trace.warnings + device_warnings(trace) + remainder_warning(breakdown)
     if measurement.is_swarm:
         result.warnings.append(
             "its steps make so many small calls that their shapes were not recorded, so rates are unknown; "

@@ -8,7 +8,7 @@ import torch
 
 from profiler_suite.instruments.profiler import new_profile, stop_and_read
 from profiler_suite.preconditioners.scope import Scope
-from profiler_suite.trace.columns import Kind
+from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.retiming import EventCost
 
 TURNS, REPEATS = 15, 5

@@ -78,6 +78,7 @@ class Wait(Struct, kw_only=True):
     op: str
     calls: float
     ms: float
+    location: str | None = None  # "file:line", where stacks were recorded
 
 
 class Line(Struct, kw_only=True):

@@ -21,6 +21,22 @@ class Change(Struct, kw_only=True):
     new_calls: float | None = None
 
 
+class StepChange(Struct, kw_only=True):
+    """A step of the loop, or one call of an optimizer, in two traces. Each pair is the base's and the new one's."""
+
+    name: str
+    base_ms: float | None
+    new_ms: float | None
+    base_name: str | None = None  # where another optimizer had its place
+    calls: tuple[float, float] | None = None  # in a step
+    host_ms: tuple[float, float] | None = None
+    busy_ms: tuple[float, float] | None = None
+    communication_ms: tuple[float, float] | None = None
+    exposed_communication_ms: tuple[float, float] | None = None
+    moved_out_ms: float = 0.0  # negative: into it
+    moved: list[str] = []
+
+
 class OptimizerComparison(Sameness, kw_only=True):
     name: str
     verdict: Verdict
@@ -46,7 +62,13 @@ class Comparison(Document, kw_only=True, tag="compare"):
     time_tolerance: float = 0.10
     memory_tolerance: float = 0.05
     notes: list[str] = []
+    # For traces.
+    step: StepChange | None = None
+    steps_seen: tuple[int, int] | None = None
+    optimizer_steps: list[StepChange] = []
+    ranks: list[StepChange] = []
     ops: list[Change] = []
+    kernels: list[Change] = []
 
 
 class Gate(Comparison, kw_only=True, tag="gate"):

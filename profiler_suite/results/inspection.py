@@ -1,10 +1,27 @@
 """The results of `inspect` and `run`."""
 
 import itertools
+from typing import Literal
 
 from msgspec import Struct
 
-from profiler_suite.results.common import Breakdown, Ceilings, Document, Finding, Rate
+from profiler_suite.results.common import Breakdown, Ceilings, Document, Finding, Rate, Wait
+
+IdleCause = Literal[
+    "host_launch",
+    "synchronization",
+    "other_stream",
+    "waiting_for_data",
+    "graph_replay",
+    "profiler",
+    "between_kernels",
+    "allocation",
+    "compiling",
+    "missing_kernels",
+    "recording_edges",
+    "outside_scope",
+    "unknown",
+]
 
 
 class TraceOp(Struct, kw_only=True):
@@ -49,6 +66,53 @@ class Step(Struct, kw_only=True):
     device_us: float
 
 
+class IdleSource(Struct, kw_only=True):
+    place: str  # where the host was
+    us: float
+    op: str | None = None
+    location: str | None = None
+
+
+class IdleTime(Struct, kw_only=True):
+    cause: IdleCause
+    us: float
+    sources: list[IdleSource] = []  # the largest
+
+
+class Collective(Struct, kw_only=True):
+    """All the collectives of one kind."""
+
+    name: str
+    calls: float = 0.0
+    ms: float = 0.0
+    hidden_ms: float = 0.0
+    sized_calls: float = 0.0  # the calls whose bytes were recorded
+    input_bytes: float | None = None
+    output_bytes: float | None = None
+
+
+class StepSplit(Struct, kw_only=True):
+    """One amortized call of an optimizer, under the profiler."""
+
+    compute_ms: float
+    collective_ms: float
+    hidden_ms: float  # of `collective_ms`, while anything computes
+    earlier_collective_ms: float  # while only collectives run that were started outside it
+    idle_ms: float  # while nothing runs; on the CPU, Python
+    collectives: list[Collective] = []
+
+    @property
+    def exposed_ms(self) -> float:
+        return max(0.0, self.collective_ms - self.hidden_ms)
+
+
+class NearbyWait(Wait, kw_only=True):
+    """For each call of the optimizer."""
+
+    reason: str
+    idle_ms: float = 0.0  # the device's idle time that follows from it
+
+
 class OptimizerStep(Breakdown, kw_only=True):
     """Every call of one `Optimizer.step#…` scope."""
 
@@ -63,6 +127,10 @@ class OptimizerStep(Breakdown, kw_only=True):
     plain_ms: float | None = None
     refresh_ms: float | None = None
     communication_ms: float | None = None  # a call: collectives, and waiting for them
+    split: StepSplit | None = None
+    nearby_waits: list[NearbyWait] = []
+    calls_missing_kernels: int = 0
+    is_lower_bound: bool = False  # even the calls that its device times come from lack kernels
 
 
 class RestPart(Struct, kw_only=True):
@@ -97,6 +165,7 @@ class TraceResult(Struct, kw_only=True):
     world_size: int | None = None
     partial: bool = False
     warnings: list[str] = []
+    notes: list[str] = []  # what was not recorded, and how to record it
     period: int | None = None
     span_us: float = 0.0
     device_busy_us: float = 0.0
@@ -107,6 +176,8 @@ class TraceResult(Struct, kw_only=True):
     exposed_communication_us: float = 0.0
     backward_us: float = 0.0
     devices: list[DeviceUse] = []
+    idle_causes: list[IdleTime] = []
+    collectives: list[Collective] = []
     ops: list[TraceOp] = []
     scopes: list[TraceOp] = []
     runtime_calls: list[TraceOp] = []
@@ -132,7 +203,7 @@ class TraceResult(Struct, kw_only=True):
 
 
 class RankRow(Struct, kw_only=True):
-    """Times are per step, or for the whole recording where a rank has no step markers."""
+    """Times are per step, or for the whole recording where a rank has no steps."""
 
     rank: int
     path: str
@@ -140,12 +211,30 @@ class RankRow(Struct, kw_only=True):
     own_work_us: float
     exposed_communication_us: float
     optimizer_us: float
+    transfer_us: float | None = None  # in the collectives that were found on other ranks too
+    waiting_us: float | None = None
+    steps_slowest: int = 0
+
+
+class MatchedCollective(Struct, kw_only=True):
+    """The collectives of one kind that were found on several ranks. Times are per step."""
+
+    name: str
+    calls: int
+    transfer_us: float
+    waiting_us: float  # the mean over its ranks
+    last_rank: int  # the one that the others waited longest for
+    times_last: int
 
 
 class Inspection(Document, kw_only=True, tag="inspect"):
     traces: list[TraceResult]
     ranks: list[RankRow] = []
     slowest_rank: int | None = None
+    rank_clock: Literal["cpu", "device"] | None = None
+    rank_steps: int | None = None  # how many steps the ranks were compared over
+    rank_collectives: list[MatchedCollective] = []
+    slowest_rank_excess: list[RestPart] = []  # what it spends longer on than the others, in a step
     within: str | None = None
     top_k: int = 10
     warnings: list[str] = []

@@ -1,18 +1,19 @@
 """Where the time of a step goes: ops, phases and waits, each weighted to one amortized step."""
 
-import re
-
 import numpy as np
 
 from profiler_suite.preconditioners.blocking import STACK_SCOPE_PREFIX
 from profiler_suite.results.common import Breakdown, Op, Phase, Wait
 from profiler_suite.trace.calls import NS_PER_MS, CallGroups
-from profiler_suite.trace.columns import Array, Kind, Mask
-from profiler_suite.trace.intervals import lookup, nearest, sum_by, union_length
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array, Mask
+from profiler_suite.trace.intervals import lookup, merged_by, nearest, sum_by, union_length
+from profiler_suite.trace.runtime import syncs_in
 from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, REFRESH, event_phases, under, with_compiled_graphs_as_ops
+from profiler_suite.trace.stacks import callers, location_of
+from profiler_suite.trace.steps import turns_on_device
 from profiler_suite.trace.tree import Trace
 
-_BLOCKING_CALL = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx)Synchronize|Memcpy(DtoH|WithStream)?)(_v\d)?")
 _ROUND_OFF = 1e-9
 
 
@@ -43,19 +44,10 @@ def _device_time(trace: Trace, steps: Array, device_step: Array) -> tuple[Array,
 
     A step's kernels often queue behind the backward pass's, and that wait is not the step's cost.
     """
-    device = trace.device
-    order = np.flatnonzero(device.timed)
-    order = order[np.argsort(device.start[order], kind="stable")]
-    start, end, owner = device.start[order], device.end[order], device_step[order]
-    reach, done = np.maximum.accumulate(end), trace.host.end[steps].copy()
-    np.maximum.at(done, owner[owner >= 0], end[owner >= 0])
-    busy, idle = np.zeros(len(steps)), np.zeros(len(steps))
-    for step, (begin, finish) in enumerate(zip(trace.host.start[steps], done, strict=True)):
-        near = slice(np.searchsorted(reach, begin), np.searchsorted(start, finish, side="right"))
-        own = owner[near] == step
-        busy[step] = union_length(start[near][own], end[near][own])
-        idle[step] = finish - begin - union_length(start[near].clip(begin, finish), end[near].clip(begin, finish))
-    return busy, idle
+    device, timed = trace.device, trace.device.timed
+    step, start, end = merged_by(device_step[timed], device.start[timed], device.end[timed])
+    begin, finish = turns_on_device(trace, steps, device_step, timed)
+    return sum_by(step, end - start, len(steps)), finish - begin - device.when(timed).inside(begin, finish)
 
 
 def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> Breakdown:
@@ -66,6 +58,11 @@ def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> B
     if len(trace.device):
         result.device_busy_ms = union_length(trace.device.start, trace.device.end) / steps / NS_PER_MS
     return result
+
+
+def break_down_weighted(trace: Trace, weight: Array, device_weight: Array) -> Breakdown:
+    """Each host and device event counts as many times as its weight says."""
+    return _Tally(trace, weight, device_weight).result(CallGroups(trace, Kind.OP, weight), waits_outside_ops=False)
 
 
 class _Tally:
@@ -131,21 +128,16 @@ class _Tally:
         return by_phase
 
     def _waits(self, outside_ops: bool) -> list[Wait]:
-        trace, host = self.trace, self.trace.host
-        waits: dict[str, Wait] = {}
-        blocking = (host.kind == Kind.RUNTIME) & trace.named(_BLOCKING_CALL.fullmatch) & (self.weight > 0)
-        if not blocking.any():
-            return []
-        # A copy to pageable memory blocks too, so the synchronize that follows it has little left to wait for.
-        copies = (host.kind == Kind.RUNTIME) & trace.named(lambda name: "Memcpy" in name) & (trace.op_of >= 0)
-        for call in np.flatnonzero(blocking | (copies & np.isin(trace.op_of, trace.op_of[blocking]))):
-            op = trace.op_of[call]
-            # Outside any op or optimizer step, a wait is the script's own, or the profiler's as it stops.
-            if op >= 0 or outside_ops:
-                name = trace.names[host.name[op if op >= 0 else call]]
-                wait = waits.setdefault(name, Wait(op=name, calls=0, ms=0))
-                wait.calls += float(self.weight[call] * blocking[call])
-                wait.ms += float(self.weight[call] * (host.end[call] - host.start[call])) / NS_PER_MS
+        trace, syncs, waits = self.trace, syncs_in(self.trace), dict[str, Wait]()
+        # Outside any op or optimizer step, a wait is the script's own, or the profiler's as it stops.
+        own = np.flatnonzero((self.weight[syncs.call] > 0) & (outside_ops | (syncs.op != syncs.call)))
+        own = own[np.argsort(syncs.start[own] - syncs.end[own], kind="stable")]  # the longest gives the location
+        for sync, frame in zip(own.tolist(), callers(trace, syncs.op[own]), strict=True):
+            call = syncs.call[sync]
+            name = trace.names[trace.host.name[trace.op_of[call] if trace.op_of[call] >= 0 else call]]
+            wait = waits.setdefault(name, Wait(op=name, calls=0, ms=0, location=location_of(frame)))
+            wait.calls += float(self.weight[call])
+            wait.ms += float(self.weight[call] * (syncs.end[sync] - syncs.start[sync])) / NS_PER_MS
         return sorted(waits.values(), key=lambda wait: (-wait.ms, wait.op))
 
     def _blocks(self) -> dict[str, float]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from profiler_suite.results.common import Op, OpInputs
-from profiler_suite.trace.columns import Array, Kind
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array
 from profiler_suite.trace.intervals import sum_by
 from profiler_suite.trace.tree import Trace, row_name
 

@@ -4,7 +4,6 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from decimal import Decimal, InvalidOperation
-from enum import IntEnum
 from operator import attrgetter
 from typing import Any
 
@@ -12,59 +11,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from profiler_suite.trace.categories import Kind, classify, may_describe_a_collective
+
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
 
 # Above this many microseconds a double cannot hold the nanosecond.
 EXACT_ABOVE_US = 2.0**43
 MAX_TIME_US = 4e15
-
-
-class Kind(IntEnum):
-    """The order breaks ties between host events with equal times: the earlier kind is the parent."""
-
-    SCOPE = 0
-    OP = 1
-    RUNTIME = 2
-    KERNEL = 3
-    TRANSFER = 4
-    MEMORY = 5
-    IGNORED = 6
-    UNKNOWN = 7
-
-
-_KINDS = {
-    **dict.fromkeys(("cpu_op", "operator"), Kind.OP),
-    "user_annotation": Kind.SCOPE,
-    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), Kind.RUNTIME),
-    "kernel": Kind.KERNEL,
-    **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), Kind.TRANSFER),
-    **dict.fromkeys(
-        ("python_function", "gpu_user_annotation", "cuda_sync", "trace", "overhead", "cuda_profiler_range"),
-        Kind.IGNORED,
-    ),
-}
-# Old traces file scopes under the operators' category.
-_SCOPE_PREFIXES = ("ProfilerStep#", "Optimizer.step#", "Optimizer.zero_grad#", "## ", "enumerate(", "nccl:", "gloo:")
-_NOT_OPS = {
-    "[memory]",
-    "[OutOfMemory]",
-    "profiler::_record_function_enter",
-    "profiler::_record_function_enter_new",
-    "profiler::_record_function_exit",
-    "aten::is_leaf",
-    "aten::output_nr",
-    "aten::_version",
-}
-
-
-def classify(ph: str, category: str, name: str, pid: object) -> Kind:
-    if ph != "X":
-        return Kind.MEMORY if name == "[memory]" else Kind.UNKNOWN if ph == "B" else Kind.IGNORED
-    kind = Kind.OP if not category and pid == "CPU functions" else _KINDS.get(category.lower(), Kind.UNKNOWN)
-    if kind <= Kind.OP and name in _NOT_OPS:
-        return Kind.IGNORED
-    return Kind.SCOPE if kind == Kind.OP and name.startswith(_SCOPE_PREFIXES) else kind
 
 
 _ABSENT = msgspec.Raw(b"null")
@@ -79,6 +33,23 @@ class _Args(msgspec.Struct, gc=False, frozen=True):
     total: int = msgspec.field(default=-1, name="Total Allocated")
     device_type: int = msgspec.field(default=0, name="Device Type")
     device_id: int = msgspec.field(default=-1, name="Device Id")
+    collective: msgspec.Raw = msgspec.field(default=_ABSENT, name="Collective name")
+    group: msgspec.Raw = msgspec.field(default=_ABSENT, name="Process Group Ranks")
+    dtype: msgspec.Raw = _ABSENT
+    input_elements: msgspec.Raw = msgspec.field(default=_ABSENT, name="In msg nelems")
+    output_elements: msgspec.Raw = msgspec.field(default=_ABSENT, name="Out msg nelems")
+    stack: msgspec.Raw = msgspec.field(default=msgspec.Raw(), name="Call stack")
+
+
+class Details(msgspec.Struct, frozen=True):
+    """What only a few events record."""
+
+    collective: str = ""
+    group: str = ""
+    dtype: str = ""
+    input_elements: int | None = None
+    output_elements: int | None = None
+    stack: str = ""
 
 
 _NO_ARGS = _Args()
@@ -103,6 +74,7 @@ _decode_events = msgspec.json.Decoder(list[_Event], strict=False).decode
 _decode_times = msgspec.json.Decoder(list[_ExactTime], float_hook=str).decode
 _LABEL = attrgetter("ph", "cat", "name", "pid", "tid")
 _SHAPES = attrgetter("dims", "types")
+_SHAPES_AND_DETAILS = attrgetter("dims", "types", *Details.__struct_fields__)
 
 
 def _numbering() -> defaultdict[Any, int]:
@@ -118,7 +90,7 @@ class Columns:
 
     def __init__(self) -> None:
         self.labels: dict[tuple[Kind, str, str, str], int] = {}  # kind, name, pid, tid
-        self.shapes: dict[bytes, int] = {}  # undecoded: dims, a NUL, types
+        self.shapes: dict[bytes, int] = {}  # undecoded, with a NUL between: dims, types, and any details
         self.events: defaultdict[str, list[Array]] = defaultdict(list)
         self.memory: defaultdict[str, list[Array]] = defaultdict(list)
         self.unknown: Counter[str] = Counter()
@@ -152,6 +124,13 @@ class Columns:
             raise ValueError("a duration is out of range")
         shapes = _numbering()
         shape_ids = _column(map(shapes.__getitem__, map(b"\0".join, map(_SHAPES, args))), np.int32, len(spans))
+        has_stacks = any(map(attrgetter("stack"), args))
+        has_details = [
+            (has_stacks and kind == Kind.OP) or may_describe_a_collective(kind, label[2])
+            for kind, label in zip(local_kinds, local, strict=True)
+        ]
+        for row in np.flatnonzero(np.array(has_details, np.bool_)[local_ids[is_span]]).tolist():
+            shape_ids[row] = shapes[b"\0".join(_SHAPES_AND_DETAILS(args[row]))]
         # One column serves both: an op's own number breaks ties, and the others link by correlation.
         link = _column([arg.external_id for arg in args], np.int64, len(spans))
         if (linked := kinds[is_span] >= Kind.RUNTIME).any():

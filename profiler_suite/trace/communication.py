@@ -1,18 +1,18 @@
 """Collectives, and the time that a thread spends waiting for them."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
 
-from profiler_suite.trace.columns import Array, Kind
-from profiler_suite.trace.intervals import covered_before, lookup, sum_by
+from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.intervals import covered_before, lookup, merged_by, sum_by
 from profiler_suite.trace.scopes import under
 from profiler_suite.trace.tree import Events, Trace
 
 WAITING = "waiting for other ranks"  # stands for an op's name
-COMMUNICATION_KERNEL = re.compile(r"nccl|rccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all", re.I)
 HOST_COLLECTIVES = ("gloo:", "mpi:")  # they run on threads of their own
+COLLECTIVE_SCOPES = (*HOST_COLLECTIVES, "nccl:", "xccl:", "hccl:")
 _OPS = (WAITING, "c10d::", "_c10d_functional::", "c10d_functional::", "record_param_comms")
 MIN_WAIT_NS = 200_000  # a shorter gap may be the Python between two ops, since a collective ends a little late
 
@@ -58,10 +58,11 @@ def _gaps(thread: Events) -> tuple[Array, Array]:
 
 
 def communication_ns(trace: Trace, steps: Array) -> Array:
-    """For each step: the time of the collectives' kernels that it launched; with none, of its calls and waits."""
+    """For each step: how long the collectives' kernels that it launched run; with none, its calls and waits."""
     step_of = under(trace, steps)
     is_collective = trace.named(COMMUNICATION_KERNEL.search, trace.device)
-    on_device = sum_by(lookup(step_of, trace.launch), trace.device.duration * is_collective, len(steps))
-    if on_device.any():
-        return on_device
+    kernels = trace.device.take(is_collective)
+    step, start, end = merged_by(lookup(step_of, trace.launch[is_collective]), kernels.start, kernels.end)
+    if len(step):
+        return sum_by(step, end - start, len(steps))
     return sum_by(step_of, trace.self_ns * trace.named(is_communication), len(steps))

@@ -109,3 +109,27 @@ def covered_before(times: Array, start: Array, end: Array) -> Array:
     last = np.searchsorted(start, times, side="right") - 1
     covered: Array = lookup((end - start).cumsum(), last, 0) - np.where(last >= 0, lookup(end, last) - times, 0).clip(0)
     return covered
+
+
+def merged_by(group: Array, start: Array, end: Array) -> tuple[Array, Array, Array]:
+    """`merged`, for each group apart. Group -1 is left out."""
+    order = np.flatnonzero(group >= 0)
+    order = order[np.argsort(group[order], kind="stable")]
+    members = np.split(order, np.flatnonzero(np.diff(group[order])) + 1)
+    starts, ends = zip(*(merged(start[own], end[own]) for own in members), strict=True)
+    groups = [np.repeat(group[own[:1]], len(merged_start)) for own, merged_start in zip(members, starts, strict=True)]
+    return np.concatenate(groups), np.concatenate(starts), np.concatenate(ends)
+
+
+def innermost(lanes: Array, times: Array, lane: Array, start: Array, end: Array, parent: Array) -> Array:
+    """For each moment on a lane, the innermost of the nested events around it, or -1."""
+    event = np.full(len(times), -1)
+    for own in np.flatnonzero(np.bincount(lanes)):
+        first, last = np.searchsorted(lane, [own, own + 1])
+        slot = np.searchsorted(start[first:last], times[lanes == own], side="right") - 1
+        event[lanes == own] = np.where(slot >= 0, slot + first, -1)
+    open_ = np.flatnonzero(event >= 0)
+    while len(open_ := open_[end[event[open_]] < times[open_]]):
+        event[open_] = parent[event[open_]]
+        open_ = open_[event[open_] >= 0]
+    return event

@@ -6,7 +6,7 @@ import numpy as np
 
 from profiler_suite.results.common import OUTSIDE_OPS
 from profiler_suite.trace.calls import NS_PER_MS
-from profiler_suite.trace.columns import Kind
+from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.intervals import lookup
 from profiler_suite.trace.scopes import with_compiled_graphs_as_ops
 from profiler_suite.trace.tree import Trace

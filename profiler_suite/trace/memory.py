@@ -5,7 +5,7 @@ import numpy as np
 from profiler_suite.results.common import OUTSIDE_OPS
 from profiler_suite.results.inspection import Allocations, MemoryUse
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.intervals import enclosing, lookup, sum_by
+from profiler_suite.trace.intervals import enclosing, innermost, lookup, sum_by
 from profiler_suite.trace.tree import Trace
 
 CPU, CUDA = 0, 1
@@ -40,16 +40,7 @@ def memory_use(trace: Trace) -> list[MemoryUse]:
 
 def _allocating_ops(trace: Trace) -> Array:
     host, memory = trace.host, trace.memory
-    event = np.full(len(memory.start), -1)
-    for lane in np.unique(memory.lane):
-        first, last = np.searchsorted(host.lane, [lane, lane + 1])
-        rows = memory.lane == lane
-        slot = np.searchsorted(host.start[first:last], memory.start[rows], side="right") - 1
-        event[rows] = np.where(slot >= 0, slot + first, -1)
-    open_ = np.flatnonzero(event >= 0)
-    while len(open_ := open_[host.end[event[open_]] < memory.start[open_]]):
-        event[open_] = trace.parent[event[open_]]
-        open_ = open_[event[open_] >= 0]
+    event = innermost(memory.lane, memory.start, host.lane, host.start, host.end, trace.parent)
     op, is_allocator = lookup(trace.op_of, event), trace.named(_ALLOCATORS.__contains__)
     while True:
         caller = lookup(trace.op_of, lookup(trace.parent, op))

@@ -1,7 +1,8 @@
 """Each optimizer in a trace: its share of the step, and its plain and refresh steps."""
 
+import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
@@ -14,9 +15,11 @@ from profiler_suite.timing.periods import Periods, SeenStep, find_periods, is_de
 from profiler_suite.timing.weights import Kind as StepKind
 from profiler_suite.timing.weights import step_weights
 from profiler_suite.trace.calls import NS_PER_MS
-from profiler_suite.trace.columns import Array, Kind, Mask
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.communication import WAITING, communication_ns
 from profiler_suite.trace.compiling import compilations
+from profiler_suite.trace.doubts import MAX_MISSING_SHARE, lacks_many_kernels, unrecorded
 from profiler_suite.trace.intervals import enclosing, lookup, sum_by
 from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.scopes import REFRESH, event_phases, under
@@ -77,6 +80,17 @@ def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
         others = [f"one every {one.period}" if one.known else "one that came once" for one in periods.schedules[1:]]
         result.note += f"; besides, {listed(others)}, each weighted by its own period" if others else ""
     return result
+
+
+def with_whole_calls(trace: Trace, kinds: StepKinds) -> StepKinds:
+    """Without the calls that lack kernels, for each kind of step that has others."""
+    if len(lost := unrecorded(trace)) == 0:
+        return kinds
+    is_whole = sum_by(under(trace, kinds.steps)[lost], np.ones(len(lost)), len(kinds.steps)) == 0
+    whole_kinds = set(itertools.compress(kinds.kinds, is_whole))
+    kept = is_whole | np.array([kind not in whole_kinds for kind in kinds.kinds])
+    turns = None if kinds.turns is None else kinds.turns[kept]
+    return replace(kinds, steps=kinds.steps[kept], kinds=list(itertools.compress(kinds.kinds, kept)), turns=turns)
 
 
 def turns_of(trace: Trace, calls: Array) -> Array:
@@ -156,12 +170,13 @@ def summarize_optimizer(
     )
     marker = enclosing(host.start[calls], host.start[markers], host.end[markers])
     if (marker >= 0).any():
-        result.step_share = float(cpu_ns[marker >= 0].sum() / max(1, host.duration[markers].sum()))
+        result.step_share = min(1.0, float(cpu_ns[marker >= 0].sum() / max(1, host.duration[markers].sum())))
     elif trace.span_ns:
-        result.step_share = float(cpu_ns.sum() / trace.span_ns)
+        result.step_share = min(1.0, float(cpu_ns.sum() / trace.span_ns))
     # Kernels launched before the recording began belong to a step that it does not hold.
     if launched_ns := trace.device.duration[trace.launch >= 0].sum():
         result.device_share = float(device_ns.sum() / launched_ns)
+    _note_missing_kernels(trace, calls, kinds, result)
     cost = trace.total_device_ns if breakdown.ranked_by == "device" else timed.host.duration
     ms = lookup(cost, kinds.steps) / NS_PER_MS
     result.plain_ms = float(ms[~kinds.refresh].mean()) if not kinds.refresh.all() else None
@@ -170,3 +185,13 @@ def summarize_optimizer(
     alone = [index for index in with_costliest if len(kinds.kinds[index]) == fewest]
     result.refresh_ms = float(ms[alone].mean()) if alone else None
     return result
+
+
+def _note_missing_kernels(trace: Trace, calls: Array, kinds: StepKinds, result: OptimizerStep) -> None:
+    if len(lost := unrecorded(trace)) == 0:
+        return
+    result.calls_missing_kernels = len(set(under(trace, calls)[lost].tolist()) - {-1})
+    lacking = lookup(kinds.weights, under(trace, kinds.steps)[lost], 0).sum()
+    result.is_lower_bound = bool(lacking > MAX_MISSING_SHARE * result.launches)
+    if lacks_many_kernels(trace):
+        result.device_share = None

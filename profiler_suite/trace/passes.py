@@ -42,7 +42,8 @@ def with_passes_first(trace: Trace) -> Trace:
 
     warnings = trace.warnings if is_ours else [*trace.warnings, GUESSED_PASSES]
     host = replace(host, start=moved(host.start), end=moved(host.end))
-    return replace(trace, host=host.in_nesting_order(), warnings=warnings)
+    no_frames = trace.asides.take(steps[:0])  # left where they are, they would name the wrong callers
+    return replace(trace, host=host.in_nesting_order(), asides=no_frames, warnings=warnings)
 
 
 def _marked_passes(trace: Trace, steps: Array) -> tuple[Array, Array]:

@@ -10,7 +10,8 @@ import numpy as np
 from profiler_suite.errors import NotATraceError, TraceError
 from profiler_suite.processes import process_pool, usable_cores
 from profiler_suite.text import plural
-from profiler_suite.trace.columns import Array, Columns, Kind
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array, Columns
 from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.scanner import BOUNDARY, CHUNK_BYTES, Notes, Scanner
 from profiler_suite.trace.scopes import with_subclass_calls_once, without_set_up
@@ -41,7 +42,7 @@ def read_source(source: Source, chunk_bytes: int = CHUNK_BYTES, parts: int | Non
         raise TraceError(f"{path} {problem}: it has no events for operators or kernels; record it with torch.profiler")
     trace = with_subclass_calls_once(without_set_up(_assemble(columns, notes)))
     if 0 < (paused_ns := recorded_in(trace).paused_ns) < trace.span_ns:
-        return replace(trace, span_override=trace.span_ns - paused_ns)
+        return replace(trace, paused_ns=paused_ns)
     return trace
 
 
@@ -121,19 +122,20 @@ def _assemble(columns: Columns, notes: Notes) -> Trace:
         **{name: _joined(columns.memory, name) for name in list(columns.memory)},
     )
     warnings = notes.warnings()
-    if timeless := int((~events.timed).sum()):
+    if timeless := int((~events.timed & (events.kind < Kind.FRAME)).sum()):
         warnings.append(f"{plural(timeless, 'event')} with no time: counted as calls, and kept out of the span")
     if columns.unknown:
         listed = ", ".join(f"{name} ({n:,})" for name, n in sorted(columns.unknown.items())[:20])
         warnings.append(f"events of unknown categories are left out of every figure: {listed}")
     order = _nesting_order(events)
-    on_host = events.kind[order] <= Kind.RUNTIME
+    kind = events.kind[order]
     return Trace(
         names=names,
         lanes=lanes,
         raw_shapes=list(columns.shapes),
-        host=events.take(order[on_host]),
-        device=events.take(order[~on_host]),
+        host=events.take(order[kind <= Kind.RUNTIME]),
+        device=events.take(order[(kind == Kind.KERNEL) | (kind == Kind.TRANSFER)]),
+        asides=events.take(order[kind >= Kind.FRAME]),
         memory=memory.take(np.lexsort((memory.bytes, memory.start))),
         header=notes.header,
         warnings=warnings,

@@ -8,7 +8,8 @@ import numpy as np
 from profiler_suite.text import code
 from profiler_suite.timing.iterations import Activity
 from profiler_suite.trace.calls import NS_PER_MS
-from profiler_suite.trace.columns import Array, Kind, Mask
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.communication import WAITING, is_communication
 from profiler_suite.trace.intervals import enclosing, lookup, nearest, sum_by
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, activity_scope, under

@@ -8,7 +8,8 @@ import numpy as np
 from profiler_suite.timing.readings import Reading, Settled, amortize, without_cost
 from profiler_suite.timing.weights import Kind as StepKind
 from profiler_suite.trace.calls import NS_PER_MS
-from profiler_suite.trace.columns import Array, Kind
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array
 from profiler_suite.trace.intervals import sum_by, with_descendants
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, under
 from profiler_suite.trace.tree import Trace

@@ -8,10 +8,11 @@ import numpy as np
 from profiler_suite.errors import TraceError
 from profiler_suite.preconditioners.blocking import PHASES
 from profiler_suite.text import suggestion
-from profiler_suite.trace.columns import Array, Kind, Mask
-from profiler_suite.trace.intervals import enclosing, lookup, nearest, outermost, union_length
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array, Mask
+from profiler_suite.trace.intervals import enclosing, lookup, nearest, outermost
 from profiler_suite.trace.recorded import recorded_in
-from profiler_suite.trace.tree import Trace, row_name
+from profiler_suite.trace.tree import Events, Trace, row_name
 
 OPTIMIZER_STEP = "Optimizer.step#"
 ZERO_GRAD = "Optimizer.zero_grad#"
@@ -130,8 +131,8 @@ def restrict(trace: Trace, scope: str, source: str) -> Trace:
     host, device = trace.host.take(kept), trace.device.take(lookup(kept, trace.launch, False).astype(np.bool_))
     start, end = trace.host.start[roots], trace.host.end[roots]
     in_scope = (enclosing(trace.memory.start, start, end) >= 0) & np.isin(trace.memory.lane, host.lane)
-    span = union_length(np.concatenate([start, device.start]), np.concatenate([end, device.end]))
-    return replace(trace, host=host, device=device, memory=trace.memory.take(in_scope), span_override=span)
+    window = trace.host.when(roots) | device.when(device.timed)
+    return replace(trace, host=host, device=device, memory=trace.memory.take(in_scope), window=window)
 
 
 def without_set_up(trace: Trace) -> Trace:
@@ -139,9 +140,11 @@ def without_set_up(trace: Trace) -> Trace:
         return trace
     roots = outermost(trace.parent, trace.named(SET_UP.__eq__))
     ours = under(trace, roots) >= 0
+    overhead = replace(trace.host.take(roots), kind=np.full(len(roots), Kind.OVERHEAD, np.int8))
     return replace(
         trace,
         host=trace.host.take(~ours),
+        asides=Events.joined([trace.asides, overhead]),
         device=trace.device.take(~lookup(ours, trace.launch, False).astype(np.bool_)),
         memory=trace.memory.take(enclosing(trace.memory.start, trace.host.start[roots], trace.host.end[roots]) < 0),
     )

@@ -4,7 +4,8 @@ import numpy as np
 
 from profiler_suite.results.common import Timeline
 from profiler_suite.text import duration, shorten
-from profiler_suite.trace.columns import Array, Kind, Mask
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.intervals import depths, lookup
 from profiler_suite.trace.optimizers import StepKinds
 from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, during, event_phases, under

@@ -1,7 +1,6 @@
 """Figures for a whole trace: ops, kernels, devices, steps and communication."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -9,13 +8,14 @@ import numpy as np
 from profiler_suite.results.common import Op, Rate
 from profiler_suite.results.inspection import DeviceUse, Kernel, Step, TraceOp, TraceResult
 from profiler_suite.trace.calls import CallGroups
-from profiler_suite.trace.columns import Array, Kind
-from profiler_suite.trace.communication import COMMUNICATION_KERNEL, HOST_COLLECTIVES
+from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.communication import HOST_COLLECTIVES
 from profiler_suite.trace.intervals import enclosing, lookup, outermost, sum_by, uncovered_length, union_length
 from profiler_suite.trace.memory import memory_use
 from profiler_suite.trace.scopes import backward_nodes
 from profiler_suite.trace.shapes import describe_inputs
-from profiler_suite.trace.tree import Events, Trace
+from profiler_suite.trace.tree import Trace
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_ ]?(\d{1,6})(?!\d)", re.I)
 
@@ -30,6 +30,7 @@ def total_figures(
     duration, devices = trace.device.duration, _devices(trace)
     communication_ns, exposed_ns = _communication(trace)
     backward = outermost(trace.parent, backward_nodes(trace))
+    without_op = [events[trace.launching_op[events] < 0] for events in trace.events_by_device.values()]
     return TraceResult(
         path=path,
         rank=_rank(trace, path),
@@ -40,7 +41,7 @@ def total_figures(
         device_busy_us=sum(device.busy_us for device in devices),
         device_idle_us=sum(device.idle_us for device in devices),
         device_total_us=int(duration.sum()) / 1000,
-        unattributed_device_us=int(duration[trace.launching_op < 0].sum()) / 1000,
+        unattributed_device_us=sum(trace.device.when(own).length for own in without_op) / 1000,
         communication_us=communication_ns / 1000,
         exposed_communication_us=exposed_ns / 1000,
         backward_us=union_length(trace.host.start[backward], trace.host.end[backward]) / 1000,
@@ -131,15 +132,8 @@ def _device_rows(trace: Trace, kind: Kind) -> list[Kernel]:
     return sorted(rows, key=lambda row: (-row.total_us, row.name))
 
 
-def _by_device(trace: Trace) -> dict[str, Events]:
-    lanes: dict[str, list[int]] = defaultdict(list)
-    for lane in np.unique(trace.device.lane).tolist():
-        lanes[trace.lanes[lane][0]].append(lane)
-    return {device: trace.device.take(np.isin(trace.device.lane, own)) for device, own in lanes.items()}
-
-
 def _devices(trace: Trace) -> list[DeviceUse]:
-    busy = {device: union_length(events.start, events.end) for device, events in _by_device(trace).items()}
+    busy = {device: trace.device.when(events).length for device, events in trace.events_by_device.items()}
     return [DeviceUse(device=name, busy_us=ns / 1000, idle_us=(trace.span_ns - ns) / 1000) for name, ns in busy.items()]
 
 
@@ -161,8 +155,8 @@ def _steps(trace: Trace) -> list[Step]:
 def _communication(trace: Trace) -> tuple[int, int]:
     """Time spent communicating, and the part of it during which nothing computes."""
     pairs = []
-    for events in _by_device(trace).values():
-        kernels = events.take(events.kind == Kind.KERNEL)
+    for events in trace.events_by_device.values():
+        kernels = trace.device.take(events[trace.device.kind[events] == Kind.KERNEL])
         communicates = trace.named(COMMUNICATION_KERNEL.search, kernels)
         if communicates.any():
             pairs.append((kernels.take(communicates), kernels.take(~communicates)))

@@ -10,8 +10,10 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from profiler_suite.trace.columns import Array, Kind, Mask
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array, Details, Mask
 from profiler_suite.trace.intervals import lookup, nearest, nest, sum_by, with_descendants
+from profiler_suite.trace.stretches import Stretches
 
 _STEP_MARKER = re.compile(r"ProfilerStep#\d+")
 
@@ -42,6 +44,9 @@ class Events(_Table):
         """For events that were in that order before some were moved or added."""
         return self.take(np.lexsort((-self.end, self.start, self.lane)))
 
+    def when(self, rows: Array | Mask) -> Stretches:
+        return Stretches.of(self.start[rows], self.end[rows])
+
     @property
     def duration(self) -> Array:
         duration: Array = self.end - self.start
@@ -71,12 +76,14 @@ class Trace:
     raw_shapes: list[bytes]
     host: Events  # by lane, then start, then longest first
     device: Events
+    asides: Events  # Python frames and the profiler's own work: they explain time, and are no part of any sum
     memory: MemoryEvents  # by time
     header: dict[str, Any]
     warnings: list[str]
     partial: bool
     unknown_categories: dict[str, int]
-    span_override: int | None = None
+    window: Stretches | None = None  # where it is restricted to a scope
+    paused_ns: int = 0
     _shapes: dict[int, tuple[list[Any] | None, list[str]]] = field(default_factory=dict)
 
     @cached_property
@@ -121,11 +128,20 @@ class Trace:
 
     @cached_property
     def span_ns(self) -> int:
-        if self.span_override is not None:
-            return self.span_override
+        return self.window.length if self.window else self.extent[1] - self.extent[0] - self.paused_ns
+
+    @cached_property
+    def extent(self) -> tuple[int, int]:
         timed = [(events.start[events.timed], events.end[events.timed]) for events in (self.host, self.device)]
         ends = [(int(start.min()), int(end.max())) for start, end in timed if len(start)]
-        return max(last for _, last in ends) - min(first for first, _ in ends) if ends else 0
+        return (min(first for first, _ in ends), max(last for _, last in ends)) if ends else (0, 0)
+
+    @cached_property
+    def events_by_device(self) -> dict[str, Array]:
+        lanes: dict[str, list[int]] = {}
+        for lane in np.flatnonzero(np.bincount(self.device.lane)).tolist():
+            lanes.setdefault(self.lanes[lane][0], []).append(lane)
+        return {device: np.flatnonzero(np.isin(self.device.lane, own)) for device, own in lanes.items()}
 
     @cached_property
     def step_markers(self) -> Array:
@@ -141,12 +157,20 @@ class Trace:
         if shape not in self._shapes:
             self._shapes[shape] = None, []
             with contextlib.suppress(ValueError, RecursionError):
-                dims, types = self.raw_shapes[shape].split(b"\0")
+                dims, types = self.raw_shapes[shape].split(b"\0")[:2]
                 self._shapes[shape] = (
                     msgspec.json.decode(dims, type=list[list[int | list[int]]] | None, strict=False),
                     msgspec.json.decode(types, type=list[str] | None) or [],
                 )
         return self._shapes[shape]
+
+    def details(self, shape: int) -> Details:
+        found = {}
+        for name, raw in zip(Details.__struct_fields__, self.raw_shapes[shape].split(b"\0")[2:], strict=False):
+            with contextlib.suppress(ValueError, RecursionError):
+                value = msgspec.json.decode(raw, type=int if name.endswith("elements") else Any, strict=False)
+                found[name] = value if name.endswith("elements") else str(value or "")
+        return Details(**found)  # type: ignore[arg-type]
 
 
 def row_name(name: str) -> str:

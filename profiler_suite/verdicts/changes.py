@@ -15,7 +15,7 @@ Costs = dict[tuple[str, str | None], tuple[float, float | None]]  # (name, shape
 def op_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> list[Change]:
     """`new_scale` corrects the new side's times for the machine's speed."""
     by_shape = base.has_shapes and new.has_shapes
-    found = _changes(_op_costs(base, 1, by_shape), _op_costs(new, new_scale, by_shape))
+    found = changes(op_costs(base, 1, by_shape), op_costs(new, new_scale, by_shape))
     return (
         found
         if are_timed_alike(base, new)
@@ -31,13 +31,13 @@ def are_timed_alike(base: Breakdown, new: Breakdown) -> bool:
 def phase_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> list[Change]:
     if not are_timed_alike(base, new):
         return []
-    return _changes(
+    return changes(
         {(phase.name, None): (phase.ms, None) for phase in base.phases},
         {(phase.name, None): (phase.ms * new_scale, None) for phase in new.phases},
     )
 
 
-def _op_costs(step: Breakdown, scale: float, by_shape: bool) -> Costs:
+def op_costs(step: Breakdown, scale: float = 1.0, by_shape: bool = True) -> Costs:
     sums: dict[tuple[str, str | None], list[float]] = defaultdict(lambda: [0.0, 0.0])
     for op in step.ops:
         for inputs in op.inputs:
@@ -49,8 +49,13 @@ def _op_costs(step: Breakdown, scale: float, by_shape: bool) -> Costs:
     }
 
 
-def _changes(base: Costs, new: Costs) -> list[Change]:
-    floor = MIN_SHARE_OF_STEP * max(sum(ms for ms, _ in side.values()) for side in (base, new))
+def changes(base: Costs, new: Costs, min_time_change: float = MIN_TIME_CHANGE) -> list[Change]:
+    floor = (
+        MIN_SHARE_OF_STEP
+        * min_time_change
+        / MIN_TIME_CHANGE
+        * max(sum(ms for ms, _ in side.values()) for side in (base, new))
+    )
     found = []
     for key in base.keys() | new.keys():
         (base_ms, base_calls), (new_ms, new_calls) = base.get(key, (0.0, None)), new.get(key, (0.0, None))
@@ -67,7 +72,7 @@ def _changes(base: Costs, new: Costs) -> list[Change]:
             change.change = "appeared" if key in new else "vanished"
         elif abs((new_calls or 0) - (base_calls or 0)) > 1e-6:
             change.change = "grew" if (new_calls or 0) > (base_calls or 0) else "shrank"
-        elif abs(new_ms - base_ms) <= max(floor, MIN_TIME_CHANGE * min(base_ms, new_ms)):
+        elif abs(new_ms - base_ms) <= max(floor, min_time_change * min(base_ms, new_ms)):
             continue
         found.append(change)
     return sorted(found, key=lambda change: (-abs(change.new_ms - change.base_ms), change.name, change.shapes or ""))

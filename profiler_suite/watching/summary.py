@@ -29,7 +29,7 @@ from profiler_suite.timing.iterations import Activity
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.communication import with_waits_as_ops
-from profiler_suite.trace.optimizers import StepKinds, step_kinds, summarize_optimizer
+from profiler_suite.trace.optimizers import StepKinds, step_kinds, summarize_optimizer, with_whole_calls
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.rest import Rest, rest_of_iterations
 from profiler_suite.trace.retiming import TYPICAL_COST, EventCost, OpReading
@@ -56,6 +56,7 @@ def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tu
         warnings.append(f"the window could not be analyzed: {text.one_line(error)}")
     result = examined.result
     result.rank, result.partial = seen.plan.rank, result.partial or seen.window.profiled < seen.window.wanted
+    result.notes = []  # they tell how to record a trace, and this one is ours
     result.training = training_times(seen, rest, result.optimizer_steps)
     result.training.profiler_overhead = _profiler_overhead(seen, result)
     result.warnings += warnings + _window_warnings(seen, ending) + _doubts(seen, result, result.training)
@@ -66,7 +67,9 @@ def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tu
 def _examine_window(seen: Recorder, path: str, may_measure: bool) -> tuple[Examined, Rest]:
     trace, knobs = read_trace(seen.window.trace.path, parts=1), {name: s.knobs for name, s in seen.by_scope.items()}
     cost, ceilings = (_event_cost(seen), _ceilings(seen)) if may_measure else (TYPICAL_COST, None)
-    examined = examine(trace, path, Request(None, ceilings, True, knobs), functools.partial(_analyze, seen, cost))
+    examined = examine(
+        trace, path, Request(None, ceilings, True, knobs, torch.__version__), functools.partial(_analyze, seen, cost)
+    )
     return examined, rest_of_iterations(with_waits_as_ops(trace))
 
 
@@ -96,6 +99,7 @@ def _analyze(seen: Recorder, cost: EventCost, trace: Trace, name: str, calls: Ar
         observations.ops = _where_window_is_slow(steps.light, trace, kinds)
     if seen.device.type != "cpu" and not len(trace.device):
         observations = Observations(None, {}, cost, why_no_lines="no kernels were recorded, so lines have no cost")
+    kinds = with_whole_calls(trace, kinds)
     breakdown, timed_trace = without_profiler(trace, kinds, observations)
     add_lines(breakdown, kinds, observations, seen.plan.started_in)
     step = summarize_optimizer(trace, name, calls, kinds, breakdown, timed_trace)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from profiler_suite import text
 from profiler_suite.report.blocks import Bar, BarChart, Cell, Chart, Name, Row, Series, Table
 from profiler_suite.results.common import Breakdown, Ceilings, Environment, Op, Rate, Timing
+from profiler_suite.results.comparison import Change
 from profiler_suite.results.inspection import TraceOp
 from profiler_suite.trace.shapes import describe_inputs
 
@@ -109,6 +110,24 @@ def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
 
 def _interval_cell(ends_ms: tuple[float, float] | None) -> Cell:
     return Cell(text.duration_range(*ends_ms), ends_ms[0]) if ends_ms else Cell(NONE)
+
+
+def changes_table(title: str, changes: list[Change], shown: int, what: str = "Op") -> Table:
+    has_shapes = any(change.shapes for change in changes)
+    rows: list[Row] = [
+        [
+            Name(change.name),
+            *[change.shapes or NONE] * has_shapes,
+            change.change,
+            f"{text.count(change.base_calls or 0)} → {text.count(change.new_calls or 0)}"
+            if change.base_calls or change.new_calls
+            else NONE,
+            time_cell(change.base_ms),
+            time_cell(change.new_ms),
+        ]
+        for change in changes[:MAX_ROWS]
+    ]
+    return Table(title, [what, *["Inputs"] * has_shapes, "Change", "Calls", "Base", "New"], rows, shown)
 
 
 def phases_table(step: Breakdown) -> Table:

@@ -4,13 +4,13 @@ import math
 
 from profiler_suite import text
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
-from profiler_suite.report.content.common import MAX_ROWS, NONE, sentence, time_cell
+from profiler_suite.report.content.common import NONE, changes_table, sentence, time_cell
 from profiler_suite.report.content.sameness import results_cell, results_phrase
+from profiler_suite.report.content.trace_comparison import trace_comparison_report
 from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison
 from profiler_suite.verdicts.ratios import is_too_wide
 
 SHOWN_CHANGES = 5
-SHOWN_TRACE_CHANGES = 15
 MAX_EXPLAINED = 5
 TIME_ALONE_WEIGHT = 0.25  # a profile holds a few steps, so a change with equal calls is often noise
 _TONES = {"regressed": "bad", "improved": "good", "unchanged": "good", "inconclusive": "unsure"}
@@ -19,16 +19,7 @@ _TONES = {"regressed": "bad", "improved": "good", "unchanged": "good", "inconclu
 def comparison_report(run: Comparison) -> Report:
     title = f"{text.code(run.new)} against {text.code(run.base)}"
     if run.verdict is None:
-        answer = "No op differs much between the traces."
-        if run.ops:
-            top = run.ops[0]
-            answer = (
-                f"The largest difference: {text.code(top.name)} {top.change}, "
-                f"from {text.duration(top.base_ms)} to {text.duration(top.new_ms)}."
-            )
-        return Report(
-            title, answer, run.notes, [Section("Ops", [_changes("", run.ops, SHOWN_TRACE_CHANGES)], is_overview=True)]
-        )
+        return trace_comparison_report(run, title)
     notable = [one for one in run.optimizers if one.reasons]
     points = [f"For {text.code(one.name)}, {phrase}." for one in run.optimizers if (phrase := results_phrase(one))]
     points += [f"{text.code(one.name)}, {one.verdict}: {'; '.join(one.reasons)}." for one in notable] + run.notes
@@ -125,7 +116,7 @@ def _explanation(one: OptimizerComparison) -> list[Block]:
     return [
         Paragraph(f"Free of noise: {', '.join(facts)}."),
         Paragraph(sentence(f"phases: {', '.join(phases)}") if phases else ""),
-        _changes(
+        changes_table(
             "Ops, per amortized step under the profiler; with equal calls, a change may be noise",
             sorted(one.ops, key=_weight, reverse=True),
             SHOWN_CHANGES,
@@ -136,21 +127,6 @@ def _explanation(one: OptimizerComparison) -> list[Block]:
 def _weight(change: Change) -> float:
     in_time_alone = change.base_calls is not None and math.isclose(change.base_calls, change.new_calls or 0)
     return abs(change.new_ms - change.base_ms) * (TIME_ALONE_WEIGHT if in_time_alone else 1)
-
-
-def _changes(title: str, changes: list[Change], shown: int) -> Table:
-    rows: list[Row] = [
-        [
-            Name(change.name),
-            change.shapes or NONE,
-            change.change,
-            f"{text.count(change.base_calls or 0)} → {text.count(change.new_calls or 0)}" if change.shapes else NONE,
-            time_cell(change.base_ms),
-            time_cell(change.new_ms),
-        ]
-        for change in changes[:MAX_ROWS]
-    ]
-    return Table(title, ["Op", "Inputs", "Change", "Calls", "Base", "New"], rows, shown)
 
 
 def _method(run: Comparison) -> str:

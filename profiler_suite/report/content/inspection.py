@@ -9,18 +9,22 @@ from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
 from profiler_suite.report.content import common
 from profiler_suite.report.content.common import MAX_ROWS, count_cell, share_cell, size_cell, time_cell
+from profiler_suite.report.content.devices import collectives_table, device_points, idle_table, split_blocks
 from profiler_suite.report.content.findings import Owned, finding_sentence, findings_block
 from profiler_suite.report.content.lines import lines_blocks
+from profiler_suite.report.content.ranks import ranks_answer, ranks_blocks, ranks_points
 from profiler_suite.report.content.training import iteration_section, training_points
 from profiler_suite.results.common import Ceilings
 from profiler_suite.results.inspection import Inspection, Kernel, OptimizerStep, TraceOp, TraceResult
 from profiler_suite.store import Timelines
+from profiler_suite.trace.communication import is_communication
 from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
 MAX_DETAILED_TRACES = 6
 MAX_OPTIMIZERS = 4
 MAX_POINTS = 12
 LEADING_SHARE = 0.25
+OVERLAPPING_RATIO = 1.05
 
 
 def inspection_report(run: Inspection, timelines: Timelines) -> Report:
@@ -30,9 +34,11 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     points = [common.sentence(warning) for warning in run.warnings[:MAX_POINTS]]
     if run.within:
         points.append(f"Every figure is restricted to the scope {text.code(run.within)}.")
+    points += ranks_points(run)
     for trace in detailed:
         own = _points(trace)
         points += [f"{text.code(labels[trace.path])}: {' '.join(own[:2])}"] if many else own[1:]
+    points += dict.fromkeys(note for trace in detailed for note in trace.notes)
     if len(ordered) > len(detailed):
         points.append(f"{len(detailed)} of {len(ordered)} traces are shown in detail; the JSON has them all.")
     findings = [
@@ -43,7 +49,7 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     ]
     per_step = all(trace.steps or trace.optimizer_steps for trace in detailed)
     sections = [
-        Section("Ranks", [_ranks(run)], is_overview=True),
+        Section("Ranks", ranks_blocks(run), is_overview=True),
         *(iteration_section(trace.training) for trace in detailed if trace.training),
         Section("Findings", [findings_block(findings, per_step)]),
         *(section for trace in detailed for section in _sections(run, trace, labels[trace.path] * many, timelines)),
@@ -71,11 +77,7 @@ def _labels(traces: list[TraceResult]) -> dict[str, str]:
 
 def _answer(run: Inspection) -> str:
     if run.slowest_rank is not None:
-        row = next(row for row in run.ranks if row.rank == run.slowest_rank)
-        return (
-            f"Of {len(run.ranks)} ranks, rank {row.rank} is the slowest: {_us(row.own_work_us)} of its own work "
-            f"in a step of {_us(row.step_us)}."
-        )
+        return ranks_answer(run)
     return _points(run.traces[0])[0] if len(run.traces) == 1 else f"{len(run.traces)} traces were read."
 
 
@@ -86,19 +88,14 @@ def _us(microseconds: float) -> str:
 def _points(trace: TraceResult) -> list[str]:
     points = training_points(trace.training) if trace.training else []
     points += [_optimizer_point(step, bool(trace.steps)) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
-    if trace.device_total_us:
-        busy = trace.device_busy_us / (trace.device_busy_us + trace.device_idle_us)
-        points.append(
-            f"The device is busy for {_us(trace.device_busy_us)} ({text.percent(busy)}) and idle for "
-            f"{_us(trace.device_idle_us)}; {_us(trace.unattributed_device_us)} of its time has no op."
-        )
+    points += device_points(trace)
     if trace.ops and (top := trace.ops[0]):
         cost = (
             f"{_us(top.self_device_us)} on the device" if top.self_device_us else f"{_us(top.self_cpu_us)} of CPU time"
         )
         points.append(f"The costliest op in {_us(trace.span_us)} of recording is {text.code(top.name)}, with {cost}.")
     points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
-    if not trace.optimizer_steps:
+    if not trace.optimizer_steps and not (trace.notes and points):
         points.append("No optimizer step was profiled." if trace.training else "No optimizer step was recorded here.")
     if trace.partial:
         points[0] = f"This trace is partial. {points[0]}"
@@ -113,33 +110,32 @@ def _optimizer_point(step: OptimizerStep, has_steps: bool) -> str:
         f"{text.code(step.name)} takes {_us(step.total_cpu_us / step.calls)} a call on the host, "
         f"{text.percent(step.step_share)} of the {'profiled training step' if has_steps else 'recording'}"
     )
-    if step.device_share is not None:
-        point += (
-            f", and {_us(step.device_us / step.calls)} on the device, {text.percent(step.device_share)} of its work"
-        )
-    return point + _leading_op(step) + "."
+    return point + _device_part(step) + _leading_op(step) + "."
+
+
+def _device_part(step: OptimizerStep) -> str:
+    if step.is_lower_bound:
+        return f", and at least {_us(step.device_us / step.calls)} on the device, where kernels are missing"
+    if step.calls_missing_kernels:
+        calls = f"{step.steps_seen:,} of {step.calls:,}"
+        return f", and {text.duration(step.ranked_ms)} on the device, going by the {calls} calls with all their kernels"
+    if not step.device_us and step.device_share is None:
+        return ""
+    part = f", and {_us(step.device_us / step.calls)} on the device"
+    part += f", {text.percent(step.device_share)} of its work" * (step.device_share is not None)
+    if step.device_busy_ms and step.ranked_ms > OVERLAPPING_RATIO * step.device_busy_ms:
+        part += f" (a sum of kernels that overlap; they keep it busy for {text.duration(step.device_busy_ms)})"
+    if step.split and step.split.collective_ms:
+        hidden = text.percent(step.split.hidden_ms / step.split.collective_ms)
+        part += f". Its collectives take {text.duration(step.split.collective_ms)}, of which compute hides {hidden}"
+    return part
 
 
 def _leading_op(step: OptimizerStep) -> str:
-    if not step.ops or step.ops[0].share < LEADING_SHARE:
+    if not step.ops or step.ops[0].share < LEADING_SHARE or (step.split and is_communication(step.ops[0].name)):
         return ""
     basis = "device" if step.ranked_by == "device" else "host"
     return f". {text.code(step.ops[0].name)} leads, with {text.percent(step.ops[0].share)} of that {basis} time"
-
-
-def _ranks(run: Inspection) -> Table:
-    rows: list[Row] = [
-        [
-            blocks.Cell(f"{row.rank}{' (slowest)' * (row.rank == run.slowest_rank)}", row.rank),
-            *(
-                time_cell(us / 1000)
-                for us in (row.step_us, row.own_work_us, row.exposed_communication_us, row.optimizer_us)
-            ),
-        ]
-        for row in run.ranks[:2000]
-    ]
-    columns = ["Rank", "Step", "Own work", "Exposed communication", "Optimizer"]
-    return Table("Per step. Exposed communication is what compute does not hide", columns, rows)
 
 
 def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> list[Section]:
@@ -159,7 +155,7 @@ def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timeli
         sections.append(
             Section(
                 prefix + text.code(step.name),
-                [facts, phases, common.ops_table(step, top_k), *lines_blocks(step, top_k)],
+                [facts, phases, *split_blocks(step), common.ops_table(step, top_k), *lines_blocks(step, top_k)],
                 in_terminal,
                 is_overview=in_terminal,
             )
@@ -185,6 +181,8 @@ def _whole(trace: TraceResult, top_k: int) -> list[Block]:
         for step in trace.steps[:limit]
     ]
     tables: list[Block] = [
+        idle_table(trace),
+        collectives_table("Collectives; their time includes waiting for other ranks", trace.collectives),
         *([_ops_by(trace, top_k, on_device=True)] if on_device else []),
         _ops_by(trace, top_k, on_device=False),
         _kernels("Kernels", trace.kernels, trace, top_k),
@@ -205,7 +203,9 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
         return op.self_device_us if on_device else op.self_cpu_us
 
     ops = sorted((op for op in trace.ops if cost(op) or not on_device), key=lambda op: -cost(op))
-    outside = trace.unattributed_device_us if on_device else sum(map(cost, trace.scopes + trace.runtime_calls))
+    outside = sum(map(cost, trace.scopes + trace.runtime_calls))
+    if on_device:
+        outside = max(0.0, round(trace.device_total_us - sum(map(cost, ops)), 3))
     total, has_rates = sum(map(cost, ops)) + outside, on_device or not trace.device_total_us
     rows: list[Row] = [
         [
@@ -218,8 +218,9 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
         for op in ops[: max(top_k, MAX_ROWS)]
     ]
     last = common.sum_row("unattributed" if on_device else "outside any op", outside / 1000, total / 1000)
+    overlaps = ", summed where kernels overlap" * (trace.device_total_us > OVERLAPPING_RATIO * trace.device_busy_us)
     return Table(
-        "Ops by the device time they launched" if on_device else "Ops by self CPU time, summed over threads",
+        f"Ops by the device time they launched{overlaps}" if on_device else "Ops by self CPU time, summed over threads",
         ["Op", "Calls", "Self time", "Share"] + ["Costliest inputs", "Rate (of ceiling)"] * has_rates,
         rows or [last],
         top_k,

@@ -1,0 +1,79 @@
+"""What an event is, by its category and name."""
+
+import functools
+import re
+from enum import IntEnum
+
+
+class Kind(IntEnum):
+    """The order breaks ties between host events with equal times: the earlier kind is the parent."""
+
+    SCOPE = 0
+    OP = 1
+    RUNTIME = 2
+    KERNEL = 3
+    TRANSFER = 4
+    FRAME = 5
+    OVERHEAD = 6
+    MEMORY = 7
+    IGNORED = 8
+    UNKNOWN = 9
+
+
+COLLECTIVE_RECORD = "record_param_comms"
+FRAME = re.compile(r"(.+)\((\d+)\): (.+)")  # file, line, function
+# A generated kernel is named for the ops around it, which may include a collective.
+COMMUNICATION_KERNEL = re.compile(
+    r"^(?!triton_).*?([nrxh]ccl|oneccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce)", re.I
+)
+
+_KINDS = {
+    **dict.fromkeys(("cpu_op", "operator"), Kind.OP),
+    **dict.fromkeys(("user_annotation", "collective_comm"), Kind.SCOPE),
+    **dict.fromkeys(("runtime", "hpu_op"), Kind.RUNTIME),
+    **dict.fromkeys(("kernel", "mtia_ccp_events"), Kind.KERNEL),
+    **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), Kind.TRANSFER),
+    "python_function": Kind.FRAME,
+    "overhead": Kind.OVERHEAD,
+    **dict.fromkeys(("gpu_user_annotation", "trace", "cuda_profiler_range", "xpu_scope_profiler"), Kind.IGNORED),
+    **dict.fromkeys(("cuda_sync", "xpu_sync", "cuda_event", "mtia_insight", "mtia_counters"), Kind.IGNORED),
+}
+_MTIA_KINDS = {"dma_request": Kind.TRANSFER, "event_wait": Kind.IGNORED, "event_record": Kind.IGNORED}
+# Old traces file scopes under the operators' category.
+_SCOPE_PREFIXES = ("ProfilerStep#", "Optimizer.step#", "Optimizer.zero_grad#", "## ", "enumerate(", "nccl:", "gloo:")
+_NOT_OPS = {
+    "[memory]",
+    "[OutOfMemory]",
+    "profiler::_record_function_enter",
+    "profiler::_record_function_enter_new",
+    "profiler::_record_function_exit",
+    "aten::is_leaf",
+    "aten::output_nr",
+    "aten::_version",
+}
+_TORCHS_PLUMBING = re.compile(r"(^|[/\\])torch[/\\](?!optim[/\\](?!optimizer)|.*grad_scaler|.*clip_grad)")
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def classify(ph: str, category: str, name: str, pid: object) -> Kind:
+    if ph != "X":
+        return Kind.MEMORY if name == "[memory]" else Kind.UNKNOWN if ph == "B" else Kind.IGNORED
+    category = category.lower()
+    if category.endswith(("_runtime", "_driver")):  # every back end has its own
+        return Kind.RUNTIME
+    kind = Kind.OP if not category and pid == "CPU functions" else _KINDS.get(category, Kind.UNKNOWN)
+    if category == "mtia_ccp_events":
+        return _MTIA_KINDS.get(name, kind)
+    if (kind <= Kind.OP and name in _NOT_OPS) or (kind == Kind.FRAME and not is_telling_frame(name)):
+        return Kind.IGNORED
+    return Kind.SCOPE if kind == Kind.OP and name.startswith(_SCOPE_PREFIXES) else kind
+
+
+def is_telling_frame(name: str) -> bool:
+    """One that a user would recognize as the caller of an op."""
+    return bool(FRAME.fullmatch(name)) and not _TORCHS_PLUMBING.search(name)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def may_describe_a_collective(kind: Kind, name: str) -> bool:
+    return name == COLLECTIVE_RECORD or (kind == Kind.KERNEL and bool(COMMUNICATION_KERNEL.search(name)))

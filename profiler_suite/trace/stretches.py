@@ -1,0 +1,52 @@
+"""Sets of moments, with the arithmetic of sets."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.intervals import covered_before, enclosing, merged
+
+
+@dataclass(frozen=True)
+class Stretches:
+    """In order, and apart."""
+
+    start: Array
+    end: Array
+
+    @classmethod
+    def of(cls, start: Array | list[int], end: Array | list[int]) -> "Stretches":
+        start, end = np.asarray(start, np.int64), np.asarray(end, np.int64)
+        return cls(*merged(start[end > start], end[end > start]))
+
+    @property
+    def length(self) -> int:
+        return int((self.end - self.start).sum())
+
+    def inside(self, start: Array, end: Array) -> Array:
+        """How much of it lies in each interval."""
+        inside: Array = covered_before(end, self.start, self.end) - covered_before(start, self.start, self.end)
+        return inside.clip(0)
+
+    def holds(self, times: Array) -> Array:
+        return enclosing(times, self.start, self.end) >= 0
+
+    def __or__(self, other: "Stretches") -> "Stretches":
+        return Stretches.of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
+
+    def __and__(self, other: "Stretches") -> "Stretches":
+        return self._where(other, is_held=True)
+
+    def __sub__(self, other: "Stretches") -> "Stretches":
+        return self._where(other, is_held=False)
+
+    def _where(self, other: "Stretches", is_held: bool) -> "Stretches":
+        if not len(self.start) or not len(other.start):
+            return NEVER if is_held else self
+        edges = np.sort(np.concatenate([self.start, self.end, other.start, other.end]), kind="stable")
+        kept = self.holds(edges[:-1]) & (other.holds(edges[:-1]) == is_held)
+        return Stretches.of(edges[:-1][kept], edges[1:][kept])
+
+
+NEVER = Stretches.of([], [])

@@ -1,12 +1,16 @@
 PYTHON ?= python3
 CONFIG ?= shampoo.yaml
+DEVICE ?= cuda
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: analyze test test-heavy test-training lint wheel-check
+.PHONY: analyze gpu-check test test-heavy test-training lint wheel-check
 
 analyze: .venv/.installed
 	$(BIN)/profsuite analyze --config $(CONFIG)
+
+gpu-check:
+	@PYTHON="$(PYTHON)" checks/run --device "$(DEVICE)" $(if $(OUT),--out "$(OUT)")
 
 # torch's idle threads spin by default, and would starve the other test process.
 test: .venv/.installed-dev

@@ -1,6 +1,7 @@
 """`profsuite inspect` against other readers, as whole processes, on a real trace of about 150 MB."""
 
 import argparse
+import compileall
 import gzip
 import os
 import re
@@ -12,6 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from common import PROFSUITE, Table, in_turns, median_ratio, run_process
+
+import profiler_suite
 
 TRACE_BYTES = 150_000_000
 RECORD = """
@@ -35,6 +38,7 @@ TB_PROFILER = (
     "RunProfileData.parse('worker', '1', sys.argv[1], None)"
 )
 HTA = "import sys; from hta.trace_analysis import TraceAnalysis; TraceAnalysis(trace_dir=sys.argv[1])"
+TRACELENS = "import sys; from TraceLens import TreePerfAnalyzer; TreePerfAnalyzer.from_file(sys.argv[1])"
 
 
 def record(path: Path) -> None:
@@ -75,19 +79,23 @@ def main() -> int:
     parser.add_argument(
         "--hta-python", help="a Python that has HolisticTraceAnalysis; without it, that row is left out"
     )
+    parser.add_argument("--tracelens-python", help="likewise, for TraceLens")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    compileall.compile_dir(Path(profiler_suite.__file__).parent, quiet=1)  # as installing it would
     with tempfile.TemporaryDirectory() as name:
         (trace := Path(name, "rank0", "trace.json")).parent.mkdir()
         record(trace)
         forms = write_forms(trace, Path(name))
         ours = {"profsuite inspect": trace} | forms
         peers = {
-            "json.load": ([sys.executable, "-c", JSON_LOAD, trace], 4),
+            "json.load": ([sys.executable, "-c", JSON_LOAD, trace], 5),
             "torch-tb-profiler": ([sys.executable, "-c", TB_PROFILER, trace], 10),
         }
         if arguments.hta_python:
             peers["HolisticTraceAnalysis"] = ([arguments.hta_python, "-c", HTA, trace.parent], 10)
+        if arguments.tracelens_python:
+            peers["TraceLens"] = ([arguments.tracelens_python, "-c", TRACELENS, trace], 20)
         commands = {label: [*PROFSUITE, "inspect", path] for label, path in ours.items()}
         commands |= {label: command for label, (command, _) in peers.items()}
         timers = {label: partial(lambda c: run_process(c).seconds, command) for label, command in commands.items()}
@@ -100,7 +108,7 @@ def main() -> int:
             met = ratio >= peers[label][1] if label in peers else ratio <= {"ten times": 11}.get(label, 2.5)
             if label in ours:
                 megabytes = run_process(command, watch_memory=True).megabytes
-                memory = table.judged(f"{megabytes:.0f} MB", megabytes <= (1000 if label == "ten times" else 250))
+                memory = table.judged(f"{megabytes:.0f} MB", megabytes <= (1000 if label == "ten times" else 150))
             table.row(label, f"{statistics.median(seconds[label]):.1f} s", table.judged(f"{ratio:.1f}×", met), memory)
     return table.missed
 

@@ -15,6 +15,7 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, TypeVar
 
+from profiler_suite.cgroups import cores_allowed
 from profiler_suite.errors import InputError
 
 T = TypeVar("T")
@@ -69,7 +70,8 @@ def kill_children() -> None:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(min(cores, cores_allowed()))
 
 
 @contextlib.contextmanager

@@ -132,6 +132,8 @@ class Footprint:
     without_gradient: list[str] = field(default_factory=list)  # tensors that the loss never reached
     imported: list[str] = field(default_factory=list)  # from a gate's tree
     module_files: list[str] = field(default_factory=list)
+    tf32: bool | None = None
+    refresh_retries: int = 0  # since the warm-up
 
 
 @dataclass(frozen=True)

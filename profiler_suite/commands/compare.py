@@ -158,10 +158,17 @@ def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limit
         if spec != specs.get(spec.name, spec)
     ]
     before, after = ({optimizer.name: optimizer for optimizer in run.optimizers} for run in (base, new))
+    result.notes += [
+        f"{text.code(name)} uses TF32 in only one of the runs."
+        for name in after
+        if name in before and bool(before[name].tf32) != bool(after[name].tf32)
+    ]
     for name in after | before:
         old, current, ratio, scale = before.get(name), after.get(name), None, 1.0
         if old and current and old.time and current.time and (judge_time or not differences):
-            then, now = (Conditions.of(side.turns if old.turns and current.turns else ()) for side in (old, current))
+            # TF32 speeds the probe up too, which would pass for a faster machine.
+            has_probes = old.turns and current.turns and bool(old.tf32) == bool(current.tf32)
+            then, now = (Conditions.of(side.turns if has_probes else ()) for side in (old, current))
             is_same_measurement = old.time == current.time and old.turns == current.turns
             ratio = Ratio(1, 1, 1) if is_same_measurement else stored_ratio(old.time, current.time, then, now)
             scale = then.probe_ms / now.probe_ms

@@ -158,6 +158,6 @@ def _add_times(
         "of each shape. It leaves out the forward and backward pass, and communication."
     )
     if not batch.took_turns and len(timed) > 1:
-        result.notes.append("To bound memory, the optimizers ran one after another, so close times may swap places.")
+        result.notes.append("The optimizers ran one after another, so close times may swap places.")
     if environment.device != "cpu":
         result.notes.append("Blocks at a wide tensor's edge take more launches than the sample's, so it may read low.")

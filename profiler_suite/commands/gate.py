@@ -108,7 +108,7 @@ def _gate_optimizer(
         first = measure(jobs, first_progress, traces=Path(scratch), refuse_bad_input=False)
         base, new = (full_result(measurement)[0] for measurement in first.measurements)
     if not first.took_turns:
-        result.notes.append(f"Both sides of {text.code(name)} do not fit in memory at once, so they ran in sequence.")
+        result.notes.append(f"Both sides of {text.code(name)} cannot share the device, so they ran in sequence.")
     _check_sides(result, name, first.measurements)
     if base.status != "ok" or new.status != "ok":
         return judge(name, base, new, None, limits)

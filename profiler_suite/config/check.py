@@ -27,6 +27,7 @@ def check_config(document: Any, default_name: str, default_optimizers: list[str]
         optimizers=resolve_entries(entries, written.defaults),
         device=_device(written.device.lower()),
         dtype=written.dtype and _dtype(written.dtype.lower().removeprefix("torch.")),
+        tf32=written.tf32,
         seed=written.seed,
         top_k=written.top_k,
         measure=written.measure,

@@ -85,6 +85,7 @@ class Config(Struct):
     optimizers: list[OptimizerSpec]
     device: str = "auto"
     dtype: str | None = None  # None: float32, or whatever a `target` module has
+    tf32: bool = False  # on CUDA
     seed: int = 0
     top_k: int = 5
     measure: Measure = field(default_factory=Measure)

@@ -76,6 +76,7 @@ class WrittenConfig(Struct, forbid_unknown_fields=True):
     defaults: Keywords = {}
     device: Text = "auto"
     dtype: Text | None = None
+    tf32: bool = False
     seed: Annotated[int, Meta(ge=0, le=LARGEST_INT, description="a whole number from 0 up")] = 0
     top_k: Count = 5
     measure: Measure = field(default_factory=Measure)

@@ -1,5 +1,6 @@
 """What kind of work an op does, by its name."""
 
+import functools
 from enum import Enum, auto
 
 from profiler_suite.timing.periods import is_decomposition
@@ -52,6 +53,7 @@ _FAMILIES = {
 }
 
 
+@functools.lru_cache(maxsize=4096)
 def base_name(op: str) -> str:
     """`aten::_foreach_add_` is `add`."""
     return op.removeprefix("aten::").strip("_").removeprefix("foreach_") if op.startswith("aten::") else ""
@@ -61,6 +63,7 @@ def is_foreach(op: str) -> bool:
     return op.startswith("aten::_foreach_")
 
 
+@functools.lru_cache(maxsize=4096)
 def family(op: str) -> Family:
     if op.startswith(_COMPILED):
         return Family.COMPILED

@@ -12,7 +12,7 @@ from profiler_suite.diagnose.evidence import Evidence, self_ms
 from profiler_suite.diagnose.families import FUSED_OPTIMIZERS, Family, base_name, family, is_foreach
 from profiler_suite.diagnose.overhead import NEARLY_ALL, large_calls_ms
 from profiler_suite.diagnose.settings import Cause, Setting, as_yaml, settings_for
-from profiler_suite.results.common import Finding, Line, Op
+from profiler_suite.results.common import TF32, Finding, Line, Op
 from profiler_suite.trace.shapes import dtype_of
 
 KEEPS_RESULTS = "This does not change the results, beyond round-off."
@@ -20,6 +20,7 @@ CHANGES_RESULTS = "This changes the results, so check convergence."
 MOSTLY = 0.5
 FLOAT64_SHARE_OF_PRODUCTS = 0.25
 PYTHON_PER_CALL_MS = 0.2
+TF32_GAIN = 1.5
 FEW_CALLS = 5
 ITEM_SHARE_OF_CALLS = 0.2
 COMPILED_SHARE = 0.3
@@ -169,6 +170,10 @@ def less_arithmetic(e: Evidence, share: float) -> Remedy:
     beside_share = e.share(self_ms(e.ops(Family.COPY))) + _around_ops_share(e)
     if in_double := float64_products_share(e):
         return Remedy(None, "Multiply in float32, where the precision allows.", True, in_double + beside_share)
+    gflops, ops = e.ceilings.matmul_gflops, e.ops(Family.PRODUCT)
+    single_ms = sum(inputs.self_ms for op in ops for inputs in op.inputs if dtype_of(inputs.types) == "float32")
+    if gflops.get(TF32, 0) > TF32_GAIN * gflops.get("float32", 0) > 0 and single_ms > MOSTLY * self_ms(ops):
+        return Remedy(None, "Let the tensor cores multiply, with fewer digits: `tf32: true`.", True, e.share(single_ms))
     if "muon" in e.optimizer.lower():
         advice = "Take fewer Newton-Schulz steps, or orthogonalize fewer or smaller matrices."
     elif e.computes_factors:

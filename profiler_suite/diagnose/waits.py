@@ -99,7 +99,7 @@ def _fewer_decompositions(e: Evidence, wait: Wait, idle: float) -> Remedy:
             f"In torch {e.torch_version}, `eigh` loops over a batch of this size: use {escape}, or refresh less often."
         )
         return Remedy(None, advice, None, idle)
-    if op and op.calls <= 1:
+    if op and shape and op.calls <= 1:
         return Remedy(None, "A decomposition and the checks on it must wait: refresh less often.", True, idle)
     advice = "A decomposition and the checks on it must wait: make one batched call for all factors of a size."
     return Remedy(None, advice + f" For `eigh`, that needs {escape}." * may_loop, False, idle)

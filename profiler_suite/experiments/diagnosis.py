@@ -24,6 +24,7 @@ from profiler_suite.timing.weights import is_plain
 def add_findings(result: OptimizerResult, measurement: Measurement, profile: Profile) -> None:
     assert measurement.warm_up and measurement.footprint
     job, ceilings = measurement.job, measurement.job.survey.ceilings
+    ceilings = ceilings.with_tf32() if result.tf32 else ceilings
     unused = set(measurement.footprint.without_gradient)
     dtypes = {parameter.dtype for parameter in job.survey.parameters}
     list_dtype = dtypes.pop() if len(dtypes) == 1 else None

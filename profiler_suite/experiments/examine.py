@@ -30,6 +30,7 @@ from profiler_suite.trace.optimizers import StepKinds, step_kinds, summarize_opt
 from profiler_suite.trace.passes import with_passes_first
 from profiler_suite.trace.rank_record import RankRecord, rank_record
 from profiler_suite.trace.recorded import recorded_in
+from profiler_suite.trace.runtime import runs_tf32
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict
 from profiler_suite.trace.split import split_step
 from profiler_suite.trace.timeline import timelines
@@ -99,10 +100,11 @@ def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer
     findings = [again] if (again := recompiles(recompiles_in(trace))) else []
     for step, kinds in optimizers:
         step.split = split_step(trace, collectives, kinds.steps, kinds.weights) if collectives else None
-        add_rates(step, ceilings, None)
+        own_ceilings = ceilings.with_tf32() if runs_tf32(trace, kinds.steps) else ceilings
+        add_rates(step, own_ceilings, None)
         owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
         evidence = replace(everything, step=step, period=step.period, whole=owner, optimizer=step.name)
-        evidence.knobs_for = functools.partial(_knobs, request, step.name)
+        evidence.ceilings, evidence.knobs_for = own_ceilings, functools.partial(_knobs, request, step.name)
         evidence.communication_ms, evidence.split = step.communication_ms or 0.0, step.split
         if idleness:
             step.nearby_waits = idleness.waits_near(step.name, step.calls)

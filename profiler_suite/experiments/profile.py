@@ -19,6 +19,7 @@ from profiler_suite.trace.memory import step_temporaries
 from profiler_suite.trace.optimizers import StepKinds, step_kinds, with_whole_calls
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.retiming import TYPICAL_COST
+from profiler_suite.trace.runtime import runs_tf32
 from profiler_suite.trace.scopes import optimizer_steps, part_scope, under
 from profiler_suite.trace.timeline import timelines
 from profiler_suite.trace.tree import Trace
@@ -54,6 +55,7 @@ def add_profile(result: OptimizerResult, measurement: Measurement, run: Path | N
     kinds = with_whole_calls(trace, step_kinds(trace, name, found[name]))
     timed_trace = _add_times(result, measurement, trace, kinds)
     _add_memory(result, measurement, trace, kinds)
+    result.tf32 = runs_tf32(trace, kinds.steps) or result.tf32  # it may turn TF32 on only while it steps
     return Profile(
         timelines(trace, [kinds]) if run else [],
         None if result.forward_backward_ms is None else break_down_all(trace, len(found[name])),

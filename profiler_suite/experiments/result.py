@@ -53,6 +53,12 @@ def timed_result(measurement: Measurement) -> OptimizerResult:
         result.warnings.append("no refresh could be told among the timed steps, so the time may lack it; state period:")
     elif not covers((sample.due for turn in turns for sample in turn.samples), measurement.schedules):
         result.warnings.append("plain steps and each refresh were not all seen apart, so their weights are approximate")
+    result.tf32, result.refresh_retries = footprint.tf32, footprint.refresh_retries
+    if result.refresh_retries:
+        result.warnings.append(
+            f"a decomposition failed and was redone {text.plural(result.refresh_retries, 'time')}, a matrix at a time "
+            "or in float64, and the refresh's time includes that; raise epsilon"
+        )
     if unused := [text.code(name) for name in footprint.without_gradient]:
         result.warnings.append(f"the loss gave no gradient to {text.listed(unused)}; use or freeze them")
     passes = [s.forward_backward_ms for turn in turns for s in turn.samples if s.forward_backward_ms is not None]

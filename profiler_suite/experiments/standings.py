@@ -133,7 +133,7 @@ class Standings:
             if racer.steps_to_target:
                 racer.verdict, racer.error = "failed", f"its iteration could not be timed: {results[racer.name].error}"
         if not self._took_turns:
-            self._race.notes.append("The optimizers did not fit in memory together, so they were not timed in turns.")
+            self._race.notes.append("The optimizers could not share the device, so they were not timed in turns.")
         if base := self._sides.get(self._race.baseline):
             for name, side in self._sides.items():
                 self._judge(self.racers[name], side, base)

@@ -52,7 +52,7 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
             trial.take_sameness(compare_results(original_replays, Replays(side[1])))
             trial.changes_results = trial.changes_results if trial.same_results is None else not trial.same_results
     if not measured.analysis.took_turns:
-        result.warnings.append("its remedies did not fit in memory together, so they were not measured in turns")
+        result.warnings.append("its remedies could not share the device, so they were not measured in turns")
     result.trials = sorted(trials, key=lambda trial: -(trial.speedup or 0))
     for finding in result.findings:
         finding.measured_speedup = next((one.speedup for one in result.trials if finding.id in one.findings), None)

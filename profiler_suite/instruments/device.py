@@ -22,6 +22,7 @@ from profiler_suite.timing.pacing import Clock
 ASSUMED_CACHE_BYTES = 128 << 20
 PROBE_SIZE = {"cpu": 256, "cuda": 2048}
 PROBE_REPEATS = 9
+QUEUED_LAUNCHES = 50
 
 
 def select_device(name: str) -> torch.device:
@@ -60,6 +61,10 @@ def time_ms(work: Callable[[], object], device: torch.device, clock: Clock = tim
     return (clock() - start) * 1000
 
 
+def uses_tf32(device: torch.device) -> bool | None:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" if device.type == "cuda" else None
+
+
 class Laps:
     """Times consecutive pieces of work. On CUDA it waits for none of them, so they overlap as they do in training."""
 
@@ -78,6 +83,18 @@ class Laps:
         """Call once the device has finished."""
         laps = itertools.pairwise(self._marks)
         return [start.elapsed_time(end) if self._on_cuda else (end - start) * 1000 for start, end in laps]
+
+
+def queued_ms(work: Callable[[], object], blocker: Callable[[], object], device: torch.device) -> float:
+    """For work that is quicker than its launch: many are queued behind a long kernel, and timed by the device."""
+    laps = Laps(device, time.perf_counter)
+    blocker()
+    laps.mark()
+    for _ in range(QUEUED_LAUNCHES):
+        work()
+    laps.mark()
+    synchronize(device)
+    return laps.lengths_ms()[0] / QUEUED_LAUNCHES
 
 
 def describe_environment(device: torch.device) -> Environment:

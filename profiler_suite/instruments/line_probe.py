@@ -13,7 +13,7 @@ from torch.profiler import profile
 from profiler_suite.errors import InputError
 from profiler_suite.instruments.line_tracer import LineTracer, Tally, event_cost_ns
 from profiler_suite.instruments.own_code import OwnCode
-from profiler_suite.instruments.profiler import new_profile, stop_and_read
+from profiler_suite.instruments.profiler import start_profile, stop_and_read
 from profiler_suite.timing.lines import NO_LINE, LineReading, SourceLine
 from profiler_suite.timing.weights import Kind
 from profiler_suite.trace.calls import NS_PER_MS
@@ -44,9 +44,7 @@ class LineProbe:
     def open(self) -> None:
         with contextlib.suppress(RuntimeError):
             if self.profiles:
-                profiler = new_profile(self._on_cuda, shapes=False, memory=False)
-                profiler.start()
-                self._profiler = profiler
+                self._profiler = start_profile(self._on_cuda, shapes=False, memory=False)
 
     def trace(self, own: OwnCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
         if (own, left_out) not in self._tracers:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import tempfile
 import warnings
@@ -21,12 +22,27 @@ from profiler_suite.trace.tree import Trace
 # Once, since a change to the filters makes a training script's warnings show again.
 warnings.filterwarnings("ignore", message=".*Profiler clears events")
 
+SPARE_KERNELS = 8
+_sessions = itertools.count()
+
 
 def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
     # Where torch allows it, stopping skips building Python's events, which takes most of its time and memory.
     quick = _ExperimentalConfig(trace_only=True) if hasattr(_ExperimentalConfig, "trace_only") else None
     return profile(activities=activities, record_shapes=shapes, profile_memory=memory, experimental_config=quick)
+
+
+def start_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
+    """CUPTI 12.6 to 13.0 loses a session's first kernels, one more each time, so it is given some to lose."""
+    profiler, earlier_sessions = new_profile(on_cuda, shapes, memory), next(_sessions)
+    profiler.start()
+    # A training script may not be using the current device, or may be capturing a graph on it.
+    if on_cuda and torch.cuda.memory_allocated() and not torch.cuda.is_current_stream_capturing():
+        with record_function(SET_UP), contextlib.suppress(torch.OutOfMemoryError):
+            for _ in range(SPARE_KERNELS + 2 * earlier_sessions):
+                torch.ones(1, device="cuda")
+    return profiler
 
 
 def is_profiling() -> bool:

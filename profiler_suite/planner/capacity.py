@@ -3,10 +3,10 @@
 import contextlib
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 
+from profiler_suite.cgroups import memory_left
 from profiler_suite.config.schema import ADAMW, MUON
 from profiler_suite.errors import TooLargeError
 from profiler_suite.pieces import count_pieces, state_bytes, weight_bytes
@@ -19,6 +19,7 @@ from profiler_suite.selection import count_tensors
 from profiler_suite.text import size
 
 PROCESS_BYTES = {"cpu": 150_000_000, "cuda": 600_000_000}
+HOST_BYTES_WITH_CUDA = 1_000_000_000  # assumed of a process, with its context and libraries
 BYTES_PER_TENSOR = 2000  # its Python objects, and those of its gradient and state
 WORK_BUFFERS = 8  # each as large as a block or its largest factor
 # A foreign optimizer's state and temporaries until it is weighed, in multiples of its parameters.
@@ -28,11 +29,7 @@ USABLE_SHARE = 0.85
 
 
 def available_bytes() -> int:
-    available = int(psutil.virtual_memory().available)
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # in a container
-        with contextlib.suppress(OSError, ValueError):
-            available = min(available, int(Path(limit).read_text()))
-    return available
+    return int(min(psutil.virtual_memory().available, memory_left()))
 
 
 def available_to(job: Job) -> int:
@@ -53,8 +50,18 @@ def accepted(jobs: list[Job]) -> list[Job]:
     for job in map(_weighed_if_large, jobs):
         if _least_bytes(job) + _measuring_bytes(job) > (available := available_to(job)):
             raise TooLargeError(f"{job.optimizer.name} needs {_needs(job, available)}, and {size(available)} is free")
+        if (needed := _host_bytes_beside_device(job)) > (available := available_bytes()):
+            raise TooLargeError(f"{job.optimizer.name} needs {size(needed)} on the host, and {size(available)} is free")
         weighed.append(job)
     return weighed
+
+
+def _host_bytes_beside_device(job: Job) -> int:
+    """A built-in model is made on the host, in float32, and then moved."""
+    if job.survey.free_device_bytes is None:
+        return 0
+    is_moved = job.config.workload.model is not None and not job.is_sample
+    return HOST_BYTES_WITH_CUDA + is_moved * 4 * sum(parameter.elements for parameter in job.survey.parameters)
 
 
 def _weighed_if_large(job: Job) -> Job:
@@ -102,8 +109,11 @@ def copies_that_fit(job: Job, resident_bytes: int) -> int:
 
 
 def fit_together(jobs: list[Job], limit_bytes: int | None = None) -> bool:
-    """Whether the jobs can all be alive at once."""
+    """Whether the jobs can all be alive at once. `limit_bytes` spares a CPU's memory, and not a device's."""
     total = sum(_assumed_bytes(job) + PROCESS_BYTES[job.survey.environment.device_type] for job in jobs)
+    if jobs[0].survey.free_device_bytes is not None:
+        on_host = sum(map(_host_bytes_beside_device, jobs))
+        return total <= USABLE_SHARE * available_to(jobs[0]) and on_host <= USABLE_SHARE * available_bytes()
     return total <= min(USABLE_SHARE * available_to(jobs[0]), limit_bytes or math.inf)
 
 

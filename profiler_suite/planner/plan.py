@@ -21,6 +21,11 @@ from profiler_suite.timing.pacing import Clock
 
 # Where timing and profiling begin on the progress bar.
 TIMING_FROM, PROFILING_FROM = 0.15, 0.85
+_DEVICE_IS_TAKEN = "busy or unavailable"  # as CUDA says it
+
+
+class _DeviceIsExclusive(Exception):
+    """It takes one process at a time, as is usual on clusters."""
 
 
 @dataclass
@@ -53,7 +58,7 @@ def measure(
     on_accepted: Callable[[], None] = lambda: None,
     clock: Clock = time.monotonic,
 ) -> Batch:
-    """In turns if the jobs fit in memory together, else one after another. With `traces`, each is profiled too.
+    """In turns if the jobs can share the device, else one after another. With `traces`, each is profiled too.
 
     Without windows between the turns, ops are timed by the trace alone, and there are no lines.
     `on_accepted` is called once every optimizer has accepted its options, before anything is timed.
@@ -65,11 +70,16 @@ def measure(
     ]
     batch = Batch(measurements, fit_together(jobs, limit_bytes))
     try:
-        if batch.took_turns:
-            with _built(measurements, progress, refuse_bad_input) as running:
-                on_accepted()
-                _take_turns(running, progress, clock)
-        else:
+        try:
+            if batch.took_turns:
+                with _built(measurements, progress, refuse_bad_input) as running:
+                    on_accepted()
+                    _take_turns(running, progress, clock)
+        except _DeviceIsExclusive:
+            batch.took_turns = False
+            for measurement in measurements:
+                measurement.failure = None
+        if not batch.took_turns:
             _check_targets(measurements if refuse_bad_input else [], progress)
             on_accepted()
             for index, measurement in enumerate(measurements):
@@ -92,6 +102,8 @@ def _built(measurements: list[Measurement], progress: Progress, refuse_bad_input
             running.append(one := Running(measurement, workers.enter_context(Worker())))
             one.call(WorkerCalls.enter, measurement.job.tree)
             one.call(WorkerCalls.build, measurement.job)
+            if len(running) > 1 and _DEVICE_IS_TAKEN in str(measurement.failure):
+                raise _DeviceIsExclusive
             if refuse_bad_input and isinstance(measurement.failure, BadInput):
                 raise ConfigError(f"optimizer {one.name}: {measurement.failure}")
         yield running

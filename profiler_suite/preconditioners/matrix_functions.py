@@ -1,6 +1,7 @@
 """What a refresh computes, for a batch of symmetric matrices."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ NEWTON_TOLERANCE = 1e-6
 NEWTON_MAX_ROUNDS = 100
 
 logger = logging.getLogger(__name__)
+retries = Counter[str]()  # of decompositions that failed in this process; they make a refresh cost more
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,6 +21,7 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
         # A batch is split by the caller first, so that only the failing matrix pays for float64.
         if matrices.dtype == torch.float64 or len(matrices) > 1 or isinstance(error, torch.OutOfMemoryError):
             raise
+        retries["in float64"] += 1
         values, vectors = (result.to(matrices.dtype) for result in torch.linalg.eigh(matrices.double()))
     return values, vectors
 

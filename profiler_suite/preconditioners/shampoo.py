@@ -10,6 +10,7 @@ from torch import Tensor
 
 from profiler_suite.errors import PreconditionerValueError
 from profiler_suite.preconditioners.blocking import Shape
+from profiler_suite.preconditioners.matrix_functions import retries
 from profiler_suite.preconditioners.scratch import Scratch
 from profiler_suite.preconditioners.variant import Batch, Variant
 
@@ -89,6 +90,7 @@ class Shampoo(Variant, ABC):
             if blocks.stop - blocks.start == 1:
                 logger.warning("a refresh failed at step %d, so a factor keeps its last result: %s", batch.step, error)
                 return {blocks.start}
+            retries["a matrix at a time"] += 1
             singles = (slice(index, index + 1) for index in range(blocks.start, blocks.stop))
             return set().union(*(self._refresh_blocks(batch, axis, matrices, single) for single in singles))
         for result in results.values():

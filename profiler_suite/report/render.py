@@ -9,8 +9,6 @@ from profiler_suite import store
 from profiler_suite.errors import InputError, TraceError
 from profiler_suite.files import is_really_inside, write_file
 from profiler_suite.report.compose import compose
-from profiler_suite.report.content.sweep import sweep_csv
-from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.run_files import CSV, HTML, MARKDOWN, plot_file
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
@@ -42,6 +40,8 @@ def render(
 ) -> None:
     """`traces` says where each can be read, if they are not in the folder."""
     from profiler_suite.report import html, plots, tensorboard_files
+    from profiler_suite.report.content.sweep import sweep_csv
+    from profiler_suite.report.markdown import render_markdown
 
     report = compose(document, timelines)
     # A pull request comment cannot show files that lie beside it.

@@ -142,6 +142,8 @@ class OptimizerResult(Breakdown, kw_only=True):
     turns: list[Turn] = []
     parts: list[PartResult] = []
     refreshes: list[Refresh] = []
+    tf32: bool | None = None  # None: not on CUDA
+    refresh_retries: int = 0
 
 
 class Analysis(Document, kw_only=True, tag="analyze"):

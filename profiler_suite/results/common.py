@@ -10,6 +10,7 @@ from profiler_suite.live import stored_json
 
 SCHEMA_VERSION = 1
 OUTSIDE_OPS = "(outside any op)"  # stands for an op's name
+TF32 = "tf32"  # among the dtypes of the ceilings
 MAX_REMAINDER = 0.05  # of the timed step
 
 Status = Literal["ok", "failed", "invalid"]
@@ -32,6 +33,11 @@ class Ceilings(Struct, kw_only=True):
     matmul_gflops: dict[str, float] = {}  # by dtype
     memory_gbps: float | None = None
     cache_gbps: float | None = None
+
+    def with_tf32(self) -> "Ceilings":
+        """For an optimizer whose float32 products run in TF32."""
+        faster = {"float32": self.matmul_gflops[TF32]} if TF32 in self.matmul_gflops else {}
+        return msgspec.structs.replace(self, matmul_gflops=self.matmul_gflops | faster)
 
 
 class Rate(Struct, kw_only=True):

@@ -10,8 +10,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-import filelock
-
 from profiler_suite.errors import InputError, UnwritableError, UnwrittenError
 from profiler_suite.files import named_path
 from profiler_suite.store.documents import CHROME, PLOTS, POINTS, RESULTS, TENSORBOARD, TIMELINES
@@ -45,7 +43,7 @@ class RunFolder:
             finish_swap(self.path)
             # Under the lock, or a run could finish here in between.
             taken = next((path for pattern in _IN_THE_WAY for path in self.path.glob(pattern)), None)
-        except filelock.Timeout:
+        except TimeoutError:
             raise UnwritableError(
                 f"another run is writing to {self.path}; wait for it, or pick another --out"
             ) from None

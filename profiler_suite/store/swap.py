@@ -10,12 +10,15 @@ import logging
 import os
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import filelock
 import msgspec
 
 from profiler_suite.files import is_really_inside, real
 from profiler_suite.text import printable
+
+if TYPE_CHECKING:
+    import filelock
 
 logger = logging.getLogger(__name__)
 
@@ -23,12 +26,14 @@ OURS = ".profsuite"  # how the names of our working files begin
 LOCK, _DECIDED, _TO_REMOVE = f"{OURS}.lock", f"{OURS}.swap", f"{OURS}.remove"
 
 
-def lock_of(folder: Path) -> filelock.BaseFileLock:
+def lock_of(folder: Path) -> "filelock.BaseFileLock":
     """Not by thread: a watched training loop may end in another one."""
+    import filelock  # slow to import, and a command that only reads needs none
+
     return filelock.FileLock(real(folder) / LOCK, thread_local=False, blocking=False)
 
 
-def unlock(lock: filelock.BaseFileLock) -> None:
+def unlock(lock: "filelock.BaseFileLock") -> None:
     with contextlib.suppress(OSError):
         Path(lock.lock_file).unlink()  # while it is held, or the next run's lock could be the one deleted
     lock.release()

@@ -74,6 +74,7 @@ _decode_events = msgspec.json.Decoder(list[_Event], strict=False).decode
 _decode_times = msgspec.json.Decoder(list[_ExactTime], float_hook=str).decode
 _LABEL = attrgetter("ph", "cat", "name", "pid", "tid")
 _SHAPES = attrgetter("dims", "types")
+_STACK = attrgetter("stack")
 _SHAPES_AND_DETAILS = attrgetter("dims", "types", *Details.__struct_fields__)
 
 
@@ -124,7 +125,7 @@ class Columns:
             raise ValueError("a duration is out of range")
         shapes = _numbering()
         shape_ids = _column(map(shapes.__getitem__, map(b"\0".join, map(_SHAPES, args))), np.int32, len(spans))
-        has_stacks = any(map(attrgetter("stack"), args))
+        has_stacks = any(map(_STACK, args))
         has_details = [
             (has_stacks and kind == Kind.OP) or may_describe_a_collective(kind, label[2])
             for kind, label in zip(local_kinds, local, strict=True)

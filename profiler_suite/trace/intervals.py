@@ -48,13 +48,11 @@ def nearest(parent: Array, marked: Mask) -> Array:
     """Each event itself if it is marked, else its nearest marked ancestor, else -1."""
     if not marked.any():
         return np.full(len(parent), -1, np.int32)
-    found = np.where(marked, np.arange(len(parent), dtype=np.int32), parent)
-    open_ = np.flatnonzero(found >= 0)
-    while len(open_):
-        open_ = open_[~marked[found[open_]]]
-        found[open_] = found[found[open_]]
-        open_ = open_[found[open_] >= 0]
-    return found
+    # A last entry that points at itself stands for -1, so that each pass halves what is left of every path.
+    found = np.append(np.where(marked, np.arange(len(parent), dtype=np.int32), parent), np.int32(-1))
+    while not np.array_equal(further := found.take(found), found):
+        found = further
+    return found[:-1]
 
 
 def outermost(parent: Array, marked: Mask) -> Array:

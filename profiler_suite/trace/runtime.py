@@ -8,6 +8,7 @@ import numpy as np
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.intervals import lookup, nearest, outermost
+from profiler_suite.trace.scopes import under
 from profiler_suite.trace.tree import Trace
 
 BLOCKS = re.compile(r"[Ss]ynchronize|^(cuda|cu|hip)Memcpy(DtoH|WithStream)?(_v\d)?$|^(ur|pi)(Events?Wait|QueueFinish)$")
@@ -16,12 +17,18 @@ LAUNCHES = re.compile(r"Launch(Cooperative)?Kernel|KernelLaunch|GraphLaunch")
 REPLAYS = re.compile(r"GraphLaunch")
 ALLOCATES = re.compile(r"Malloc|Alloc|Free|Mem(Create|Map|Unmap|SetAccess|Release)|HostRegister")
 ORDERS_STREAMS = re.compile(r"StreamWaitEvent|waitOnEvent|WaitOnEvents|EventsWaitWithBarrier")
+_TF32_KERNEL = re.compile(r"tf32|tensorop_s1688gemm_\d", re.I)
 BEGINS_CAPTURE, ENDS_CAPTURE = re.compile(r"BeginCapture"), re.compile(r"EndCapture")
 
 
 def calls_that(trace: Trace, does: re.Pattern[str]) -> Mask:
     is_call: Mask = trace.host.kind == Kind.RUNTIME
     return is_call & trace.named(does.search) if is_call.any() else is_call
+
+
+def runs_tf32(trace: Trace, calls: Array) -> bool:
+    is_tf32 = trace.named(_TF32_KERNEL.search, trace.device)
+    return bool(is_tf32.any() and (lookup(under(trace, calls), trace.launch[is_tf32]) >= 0).any())
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,8 @@ class Trace:
 
     def named(self, test: Callable[[str], object], events: Events | None = None) -> Mask:
         matches = np.array([bool(test(name)) for name in self.names], np.bool_)
-        return matches[(self.host if events is None else events).name]
+        names = (self.host if events is None else events).name
+        return matches.take(names) if matches.any() else np.zeros(len(names), np.bool_)
 
     def inputs(self, shape: int) -> tuple[list[Any] | None, list[str]]:
         """An op's input dims, if they were recorded, and types. Each distinct text is decoded once."""

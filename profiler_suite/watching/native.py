@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
-from profiler_suite.instruments.profiler import new_profile
+from profiler_suite.instruments.profiler import start_profile
 
 _ONLY_ERRORS = 2
 
@@ -21,8 +21,10 @@ def prepare_process(on_cuda: bool) -> None:
     is_ours = "KINETO_LOG_LEVEL" not in os.environ
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
-        with new_profile(on_cuda, shapes=False), record_function("warm-up"):
+        profiler = start_profile(on_cuda, shapes=False)  # with its spare kernels: on ROCm an empty one ends capture
+        with record_function("warm-up"):
             pass
+        profiler.stop()
     finally:
         if is_ours:
             del os.environ["KINETO_LOG_LEVEL"]

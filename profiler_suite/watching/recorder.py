@@ -1,5 +1,6 @@
 """Following a training loop iteration by iteration: each is timed, profiled in the window, or traced for its lines."""
 
+import copy
 import gc
 import math
 import time
@@ -29,6 +30,7 @@ from profiler_suite.watching.window import Detours, Window
 STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
 # Timing every part costs about 0.4 ms an iteration, so most short ones are only skimmed, once enough have been timed.
 SHORT_ITERATION_S, DETAILED_AT_FIRST, DETAILED_EVERY = 0.05, 50, 13
+MIN_STEPS_BEFORE_PROFILER = 15
 LONG_ITERATION = "the profile paused until the step of a long iteration, so the trace lacks some of its other work"
 OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
 
@@ -53,6 +55,22 @@ class Recorder:
         self._is_timed = False  # the first iteration has no known beginning
         self.graphs, self._next_state_sample = compiled_graphs(), 1
         self._before_window: list[float] | None = None
+        self._unprofiled: Ledger | None = None  # as it was before the first profile
+
+    @property
+    def profiler_lingers(self) -> bool:
+        """CUPTI stays attached after a profile, and slows every launch."""
+        return self.on_cuda
+
+    @property
+    def timing(self) -> Ledger:
+        """Where the profiler lingers, only the iterations before it, if they are enough and hold every refresh."""
+        early = self._unprofiled
+        if early is None or sum(stretch.count for stretch in early.steady()[0]) < MIN_STEPS_BEFORE_PROFILER:
+            return self.ledger
+        known = [(scope, steps) for scope, steps in self.by_scope.items() if steps.schedules is not None]
+        is_whole = all(steps.amortized_ms(early.call_ms.get(scope, ())) for scope, steps in known)
+        return early if is_whole else self.ledger
 
     @property
     def is_profiling(self) -> bool:
@@ -194,6 +212,9 @@ class Recorder:
             if self._script_profiles or is_profiling():
                 self.stand_aside()
                 return
+            if self.profiler_lingers:
+                self.activities.stopwatch.flush(wait=True)
+                self._unprofiled = copy.deepcopy(self.ledger)
             self.plan.clear_folder()
             self.sample_state()
             self._before_window = self._fingerprint() if self.steps else None

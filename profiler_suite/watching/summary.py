@@ -56,7 +56,7 @@ def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tu
         warnings.append(f"the window could not be analyzed: {text.one_line(error)}")
     result = examined.result
     result.rank, result.partial = seen.plan.rank, result.partial or seen.window.profiled < seen.window.wanted
-    result.notes = []  # they tell how to record a trace, and this one is ours
+    result.notes = _lingering_profiler(seen)  # in place of those on how to record a trace
     result.training = training_times(seen, rest, result.optimizer_steps)
     result.training.profiler_overhead = _profiler_overhead(seen, result)
     result.warnings += warnings + _window_warnings(seen, ending) + _doubts(seen, result, result.training)
@@ -95,7 +95,7 @@ def _analyze(seen: Recorder, cost: EventCost, trace: Trace, name: str, calls: Ar
     observations, missed = Observations(None, {}, cost, why_no_lines="it was not watched"), None
     if steps is not None:
         kinds, missed = _with_rare_refresh(kinds, steps, np.asarray(call_ms))
-        observations = steps.observations(call_ms, kinds, cost)
+        observations = steps.observations(seen.timing.call_ms.get(name, ()), kinds, cost)
         observations.ops = _where_window_is_slow(steps.light, trace, kinds)
     if seen.device.type != "cpu" and not len(trace.device):
         observations = Observations(None, {}, cost, why_no_lines="no kernels were recorded, so lines have no cost")
@@ -144,6 +144,17 @@ def _note_missed_refresh(step: OptimizerStep, beat: range, call_ms: Array, windo
         f"the whole run's times show a refresh every {beat.step:,} steps, whose ops the window lacks; "
         f"`--skip {skip}` would profile one"
     )
+
+
+def _lingering_profiler(seen: Recorder) -> list[str]:
+    if not (seen.profiler_lingers and seen.window.profiled):
+        return []
+    if seen.timing is not seen.ledger:
+        return ["The times are those before the window, since the profiler slows every later launch on CUDA."]
+    return [
+        "Most timed iterations came after the window, where the profiler still slows each launch, by a reported "
+        "10 to 20%. To time them before it, raise `--skip` to 50, or to two refresh periods."
+    ]
 
 
 def _lacks_kernels(seen: Recorder, result: TraceResult) -> bool:

@@ -15,7 +15,7 @@ _TIMED_REST = (Activity.DATA, Activity.ZERO_GRAD, Activity.COMPILED)
 
 def training_times(seen: Recorder, rest: Rest | None, optimizers: list[OptimizerStep]) -> TrainingTimes:
     """An optimizer whose ops are free of the profiler's cost also gets its share of the timed iteration."""
-    stretches, mean_ms = seen.ledger.steady()
+    stretches, mean_ms = (timing := seen.timing).steady()
     times = TrainingTimes(
         steps_seen=seen.steps,
         steps_timed=sum(one.count for one in stretches),
@@ -36,7 +36,7 @@ def training_times(seen: Recorder, rest: Rest | None, optimizers: list[Optimizer
         seen.ledger.evaluation_ms() / seen.steps,
     )
     by_scope_ms = {
-        scope: mean_ms.get(scope, 0.0) * _reweighting(steps, seen.ledger.call_ms.get(scope, ()))
+        scope: mean_ms.get(scope, 0.0) * _reweighting(steps, timing.call_ms.get(scope, ()))
         for scope, steps in seen.by_scope.items()
     }
     times.optimizer_ms = sum(by_scope_ms.values())

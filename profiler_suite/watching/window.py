@@ -9,7 +9,7 @@ import psutil
 from torch.profiler import profile, record_function
 
 from profiler_suite import text
-from profiler_suite.instruments.profiler import new_profile, stop_to_bytes
+from profiler_suite.instruments.profiler import start_profile, stop_to_bytes
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.timing.iterations import Activity
 from profiler_suite.trace.pieces import JoinedTrace
@@ -73,9 +73,8 @@ class Window:
     def record(self, step: int, on_cuda: bool) -> None:
         """From now on, as part of that step."""
         prepare_process(on_cuda)
-        self.is_open, profiler = True, new_profile(on_cuda)
-        profiler.start()
-        self._profiler = profiler
+        self.is_open = True
+        self._profiler = start_profile(on_cuda)
         self._paused_ns += time.perf_counter_ns() - self._stopped_ns if self._stopped_ns else 0
         self._quiet.enter_context(without_native_warnings())
         self._mark(step)

@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch.profiler import profile, record_function
 
-from profiler_suite.instruments.profiler import is_compiled, new_profile, stop_and_export, unrecorded
+from profiler_suite.instruments.profiler import is_compiled, new_profile, start_profile, stop_and_export, unrecorded
 from profiler_suite.results.analysis import Sample, Turn
 from profiler_suite.text import slug
 from profiler_suite.timing.pacing import window_plain_steps
@@ -23,9 +23,12 @@ RETRY_WITHIN_S = 0.3
 
 
 def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: bool) -> None:
-    """A window that a noisy moment has slowed is recorded again, if that is cheap, and the fastest is kept."""
+    """A window that a noisy moment has slowed is recorded again, if that is cheap, and the fastest is kept.
+
+    Not on CUDA, where noise does not slow kernels, and every session risks losing some.
+    """
     began, best_ms, schedules = stepper.clock(), math.inf, stepper.schedules
-    for _ in range(MAX_WINDOWS):
+    for _ in range(MAX_WINDOWS if stepper.device.type == "cpu" else 1):
         profiler, samples = _record_window(stepper, unprofiled_ms, shapes)
         times = StepTimes([Turn(samples=samples, probe_ms=0)], schedules)
         (window_ms,) = times.by_round()
@@ -52,24 +55,26 @@ def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tupl
     plain_wanted = window_plain_steps(stepper.schedules, len(stepper.workload.params), unprofiled_ms)
     _lead_in(stepper, plain_wanted, on_cuda)
 
-    profiler, scope = new_profile(on_cuda, shapes), _whole_scope(stepper)
+    scope = _whole_scope(stepper)
+    profiler = start_profile(on_cuda, shapes)
     observer = Observer(
         iteration=lambda: record_function(f"ProfilerStep#{stepper.steps + 1}"),
         set_up=lambda: unrecorded(profiler, on_cuda),
         step=(lambda: record_function(scope)) if scope else None,
     )
-    profiler.start()
     return profiler, list(observed_steps(stepper, with_part_scopes(stepper, observer), plain_wanted, every_step=True))
 
 
 def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
     """Steps under a profiler whose record is dropped.
 
-    They warm the profiler up. And it reports only frees of tensors that it saw being made, so a foreign optimizer,
-    which may replace its state at a refresh, goes through a whole period here. The window then ends on a refresh.
+    They warm the profiler up. And on the CPU it reports only frees of tensors that it saw being made, so a foreign
+    optimizer, which may replace its state at a refresh, goes through a whole period here. The window then ends on one.
     """
     with new_profile(on_cuda), record_function("warm-up"):
         stepper.probe()
+    if on_cuda:
+        return
     schedules = [schedule for part in stepper.parts if part.replaces_state for schedule in part.schedules]
     longest = max(schedules, key=lambda schedule: schedule.period, default=None)
     remaining = longest.period if longest else 0
@@ -77,7 +82,7 @@ def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
         through_refresh = (longest.offset - stepper.steps - 1) % longest.period + 1
         remaining = through_refresh + max(0, longest.period - 1 - plain_wanted)
     for _ in range(remaining):
-        with new_profile(on_cuda, shapes=False):
+        with new_profile(on_cuda=False, shapes=False):
             stepper.step()
 
 

@@ -18,10 +18,10 @@ import torch
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError, PreconditionerValueError
 from profiler_suite.instruments.ceilings import machine_ceilings
-from profiler_suite.instruments.device import describe_environment, make_room, select_device
+from profiler_suite.instruments.device import describe_environment, make_room, select_device, uses_tf32
 from profiler_suite.instruments.meta_device import choosing_as_on
 from profiler_suite.instruments.state import StateCounter, live_tensors
-from profiler_suite.processes import keep_freed_memory, release_freed_memory
+from profiler_suite.processes import keep_freed_memory, release_freed_memory, usable_cores
 from profiler_suite.protocol import (
     SETUP_TIMEOUT_S,
     Alive,
@@ -43,7 +43,7 @@ from profiler_suite.protocol import (
 )
 from profiler_suite.racing.course import Heat
 from profiler_suite.racing.rates import Rates
-from profiler_suite.results.common import Ceilings
+from profiler_suite.results.common import TF32, Ceilings
 from profiler_suite.text import one_line
 from profiler_suite.timing.lines import LineReading
 from profiler_suite.timing.pacing import Clock, window_plain_steps
@@ -72,6 +72,7 @@ class Session(WorkerCalls):
         self._beat, self._clock = beat, clock
         self._tree: Tree | None = None
         self._earlier: list[torch.Tensor] = []
+        self._retries_in_warm_up = 0
         self.stepper: Stepper | None = None
 
     @property
@@ -91,6 +92,9 @@ class Session(WorkerCalls):
         found, environment, free_bytes = describe(config, device), describe_environment(device), None
         ceilings = machine_ceilings(device, environment) if with_ceilings else Ceilings()
         if device.type == "cuda":
+            if with_ceilings:  # an optimizer may turn TF32 on by itself. This process measures nothing else
+                torch.backends.cuda.matmul.allow_tf32 = True
+                ceilings.matmul_gflops[TF32] = machine_ceilings(device, environment).matmul_gflops["float32"]
             torch.cuda.empty_cache()
             free_bytes = torch.cuda.mem_get_info(device)[0]
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
@@ -142,7 +146,9 @@ class Session(WorkerCalls):
 
     def warm_up(self) -> WarmUp:
         with self._explaining_refusals():
-            return warm_up(self._built)
+            warmed = warm_up(self._built)
+        self._retries_in_warm_up = _refresh_retries()
+        return warmed
 
     @contextlib.contextmanager
     def _explaining_refusals(self) -> Iterator[None]:
@@ -198,6 +204,8 @@ class Session(WorkerCalls):
             without_gradient=list(workload.without_gradient),
             imported=isolation.prove(self._tree) if self._tree else [],
             module_files=isolation.module_files(),
+            tf32=uses_tf32(self._built.device),
+            refresh_retries=_refresh_retries() - self._retries_in_warm_up,
         )
 
     def failure(self, error: BaseException) -> WorkerFailure:
@@ -209,6 +217,12 @@ class Session(WorkerCalls):
         if self.stepper and self.stepper.device.type == "cpu":  # a CUDA error may poison its context
             non_finite |= not self.stepper.check_parameters()[1]
         return (NonFinite if non_finite else WorkerFailure)(one_line(error) + _where_raised(error))
+
+
+def _refresh_retries() -> int:
+    """A gate's other tree may have built-ins that do not count them."""
+    counts = getattr(sys.modules.get("profiler_suite.preconditioners.matrix_functions"), "retries", {})
+    return int(sum(counts.values()))
 
 
 def _where_raised(error: BaseException) -> str:
@@ -228,6 +242,10 @@ def _where_raised(error: BaseException) -> str:
 def _set_up(config: Config) -> torch.device:
     if config.measure.threads:
         torch.set_num_threads(config.measure.threads)
+    elif "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())  # torch does not see a container's quota
+    if config.tf32:
+        torch.backends.cuda.matmul.allow_tf32 = True
     return select_device(config.device)
 
 

@@ -2,12 +2,10 @@
 
 import re
 import statistics
-from collections import Counter
 from typing import Any
 
-import torch
-
 from profiler_suite.instruments.device import time_ms
+from profiler_suite.instruments.op_counts import counting_ops
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.text import code
 from profiler_suite.timing import pacing
@@ -50,13 +48,9 @@ def watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
 
 
 def _see_step(part: Part, stepper: Stepper) -> SeenStep:
-    with torch.autograd.profiler.profile(use_kineto=True) as profile:
+    with counting_ops() as ops:
         ms = time_ms(part.step, stepper.device, stepper.clock)
-    try:
-        names = [event.name() for event in profile.kineto_results.events() if not event.is_user_annotation()]
-    except AttributeError:  # the quick way is private to torch
-        names = [event.name for event in profile.function_events if "::" in event.name]
-    return SeenStep(Counter(names), ms)
+    return SeenStep(ops, ms)
 
 
 class _Watch:

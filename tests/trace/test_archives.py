@@ -13,7 +13,7 @@ import zipfile
 
 import msgspec
 import pytest
-from helpers import DATA, PROFSUITE, RELEASED
+from helpers import DATA, PROFSUITE
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -186,9 +186,9 @@ def test_pipes_stand_for_files(command, key, expected, tmp_path):
     assert json.loads(done.stdout)[key] == expected
 
 
-def test_compare_does_not_pick_one_of_several_traces(cli, tmp_path):
+def test_compare_takes_an_archive_as_ranks(cli, tmp_path):
     saved(tmp_path, {"ranks.zip": zipped(RANKS)})
-    assert "several traces" in cli("compare", "ranks.zip", RELEASED / "analyze").refusal()
+    assert "mean over" in cli("compare", "ranks.zip", "ranks.zip").out
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs links and named pipes")

@@ -30,7 +30,14 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     if run.interrupted:
         points.insert(0, "The run was interrupted; this is what had been measured.")
     if not run.took_turns:
-        points.append("The optimizers did not fit in memory together, so they ran one after another, not in turns.")
+        or_mode = ", or the GPU takes one process at a time" * (run.environment.device != "cpu")
+        points.append(
+            f"The optimizers did not fit in memory together{or_mode}, so they ran one after another, not in turns."
+        )
+    if with_tf32 := [text.code(result.name) for result in run.optimizers if result.tf32]:
+        points.append(
+            f"Products of float32 ran in TF32, and are held against its ceiling, in {text.listed(with_tf32)}."
+        )
     points += run.notes
     phases = common.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in measured])
     sections = [

@@ -1,0 +1,212 @@
+"""Runs profsuite's commands on one device, and holds their figures against CUDA events and the allocator."""
+
+import argparse
+import json
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ledger import ROOT, CommandFailed, Ledger
+
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.errors import InputError
+from profiler_suite.planner.plan import survey
+
+LIMIT_S = 570
+MEMORY_TOLERANCE, STATE_TOLERANCE = 0.1, 0.01
+# Of measured and of estimated times. Two processes on a shared CPU differ too much for it to show more than a blunder.
+TIME_TOLERANCES = {"cuda": (0.2, 0.35), "cpu": (1.0, 1.0)}
+REFERENCE = Path(__file__).resolve().with_name("reference.py")
+OPTIMIZERS = {
+    "adamw": {"target": "torch.optim.AdamW", "options": {}},
+    "fused": {"target": "torch.optim.AdamW", "options": {"fused": True}},
+    "shampoo": {"preconditioner": "root_inverse_shampoo", "options": {"precondition_frequency": 5}},
+}
+# The gate's two sides make the same updates, and the new one does three times the work.
+SIDE = """import torch
+
+
+class Mine(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {{}})
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            for _ in range({repeats}):
+                update = param.grad @ (param.grad.T @ param.grad)
+            param.sub_(update / update.norm(), alpha=0.01)
+"""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    side: int
+    count: int
+    width: int
+    batch: int
+
+
+SIZES = {"cuda": Sizes(side=1024, count=16, width=4096, batch=2048), "cpu": Sizes(256, 8, 512, 128)}
+
+
+class Check:
+    def __init__(self, ledger: Ledger, device: str) -> None:
+        self.ledger, self.device, self.on_cuda = ledger, device, device != "cpu"
+        self.sizes = SIZES[device.partition(":")[0]]
+        self.time_tolerance, self.estimate_tolerance = TIME_TOLERANCES[device.partition(":")[0]]
+        self.shapes = {"shape": [self.sizes.side] * 2, "count": self.sizes.count}
+        self._references: dict[str, dict] = {}
+
+    def _config(self, name: str, **keys: object) -> Path:
+        path = self.ledger.folder / f"{name}.yaml"
+        config = {"device": self.device, "workload": {"shapes": [self.shapes]}, "measure": {"rounds": 10}} | keys
+        path.write_text(json.dumps(config, indent=1), encoding="utf-8")
+        return path
+
+    def _optimizers_config(self) -> Path:
+        return self._config("optimizers", optimizers=[{"name": name, **entry} for name, entry in OPTIMIZERS.items()])
+
+    def _reference(self, name: str, kind: str = "steps", spec: dict | None = None) -> dict:
+        if name not in self._references:
+            out = self.ledger.folder / "logs" / f"reference-{name}.json"
+            spec = (spec or self.shapes | OPTIMIZERS[name]) | {"out": str(out)}
+            self.ledger.python(f"reference-{name}", REFERENCE, kind, self.device, json.dumps(spec))
+            self._references[name] = json.loads(out.read_bytes())
+        return self._references[name]
+
+    def environment(self) -> None:
+        self.ledger.python("environment", "-m", "torch.utils.collect_env")
+
+    def analyze(self) -> None:
+        ledger = self.ledger
+        run = ledger.profsuite("analyze", "--config", self._optimizers_config())
+        for result in run["optimizers"]:
+            name, reference, memory = result["name"], self._reference(result["name"]), result["memory"]
+            ours_ms, period = (
+                result["time"]["amortized_ms"],
+                OPTIMIZERS[name]["options"].get("precondition_frequency", 1),
+            )
+            ledger.agrees(f"analyze: {name}'s step", ours_ms, reference["amortized_ms"], self.time_tolerance, "ms")
+            ledger.agrees(
+                f"analyze: {name}'s peak", memory["peak_bytes"], reference["peak_bytes"], MEMORY_TOLERANCE, "B"
+            )
+            if "target" in OPTIMIZERS[name]:  # a built-in also keeps work buffers, which are not state
+                kept = memory["state_bytes"], reference["kept_bytes"]
+                ledger.agrees(f"analyze: {name}'s state", *kept, STATE_TOLERANCE, "B")
+            ledger.holds(f"analyze: {name}'s period", result["period"] == period, result["period"])
+            self._profile_is_whole(f"analyze: {name}'s ops", result, result["warnings"])
+            if self.on_cuda:
+                busy_ms = result["device_busy_ms"] or 0
+                is_within = 0 < busy_ms <= (1 + self.time_tolerance) * reference["amortized_ms"]
+                ledger.holds(f"analyze: {name}'s kernels fit in its step", is_within, f"{busy_ms:.3f} ms", True)
+                shares = [op["rate"]["ceiling_share"] or 0 for op in result["ops"] if op["rate"] and op["share"] > 0.05]
+                highest = max(shares, default=0)
+                ledger.holds(f"analyze: {name} stays under the ceilings", highest < 1.15, f"{highest:.0%}", True)
+
+    def _profile_is_whole(self, name: str, step: dict, warnings: list[str]) -> None:
+        lost = [warning for warning in warnings if "kernel" in warning]
+        is_ranked = step["ops"] and step["ranked_by"] == ("device" if self.on_cuda else "cpu")
+        self.ledger.holds(name, is_ranked and not lost, "; ".join([f"ranked by {step['ranked_by']}", *lost]))
+
+    def run(self) -> None:
+        ledger, spec = self.ledger, {"width": self.sizes.width, "batch": self.sizes.batch, "steps": 100}
+        reference = self._reference("training", "train", spec)
+        spec = json.dumps(spec | {"out": str(ledger.folder / "logs" / "training-under-run.json")})
+        (trace,) = ledger.profsuite("run", "--skip", 60, "--steps", 10, REFERENCE, "train", self.device, spec)["traces"]
+        for field in ("iteration_ms", "optimizer_ms"):
+            ledger.agrees(f"run: {field}", trace["training"][field], reference[field], self.time_tolerance, "ms")
+        ledger.agrees("run: state", trace["training"]["state_bytes"], reference["state_bytes"], STATE_TOLERANCE, "B")
+        self._profile_is_whole("run: the optimizer's ops", trace["optimizer_steps"][0], trace["warnings"])
+        if self.on_cuda:
+            unknown_us = sum(
+                idle["us"] for idle in trace["idle_causes"] if idle["cause"] in ("unknown", "missing_kernels")
+            )
+            detail = f"{unknown_us:,.0f} of {trace['span_us']:,.0f} µs are not"
+            ledger.holds("run: idle time is explained", unknown_us < 0.05 * trace["span_us"], detail)
+
+    def estimate(self) -> None:
+        for result in self.ledger.profsuite("estimate", "--config", self._optimizers_config())["optimizers"]:
+            name, reference, memory = result["name"], self._reference(result["name"]), result["per_rank"]
+            ours_ms = result["time"] and result["time"]["amortized_ms"]
+            self.ledger.agrees(
+                f"estimate: {name}'s step", ours_ms, reference["amortized_ms"], self.estimate_tolerance, "ms"
+            )
+            peak_bytes = memory and memory["state_bytes"] + memory["temporary_bytes"]
+            self.ledger.agrees(f"estimate: {name}'s peak", peak_bytes, reference["peak_bytes"], MEMORY_TOLERANCE, "B")
+
+    def gate(self) -> None:
+        sides = {side: self.ledger.folder / "gate-sides" / side for side in ("base", "new")}
+        for folder, repeats in zip(sides.values(), (1, 3), strict=True):
+            folder.mkdir(parents=True)
+            (folder / "mine.py").write_text(SIDE.format(repeats=repeats), encoding="utf-8")
+        config = self._config("gate", optimizers=[{"name": "mine", "target": "mine.Mine"}])
+        arguments = "--config", config, "--base", sides["base"], "--budget", 30
+        (result,) = self.ledger.profsuite("gate", *arguments, cwd=sides["new"], expected=1)["optimizers"]
+        ratio = result["time_ratio"] or 0
+        self.ledger.holds("gate: three times the work is a regression", ratio > 1.5, f"{ratio:.2f}×", True)
+        self.ledger.holds("gate: the results are the same", result["same_results"] is True, result["same_results"])
+
+    def race(self) -> None:
+        model = {"width": 32, "layers": 1, "heads": 2, "context": 16, "batch": 16}
+        config = self._config(
+            "race",
+            workload={"model": "transformer", "options": model},
+            optimizers=["adamw", {"name": "twin", "target": "torch.optim.AdamW"}],
+            race={"steps": 40, "seeds": 2},
+        )
+        racers = {one["name"]: one for one in self.ledger.profsuite("race", "--config", config)["optimizers"]}
+        base, twin = (racers[name]["steps_to_target"] for name in ("adamw", "twin"))
+        self.ledger.agrees("race: a twin of the baseline needs as many steps", twin, base, 0.1, "steps")
+        self.ledger.holds(
+            "race: and ties", racers["twin"]["verdict"] == "inconclusive", racers["twin"]["verdict"], True
+        )
+
+    def tests(self) -> None:
+        arguments = "-m", "pytest", "tests/gpu", "-p", "no:cacheprovider", "--basetemp", self.ledger.folder / "tests"
+        self.ledger.python("tests", *arguments, cwd=ROOT, PROFSUITE_TEST_DEVICE=self.device)
+        outcome = (self.ledger.folder / "logs/tests.txt").read_text(errors="replace").splitlines()[-1].strip("= ")
+        self.ledger.holds("tests/gpu", "passed" in outcome, outcome)
+
+
+def describe_machine(device: str) -> str:
+    """In a process that then holds no context, since the GPU may take only one."""
+    config = ConfigSource.open({"device": device, "workload": {"shapes": [[2]]}}).resolve()
+    found = survey(config, with_ceilings=False).environment
+    versions = f"torch {found.torch}, Python {found.python} and profsuite {found.profsuite}"
+    return f"{found.device} ({found.device_name}), with {versions}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu to try the check itself")
+    parser.add_argument("--out", type=Path, default=Path("traces", time.strftime("gpu-check-%Y%m%d-%H%M%S")))
+    arguments = parser.parse_args()
+    device = arguments.device.lower()
+    try:
+        if device.partition(":")[0] not in SIZES:
+            raise InputError(f"there is no check for the device {device!r}; use DEVICE=cuda, cuda:N or cpu")
+        if arguments.out.exists() and (not arguments.out.is_dir() or any(arguments.out.iterdir())):
+            raise InputError(f"{arguments.out} is taken; name a new folder with OUT=")
+        machine = describe_machine(device)
+    except InputError as error:
+        print(f"Error: {str(error).replace('--device cpu', 'DEVICE=cpu to try the check itself')}", file=sys.stderr)
+        return 2
+    ledger = Ledger(arguments.out.resolve(), LIMIT_S)
+    check = Check(ledger, device)
+    try:
+        for part in (check.environment, check.analyze, check.run, check.estimate, check.gate, check.tests, check.race):
+            try:
+                part()
+            except CommandFailed as failure:
+                ledger.holds(part.__name__, False, failure)
+            except (LookupError, TypeError, ValueError, OSError) as error:
+                ledger.holds(part.__name__, False, f"its results lack a figure ({error!r}); see {part.__name__}/")
+    except KeyboardInterrupt:
+        ledger.holds("the rest", False, "interrupted")
+    return 0 if ledger.write(machine) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

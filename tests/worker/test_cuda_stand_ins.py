@@ -1,0 +1,191 @@
+"""What the CUDA path decides, tested with stand-ins for the device."""
+
+import math
+from dataclasses import replace
+
+import msgspec
+import pytest
+import torch
+from helpers import launch, op, scope, write_config, write_trace
+from simulated import built, measured, scripted
+
+from profiler_suite import analyze, cgroups, inspect_trace, processes, watch
+from profiler_suite.errors import TooLargeError
+from profiler_suite.instruments import device, profiler
+from profiler_suite.instruments.op_counts import counting_ops
+from profiler_suite.planner import capacity
+from profiler_suite.planner.worker_process import Worker
+from profiler_suite.protocol import WorkerCalls, WorkerFailure
+from profiler_suite.watching.recorder import Recorder
+
+GB = 10**9
+
+
+def test_a_foreign_optimizer_is_watched_without_any_profiler_session(monkeypatch):
+    monkeypatch.setattr(torch.autograd.profiler, "_prepare_profiler", pytest.fail)
+    assert measured(scripted(extras=[[5, 0, 10.0, "cos"]]))[0].period == 5
+
+
+@pytest.mark.parametrize("has_legacy", [True, False])
+def test_only_ops_are_counted(monkeypatch, has_legacy):
+    if not has_legacy:
+        monkeypatch.delattr(torch.autograd, "_enable_profiler_legacy")
+    tensor = torch.ones(2)
+    with counting_ops() as counts, torch.profiler.record_function("cudaMalloc"):
+        tensor.cos_().cos_()
+    assert counts == {"aten::cos_": 2}
+
+
+def test_each_session_is_given_more_kernels_to_lose_and_none_is_counted(monkeypatch):
+    new_profile, launched = profiler.new_profile, []
+    monkeypatch.setattr(profiler, "new_profile", lambda on_cuda, *rest: new_profile(False, *rest))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch, "ones", lambda size, device: launched[-1].append(torch.zeros(size)))
+    for _ in range(2):
+        launched.append([])
+        session = profiler.start_profile(on_cuda=True)
+        torch.empty(1)
+        trace = profiler.stop_and_read(session)
+        assert [trace.names[name] for name in trace.host.name] == ["aten::empty"]
+    assert profiler.SPARE_KERNELS <= len(launched[0]) < len(launched[1])
+
+
+class QueueingDevice:
+    """A launch takes the host 8 µs, and its kernel starts when the device is free."""
+
+    host_ms = device_ms = 0.0
+
+    def launch(self, ms):
+        self.host_ms += 0.008
+        self.device_ms = max(self.device_ms, self.host_ms) + ms
+
+    def event(outer, enable_timing):
+        class Event:
+            def record(self):
+                self.ms = max(outer.device_ms, outer.host_ms)
+
+            def elapsed_time(self, later):
+                return later.ms - self.ms
+
+        return Event()
+
+
+def test_a_pass_quicker_than_its_launch_is_timed_by_the_device(monkeypatch):
+    gpu = QueueingDevice()
+    monkeypatch.setattr(torch.cuda, "Event", gpu.event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    assert device.queued_ms(lambda: gpu.launch(0.003), lambda: gpu.launch(1), torch.device("cuda")) == pytest.approx(
+        0.003
+    )
+
+
+def on_gpu(free_bytes):
+    job = built({"preconditioner": "sgd"})[1]
+    environment = msgspec.structs.replace(job.survey.environment, device="cuda:0")
+    return replace(job, survey=replace(job.survey, environment=environment, free_device_bytes=free_bytes))
+
+
+@pytest.mark.parametrize(("device_gb", "host_gb", "fits"), [(80, 100, True), (1, 100, False), (80, 2, False)])
+def test_jobs_take_turns_if_both_the_device_and_the_host_hold_them(monkeypatch, device_gb, host_gb, fits):
+    monkeypatch.setattr(capacity, "available_bytes", lambda: host_gb * GB)
+    assert capacity.fit_together([on_gpu(device_gb * GB)] * 3, limit_bytes=int(1.5 * GB)) == fits
+
+
+def test_a_job_that_the_host_cannot_hold_is_refused_on_cuda_too(monkeypatch):
+    monkeypatch.setattr(capacity, "available_bytes", lambda: GB // 2)
+    with pytest.raises(TooLargeError, match="on the host"):
+        capacity.accepted([on_gpu(80 * GB)])
+
+
+def test_on_an_exclusive_device_the_optimizers_run_one_after_another(tmp_path, monkeypatch):
+    holders, call = [], Worker.call
+
+    def exclusive(worker, method, *args):
+        if method is WorkerCalls.build:
+            if any(not holder.connection.closed for holder in holders):
+                raise WorkerFailure("AcceleratorError: CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+            holders.append(worker)
+        return call(worker, method, *args)
+
+    monkeypatch.setattr(Worker, "call", exclusive)
+    analysis = analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")
+    assert ([result.status for result in analysis.optimizers], analysis.took_turns) == (["ok", "ok"], False)
+
+
+V2 = {"slurm/memory.max": "8000", "slurm/memory.current": "3000", "slurm/memory.stat": "anon 2000\ninactive_file 1000"}
+V2 |= {"slurm/job/memory.max": "max", "slurm/job/cpu.max": "150000 100000", "cpu.max": "max 100000"}
+V1 = {"memory/job/memory.limit_in_bytes": "8000", "memory/job/memory.usage_in_bytes": "3000"}
+V1 |= {"memory/job/memory.stat": "inactive_file 5\ntotal_inactive_file 1000"}
+V1 |= {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limits"),
+    [
+        ("0::/slurm/job", V2, (6000, 2)),
+        ("4:memory:/job\n2:cpu,cpuacct:/docker/1", V1, (6000, 2)),
+        ("0::/", V1, (math.inf,) * 2),
+    ],
+)
+def test_the_limits_are_those_of_the_processs_own_group_and_all_above(tmp_path, monkeypatch, membership, files, limits):
+    for name, content in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
+    assert (cgroups.memory_left(), cgroups.cores_allowed()) == limits
+
+
+def test_a_quota_bounds_the_cores(monkeypatch):
+    monkeypatch.setattr(processes, "cores_allowed", lambda: 1)
+    assert processes.usable_cores() == 1
+
+
+def test_refreshes_that_are_redone_are_counted_and_reported(monkeypatch):
+    eigh = torch.linalg.eigh
+
+    def failing_in_batches(matrices):
+        if len(matrices) > 1:
+            raise torch.linalg.LinAlgError("the algorithm failed to converge")
+        return eigh(matrices)
+
+    entry, workload = {"preconditioner": "root_inverse_shampoo"}, {"shapes": [{"shape": [4, 4], "count": 3}]}
+    assert measured(entry, workload)[0].refresh_retries == 0
+    monkeypatch.setattr(torch.linalg, "eigh", failing_in_batches)
+    result, _ = measured(entry, workload)
+    assert result.refresh_retries == sum(sample.refresh for turn in result.turns for sample in turn.samples)
+    assert "was redone" in result.warnings[-1]
+
+
+def test_tf32_is_a_setting(monkeypatch):
+    settings = type("Settings", (), {"allow_tf32": False})()
+    monkeypatch.setattr(torch.backends.cuda, "matmul", settings)
+    built({"preconditioner": "sgd"}, tf32=True)
+    assert settings.allow_tf32
+
+
+@pytest.mark.parametrize(
+    ("kernel", "share"), [("sm90_xmma_gemm_f32f32_tf32f32_f32", 0.1), ("ampere_sgemm_128x64", 0.8)]
+)
+def test_products_in_tf32_are_held_against_its_ceiling_and_others_are_offered_it(tmp_path, kernel, share):
+    events = [scope("Optimizer.step#X.step", 1, 100), op("aten::mm", 5, 20, [1000, 1000], [1000, 1000])]
+    events += launch(10, 20, 2000, kernel)
+    ceilings = {"matmul_gflops": {"float32": 1250, "tf32": 10_000}, "memory_gbps": 1000}
+    trace = inspect_trace(write_trace(tmp_path / "trace.json", events, profsuite={"ceilings": ceilings})).traces[0]
+    assert trace.optimizer_steps[0].ops[0].rate.ceiling_share == pytest.approx(share)
+    assert any("tf32: true" in finding.remedy for finding in trace.findings) == (share == 0.8)
+
+
+@pytest.mark.parametrize(("skip", "most_timed", "note"), [(25, 25, "before the window"), (3, 60, "raise `--skip`")])
+def test_where_the_profiler_lingers_a_loop_is_timed_before_it_or_says_so(tmp_path, monkeypatch, skip, most_timed, note):
+    monkeypatch.setattr(Recorder, "profiler_lingers", True)
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with watch(optimizer, skip=skip, steps=3, out=tmp_path / "run") as watched:
+        for _ in range(60):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    (trace,) = watched.result.traces
+    assert most_timed - 15 < trace.training.steps_timed <= most_timed
+    assert note in trace.notes[0]

@@ -2,6 +2,7 @@
 
 from profiler_suite import text
 from profiler_suite.errors import InputError
+from profiler_suite.experiments.cycles import longest_cycle
 from profiler_suite.experiments.examine import Examined
 from profiler_suite.experiments.trace_costs import ComparableCosts
 from profiler_suite.results.comparison import Comparison, StepChange
@@ -11,6 +12,8 @@ MAX_NOTED_WARNINGS = 6
 
 
 def diff_traces(result: Comparison, base: list[Examined], new: list[Examined]) -> None:
+    (base, base_choice), (new, new_choice) = longest_cycle(base), longest_cycle(new)
+    result.notes += [f"{side}: {choice}." for side, choice in (("Base", base_choice), ("New", new_choice)) if choice]
     base, new = _paired(result, base, new)
     both = [*base, *new]
     on_device = {bool(one.result.device_total_us) for one in both}

@@ -14,6 +14,7 @@ from profiler_suite import store, text
 from profiler_suite.diagnose.findings import by_saving
 from profiler_suite.diagnose.ranks import compare_ranks, missing_ranks
 from profiler_suite.errors import InputError, TraceError
+from profiler_suite.experiments.cycles import longest_cycle
 from profiler_suite.experiments.examine import Examined, Request, examine
 from profiler_suite.processes import map_over_files
 from profiler_suite.report.publish import Destination, Published
@@ -86,9 +87,10 @@ def _require_a_trace(outcomes: list[Outcome], name: str) -> None:
 
 
 def _join_ranks(inspection: Inspection, examined: list[Examined]) -> None:
-    ranked = [trace for trace in inspection.traces if trace.rank is not None]
-    if len(ranked) < 2:
+    examined, choice = longest_cycle([one for one in examined if one.result.rank is not None])
+    if len(ranked := [one.result for one in examined]) < 2:
         return
+    inspection.warnings += filter(None, [choice])
     repeated = [rank for rank, n in Counter(trace.rank for trace in ranked).items() if n > 1]
     if repeated:
         inspection.warnings.append(f"rank {repeated[0]} has several traces, so ranks are not compared; name one each")
@@ -102,7 +104,7 @@ def _join_ranks(inspection: Inspection, examined: list[Examined]) -> None:
     doubts = [f"the trace of rank {trace.rank} is partial" for trace in ranked if trace.partial]
     doubts += [f"the trace of rank {rank} lacks kernels" for rank, record in records.items() if record.lacks_kernels]
     inspection.warnings += [f"{doubt}, so no rank is named as the slowest" for doubt in doubts[:1]]
-    if finding := compare_ranks(inspection, records, may_name_slowest=not doubts):
+    if finding := compare_ranks(inspection, ranked, records, may_name_slowest=not doubts):
         trace = next(trace for trace in ranked if trace.rank == inspection.slowest_rank)
         trace.findings = by_saving([*trace.findings, finding])
 

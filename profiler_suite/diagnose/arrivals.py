@@ -57,17 +57,19 @@ def _add(found: Meetings, name: str, members: dict[int, Arrivals], partners: Arr
     start = np.array([own.start[rows] for own, rows in zip(members.values(), partners, strict=True)])
     end = np.array([own.end[rows] for own, rows in zip(members.values(), partners, strict=True)])
     transfer, last = (end - start).min(axis=0), (end - start).argmin(axis=0)
+    moving_ns = waiting_ns = 0
     for row, rank in enumerate(members):
-        found.moving[rank] = found.moving.get(rank, NEVER) | Stretches.of(end[row] - transfer, end[row])
-        found.present[rank] = found.present.get(rank, NEVER) | Stretches.of(start[row], end[row])
-    waiting = (end - start - transfer).mean(axis=0)
-    latest = int(np.bincount(last, waiting).argmax())
+        moving, present = Stretches.of(end[row] - transfer, end[row]), Stretches.of(start[row], end[row])
+        found.moving[rank] = found.moving.get(rank, NEVER) | moving
+        found.present[rank] = found.present.get(rank, NEVER) | present
+        moving_ns, waiting_ns = moving_ns + moving.length, waiting_ns + present.length - moving.length
+    latest = int(np.bincount(last, (end - start - transfer).sum(axis=0)).argmax())
     found.rows.append(
         MatchedCollective(
             name=name,
             calls=len(transfer),
-            transfer_us=float(transfer.sum()) / steps / 1000,
-            waiting_us=float(waiting.sum()) / steps / 1000,
+            transfer_us=moving_ns / len(members) / steps / 1000,
+            waiting_us=waiting_ns / len(members) / steps / 1000,
             last_rank=list(members)[latest],
             times_last=int((last == latest).sum()),
         )

@@ -22,7 +22,9 @@ STRAGGLER_MIN_STEPS = 2  # in any one step, some rank is the last
 MAX_EXCESSES, MIN_EXCESS_SHARE = 3, 0.1
 
 
-def compare_ranks(inspection: Inspection, records: dict[int, RankRecord], may_name_slowest: bool) -> Finding | None:
+def compare_ranks(
+    inspection: Inspection, traces: list[TraceResult], records: dict[int, RankRecord], may_name_slowest: bool
+) -> Finding | None:
     """Fills in the ranks' figures, and returns the straggler, if there is one.
 
     Ranks wait for one another, so their steps last alike. The slow one is the one that waits least.
@@ -32,7 +34,7 @@ def compare_ranks(inspection: Inspection, records: dict[int, RankRecord], may_na
         np.array([getattr(record, name)[rows[rank]] for rank, record in records.items()]) / 1000
         for name in ("step_ns", "exposed_ns", "optimizer_ns")
     )
-    own, steps, paths = step - exposed, step.shape[1], {trace.rank: trace.path for trace in inspection.traces}
+    own, steps, paths = step - exposed, step.shape[1], {trace.rank: trace.path for trace in traces}
     met = meetings({rank: _in_steps(record, rows[rank]) for rank, record in records.items()}, steps)
     times_slowest = np.bincount(own.argmax(axis=0), minlength=len(records))
     for n, rank in enumerate(records):

@@ -114,7 +114,12 @@ def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer
             findings += diagnose_optimizer(evidence) + nearby_sync(evidence, step.nearby_waits)
     if optimizers:
         result.period = result.optimizer_steps[0].period
-    if not lacks_many_kernels(recorded) and not (again and is_mostly_compiling(trace, working_steps(trace))):
+    has_work = bool(whole.ops or len(trace.device))
+    if (
+        has_work
+        and not lacks_many_kernels(recorded)
+        and not (again and is_mostly_compiling(trace, working_steps(trace)))
+    ):
         findings += outside_optimizer(everything, result.optimizer_steps) if optimizers else diagnose(everything)
     result.findings = by_saving(findings)
     return Examined(

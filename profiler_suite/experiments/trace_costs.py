@@ -12,6 +12,7 @@ from profiler_suite.trace.breakdown import break_down_weighted
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.collectives import Collectives
 from profiler_suite.trace.columns import Array
+from profiler_suite.trace.communication import HOST_COLLECTIVES
 from profiler_suite.trace.compiling import compilations
 from profiler_suite.trace.doubts import unrecorded
 from profiler_suite.trace.intervals import enclosing, lookup
@@ -49,14 +50,16 @@ def without_numbering(name: str) -> str:
 def comparable_costs(trace: Trace, optimizers: Optimizers, collectives: Collectives | None) -> ComparableCosts:
     steps, per_step = steps_in(trace), None
     plain = replace(trace, names=list(map(without_numbering, trace.names)))
-    everything = np.ones(len(trace.host)), np.ones(len(trace.device))
+    # gloo's threads only wait beside the loop's, whose own waits are ops already.
+    is_counted = ~trace.named(lambda name: name.startswith(HOST_COLLECTIVES))
+    everything = is_counted.astype(np.float64), np.ones(len(trace.device))
     extent = np.array(trace.extent[:1]), np.array(trace.extent[1:]), np.ones(1)
     if len(steps):
         weights = _step_weights(trace, steps, optimizers)
         weight = lookup(weights, steps.of_host_events(trace), 0)
         # A kernel with no launch belongs to the step that it ran in.
         running = lookup(weights, enclosing(trace.device.start, steps.start, steps.end), 0)
-        in_steps = weight, np.where(trace.launch >= 0, lookup(weight, trace.launch, 0), running)
+        in_steps = weight * is_counted, np.where(trace.launch >= 0, lookup(weight, trace.launch, 0), running)
         per_step = _costs(plain, in_steps, (steps.start, steps.end, weights), optimizers, collectives)
     whole = _costs(plain, everything, extent, optimizers, collectives)
     has_shapes = any(shapes not in (None, "not recorded") for _, shapes in whole.ops)

@@ -43,6 +43,7 @@ class Collectives:
 
     events: Events
     messages: list[Message]
+    devices: list[str]
     launch: Array  # the host event that began each, or -1
     is_first: Array  # of the kernels of one call
     compute: Stretches  # what could hide them
@@ -53,13 +54,18 @@ class Collectives:
         return Stretches.of(self.events.start, self.events.end)
 
     def rows(self, weight: Array) -> list[Collective]:
-        """By kind, costliest first. Each event counts `weight` times."""
+        """By kind, costliest first. Each event counts `weight` times, and those that overlap count once."""
         events, rows = self.events, dict[str, Collective]()
-        hidden_ns = self.compute.inside(events.start, events.end)
-        for index in np.flatnonzero(weight).tolist():
+        start, reach, order = events.start.copy(), dict[tuple[str, str], int](), np.flatnonzero(weight)
+        for index in order[np.argsort(start[order], kind="stable")].tolist():
+            key = self.messages[index].name, self.devices[index]
+            start[index] = min(max(start[index], reach.get(key, start[index])), events.end[index])
+            reach[key] = max(reach.get(key, events.end[index]), events.end[index])
+        hidden_ns = self.compute.inside(start, events.end)
+        for index in order.tolist():
             message, times = self.messages[index], float(weight[index])
             row = rows.setdefault(message.name, Collective(name=message.name))
-            row.ms += times * int(events.end[index] - events.start[index]) / NS_PER_MS
+            row.ms += times * int(events.end[index] - start[index]) / NS_PER_MS
             row.hidden_ms += times * int(hidden_ns[index]) / NS_PER_MS
             if self.is_first[index]:
                 row.calls += times
@@ -99,7 +105,9 @@ def collectives_in(trace: Trace) -> Collectives | None:
     call = np.where(record >= 0, record, scope)
     is_first = call < 0
     is_first[np.unique(call, return_index=True)[1]] = True
-    return Collectives(events, messages, launch, is_first, compute, on_device)
+    return Collectives(
+        events, messages, [trace.lanes[lane][0] for lane in events.lane], launch, is_first, compute, on_device
+    )
 
 
 def _message(

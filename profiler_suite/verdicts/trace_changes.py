@@ -95,6 +95,9 @@ def add_trace_changes(result: Comparison, base: TraceCosts, new: TraceCosts, by_
 
 def _sizeable(found: list[Change], base: Costs, new: Costs) -> list[Change]:
     floor = MIN_SHOWN_SHARE * max(sum(ms for ms, _ in side.values()) for side in (base, new))
+    for change in found:
+        if change.change in ("grew", "shrank"):  # in time, whatever its calls did
+            change.change = "grew" if change.new_ms > change.base_ms else "shrank"
     return [change for change in found if abs(change.new_ms - change.base_ms) > floor]
 
 

@@ -3,7 +3,7 @@
 import pytest
 from helpers import SHARED_TRACES, by_name, event, ids, inspect_events, launch, needs_shared, op, scope, write_trace
 
-from profiler_suite import inspect_trace
+from profiler_suite import compare, inspect_trace
 
 STEP = "Optimizer.step#Mine.step"
 GATHER = {"Collective name": "_allgather_base", "dtype": "BFloat16", "In msg nelems": 100, "Out msg nelems": 800}
@@ -113,3 +113,12 @@ def test_on_the_cpu_a_late_rank_is_found_by_its_own_scope(tmp_path):
     assert [(row.transfer_us, row.waiting_us) for row in result.ranks] == [(1000, 4000), (1000, 0)]
     assert result.slowest_rank_excess[0].name.startswith("`save`")
     assert by_name(result.traces[0].collectives)["all_reduce"].input_bytes == 2000
+
+
+def test_of_a_repeating_schedules_traces_the_longest_cycle_is_compared(tmp_path):
+    write_job(tmp_path, [(0, 900)] * 3)
+    for rank in range(2):
+        write_trace(tmp_path / f"later-rank{rank}.json", [scope("ProfilerStep#9", 1, 10), *launch(2, 3, 5)])
+    result = inspect_trace(tmp_path)
+    assert (result.slowest_rank, result.rank_steps, "steps 0 to 2" in result.warnings[0]) == (1, 3, True)
+    assert compare(tmp_path, tmp_path).steps_seen == (3, 3)

@@ -27,7 +27,7 @@ CAUSES: dict[IdleCause, tuple[str, str]] = {
     "missing_kernels": ("kernels that the trace lacks", "The device was probably busy; record again."),
     "recording_edges": ("the recording's start and end", "It is no part of a step."),
     "outside_scope": ("work launched outside the scope", "The device was busy with it."),
-    "unknown": ("an unknown cause", "The next kernel's launch is unrecorded, or came in time."),
+    "unknown": ("an unknown cause", "The trace may lack launches or kernels, or the device is shared."),
 }
 
 

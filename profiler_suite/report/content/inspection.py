@@ -29,7 +29,9 @@ OVERLAPPING_RATIO = 1.05
 
 def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     labels = _labels(run.traces)
-    ordered = sorted(run.traces, key=lambda trace: run.slowest_rank is None or trace.rank != run.slowest_rank)
+    compared = {row.path for row in run.ranks}
+    shown = [trace for trace in run.traces if not compared or trace.path in compared or trace.rank is None]
+    ordered = sorted(shown, key=lambda trace: not _is_slowest(run, trace))
     detailed, many = ordered[:MAX_DETAILED_TRACES], len(run.traces) > 1
     points = [common.sentence(warning) for warning in run.warnings[:MAX_POINTS]]
     if run.within:
@@ -38,9 +40,11 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     for trace in detailed:
         own = _points(trace)
         points += [f"{text.code(labels[trace.path])}: {' '.join(own[:2])}"] if many else own[1:]
+        if many and _is_slowest(run, trace):
+            points += [f"On rank {trace.rank}: {point}" for point in device_points(trace) if point not in own[:2]]
     points += dict.fromkeys(note for trace in detailed for note in trace.notes)
-    if len(ordered) > len(detailed):
-        points.append(f"{len(detailed)} of {len(ordered)} traces are shown in detail; the JSON has them all.")
+    if len(run.traces) > len(detailed):
+        points.append(f"{len(detailed)} of {len(run.traces)} traces are shown in detail; the JSON has them all.")
     findings = [
         Owned(
             labels[trace.path] * many, trace.findings, [line for step in trace.optimizer_steps for line in step.lines]
@@ -68,6 +72,10 @@ _METHOD = (
     "Times include the profiler's overhead, except for an optimizer's own ops and lines where `run` timed its steps. "
     "A share of the ceiling needs the recording machine's ceilings: `--peak-gflops` and `--peak-gbps`."
 )
+
+
+def _is_slowest(run: Inspection, trace: TraceResult) -> bool:
+    return any(row.path == trace.path for row in run.ranks if row.rank == run.slowest_rank)
 
 
 def _labels(traces: list[TraceResult]) -> dict[str, str]:
@@ -120,7 +128,7 @@ def _device_part(step: OptimizerStep) -> str:
         calls = f"{step.steps_seen:,} of {step.calls:,}"
         return f", and {text.duration(step.ranked_ms)} on the device, going by the {calls} calls with all their kernels"
     if not step.device_us and step.device_share is None:
-        return ""
+        return f", of which {text.duration(step.communication_ms)} is communication" * bool(step.communication_ms)
     part = f", and {_us(step.device_us / step.calls)} on the device"
     part += f", {text.percent(step.device_share)} of its work" * (step.device_share is not None)
     if step.device_busy_ms and step.ranked_ms > OVERLAPPING_RATIO * step.device_busy_ms:
@@ -140,7 +148,7 @@ def _leading_op(step: OptimizerStep) -> str:
 
 def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> list[Section]:
     prefix, top_k = f"{text.code(label)}: " if label else "", run.top_k
-    in_terminal = not label or trace.rank == run.slowest_rank
+    in_terminal = not label or _is_slowest(run, trace) or (run.slowest_rank is None and trace.rank is None)
     warnings = [Paragraph(common.sentence(warning), warning=True, in_terminal=False) for warning in trace.warnings]
     sections = [Section(f"{prefix}Warnings", list(warnings), in_terminal=False)]
     for step in trace.optimizer_steps[:MAX_OPTIMIZERS]:

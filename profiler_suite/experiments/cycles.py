@@ -1,0 +1,20 @@
+"""A profiler's schedule repeats, and writes one trace for each rank in each of its cycles."""
+
+from collections import defaultdict
+
+from profiler_suite.experiments.examine import Examined
+
+
+def longest_cycle(traces: list[Examined]) -> tuple[list[Examined], str | None]:
+    """With a note on the choice. Traces that are not the cycles of one job are returned as they are."""
+    cycles: dict[tuple[str, ...], list[Examined]] = defaultdict(list)
+    for one in traces:
+        cycles[tuple(step.name for step in one.result.steps)].append(one)
+    ranks = [[one.result.rank for one in cycle] for cycle in cycles.values()]
+    steps = [step for names in cycles for step in names]
+    is_one_job = all(None not in own and len(own) == len(set(own)) and set(own) == set(ranks[0]) for own in ranks)
+    if len(cycles) < 2 or () in cycles or len(set(steps)) < len(steps) or not is_one_job:
+        return traces, None
+    longest = max(cycles, key=lambda names: (len(names), int(names[0].partition("#")[2])))
+    first, last = (name.partition("#")[2] for name in (longest[0], longest[-1]))
+    return cycles[longest], f"each rank has {len(cycles):,} traces, of which steps {first} to {last} are compared"

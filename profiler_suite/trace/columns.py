@@ -136,7 +136,7 @@ class Columns:
         link = _column([arg.external_id for arg in args], np.int64, len(spans))
         if (linked := kinds[is_span] >= Kind.RUNTIME).any():
             link[linked] = [arg.correlation for arg in itertools.compress(args, linked.tolist())]
-        memory_args = [event.args for event in itertools.compress(events, is_memory.tolist())]
+        memory_args = [events[row].args for row in np.flatnonzero(is_memory).tolist()]
         memory = {
             name: _column(map(attrgetter(name), memory_args), np.int64, len(memory_args))
             for name in ("bytes", "total", "device_type", "device_id")

@@ -9,7 +9,7 @@ from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.intervals import nearest, outermost, sum_by, union_length
 from profiler_suite.trace.runtime import calls_that
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import Trace, once_per_trace
 
 MIN_OVERLAP_SHARE = 0.005  # a dependent launch starts a kernel a moment before the last one ends
 MAX_MISSING_SHARE = 0.01  # of the kernels, for a figure to stand as it is
@@ -27,6 +27,7 @@ NO_OPTIMIZER = (
 )
 
 
+@once_per_trace
 def launches(trace: Trace) -> tuple[Array, Array]:
     """The calls that launch kernels, and those of them whose kernels the trace lacks."""
     host, calls = trace.host, outermost(trace.parent, calls_that(trace, runtime.LAUNCHES))
@@ -40,10 +41,13 @@ def launches(trace: Trace) -> tuple[Array, Array]:
     calls = calls[(begun <= ended) & (host.link[calls] >= 0)]
     is_launch = np.zeros(len(host), np.bool_)
     is_launch[calls] = True
-    has_kernel = (host.kind == Kind.RUNTIME) & np.isin(host.link, trace.device.link)
+    linked = np.append(np.sort(trace.device.link), np.iinfo(np.int64).max)
+    has_kernel = host.kind == Kind.RUNTIME
+    has_kernel[has_kernel] = linked[np.searchsorted(linked, host.link[has_kernel])] == host.link[has_kernel]
     return calls, calls[sum_by(nearest(trace.parent, is_launch), has_kernel, len(host))[calls] == 0]
 
 
+@once_per_trace
 def silent_ops(trace: Trace) -> Array:
     """Ops that always launched, until all runtime calls stopped. Kineto stops them when its buffers are full."""
     host, is_call = trace.host, trace.host.kind == Kind.RUNTIME

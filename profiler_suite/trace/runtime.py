@@ -9,7 +9,7 @@ from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.intervals import lookup, nearest, outermost
 from profiler_suite.trace.scopes import under
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import Trace, once_per_trace
 
 BLOCKS = re.compile(r"[Ss]ynchronize|^(cuda|cu|hip)Memcpy(DtoH|WithStream)?(_v\d)?$|^(ur|pi)(Events?Wait|QueueFinish)$")
 COPIES = re.compile(r"[Mm]emcpy")
@@ -41,6 +41,7 @@ class Syncs:
     end: Array
 
 
+@once_per_trace
 def syncs_in(trace: Trace) -> Syncs:
     host, calls = trace.host, outermost(trace.parent, calls_that(trace, BLOCKS))
     if len(calls) == 0:

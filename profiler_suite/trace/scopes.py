@@ -12,7 +12,7 @@ from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.intervals import enclosing, lookup, nearest, outermost
 from profiler_suite.trace.recorded import recorded_in
-from profiler_suite.trace.tree import Events, Trace, row_name
+from profiler_suite.trace.tree import Events, Trace, once_per_trace, row_name
 
 OPTIMIZER_STEP = "Optimizer.step#"
 ZERO_GRAD = "Optimizer.zero_grad#"
@@ -50,6 +50,7 @@ def _leading_list(names: list[str]) -> str:
     return next((word for word in _LEADING_LISTS if word in lists), "")
 
 
+@once_per_trace
 def event_phases(trace: Trace) -> Array:
     """Each host event's index into PHASE_NAMES. The innermost scope decides, so nothing counts twice."""
     leading_list = _leading_list(trace.names)
@@ -58,6 +59,7 @@ def event_phases(trace: Trace) -> Array:
     return lookup(own, nearest(trace.parent, (own != OTHER) & (trace.host.kind == Kind.SCOPE)), OTHER)
 
 
+@once_per_trace
 def optimizer_steps(trace: Trace) -> dict[str, Array]:
     """The calls of each optimizer, in time order. A step inside another, a subclass's or a wrapper's, is part of it."""
     found, host = {}, trace.host
@@ -103,6 +105,7 @@ def part_scope(position: int) -> str:
     return f"profsuite part {position + 1}"
 
 
+@once_per_trace
 def backward_nodes(trace: Trace) -> Mask:
     nodes = trace.named(lambda name: name.startswith(BACKWARD_NODE))
     # Before 2022 nothing wrapped the nodes.
@@ -111,9 +114,13 @@ def backward_nodes(trace: Trace) -> Mask:
 
 def under(trace: Trace, roots: Array) -> Array:
     """For each host event, the position in `roots` of the one that it is nested in, or -1."""
-    position = np.full(len(trace.host), -1, np.int32)
-    position[roots] = np.arange(len(roots))
-    return lookup(position, nearest(trace.parent, position >= 0))
+    last_roots, found = trace.derived.get(under, (None, None))  # most callers in a row ask about the same
+    if last_roots is None or not np.array_equal(last_roots, roots):
+        position = np.full(len(trace.host), -1, np.int32)
+        position[roots] = np.arange(len(roots))
+        found = lookup(position, nearest(trace.parent, position >= 0))
+        trace.derived[under] = roots.copy(), found
+    return np.array(found)
 
 
 def during(trace: Trace, roots: Array) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.intervals import covered_before, enclosing, merged
+from profiler_suite.trace.intervals import covered_before, merged
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ class Stretches:
         return inside.clip(0)
 
     def holds(self, times: Array) -> Array:
-        return enclosing(times, self.start, self.end) >= 0
+        return np.asarray(
+            times < np.append(self.end, np.iinfo(np.int64).min)[self.start.searchsorted(times, "right") - 1]
+        )
 
     def __or__(self, other: "Stretches") -> "Stretches":
         return Stretches.of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))

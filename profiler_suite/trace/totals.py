@@ -15,7 +15,7 @@ from profiler_suite.trace.intervals import enclosing, lookup, outermost, sum_by,
 from profiler_suite.trace.memory import memory_use
 from profiler_suite.trace.scopes import backward_nodes
 from profiler_suite.trace.shapes import describe_inputs
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import Trace, once_per_trace
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_ ]?(\d{1,6})(?!\d)", re.I)
 
@@ -57,6 +57,7 @@ def total_figures(
     )
 
 
+@once_per_trace
 def working_steps(trace: Trace) -> Array:
     """The step markers, without the empty stub that a recording often ends with."""
     markers, host = trace.step_markers, trace.host

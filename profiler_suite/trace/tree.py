@@ -1,11 +1,12 @@
 """A trace in memory: host events nested, and device events linked to what launched them. Times are nanoseconds."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,6 +15,8 @@ from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Details, Mask
 from profiler_suite.trace.intervals import lookup, nearest, nest, sum_by, with_descendants
 from profiler_suite.trace.stretches import Stretches
+
+T = TypeVar("T")
 
 _STEP_MARKER = re.compile(r"ProfilerStep#\d+")
 
@@ -85,6 +88,11 @@ class Trace:
     window: Stretches | None = None  # where it is restricted to a scope
     paused_ns: int = 0
     _shapes: dict[int, tuple[list[Any] | None, list[str]]] = field(default_factory=dict)
+
+    @cached_property
+    def derived(self) -> dict[object, Any]:
+        """Not a field, so a changed copy starts without it."""
+        return {}
 
     @cached_property
     def parent(self) -> Array:
@@ -172,6 +180,19 @@ class Trace:
                 value = msgspec.json.decode(raw, type=int if name.endswith("elements") else Any, strict=False)
                 found[name] = value if name.endswith("elements") else str(value or "")
         return Details(**found)  # type: ignore[arg-type]
+
+
+def once_per_trace(derive: Callable[[Trace], T]) -> Callable[[Trace], T]:
+    """Callers share the result, and must not change it."""
+
+    @functools.wraps(derive)
+    def cached(trace: Trace) -> T:
+        if derive not in trace.derived:
+            trace.derived[derive] = derive(trace)
+        result: T = trace.derived[derive]
+        return result
+
+    return cached
 
 
 def row_name(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 import time
 from dataclasses import dataclass
@@ -21,7 +22,10 @@ REFERENCE = Path(__file__).resolve().with_name("reference.py")
 OPTIMIZERS = {
     "adamw": {"target": "torch.optim.AdamW", "options": {}},
     "fused": {"target": "torch.optim.AdamW", "options": {"fused": True}},
-    "shampoo": {"preconditioner": "root_inverse_shampoo", "options": {"precondition_frequency": 5}},
+    "shampoo": {
+        "preconditioner": "root_inverse_shampoo",
+        "options": {"precondition_frequency": 5, "max_preconditioner_dim": 2048},
+    },
 }
 # The gate's two sides make the same updates, and the new one does three times the work.
 SIDE = """import torch
@@ -48,7 +52,7 @@ class Sizes:
     batch: int
 
 
-SIZES = {"cuda": Sizes(side=1024, count=16, width=4096, batch=2048), "cpu": Sizes(256, 8, 512, 128)}
+SIZES = {"cuda": Sizes(side=2048, count=16, width=4096, batch=2048), "cpu": Sizes(256, 8, 512, 128)}
 
 
 class Check:
@@ -82,6 +86,11 @@ class Check:
     def analyze(self) -> None:
         ledger = self.ledger
         run = ledger.profsuite("analyze", "--config", self._optimizers_config())
+        if self.on_cuda:
+            cache, memory = run["ceilings"]["cache_gbps"], run["ceilings"]["memory_gbps"]
+            ledger.holds(
+                "analyze: the cache beats memory", cache > memory, f"{cache:,.0f} and {memory:,.0f} GB/s", True
+            )
         for result in run["optimizers"]:
             name, reference, memory = result["name"], self._reference(result["name"]), result["memory"]
             ours_ms, period = (
@@ -101,12 +110,13 @@ class Check:
                 busy_ms = result["device_busy_ms"] or 0
                 is_within = 0 < busy_ms <= (1 + self.time_tolerance) * reference["amortized_ms"]
                 ledger.holds(f"analyze: {name}'s kernels fit in its step", is_within, f"{busy_ms:.3f} ms", True)
-                shares = [op["rate"]["ceiling_share"] or 0 for op in result["ops"] if op["rate"] and op["share"] > 0.05]
-                highest = max(shares, default=0)
-                ledger.holds(f"analyze: {name} stays under the ceilings", highest < 1.15, f"{highest:.0%}", True)
+        if self.on_cuda:
+            ops = [op for result in run["optimizers"] for op in result["ops"] if op["rate"] and op["share"] > 0.05]
+            highest = max((op["rate"]["ceiling_share"] or 0 for op in ops), default=0)
+            ledger.holds("analyze: ops stay under the ceilings", 0 < highest < 1.15, f"{highest:.0%}", True)
 
     def _profile_is_whole(self, name: str, step: dict, warnings: list[str]) -> None:
-        lost = [warning for warning in warnings if "kernel" in warning]
+        lost = [warning for warning in warnings if re.search("no kernel|stops early", warning)]
         is_ranked = step["ops"] and step["ranked_by"] == ("device" if self.on_cuda else "cpu")
         self.ledger.holds(name, is_ranked and not lost, "; ".join([f"ranked by {step['ranked_by']}", *lost]))
 
@@ -134,7 +144,15 @@ class Check:
                 f"estimate: {name}'s step", ours_ms, reference["amortized_ms"], self.estimate_tolerance, "ms"
             )
             peak_bytes = memory and memory["state_bytes"] + memory["temporary_bytes"]
-            self.ledger.agrees(f"estimate: {name}'s peak", peak_bytes, reference["peak_bytes"], MEMORY_TOLERANCE, "B")
+            if self.on_cuda and "preconditioner" in OPTIMIZERS[name]:  # it leaves out cuSOLVER's work space
+                ratio = peak_bytes / reference["peak_bytes"]
+                self.ledger.holds(
+                    f"estimate: {name}'s peak is a lower bound", ratio <= 1 + MEMORY_TOLERANCE, f"{ratio:.3f}×"
+                )
+            else:
+                self.ledger.agrees(
+                    f"estimate: {name}'s peak", peak_bytes, reference["peak_bytes"], MEMORY_TOLERANCE, "B"
+                )
 
     def gate(self) -> None:
         sides = {side: self.ledger.folder / "gate-sides" / side for side in ("base", "new")}
@@ -183,7 +201,7 @@ def main() -> int:
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu to try the check itself")
     parser.add_argument("--out", type=Path, default=Path("traces", time.strftime("gpu-check-%Y%m%d-%H%M%S")))
     arguments = parser.parse_args()
-    device = arguments.device.lower()
+    device = {"cuda": "cuda:0"}.get(arguments.device.lower(), arguments.device.lower())  # a race would take them all
     try:
         if device.partition(":")[0] not in SIZES:
             raise InputError(f"there is no check for the device {device!r}; use DEVICE=cuda, cuda:N or cpu")

@@ -15,7 +15,7 @@ def number(value: float) -> str:
     """Three significant digits, without an exponent."""
     if value == 0 or not math.isfinite(value):
         return f"{value:g}"
-    return f"{value:,.{min(6, max(0, 2 - math.floor(math.log10(abs(value)))))}f}"
+    return f"{value:,.{min(6, max(0, 2 - math.floor(math.log10(abs(value) * 1.0005))))}f}"
 
 
 def count(value: float) -> str:

@@ -1,11 +1,15 @@
 """`compare` on traces: two files, or two folders or archives of ranks."""
 
+import math
+from collections.abc import Iterator
+
 from profiler_suite import text
 from profiler_suite.errors import InputError
 from profiler_suite.experiments.cycles import longest_cycle
 from profiler_suite.experiments.examine import Examined
 from profiler_suite.experiments.trace_costs import ComparableCosts
 from profiler_suite.results.comparison import Comparison, StepChange
+from profiler_suite.results.inspection import TraceResult
 from profiler_suite.verdicts.trace_changes import TraceCosts, add_trace_changes, mean_costs
 
 MAX_NOTED_WARNINGS = 6
@@ -29,6 +33,9 @@ def diff_traces(result: Comparison, base: list[Examined], new: list[Examined]) -
     assert result.step is not None
     steps = [min(_comparable(one).steps for one in side) for side in (base, new)]
     result.steps_seen, result.step.name = ((steps[0], steps[1]), "step") if has_steps else (None, "recording")
+    for change in result.optimizer_steps:
+        pairs = zip(base, new, strict=False)
+        change.caveats = list(dict.fromkeys(one for a, b in pairs for one in _caveats(change, a.result, b.result)))
     if len(base) == len(new) > 1:
         result.ranks = [
             StepChange(
@@ -47,12 +54,29 @@ def diff_traces(result: Comparison, base: list[Examined], new: list[Examined]) -
     )
     for label, side in (("Base", base), ("New", new)):
         doubts = [warning for one in side for warning in one.result.warnings]
-        doubts += [
-            f"for {text.code(step.name)}, {step.period_note}"
-            for step in side[0].result.optimizer_steps
-            if step.period is None and step.refresh_ms is not None
-        ]
         result.notes += [f"{label}: {doubt}." for doubt in list(dict.fromkeys(doubts))[:MAX_NOTED_WARNINGS]]
+
+
+def _caveats(change: StepChange, base: TraceResult, new: TraceResult) -> Iterator[str]:
+    names = change.base_name or change.name, change.name
+    steps = [
+        step
+        for trace, name in zip((base, new), names, strict=True)
+        for step in trace.optimizer_steps
+        if step.name == name
+    ]
+    if len(steps) < 2:
+        return
+    for side, step in zip(("base", "new"), steps, strict=True):
+        if step.is_lower_bound:
+            yield f"the {side} trace lacks some of its kernels, so its time there is too low"
+        if step.period is None and step.refresh_ms is not None:
+            yield f"the {side} window cannot tell its period, so its refresh is weighted as it fell"
+    if (steps[0].refresh_ms is None) != (steps[1].refresh_ms is None):
+        yield "only one window holds a refresh, and the other may have missed it"
+    if change.calls and not math.isclose(*change.calls, rel_tol=0.01):
+        each = " and ".join(map(text.count, change.calls))
+        yield f"a step holds {each} of its calls, so the two traces' steps may not be the same thing"
 
 
 def _comparable(one: Examined) -> ComparableCosts:

@@ -109,6 +109,8 @@ def _gate_optimizer(
         base, new = (full_result(measurement)[0] for measurement in first.measurements)
     if not first.took_turns:
         result.notes.append(f"Both sides of {text.code(name)} cannot share the device, so they ran in sequence.")
+    if bool(base.tf32) != bool(new.tf32):
+        result.notes.append(f"{text.code(name)} uses TF32 on only one side.")
     _check_sides(result, name, first.measurements)
     if base.status != "ok" or new.status != "ok":
         return judge(name, base, new, None, limits)

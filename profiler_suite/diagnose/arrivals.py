@@ -4,6 +4,8 @@ A collective ends on all its ranks at about one moment, and the rank that arrive
 is what the data took to move, and what the others spend beyond that is waiting.
 """
 
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,6 +35,10 @@ class Meetings:
     def waiting_ns(self, rank: int) -> int | None:
         return self.present[rank].length - self.moving[rank].length if rank in self.moving else None
 
+    def unmatched_ns(self, rank: int, arrivals: ByKind) -> int:
+        each = (Stretches.of(own.start[own.step >= 0], own.end[own.step >= 0]) for own in arrivals.values())
+        return (functools.reduce(operator.or_, each, NEVER) - self.present.get(rank, NEVER)).length
+
 
 def meetings(by_rank: Mapping[int, ByKind], steps: int) -> Meetings:
     """Each `step` must mean the same on every rank, and be -1 for a collective that is not to count."""
@@ -48,12 +54,12 @@ def meetings(by_rank: Mapping[int, ByKind], steps: int) -> Meetings:
             partners = np.array([_partners(lead, by_rank[r][key], offsets[r] - offsets[ranks[0]]) for r in ranks])
             partners = partners[:, (partners >= 0).all(axis=0) & (lead.step >= 0)]
             if partners.size:
-                _add(found, key[0], {rank: by_rank[rank][key] for rank in ranks}, partners, steps)
+                _add(found, key, {rank: by_rank[rank][key] for rank in ranks}, partners, steps)
     found.rows.sort(key=lambda row: -(row.transfer_us + row.waiting_us))
     return found
 
 
-def _add(found: Meetings, name: str, members: dict[int, Arrivals], partners: Array, steps: int) -> None:
+def _add(found: Meetings, key: tuple[str, str], members: dict[int, Arrivals], partners: Array, steps: int) -> None:
     start = np.array([own.start[rows] for own, rows in zip(members.values(), partners, strict=True)])
     end = np.array([own.end[rows] for own, rows in zip(members.values(), partners, strict=True)])
     transfer, last = (end - start).min(axis=0), (end - start).argmin(axis=0)
@@ -66,7 +72,8 @@ def _add(found: Meetings, name: str, members: dict[int, Arrivals], partners: Arr
     latest = int(np.bincount(last, (end - start - transfer).sum(axis=0)).argmax())
     found.rows.append(
         MatchedCollective(
-            name=name,
+            name=key[0],
+            group=key[1],
             calls=len(transfer),
             transfer_us=moving_ns / len(members) / steps / 1000,
             waiting_us=waiting_ns / len(members) / steps / 1000,

@@ -9,6 +9,7 @@ import numpy as np
 
 from profiler_suite import text
 from profiler_suite.diagnose.arrivals import meetings
+from profiler_suite.diagnose.waits import READ_ALL_RANKS
 from profiler_suite.results.common import Finding
 from profiler_suite.results.inspection import Inspection, RankRow, RestPart, TraceResult
 from profiler_suite.trace.calls import NS_PER_MS
@@ -35,8 +36,8 @@ def compare_ranks(
         for name in ("step_ns", "exposed_ns", "optimizer_ns")
     )
     own, steps, paths = step - exposed, step.shape[1], {trace.rank: trace.path for trace in traces}
-    met = meetings({rank: _in_steps(record, rows[rank]) for rank, record in records.items()}, steps)
-    times_slowest = np.bincount(own.argmax(axis=0), minlength=len(records))
+    met = meetings(arrivals := {rank: _in_steps(record, rows[rank]) for rank, record in records.items()}, steps)
+    times_slowest = (own > np.sort(own, axis=0)[-2]).sum(axis=1)
     for n, rank in enumerate(records):
         transfer_ns, waiting_ns = met.transfer_ns(rank), met.waiting_ns(rank)
         inspection.ranks.append(
@@ -49,12 +50,15 @@ def compare_ranks(
                 optimizer_us=float(optimizer[n].mean()),
                 transfer_us=None if transfer_ns is None else transfer_ns / steps / 1000,
                 waiting_us=None if waiting_ns is None else waiting_ns / steps / 1000,
+                unmatched_us=met.unmatched_ns(rank, arrivals[rank]) / steps / 1000,
                 steps_slowest=int(times_slowest[n]),
             )
         )
     has_steps = all(record.step_numbers for record in records.values())
     inspection.rank_clock = "device" if all(record.on_device for record in records.values()) else "cpu"
     inspection.rank_steps, inspection.rank_collectives = steps * has_steps, met.rows
+    for finding in (finding for trace in traces for finding in trace.findings):
+        finding.remedy = finding.remedy.removeprefix(READ_ALL_RANKS)
     if not may_name_slowest:
         return None
     slow = int(own.mean(axis=1).argmax())
@@ -104,9 +108,10 @@ def _is_late(own_us: Array, usual_us: Array, step_us: Array) -> Array:
 def _straggler(inspection: Inspection, slow: int, own: Array, step_us: Array) -> Finding | None:
     usual = np.median(np.delete(own, slow, axis=0), axis=0)
     late_steps = int(_is_late(own[slow], usual, step_us).sum())
-    if late_steps < STRAGGLER_MIN_STEPS or not _is_late(own[slow].mean(), usual.mean(), step_us.mean()):
+    usual_us = np.median(np.delete(own, slow, axis=0).mean(axis=1))  # ranks that are late in turn are all alike
+    if late_steps < STRAGGLER_MIN_STEPS or not _is_late(own[slow].mean(), usual_us, step_us.mean()):
         return None
-    rank, own_ms, usual_ms = inspection.ranks[slow].rank, float(own[slow].mean()) / 1000, float(usual.mean()) / 1000
+    rank, own_ms, usual_ms = inspection.ranks[slow].rank, float(own[slow].mean()) / 1000, float(usual_us) / 1000
     return Finding(
         id="straggler",
         message=f"Rank {rank} holds the others back in {late_steps:,} of {len(usual):,} steps: it works for "

@@ -9,9 +9,10 @@ from profiler_suite.diagnose.families import Family, family
 from profiler_suite.diagnose.remedies import MOSTLY, Remedy, finding
 from profiler_suite.results.common import Finding, Op, Wait
 from profiler_suite.results.inspection import Collective, NearbyWait
-from profiler_suite.trace.nearby_waits import LOSS_SCALING
+from profiler_suite.trace.nearby_waits import EITHER, LOSS_SCALING
 from profiler_suite.trace.shapes import tensor_shapes
 
+READ_ALL_RANKS = "Run 'profsuite inspect' on all ranks' traces. "
 LARGE_COMMUNICATION_SHARE = 0.2
 SMALL_MESSAGE_BYTES = 1_000_000  # below this, a collective's latency outweighs its transfer
 MAX_BATCHED_EIGH = 32  # on CUDA, before this version
@@ -40,12 +41,19 @@ def communication_bound(e: Evidence) -> Finding | None:
         message += f" {text.code(lead.name)} leads, with {text.plural(round(lead.calls, 1), 'call')}{_sizes(lead)}."
         if _message_bytes(lead) > SMALL_MESSAGE_BYTES:
             advice = "start them earlier, so that other work hides them, or send fewer bytes."
-    advice = (
-        "Run 'profsuite inspect' on all ranks' traces. If one rank arrives late, even out the work before the step; "
-        f"if all wait alike, {advice}"
-    )
+    advice = f"{READ_ALL_RANKS}If one rank arrives late, even out the work before the step; if all wait alike, {advice}"
     remedy, line = Remedy(None, advice, False, share), e.line_calling(ops)
     return finding(e, "communication_bound", message, remedy, share, line, share=share, ms=exposed_ms)
+
+
+def earlier_collectives(e: Evidence) -> list[Finding]:
+    """Such as DDP's last bucket. The wait is not the optimizer's, though a timer around its step would say so."""
+    ms = e.split.earlier_collective_ms if e.split and e.on_device else 0
+    if ms <= MOSTLY * e.step_ms:
+        return []
+    message = f"Before its kernels can run, {e.whole} waits {text.duration(ms)} for collectives started outside it."
+    remedy = f"{READ_ALL_RANKS}If none arrives late, start them earlier, as smaller buckets of gradients do."
+    return [Finding(id="communication_bound", message=message, remedy=remedy, saving_ms=ms, outside_optimizer=True)]
 
 
 def _message_bytes(kind: Collective) -> float:
@@ -64,10 +72,11 @@ def host_sync(e: Evidence) -> Finding | None:
     if ms < TRIVIAL_SHARE * e.step_ms:
         return None
     # A wait lasts as long as the device works, and that work remains. Only the device's idle time can be saved.
-    idle = max(0.0, 1 - e.share(e.step.device_busy_ms or 0))
+    idle = max(0.0, 1 - e.share(e.step.device_busy_ms or 0)) * e.launching_share_of_idle
+    inside = f", inside {text.code(str(waits[0].inside))}" if waits[0].inside not in (None, waits[0].op) else ""
     message = (
         f"The host waits for the device {text.plural(round(calls, 2), 'time')} in {e.whole}, for {text.duration(ms)}, "
-        f"longest in {text.code(waits[0].op)}."
+        f"longest in {text.code(waits[0].op)}{inside}."
     )
     advice = "Keep values on the device: avoid `.item()`, `if tensor`, `nonzero` and blocking copies in the step."
     remedy, ops = Remedy(None, advice, False, idle), [op for op in e.step.ops if op.name == waits[0].op]
@@ -127,6 +136,8 @@ def nearby_sync(e: Evidence, waits: list[NearbyWait]) -> list[Finding]:
             advice = (
                 "Use a fused optimizer, which reads the scaler's flag on the device, or bfloat16, which needs none."
             )
+        elif reason == EITHER:
+            advice = "Read neither the scaler's flag nor the norm on the host. `with_stack=True` shows which is read."
         found.append(
             Finding(
                 id="host_sync",

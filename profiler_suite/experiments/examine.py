@@ -1,7 +1,7 @@
 """Ranking and diagnosis for one trace, from anywhere."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,13 +10,14 @@ import numpy as np
 from profiler_suite import text
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.findings import by_saving, diagnose, diagnose_optimizer, outside_optimizer
+from profiler_suite.diagnose.idle import device_idle, launching_share
 from profiler_suite.diagnose.roofline import add_rates, best_observed, rate_of
 from profiler_suite.diagnose.settings import Cause, Knobs
 from profiler_suite.diagnose.training import recompiles
-from profiler_suite.diagnose.waits import nearby_sync
+from profiler_suite.diagnose.waits import earlier_collectives, nearby_sync
 from profiler_suite.experiments.trace_costs import ComparableCosts, comparable_costs
 from profiler_suite.results.common import Ceilings, Timeline
-from profiler_suite.results.inspection import IdleCause, OptimizerStep, TraceResult
+from profiler_suite.results.inspection import OptimizerStep, TraceResult
 from profiler_suite.trace.breakdown import break_down_all, break_down_steps
 from profiler_suite.trace.calls import CallGroups
 from profiler_suite.trace.categories import Kind
@@ -36,8 +37,6 @@ from profiler_suite.trace.split import split_step
 from profiler_suite.trace.timeline import timelines
 from profiler_suite.trace.totals import total_figures, working_steps
 from profiler_suite.trace.tree import Trace
-
-_SHRINKS_WITH_FEWER_CALLS: tuple[IdleCause, ...] = ("host_launch", "between_kernels", "synchronization")
 
 OptimizerAnalysis = tuple[OptimizerStep, StepKinds]
 AnalyzeOptimizer = Callable[[Trace, str, Array], OptimizerAnalysis]
@@ -88,7 +87,7 @@ def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer
     span = "the training step" if result.steps else "the recording"
     everything = Evidence(whole, ceilings=ceilings, observed=best_observed(whole), whole=span)
     everything.torch_version = request.torch_version
-    everything.launching_share_of_idle = _launching_share({idle.cause: idle.us for idle in result.idle_causes})
+    everything.launching_share_of_idle = launching_share({idle.cause: idle.us for idle in result.idle_causes})
 
     trace = with_passes_first(trace)
     result.warnings, collectives = trace.warnings + device_warnings(recorded), collectives_in(trace)
@@ -100,7 +99,8 @@ def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer
     findings = [again] if (again := recompiles(recompiles_in(trace))) else []
     for step, kinds in optimizers:
         step.split = split_step(trace, collectives, kinds.steps, kinds.weights) if collectives else None
-        own_ceilings = ceilings.with_tf32() if runs_tf32(trace, kinds.steps) else ceilings
+        step.tf32 = runs_tf32(trace, kinds.steps)
+        own_ceilings = ceilings.with_tf32() if step.tf32 else ceilings
         add_rates(step, own_ceilings, None)
         owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
         evidence = replace(everything, step=step, period=step.period, whole=owner, optimizer=step.name)
@@ -109,9 +109,10 @@ def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer
         if idleness:
             step.nearby_waits = idleness.waits_near(step.name, step.calls)
             meanwhile = idleness.during(trace.host.when(kinds.steps))
-            evidence.launching_share_of_idle = _launching_share({name: ns.total() for name, ns in meanwhile.items()})
+            evidence.launching_share_of_idle = launching_share({name: ns.total() for name, ns in meanwhile.items()})
         if not step.is_lower_bound and not (again and is_mostly_compiling(trace, kinds.steps)):
             findings += diagnose_optimizer(evidence) + nearby_sync(evidence, step.nearby_waits)
+            findings += earlier_collectives(evidence)
     if optimizers:
         result.period = result.optimizer_steps[0].period
     has_work = bool(whole.ops or len(trace.device))
@@ -121,6 +122,7 @@ def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer
         and not (again and is_mostly_compiling(trace, working_steps(trace)))
     ):
         findings += outside_optimizer(everything, result.optimizer_steps) if optimizers else diagnose(everything)
+        findings += device_idle(result)
     result.findings = by_saving(findings)
     return Examined(
         result,
@@ -128,8 +130,3 @@ def examine(trace: Trace, path: str, request: Request, analyze: AnalyzeOptimizer
         record=rank_record(trace, collectives, idleness) if request.as_rank and result.rank is not None else None,
         costs=comparable_costs(trace, optimizers, collectives) if request.with_costs else None,
     )
-
-
-def _launching_share(idle: Mapping[IdleCause, float]) -> float:
-    total = sum(idle.values())
-    return sum(idle.get(cause, 0) for cause in _SHRINKS_WITH_FEWER_CALLS) / total if total else 1.0

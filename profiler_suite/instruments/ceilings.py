@@ -12,8 +12,8 @@ import torch
 from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.errors import InputError
 from profiler_suite.files import write_file
-from profiler_suite.instruments.device import Probe, queued_ms, time_ms
-from profiler_suite.results.common import Ceilings, Environment
+from profiler_suite.instruments.device import Probe, queued_ms, time_ms, uses_tf32
+from profiler_suite.results.common import TF32, Ceilings, Environment
 
 MATMUL_SIZES = {"cpu": (128, 256, 512, 1024, 2048), "cuda": (1024, 2048, 4096, 8192)}
 CACHE_PARTS = {"cpu": (4, 16, 64), "cuda": (2, 4, 16)}
@@ -54,6 +54,8 @@ def machine_ceilings(device: torch.device, environment: Environment) -> Ceilings
         memory_gbps=memory_gbps,
         cache_gbps=max(*in_cache, memory_gbps, earlier.cache_gbps or 0),
     )
+    if uses_tf32(device):
+        ceilings.matmul_gflops[TF32] = ceilings.matmul_gflops["float32"]
     with contextlib.suppress(InputError):  # with nowhere to keep them, they are measured again next time
         write_file(path, msgspec.json.encode(_Stored(ceilings, probe_ms)))
     return ceilings

@@ -174,6 +174,8 @@ class _Adapter:
         args = msgspec.json.decode(bytes(event.args).decode(errors="replace"), type=dict[str, Any] | None) or {}
         if isinstance(args.get("correlation"), str):
             args["correlation"] = int(args["correlation"])
+        elif isinstance(args.get("correlation"), list | dict):
+            del args["correlation"]
         start = exact_ns(str(event.ts or 0)) - self._origin
         adapted = {key: value for key, value in msgspec.structs.asdict(event).items() if value is not None}
         adapted["args"] = args

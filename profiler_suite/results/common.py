@@ -35,9 +35,11 @@ class Ceilings(Struct, kw_only=True):
     cache_gbps: float | None = None
 
     def with_tf32(self) -> "Ceilings":
-        """For an optimizer whose float32 products run in TF32."""
-        faster = {"float32": self.matmul_gflops[TF32]} if TF32 in self.matmul_gflops else {}
-        return msgspec.structs.replace(self, matmul_gflops=self.matmul_gflops | faster)
+        """For an optimizer whose float32 products run in TF32. Where that was not measured, they have no ceiling."""
+        gflops = {dtype: peak for dtype, peak in self.matmul_gflops.items() if dtype != "float32"}
+        return msgspec.structs.replace(
+            self, matmul_gflops=gflops | ({"float32": gflops[TF32]} if TF32 in gflops else {})
+        )
 
 
 class Rate(Struct, kw_only=True):
@@ -85,6 +87,7 @@ class Wait(Struct, kw_only=True):
     calls: float
     ms: float
     location: str | None = None  # "file:line", where stacks were recorded
+    inside: str | None = None  # the op that its caller wrote
 
 
 class Line(Struct, kw_only=True):

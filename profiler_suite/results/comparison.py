@@ -35,6 +35,7 @@ class StepChange(Struct, kw_only=True):
     exposed_communication_ms: tuple[float, float] | None = None
     moved_out_ms: float = 0.0  # negative: into it
     moved: list[str] = []
+    caveats: list[str] = []  # why the two figures may not be alike
 
 
 class OptimizerComparison(Sameness, kw_only=True):

@@ -129,6 +129,7 @@ class OptimizerStep(Breakdown, kw_only=True):
     communication_ms: float | None = None  # a call: collectives, and waiting for them
     split: StepSplit | None = None
     nearby_waits: list[NearbyWait] = []
+    tf32: bool = False  # going by the names of its kernels
     calls_missing_kernels: int = 0
     is_lower_bound: bool = False  # even the calls that its device times come from lack kernels
 
@@ -213,6 +214,7 @@ class RankRow(Struct, kw_only=True):
     optimizer_us: float
     transfer_us: float | None = None  # in the collectives that were found on other ranks too
     waiting_us: float | None = None
+    unmatched_us: float = 0.0  # in the others
     steps_slowest: int = 0
 
 
@@ -220,6 +222,7 @@ class MatchedCollective(Struct, kw_only=True):
     """The collectives of one kind that were found on several ranks. Times are per step."""
 
     name: str
+    group: str = ""
     calls: int
     transfer_us: float
     waiting_us: float  # the mean over its ranks

@@ -46,8 +46,11 @@ def _device_time(trace: Trace, steps: Array, device_step: Array) -> tuple[Array,
     """
     device, timed = trace.device, trace.device.timed
     step, start, end = merged_by(device_step[timed], device.start[timed], device.end[timed])
-    begin, finish = turns_on_device(trace, steps, device_step, timed)
-    return sum_by(step, end - start, len(steps)), finish - begin - device.when(timed).inside(begin, finish)
+    everything = trace.all_device_work
+    begin, finish = turns_on_device(trace, steps, device_step, everything.timed)
+    return sum_by(step, end - start, len(steps)), finish - begin - everything.when(everything.timed).inside(
+        begin, finish
+    )
 
 
 def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> Breakdown:
@@ -136,6 +139,7 @@ class _Tally:
             call = syncs.call[sync]
             name = trace.names[trace.host.name[trace.op_of[call] if trace.op_of[call] >= 0 else call]]
             wait = waits.setdefault(name, Wait(op=name, calls=0, ms=0, location=location_of(frame)))
+            wait.inside = wait.inside or trace.names[trace.host.name[syncs.op[sync]]]
             wait.calls += float(self.weight[call])
             wait.ms += float(self.weight[call] * (syncs.end[sync] - syncs.start[sync])) / NS_PER_MS
         return sorted(waits.values(), key=lambda wait: (-wait.ms, wait.op))

@@ -81,11 +81,12 @@ def _plus(total: float | None, more: int | None, times: float) -> float | None:
 
 
 def collectives_in(trace: Trace) -> Collectives | None:
-    host, device = trace.host, trace.device
-    is_kernel = device.kind == Kind.KERNEL
-    talks = is_kernel & trace.named(COMMUNICATION_KERNEL.search, device)
+    host, work = trace.host, trace.all_device_work
+    is_kernel = work.kind == Kind.KERNEL
+    talks = is_kernel & trace.named(COMMUNICATION_KERNEL.search, work)
     if on_device := bool(talks.any()):
-        events, launch, compute = device.take(talks), trace.launch[talks], device.when(is_kernel & ~talks)
+        own = talks[: len(trace.device)]
+        events, launch, compute = trace.device.take(own), trace.launch[own], work.when(is_kernel & ~talks)
     else:
         launch = np.flatnonzero(trace.named(lambda name: name.startswith(HOST_COLLECTIVES)))
         if len(launch) == 0:

@@ -41,7 +41,7 @@ def launches(trace: Trace) -> tuple[Array, Array]:
     calls = calls[(begun <= ended) & (host.link[calls] >= 0)]
     is_launch = np.zeros(len(host), np.bool_)
     is_launch[calls] = True
-    linked = np.append(np.sort(trace.device.link), np.iinfo(np.int64).max)
+    linked = np.append(np.sort(trace.device.link[trace.device.timed]), np.iinfo(np.int64).max)
     has_kernel = host.kind == Kind.RUNTIME
     has_kernel[has_kernel] = linked[np.searchsorted(linked, host.link[has_kernel])] == host.link[has_kernel]
     return calls, calls[sum_by(nearest(trace.parent, is_launch), has_kernel, len(host))[calls] == 0]

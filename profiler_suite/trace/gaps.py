@@ -13,6 +13,7 @@ from profiler_suite.trace.intervals import lookup
 from profiler_suite.trace.places import loading
 from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.runtime import Syncs, calls_that
+from profiler_suite.trace.scopes import optimizer_steps
 from profiler_suite.trace.stretches import NEVER, Stretches
 from profiler_suite.trace.totals import working_steps
 from profiler_suite.trace.tree import Trace
@@ -37,6 +38,8 @@ class Gaps:
         self.start, self.end = start[is_gap], end[is_gap]
         self._before, self._after = np.append(-1, latest)[is_gap], np.append(events, -1)[is_gap]
         self._launch = lookup(trace.launch, self._after)
+        launching = np.bincount(lookup(trace.host.lane, trace.launch[events]) + 1, minlength=len(trace.lanes) + 1)[1:]
+        self._feeds_device = launching[trace.host.lane] > 0  # other threads may block without holding it up
         self._launched_before = lookup(trace.host.start, lookup(trace.launch, self._before), trace.extent[0])
 
     def by_cause(self) -> dict[IdleCause, Stretches]:
@@ -45,24 +48,27 @@ class Gaps:
         late, is_overhead = self._until_launched(), asides.kind == Kind.OVERHEAD
         loads = is_overhead & trace.named(_LOADS_KERNELS.search, asides)
         profiling = asides.when(is_overhead & ~loads & ~trace.named(_QUEUE_FULL.__eq__, asides))
-        stepping = trace.host.when(working_steps(trace))
-        layers: dict[IdleCause, Stretches] = {
-            "profiler": profiling | self._pauses(),
-            "missing_kernels": self._after_unrecorded(),
-            "graph_replay": self._whole(self._is_in_replay()),
-            "compiling": late & (trace.host.when(compilations(trace)) | asides.when(loads)),
-            "waiting_for_data": late & (loading(trace) | self._uploads()),
-            "allocation": late & trace.host.when(calls_that(trace, runtime.ALLOCATES)),
-            "recording_edges": self._whole((self._before < 0) | (self._after < 0)) - (late & stepping),
-            "synchronization": late & Stretches.of(*self.drained_by_syncs()),
-            "host_launch": late,
-            "other_stream": self._whole(self._waits_for_a_stream()),
-            "between_kernels": self._whole(self.end - self.start < LATENCY_NS),
-            "unknown": self._whole(self.end > self.start),
-        }
-        found, left = {}, layers["unknown"]
-        for cause, stretches in layers.items():
-            found[cause], left = left & stretches, left - stretches
+        stepping = trace.host.when(np.concatenate([working_steps(trace), *optimizer_steps(trace).values()]))
+        is_elsewhere = trace.device.timed
+        is_elsewhere[self._events] = False
+        layers: list[tuple[IdleCause, Stretches]] = [
+            ("profiler", profiling | self._pauses()),
+            ("missing_kernels", self._after_unrecorded()),
+            ("graph_replay", self._whole(self._is_in_replay())),
+            ("compiling", late & (trace.host.when(compilations(trace)) | asides.when(loads))),
+            ("waiting_for_data", late & (loading(trace) | self._uploads())),
+            ("allocation", late & trace.host.when(calls_that(trace, runtime.ALLOCATES) & self._feeds_device)),
+            ("recording_edges", self._whole((self._before < 0) | (self._after < 0)) - (late & stepping)),
+            ("other_stream", trace.device.when(is_elsewhere) & Stretches.of(self._syncs.start, self._syncs.end) & late),
+            ("synchronization", late & Stretches.of(*self.drained_by_syncs())),
+            ("host_launch", late),
+            ("other_stream", self._whole(self._waits_for_a_stream())),
+            ("between_kernels", self._whole(self.end - self.start < LATENCY_NS)),
+            ("unknown", left := self._whole(self.end > self.start)),
+        ]
+        found: dict[IdleCause, Stretches] = {}
+        for cause, stretches in layers:
+            found[cause], left = found.get(cause, NEVER) | (left & stretches), left - stretches
         return found
 
     def _whole(self, gaps: Mask) -> Stretches:
@@ -81,12 +87,11 @@ class Gaps:
 
         Without it, the host would have come to its next launch earlier by just as long as it waited.
         """
-        syncs, lane = self._syncs, self._trace.host.lane
+        syncs = self._syncs
         gap = np.searchsorted(self.start, syncs.end + LATENCY_NS // 10, side="right") - 1  # the clocks differ a little
         ran_dry = np.maximum(lookup(self.start, gap), syncs.start)
         end = np.minimum(ran_dry + syncs.end - syncs.start, lookup(self.end, gap))
-        feeds_device = np.isin(lane[syncs.call], lookup(lane, self._trace.launch[self._events]))
-        return syncs.start, np.where(feeds_device, np.maximum(end, syncs.start), syncs.start)
+        return syncs.start, np.where(self._feeds_device[syncs.call], np.maximum(end, syncs.start), syncs.start)
 
     def _pauses(self) -> Stretches:
         if not recorded_in(self._trace).paused_ns:

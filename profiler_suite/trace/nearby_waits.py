@@ -11,12 +11,12 @@ from profiler_suite.trace.scopes import OPTIMIZER_STEP, backward_nodes, under
 from profiler_suite.trace.stacks import callers
 from profiler_suite.trace.tree import Trace
 
-LOSS_SCALING, CLIPPING = "loss scaling", "clipping"
+LOSS_SCALING, CLIPPING, EITHER = "loss scaling", "clipping", "loss scaling or clipping"
 _UNSCALE, _UPDATE_SCALE = "aten::_amp_foreach_non_finite_check_and_unscale_", "aten::_amp_update_scale_"
 _NORMS = {"aten::_foreach_norm", "aten::linalg_vector_norm", "aten::norm", "aten::linalg_norm"}
 _NAMED = {
     LOSS_SCALING: re.compile(r"grad_?scaler|loss_?scal", re.I),
-    CLIPPING: re.compile(r"clip_grad|grad(ient)?[ _]clip|clipping|^clip$"),
+    CLIPPING: re.compile(r"clip_grad|grad(ient)?[ _](clip|norm)|clipping|(^|: )clip$"),
 }
 
 
@@ -44,14 +44,17 @@ def nearby_waits(trace: Trace, syncs: Syncs) -> tuple[Array, Array]:
 
     unscaled = comes_after(trace.named(_UNSCALE.__eq__))
     reasons[unscaled] = LOSS_SCALING
-    reasons[comes_after(trace.named(_NORMS.__contains__))] = CLIPPING
+    clipped = comes_after(trace.named(_NORMS.__contains__))
+    reasons[clipped] = CLIPPING
     # The scaler reads its flag last of all, unless a fused optimizer takes it on the device.
     is_fused = np.isin(following, step_of[trace.named(lambda name: name.startswith("aten::_fused_"))])
     is_last = np.append((np.diff(following) != 0) | ~is_between[1:], True)
-    reasons[unscaled & is_last & ~is_fused] = LOSS_SCALING
+    reasons[unscaled & is_last] = LOSS_SCALING
+    reasons[unscaled & is_last & clipped & is_fused] = EITHER
     reasons[is_outside & _follows_scale_update(trace, syncs)] = LOSS_SCALING
 
     frames = callers(trace, syncs.op)
+    reasons[np.array([frame is not None for frame in frames])] = ""  # a frame is better evidence than the order
     for reason, name in _NAMED.items():
         in_scope = under(trace, np.flatnonzero(trace.named(name.search)))[syncs.call] >= 0
         reasons[is_outside & (in_scope | np.array([bool(name.search(frame or "")) for frame in frames]))] = reason

@@ -135,11 +135,13 @@ def restrict(trace: Trace, scope: str, source: str) -> Trace:
     """Only what ran in the scope, and the device work launched from it."""
     roots = outermost(trace.parent, _matching(trace, scope, source))
     kept = during(trace, roots) >= 0
-    host, device = trace.host.take(kept), trace.device.take(lookup(kept, trace.launch, False).astype(np.bool_))
+    launched = lookup(kept, trace.launch, False).astype(np.bool_)
+    host, device, others = trace.host.take(kept), trace.device.take(launched), trace.device.take(~launched)
     start, end = trace.host.start[roots], trace.host.end[roots]
     in_scope = (enclosing(trace.memory.start, start, end) >= 0) & np.isin(trace.memory.lane, host.lane)
     window = trace.host.when(roots) | device.when(device.timed)
-    return replace(trace, host=host, device=device, memory=trace.memory.take(in_scope), window=window)
+    memory = trace.memory.take(in_scope)
+    return replace(trace, host=host, device=device, memory=memory, window=window, other_device_work=others)
 
 
 def without_set_up(trace: Trace) -> Trace:

@@ -24,19 +24,22 @@ def split_step(trace: Trace, collectives: Collectives, steps: Array, weights: Ar
     if collectives.on_device:
         step_of = under(trace, steps)
         owner, device_owner = lookup(step_of, collectives.launch), lookup(step_of, trace.launch)
-        computes = device.timed & ~trace.named(COMMUNICATION_KERNEL.search, device)
-        step, start, end = merged_by(device_owner[computes], device.start[computes], device.end[computes])
-        compute_ms, working = amortized(step, end - start), device.when(device.timed)
+        work = trace.all_device_work
+        talks = trace.named(COMMUNICATION_KERNEL.search, work)
+        computes = work.timed & ~talks
+        own = computes[: len(device)]
+        step, start, end = merged_by(device_owner[own], device.start[own], device.end[own])
+        compute_ms, working = amortized(step, end - start), work.when(work.timed)
         begin, finish = turns_on_device(trace, steps, device_owner, computes)
-        idle_from = turns_on_device(trace, steps, device_owner, device.timed)[0]
-        hiding = device.when(computes)
+        idle_from = turns_on_device(trace, steps, device_owner, work.timed)[0]
+        hiding, talking = work.when(computes), work.when(talks)
     else:
         begin, finish, hiding = host.start[steps], host.end[steps], collectives.compute
         owner, idle_from, working = enclosing(events.start, begin, finish), begin, hiding | collectives.when
-        compute_ms = amortized(np.arange(len(steps)), hiding.inside(begin, finish))
+        compute_ms, talking = amortized(np.arange(len(steps)), hiding.inside(begin, finish)), collectives.when
     step, start, end = merged_by(owner, events.start, events.end)
     end = np.minimum(end, finish[step])
-    others = events.when(owner < 0) - hiding - Stretches.of(start, end)
+    others = talking - hiding - Stretches.of(start, end)
     split = StepSplit(
         compute_ms=compute_ms,
         collective_ms=amortized(step, end - start),

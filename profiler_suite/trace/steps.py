@@ -61,7 +61,10 @@ def first_and_done(trace: Trace, owner: Array, host_end: Array) -> tuple[Array, 
 
 
 def turns_on_device(trace: Trace, calls: Array, owner: Array, ahead: Mask) -> tuple[Array, Array]:
-    """From when the last of the kernels `ahead` of each call's own has started, to when the call's work is done."""
+    """From when the last of the kernels `ahead` of each call's own has started, to when the call's work is done.
+
+    `ahead` selects from all the device's work.
+    """
     first, done = first_and_done(trace, owner, trace.host.end[calls])
-    starts = np.sort(trace.device.start[ahead])
+    starts = np.sort(trace.all_device_work.start[ahead])
     return np.maximum(trace.host.start[calls], lookup(starts, np.searchsorted(starts, first) - 1, 0)), done

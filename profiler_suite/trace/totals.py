@@ -156,15 +156,16 @@ def _steps(trace: Trace) -> list[Step]:
 def _communication(trace: Trace) -> tuple[int, int]:
     """Time spent communicating, and the part of it during which nothing computes."""
     pairs = []
-    for events in trace.events_by_device.values():
-        kernels = trace.device.take(events[trace.device.kind[events] == Kind.KERNEL])
-        communicates = trace.named(COMMUNICATION_KERNEL.search, kernels)
-        if communicates.any():
-            pairs.append((kernels.take(communicates), kernels.take(~communicates)))
+    work = trace.all_device_work
+    talks, is_own = trace.named(COMMUNICATION_KERNEL.search, work), np.arange(len(work)) < len(trace.device)
+    for device in trace.events_by_device if talks.any() else ():
+        kernels = np.array([pid == device for pid, _ in trace.lanes])[work.lane] & (work.kind == Kind.KERNEL)
+        if (own := kernels & talks & is_own).any():
+            pairs.append((work.take(own), work.take(kernels & ~talks)))
     if not pairs and (gloo := trace.named(lambda name: name.startswith(HOST_COLLECTIVES))).any():
         computes = trace.named(lambda name: name.startswith("aten::"))
         pairs.append((trace.host.take(gloo), trace.host.take(computes)))
     return (
         sum(union_length(talk.start, talk.end) for talk, _ in pairs),
-        sum(uncovered_length(talk.start, talk.end, work.start, work.end) for talk, work in pairs),
+        sum(uncovered_length(talk.start, talk.end, other.start, other.end) for talk, other in pairs),
     )

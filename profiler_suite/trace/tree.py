@@ -86,6 +86,7 @@ class Trace:
     partial: bool
     unknown_categories: dict[str, int]
     window: Stretches | None = None  # where it is restricted to a scope
+    other_device_work: Events | None = None  # and what ran beside that
     paused_ns: int = 0
     _shapes: dict[int, tuple[list[Any] | None, list[str]]] = field(default_factory=dict)
 
@@ -143,6 +144,11 @@ class Trace:
         timed = [(events.start[events.timed], events.end[events.timed]) for events in (self.host, self.device)]
         ends = [(int(start.min()), int(end.max())) for start, end in timed if len(start)]
         return (min(first for first, _ in ends), max(last for _, last in ends)) if ends else (0, 0)
+
+    @cached_property
+    def all_device_work(self) -> Events:
+        """It begins with `device`."""
+        return self.device if self.other_device_work is None else Events.joined([self.device, self.other_device_work])
 
     @cached_property
     def events_by_device(self) -> dict[str, Array]:

@@ -122,8 +122,11 @@ def _add_moved(change: StepChange, old: OptimizerCosts, now: OptimizerCosts, cos
             _calls(is_outside, key) - _calls(was_outside, key),
         )
         if lost * gained > 1e-9:
-            source = was_inside if lost > 0 else is_inside
-            moved[key[0]] = moved.get(key[0], 0) + min(lost, gained, key=abs) * source[key][0] / _calls(source, key)
+            calls, (source, sign) = min(lost, gained, key=abs), (was_inside, 1) if lost > 0 else (is_inside, -1)
+            ms = abs(calls) * source[key][0] / _calls(source, key)
+            # Unrelated work may share a kernel's name, so it must also take about as long where it arrived.
+            arrived_ms = sign * (is_outside.get(key, (0.0,))[0] - was_outside.get(key, (0.0,))[0])
+            moved[key[0]] = moved.get(key[0], 0) + sign * (ms if arrived_ms > ms / 2 else max(0.0, arrived_ms))
     if abs(ms := sum(moved.values()) / old.calls) > MIN_MOVED_SHARE * max(old.ms, now.ms):
         change.moved_out_ms = ms
         change.moved = sorted((name for name in moved if moved[name] * ms > 0), key=lambda name: -abs(moved[name]))

@@ -1,5 +1,6 @@
 """The full window: a few steps of each kind under torch.profiler, with shapes and memory. It is the stored trace."""
 
+import contextlib
 import math
 from pathlib import Path
 
@@ -73,8 +74,6 @@ def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
     """
     with new_profile(on_cuda), record_function("warm-up"):
         stepper.probe()
-    if on_cuda:
-        return
     schedules = [schedule for part in stepper.parts if part.replaces_state for schedule in part.schedules]
     longest = max(schedules, key=lambda schedule: schedule.period, default=None)
     remaining = longest.period if longest else 0
@@ -82,7 +81,7 @@ def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
         through_refresh = (longest.offset - stepper.steps - 1) % longest.period + 1
         remaining = through_refresh + max(0, longest.period - 1 - plain_wanted)
     for _ in range(remaining):
-        with new_profile(on_cuda=False, shapes=False):
+        with contextlib.nullcontext() if on_cuda else new_profile(on_cuda=False, shapes=False):
             stepper.step()
 
 

@@ -106,3 +106,13 @@ def test_the_muon_change_only_moves_adams_reduction():
     figures = [ms for one in result.optimizer_steps for ms in (one.base_ms, one.new_ms, one.moved_out_ms)]
     assert figures == pytest.approx([5.24, 5.23, 0, 3.99, 1.76, 2.23], abs=0.01)
     assert not any("Torch-Compiled" in change.name for change in result.ops)
+
+
+def test_unrelated_work_under_the_same_name_is_no_move(tmp_path):
+    base, new = loop(range(3), lambda n: {"adam": 1000, "mul": 1000}), loop(range(3), outside=lambda n: {"mul": 5})
+    assert compared(tmp_path, base, new).optimizer_steps[0].moved_out_ms == 0
+
+
+def test_a_window_that_missed_the_refresh_is_said_to_be_unlike(tmp_path):
+    (change,) = compared(tmp_path, loop(range(1, 4), refreshing), loop(range(1, 10), refreshing)).optimizer_steps
+    assert "only one window holds a refresh" in change.caveats[0]

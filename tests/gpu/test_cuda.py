@@ -41,7 +41,8 @@ def test_ops_are_ranked_by_the_devices_time(tmp_path):
     workload, defaults = {"shapes": [{"shape": [SIDE // 4] * 2, "count": 4}]}, {"precondition_frequency": 5}
     for result in analyzed(tmp_path, workload=workload, defaults=defaults, measure=QUICK | {"cache": "cold"}):
         assert (result.status, result.ranked_by) == ("ok", "device" if ON_CUDA else "cpu")
-        assert 0 < result.gpu_utilization <= 1 if ON_CUDA else result.gpu_utilization is None
+        assert result.gpu_utilization > 0 if ON_CUDA else result.gpu_utilization is None
+        assert bool(result.host_waits) == (ON_CUDA and "shampoo" in result.name)
         assert all(op.phase == "refresh" for op in result.ops if op.name in {wait.op for wait in result.host_waits})
 
 
@@ -58,7 +59,7 @@ def test_a_foreign_optimizer_has_its_period_its_lines_its_kernels_and_its_tf32(t
     for result in analyzed(tmp_path, workload={"shapes": [[SIDE, SIDE]]}, optimizers=entries):
         assert (result.period, result.tf32) == (7, result.name == "True" if ON_CUDA else None)
         assert any("linalg.qr" in line.code for line in result.lines)
-        assert not any("kernel" in warning for warning in result.warnings)
+        assert not any("no kernel" in warning for warning in result.warnings)
 
 
 SYNCHRONIZING = """

@@ -36,7 +36,9 @@ def test_a_generated_kernel_that_is_named_for_a_collective_computes(tmp_path):
 def test_the_muon_traces_give_their_independent_figures(name, muon, adam):
     trace = inspect_trace(SHARED_TRACES / f"muon/{name}.json.gz").traces[0]
     assert [step.communication_ms for step in trace.optimizer_steps] == pytest.approx([muon, adam], abs=0.01)
-    assert [one.id for one in trace.findings] == ["communication_bound"] * 2
+    assert [one.id for one in trace.findings if not one.outside_optimizer] == ["communication_bound"] * 2
+    # After the change, Adam waits for the reduction that the backward pass starts.
+    assert any("started outside it" in one.message for one in trace.findings) == (name == "after")
 
 
 def write_job(folder, delays_us, skew_us=0, loads=False):
@@ -74,7 +76,9 @@ def test_a_straggler_is_named_with_its_steps_and_what_it_was_doing(tmp_path, loa
     assert doing in finding.message
 
 
-@pytest.mark.parametrize("delays", [[(0, 900)], [(0, 9000), (0, 0), (0, 0)], [(0, 20)] * 3, [(900, 0), (0, 900)] * 2])
+@pytest.mark.parametrize(
+    "delays", [[(0, 900)], [(0, 9000), (0, 0), (0, 0)], [(0, 20)] * 3, [(900, 0, 0), (0, 900, 0), (0, 0, 900)] * 2]
+)
 def test_one_step_or_a_small_or_changing_lead_names_no_straggler(tmp_path, delays, cli):
     result = inspect_trace(write_job(tmp_path, delays))
     assert not any("straggler" in ids(trace) for trace in result.traces)
@@ -122,3 +126,19 @@ def test_of_a_repeating_schedules_traces_the_longest_cycle_is_compared(tmp_path)
     result = inspect_trace(tmp_path)
     assert (result.slowest_rank, result.rank_steps, "steps 0 to 2" in result.warnings[0]) == (1, 3, True)
     assert compare(tmp_path, tmp_path).steps_seen == (3, 3)
+
+
+@needs_shared
+def test_an_optimizers_figures_are_the_same_within_its_scope():
+    path = SHARED_TRACES / "muon/before.json.gz"
+    whole, within = (inspect_trace(path, within=scope).traces[0] for scope in (None, "NorMuon"))
+    assert within.optimizer_steps[0].split == whole.optimizer_steps[0].split
+    assert ids(within) == {"communication_bound"}
+
+
+def test_collectives_that_cannot_be_matched_are_given_apart(tmp_path, cli):
+    for rank in range(2):
+        events = [scope("ProfilerStep#1", 1, 5000), *launch(5, 10, 100, "ncclKernel_AllReduce")]
+        write_trace(tmp_path / f"rank{rank}.json", events + launch(6, 1000, 900, "ncclKernel_AllGather") * rank)
+    assert [(row.transfer_us, row.unmatched_us) for row in inspect_trace(tmp_path).ranks] == [(100, 0), (100, 900)]
+    assert "lower bounds" in cli("inspect", tmp_path).out

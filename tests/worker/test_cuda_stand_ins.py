@@ -1,5 +1,6 @@
 """What the CUDA path decides, tested with stand-ins for the device."""
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from profiler_suite.planner import capacity
 from profiler_suite.planner.worker_process import Worker
 from profiler_suite.protocol import WorkerCalls, WorkerFailure
 from profiler_suite.watching.recorder import Recorder
+from profiler_suite.worker import profiling
 
 GB = 10**9
 
@@ -189,3 +191,12 @@ def test_where_the_profiler_lingers_a_loop_is_timed_before_it_or_says_so(tmp_pat
     (trace,) = watched.result.traces
     assert most_timed - 15 < trace.training.steps_timed <= most_timed
     assert note in trace.notes[0]
+
+
+def test_on_cuda_the_window_is_led_up_to_a_refresh_with_one_session(monkeypatch):
+    session, _ = built(scripted(extras=[[20, 0, 10.0, "cos"]]))
+    session.warm_up()
+    sessions = []
+    monkeypatch.setattr(profiling, "new_profile", lambda *args, **kwargs: contextlib.nullcontext(sessions.append(1)))
+    profiling._lead_in(session.stepper, plain_wanted=4, on_cuda=True)
+    assert (len(sessions), session.stepper.steps % 20) == (1, 15)

@@ -1,34 +1,16 @@
 """What a trace's report says of idle time and of communication."""
 
 from profiler_suite import text
+from profiler_suite.diagnose.idle import CAUSES
 from profiler_suite.report.blocks import Block, Name, Row, Table
 from profiler_suite.report.content.common import NONE, count_cell, share_cell, size_cell, time_cell
 from profiler_suite.report.content.lines import short_place
-from profiler_suite.results.inspection import Collective, IdleCause, IdleSource, IdleTime, OptimizerStep, TraceResult
+from profiler_suite.results.inspection import Collective, IdleSource, IdleTime, OptimizerStep, TraceResult
 from profiler_suite.trace.places import ELSEWHERE
 
 SHOWN_SOURCES = 3
 SECOND_CAUSE_SHARE = 0.2
 MIN_SOURCE_SHARE = 0.01
-# How a sentence names each cause, and what to do about it.
-CAUSES: dict[IdleCause, tuple[str, str]] = {
-    "host_launch": ("the host launching too slowly", "Launch fewer kernels: fuse, compile, or use CUDA graphs."),
-    "synchronization": ("a synchronization", "Keep values on the device, or read them less often."),
-    "other_stream": ("waiting for another stream", "Hand work between streams less often."),
-    "waiting_for_data": ("waiting for data", "Use more loader workers, pinned memory and prefetching."),
-    "graph_replay": (
-        "gaps inside a graph replay, which may be the profiler's doing",
-        "Time the replay without the profiler before you act.",
-    ),
-    "profiler": ("the profiler itself", "It is absent from a normal run."),
-    "between_kernels": ("the device's own pause between kernels", "Only fewer, larger kernels shorten it."),
-    "allocation": ("allocating memory", "Warm up first, keep shapes fixed, and leave the cache alone."),
-    "compiling": ("compiling or loading kernels", "Profile after warming up."),
-    "missing_kernels": ("kernels that the trace lacks", "The device was probably busy; record again."),
-    "recording_edges": ("the recording's start and end", "It is no part of a step."),
-    "outside_scope": ("work launched outside the scope", "The device was busy with it."),
-    "unknown": ("an unknown cause", "The trace may lack launches or kernels, or the device is shared."),
-}
 
 
 def _us(microseconds: float) -> str:
@@ -51,7 +33,8 @@ def device_points(trace: TraceResult) -> list[str]:
     points = []
     if trace.device_total_us:
         busy = trace.device_busy_us / (trace.device_busy_us + trace.device_idle_us)
-        point = f"The device is busy for {_us(trace.device_busy_us)} ({text.percent(busy)})"
+        subject = f"Added up, the {len(trace.devices)} devices are" if len(trace.devices) > 1 else "The device is"
+        point = f"{subject} busy for {_us(trace.device_busy_us)} ({text.percent(busy)})"
         if no_op_us := trace.unattributed_device_us:
             point += f", {'all' if no_op_us >= trace.device_busy_us else _us(no_op_us)} of it with no op,"
         point += f" and idle for {_us(trace.device_idle_us)}."

@@ -36,10 +36,12 @@ def cause_sentence(step: Breakdown, findings: list[Finding]) -> str:
 
 
 def findings_block(owned: Sequence[Owned], per_step: bool = True) -> Findings:
-    """The first owner's main finding leads, and the others follow by what they could save."""
+    """A straggler and the first owner's main finding lead, and the others follow by what they could save."""
     items = [_item(one, finding, per_step) for one in owned for finding in one.findings]
     lead = main_finding(owned[0].findings) if owned else None
-    items.sort(key=lambda item: (item.finding is not lead, -(item.finding.saving_ms or 0)))
+    items.sort(
+        key=lambda item: (item.finding.id != "straggler", item.finding is not lead, -(item.finding.saving_ms or 0))
+    )
     return Findings(_with_repeats_merged(items))
 
 

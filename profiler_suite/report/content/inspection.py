@@ -103,6 +103,8 @@ def _points(trace: TraceResult) -> list[str]:
         )
         points.append(f"The costliest op in {_us(trace.span_us)} of recording is {text.code(top.name)}, with {cost}.")
     points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
+    if not points and not trace.training:
+        points.append(f"No op or kernel ran in these {_us(trace.span_us)}.")
     if not trace.optimizer_steps and not (trace.notes and points):
         points.append("No optimizer step was profiled." if trace.training else "No optimizer step was recorded here.")
     if trace.partial:
@@ -122,6 +124,8 @@ def _optimizer_point(step: OptimizerStep, has_steps: bool) -> str:
 
 
 def _device_part(step: OptimizerStep) -> str:
+    if step.is_lower_bound and not step.device_us:
+        return "; its time on the device is unknown, since its kernels are missing"
     if step.is_lower_bound:
         return f", and at least {_us(step.device_us / step.calls)} on the device, where kernels are missing"
     if step.calls_missing_kernels:

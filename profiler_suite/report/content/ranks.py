@@ -3,15 +3,22 @@
 from profiler_suite import text
 from profiler_suite.diagnose.ranks import STRAGGLER_MIN_STEPS, excess_sentence
 from profiler_suite.report.blocks import Block, Cell, Name, Row, Table
-from profiler_suite.report.content.common import count_cell, time_cell
+from profiler_suite.report.content.common import NONE, count_cell, time_cell
 from profiler_suite.results.inspection import Inspection
 
 MAX_RANK_ROWS = 2000
 SHOWN_RANKS = 32
+ALIKE_RATIO = 0.99
+MIN_UNMATCHED_SHARE = 0.05
 
 
 def ranks_answer(run: Inspection) -> str:
     row = next(row for row in run.ranks if row.rank == run.slowest_rank)
+    if run.rank_steps and min(other.own_work_us for other in run.ranks) > ALIKE_RATIO * row.own_work_us:
+        return (
+            f"Over {text.plural(run.rank_steps, 'step')}, the {len(run.ranks):,} ranks work alike: for about "
+            f"{text.duration(row.own_work_us / 1000)} in a step of {text.duration(row.step_us / 1000)}."
+        )
     answer = (
         f"Of {len(run.ranks):,} ranks, rank {row.rank} is the slowest: {text.duration(row.own_work_us / 1000)} of its "
         f"own work in a {'recording' if run.rank_steps == 0 else 'step'} of {text.duration(row.step_us / 1000)}."
@@ -29,10 +36,14 @@ def ranks_points(run: Inspection) -> list[str]:
     if matched := [row for row in run.ranks if row.transfer_us is not None]:
         transfer_us = sum(row.transfer_us or 0 for row in matched) / len(matched)
         waits = max(matched, key=lambda row: row.waiting_us or 0)
-        points.append(
-            f"Collectives move data for {text.duration(transfer_us / 1000)}{' a step' * bool(run.rank_steps)}. "
-            f"Rank {waits.rank} waits longest in them: {text.duration((waits.waiting_us or 0) / 1000)}."
-        )
+        point = f"Collectives move data for {text.duration(transfer_us / 1000)}{' a step' * bool(run.rank_steps)}."
+        if waits.waiting_us:
+            point += f" Rank {waits.rank} waits longest in them: {text.duration(waits.waiting_us / 1000)}."
+        if (unmatched_us := max(row.unmatched_us for row in run.ranks)) > MIN_UNMATCHED_SHARE * transfer_us:
+            point += f" Both are lower bounds: up to {text.duration(unmatched_us / 1000)} more could not be matched."
+        points.append(point)
+    elif any(row.unmatched_us for row in run.ranks):
+        points.append("No collective could be matched across ranks, so moving data is not told from waiting.")
     if run.slowest_rank_excess:
         points.append(excess_sentence(run.slowest_rank_excess).strip().replace(" it ", f" rank {run.slowest_rank} ", 1))
     return points
@@ -47,7 +58,7 @@ def ranks_blocks(run: Inspection) -> list[Block]:
             *(
                 time_cell(None if us is None else us / 1000)
                 for us in (row.step_us, row.own_work_us, row.exposed_communication_us, row.optimizer_us)
-                + (row.transfer_us, row.waiting_us) * is_matched
+                + (row.transfer_us, row.waiting_us, row.unmatched_us) * is_matched
             ),
         ]
         for row in ordered[:MAX_RANK_ROWS]
@@ -55,20 +66,21 @@ def ranks_blocks(run: Inspection) -> list[Block]:
     columns = ["Rank", "Step", "Own work", "Exposed communication", "Optimizer"]
     basis = "Per step" if run.rank_steps != 0 else "For the whole recording"
     basis += {"device": ", on the device's clock", "cpu": ", on the host's clock", None: ""}[run.rank_clock]
+    has_groups = len({one.group for one in run.rank_collectives}) > 1
     kinds: list[Row] = [
         [
-            Name(one.name),
+            Name(f"{one.name} {text.shorten(one.group, 30)}" if has_groups else one.name),
             count_cell(one.calls),
             time_cell(one.transfer_us / 1000),
             time_cell(one.waiting_us / 1000),
-            f"rank {one.last_rank}, in {one.times_last:,} of {one.calls:,}",
+            f"rank {one.last_rank}, in {one.times_last:,} of {one.calls:,}" if one.waiting_us else NONE,
         ]
         for one in run.rank_collectives
     ]
     return [
         Table(
             f"{basis}. Exposed communication is what compute does not hide",
-            columns + ["Moving data", "Waiting for a rank"] * is_matched,
+            columns + ["Moving data", "Waiting for a rank", "Unmatched"] * is_matched,
             rows,
             SHOWN_RANKS,
             [f"{len(run.ranks) - SHOWN_RANKS:,} faster ranks"] if len(run.ranks) > SHOWN_RANKS else None,

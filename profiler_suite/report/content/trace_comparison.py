@@ -17,7 +17,10 @@ def trace_comparison_report(run: Comparison, title: str) -> Report:
         Section("Ops", [changes_table("", run.ops, SHOWN_CHANGES)], is_overview=True),
         Section("Kernels", [changes_table("", run.kernels, SHOWN_CHANGES, "Kernel")]),
     ]
-    points = [*map(_optimizer_point, run.optimizer_steps), *_communication_point(run.step)]
+    points = [
+        _optimizer_point(step) + f" Take care: {'; '.join(step.caveats)}." * bool(step.caveats)
+        for step in run.optimizer_steps
+    ] + _communication_point(run.step)
     largest = "No op differs much between the traces."
     for top in run.ops[:1]:
         largest = (
@@ -26,7 +29,9 @@ def trace_comparison_report(run: Comparison, title: str) -> Report:
     if run.step is None:  # as the first release stored it
         return Report(title, largest, run.notes, sections)
     answer = f"The {run.step.name} went {_from_to(run.step.base_ms, run.step.new_ms)}{_change(run.step)}."
-    return Report(title, answer, [*points, largest, *run.notes], sections)
+    is_unsure = any(step.caveats for step in run.optimizer_steps)
+    answer += " The two recordings may not be alike." * is_unsure
+    return Report(title, answer, [*points, largest, *run.notes], sections, "unsure" if is_unsure else "neutral")
 
 
 def _from_to(base_ms: float | None, new_ms: float | None) -> str:
@@ -34,7 +39,7 @@ def _from_to(base_ms: float | None, new_ms: float | None) -> str:
 
 
 def _change(step: StepChange) -> str:
-    return f" ({step.new_ms / step.base_ms - 1:+.1%})" if step.base_ms and step.new_ms is not None else ""
+    return f" ({step.new_ms / step.base_ms - 1:+z.1%})" if step.base_ms and step.new_ms is not None else ""
 
 
 def _label(name: str) -> str:

@@ -1,11 +1,14 @@
-"""The Shampoo variants against their own arithmetic run bare, and against pytorch-optimizer, in turns."""
+"""The Shampoo variants against their own arithmetic run bare, and against other implementations, in turns."""
 
+import argparse
+import importlib
 import statistics
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import pytorch_optimizer
 import torch
@@ -17,9 +20,10 @@ from profiler_suite.workloads.models import Block
 
 MAX_DIM, PERIOD, ROUNDS = 512, 10, 9
 OPTIONS = {"betas": (0.9, 0.999), "max_preconditioner_dim": MAX_DIM, "precondition_frequency": PERIOD}
+# The shapes, and three targets: a plain step over bare, and root-inverse's lead over Meta's and over the first release.
 WORKLOADS = {
-    "transformer block": ([tuple(param.shape) for param in Block(512, 8, 2048).parameters()], 1.3),
-    "200 of 64×64": ([(64, 64)] * 200, 2.0),
+    "transformer block": ([tuple(param.shape) for param in Block(512, 8, 2048).parameters()], 1.3, 2, 1.1),
+    "200 of 64×64": ([(64, 64)] * 200, 2.0, 12, 1.2),
 }
 REFRESH_TARGET = 1.15
 VARIANTS = [
@@ -45,6 +49,33 @@ def peer(variant: str, params: list[torch.Tensor]) -> torch.optim.Optimizer:
         graft_type=0,
         nesterov=False,
     )
+
+
+def metas(variant: str, method: str, params: list[torch.Tensor]) -> torch.optim.Optimizer:
+    """Distributed Shampoo, with its defaults but for our blocks, period and betas."""
+    meta = importlib.import_module("distributed_shampoo")
+    config = {
+        ("root_inverse_shampoo", "eigh"): meta.RootInvShampooPreconditionerConfig,
+        ("eigendecomposed_shampoo", "eigh"): meta.EigendecomposedShampooPreconditionerConfig,
+        ("eigenvalue_corrected_shampoo", "eigh"): meta.EigenvalueCorrectedShampooPreconditionerConfig,
+        ("eigenvalue_corrected_shampoo", "qr"): lambda: meta.DefaultSOAPConfig,
+    }[variant, method]()
+    return meta.DistributedShampoo(params, preconditioner_config=config, **OPTIONS)
+
+
+def builder_in(checkout: Path) -> Callable[..., torch.optim.Optimizer]:
+    """Another checkout's built-ins, beside ours in this process."""
+
+    def take_modules() -> dict[str, object]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("profiler_suite")}
+
+    ours = take_modules()
+    sys.path.insert(0, str(checkout))
+    build = importlib.import_module("profiler_suite").build_optimizer
+    sys.path.pop(0)
+    take_modules()
+    sys.modules.update(ours)
+    return build
 
 
 def milliseconds(work: Callable[[], object]) -> float:
@@ -121,27 +152,47 @@ class Bare:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--meta", type=Path, help="a clone of facebookresearch/optimizers, to add Distributed Shampoo")
+    parser.add_argument("--base", type=Path, help="a checkout of an earlier profsuite, to add its built-ins")
+    arguments = parser.parse_args()
+    for path, package in ((arguments.meta, "distributed_shampoo"), (arguments.base, "profiler_suite")):
+        if path and not (path / package).is_dir():
+            parser.error(f"{path} holds no folder {package}; name the top of the clone")
+    rivals = {"pytorch-optimizer": lambda variant, method: partial(peer, variant)}
+    if arguments.meta:
+        sys.path.insert(0, str(arguments.meta))
+        rivals["Meta's"] = lambda variant, method: partial(metas, variant, method)
+    if arguments.base:
+        earlier = builder_in(arguments.base)
+        rivals["Base"] = lambda variant, method: partial(earlier, variant, method=method, **OPTIONS)
     torch.manual_seed(0)
-    table = Table("Workload", "Variant", "Plain step", "Plain / bare", "Refresh step / bare", "Peer / ours, amortized")
-    for workload, (shapes, plain_target) in WORKLOADS.items():
+    table = Table(
+        "Workload", "Variant", "Plain step", "Plain / bare", "Refresh / bare", *(f"{r} / ours" for r in rivals)
+    )
+    for workload, (shapes, plain_target, meta_target, base_target) in WORKLOADS.items():
         blocks = sum((count_blocks(shape, MAX_DIM) for shape in shapes), Counter[tuple[int, ...]]())
         for variant, method in VARIANTS:
             ours = Stepper(shapes, partial(build_optimizer, variant, method=method, **OPTIONS))
-            is_soap = variant == "eigenvalue_corrected_shampoo"
-            theirs = Stepper(list(blocks.elements()) if is_soap else shapes, partial(peer, variant))
             bare = Bare(variant, method, blocks, ours)
-            contenders = {"plain": bare.plain, "ours": ours.period, "refresh": bare.refresh, "peer": theirs.period}
+            contenders = {"plain": bare.plain, "refresh": bare.refresh, "ours": ours.period}
+            for name, builder in reversed(rivals.items()):
+                is_soap = name == "pytorch-optimizer" and variant == "eigenvalue_corrected_shampoo"
+                contenders[name] = Stepper(
+                    list(blocks.elements()) if is_soap else shapes, builder(variant, method)
+                ).period
             times = in_turns(contenders, ROUNDS)
             plain = median_ratio(ours.plain_ms, times["plain"])
             refresh = median_ratio(ours.refresh_ms, map(sum, zip(times["plain"], times["refresh"], strict=True)))
-            lead = median_ratio(times["peer"], times["ours"])
+            leads = {name: median_ratio(times[name], times["ours"]) for name in rivals}
+            targets = {"Meta's": meta_target, "Base": base_target} if variant == "root_inverse_shampoo" else {}
             table.row(
                 workload,
                 f"{variant.removesuffix('_shampoo')}, {method}",
                 f"{statistics.median(ours.plain_ms):.1f} ms",
                 table.judged(f"{plain:.2f}×", plain <= plain_target),
                 table.judged(f"{refresh:.2f}×", refresh <= REFRESH_TARGET),
-                table.judged(f"{lead:.2f}×", lead > 1),
+                *(table.judged(f"{lead:.2f}×", lead >= targets.get(name, 1)) for name, lead in leads.items()),
             )
     return table.missed
 

@@ -19,9 +19,9 @@ class EigenvalueCorrectedShampoo(Shampoo):
 
     def decompose(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> dict[str, Tensor]:
         if batch.options.method == "qr":
-            bases = batch.state[f"basis_{axis}"][blocks]
-            buffers = [batch.scratch.like(name, bases) for name in ("partial_0", "partial_1", "product")]
-            return {"basis": refine_basis_by_qr(matrices, bases, buffers)}
+            bases = batch.state[f"basis_{axis}"]
+            buffers = [batch.scratch.like(name, bases)[blocks] for name in ("partial_0", "partial_1", "product")]
+            return {"basis": refine_basis_by_qr(matrices, bases[blocks], buffers)}
         return {"basis": eigh(matrices)[1]}
 
     def refresh(self, batch: Batch) -> set[int]:

@@ -19,6 +19,7 @@ from profiler_suite.preconditioners.scratch import Scratch
 from profiler_suite.preconditioners.stacks import Blocked, Stack, build_stacks, cut_parameters
 from profiler_suite.preconditioners.state import addresses, check_origin, take_over
 from profiler_suite.preconditioners.step import step_stack
+from profiler_suite.preconditioners.symmetric import fill_upper
 from profiler_suite.preconditioners.variant import Variant
 
 # Experts that are first routed to within so many steps keep their group's beat, and so stay batched. It barely changes
@@ -103,6 +104,12 @@ class BlockedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._forget_layout()
+
+    def state_dict(self) -> dict[str, Any]:
+        for entry in self.state.values():
+            for key in (key for key in entry if ".factor_" in str(key)):
+                fill_upper(entry[key].unsqueeze(0))
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """One that is refused changes nothing. Our hooks run inside any of the user's."""

@@ -19,7 +19,7 @@ class Scope:
         self._handle: Any = None
 
     def __enter__(self) -> None:
-        if _is_profiling():
+        if _is_profiling() or torch.autograd.profiler._is_profiler_enabled:  # the first misses a profile of all threads
             self._handle = (
                 _enter(self._name) if _enter and _exit else torch.profiler.record_function(self._name).__enter__()
             )

@@ -1,11 +1,14 @@
 """Buffers that every stack reuses, so that a plain step allocates nothing."""
 
 import math
+import threading
 
 import torch
 from torch import Tensor
 
 from profiler_suite.preconditioners.blocking import Shape
+
+_GROWING = threading.Lock()  # the threads of a refresh share the buffers
 
 
 class Scratch:
@@ -24,14 +27,17 @@ class Scratch:
     def get(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
         view = self._views.get((name, dtype, shape))
         if view is None:
-            elements = math.prod(shape)
-            buffer = self._buffers.get((name, dtype))
-            if buffer is None or buffer.numel() < elements:
-                buffer = self._buffers[name, dtype] = torch.empty(elements, dtype=dtype, device=self._device)
-                self._views.clear()
-                self._rows.clear()
-            view = self._views[name, dtype, shape] = buffer[:elements].view(shape)
+            with _GROWING:
+                view = self._views[name, dtype, shape] = self._buffer(name, math.prod(shape), dtype).view(shape)
         return view
+
+    def _buffer(self, name: str, elements: int, dtype: torch.dtype) -> Tensor:
+        buffer = self._buffers.get((name, dtype))
+        if buffer is None or buffer.numel() < elements:
+            buffer = self._buffers[name, dtype] = torch.empty(elements, dtype=dtype, device=self._device)
+            self._views.clear()
+            self._rows.clear()
+        return buffer[:elements]
 
     def like(self, name: str, tensor: Tensor) -> Tensor:
         return self.get(name, tensor.shape, tensor.dtype)

@@ -4,6 +4,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from profiler_suite.errors import PreconditionerValueError
 from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.preconditioners.matrix_functions import retries
 from profiler_suite.preconditioners.scratch import Scratch
+from profiler_suite.preconditioners.symmetric import accumulate_lower, fill_upper, gains_from_panels
+from profiler_suite.preconditioners.threads import in_threads, one_torch_thread_if, threads_for
 from profiler_suite.preconditioners.variant import Batch, Variant
 
 logger = logging.getLogger(__name__)
@@ -66,20 +69,29 @@ class Shampoo(Variant, ABC):
         weight = 1 if beta2 == 1 else 1 - beta2
         for axis, factor in enumerate(per_axis(batch, "factor")):
             rows, columns = _unfold(grad, axis + 1, batch.scratch)
-            if rows.dtype == factor.dtype:
+            if rows.dtype == factor.dtype and gains_from_panels(rows):
+                accumulate_lower(factor, rows, columns, beta2, batch.scratch)
+            elif rows.dtype == factor.dtype:
                 factor.baddbmm_(rows, columns, beta=beta2, alpha=weight)
             else:
                 product = torch.bmm(rows, columns, out=batch.scratch.get("product", factor.shape, rows.dtype))
                 factor.mul_(beta2).add_(batch.scratch.cast("widened", product, factor.dtype), alpha=weight)
 
     def refresh(self, batch: Batch) -> set[int]:
-        failed: set[int] = set()
-        for axis, factor in enumerate(per_axis(batch, "factor")):
-            matrices = torch.div(factor, batch.bias_correction, out=batch.scratch.like("regularised", factor))
-            _require_finite(matrices, "a factor", batch.step)
-            matrices.diagonal(dim1=1, dim2=2).add_(batch.options.epsilon)
-            failed |= self._refresh_blocks(batch, axis, matrices, slice(0, len(matrices)))
+        failed, factors = set[int](), per_axis(batch, "factor")
+        threads = threads_for(max(factors, key=Tensor.numel))
+        with one_torch_thread_if(threads > 1):
+            for axis, factor in enumerate(factors):
+                matrices = batch.scratch.like("regularised", factor)
+                failed.update(*in_threads(partial(self._refresh_share, batch, axis, matrices), matrices, threads))
         return failed
+
+    def _refresh_share(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> set[int]:
+        fill_upper(factor := batch.state[f"factor_{axis}"][blocks])
+        own = torch.div(factor, batch.bias_correction, out=matrices[blocks])
+        _require_finite(own, "a factor", batch.step)
+        own.diagonal(dim1=1, dim2=2).add_(batch.options.epsilon)
+        return self._refresh_blocks(batch, axis, matrices, blocks)
 
     def _refresh_blocks(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> set[int]:
         try:

@@ -1,5 +1,6 @@
 """Between the stacks and `optimizer.state`, which holds each block's view of them and which users may change."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +17,11 @@ _OPTIONAL = (".momentum", ".graft_squares")  # a scheduler may have switched the
 
 def addresses(state: Mapping[Tensor, Mapping[str, Any]]) -> list[int]:
     """They change when an entry is replaced, removed, or given other `data`."""
-    return [value.data_ptr() for entry in state.values() for value in entry.values() if isinstance(value, Tensor)]
+    values = [*itertools.chain.from_iterable(entry.values() for entry in state.values())]
+    try:
+        return list(map(Tensor.data_ptr, values))  # a loop in Python would be a tenth of a step on small tensors
+    except TypeError:  # its owner keeps something else there too
+        return [value.data_ptr() for value in values if isinstance(value, Tensor)]
 
 
 def take_over(state: dict[Tensor, Any], stacks: list[Stack], preconditioner: str) -> set[Blocked]:

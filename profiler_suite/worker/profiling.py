@@ -57,10 +57,11 @@ def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tupl
     _lead_in(stepper, plain_wanted, on_cuda)
 
     scope = _whole_scope(stepper)
-    profiler = start_profile(on_cuda, shapes)
+    shares_refreshes = not on_cuda and any(part.spec.preconditioner for part in stepper.parts)  # among threads
+    profiler = start_profile(on_cuda, shapes, all_threads=shares_refreshes)
     observer = Observer(
         iteration=lambda: record_function(f"ProfilerStep#{stepper.steps + 1}"),
-        set_up=lambda: unrecorded(profiler, on_cuda),
+        set_up=lambda: unrecorded(on_cuda),
         step=(lambda: record_function(scope)) if scope else None,
     )
     return profiler, list(observed_steps(stepper, with_part_scopes(stepper, observer), plain_wanted, every_step=True))

@@ -1,0 +1,87 @@
+"""Accumulating half of a factor, and refreshing in threads, change the time and nothing else."""
+
+import json
+import math
+
+import pytest
+import torch
+from helpers import by_name, write_config
+
+from profiler_suite import PreconditionerValueError, analyze, build_optimizer
+from profiler_suite.preconditioners import shampoo, symmetric
+
+VARIANTS = [
+    ("root_inverse_shampoo", "eigh"),
+    ("root_inverse_shampoo", "coupled_newton"),
+    ("eigendecomposed_shampoo", "eigh"),
+    ("eigenvalue_corrected_shampoo", "qr"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _three_threads():
+    usual = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(usual)
+
+
+def trained(name, shapes, steps=7, **options):
+    torch.manual_seed(0)
+    params = [torch.nn.Parameter(torch.randn(shape, dtype=torch.float64)) for shape in shapes]
+    optimizer = build_optimizer(
+        name, params, precondition_frequency=3, epsilon=1e-3, max_preconditioner_dim=64, **options
+    )
+    for _ in range(steps):
+        for param in params:
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+    return params, optimizer
+
+
+@pytest.mark.parametrize("beta2", [1.0, 0.9])
+@pytest.mark.parametrize(("name", "method"), VARIANTS)
+def test_the_steps_and_the_saved_factors_are_those_of_the_plain_way(name, method, beta2, monkeypatch):
+    monkeypatch.setattr(symmetric, "MIN_LENGTH", 30)
+    monkeypatch.setattr(symmetric, "MIN_DEPTH", 30)
+    shapes, options = [(61, 45)] * 7, {"method": method, "betas": (0.9, beta2)}
+    params, optimizer = trained(name, shapes, **options)
+    assert torch.get_num_threads() == 3
+    monkeypatch.setattr(shampoo, "gains_from_panels", lambda rows: False)
+    monkeypatch.setattr(shampoo, "threads_for", lambda matrices: 1)
+    expected, plain = trained(name, shapes, **options)
+    torch.testing.assert_close(params, expected, rtol=0, atol=1e-7)
+    for key in ("block_0.factor_0", "block_0.factor_1"):
+        torch.testing.assert_close(optimizer.state_dict()["state"][6][key], plain.state[expected[6]][key])
+
+
+def test_an_error_in_another_threads_share_is_raised_and_the_threads_come_back():
+    params, optimizer = trained("root_inverse_shampoo", [(64, 64)] * 6, steps=2)
+    params[-1].grad.fill_(math.nan)
+    with pytest.raises(PreconditionerValueError):
+        optimizer.step()
+    assert torch.get_num_threads() == 3
+
+
+def test_a_refresh_runs_in_inference_mode():
+    with torch.inference_mode():
+        params, _ = trained("root_inverse_shampoo", [(64, 64)] * 6)
+    assert all(param.detach().isfinite().all() for param in params)
+
+
+def test_anyones_profile_sees_an_op_with_the_whole_batch():
+    _, optimizer = trained("root_inverse_shampoo", [(64, 64)] * 6, steps=2)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        optimizer.step()
+    assert [one.input_shapes for one in profile.events() if "in_threads" in one.name] == [[[6, 64, 64]]] * 2
+
+
+def test_the_stored_trace_holds_every_threads_decompositions_and_no_set_up(tmp_path):
+    config = {"workload": {"shapes": [{"shape": [64, 64], "count": 6}]}, "defaults": {"precondition_frequency": 4}}
+    path = write_config(tmp_path, **config, optimizers=["root_inverse_shampoo"], measure={"rounds": 3, "threads": 2})
+    (result,) = analyze(path, out=tmp_path / "run").optimizers
+    events = json.loads((tmp_path / "run" / result.trace).read_bytes())["traceEvents"]
+    matrices = sum(one["args"]["Input Dims"][0][0] for one in events if one["name"] == "aten::_linalg_eigh")
+    assert matrices == 12 * sum(one["name"] == "refresh" for one in events) > 0
+    assert not any(one["name"] == "aten::normal_" for one in events)
+    assert by_name(result.ops)["aten::_linalg_eigh"].phase == "refresh"

@@ -111,3 +111,7 @@ def keep_freed_memory() -> None:
     if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
         set_option(trim_threshold, 2**31 - 1)
         set_option(mmap_threshold, 32 << 20)  # as far as it would rise by itself
+
+
+def worker_import_path() -> list[str]:
+    return [str(Path.cwd()), *sys.path, str(Path.cwd() / "src")]

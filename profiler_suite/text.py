@@ -35,6 +35,10 @@ def duration(ms: float | None) -> str:
     return f"{number(ms * 1000)} µs" if 0 < abs(ms) < 0.1 else f"{number(ms)} ms"
 
 
+def duration_us(microseconds: float) -> str:
+    return duration(microseconds / 1000)
+
+
 def rough_duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(5, 5 * round(seconds / 5))} s"

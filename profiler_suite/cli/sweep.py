@@ -19,7 +19,7 @@ def command(
 ) -> int:
     """Cost against a setting or a size.
 
-    An interrupted sweep resumes when the same command is run again.
+    It takes up to 1,000 points. An interrupted sweep resumes when the same command is run again.
 
     \b
     Examples:

@@ -54,8 +54,8 @@ def gate(
     `budget` is in seconds for each optimizer, and tolerances are fractions. A regression is a verdict, not an error.
     With `same_results`, other updates from the same gradients are one too.
     """
-    if not budget > 0 or not min(time_tolerance, memory_tolerance) >= 0:
-        raise InputError("budget must be above 0, and tolerances 0 or more; write 10% as 0.1")
+    if not budget > 0:
+        raise InputError("budget must be above 0; give the seconds for each optimizer")
     resolved = ConfigSource.open(config).resolve(overrides, only)
     limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes, same_results)
     return run_gate(resolved, os.fspath(base), limits, budget, Destination(out, force)).finished()

@@ -10,10 +10,11 @@ from profiler_suite.report.compose import compose
 from profiler_suite.report.markdown import heading
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.report.render import render, stored_traces
-from profiler_suite.report.run_files import HTML, MARKDOWN, rendered_files
+from profiler_suite.report.run_files import rendered_files
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.inspection import Inspection
+from profiler_suite.store import HTML, MARKDOWN
 
 _IN_OUR_HTML = b"img-src data:; style-src 'unsafe-inline'; script-src 'sha256-"  # in every release
 _HEAD_BYTES = 2000
@@ -47,7 +48,7 @@ def _in_place(document: AnyDocument, results: Path, force: bool) -> Published[An
             claim.builds_beside = True
             claim.clear()
             render(document, claim.work, store.load_timelines(folder), traces=stored_traces(document, folder))
-            claim.swap(rendered_files(document) if has_own_reports else set(), keep_earlier=True)
+            claim.swap(rendered_files(document, folder) if has_own_reports else set(), keep_earlier=True)
     except UnwritableError as error:
         return Published(document, None, (f"nothing was written: {error}",))
     return Published(document, folder)

@@ -11,8 +11,8 @@ from profiler_suite.commands.sweep_points import Points
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
-from profiler_suite.diagnose.findings import main_finding
-from profiler_suite.diagnose.scaling import mark_pareto_front, trends
+from profiler_suite.diagnose.findings import GUARD_IDS, main_finding
+from profiler_suite.diagnose.scaling import pareto_front, trends
 from profiler_suite.errors import ConfigError
 from profiler_suite.experiments.variants import (
     Variant,
@@ -65,7 +65,8 @@ def run_sweep(
                 (output.folder / store.RESULTS).unlink()
             raise refusals[0]
         result.reused_points, result.notes = points.reused, points.notes() + result.notes
-        mark_pareto_front(result.points)
+        for row in pareto_front(result.points):
+            row.pareto = True
         result.trends = trends(result.points, vary)
         return output.publish(result)
 
@@ -104,6 +105,7 @@ def _rows(values: dict[str, Any], analysis: Analysis, run: str) -> list[SweepRow
             memory=result.memory,
             bottleneck=main.id if (main := main_finding(result.findings)) else None,
             run=run,
+            warnings=result.warnings + [one.message for one in result.findings if one.id in GUARD_IDS],
         )
         for result in sorted(analysis.optimizers, key=lambda result: order.index(result.name))
     ]

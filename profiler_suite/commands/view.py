@@ -10,12 +10,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from profiler_suite import text
 from profiler_suite.errors import InputError
 from profiler_suite.processes import kill_tree
 from profiler_suite.store import RESULTS
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 120
+MAX_VIEWED_BYTES = 500_000_000
+NEEDS_INTERNET = (
+    "The PyTorch Profiler tab loads two scripts from the internet, and offline it spins for ever. "
+    "The profsuite tab needs none."
+)
 
 
 def serve(folder: Path, port: int, on_ready: Callable[[str], None]) -> None:
@@ -30,6 +36,8 @@ def serve(folder: Path, port: int, on_ready: Callable[[str], None]) -> None:
     port = _free_port(port)
     # The fast loader is another process, with its own port.
     flags = [f"--logdir={folder.resolve()}", f"--host={HOST}", f"--port={port}", "--load_fast=false"]
+    # Otherwise it waits for ever on an event file that --force has deleted.
+    flags += ["--reload_multifile=true", "--reload_multifile_inactive_secs=-1"]
     with tempfile.TemporaryFile() as log:
         server = subprocess.Popen([sys.executable, "-P", "-m", "tensorboard.main", *flags], stdout=log, stderr=log)
         try:
@@ -44,6 +52,29 @@ def serve(folder: Path, port: int, on_ready: Callable[[str], None]) -> None:
         finally:
             kill_tree(server.pid)
             server.wait()
+
+
+def oversized_traces(folder: Path) -> list[str]:
+    """A warning for each that the PyTorch Profiler tab would not manage to show."""
+    sizes = {path: _unpacked_bytes(path) for path in sorted(folder.rglob("*.pt.trace.json*")) if path.is_file()}
+    return [
+        f"{path} holds {text.size(n_bytes)}, and the PyTorch Profiler tab's viewer fails above about "
+        f"{text.size(MAX_VIEWED_BYTES)}; use the profsuite tab, or record fewer steps"
+        for path, n_bytes in sizes.items()
+        if n_bytes > MAX_VIEWED_BYTES
+    ]
+
+
+def _unpacked_bytes(path: Path) -> int:
+    """gzip ends with the size, but counts only up to 4 GiB."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        if path.suffix != ".gz":
+            return size
+        file.seek(-4, os.SEEK_END)
+        stated = int.from_bytes(file.read(), "little")
+        return stated + (2**32 if stated < size - 1000 else 0)
+    return 0
 
 
 def _free_port(port: int) -> int:

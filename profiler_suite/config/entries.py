@@ -1,11 +1,10 @@
 """From the entries under `optimizers` to specs, with the config's `defaults` merged in."""
 
 import copy
-import re
 from typing import Any
 
 from profiler_suite.config.presets import DEFAULT_REST, PRESETS, SHARED_OPTIONS
-from profiler_suite.config.schema import HIDDEN, OptimizerSpec
+from profiler_suite.config.schema import HIDDEN, OptimizerSpec, last_name
 from profiler_suite.config.written import WrittenEntry
 from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
@@ -60,7 +59,7 @@ def _entry(place: str, value: Any, defaults: dict[str, Any], unnamed: str | None
     if entry.target and entry.preconditioner:
         raise OptionError(place, "has both a preconditioner and a target; keep one")
     if entry.target:
-        spec = OptimizerSpec(re.split("[.:]", entry.target)[-1], target=entry.target)
+        spec = OptimizerSpec(last_name(entry.target), target=entry.target)
     elif known := entry.preconditioner or entry.name or unnamed:
         name = choose(f"{place}.{'preconditioner' if entry.preconditioner else 'name'}", known, NAMES)
         spec = OptimizerSpec(name, **copy.deepcopy(PRESETS.get(name, {"preconditioner": name})))

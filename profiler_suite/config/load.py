@@ -63,10 +63,10 @@ class ConfigSource:
     ) -> Config:
         """A config to race has its baseline, whatever `only` says, and something to learn."""
         document = wrapped(self.document)
-        for key, value in (overrides or {}).items():
-            assign(document, key, wrapped(value))
         wanted = {encodable(name).lower() for name in ([only] if isinstance(only, str) else only)}
         unlisted = [*PRECONDITIONERS, *(name for name in PRESETS if name in wanted)]
+        for key, value in (overrides or {}).items():
+            assign(document, key, wrapped(value), unlisted)
         try:
             config = check_config(document, self.path.stem if self.path else "run", unlisted, to_race)
         except OptionError as error:

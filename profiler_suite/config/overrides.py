@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from profiler_suite.config.schema import last_name
 from profiler_suite.config.yaml_text import parse_yaml
 from profiler_suite.errors import ConfigError
 from profiler_suite.live import Live, wrapped
@@ -46,11 +47,14 @@ def combinations(vary: dict[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
 
 
-def assign(document: dict[str, Any], key: str, value: Any) -> None:
-    """Set one value in an unchecked config. A list item goes by its number, an optimizer by its name too."""
+def assign(document: dict[str, Any], key: str, value: Any, unlisted: Sequence[str] = PRECONDITIONERS) -> None:
+    """Set one value in an unchecked config. A list item goes by its number, an optimizer by its name too.
+
+    `unlisted` are the optimizers of a config that lists none.
+    """
     *path, last = key.split(".")
     if path and path[0].lower() == "optimizers" and not document.get(_spelling(document, "optimizers")):
-        document[_spelling(document, "optimizers")] = list(PRECONDITIONERS)
+        document[_spelling(document, "optimizers")] = list(unlisted)
     holder: Any = document
     for depth, (part, following) in enumerate(itertools.pairwise([*path, last]), 1):
         slot = _slot(holder, part, key)
@@ -106,7 +110,7 @@ def _index(items: list[Any], part: str, key: str) -> int:
 
 def _name_of(item: Any) -> str:
     if isinstance(item, dict):
-        item = item.get("name") or item.get("preconditioner") or str(item.get("target", "")).rpartition(".")[2]
+        item = item.get("name") or item.get("preconditioner") or last_name(str(item.get("target", "")))
     if isinstance(item, Live):
-        item = item.rpartition(".")[2]
+        item = last_name(item)
     return item.lower() if isinstance(item, str) else ""

@@ -94,3 +94,8 @@ class Config(Struct):
     def as_stored(self) -> "Config":
         """With each live object replaced by its name, so that a result does not keep the user's model alive."""
         return msgspec.json.decode(stored_json(self), type=Config)
+
+
+def last_name(target: str) -> str:
+    """`torch.optim.AdamW` and `torch.optim:AdamW` are both `AdamW`."""
+    return target.replace(":", ".").rpartition(".")[2]

@@ -6,10 +6,12 @@ Noise raises some steps and spares others, so a steady rise in the fastest step 
 import itertools
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from profiler_suite import text
 from profiler_suite.results.common import Finding
+
+T = TypeVar("T")
 
 STRETCHES = 10
 MIN_GROWTH = 1.15
@@ -37,18 +39,18 @@ def trend(values: Sequence[float]) -> float:
     )
 
 
-def _stretches(steps: Sequence[TimedStep], count: int) -> list[Sequence[TimedStep]]:
+def equal_parts(steps: Sequence[T], count: int) -> list[Sequence[T]]:
     edges = [len(steps) * number // count for number in range(count + 1)]
     return [steps[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
 def _fastest(steps: Sequence[TimedStep], count: int) -> list[TimedStep]:
-    return [min(stretch, key=lambda step: step.ms) for stretch in _stretches(steps, count)]
+    return [min(stretch, key=lambda step: step.ms) for stretch in equal_parts(steps, count)]
 
 
 def _machine_slowdown(plain: Sequence[TimedStep]) -> float:
     """Only a machine that itself slowed steadily can explain a steady rise."""
-    probes = [statistics.median(step.probe_ms for step in stretch) for stretch in _stretches(plain, STRETCHES)]
+    probes = [statistics.median(step.probe_ms for step in stretch) for stretch in equal_parts(plain, STRETCHES)]
     return max(1.0, min(probes[-2:]) / min(probes[:2])) if trend(probes) > PROBE_MIN_TREND else 1.0
 
 

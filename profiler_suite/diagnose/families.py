@@ -3,6 +3,7 @@
 import functools
 from enum import Enum, auto
 
+from profiler_suite.preconditioners.blocking import SHARED_REFRESH
 from profiler_suite.timing.periods import is_decomposition
 from profiler_suite.trace.communication import is_communication
 from profiler_suite.trace.scopes import COMPILED_GRAPH, SUBCLASS_DISPATCH
@@ -67,6 +68,8 @@ def is_foreach(op: str) -> bool:
 def family(op: str) -> Family:
     if op.startswith(_COMPILED):
         return Family.COMPILED
+    if op == SHARED_REFRESH:
+        return Family.DECOMPOSITION
     if is_communication(op):
         return Family.COMMUNICATION
     if op.startswith(_ENTERS_COMPILED) or op == SUBCLASS_DISPATCH:

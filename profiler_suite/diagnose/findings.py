@@ -25,7 +25,20 @@ TIME_RULES: tuple[Rule, ...] = (
     bottlenecks.matmul_bound,
     bottlenecks.memory_bound,
 )
-BOTTLENECK_IDS = frozenset(rule.__name__ for rule in (*TIME_RULES, largest_cost))
+# The findings that can be an optimizer's main one, in words.
+BOTTLENECKS = {
+    "communication_bound": "communication",
+    "refresh_dominates": "the refresh",
+    "slow_op": "an op that is far too slow",
+    "oversized_factor": "a few large parameters",
+    "dispatch_bound": "Python and dispatch",
+    "host_sync": "waiting for the device",
+    "copy_overhead": "copies",
+    "matmul_bound": "matrix products",
+    "memory_bound": "memory bandwidth",
+    "largest_cost": "no single cause",
+}
+GUARD_IDS = ("noisy", "drift", "leak")  # they put a figure in doubt
 
 
 def worth_reporting(found: Iterable[Finding | None], step_ms: float) -> list[Finding]:
@@ -75,5 +88,5 @@ def by_saving(findings: Iterable[Finding]) -> list[Finding]:
 
 def main_finding(findings: Iterable[Finding]) -> Finding | None:
     """The one about the largest part of the optimizer's step."""
-    own = (finding for finding in findings if finding.id in BOTTLENECK_IDS and not finding.outside_optimizer)
+    own = (finding for finding in findings if finding.id in BOTTLENECKS and not finding.outside_optimizer)
     return max(own, key=_step_share, default=None)

@@ -179,7 +179,10 @@ def less_arithmetic(e: Evidence, share: float) -> Remedy:
     elif e.computes_factors:
         advice = "Do less arithmetic: blocks of half the size need half of it."
     else:
-        advice = "Do less arithmetic: reuse products that do not change, or multiply fewer or smaller matrices."
+        advice = (
+            "Do less arithmetic. It is safe to reuse products that do not change, and to skip entries that go unused. "
+            "Beyond that, multiply fewer or smaller matrices."
+        )
     return Remedy("products", advice, True, share + beside_share)
 
 

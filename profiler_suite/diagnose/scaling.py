@@ -5,17 +5,26 @@ import json
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 from profiler_suite.results.sweep import SweepRow, Trend
+
+_SETTINGS = ("defaults", "optimizers", "tf32")
 
 
 def label(value: Any) -> str:
     return str(value) if isinstance(value, str) else json.dumps(value)
 
 
+def short_keys(keys: Collection[str]) -> list[str]:
+    """The last part of each, unless two share it."""
+    ends = [key.rpartition(".")[2] for key in keys]
+    return [key if ends.count(end) > 1 else end for key, end in zip(keys, ends, strict=True)]
+
+
 def describe_values(values: dict[str, Any]) -> str:
-    return ", ".join(f"{key.rpartition('.')[2]}={label(value)}" for key, value in values.items())
+    return ", ".join(f"{key}={label(value)}" for key, value in zip(short_keys(values), values.values(), strict=True))
 
 
 def magnitude(value: Any) -> float | None:
@@ -77,10 +86,22 @@ def trends(points: list[SweepRow], vary: dict[str, list[Any]]) -> list[Trend]:
     return found
 
 
-def mark_pareto_front(points: list[SweepRow]) -> None:
-    """For each optimizer, the points that no other beats in both time and state."""
-    lowest: dict[str, float] = defaultdict(lambda: math.inf)
-    costs = [(row.memory.state_bytes, row.time.amortized_ms, row) for row in points if row.time and row.memory]
-    for _, ms, row in sorted(costs, key=lambda cost: cost[:2]):
-        row.pareto = ms < lowest[row.optimizer]
-        lowest[row.optimizer] = min(ms, lowest[row.optimizer])
+def alternatives(points: list[SweepRow]) -> dict[tuple[str, str], list[SweepRow]]:
+    """The measured points of each optimizer on each workload. Only they are choices that can be held together."""
+    groups: dict[tuple[str, str], list[SweepRow]] = defaultdict(list)
+    for row in points:
+        given = {key: value for key, value in row.values.items() if key.lower().split(".")[0] not in _SETTINGS}
+        if row.time and row.memory:
+            groups[row.optimizer, describe_values(given)].append(row)
+    return groups
+
+
+def pareto_front(points: list[SweepRow]) -> list[SweepRow]:
+    """The points that none of their alternatives beats in both time and state."""
+    front = []
+    for rows in alternatives(points).values():
+        lowest, costs = math.inf, [(r.memory.state_bytes, r.time.amortized_ms, r) for r in rows if r.time and r.memory]
+        for _, ms, row in sorted(costs, key=lambda cost: cost[:2]):
+            front += [row] * (ms < lowest)
+            lowest = min(ms, lowest)
+    return front

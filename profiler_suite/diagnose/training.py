@@ -1,11 +1,10 @@
 """Rules about a training run as a whole: compiling that never ends, and a slowdown that starts late."""
 
-import itertools
 import statistics
 from collections.abc import Sequence
 
 from profiler_suite import text
-from profiler_suite.diagnose.drift import BEYOND_ANY_NOISE
+from profiler_suite.diagnose.drift import BEYOND_ANY_NOISE, equal_parts
 from profiler_suite.results.common import Finding
 from profiler_suite.timing.iterations import Activity, Recompiles, Stretch
 
@@ -43,8 +42,7 @@ def late_slowdown(stretches: Sequence[Stretch]) -> Finding | None:
     count = min(GROUPS, len(stretches) // MIN_GROUP_STRETCHES)
     if count < 4 * MIN_GROUPS_EACH_SIDE:
         return None
-    edges = [len(stretches) * number // count for number in range(count + 1)]
-    groups = [stretches[start:stop] for start, stop in itertools.pairwise(edges)]
+    groups = equal_parts(stretches, count)
     levels = {part: [min(one.fastest_ms[part] for one in group) for group in groups] for part in _PARTS}
     found = (_slowdown(part, levels, [group[0].step for group in groups]) for part in _PARTS)
     return max(filter(None, found), key=lambda finding: finding.saving_ms or 0, default=None)

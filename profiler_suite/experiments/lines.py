@@ -9,7 +9,7 @@ from profiler_suite.experiments.unprofiled import Observations, by_kind
 from profiler_suite.results.common import MAX_REMAINDER, Breakdown, Function, Line
 from profiler_suite.timing.lines import NO_LINE, LineReading, SourceLine
 from profiler_suite.timing.readings import amortize, settle
-from profiler_suite.timing.weights import Kind, covers, is_plain, kind_weights
+from profiler_suite.timing.weights import StepKind, covers, is_plain, kind_weights
 from profiler_suite.trace.optimizers import StepKinds
 
 OPS_PER_LINE = 8
@@ -69,7 +69,7 @@ def _named(file: str, folder: Path) -> str:
 
 def _ops_by_line(step: Breakdown, kinds: StepKinds, seen: Observations) -> dict[SourceLine, Counter[str]]:
     """The tracer and the profiler together slow a step, so they only tell how each op's time divides among lines."""
-    marked: dict[Kind, list[LineReading]] = defaultdict(list)
+    marked: dict[StepKind, list[LineReading]] = defaultdict(list)
     for reading in (one for one in seen.lines if one.ops_ms):
         marked[reading.kind].append(reading)
     shown: dict[str, dict[SourceLine, float]] = defaultdict(lambda: defaultdict(float))
@@ -108,7 +108,7 @@ def _hot_functions(ms: dict[SourceLine, float], folder: Path) -> list[Function]:
 
 
 def _doubts(
-    step: Breakdown, ms: dict[SourceLine, float], traced: list[Kind], kinds: StepKinds, seen: Observations
+    step: Breakdown, ms: dict[SourceLine, float], traced: list[StepKind], kinds: StepKinds, seen: Observations
 ) -> list[str]:
     if not step.lines:
         is_compiled = any(NO_LINE in one.compiled for one in seen.lines)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from profiler_suite import text
+from profiler_suite.config.schema import last_name
 from profiler_suite.experiments.parts import fit_to_whole
 from profiler_suite.experiments.ranks import spread
 from profiler_suite.experiments.result import timed_result
@@ -36,7 +37,7 @@ def with_memory(job: Job, cluster: Cluster) -> OptimizerEstimate:
             name=name,
             tensors=count_tensors(share.parameters),
             state_bytes=load.state_bytes,
-            optimizer=share.spec.preconditioner or (share.spec.target or "").rpartition(".")[2],
+            optimizer=share.spec.preconditioner or last_name(share.spec.target or ""),
             parameter_count=sum(parameter.elements for parameter in share.parameters),
             parameters=[parameter.name for parameter in share.parameters],
         )

@@ -16,6 +16,7 @@ import msgspec
 from profiler_suite import store, text
 from profiler_suite.config.schema import Config
 from profiler_suite.files import write_file
+from profiler_suite.processes import worker_import_path
 from profiler_suite.protocol import Survey
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.race import Race
@@ -82,7 +83,7 @@ def _host() -> str:
 def _import_path(config: Config) -> str:
     """Unchanged files prove nothing if a worker would now find others."""
     targets = [config.workload.target, *(entry.target for spec in config.optimizers for entry in spec.chain())]
-    path = [str(Path.cwd()), *sys.path, str(Path.cwd() / "src")]
+    path = worker_import_path()
     PathFinder.invalidate_caches()
     specs = [PathFinder.find_spec(str(target).replace(":", ".").split(".")[0], path) for target in targets if target]
     places = [spec and (spec.origin or list(spec.submodule_search_locations or ())) for spec in specs]

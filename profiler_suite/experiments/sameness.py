@@ -133,11 +133,14 @@ class _Comparison:
         return found
 
     def _unchanged(self, contrasts: list[Contrast]) -> Sameness:
-        """Each tensor is judged on the feed that hides least of it."""
+        """Each tensor is judged on the feeds that do not hide it, by its largest error there."""
         agrees = np.array([one.agrees() for one in contrasts])
         is_sound = np.array([one.is_sound() for one in contrasts])
         errors = np.array([one.errors() for one in contrasts])
-        best = np.lexsort((errors, ~is_sound, ~agrees), axis=0)[0], np.arange(len(self._names))
+        best = (
+            np.lexsort((np.where(agrees, -errors, errors), ~is_sound, ~agrees), axis=0)[0],
+            np.arange(len(self._names)),
+        )
         errors, rounding = errors[best], np.array([one.rounding() for one in contrasts])[best]
         is_idle = np.all([(one.base.sketches == 0) & (one.new.sketches == 0) for one in contrasts], axis=(0, 1, 3))
         hidden = {name for name, shows in zip(self._names, agrees[best] | is_idle, strict=True) if not shows}

@@ -12,17 +12,18 @@ from profiler_suite.trace.breakdown import break_down_weighted
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.collectives import Collectives
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.communication import HOST_COLLECTIVES
+from profiler_suite.trace.communication import is_host_collective
 from profiler_suite.trace.compiling import compilations
-from profiler_suite.trace.doubts import unrecorded
+from profiler_suite.trace.doubts import without_kernels
 from profiler_suite.trace.intervals import enclosing, lookup
 from profiler_suite.trace.optimizers import StepKinds
 from profiler_suite.trace.scopes import optimizer_steps, under
+from profiler_suite.trace.shapes import NOT_RECORDED
 from profiler_suite.trace.steps import Steps, steps_in
 from profiler_suite.trace.stretches import NEVER
 from profiler_suite.trace.tree import Trace
-from profiler_suite.verdicts.changes import Costs, op_costs
-from profiler_suite.verdicts.trace_changes import OptimizerCosts, TraceCosts, summed
+from profiler_suite.verdicts.changes import Costs, op_costs, summed
+from profiler_suite.verdicts.trace_changes import OptimizerCosts, TraceCosts
 
 _NUMBERING = (
     (re.compile(r"^(?:graph_\d+_)?((?:triton|cpp_fused)\w*?|\w+_kernel)(_\d+|_?(\d+[a-z]{1,2}){2,})+(\.kd)?$"), r"\1"),
@@ -51,7 +52,7 @@ def comparable_costs(trace: Trace, optimizers: Optimizers, collectives: Collecti
     steps, per_step = steps_in(trace), None
     plain = replace(trace, names=list(map(without_numbering, trace.names)))
     # gloo's threads only wait beside the loop's, whose own waits are ops already.
-    is_counted = ~trace.named(lambda name: name.startswith(HOST_COLLECTIVES))
+    is_counted = ~trace.named(is_host_collective)
     everything = is_counted.astype(np.float64), np.ones(len(trace.device))
     extent = np.array(trace.extent[:1]), np.array(trace.extent[1:]), np.ones(1)
     if len(steps):
@@ -62,14 +63,14 @@ def comparable_costs(trace: Trace, optimizers: Optimizers, collectives: Collecti
         in_steps = weight * is_counted, np.where(trace.launch >= 0, lookup(weight, trace.launch, 0), running)
         per_step = _costs(plain, in_steps, (steps.start, steps.end, weights), optimizers, collectives)
     whole = _costs(plain, everything, extent, optimizers, collectives)
-    has_shapes = any(shapes not in (None, "not recorded") for _, shapes in whole.ops)
+    has_shapes = any(shapes not in (None, NOT_RECORDED) for _, shapes in whole.ops)
     return ComparableCosts(len(steps), per_step, whole, has_shapes)
 
 
 def _step_weights(trace: Trace, steps: Steps, optimizers: Optimizers) -> Array:
     """Each place in the loop's cycle weighs alike, however often the window holds it."""
     step_of, cycles, calls = steps.of_host_events(trace), [1], optimizer_steps(trace)
-    unsteady = [unrecorded(trace), compilations(trace)]
+    unsteady = [without_kernels(trace), compilations(trace)]
     for step, kinds in optimizers:
         apart = np.diff(np.unique(own := step_of[calls[step.name]])[int((own < 0).any()) :])
         cadence = int(apart[0]) if len(apart) and (apart == apart[0]).all() else 1

@@ -11,7 +11,7 @@ from profiler_suite.results.common import Breakdown
 from profiler_suite.timing.lines import LineReading
 from profiler_suite.timing.readings import UNPAIRED, Reading, Settled, amortize, settle, true_kind
 from profiler_suite.timing.summary import KindTime
-from profiler_suite.timing.weights import Kind, kind_weights
+from profiler_suite.timing.weights import StepKind, kind_weights
 from profiler_suite.trace.breakdown import break_down_steps
 from profiler_suite.trace.optimizers import StepKinds
 from profiler_suite.trace.retiming import EventCost, OpReading, device_readings, mean_call, read_steps, retimed
@@ -25,7 +25,7 @@ class Observations:
     """What is known of an optimizer's steps beside its trace."""
 
     step_ms: float | None  # None: its steps could not be timed as the trace holds them
-    timed: dict[Kind, KindTime]
+    timed: dict[StepKind, KindTime]
     trace_cost: EventCost  # of the events in that trace
     ops: list[OpReading] = field(default_factory=list)
     lines: list[LineReading] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Observations:
     line_doubts: list[str] = field(default_factory=list)
 
 
-def by_kind(readings: Iterable[AnyReading], seen: Observations, kinds: StepKinds) -> dict[Kind, list[AnyReading]]:
+def by_kind(readings: Iterable[AnyReading], seen: Observations, kinds: StepKinds) -> dict[StepKind, list[AnyReading]]:
     grouped = defaultdict(list)
     for reading in readings:
         grouped[true_kind(reading, seen.timed, kinds.schedules) if reading.cost_ms else reading.kind].append(reading)
@@ -60,7 +60,7 @@ def without_profiler(trace: Trace, kinds: StepKinds, seen: Observations) -> tupl
     return step, trace
 
 
-def _op_readings(trace: Trace, kinds: StepKinds, seen: Observations) -> dict[Kind, list[OpReading]]:
+def _op_readings(trace: Trace, kinds: StepKinds, seen: Observations) -> dict[StepKind, list[OpReading]]:
     """The light windows' where they hold a kind, and otherwise the trace's own steps."""
     light = by_kind(seen.ops, seen, kinds)
     lacking = [n for n, kind in enumerate(kinds.kinds) if kind not in light]
@@ -85,7 +85,7 @@ def _count_sightings(step: Breakdown, raw: Breakdown, readings: Sequence[OpReadi
             one.fastest_ms = min(one.fastest_ms, fastest_ms[op.name, repr((one.dims, one.types))])
 
 
-def _add_intervals(step: Breakdown, settled: dict[Kind, Settled[str]], kinds: StepKinds) -> None:
+def _add_intervals(step: Breakdown, settled: dict[StepKind, Settled[str]], kinds: StepKinds) -> None:
     if not all(one.interval_ms for one in settled.values()):
         return
     weights = kind_weights(settled, kinds.schedules)

@@ -11,11 +11,11 @@ from typing import Any
 from torch.profiler import profile
 
 from profiler_suite.errors import InputError
-from profiler_suite.instruments.line_tracer import LineTracer, Tally, event_cost_ns
+from profiler_suite.instruments.line_tracer import LineTally, LineTracer, event_cost_ns
 from profiler_suite.instruments.own_code import OwnCode
 from profiler_suite.instruments.profiler import start_profile, stop_and_read
 from profiler_suite.timing.lines import NO_LINE, LineReading, SourceLine
-from profiler_suite.timing.weights import Kind
+from profiler_suite.timing.weights import StepKind
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.marks import ops_by_mark
 
@@ -31,7 +31,7 @@ class LineProbe:
         self._tracers: dict[tuple[OwnCode, CodeType | None], LineTracer] = {}
         self._tracer: LineTracer | None = None
         self._profiler: profile | None = None
-        self._ran: list[tuple[SourceLine, Tally, dict[str, float]]] = []
+        self._ran: list[tuple[SourceLine, LineTally, dict[str, float]]] = []
 
     def run(self, own: OwnCode, work: Callable[[], Any]) -> Any:
         """Call it once for each part of the step, and then take the reading."""
@@ -64,7 +64,7 @@ class LineProbe:
                 return ops_by_mark(stop_and_read(profiler), self._on_cuda)
         return {}
 
-    def reading(self, round_: int, kind: Kind, calls: int = 1) -> LineReading:
+    def reading(self, round_: int, kind: StepKind, calls: int = 1) -> LineReading:
         """Of the mean call, where what ran was several optimizers' steps."""
         shown_ms, cost_ms = defaultdict[SourceLine, float](float), defaultdict[SourceLine, float](float)
         ops_ms, compiled = defaultdict[SourceLine, Counter[str]](Counter), set[SourceLine]()
@@ -87,7 +87,7 @@ class LineProbe:
 
 def _lines_of(
     tracer: LineTracer, by_mark: dict[int, dict[str, float]]
-) -> Iterator[tuple[SourceLine, Tally, dict[str, float]]]:
+) -> Iterator[tuple[SourceLine, LineTally, dict[str, float]]]:
     ran = [(number, line, copy.copy(one)) for number, (line, one) in enumerate(tracer.tallies.items()) if one.events]
     # What torch wraps around `step` belongs to its first line, where the decorators are.
     own = (line for _, line, _ in ran if line != NO_LINE)

@@ -20,7 +20,7 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _Tracer = Callable[[FrameType, str, Any], Any]
 
 
-class Tally:
+class LineTally:
     __slots__ = ("compiled", "events", "mark", "ns")
 
     def __init__(self, number: int) -> None:
@@ -34,7 +34,7 @@ class _Function:
         self.is_traced = is_own and code.co_name not in _COMPREHENSIONS
         self.enters_compiled = code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename
         self.is_opaque = self.enters_compiled or is_left_out
-        self.tallies: dict[int, Tally] = {}
+        self.tallies: dict[int, LineTally] = {}
 
     def line(self, number: int) -> SourceLine:
         code, first = self.code, self.code.co_firstlineno
@@ -52,15 +52,15 @@ class LineTracer:
     def __init__(self, is_own: Callable[[str], bool], marks: bool = False, left_out: CodeType | None = None) -> None:
         self._left_out = left_out
         self._is_own, self._marks, self._clock_ns = is_own, marks, time.perf_counter_ns
-        self.tallies: dict[SourceLine, Tally] = {}
+        self.tallies: dict[SourceLine, LineTally] = {}
         self._functions: dict[int, _Function] = {}  # by the id of its code, which is slow to hash
-        self._callers: list[tuple[_Function, Tally]] = []
-        self._function, self._current, self._since = _Function(self.run.__code__, False), Tally(-1), 0
+        self._callers: list[tuple[_Function, LineTally]] = []
+        self._function, self._current, self._since = _Function(self.run.__code__, False), LineTally(-1), 0
 
     def run(self, work: Callable[[], Any]) -> Any:
         for tally in self.tallies.values():
             tally.ns = tally.events = 0
-        self._current = self.tallies.setdefault(NO_LINE, Tally(len(self.tallies)))
+        self._current = self.tallies.setdefault(NO_LINE, LineTally(len(self.tallies)))
         earlier, self._since = sys.gettrace(), self._clock_ns()
         sys.settrace(self._on_call)
         try:
@@ -79,7 +79,7 @@ class LineTracer:
     def _move_to(self, number: int) -> None:
         tallies = self._function.tallies
         if number not in tallies:
-            tallies[number] = self.tallies.setdefault(self._function.line(number), Tally(len(self.tallies)))
+            tallies[number] = self.tallies.setdefault(self._function.line(number), LineTally(len(self.tallies)))
         self._current = tallies[number]
 
     @never_compiled
@@ -95,7 +95,7 @@ class LineTracer:
             if function.enters_compiled:  # the lines inside no longer run as they are written
                 self._current.compiled = True
             elif function.is_opaque:
-                self._current = Tally(-1)
+                self._current = LineTally(-1)
             else:
                 self._move_to(frame.f_lineno)
         self._since = self._clock_ns()

@@ -26,17 +26,16 @@ SPARE_KERNELS = 8
 _sessions = itertools.count()
 
 
-def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True, all_threads: bool = False) -> profile:
+def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
     # Where torch allows it, stopping skips building Python's events, which takes most of its time and memory.
-    quick: dict[str, Any] = {"trace_only": True} if hasattr(_ExperimentalConfig, "trace_only") else {}
-    config = _ExperimentalConfig(profile_all_threads=all_threads, **quick)
-    return profile(activities=activities, record_shapes=shapes, profile_memory=memory, experimental_config=config)
+    quick = _ExperimentalConfig(trace_only=True) if hasattr(_ExperimentalConfig, "trace_only") else None
+    return profile(activities=activities, record_shapes=shapes, profile_memory=memory, experimental_config=quick)
 
 
-def start_profile(on_cuda: bool, shapes: bool = True, memory: bool = True, all_threads: bool = False) -> profile:
+def start_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
     """CUPTI 12.6 to 13.0 loses a session's first kernels, one more each time, so it is given some to lose."""
-    profiler, earlier_sessions = new_profile(on_cuda, shapes, memory, all_threads), next(_sessions)
+    profiler, earlier_sessions = new_profile(on_cuda, shapes, memory), next(_sessions)
     profiler.start()
     # A training script may not be using the current device, or may be capturing a graph on it.
     if on_cuda and torch.cuda.memory_allocated() and not torch.cuda.is_current_stream_capturing():
@@ -108,16 +107,16 @@ def stop_and_export(profiler: profile, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def unrecorded(on_cuda: bool) -> Iterator[None]:
+def unrecorded(profiler: profile, on_cuda: bool) -> Iterator[None]:
     if on_cuda:  # pausing the CPU side alone puts kernels on the wrong rows
         with record_function(SET_UP):
             yield
         return
-    torch.autograd._enable_record_function(False)  # a profile of all threads cannot be paused
+    set_recording(profiler, False)
     try:
         yield
     finally:
-        torch.autograd._enable_record_function(True)
+        set_recording(profiler, True)
 
 
 def set_recording(profiler: profile, on: bool) -> None:

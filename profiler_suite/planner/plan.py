@@ -17,7 +17,6 @@ from profiler_suite.progress import SILENT, Progress
 from profiler_suite.protocol import BadInput, Job, Survey, Tree, WorkerCalls, WorkerFailure
 from profiler_suite.text import unique_slugs
 from profiler_suite.timing import pacing
-from profiler_suite.timing.pacing import Clock
 
 # Where timing and profiling begin on the progress bar.
 TIMING_FROM, PROFILING_FROM = 0.15, 0.85
@@ -56,7 +55,6 @@ def measure(
     refuse_bad_input: bool = True,
     keep_if_interrupted: bool = False,
     on_accepted: Callable[[], None] = lambda: None,
-    clock: Clock = time.monotonic,
 ) -> Batch:
     """In turns if the jobs can share the device, else one after another. With `traces`, each is profiled too.
 
@@ -74,7 +72,7 @@ def measure(
             if batch.took_turns:
                 with _built(measurements, progress, refuse_bad_input) as running:
                     on_accepted()
-                    _take_turns(running, progress, clock)
+                    _take_turns(running, progress)
         except _DeviceIsExclusive:
             batch.took_turns = False
             for measurement in measurements:
@@ -85,7 +83,7 @@ def measure(
             for index, measurement in enumerate(measurements):
                 own_progress = progress.part(index, len(measurements))
                 with _built([measurement], own_progress, False) as running:
-                    _take_turns(running, own_progress, clock)
+                    _take_turns(running, own_progress)
     except KeyboardInterrupt:
         if not (keep_if_interrupted and any(measurement.turns for measurement in measurements)):
             raise
@@ -117,17 +115,17 @@ def _check_targets(measurements: list[Measurement], progress: Progress) -> None:
                 pass
 
 
-def _take_turns(running: list[Running], progress: Progress, clock: Clock) -> None:
+def _take_turns(running: list[Running], progress: Progress) -> None:
     for index, one in enumerate(running):
         progress("warming up", one.name, TIMING_FROM * index / len(running))
         one.measurement.warm_up = one.call(WorkerCalls.warm_up)
         one.measurement.footprint = one.call(WorkerCalls.footprint)
 
-    settings, began = running[0].measurement.job.config.measure, clock()
+    settings, began = running[0].measurement.job.config.measure, time.monotonic()
     for completed in range(settings.rounds):
         budget_s = settings.seconds * len(running)
         free_s = min(sum(one.seconds_in_windows for one in running), pacing.FREE_WINDOW_BUDGETS * settings.seconds)
-        if pacing.rounds_are_enough(completed, (clock() - began) / budget_s, free_s / budget_s):
+        if pacing.rounds_are_enough(completed, (time.monotonic() - began) / budget_s, free_s / budget_s):
             break
         done = TIMING_FROM + (PROFILING_FROM - TIMING_FROM) * completed / settings.rounds
         for one in running[:: -1 if completed % 2 else 1]:

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import msgspec
 
@@ -109,6 +110,5 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
 
 
 def _lost(name: str, heat: Heat, failure: WorkerFailure) -> Trained:
-    trial = RaceTrial(optimizer=name, plan=heat.plan, outcome="crashed", error=str(failure))
-    trial.outcome = "diverged" if isinstance(failure, NonFinite) else "crashed"
-    return Trained(trial)
+    outcome: Literal["diverged", "crashed"] = "diverged" if isinstance(failure, NonFinite) else "crashed"
+    return Trained(RaceTrial(optimizer=name, plan=heat.plan, outcome=outcome, error=str(failure)))

@@ -25,7 +25,7 @@ R = TypeVar("R")
 # Forking after importing torch is safe on Linux only.
 START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 # By name, since only the child may import them.
-PRELOAD, SESSION = "profiler_suite.worker.preload", "profiler_suite.worker.session"
+PRELOAD, SERVING = "profiler_suite.worker.preload", "profiler_suite.worker.serving"
 POLL_S = 0.25
 PENDING: Any = object()  # in place of a reply
 
@@ -64,7 +64,7 @@ def _enter(connection: Connection, environment: dict[str, str]) -> None:
     # A spawned worker must import all of torch before the user's folder goes on the path.
     importlib.import_module(PRELOAD)
     with contextlib.suppress(EOFError, ConnectionError):  # the planner has gone
-        importlib.import_module(SESSION).serve(connection)
+        importlib.import_module(SERVING).serve(connection)
 
 
 class Worker:

@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 
 # Names the profiler scope around each stack of equal blocks, as in "blocks 512x512".
 STACK_SCOPE_PREFIX = "blocks "
+SHARED_REFRESH = "profsuite::refresh_in_threads"  # an op whose own time is the wait for other threads
 PHASES = ("statistics", "refresh", "precondition", "graft", "update")
 
 

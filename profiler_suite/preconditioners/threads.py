@@ -6,17 +6,31 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch._C._profiler import _RecordFunctionFast
 
+from profiler_suite.preconditioners.blocking import SHARED_REFRESH
+
 T = TypeVar("T")
 
-SHARED_REFRESH = "profsuite::refresh_in_threads"
 MIN_ELEMENTS = 2**14  # less work is done before another thread wakes
 ROWS_PER_LAPACK_THREAD = 128
+
+_may_share = ContextVar("may_share", default=True)
+
+
+@contextlib.contextmanager
+def unshared_refreshes() -> Iterator[None]:
+    """For a trace that must hold all the work and all its memory: torch records either all threads or memory."""
+    token = _may_share.set(False)
+    try:
+        yield
+    finally:
+        _may_share.reset(token)
 
 
 def threads_for(matrices: Tensor) -> int:
@@ -31,7 +45,7 @@ def threads_for(matrices: Tensor) -> int:
 @contextlib.contextmanager
 def one_torch_thread_if(is_shared: bool) -> Iterator[None]:
     """Across all of a stack's axes, since after each parallel op torch's idle threads spin on the cores."""
-    if not is_shared:
+    if not is_shared or not _may_share.get():
         yield
         return
     usual = torch.get_num_threads()
@@ -44,10 +58,9 @@ def one_torch_thread_if(is_shared: bool) -> Iterator[None]:
 
 def in_threads(work: Callable[[slice], T], matrices: Tensor, threads: int) -> list[T]:
     """Call `work` on a share of the batch in each thread. A profile of this thread alone sees one op around it all."""
-    own, *others = itertools.starmap(
-        slice, itertools.pairwise(len(matrices) * n // threads for n in range(threads + 1))
-    )
-    if not others:
+    shares = threads if _may_share.get() else 1
+    own, *others = itertools.starmap(slice, itertools.pairwise(len(matrices) * n // shares for n in range(shares + 1)))
+    if threads == 1:
         return [work(own)]
     is_inference = torch.is_inference_mode_enabled()
 

@@ -26,6 +26,21 @@ class Name(str):
     __slots__ = ()
 
 
+class Shortened(Name):
+    """A name that has lost a part, which a page still shows on hover and finds with its filter."""
+
+    whole: str
+
+    def __new__(cls, shown: str, whole: str = "") -> "Shortened":
+        name = super().__new__(cls, shown)
+        name.whole = whole or shown
+        return name
+
+
+def whole(text: str) -> str:
+    return Name(text.whole) if isinstance(text, Shortened) else text
+
+
 def spans(text: str) -> Iterator[tuple[str, bool]]:
     """Each run of text, and whether it is code."""
     if isinstance(text, Name) or text.count("`") % 2:
@@ -146,6 +161,7 @@ class Bar:
     values: list[float]
     texts: list[str]
     phases: dict[str, float] = field(default_factory=dict)
+    intervals: list[tuple[float, float] | None] = field(default_factory=list)
 
 
 @dataclass
@@ -155,6 +171,7 @@ class BarChart:
     x_label: str
     bars: list[Bar]
     legend: list[str] = field(default_factory=list)
+    band: tuple[float, float] | None = None  # with one, the values are ratios, and are drawn as dots across it
     in_terminal: bool = False
 
 

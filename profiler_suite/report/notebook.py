@@ -14,7 +14,6 @@ def short_repr(document: AnyDocument) -> str:
 
 
 def html_fragment(document: AnyDocument) -> str:
-    from profiler_suite.report import html, plots  # they take a second to import
+    from profiler_suite.report.html import render_fragment  # it takes a second to import
 
-    report = compose(document)
-    return html.render_fragment(report, {chart.name: plots.render_svg(chart) for chart in report.charts()})
+    return render_fragment(compose(document))

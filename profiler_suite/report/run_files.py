@@ -13,9 +13,6 @@ from profiler_suite.results.race import Race
 from profiler_suite.results.sweep import Sweep
 from profiler_suite.text import unique_slugs
 
-MARKDOWN, HTML, CSV = "report.md", "report.html", "sweep.csv"
-EVENTS = "events.out.tfevents.0.profsuite"
-
 
 def plot_file(name: str) -> Path:
     return Path(store.PLOTS, f"{name}.svg")
@@ -35,13 +32,20 @@ def tensorboard_traces(document: AnyDocument) -> list[Path]:
     ]
 
 
-def rendered_files(document: AnyDocument) -> set[Path]:
+def samples_folder(trace: Path) -> Path:
+    """Beside the TensorBoard run that holds the trace."""
+    return trace.parent.with_name(f"{trace.parent.name}.steps")
+
+
+def rendered_files(document: AnyDocument, folder: Path) -> set[Path]:
     traces = tensorboard_traces(document)
+    runs = {run for trace in traces for run in (trace.parent, samples_folder(trace))}
     return {
-        *map(Path, [MARKDOWN, HTML, *[CSV] * isinstance(document, Sweep)]),
+        *map(Path, [store.MARKDOWN, store.HTML, *[store.CSV] * isinstance(document, Sweep)]),
         *(plot_file(chart.name) for chart in compose(document).charts()),
+        *[plot_file("pareto")] * isinstance(document, Sweep),  # the first release drew it for any sweep
         *traces,
-        *(trace.with_name(EVENTS) for trace in traces),
+        *(file.relative_to(folder) for run in runs for file in (folder / run).glob(store.EVENTS)),
     }
 
 
@@ -52,7 +56,7 @@ def run_files(folder: Path) -> set[Path]:
         return {
             *map(Path, (store.RESULTS, store.TIMELINES, store.PROVENANCE)),
             *store.traces_of(document),
-            *rendered_files(document),
+            *rendered_files(document, folder),
             *(point / file for point in store.points_of(document, folder) for file in run_files(folder / point)),
         }
     return set()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
@@ -18,10 +18,11 @@ from profiler_suite.files import write_file
 from profiler_suite.processes import map_over_files
 from profiler_suite.report.adapted_trace import write_adapted_trace
 from profiler_suite.report.content.race_charts import drawn_trial
-from profiler_suite.report.run_files import EVENTS, tensorboard_traces
+from profiler_suite.report.run_files import samples_folder, tensorboard_traces
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.inspection import Inspection
 from profiler_suite.results.race import Race
+from profiler_suite.store import EVENTS
 
 MIN_PARALLEL_BYTES = 20_000_000
 MANY_CALLS = 10_000  # with fewer, a step that lacks shapes is compiled, and its trace is small
@@ -30,7 +31,7 @@ MANY_CALLS = 10_000  # with fewer, a step that lacks shapes is compiled, and its
 def write_analysis(
     run: Analysis,
     folder: Path,
-    markdown: str,
+    texts: Mapping[str, str],
     traces: Mapping[str, Path],
     varied: dict[str, Any] | None = None,
     is_new: bool = False,
@@ -52,7 +53,10 @@ def write_analysis(
             (0, hparams_pb(plain, trial_id=f"{run.config.name}/{spec.name}/{run.created}/{varied}")),
             *_scalars(result),
         ]
-        _write_events(folder / adapted.parent, [*summaries, (0, text_pb("report", markdown))])
+        _write_events(folder / adapted.parent, summaries + _text(texts.get(spec.name)))
+        # HParams would show the last sample as if it were the optimizer's figure.
+        samples = [(sample.step, _scalar("step_ms", sample.ms)) for turn in result.turns for sample in turn.samples]
+        _write_events(folder / samples_folder(adapted), samples)
         is_put_off = is_new and not result.has_shapes and sum(op.calls for op in result.ops) > MANY_CALLS
         if result.trace and not is_put_off and result.trace in traces:
             copies[folder / adapted] = traces[result.trace]
@@ -64,7 +68,7 @@ def write_inspection(run: Inspection, folder: Path, markdown: str, traces: Mappi
     for trace, adapted in zip(run.traces, tensorboard_traces(run), strict=True):
         if not run.ranks or trace is run.traces[0]:
             steps = [(step, _scalar("step_ms", ms)) for step, ms in trace.numbered_step_times()]
-            _write_events(folder / adapted.parent, [*steps, (0, text_pb("report", markdown))])
+            _write_events(folder / adapted.parent, steps + _text(markdown * (trace is run.traces[0])))
         if trace.path in traces:
             copies[folder / adapted] = traces[trace.path]
     _adapt(copies)
@@ -84,13 +88,18 @@ def write_race(run: Race, folder: Path, markdown: str) -> None:
             *((0, _scalar(f"summary/{name}", value)) for name, value in figures.items() if value is not None),
             *((step, _scalar("loss/training", loss)) for step, loss in trial.training_losses),
             *((step, _scalar("loss/validation", loss)) for step, loss in trial.validation_losses),
-            (0, text_pb("report", markdown)),
+            *_text(markdown),
         ]
+        markdown = ""
         _write_events(folder / adapted.parent, summaries, (racer.iteration_ms or 0) / 1000)
 
 
 def _adapt(sources: dict[Path, Path]) -> None:
     map_over_files(write_adapted_trace, list(sources.values()), list(sources), min_bytes=MIN_PARALLEL_BYTES)
+
+
+def _text(markdown: str | None) -> list[tuple[int, Any]]:
+    return [(0, text_pb("report", markdown))] if markdown else []
 
 
 def _scalar(tag: str, value: float) -> Any:
@@ -99,8 +108,6 @@ def _scalar(tag: str, value: float) -> Any:
 
 def _scalars(result: OptimizerResult) -> Iterator[tuple[int, Any]]:
     assert result.time is not None
-    for sample in (sample for turn in result.turns for sample in turn.samples):
-        yield sample.step, _scalar("step_ms", sample.ms)
     for source, names in (
         (result.time, ("amortized_ms", "plain_ms", "refresh_ms")),
         (result.memory, ("state_bytes", "peak_bytes")),
@@ -115,6 +122,11 @@ def _write_events(folder: Path, summaries: list[tuple[int, Any]], step_s: float 
     content, now = io.BytesIO(), time.time()
     writer = RecordWriter(content)
     writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
+    # A running TensorBoard reads only files with new names, and drops what it had at every start but the first.
+    for _ in range(2):
+        writer.write(Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START)).SerializeToString())
     for step, summary in summaries:
         writer.write(Event(wall_time=now + step * step_s, step=step, summary=summary).SerializeToString())
-    write_file(folder / EVENTS, content.getvalue())
+    for earlier in folder.glob(EVENTS):
+        earlier.unlink()
+    write_file(folder / EVENTS.replace("*", f"{now:.6f}"), content.getvalue())

@@ -49,6 +49,7 @@ class Rate(Struct, kw_only=True):
     gflops: float
     gbps: float
     ceiling_share: float | None = None
+    against_cache: bool = False  # the share is of the cache's bandwidth, since it beat memory's
     approximate: bool = False
 
 

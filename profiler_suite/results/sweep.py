@@ -18,6 +18,7 @@ class SweepRow(Struct, kw_only=True):
     bottleneck: str | None = None
     pareto: bool = False
     run: str | None = None
+    warnings: list[str] = []
 
 
 class Trend(Struct, kw_only=True):

@@ -4,6 +4,10 @@ from profiler_suite.store.contents import copy_measurements, points_of, traces_o
 from profiler_suite.store.documents import (
     ADAPTED_SUFFIX,
     CHROME,
+    CSV,
+    EVENTS,
+    HTML,
+    MARKDOWN,
     PLOTS,
     POINTS,
     PROVENANCE,
@@ -28,6 +32,10 @@ from profiler_suite.store.swap import OURS
 __all__ = [
     "ADAPTED_SUFFIX",
     "CHROME",
+    "CSV",
+    "EVENTS",
+    "HTML",
+    "MARKDOWN",
     "OURS",
     "PLOTS",
     "POINTS",

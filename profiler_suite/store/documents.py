@@ -17,12 +17,14 @@ from profiler_suite.store.swap import settle
 
 RESULTS = "results.json"
 TIMELINES = "timelines.json"
+MARKDOWN, HTML, CSV = "report.md", "report.html", "sweep.csv"
 CHROME = "chrome"
 TENSORBOARD = "tensorboard"
 PLOTS = "plots"
 POINTS = "points"
 SUBFOLDERS = (CHROME, TENSORBOARD, PLOTS, POINTS)
 PROVENANCE = "profsuite-provenance.json"
+EVENTS = "events.out.tfevents.*.profsuite"  # with the time of writing
 ADAPTED_SUFFIX = ".1.pt.trace.json.gz"  # TensorBoard's plugin looks for <worker>.<digits>.pt.trace.json.gz
 
 Timelines = dict[str, list[Timeline]]

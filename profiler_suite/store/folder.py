@@ -12,19 +12,33 @@ from typing import Self
 
 from profiler_suite.errors import InputError, UnwritableError, UnwrittenError
 from profiler_suite.files import named_path
-from profiler_suite.store.documents import CHROME, PLOTS, POINTS, RESULTS, TENSORBOARD, TIMELINES
+from profiler_suite.store.documents import (
+    CHROME,
+    CSV,
+    EVENTS,
+    HTML,
+    MARKDOWN,
+    PLOTS,
+    POINTS,
+    RESULTS,
+    TENSORBOARD,
+    TIMELINES,
+)
 from profiler_suite.store.swap import OURS, finish_swap, lock_of, swap, unlock
 from profiler_suite.text import slug
 
 UNFINISHED = f"{OURS}.new"
 # Whatever a new run might write over.
 _IN_THE_WAY = (
-    *(RESULTS, TIMELINES, "report.md", "report.html", "sweep.csv"),
+    *(RESULTS, TIMELINES, MARKDOWN, HTML, CSV),
     f"{CHROME}/*.trace.json",
     f"{TENSORBOARD}/*/*.1.pt.trace.json.gz",
-    f"{TENSORBOARD}/*/events.out.tfevents.0.profsuite",
+    f"{TENSORBOARD}/*/{EVENTS}",
     f"{POINTS}/*/{RESULTS}",
-    *(f"{PLOTS}/{name}.svg" for name in ("phases", "steps", "memory", "roofline", "times", "pareto", "cost-[0-9]*")),
+    *(
+        f"{PLOTS}/{name}.svg"
+        for name in ("phases", "steps", "memory", "roofline", "times", "ratios", "pareto", "per-rank", "cost-[0-9]*")
+    ),
     *(f"{PLOTS}/loss-by-{name}.svg" for name in ("steps", "seconds", "rate")),
 )
 

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.timing.beats import Beat, beat_in_time, beats_in_calls
-from profiler_suite.timing.weights import Kind
+from profiler_suite.timing.weights import StepKind
 
 PLAIN_MIN_FREQUENCY = 0.2
 MORE_CALLS_RATIO = 1.2
@@ -47,7 +47,7 @@ class Periods:
     """`kinds` covers the steady steps, which start at position `first`."""
 
     first: int
-    kinds: list[Kind]
+    kinds: list[StepKind]
     schedules: list[Schedule]  # costliest first; one of period 1 where nothing refreshes
     suspects_more: bool = False
 
@@ -94,7 +94,7 @@ def _starting_at(position: int, later: Periods) -> Periods:
     return Periods(position + later.first, later.kinds, later.schedules, later.suspects_more)
 
 
-def _kinds(steps: int, groups: Sequence[Beat]) -> list[Kind]:
+def _kinds(steps: int, groups: Sequence[Beat]) -> list[StepKind]:
     return [tuple(index for index, group in enumerate(groups) if position in group) for position in range(steps)]
 
 
@@ -149,7 +149,7 @@ def _by_ops(positions: set[int], steps: Sequence[SeenStep]) -> list[Beat]:
 def _against_others(group: Beat, groups: Sequence[Beat], steps: Sequence[SeenStep]) -> list[tuple[SeenStep, SeenStep]]:
     """Each step of the group, with a typical step outside it that is otherwise of the same kind."""
     kinds = _kinds(len(steps), [other for other in groups if other != group])
-    outside: dict[Kind, list[SeenStep]] = defaultdict(list)
+    outside: dict[StepKind, list[SeenStep]] = defaultdict(list)
     for position, kind in enumerate(kinds):
         if position not in group:
             outside[kind].append(steps[position])

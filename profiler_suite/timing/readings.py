@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.timing.summary import KindTime, median_interval
-from profiler_suite.timing.weights import Kind
+from profiler_suite.timing.weights import StepKind
 
 # How far each may be off. A gap between an observed step and a timed one is divided in the ratio of their squares.
 MIN_SPEED_DOUBT, COST_DOUBT = 0.03, 0.5
@@ -37,7 +37,7 @@ class Reading(Generic[Row]):
     """One step: what each row showed, and what the instrument's events in that row cost in a calibration."""
 
     round: int
-    kind: Kind
+    kind: StepKind
     shown_ms: Mapping[Row, float]
     cost_ms: Mapping[Row, float]
 
@@ -107,7 +107,7 @@ def _ranges_meet(observed: Times, timed: KindTime, moments: int) -> bool:
     return bool(observed.min() <= limit * max(timed_ms) and min(timed_ms) <= limit * observed.max())
 
 
-def amortize(by_kind: Mapping[Kind, Mapping[Row, float]], weights: Mapping[Kind, float]) -> dict[Row, float]:
+def amortize(by_kind: Mapping[StepKind, Mapping[Row, float]], weights: Mapping[StepKind, float]) -> dict[Row, float]:
     totals: dict[Row, float] = defaultdict(float)
     for kind, rows in by_kind.items():
         for row, ms in rows.items():
@@ -115,10 +115,10 @@ def amortize(by_kind: Mapping[Kind, Mapping[Row, float]], weights: Mapping[Kind,
     return dict(totals)
 
 
-def true_kind(reading: Reading[Row], timed: Mapping[Kind, KindTime], schedules: Sequence[Schedule]) -> Kind:
+def true_kind(reading: Reading[Row], timed: Mapping[StepKind, KindTime], schedules: Sequence[Schedule]) -> StepKind:
     """An irregular refresh is told by its time, so the instrument's cost must come off first."""
 
-    def regular_part(kind: Kind) -> Kind:
+    def regular_part(kind: StepKind) -> StepKind:
         return tuple(index for index in kind if schedules[index].regular)
 
     ms = sum(reading.shown_ms.values()) - sum(reading.cost_ms.values())

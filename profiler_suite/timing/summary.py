@@ -11,7 +11,7 @@ import numpy as np
 
 from profiler_suite.results.analysis import Sample, Schedule, Turn
 from profiler_suite.results.common import Timing
-from profiler_suite.timing.weights import Kind, is_plain, kind_weights
+from profiler_suite.timing.weights import StepKind, is_plain, kind_weights
 
 CONFIDENCE = 0.95
 STARTUP_MIN_MS = 100
@@ -43,8 +43,8 @@ class StepTimes:
 
     def __init__(self, turns: Sequence[Turn], schedules: Sequence[Schedule], typical: Typical = statistics.median):
         self._turns, self._schedules = turns, schedules
-        self._rounds: list[dict[Kind, float]] = [{} for _ in turns]
-        self._overall: dict[Kind, float] = {}
+        self._rounds: list[dict[StepKind, float]] = [{} for _ in turns]
+        self._overall: dict[StepKind, float] = {}
         for kind, by_round in _by_kind_and_round(turns).items():
             # Irregular refreshes may be of several sizes, and a median would drop the rare large ones.
             is_regular = all(schedules[index].regular for index in kind)
@@ -59,14 +59,14 @@ class StepTimes:
         plain = [ms for kind, ms in self._overall.items() if is_plain(kind, schedules)]
         self._plain_ms = min(plain or self._overall.values())
 
-    def _amortize(self, times: dict[Kind, float]) -> float:
+    def _amortize(self, times: dict[StepKind, float]) -> float:
         return sum(weight * times.get(kind, self._overall[kind]) for kind, weight in self._weights.items())
 
     def by_round(self) -> list[float]:
         """Each round's amortized time."""
         return [self._amortize(times) for times in self._rounds]
 
-    def by_kind(self) -> dict[Kind, KindTime]:
+    def by_kind(self) -> dict[StepKind, KindTime]:
         return {
             kind: KindTime(ms, {number: times[kind] for number, times in enumerate(self._rounds) if kind in times})
             for kind, ms in self._overall.items()
@@ -106,8 +106,8 @@ class StepTimes:
         )
 
 
-def _by_kind_and_round(turns: Sequence[Turn]) -> dict[Kind, dict[int, list[float]]]:
-    grouped: dict[Kind, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+def _by_kind_and_round(turns: Sequence[Turn]) -> dict[StepKind, dict[int, list[float]]]:
+    grouped: dict[StepKind, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for number, turn in enumerate(turns):
         for sample in turn.samples:
             grouped[sample.due][number].append(sample.ms)

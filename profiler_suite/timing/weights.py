@@ -12,28 +12,28 @@ import numpy as np
 
 from profiler_suite.results.analysis import Schedule
 
-Kind = tuple[int, ...]
+StepKind = tuple[int, ...]
 
 _ROUND_OFF = 1e-9
 
 
-def is_plain(kind: Kind, schedules: Sequence[Schedule]) -> bool:
+def is_plain(kind: StepKind, schedules: Sequence[Schedule]) -> bool:
     """What is done at every step is no refresh."""
     return all(schedules[index].period == 1 for index in kind)
 
 
-def kind_weights(kinds: Iterable[Kind], schedules: Sequence[Schedule]) -> dict[Kind, float]:
+def kind_weights(kinds: Iterable[StepKind], schedules: Sequence[Schedule]) -> dict[StepKind, float]:
     """They add up to 1, and those of the kinds that hold a refresh add up to its share. An unseen one is left out."""
     return _solve(frozenset(kinds), tuple(schedule.refresh_share for schedule in schedules))[0]
 
 
-def step_weights(kinds: Sequence[Kind], schedules: Sequence[Schedule]) -> list[float]:
+def step_weights(kinds: Sequence[StepKind], schedules: Sequence[Schedule]) -> list[float]:
     """A kind's weight is divided among its steps."""
     weights, steps = kind_weights(kinds, schedules), Counter(kinds)
     return [weights[kind] / steps[kind] for kind in kinds]
 
 
-def covers(kinds: Iterable[Kind], schedules: Sequence[Schedule]) -> bool:
+def covers(kinds: Iterable[StepKind], schedules: Sequence[Schedule]) -> bool:
     """Whether these kinds hold every refresh, in enough combinations to give each its share."""
     distinct, shares = frozenset(kinds), tuple(schedule.refresh_share for schedule in schedules)
     seen = {index for kind in distinct for index in kind}
@@ -41,7 +41,7 @@ def covers(kinds: Iterable[Kind], schedules: Sequence[Schedule]) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _solve(distinct: frozenset[Kind], shares: tuple[float, ...]) -> tuple[dict[Kind, float], bool]:
+def _solve(distinct: frozenset[StepKind], shares: tuple[float, ...]) -> tuple[dict[StepKind, float], bool]:
     """Of the weights that give every share, those nearest to how often the kinds would fall by chance."""
     kinds = sorted(distinct)
     conditions = {(tuple(index in kind for kind in kinds), shares[index]) for kind in kinds for index in kind}

@@ -12,7 +12,7 @@ from profiler_suite.results.inspection import Collective
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.categories import COLLECTIVE_RECORD, COMMUNICATION_KERNEL, Kind
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.communication import COLLECTIVE_SCOPES, HOST_COLLECTIVES
+from profiler_suite.trace.communication import COLLECTIVE_SCOPES, is_host_collective
 from profiler_suite.trace.intervals import lookup, nearest
 from profiler_suite.trace.shapes import dtype_and_bytes, tensor_shapes
 from profiler_suite.trace.stretches import Stretches
@@ -88,7 +88,7 @@ def collectives_in(trace: Trace) -> Collectives | None:
         own = talks[: len(trace.device)]
         events, launch, compute = trace.device.take(own), trace.launch[own], work.when(is_kernel & ~talks)
     else:
-        launch = np.flatnonzero(trace.named(lambda name: name.startswith(HOST_COLLECTIVES)))
+        launch = np.flatnonzero(trace.named(is_host_collective))
         if len(launch) == 0:
             return None
         events, compute = host.take(launch), host.when(trace.named(lambda name: name.startswith("aten::")))

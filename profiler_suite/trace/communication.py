@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
+from profiler_suite.trace.categories import COLLECTIVE_RECORD, COMMUNICATION_KERNEL, Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.intervals import covered_before, lookup, merged_by, sum_by
 from profiler_suite.trace.scopes import under
@@ -13,7 +13,7 @@ from profiler_suite.trace.tree import Events, Trace
 WAITING = "waiting for other ranks"  # stands for an op's name
 HOST_COLLECTIVES = ("gloo:", "mpi:")  # they run on threads of their own
 COLLECTIVE_SCOPES = (*HOST_COLLECTIVES, "nccl:", "xccl:", "hccl:")
-_OPS = (WAITING, "c10d::", "_c10d_functional::", "c10d_functional::", "record_param_comms")
+_OPS = (WAITING, "c10d::", "_c10d_functional::", "c10d_functional::", COLLECTIVE_RECORD)
 MIN_WAIT_NS = 200_000  # a shorter gap may be the Python between two ops, since a collective ends a little late
 
 
@@ -21,9 +21,13 @@ def is_communication(op: str) -> bool:
     return op.startswith(_OPS)
 
 
+def is_host_collective(name: str) -> bool:
+    return name.startswith(HOST_COLLECTIVES)
+
+
 def with_waits_as_ops(trace: Trace) -> Trace:
     """A wait has no event, and would pass for Python. It is a gap between ops while a collective is under way."""
-    host, is_collective = trace.host, trace.named(lambda name: name.startswith(HOST_COLLECTIVES))
+    host, is_collective = trace.host, trace.named(is_host_collective)
     if not is_collective.any():
         return trace
     callers = np.setdiff1d(host.lane[trace.named(is_communication)], host.lane[is_collective])

@@ -15,7 +15,7 @@ MAX_NAMED = 200  # of the files that are left out for one reason
 _SUFFIXES = (".json", ".json.tmp", ".trace", ".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
 _TAR_SUFFIXES = (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
 _RUNS_OWN = (
-    *(store.RESULTS, store.TIMELINES, store.PROVENANCE, "report.md", "report.html", "sweep.csv"),
+    *(store.RESULTS, store.TIMELINES, store.PROVENANCE, store.MARKDOWN, store.HTML, store.CSV),
     *(f"{store.PLOTS}/*.svg", f"{store.TENSORBOARD}/*/*{store.ADAPTED_SUFFIX}", f"{store.TENSORBOARD}/*/*.profsuite"),
 )
 

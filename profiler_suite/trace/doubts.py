@@ -64,13 +64,13 @@ def silent_ops(trace: Trace) -> Array:
     return silent if len(silent) >= MIN_SILENT_OPS else silent[:0]
 
 
-def unrecorded(trace: Trace) -> Array:
+def without_kernels(trace: Trace) -> Array:
     """The host events whose device work is missing from a trace that has some."""
     return np.concatenate([launches(trace)[1], silent_ops(trace)]) if len(trace.device) else trace.launch
 
 
 def lacks_many_kernels(trace: Trace) -> bool:
-    return len(unrecorded(trace)) > MAX_MISSING_SHARE * len(trace.device)
+    return len(without_kernels(trace)) > MAX_MISSING_SHARE * len(trace.device)
 
 
 def device_warnings(trace: Trace) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from profiler_suite.results.inspection import IdleCause, IdleSource, IdleTime, NearbyWait
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.doubts import unrecorded
+from profiler_suite.trace.doubts import without_kernels
 from profiler_suite.trace.gaps import Gaps
 from profiler_suite.trace.nearby_waits import nearby_waits
 from profiler_suite.trace.places import Places
@@ -20,14 +20,14 @@ from profiler_suite.trace.tree import Trace
 MAX_SOURCES = 10
 _HAVE_PLACES = ("host_launch", "allocation", "compiling")
 
-Source = tuple[str, str | None, str | None]  # place, op, location
+Origin = tuple[str, str | None, str | None]  # place, op, location
 
 
 class Idleness:
     """Of a whole recording that has device events."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._syncs, lost = trace, syncs_in(trace), unrecorded(trace)
+        self._trace, self._syncs, lost = trace, syncs_in(trace), without_kernels(trace)
         self._gaps = {
             device: Gaps(trace, events[trace.device.timed[events]], self._syncs, lost)
             for device, events in trace.events_by_device.items()
@@ -57,8 +57,8 @@ class Idleness:
             if ns
         ]
 
-    def during(self, window: Stretches | None, devices: list[str] | None = None) -> dict[IdleCause, Counter[Source]]:
-        found: dict[IdleCause, Counter[Source]] = defaultdict(Counter)
+    def during(self, window: Stretches | None, devices: list[str] | None = None) -> dict[IdleCause, Counter[Origin]]:
+        found: dict[IdleCause, Counter[Origin]] = defaultdict(Counter)
         for device in self._gaps if devices is None else devices:
             for cause, whole in self._by_cause[device].items():
                 stretches = whole & window if window else whole
@@ -78,8 +78,8 @@ class Idleness:
         ns[order] = idle.inside(np.maximum(start[order], taken), end[order])
         return ns
 
-    def _by_sync_source(self, ns: Array) -> Counter[Source]:
-        found, syncs = Counter[Source](), np.flatnonzero(ns)
+    def _by_sync_source(self, ns: Array) -> Counter[Origin]:
+        found, syncs = Counter[Origin](), np.flatnonzero(ns)
         names, places = self.places.names, self.places.at(self._syncs.start[syncs])
         for sync, place in zip(syncs.tolist(), places.tolist(), strict=True):
             found[self._reasons[sync] or names[place], self._op(sync), self._locations[sync]] += int(ns[sync])
@@ -101,7 +101,7 @@ class Idleness:
         return sorted(waits.values(), key=lambda wait: -wait.ms)
 
 
-def _sources(found: Counter[Source], total_ns: int) -> list[IdleSource]:
+def _sources(found: Counter[Origin], total_ns: int) -> list[IdleSource]:
     return [
         IdleSource(place=place, op=op, location=location, us=min(ns, total_ns) / 1000)
         for (place, op, location), ns in found.most_common(MAX_SOURCES)

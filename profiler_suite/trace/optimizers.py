@@ -12,14 +12,13 @@ from profiler_suite.results.common import Breakdown
 from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.text import listed, plural
 from profiler_suite.timing.periods import Periods, SeenStep, find_periods, is_decomposition
-from profiler_suite.timing.weights import Kind as StepKind
-from profiler_suite.timing.weights import step_weights
+from profiler_suite.timing.weights import StepKind, step_weights
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.communication import WAITING, communication_ns
 from profiler_suite.trace.compiling import compilations
-from profiler_suite.trace.doubts import MAX_MISSING_SHARE, lacks_many_kernels, unrecorded
+from profiler_suite.trace.doubts import MAX_MISSING_SHARE, lacks_many_kernels, without_kernels
 from profiler_suite.trace.intervals import enclosing, lookup, sum_by
 from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.scopes import REFRESH, event_phases, under
@@ -84,7 +83,7 @@ def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
 
 def with_whole_calls(trace: Trace, kinds: StepKinds) -> StepKinds:
     """Without the calls that lack kernels, for each kind of step that has others."""
-    if len(lost := unrecorded(trace)) == 0:
+    if len(lost := without_kernels(trace)) == 0:
         return kinds
     is_whole = sum_by(under(trace, kinds.steps)[lost], np.ones(len(lost)), len(kinds.steps)) == 0
     whole_kinds = set(itertools.compress(kinds.kinds, is_whole))
@@ -188,7 +187,7 @@ def summarize_optimizer(
 
 
 def _note_missing_kernels(trace: Trace, calls: Array, kinds: StepKinds, result: OptimizerStep) -> None:
-    if len(lost := unrecorded(trace)) == 0:
+    if len(lost := without_kernels(trace)) == 0:
         return
     result.calls_missing_kernels = len(set(under(trace, calls)[lost].tolist()) - {-1})
     lacking = lookup(kinds.weights, under(trace, kinds.steps)[lost], 0).sum()

@@ -4,7 +4,7 @@ import msgspec
 
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.results.common import Ceilings
-from profiler_suite.timing.weights import Kind
+from profiler_suite.timing.weights import StepKind
 from profiler_suite.trace.tree import Trace
 
 METADATA_KEY = "profsuite"
@@ -12,7 +12,7 @@ METADATA_KEY = "profsuite"
 
 class Recorded(msgspec.Struct, omit_defaults=True):
     schedules: list[Schedule] = []
-    kinds: list[Kind] | None = None  # of each step
+    kinds: list[StepKind] | None = None  # of each step
     costliest: int = 0  # of the schedules
     whole_step: str | None = None  # the scope around the parts of a split optimizer
     ceilings: Ceilings | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from profiler_suite.timing.readings import Reading, Settled, amortize, without_cost
-from profiler_suite.timing.weights import Kind as StepKind
+from profiler_suite.timing.weights import StepKind
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array

@@ -17,6 +17,7 @@ DTYPES = {
     "unsigned char": ("uint8", 1),
     "signed char": ("int8", 1),
 }
+NOT_RECORDED = "not recorded"
 
 
 def tensor_shapes(dims: list[Any] | None) -> list[list[int]]:
@@ -41,7 +42,7 @@ def dtype_of(types: Sequence[str]) -> str | None:
 def describe_inputs(dims: list[Any] | None, types: Sequence[str] = ()) -> str:
     """With `types`, a float dtype other than float32 is named."""
     if dims is None:
-        return "not recorded"
+        return NOT_RECORDED
     parts = [
         f"[{shape(tensors[0])}]" if len(tensors) == 1 else f"[{shape(tensors[0])}, … {len(tensors)} tensors]"
         for tensors in list_shapes(dims)[:1]

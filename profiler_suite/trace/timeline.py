@@ -18,7 +18,7 @@ MAX_ROWS = 24
 MERGE_BUCKETS = 300
 
 
-def timelines(trace: Trace, optimizers: list[StepKinds], max_spans: int = MAX_SPANS) -> list[Timeline]:
+def timelines(trace: Trace, optimizers: list[StepKinds]) -> list[Timeline]:
     """A typical plain and refresh step of the costliest optimizer; without one, a typical step, or everything."""
     chosen: list[tuple[str, Mask]] = []
     for kinds in optimizers[:1]:
@@ -28,11 +28,9 @@ def timelines(trace: Trace, optimizers: list[StepKinds], max_spans: int = MAX_SP
     if not chosen and len(steps := working_steps(trace)):
         chosen.append(("One step", during(trace, _typical(trace, steps)) >= 0))
     if not chosen:
-        return [_timeline(trace, "Whole recording", trace.host.timed, trace.device.timed, max_spans)]
+        return [_timeline(trace, "Whole recording", trace.host.timed, trace.device.timed)]
     return [
-        _timeline(
-            trace, title, host, lookup(host, trace.launch, False).astype(np.bool_) & trace.device.timed, max_spans
-        )
+        _timeline(trace, title, host, lookup(host, trace.launch, False).astype(np.bool_) & trace.device.timed)
         for title, host in chosen
     ]
 
@@ -41,7 +39,7 @@ def _typical(trace: Trace, steps: Array) -> Array:
     return steps[np.argsort(trace.host.duration[steps], kind="stable")][len(steps) // 2 :][:1]
 
 
-def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask, max_spans: int) -> Timeline:
+def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask) -> Timeline:
     host, device = trace.host.take(host_mask), trace.device.take(device_mask)
     name, shape, kind, start, end = (
         np.concatenate([getattr(host, column), getattr(device, column)])
@@ -60,7 +58,7 @@ def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask, max_
     row = np.searchsorted(shown_rows, row)
 
     origin, length = start.min(), end - start
-    shortest = np.sort(length[shown])[-(max_spans // 2) - 1] + 1 if shown.sum() > max_spans else 0
+    shortest = np.sort(length[shown])[-(MAX_SPANS // 2) - 1] + 1 if shown.sum() > MAX_SPANS else 0
     labels: dict[tuple[str, str, str], int] = {}
     spans = []
     for event in np.flatnonzero(shown & (length >= shortest)).tolist():
@@ -70,7 +68,7 @@ def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask, max_
         spans.append((int(row[event]), int(start[event] - origin) / 1000, int(length[event]) / 1000, number, 1))
 
     short = np.flatnonzero(shown & (length < shortest))
-    buckets = max(1, min(MERGE_BUCKETS, max_spans // 2 // len(shown_rows)))
+    buckets = max(1, min(MERGE_BUCKETS, MAX_SPANS // 2 // len(shown_rows)))
     cell = row[short] * buckets + (start[short] - origin) // (int(end.max() - origin) // buckets + 1)
     order = np.argsort(cell, kind="stable")
     merged = []

@@ -10,7 +10,7 @@ from profiler_suite.results.inspection import DeviceUse, Kernel, Step, TraceOp, 
 from profiler_suite.trace.calls import CallGroups
 from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.communication import HOST_COLLECTIVES
+from profiler_suite.trace.communication import is_host_collective
 from profiler_suite.trace.intervals import enclosing, lookup, outermost, sum_by, uncovered_length, union_length
 from profiler_suite.trace.memory import memory_use
 from profiler_suite.trace.scopes import backward_nodes
@@ -162,7 +162,7 @@ def _communication(trace: Trace) -> tuple[int, int]:
         kernels = np.array([pid == device for pid, _ in trace.lanes])[work.lane] & (work.kind == Kind.KERNEL)
         if (own := kernels & talks & is_own).any():
             pairs.append((work.take(own), work.take(kernels & ~talks)))
-    if not pairs and (gloo := trace.named(lambda name: name.startswith(HOST_COLLECTIVES))).any():
+    if not pairs and (gloo := trace.named(is_host_collective)).any():
         computes = trace.named(lambda name: name.startswith("aten::"))
         pairs.append((trace.host.take(gloo), trace.host.take(computes)))
     return (

@@ -1,6 +1,6 @@
 """Which phases and ops changed, matched by name, shape and dtype."""
 
-from collections import defaultdict
+from collections.abc import Iterable
 
 from profiler_suite.results.common import OUTSIDE_OPS, Breakdown
 from profiler_suite.results.comparison import Change
@@ -37,16 +37,21 @@ def phase_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> li
     )
 
 
+def summed(items: Iterable[tuple[tuple[str, str | None], tuple[float, float | None]]], scale: float = 1.0) -> Costs:
+    sums: Costs = {}
+    for key, (ms, calls) in items:
+        so_far_ms, so_far_calls = sums.get(key, (0.0, 0.0))
+        sums[key] = so_far_ms + ms * scale, None if calls is None else (so_far_calls or 0) + calls * scale
+    return sums
+
+
 def op_costs(step: Breakdown, scale: float = 1.0, by_shape: bool = True) -> Costs:
-    sums: dict[tuple[str, str | None], list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for op in step.ops:
-        for inputs in op.inputs:
-            row = sums[op.name, describe_inputs(inputs.dims, inputs.types) if by_shape else None]
-            row[0] += inputs.self_ms * scale
-            row[1] += inputs.calls
-    return {key: (ms, calls) for key, (ms, calls) in sums.items()} | {
-        (OUTSIDE_OPS, None): (step.outside_ops_ms * scale, None)
-    }
+    ms_and_calls = summed(
+        ((op.name, describe_inputs(one.dims, one.types) if by_shape else None), (one.self_ms * scale, one.calls))
+        for op in step.ops
+        for one in op.inputs
+    )
+    return ms_and_calls | {(OUTSIDE_OPS, None): (step.outside_ops_ms * scale, None)}
 
 
 def changes(base: Costs, new: Costs, min_time_change: float = MIN_TIME_CHANGE) -> list[Change]:

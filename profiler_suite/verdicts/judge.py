@@ -29,6 +29,8 @@ class Limits:
         for name, limit in vars(self).items():
             if limit is not None and math.isnan(limit):  # nothing is above it, so everything would pass
                 raise InputError(f"{name} is not a number; give a limit, or leave it out")
+        if min(self.time_tolerance, self.memory_tolerance) < 0:
+            raise InputError("tolerances must be 0 or more; write 10% as 0.1")
 
 
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
@@ -71,13 +73,16 @@ def judge(
         else:
             result.reasons.append("it did not work in the base either")
         return result
-    result.new_ms, result.new_memory = new.time.amortized_ms, new.memory
+    result.new_ms, result.new_ci_ms, result.new_memory = new.time.amortized_ms, new.time.amortized_ci_ms, new.memory
     judged = _budgets(new.time, new.memory, limits)
     if base is None or not base_works or base.time is None or base.memory is None:
         cause = "the base lacks it" if base is None else f"it did not work in the base ({base.error})"
-        judged.append(("inconclusive", f"{cause}, so there is nothing to hold it against"))
+        judged.append(
+            ("inconclusive", f"{cause}, so there is nothing to hold it against; measure a base in which it works")
+        )
     else:
         result.base_ms, result.base_memory = base.time.amortized_ms, base.memory
+        result.base_ci_ms = base.time.amortized_ci_ms
         judged.append(_time(result, ratio, limits.time_tolerance))
         if all(any(finding.id == "leak" for finding in side.findings) for side in (base, new)):
             judged.append(("inconclusive", "memory grows on both sides, so it cannot be compared"))
@@ -104,13 +109,15 @@ def _time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) ->
         return "inconclusive", "time was not judged"
     result.time_ratio, result.time_ratio_ci = ratio.value, (ratio.low, ratio.high)
     verdict = time_verdict(ratio, tolerance)
-    return verdict, {
-        "regressed": f"a step takes {text.times(ratio.value)} as long",
-        "improved": f"a step takes {text.times(ratio.value)} as long",
-        "inconclusive": "the times vary too much, so it cannot tell which side is slower"
-        if is_too_wide(ratio.low, ratio.high)
-        else f"the time ratio may be anywhere from {ratio.low:.2f} to {ratio.high:.2f}",
-    }.get(verdict, "")
+    if is_too_wide(ratio.low, ratio.high):  # then only its nearer end says anything
+        return verdict, {
+            "regressed": f"a step takes at least {text.times(ratio.low)} as long",
+            "improved": f"a step takes at most {text.times(ratio.high)} as long",
+            "inconclusive": "the times vary too much, so it cannot tell which side is slower",
+        }.get(verdict, "")
+    if verdict == "inconclusive":
+        return verdict, f"the time ratio may be anywhere from {ratio.low:.2f} to {ratio.high:.2f}"
+    return verdict, f"a step takes {text.times(ratio.value)} as long" * (verdict != "unchanged")
 
 
 def _memory(result: OptimizerComparison, base: Memory, new: Memory, tolerance: float) -> list[tuple[Verdict, str]]:

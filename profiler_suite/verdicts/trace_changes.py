@@ -1,12 +1,12 @@
 """What changed between two traces, or two sets of ranks."""
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from profiler_suite.results.comparison import Change, Comparison, StepChange
-from profiler_suite.verdicts.changes import MIN_TIME_CHANGE, Costs, changes
+from profiler_suite.verdicts.changes import MIN_TIME_CHANGE, Costs, changes, summed
 
 MIN_KERNEL_CHANGE = 0.05  # a kernel's time repeats far better than a CPU op's
 MIN_SHOWN_SHARE = 0.0005
@@ -55,14 +55,6 @@ def _mean(each: Sequence[T]) -> T:
         else:
             means[name] = statistics.fmean(values)
     return type(each[0])(**means)
-
-
-def summed(items: Iterable[tuple[tuple[str, str | None], tuple[float, float | None]]], scale: float = 1.0) -> Costs:
-    sums: Costs = {}
-    for key, (ms, calls) in items:
-        so_far_ms, so_far_calls = sums.get(key, (0.0, 0.0))
-        sums[key] = so_far_ms + ms * scale, None if calls is None else (so_far_calls or 0) + calls * scale
-    return sums
 
 
 def add_trace_changes(result: Comparison, base: TraceCosts, new: TraceCosts, by_shape: bool) -> None:

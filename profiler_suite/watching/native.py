@@ -11,6 +11,7 @@ import torch
 from torch.profiler import record_function
 
 from profiler_suite.instruments.profiler import start_profile
+from profiler_suite.processes import QUIET_PROFILER
 
 _ONLY_ERRORS = 2
 
@@ -19,7 +20,7 @@ _ONLY_ERRORS = 2
 def prepare_process(on_cuda: bool) -> None:
     """The first scope imports a module inside its own range. The first profile also reads how much to log."""
     is_ours = "KINETO_LOG_LEVEL" not in os.environ
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    os.environ.setdefault("KINETO_LOG_LEVEL", QUIET_PROFILER["KINETO_LOG_LEVEL"])
     try:
         profiler = start_profile(on_cuda, shapes=False)  # with its spare kernels: on ROCm an empty one ends capture
         with record_function("warm-up"):

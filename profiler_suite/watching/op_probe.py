@@ -16,7 +16,7 @@ from profiler_suite.errors import InputError
 from profiler_suite.instruments.event_cost import measure_event_cost
 from profiler_suite.instruments.profiler import new_profile, stop_and_read
 from profiler_suite.preconditioners.scope import Scope
-from profiler_suite.timing.weights import Kind
+from profiler_suite.timing.weights import StepKind
 from profiler_suite.trace.communication import with_waits_as_ops
 from profiler_suite.trace.passes import with_passes_first
 from profiler_suite.trace.recorded import METADATA_KEY, Recorded
@@ -54,6 +54,6 @@ class OpProbe:
     def close_profile(self) -> None:
         self.close(keep=False)
 
-    def reading(self, round_: int, kind: Kind) -> OpReading | None:
+    def reading(self, round_: int, kind: StepKind) -> OpReading | None:
         calls, self._calls = self._calls, []
         return replace(calls[0] if len(calls) == 1 else mean_call(calls), round=round_, kind=kind) if calls else None

@@ -23,7 +23,7 @@ from profiler_suite.results.analysis import Schedule
 from profiler_suite.timing.lines import LineReading
 from profiler_suite.timing.readings import UNPAIRED
 from profiler_suite.timing.summary import KindTime
-from profiler_suite.timing.weights import Kind, covers, kind_weights
+from profiler_suite.timing.weights import StepKind, covers, kind_weights
 from profiler_suite.trace.optimizers import StepKinds
 from profiler_suite.trace.retiming import EventCost, OpReading
 from profiler_suite.watching.op_probe import OpProbe
@@ -52,7 +52,7 @@ class OptimizerSteps:
         self.schedules: Sequence[Schedule] | None = None  # None until the window has been read
         self._probe: Probe | None = None  # of the turn that is under way
         self._probes: dict[str, Probe] = {}
-        self._taken: Counter[Kind] = Counter()
+        self._taken: Counter[StepKind] = Counter()
         self.light: list[OpReading] = []
         self._readings: list[LineReading] = []
         self._why_no_lines, self._plans_end = TOO_SHORT, 0
@@ -65,7 +65,7 @@ class OptimizerSteps:
         self.schedules = schedules
         self._plans_end = self.turns + len(_PLAIN_PLAN) * math.lcm(2, *(one.period for one in schedules))
 
-    def kind_of(self, turn: int) -> Kind:
+    def kind_of(self, turn: int) -> StepKind:
         """A refresh that cannot be foreseen passes for a plain step."""
         return tuple(
             index
@@ -114,9 +114,9 @@ class OptimizerSteps:
         self._probe = None
         return self.turns, calls
 
-    def by_kind(self, call_ms: Sequence[float]) -> dict[Kind, dict[int, float]]:
+    def by_kind(self, call_ms: Sequence[float]) -> dict[StepKind, dict[int, float]]:
         """Turns before the window may still be starting up, so they count only where there are no others."""
-        timed: dict[Kind, dict[int, float]] = defaultdict(dict)
+        timed: dict[StepKind, dict[int, float]] = defaultdict(dict)
         for turn, ms in enumerate(call_ms, 1):
             if not math.isnan(ms):
                 timed[self.kind_of(turn)][turn] = ms

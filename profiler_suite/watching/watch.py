@@ -12,6 +12,7 @@ from profiler_suite.errors import InputError
 from profiler_suite.report.compose import compose
 from profiler_suite.report.terminal import make_console, print_report
 from profiler_suite.results.inspection import Inspection
+from profiler_suite.store import HTML
 from profiler_suite.text import printable
 from profiler_suite.watching.optimizers import behind_frameworks
 from profiler_suite.watching.session import Session
@@ -64,6 +65,6 @@ def _print_summary(session: Session) -> None:
         report.sections = [section for section in report.sections if section.title in ("The iteration", "Findings")]
         print_report(report, console)
         lines = [*session.result.traces[0].warnings, *session.warnings]
-        lines.append(session.problem or f"wrote {session.folder / 'report.html'}")
+        lines.append(session.problem or f"wrote {session.folder / HTML}")
     for line in lines:
         console.print(f"profsuite: {printable(line)}", soft_wrap=True)

@@ -18,7 +18,7 @@ from profiler_suite.protocol import Job, Share
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.text import rough_duration
 from profiler_suite.worker.building import build_share
-from profiler_suite.worker.stepper import Beat
+from profiler_suite.worker.stepper import SignOfLife
 from profiler_suite.worker.training import seed_everything
 from profiler_suite.workloads.modules import count_hooks
 from profiler_suite.workloads.sources import bare_module, noise_workload
@@ -38,7 +38,7 @@ class Bench:
 
     job: Job
     device: torch.device  # for real tensors
-    beat: Beat
+    beat: SignOfLife
     limit_bytes: float = math.inf  # of real tensors
 
     @cached_property

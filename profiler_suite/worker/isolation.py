@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import profiler_suite
 from profiler_suite.protocol import Tree, WrongTree
@@ -97,3 +98,8 @@ def prove(tree: Tree) -> list[str]:
         if _side(file, tree) == tree.root:
             own.append(Path(file).resolve().relative_to(tree.root).as_posix())
     return sorted(own)
+
+
+def of_built_ins(module: str, name: str, default: Any) -> Any:
+    """From the built-ins that are being measured. A gate's other tree has its own, which may lack it."""
+    return getattr(sys.modules.get(f"{_BUILT_INS}.{module}"), name, default)

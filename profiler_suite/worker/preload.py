@@ -10,7 +10,7 @@ import signal
 
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 gc.disable()
-importlib.import_module("profiler_suite.worker.session")
+importlib.import_module("profiler_suite.worker.serving")
 for private_module in ("torch._dynamo", "torch._inductor.config"):  # the first optimizer and profile import them
     with contextlib.suppress(ImportError):
         importlib.import_module(private_module)

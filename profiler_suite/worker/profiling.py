@@ -15,6 +15,7 @@ from profiler_suite.timing.pacing import window_plain_steps
 from profiler_suite.timing.summary import StepTimes
 from profiler_suite.trace.recorded import METADATA_KEY, Recorded
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, scope_of
+from profiler_suite.worker.isolation import of_built_ins
 from profiler_suite.worker.stepper import Observer, Stepper
 from profiler_suite.worker.windows import observed_steps, with_part_scopes
 
@@ -57,14 +58,15 @@ def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tupl
     _lead_in(stepper, plain_wanted, on_cuda)
 
     scope = _whole_scope(stepper)
-    shares_refreshes = not on_cuda and any(part.spec.preconditioner for part in stepper.parts)  # among threads
-    profiler = start_profile(on_cuda, shapes, all_threads=shares_refreshes)
+    profiler = start_profile(on_cuda, shapes)
     observer = Observer(
         iteration=lambda: record_function(f"ProfilerStep#{stepper.steps + 1}"),
-        set_up=lambda: unrecorded(on_cuda),
+        set_up=lambda: unrecorded(profiler, on_cuda),
         step=(lambda: record_function(scope)) if scope else None,
     )
-    return profiler, list(observed_steps(stepper, with_part_scopes(stepper, observer), plain_wanted, every_step=True))
+    with of_built_ins("threads", "unshared_refreshes", contextlib.nullcontext)():
+        steps = observed_steps(stepper, with_part_scopes(stepper, observer), plain_wanted, every_step=True)
+        return profiler, list(steps)
 
 
 def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from profiler_suite import text
+from profiler_suite.config.presets import DEFAULT_REST
 from profiler_suite.config.schema import HIDDEN, OptimizerSpec
 from profiler_suite.config.written import as_written
 from profiler_suite.config.yaml_text import as_flow
@@ -17,7 +18,7 @@ from profiler_suite.protocol import Job, Share
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.selection import is_picked, matches
 from profiler_suite.worker.building import build_share, takes_matrices_only
-from profiler_suite.worker.stepper import Beat
+from profiler_suite.worker.stepper import SignOfLife
 from profiler_suite.workloads.targets import import_target, signature_of
 from profiler_suite.workloads.workload import Workload
 
@@ -32,7 +33,7 @@ _RECEIVES_BY_ARGUMENT = {
 }
 
 
-def explain_refusal(job: Job, workload: Workload, steps: int, beat: Beat) -> str | None:
+def explain_refusal(job: Job, workload: Workload, steps: int, beat: SignOfLife) -> str | None:
     """Tries each foreign entry on one tensor of each shape, for the `steps` that it took to fail."""
     if steps > MAX_TRIED_STEPS or job.is_sample:
         return None
@@ -116,7 +117,7 @@ def _split_entry(
     for _ in range(depth):
         entry = entry["rest"]
     entry["parameters"] = HIDDEN if patterns == [HIDDEN] else patterns
-    entry["rest"] = entry.pop("rest", SPARSE_REST if is_sparse else "adamw")
+    entry["rest"] = entry.pop("rest", SPARSE_REST if is_sparse else DEFAULT_REST)
     return dict(whole)
 
 

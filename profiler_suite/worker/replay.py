@@ -14,7 +14,7 @@ from profiler_suite.instruments.sketches import Sketcher
 from profiler_suite.protocol import Feed, Job, Updates
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.parts import Part
-from profiler_suite.worker.stepper import Beat
+from profiler_suite.worker.stepper import SignOfLife
 from profiler_suite.worker.training import seed_everything
 from profiler_suite.workloads.modules import count_hooks
 from profiler_suite.workloads.sources import WEIGHT_SCALE
@@ -61,7 +61,13 @@ def _corner(values: Tensor) -> Tensor:
 
 
 def replay(
-    job: Job, workload: Workload, tensors: list[str], steps: list[int], feed: Feed, device: torch.device, beat: Beat
+    job: Job,
+    workload: Workload,
+    tensors: list[str],
+    steps: list[int],
+    feed: Feed,
+    device: torch.device,
+    beat: SignOfLife,
 ) -> Updates:
     params = [workload.named[name] for name in tensors]
     workload.forward_backward()  # only to see which gradients are sparse

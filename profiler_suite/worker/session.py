@@ -4,27 +4,22 @@ import contextlib
 import functools
 import logging
 import os
-import pickle
 import sys
 import time
 import traceback
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError, PreconditionerValueError
 from profiler_suite.instruments.ceilings import machine_ceilings
-from profiler_suite.instruments.device import describe_environment, make_room, select_device, uses_tf32
+from profiler_suite.instruments.device import describe_environment, select_device, uses_tf32
 from profiler_suite.instruments.meta_device import choosing_as_on
 from profiler_suite.instruments.state import StateCounter, live_tensors
-from profiler_suite.processes import keep_freed_memory, release_freed_memory, usable_cores
+from profiler_suite.processes import keep_freed_memory, release_freed_memory, usable_cores, worker_import_path
 from profiler_suite.protocol import (
-    SETUP_TIMEOUT_S,
-    Alive,
     BadInput,
     Enrolment,
     Feed,
@@ -54,7 +49,7 @@ from profiler_suite.worker.dry_run import Bench
 from profiler_suite.worker.profiling import record_trace
 from profiler_suite.worker.refusal import explain_refusal, receives_hint
 from profiler_suite.worker.replay import replay
-from profiler_suite.worker.stepper import Beat, Stepper
+from profiler_suite.worker.stepper import SignOfLife, Stepper
 from profiler_suite.worker.training import Trainer, seed_everything
 from profiler_suite.worker.turns import take_turn
 from profiler_suite.worker.warm_up import warm_up
@@ -68,7 +63,7 @@ RELEASE_ABOVE_EVENTS = 50_000
 
 
 class Session(WorkerCalls):
-    def __init__(self, beat: Beat = lambda limit_s: None, clock: Clock = time.perf_counter) -> None:
+    def __init__(self, beat: SignOfLife = lambda limit_s: None, clock: Clock = time.perf_counter) -> None:
         self._beat, self._clock = beat, clock
         self._tree: Tree | None = None
         self._earlier: list[torch.Tensor] = []
@@ -83,7 +78,7 @@ class Session(WorkerCalls):
     def enter(self, tree: Tree | None) -> None:
         self._tree = tree
         if tree is None:
-            sys.path[:] = [str(Path.cwd()), *sys.path, str(Path.cwd() / "src")]
+            sys.path[:] = worker_import_path()
         else:
             isolation.enter(tree)
 
@@ -220,9 +215,7 @@ class Session(WorkerCalls):
 
 
 def _refresh_retries() -> int:
-    """A gate's other tree may have built-ins that do not count them."""
-    counts = getattr(sys.modules.get("profiler_suite.preconditioners.matrix_functions"), "retries", {})
-    return int(sum(counts.values()))
+    return int(sum(isolation.of_built_ins("matrix_functions", "retries", {}).values()))
 
 
 def _where_raised(error: BaseException) -> str:
@@ -281,45 +274,3 @@ def _workload_of(job: Job, device: torch.device) -> Workload:
         module = bare_module(job.config, device) if with_module else None
         return noise_workload(job.survey.parameters, device, job.config.seed, module)
     return build_workload(job.config, job.survey.parameters, device, with_module)
-
-
-class _Heartbeat:
-    """Rare, since each message wakes the planner while a step is being timed."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self.last: float | None = None
-
-    def __call__(self, limit_s: float | None) -> None:
-        if limit_s is None:
-            self._connection.send(Alive(SETUP_TIMEOUT_S))
-            self.last = None
-        elif self.last is None or time.monotonic() - self.last > limit_s / 10:
-            self._connection.send(Alive(limit_s))
-            self.last = time.monotonic()
-
-
-def _unpickle(message: bytes) -> Any:
-    try:
-        return pickle.loads(message)
-    except Exception as error:
-        raise BadInput(
-            f"an object in the config cannot be rebuilt in a worker process ({one_line(error)}); "
-            "make its module importable, or define it in the notebook or script itself"
-        ) from None
-
-
-def serve(connection: Connection) -> None:
-    session = Session(heartbeat := _Heartbeat(connection))
-    while True:
-        message, heartbeat.last = connection.recv_bytes(), None
-        try:
-            method, args, kwargs = _unpickle(message)
-            del message  # it may hold a whole model
-            reply = getattr(session, method)(*args, **kwargs)
-            if session.stepper:
-                make_room(session.stepper.device)
-        except BaseException as error:  # users' code may call sys.exit
-            reply = session.failure(error)
-        sys.stderr.flush()
-        connection.send(reply)

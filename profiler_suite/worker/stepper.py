@@ -21,7 +21,7 @@ from profiler_suite.worker.parts import Part
 from profiler_suite.workloads.workload import Workload
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
-Beat = Callable[[float | None], None]  # a sign of life, with the seconds until the next; None for set-up
+SignOfLife = Callable[[float | None], None]  # a sign of life, with the seconds until the next; None for set-up
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Stepper:
         workload: Workload,
         parts: Sequence[Part],
         device: torch.device,
-        beat: Beat = lambda limit_s: None,
+        beat: SignOfLife = lambda limit_s: None,
         clock: Clock = time.perf_counter,
     ) -> None:
         self.job, self.workload, self.parts = job, workload, parts

@@ -77,8 +77,7 @@ class Trainer:
         stepper.beat(self._config.measure.timeout_s)
         # Whatever the optimizer drew, the batch and the dropout are those of this seed and step.
         seed_everything(mixed_seed(self._config.seed, stepper.steps), stepper.device)
-        for param in self._workload.params:
-            param.grad = None
+        self._workload.drop_gradients()
         loss = self._workload.loss()
         loss.backward()
         if math.isfinite(value := float(loss.item())):

@@ -27,6 +27,7 @@ def test_the_built_ins_are_timed_profiled_and_stored(five):
         refresh_ms = timing.refresh_ms if is_shampoo else timing.plain_ms
         assert timing.amortized_ms == pytest.approx(0.9 * timing.plain_ms + 0.1 * refresh_ms)
         assert result.memory.peak_bytes >= result.memory.state_bytes
+        assert result.memory.allocations > 0 or not is_shampoo  # a decomposition allocates
         assert result.memory.state_bytes == state_bytes(Share(specs[result.name], analysis.parameters))
         assert sum(cost.state_bytes for cost in result.parameters) == result.memory.state_bytes
         assert sum(phase.share for phase in result.phases) == pytest.approx(1)
@@ -37,7 +38,9 @@ def test_the_built_ins_are_timed_profiled_and_stored(five):
         assert all(Path(line.file).parent.name == "preconditioners" for line in result.lines)
         assert all(linecache.getline(line.file, line.line).strip() == line.code for line in result.lines)
         assert main_finding(result.findings).location in {line.location for line in result.lines}
-        assert all(op.name.startswith("aten::") and "backward" not in op.name for op in result.ops)
+        assert all(
+            op.name.startswith(("aten::", "profsuite::refresh")) and "backward" not in op.name for op in result.ops
+        )
         assert 0 < result.training_step_share < 1
         assert json.loads((folder / result.trace).read_text())["traceEvents"]
     assert "batch_blocks: true" in (folder / "report.md").read_text()

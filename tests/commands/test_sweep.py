@@ -34,7 +34,7 @@ def test_a_sweep_survives_a_failed_point_and_resumes_after_an_interruption(cli, 
         ("failed", ""),
     ]
     assert store.load(folder).trends[0].exponent is not None
-    assert {path.name for path in (folder / "plots").iterdir()} == {"cost-1.svg", "pareto.svg"}
+    assert {path.name for path in (folder / "plots").iterdir()} == {"cost-1.svg"}  # workloads have no Pareto front
     assert "--force" in cli("sweep", "--config", config, "--vary", "seed=1,2", "--out", folder).refusal()
 
 

@@ -173,6 +173,16 @@ def test_only_can_name_a_set_up_where_the_config_lists_no_optimizers():
     assert [spec.name for spec in config.optimizers] == ["sgd", "muon"]
 
 
+def test_an_override_reaches_a_set_up_that_only_the_command_line_names():
+    source = ConfigSource.open({"workload": {"model": "mlp"}})
+    assert source.resolve({"optimizers.muon.options.lr": 0.5}, only=["muon"]).optimizers[0].options["lr"] == 0.5
+
+
+def test_an_override_finds_a_target_that_is_written_with_a_colon():
+    source = ConfigSource.open({"workload": {"model": "mlp"}, "optimizers": [{"target": "torch.optim:AdamW"}]})
+    assert source.resolve({"optimizers.adamw.options.lr": 0.5}).optimizers[0].options == {"lr": 0.5}
+
+
 def test_the_default_learning_rate_reaches_every_part_of_a_named_set_up_and_no_other_target():
     document = {"workload": {"model": "mlp"}, "optimizers": ["muon", {"target": "torch.optim.AdamW"}]}
     muon, own = ConfigSource.open(document | {"defaults": {"lr": "5e-2", "epsilon": 1}}).resolve().optimizers

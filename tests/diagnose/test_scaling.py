@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite.diagnose.scaling import fit_exponent, mark_pareto_front
+from profiler_suite.diagnose.scaling import describe_values, fit_exponent, pareto_front
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.sweep import SweepRow
 
@@ -23,5 +23,11 @@ def test_the_pareto_front_is_the_points_that_nothing_beats(costs):
     rows = [
         SweepRow(values={}, optimizer="x", status="ok", time=timing(t), memory=Memory(state_bytes=m)) for t, m in costs
     ]
-    mark_pareto_front(rows)
-    assert [row.pareto for row in rows] == [sum(t <= a and m <= b for t, m in costs) == 1 for a, b in costs]
+    assert [row in pareto_front(rows) for row in rows] == [
+        sum(t <= a and m <= b for t, m in costs) == 1 for a, b in costs
+    ]
+
+
+def test_varied_keys_that_end_alike_are_named_in_full():
+    values = {"optimizers.a.options.lr": 1, "optimizers.b.options.lr": 2, "defaults.epsilon": 3}
+    assert describe_values(values) == "optimizers.a.options.lr=1, optimizers.b.options.lr=2, epsilon=3"

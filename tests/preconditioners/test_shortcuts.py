@@ -76,12 +76,12 @@ def test_anyones_profile_sees_an_op_with_the_whole_batch():
     assert [one.input_shapes for one in profile.events() if "in_threads" in one.name] == [[[6, 64, 64]]] * 2
 
 
-def test_the_stored_trace_holds_every_threads_decompositions_and_no_set_up(tmp_path):
+def test_the_stored_trace_holds_every_decomposition_and_its_memory(tmp_path):
     config = {"workload": {"shapes": [{"shape": [64, 64], "count": 6}]}, "defaults": {"precondition_frequency": 4}}
     path = write_config(tmp_path, **config, optimizers=["root_inverse_shampoo"], measure={"rounds": 3, "threads": 2})
     (result,) = analyze(path, out=tmp_path / "run").optimizers
     events = json.loads((tmp_path / "run" / result.trace).read_bytes())["traceEvents"]
     matrices = sum(one["args"]["Input Dims"][0][0] for one in events if one["name"] == "aten::_linalg_eigh")
     assert matrices == 12 * sum(one["name"] == "refresh" for one in events) > 0
-    assert not any(one["name"] == "aten::normal_" for one in events)
+    assert any(one["name"] == "[memory]" for one in events) and result.memory.allocations > 0
     assert by_name(result.ops)["aten::_linalg_eigh"].phase == "refresh"

@@ -4,6 +4,7 @@ from simulated import built
 
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.planner.shares import job_for
+from profiler_suite.preconditioners.threads import unshared_refreshes
 from profiler_suite.worker import weighing
 from profiler_suite.worker.session import Session
 
@@ -104,7 +105,7 @@ def test_a_built_ins_temporaries_are_close_to_a_real_steps(name):
     workload = {"shapes": [{"shape": [64, 100], "count": 6}]}
     session, _ = built(entry, workload)
     session.stepper.step(), session.stepper.step(), session.stepper.step()
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with unshared_refreshes(), torch.profiler.profile(profile_memory=True) as profile:  # it sees one thread's memory
         session.stepper.parts[0].step()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     rise = torch.tensor([0] + [event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()

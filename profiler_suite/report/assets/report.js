@@ -1,39 +1,84 @@
 "use strict";
 
+// People type "256x256" for 256×256.
+const searchable = (text) => text.toLowerCase().replace(/(?<=\d) *[×x*] *(?=\d)/g, "x");
+
+function rowFrom(cells, headers) {
+  const row = document.createElement("tr");
+  cells.forEach(([text, value, isCode], column) => {
+    const cell = row.insertCell();
+    cell.className = headers[column].className;
+    if (value !== null) cell.dataset.value = value;
+    const holder = isCode ? cell.appendChild(document.createElement("code")) : cell;
+    holder.textContent = text.length > 100 ? `${text.slice(0, 99)}…` : text;
+    if (text.length > 100) holder.title = text;
+  });
+  return row;
+}
+
 function setUpTable(box) {
   const table = box.querySelector("table");
   const body = table.tBodies[0];
+  const headers = [...table.tHead.rows[0].cells];
   const filter = box.querySelector("input");
   const toggle = box.querySelector("button");
   const unfoldLabel = toggle?.textContent;
+  const original = [...body.rows];
   let unfolded = false;
 
+  function label(rows) {
+    for (const row of rows) for (const cell of row.cells) cell.dataset.label = headers[cell.cellIndex].textContent;
+  }
+
+  function addLaterRows() {
+    const data = box.querySelector("script");
+    if (!data) return;
+    const rows = JSON.parse(data.textContent).map((cells) => rowFrom(cells, headers));
+    data.remove();
+    label(rows);
+    original.push(...rows);
+    body.append(...rows);
+  }
+
+  function fit() {
+    table.classList.remove("cards");
+    table.classList.toggle("cards", table.offsetWidth > box.clientWidth + 1);
+  }
+
   function update() {
-    const wanted = filter?.value.trim().toLowerCase() ?? "";
+    addLaterRows();
+    const wanted = searchable(filter?.value.trim() ?? "");
     const limit = unfolded || wanted ? Infinity : Number(table.dataset.shown);
     [...body.rows].forEach((row, index) => {
-      row.classList.toggle("folded", index >= limit || !row.textContent.toLowerCase().includes(wanted));
+      const parts = [...row.cells].flatMap((cell) => [cell.textContent, cell.querySelector("[title]")?.title]);
+      row.classList.toggle("folded", index >= limit || !searchable(parts.join("\n")).includes(wanted));
     });
     table.querySelector(".rest")?.classList.toggle("folded", limit === Infinity);
     if (toggle) toggle.textContent = unfolded ? "Show fewer" : unfoldLabel;
+    fit();
   }
 
   function sortBy(header) {
     const numeric = header.classList.contains("n");
     const before = header.getAttribute("aria-sort");
     const descending = before ? before === "ascending" : numeric;
-    for (const other of table.tHead.rows[0].cells) other.removeAttribute("aria-sort");
+    for (const other of headers) other.removeAttribute("aria-sort");
     header.setAttribute("aria-sort", descending ? "descending" : "ascending");
     const cell = (row) => row.cells[header.cellIndex];
+    const sign = descending ? -1 : 1;
+    const isUnknown = (row) => !("value" in cell(row).dataset);
     const order = numeric
-      ? (a, b) => (cell(a).dataset.value ?? -1) - (cell(b).dataset.value ?? -1)
-      : (a, b) => cell(a).textContent.localeCompare(cell(b).textContent);
-    body.append(...[...body.rows].sort((a, b) => (descending ? order(b, a) : order(a, b))));
+      ? (a, b) => isUnknown(a) - isUnknown(b) || sign * (cell(a).dataset.value - cell(b).dataset.value) || 0
+      : (a, b) => sign * cell(a).textContent.localeCompare(cell(b).textContent, undefined, { numeric: true });
+    addLaterRows();
+    body.append(...[...body.rows].sort(order));
     unfolded = true; // the row for "the others" holds only in the original order
     update();
   }
 
-  const original = [...body.rows];
+  label([...body.rows, ...table.tFoot.rows]);
+  fit();
+  addEventListener("resize", fit);
   filter?.addEventListener("input", update);
   toggle?.addEventListener("click", () => {
     unfolded = !unfolded;
@@ -43,7 +88,7 @@ function setUpTable(box) {
     }
     update();
   });
-  for (const header of table.tHead.rows[0].cells) {
+  for (const header of headers) {
     header.addEventListener("click", () => sortBy(header));
     header.addEventListener("keydown", (event) => event.key === "Enter" && sortBy(header));
   }
@@ -55,12 +100,30 @@ function duration(us, step = us / 100) {
   return `${(us / scale).toFixed(digits)} ${unit}`;
 }
 
+// The name if it fits, else without its namespace, else as many of its words as fit.
+function fitted(pen, name, width) {
+  const fits = (text) => pen.measureText(text).width <= width;
+  if (fits(name)) return name;
+  const short = name.replace(/^(void )?(\w+::)+/, "");
+  if (fits(short)) return short;
+  const ends = [...short.matchAll(/(?<=[\p{L}\d])[^\p{L}\d]/gu)].map((match) => match.index);
+  return ends.map((end) => `${short.slice(0, end)}…`).findLast(fits) ?? "";
+}
+
+const tip = document.getElementById("tip");
+const TOUCH_TIP_MS = 2500;
+let tipTimer;
+
+function hideTip() {
+  clearTimeout(tipTimer);
+  tip.hidden = true;
+}
+
 function setUpTimeline(box) {
   const ROW = 19;
   const AXIS = 20;
   const { rows, labels, spans } = JSON.parse(box.querySelector("script").textContent);
   const canvas = box.querySelector("canvas");
-  const tip = document.getElementById("tip");
   const total = Math.max(0.001, spans.reduce((last, span) => Math.max(last, span[1] + span[2]), 0));
   const hasLanes = new Set(rows).size > 1;
   const startsLane = (row) => hasLanes && rows[row] !== rows[row - 1];
@@ -69,7 +132,7 @@ function setUpTimeline(box) {
   canvas.style.height = `${height + 4}px`;
   let start = 0;
   let length = total;
-  let dragFrom = null;
+  const fingers = new Map(); // each pressed pointer's place across the canvas, from 0 to 1
 
   function draw() {
     const width = canvas.clientWidth;
@@ -88,9 +151,10 @@ function setUpTimeline(box) {
       pen.fillStyle = colour("line");
       pen.fillRect(x(us), 0, 1, height);
       pen.fillStyle = colour("soft");
-      pen.fillText(duration(us, tick), x(us) + 4, 13);
+      const time = duration(us, tick);
+      if (x(us) + 4 + pen.measureText(time).width <= width) pen.fillText(time, x(us) + 4, 13);
     }
-    rows.forEach((name, row) => startsLane(row) && pen.fillText(name, 4, tops[row] - 5));
+    rows.forEach((name, row) => startsLane(row) && pen.fillText(fitted(pen, name, width - 8), 4, tops[row] - 5));
     const fills = labels.map((label) => colour(label[2]));
     for (const [row, from, us, label, calls] of spans) {
       const left = Math.max(0, x(from));
@@ -102,7 +166,7 @@ function setUpTimeline(box) {
       pen.globalAlpha = 1;
       if (right - left > 30 && calls === 1) {
         pen.fillStyle = "#111";
-        pen.fillText(labels[label][0].slice(0, (right - left - 6) / 6.2), left + 3, tops[row] + 13, right - left - 6);
+        pen.fillText(fitted(pen, labels[label][0], right - left - 6), left + 3, tops[row] + 13);
       }
     }
   }
@@ -141,20 +205,33 @@ function setUpTimeline(box) {
     event.preventDefault();
     zoom(Math.exp(Math.max(-0.5, Math.min(0.5, event.deltaY / 100))), event.offsetX / canvas.clientWidth);
   }, { passive: false });
+  const across = (event) => (event.clientX - canvas.getBoundingClientRect().left) / canvas.clientWidth;
   canvas.addEventListener("pointerdown", (event) => {
-    dragFrom = [event.clientX, start];
-    canvas.setPointerCapture(event.pointerId);
-    hover(event);
+    fingers.set(event.pointerId, across(event));
+    if (fingers.size === 1) hover(event);
+    else hideTip();
+    // A finger never leaves the canvas as a mouse does.
+    if (event.pointerType !== "mouse") tipTimer = setTimeout(hideTip, TOUCH_TIP_MS);
+    if (event.isTrusted) canvas.setPointerCapture(event.pointerId);
   });
   canvas.addEventListener("pointermove", (event) => {
-    if (dragFrom) show(dragFrom[1] - ((event.clientX - dragFrom[0]) / canvas.clientWidth) * length, length);
-    else hover(event);
+    if (!fingers.has(event.pointerId)) return event.pointerType === "mouse" && hover(event);
+    const [from, to] = [fingers.get(event.pointerId), across(event)];
+    const other = [...fingers].find(([id]) => id !== event.pointerId)?.[1];
+    fingers.set(event.pointerId, to);
+    if (to !== from) hideTip();
+    if (other === undefined) show(start + (from - to) * length, length);
+    else zoom(Math.max(0.02, Math.abs(from - other)) / Math.max(0.02, Math.abs(to - other)), other);
   });
-  canvas.addEventListener("lostpointercapture", () => (dragFrom = null));
-  canvas.addEventListener("mouseleave", () => (tip.hidden = true));
+  for (const type of ["pointerup", "pointercancel"]) {
+    canvas.addEventListener(type, (event) => fingers.delete(event.pointerId));
+  }
+  canvas.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && hideTip());
   new ResizeObserver(draw).observe(canvas);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 }
 
+addEventListener("pointerdown", hideTip, { capture: true });
+addEventListener("scroll", hideTip);
 document.querySelectorAll(".table").forEach(setUpTable);
 document.querySelectorAll(".timeline").forEach(setUpTimeline);

@@ -19,6 +19,10 @@ export async function render() {
   frame.style.cssText = "flex:1;border:0";
   document.body.append(frame);
   const show = () => (frame.src = `./report?run=${encodeURIComponent(picker.value)}`);
+  // Back and Forward move the frame through its history, and the picker must follow.
+  frame.addEventListener("load", () => {
+    picker.value = new URLSearchParams(frame.contentWindow.location.search).get("run") ?? picker.value;
+  });
   picker.addEventListener("change", show);
   show();
 }

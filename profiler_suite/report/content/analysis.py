@@ -15,7 +15,6 @@ from profiler_suite.results.common import Timing
 from profiler_suite.store import Timelines
 
 Measured = list[tuple[OptimizerResult, Timing]]
-MAX_ROWS_IN_ALL = 2000
 MAX_REFRESHES = 6
 
 
@@ -126,7 +125,7 @@ def _detail_charts(run: Analysis, measured: Measured) -> list[Block]:
 
 
 def _details(run: Analysis, result: OptimizerResult, timing: Timing, timelines: Timelines) -> list[Block]:
-    top_k, max_rows = run.config.top_k, min(common.MAX_ROWS, MAX_ROWS_IN_ALL // len(run.optimizers))
+    top_k = run.config.top_k
     parameters: list[Row] = [
         [
             Name(cost.name),
@@ -134,7 +133,7 @@ def _details(run: Analysis, result: OptimizerResult, timing: Timing, timelines: 
             Cell(text.duration(cost.ms), cost.ms),
             size_cell(cost.state_bytes),
         ]
-        for cost in result.parameters[: max(top_k, max_rows)]
+        for cost in result.parameters
         if cost.ms is not None or cost.state_bytes is not None
     ]
     basis = "by blocks" if result.block_ms else "by matching shapes"
@@ -146,8 +145,8 @@ def _details(run: Analysis, result: OptimizerResult, timing: Timing, timelines: 
         Paragraph(_several_refreshes(result, timing)),
         Paragraph(_facts(result, timing), in_terminal=result.batch_blocks is None),
         common.phases_table(result),
-        common.ops_table(result, top_k, max_rows),
-        *lines_blocks(result, top_k, max_rows),
+        common.ops_table(result, top_k),
+        *lines_blocks(result, top_k),
         blocks.Table(f"Costliest parameters, attributed {basis}", columns, parameters, top_k, in_terminal=False),
         blocks.Timelines(timelines.get(result.name, [])),
     ]

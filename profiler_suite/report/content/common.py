@@ -10,10 +10,11 @@ from profiler_suite.results.comparison import Change
 from profiler_suite.results.inspection import TraceOp
 from profiler_suite.trace.shapes import describe_inputs
 
-MAX_ROWS = 100
 SHOWN_REMAINDER = 0.005
 ROOFLINE_OPS = 3
 ROOFLINE_MIN_SHARE = 0.05
+MAX_SERIES = 12
+MAX_POINTS_IN_SERIES = 400
 NONE = "–"
 OPS_EXPENDABLE = ("Costliest inputs", "Rate (of ceiling)")
 TIMES_EXPENDABLE = ("Period", "95% interval", "Peak", "Of training step")
@@ -46,10 +47,13 @@ def sentence(phrase: str) -> str:
 def rate_cell(rate: Rate | None) -> Cell:
     if rate is None:
         return Cell(text.UNKNOWN)
-    amount = f"{text.number(rate.gflops)} GFLOP/s" if rate.bound == "compute" else f"{text.number(rate.gbps)} GB/s"
+    value, unit = (rate.gflops, "GFLOP/s") if rate.bound == "compute" else (rate.gbps, "GB/s")
+    amount = f"{text.number(value)} {unit}"
     if rate.ceiling_share is not None:
-        amount += f" ({'≥100%' if rate.ceiling_share > 1 else text.percent(rate.ceiling_share)})"
-    return Cell(("≈ " if rate.approximate else "") + amount, rate.ceiling_share or 0)
+        share = "≥100%" if rate.ceiling_share > 1 else text.percent(rate.ceiling_share)
+        amount += f" ({share}{' of cache' * rate.against_cache})"
+    by_unit_then_value = 50 * (rate.bound == "compute") + math.log1p(value)
+    return Cell(("≈ " if rate.approximate else "") + amount, by_unit_then_value)
 
 
 def sum_row(label: str, ms: float, total_ms: float) -> Row:
@@ -60,7 +64,7 @@ def other_ops_row(times_ms: list[float], total_ms: float) -> Row | None:
     return sum_row(text.plural(len(times_ms), "other op"), sum(times_ms), total_ms) if times_ms else None
 
 
-def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
+def ops_table(step: Breakdown, top_k: int) -> Table:
     ops = [op for op in step.ops if op.self_ms or step.ranked_by == "cpu"]
     has_intervals = any(op.self_ci_ms for op in ops)
     rows: list[Row] = [
@@ -74,7 +78,7 @@ def ops_table(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> Table:
             describe_inputs(op.inputs[0].dims, op.inputs[0].types) if op.inputs else NONE,
             rate_cell(op.rate),
         ]
-        for op in ops[: max(top_k, max_rows)]
+        for op in ops
     ]
     total_ms, on_device = step.ranked_ms, step.ranked_by == "device"
     rest = other_ops_row([op.self_ms for op in ops[top_k:]], total_ms)
@@ -125,7 +129,7 @@ def changes_table(title: str, changes: list[Change], shown: int, what: str = "Op
             time_cell(change.base_ms),
             time_cell(change.new_ms),
         ]
-        for change in changes[:MAX_ROWS]
+        for change in changes
     ]
     return Table(title, [what, *["Inputs"] * has_shapes, "Change", "Calls", "Base", "New"], rows, shown)
 
@@ -166,9 +170,9 @@ def _is_costly(op: Op | TraceOp) -> bool:
     return op.share >= ROOFLINE_MIN_SHARE if isinstance(op, Op) else True
 
 
-def thinned(points: list[tuple[float, float]], limit: int = 400) -> tuple[list[float], list[float]]:
-    """At most about `limit` points, keeping each stretch's highest so that spikes survive."""
-    stride = math.ceil(len(points) / limit) or 1
+def thinned(points: list[tuple[float, float]]) -> tuple[list[float], list[float]]:
+    """Keeps each stretch's highest point, so that spikes survive."""
+    stride = math.ceil(len(points) / MAX_POINTS_IN_SERIES) or 1
     kept = [max(points[start : start + stride], key=lambda point: point[1]) for start in range(0, len(points), stride)]
     return [x for x, _ in kept], [y for _, y in kept]
 

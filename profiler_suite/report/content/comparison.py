@@ -8,7 +8,7 @@ from profiler_suite.report.content.common import NONE, changes_table, sentence, 
 from profiler_suite.report.content.sameness import results_cell, results_phrase
 from profiler_suite.report.content.trace_comparison import trace_comparison_report
 from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison
-from profiler_suite.verdicts.ratios import is_too_wide
+from profiler_suite.verdicts.ratios import MAX_TELLING_WIDTH, RUN_TO_RUN_MARGIN, is_too_wide
 
 SHOWN_CHANGES = 5
 MAX_EXPLAINED = 5
@@ -22,13 +22,14 @@ def comparison_report(run: Comparison) -> Report:
         return trace_comparison_report(run, title)
     notable = [one for one in run.optimizers if one.reasons]
     points = [f"For {text.code(one.name)}, {phrase}." for one in run.optimizers if (phrase := results_phrase(one))]
-    points += [f"{text.code(one.name)}, {one.verdict}: {'; '.join(one.reasons)}." for one in notable] + run.notes
+    points += [f"{text.code(one.name)}, {one.verdict}: {'; '.join(one.reasons)}." for one in notable]
+    points += _why_inconclusive(run) + run.notes
     changed = sorted(
         (one for one in run.optimizers if one.verdict in ("regressed", "improved") or _counts_changed(one)),
         key=lambda one: one.verdict != "regressed",
     )
     sections = [
-        Section("Verdicts", [_summary(run), _times_chart(run)], is_overview=True),
+        Section("Verdicts", [_summary(run), _ratios_chart(run), _times_chart(run)], is_overview=True),
         *(Section(f"What changed in {text.code(one.name)}", _explanation(one)) for one in changed[:MAX_EXPLAINED]),
         Section("Method", [Paragraph(_method(run))], in_terminal=False),
     ]
@@ -51,18 +52,40 @@ def _on_results(run: Comparison) -> str:
     return " The results are the same." if all(one.same_results for one in run.optimizers) else ""
 
 
+def _why_inconclusive(run: Comparison) -> list[str]:
+    """Other causes say what to do in their own reasons, and so does a gate that ran out of budget."""
+    limit = 1 + run.time_tolerance
+    intervals = [one.time_ratio_ci for one in run.optimizers if one.verdict == "inconclusive" and one.time_ratio_ci]
+    why = [f"holds ratios on both sides of the limit of {limit:.2f}×"] * any(a <= limit < b for a, b in intervals)
+    why += ["rules out a regression, but does not prove the gain"] * any(1 <= b <= limit for _, b in intervals)
+    if not why:
+        return []
+    point = f"Time is inconclusive where its interval {', or '.join(why)}."
+    if isinstance(run, Gate):
+        return [point]
+    return [
+        f"{point} Two runs made at different times differ by about {RUN_TO_RUN_MARGIN:.0%} from noise alone, so equal "
+        "code often gets this verdict. To settle it, measure both sides in turns: "
+        "`profsuite gate --config FILE --base REVISION`."
+    ]
+
+
 def _counts_changed(one: OptimizerComparison) -> bool:
     return one.op_calls is not None and abs(one.op_calls[1] - one.op_calls[0]) > 0.01 * one.op_calls[0]
 
 
+def _digits(ratio: float) -> str:
+    return text.number(ratio) if 0 < ratio < 0.1 else f"{ratio:.2f}"
+
+
 def _ratio(value: float | None) -> Cell:
-    return Cell(NONE if value is None else f"{value:.2f}×", value)
+    return Cell(NONE if value is None else f"{_digits(value)}×", value)
 
 
 def _interval(low: float, high: float) -> str:
     if not is_too_wide(low, high):
-        return f"{low:.2f} to {high:.2f}"
-    return f"above {low:.2f}" if low > 1 else f"below {high:.2f}" if high < 1.5 else "cannot tell"
+        return f"{_digits(low)} to {_digits(high)}"
+    return f"above {low:.2f}" if low > 1 else f"below {_digits(high)}" if high < 1.5 else "cannot tell"
 
 
 def _summary(run: Comparison) -> Table:
@@ -86,13 +109,24 @@ def _summary(run: Comparison) -> Table:
     return Table(title, columns + ["Results"] * has_results, rows)
 
 
+def _ratios_chart(run: Comparison) -> BarChart:
+    bars = []
+    for one in run.optimizers:
+        if (ratio := one.time_ratio) and (ends := one.time_ratio_ci):
+            shown = max(ends[0], ratio / MAX_TELLING_WIDTH), min(ends[1], ratio * MAX_TELLING_WIDTH)
+            bars.append(Bar(one.name, [ratio], [_ratio(ratio).text], intervals=[shown]))
+    band = max(1 - run.time_tolerance, 1 / MAX_TELLING_WIDTH), min(1 + run.time_tolerance, MAX_TELLING_WIDTH**2)
+    return BarChart("ratios", "Time ratio and its interval; the band is the tolerance", "new / base", bars, band=band)
+
+
 def _times_chart(run: Comparison) -> BarChart:
     bars = [
-        Bar(one.name, [one.base_ms, one.new_ms], [text.duration(one.base_ms), text.duration(one.new_ms)])
+        Bar(one.name, times, list(map(text.duration, times)), intervals=[one.base_ci_ms, one.new_ci_ms])
         for one in run.optimizers
-        if one.base_ms and one.new_ms
+        if one.base_ms and one.new_ms and (times := [one.base_ms, one.new_ms])
     ]
-    return BarChart("times", "Amortized step time, as measured", "ms a step", bars, ["base", "new"])
+    title = "Amortized step time as measured" + ", with 95% intervals" * any(any(bar.intervals) for bar in bars)
+    return BarChart("times", title, "ms a step", bars, ["base", "new"])
 
 
 def _explanation(one: OptimizerComparison) -> list[Block]:

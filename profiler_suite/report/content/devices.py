@@ -6,15 +6,12 @@ from profiler_suite.report.blocks import Block, Name, Row, Table
 from profiler_suite.report.content.common import NONE, count_cell, share_cell, size_cell, time_cell
 from profiler_suite.report.content.lines import short_place
 from profiler_suite.results.inspection import Collective, IdleSource, IdleTime, OptimizerStep, TraceResult
+from profiler_suite.text import duration_us
 from profiler_suite.trace.places import ELSEWHERE
 
 SHOWN_SOURCES = 3
 SECOND_CAUSE_SHARE = 0.2
 MIN_SOURCE_SHARE = 0.01
-
-
-def _us(microseconds: float) -> str:
-    return text.duration(microseconds / 1000)
 
 
 def _source(source: IdleSource) -> str:
@@ -34,10 +31,10 @@ def device_points(trace: TraceResult) -> list[str]:
     if trace.device_total_us:
         busy = trace.device_busy_us / (trace.device_busy_us + trace.device_idle_us)
         subject = f"Added up, the {len(trace.devices)} devices are" if len(trace.devices) > 1 else "The device is"
-        point = f"{subject} busy for {_us(trace.device_busy_us)} ({text.percent(busy)})"
+        point = f"{subject} busy for {duration_us(trace.device_busy_us)} ({text.percent(busy)})"
         if no_op_us := trace.unattributed_device_us:
-            point += f", {'all' if no_op_us >= trace.device_busy_us else _us(no_op_us)} of it with no op,"
-        point += f" and idle for {_us(trace.device_idle_us)}."
+            point += f", {'all' if no_op_us >= trace.device_busy_us else duration_us(no_op_us)} of it with no op,"
+        point += f" and idle for {duration_us(trace.device_idle_us)}."
         shares = [(idle, idle.us / trace.device_idle_us) for idle in trace.idle_causes]
         leading = [
             _cause(idle, share) for n, (idle, share) in enumerate(shares[:2]) if not n or share > SECOND_CAUSE_SHARE
@@ -47,14 +44,14 @@ def device_points(trace: TraceResult) -> list[str]:
     for kernel in trace.kernels[:1]:
         share = text.percent(kernel.total_us / (trace.device_total_us or 1))
         points.append(
-            f"The costliest kernel is {text.code(kernel.name)}: {_us(kernel.total_us)} in "
+            f"The costliest kernel is {text.code(kernel.name)}: {duration_us(kernel.total_us)} in "
             f"{text.plural(kernel.calls, 'call')}, {share} of all kernels' and copies' time."
         )
     if trace.communication_us:
         hidden = text.percent(1 - trace.exposed_communication_us / trace.communication_us)
         points.append(
-            f"Communication takes {_us(trace.communication_us)}; compute hides {hidden} of it, which leaves "
-            f"{_us(trace.exposed_communication_us)} exposed."
+            f"Communication takes {duration_us(trace.communication_us)}; compute hides {hidden} of it, which leaves "
+            f"{duration_us(trace.exposed_communication_us)} exposed."
             + "".join(f" {text.code(lead.name)} leads." for lead in trace.collectives[:1])
         )
     return points

@@ -35,7 +35,7 @@ def memory_points(run: Estimate) -> list[str]:
     known = [one for one in reversed(run.optimizers) if one.state_divides is not None]
     if not known:
         return []
-    points = [point for one in known if (point := _what_would_fit(run, one))]
+    points = [point for one in known if (point := _what_would_fit(one))]
     if undivided := [one for one in known if not one.state_divides]:
         points.append(
             f"The state of {_names(undivided)} does not belong to single tensors, so a rank's share is unknown."
@@ -73,7 +73,7 @@ def _about_the_scheme(run: Estimate) -> str:
     return " DDP keeps a second copy of the gradients unless it is given `gradient_as_bucket_view=True`."
 
 
-def _what_would_fit(run: Estimate, one: OptimizerEstimate) -> str | None:
+def _what_would_fit(one: OptimizerEstimate) -> str | None:
     if one.fits is not False or one.room_bytes is None:
         return None
     ways = [

@@ -8,7 +8,7 @@ from profiler_suite.diagnose.findings import main_finding
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
 from profiler_suite.report.content import common
-from profiler_suite.report.content.common import MAX_ROWS, count_cell, share_cell, size_cell, time_cell
+from profiler_suite.report.content.common import count_cell, share_cell, size_cell, time_cell
 from profiler_suite.report.content.devices import collectives_table, device_points, idle_table, split_blocks
 from profiler_suite.report.content.findings import Owned, finding_sentence, findings_block
 from profiler_suite.report.content.lines import lines_blocks
@@ -17,6 +17,7 @@ from profiler_suite.report.content.training import iteration_section, training_p
 from profiler_suite.results.common import Ceilings
 from profiler_suite.results.inspection import Inspection, Kernel, OptimizerStep, TraceOp, TraceResult
 from profiler_suite.store import Timelines
+from profiler_suite.text import duration_us
 from profiler_suite.trace.communication import is_communication
 from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
@@ -89,22 +90,22 @@ def _answer(run: Inspection) -> str:
     return _points(run.traces[0])[0] if len(run.traces) == 1 else f"{len(run.traces)} traces were read."
 
 
-def _us(microseconds: float) -> str:
-    return text.duration(microseconds / 1000)
-
-
 def _points(trace: TraceResult) -> list[str]:
     points = training_points(trace.training) if trace.training else []
     points += [_optimizer_point(step, bool(trace.steps)) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
     points += device_points(trace)
     if trace.ops and (top := trace.ops[0]):
         cost = (
-            f"{_us(top.self_device_us)} on the device" if top.self_device_us else f"{_us(top.self_cpu_us)} of CPU time"
+            f"{duration_us(top.self_device_us)} on the device"
+            if top.self_device_us
+            else f"{duration_us(top.self_cpu_us)} of CPU time"
         )
-        points.append(f"The costliest op in {_us(trace.span_us)} of recording is {text.code(top.name)}, with {cost}.")
+        points.append(
+            f"The costliest op in {duration_us(trace.span_us)} of recording is {text.code(top.name)}, with {cost}."
+        )
     points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
-    if not points and not trace.training:
-        points.append(f"No op or kernel ran in these {_us(trace.span_us)}.")
+    if not points:
+        points.append(f"No op or kernel ran in these {duration_us(trace.span_us)}.")
     if not trace.optimizer_steps and not (trace.notes and points):
         points.append("No optimizer step was profiled." if trace.training else "No optimizer step was recorded here.")
     if trace.partial:
@@ -117,7 +118,7 @@ def _optimizer_point(step: OptimizerStep, has_steps: bool) -> str:
         point = f"{text.code(step.name)} takes {text.duration(step.ranked_ms + step.remainder_ms)} a call, amortized"
         return point + _leading_op(step) + "."
     point = (
-        f"{text.code(step.name)} takes {_us(step.total_cpu_us / step.calls)} a call on the host, "
+        f"{text.code(step.name)} takes {duration_us(step.total_cpu_us / step.calls)} a call on the host, "
         f"{text.percent(step.step_share)} of the {'profiled training step' if has_steps else 'recording'}"
     )
     return point + _device_part(step) + _leading_op(step) + "."
@@ -127,13 +128,13 @@ def _device_part(step: OptimizerStep) -> str:
     if step.is_lower_bound and not step.device_us:
         return "; its time on the device is unknown, since its kernels are missing"
     if step.is_lower_bound:
-        return f", and at least {_us(step.device_us / step.calls)} on the device, where kernels are missing"
+        return f", and at least {duration_us(step.device_us / step.calls)} on the device, where kernels are missing"
     if step.calls_missing_kernels:
         calls = f"{step.steps_seen:,} of {step.calls:,}"
         return f", and {text.duration(step.ranked_ms)} on the device, going by the {calls} calls with all their kernels"
     if not step.device_us and step.device_share is None:
         return f", of which {text.duration(step.communication_ms)} is communication" * bool(step.communication_ms)
-    part = f", and {_us(step.device_us / step.calls)} on the device"
+    part = f", and {duration_us(step.device_us / step.calls)} on the device"
     part += f", {text.percent(step.device_share)} of its work" * (step.device_share is not None)
     if step.device_busy_ms and step.ranked_ms > OVERLAPPING_RATIO * step.device_busy_ms:
         part += f" (a sum of kernels that overlap; they keep it busy for {text.duration(step.device_busy_ms)})"
@@ -178,7 +179,7 @@ def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timeli
 
 
 def _whole(trace: TraceResult, top_k: int) -> list[Block]:
-    limit, on_device = max(top_k, MAX_ROWS), bool(trace.device_total_us)
+    on_device = bool(trace.device_total_us)
     scopes: list[Row] = [
         [
             Name(s.name),
@@ -186,11 +187,11 @@ def _whole(trace: TraceResult, top_k: int) -> list[Block]:
             *(time_cell(us / 1000) for us in (s.total_cpu_us, s.self_cpu_us)),
             *[time_cell(s.total_device_us / 1000)] * on_device,
         ]
-        for s in trace.scopes[:limit]
+        for s in trace.scopes
     ]
     steps: list[Row] = [
         [Name(step.name), time_cell(step.total_cpu_us / 1000), *[time_cell(step.device_us / 1000)] * on_device]
-        for step in trace.steps[:limit]
+        for step in trace.steps
     ]
     tables: list[Block] = [
         idle_table(trace),
@@ -205,7 +206,7 @@ def _whole(trace: TraceResult, top_k: int) -> list[Block]:
     for use in trace.memory[:MAX_OPTIMIZERS]:
         total = f", {text.size(use.peak_total_bytes)} in all" if use.peak_total_bytes is not None else ""
         title = f"Allocations on {use.device}, whose peak is {text.size(use.peak_bytes)} above the start{total}"
-        rows: list[Row] = [[Name(row.op), count_cell(row.calls), size_cell(row.bytes)] for row in use.by_op[:limit]]
+        rows: list[Row] = [[Name(row.op), count_cell(row.calls), size_cell(row.bytes)] for row in use.by_op]
         tables.append(Table(title, ["Op", "Allocations", "Bytes"], rows, top_k))
     return tables
 
@@ -227,7 +228,7 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
             share_cell(cost(op) / total if total else None),
             *((op.shapes or common.NONE, common.rate_cell(op.rate)) if has_rates else ()),
         ]
-        for op in ops[: max(top_k, MAX_ROWS)]
+        for op in ops
     ]
     last = common.sum_row("unattributed" if on_device else "outside any op", outside / 1000, total / 1000)
     overlaps = ", summed where kernels overlap" * (trace.device_total_us > OVERLAPPING_RATIO * trace.device_busy_us)
@@ -250,7 +251,7 @@ def _kernels(title: str, kernels: Sequence[Kernel], trace: TraceResult, top_k: i
             time_cell(k.total_us / 1000),
             share_cell(k.total_us / (trace.device_total_us or 1)),
         ]
-        for k in kernels[: max(top_k, MAX_ROWS)]
+        for k in kernels
     ]
     return Table(title, ["Name", "Calls", "Time", "Share"], rows, top_k)
 

@@ -3,8 +3,8 @@
 import re
 
 from profiler_suite import text
-from profiler_suite.report.blocks import Block, Cell, Listing, Name, Paragraph, Row, SourceRow, Table
-from profiler_suite.report.content.common import MAX_ROWS, NONE, sentence, share_cell, time_cell
+from profiler_suite.report.blocks import Block, Cell, Listing, Name, Paragraph, Row, Shortened, SourceRow, Table
+from profiler_suite.report.content.common import NONE, sentence, share_cell, time_cell
 from profiler_suite.results.common import Breakdown, Function, Line
 
 MAX_PLACE_LENGTH, TABLE_PLACE_LENGTH = 50, 34
@@ -18,10 +18,10 @@ def short_place(location: str, limit: int = MAX_PLACE_LENGTH) -> Name:
     place = re.sub(r"^.*[/\\](site|dist)-packages[/\\]", "", location)
     while len(place) > limit and (rest := re.sub(r"^(…[/\\])?[^/\\]*[/\\](?=.)", "…/", place)) != place:
         place = rest
-    return Name(place if len(place) <= limit else "…" + place[1 - limit :])
+    return Shortened(place if len(place) <= limit else "…" + place[1 - limit :], location)
 
 
-def lines_blocks(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> list[Block]:
+def lines_blocks(step: Breakdown, top_k: int) -> list[Block]:
     knows_ops = any(line.ops for line in step.lines)
     rows: list[Row] = [
         [
@@ -31,8 +31,7 @@ def lines_blocks(step: Breakdown, top_k: int, max_rows: int = MAX_ROWS) -> list[
             *([_main_op(line)] if knows_ops else []),
             Name(line.code) if line.code else "no source",
         ]
-        for rank, line in enumerate(step.lines[: max(top_k, max_rows)])
-        if rank < top_k or line.share >= MIN_ANNOTATED_SHARE
+        for line in step.lines
     ]
     others = step.lines[top_k:]
     rest: Row = [

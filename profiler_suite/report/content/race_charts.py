@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from profiler_suite.report.blocks import Chart, Series
+from profiler_suite.report.content.common import MAX_SERIES
 from profiler_suite.results.race import Race, Racer, RaceTrial
 
-MAX_SERIES = 12
 SHOWN_SHARE = 0.3  # of the way from the lowest loss up to the initial one
 
 

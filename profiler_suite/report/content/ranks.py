@@ -6,7 +6,6 @@ from profiler_suite.report.blocks import Block, Cell, Name, Row, Table
 from profiler_suite.report.content.common import NONE, count_cell, time_cell
 from profiler_suite.results.inspection import Inspection
 
-MAX_RANK_ROWS = 2000
 SHOWN_RANKS = 32
 ALIKE_RATIO = 0.99
 MIN_UNMATCHED_SHARE = 0.05
@@ -61,7 +60,7 @@ def ranks_blocks(run: Inspection) -> list[Block]:
                 + (row.transfer_us, row.waiting_us, row.unmatched_us) * is_matched
             ),
         ]
-        for row in ordered[:MAX_RANK_ROWS]
+        for row in ordered
     ]
     columns = ["Rank", "Step", "Own work", "Exposed communication", "Optimizer"]
     basis = "Per step" if run.rank_steps != 0 else "For the whole recording"
@@ -69,7 +68,7 @@ def ranks_blocks(run: Inspection) -> list[Block]:
     has_groups = len({one.group for one in run.rank_collectives}) > 1
     kinds: list[Row] = [
         [
-            Name(f"{one.name} {text.shorten(one.group, 30)}" if has_groups else one.name),
+            Name(f"{one.name} {one.group}" if has_groups else one.name),
             count_cell(one.calls),
             time_cell(one.transfer_us / 1000),
             time_cell(one.waiting_us / 1000),

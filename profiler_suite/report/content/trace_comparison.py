@@ -2,7 +2,7 @@
 
 from profiler_suite import text
 from profiler_suite.report.blocks import Name, Report, Row, Section, Table
-from profiler_suite.report.content.common import MAX_ROWS, NONE, changes_table, time_cell
+from profiler_suite.report.content.common import NONE, changes_table, time_cell
 from profiler_suite.results.comparison import Comparison, StepChange
 from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
@@ -87,6 +87,6 @@ def _table(steps: list[StepChange]) -> Table:
             time_cell(step.new_ms),
             *(" → ".join(map(text.duration, each[n] or ())) or NONE for each in pairs.values()),
         ]
-        for n, step in enumerate(steps[:MAX_ROWS])
+        for n, step in enumerate(steps)
     ]
     return Table("", ["What", "Base", "New", *pairs], rows, expendable=("Device busy", "Host"))

@@ -1,7 +1,8 @@
-"""TensorBoard through its HTTP API, and both it and the HTML report in a real browser."""
+"""TensorBoard through its HTTP API and in a real browser."""
 
 import gzip
 import json
+import re
 import shutil
 import signal
 import socket
@@ -13,11 +14,23 @@ import urllib.request
 
 import psutil
 import pytest
-from helpers import DATA, HOSTILE, PROFSUITE, SHARED_TRACES, by_name, hostile_trace, needs_shared
-from playwright.sync_api import expect, sync_playwright
+from helpers import (
+    DATA,
+    HOSTILE,
+    PROFSUITE,
+    RELEASED,
+    SHARED_TRACES,
+    TESTS,
+    by_name,
+    hostile_trace,
+    needs_shared,
+    write_config,
+)
+from playwright.sync_api import expect
 
-from profiler_suite import inspect_trace
+from profiler_suite import analyze, inspect_trace
 from profiler_suite.cli import invoke
+from profiler_suite.commands import view as view_command
 
 pytestmark = pytest.mark.heavy
 
@@ -34,6 +47,9 @@ fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 def logs(five, tmp_path_factory):
     folder = tmp_path_factory.mktemp("viewed") / "logs"
     shutil.copytree(five[1], folder / "five")
+    for name in ("replaced", "released"):
+        shutil.copytree(five[1] if name == "replaced" else RELEASED / "inspect", folder / name)
+    (folder / "released/report.html").write_text("<script>/* of another release */</script>")
     shutil.copytree(five[1], folder.parent / "outside")
     (folder / "link").symlink_to(folder.parent / "outside/chrome")
     for name, trace in (GPU_TRACES | {"hostile": hostile_trace(folder.parent)}).items():
@@ -47,6 +63,7 @@ def address(logs):
     with psutil.Popen([*PROFSUITE, "view", logs, "--port", "0"], stdout=subprocess.PIPE, text=True) as view:
         try:
             yield view.stdout.readline().split()[3].partition("#")[0]
+            assert "offline it spins" in view.stdout.readline()
             children = view.children(recursive=True)
         finally:
             view.send_signal(signal.SIGTERM)
@@ -104,9 +121,31 @@ def test_scalars_hparams_and_text_are_there(address, five):
     assert get(address, "plugin/scalars/scalars", run=SHAMPOO_RUN, tag="summary/amortized_ms")[0][2] == pytest.approx(
         amortized_ms
     )
-    assert "the cheapest" in get(address, "plugin/text/text", run=SHAMPOO_RUN, tag="report")[0]["text"]
+    runs = [run for run in get(address, "plugin/text/tags") if run.startswith("five/")]
+    texts = [get(address, "plugin/text/text", run=run, tag="report")[0]["text"] for run in runs]
+    assert [sum(piece in text for text in texts) for piece in ("<h2>Comparison", "Top ops")] == [1, 5]
+    assert sum(text.count("Top ops") for text in texts) == 5
+    assert len(get(address, "plugin/scalars/scalars", run=f"{SHAMPOO_RUN}.steps", tag="step_ms")) > 3
     experiment = get(address, "plugin/hparams/experiment", request="{}")
     assert {"optimizer", "precondition_frequency"} <= {info["name"] for info in experiment["hparamInfos"]}
+    assert all(info["name"]["tag"].startswith("summary/") for info in experiment["metricInfos"])
+
+
+def test_scalars_follow_a_run_that_is_replaced(address, logs, tmp_path):
+    def shown_ms():
+        run = "replaced/tensorboard/sgd"
+        is_there = "summary/amortized_ms" in get(address, "plugin/scalars/tags").get(run, ())
+        return is_there and [
+            point[2] for point in get(address, "plugin/scalars/scalars", run=run, tag="summary/amortized_ms")
+        ]
+
+    while not shown_ms():
+        time.sleep(0.3)
+    (result,) = analyze(write_config(tmp_path, optimizers=["sgd"]), out=logs / "replaced", force=True).optimizers
+    deadline = time.monotonic() + 40
+    while shown_ms() != [pytest.approx(result.time.amortized_ms)]:
+        assert time.monotonic() < deadline, shown_ms()
+        time.sleep(0.5)
 
 
 @pytest.mark.parametrize("run", ["../outside", "link", "link/..", "five/chrome", ""])
@@ -122,65 +161,6 @@ def test_view_explains_a_busy_port_and_an_empty_folder(cli, logs, tmp_path):
         assert "is busy" in cli("view", logs, "--port", taken.getsockname()[1]).refusal()
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=quiet)
-
-
-@pytest.fixture
-def page(browser):
-    """Nothing leaves this machine: a request for anything else is noted and dropped."""
-    page = browser.new_page()
-    page.problems = []
-    page.on("pageerror", lambda error: page.problems.append(error))
-    page.on("dialog", lambda dialog: (page.problems.append(dialog.message), dialog.dismiss()))
-    page.route(
-        lambda url: not url.startswith(("http://127.0.0.1:", "file:")),
-        lambda route: (page.problems.append(route.request.url), route.abort()),
-    )
-    yield page
-    page.close()
-
-
-def test_the_report_sorts_filters_zooms_and_shows_shapes(page, logs):
-    page.goto((logs / "five/report.html").as_uri())
-    table = page.locator(".table", has_text="Top ops").first
-    rows = table.locator("tbody tr:visible")
-    expect(rows).to_have_count(5)
-    table.get_by_text("Calls").click()
-    calls = [float(text) for text in rows.locator("td:nth-child(2)").all_inner_texts()]
-    assert len(calls) > 5
-    assert calls == sorted(calls, reverse=True)
-    table.locator("input").fill("aten::_linalg_eigh")
-    expect(rows).to_have_count(1)
-
-    timeline = page.locator(".timeline").first
-    canvas = timeline.locator("canvas")
-    data = json.loads(timeline.locator("script").text_content())
-    row, start, length, label, _ = max((s for s in data["spans"] if "×" in data["labels"][s[3]][1]), key=lambda s: s[2])
-    whole = float(canvas.get_attribute("data-visible-us"))
-    canvas.hover(position={"x": canvas.bounding_box()["width"] * (start + length / 2) / whole, "y": 28 + 19 * row})
-    expect(page.locator("#tip")).to_contain_text(data["labels"][label][1])
-    timeline.get_by_label("Zoom in").click()
-    assert float(canvas.get_attribute("data-visible-us")) == pytest.approx(whole / 2)
-    assert page.problems == []
-
-
-def test_the_report_fits_a_phone_and_follows_the_colour_scheme(page, logs):
-    page.set_viewport_size({"width": 375, "height": 700})
-    backgrounds = set()
-    for scheme in ("light", "dark"):
-        page.emulate_media(color_scheme=scheme)
-        page.goto((logs / "five/report.html").as_uri())
-        assert page.evaluate("document.documentElement.scrollWidth") <= 375
-        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-    assert len(backgrounds) == 2
-
-
 def test_our_tab_shows_a_working_report_in_which_names_stay_text(page, address):
     page.goto(f"{address}#profsuite")
     tab = page.frame_locator("iframe[src*='profsuite']")
@@ -189,3 +169,56 @@ def test_our_tab_shows_a_working_report_in_which_names_stay_text(page, address):
     expect(report.locator("td code").first).to_have_text(HOSTILE)
     expect(report.locator("canvas")).to_have_attribute("data-visible-us", "100")
     assert page.problems == []
+
+
+def test_our_tab_draws_an_earlier_releases_run_and_follows_the_back_button(page, address, logs):
+    page.goto(f"{address}#profsuite")
+    tab = page.frame_locator("iframe[src*='profsuite']")
+    report = tab.frame_locator("iframe")
+    for run in ("released", "five"):
+        tab.locator("select").select_option(run)
+        expect(report.locator(".origin")).to_contain_text(f"{logs / run}, 20", timeout=30_000)
+        expect(report.locator("canvas").first).to_have_attribute("data-visible-us", re.compile(r"\d"))
+    page.evaluate("history.back()")
+    expect(report.locator(".origin")).to_contain_text("released")
+    expect(tab.locator("select")).to_have_value("released")
+
+
+POLYFILL = TESTS.parent / ".venv/browser/package/webcomponents.min.js"
+# Google Charts is in no package, since its terms forbid copies. This stand-in takes the data and draws nothing.
+CHARTS = """
+const anything = () => new Proxy(function () {}, {
+  get: (_, key) => (key === Symbol.toPrimitive ? () => 0 : key === "then" ? undefined : anything()),
+  apply: anything,
+  construct: anything,
+});
+window.google = { charts: { load: async () => {} }, visualization: anything() };
+"""
+
+
+@pytest.mark.skipif(not POLYFILL.exists(), reason="make test-heavy fetches the web-components script")
+def test_the_profiler_tab_shows_our_ops_and_our_trace_once_it_has_its_two_scripts(page, address):
+    profiler_view(address, "overview", SHAMPOO_RUN)
+    page.route("**/charts/loader.js", lambda route: route.fulfill(body=CHARTS, content_type="text/javascript"))
+    page.route("**/webcomponents.min.js", lambda route: route.fulfill(path=POLYFILL))
+    page.goto(f"{address}#pytorch_profiler")
+    tab = page.frame_locator("iframe[src*='pytorch_profiler']")
+    expect(tab.get_by_text("Execution Summary")).to_be_visible(timeout=60_000)
+
+    def choose(position, option):
+        tab.locator("[aria-haspopup=listbox]").nth(position).click()
+        tab.get_by_role("option", name=option, exact=True).click()
+
+    choose(0, SHAMPOO_RUN)
+    choose(1, "Operator")
+    expect(tab.get_by_role("cell", name="aten::_linalg_eigh", exact=True)).to_be_visible(timeout=60_000)
+    choose(1, "Trace")
+    expect(tab.frame_locator("iframe").locator("tr-ui-timeline-view")).to_contain_text("thread", timeout=60_000)
+
+
+@pytest.mark.parametrize("name", ["a.pt.trace.json", "a.1.pt.trace.json.gz"])
+def test_view_warns_of_a_trace_that_is_too_large_once_unpacked(tmp_path, monkeypatch, name):
+    (tmp_path / name).write_bytes(gzip.compress(b" " * 5000) if name.endswith(".gz") else b" " * 5000)
+    assert view_command.oversized_traces(tmp_path) == []
+    monkeypatch.setattr(view_command, "MAX_VIEWED_BYTES", 4000)
+    assert "holds 5.00 kB" in view_command.oversized_traces(tmp_path)[0]

@@ -1,0 +1,54 @@
+"""A worker's end of the pipe: calls come in, and replies and signs of life go out."""
+
+import pickle
+import sys
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+from profiler_suite.instruments.device import make_room
+from profiler_suite.protocol import SETUP_TIMEOUT_S, Alive, BadInput
+from profiler_suite.text import one_line
+from profiler_suite.worker.session import Session
+
+
+class _Heartbeat:
+    """Rare, since each message wakes the planner while a step is being timed."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.last: float | None = None
+
+    def __call__(self, limit_s: float | None) -> None:
+        if limit_s is None:
+            self._connection.send(Alive(SETUP_TIMEOUT_S))
+            self.last = None
+        elif self.last is None or time.monotonic() - self.last > limit_s / 10:
+            self._connection.send(Alive(limit_s))
+            self.last = time.monotonic()
+
+
+def _unpickle(message: bytes) -> Any:
+    try:
+        return pickle.loads(message)
+    except Exception as error:
+        raise BadInput(
+            f"an object in the config cannot be rebuilt in a worker process ({one_line(error)}); "
+            "make its module importable, or define it in the notebook or script itself"
+        ) from None
+
+
+def serve(connection: Connection) -> None:
+    session = Session(heartbeat := _Heartbeat(connection))
+    while True:
+        message, heartbeat.last = connection.recv_bytes(), None
+        try:
+            method, args, kwargs = _unpickle(message)
+            del message  # it may hold a whole model
+            reply = getattr(session, method)(*args, **kwargs)
+            if session.stepper:
+                make_room(session.stepper.device)
+        except BaseException as error:  # users' code may call sys.exit
+            reply = session.failure(error)
+        sys.stderr.flush()
+        connection.send(reply)

@@ -82,6 +82,10 @@ def _ratio(value: float | None) -> Cell:
     return Cell(NONE if value is None else f"{_digits(value)}×", value)
 
 
+def _time_ratio(one: OptimizerComparison) -> Cell:
+    return Cell(text.UNKNOWN) if one.time_ratio_ci and is_too_wide(*one.time_ratio_ci) else _ratio(one.time_ratio)
+
+
 def _interval(low: float, high: float) -> str:
     if not is_too_wide(low, high):
         return f"{_digits(low)} to {_digits(high)}"
@@ -96,7 +100,7 @@ def _summary(run: Comparison) -> Table:
             one.verdict,
             time_cell(one.base_ms),
             time_cell(one.new_ms),
-            _ratio(one.time_ratio),
+            _time_ratio(one),
             _interval(*one.time_ratio_ci) if one.time_ratio_ci else NONE,
             _ratio(one.memory_ratio),
             *[results_cell(one)] * has_results,
@@ -113,8 +117,8 @@ def _ratios_chart(run: Comparison) -> BarChart:
     bars = []
     for one in run.optimizers:
         if (ratio := one.time_ratio) and (ends := one.time_ratio_ci):
-            shown = max(ends[0], ratio / MAX_TELLING_WIDTH), min(ends[1], ratio * MAX_TELLING_WIDTH)
-            bars.append(Bar(one.name, [ratio], [_ratio(ratio).text], intervals=[shown]))
+            shown = max(ends[0], min(ratio, 1) / MAX_TELLING_WIDTH), min(ends[1], max(ratio, 1) * MAX_TELLING_WIDTH)
+            bars.append(Bar(one.name, [ratio], [_time_ratio(one).text], intervals=[shown]))
     band = max(1 - run.time_tolerance, 1 / MAX_TELLING_WIDTH), min(1 + run.time_tolerance, MAX_TELLING_WIDTH**2)
     return BarChart("ratios", "Time ratio and its interval; the band is the tolerance", "new / base", bars, band=band)
 

@@ -60,6 +60,11 @@ def visible(folder):
     return {file: (folder / file).read_bytes() for file in files if not file.parts[0].startswith(".")}
 
 
+def lasting_names(files):
+    """Which plots there are follows the times, and an event file's name says when it was written."""
+    return sorted(re.sub(r"(?<=tfevents)[\d.]+", ".", str(file)) for file in files if file.suffix != ".svg")
+
+
 @pytest.fixture(scope="module")
 def earlier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("earlier")
@@ -123,7 +128,7 @@ def test_at_random_moments(name, out, earlier, tmp_path):
         document, found = store.load(folder), visible(folder)
         if found != old:
             assert not getattr(document, "interrupted", False)
-            assert not [file for file in found.keys() ^ new.keys() if file.suffix != ".svg"]  # plots follow the times
+            assert lasting_names(found) == lasting_names(new)
             assert all(
                 (folder / plot).exists() for plot in re.findall(r"plots/.*svg", found[Path("report.md")].decode())
             )

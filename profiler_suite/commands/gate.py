@@ -26,9 +26,9 @@ from profiler_suite.protocol import BadInput, Job, WrongTree
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.comparison import Gate, OptimizerComparison
-from profiler_suite.timing.summary import StepTimes
+from profiler_suite.timing.summary import StepTimes, lower_quartile
 from profiler_suite.verdicts.judge import Limits, gate_is_over, judge, judge_results, overall, what_would_tell
-from profiler_suite.verdicts.ratios import lower_quartile, paired_ratio, time_verdict
+from profiler_suite.verdicts.ratios import paired_ratio, time_verdict
 from profiler_suite.verdicts.workloads import workload_difference
 
 ROUNDS_PER_PAIR = 6

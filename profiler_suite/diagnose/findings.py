@@ -65,11 +65,11 @@ def diagnose_optimizer(evidence: Evidence) -> list[Finding]:
 
 def outside_optimizer(whole: Evidence, optimizers: Iterable[Breakdown]) -> list[Finding]:
     """Slow ops in the rest of the training step, such as the backward pass."""
-    theirs = {(op.name, repr((i.dims, i.types))) for step in optimizers for op in step.ops for i in op.inputs}
+    theirs = {(op.name, i.signature) for step in optimizers for op in step.ops for i in op.inputs}
     ops = [
         msgspec.structs.replace(op, inputs=inputs, calls=sum(i.calls for i in inputs))
         for op in whole.step.ops
-        if (inputs := [i for i in op.inputs if (op.name, repr((i.dims, i.types))) not in theirs])
+        if (inputs := [i for i in op.inputs if (op.name, i.signature) not in theirs])
     ]
     rest = replace(whole, step=msgspec.structs.replace(whole.step, ops=ops))
     findings = diagnose(rest, [slow_op])

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from profiler_suite.experiments.examine import Examined
+from profiler_suite.trace.tree import step_number
 
 
 def longest_cycle(traces: list[Examined]) -> tuple[list[Examined], str | None]:
@@ -15,6 +16,6 @@ def longest_cycle(traces: list[Examined]) -> tuple[list[Examined], str | None]:
     is_one_job = all(None not in own and len(own) == len(set(own)) and set(own) == set(ranks[0]) for own in ranks)
     if len(cycles) < 2 or () in cycles or len(set(steps)) < len(steps) or not is_one_job:
         return traces, None
-    longest = max(cycles, key=lambda names: (len(names), int(names[0].partition("#")[2])))
-    first, last = (name.partition("#")[2] for name in (longest[0], longest[-1]))
+    longest = max(cycles, key=lambda names: (len(names), step_number(names[0])))
+    first, last = step_number(longest[0]), step_number(longest[-1])
     return cycles[longest], f"each rank has {len(cycles):,} traces, of which steps {first} to {last} are compared"

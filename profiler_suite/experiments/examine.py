@@ -32,10 +32,10 @@ from profiler_suite.trace.passes import with_passes_first
 from profiler_suite.trace.rank_record import RankRecord, rank_record
 from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.runtime import runs_tf32
-from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict, working_steps
 from profiler_suite.trace.split import split_step
 from profiler_suite.trace.timeline import timelines
-from profiler_suite.trace.totals import total_figures, working_steps
+from profiler_suite.trace.totals import total_figures
 from profiler_suite.trace.tree import Trace
 
 OptimizerAnalysis = tuple[OptimizerStep, StepKinds]

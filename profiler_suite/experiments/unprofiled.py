@@ -77,12 +77,12 @@ def _op_readings(trace: Trace, kinds: StepKinds, seen: Observations) -> dict[Ste
 def _count_sightings(step: Breakdown, raw: Breakdown, readings: Sequence[OpReading]) -> None:
     """A call was seen in each light window, and was at least as fast as the full one shows it."""
     repeats = max(1, len({max(reading.round, UNPAIRED) for reading in readings}))
-    fastest_ms = {(op.name, repr((one.dims, one.types))): one.fastest_ms for op in raw.ops for one in op.inputs}
+    fastest_ms = {(op.name, one.signature): one.fastest_ms for op in raw.ops for one in op.inputs}
     step.steps_seen *= repeats
     for op in step.ops:
         for one in op.inputs:
             one.seen *= repeats
-            one.fastest_ms = min(one.fastest_ms, fastest_ms[op.name, repr((one.dims, one.types))])
+            one.fastest_ms = min(one.fastest_ms, fastest_ms[op.name, one.signature])
 
 
 def _add_intervals(step: Breakdown, settled: dict[StepKind, Settled[str]], kinds: StepKinds) -> None:

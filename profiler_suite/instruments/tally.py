@@ -36,7 +36,7 @@ def run_as_usual(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 @dataclass
-class Work:
+class StepWork:
     ops: int = 0
     moved_bytes: int = 0  # read and written
     flops: Counter[str] = field(default_factory=Counter)  # by dtype, of products and decompositions
@@ -57,7 +57,7 @@ class Tally(TorchDispatchMode):
         self._run, self._limit_bytes = run, limit_bytes
         self._held: dict[int, int] = {}
         self.live_bytes = self.peak_bytes = 0
-        self.work = Work()
+        self.work = StepWork()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = self._run(op, args, kwargs or {})

@@ -64,6 +64,11 @@ class OpInputs(Struct, kw_only=True):
     fastest_ms: float  # of one call, with the ops inside it
     seen: int = 0  # how many of these calls were recorded
 
+    @property
+    def signature(self) -> str:
+        """Tells these calls from the op's others. The shapes themselves are lists, which cannot be keys."""
+        return repr((self.dims, self.types))
+
 
 class Op(Struct, kw_only=True):
     name: str

@@ -12,6 +12,7 @@ from functools import cached_property
 
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.timing.beats import Beat, beat_in_time, beats_in_calls
+from profiler_suite.timing.summary import lower_quartile
 from profiler_suite.timing.weights import StepKind
 
 PLAIN_MIN_FREQUENCY = 0.2
@@ -160,9 +161,7 @@ def _against_others(group: Beat, groups: Sequence[Beat], steps: Sequence[SeenSte
 
 
 def _extra_ms(group: Beat, groups: Sequence[Beat], steps: Sequence[SeenStep]) -> float:
-    """The lower quartile, since noise only ever adds time."""
-    extras = sorted(step.ms - other.ms for step, other in _against_others(group, groups, steps))
-    return extras[len(extras) // 4]
+    return lower_quartile([step.ms - other.ms for step, other in _against_others(group, groups, steps)])
 
 
 def _costly(groups: Sequence[Beat], steps: Sequence[SeenStep]) -> list[Beat]:

@@ -20,6 +20,11 @@ STARTUP_RATIO = 5
 Typical = Callable[[list[float]], float]
 
 
+def lower_quartile(values: Sequence[float]) -> float:
+    """Other work on the machine only ever adds time, so the fast steps say most about the code."""
+    return sorted(values)[len(values) // 4]
+
+
 def median_interval(values: Sequence[float]) -> tuple[float, float]:
     """From order statistics, which assume nothing about the noise. Below six values it is the whole range."""
     ordered, n = sorted(values), len(values)

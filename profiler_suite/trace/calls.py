@@ -74,7 +74,7 @@ class CallGroups:
             )
             for group in self.by_name[name]
         ]
-        inputs.sort(key=lambda entry: (-entry.self_ms, repr((entry.dims, entry.types))))
+        inputs.sort(key=lambda entry: (-entry.self_ms, entry.signature))
         calls, self_ms = round(sum(entry.calls for entry in inputs), 9), sum(entry.self_ms for entry in inputs)
         return Op(name=name, calls=calls, self_ms=self_ms, share=0.0, inputs=inputs)
 

@@ -20,6 +20,7 @@ class Kind(IntEnum):
     UNKNOWN = 9
 
 
+STEP_MARKER = "ProfilerStep#"
 COLLECTIVE_RECORD = "record_param_comms"
 FRAME = re.compile(r"(.+)\((\d+)\): (.+)")  # file, line, function
 # A generated kernel is named for the ops around it, which may include a collective.
@@ -40,7 +41,7 @@ _KINDS = {
 }
 _MTIA_KINDS = {"dma_request": Kind.TRANSFER, "event_wait": Kind.IGNORED, "event_record": Kind.IGNORED}
 # Old traces file scopes under the operators' category.
-_SCOPE_PREFIXES = ("ProfilerStep#", "Optimizer.step#", "Optimizer.zero_grad#", "## ", "enumerate(", "nccl:", "gloo:")
+_SCOPE_PREFIXES = (STEP_MARKER, "Optimizer.step#", "Optimizer.zero_grad#", "## ", "enumerate(", "nccl:", "gloo:")
 _NOT_OPS = {
     "[memory]",
     "[OutOfMemory]",

@@ -8,9 +8,8 @@ from profiler_suite.timing.iterations import STARTUP_STEPS, Recompiles
 from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.intervals import outermost
-from profiler_suite.trace.scopes import OPTIMIZER_STEP, ZERO_GRAD, under
-from profiler_suite.trace.totals import working_steps
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, ZERO_GRAD, under, working_steps
+from profiler_suite.trace.tree import Trace, step_number
 
 _COMPILING = re.compile(r"entire_frame_compile|_compile(\.(<locals>\.)?compile_inner)? \(dynamo_timed\)")
 
@@ -44,6 +43,6 @@ def recompiles_in(trace: Trace) -> Recompiles:
 def _steps(trace: Trace) -> tuple[int, Array]:
     """The first step's number, and when each ends. A compiled step has no scope, but its zero_grad has."""
     if len(markers := working_steps(trace)):
-        return int(trace.names[trace.host.name[markers[0]]].partition("#")[2]), trace.host.end[markers]
+        return step_number(trace.names[trace.host.name[markers[0]]]), trace.host.end[markers]
     name = next((n for start in (OPTIMIZER_STEP, ZERO_GRAD) for n in trace.names if n.startswith(start)), None)
     return 0, np.sort(trace.host.end[outermost(trace.parent, trace.named(lambda other: other == name))])

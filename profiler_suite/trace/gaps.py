@@ -13,9 +13,8 @@ from profiler_suite.trace.intervals import lookup
 from profiler_suite.trace.places import loading
 from profiler_suite.trace.recorded import recorded_in
 from profiler_suite.trace.runtime import Syncs, calls_that
-from profiler_suite.trace.scopes import optimizer_steps
+from profiler_suite.trace.scopes import optimizer_steps, working_steps
 from profiler_suite.trace.stretches import NEVER, Stretches
-from profiler_suite.trace.totals import working_steps
 from profiler_suite.trace.tree import Trace
 
 LATENCY_NS = 30_000  # the most that a kernel takes to start, once it is launched and the device is free

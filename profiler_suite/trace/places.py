@@ -4,7 +4,7 @@ import numpy as np
 
 from profiler_suite.text import code
 from profiler_suite.timing.iterations import Activity
-from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.categories import STEP_MARKER, Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.communication import COLLECTIVE_SCOPES
 from profiler_suite.trace.intervals import outermost, sum_by
@@ -42,7 +42,7 @@ class Places:
     def _own_scopes(self, trace: Trace) -> dict[str, Stretches]:
         """The longest of the outermost that wrap none of the others."""
         host, is_own = trace.host, trace.host.kind == Kind.SCOPE
-        is_own &= ~trace.named(lambda name: name.startswith(("ProfilerStep#", COMPILED_GRAPH, *COLLECTIVE_SCOPES)))
+        is_own &= ~trace.named(lambda name: name.startswith((STEP_MARKER, COMPILED_GRAPH, *COLLECTIVE_SCOPES)))
         scopes = np.flatnonzero(is_own)
         is_own[scopes] = self._taken.inside(host.start[scopes], host.end[scopes]) == 0
         scopes = outermost(trace.parent, is_own)

@@ -60,6 +60,17 @@ def event_phases(trace: Trace) -> Array:
 
 
 @once_per_trace
+def working_steps(trace: Trace) -> Array:
+    """The step markers, without the empty stub that a recording often ends with."""
+    markers, host = trace.step_markers, trace.host
+    if len(markers) < 2:
+        return markers
+    is_work = host.kind == Kind.OP if (host.kind == Kind.OP).any() else host.kind == Kind.RUNTIME
+    has_work = (is_work & (host.start >= host.start[markers[-1]]) & (host.start < host.end[markers[-1]])).any()
+    return markers if has_work else markers[:-1]
+
+
+@once_per_trace
 def optimizer_steps(trace: Trace) -> dict[str, Array]:
     """The calls of each optimizer, in time order. A step inside another, a subclass's or a wrapper's, is part of it."""
     found, host = {}, trace.host

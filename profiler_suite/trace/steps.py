@@ -6,9 +6,8 @@ import numpy as np
 
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.intervals import enclosing, lookup
-from profiler_suite.trace.scopes import optimizer_steps
-from profiler_suite.trace.totals import working_steps
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.scopes import optimizer_steps, working_steps
+from profiler_suite.trace.tree import Trace, step_number
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ def steps_in(trace: Trace) -> Steps:
     """With no step markers, a step runs from the end of one call of the optimizer to the end of the next."""
     host, markers = trace.host, working_steps(trace)
     if len(markers):
-        numbers = [int(trace.names[name].partition("#")[2]) for name in host.name[markers]]
+        numbers = [step_number(trace.names[name]) for name in host.name[markers]]
         host_start, host_end = host.start[markers], host.end[markers]
     else:
         calls = max(

@@ -4,13 +4,13 @@ import numpy as np
 
 from profiler_suite.results.common import Timeline
 from profiler_suite.text import duration, shorten
+from profiler_suite.trace.calls import NS_PER_MS
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.intervals import depths, lookup
 from profiler_suite.trace.optimizers import StepKinds
-from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, during, event_phases, under
+from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, during, event_phases, under, working_steps
 from profiler_suite.trace.shapes import describe_inputs
-from profiler_suite.trace.totals import working_steps
 from profiler_suite.trace.tree import Trace
 
 MAX_SPANS = 3000
@@ -79,7 +79,7 @@ def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask) -> T
 
     notes = ["These times include the profiler's cost."]
     if len(short):
-        notes.append(f"{len(short):,} calls shorter than {duration(shortest / 1e6)} are merged into pale blocks.")
+        notes.append(f"{len(short):,} calls shorter than {duration(shortest / NS_PER_MS)} are merged into pale blocks.")
     if len(row_keys) > MAX_ROWS:
         notes.append(f"The {len(row_keys) - MAX_ROWS:,} least busy rows are left out.")
     rows = [_row_name(trace, int(key) // 2**31) for key in row_keys[shown_rows]]

@@ -13,9 +13,9 @@ from profiler_suite.trace.columns import Array
 from profiler_suite.trace.communication import is_host_collective
 from profiler_suite.trace.intervals import enclosing, lookup, outermost, sum_by, uncovered_length, union_length
 from profiler_suite.trace.memory import memory_use
-from profiler_suite.trace.scopes import backward_nodes
+from profiler_suite.trace.scopes import backward_nodes, working_steps
 from profiler_suite.trace.shapes import describe_inputs
-from profiler_suite.trace.tree import Trace, once_per_trace
+from profiler_suite.trace.tree import Trace
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_ ]?(\d{1,6})(?!\d)", re.I)
 
@@ -55,17 +55,6 @@ def total_figures(
         memory=memory_use(trace),
         unknown_categories=trace.unknown_categories,
     )
-
-
-@once_per_trace
-def working_steps(trace: Trace) -> Array:
-    """The step markers, without the empty stub that a recording often ends with."""
-    markers, host = trace.step_markers, trace.host
-    if len(markers) < 2:
-        return markers
-    is_work = host.kind == Kind.OP if (host.kind == Kind.OP).any() else host.kind == Kind.RUNTIME
-    has_work = (is_work & (host.start >= host.start[markers[-1]]) & (host.start < host.end[markers[-1]])).any()
-    return markers if has_work else markers[:-1]
 
 
 def _distributed(trace: Trace, key: str) -> int | None:

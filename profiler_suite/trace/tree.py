@@ -11,14 +11,14 @@ from typing import Any, Self, TypeVar
 import msgspec
 import numpy as np
 
-from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.categories import STEP_MARKER, Kind
 from profiler_suite.trace.columns import Array, Details, Mask
 from profiler_suite.trace.intervals import lookup, nearest, nest, sum_by, with_descendants
 from profiler_suite.trace.stretches import Stretches
 
 T = TypeVar("T")
 
-_STEP_MARKER = re.compile(r"ProfilerStep#\d+")
+_NUMBERED_STEP = re.compile(rf"{STEP_MARKER}\d+")
 
 
 class _Table:
@@ -159,7 +159,7 @@ class Trace:
 
     @cached_property
     def step_markers(self) -> Array:
-        markers = np.flatnonzero(self.named(_STEP_MARKER.fullmatch))
+        markers = np.flatnonzero(self.named(_NUMBERED_STEP.fullmatch))
         return markers[np.argsort(self.host.start[markers], kind="stable")]
 
     def named(self, test: Callable[[str], object], events: Events | None = None) -> Mask:
@@ -202,4 +202,8 @@ def once_per_trace(derive: Callable[[Trace], T]) -> Callable[[Trace], T]:
 
 
 def row_name(name: str) -> str:
-    return "ProfilerStep*" if _STEP_MARKER.fullmatch(name) else name
+    return "ProfilerStep*" if _NUMBERED_STEP.fullmatch(name) else name
+
+
+def step_number(marker: str) -> int:
+    return int(marker.removeprefix(STEP_MARKER))

@@ -96,8 +96,3 @@ def time_verdict(ratio: Ratio, tolerance: float) -> Verdict:
     if ratio.value >= 1 - tolerance:
         return "unchanged"
     return "improved" if ratio.high < 1 else "inconclusive"
-
-
-def lower_quartile(values: Sequence[float]) -> float:
-    """Other work on the machine only ever adds time, so the fast steps say most about the code."""
-    return sorted(values)[len(values) // 4]

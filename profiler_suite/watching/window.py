@@ -12,6 +12,7 @@ from profiler_suite import text
 from profiler_suite.instruments.profiler import start_profile, stop_to_bytes
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.timing.iterations import Activity
+from profiler_suite.trace.categories import STEP_MARKER
 from profiler_suite.trace.pieces import JoinedTrace
 from profiler_suite.trace.recorded import Recorded
 from profiler_suite.watching.native import prepare_process, without_native_warnings
@@ -80,7 +81,7 @@ class Window:
         self._mark(step)
 
     def _mark(self, step: int) -> None:
-        self._marked = f"ProfilerStep#{step}"
+        self._marked = f"{STEP_MARKER}{step}"
         self._marker = Scope(self._marked)
         self._marker.__enter__()
 

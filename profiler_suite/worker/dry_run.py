@@ -13,7 +13,7 @@ from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
 from profiler_suite.instruments.meta_device import Answers, OnMeta
 from profiler_suite.instruments.state import StateCounter, live_tensors
-from profiler_suite.instruments.tally import Tally, Work
+from profiler_suite.instruments.tally import StepWork, Tally
 from profiler_suite.protocol import Job, Share
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.text import rough_duration
@@ -56,7 +56,7 @@ class Weight:
     kept_bytes: int  # work buffers, which stay between steps
     passing_bytes: int
     state_tensors: Counter[int]  # bytes, by each tensor's number of elements
-    steps: list[Work] = field(default_factory=list)
+    steps: list[StepWork] = field(default_factory=list)
 
     @property
     def ops(self) -> int:
@@ -80,7 +80,7 @@ class DryRun:
     ) -> None:
         self._bench, self._answers = bench, answers
         self.tally = Tally(OnMeta(answers).run) if on_meta else Tally(answers.record, bench.limit_bytes)
-        self.steps: list[Work] = []
+        self.steps: list[StepWork] = []
         answers.step, module = 0, bench.module
         seed_everything(bench.job.config.seed, bench.device)
         with self.tally:
@@ -101,11 +101,11 @@ class DryRun:
             self._workload.refill()
             for param in self._workload.params if self._is_sparse else ():
                 param.grad = _first_row(param)
-            self.steps.append(work := Work())
+            self.steps.append(work := StepWork())
             self.tally.work = work
             for part in self.parts:
                 part.step()
-            self.tally.work = Work()
+            self.tally.work = StepWork()
 
     def weigh(self, steps: int = 0) -> Weight:
         """After so many steps in all."""

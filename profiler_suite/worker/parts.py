@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import enum
 import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,12 +17,10 @@ from profiler_suite.preconditioners.options import Options
 from profiler_suite.protocol import PartFacts
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.text import printable, shorten
+from profiler_suite.worker.hints import PERIOD_OPTION
 from profiler_suite.worker.matrix_views import MatrixViews
 from profiler_suite.workloads.targets import accepted_options, import_target
 
-PERIOD_OPTION = re.compile(
-    r"(precond|refresh|update|inverse|root|comput|proj|eig).*(freq|steps|interval|period|gap|every)"
-)
 _NEVER_REFRESH = (torch.optim.AdamW, torch.optim.Muon)
 MAX_SETTING_ITEMS = 16
 CLEAR_REFRESH_RATIO = 3  # of the threshold that tells a refresh, to the fastest step

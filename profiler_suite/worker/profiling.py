@@ -13,6 +13,7 @@ from profiler_suite.results.analysis import Sample, Turn
 from profiler_suite.text import slug
 from profiler_suite.timing.pacing import window_plain_steps
 from profiler_suite.timing.summary import StepTimes
+from profiler_suite.trace.categories import STEP_MARKER
 from profiler_suite.trace.recorded import METADATA_KEY, Recorded
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, scope_of
 from profiler_suite.worker.isolation import of_built_ins
@@ -60,7 +61,7 @@ def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tupl
     scope = _whole_scope(stepper)
     profiler = start_profile(on_cuda, shapes)
     observer = Observer(
-        iteration=lambda: record_function(f"ProfilerStep#{stepper.steps + 1}"),
+        iteration=lambda: record_function(f"{STEP_MARKER}{stepper.steps + 1}"),
         set_up=lambda: unrecorded(profiler, on_cuda),
         step=(lambda: record_function(scope)) if scope else None,
     )

@@ -14,8 +14,7 @@ from profiler_suite.protocol import Share
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.selection import by_kind, count_tensors, first_tensors
 from profiler_suite.worker.dry_run import Bench, DryRun, Unknowable, Weight
-from profiler_suite.worker.parts import PERIOD_OPTION
-from profiler_suite.worker.watch import START_OPTION, hints
+from profiler_suite.worker.hints import PERIOD_OPTION, START_OPTION, hints
 from profiler_suite.workloads.targets import import_target, signature_of
 
 SMALL_AXIS = 16

@@ -1,8 +1,6 @@
 """Watching the steps of foreign optimizers, to find which of them refresh."""
 
-import re
 import statistics
-from typing import Any
 
 from profiler_suite.instruments.device import time_ms
 from profiler_suite.instruments.op_counts import counting_ops
@@ -10,12 +8,12 @@ from profiler_suite.results.analysis import Schedule
 from profiler_suite.text import code
 from profiler_suite.timing import pacing
 from profiler_suite.timing.periods import Periods, SeenStep, find_periods
-from profiler_suite.worker.parts import PERIOD_OPTION, ForeignPart, Part
+from profiler_suite.worker.hints import hints
+from profiler_suite.worker.parts import ForeignPart, Part
 from profiler_suite.worker.stepper import Observer, Stepper
 
 FIRST_WATCHED_STEP = 2
 CALIBRATION_STEPS = 8
-START_OPTION = re.compile(r"start.*(step|precond)")
 
 
 def watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
@@ -130,16 +128,3 @@ class _Watch:
         position, samples = stepper.parts.index(self._part), [stepper.step() for _ in range(CALIBRATION_STEPS)]
         unprofiled_ms = min(sample.ms_of(position) for sample in samples)
         self._part.refresh_above_ms = unprofiled_ms + max(0.0, refresh_ms - plain_ms) / 2
-
-
-def _numeric_settings(optimizer: Any) -> dict[str, int]:
-    settings = vars(optimizer) | next(iter(getattr(optimizer, "param_groups", ())), {})
-    return {str(name).lower(): value for name, value in settings.items() if type(value) is int and value > 1}
-
-
-def hints(optimizer: Any) -> tuple[tuple[str, int], int]:
-    """Options whose names suggest a period or a late start. They only decide how long to watch."""
-    settings = _numeric_settings(optimizer)
-    starts = {name: value for name, value in settings.items() if START_OPTION.search(name)}
-    periods = {name: value for name, value in settings.items() if PERIOD_OPTION.search(name) and name not in starts}
-    return max(periods.items(), key=lambda item: item[1], default=("", 0)), 2 * max(starts.values(), default=0)

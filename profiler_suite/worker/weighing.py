@@ -9,7 +9,7 @@ import torch
 
 from profiler_suite import text
 from profiler_suite.config.schema import ITEM_BYTES
-from profiler_suite.instruments.tally import Work
+from profiler_suite.instruments.tally import StepWork
 from profiler_suite.pieces import count_pieces, count_side_by_side, state_bytes, weight_bytes
 from profiler_suite.preconditioners import stacks
 from profiler_suite.preconditioners.blocking import largest_tensor
@@ -191,12 +191,12 @@ def _undivided(bench: Bench, share: Share, rehearsal: Rehearsal, whole: Weight) 
     return Load(whole.state_bytes, whole.kept_bytes, whole.passing_bytes, tensors, adds_up, None, rehearsal.period)
 
 
-def _period_seconds(steps: list[Work], period: int, ceilings: Ceilings) -> float:
+def _period_seconds(steps: list[StepWork], period: int, ceilings: Ceilings) -> float:
     """A guess from the machine's ceilings, which only sizes the sample that is timed."""
     if not ceilings.memory_gbps:
         return 0.0
 
-    def seconds(work: Work) -> float:
+    def seconds(work: StepWork) -> float:
         rates = ceilings.matmul_gflops
         products = sum(flops / rates.get(dtype, max(rates.values())) for dtype, flops in work.flops.items())
         return (products + work.moved_bytes / (ceilings.memory_gbps or 1)) / 1e9 + OP_SECONDS * work.ops

@@ -3,10 +3,10 @@
 from profiler_suite import text
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Row, Table
 from profiler_suite.report.content.common import count_cell, size_cell
+from profiler_suite.report.content.findings import MAX_NAMED
 from profiler_suite.results.estimate import Estimate, OptimizerEstimate, Shard
 
 SCHEMES: dict[Shard, str] = {"none": "DDP", "state": "ZeRO-1", "all": "FSDP"}
-MAX_NAMED = 5
 
 
 def _names(optimizers: list[OptimizerEstimate]) -> str:

@@ -45,6 +45,8 @@ def test_python_callers_are_refused_alike(tmp_path):
         profiler_suite.gate(write_config(tmp_path), "")
     with pytest.raises(InputError, match="not a number"):
         profiler_suite.compare(RUN, RUN, time_tolerance=float("nan"))
+    with pytest.raises(InputError, match="0 or more"):
+        profiler_suite.compare(RUN, RUN, memory_tolerance=-0.05)
 
 
 def test_a_budget_that_nothing_exceeds_is_refused(cli):

@@ -30,6 +30,11 @@ class InBfloat16(Healthy):
         param.add_(grad * 0.3 + grad * 0.4 if self.settings.get("split") else grad * 0.7, alpha=-lr)
 
 
+class Offset(Healthy):
+    def update(self, param, lr):
+        param.add_(param.grad + self.settings["offset"], alpha=-lr)
+
+
 class MissesTheLast(Healthy):
     def update(self, param, lr):
         param.view(-1)[:-1].add_(param.grad.view(-1)[:-1], alpha=-lr)
@@ -73,6 +78,11 @@ SPARSE_SPLIT = entry("torch.optim.SparseAdam") | {"parameters": "0.weight"}
 def test_harmless_rewrites_are_the_same(base, new, workload):
     found = compared(base, new, workload)
     assert (found.same_results, found.first_difference, found.update_error < 0.02) == (True, None, True)
+
+
+def test_a_gap_that_only_small_gradients_show_is_not_called_identical():
+    found = compared(entry("Offset", lr=100, offset=0), entry("Offset", lr=100, offset=1e-11))
+    assert (found.same_results, 0 < found.update_error < 1e-5) == (True, True)
 
 
 @pytest.mark.parametrize(

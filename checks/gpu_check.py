@@ -161,9 +161,10 @@ class Check:
             (folder / "mine.py").write_text(SIDE.format(repeats=repeats), encoding="utf-8")
         config = self._config("gate", optimizers=[{"name": "mine", "target": "mine.Mine"}])
         arguments = "--config", config, "--base", sides["base"], "--budget", 30
-        (result,) = self.ledger.profsuite("gate", *arguments, cwd=sides["new"], expected=1)["optimizers"]
+        (result,) = self.ledger.profsuite("gate", *arguments, cwd=sides["new"])["optimizers"]
         ratio = result["time_ratio"] or 0
-        self.ledger.holds("gate: three times the work is a regression", ratio > 1.5, f"{ratio:.2f}×", True)
+        is_caught, detail = result["verdict"] == "regressed" and ratio > 1.5, f"{result['verdict']}, {ratio:.2f}×"
+        self.ledger.holds("gate: three times the work is a regression", is_caught, detail, True)
         self.ledger.holds("gate: the results are the same", result["same_results"] is True, result["same_results"])
 
     def race(self) -> None:

@@ -35,7 +35,9 @@ class Ledger:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def python(self, log: str, *args: object, cwd: Path | None = None, expected: int = 0, **variables: str) -> None:
+    def python(
+        self, log: str, *args: object, cwd: Path | None = None, allowed: tuple[int, ...] = (0,), **variables: str
+    ) -> int:
         """No command may take more than half of the time that is left, so that one which hangs spares the rest."""
         path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
         limit_s, log_file = (self._limit_s - self.seconds) / 2, self.folder / "logs" / f"{log}.txt"
@@ -54,13 +56,19 @@ class Ledger:
             finally:
                 if process.poll() is None:
                     kill_tree(process.pid)
-        if code != expected:
-            raise CommandFailed(f"exit code {code}, where {expected} is right; see logs/{log}.txt")
+        if code not in allowed:
+            raise CommandFailed(f"exit code {code}; see logs/{log}.txt")
+        return code
 
-    def profsuite(self, command: str, *args: object, cwd: Path | None = None, expected: int = 0) -> dict:
+    def profsuite(self, command: str, *args: object, cwd: Path | None = None) -> dict:
+        """The exit code must be 1 if the verdict is a regression, and else 0."""
         out = self.folder / command
-        self.python(command, "-m", "profiler_suite", command, "--out", out, *args, cwd=cwd, expected=expected)
-        return json.loads((out / "results.json").read_bytes())
+        allowed = (0, 1) if command == "gate" else (0,)
+        code = self.python(command, "-m", "profiler_suite", command, "--out", out, *args, cwd=cwd, allowed=allowed)
+        results = json.loads((out / "results.json").read_bytes())
+        if code != (results.get("verdict") == "regressed"):
+            raise CommandFailed(f"exit code {code} does not fit the verdict; see logs/{command}.txt")
+        return results
 
     def holds(self, name: str, passed: bool, detail: object, is_timing: bool = False) -> None:
         self.results.append(result := Result(name, bool(passed), str(detail), is_timing))

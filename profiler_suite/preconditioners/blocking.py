@@ -29,6 +29,11 @@ def block_slices(merged: Shape, max_dim: int) -> list[tuple[slice, ...]]:
     return list(itertools.product(*cuts))
 
 
+def even_cuts(length: int, parts: int) -> list[tuple[int, int]]:
+    """Where each part starts and stops."""
+    return list(itertools.pairwise(length * part // parts for part in range(parts + 1)))
+
+
 def count_blocks(shape: Shape, max_dim: int) -> Counter[Shape]:
     """How many blocks of each shape a parameter has, without listing them."""
     pieces = [

@@ -1,17 +1,12 @@
 """A factor is symmetric, so on the CPU only the blocks on and below its diagonal are accumulated between refreshes."""
 
-import itertools
-
 from torch import Tensor, bmm
 
+from profiler_suite.preconditioners.blocking import even_cuts
 from profiler_suite.preconditioners.scratch import Scratch
 
 PANELS = 4  # five eighths of the product
 MIN_LENGTH, MIN_DEPTH = 256, 64  # below these, the extra calls and the extra pass cost more than they save
-
-
-def _panels(length: int) -> list[tuple[int, int]]:
-    return list(itertools.pairwise(length * panel // PANELS for panel in range(PANELS + 1)))
 
 
 def gains_from_panels(rows: Tensor) -> bool:
@@ -19,7 +14,7 @@ def gains_from_panels(rows: Tensor) -> bool:
 
 
 def accumulate_lower(factor: Tensor, rows: Tensor, columns: Tensor, beta: float, scratch: Scratch) -> None:
-    for start, stop in reversed(_panels(factor.shape[1])):  # the largest first, so that the buffer grows once
+    for start, stop in reversed(even_cuts(factor.shape[1], PANELS)):  # the largest first, so that the buffer grows once
         panel = factor[:, start:stop, :stop]
         product = bmm(rows[:, start:stop], columns[:, :, :stop], out=scratch.like("direction", panel))
         if beta == 1:
@@ -31,5 +26,5 @@ def accumulate_lower(factor: Tensor, rows: Tensor, columns: Tensor, beta: float,
 def fill_upper(factor: Tensor) -> None:
     """On any device, since the state may have come from the CPU."""
     if (length := factor.shape[1]) >= MIN_LENGTH:
-        for start, stop in _panels(length)[1:]:
+        for start, stop in even_cuts(length, PANELS)[1:]:
             factor[:, :start, start:stop].copy_(factor[:, start:stop, :start].mT)

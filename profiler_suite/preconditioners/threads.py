@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._C._profiler import _RecordFunctionFast
 
-from profiler_suite.preconditioners.blocking import SHARED_REFRESH
+from profiler_suite.preconditioners.blocking import SHARED_REFRESH, even_cuts
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ def one_torch_thread_if(is_shared: bool) -> Iterator[None]:
 def in_threads(work: Callable[[slice], T], matrices: Tensor, threads: int) -> list[T]:
     """Call `work` on a share of the batch in each thread. A profile of this thread alone sees one op around it all."""
     shares = threads if _may_share.get() else 1
-    own, *others = itertools.starmap(slice, itertools.pairwise(len(matrices) * n // shares for n in range(shares + 1)))
+    own, *others = itertools.starmap(slice, even_cuts(len(matrices), shares))
     if threads == 1:
         return [work(own)]
     is_inference = torch.is_inference_mode_enabled()

@@ -49,6 +49,11 @@ def spans(text: str) -> Iterator[tuple[str, bool]]:
         yield from ((part, index % 2 == 1) for index, part in enumerate(printable(text).split("`")) if part)
 
 
+def plain(text: str) -> str:
+    """Without the marks around code."""
+    return "".join(part for part, _ in spans(text))
+
+
 @dataclass
 class Cell:
     text: str

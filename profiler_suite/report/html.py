@@ -1,12 +1,13 @@
 """A report as one self-contained page, or as a fragment for a notebook."""
 
 import re
+from collections.abc import Callable
 
 import jinja2
 from markupsafe import Markup
 
 from profiler_suite.report.assets import asset, script_hash
-from profiler_suite.report.blocks import PHASE_COLOURS, Report, Shortened, Timelines, spans
+from profiler_suite.report.blocks import PHASE_COLOURS, Report, Shortened, Timelines, plain, spans
 from profiler_suite.report.html_rows import MAX_NAME_LENGTH, as_script_data, held_rows
 from profiler_suite.report.plots import INK, NARROW, render_charts
 from profiler_suite.results.common import Timeline
@@ -41,26 +42,25 @@ def _inked(plots: dict[str, str]) -> dict[str, Markup]:
     return {name: Markup(svg.replace(INK, "currentColor")) for name, svg in plots.items()}
 
 
-def _render(template: str, report: Report, **values: object) -> str:
+def _render(template: str, report: Report, filters: dict[str, Callable[..., object]], **values: object) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    timelines, rows = _timeline_data(report), held_rows(report)
-    environment.filters |= {
+    environment.filters |= filters | {
         "inline": _inline,
-        "plain": lambda content: "".join(part for part, _ in spans(content)),
+        "plain": plain,
         "kind": lambda block: type(block).__name__,
-        "data": lambda step: timelines.get(id(step)),
-        "held": lambda table: rows[id(table)],
     }
     return environment.from_string(asset(template)).render(report=report, **values)
 
 
 def render_html(report: Report, plots: dict[str, str] | None = None, created: str = "", folder: str = "") -> str:
     """`plots` are its charts, if they are drawn already."""
+    timelines, rows = _timeline_data(report), held_rows(report)
     return _render(
         "report.html",
         report,
+        {"data": lambda step: timelines.get(id(step)), "held": lambda table: rows[id(table)]},
         plots=_inked(plots or render_charts(report)),
         narrow_plots=_inked(render_charts(report, NARROW)),
         origin=", ".join(filter(None, [printable(folder), created.replace("T", " ")])),
@@ -74,4 +74,4 @@ def render_html(report: Report, plots: dict[str, str] | None = None, created: st
 def render_fragment(report: Report) -> str:
     # matplotlib's one style rule would apply to the whole page.
     plots = {name: re.sub(r"<style.*?</style>", "", svg, flags=re.S) for name, svg in render_charts(report).items()}
-    return _render("notebook.html", report, plots=_inked(plots))
+    return _render("notebook.html", report, {}, plots=_inked(plots))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 from markupsafe import Markup
 
-from profiler_suite.report.blocks import Cell, Name, Report, Table, spans, whole
+from profiler_suite.report.blocks import Cell, Name, Report, Table, plain, whole
 
 MAX_MARKUP_ROWS, MAX_MARKUP_ROWS_IN_ALL = 100, 1500
 MAX_ROWS = 5000
@@ -42,5 +42,5 @@ def held_rows(report: Report) -> dict[int, HeldRows]:
 
 def _as_data(cell: Cell) -> tuple[str, float | None, int]:
     """Its text, the value to sort by, and whether it is code."""
-    text = "".join(part for part, _ in spans(whole(cell.text)))[:MAX_NAME_LENGTH]
+    text = plain(whole(cell.text))[:MAX_NAME_LENGTH]
     return text, None if cell.value is None else float(f"{cell.value:.6g}"), int(isinstance(cell.text, Name))

@@ -1,6 +1,6 @@
 """A document as a notebook shows it."""
 
-from profiler_suite.report.blocks import spans
+from profiler_suite.report.blocks import plain
 from profiler_suite.report.compose import compose
 from profiler_suite.results import AnyDocument
 from profiler_suite.text import shorten
@@ -9,7 +9,7 @@ REPR_LIMIT = 180
 
 
 def short_repr(document: AnyDocument) -> str:
-    answer = "".join(part for part, _ in spans(compose(document).answer))
+    answer = plain(compose(document).answer)
     return f"<{type(document).__name__}: {shorten(answer, REPR_LIMIT)}>"
 
 

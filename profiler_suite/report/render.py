@@ -4,6 +4,7 @@ import contextlib
 import importlib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from profiler_suite import store
@@ -53,18 +54,18 @@ def render(
     for name, svg in drawn.items():
         write_file(folder / plot_file(name), svg)
     write_file(folder / HTML, html.render_html(report, drawn, document.created))
-    text = render_markdown(report, with_plots=False)
+    as_text = partial(render_markdown, report, with_plots=False)
     traces = stored_traces(document, folder) if traces is None else traces
     with contextlib.suppress(TraceError):  # a trace that has since been damaged must not stop the report
         if isinstance(document, Analysis):
             tensorboard_files.write_analysis(document, folder, _texts(document, report), traces, is_new=is_new)
         elif isinstance(document, Inspection):
-            tensorboard_files.write_inspection(document, folder, text, traces)
+            tensorboard_files.write_inspection(document, folder, as_text(), traces)
     if isinstance(document, Race):
-        tensorboard_files.write_race(document, folder, text)
+        tensorboard_files.write_race(document, folder, as_text())
     if isinstance(document, Sweep):
         write_file(folder / CSV, sweep_csv(document))
-        texts = {spec.name: text for spec in document.config.optimizers[:1]}
+        texts = {spec.name: as_text() for spec in document.config.optimizers[:1]}
         for run, values in {folder / row.run: row.values for row in document.points if row.run and is_new}.items():
             with contextlib.suppress(InputError):
                 if isinstance(point := store.load(run), Analysis):

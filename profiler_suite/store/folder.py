@@ -13,6 +13,7 @@ from typing import Self
 from profiler_suite.errors import InputError, UnwritableError, UnwrittenError
 from profiler_suite.files import named_path
 from profiler_suite.store.documents import (
+    ADAPTED_SUFFIX,
     CHROME,
     CSV,
     EVENTS,
@@ -32,7 +33,7 @@ UNFINISHED = f"{OURS}.new"
 _IN_THE_WAY = (
     *(RESULTS, TIMELINES, MARKDOWN, HTML, CSV),
     f"{CHROME}/*.trace.json",
-    f"{TENSORBOARD}/*/*.1.pt.trace.json.gz",
+    f"{TENSORBOARD}/*/*{ADAPTED_SUFFIX}",
     f"{TENSORBOARD}/*/{EVENTS}",
     f"{POINTS}/*/{RESULTS}",
     *(

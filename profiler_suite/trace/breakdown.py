@@ -48,9 +48,8 @@ def _device_time(trace: Trace, steps: Array, device_step: Array) -> tuple[Array,
     step, start, end = merged_by(device_step[timed], device.start[timed], device.end[timed])
     everything = trace.all_device_work
     begin, finish = turns_on_device(trace, steps, device_step, everything.timed)
-    return sum_by(step, end - start, len(steps)), finish - begin - everything.when(everything.timed).inside(
-        begin, finish
-    )
+    working_ns = everything.when(everything.timed).inside(begin, finish)
+    return sum_by(step, end - start, len(steps)), finish - begin - working_ns
 
 
 def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> Breakdown:

@@ -50,6 +50,7 @@ class Gaps:
         stepping = trace.host.when(np.concatenate([working_steps(trace), *optimizer_steps(trace).values()]))
         is_elsewhere = trace.device.timed
         is_elsewhere[self._events] = False
+        left = self._whole(self.end > self.start)
         layers: list[tuple[IdleCause, Stretches]] = [
             ("profiler", profiling | self._pauses()),
             ("missing_kernels", self._after_unrecorded()),
@@ -63,7 +64,7 @@ class Gaps:
             ("host_launch", late),
             ("other_stream", self._whole(self._waits_for_a_stream())),
             ("between_kernels", self._whole(self.end - self.start < LATENCY_NS)),
-            ("unknown", left := self._whole(self.end > self.start)),
+            ("unknown", left),
         ]
         found: dict[IdleCause, Stretches] = {}
         for cause, stretches in layers:

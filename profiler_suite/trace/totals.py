@@ -146,11 +146,12 @@ def _communication(trace: Trace) -> tuple[int, int]:
     """Time spent communicating, and the part of it during which nothing computes."""
     pairs = []
     work = trace.all_device_work
-    talks, is_own = trace.named(COMMUNICATION_KERNEL.search, work), np.arange(len(work)) < len(trace.device)
-    for device in trace.events_by_device if talks.any() else ():
-        kernels = np.array([pid == device for pid, _ in trace.lanes])[work.lane] & (work.kind == Kind.KERNEL)
-        if (own := kernels & talks & is_own).any():
-            pairs.append((work.take(own), work.take(kernels & ~talks)))
+    talks = trace.named(COMMUNICATION_KERNEL.search, work)
+    for events in trace.by_device(work).values() if talks.any() else ():
+        kernels = events[work.kind[events] == Kind.KERNEL]
+        own = kernels[talks[kernels] & (kernels < len(trace.device))]
+        if len(own):
+            pairs.append((work.take(own), work.take(kernels[~talks[kernels]])))
     if not pairs and (gloo := trace.named(is_host_collective)).any():
         computes = trace.named(lambda name: name.startswith("aten::"))
         pairs.append((trace.host.take(gloo), trace.host.take(computes)))

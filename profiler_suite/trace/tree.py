@@ -152,10 +152,13 @@ class Trace:
 
     @cached_property
     def events_by_device(self) -> dict[str, Array]:
+        return self.by_device(self.device)
+
+    def by_device(self, events: Events) -> dict[str, Array]:
         lanes: dict[str, list[int]] = {}
-        for lane in np.flatnonzero(np.bincount(self.device.lane)).tolist():
+        for lane in np.flatnonzero(np.bincount(events.lane)).tolist():
             lanes.setdefault(self.lanes[lane][0], []).append(lane)
-        return {device: np.flatnonzero(np.isin(self.device.lane, own)) for device, own in lanes.items()}
+        return {device: np.flatnonzero(np.isin(events.lane, own)) for device, own in lanes.items()}
 
     @cached_property
     def step_markers(self) -> Array:

@@ -21,7 +21,7 @@ from profiler_suite.worker.parts import Part
 from profiler_suite.workloads.workload import Workload
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
-SignOfLife = Callable[[float | None], None]  # a sign of life, with the seconds until the next; None for set-up
+SignOfLife = Callable[[float | None], None]  # with the seconds until the next; None for set-up
 
 
 @dataclass(frozen=True)

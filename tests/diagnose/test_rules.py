@@ -13,6 +13,7 @@ from profiler_suite.diagnose import findings, guards
 from profiler_suite.diagnose.drift import TimedStep, drift
 from profiler_suite.diagnose.evidence import Evidence
 from profiler_suite.diagnose.factors import oversized_factor
+from profiler_suite.diagnose.findings import BOTTLENECKS, TIME_RULES
 from profiler_suite.diagnose.work import work_of
 from profiler_suite.experiments.examine import Request, examine
 from profiler_suite.results.analysis import ParameterCost
@@ -245,3 +246,7 @@ def test_a_loop_of_small_calls_is_named_by_its_op_and_shape(tmp_path):
     loop = [op("aten::mul", 20 * n, 4, [128]) for n in range(1, 100)]
     (finding,) = inspect_events(tmp_path, [scope("Optimizer.step#X.step", 1, 2000), *loop]).findings
     assert finding.message.endswith("of the optimizer step, for 99 op calls, such as 99 of `aten::mul` on 128.")
+
+
+def test_every_rule_about_time_can_be_the_main_finding():
+    assert set(BOTTLENECKS) == {rule.__name__ for rule in TIME_RULES} | {"largest_cost"}

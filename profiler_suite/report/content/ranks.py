@@ -16,11 +16,11 @@ def ranks_answer(run: Inspection) -> str:
     if run.rank_steps and min(other.own_work_us for other in run.ranks) > ALIKE_RATIO * row.own_work_us:
         return (
             f"Over {text.plural(run.rank_steps, 'step')}, the {len(run.ranks):,} ranks work alike: for about "
-            f"{text.duration(row.own_work_us / 1000)} in a step of {text.duration(row.step_us / 1000)}."
+            f"{text.duration_us(row.own_work_us)} in a step of {text.duration_us(row.step_us)}."
         )
     answer = (
-        f"Of {len(run.ranks):,} ranks, rank {row.rank} is the slowest: {text.duration(row.own_work_us / 1000)} of its "
-        f"own work in a {'recording' if run.rank_steps == 0 else 'step'} of {text.duration(row.step_us / 1000)}."
+        f"Of {len(run.ranks):,} ranks, rank {row.rank} is the slowest: {text.duration_us(row.own_work_us)} of its "
+        f"own work in a {'recording' if run.rank_steps == 0 else 'step'} of {text.duration_us(row.step_us)}."
     )
     if run.rank_steps is None:  # as the first release stored it
         return answer
@@ -35,11 +35,11 @@ def ranks_points(run: Inspection) -> list[str]:
     if matched := [row for row in run.ranks if row.transfer_us is not None]:
         transfer_us = sum(row.transfer_us or 0 for row in matched) / len(matched)
         waits = max(matched, key=lambda row: row.waiting_us or 0)
-        point = f"Collectives move data for {text.duration(transfer_us / 1000)}{' a step' * bool(run.rank_steps)}."
+        point = f"Collectives move data for {text.duration_us(transfer_us)}{' a step' * bool(run.rank_steps)}."
         if waits.waiting_us:
-            point += f" Rank {waits.rank} waits longest in them: {text.duration(waits.waiting_us / 1000)}."
+            point += f" Rank {waits.rank} waits longest in them: {text.duration_us(waits.waiting_us)}."
         if (unmatched_us := max(row.unmatched_us for row in run.ranks)) > MIN_UNMATCHED_SHARE * transfer_us:
-            point += f" Both are lower bounds: up to {text.duration(unmatched_us / 1000)} more could not be matched."
+            point += f" Both are lower bounds: up to {text.duration_us(unmatched_us)} more could not be matched."
         points.append(point)
     elif any(row.unmatched_us for row in run.ranks):
         points.append("No collective could be matched across ranks, so moving data is not told from waiting.")

@@ -58,10 +58,11 @@ def sweep_report(run: Sweep) -> Report:
         for row in failed[:MAX_POINTS]
     ]
     points += run.notes[:MAX_POINTS]
+    front = _front(run)
     sections = [
-        Section("Points", [_table(run)], is_overview=True),
+        Section("Points", [_table(run, front)], is_overview=True),
         Section("Warnings", _warnings(run)),
-        Section("Plots", _charts(run), in_terminal=False, is_overview=True),
+        Section("Plots", _charts(run, front), in_terminal=False, is_overview=True),
     ]
     return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, "bad" if failed else "neutral")
 
@@ -94,8 +95,7 @@ def _value_cell(value: object) -> Cell:
     return Cell(shown if shown == label(value) else Shortened(shown, label(value)), magnitude(value))
 
 
-def _table(run: Sweep) -> Table:
-    front = _front(run)
+def _table(run: Sweep, front: set[int]) -> Table:
     rows: list[Row] = [
         [
             Name(row.optimizer),
@@ -135,7 +135,7 @@ def _warnings(run: Sweep) -> list[Block]:
     return [Paragraph(warning, warning=True) for warning in warnings[:MAX_WARNINGS] + more]
 
 
-def _charts(run: Sweep) -> list[Block]:
+def _charts(run: Sweep, front: set[int]) -> list[Block]:
     charts: list[Block] = []
     for index, (key, values) in enumerate(run.vary.items()):
         numeric = all(magnitude(value) for value in values)
@@ -154,7 +154,7 @@ def _charts(run: Sweep) -> list[Block]:
         if len(lines) > MAX_SERIES:
             title += f" ({MAX_SERIES} of {len(lines)} lines)"
         charts.append(Chart(f"cost-{index + 1}", title, key, "ms a step", lines[:MAX_SERIES], not numeric, ticks))
-    dots, front = [], _front(run)
+    dots = []
     for (optimizer, workload), rows in list(alternatives(run.points).items())[: MAX_SERIES if front else 0]:
         own = [(r.memory.state_bytes / 1e6, r.time.amortized_ms, r) for r in rows if r.time and r.memory]
         own = sorted((point for point in own if point[0]), key=lambda point: point[:2])

@@ -42,6 +42,7 @@ def run_script(session: Session, script: str, args: Sequence[str], is_module: bo
     with contextlib.suppress(KeyboardInterrupt):
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+    session.halt_daemons()
     session.end(ending)
     return code
 

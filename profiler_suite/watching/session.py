@@ -115,6 +115,14 @@ class Session:
         if not (listener and listener.recorder.is_profiling and listener.loop.hand_over(self.close_window)):
             self.close_window()
 
+    def halt_daemons(self) -> None:
+        """For when the script is over. The thread that trains first closes its profile."""
+        if self._hooks:
+            from profiler_suite.watching.daemons import halt_other_threads
+
+            recorder = self._hooks.listener.recorder
+            halt_other_threads(may_halt=lambda: self._has_ended or not recorder.is_profiling)
+
     def end(self, ending: str | None, is_hurried: bool = False) -> None:
         """`ending` says how the script ended, if not normally."""
         if self._has_ended:

@@ -92,3 +92,39 @@ def test_a_thread_that_trains_closes_the_window_for_the_main_one(tmp_path, event
 def test_a_thread_that_is_stuck_in_the_window_does_not_keep_the_process_from_ending(tmp_path, event, code):
     done = unharmed(tmp_path, IN_THE_BACKGROUND.format(pause_s=600) + ON_THE_MAIN_THREAD[event])
     assert (done.code, done.trace.training.steps_seen, done.trace.partial) == (code, 10, True)
+
+
+# Our report imports the summary, so the thread wakes after the script has ended, and never under plain Python.
+WAKES_DURING_THE_REPORT = """
+import threading
+from torch.utils.checkpoint import checkpoint
+batch, is_asleep = torch.randn(4, 8), threading.Event()
+def work():
+    {before}
+    is_asleep.set()
+    while "profiler_suite.watching.summary" not in sys.modules:
+        time.sleep(0.01)
+    while True:
+        {work}
+        open("too_late.txt", "w").close()
+threading.Thread(target=work, daemon=True).start()
+is_asleep.wait()
+{main}
+"""
+DAEMONS = {
+    "trains": ("train(45)", "model(batch).sum().backward(); optimizer.step()", ""),
+    "was stuck in the window": ("train(10)", "model(batch).sum().backward(); optimizer.step()", ""),
+    "only steps": ("train(45)", "optimizer.step()", ""),
+    "evaluates": ("pass", "model(batch)", "train(10)"),
+    "recomputes": (
+        "loss = checkpoint(model, batch, use_reentrant=False).sum()",
+        "loss.backward(retain_graph=True)",
+        "train(10)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "work", "main"), DAEMONS.values(), ids=DAEMONS)
+def test_a_daemon_thread_does_not_go_on_after_the_scripts_end(tmp_path, before, work, main):
+    done = unharmed(tmp_path, WAKES_DURING_THE_REPORT.format(before=before, work=work, main=main))
+    assert (done.code, done.trace.training.steps_seen >= 10) == (0, True)

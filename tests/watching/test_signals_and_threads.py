@@ -61,24 +61,33 @@ def test_the_window_is_kept_when_its_thread_stops_training(tmp_path, thread):
     assert (done.trace.training.steps_seen, done.trace.optimizer_steps[0].calls >= 1) == (12, True)
 
 
+# Plain Python aborts too if it finalizes while a thread is inside torch. So the thread wakes straight into a module
+# call, and is joined where the script outlasts its pause.
 IN_THE_BACKGROUND = """
 import itertools, threading
-is_in_window = threading.Event()
+batch, is_in_window, is_stopped = torch.randn(4, 8), threading.Event(), threading.Event()
 def train_on():
     for step in itertools.count():
-        model(torch.randn(4, 8)).sum().backward()
+        model(batch).sum().backward()
         optimizer.step()
         if step > 8:
             is_in_window.set()
-            time.sleep({pause_s})
-threading.Thread(target=train_on, daemon=True).start()
+            if is_stopped.wait({pause_s}):
+                return
+(thread := threading.Thread(target=train_on, daemon=True)).start()
 is_in_window.wait()
 print("in the window", flush=True)
 """
 ON_THE_MAIN_THREAD = {
     "the end": "",
     "SIGTERM": "os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)",
-    "a profiler": "with torch.profiler.profile() as own: torch.ones(1)\nprint(len(own.events()))",
+    "a profiler": """
+with torch.profiler.profile() as own:
+    torch.ones(1)
+print(len(own.events()))
+is_stopped.set()
+thread.join()
+""",
 }
 
 

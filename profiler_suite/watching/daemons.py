@@ -4,8 +4,10 @@ Worse, the process aborts if one is inside torch when the interpreter then final
 """
 
 import threading
+import warnings
 from collections.abc import Callable
 
+from torch.compiler import is_dynamo_compiling, set_stance
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -18,8 +20,11 @@ def halt_other_threads(may_halt: Callable[[], bool]) -> None:
 
     @never_compiled
     def halt(*_: object) -> None:
-        if threading.get_ident() != this_thread and may_halt():
+        if not is_dynamo_compiling() and threading.get_ident() != this_thread and may_halt():
             never.wait()
 
+    # Compiled code would be compiled again for the new hooks, and would still not call them.
+    set_stance("force_eager")
+    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
     register_module_forward_pre_hook(halt)
     register_optimizer_step_pre_hook(halt)

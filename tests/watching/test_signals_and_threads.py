@@ -130,6 +130,12 @@ DAEMONS = {
         "loss.backward(retain_graph=True)",
         "train(10)",
     ),
+    "calls a compiled model": ("fast = torch.compile(model, backend='eager'); fast(batch)", "fast(batch)", "train(10)"),
+    "calls a whole graph": (
+        "fast = torch.compile(lambda: model(batch).sum(), backend='eager', fullgraph=True); fast()",
+        "fast()",
+        "train(10)",
+    ),
 }
 
 
@@ -137,3 +143,5 @@ DAEMONS = {
 def test_a_daemon_thread_does_not_go_on_after_the_scripts_end(tmp_path, before, work, main):
     done = unharmed(tmp_path, WAKES_DURING_THE_REPORT.format(before=before, work=work, main=main))
     assert (done.code, done.trace.training.steps_seen >= 10) == (0, True)
+    assert "UserWarning" not in done.err
+    assert "Traceback" not in done.err

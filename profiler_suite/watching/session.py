@@ -117,11 +117,15 @@ class Session:
 
     def halt_daemons(self) -> None:
         """For when the script is over. The thread that trains first closes its profile."""
-        if self._hooks:
+        if self._hooks is None:
+            return
+        recorder = self._hooks.listener.recorder
+        try:
             from profiler_suite.watching.daemons import halt_other_threads
 
-            recorder = self._hooks.listener.recorder
             halt_other_threads(may_halt=lambda: self._has_ended or not recorder.is_profiling)
+        except Exception as error:  # the report is still worth having
+            recorder.warn(f"daemon threads could not be halted: {text.one_line(error)}")
 
     def end(self, ending: str | None, is_hurried: bool = False) -> None:
         """`ending` says how the script ended, if not normally."""

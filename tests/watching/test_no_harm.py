@@ -258,6 +258,7 @@ FAULTS = {
     "resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))",
     "a bug in the summary": "import profiler_suite.watching.summary as summary\nsummary.examine = None",
     "a bug in the window": "import profiler_suite.watching.window as window\nwindow.Window.end_iteration = None",
+    "a bug in halting daemons": "import profiler_suite.watching.daemons as daemons\ndaemons.set_stance = None",
 }
 
 

@@ -29,7 +29,7 @@ Count = Annotated[int, Meta(ge=1, le=LARGEST_INT, description="a whole number fr
 Positive = Annotated[float, Meta(gt=0, lt=LARGEST_FLOAT, description="a finite number above 0")]
 Keywords = Annotated[dict[str, Any], Meta(description="a mapping of option names to values")]
 
-_FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def choose(key: str, value: object, choices: tuple[str, ...]) -> str:
@@ -97,7 +97,7 @@ def plain_numbers(value: Any) -> Any:
 
 def _as_meant(value: Any, kind: Any) -> Any:
     if kind is bool:
-        return _FLAG_WORDS.get(str(value).lower())
+        return FLAG_WORDS.get(str(value).lower())
     if kind is str and not isinstance(value, dict | list):
         return encodable(str(value).strip())
     if get_origin(kind) is dict and value == []:

@@ -19,7 +19,7 @@ def count_pieces(share: Share) -> Counter[Piece]:
     options = share.spec.built_in_options()
     assert options is not None
     for parameter in share.parameters:
-        for shape, n in count_blocks(parameter.shape, options.max_preconditioner_dim).items():
+        for shape, n in count_blocks(parameter.shape, options.max_preconditioner_dim, options.keep_matrices).items():
             counts[shape, parameter.dtype] += n * parameter.count
     return counts
 
@@ -29,9 +29,17 @@ def count_side_by_side(share: Share) -> Counter[Piece]:
     options = share.spec.built_in_options()
     assert options is not None
     max_dim = options.max_preconditioner_dim
-    wide = [one for one in share.parameters if merge_axes(one.shape, max_dim)[-1] > max_dim]
+    wide = [one for one in share.parameters if merge_axes(one.shape, max_dim, options.keep_matrices)[-1] > max_dim]
     counts = count_pieces(Share(share.spec, wide))
     return Counter({piece: n for piece, n in counts.items() if len(piece[0]) > 1 and piece[0][-1] == max_dim})
+
+
+def flattened(share: Share) -> list[Parameter]:
+    """The matrices that a built-in Shampoo preconditions as one long vector."""
+    if not ((options := share.spec.built_in_options()) and options.method):
+        return []
+    matrices = [one for one in share.parameters if sum(length > 1 for length in one.shape) > 1]
+    return [m for m in matrices if len(merge_axes(m.shape, options.max_preconditioner_dim, options.keep_matrices)) == 1]
 
 
 def state_bytes(share: Share) -> int | None:

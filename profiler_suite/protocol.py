@@ -9,6 +9,7 @@ import numpy as np
 
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
+from profiler_suite.layers import FrozenTensor
 from profiler_suite.racing.course import Heat
 from profiler_suite.racing.rates import Rates
 from profiler_suite.results.analysis import Parameter, RolesFrom, Schedule, Turn
@@ -31,6 +32,16 @@ class Tree:
 
 
 @dataclass(frozen=True)
+class PassSegment:
+    """The ops of a forward or backward pass that lie in one layer, or between two."""
+
+    layer: str
+    is_backward: bool
+    activation_bytes: int  # at their highest: all that the passes hold, except the parameters' finished gradients
+    peak_bytes: int  # the same with those gradients
+
+
+@dataclass(frozen=True)
 class Survey:
     """What a first worker found, so that torch stays out of the planner."""
 
@@ -42,6 +53,8 @@ class Survey:
     notes: list[str] = field(default_factory=list)  # where the workload differs from its source
     text: TextFacts | None = None
     gpus: int = 0
+    frozen: list[FrozenTensor] = field(default_factory=list)
+    passes: list[PassSegment] | None = None  # counted only where they may be too large to run
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,7 @@ class TensorLoad:
     beside_another_bytes: int  # a loop may still hold the last tensor's
     is_whole: bool  # its update needs more than some of its rows
     period_s: float = 0.0  # a guess at the time of all the steps of a period
+    one_row_bytes: int | None = None  # of temporaries, for a stack whose matrices are stepped each by itself
 
 
 @dataclass(frozen=True)
@@ -76,6 +90,7 @@ class Load:
     state_adds_up: bool = True
     work_adds_up: bool | None = True  # None: it cannot be built on a part of the model
     period: int = 1
+    watched_steps: int | None = None  # None: its code is known to make no state later
 
     @property
     def takes_all_at_once(self) -> bool:
@@ -179,7 +194,11 @@ class WorkerCalls(abc.ABC):
         """Make users' code importable."""
 
     @abc.abstractmethod
-    def survey(self, config: Config, with_ceilings: bool) -> Survey: ...
+    def survey(self, config: Config, with_ceilings: bool, with_passes: bool = False) -> Survey: ...
+
+    @abc.abstractmethod
+    def count_passes(self, config: Config, device_type: str) -> list[PassSegment] | str:
+        """What the forward and backward pass hold on such a device, or why that cannot be told."""
 
     @abc.abstractmethod
     def enrol(self, job: Job) -> Enrolment: ...

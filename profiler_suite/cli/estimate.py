@@ -1,6 +1,7 @@
 import click
 
 from profiler_suite.cli.options import config_options, open_config, output_options
+from profiler_suite.errors import FAILED
 
 
 @click.command("estimate")
@@ -14,7 +15,7 @@ from profiler_suite.cli.options import config_options, open_config, output_optio
     show_default=True,
     help="What the ranks divide, as in DDP, ZeRO-1 and FSDP.",
 )
-@click.option("--device-memory", metavar="SIZE", help="A rank's memory, like 80GB. Says whether a step fits.")
+@click.option("--device-memory", metavar="SIZE", help="A rank's memory, like 80GB. Says whether training fits.")
 @click.option("--memory-only", is_flag=True, help="Skip the timing.")
 @output_options("a new traces/NAME-estimate-TIME")
 def command(
@@ -43,10 +44,16 @@ def command(
     from profiler_suite.commands.estimate import checked_cluster, run_estimate
     from profiler_suite.config.overrides import parse_vary
     from profiler_suite.report.publish import Destination
+    from profiler_suite.text import printable
 
     cluster, destination = checked_cluster(ranks, shard, device_memory), Destination(out, force)
     source, overrides = open_config(config, device, settings)
     with progress_display() as progress:
         published = run_estimate(source, parse_vary(vary), overrides, only, cluster, memory_only, destination, progress)
     result = show(published, as_json)
-    return measuring_exit_code(result.optimizers, result.interrupted)
+    code = measuring_exit_code(result.optimizers, result.interrupted)
+    if not code and not any(optimizer.memory for optimizer in result.optimizers):
+        for optimizer in result.optimizers:
+            click.echo(printable(f"Error: {optimizer.name} could not be estimated: {optimizer.unknown}"), err=True)
+        return FAILED
+    return code

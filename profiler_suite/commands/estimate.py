@@ -14,13 +14,14 @@ from profiler_suite.config.schema import Config
 from profiler_suite.declared import byte_count, choose
 from profiler_suite.diagnose.guards import how_to_quieten, is_noisy
 from profiler_suite.errors import ConfigError, InputError
-from profiler_suite.experiments.pricing import Cluster, add_time, with_memory
+from profiler_suite.experiments.fitting import Cluster, Passes, add_fit
+from profiler_suite.experiments.pricing import add_time, with_memory
 from profiler_suite.experiments.result import costliest_first
 from profiler_suite.experiments.sampling import Sampled, Untimed, choose_sample, sample_job
 from profiler_suite.experiments.variants import idle_key_notes, make_variants, side_by_side
 from profiler_suite.planner.capacity import weigh
+from profiler_suite.planner.iteration_memory import MAX_RANKS
 from profiler_suite.planner.plan import measure, survey
-from profiler_suite.planner.sharding import MAX_RANKS
 from profiler_suite.planner.shares import job_for, workload_notes
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.protocol import BadInput, Job, Load, WorkerFailure
@@ -47,7 +48,8 @@ def estimate(
     """Price a config's optimizers without allocating its model, and write a run folder.
 
     `vary` maps dotted keys of optimizer options to the values to compare. `shard` says what the `ranks` divide:
-    "none", "state" or "all". `device_memory` is a rank's, in bytes or as in "80GB".
+    "none", "state" or "all". `device_memory` is a rank's, in bytes or as in "80GB", and is taken for a GPU's unless
+    the config's device is the CPU.
     """
     cluster = checked_cluster(ranks, shard, device_memory)
     source, varied = ConfigSource.open(config), checked_vary(vary or {})
@@ -84,37 +86,45 @@ def run_estimate(
 
 def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Progress) -> Estimate:
     progress("loading", "torch")
-    # Memory alone can be worked out for a GPU that this machine lacks.
-    is_planned = memory_only and config.device.startswith("cuda")
-    here = msgspec.structs.replace(config, device="auto") if is_planned else config
+    # Memory can be worked out for a GPU that this machine lacks.
+    is_for_gpu = config.device.startswith("cuda") or (cluster.device_bytes is not None and config.device != "cpu")
+    here = msgspec.structs.replace(config, device="auto") if memory_only and config.device != "cpu" else config
     has_foreign = any(entry.target for spec in config.optimizers for entry in spec.chain())
-    surveyed = survey(here, with_ceilings=has_foreign and not memory_only)  # its sample is sized by them
-    result = Estimate(
-        created=store.now(),
-        optimizers=[],
-        config=config.as_stored(),
-        environment=surveyed.environment,
-        parameter_count=sum(parameter.elements for parameter in surveyed.parameters),
-        ranks=cluster.ranks or 1,
-        shard=cluster.shard,
-        device_memory_bytes=cluster.device_bytes,
-        memory_for="cuda" if is_planned else surveyed.environment.device_type,
-        memory_only=memory_only,
-    )
-    jobs, weighed = [job_for(here, spec, surveyed) for spec in config.optimizers], []
-    for index, job in enumerate(jobs):
-        progress.part(0, 1 if memory_only else 4)("weighing", job.optimizer.name, index / len(jobs))
-        job, one = _weighed(job, cluster, result.memory_for or "cpu")
-        result.optimizers.append(one)
-        weighed += [(job, one)] if job.loads else []
+    with Passes(config, "cuda" if is_for_gpu else config.device) as passes:
+        surveyed = survey(here, with_ceilings=has_foreign and not memory_only, with_passes=False)
+        device_type = surveyed.environment.device_type
+        result = Estimate(
+            created=store.now(),
+            optimizers=[],
+            config=config.as_stored(),
+            environment=surveyed.environment,
+            parameter_count=sum(parameter.elements for parameter in surveyed.parameters),
+            ranks=cluster.ranks or 1,
+            shard=cluster.shard,
+            device_memory_bytes=cluster.device_bytes,
+            memory_for="cuda" if is_for_gpu else device_type,
+            memory_only=memory_only,
+        )
+        jobs, weighed = [job_for(here, spec, surveyed) for spec in config.optimizers], []
+        for index, job in enumerate(jobs):
+            progress.part(0, 1 if memory_only else 4)("weighing", job.optimizer.name, index / len(jobs))
+            job, one = _weighed(job, result.memory_for or device_type)
+            result.optimizers.append(one)
+            weighed += [(job, one)] if job.loads else []
+        progress("counting", "activations")
+        result.activations_unknown = passes.unknown
+        for job, one in weighed:
+            add_fit(one, job, passes, cluster, result.memory_for or device_type)
     if not memory_only:
+        if result.memory_for != device_type:  # the sample is chosen by the paths that an optimizer takes here
+            weighed = [(_weighed(job, device_type)[0], one) for job, one in weighed]
         _add_times(result, weighed, cluster, progress)
-    result.optimizers.sort(key=lambda one: (costliest_first(one), -(one.per_rank.total_bytes if one.per_rank else 0)))
+    result.optimizers.sort(key=lambda one: (costliest_first(one), -(one.per_rank.peak_bytes if one.per_rank else 0)))
     result.notes += workload_notes(config, surveyed)
     return result
 
 
-def _weighed(job: Job, cluster: Cluster, device_type: str) -> tuple[Job, OptimizerEstimate]:
+def _weighed(job: Job, device_type: str) -> tuple[Job, OptimizerEstimate]:
     name = job.optimizer.name
     try:
         loads = weigh(job, device_type)
@@ -125,7 +135,7 @@ def _weighed(job: Job, cluster: Cluster, device_type: str) -> tuple[Job, Optimiz
     if reason := next((load for load in loads if isinstance(load, str)), None):
         return job, OptimizerEstimate(name=name, unknown=f"{reason}. Analyze a model that fits")
     job = replace(job, loads=[load for load in loads if isinstance(load, Load)])
-    return job, with_memory(job, cluster)
+    return job, with_memory(job)
 
 
 def _add_times(

@@ -1,19 +1,29 @@
 """From plain values to a `Config`: the rules that span several keys. Every problem is an `OptionError`."""
 
 import re
-from typing import Any
+from typing import Any, cast, get_args
 
 import msgspec
 
 from profiler_suite.config.entries import NAMES, resolve_entries
-from profiler_suite.config.schema import ITEM_BYTES, PYTHON_PROSE, SOMETHING_TO_LEARN, Config, ShapeCount, Workload
-from profiler_suite.config.written import MODEL_SIZES, TransformerSizes, WrittenConfig, WrittenWorkload
+from profiler_suite.config.schema import (
+    ITEM_BYTES,
+    PYTHON_PROSE,
+    SOMETHING_TO_LEARN,
+    Config,
+    Lora,
+    MixedPrecision,
+    ShapeCount,
+    Workload,
+)
+from profiler_suite.config.written import MODEL_SIZES, TransformerSizes, WrittenConfig, WrittenLora, WrittenWorkload
 from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
 from profiler_suite.live import Live, unwrapped
 from profiler_suite.text import encodable, suggestion
 
 WORKLOAD_SOURCES = ("shapes", "model", "target", "huggingface", "checkpoint")
+_HUGGING_FACE_KEYS = ("batch", "sequence", "checkpointing", "lora")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 
 
@@ -33,10 +43,24 @@ def check_config(document: Any, default_name: str, default_optimizers: list[str]
         measure=written.measure,
         race=written.race,
     )
+    config.mixed_precision = _mixed_precision(written.mixed_precision, config)
     if to_race:
         _add_baseline(config, written.defaults)
         config.workload.text = _text_to_learn(config.workload)
     return config
+
+
+def _mixed_precision(name: str | None, config: Config) -> MixedPrecision | None:
+    if name is None or name.lower() in ("none", "no", "off", "false"):
+        return None
+    chosen = choose("mixed_precision", name, get_args(MixedPrecision))
+    if config.dtype == "float64":
+        raise OptionError("mixed_precision", "does not go with dtype: float64; remove one of them")
+    takes_model = any(entry.receives == "model" for spec in config.optimizers for entry in spec.chain())
+    if chosen == "master_weights" and takes_model:
+        problem = "an optimizer with receives: model would not get the master weights; use autocast"
+        raise OptionError("mixed_precision", problem)
+    return cast(MixedPrecision, chosen)
 
 
 def _add_baseline(config: Config, defaults: dict[str, Any]) -> None:
@@ -55,7 +79,7 @@ def _text_to_learn(workload: Workload) -> str | None:
         return workload.text or PYTHON_PROSE
     if workload.target is None:
         source = next(name for name in WORKLOAD_SOURCES if getattr(workload, name) is not None)
-        noise = f"{workload.model} has random labels" if workload.model else f"a {source} workload has noise gradients"
+        noise = f"{workload.model} has random labels" if workload.model else f"a {source} workload has no real data"
         raise OptionError("workload", f"{noise}, so there is nothing to learn; {SOMETHING_TO_LEARN}")
     return None
 
@@ -93,16 +117,45 @@ def _workload(written: WrittenWorkload) -> Workload:
     model = written.model and choose("workload.model", written.model, tuple(MODEL_SIZES))
     if written.text and model != "transformer":
         raise OptionError("workload.text", "only model: transformer reads it; remove it, or use that model")
+    if written.huggingface:
+        return _hugging_face(written)
+    for key in (key for key in _HUGGING_FACE_KEYS if getattr(written, key)):
+        size = {"batch": "batch", "sequence": "context" * (model == "transformer")}.get(key) if model else None
+        remedy = f"set workload.options.{size} instead" if size else "remove it, or use such a workload"
+        raise OptionError(f"workload.{key}", f"is for a huggingface workload; {remedy}")
     if model:
         return Workload(model=model, text=written.text, options=_model_sizes(model, written.options))
-    if written.target or written.huggingface:
-        return Workload(target=written.target, huggingface=written.huggingface, options=written.options)
+    if written.target:
+        return Workload(target=written.target, options=written.options)
     if written.options:
         raise OptionError("workload.options", f"a {sources[0]} workload takes no options; remove them")
     if written.shapes is None:
         return Workload(checkpoint=written.checkpoint)
     entries = [entry if isinstance(entry, dict) else {"shape": entry} for entry in written.shapes]
     return Workload(shapes=[read(ShapeCount, entry, f"workload.shapes.{n}") for n, entry in enumerate(entries)])
+
+
+def _hugging_face(written: WrittenWorkload) -> Workload:
+    if (written.batch is None) != (written.sequence is None):
+        given, missing = ("batch", "sequence") if written.batch else ("sequence", "batch")
+        raise OptionError(f"workload.{given}", f"needs workload.{missing} too, as in batch: 4, sequence: 2048")
+    return Workload(
+        huggingface=written.huggingface,
+        options=written.options,
+        batch=written.batch,
+        sequence=written.sequence,
+        checkpointing=written.checkpointing,
+        lora=written.lora and _lora(written.lora),
+    )
+
+
+def _lora(written: WrittenLora) -> Lora:
+    if written.modules is None:
+        return Lora(written.rank)
+    names = written.modules.replace(",", " ").split() if isinstance(written.modules, str) else written.modules
+    if not (names and isinstance(names, list | tuple) and all(type(name) is str and name for name in names)):
+        raise OptionError("workload.lora.modules", "must be all-linear, or a list of names such as [q_proj, v_proj]")
+    return Lora(written.rank, list(names))
 
 
 def _model_sizes(model: str, options: dict[str, Any]) -> dict[str, Any]:

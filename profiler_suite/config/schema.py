@@ -12,12 +12,14 @@ from profiler_suite.preconditioners.options import Options, resolve_options
 REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim", "ns_steps")
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 MAX_AXES = 8
+MAX_BATCH = 1_000_000
 HIDDEN = "hidden"  # among `parameters`: every matrix except embedding tables and the output head
 PYTHON_PROSE = "<pydoc_data>"  # as `workload.text`: the prose that ships with Python
 SOMETHING_TO_LEARN = "race on model: transformer, or on a target that returns (module, loss function, validation loss)"
 ADAMW, MUON = "torch.optim.AdamW", "torch.optim.Muon"
 
 Receives = Literal["params", "named_parameters", "model"]
+MixedPrecision = Literal["autocast", "master_weights"]
 
 _SHAPE_RULE = f"a list of up to {MAX_AXES} lengths from 1 up, as in shapes: [[512, 512], [512]]"
 Lengths = Annotated[tuple[Count, ...], Meta(max_length=MAX_AXES, description=_SHAPE_RULE)]
@@ -28,6 +30,11 @@ class ShapeCount(Struct, frozen=True, forbid_unknown_fields=True):
     count: Count = 1
 
 
+class Lora(Struct, omit_defaults=True):
+    rank: int
+    modules: list[str] | None = None  # None: those that peft chooses for the architecture
+
+
 class Workload(Struct, omit_defaults=True):
     shapes: list[ShapeCount] | None = None
     model: str | None = None
@@ -36,6 +43,19 @@ class Workload(Struct, omit_defaults=True):
     checkpoint: str | None = None
     text: str | None = None
     options: dict[str, Any] = {}
+    batch: int | None = None
+    sequence: int | None = None
+    checkpointing: bool = False
+    lora: Lora | None = None
+
+    @property
+    def batch_size(self) -> int | None:
+        """The samples in one pass, where the config sets them."""
+        return self.options["batch"] if self.model else self.batch
+
+    def with_batch(self, batch: int) -> "Workload":
+        change: dict[str, Any] = {"options": self.options | {"batch": batch}} if self.model else {"batch": batch}
+        return msgspec.structs.replace(self, **change)
 
 
 class Measure(Struct, forbid_unknown_fields=True):
@@ -90,6 +110,16 @@ class Config(Struct):
     top_k: int = 5
     measure: Measure = field(default_factory=Measure)
     race: RaceRules = field(default_factory=RaceRules)
+    mixed_precision: MixedPrecision | None = None
+
+    @property
+    def has_master_weights(self) -> bool:
+        return self.mixed_precision == "master_weights"
+
+    @property
+    def model_dtype(self) -> str | None:
+        """The dtype of the weights that the passes use. None leaves them as their source has them."""
+        return "bfloat16" if self.has_master_weights and self.dtype != "float16" else self.dtype
 
     def as_stored(self) -> "Config":
         """With each live object replaced by its name, so that a result does not keep the user's model alive."""

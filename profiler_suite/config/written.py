@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, structs
 
-from profiler_suite.config.schema import Measure, OptimizerSpec, RaceRules, Receives
-from profiler_suite.declared import LARGEST_INT, TAKES_LIVE, Count, Keywords, Text
+from profiler_suite.config.schema import MAX_BATCH, Measure, OptimizerSpec, RaceRules, Receives
+from profiler_suite.declared import LARGEST_INT, TAKES_LIVE, Count, Flag, Keywords, Text
 
 ImportPath = Annotated[
     str,
@@ -48,6 +48,11 @@ class ConvnetSizes(Struct, forbid_unknown_fields=True):
 MODEL_SIZES: dict[str, type[Struct]] = {"transformer": TransformerSizes, "mlp": MlpSizes, "convnet": ConvnetSizes}
 
 
+class WrittenLora(Struct, forbid_unknown_fields=True):
+    rank: Count
+    modules: Any = None  # one name, or a list of them
+
+
 class WrittenWorkload(Struct, forbid_unknown_fields=True):
     shapes: Shapes | None = None
     model: Text | None = None
@@ -56,6 +61,10 @@ class WrittenWorkload(Struct, forbid_unknown_fields=True):
     checkpoint: Text | None = None
     text: Text | None = None
     options: Keywords = {}
+    batch: Annotated[int, Meta(ge=1, le=MAX_BATCH, description="a whole number from 1 to 1,000,000")] | None = None
+    sequence: Annotated[int, Meta(ge=2, le=10**7, description="a whole number from 2 to 10,000,000")] | None = None
+    checkpointing: Flag = False
+    lora: WrittenLora | None = None
 
 
 class WrittenEntry(Struct, forbid_unknown_fields=True):
@@ -76,7 +85,8 @@ class WrittenConfig(Struct, forbid_unknown_fields=True):
     defaults: Keywords = {}
     device: Text = "auto"
     dtype: Text | None = None
-    tf32: bool = False
+    mixed_precision: Text | None = None
+    tf32: Flag = False
     seed: Annotated[int, Meta(ge=0, le=LARGEST_INT, description="a whole number from 0 up")] = 0
     top_k: Count = 5
     measure: Measure = field(default_factory=Measure)

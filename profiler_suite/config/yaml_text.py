@@ -7,8 +7,9 @@ import warnings
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from profiler_suite.declared import FLAG_WORDS
 from profiler_suite.errors import ConfigError
 from profiler_suite.text import printable, shorten
 
@@ -17,7 +18,8 @@ _BARE_PATTERN = re.compile(rb"(^|[\s\[,])[*!]")  # YAML takes it for an alias or
 Place = tuple[str, ...]
 
 
-def parse_yaml(raw: bytes, source: str) -> tuple[Any, dict[Place, int]]:
+def parse_yaml(raw: bytes, source: str, place: Place = ()) -> tuple[Any, dict[Place, int]]:
+    """The values, and the line of each key. `place` is where in a config they belong."""
     if len(raw) > MAX_CONFIG_BYTES:
         raise ConfigError(f"{source} is larger than 1 MB; write equal tensors as {{shape: [64, 64], count: 200}}")
     try:
@@ -31,6 +33,7 @@ def parse_yaml(raw: bytes, source: str) -> tuple[Any, dict[Place, int]]:
                 raise ConfigError(f"{source} expands past 1 MB through its aliases; use count: for repeated shapes")
             lines: dict[Place, int] = {}
             _note_lines(root, (), lines, source)
+            _resolve_words(root, "options" in place)
             return _plain(yaml.constructor.construct_document(root)), lines
     except ConfigError:
         raise
@@ -73,6 +76,21 @@ def _note_lines(node: Node, place: Place, lines: dict[Place, int], source: str) 
                 raise ConfigError(f"{source}:{line}: duplicate key {name!r}, first set on line {seen[name]}; keep one")
             seen[name] = lines[(*place, name.lower())] = line
             _note_lines(value, (*place, name.lower()), lines, source)
+
+
+def _resolve_words(node: Node, is_option: bool) -> None:
+    """Read a bare yes, no, on, off or None among options as people mean it. As text, each would count as true."""
+    if isinstance(node, MappingNode):
+        for key, value in node.value:
+            _resolve_words(value, is_option or str(key.value).lower() == "options")
+    elif isinstance(node, SequenceNode):
+        for item in node.value:
+            _resolve_words(item, is_option)
+    elif is_option and isinstance(node, ScalarNode) and not node.style:
+        if node.value == "None":
+            node.tag = "tag:yaml.org,2002:null"
+        elif node.value.lower() in FLAG_WORDS:
+            node.tag = "tag:yaml.org,2002:bool"
 
 
 def _plain(value: Any) -> Any:

@@ -74,8 +74,9 @@ def _smaller_blocks(knobs: Knobs) -> Setting | None:
 
 def _blocks(knobs: Knobs, limit: int) -> Counter[Shape]:
     blocks: Counter[Shape] = Counter()
+    keep_matrices = bool(knobs.values.get("keep_matrices"))
     for shape, tensors in knobs.shapes.items():
-        blocks.update({block: n * tensors for block, n in count_blocks(shape, limit).items()})
+        blocks.update({block: n * tensors for block, n in count_blocks(shape, limit, keep_matrices).items()})
     return blocks
 
 

@@ -1,35 +1,29 @@
 """From an optimizer's weight and its sample's times to its estimate for the whole model."""
 
 import statistics
-from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from profiler_suite import text
 from profiler_suite.config.schema import last_name
+from profiler_suite.experiments.fitting import Cluster
 from profiler_suite.experiments.parts import fit_to_whole
 from profiler_suite.experiments.ranks import spread
 from profiler_suite.experiments.result import timed_result
 from profiler_suite.experiments.sampling import Sampled, Untimed, depends_on_allocator
 from profiler_suite.pieces import weight_bytes
 from profiler_suite.planner.running import Measurement
-from profiler_suite.planner.sharding import fewest_ranks, gathered_bytes, rank_memory
+from profiler_suite.planner.sharding import gathered_bytes, step_memory
 from profiler_suite.protocol import Job
 from profiler_suite.results.common import Memory, PartResult
-from profiler_suite.results.estimate import BlockCost, OptimizerEstimate, Shard
+from profiler_suite.results.estimate import BlockCost, OptimizerEstimate
 from profiler_suite.selection import count_tensors
 from profiler_suite.timing.summary import StepTimes, of_parts
 
 CHECK_TOLERANCE = 1.4
 
 
-@dataclass(frozen=True)
-class Cluster:
-    ranks: int | None = None
-    shard: Shard = "state"
-    device_bytes: int | None = None
-
-
-def with_memory(job: Job, cluster: Cluster) -> OptimizerEstimate:
+def with_memory(job: Job) -> OptimizerEstimate:
+    """An estimate that holds the optimizer's own memory, for the whole model on one device."""
     assert job.loads is not None
     weighed, names = list(zip(job.shares, job.loads, strict=True)), [share.spec.name for share in job.shares]
     parts = [
@@ -43,22 +37,17 @@ def with_memory(job: Job, cluster: Cluster) -> OptimizerEstimate:
         )
         for name, (share, load) in zip(text.distinct_names(names), weighed, strict=True)
     ]
-    alone = rank_memory(weighed)
+    alone = step_memory(weighed, "none", 1)
     assert alone is not None
-    result = OptimizerEstimate(
+    state = sum(load.state_bytes for load in job.loads)
+    return OptimizerEstimate(
         name=job.optimizer.name,
-        memory=Memory(state_bytes=alone.state_bytes, peak_bytes=alone.state_bytes + alone.temporary_bytes),
+        memory=Memory(state_bytes=state, peak_bytes=state + alone.kept_bytes + int(alone.passing_bytes[0])),
         parts=parts if job.optimizer.parameters else [],
-        per_rank=rank_memory(weighed, cluster.shard, cluster.ranks or 1),
         whole_matrix_bytes=gathered_bytes(weighed),
         state_divides=all(load.state_adds_up for load in job.loads),
+        watched_steps=min((load.watched_steps for load in job.loads if load.watched_steps), default=None),
     )
-    if cluster.device_bytes is not None:
-        result.fewest_ranks = {shard: fewest_ranks(weighed, shard, cluster.device_bytes) for shard in get_args(Shard)}
-        if result.per_rank:
-            result.room_bytes = cluster.device_bytes - result.per_rank.total_bytes
-            result.fits = result.room_bytes >= 0
-    return result
 
 
 class _SampleTimes:

@@ -168,7 +168,7 @@ def sample_job(job: Job, sample: list[Sampled]) -> Job:
     return Job(
         msgspec.structs.replace(job.config, measure=measure),
         job.optimizer,
-        replace(job.survey, parameters=[tensor for one in sample for tensor in one.tensors]),
+        replace(job.survey, parameters=[tensor for one in sample for tensor in one.tensors], passes=None),
         [Share(job.shares[one.share].spec, one.tensors) for one in sample],
         is_sample=True,
         keeps_freed_memory=depends_on_allocator(job, sample),

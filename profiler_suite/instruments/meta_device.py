@@ -73,10 +73,10 @@ class OnMeta:
             return args[0] if op._schema.returns else None
         if op.is_view or op._schema.is_mutable or op is torch.ops.aten._unsafe_view.default:
             return op(*args, **kwargs)
-        key = op, _signature(args), _signature(list(kwargs.items()))
+        key = op, signature(args), signature(list(kwargs.items()))
         if key not in self._results:
-            self._results[key] = _blank(op(*map(_moved, args), **kwargs))
-        return _blank(self._results[key])
+            self._results[key] = blank_like(op(*map(_moved, args), **kwargs))
+        return blank_like(self._results[key])
 
 
 def _elements_made(op: Any, args: tuple[Any, ...]) -> int:
@@ -85,11 +85,12 @@ def _elements_made(op: Any, args: tuple[Any, ...]) -> int:
     return next((math.prod(size) for size in args if isinstance(size, list | tuple)), 0)
 
 
-def _signature(value: Any) -> object:
+def signature(value: Any) -> object:
+    """As much of an op's arguments as decides the shapes of its results."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
-        return tuple(map(_signature, value))
+        return tuple(map(signature, value))
     return float if isinstance(value, float) else value
 
 
@@ -99,11 +100,12 @@ def _moved(value: Any) -> Any:
     return value.to("meta") if isinstance(value, Tensor) and value.ndim else value
 
 
-def _blank(like: Any) -> Any:
+def blank_like(like: Any, device: str | None = None) -> Any:
+    """New, empty tensors with the layout of an op's results."""
     if isinstance(like, list | tuple):
-        return type(like)(map(_blank, like))
+        return type(like)(blank_like(item, device) for item in like)
     if isinstance(like, Tensor):
-        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device or like.device)
     return like
 
 

@@ -10,7 +10,7 @@ from profiler_suite.cgroups import memory_left
 from profiler_suite.config.schema import ADAMW, MUON
 from profiler_suite.errors import TooLargeError
 from profiler_suite.pieces import count_pieces, state_bytes, weight_bytes
-from profiler_suite.planner.sharding import rank_memory
+from profiler_suite.planner.iteration_memory import Iteration
 from profiler_suite.planner.worker_process import Worker
 from profiler_suite.preconditioners.blocking import largest_tensor
 from profiler_suite.protocol import Job, Load, WorkerCalls, WorkerFailure
@@ -75,21 +75,27 @@ def _weighed_if_large(job: Job) -> Job:
 
 
 def _memory(job: Job) -> RankMemory | None:
-    return rank_memory(list(zip(job.shares, job.loads, strict=True))) if job.loads else None
+    return Iteration(job, job.survey.passes).memory() if job.loads else None
 
 
 def _measuring_bytes(job: Job) -> int:
     """A model's first weights are kept, to start every step from."""
     parameters = job.survey.parameters
     blocks = sum(count_pieces(share).total() for share in job.shares if share.spec.preconditioner)
-    keeps_weights = job.config.workload.model is not None and not job.is_sample
+    keeps_weights = job.config.workload.batch_size is not None and not job.is_sample
     return keeps_weights * weight_bytes(parameters) + BYTES_PER_TENSOR * (count_tensors(parameters) + blocks)
 
 
 def _least_bytes(job: Job) -> int:
+    """Frozen weights and activations count only where measuring allocates them."""
+    passes = job.survey.passes
     if memory := _memory(job):
-        return memory.total_bytes
-    return 2 * weight_bytes(job.survey.parameters) + sum(state_bytes(share) or 0 for share in job.shares)
+        return memory.peak_bytes if passes else memory.total_bytes
+    weights, state = weight_bytes(job.survey.parameters), sum(state_bytes(share) or 0 for share in job.shares)
+    if not passes:
+        return 2 * weights + state
+    frozen = sum(tensor.n_bytes for tensor in job.survey.frozen)
+    return weights + frozen + state + max(segment.peak_bytes for segment in passes)
 
 
 def _assumed_bytes(job: Job) -> int:
@@ -119,7 +125,9 @@ def fit_together(jobs: list[Job], limit_bytes: int | None = None) -> bool:
 
 def _needs(job: Job, available: int) -> str:
     needs = f"at least {size(_least_bytes(job))}"
-    if memory := _memory(job):
+    if job.survey.passes:
+        needs += f" at a batch of {job.config.workload.batch:,}"
+    elif memory := _memory(job):
         needs = (
             f"{size(memory.total_bytes)} ({size(memory.parameter_bytes)} of parameters, as much of gradients, "
             f"{size(memory.state_bytes)} of state and {size(memory.temporary_bytes)} of temporaries)"

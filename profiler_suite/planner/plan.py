@@ -34,11 +34,13 @@ class Batch:
     interrupted: bool = False
 
 
-def survey(config: Config, tree: Tree | None = None, with_ceilings: bool = True) -> Survey:
+def survey(config: Config, tree: Tree | None = None, with_ceilings: bool = True, with_passes: bool = True) -> Survey:
     try:
         with Worker() as worker:
             worker.call(WorkerCalls.enter, tree)
-            return worker.call(WorkerCalls.survey, msgspec.structs.replace(config, optimizers=[]), with_ceilings)
+            return worker.call(
+                WorkerCalls.survey, msgspec.structs.replace(config, optimizers=[]), with_ceilings, with_passes
+            )
     except BadInput as failure:
         raise ConfigError(str(failure)) from None
     except WorkerFailure as failure:

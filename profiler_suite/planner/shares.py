@@ -1,5 +1,6 @@
 """Dividing a workload's parameters among an optimizer's entries."""
 
+import math
 import re
 
 import msgspec
@@ -7,9 +8,10 @@ import msgspec
 from profiler_suite import text
 from profiler_suite.config.schema import HIDDEN, Config, OptimizerSpec
 from profiler_suite.errors import ConfigError
+from profiler_suite.pieces import flattened
 from profiler_suite.protocol import Job, Share, Survey, Tree
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.selection import is_picked, matches
+from profiler_suite.selection import count_tensors, is_picked, matches
 
 SHOWN_NAMES = 8
 
@@ -66,9 +68,26 @@ def _examples(parameters: list[Parameter]) -> str:
 
 
 def workload_notes(config: Config, survey: Survey) -> list[str]:
-    """Where the workload differs from its source, and what `hidden` was taken to mean if an entry uses it."""
+    """Where the workload differs from its source, what `hidden` was taken to mean, and what was flattened."""
     patterns = {one.removeprefix("!") for spec in config.optimizers for entry in spec.chain() for one in entry.patterns}
-    return [*survey.notes, *([_meaning_of_hidden(survey)] if HIDDEN in patterns else [])]
+    return [*survey.notes, *([_meaning_of_hidden(survey)] if HIDDEN in patterns else []), *_flattening(config, survey)]
+
+
+def _flattening(config: Config, survey: Survey) -> list[str]:
+    by_optimizer = {
+        spec.name: [matrix for share in divide(spec, survey.parameters) for matrix in flattened(share)]
+        for spec in config.optimizers
+    }
+    if not (matrices := {matrix.name: matrix for found in by_optimizer.values() for matrix in found}):
+        return []
+    names = [text.code(name) for name, found in by_optimizer.items() if found]
+    largest = max(matrices.values(), key=lambda matrix: math.prod(matrix.shape))
+    count, side = count_tensors(list(matrices.values())), math.prod(largest.shape)
+    return [
+        f"As Distributed Shampoo does, {text.listed(names)} flattened {count:,} small matri{'x' if count == 1 else 'ces'}: "
+        f"{text.code(largest.name)} ({text.shape(largest.shape)}) became a vector with a {text.shape((side, side))} "
+        "factor. To avoid that cost, set `keep_matrices: true`."
+    ]
 
 
 def _meaning_of_hidden(survey: Survey) -> str:

@@ -81,9 +81,13 @@ class Worker:
     def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a method in the worker. Any failure ends the process."""
         self.ask(method, *args, **kwargs)
+        return cast(R, self.wait())
+
+    def wait(self) -> Any:
+        """The result of the method that `ask` started."""
         while (reply := self.reply(wait_for([self]))) is PENDING:
             pass
-        return cast(R, reply)
+        return reply
 
     def ask(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> None:
         """Start a method, whose result `reply` gives."""

@@ -14,9 +14,14 @@ SHARED_REFRESH = "profsuite::refresh_in_threads"  # an op whose own time is the 
 PHASES = ("statistics", "refresh", "precondition", "graft", "update")
 
 
-def merge_axes(shape: Shape, max_dim: int) -> Shape:
-    merged: list[int] = []
-    for length in reversed([length for length in shape if length != 1]):
+def merge_axes(shape: Shape, max_dim: int, keep_matrices: bool = False) -> Shape:
+    """Join neighbouring axes up to `max_dim`. With `keep_matrices`, no matrix, stack or kernel becomes a vector."""
+    axes, merged = [length for length in shape if length != 1], list[int]()
+    if keep_matrices and len(axes) in (2, 3):
+        return tuple(axes)
+    if keep_matrices and len(axes) > 3 and math.prod(axes) <= max_dim:
+        return axes[0], math.prod(axes[1:])
+    for length in reversed(axes):
         if merged and merged[-1] * length <= max_dim:
             merged[-1] *= length
         else:
@@ -34,11 +39,11 @@ def even_cuts(length: int, parts: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise(length * part // parts for part in range(parts + 1)))
 
 
-def count_blocks(shape: Shape, max_dim: int) -> Counter[Shape]:
+def count_blocks(shape: Shape, max_dim: int, keep_matrices: bool = False) -> Counter[Shape]:
     """How many blocks of each shape a parameter has, without listing them."""
     pieces = [
         [(piece, n) for piece, n in ((max_dim, length // max_dim), (length % max_dim, 1)) if piece and n]
-        for length in merge_axes(shape, max_dim)
+        for length in merge_axes(shape, max_dim, keep_matrices)
     ]
     return Counter(
         {tuple(piece for piece, _ in combo): math.prod(n for _, n in combo) for combo in itertools.product(*pieces)}

@@ -59,6 +59,8 @@ class BlockedOptimizer(torch.optim.Optimizer):
         self.preconditioner = preconditioner
         self._forget_layout()
         defaults = msgspec.to_builtins(resolve_options(preconditioner, options)) | {"step": 0}
+        if not defaults["keep_matrices"]:  # torch's distributed checkpoints refuse a saved group that lacks a key
+            del defaults["keep_matrices"]
         if isinstance(options.get("lr"), Tensor):  # its owner may change it in place
             defaults["lr"] = options["lr"]
         super().__init__(params, defaults)
@@ -82,7 +84,7 @@ class BlockedOptimizer(torch.optim.Optimizer):
     def group_options(self, index: int) -> Options:
         """Schedulers write to the groups, so they are read at every step and checked when they change."""
         group = self.param_groups[index]
-        values = [plain_numbers(group[name]) for name in OPTION_NAMES]
+        values = [plain_numbers(group.get(name)) for name in OPTION_NAMES]
         if index not in self._resolved or self._resolved[index][0] != values:
             given = dict(zip(OPTION_NAMES, values, strict=True))
             self._resolved[index] = values, resolve_options(self.preconditioner, given)

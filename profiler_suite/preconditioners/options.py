@@ -45,6 +45,7 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     grafting: Grafting | None = None
     method: Text | None = None
     batch_blocks: Flag = True
+    keep_matrices: Flag = False
 
     @property
     def start_step(self) -> int:

@@ -79,8 +79,8 @@ class Stack:
 
 
 def cut_parameters(params: list[Tensor], options: Options, merge: bool) -> list[Blocked]:
-    max_dim = options.max_preconditioner_dim
-    return [Blocked(p, merge_axes(p.shape, max_dim) if merge else tuple(p.shape), max_dim) for p in params]
+    max_dim, keep = options.max_preconditioner_dim, options.keep_matrices
+    return [Blocked(p, merge_axes(p.shape, max_dim, keep) if merge else tuple(p.shape), max_dim) for p in params]
 
 
 def build_stacks(parameters: list[Blocked], variant: Variant, options: Options) -> list[Stack]:

@@ -58,7 +58,7 @@ def check_origin(state_dict: Mapping[str, Any], preconditioner: str) -> None:
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ConfigError("this is not an optimizer's state_dict: it lacks state or param_groups; pass that part alone")
     for group in state_dict["param_groups"]:
-        if missing := [name for name in (*OPTION_NAMES, "step") if name not in group]:
+        if missing := [name for name in (*OPTION_NAMES, "step") if name not in (*group, "keep_matrices")]:
             problem = f"its groups have no {missing[0]}"
         elif group["method"] not in (METHODS[preconditioner] or (None,)):
             problem = f"its method is {group['method']}"

@@ -50,7 +50,8 @@ def records(document: AnyDocument) -> list[Record]:
         _fields(one, "name", "status", "period")
         | _cost(one.time, one.memory)
         | {"rank_total_bytes": one.per_rank and one.per_rank.total_bytes}
-        | _fields(one, "fits", "room_bytes", "error")
+        | {"rank_peak_bytes": one.per_rank and one.per_rank.peak_bytes}
+        | _fields(one, "fits", "room_bytes", "largest_batch", "error")
         for one in document.optimizers
     ]
 

@@ -1,6 +1,6 @@
 """The result of `estimate`."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -17,7 +17,14 @@ class RankMemory(Struct, kw_only=True):
     gradient_bytes: int
     state_bytes: int
     temporary_bytes: int
-    total_bytes: int
+    total_bytes: int  # of the four above
+    frozen_bytes: int | None = None  # with the buffers
+    master_bytes: int | None = None
+    communication_bytes: int | None = None
+    activation_bytes: int | None = None
+    reserve_bytes: int | None = None
+    peak_bytes: int = 0  # of a whole iteration, with the reserve; a floor where the activations are unknown
+    accumulating_bytes: int = 0  # the same, if the gradients of an earlier pass are kept
 
 
 class BlockCost(Struct, kw_only=True):
@@ -49,10 +56,13 @@ class OptimizerEstimate(Struct, kw_only=True):
     parts: list[PartResult] = []
     per_rank: RankMemory | None = None
     fits: bool | None = None
-    room_bytes: int | None = None  # for activations; negative if it does not fit
+    room_bytes: int | None = None  # beyond the peak; negative if it does not fit
+    largest_batch: int | None = None  # 0: not even one sample fits
+    smallest_change: dict[str, Any] | None = None  # that would make it fit: `shard`, `ranks`, `batch`, `checkpointing`
     fewest_ranks: dict[Shard, int | None] = {}
     whole_matrix_bytes: int | None = None  # of the tensors that a step needs whole
     state_divides: bool | None = None
+    watched_steps: int | None = None  # for state that appears late; None where its code is known to have none
     unknown: str | None = None  # why it has no time, or no memory either
     warnings: list[str] = []
 
@@ -69,3 +79,4 @@ class Estimate(Document, kw_only=True, tag="estimate"):
     device_memory_bytes: int | None = None
     memory_for: str | None = None  # the kind of device whose temporaries are counted
     memory_only: bool = False
+    activations_unknown: str | None = None  # why, or what to do about it

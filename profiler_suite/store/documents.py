@@ -13,6 +13,7 @@ from profiler_suite.live import stored_json
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.common import SCHEMA_VERSION, Document, Timeline
+from profiler_suite.results.estimate import Estimate
 from profiler_suite.store.swap import settle
 
 RESULTS = "results.json"
@@ -77,7 +78,11 @@ def parse(raw: bytes, path: str) -> AnyDocument:
 
 
 def _upgrade(document: AnyDocument) -> None:
-    """Fill in the fields that an earlier release kept only in its wording."""
+    """Fill in the fields that an earlier release lacked, or kept only in its wording."""
+    if isinstance(document, Estimate):
+        for held in (row.per_rank for row in document.optimizers if row.per_rank and not row.per_rank.peak_bytes):
+            held.peak_bytes = held.accumulating_bytes = held.total_bytes
+            document.activations_unknown = "this run counted only the step, so estimate it again"
     rows = document.optimizers if isinstance(document, Analysis) else getattr(document, "traces", ())
     for finding in (finding for row in rows for finding in row.findings):
         finding.outside_optimizer |= finding.message.startswith("Outside the optimizer, ")

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.errors import ConfigError
+from profiler_suite.live import Live
+from profiler_suite.preconditioners.muon import Muon
 from profiler_suite.preconditioners.optimizer import BlockedOptimizer
 from profiler_suite.protocol import Job, Share
 from profiler_suite.text import distinct_names
@@ -73,6 +75,8 @@ def _call(spec: OptimizerSpec, named: dict[str, Tensor], views: MatrixViews | No
             return call_target(spec.target, workload.module, options=spec.options)
     pairs = [(name, one) for name, param in named.items() for one in (views.of(param) if views else [param])]
     given = pairs if spec.receives == "named_parameters" else [param for _, param in pairs]
+    if "dtype" in spec.options and import_target(spec.target) is torch.optim.Muon:
+        return call_target(Live.of(Muon), given, options=spec.options)
     return call_target(spec.target, given, options=spec.options)
 
 

@@ -17,6 +17,7 @@ from profiler_suite.instruments.tally import StepWork, Tally
 from profiler_suite.protocol import Job, Share
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.text import rough_duration
+from profiler_suite.worker import counters
 from profiler_suite.worker.building import build_share
 from profiler_suite.worker.stepper import SignOfLife
 from profiler_suite.worker.training import seed_everything
@@ -68,6 +69,10 @@ class Weight:
         return sum(work.moved_bytes + work.flops.total() for work in self.steps)
 
     @property
+    def flops(self) -> int:
+        return sum(work.flops.total() for work in self.steps)
+
+    @property
     def mixes_rows(self) -> bool:
         return any(work.mixes_rows for work in self.steps)
 
@@ -76,8 +81,16 @@ class DryRun:
     """On real tensors it notes the answers to `.item()`, and on the meta device it is given them."""
 
     def __init__(
-        self, bench: Bench, spec: OptimizerSpec, parameters: list[Parameter], answers: Answers, on_meta: bool
+        self,
+        bench: Bench,
+        spec: OptimizerSpec,
+        parameters: list[Parameter],
+        answers: Answers,
+        on_meta: bool,
+        jumps: dict[int, int] | None = None,
     ) -> None:
+        """`jumps` says after which of its steps the optimizer's counters move ahead, and by how much."""
+        self.jumps = dict(jumps or {})
         self._bench, self._answers = bench, answers
         self.tally = Tally(OnMeta(answers).run) if on_meta else Tally(answers.record, bench.limit_bytes)
         self.steps: list[StepWork] = []
@@ -97,6 +110,8 @@ class DryRun:
     def step(self) -> None:
         self._bench.beat(self._bench.job.config.measure.timeout_s)
         self._answers.step += 1
+        optimizers, jump = [part.optimizer for part in self.parts], self.jumps.get(self._answers.step)
+        earlier = counters.read_numbers(optimizers) if jump else {}
         with self.tally:
             self._workload.refill()
             for param in self._workload.params if self._is_sparse else ():
@@ -106,6 +121,8 @@ class DryRun:
             for part in self.parts:
                 part.step()
             self.tally.work = StepWork()
+        if jump:
+            counters.advance(optimizers, earlier, jump)
 
     def weigh(self, steps: int = 0) -> Weight:
         """After so many steps in all."""

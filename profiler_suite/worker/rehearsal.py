@@ -13,8 +13,10 @@ from profiler_suite.pieces import weight_bytes
 from profiler_suite.protocol import Share
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.selection import by_kind, count_tensors, first_tensors
+from profiler_suite.worker.counters import telling_steps
 from profiler_suite.worker.dry_run import Bench, DryRun, Unknowable, Weight
 from profiler_suite.worker.hints import PERIOD_OPTION, START_OPTION, hints
+from profiler_suite.worker.parts import Part
 from profiler_suite.workloads.targets import import_target, signature_of
 
 SMALL_AXIS = 16
@@ -25,6 +27,7 @@ HASTENED_PERIOD = 2
 FEW_STEPS = 6
 MAX_TENSORS = 2000  # where a target refuses a part of its model
 COPIES = 8
+STEPS_AROUND = 3  # taken on each side of a step that is jumped to
 WORK_TOLERANCE = 1.2
 
 
@@ -37,6 +40,8 @@ class Rehearsal:
     answers: Answers = field(default_factory=Answers)
     is_complete: bool = True  # it went past every refresh that its options hint at
     is_growing: bool = False
+    watched_steps: int | None = None  # None: its code is known
+    jumps: dict[int, int] = field(default_factory=dict)  # to the late steps at which it makes more state
     works_on_meta: bool = False
     takes_subsets: bool = True
     state_adds_up: bool = True
@@ -67,8 +72,10 @@ def rehearse(bench: Bench, share: Share) -> Rehearsal:
         raise Unknowable(f"its first refresh, after about {found.period:,} steps, is too far off to reach")
     if found.is_growing:
         raise Unknowable(f"its state still grows after {found.steps:,} steps")
+    if found.watched_steps:
+        _add_late_state(bench, found, tensors)
     with contextlib.suppress(Exception):  # whatever stops it, real tensors are left
-        on_meta = DryRun(bench, found.spec, tensors, found.answers, on_meta=True).weigh(found.steps)
+        on_meta = DryRun(bench, found.spec, tensors, found.answers, True, found.jumps).weigh(found.steps)
         found.works_on_meta = on_meta.state_bytes == found.weight.state_bytes
     found.takes_subsets = takes_subsets
     if takes_subsets and share.spec.target:
@@ -108,8 +115,45 @@ def _watch(bench: Bench, spec: OptimizerSpec, tensors: list[Parameter], briefly:
         weight=run.weigh(),
         answers=answers,
         is_complete=watched >= needed,
+        watched_steps=watched if any(map(_may_add_state, run.parts)) else None,
         is_growing=len(grown) > FEW_STEPS and 2 * grown[-1] - grown[-2] > watched,
     )
+
+
+def _may_add_state(part: Part) -> bool:
+    """torch's own optimizers, and ours, make all their state in their first step."""
+    return part.needs_watching and not type(part.optimizer).__module__.startswith("torch.optim.")
+
+
+def _add_late_state(bench: Bench, found: Rehearsal, tensors: list[Parameter]) -> None:
+    """Jump to each step at which something new may begin, and keep the jumps after which the state is larger."""
+    run = DryRun(bench, found.spec, tensors, Answers(), on_meta=False)
+    held, counted, late = run.weigh(found.steps).state_bytes, found.steps, list[int]()
+    for step in telling_steps([part.optimizer for part in run.parts], found.steps):
+        live_bytes = run.tally.live_bytes
+        run.jumps, counted = _jump(run.jumps, len(run.steps), counted, step)
+        try:
+            for _ in range(2 * STEPS_AROUND + 1):
+                run.step()
+        except Exception:  # it may refuse to go past its last step
+            break
+        if run.tally.live_bytes > live_bytes and (state := run.weigh().state_bytes) > held:
+            held = state
+            late.append(step)
+    if len(late) > FEW_STEPS:
+        raise Unknowable(f"its state still grows after {late[-1]:,} steps")
+    counted = found.steps
+    for step in late:
+        found.jumps, counted = _jump(found.jumps, found.steps, counted, step)
+        found.steps += 2 * STEPS_AROUND + 1
+    if late:
+        found.weight = DryRun(bench, found.spec, tensors, found.answers, False, found.jumps).weigh(found.steps)
+
+
+def _jump(jumps: dict[int, int], taken: int, counted: int, step: int) -> tuple[dict[int, int], int]:
+    """The jumps with one more, which the next step makes, and the count once the steps around `step` are taken."""
+    ahead = max(0, step - STEPS_AROUND - 1 - counted)
+    return jumps | {taken + 1: ahead}, counted + ahead + 2 * STEPS_AROUND + 1
 
 
 def _period_shown(run: DryRun) -> int:
@@ -133,7 +177,7 @@ def _hastened(bench: Bench, slow: Rehearsal, tensors: list[Parameter]) -> Rehear
         return slow
     spec = msgspec.structs.replace(slow.spec, options=slow.spec.options | sooner, period=None)
     fast = _watch(bench, spec, tensors, briefly=True)
-    fast.period = slow.period
+    fast.period, fast.watched_steps = slow.period, slow.watched_steps
     return fast if not slow.is_complete or fast.weight.state_bytes == slow.weight.state_bytes else slow
 
 
@@ -145,7 +189,7 @@ def _try_copies(bench: Bench, found: Rehearsal, alike: list[Parameter]) -> None:
     """How the cost goes with the number of tensors."""
 
     def weigh(tensors: list[Parameter]) -> Weight:
-        return DryRun(bench, found.spec, tensors, Answers(), on_meta=False).weigh(found.steps)
+        return DryRun(bench, found.spec, tensors, Answers(), False, found.jumps).weigh(found.steps)
 
     if (count := min(COPIES, count_tensors(alike))) < 2:
         return

@@ -27,6 +27,7 @@ from profiler_suite.protocol import (
     Job,
     Load,
     NonFinite,
+    PassSegment,
     Survey,
     Trained,
     Tree,
@@ -46,6 +47,7 @@ from profiler_suite.trace.retiming import OpReading
 from profiler_suite.worker import isolation
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.dry_run import Bench
+from profiler_suite.worker.passes import PassCounter
 from profiler_suite.worker.profiling import record_trace
 from profiler_suite.worker.refusal import explain_refusal, receives_hint
 from profiler_suite.worker.replay import replay
@@ -68,6 +70,7 @@ class Session(WorkerCalls):
         self._tree: Tree | None = None
         self._earlier: list[torch.Tensor] = []
         self._retries_in_warm_up = 0
+        self._pass_counter: PassCounter | None = None
         self.stepper: Stepper | None = None
 
     @property
@@ -82,7 +85,7 @@ class Session(WorkerCalls):
         else:
             isolation.enter(tree)
 
-    def survey(self, config: Config, with_ceilings: bool) -> Survey:
+    def survey(self, config: Config, with_ceilings: bool, with_passes: bool = False) -> Survey:
         device = _set_up(config)
         found, environment, free_bytes = describe(config, device), describe_environment(device), None
         ceilings = machine_ceilings(device, environment) if with_ceilings else Ceilings()
@@ -93,9 +96,25 @@ class Session(WorkerCalls):
             torch.cuda.empty_cache()
             free_bytes = torch.cuda.mem_get_info(device)[0]
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+        # Only a Hugging Face batch is likely to outgrow the machine by its activations alone.
+        passes = self.count_passes(config, device.type) if with_passes and config.workload.batch else None
         return Survey(
-            environment, found.parameters, ceilings, free_bytes, found.roles_from, found.notes, found.text, gpus
+            environment,
+            found.parameters,
+            ceilings,
+            free_bytes,
+            found.roles_from,
+            found.notes,
+            found.text,
+            gpus,
+            found.frozen,
+            None if isinstance(passes, str) else passes,
         )
+
+    def count_passes(self, config: Config, device_type: str) -> list[PassSegment] | str:
+        self._pass_counter = self._pass_counter or PassCounter(device_type)
+        with _quietly():
+            return self._pass_counter.count(config)
 
     def enrol(self, job: Job) -> Enrolment:
         self.build(job)
@@ -245,7 +264,7 @@ def _set_up(config: Config) -> torch.device:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """An optimizer that is built dozens of times would repeat itself, and name settings that the user never gave."""
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
     try:
         with Path(os.devnull).open("w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
             yield

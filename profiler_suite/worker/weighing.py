@@ -52,7 +52,9 @@ def _weigher(bench: Bench, rehearsal: Rehearsal) -> Weigh:
     def weigh(tensors: list[Parameter]) -> Weight:
         if rehearsal.works_on_meta:
             try:
-                return DryRun(bench, rehearsal.spec, tensors, rehearsal.answers, on_meta=True).weigh(rehearsal.steps)
+                return DryRun(bench, rehearsal.spec, tensors, rehearsal.answers, True, rehearsal.jumps).weigh(
+                    rehearsal.steps
+                )
             except Unknowable:
                 raise
             except Exception:  # a large tensor may take a path that the small ones did not
@@ -60,7 +62,9 @@ def _weigher(bench: Bench, rehearsal: Rehearsal) -> Weigh:
         try:
             if 3 * weight_bytes(tensors) > bench.limit_bytes:
                 raise MemoryError
-            return DryRun(bench, rehearsal.spec, tensors, rehearsal.answers, on_meta=False).weigh(rehearsal.steps)
+            return DryRun(bench, rehearsal.spec, tensors, rehearsal.answers, False, rehearsal.jumps).weigh(
+                rehearsal.steps
+            )
         except (MemoryError, RuntimeError) as error:
             if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
                 raise
@@ -115,6 +119,9 @@ def _foreign(bench: Bench, share: Share) -> Load:
         return _undivided(bench, share, rehearsal, _whole(share, weigh))
 
     load = _added_up(bench, rehearsal, kinds, alone, pairs)
+    for kind, weight in zip(kinds, alone, strict=True):
+        if kind[0].is_stack and weight.mixes_rows:
+            load.tensors.update(_by_matrices(weigh, kind, weight, load.tensors[kind[0].name]))
     ops = sum(count_tensors(kind) * weight.ops for kind, weight in zip(kinds, alone, strict=True))
     is_quick = ops <= MAX_WHOLE_OPS and (
         rehearsal.works_on_meta or weight_bytes(share.parameters) <= MAX_WHOLE_REAL_BYTES
@@ -130,6 +137,19 @@ def _foreign(bench: Bench, share: Share) -> Load:
         state_adds_up=abs(whole.state_bytes - load.state_bytes) <= STATE_TOLERANCE * whole.state_bytes,
         work_adds_up=is_as_much_work(whole.effort, effort),
     )
+
+
+def _by_matrices(weigh: Weigh, stacks: list[Parameter], whole: Weight, own: TensorLoad) -> dict[str, TensorLoad]:
+    """New loads for stacks whose matrices are stepped each by itself: the arithmetic then goes with their number."""
+    first, rows = first_tensors(stacks, 2), stacks[0].shape[0]
+    try:
+        cut = weigh([msgspec.structs.replace(stack, shape=(1, *stack.shape[1:])) for stack in first])
+    except Exception:  # it is then taken to need the whole stack
+        return {}
+    if rows * cut.flops != len(first) * whole.flops:
+        return {}
+    own = replace(own, row_bytes=own.state_bytes - own.scalar_bytes, one_row_bytes=cut.passing_bytes)
+    return {stack.name: own for stack in stacks}
 
 
 def _whole(share: Share, weigh: Weigh) -> Weight:
@@ -173,6 +193,7 @@ def _added_up(
         state_adds_up=rehearsal.state_adds_up,
         work_adds_up=rehearsal.work_adds_up,
         period=rehearsal.period,
+        watched_steps=rehearsal.watched_steps,
     )
 
 
@@ -188,7 +209,8 @@ def _undivided(bench: Bench, share: Share, rehearsal: Rehearsal, whole: Weight) 
             state, state, 0, whole.passing_bytes, whole.passing_bytes, is_whole, part * seconds
         )
     adds_up = like_weights >= (1 - STATE_TOLERANCE) * whole.state_bytes
-    return Load(whole.state_bytes, whole.kept_bytes, whole.passing_bytes, tensors, adds_up, None, rehearsal.period)
+    sizes = whole.state_bytes, whole.kept_bytes, whole.passing_bytes
+    return Load(*sizes, tensors, adds_up, None, rehearsal.period, rehearsal.watched_steps)
 
 
 def _period_seconds(steps: list[StepWork], period: int, ceilings: Ceilings) -> float:

@@ -9,6 +9,7 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.errors import ConfigError
+from profiler_suite.layers import FrozenTensor
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.workloads.description import Description
 from profiler_suite.workloads.roles import Named, find_roles
@@ -30,6 +31,10 @@ class _Entry(msgspec.Struct):
     @property
     def is_float(self) -> bool:
         return self.dtype.startswith(("F", "BF"))
+
+    @property
+    def n_bytes(self) -> int:
+        return self.data_offsets[1] - self.data_offsets[0]
 
 
 class _Index(msgspec.Struct):
@@ -66,7 +71,13 @@ def describe_checkpoint(path: Path, dtype: str) -> Description:
     ]
     if _ties_its_head(path if path.is_dir() else path.parent):
         _tie_head(found)
-    found.use_dtype(dtype, (_DTYPES.get(entry.dtype, entry.dtype) for entry in weights.values()))
+    found.frozen = [
+        FrozenTensor(name, entry.shape, entry.n_bytes, is_buffer=bool(_BUFFER.search(name)))
+        for name, entry in entries.items()
+        if name not in weights
+    ]
+    found.use_dtype(dtype)
+    found.note_own_dtypes(dtype, (_DTYPES.get(entry.dtype, entry.dtype) for entry in weights.values()))
     return found
 
 
@@ -105,21 +116,22 @@ def _entries(path: Path) -> dict[str, _Entry]:
     stored_once: dict[tuple[int, int], tuple[str, _Entry]] = {}
     for name, raw in header.items():
         entry = msgspec.json.decode(raw, type=_Entry)
-        if 0 not in entry.shape and not _BUFFER.search(name):
+        if 0 not in entry.shape:
             stored_once.setdefault(entry.data_offsets, (name, entry))
     return dict(stored_once.values())
 
 
 def _float_weights(entries: dict[str, _Entry], notes: list[str]) -> dict[str, _Entry]:
+    entries = {name: entry for name, entry in entries.items() if not _BUFFER.search(name)}
     integers = {name: one for name, one in entries.items() if not one.is_float and one.dtype != "BOOL"}
     packed = {name: one for name, one in integers.items() if len(one.shape) > 1 and not _INTEGER_BUFFER.search(name)}
     is_quantized = packed or any(one.is_float and one.dtype not in _DTYPES for one in entries.values())
     if packed:
-        sizes = {name: one.data_offsets[1] - one.data_offsets[0] for name, one in packed.items()}
+        sizes = {name: one.n_bytes for name, one in packed.items()}
         notes.append(
-            f"The figures leave out {text.plural(len(packed), 'tensor')} of packed integer weights "
-            f"({text.size(sum(sizes.values()))}), such as {text.code(max(sizes, key=sizes.__getitem__))}. "
-            "For the whole model, give its config as `workload.huggingface`."
+            f"The optimizers leave out {text.plural(len(packed), 'tensor')} of packed integer weights "
+            f"({text.size(sum(sizes.values()))}), such as {text.code(max(sizes, key=sizes.__getitem__))}, which "
+            "count as frozen. To train the whole model, give its config as `workload.huggingface`."
         )
     return {
         name: one for name, one in entries.items() if one.is_float and not (is_quantized and _QUANTIZATION.search(name))

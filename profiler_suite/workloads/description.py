@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from profiler_suite.layers import FrozenTensor
 from profiler_suite.results.analysis import Parameter, RolesFrom
 from profiler_suite.results.race import TextFacts
 
@@ -13,11 +14,14 @@ class Description:
     roles_from: RolesFrom
     notes: list[str] = field(default_factory=list)
     text: TextFacts | None = None
+    frozen: list[FrozenTensor] = field(default_factory=list)
 
-    def use_dtype(self, dtype: str, own: Iterable[str]) -> None:
-        """`own` are the dtypes that the model's source gives."""
+    def use_dtype(self, dtype: str) -> None:
         for parameter in self.parameters:
             parameter.dtype = dtype
+
+    def note_own_dtypes(self, dtype: str, own: Iterable[str]) -> None:
+        """Say so if the model's source gives other dtypes than the one in use."""
         if (own := sorted(set(own))) and own != [dtype]:
             self.notes.append(
                 f"The model's own dtype is {' and '.join(own)}, but every figure is for {dtype}; `dtype` sets that."

@@ -2,9 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from profiler_suite.layers import FrozenTensor
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.workloads.roles import Named, Owner, find_roles
 
@@ -40,6 +43,28 @@ def describe_module(module: nn.Module) -> list[Parameter]:
         )
         for name, param in trainable(module).items()
     ]
+
+
+def frozen_tensors(module: nn.Module) -> list[FrozenTensor]:
+    """Its frozen parameters, its buffers, and the tensors that it keeps as plain attributes, each once."""
+    found: dict[int, FrozenTensor] = {}
+    for name, _, _, tensor in held_tensors(module):
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if not (is_parameter and tensor.requires_grad):
+            n_bytes = (
+                tensor.numel() * tensor.element_size() if tensor.layout == torch.strided else tensor._values().nbytes
+            )
+            found.setdefault(id(tensor), FrozenTensor(name, tuple(tensor.shape), n_bytes, not is_parameter))
+    return list(found.values())
+
+
+def held_tensors(module: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, Tensor]]:
+    """Each tensor in the module with its full name, and the mapping and key under which it is kept."""
+    for prefix, holder in module.named_modules():
+        for mapping in (holder._parameters, holder._buffers, vars(holder)):
+            for key, value in list(mapping.items()):
+                if isinstance(value, Tensor):
+                    yield f"{prefix}.{key}".lstrip("."), mapping, key, value
 
 
 def _owner(holder: nn.Module) -> Owner:

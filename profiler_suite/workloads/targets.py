@@ -61,11 +61,25 @@ def call_target(path: str, *args: Any, options: dict[str, Any]) -> Any:
         if accepted is not None and key not in accepted:
             known = list(accepted)[len(args) :]
             raise ConfigError(f"{path} has no option {key!r}; {suggestion(key, known) if known else 'remove it'}")
+    for parameter in signature_of(target) or ():
+        if parameter.name in options:
+            _check_flag(path, parameter, options[parameter.name])
     built = instantiate(options)
     try:
         return target(*args, **built)
     except (TypeError, ValueError, AssertionError) as error:
         raise ConfigError(f"{path} rejected its arguments ({one_line(error)}); check its options") from None
+
+
+def _check_flag(path: str, parameter: inspect.Parameter, value: Any) -> None:
+    """Refuse text for a flag, since any text counts as true, and a flag for text, since YAML made it of a word."""
+    annotation = "" if parameter.annotation is parameter.empty else str(parameter.annotation)
+    takes_flag = type(parameter.default) is bool or "bool" in annotation
+    takes_text = type(parameter.default) is str or bool(re.search(r"\bstr\b|Literal", annotation))
+    if type(value) is str and takes_flag and not takes_text:
+        raise ConfigError(f"{path}: {parameter.name} must be true or false, not the text {value!r}; write one of those")
+    if type(value) is bool and takes_text and not takes_flag:
+        raise ConfigError(f'{path}: {parameter.name} takes text, not true or false; put the word in quotes, as in "off"')
 
 
 def signature_of(target: Any) -> list[inspect.Parameter] | None:

@@ -56,8 +56,8 @@ def build_task(config: Config, device: torch.device) -> Task:
     module, loss, validation_loss = call_task(config, device)
     if not any(param.is_meta for param in module.parameters()):
         module.to(device)
-    if config.dtype:
-        module.to(getattr(torch, config.dtype))
+    if config.model_dtype:
+        module.to(getattr(torch, config.model_dtype))
     return Task(
         module,
         None if loss is None else _checked_loss(_bound(loss, module, device, "loss", LOSS_FUNCTION)),

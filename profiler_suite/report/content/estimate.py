@@ -21,7 +21,9 @@ def estimate_report(run: Estimate) -> Report:
     known = [(one, one.time, one.memory) for one in reversed(run.optimizers) if one.time and one.memory]
     broken = [f"{text.code(one.name)} could not be estimated: {one.error}" for one in run.optimizers if one.error]
     untimed = [(one, one.memory) for one in run.optimizers if one.memory and not one.time and not one.error]
-    answer, on_memory = "Nothing could be estimated.", memory_answer(run)
+    reasons = [reason for one in run.optimizers if (reason := one.error or one.unknown)]
+    answer = f"Nothing could be estimated: {reasons[0]}." if len(set(reasons)) == 1 else "Nothing could be estimated."
+    on_memory, says_why = memory_answer(run), len(set(reasons)) == 1 and not any(one.memory for one in run.optimizers)
     if known:
         ends = [
             f"{text.duration(time.amortized_ms)} and {text.size(held.state_bytes)} of state with {text.code(one.name)}"
@@ -29,11 +31,10 @@ def estimate_report(run: Estimate) -> Report:
         ]
         needs = f"from {ends[0]} to {ends[1]}" if len(ends) > 1 else ends[0]
         answer = f"For {run.parameter_count:,} parameters, an estimated step needs {needs}."
-        answer += f" {sentence(on_memory)}" if on_memory else ""
+        if on_memory:  # a verdict that was asked for comes first
+            answer = f"{sentence(on_memory)} {answer}" if run.device_memory_bytes else f"{answer} {sentence(on_memory)}"
     elif on_memory:
-        answer = f"For {run.parameter_count:,} parameters, {on_memory}" + " The time is unknown." * (
-            not run.memory_only
-        )
+        answer = sentence(on_memory) + " The time is unknown." * (not run.memory_only)
     elif untimed:
         states = [f"{text.size(held.state_bytes)} with {text.code(one.name)}" for one, held in untimed]
         answer = f"For {run.parameter_count:,} parameters, the state takes {text.listed(states)}; the time is unknown."
@@ -73,8 +74,8 @@ def estimate_report(run: Estimate) -> Report:
         *(Section(Name(one.name), [_blocks(one)], in_terminal=False) for one, _, _ in reversed(known)),
         Section("Environment", [environment_table(run.environment)], in_terminal=False),
     ]
-    tone = "bad" if broken else "unsure" if is_unsure else "neutral"
-    points = [*broken, *_doubts(run), *memory_points(run), *run.notes]
+    tone = "bad" if broken or says_why else "unsure" if is_unsure else "neutral"
+    points = [*(() if says_why else [*broken, *_doubts(run)]), *memory_points(run), *run.notes]
     return Report(f"Estimate: {text.code(run.config.name)}", answer, points, sections, tone)
 
 

@@ -41,7 +41,10 @@ MODELS = {
     "Qwen3": ("Qwen3ForCausalLM", DECODER | {"head_dim": 32, "tie_word_embeddings": True}),
     "Mixtral": ("MixtralForCausalLM", DECODER | {"num_local_experts": 4, "num_hidden_layers": 3}),
     "GPT-2": ("GPT2LMHeadModel", {"n_embd": 128, "n_layer": 4, "n_head": 4, "vocab_size": 4000}),
-    "T5": ("T5ForConditionalGeneration", {"d_model": 128, "d_ff": 256, "num_layers": 2, "vocab_size": 4000, "decoder_start_token_id": 0}),
+    "T5": (
+        "T5ForConditionalGeneration",
+        {"d_model": 128, "d_ff": 256, "num_layers": 2, "vocab_size": 4000, "decoder_start_token_id": 0},
+    ),
 }
 LORA = {"rank": 8, "modules": ["q_proj", "v_proj"]}
 
@@ -63,7 +66,9 @@ SET_UPS = {
     "master weights": SetUp("Llama", 1, 32, precision=MASTERS),
     "checkpointing": SetUp("Llama", 4, 128, {"checkpointing": True}),
     "LoRA": SetUp("Llama", 2, 64, {"lora": LORA}),
-    "LoRA, bfloat16, checkpointing": SetUp("Qwen3", 2, 64, {"lora": LORA, "checkpointing": True}, {"dtype": "bfloat16"}),
+    "LoRA, bfloat16, checkpointing": SetUp(
+        "Qwen3", 2, 64, {"lora": LORA, "checkpointing": True}, {"dtype": "bfloat16"}
+    ),
     "dropout, autocast": SetUp("GPT-2", 2, 128, precision=AUTOCAST),
     "experts": SetUp("Mixtral", 2, 128),
     "encoder and decoder": SetUp("T5", 2, 64),
@@ -112,7 +117,9 @@ def train(set_up: SetUp) -> None:
         model = torch.nn.parallel.DistributedDataParallel(model)
     weights = [param for param in model.parameters() if param.requires_grad]
     stepped = [weight.detach().float() for weight in weights] if has_masters else weights
-    optimizer = ZeroRedundancyOptimizer(stepped, torch.optim.AdamW) if set_up.shard == "state" else torch.optim.AdamW(stepped)
+    optimizer = (
+        ZeroRedundancyOptimizer(stepped, torch.optim.AdamW) if set_up.shard == "state" else torch.optim.AdamW(stepped)
+    )
     for _ in range(ITERATIONS):
         with torch.profiler.record_function("iteration"):
             tokens = torch.randint(config.vocab_size, (set_up.batch, set_up.sequence))
@@ -130,9 +137,9 @@ def train(set_up: SetUp) -> None:
 def measured_peak(set_up: SetUp) -> int:
     """The most that the allocator held in the last iteration, from the profiler's events."""
     gc.collect()  # or an earlier model would be freed during this profile
-    with torch.profiler.profile(profile_memory=True) as profile:
-        with FinishedCollectives() if set_up.shard else contextlib.nullcontext():
-            train(set_up)
+    finishing = FinishedCollectives() if set_up.shard else contextlib.nullcontext()
+    with torch.profiler.profile(profile_memory=True) as profile, finishing:
+        train(set_up)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     began = max(event.start_ns() for event in events if event.name() == "iteration")
     changes = [event for event in events if event.name() == "[memory]"]

@@ -26,6 +26,50 @@ def edited(params: Any, module: str, name: str, old: str, new: str, **options: A
     return getattr(copy, name)(params, **options)
 
 
+class Signed(torch.optim.Optimizer):
+    """A small optimizer with one `fault` that only training shows, or one harmless `rewrite`."""
+
+    def __init__(self, params: Any, fault: str = "", rewrite: str = "", lr: float = 1e-4, warm_up: int = 300) -> None:
+        super().__init__(params, {"lr": lr, "betas": (0.9, 0.99), "weight_decay": 1e-3, "warm_up": warm_up})
+        self.fault, self.rewrite, self.first, self.calls = fault, rewrite, dict(self.defaults), 0
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self.calls += 1
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is None and self.fault == "stops at a missing gradient":
+                    break
+                if param.grad is not None:
+                    self._update(param, self.state[param], group)
+
+    def _update(self, param: torch.Tensor, state: dict, group: dict) -> None:
+        fault = self.fault
+        lr = (self.first if fault == "ignores the schedule" else group)["lr"]
+        beta = (self.first if fault == "keeps its first betas" else group)["betas"][0]
+        if not state:
+            state.update(step=0, mean=torch.zeros_like(param), last=torch.zeros_like(param), first=param.grad)
+        grad = state["first"] if fault == "keeps the first gradient tensor" else param.grad
+        state["step"] = self.calls if fault == "one count for all tensors" else state["step"] + 1
+        progress = state["step"] / group["warm_up"]
+        lr *= progress if fault == "its warm-up never ends" else min(1, progress)
+        if fault == "forgets its mean at step 1,000" and state["step"] == 1000:
+            state["mean"].zero_()
+        if self.rewrite == "the mean as a product and a sum":
+            state["mean"].mul_(beta).add_(grad, alpha=1 - beta)
+        else:
+            state["mean"].lerp_(grad, 1 - beta)
+        update = (state["mean"] + 0.1 * (grad - state["last"])).sign()
+        state["last"] = grad if fault == "keeps the gradient without a copy" else grad.clone()
+        if fault == "leaves weights of 0 alone" and not param.any():
+            return
+        if self.rewrite == "the decay inside the update":
+            update.add_(param, alpha=group["weight_decay"])
+        elif fault != "drops a decay of 1e-7 a step" and not (fault == "stops decaying late" and state["step"] > 600):
+            param.mul_(1 - lr * group["weight_decay"])
+        param.add_(update, alpha=-lr)
+
+
 def compiled_adamw(params: Any) -> Any:
     optimizer = torch.optim.AdamW(params)
     optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
@@ -60,6 +104,21 @@ SPAM = _public("spam.SPAM", density=0.5, update_proj_gap=5, warmup_epoch=2)
 ROOT, EIGEN = _ours("root_inverse_shampoo"), _ours("eigendecomposed_shampoo", grafting="adam")
 CORRECTED = _ours("eigenvalue_corrected_shampoo", epsilon=1e-8, betas=[0.9, 0.95])
 
+SIGNED = {"target": "rewrites.Signed"}
+TRAINING_FAULTS = (
+    "stops at a missing gradient",
+    "one count for all tensors",
+    "ignores the schedule",
+    "keeps its first betas",
+    "keeps the first gradient tensor",
+    "keeps the gradient without a copy",
+    "leaves weights of 0 alone",
+    "its warm-up never ends",
+    "forgets its mean at step 1,000",
+    "drops a decay of 1e-7 a step",
+    "stops decaying late",
+)
+
 MUON_PRODUCT = "torch.addmm(ortho_grad, gram_update, ortho_grad, beta=a)"
 SOAP_FACTOR = "outer_product.to(state['GG'][idx].dtype), weight"
 ADAM_MEAN = "exp_avg.lerp_(grad, 1 - device_beta1)"
@@ -82,6 +141,10 @@ HARMLESS = [
     _option("root-inverse, looped", ROOT, batch_blocks=False),
     Rewrite("root-inverse, as eigendecomposed", _ours("root_inverse_shampoo", grafting="adam"), EIGEN),
     _option("eigenvalue-corrected, looped", CORRECTED, batch_blocks=False),
+    *(
+        _option(f"signed, {name}", SIGNED, rewrite=name)
+        for name in ("the mean as a product and a sum", "the decay inside the update")
+    ),
 ]
 BUGS = [
     _option("AdamW, sign flipped", ADAMW, maximize=True),
@@ -108,4 +171,8 @@ BUGS = [
         "inverse_exponent_override: int = 2",
     ),
     _option("eigenvalue-corrected, refresh every 6 steps", CORRECTED, precondition_frequency=6),
+    *(_option(f"signed, {fault}", SIGNED, fault=fault) for fault in TRAINING_FAULTS),
+    _option(
+        "signed, a warm-up of 3,000 steps never ends", SIGNED | {"options": {"warm_up": 3000}}, fault=TRAINING_FAULTS[7]
+    ),
 ]

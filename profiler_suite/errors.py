@@ -51,12 +51,20 @@ class UnwritableError(InputError):
     """A folder cannot be claimed for a run."""
 
 
+class BusyError(UnwritableError):
+    """Another run is writing to the folder."""
+
+
 class UnwrittenError(InputError):
     """A run's folder could not be written in full. The result comes along, so that it can still be shown."""
 
     def __init__(self, message: str, document: Any = None) -> None:
         super().__init__(message)
         self.document = document
+
+
+class ScriptInterrupt(BaseException):
+    """Ctrl-C ended the script of `run`. click would turn a KeyboardInterrupt into an exit code."""
 
 
 class PreconditionerValueError(ProfsuiteError, ValueError):

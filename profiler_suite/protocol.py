@@ -1,6 +1,7 @@
 """What the planner and a worker say to each other."""
 
 import abc
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,8 @@ class Survey:
     gpus: int = 0
     frozen: list[FrozenTensor] = field(default_factory=list)
     passes: list[PassSegment] | None = None  # counted only where they may be too large to run
+    data_files: list[str] = field(default_factory=list)  # these two only where a probe was asked for
+    first_losses: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -170,9 +173,13 @@ class Trained:
 
 @dataclass(frozen=True)
 class Feed:
-    """The seeded weights and gradients of a replay."""
+    """The weights and the seeded gradients of a replay."""
 
     gradient_scale: float
+    zeroes_some_weights: bool = False
+    magnifies: bool = False  # the weights and the rate, so that a term such as weight decay stands out
+    skips_gradients: bool = True  # now and then, besides those that the workload itself leaves out
+    uses_workload: bool = True  # for the initial weights, and for where its gradients are missing or zero
     in_float64: bool = False
     of_full_rank: bool = False  # gradients fill only a square corner of a matrix, and the start of a vector
     seed: int = 0
@@ -180,10 +187,23 @@ class Feed:
 
 
 @dataclass(frozen=True)
+class ReplayPlan:
+    """Which steps a replay takes, and on which tensors."""
+
+    tensors: tuple[str, ...]
+    steps: tuple[int, ...]  # a built-in's count jumps over any gap
+    is_long: bool = False  # compiled code then runs eagerly
+    is_shrunk: bool = False
+    limit_s: float = math.inf
+
+
+@dataclass(frozen=True)
 class Updates:
     sketches: np.ndarray  # of each update, by step and tensor
     last_place: np.ndarray  # by step and tensor: the length of an update that moves every weight by one unit there
     draws_random: bool = False
+    start: bytes = b""  # a digest of what was taken from the workload
+    events: dict[int, str] = field(default_factory=dict)  # by position: what happens there for the first time
 
 
 class WorkerCalls(abc.ABC):
@@ -194,7 +214,8 @@ class WorkerCalls(abc.ABC):
         """Make users' code importable."""
 
     @abc.abstractmethod
-    def survey(self, config: Config, with_ceilings: bool, with_passes: bool = False) -> Survey: ...
+    def survey(self, config: Config, with_ceilings: bool, with_passes: bool = False, probe_batches: int = 0) -> Survey:
+        """With `probe_batches`, it also notes what would show a change in the workload's data."""
 
     @abc.abstractmethod
     def count_passes(self, config: Config, device_type: str) -> list[PassSegment] | str:
@@ -212,8 +233,7 @@ class WorkerCalls(abc.ABC):
         """Each share's load on such a device, or why it cannot be told. Real tensors stay within the limit."""
 
     @abc.abstractmethod
-    def replay(self, job: Job, tensors: list[str], steps: list[int], feed: Feed) -> Updates:
-        """A built-in's count jumps over any gap in `steps`."""
+    def replay(self, job: Job, plan: ReplayPlan, feed: Feed) -> Updates: ...
 
     @abc.abstractmethod
     def build(self, job: Job) -> None: ...
@@ -260,6 +280,10 @@ class WrongTree(BadInput):
 
 class NonFinite(WorkerFailure):
     """The parameters or the state hold NaN or infinity."""
+
+
+class TooSlow(WorkerFailure):
+    """A replay would not end within its limit."""
 
 
 class Hung(WorkerFailure):

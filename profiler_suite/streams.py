@@ -10,10 +10,13 @@ class _Output(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
-        except BrokenPipeError:
+        except OSError as error:
+            # From now on, or what is still buffered would fail again at exit.
             os.dup2(nowhere := os.open(os.devnull, os.O_WRONLY), self.fileno())
             os.close(nowhere)
-            return len(data)
+            if isinstance(error, BrokenPipeError) or self.fileno() != 1:
+                return len(data)
+            raise OSError(error.errno, error.strerror, "standard output") from None
 
 
 def outlive_readers() -> None:

@@ -9,7 +9,7 @@ import click
 from profiler_suite import __version__
 from profiler_suite.cli import analyze, compare, estimate, gate, init, inspect, race, report, run, sweep, view
 from profiler_suite.cli.options import allow_any_character
-from profiler_suite.errors import BAD_INPUT, BUG, INTERRUPTED, InputError
+from profiler_suite.errors import BAD_INPUT, BUG, INTERRUPTED, InputError, ScriptInterrupt
 from profiler_suite.streams import outlive_readers
 
 
@@ -68,6 +68,10 @@ def main() -> NoReturn:
         allow_any_character()
     try:
         code = invoke()
+    except ScriptInterrupt:
+        # Python then ends the process by SIGINT, which stops a shell's loop too. The traceback has been shown.
+        sys.excepthook = lambda *_: None
+        raise KeyboardInterrupt from None
     except Exception:
         sys.excepthook(*sys.exc_info())
         code = BUG  # Python's own 1 would pass for a regression

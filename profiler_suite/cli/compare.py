@@ -25,4 +25,4 @@ def command(base: str, new: str, strict: bool, out: str | None, force: bool, as_
     from profiler_suite.commands.compare import run_compare
     from profiler_suite.report.publish import Destination
 
-    return verdict_exit_code(show(run_compare(base, new, Destination(out, force), **limits), as_json), strict)
+    return verdict_exit_code(show(run_compare(base, new, Destination(out, force), strict, **limits), as_json), strict)

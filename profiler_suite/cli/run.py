@@ -36,7 +36,7 @@ def command(
 ) -> int:
     """Profile the optimizer inside an unchanged training script.
 
-    Our options go before SCRIPT; everything after it is the script's.
+    Our options go before SCRIPT; everything after it is the script's. The report goes to stderr.
 
     \b
     Examples:
@@ -49,7 +49,7 @@ def command(
 
     named_path(script, "SCRIPT")
     check_script(script, is_module)
-    show = functools.partial(_show, Streams(stdout_to_stderr=as_json), as_json)
+    show = functools.partial(_show, Streams(as_json), as_json)
     session = Session(script if is_module else Path(script).stem, skip, steps, top_k, out, force, show)
     return run_script(session, script, args, is_module) or (BAD_INPUT if session.never_stepped else 0)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from profiler_suite import store, text
 from profiler_suite.commands.compare_traces import diff_traces
-from profiler_suite.commands.inspect import inspect_files
+from profiler_suite.commands.inspect import inspect_files, require_whole
 from profiler_suite.errors import InputError, NotATraceError, TraceError
 from profiler_suite.experiments.examine import Examined, Request, examine
 from profiler_suite.files import named_path
@@ -15,7 +15,7 @@ from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.comparison import Comparison
-from profiler_suite.results.inspection import ScriptRun
+from profiler_suite.results.inspection import Inspection
 from profiler_suite.trace.archives import contents
 from profiler_suite.trace.discovery import no_trace_in, path_or_input, trace_files
 from profiler_suite.trace.reader import read_source
@@ -27,6 +27,8 @@ from profiler_suite.verdicts.workloads import workload_difference
 
 Run = str | os.PathLike[str] | Analysis
 MAX_RESULT_BYTES = 1 << 28
+NO_VERDICT = "traces get no verdict"
+FOR_A_VERDICT = "leave that out, or compare two 'analyze' runs, or use 'profsuite gate'"
 _RESULT_KEY, _TRACE_KEY = (
     re.compile(rb'"(schema_version|ceilings)"\s*:'),
     re.compile(rb'"(traceEvents|schemaVersion|ph)"\s*:'),
@@ -59,6 +61,8 @@ def compare(
     limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes)
     before, after = _open(base, "BASE", result.notes), _open(new, "NEW", result.notes)
     if isinstance(before, list) and isinstance(after, list):
+        if limits != Limits() or judge_time:
+            raise InputError(f"{NO_VERDICT}, so no budget or tolerance applies; {FOR_A_VERDICT}")
         diff_traces(result, before, after)
     elif isinstance(before, Analysis) and isinstance(after, Analysis):
         _judge_runs(result, before, after, limits, judge_time)
@@ -67,11 +71,14 @@ def compare(
     return result
 
 
-def run_compare(base: str, new: str, destination: Destination, **limits: Any) -> Published[Comparison]:
+def run_compare(base: str, new: str, destination: Destination, strict: bool, **limits: Any) -> Published[Comparison]:
     with destination.claim() as output:
         if output.would_remove([named_path(base, "BASE"), named_path(new, "NEW")]):
             raise InputError(f"--out {destination.out} holds one of the runs being compared; pick another")
-        return output.publish(compare(base, new, **limits))
+        result = compare(base, new, **limits)
+        if strict and result.verdict is None:
+            raise InputError(f"{NO_VERDICT}, so --strict cannot judge them; {FOR_A_VERDICT}")
+        return output.publish(result)
 
 
 def _open(run: Run, what: str, notes: list[str]) -> Analysis | list[Examined]:
@@ -79,6 +86,8 @@ def _open(run: Run, what: str, notes: list[str]) -> Analysis | list[Examined]:
         return run
     document = _read(path_or_input(run, what), os.fspath(run), notes)
     if isinstance(document, list):
+        if cut_off := next((trace.result.path for trace in document if trace.result.partial), None):
+            raise TraceError(f"{cut_off} is cut off, so its steps may lack events; copy or record it again")
         return document
     if not isinstance(document, Analysis):
         raise InputError(f"{run} is a result of '{document.kind}'; compare two 'analyze' runs, or two trace files")
@@ -97,11 +106,12 @@ def _read(path: Path | None, name: str, notes: list[str]) -> AnyDocument | list[
     if path and (path.name == store.RESULTS or not os.path.exists(path)):  # noqa: PTH110
         return store.load(path)
     if path and path.is_dir():
-        if (store.is_run(path) or (path / store.RESULTS).exists()) and not isinstance(
-            run := store.load(path), ScriptRun
-        ):
+        # A report on the traces may have been written beside them, and so may a script's own results.
+        if store.is_run(path) and not isinstance(run := store.load(path), Inspection | Comparison):
             return run
-        inspection, traces = inspect_files(trace_files([path]), request)
+        if not store.is_run(path) and (path / store.CHROME).is_dir() and (path / store.RESULTS).exists():
+            return store.load(path)  # it says what is wrong with the run
+        inspection, traces = inspect_files(trace_files([path]), request, must_be_whole=True)
         notes += [f"{text.code(name)}: {warning}." for warning in inspection.warnings]
         return traces
     traces, problems = list[Examined](), list[TraceError]()
@@ -114,6 +124,8 @@ def _read(path: Path | None, name: str, notes: list[str]) -> AnyDocument | list[
             if isinstance(source, Source) and source.file and not source.stream.layer:
                 return store.load(source.file)
             problems.append(error)
+        if not isinstance(source, Source):
+            require_whole(source)
         problems += [source] if isinstance(source, TraceError) else []
     if not traces:
         raise problems[0] if problems else no_trace_in(name, [])

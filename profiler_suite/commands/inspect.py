@@ -19,7 +19,7 @@ from profiler_suite.experiments.examine import Examined, Request, examine
 from profiler_suite.processes import map_over_files
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.inspection import Inspection
-from profiler_suite.trace.archives import contents
+from profiler_suite.trace.archives import DAMAGED, contents
 from profiler_suite.trace.discovery import Found, LeftOut, left_out_warnings, no_trace_in, trace_files
 from profiler_suite.trace.reader import read_source
 from profiler_suite.trace.source import STANDARD_INPUT, Source, is_on_disk
@@ -53,7 +53,9 @@ def run_inspect(paths: Iterable[str], request: Request, top_k: int, destination:
         return output.publish(inspection, timelines, traces={one.result.path: one.file for one in examined if one.file})
 
 
-def inspect_files(found: Found, request: Request, scratch: Path | None = None) -> tuple[Inspection, list[Examined]]:
+def inspect_files(
+    found: Found, request: Request, scratch: Path | None = None, must_be_whole: bool = False
+) -> tuple[Inspection, list[Examined]]:
     """What can be read only once is copied to `scratch`, for TensorBoard."""
     parts = None if len(found.files) == 1 else 1
     examine_file = functools.partial(_examine_file, request=request, parts=parts, scratch=scratch)
@@ -66,6 +68,8 @@ def inspect_files(found: Found, request: Request, scratch: Path | None = None) -
             _require_a_trace(own, str(path or STANDARD_INPUT))
         outcomes += own
     _require_a_trace(outcomes, "the folder")
+    for outcome in outcomes if must_be_whole else ():
+        require_whole(outcome)
     examined = [one for one in outcomes if isinstance(one, Examined)]
     examined.sort(key=lambda one: (one.result.rank is None, one.result.rank or 0))
     warnings = [f"left out: {one}" for one in outcomes if isinstance(one, TraceError)]
@@ -78,6 +82,12 @@ def inspect_files(found: Found, request: Request, scratch: Path | None = None) -
     if not request.with_costs:
         _join_ranks(inspection, examined)
     return inspection, examined
+
+
+def require_whole(outcome: Outcome) -> None:
+    """Refuse a damaged archive, whose missing files could change a comparison unseen."""
+    if isinstance(outcome, LeftOut) and outcome.reason.startswith(DAMAGED):
+        raise TraceError(f"{outcome.name.removesuffix('/…')}: {outcome.reason}")
 
 
 def _require_a_trace(outcomes: list[Outcome], name: str) -> None:

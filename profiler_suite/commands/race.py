@@ -1,6 +1,7 @@
 """`race`: the seconds that each optimizer, once tuned, needs to reach the loss of a tuned baseline."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,7 @@ from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError
-from profiler_suite.experiments.provenance import changed_code, digests_in, save_provenance, what_changed
+from profiler_suite.experiments.provenance import changed_file, digests_in, save_provenance, what_changed
 from profiler_suite.experiments.racing import enrol_all, run_race
 from profiler_suite.experiments.variants import idle_key_notes, make_variants, side_by_side
 from profiler_suite.planner.plan import survey
@@ -24,6 +25,8 @@ from profiler_suite.racing.course import has_moved
 from profiler_suite.racing.rates import RATE_NAMES
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results.race import Race, Racer
+
+MAX_PROBE_BATCHES = 1000
 
 
 def race(
@@ -55,9 +58,9 @@ def race_config(
     config, origins = side_by_side(variants)
     entries = {name: origin.entry for name, origin in origins.items()}
     with claim_to_resume(Race, config, vary, destination, [source.document, overrides]) as claim:
-        began_s, output = time.time(), claim.output
         progress("loading", "torch")
-        surveyed = survey(config)
+        surveyed = survey(config, probe_batches=min(config.race.steps, MAX_PROBE_BATCHES))
+        began_s, output = time.time(), claim.output  # only now, since building a workload may fill a cache
         result = Race(
             created=store.now(),
             baseline=next(name for name, entry in entries.items() if entry == config.race.baseline),
@@ -73,13 +76,15 @@ def race_config(
         entrants = enrol_all(result, config, surveyed, progress)
         files = _take_over_trials(result, claim.earlier, surveyed)
         output.clear()
-        log = _Log(result, config, output.folder, began_s)
+        log = _Log(result, config, surveyed, output.folder, began_s)
         log.begin([*files, *(file for one in entrants for file in one.enrolment.module_files)])
         with contextlib.suppress(KeyboardInterrupt):
             run_race(result, config, entrants, entries, log.keep, progress)
             result.interrupted = False
-        if change := changed_code(output.folder):
-            result.notes.append(f"{change} during the race, so its trials may be of different code; run it again.")
+        if change := changed_file(output.folder):
+            result.notes.append(
+                f"{change} during the race, so its trials may be of different code or data; run it again."
+            )
         order = {racer.name: position for position, racer in enumerate(result.optimizers)}
         result.trials.sort(key=lambda trial: order[trial.optimizer])
         progress("writing", "the report", 1)
@@ -115,8 +120,9 @@ def _take_over_trials(result: Race, earlier: list[Path], surveyed: Survey) -> It
 class _Log:
     """Stores the race after every trial, with the code that it ran. If the disk is full, the race still goes on."""
 
-    def __init__(self, result: Race, config: Config, folder: Path, began_s: float) -> None:
-        self._result, self._config, self._folder, self._began_s = result, config, folder, began_s
+    def __init__(self, result: Race, config: Config, surveyed: Survey, folder: Path, began_s: float) -> None:
+        self._result, self._folder = result, folder
+        self._save_provenance = functools.partial(save_provenance, config, surveyed, began_s=began_s, folder=folder)
         self._files: set[str] = set()
 
     def begin(self, files: Iterable[str]) -> None:
@@ -132,7 +138,7 @@ class _Log:
         if new := set(files) - self._files:
             self._files |= new
             with contextlib.suppress(InputError):
-                save_provenance(self._config, self._files, self._began_s, self._folder)
+                self._save_provenance(self._files)
 
     def _save(self) -> None:
         with contextlib.suppress(InputError):

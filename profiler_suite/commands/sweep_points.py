@@ -8,13 +8,15 @@ from pathlib import Path
 from profiler_suite import store, text
 from profiler_suite.config.schema import Config
 from profiler_suite.experiments.analysis import measure_config
-from profiler_suite.experiments.provenance import changed_code, save_provenance, what_changed
+from profiler_suite.experiments.provenance import changed_file, save_provenance, what_changed
 from profiler_suite.experiments.variants import Variant, stored_variant
 from profiler_suite.planner.plan import survey
 from profiler_suite.progress import Progress
 from profiler_suite.protocol import Survey
 from profiler_suite.report.publish import Destination
 from profiler_suite.results.analysis import Analysis
+
+PROBE_BATCHES = 16
 
 
 class Points:
@@ -26,7 +28,7 @@ class Points:
         self.reused = 0
 
     def get(self, variant: Variant, run: str, progress: Progress) -> Analysis:
-        surveyed, changes = survey(variant.config), []
+        surveyed, changes = survey(variant.config, probe_batches=PROBE_BATCHES), []
         self._runs.append(run)
         for place in self._places:
             if stored := stored_variant(variant, place / run):
@@ -47,8 +49,8 @@ class Points:
             f"{text.plural(count, 'stored point')} had to be measured again: {change}."
             for change, count in self._measured_again.items()
         ]
-        if change := next(filter(None, (changed_code(self._folder / run) for run in self._runs)), None):
-            notes.append(f"{change} during the sweep, so its points may be of different code; run it again.")
+        if change := next(filter(None, (changed_file(self._folder / run) for run in self._runs)), None):
+            notes.append(f"{change} during the sweep, so its points may be of different code or data; run it again.")
         return notes
 
 
@@ -59,7 +61,8 @@ def _measure(config: Config, surveyed: Survey, folder: Path, progress: Progress)
         if measured.analysis.interrupted:
             raise KeyboardInterrupt
         footprints = filter(None, (measurement.footprint for _, measurement in measured.optimizers))
-        save_provenance(config, (file for one in footprints for file in one.module_files), began_s, output.folder)
+        files = (file for footprint in footprints for file in footprint.module_files)
+        save_provenance(config, surveyed, files, began_s, output.folder)
         store.save_timelines(measured.timelines, output.folder)
         store.save(measured.analysis, output.folder)
         output.swap()

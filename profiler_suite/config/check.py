@@ -145,7 +145,7 @@ def _hugging_face(written: WrittenWorkload) -> Workload:
         batch=written.batch,
         sequence=written.sequence,
         checkpointing=written.checkpointing,
-        lora=written.lora and _lora(written.lora),
+        lora=_lora(written.lora) if written.lora else None,
     )
 
 

@@ -13,6 +13,7 @@ from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.text import encodable, suggestion
 
 MAX_POINTS = 1000
+_REPLACES = {"target": "preconditioner", "preconditioner": "target"}  # an entry has one or the other
 
 
 def parse_assignment(text: str, flag: str, many: bool = False) -> tuple[str, Any]:
@@ -67,8 +68,10 @@ def assign(document: dict[str, Any], key: str, value: Any, unlisted: Sequence[st
         holder = child
     if _is_shape(path) and last.lower() == "size" and isinstance(holder.get("shape"), list):
         holder["shape"] = [value] * len(holder["shape"])
-    else:
-        holder[_slot(holder, last, key)] = value
+        return
+    if _is_entry(path) and isinstance(holder, dict) and last.lower() in _REPLACES and value is not None:
+        holder.pop(_spelling(holder, _REPLACES[last.lower()]), None)
+    holder[_slot(holder, last, key)] = value
 
 
 def _is_shape(path: list[str]) -> bool:
@@ -84,7 +87,8 @@ def _long_form(value: Any, path: list[str], following: str) -> Any:
     if value is None:
         return {}
     if _is_entry(path) and isinstance(value, str):
-        return {"target": value} if isinstance(value, Live) else {"name": value, "preconditioner": value}
+        label = {"name": value} if len(path) == 2 else {}  # later keys find the entry by it
+        return {"target": value} if isinstance(value, Live) else label | {"preconditioner": value}
     if _is_shape(path) and isinstance(value, list) and not following.isdecimal():
         return {"shape": value}
     return value

@@ -35,7 +35,9 @@ def _by_blocks(parameters: list[Parameter], step: Breakdown, options: Options) -
     """Equal blocks cost the same, so a stack's time is split by block count."""
     if not step.block_ms:
         return []
-    blocks = [count_blocks(parameter.shape, options.max_preconditioner_dim, options.keep_matrices) for parameter in parameters]
+    blocks = [
+        count_blocks(parameter.shape, options.max_preconditioner_dim, options.keep_matrices) for parameter in parameters
+    ]
     total: Counter[Shape] = Counter()
     for parameter, own in zip(parameters, blocks, strict=True):
         total.update({block: n * parameter.count for block, n in own.items()})

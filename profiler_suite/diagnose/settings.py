@@ -93,6 +93,11 @@ def _fewer_newton_schulz_steps(knobs: Knobs) -> Setting | None:
     return Setting({"ns_steps": FEWER_NEWTON_SCHULZ_STEPS}, True, "step", MODEL_SLACK * kept)
 
 
+def _muon_in_float32(knobs: Knobs) -> Setting | None:
+    """It helps only on a CPU without bfloat16 instructions."""
+    return Setting({"dtype": "float32"}, True, "step", needs_trial=True) if "dtype" in knobs.values else None
+
+
 def _other_method(knobs: Knobs) -> Setting | None:
     others = [method for method in METHODS.get(knobs.preconditioner or "", ()) if method != knobs.values["method"]]
     # Coupled Newton diverges on rank-deficient float32 factors, and only QR is known to be the cheaper method.
@@ -120,6 +125,7 @@ _MAKERS: dict[Callable[[Knobs], Setting | None], tuple[Cause, ...]] = {
     _smaller_blocks: ("refresh", "factors", "products"),
     _other_method: ("refresh",),
     _fewer_newton_schulz_steps: ("products",),
+    _muon_in_float32: ("products",),
     _batching: ("calls", "copies"),
     _foreach: ("calls",),
     _fused: ("calls", "passes", "copies"),

@@ -91,6 +91,8 @@ def _below_reference(e: Evidence, op: Op) -> _Slow | None:
     wrong_dtype = dtype not in ("float32", "float64") and not e.on_device
     if wrong_dtype:
         remedy = f"Do this work in float32: this CPU has no fast path for {dtype}."
+        if "dtype" in e.knobs_for("products").values:
+            remedy += " Set `dtype: float32` in Muon's options."
         equivalent = "float32 would" if known is e.ceilings else equivalent
     ms, ideal = sum(group.inputs.total_ms for group, _ in slow), sum(ideal for _, ideal in slow)
     return _Slow(op, ms, ideal, f" ({dtype}, {describe_inputs(first.inputs.dims)})", equivalent, remedy, wrong_dtype)

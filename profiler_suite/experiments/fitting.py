@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Self, get_args
 
@@ -98,10 +98,24 @@ def add_fit(result: OptimizerEstimate, job: Job, passes: Passes, cluster: Cluste
         result.fits = False if result.room_bytes < 0 else None
         return
     result.fits = result.room_bytes >= 0
-    search = _Search(job, passes, device_type, cluster.device_bytes, cluster.ranks or 1)
-    result.largest_batch = search.largest_batch(cluster.shard, source.checkpointing)
+    search = _Search(job, passes, device_type, cluster.device_bytes)
+    given = _SetUp(cluster.ranks or 1, cluster.shard, source.checkpointing, source.batch_size)
+    result.largest_batch = search.largest_batch(given)
     if not result.fits:
-        result.smallest_change = next(search.changes(cluster.shard), None)
+        result.smallest_change = next((other.changes_from(given) for other in search.alternatives(given)), None)
+
+
+@dataclass(frozen=True)
+class _SetUp:
+    """What a user may change to make a job fit."""
+
+    ranks: int
+    shard: Shard
+    checkpointing: bool
+    batch: int | None
+
+    def changes_from(self, other: "_SetUp") -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value != getattr(other, name)}
 
 
 @dataclass(frozen=True)
@@ -110,51 +124,39 @@ class _Search:
     passes: Passes
     device_type: str
     device_bytes: int
-    ranks: int
 
-    def _iteration(self, batch: int | None, checkpointing: bool) -> Iteration | None:
-        passes = self.passes.at(batch, checkpointing)
+    def _iteration(self, set_up: _SetUp) -> Iteration | None:
+        passes = self.passes.at(set_up.batch, set_up.checkpointing)
         return Iteration(self.job, passes, self.device_type) if passes else None
 
-    def _fits(self, shard: Shard, batch: int | None, checkpointing: bool) -> bool:
-        if not Iteration(self.job, None, self.device_type).fits(self.device_bytes, shard, self.ranks):
-            return False  # without the time that counting takes
-        iteration = self._iteration(batch, checkpointing)
-        return iteration is not None and iteration.fits(self.device_bytes, shard, self.ranks)
+    def _fits(self, set_up: _SetUp) -> bool:
+        limits = self.device_bytes, set_up.shard, set_up.ranks
+        if not Iteration(self.job, None, self.device_type).fits(*limits):
+            return False  # which spares counting the passes
+        return (iteration := self._iteration(set_up)) is not None and iteration.fits(*limits)
 
-    def largest_batch(self, shard: Shard, checkpointing: bool) -> int | None:
+    def largest_batch(self, set_up: _SetUp) -> int | None:
         """None where the workload chooses its own batch."""
-        if not (batch := self.job.config.workload.batch_size):
+        if set_up.batch is None:
             return None
-        low, high = 0, batch
-        while high <= MAX_BATCH and self._fits(shard, high, checkpointing):
+        low, high = 0, set_up.batch
+        while high <= MAX_BATCH and self._fits(replace(set_up, batch=high)):
             low, high = high, 2 * high
         between = range(low + 1, min(high, MAX_BATCH + 1))
-        return low + bisect.bisect_left(between, True, key=lambda size: not self._fits(shard, size, checkpointing))
+        return low + bisect.bisect_left(between, True, key=lambda size: not self._fits(replace(set_up, batch=size)))
 
-    def changes(self, shard: Shard) -> Iterator[dict[str, Any]]:
-        """Those that would fit, the smallest first: fewer settings before more, and the same ranks before others."""
-        source = self.job.config.workload
-        can_checkpoint = bool(source.huggingface) and not source.checkpointing
-        shardings = [{"shard": other} for other in SHARDS[SHARDS.index(shard) + 1 :] if self.ranks > 1]
-        recomputing = [{}, *[{"checkpointing": True}] * can_checkpoint]
-        settings: list[dict[str, Any]] = [{**a, **b} for b, a in itertools.product(recomputing, [{}, *shardings])]
-        for count in (1, 2, 3):
-            for change in (change for change in settings if len(change) == count):
-                if self._fits(
-                    change.get("shard", shard), source.batch_size, change.get("checkpointing", source.checkpointing)
-                ):
-                    yield change
-            for change in (change for change in settings if len(change) == count - 1):
-                if batch := self.largest_batch(
-                    change.get("shard", shard), change.get("checkpointing", source.checkpointing)
-                ):
-                    yield change | {"batch": batch}
-        smallest_batch = [{"batch": 1, **recomputing[-1]}] * ((source.batch_size or 1) > 1)
-        for change in [*recomputing, *smallest_batch]:
-            iteration = self._iteration(
-                change.get("batch", source.batch_size), change.get("checkpointing", source.checkpointing)
-            )
-            needed = {other: iteration.fewest_ranks(self.device_bytes, other) for other in SHARDS if iteration}
-            if ways := [(ranks, SHARDS.index(other)) for other, ranks in needed.items() if ranks]:
-                yield change | {"ranks": min(ways)[0], "shard": SHARDS[min(ways)[1]]}
+    def alternatives(self, given: _SetUp) -> Iterator[_SetUp]:
+        """Set-ups that fit, the nearest first: the same ranks before more, and fewer changed settings before more."""
+        can_checkpoint = self.job.config.workload.huggingface is not None
+        recomputing = list(dict.fromkeys([given, replace(given, checkpointing=can_checkpoint)]))
+        shards = SHARDS[SHARDS.index(given.shard) :] if given.ranks > 1 else [given.shard]
+        same_batch = [replace(set_up, shard=shard) for set_up in recomputing for shard in shards]
+        by_changes = [[each for each in same_batch if len(each.changes_from(given)) == count] for count in range(4)]
+        for fewer, more in itertools.pairwise(by_changes):  # a smaller batch is one more change
+            yield from filter(self._fits, more)
+            yield from (replace(set_up, batch=batch) for set_up in fewer if (batch := self.largest_batch(set_up)))
+        for set_up in [*recomputing, replace(recomputing[-1], batch=given.batch and 1)]:
+            if iteration := self._iteration(set_up):
+                needed = {shard: iteration.fewest_ranks(self.device_bytes, shard) for shard in SHARDS}
+                ways = [replace(set_up, ranks=ranks, shard=shard) for shard, ranks in needed.items() if ranks]
+                yield from sorted(ways, key=lambda way: way.ranks)

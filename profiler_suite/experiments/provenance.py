@@ -18,21 +18,24 @@ from profiler_suite.config.schema import Config
 from profiler_suite.files import write_file
 from profiler_suite.processes import worker_import_path
 from profiler_suite.protocol import Survey
+from profiler_suite.racing.course import has_moved
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.race import Race
 
 _UNKNOWN = "unknown"
+MAX_HASHED_BYTES = 100_000_000  # a larger file goes by its size and time
 
 
 class _Provenance(msgspec.Struct):
     host: str
     import_path: str
-    files: dict[str, str]  # a digest of each one that a worker imported
+    files: dict[str, str]  # a digest of each one that a worker imported, or that the workload read
+    first_losses: list[float]
 
 
-def save_provenance(config: Config, files: Iterable[str], began_s: float, folder: Path) -> None:
-    digests = {file: _digest(file, unless_changed_after_s=began_s) for file in sorted(set(files))}
-    provenance = _Provenance(_host(), _import_path(config), digests)
+def save_provenance(config: Config, surveyed: Survey, files: Iterable[str], began_s: float, folder: Path) -> None:
+    digests = {file: _digest(file, unless_changed_after_s=began_s) for file in sorted({*files, *surveyed.data_files})}
+    provenance = _Provenance(_host(), _import_path(config), digests, surveyed.first_losses)
     # Unlike msgspec, json takes a file's name that is not UTF-8.
     write_file(folder / store.PROVENANCE, json.dumps(msgspec.structs.asdict(provenance)))
 
@@ -45,12 +48,17 @@ def what_changed(stored: Analysis | Race, folder: Path, surveyed: Survey) -> str
     if not store.same_when_stored(stored.parameters, surveyed.parameters):
         return "the workload has other parameters now"
     if (provenance := _load(folder)) is None:
-        return "nothing says which code was measured"
+        return "nothing says which code and data were measured"
     if provenance.host != _host():
         return "this is another machine"
     if provenance.import_path != _import_path(stored.config):
         return "the code is now imported from another place"
-    return changed_code(folder)
+    if change := changed_file(folder):
+        return change
+    before, now = provenance.first_losses, surveyed.first_losses
+    is_same_data = len(before) == len(now) and not any(map(has_moved, now, before))
+    is_same_data &= provenance.files.keys() >= set(surveyed.data_files)
+    return None if is_same_data else "the workload's data has changed"
 
 
 def digests_in(folder: Path) -> dict[str, str]:
@@ -58,7 +66,7 @@ def digests_in(folder: Path) -> dict[str, str]:
     return provenance.files if (provenance := _load(folder)) else {}
 
 
-def changed_code(folder: Path) -> str | None:
+def changed_file(folder: Path) -> str | None:
     files = digests_in(folder)
     changed = next((file for file, digest in files.items() if digest == _UNKNOWN or digest != _digest(file)), None)
     return changed and f"{text.code('/'.join(Path(changed).parts[-2:]))} has changed"
@@ -95,6 +103,8 @@ def _digest(file: str, unless_changed_after_s: float = float("inf")) -> str:
         status = Path(file).stat()
         if unless_changed_after_s <= status.st_mtime <= time.time() or not Path(file).is_file():
             return _UNKNOWN
+        if status.st_size > MAX_HASHED_BYTES:
+            return _hashed((status.st_size, status.st_mtime_ns))
         return _content_digest(file, status.st_mtime_ns, status.st_ctime_ns)
     except (OSError, ValueError):
         return _UNKNOWN

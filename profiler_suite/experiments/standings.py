@@ -55,7 +55,8 @@ class Standings:
                 racer.verdict, racer.error = "failed", self._why_no_target()
             elif not has_learnt(tuning.best.score, self._entrants[name].enrolment.initial_loss):
                 racer.verdict = "not reached" if targets else "inconclusive"
-                racer.warnings.append("it lowered the loss at no rate" if racer.tuned else "it did not lower the loss")
+                stalled = "it lowered the loss at no rate" if racer.tuned else "it did not lower the loss"
+                racer.warnings.append(self._non_finite(name) or stalled)
             elif tuning.is_tuned and not tuning.is_scheduled:
                 racer.warnings.append("it ignores changes to its groups' `lr`, so it had no warm-up or cool-down")
 
@@ -63,8 +64,18 @@ class Standings:
         racer.tuned, racer.scale = tuning.is_tuned, tuning.scale
         racer.lr = racer.configured_lr and float(f"{racer.configured_lr * tuning.scale:.{PASTED_DIGITS}g}")
 
+    def _non_finite(self, name: str) -> str | None:
+        """If that is why it learnt nothing: no full trial finished, or only those whose rate was too low to matter."""
+        trials, initial = self._race.trials_of(name, "tune"), self._entrants[name].enrolment.initial_loss
+        diverged = sum(trial.outcome == "diverged" for trial in trials)
+        if not diverged or any(trial.loss is not None and has_moved(trial.loss, initial) for trial in trials):
+            return None
+        return f"its loss turned to NaN or infinity in {diverged} of {text.plural(len(trials), 'trial')} of full length"
+
     def _why_no_target(self) -> str:
         finals = self._race.trials_of(self._race.baseline, "final")
+        if not finals and (problem := self._non_finite(self._race.baseline)):
+            return f"{problem}, so there is no target; check the workload's data and loss, or set race.baseline"
         if not finals:
             return (
                 "it did not lower the loss, so there is no target; check the workload, whose validation function must "

@@ -95,7 +95,11 @@ def _effect(spec: OptimizerSpec) -> object:
     options = spec.built_in_options()
     if options and not options.method and not options.grafting:  # with no factors, blocks and refreshes mean nothing
         options = msgspec.structs.replace(
-            options, max_preconditioner_dim=1, precondition_frequency=1, start_preconditioning_step=-1, keep_matrices=False
+            options,
+            max_preconditioner_dim=1,
+            precondition_frequency=1,
+            start_preconditioning_step=-1,
+            keep_matrices=False,
         )
     return (
         msgspec.structs.replace(spec, options={}, rest=None),

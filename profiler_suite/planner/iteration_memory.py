@@ -138,7 +138,9 @@ def _without_activations(weights: Counter[str], gradients: Counter[str]) -> list
     return [PassSegment(layer, True, 0, n_bytes) for layer, n_bytes in zip(layers, so_far, strict=True)]
 
 
-def _moments(passes: Sequence[PassSegment], weights: Counter[str], gradients: Counter[str], buffers: int) -> Iterator[_Moment]:
+def _moments(
+    passes: Sequence[PassSegment], weights: Counter[str], gradients: Counter[str], buffers: int
+) -> Iterator[_Moment]:
     """What FSDP2 holds in each segment, with `fully_shard` on every layer and on the root, which stays gathered.
 
     A collective needs so many `buffers` while it runs: gloo makes a copy, and NCCL does not.

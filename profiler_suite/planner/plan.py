@@ -34,12 +34,22 @@ class Batch:
     interrupted: bool = False
 
 
-def survey(config: Config, tree: Tree | None = None, with_ceilings: bool = True, with_passes: bool = True) -> Survey:
+def survey(
+    config: Config,
+    tree: Tree | None = None,
+    with_ceilings: bool = True,
+    with_passes: bool = True,
+    probe_batches: int = 0,
+) -> Survey:
     try:
         with Worker() as worker:
             worker.call(WorkerCalls.enter, tree)
             return worker.call(
-                WorkerCalls.survey, msgspec.structs.replace(config, optimizers=[]), with_ceilings, with_passes
+                WorkerCalls.survey,
+                msgspec.structs.replace(config, optimizers=[]),
+                with_ceilings,
+                with_passes,
+                probe_batches,
             )
     except BadInput as failure:
         raise ConfigError(str(failure)) from None

@@ -84,9 +84,9 @@ def _flattening(config: Config, survey: Survey) -> list[str]:
     largest = max(matrices.values(), key=lambda matrix: math.prod(matrix.shape))
     count, side = count_tensors(list(matrices.values())), math.prod(largest.shape)
     return [
-        f"As Distributed Shampoo does, {text.listed(names)} flattened {count:,} small matri{'x' if count == 1 else 'ces'}: "
-        f"{text.code(largest.name)} ({text.shape(largest.shape)}) became a vector with a {text.shape((side, side))} "
-        "factor. To avoid that cost, set `keep_matrices: true`."
+        f"As Distributed Shampoo does, {text.listed(names)} flattened {count:,} small "
+        f"{'matrix' if count == 1 else 'matrices'}: {text.code(largest.name)} ({text.shape(largest.shape)}) became a "
+        f"vector with a {text.shape((side, side))} factor. To avoid that cost, set `keep_matrices: true`."
     ]
 
 

@@ -26,7 +26,7 @@ from profiler_suite.store.documents import (
     save_timelines,
     to_json,
 )
-from profiler_suite.store.folder import UNFINISHED, RunFolder
+from profiler_suite.store.folder import UNFINISHED, RunFolder, default_name, in_the_way
 from profiler_suite.store.swap import OURS
 
 __all__ = [
@@ -48,6 +48,8 @@ __all__ = [
     "RunFolder",
     "Timelines",
     "copy_measurements",
+    "default_name",
+    "in_the_way",
     "is_run",
     "load",
     "load_timelines",

@@ -6,11 +6,12 @@ import errno
 import itertools
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from profiler_suite.errors import InputError, UnwritableError, UnwrittenError
+from profiler_suite.errors import BusyError, InputError, UnwritableError, UnwrittenError
 from profiler_suite.files import named_path
 from profiler_suite.store.documents import (
     ADAPTED_SUFFIX,
@@ -57,11 +58,9 @@ class RunFolder:
             self._lock.acquire()
             finish_swap(self.path)
             # Under the lock, or a run could finish here in between.
-            taken = next((path for pattern in _IN_THE_WAY for path in self.path.glob(pattern)), None)
+            taken = next(in_the_way(self.path), None)
         except TimeoutError:
-            raise UnwritableError(
-                f"another run is writing to {self.path}; wait for it, or pick another --out"
-            ) from None
+            raise BusyError(f"another run is writing to {self.path}; wait for it, or pick another --out") from None
         except OSError as error:
             kind = UnwrittenError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UnwritableError
             cause = "it is not a folder" if error.errno == errno.EEXIST else error.strerror
@@ -110,8 +109,17 @@ class RunFolder:
         self.release()
 
 
+def in_the_way(folder: Path) -> Iterator[Path]:
+    """The files in a folder that a new run might write over."""
+    return (path for pattern in _IN_THE_WAY for path in folder.glob(pattern))
+
+
+def default_name(name: str) -> str:
+    return f"{slug(name)}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+
+
 def _new_default_folder(name: str) -> Path:
-    stem = f"{slug(name)}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    stem = default_name(name)
     Path("traces").mkdir(exist_ok=True)
     copies = itertools.count(2)
     path = Path("traces", stem)

@@ -16,6 +16,7 @@ from profiler_suite.trace.source import Source, is_on_disk, open_stream
 from profiler_suite.trace.unpacking import DAMAGE, MAX_UNPACKED_BYTES, PIECE_BYTES, Stream, decompressed
 
 MAX_MEMBERS = 20_000
+DAMAGED = "the archive is damaged"
 _TAR = re.compile(rb".{257}ustar( {2})?\0", re.S)
 _DAMAGED_ARCHIVE = (*DAMAGE, EOFError, ValueError, OverflowError, NotImplementedError)
 
@@ -72,7 +73,7 @@ def _tar_members(stream: Stream) -> Iterator[tuple[PurePosixPath, Any]]:
     while stream.read(PIECE_BYTES):  # a checksum comes last
         pass
     if problem := stream.damage or problem:
-        yield PurePosixPath("…"), f"the archive is damaged, so files may be missing or wrong ({problem}); copy it again"
+        yield PurePosixPath("…"), f"{DAMAGED}, so files may be missing or wrong ({problem}); copy it again"
 
 
 def _zip_members(stream: Stream, file: Path | None) -> Iterator[tuple[PurePosixPath, Any]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from profiler_suite import store
@@ -14,10 +14,9 @@ class Plan:
     steps: int
     top_k: int
     rank: int | None
-    folder: Path  # absolute, since the script may change directory
-    clear_folder: Callable[[], None]  # of an unfinished run
+    folder: Path  # a temporary one, for the trace
     uninterrupted: Callable[[], AbstractContextManager[None]]  # by a signal, which is handled afterwards
-    started_in: Path = field(default_factory=Path.cwd)
+    started_in: Path
 
     @property
     def trace(self) -> Path:

@@ -215,7 +215,6 @@ class Recorder:
             if self.profiler_lingers:
                 self.activities.stopwatch.flush(wait=True)
                 self._unprofiled = copy.deepcopy(self.ledger)
-            self.plan.clear_folder()
             self.sample_state()
             self._before_window = self._fingerprint() if self.steps else None
         self._is_timed = False

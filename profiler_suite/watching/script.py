@@ -17,10 +17,11 @@ from typing import Any
 
 import wrapt
 
-from profiler_suite.errors import INTERRUPTED, InputError
+from profiler_suite.errors import InputError, ScriptInterrupt
 from profiler_suite.watching.session import Session
 
 _OUR_FRAMES = (str(Path(__file__).parent), str(Path(__file__).parent.with_name("instruments")))
+_BY_CTRL_C = "was interrupted"
 
 
 def check_script(script: str, is_module: bool) -> None:
@@ -33,7 +34,7 @@ def check_script(script: str, is_module: bool) -> None:
 
 
 def run_script(session: Session, script: str, args: Sequence[str], is_module: bool) -> int:
-    """Returns the script's exit code, once its threads and exit handlers have run too."""
+    """Returns the script's exit code, once its threads and exit handlers have run too. Raises if Ctrl-C ended it."""
     # torch is the script's to import: it reads variables that the script may set first, such as OMP_NUM_THREADS.
     wrapt.register_post_import_hook(lambda torch: _follow_optimizers(torch.optim.Optimizer, session), "torch")
     code, ending = _execute(script, args, is_module, session)
@@ -44,6 +45,8 @@ def run_script(session: Session, script: str, args: Sequence[str], is_module: bo
     atexit._run_exitfuncs()
     session.halt_daemons()
     session.end(ending)
+    if ending == _BY_CTRL_C:
+        raise ScriptInterrupt
     return code
 
 
@@ -75,8 +78,7 @@ def _execute(script: str, args: Sequence[str], is_module: bool, session: Session
         return code, f"exited with code {code}" if code else None
     except BaseException as error:
         sys.excepthook(type(error), error.with_traceback(_scripts_frames(error.__traceback__)), error.__traceback__)
-        is_interrupted = isinstance(error, KeyboardInterrupt)
-        return (INTERRUPTED, "was interrupted") if is_interrupted else (1, f"raised {type(error).__name__}")
+        return 1, _BY_CTRL_C if type(error) is KeyboardInterrupt else f"raised {type(error).__name__}"
     return 0, None
 
 
@@ -107,13 +109,13 @@ def _scripts_frames(frames: types.TracebackType | None) -> types.TracebackType |
 
 
 class Streams:
-    """The script may replace its streams with a log of its own, which must not get our report."""
+    """The report goes to stderr, and JSON alone to stdout. The script may replace both with a log of its own."""
 
-    def __init__(self, stdout_to_stderr: bool) -> None:
+    def __init__(self, as_json: bool) -> None:
         self._stdout, self._stderr = sys.stdout, sys.stderr
-        self._real_stdout = os.dup(1) if stdout_to_stderr else None
+        self._real_stdout = os.dup(1) if as_json else None
         self._stdout.flush()
-        if stdout_to_stderr:
+        if as_json:
             os.dup2(2, 1)
 
     @contextlib.contextmanager
@@ -121,9 +123,10 @@ class Streams:
         for stream in (sys.stdout, self._stdout):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
-        with (
-            open(self._real_stdout or 1, "w", encoding=self._stdout.encoding, closefd=False) as stdout,
-            contextlib.redirect_stdout(stdout),
-            contextlib.redirect_stderr(self._stderr),
-        ):
+        with contextlib.ExitStack() as streams:
+            stdout = self._stderr
+            if self._real_stdout is not None:
+                stdout = streams.enter_context(open(self._real_stdout, "w", encoding="utf-8", closefd=False))
+            streams.enter_context(contextlib.redirect_stdout(stdout))
+            streams.enter_context(contextlib.redirect_stderr(self._stderr))
             yield

@@ -1,18 +1,21 @@
-"""One `run` or `watch`, from claiming its folder to storing its result. It imports torch only when it is attached."""
+"""One `run` or `watch`, from checking its folder to storing its result. It imports torch only when it is attached."""
 
 import contextlib
 import functools
 import os
+import shutil
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from profiler_suite import store, text
-from profiler_suite.errors import InputError, UnwrittenError
-from profiler_suite.files import named_path, real
+from profiler_suite import text
+from profiler_suite.errors import InputError
+from profiler_suite.files import named_path
 from profiler_suite.results.inspection import ScriptRun
+from profiler_suite.watching.destination import ScriptDestination
 from profiler_suite.watching.plan import Plan
 from profiler_suite.watching.signals import Reactions, Signals
 
@@ -49,30 +52,26 @@ class Session:
         self.problem: str | None = None  # why there is no result, or why it was not written
         self.warnings: tuple[str, ...] = ()
         self.never_stepped = False
-        self._claim: store.RunFolder | None = None
-        try:
-            self._claim = store.RunFolder(out, name, force)
-            self._claim.path = real(self._claim.path)
-        except UnwrittenError as error:
-            self.problem = str(error)
-        self.folder = self._claim.path if self._claim else Path(os.devnull)
-        self._show, self._is_cleared, self._has_ended = show, False, False
+        self.folder: Path | None = None  # once the result is stored
+        self._destination = ScriptDestination(out, name, force)
+        self._scratch: Path | None = None
+        self._show, self._has_ended = show, False
         self._hooks: Hooks | None = None
         hurry = functools.partial(self.end, is_hurried=True)
         self._signals = Signals(Reactions(self._when_safe, self._save_so_far, hurry, self._on_raise))
-        work = self._claim.work if self._claim else self.folder
-        self._plan = Plan(skip, steps, top_k, self.rank, work, self._clear, self._signals.held_back)
+        self._plan = functools.partial(Plan, skip, steps, top_k, self.rank, started_in=Path.cwd())
         self._signals.install()
         _SESSIONS.add(self)
 
     def attach(self, watched: Sequence[Any] | None) -> "Hooks | None":
         """None if the hooks could not be placed, as in a release of torch that has moved what they need."""
-        if self._hooks is None and not self._has_ended and not (self.problem and self._claim):
+        if self._hooks is None and not self._has_ended and not self.problem:
             with self._signals.held_back(), self._as_problem("nothing could be recorded"):
                 from profiler_suite.watching.hooks import hooks_for
                 from profiler_suite.watching.recorder import Recorder
 
-                self._hooks = hooks_for(Recorder(self._plan), watched)
+                self._scratch = Path(tempfile.mkdtemp(prefix="profsuite-"))  # not before the script has set TMPDIR
+                self._hooks = hooks_for(Recorder(self._plan(self._scratch, self._signals.held_back)), watched)
         return self._hooks
 
     @contextlib.contextmanager
@@ -83,11 +82,6 @@ class Session:
             self.problem = str(error)
         except Exception as error:
             self.problem = f"{consequence}: {text.one_line(error)}"
-
-    def _clear(self) -> None:
-        if self._claim and not self._is_cleared:
-            self._is_cleared = True
-            self._claim.clear()
 
     def _when_safe(self, action: Callable[[], None]) -> None:
         if self._hooks:
@@ -145,15 +139,15 @@ class Session:
 
     def release(self) -> None:
         self._has_ended = True
-        if self._claim:
-            self._claim.release()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
         self._signals.remove()
         self._hooks = None  # a later session may take them over
 
     def _store(self, ending: str | None, is_hurried: bool) -> None:
         recorder = self._hooks.listener.recorder if self._hooks else None
         if recorder is None or recorder.steps == 0:
-            failure = next(iter(recorder.warnings), None) if recorder else self._claim and self.problem
+            failure = next(iter(recorder.warnings), None) if recorder else self.problem
             self.never_stepped = not failure
             self.problem = failure or (
                 f"the script {ending or 'ended'} before any optimizer step, so nothing was recorded; "
@@ -161,18 +155,12 @@ class Session:
             )
             return
         with self._as_problem("the record could not be summed up"):
-            from profiler_suite.report.publish import Output
             from profiler_suite.watching.summary import summarize_script
 
             self.result, timelines = summarize_script(recorder, ending, is_hurried)
-            self._clear()
             is_unfinished = ending is not None and self.result.traces[0].partial
-            published = Output(self._claim, is_cleared=True).publish(
-                self.result, timelines, is_unfinished=is_unfinished
-            )
-            if published.folder:
-                self.problem, self.folder, self.warnings = None, published.folder, published.warnings
-                recorder.window.trace.path = self.folder / self._plan.trace  # it may have moved, and the script go on
+            published = self._destination.publish(self.result, timelines, recorder.window.trace.path, is_unfinished)
+            self.problem, self.folder, self.warnings = None, published.folder, published.warnings
 
     def _leave_to_parent(self) -> None:
         self._has_ended = True

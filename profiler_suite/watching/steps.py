@@ -40,7 +40,7 @@ TOO_SHORT = "no step was left after the window to trace its lines; lower --skip 
 
 def _knobs_of(optimizer: Any) -> Knobs:
     groups = getattr(optimizer, "param_groups", None) or [{}]
-    values = {name: groups[0][name] for name in (*REMEDY_OPTIONS, "batch_blocks") if name in groups[0]}
+    values = {name: groups[0][name] for name in (*REMEDY_OPTIONS, "batch_blocks", "keep_matrices") if name in groups[0]}
     shapes = Counter(tuple(param.shape) for group in groups for param in group.get("params", ()))
     return Knobs({name: value for name, value in values.items() if isinstance(value, int | None)}, shapes=dict(shapes))
 

@@ -54,7 +54,7 @@ def watch(
         raise
     finally:
         session.end(ending)
-        watched.result, watched.folder = session.result, session.folder if session.result else None
+        watched.result, watched.folder = session.result, session.folder
 
 
 def _print_summary(session: Session) -> None:
@@ -65,6 +65,6 @@ def _print_summary(session: Session) -> None:
         report.sections = [section for section in report.sections if section.title in ("The iteration", "Findings")]
         print_report(report, console)
         lines = [*session.result.traces[0].warnings, *session.warnings]
-        lines.append(session.problem or f"wrote {session.folder / HTML}")
+        lines.append(session.problem or f"wrote {Path(session.folder or '', HTML)}")
     for line in lines:
         console.print(f"profsuite: {printable(line)}", soft_wrap=True)

@@ -187,7 +187,11 @@ class ForeignPart(Part):
         }
         if device.type == "cuda" and named.get("foreach", False) is None:
             named["foreach"] = True  # torch's default there
-        values = {name: value for name, value in named.items() if value is None or isinstance(value, int)}
+        values: dict[str, Any] = {
+            name: value for name, value in named.items() if value is None or isinstance(value, int)
+        }
+        if self._target is torch.optim.Muon and device.type == "cpu" and "dtype" not in self.spec.options:
+            values["dtype"] = "bfloat16"
         periods = {one.period for one in self.schedules if one.period > 1}
         for name, value in ((accepted or {}) | self.spec.options).items():
             value = given.get(name, value)

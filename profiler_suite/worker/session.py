@@ -28,6 +28,7 @@ from profiler_suite.protocol import (
     Load,
     NonFinite,
     PassSegment,
+    ReplayPlan,
     Survey,
     Trained,
     Tree,
@@ -46,6 +47,7 @@ from profiler_suite.timing.pacing import Clock, window_plain_steps
 from profiler_suite.trace.retiming import OpReading
 from profiler_suite.worker import isolation
 from profiler_suite.worker.building import build_parts
+from profiler_suite.worker.data_probe import files_read, first_losses
 from profiler_suite.worker.dry_run import Bench
 from profiler_suite.worker.passes import PassCounter
 from profiler_suite.worker.profiling import record_trace
@@ -85,9 +87,16 @@ class Session(WorkerCalls):
         else:
             isolation.enter(tree)
 
-    def survey(self, config: Config, with_ceilings: bool, with_passes: bool = False) -> Survey:
+    def survey(self, config: Config, with_ceilings: bool, with_passes: bool = False, probe_batches: int = 0) -> Survey:
         device = _set_up(config)
-        found, environment, free_bytes = describe(config, device), describe_environment(device), None
+        with files_read(is_wanted=probe_batches > 0) as data_files:
+            found = describe(config, device)
+            losses = (
+                first_losses(config, device, probe_batches, self._beat)
+                if probe_batches and config.workload.target
+                else []
+            )
+        environment, free_bytes = describe_environment(device), None
         ceilings = machine_ceilings(device, environment) if with_ceilings else Ceilings()
         if device.type == "cuda":
             if with_ceilings:  # an optimizer may turn TF32 on by itself. This process measures nothing else
@@ -109,6 +118,8 @@ class Session(WorkerCalls):
             gpus,
             found.frozen,
             None if isinstance(passes, str) else passes,
+            data_files,
+            losses,
         )
 
     def count_passes(self, config: Config, device_type: str) -> list[PassSegment] | str:
@@ -141,10 +152,10 @@ class Session(WorkerCalls):
             except Exception as error:
                 raise _explained(self.failure(error), refusal_of(bench), job) from None
 
-    def replay(self, job: Job, tensors: list[str], steps: list[int], feed: Feed) -> Updates:
+    def replay(self, job: Job, plan: ReplayPlan, feed: Feed) -> Updates:
         device = _set_up(job.config)
         with _quietly():
-            return replay(job, _workload_of(job, device), tensors, steps, feed, device, self._beat)
+            return replay(job, _workload_of(job, device), plan, feed, device, self._beat)
 
     def build(self, job: Job) -> None:
         device = _set_up(job.config)

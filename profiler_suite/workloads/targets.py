@@ -79,7 +79,9 @@ def _check_flag(path: str, parameter: inspect.Parameter, value: Any) -> None:
     if type(value) is str and takes_flag and not takes_text:
         raise ConfigError(f"{path}: {parameter.name} must be true or false, not the text {value!r}; write one of those")
     if type(value) is bool and takes_text and not takes_flag:
-        raise ConfigError(f'{path}: {parameter.name} takes text, not true or false; put the word in quotes, as in "off"')
+        raise ConfigError(
+            f'{path}: {parameter.name} takes text, not true or false; put the word in quotes, as in "off"'
+        )
 
 
 def signature_of(target: Any) -> list[inspect.Parameter] | None:

@@ -49,7 +49,9 @@ def _on_results(run: Comparison) -> str:
         return f" The results changed: the two sides make different updates with {text.listed(changed)}."
     if untold:
         return f" It cannot tell whether the results are the same with {text.listed(untold)}."
-    return " The results are the same." if all(one.same_results for one in run.optimizers) else ""
+    if not all(one.same_results for one in run.optimizers):
+        return ""
+    return f" The results are the same over {min(one.steps_compared or 0 for one in run.optimizers):,} steps."
 
 
 def _why_inconclusive(run: Comparison) -> list[str]:
@@ -172,11 +174,8 @@ def _method(run: Comparison) -> str:
     if not isinstance(run, Gate):
         return f"Time ratios are corrected by each run's probe, and their intervals allow for run-to-run noise. {rule}"
     pairs = max((len(one.pair_ratios) for one in run.optimizers), default=0)
-    steps = max((one.steps_compared or 0 for one in run.optimizers), default=0)
     files = " and ".join(str(len(run.imported.get(side, ()))) for side in ("base", "new"))
     return (
         f"The sides took turns in up to {text.plural(pairs, 'fresh pair')} of processes; intervals are 99%. {rule} "
         f"They imported {files} files from their own trees, and none from each other's."
-        + f" Their updates were compared over up to {steps:,} steps on the same seeded gradients."
-        * bool(steps)
     )

@@ -124,7 +124,7 @@ def memory_blocks(run: Estimate) -> list[Block]:
     if not (held := _held(run)):
         return []
     is_floor = bool(run.activations_unknown)
-    sizes = {
+    sizes: dict[str, list[int | None]] = {
         "Masters": [memory.master_bytes for _, memory in held],
         "State": [memory.state_bytes for _, memory in held],
         "Temporary": [memory.temporary_bytes for _, memory in held],

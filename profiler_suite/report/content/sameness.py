@@ -14,7 +14,8 @@ def results_cell(found: Sameness) -> Cell:
     if found.same_results is None:
         return Cell("cannot tell" if found.results_note else NONE)
     if found.same_results:
-        return Cell(f"the same, to {_amount(found.update_error)}" if found.update_error else "identical", 0)
+        closeness = f"the same, to {_amount(found.update_error)}," if found.update_error else "identical"
+        return Cell(f"{closeness} over {found.steps_compared or 0:,} steps", 0)
     return Cell(f"changed by {_amount(found.update_error)}" if found.update_error else "changed", found.update_error)
 
 
@@ -23,6 +24,8 @@ def results_phrase(found: Sameness) -> str | None:
     note = f"; {found.results_note}" if found.results_note else ""
     if found.same_results is None:
         return f"whether its results changed cannot be told: {found.results_note}" if note else None
+    if found.same_results is False and not found.first_difference:
+        return f"its results changed: {found.results_note}"
     if not (first := found.first_difference):
         return f"its results are the same as far as they show{note}" if note else None
     phrase = f"its results changed, first at step {first.step:,} in {text.code(first.tensor)}"

@@ -1,0 +1,93 @@
+"""Where `run` and `watch` store their result. The folder may be the script's too, so it is left alone until then."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from profiler_suite import store
+from profiler_suite.errors import BusyError, InputError, UnwritableError
+from profiler_suite.files import named_path, real, replacing
+from profiler_suite.results.inspection import ScriptRun
+
+if TYPE_CHECKING:
+    from profiler_suite.report.publish import Published
+
+SUBFOLDER = "profsuite"  # for the run, where the script's own files have the same names as ours
+
+Stamps = dict[Path, tuple[int, int, int]]
+
+
+def _stamps(folder: Path) -> Stamps:
+    """What would show a write to any file that a run might replace."""
+    found = ((path, path.lstat()) for path in store.in_the_way(folder))
+    return {path: (status.st_ino, status.st_size, status.st_mtime_ns) for path, status in found}
+
+
+class ScriptDestination:
+    def __init__(self, out: str | os.PathLike[str] | None, name: str, force: bool) -> None:
+        """Refuse now what would otherwise fail after the training, without creating anything."""
+        shown = Path("traces", store.default_name(name)) if out is None else named_path(out, "--out")
+        self._out, self._is_default = real(shown), out is None  # absolute, since the script may change directory
+        nearest = next(path for path in (self._out, *self._out.parents) if os.path.lexists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            cause = "permission is denied" if nearest.is_dir() else "it is not a folder"
+            raise UnwritableError(f"cannot write to {shown}: {cause}; pick another --out")
+        self._replaceable = Stamps()
+        for folder in () if out is None else (shown, shown / SUBFOLDER):
+            if store.is_run(folder):
+                if not force:
+                    raise InputError(f"{folder} already holds a run; pass --force to replace it, or pick another --out")
+                self._replaceable |= _stamps(real(folder))
+        self._written: Path | None = None
+
+    def publish(
+        self, result: ScriptRun, timelines: store.Timelines, trace: Path, is_unfinished: bool
+    ) -> "Published[ScriptRun]":
+        """Store the result with a copy of its trace. A later call replaces it, unless the script has done so."""
+        from profiler_suite.report.publish import Output
+
+        with self._claim() as claim:
+            (output := Output(claim)).clear()
+            if trace.exists():
+                try:
+                    with replacing(output.folder / result.traces[0].path) as copy:
+                        shutil.copyfile(trace, copy)
+                except InputError as error:  # the results may still fit
+                    result.traces[0].warnings.append(f"the trace was not kept: {error}")
+            published = output.publish(result, timelines, is_unfinished=is_unfinished and claim.path != self._written)
+            if published.folder == claim.path:
+                self._written = claim.path
+                self._replaceable |= _stamps(claim.path)
+            if claim.path != self._out and not self._is_default:
+                moved = f"the run went into a subfolder, so as to replace none of the files in {self._out}"
+                return replace(published, warnings=(*published.warnings, moved))
+            return published
+
+    def _claim(self) -> store.RunFolder:
+        """The first folder in which we would replace nothing but a run that `force`, or our own last call, gave up."""
+        for folder in filter(self._is_free, self._candidates()):
+            try:
+                return store.RunFolder(folder, "", force=True)
+            except BusyError:
+                continue
+        raise AssertionError("the candidates are endless")
+
+    def _candidates(self) -> Iterator[Path]:
+        yield self._out
+        parent, stem = (self._out.parent, self._out.name) if self._is_default else (self._out, SUBFOLDER)
+        yield parent / stem
+        yield from (parent / f"{stem}-{number}" for number in itertools.count(2))
+
+    def _is_free(self, folder: Path) -> bool:
+        from profiler_suite.report.run_files import run_files
+
+        if os.path.lexists(folder) and not folder.is_dir() and folder != self._out:
+            return False
+        if not (found := _stamps(folder)):
+            return True
+        ours = {folder / file for file in run_files(folder)}
+        return all(path in ours and self._replaceable.get(path) == stamp for path, stamp in found.items())

@@ -1,0 +1,61 @@
+"""What a workload's data is now, so that stored measurements are reused only if it has not changed."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from profiler_suite.config.schema import Config
+from profiler_suite.racing.course import mixed_seed
+from profiler_suite.worker.stepper import SignOfLife
+from profiler_suite.worker.training import seed_everything
+from profiler_suite.workloads.sources import build_workload
+from profiler_suite.workloads.workload import ModelGradients
+
+_NOT_DATA = tuple(f"{folder}{os.sep}" for folder in (sys.prefix, sys.base_prefix, "/proc", "/sys", "/dev"))
+
+
+@contextlib.contextmanager
+def files_read(is_wanted: bool) -> Iterator[list[str]]:
+    """Fill a list with the files that Python reads meanwhile. The hook stays, so the process must time nothing."""
+    found, modes = list[str](), dict[str, int]()
+
+    def note(event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(args[0], int):
+            path = os.path.abspath(os.fsdecode(args[0]))  # noqa: PTH100
+            modes[path] = modes.get(path, 0) | args[2]
+
+    if is_wanted:
+        sys.addaudithook(note)
+    yield found
+    for path, mode in list(modes.items()):
+        is_generated = mode & (os.O_WRONLY | os.O_RDWR) or "__pycache__" in path or "torchinductor_" in path
+        if not is_generated and not path.startswith(_NOT_DATA) and Path(path).is_file():
+            found.append(path)
+
+
+def first_losses(config: Config, device: torch.device, batches: int, beat: SignOfLife) -> list[float]:
+    """The loss and the gradient's size on a target's first batches, at its initial weights, and its validation loss.
+
+    They show a change in data that no file shows, as when a library reads it natively or from a server.
+    """
+    seed_everything(config.seed, device)
+    workload, found = build_workload(config, [], device), list[float]()
+    if not isinstance(workload, ModelGradients):
+        return found
+    with contextlib.suppress(Exception):  # measuring it will say why
+        for step in range(batches):
+            beat(None)
+            seed_everything(mixed_seed(config.seed, step), device)
+            workload.drop_gradients()
+            (loss := workload.loss()).backward()
+            gradients = [param.grad for param in workload.params if param.grad is not None]
+            found += [float(loss.item()), sum(float(grad.abs().sum()) for grad in gradients)]
+        if workload.validation_loss:
+            with torch.no_grad():
+                found.append(workload.validation_loss())
+    return found

@@ -1,0 +1,149 @@
+"""What a replay gives an optimizer: the weights, gradients and settings that training would, from a seed."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from profiler_suite.instruments.rounding import nudged
+from profiler_suite.protocol import Feed
+from profiler_suite.worker.parts import Part
+from profiler_suite.worker.rates import RateDials
+from profiler_suite.workloads.sources import WEIGHT_SCALE
+from profiler_suite.workloads.workload import Workload
+
+SHORTEST_CORNER = 2
+DRIFT = 0.5  # the part of a gradient that every step shares; methods such as Prodigy stand still without one
+SHRUNK_LENGTHS = 8, 12, 16  # a tensor's long axes keep their order
+MAGNIFIED_WEIGHTS, MAGNIFIED_RATE = 1e4, 0.1
+
+# Positions count from 0. Settings take few values, since compiled code may be compiled again for each.
+NEW_TENSORS_EVERY = 4  # in the other steps the gradients are overwritten in place
+RATE_SHARES, RATE_STEPS = (1.0, 0.5, 0.2), 3
+BETA_POWERS, BETA_STEPS = (1.0, 1.5), 7
+BETA_NAMES = ("betas", "beta", "beta1", "beta2", "momentum")
+LATE_UNTIL, SKIPS_FROM, SKIP_EVERY, UNUSED_UNTIL = 2, 10, 5, 13
+EVENTS = {
+    1: "the gradient tensors are first overwritten in place there",
+    RATE_STEPS: "the learning rate first changes there",
+    NEW_TENSORS_EVERY: "the gradient tensors are first replaced there",
+    BETA_STEPS: "the betas and the momentum first change there",
+}
+
+
+class Gradients:
+    """Sets the initial weights, and then each step's gradients. Equal workloads get equal ones."""
+
+    def __init__(self, workload: Workload, params: list[Tensor], feed: Feed, is_shrunk: bool) -> None:
+        device = params[0].device
+        self._params, self._feed = params, feed
+        self._generator = torch.Generator(device).manual_seed(feed.seed)
+        self.nudges = torch.Generator(device).manual_seed(feed.nudge)
+        workload.forward_backward()
+        own = [param.grad for param in params]
+        workload.drop_gradients()
+        self._is_sparse = [grad is not None and grad.is_sparse for grad in own]
+        is_known = workload.has_passes and feed.uses_workload
+        self._is_unused = [is_known and grad is None for grad in own]
+        self._first_masks: list[Tensor | None] = []
+        digest = hashlib.sha256(bytes(self._is_unused))
+        for index, (param, grad) in enumerate(zip(params, own, strict=True)):
+            cut = _shrunk_slices(param.shape) if is_shrunk else ...
+            self._set_weights(index, param, param.data[cut])
+            # Such as the rows of unseen tokens, or all of LoRA's first factor.
+            is_masked = is_known and grad is not None and not grad.is_sparse and not feed.of_full_rank
+            self._first_masks.append(mask := _nonzero_rows(grad)[cut] if grad is not None and is_masked else None)
+            for tensor in (param.data, *([] if mask is None else [mask])):
+                digest.update(tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy())
+        self.start = digest.digest()
+        self._drifts = [DRIFT * self._noise(param) for param in params]
+        self._buffers = [torch.empty_like(param) for param in params]
+
+    def _set_weights(self, index: int, param: Tensor, own: Tensor) -> None:
+        feed = self._feed
+        param.data = own.to(torch.float64 if feed.in_float64 else own.dtype, copy=own.shape != param.shape)
+        if not feed.uses_workload:
+            param.data.copy_(WEIGHT_SCALE * self._noise(param))
+        if feed.magnifies:
+            param.data.mul_(MAGNIFIED_WEIGHTS)
+        if feed.zeroes_some_weights and index % 3 == 2:
+            param.data.zero_()
+
+    def _noise(self, param: Tensor) -> Tensor:
+        return torch.randn(param.shape, generator=self._generator, device=param.device, dtype=torch.float32)
+
+    def is_missing(self, index: int, position: int) -> bool:
+        if not self._feed.skips_gradients:
+            return self._is_unused[index]
+        if self._is_unused[index] and position < UNUSED_UNTIL:
+            return True
+        if position < LATE_UNTIL:
+            return index == 1
+        return position >= SKIPS_FROM and position % SKIP_EVERY == 0 and (index + position // SKIP_EVERY) % 3 == 2
+
+    def refill(self, position: int) -> None:
+        for index, (param, drift) in enumerate(zip(self._params, self._drifts, strict=True)):
+            values = self._noise(param).add_(drift).mul_(self._feed.gradient_scale)
+            if position == 0 and (mask := self._first_masks[index]) is not None:
+                values *= mask
+            if position % NEW_TENSORS_EVERY == 0 or self._buffers[index].shape != param.shape:
+                self._buffers[index] = torch.empty_like(param)
+            grad = self._buffers[index].copy_(_corner(values) if self._feed.of_full_rank else values)
+            if self._feed.nudge:
+                grad.copy_(nudged(grad, grad.dtype, self.nudges))
+            if self._is_sparse[index]:
+                grad[self._noise(param[:, 0]) > 0] = 0
+                grad = grad.to_sparse(1)
+            param.grad = None if self.is_missing(index, position) else grad
+
+
+def _shrunk_slices(shape: Sequence[int]) -> tuple[slice, ...]:
+    long_axes = sorted({length for length in shape if length > SHRUNK_LENGTHS[0]})
+    lengths = dict(zip(long_axes, SHRUNK_LENGTHS, strict=False))
+    return tuple(slice(lengths.get(length, SHRUNK_LENGTHS[-1])) for length in shape)
+
+
+def _nonzero_rows(grad: Tensor) -> Tensor:
+    """Whole rows only, since rounding decides whether a single element is zero."""
+    return grad.any(dim=tuple(range(1, grad.ndim)), keepdim=True) if grad.ndim > 1 else grad.any().expand(grad.shape)
+
+
+def _corner(values: Tensor) -> Tensor:
+    """The rest is set to zero. A factor of lower rank has eigenvectors that only rounding decides."""
+    matrix = values.view(len(values) if values.ndim > 1 else 1, -1)
+    side = max(min(matrix.shape), SHORTEST_CORNER)
+    matrix[side:], matrix[:, side:] = 0, 0
+    return values
+
+
+class Scheduler:
+    """Changes the rates, betas and momentum in the optimizers' groups, as torch's schedulers do."""
+
+    def __init__(self, parts: Sequence[Part], magnifies: bool) -> None:
+        self._parts, self._rates = parts, RateDials(parts)
+        self._share, self._power = 1.0, 1.0
+        if magnifies and (rates := self._rates.read()):
+            self._rates.multiply(10 ** max(0, round(math.log10(MAGNIFIED_RATE / max(rates)))))
+        self._betas = [{name: group[name] for name in BETA_NAMES if name in group} for group in self._groups()]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for part in self._parts for group in getattr(part.optimizer, "param_groups", None) or ()]
+
+    def step(self, position: int) -> None:
+        share = RATE_SHARES[position // RATE_STEPS % len(RATE_SHARES)]
+        self._rates.multiply(share / self._share)
+        self._share = share
+        if (power := BETA_POWERS[position // BETA_STEPS % len(BETA_POWERS)]) != self._power:
+            self._power = power
+            for group, betas in zip(self._groups(), self._betas, strict=False):
+                group.update({name: _to_the_power(value, power) for name, value in betas.items()})
+
+
+def _to_the_power(value: Any, power: float) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_to_the_power(item, power) for item in value)
+    is_number = isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1)
+    return value**power if is_number and 0 < value < 1 else value

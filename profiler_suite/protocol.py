@@ -179,6 +179,7 @@ class Feed:
     zeroes_some_weights: bool = False
     magnifies: bool = False  # the weights and the rate, so that a term such as weight decay stands out
     skips_gradients: bool = True  # now and then, besides those that the workload itself leaves out
+    joins_late: bool = True  # some tensors get their first gradient after the others
     uses_workload: bool = True  # for the initial weights, and for where its gradients are missing or zero
     in_float64: bool = False
     of_full_rank: bool = False  # gradients fill only a square corner of a matrix, and the start of a vector
@@ -203,7 +204,7 @@ class Updates:
     last_place: np.ndarray  # by step and tensor: the length of an update that moves every weight by one unit there
     draws_random: bool = False
     start: bytes = b""  # a digest of what was taken from the workload
-    events: dict[int, str] = field(default_factory=dict)  # by position: what happens there for the first time
+    events: dict[int, str] = field(default_factory=dict)  # by position: what is new in that step
 
 
 class WorkerCalls(abc.ABC):

@@ -1,22 +1,20 @@
 """Whether two optimizers compute the same, from replays of both on the same weights and gradients."""
 
-import contextlib
 import math
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from profiler_suite import text
+from profiler_suite.config.schema import ITEM_BYTES
+from profiler_suite.experiments.replay_plans import long_plans, paired_tensors, steps_for
 from profiler_suite.planner.running import Measurement
 from profiler_suite.planner.worker_process import Worker
-from profiler_suite.protocol import Feed, Hung, Job, ReplayPlan, TooSlow, Updates, WorkerCalls, WorkerFailure
+from profiler_suite.protocol import Feed, Hung, ReplayPlan, TooSlow, Updates, WorkerCalls, WorkerFailure
 from profiler_suite.results.common import Difference, Sameness
 from profiler_suite.selection import count_tensors
-from profiler_suite.timing.pacing import replayed_steps
 from profiler_suite.timing.summary import StepTimes
 from profiler_suite.verdicts.sameness import Contrast, differing
 
@@ -28,11 +26,6 @@ CONDITIONING: list[dict[str, Any]] = [{}, {"in_float64": True}, {"in_float64": T
 NUDGES = 1, 2
 REPLAY_LIMIT_S = 90
 MIN_AGREEING = 0.5  # of each entry's elements
-LONG_STEPS = 1100  # past whatever happens at step 1,000
-MAX_NAMED_STEP = 20_000
-QUICK_REPLAY_S = 2  # a long replay keeps the real shapes if their steps take no longer
-TENSORS_OF_A_KIND = 2  # in a long replay
-_STEP_OPTION = re.compile(r"step|warm|iter|start|freq|period|every|interval|after|until|gap|delay|^t_")
 
 
 class Replays:
@@ -56,7 +49,7 @@ class Replays:
 def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S) -> Sameness:
     """Replay both sides briefly on the real tensors, and then at length. `limit_s` is for one replay."""
     sides = [base.measurement, new.measurement]
-    wanted, tensors = _steps_for(sides), _paired_tensors([base.job, new.job])
+    wanted, tensors = steps_for(sides), paired_tensors([base.job, new.job])
     step_s = max(StepTimes(side.turns, side.schedules).timing().amortized_ms for side in sides) / 1000
     steps = wanted[: max(2, int(limit_s / step_s))]
     found = _Comparison(base, new, [ReplayPlan(tuple(names), tuple(steps)) for names in tensors]).run([USUAL, SMALL])
@@ -68,7 +61,7 @@ def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S
         )
     if not found.same_results:
         return found
-    for plans in _long_plans(sides, tensors, wanted, step_s, limit_s):
+    for plans in long_plans(sides, tensors, wanted, step_s, limit_s):
         comparison = _Comparison(base, new, plans)
         later = comparison.run([USUAL])
         if not comparison.has_failed:
@@ -83,59 +76,6 @@ def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S
     return found if later.same_results else later
 
 
-def _steps_for(sides: Sequence[Measurement]) -> list[int]:
-    schedules = [schedule for side in sides for schedule in side.schedules]
-    unwatched = [part.unwatched_period for side in sides if side.warm_up for part in side.warm_up.parts]
-    return replayed_steps(schedules, max(unwatched))
-
-
-def _long_plans(
-    sides: Sequence[Measurement], tensors: list[list[str]], short: list[int], step_s: float, limit_s: float
-) -> Iterator[list[ReplayPlan]]:
-    """Each side's plan for a long replay, and others to fall back on if that one fails."""
-    few = _few_of_each_kind([side.job for side in sides], tensors)
-    for count in dict.fromkeys([max(LONG_STEPS, round(1.1 * _last_named_step(sides))), LONG_STEPS]):
-        steps = tuple(sorted({*range(1, count + 1), *short}))
-        choices = [(few, len(steps) * step_s > QUICK_REPLAY_S), (tensors, False)]
-        for names, is_shrunk in choices:
-            yield [ReplayPlan(tuple(own), steps, True, is_shrunk, limit_s) for own in names]
-
-
-def _last_named_step(sides: Sequence[Measurement]) -> int:
-    """The latest step that a foreign optimizer's option names, such as the end of its warm-up."""
-    settings = [share.spec.options for side in sides for share in side.job.shares if share.spec.target]
-    for side in sides:
-        parts = side.warm_up.parts if side.warm_up else []
-        settings += [part.settings for part in parts if side.job.shares[part.share].spec.target]
-    named = [value for each in settings for name, value in each.items() if _STEP_OPTION.search(name.lower())]
-    return max((value for value in named if type(value) is int and value <= MAX_NAMED_STEP), default=0)
-
-
-def _few_of_each_kind(jobs: Sequence[Job], tensors: list[list[str]]) -> list[list[str]]:
-    """All of them for an optimizer that is given names or modules, since it may go by those."""
-    if any(share.spec.receives != "params" for job in jobs for share in job.shares):
-        return tensors
-    kinds = {
-        name: (position, parameter.shape, parameter.dtype)
-        for position, share in enumerate(jobs[0].shares)
-        for parameter in share.parameters
-        for name in parameter.tensor_names()
-    }
-    seen, kept = Counter[object](), list[int]()
-    for index, name in enumerate(tensors[0]):
-        seen[kinds[name]] += 1
-        kept += [index] * (seen[kinds[name]] <= TENSORS_OF_A_KIND)
-    return [[names[index] for index in kept] for names in tensors]
-
-
-def _paired_tensors(jobs: Sequence[Job]) -> list[list[str]]:
-    """By name where both sides have the same names, and else by shape and order."""
-    base, new = (
-        {name: (one.shape, one.dtype) for one in job.survey.parameters for name in one.tensor_names()} for job in jobs
-    )
-    return [list(base)] * 2 if base == new else [sorted(side, key=side.__getitem__) for side in (base, new)]
-
-
 class _NewSideFailed(Exception):
     """On inputs that the base took."""
 
@@ -145,52 +85,68 @@ class _Comparison:
         self._sides, self._plans = (base, new), plans
         self._names, self._steps = plans[1].tensors, plans[1].steps
         self.has_failed = False
+        self._limit: str | None = None  # of the new side
 
     def run(self, feeds: list[Feed]) -> Sameness:
         contrasts, failures = list[Contrast](), list[str]()
         for usual in [*feeds, MAGNIFIED]:
             try:
-                usual = self._common_to_both(usual)
-                for feed in (replace(usual, **conditioning) for conditioning in CONDITIONING):
-                    with contextlib.suppress(*[WorkerFailure] * feed.in_float64):  # many take only their usual dtype
-                        contrast = self._contrast(feed)
-                        if contrast.is_suspect() and (cells := self._confirmed(contrast, feed)).any():
-                            return self._changed(contrast, cells, feed)
-                        contrasts += [contrast] * (not feed.magnifies)
-                        if not contrast.is_clear():
-                            continue
-                    break
+                for feed, contrast in self._conditioned(self._common_to_both(usual)):
+                    if contrast.is_suspect() and (cells := self._confirmed(contrast, feed)).any():
+                        return self._changed(contrast, cells, feed)
+                    contrasts += [contrast] * (not feed.magnifies)
             except _NewSideFailed as failure:
                 note = f"it fails where the base does not, on the replay's gradients and settings: {failure}"
                 return Sameness(same_results=False, results_note=note)
             except WorkerFailure as failure:
-                cause = (
-                    str(failure)
-                    if isinstance(failure, TooSlow)
-                    else f"a side failed on the seeded gradients: {failure}"
-                )
-                failures += [cause] * (not usual.magnifies)
+                prefix = "a side failed on the seeded gradients: " * (not isinstance(failure, TooSlow))
+                failures += [f"{prefix}{failure}"] * (not usual.magnifies)
+                break
         found = self._unchanged(contrasts) if contrasts else Sameness()
+        found.results_note = "; ".join(filter(None, [found.results_note, self._limit])) or None
         if failures:
             found.same_results, found.results_note, self.has_failed = None, failures[0], True
         return found
 
+    def _conditioned(self, usual: Feed) -> Iterator[tuple[Feed, Contrast]]:
+        """Both sides on the feed, and then on better conditioned ones while rounding leaves something unclear."""
+        for feed in (replace(usual, **conditioning) for conditioning in CONDITIONING):
+            try:
+                contrast = self._contrast(feed)
+            except WorkerFailure:
+                if feed.in_float64:  # many take nothing but their usual dtype
+                    return
+                raise
+            yield feed, contrast
+            # A long replay is costly, and gains little from float64 unless the weights themselves are coarse.
+            is_coarse = any(ITEM_BYTES[tensor.dtype] < 4 for tensor in self._sides[0].job.survey.parameters)
+            will_do = feed.magnifies or (contrast.agrees().all() and not is_coarse)
+            if contrast.is_clear() or (self._plans[1].is_long and will_do):
+                return
+
     def _common_to_both(self, feed: Feed) -> Feed:
-        """The feed without skipped gradients if the base refuses those, and without the workload's start if it differs."""
-        try:
-            self._updates(0, feed)
-        except WorkerFailure:
-            feed = replace(feed, skips_gradients=False)
-        base = self._updates(0, feed)
-        try:
-            new = self._updates(1, feed)
-        except WorkerFailure as failure:
-            is_whole = len(self._names) == count_tensors(self._sides[1].job.survey.parameters)
-            is_like_training = is_whole and not (feed.magnifies or self._plans[1].is_shrunk)
-            if is_like_training and not isinstance(failure, Hung | TooSlow):
-                raise _NewSideFailed(failure) from None
-            raise
-        return replace(feed, uses_workload=base.start == new.start)
+        """The feed, less any missing gradients that the base refuses, and a start that the sides do not share."""
+        on_time = replace(feed, joins_late=False)
+        for tried in (feed, on_time, replace(on_time, skips_gradients=False)):
+            try:
+                base = self._updates(0, tried)
+            except WorkerFailure as failure:
+                if isinstance(failure, TooSlow) or not tried.skips_gradients:
+                    raise
+                continue
+            try:
+                return replace(tried, uses_workload=base.start == self._updates(1, tried).start)
+            except (Hung, TooSlow):
+                raise
+            except WorkerFailure as failure:
+                is_whole = len(self._names) == count_tensors(self._sides[1].job.survey.parameters)
+                if tried.joins_late:  # torch's own fused SGD fails then, and few models need it
+                    self._limit = "unlike the base, it fails if a tensor gets its first gradient after the others"
+                elif is_whole and not (feed.magnifies or self._plans[1].is_shrunk):
+                    raise _NewSideFailed(failure) from None
+                else:
+                    raise
+        raise AssertionError("the last feed returns or raises")
 
     def _updates(self, side: int, feed: Feed) -> Updates:
         return self._sides[side].updates(self._plans[side], feed)

@@ -45,7 +45,7 @@ class Contrast:
         seen = np.max([np.zeros(self.base.last_place.shape), *(_lengths(_gaps(*one)) for one in self.nudged)], axis=0)
         if self.repeated is not None:  # randomness that no seed reaches may be small in some steps by luck
             seen = np.maximum(seen, _lengths(_gaps(self.base, self.repeated)).max(axis=0))
-        return np.asarray(seen + np.nan_to_num(self.base.last_place) * bool(self.nudged))
+        return np.asarray(seen + np.nan_to_num(self.base.last_place))
 
     def _relative(self, lengths: np.ndarray, cells: np.ndarray | bool) -> np.ndarray:
         """For each tensor, over these steps. Where the base stood still, against the other side."""

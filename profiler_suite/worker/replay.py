@@ -43,6 +43,7 @@ def replay(
 
     buckets = min(MAX_BUCKETS, max(MIN_BUCKETS, SKETCHED_VALUES // (len(plan.steps) * len(params))))
     sketch, draws_random, began = Sketcher(buckets, device), False, time.monotonic()
+    was_missing = set[int]()
     weights = [[sketch(param) for param in params]]
     with torch.compiler.set_stance("force_eager") if plan.is_long else contextlib.nullcontext():
         for position, step in enumerate(plan.steps):
@@ -52,8 +53,9 @@ def replay(
                 workload.forward_backward()
             gradients.refill(position)
             scheduler.step(position)
-            if any(param.grad is None for param in params):
+            if (missing := {index for index, param in enumerate(params) if param.grad is None}) - was_missing:
                 events[position] = "some tensors have no gradient there"
+            was_missing = missing
             seed_everything(feed.seed + step, device)
             generators = _generator_states(device) if position < FIRST_STEPS else None
             with _nudging(gradients.nudges) if feed.nudge else contextlib.nullcontext():

@@ -25,7 +25,8 @@ NEW_TENSORS_EVERY = 4  # in the other steps the gradients are overwritten in pla
 RATE_SHARES, RATE_STEPS = (1.0, 0.5, 0.2), 3
 BETA_POWERS, BETA_STEPS = (1.0, 1.5), 7
 BETA_NAMES = ("betas", "beta", "beta1", "beta2", "momentum")
-LATE_UNTIL, SKIPS_FROM, SKIP_EVERY, UNUSED_UNTIL = 2, 10, 5, 13
+LATE_UNTIL, UNUSED_UNTIL = 2, 13  # the second tensor joins late, and so does any that the workload leaves out
+SKIPPING = (10, 12, 15)  # in each, a third of the tensors have no gradient
 EVENTS = {
     1: "the gradient tensors are first overwritten in place there",
     RATE_STEPS: "the learning rate first changes there",
@@ -57,7 +58,7 @@ class Gradients:
             is_masked = is_known and grad is not None and not grad.is_sparse and not feed.of_full_rank
             self._first_masks.append(mask := _nonzero_rows(grad)[cut] if grad is not None and is_masked else None)
             for tensor in (param.data, *([] if mask is None else [mask])):
-                digest.update(tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy())
+                digest.update(tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
         self.start = digest.digest()
         self._drifts = [DRIFT * self._noise(param) for param in params]
         self._buffers = [torch.empty_like(param) for param in params]
@@ -76,13 +77,12 @@ class Gradients:
         return torch.randn(param.shape, generator=self._generator, device=param.device, dtype=torch.float32)
 
     def is_missing(self, index: int, position: int) -> bool:
-        if not self._feed.skips_gradients:
-            return self._is_unused[index]
-        if self._is_unused[index] and position < UNUSED_UNTIL:
+        if self._is_unused[index] and (position < UNUSED_UNTIL or not self._feed.joins_late):
             return True
         if position < LATE_UNTIL:
-            return index == 1
-        return position >= SKIPS_FROM and position % SKIP_EVERY == 0 and (index + position // SKIP_EVERY) % 3 == 2
+            return index == 1 and self._feed.joins_late
+        is_spared = index == 0 and len(self._params) > 2  # so that one tensor's count of steps is the replay's
+        return position == SKIPPING[index % len(SKIPPING)] and self._feed.skips_gradients and not is_spared
 
     def refill(self, position: int) -> None:
         for index, (param, drift) in enumerate(zip(self._params, self._drifts, strict=True)):

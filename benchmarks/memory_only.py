@@ -8,9 +8,10 @@ from pathlib import Path
 
 from common import PROFSUITE, Table, run_process
 
+from profiler_suite.config.schema import Config, Workload
 from profiler_suite.workloads.huggingface import describe_architecture
 
-MAX_SECONDS, MAX_MEGABYTES = 30, 2000
+MAX_SECONDS, MAX_MEGABYTES = 20, 2000
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -27,6 +28,13 @@ OPTIMIZERS = {
     "adamw, muon, shampoo, soap": ["adamw", "muon", "shampoo", "soap"],
     "Adafactor, SOAP, Lion, Prodigy": [{"target": target} for target in FOREIGN],
 }
+BATCH = {"huggingface": ".", "batch": 4, "sequence": 2048}
+SOURCES = {
+    "a safetensors header": ({"checkpoint": "."}, "80GB", {}),
+    "a Hugging Face config": ({"huggingface": "."}, "80GB", {}),
+    "the same with a batch and autocast": (BATCH, "80GB", {"mixed_precision": "autocast"}),
+    "the same with a batch and LoRA, just too large": (BATCH | {"lora": {"rank": 16}}, "24GB", {"dtype": "bfloat16"}),
+}
 
 
 def write_header(path: Path, parameters: list) -> None:
@@ -40,12 +48,23 @@ def write_header(path: Path, parameters: list) -> None:
 
 def main(folder: Path) -> int:
     (folder / "config.json").write_text(json.dumps(LLAMA))
-    write_header(folder / "model.safetensors", describe_architecture(str(folder), {}, "float32").parameters)
+    write_header(
+        folder / "model.safetensors",
+        describe_architecture(Config("", Workload(huggingface=str(folder)), [])).parameters,
+    )
     table = Table("Source", "Optimizers", "Time", "Memory")
-    for source in ("huggingface", "checkpoint"):
+    for source, (workload, device_memory, settings) in SOURCES.items():
         for label, optimizers in OPTIMIZERS.items():
-            (folder / "llama.yaml").write_text(json.dumps({"workload": {source: "."}, "optimizers": optimizers}))
-            command = [*PROFSUITE, "estimate", "--config", "llama.yaml", "--memory-only", "--device-memory", "80GB"]
+            (folder / "llama.yaml").write_text(json.dumps({"workload": workload, "optimizers": optimizers, **settings}))
+            command = [
+                *PROFSUITE,
+                "estimate",
+                "--config",
+                "llama.yaml",
+                "--memory-only",
+                "--device-memory",
+                device_memory,
+            ]
             usage = run_process(command, cwd=folder, watch_memory=True)
             seconds = table.judged(f"{usage.seconds:.0f} s", usage.seconds <= MAX_SECONDS)
             table.row(

@@ -64,7 +64,7 @@ def unharmed(folder, source, *options, set_up=SET_UP):
     source = set_up + textwrap.dedent(source)
     plain = start(folder / "python", source, [sys.executable, "train.py"])
     ours, plain = run(folder / "run", source, *options, "train.py"), finish(plain, folder / "python")
-    assert (ours.code, ours.out[: len(plain.out)], ours.files()) == (plain.code, plain.out, plain.files()), ours.err
+    assert (ours.code, ours.out, ours.files()) == (plain.code, plain.out, plain.files()), ours.err
     assert plain.out, plain.err
     ours.plain = plain
     return ours

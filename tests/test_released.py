@@ -81,7 +81,7 @@ def test_a_config_resolves_as_it_did():
     assert ConfigSource.open(RELEASED / "config.yaml").resolve({"name": stored.name}) == stored
 
 
-@pytest.mark.parametrize("run", [DATA / "run-v1", *RELEASED_RUNS], ids=lambda run: run.name)
+@pytest.mark.parametrize("run", [DATA / "run-v1", DATA / "estimate-v1", *RELEASED_RUNS], ids=lambda run: run.name)
 def test_a_stored_run_opens_whole(run, cli, tmp_path):
     outcome = cli("report", shutil.copytree(run, tmp_path / "run"), "--json")
     assert outcome.code == 0

@@ -15,6 +15,34 @@ class Late(Healthy):
         super().update(param, lr)
 
 
+class VeryLate(Healthy):
+    """It keeps a copy from a step far beyond those that are watched, named by its code or by an option."""
+
+    def update(self, param, lr):
+        state = self.state[param]
+        state["step"] = state.get("step", torch.zeros(())) + 1
+        if self.calls == 7321:
+            state["first"] = param.detach().clone()
+        if state["step"] > self.settings.get("switch", 1e9):
+            state["second"] = param.detach().clone()
+        super().update(param, lr)
+
+
+class Snapshots(Healthy):
+    def update(self, param, lr):
+        if self.calls % 1000 == 0:
+            self.state[param][self.calls] = param.detach().clone()
+        super().update(param, lr)
+
+
+class Flattens(Healthy):
+    """It takes a stack of matrices for one matrix."""
+
+    def update(self, param, lr):
+        rows = param.grad.flatten(1)
+        param.add_((rows @ rows.T @ rows).view_as(param), alpha=-lr)
+
+
 class Rare(Healthy):
     def __init__(self, params, precondition_frequency=100_000):
         super().__init__(params)

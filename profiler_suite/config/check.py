@@ -79,7 +79,8 @@ def _text_to_learn(workload: Workload) -> str | None:
         return workload.text or PYTHON_PROSE
     if workload.target is None:
         source = next(name for name in WORKLOAD_SOURCES if getattr(workload, name) is not None)
-        noise = f"{workload.model} has random labels" if workload.model else f"a {source} workload has no real data"
+        noise = f"{workload.model} has random labels" if workload.model else f"a {source} workload has noise gradients"
+        noise = "a huggingface workload has random tokens" if workload.batch else noise
         raise OptionError("workload", f"{noise}, so there is nothing to learn; {SOMETHING_TO_LEARN}")
     return None
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from profiler_suite import text
-from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.experiments.replay_plans import long_plans, paired_tensors, steps_for
 from profiler_suite.planner.running import Measurement
 from profiler_suite.planner.worker_process import Worker
@@ -52,7 +51,8 @@ def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S
     wanted, tensors = steps_for(sides), paired_tensors([base.job, new.job])
     step_s = max(StepTimes(side.turns, side.schedules).timing().amortized_ms for side in sides) / 1000
     steps = wanted[: max(2, int(limit_s / step_s))]
-    found = _Comparison(base, new, [ReplayPlan(tuple(names), tuple(steps)) for names in tensors]).run([USUAL, SMALL])
+    brief = _Comparison(base, new, [ReplayPlan(tuple(names), tuple(steps)) for names in tensors])
+    found = brief.run([USUAL, SMALL, MAGNIFIED])
     if found.same_results and steps != wanted:
         found.same_results = None
         found.results_note = (
@@ -63,7 +63,7 @@ def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S
         return found
     for plans in long_plans(sides, tensors, wanted, step_s, limit_s):
         comparison = _Comparison(base, new, plans)
-        later = comparison.run([USUAL])
+        later = comparison.run([replace(USUAL, **brief.conditioning), MAGNIFIED])
         if not comparison.has_failed:
             break
     if later.same_results is None:
@@ -85,11 +85,12 @@ class _Comparison:
         self._sides, self._plans = (base, new), plans
         self._names, self._steps = plans[1].tensors, plans[1].steps
         self.has_failed = False
+        self.conditioning: dict[str, Any] = {}  # the last that the usual feed needed
         self._limit: str | None = None  # of the new side
 
     def run(self, feeds: list[Feed]) -> Sameness:
         contrasts, failures = list[Contrast](), list[str]()
-        for usual in [*feeds, MAGNIFIED]:
+        for usual in feeds:
             try:
                 for feed, contrast in self._conditioned(self._common_to_both(usual)):
                     if contrast.is_suspect() and (cells := self._confirmed(contrast, feed)).any():
@@ -110,18 +111,18 @@ class _Comparison:
 
     def _conditioned(self, usual: Feed) -> Iterator[tuple[Feed, Contrast]]:
         """Both sides on the feed, and then on better conditioned ones while rounding leaves something unclear."""
-        for feed in (replace(usual, **conditioning) for conditioning in CONDITIONING):
+        for conditioning in CONDITIONING[: 1 if self._plans[1].is_long else None]:
+            feed = replace(usual, **conditioning)
             try:
                 contrast = self._contrast(feed)
             except WorkerFailure:
-                if feed.in_float64:  # many take nothing but their usual dtype
+                if conditioning:  # many take nothing but their usual dtype
                     return
                 raise
             yield feed, contrast
-            # A long replay is costly, and gains little from float64 unless the weights themselves are coarse.
-            is_coarse = any(ITEM_BYTES[tensor.dtype] < 4 for tensor in self._sides[0].job.survey.parameters)
-            will_do = feed.magnifies or (contrast.agrees().all() and not is_coarse)
-            if contrast.is_clear() or (self._plans[1].is_long and will_do):
+            if usual.gradient_scale == USUAL.gradient_scale and not usual.magnifies:
+                self.conditioning = conditioning
+            if contrast.is_clear():
                 return
 
     def _common_to_both(self, feed: Feed) -> Feed:

@@ -66,6 +66,8 @@ def _tar_members(stream: Stream) -> Iterator[tuple[PurePosixPath, Any]]:
             for member in archive:
                 if not member.isdir():
                     yield _shown(member.name), archive.extractfile(member) if member.isfile() else "it is not a file"
+            if archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:  # tarfile takes this for the end
+                problem = "it is cut off between two files"
     except TraceError:
         raise
     except _DAMAGED_ARCHIVE as error:

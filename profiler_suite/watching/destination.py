@@ -1,8 +1,11 @@
 """Where `run` and `watch` store their result. The folder may be the script's too, so it is left alone until then."""
 
+import contextlib
+import errno
 import itertools
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -27,15 +30,26 @@ def _stamps(folder: Path) -> Stamps:
     return {path: (status.st_ino, status.st_size, status.st_mtime_ns) for path, status in found}
 
 
+def _try_writing(folder: Path) -> None:
+    """Raise what creating the folder would, and leave no trace."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    tempfile.TemporaryFile(dir=nearest).close()
+    for name in folder.relative_to(nearest).parts:
+        with contextlib.suppress(FileNotFoundError):
+            (nearest / name).lstat()  # a name may be too long
+
+
 class ScriptDestination:
     def __init__(self, out: str | os.PathLike[str] | None, name: str, force: bool) -> None:
         """Refuse now what would otherwise fail after the training, without creating anything."""
         shown = Path("traces", store.default_name(name)) if out is None else named_path(out, "--out")
         self._out, self._is_default = real(shown), out is None  # absolute, since the script may change directory
-        nearest = next(path for path in (self._out, *self._out.parents) if os.path.lexists(path))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-            cause = "permission is denied" if nearest.is_dir() else "it is not a folder"
-            raise UnwritableError(f"cannot write to {shown}: {cause}; pick another --out")
+        try:
+            _try_writing(self._out)
+        except OSError as error:
+            cause = "it is not a folder" if error.errno == errno.ENOTDIR else error.strerror
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # there may be room by the end
+                raise UnwritableError(f"cannot write to {shown}: {cause}; pick another --out") from None
         self._replaceable = Stamps()
         for folder in () if out is None else (shown, shown / SUBFOLDER):
             if store.is_run(folder):

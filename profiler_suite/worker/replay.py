@@ -43,7 +43,7 @@ def replay(
 
     buckets = min(MAX_BUCKETS, max(MIN_BUCKETS, SKETCHED_VALUES // (len(plan.steps) * len(params))))
     sketch, draws_random, began = Sketcher(buckets, device), False, time.monotonic()
-    was_missing = set[int]()
+    was_missing = set(range(len(params)))  # any change shows in the first step, so that one proves no cause
     weights = [[sketch(param) for param in params]]
     with torch.compiler.set_stance("force_eager") if plan.is_long else contextlib.nullcontext():
         for position, step in enumerate(plan.steps):

@@ -110,3 +110,12 @@ def test_the_c_locale_keeps_names_that_are_not_ascii(tmp_path):
     )
     assert store.load(tmp_path / "ö").base == "trâce.json"
     assert "trâce.json" in (tmp_path / "ö/report.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")  # noqa: PTH110
+@pytest.mark.parametrize("args", [["inspect", TRACE], ["inspect", TRACE, "--json"], ["--help"]])
+def test_output_to_a_full_disk_is_one_line(args):
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        done = subprocess.run([*PROFSUITE, *args], stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert done.stderr.splitlines()[-1].startswith("Error: standard output: No space left")

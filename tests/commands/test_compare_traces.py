@@ -1,3 +1,5 @@
+import tarfile
+
 import pytest
 from helpers import SHARED_TRACES, launch, needs_shared, op, scope, write_trace
 
@@ -116,3 +118,40 @@ def test_unrelated_work_under_the_same_name_is_no_move(tmp_path):
 def test_a_window_that_missed_the_refresh_is_said_to_be_unlike(tmp_path):
     (change,) = compared(tmp_path, loop(range(1, 4), refreshing), loop(range(1, 10), refreshing)).optimizer_steps
     assert "only one window holds a refresh" in change.caveats[0]
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    (folder := tmp_path / "ranks").mkdir()
+    for rank in range(2):
+        write_trace(folder / f"rank{rank}.json", loop(range(40)), distributedInfo={"rank": rank, "world_size": 2})
+    return folder
+
+
+@pytest.mark.parametrize("kept", [0.02, 0.3, 0.7])
+@pytest.mark.parametrize("packing", ["w", "w:gz", "a file", "a folder"])
+def test_a_side_that_is_cut_off_is_refused_as_that(cli, ranks, tmp_path, packing, kept):
+    whole, cut = ranks / "rank1.json" if packing == "a file" else ranks, tmp_path / "cut/traces.tar"
+    cut.parent.mkdir()
+    if packing == "a file":
+        (cut := cut.with_name("rank1.json")).write_bytes(whole.read_bytes())
+    else:
+        with tarfile.open(cut, packing.replace("a folder", "w")) as archive:
+            archive.add(ranks, "ranks")
+    cut.write_bytes(cut.read_bytes()[: int(kept * cut.stat().st_size)])
+    refusal = cli("compare", whole, cut.parent if packing == "a folder" else cut).refusal()
+    assert "cut off" in refusal or "damaged" in refusal
+
+
+@pytest.mark.parametrize("flag", ["--max-step-ms=1", "--max-memory=1MB", "--time-tolerance=1%", "--strict"])
+def test_a_limit_that_traces_cannot_be_held_to_is_refused(cli, ranks, flag):
+    assert "traces get no verdict" in cli("compare", ranks, ranks, flag).refusal()
+
+
+@pytest.mark.parametrize("command", [("inspect", "ranks"), ("compare", "ranks/rank0.json", "ranks/rank1.json"), None])
+def test_a_folder_of_traces_is_still_that_with_other_results_in_it(cli, ranks, command):
+    if command:
+        assert cli(*command, "--out", ranks).code == 0
+    else:
+        (ranks / "results.json").write_text('{"accuracy": 0.9}')
+    assert compare(ranks, ranks).step.base_ms == pytest.approx(4)

@@ -112,19 +112,20 @@ LLAMA = [{"shape": [128256, 4096], "count": 2}, [4096]]
 LLAMA += [{"shape": shape, "count": 32 * count} for shape, count in zip(LLAMA_LAYER, (2, 2, 3, 2), strict=True)]
 
 
-def test_memory_only_says_what_fits_and_on_how_many_ranks(cli, tmp_path):
+def test_memory_only_says_what_does_not_fit_and_how_many_ranks_it_needs(cli, tmp_path):
     muon = {"name": "muon", "parameters": ["hidden", "!shapes.0"]}
     config = write_config(tmp_path, workload={"shapes": LLAMA}, optimizers=["adamw", muon])
-    flags = "--memory-only", "--ranks", 4, "--shard", "STATE", "--device-memory", "80 gb"
+    flags = "--memory-only", "--ranks", 4, "--shard", "STATE", "--device-memory", "112 gb"
     outcome = cli("estimate", "--config", config, *flags, "--out", "run")
     results = by_name(store.load(tmp_path / "run").optimizers)
     held = {name: 2 * one.per_rank.parameter_bytes + one.memory.state_bytes for name, one in results.items()}
     assert {name: round(n_bytes / 1e9, 1) for name, n_bytes in held.items()} == {"adamw": 128.5, "muon": 100.6}
-    assert [(one.fits, one.time) for one in (results["adamw"], results["muon"])] == [(False, None), (True, None)]
+    assert [(one.fits, one.time) for one in (results["adamw"], results["muon"])] == [(False, None), (None, None)]
     assert results["adamw"].fewest_ranks == {"none": None, "state": 6, "all": 2}
-    assert results["muon"].room_bytes == 80 * 10**9 - results["muon"].per_rank.total_bytes
+    assert results["muon"].room_bytes == 112 * 10**9 - results["muon"].per_rank.peak_bytes
     said = " ".join(outcome.out.split())
-    assert all(part in said for part in ("muon fits; adamw does not", "on 6 ranks under ZeRO-1", "gather 27.9 GB"))
+    for part in ("adamw does not fit", "muon is unknown: give a batch", "6 ranks under ZeRO-1", "gather 27.9 GB"):
+        assert part in said
 
 
 def test_memory_can_be_planned_for_a_gpu_that_is_not_here(tmp_path):

@@ -48,7 +48,7 @@ def test_gate_runs_each_trees_own_code_and_leaves_the_checkout_alone(repository,
     assert optimizer["memory_ratio"] >= 1.08
     assert ("aten::sort", "appeared") in [(change["name"], change["change"]) for change in optimizer["ops"]]
     assert len(optimizer["pair_ratios"]) >= 2
-    assert (optimizer["same_results"], optimizer["update_error"]) == (True, 0)
+    assert (optimizer["same_results"], optimizer["update_error"], optimizer["steps_compared"]) == (True, 0, 1100)
 
 
 def test_an_editable_installs_import_hook_is_redirected(repository, tmp_path_factory):
@@ -91,7 +91,8 @@ def test_gate_refuses_an_unknown_base_before_starting_a_worker(repository, cli, 
 @pytest.mark.parametrize(("flags", "code", "verdict"), [((), 0, "improved"), (("--same-results",), 1, "regressed")])
 def test_a_leaner_optimizer_with_its_sign_flipped_is_said_to_differ(repository, cli, monkeypatch, flags, code, verdict):
     monkeypatch.syspath_prepend(repository / "lib")
-    (repository / "lib/mine/core.py").write_text(OPTIMIZER.format(size=10, extra="self.param_groups[0]['lr'] = -0.01"))
+    flip = "self.param_groups[0]['params'][0].grad.neg_()"
+    (repository / "lib/mine/core.py").write_text(OPTIMIZER.format(size=10, extra=flip))
     outcome = cli("gate", "--config", "bench.yaml", "--base", "HEAD", "--time-tolerance", "9000%", "--out", "v", *flags)
     (result,) = store.load(repository / "v").optimizers
     assert (outcome.code, result.verdict, result.same_results) == (code, verdict, False)

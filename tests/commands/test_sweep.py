@@ -74,7 +74,7 @@ def test_a_stored_point_is_reused_only_with_the_same_code_versions_and_machine(c
     monkeypatch.setattr("platform.node", lambda: "another")
     assert again() == (0, 1024, "this is another machine.")
     (point / store.PROVENANCE).unlink()  # as the released version left it
-    assert again() == (0, 1024, "nothing says which code was measured.")
+    assert again() == (0, 1024, "nothing says which code and data were measured.")
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/__init__.py").write_text(MINE.replace("helper.MOMENTUM", "0"))
     assert again() == (0, 0, "the code is now imported from another place.")

@@ -1,4 +1,5 @@
 import pytest
+from helpers import write_config
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -90,7 +91,7 @@ def test_a_presets_options_give_way_to_the_defaults_and_those_to_its_own(tmp_pat
         "torch.optim.Muon",
         0.5,
         "torch.optim.AdamW",
-        {"lr": 3},
+        {"lr": 3, "weight_decay": 0.01},
     )
 
 
@@ -186,10 +187,74 @@ def test_an_override_finds_a_target_that_is_written_with_a_colon():
 def test_the_default_learning_rate_reaches_every_part_of_a_named_set_up_and_no_other_target():
     document = {"workload": {"model": "mlp"}, "optimizers": ["muon", {"target": "torch.optim.AdamW"}]}
     muon, own = ConfigSource.open(document | {"defaults": {"lr": "5e-2", "epsilon": 1}}).resolve().optimizers
-    assert (muon.options["lr"], muon.rest.options, own.options) == (0.05, {"lr": 0.05}, {})
+    assert (muon.options["lr"], muon.rest.options, own.options) == (0.05, {"lr": 0.05, "weight_decay": 0.01}, {})
 
 
 @pytest.mark.parametrize("value", ["*.up.weight", "[hidden,!*.up.weight]"])
 def test_a_bare_pattern_is_told_to_be_quoted(value):
     with pytest.raises(ConfigError, match="in quotes"):
         parse_assignment(f"optimizers.muon.parameters={value}", "--set")
+
+
+@given(st.sampled_from(["no", "off", "false", "yes", "on", "true"]), st.sampled_from([str.lower, str.upper, str.title]))
+def test_a_bare_word_among_options_is_a_flag_and_a_quoted_one_is_text(word, case):
+    written = case(word)
+    key, entry = parse_assignment(
+        f"optimizers.0={{name: {written}, options: {{a: [{written}], b: '{written}'}}}}", "--set"
+    )
+    assert entry == {"name": entry["name"], "options": {"a": [word in ("yes", "on", "true")], "b": written}}
+    assert entry["name"] == written or word in ("true", "false")
+    assert parse_assignment(f"{key}.options.a={written}", "--set")[1] is entry["options"]["a"][0]
+
+
+def test_none_among_options_is_null_only_as_python_spells_it():
+    assert parse_assignment("workload.options={a: None, b: none}", "--set")[1] == {"a": None, "b": "none"}
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({"name": "adamw", "options": {"amsgrad": "no"}}, "amsgrad must be true or false"),
+        ({"name": "adamw", "options": {"foreach": "none"}}, "foreach must be true or false"),
+        ({"name": "muon", "options": {"adjust_lr_fn": False}}, "put the word in quotes"),
+    ],
+)
+def test_text_for_a_flag_and_a_flag_for_text_are_refused(cli, tmp_path, entry, cause):
+    assert cause in cli("estimate", "--config", write_config(tmp_path, optimizers=[entry]), "--memory-only").refusal()
+
+
+@pytest.mark.parametrize(
+    "entry", ["muon", {"name": "muon", "rest": "adamw"}, {"name": "muon", "rest": {"preconditioner": "sgd"}}]
+)
+def test_an_override_of_a_target_replaces_the_name_that_stood_there(entry):
+    source = ConfigSource.open({"workload": {"model": "mlp"}, "optimizers": [entry]})
+    (muon,) = source.resolve({"optimizers.muon.rest.target": "torch.optim.SGD"}).optimizers
+    assert (muon.target, muon.rest.name, muon.rest.options) == ("torch.optim.Muon", "SGD", {})
+    assert (
+        source.resolve({"optimizers.muon.target": "torch.optim.SGD", "optimizers.muon.rest": None}).optimizers[0].target
+        == "torch.optim.SGD"
+    )
+
+
+def test_every_part_of_every_named_set_up_has_the_same_rate_and_decay():
+    config = ConfigSource.open(
+        {"workload": {"model": "mlp"}, "optimizers": ["adamw", "muon", "shampoo", "soap"]}
+    ).resolve()
+    parts = [part for spec in config.optimizers for part in spec.chain()]
+    assert {(part.options["lr"], part.options["weight_decay"]) for part in parts} == {(0.001, 0.01)}
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"workload": {"huggingface": "x", "batch": 2}}, "needs workload.sequence too"),
+        ({"workload": {"model": "mlp", "batch": 2}}, "set workload.options.batch instead"),
+        ({"workload": {"shapes": [[2]], "lora": {"rank": 2}}}, "is for a huggingface workload"),
+        ({"workload": {"huggingface": "x", "lora": {"rank": 2, "modules": []}}}, "a list of names"),
+        ({"workload": {"model": "mlp"}, "mixed_precision": "bf16"}, "autocast, master_weights"),
+        ({"workload": {"model": "mlp"}, "mixed_precision": "autocast", "dtype": "float64"}, "does not go with"),
+    ],
+)
+def test_keys_of_a_training_set_up_that_do_not_go_together_are_refused(config, cause):
+    with pytest.raises(ConfigError, match=cause):
+        ConfigSource.open(config).resolve()

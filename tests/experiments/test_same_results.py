@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from helpers import TESTS
 from planted import Healthy
 from simulated import measured
 
@@ -63,11 +64,13 @@ ADAMW, SPARSE = "torch.optim.AdamW", {"target": "planted.sparse_model"}
 SPARSE_SPLIT = entry("torch.optim.SparseAdam") | {"parameters": "0.weight"}
 
 
+@pytest.mark.training
 @pytest.mark.parametrize(
     ("base", "new", "workload"),
     [
         (entry(ADAMW), entry(ADAMW, fused=True), MLP),
         (ours("root_inverse_shampoo"), ours("eigendecomposed_shampoo"), MATRICES),
+        (entry("torch.optim.SGD", momentum=0.9), entry("torch.optim.SGD", momentum=0.9, fused=True), MLP),
         (entry("InBfloat16"), entry("InBfloat16", split=True), MATRICES),
         (entry("Noisy"), entry("Noisy"), MATRICES),
         (entry("CountsInItsClass"), entry("CountsInItsClass"), MATRICES),
@@ -78,6 +81,7 @@ SPARSE_SPLIT = entry("torch.optim.SparseAdam") | {"parameters": "0.weight"}
 def test_harmless_rewrites_are_the_same(base, new, workload):
     found = compared(base, new, workload)
     assert (found.same_results, found.first_difference, found.update_error < 0.02) == (True, None, True)
+    assert found.steps_compared >= 1100
 
 
 def test_a_gap_that_only_small_gradients_show_is_not_called_identical():
@@ -121,3 +125,68 @@ def test_an_optimizer_that_differs_from_itself_cannot_be_told():
 def test_steps_that_stop_short_of_the_second_refresh_do_not_show_sameness():
     found = compared(entry(ADAMW), entry(ADAMW), limit_s=0.05)
     assert (found.same_results, "second refresh" in found.results_note) == (None, True)
+
+
+@pytest.fixture
+def signed(monkeypatch):
+    """The benchmark's optimizer, with a fault that only training shows."""
+    monkeypatch.syspath_prepend(TESTS.parent / "benchmarks")
+    return lambda **options: entry("rewrites.Signed", **options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "step"),
+    [
+        ("stops at a missing gradient", 1),
+        ("leaves weights of 0 alone", 1),
+        ("keeps the gradient without a copy", 2),
+        ("drops a decay of 1e-7 a step", 2),
+        ("ignores the schedule", 4),
+        ("keeps the first gradient tensor", 5),
+        ("keeps its first betas", 8),
+        pytest.param("its warm-up never ends", 301, marks=pytest.mark.training),
+        pytest.param("stops decaying late", 601, marks=pytest.mark.training),
+        pytest.param("forgets its mean at step 1,000", 1000, marks=pytest.mark.training),
+    ],
+)
+def test_faults_that_only_training_shows_are_found_where_they_begin(signed, fault, step):
+    found = compared(signed(), signed(fault=fault))
+    assert found.same_results is False
+    assert found.first_difference.step - step in (0, 1)  # a sign may need a step to flip
+
+
+class SkipsOnes(Healthy):
+    def update(self, param, lr):
+        if not (param == 1).all():
+            super().update(param, lr)
+
+
+class SkipsMissing(Healthy):
+    def update(self, param, lr):
+        if param.grad is not None:
+            super().update(param, lr)
+
+
+def with_a_norm():
+    return torch.nn.LayerNorm(4)
+
+
+def with_unseeded_weights():
+    layer = torch.nn.Linear(4, 4)
+    layer.weight.data = torch.from_numpy(np.random.default_rng().random((4, 4), np.float32))
+    return layer
+
+
+def test_the_replay_starts_from_the_workloads_own_weights():
+    found = compared(entry("planted.Healthy"), entry("SkipsOnes"), {"target": f"{__name__}.with_a_norm"})
+    assert (found.same_results, found.first_difference.tensor) == (False, "weight")
+
+
+@pytest.mark.training
+def test_weights_that_differ_between_the_sides_are_no_change():
+    assert compared(entry(ADAMW), entry(ADAMW), {"target": f"{__name__}.with_unseeded_weights"}).same_results
+
+
+def test_failing_on_a_missing_gradient_that_the_base_takes_is_a_change():
+    found = compared(entry("SkipsMissing"), entry("planted.Healthy"))
+    assert (found.same_results, "fails where the base does not" in found.results_note) == (False, True)

@@ -68,4 +68,9 @@ def test_whether_a_setting_changes_the_results_is_measured(tmp_path):
 def test_every_setting_of_every_part_is_planned_whatever_the_findings():
     result, measurement = measured("muon", {"shapes": [[4, 4], [4]]}, clock=time.perf_counter)
     planned = [(trial.part, trial.settings, trial.findings) for trial, _ in plan_trials(result, measurement)]
-    assert planned == [("muon", {"ns_steps": 3}, []), ("adamw", {"foreach": True}, []), ("adamw", {"fused": True}, [])]
+    assert planned == [
+        ("muon", {"ns_steps": 3}, []),
+        ("muon", {"dtype": "float32"}, []),
+        ("adamw", {"foreach": True}, []),
+        ("adamw", {"fused": True}, []),
+    ]

@@ -28,7 +28,7 @@ def test_a_script_keeps_its_results_warnings_streams_and_view_of_the_process(tmp
     assert (done.err.count("UserWarning: once"), "Memory block" in done.err, "USDT" in done.err) == (1, False, False)
     times = done.trace.training
     assert (times.steps_seen, times.steps_profiled, len(done.trace.steps)) == (45, 20, 20)
-    assert "If it were free" in done.out
+    assert "If it were free" in done.err
 
 
 def test_threads_and_exit_handlers_can_pickle_the_scripts_classes_and_still_train(tmp_path):
@@ -50,6 +50,23 @@ def test_threads_and_exit_handlers_can_pickle_the_scripts_classes_and_still_trai
 def test_with_json_stdout_holds_only_the_document(tmp_path):
     done = run(tmp_path, SET_UP + "import atexit\natexit.register(print, 'late')\ntrain(8)", "--json", "train.py")
     assert (json.loads(done.out)["traces"][0]["training"]["steps_seen"], "late" in done.err) == (8, True)
+
+
+def test_a_script_makes_and_keeps_its_own_files_in_our_folder(tmp_path):
+    script = SET_UP + "train(30)\nos.makedirs('out', exist_ok=len(sys.argv) > 1)\n"
+    script += "for name in ('results.json', 'report.md'): open(f'out/{name}', 'w').write('{}')"
+    for arguments in (["train.py"], ["--force", "train.py", "again"]):
+        done = run(tmp_path, script, *arguments)
+        assert (done.code, len(done.out.splitlines())) == (0, 1), done.err
+        assert {path.name for path in (tmp_path / "out").iterdir()} == {"results.json", "report.md", "profsuite"}
+        assert [(tmp_path / "out" / name).read_text() for name in ("results.json", "report.md")] == ["{}"] * 2
+        assert store.load(tmp_path / "out/profsuite").traces[0].training.steps_seen == 30
+    assert "already holds a run" in run(tmp_path, script, "train.py").err
+
+
+def test_ctrl_c_ends_the_process_by_its_signal_and_keeps_the_record(tmp_path):
+    done = unharmed(tmp_path, "train(30)\nprint('not yet flushed')\nos.kill(os.getpid(), signal.SIGINT)\ntime.sleep(9)")
+    assert (done.code, done.err.count("Traceback"), done.trace.training.steps_seen) == (-signal.SIGINT, 1, 30)
 
 
 def test_no_full_collection_is_left_to_fall_into_a_timed_step(tmp_path):

@@ -142,3 +142,15 @@ def test_a_step_compiled_on_the_optimizer_keeps_its_ops(tmp_path):
     session.profile(tmp_path / "t.json", 1e6)
     (step,) = inspect_trace(tmp_path / "t.json").traces[0].optimizer_steps
     assert by_name(step.ops)["aten::add_"].calls == 1
+
+
+@pytest.mark.parametrize("precision", ["autocast", "master_weights"])
+def test_mixed_precision_runs_the_passes_in_bfloat16_and_the_step_in_float32(precision):
+    workload = {"model": "mlp", "options": {"width": 8, "layers": 1, "inputs": 4, "batch": 2}}
+    stepper, seen = built("adamw", workload, mixed_precision=precision)[0].stepper, []
+    stepper.workload.module.head.register_forward_hook(lambda layer, inputs, output: seen.append(output.dtype))
+    stepper.step()
+    assert (seen, {param.grad.dtype for param in stepper.workload.params}) == ([torch.bfloat16], {torch.float32})
+    for param in stepper.workload.params:
+        param.data.zero_()
+    assert stepper.workload.loss().item() == pytest.approx(2.3026, rel=0.01)  # so the passes read what is stepped

@@ -77,11 +77,18 @@ def test_nothing_of_the_models_size_is_allocated(target, state_elements, is_whol
     assert (load.state_bytes, load.tensors["shapes.0"].is_whole) == (4 * state_elements, is_whole)
 
 
+@pytest.mark.parametrize(("options", "copies"), [({}, 1), ({"switch": 2_500_000}, 2)])
+def test_state_that_appears_thousands_of_steps_later_is_counted(options, copies):
+    (load,) = loads({"target": "weighed.VeryLate", "options": options}, {"shapes": [[HUGE, HUGE]]})
+    assert load.state_bytes == copies * 4 * HUGE**2 + 4
+
+
 @pytest.mark.parametrize(
     ("entry", "workload", "reason"),
     [
         ({"target": "weighed.NeedsValues"}, {"shapes": [[HUGE, HUGE]]}, "needs real tensors"),
         ({"target": "planted.Leaks"}, SHAPES, "still grows"),
+        ({"target": "weighed.Snapshots"}, SHAPES, "still grows"),
         ({"target": "weighed.Hooks", "receives": "model"}, TRANSFORMER, "hooks into"),
     ],
 )

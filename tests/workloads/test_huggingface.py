@@ -2,10 +2,12 @@ import json
 
 import pytest
 import torch
+from helpers import QUICK
 from simulated import built
 
-from profiler_suite import ConfigError
-from profiler_suite.workloads.huggingface import describe_architecture
+from profiler_suite import ConfigError, analyze, estimate
+from profiler_suite.config.schema import Config, Workload
+from profiler_suite.workloads import huggingface
 from profiler_suite.workloads.roles import Named, find_roles
 
 pytestmark = pytest.mark.heavy
@@ -29,6 +31,10 @@ def shapes_of(transformers, architecture, **values):
     model = getattr(transformers, architecture)
     with torch.device("meta"):
         return {name: tuple(param.shape) for name, param in model(model.config_class(**values)).named_parameters()}
+
+
+def describe_architecture(name, options, dtype):
+    return huggingface.describe_architecture(Config("", Workload(huggingface=name, options=options), [], dtype=dtype))
 
 
 def described_shapes(folder, options):
@@ -121,3 +127,78 @@ def test_a_target_can_receive_the_model_with_real_tied_parameters(transformers, 
     model = stepper.workload.module
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert [len(part.tensors) for part in stepper.parts] == [1, len(stepper.workload.params) - 1]
+
+
+LLAMA_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+LORA = {"rank": 16, "modules": ["q_proj", "v_proj"]}
+
+
+def estimated(folder, workload, device_memory="80GB", **config):
+    document = {"workload": {"huggingface": str(folder), **workload}, "optimizers": ["adamw"], **config}
+    result = estimate(document, memory_only=True, device_memory=device_memory, out=folder / "run", force=True)
+    return result.optimizers[0]
+
+
+def test_lora_on_8b_does_not_fit_where_its_frozen_weights_do_not(transformers, tmp_path):
+    saved(transformers, tmp_path, "LlamaForCausalLM", **LLAMA_8B)
+    result = estimated(tmp_path, {"lora": LORA}, "16GB", dtype="bfloat16")
+    assert (result.fits, round(result.per_rank.frozen_bytes / 1e9, 2)) == (False, 16.06)
+    assert result.per_rank.parameter_bytes == 4 * 32 * 16 * (3 * 4096 + 1024)
+
+
+def test_a_gpus_attention_keeps_no_scores_even_with_dropout(transformers, tmp_path):
+    saved(transformers, tmp_path, "GPT2LMHeadModel", n_layer=2, n_embd=32, n_head=4, n_positions=2048, vocab_size=50)
+    scores = 2 * 4 * 2048**2 * 4
+    on_gpu, on_cpu = (estimated(tmp_path, {"batch": 1, "sequence": 2048}, device=name) for name in ("auto", "cpu"))
+    assert on_gpu.per_rank.activation_bytes < scores / 4 < scores < on_cpu.per_rank.activation_bytes
+
+
+def test_the_smallest_change_may_be_checkpointing_and_then_fits(transformers, tmp_path):
+    saved(transformers, tmp_path, "LlamaForCausalLM", **SMALL | {"num_hidden_layers": 12})
+    workload = {"batch": 64, "sequence": 1024}
+    missed = estimated(tmp_path, workload, "2GB")
+    assert (missed.fits, missed.smallest_change) == (False, {"checkpointing": True})
+    assert estimated(tmp_path, workload | missed.smallest_change, "2GB").fits
+
+
+@pytest.mark.parametrize("precision", ["autocast", "master_weights"])
+def test_analyze_runs_real_passes_on_a_batch(transformers, tmp_path, precision):
+    workload = {"batch": 2, "sequence": 8, "checkpointing": True, "lora": LORA}
+    workload["huggingface"] = saved(transformers, tmp_path, "LlamaForCausalLM", **SMALL)
+    config = {"device": "cpu", "workload": workload, "optimizers": ["adamw"], "measure": QUICK}
+    (result,) = analyze(config | {"mixed_precision": precision}, out=tmp_path / "run").optimizers
+    assert (result.status, result.memory.state_bytes) == ("ok", 8 * (2 * 4 * 16 * 64 + 4))
+    assert 0 < result.training_step_share < 1
+
+
+def test_analyze_refuses_a_batch_that_would_not_fit(transformers, tmp_path):
+    workload = {"huggingface": saved(transformers, tmp_path, "LlamaForCausalLM", **SMALL)}
+    with pytest.raises(ConfigError, match="at a batch of 1,000,000"):
+        analyze(
+            {"workload": workload | {"batch": 10**6, "sequence": 2048}, "optimizers": ["adamw"]}, out=tmp_path / "r"
+        )
+
+
+@pytest.mark.parametrize(
+    ("workload", "cause"),
+    [
+        ({"options": {"n_layer": -1}}, "n_layer: must be a whole number from 1"),
+        ({"options": {"num_hidden_layers": 0}}, "must be a whole number from 1"),
+        ({"options": {"n_layer": 10**9}}, "from 1 to 10,000"),
+        ({"options": {"n_positions": -5}}, "must not be negative"),
+        ({"options": {"use_cache": "no"}}, "must be true or false"),
+        ({"batch": 1, "sequence": 2000}, "only 1,024 positions"),
+        ({"lora": {"rank": 2, "modules": ["c_attn", "v_proj"]}}, "has no 'v_proj'; use some of: .*c_attn"),
+    ],
+)
+def test_sizes_and_names_that_the_model_cannot_have_are_refused(transformers, tmp_path, workload, cause):
+    folder = saved(transformers, tmp_path, "GPT2LMHeadModel")
+    with pytest.raises(ConfigError, match=cause):
+        built("adamw", workload | {"huggingface": folder})

@@ -3,7 +3,7 @@
 
 workload:
   model: transformer
-  options: {width: 4096, layers: 34, heads: 32, vocab: 32000, context: 4096}
+  options: {width: 4096, layers: 34, heads: 32, vocab: 32000, context: 4096, batch: 1}
 
 defaults:
   precondition_frequency: 50

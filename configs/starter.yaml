@@ -2,6 +2,7 @@
 
 device: auto  # cpu, cuda or cuda:1
 dtype: float32  # bfloat16, float16 or float64
+# mixed_precision: autocast  # or master_weights
 top_k: 5  # ops shown for each optimizer
 
 measure:
@@ -16,6 +17,7 @@ workload:  # exactly one source
   # text: corpus.txt  # what the transformer learns in a race
   # target: mypkg.build  # a function that returns a module, or (module, loss function[, validation loss function])
   # huggingface: openai-community/gpt2  # fetches the architecture, not the weights
+  # batch: 4  # with `sequence`, for huggingface; it also takes `checkpointing` and `lora`
   # checkpoint: model.safetensors
 
 defaults:  # options for every built-in that takes them

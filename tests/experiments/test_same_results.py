@@ -117,6 +117,7 @@ def test_weights_too_coarse_to_show_a_bug_are_widened():
     assert (found.same_results, found.results_note) == (False, "it shows in float64")
 
 
+@pytest.mark.training
 def test_an_optimizer_that_differs_from_itself_cannot_be_told():
     found = compared(entry("Noisy", unseeded=True), entry("Noisy", unseeded=True))
     assert (found.same_results, "seed any generator" in found.results_note) == (None, True)

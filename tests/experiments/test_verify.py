@@ -57,11 +57,12 @@ def test_a_remedy_is_tried_on_the_part_that_it_is_about(tmp_path):
     assert (pasted.options, pasted.parameters, pasted.rest.options) == ({}, "hidden", {"batch_blocks": True})
 
 
+@pytest.mark.training
 def test_whether_a_setting_changes_the_results_is_measured(tmp_path):
     config = write_config(tmp_path, workload={"shapes": [[8, 12], [8]]}, optimizers=["muon"])
     (result,) = analyze(config, out=tmp_path / "run", verify=True).optimizers
     same = {next(iter(trial.settings)): (trial.same_results, trial.changes_results) for trial in result.trials}
-    assert same == {"ns_steps": (False, True), "foreach": (True, False), "fused": (True, False)}
+    assert same == {"ns_steps": (False, True), "dtype": (True, False), "foreach": (True, False), "fused": (True, False)}
     assert "changed by" in (tmp_path / "run/report.md").read_text()
 
 

@@ -118,7 +118,7 @@ def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Pro
     if not memory_only:
         if result.memory_for != device_type:  # the sample is chosen by the paths that an optimizer takes here
             weighed = [(_weighed(job, device_type)[0], one) for job, one in weighed]
-        _add_times(result, weighed, cluster, progress)
+        _add_times(result, [(job, one) for job, one in weighed if job.loads], cluster, progress)
     result.optimizers.sort(key=lambda one: (costliest_first(one), -(one.per_rank.peak_bytes if one.per_rank else 0)))
     result.notes += workload_notes(config, surveyed)
     return result

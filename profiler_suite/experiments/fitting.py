@@ -38,7 +38,8 @@ class Passes:
         if source.batch_size or source.target:
             self._worker = Worker()
             self._worker.call(WorkerCalls.enter, None)
-            self._ask(*self._own)
+            if not source.target:  # two copies of a user's code must not build their data at once
+                self._ask(*self._own)
         elif source.huggingface:
             self._counted[self._own] = "give a batch, as `workload.batch` and `workload.sequence`"
         else:
@@ -50,6 +51,8 @@ class Passes:
     def unknown(self) -> str | None:
         """Why the config's own passes cannot be told."""
         if self._own not in self._counted:
+            if self._config.workload.target:
+                self._ask(*self._own)
             self._counted[self._own] = self._reply()
         return found if isinstance(found := self._counted[self._own], str) else None
 

@@ -90,7 +90,7 @@ def _least_bytes(job: Job) -> int:
     """Frozen weights and activations count only where measuring allocates them."""
     passes = job.survey.passes
     if memory := _memory(job):
-        return memory.peak_bytes if passes else memory.total_bytes
+        return memory.peak_bytes if passes else memory.total_bytes + (memory.master_bytes or 0)
     weights, state = weight_bytes(job.survey.parameters), sum(state_bytes(share) or 0 for share in job.shares)
     if not passes:
         return 2 * weights + state

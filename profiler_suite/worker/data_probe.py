@@ -49,12 +49,13 @@ def first_losses(config: Config, device: torch.device, batches: int, beat: SignO
         return found
     with contextlib.suppress(Exception):  # measuring it will say why
         for step in range(batches):
-            beat(None)
+            beat(config.measure.timeout_s)
             seed_everything(mixed_seed(config.seed, step), device)
             workload.drop_gradients()
             (loss := workload.loss()).backward()
             gradients = [param.grad for param in workload.params if param.grad is not None]
             found += [float(loss.item()), sum(float(grad.abs().sum()) for grad in gradients)]
+        beat(None)
         if workload.validation_loss:
             with torch.no_grad():
                 found.append(workload.validation_loss())

@@ -3,12 +3,17 @@
 from typing import Any
 
 from profiler_suite import text
+from profiler_suite.planner.iteration_memory import ALLOCATOR_SHARE, CONTEXT_BYTES
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Row, Table
 from profiler_suite.report.content.common import count_cell, size_cell
 from profiler_suite.report.content.findings import MAX_NAMED
 from profiler_suite.results.estimate import Estimate, OptimizerEstimate, RankMemory, Shard
 
 SCHEMES: dict[Shard, str] = {"none": "DDP", "state": "ZeRO-1", "all": "FSDP"}
+_RESERVE = (
+    f" The reserve is assumed: {text.size(CONTEXT_BYTES)} for the CUDA context, and {ALLOCATOR_SHARE:.0%} for the "
+    "allocator. These figures have never been checked on a GPU."
+)
 
 
 def _names(optimizers: list[OptimizerEstimate]) -> str:
@@ -164,7 +169,7 @@ def _model_memory(run: Estimate, memory: RankMemory) -> str:
     return (
         f"The model trains {run.parameter_count:,} parameters. With any optimizer, a device holds {listed}. The peak "
         "can be less than the sum, since activations, gradients and temporaries are not all held at once."
-    )
+    ) + _RESERVE * bool(memory.reserve_bytes)
 
 
 def _fewest_ranks(run: Estimate) -> Table:

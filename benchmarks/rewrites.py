@@ -50,6 +50,11 @@ class Signed(torch.optim.Optimizer):
         if not state:
             state.update(step=0, mean=torch.zeros_like(param), last=torch.zeros_like(param), first=param.grad)
         grad = state["first"] if fault == "keeps the first gradient tensor" else param.grad
+        if (fault == "skips a gradient of 0" and not grad.any()) or (fault == "skips a step at a rate of 0" and not lr):
+            return
+        state["size"] = 0.9 * state.get("size", grad.norm()) + 0.1 * grad.norm()
+        if fault != "does not clip a spike" and state["step"] > 30 and grad.norm() > 5 * state["size"]:
+            grad = grad * state["size"] / grad.norm()
         state["step"] = self.calls if fault == "one count for all tensors" else state["step"] + 1
         progress = state["step"] / group["warm_up"]
         lr *= progress if fault == "its warm-up never ends" else min(1, progress)
@@ -117,6 +122,9 @@ TRAINING_FAULTS = (
     "forgets its mean at step 1,000",
     "drops a decay of 1e-7 a step",
     "stops decaying late",
+    "skips a gradient of 0",
+    "skips a step at a rate of 0",
+    "does not clip a spike",
 )
 
 MUON_PRODUCT = "torch.addmm(ortho_grad, gram_update, ortho_grad, beta=a)"

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from profiler_suite.trace.retiming import OpReading
 
 # Importing, building a model and exporting a trace are not steps, so a short step limit does not apply to them.
 SETUP_TIMEOUT_S = 600.0
+SHRUNK_LENGTHS = 8, 12, 16
+LESS_SHRUNK_LENGTHS = 128, 136, 144  # Adafactor's factoring and 8-bit states begin by such sizes
 
 
 @dataclass(frozen=True)
@@ -180,6 +183,7 @@ class Feed:
     magnifies: bool = False  # the weights and the rate, so that a term such as weight decay stands out
     skips_gradients: bool = True  # now and then, besides those that the workload itself leaves out
     joins_late: bool = True  # some tensors get their first gradient after the others
+    has_extremes: bool = True  # zero gradients and weights, a spike, and a rate of 0
     uses_workload: bool = True  # for the initial weights, and for where its gradients are missing or zero
     in_float64: bool = False
     of_full_rank: bool = False  # gradients fill only a square corner of a matrix, and the start of a vector
@@ -195,7 +199,16 @@ class ReplayPlan:
     steps: tuple[int, ...]  # a built-in's count jumps over any gap
     is_long: bool = False  # compiled code then runs eagerly
     is_shrunk: bool = False
+    shrunk_less: tuple[int, ...] = ()  # positions among the tensors, for paths that only large ones take
     limit_s: float = math.inf
+
+    def shape_of(self, position: int, shape: Sequence[int]) -> tuple[int, ...]:
+        """A tensor's shape in the replay. Its long axes keep their order of size."""
+        if not self.is_shrunk:
+            return tuple(shape)
+        lengths = LESS_SHRUNK_LENGTHS if position in self.shrunk_less else SHRUNK_LENGTHS
+        shrunk = dict(zip(sorted({length for length in shape if length > lengths[0]}), lengths, strict=False))
+        return tuple(min(length, shrunk.get(length, lengths[-1])) for length in shape)
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ class VeryLate(Healthy):
 
 class Snapshots(Healthy):
     def update(self, param, lr):
-        if self.calls % 1000 == 0:
-            self.state[param][self.calls] = param.detach().clone()
+        if self.calls % 3000 == 0:
+            self.state[param][self.calls // 3000 % self.settings.get("kept", 10**9)] = param.detach().clone()
         super().update(param, lr)
 
 

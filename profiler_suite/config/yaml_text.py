@@ -33,7 +33,7 @@ def parse_yaml(raw: bytes, source: str, place: Place = ()) -> tuple[Any, dict[Pl
                 raise ConfigError(f"{source} expands past 1 MB through its aliases; use count: for repeated shapes")
             lines: dict[Place, int] = {}
             _note_lines(root, (), lines, source)
-            _resolve_words(root, "options" in place)
+            _resolve_words(root, "options" in place, source)
             return _plain(yaml.constructor.construct_document(root)), lines
     except ConfigError:
         raise
@@ -78,15 +78,19 @@ def _note_lines(node: Node, place: Place, lines: dict[Place, int], source: str) 
             _note_lines(value, (*place, name.lower()), lines, source)
 
 
-def _resolve_words(node: Node, is_option: bool) -> None:
+def _resolve_words(node: Node, is_option: bool, source: str) -> None:
     """Read a bare yes, no, on, off or None among options as people mean it. As text, each would count as true."""
     if isinstance(node, MappingNode):
         for key, value in node.value:
-            _resolve_words(value, is_option or str(key.value).lower() == "options")
+            _resolve_words(value, is_option or str(key.value).lower() == "options", source)
     elif isinstance(node, SequenceNode):
         for item in node.value:
-            _resolve_words(item, is_option)
+            _resolve_words(item, is_option, source)
     elif is_option and isinstance(node, ScalarNode) and not node.style:
+        if re.match(r"\([-+.\d]", node.value):  # between braces, YAML would cut it at the comma
+            raise ConfigError(
+                f"{source}:{node.start_mark.line + 1}: YAML has no tuples; write a list, as in [0.9, 0.99]"
+            )
         if node.value == "None":
             node.tag = "tag:yaml.org,2002:null"
         elif node.value.lower() in FLAG_WORDS:

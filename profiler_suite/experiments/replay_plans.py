@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from profiler_suite.planner.running import Measurement
-from profiler_suite.protocol import Job, ReplayPlan
+from profiler_suite.protocol import LESS_SHRUNK_LENGTHS, Job, ReplayPlan
 from profiler_suite.timing.pacing import replayed_steps
 
 LONG_STEPS = 1100  # past whatever happens at step 1,000
@@ -28,9 +28,23 @@ def long_plans(
     few = _few_of_each_kind([side.job for side in sides], tensors)
     for count in dict.fromkeys([max(LONG_STEPS, round(1.1 * _last_named_step(sides))), LONG_STEPS]):
         steps = tuple(sorted({*range(1, count + 1), *short}))
-        choices = [(few, len(steps) * step_s > QUICK_REPLAY_S), (tensors, False)]
-        for names, is_shrunk in choices:
-            yield [ReplayPlan(tuple(own), steps, True, is_shrunk, limit_s) for own in names]
+        quick_share = QUICK_REPLAY_S / (len(steps) * step_s)  # of the model
+        shrunk_less = _largest_foreign_matrices(sides[0].job, few[0], quick_share)
+        yield [ReplayPlan(tuple(own), steps, True, quick_share < 1, shrunk_less, limit_s) for own in few]
+        yield [ReplayPlan(tuple(own), steps, True, limit_s=limit_s) for own in tensors]
+
+
+def _largest_foreign_matrices(job: Job, names: list[str], quick_share: float) -> tuple[int, ...]:
+    """The position of each foreign part's largest matrix, if a step on one of middling size would be quick."""
+    if LESS_SHRUNK_LENGTHS[-1] ** 2 > quick_share * sum(parameter.elements for parameter in job.survey.parameters):
+        return ()
+    found = []
+    for share in (share for share in job.shares if share.spec.target):
+        sides = {
+            name: min(each.shape) for each in share.parameters if len(each.shape) == 2 for name in each.tensor_names()
+        }
+        found += sorted((name for name in names if name in sides), key=sides.__getitem__)[-1:]
+    return tuple(map(names.index, found))
 
 
 def _last_named_step(sides: Sequence[Measurement]) -> int:

@@ -70,7 +70,9 @@ def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S
         note = f"the first {len(steps):,} steps agree, but in a longer replay {later.results_note}"
         return Sameness(steps_compared=len(steps), results_note=note)
     if later.same_results:
-        found.steps_compared, found.results_note = later.steps_compared, found.results_note or later.results_note
+        notes = [found.results_note or later.results_note]
+        notes += [f"past step {len(steps):,} they were compared on shrunken tensors"] * plans[0].is_shrunk
+        found.steps_compared, found.results_note = later.steps_compared, "; ".join(filter(None, notes)) or None
         if (later.update_error or 0) > (found.update_error or 0):
             found.update_error, found.rounding_error = later.update_error, later.rounding_error
     return found if later.same_results else later
@@ -126,14 +128,17 @@ class _Comparison:
                 return
 
     def _common_to_both(self, feed: Feed) -> Feed:
-        """The feed, less any missing gradients that the base refuses, and a start that the sides do not share."""
+        """The feed, less whatever the base cannot take, and less a start that the sides do not share."""
         on_time = replace(feed, joins_late=False)
-        for tried in (feed, on_time, replace(on_time, skips_gradients=False)):
+        mild = replace(on_time, has_extremes=False)
+        for tried in (feed, on_time, mild, replace(mild, skips_gradients=False)):
             try:
                 base = self._updates(0, tried)
             except WorkerFailure as failure:
                 if isinstance(failure, TooSlow) or not tried.skips_gradients:
                     raise
+                continue
+            if tried.has_extremes and not np.isfinite(base.sketches).all():
                 continue
             try:
                 return replace(tried, uses_workload=base.start == self._updates(1, tried).start)
@@ -174,7 +179,7 @@ class _Comparison:
         found = self._worst(contrast.errors(cells), contrast.rounding(cells), np.asarray(cells.any(axis=0)))
         found.same_results = False
         found.first_difference = Difference(step=self._steps[step], tensor=self._names[first])
-        notes = [contrast.new.events[step]] if step in contrast.new.events and not self._plans[1].is_long else []
+        notes = [contrast.new.events[step]] if step in contrast.new.events else []
         notes += [
             f"it shows with gradients of about {feed.gradient_scale:g}, and some weights of 0"
         ] * feed.zeroes_some_weights

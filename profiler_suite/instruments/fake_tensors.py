@@ -6,6 +6,7 @@ The meta device would not do: autocast ignores it, and its attention keeps every
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -98,9 +99,17 @@ def kernels_as_on_cuda() -> Iterator[None]:
         packet, _, overload = name.partition(".")
         library.impl(name, _in_float32(getattr(getattr(aten, packet), overload or "default")), "AutocastCPU")
     try:
-        yield
+        with mock.patch.object(torch.autocast, "__init__", _autocast_on_cpu):
+            yield
     finally:
         library._destroy()
+
+
+def _autocast_on_cpu(
+    self: Any, device_type: str, *args: Any, start: Any = torch.autocast.__init__, **kwargs: Any
+) -> None:
+    """A loss that asks for CUDA's autocast gets the one that the fake tensors follow."""
+    start(self, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
 
 
 def _fused_attention(
@@ -136,7 +145,11 @@ def _in_float32(op: Any) -> Any:
     def widened(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast("cpu", enabled=False):
             return op(
-                *(arg.float() if getattr(arg, "dtype", None) == torch.bfloat16 else arg for arg in args), **kwargs
+                *(
+                    arg.float() if getattr(arg, "dtype", None) in (torch.bfloat16, torch.float16) else arg
+                    for arg in args
+                ),
+                **kwargs,
             )
 
     return widened

@@ -4,6 +4,7 @@ import atexit
 import builtins
 import concurrent.futures.thread  # noqa: F401  (it cannot be imported once the script's threads have been joined)
 import contextlib
+import functools
 import importlib.machinery
 import os
 import pkgutil
@@ -113,20 +114,21 @@ class Streams:
 
     def __init__(self, as_json: bool) -> None:
         self._stdout, self._stderr = sys.stdout, sys.stderr
-        self._real_stdout = os.dup(1) if as_json else None
+        self._real_stdout, self._real_stderr = os.dup(1) if as_json else None, os.dup(2)
         self._stdout.flush()
         if as_json:
             os.dup2(2, 1)
 
     @contextlib.contextmanager
     def ours(self) -> Iterator[None]:
-        for stream in (sys.stdout, self._stdout):
+        for stream in (sys.stdout, self._stdout, self._stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
-        with contextlib.ExitStack() as streams:
-            stdout = self._stderr
-            if self._real_stdout is not None:
-                stdout = streams.enter_context(open(self._real_stdout, "w", encoding="utf-8", closefd=False))
-            streams.enter_context(contextlib.redirect_stdout(stdout))
-            streams.enter_context(contextlib.redirect_stderr(self._stderr))
+        opened = functools.partial(open, mode="w", buffering=1, encoding=self._stderr.encoding, closefd=False)
+        with (
+            opened(self._real_stderr) as stderr,
+            opened(self._real_stdout or self._real_stderr) as stdout,
+            contextlib.redirect_stdout(stdout),
+            contextlib.redirect_stderr(stderr),
+        ):
             yield

@@ -52,9 +52,10 @@ class Signals:
 
     def remove(self) -> None:
         self._patches.close()
-        for number, handler in self._handlers.items() if _is_main_thread() else ():
+        for number in list(self._handlers) if _is_main_thread() else ():
             if self._getsignal(number) == self._on_signal:
-                self._signal(number, handler)
+                self._signal(number, self._handlers[number])
+            del self._handlers[number]  # it holds the script's globals, whose files must close at exit
         self._react = Reactions()
 
     def _is_wrapped(self, number: int, handler: Any) -> bool:
@@ -98,7 +99,9 @@ class Signals:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self._is_held(number):
             self._waiting += [number] * (number not in self._waiting)
-        elif callable(handler := self._handlers[number]):
+        elif callable(
+            handler := self._handlers.get(number, self._getsignal(number))
+        ):  # one may have waited past `remove`
             try:
                 handler(number, frame)  # first, since its checkpoint matters more than our record
             except BaseException as error:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 MAX_STEP = 10**7
 ROUND_STEPS = (*(digit * 10**power for power in (2, 3, 4, 5) for digit in (1, 2, 5)), 10**6)
-MAX_NAMED_STEPS = 40
+MAX_NAMED_STEPS = 100
 
 Place = tuple[int, Any]  # a mapping's identity, and a key in it
 
@@ -48,18 +48,26 @@ def read_numbers(optimizers: Iterable[Any]) -> dict[Place, float]:
 
 
 def advance(optimizers: Iterable[Any], earlier: dict[Place, float], steps: int) -> None:
-    """Add `steps` to every number that has risen by one since `earlier`, which was read a step ago."""
+    """Move on by `steps` every number that has risen or fallen by one since `earlier`, which was read a step ago."""
     for mapping in {id(mapping): mapping for one in optimizers for mapping in _mappings(one)}.values():
         for key, value in list(mapping.items()):
-            if (id(mapping), key) in earlier and _number(value) == earlier[id(mapping), key] + 1:
-                mapping[key] += steps
+            if (before := earlier.get((id(mapping), key))) is not None:
+                for direction in (direction for direction in (1, -1) if _number(value) == before + direction):
+                    mapping[key] += direction * steps
 
 
 def telling_steps(optimizers: Iterable[Any], after: int) -> list[int]:
     """The steps at which something new may begin: round numbers, and those in the optimizers' settings and code."""
     values: list[Any] = []
     for optimizer in optimizers:
-        values += read_numbers([optimizer]).values()
+        numbers = set(read_numbers([optimizer]).values())
+        counts, shares = ([n for n in numbers if low < n < high] for low, high in ((after, MAX_STEP), (0, 1)))
+        # A count may have been falling since the start, and a share may say when in it something begins.
+        values += [
+            *numbers,
+            *(count + after for count in counts),
+            *(int(n * share) for n in counts for share in shares),
+        ]
         for kind in (kind for kind in type(optimizer).__mro__ if kind.__module__.partition(".")[0] != "torch"):
             members = [*vars(kind).values(), *getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()]
             functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]

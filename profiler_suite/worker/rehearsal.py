@@ -27,6 +27,7 @@ HASTENED_PERIOD = 2
 FEW_STEPS = 6
 MAX_TENSORS = 2000  # where a target refuses a part of its model
 COPIES = 8
+MAX_LATE_STATES = 32
 STEPS_AROUND = 3  # taken on each side of a step that is jumped to
 WORK_TOLERANCE = 1.2
 
@@ -129,7 +130,9 @@ def _add_late_state(bench: Bench, found: Rehearsal, tensors: list[Parameter]) ->
     """Jump to each step at which something new may begin, and keep the jumps after which the state is larger."""
     run = DryRun(bench, found.spec, tensors, Answers(), on_meta=False)
     held, counted, late = run.weigh(found.steps).state_bytes, found.steps, list[int]()
-    for step in telling_steps([part.optimizer for part in run.parts], found.steps):
+    pending = set(telling_steps([part.optimizer for part in run.parts], found.steps))
+    while pending:
+        pending.remove(step := min(pending))
         live_bytes = run.tally.live_bytes
         run.jumps, counted = _jump(run.jumps, len(run.steps), counted, step)
         try:
@@ -140,8 +143,9 @@ def _add_late_state(bench: Bench, found: Rehearsal, tensors: list[Parameter]) ->
         if run.tally.live_bytes > live_bytes and (state := run.weigh().state_bytes) > held:
             held = state
             late.append(step)
-    if len(late) > FEW_STEPS:
-        raise Unknowable(f"its state still grows after {late[-1]:,} steps")
+            pending.add(step + late[0])  # it may do so at every multiple
+        if len(late) > MAX_LATE_STATES:
+            raise Unknowable(f"its state still grows after {step:,} steps")
     counted = found.steps
     for step in late:
         found.jumps, counted = _jump(found.jumps, found.steps, counted, step)

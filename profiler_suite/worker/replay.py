@@ -13,12 +13,12 @@ import torch
 
 from profiler_suite.instruments.rounding import NudgedNarrowing
 from profiler_suite.instruments.sketches import Sketcher
-from profiler_suite.protocol import Feed, Job, ReplayPlan, Share, TooSlow, Updates
+from profiler_suite.protocol import SHRUNK_LENGTHS, Feed, Job, ReplayPlan, Share, TooSlow, Updates
 from profiler_suite.selection import count_tensors, first_tensors
 from profiler_suite.text import rough_duration
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.parts import Part
-from profiler_suite.worker.replay_inputs import EVENTS, SHRUNK_LENGTHS, Gradients, Scheduler
+from profiler_suite.worker.replay_inputs import EVENTS, Gradients, Scheduler
 from profiler_suite.worker.stepper import SignOfLife
 from profiler_suite.worker.training import seed_everything
 from profiler_suite.workloads.modules import count_hooks
@@ -33,13 +33,13 @@ def replay(
     job: Job, workload: Workload, plan: ReplayPlan, feed: Feed, device: torch.device, beat: SignOfLife
 ) -> Updates:
     params = [workload.named[name] for name in plan.tensors]
-    gradients = Gradients(workload, params, feed, plan.is_shrunk)
+    gradients = Gradients(workload, params, feed, plan)
     if plan.is_shrunk:
         torch.set_num_threads(1)
     seed_everything(feed.seed, device)
     earlier_hooks, parts = count_hooks(workload.module), build_parts(_planned(job, plan), workload)
     watches_passes = count_hooks(workload.module) > earlier_hooks  # as K-FAC does
-    scheduler, events = Scheduler(parts, feed.magnifies), dict(EVENTS)
+    scheduler, events = Scheduler(parts, feed), dict(EVENTS)
 
     buckets = min(MAX_BUCKETS, max(MIN_BUCKETS, SKETCHED_VALUES // (len(plan.steps) * len(params))))
     sketch, draws_random, began = Sketcher(buckets, device), False, time.monotonic()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from profiler_suite.instruments.rounding import nudged
-from profiler_suite.protocol import Feed
+from profiler_suite.protocol import Feed, ReplayPlan
 from profiler_suite.worker.parts import Part
 from profiler_suite.worker.rates import RateDials
 from profiler_suite.workloads.sources import WEIGHT_SCALE
@@ -17,7 +17,6 @@ from profiler_suite.workloads.workload import Workload
 
 SHORTEST_CORNER = 2
 DRIFT = 0.5  # the part of a gradient that every step shares; methods such as Prodigy stand still without one
-SHRUNK_LENGTHS = 8, 12, 16  # a tensor's long axes keep their order
 MAGNIFIED_WEIGHTS, MAGNIFIED_RATE = 1e4, 0.1
 
 # Positions count from 0. Settings take few values, since compiled code may be compiled again for each.
@@ -27,18 +26,22 @@ BETA_POWERS, BETA_STEPS = (1.0, 1.5), 7
 BETA_NAMES = ("betas", "beta", "beta1", "beta2", "momentum")
 LATE_UNTIL, UNUSED_UNTIL = 2, 13  # the second tensor joins late, and so does any that the workload leaves out
 SKIPPING = (10, 12, 15)  # in each, a third of the tensors have no gradient
+ZEROS_FROM, ZERO_RATE_AT, SPIKE_AT, SPIKE = 22, 26, 50, 30.0
 EVENTS = {
     1: "the gradient tensors are first overwritten in place there",
     RATE_STEPS: "the learning rate first changes there",
     NEW_TENSORS_EVERY: "the gradient tensors are first replaced there",
     BETA_STEPS: "the betas and the momentum first change there",
+    **dict.fromkeys((ZEROS_FROM, ZEROS_FROM + 1), "some gradients are all zero there"),
+    ZERO_RATE_AT + 1: "the learning rate was 0 in the step before",
+    SPIKE_AT: f"the gradients are {SPIKE:g} times larger there",
 }
 
 
 class Gradients:
     """Sets the initial weights, and then each step's gradients. Equal workloads get equal ones."""
 
-    def __init__(self, workload: Workload, params: list[Tensor], feed: Feed, is_shrunk: bool) -> None:
+    def __init__(self, workload: Workload, params: list[Tensor], feed: Feed, plan: ReplayPlan) -> None:
         device = params[0].device
         self._params, self._feed = params, feed
         self._generator = torch.Generator(device).manual_seed(feed.seed)
@@ -52,10 +55,12 @@ class Gradients:
         self._first_masks: list[Tensor | None] = []
         digest = hashlib.sha256(bytes(self._is_unused))
         for index, (param, grad) in enumerate(zip(params, own, strict=True)):
-            cut = _shrunk_slices(param.shape) if is_shrunk else ...
+            cut = tuple(map(slice, plan.shape_of(index, param.shape)))
             self._set_weights(index, param, param.data[cut])
             # Such as the rows of unseen tokens, or all of LoRA's first factor.
-            is_masked = is_known and grad is not None and not grad.is_sparse and not feed.of_full_rank
+            is_masked = (
+                is_known and grad is not None and not grad.is_sparse and feed.has_extremes and not feed.of_full_rank
+            )
             self._first_masks.append(mask := _nonzero_rows(grad)[cut] if grad is not None and is_masked else None)
             for tensor in (param.data, *([] if mask is None else [mask])):
                 digest.update(tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
@@ -70,7 +75,7 @@ class Gradients:
             param.data.copy_(WEIGHT_SCALE * self._noise(param))
         if feed.magnifies:
             param.data.mul_(MAGNIFIED_WEIGHTS)
-        if feed.zeroes_some_weights and index % 3 == 2:
+        if feed.zeroes_some_weights and feed.has_extremes and index % 3 == 2:
             param.data.zero_()
 
     def _noise(self, param: Tensor) -> Tensor:
@@ -89,6 +94,8 @@ class Gradients:
             values = self._noise(param).add_(drift).mul_(self._feed.gradient_scale)
             if position == 0 and (mask := self._first_masks[index]) is not None:
                 values *= mask
+            if self._feed.has_extremes and (position == SPIKE_AT or position == ZEROS_FROM + index % 2):
+                values *= SPIKE if position == SPIKE_AT else 0
             if position % NEW_TENSORS_EVERY == 0 or self._buffers[index].shape != param.shape:
                 self._buffers[index] = torch.empty_like(param)
             grad = self._buffers[index].copy_(_corner(values) if self._feed.of_full_rank else values)
@@ -98,12 +105,6 @@ class Gradients:
                 grad[self._noise(param[:, 0]) > 0] = 0
                 grad = grad.to_sparse(1)
             param.grad = None if self.is_missing(index, position) else grad
-
-
-def _shrunk_slices(shape: Sequence[int]) -> tuple[slice, ...]:
-    long_axes = sorted({length for length in shape if length > SHRUNK_LENGTHS[0]})
-    lengths = dict(zip(long_axes, SHRUNK_LENGTHS, strict=False))
-    return tuple(slice(lengths.get(length, SHRUNK_LENGTHS[-1])) for length in shape)
 
 
 def _nonzero_rows(grad: Tensor) -> Tensor:
@@ -122,10 +123,11 @@ def _corner(values: Tensor) -> Tensor:
 class Scheduler:
     """Changes the rates, betas and momentum in the optimizers' groups, as torch's schedulers do."""
 
-    def __init__(self, parts: Sequence[Part], magnifies: bool) -> None:
+    def __init__(self, parts: Sequence[Part], feed: Feed) -> None:
         self._parts, self._rates = parts, RateDials(parts)
-        self._share, self._power = 1.0, 1.0
-        if magnifies and (rates := self._rates.read()):
+        self._share, self._power, self._has_extremes = 1.0, 1.0, feed.has_extremes
+        self._suspended: list[float] = []
+        if feed.magnifies and (rates := self._rates.read()):
             self._rates.multiply(10 ** max(0, round(math.log10(MAGNIFIED_RATE / max(rates)))))
         self._betas = [{name: group[name] for name in BETA_NAMES if name in group} for group in self._groups()]
 
@@ -134,8 +136,13 @@ class Scheduler:
 
     def step(self, position: int) -> None:
         share = RATE_SHARES[position // RATE_STEPS % len(RATE_SHARES)]
+        if self._has_extremes and position == ZERO_RATE_AT + 1:
+            self._rates.write(self._suspended)
         self._rates.multiply(share / self._share)
         self._share = share
+        if self._has_extremes and position == ZERO_RATE_AT:  # as in the first step of a warm-up
+            self._suspended = self._rates.read()
+            self._rates.multiply(0)
         if (power := BETA_POWERS[position // BETA_STEPS % len(BETA_POWERS)]) != self._power:
             self._power = power
             for group, betas in zip(self._groups(), self._betas, strict=False):

@@ -1,5 +1,6 @@
 """`estimate`'s verdict covers a whole training iteration."""
 
+import itertools
 import json
 import shlex
 
@@ -37,6 +38,24 @@ def wide_batch(branches=False):
         return -value if branches and value > 0 else value
 
     return model, loss
+
+
+def unusual(kind):
+    student, sizes = torch.nn.Linear(1000, 8), itertools.cycle([64, 8192])
+    with torch.device("meta"):
+        teacher = torch.nn.Linear(1000, 10**6).requires_grad_(False)
+    recurrent = torch.nn.LSTM(8, 8)
+
+    def under_cuda_autocast():
+        with torch.autocast("cuda"):
+            return student(torch.randn(10**5, 1000)).sum()
+
+    return torch.nn.ModuleDict({"student": student, "recurrent": recurrent}), {
+        "teacher": lambda: student(inputs := torch.randn(1, 1000)).sum() * teacher(inputs).sum(),
+        "sizes": lambda: student(torch.randn(next(sizes), 1000)).sum(),
+        "recurrent": lambda: recurrent(torch.randn(4, 2, 8))[0].sum(),
+        "autocast": under_cuda_autocast,
+    }[kind]
 
 
 @pytest.fixture
@@ -84,6 +103,15 @@ def test_a_targets_own_loss_gives_its_activations_unless_it_branches_on_values(e
     assert (result.fits, result.per_rank.activation_bytes) == (None, None)
 
 
+@pytest.mark.parametrize(
+    ("kind", "fits", "gigabytes"),
+    [("teacher", False, 4), ("autocast", True, 0.6), ("sizes", None, 0), ("recurrent", None, 0)],
+)
+def test_all_that_a_loss_uses_counts_or_the_answer_is_unknown(estimated, kind, fits, gigabytes):
+    result = estimated({"target": f"{__name__}.unusual", "options": {"kind": kind}}, device_memory="3GB")
+    assert (result.fits, round((result.per_rank.activation_bytes or 0) / 1e9, 1)) == (fits, gigabytes)
+
+
 def test_the_largest_batch_fits_and_one_more_does_not(estimated):
     def at(batch):
         return estimated(TRANSFORMER | {"options": TRANSFORMER["options"] | {"batch": batch}}, device_memory="8GB")
@@ -101,7 +129,7 @@ def test_the_smallest_change_works_as_it_is_printed(cli, tmp_path, device_memory
     command = "estimate", "--config", config, "--memory-only", "--device-memory", device_memory, "--json"
     (missed,) = json.loads(cli(*command, "--out", "run").out)["optimizers"]
     assert (missed["fits"], set(missed["smallest_change"])) == (False, changed)
-    flags = (tmp_path / "run/report.md").read_text().partition("would fit is `")[2].partition("`")[0]
+    flags = (tmp_path / "run/report.md").read_text().partition("would fit is ")[2].partition(".\n")[0].replace("`", "")
     assert json.loads(cli(*command, *shlex.split(flags)).out)["optimizers"][0]["fits"]
 
 

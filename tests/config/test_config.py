@@ -207,6 +207,11 @@ def test_a_bare_word_among_options_is_a_flag_and_a_quoted_one_is_text(word, case
     assert parse_assignment(f"{key}.options.a={written}", "--set")[1] is entry["options"]["a"][0]
 
 
+def test_a_tuple_among_options_is_refused():
+    with pytest.raises(ConfigError, match="no tuples"):
+        parse_assignment("workload.options={betas: (0.9, 0.99)}", "--set")
+
+
 def test_none_among_options_is_null_only_as_python_spells_it():
     assert parse_assignment("workload.options={a: None, b: none}", "--set")[1] == {"a": None, "b": "none"}
 

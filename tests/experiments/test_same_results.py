@@ -145,6 +145,9 @@ def signed(monkeypatch):
         ("ignores the schedule", 4),
         ("keeps the first gradient tensor", 5),
         ("keeps its first betas", 8),
+        pytest.param("skips a gradient of 0", 23, marks=pytest.mark.training),
+        pytest.param("skips a step at a rate of 0", 28, marks=pytest.mark.training),
+        pytest.param("does not clip a spike", 51, marks=pytest.mark.training),
         pytest.param("its warm-up never ends", 301, marks=pytest.mark.training),
         pytest.param("stops decaying late", 601, marks=pytest.mark.training),
         pytest.param("forgets its mean at step 1,000", 1000, marks=pytest.mark.training),
@@ -166,6 +169,16 @@ class SkipsMissing(Healthy):
     def update(self, param, lr):
         if param.grad is not None:
             super().update(param, lr)
+
+
+class Normalized(Healthy):
+    def update(self, param, lr):
+        param.add_(param.grad / param.grad.norm(), alpha=-lr)
+
+
+@pytest.mark.training
+def test_an_optimizer_that_a_zero_gradient_ruins_is_compared_without_one():
+    assert compared(entry("Normalized"), entry("Normalized")).same_results
 
 
 def with_a_norm():

@@ -64,6 +64,18 @@ def test_a_script_makes_and_keeps_its_own_files_in_our_folder(tmp_path):
     assert "already holds a run" in run(tmp_path, script, "train.py").err
 
 
+def test_a_log_that_is_never_closed_is_whole_and_gets_no_report(tmp_path):
+    script = """
+        log = open("loss.csv", "w")
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+        os.dup2(os.open("errors.txt", os.O_WRONLY | os.O_CREAT), 2)
+        train(30)
+        print("the last loss", file=log)
+    """
+    done = unharmed(tmp_path, script)
+    assert (done.files()["loss.csv"], "Wrote" in done.err) == (b"the last loss\n", True)
+
+
 def test_ctrl_c_ends_the_process_by_its_signal_and_keeps_the_record(tmp_path):
     done = unharmed(tmp_path, "train(30)\nprint('not yet flushed')\nos.kill(os.getpid(), signal.SIGINT)\ntime.sleep(9)")
     assert (done.code, done.err.count("Traceback"), done.trace.training.steps_seen) == (-signal.SIGINT, 1, 30)

@@ -77,6 +77,11 @@ def test_nothing_of_the_models_size_is_allocated(target, state_elements, is_whol
     assert (load.state_bytes, load.tensors["shapes.0"].is_whole) == (4 * state_elements, is_whole)
 
 
+def test_late_snapshots_are_counted_up_to_their_limit():
+    (load,) = loads({"target": "weighed.Snapshots", "options": {"kept": 10}}, {"shapes": [[HUGE, HUGE]]})
+    assert load.state_bytes == 10 * 4 * HUGE**2
+
+
 @pytest.mark.parametrize(("options", "copies"), [({}, 1), ({"switch": 2_500_000}, 2)])
 def test_state_that_appears_thousands_of_steps_later_is_counted(options, copies):
     (load,) = loads({"target": "weighed.VeryLate", "options": options}, {"shapes": [[HUGE, HUGE]]})

@@ -122,7 +122,7 @@ def _as_typed(run: Estimate, change: dict[str, Any]) -> str:
         "checkpointing": "--set workload.checkpointing=true",
         "batch": f"--set {batch_key}={{}}",
     }
-    return "`" + " ".join(flag.format(change[key]) for key, flag in flags.items() if key in change) + "`"
+    return " ".join(text.code(flag.format(change[key])) for key, flag in flags.items() if key in change)
 
 
 def memory_blocks(run: Estimate) -> list[Block]:

@@ -64,7 +64,7 @@ class ScriptDestination:
         """Store the result with a copy of its trace. A later call replaces it, unless the script has done so."""
         from profiler_suite.report.publish import Output
 
-        with self._claim() as claim:
+        with self._claim(result) as claim:
             (output := Output(claim)).clear()
             if trace.exists():
                 try:
@@ -81,9 +81,9 @@ class ScriptDestination:
                 return replace(published, warnings=(*published.warnings, moved))
             return published
 
-    def _claim(self) -> store.RunFolder:
+    def _claim(self, result: ScriptRun) -> store.RunFolder:
         """The first folder in which we would replace nothing but a run that `force`, or our own last call, gave up."""
-        for folder in filter(self._is_free, self._candidates()):
+        for folder in (folder for folder in self._candidates() if self._is_free(folder, result)):
             try:
                 return store.RunFolder(folder, "", force=True)
             except BusyError:
@@ -96,12 +96,14 @@ class ScriptDestination:
         yield parent / stem
         yield from (parent / f"{stem}-{number}" for number in itertools.count(2))
 
-    def _is_free(self, folder: Path) -> bool:
-        from profiler_suite.report.run_files import run_files
+    def _is_free(self, folder: Path, result: ScriptRun) -> bool:
+        from profiler_suite.report.run_files import rendered_files, run_files
 
         if os.path.lexists(folder) and not folder.is_dir() and folder != self._out:
             return False
         if not (found := _stamps(folder)):
             return True
-        ours = {folder / file for file in run_files(folder)}
-        return all(path in ours and self._replaceable.get(path) == stamp for path, stamp in found.items())
+        earlier = run_files(folder)
+        new = {Path(store.RESULTS), Path(store.TIMELINES), *store.traces_of(result), *rendered_files(result, folder)}
+        at_risk = {file: found[folder / file] for file in earlier | new if folder / file in found}
+        return all(file in earlier and self._replaceable.get(folder / file) == stamp for file, stamp in at_risk.items())

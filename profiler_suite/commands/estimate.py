@@ -90,7 +90,7 @@ def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Pro
     is_for_gpu = config.device.startswith("cuda") or (cluster.device_bytes is not None and config.device != "cpu")
     here = msgspec.structs.replace(config, device="auto") if memory_only and config.device != "cpu" else config
     has_foreign = any(entry.target for spec in config.optimizers for entry in spec.chain())
-    with Passes(config, "cuda" if is_for_gpu else config.device) as passes:
+    with Passes(config, "cuda" if is_for_gpu else config.device, cluster.device_bytes is not None) as passes:
         surveyed = survey(here, with_ceilings=has_foreign and not memory_only, with_passes=False)
         device_type = surveyed.environment.device_type
         result = Estimate(

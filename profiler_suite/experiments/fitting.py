@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import TracebackType
@@ -25,58 +26,61 @@ class Cluster:
     device_bytes: int | None = None
 
 
+Setting = tuple[int | None, bool]  # a batch, and whether there is checkpointing
+
+
 class Passes:
     """A workload's passes at any batch, from a worker that counts them while the optimizers are being weighed."""
 
-    def __init__(self, config: Config, device_type: str) -> None:
-        """`device_type` may be "auto"."""
+    def __init__(self, config: Config, device_type: str, will_search: bool) -> None:
+        """`device_type` may be "auto". With `will_search`, it goes on to the counts that a search is likely to need."""
         self._config, self._device_type = msgspec.structs.replace(config, optimizers=[]), device_type
-        self._counted: dict[tuple[int | None, bool], list[PassSegment] | str] = {}
-        self._worker: Worker | None = None
+        self._counted: dict[Setting, list[PassSegment] | str] = {}
+        self._asked = deque[Setting]()
+        self._failure: str | None = None
         source = config.workload
         self._own = source.batch_size, source.checkpointing
-        if source.batch_size or source.target:
-            self._worker = Worker()
-            self._worker.call(WorkerCalls.enter, None)
-            if not source.target:  # two copies of a user's code must not build their data at once
-                self._ask(*self._own)
-        elif source.huggingface:
-            self._counted[self._own] = "give a batch, as `workload.batch` and `workload.sequence`"
-        else:
-            self._counted[self._own] = (
-                "give a batch, which needs the model itself, as a `huggingface` or `target` workload"
+        self._worker = Worker() if source.batch_size or source.target else None
+        if self._worker is None:
+            remedy = "as `workload.batch` and `workload.sequence`"
+            remedy = (
+                remedy
+                if source.huggingface
+                else "which needs the model itself, as a `huggingface` or `target` workload"
             )
+            self._failure = f"give a batch, {remedy}"
+            return
+        self._worker.call(WorkerCalls.enter, None)
+        if batch := source.batch_size:  # not for a target, whose two copies must not build their data at once
+            self._ask(self._own)
+            for checkpointing in (source.checkpointing, bool(source.huggingface)) if will_search else ():
+                for size in (max(2, batch), max(2, batch) + 1, 1):
+                    self._ask((size, checkpointing))
 
     @property
     def unknown(self) -> str | None:
         """Why the config's own passes cannot be told."""
-        if self._own not in self._counted:
-            if self._config.workload.target:
-                self._ask(*self._own)
-            self._counted[self._own] = self._reply()
-        return found if isinstance(found := self._counted[self._own], str) else None
+        return found if isinstance(found := self._count(self._own), str) else None
 
     def at(self, batch: int | None, checkpointing: bool) -> list[PassSegment] | None:
-        if self.unknown:
-            return None
-        if (batch, checkpointing) not in self._counted:
-            self._ask(batch, checkpointing)
-            self._counted[batch, checkpointing] = self._reply()
-        return None if isinstance(found := self._counted[batch, checkpointing], str) else found
+        return None if self.unknown or isinstance(found := self._count((batch, checkpointing)), str) else found
 
-    def _ask(self, batch: int | None, checkpointing: bool) -> None:
-        assert self._worker is not None
-        source = msgspec.structs.replace(self._config.workload, checkpointing=checkpointing)
-        config = msgspec.structs.replace(self._config, workload=source.with_batch(batch) if batch else source)
-        self._worker.ask(WorkerCalls.count_passes, config, self._device_type)
+    def _ask(self, setting: Setting) -> None:
+        if self._worker and not self._failure and setting not in (*self._counted, *self._asked):
+            batch, checkpointing = setting
+            source = msgspec.structs.replace(self._config.workload, checkpointing=checkpointing)
+            config = msgspec.structs.replace(self._config, workload=source.with_batch(batch) if batch else source)
+            self._worker.ask(WorkerCalls.count_passes, config, self._device_type)
+            self._asked.append(setting)
 
-    def _reply(self) -> list[PassSegment] | str:
-        assert self._worker is not None
-        try:
-            reply: list[PassSegment] | str = self._worker.wait()
-        except WorkerFailure as failure:
-            return f"counting the passes failed: {failure}"
-        return reply
+    def _count(self, setting: Setting) -> list[PassSegment] | str:
+        self._ask(setting)
+        while self._worker and not self._failure and setting not in self._counted:
+            try:
+                self._counted[self._asked.popleft()] = self._worker.wait()
+            except WorkerFailure as failure:
+                self._failure = f"counting the passes failed: {failure}"
+        return self._counted.get(setting) or str(self._failure)
 
     def __enter__(self) -> Self:
         return self

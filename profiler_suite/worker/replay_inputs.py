@@ -26,7 +26,7 @@ BETA_POWERS, BETA_STEPS = (1.0, 1.5), 7
 BETA_NAMES = ("betas", "beta", "beta1", "beta2", "momentum")
 LATE_UNTIL, UNUSED_UNTIL = 2, 13  # the second tensor joins late, and so does any that the workload leaves out
 SKIPPING = (10, 12, 15)  # in each, a third of the tensors have no gradient
-ZEROS_FROM, ZERO_RATE_AT, SPIKE_AT, SPIKE = 22, 26, 50, 30.0
+ZEROS_FROM, ZERO_RATE_AT, SPIKE_AT, SPIKE = 22, 33, 50, 30.0
 EVENTS = {
     1: "the gradient tensors are first overwritten in place there",
     RATE_STEPS: "the learning rate first changes there",

@@ -146,7 +146,7 @@ def signed(monkeypatch):
         ("keeps the first gradient tensor", 5),
         ("keeps its first betas", 8),
         pytest.param("skips a gradient of 0", 23, marks=pytest.mark.training),
-        pytest.param("skips a step at a rate of 0", 28, marks=pytest.mark.training),
+        pytest.param("skips a step at a rate of 0", 35, marks=pytest.mark.training),
         pytest.param("does not clip a spike", 51, marks=pytest.mark.training),
         pytest.param("its warm-up never ends", 301, marks=pytest.mark.training),
         pytest.param("stops decaying late", 601, marks=pytest.mark.training),

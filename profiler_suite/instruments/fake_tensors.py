@@ -54,7 +54,7 @@ class OnFakeTensors:
         is_real = not is_for_meta and not any(isinstance(tensor, FakeTensor) for tensor in tensors_in(args))
         if op is aten._local_scalar_dense.default and not is_real and args[0].is_floating_point():
             return 1.0  # a loss that is logged
-        if op._schema.is_mutable or (is_real and (is_view(op) or _needs_values(op))):
+        if op._schema.is_mutable or (is_real and (is_view(op) or _needs_values(op, args))):
             return op(*args, **kwargs)
         key = op, signature(args), signature(list(kwargs.items()))
         if is_view(op):
@@ -85,7 +85,9 @@ def _grouped_product(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> 
     return aten._grouped_mm(left.bfloat16(), right.bfloat16(), *args, **kwargs).to(left.dtype)
 
 
-def _needs_values(op: Any) -> bool:
+def _needs_values(op: Any, args: tuple[Any, ...]) -> bool:
+    if op is aten.index.Tensor:  # only a mask's values decide its shape
+        return any(index.dtype == torch.bool for index in tensors_in(args[1]))
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 

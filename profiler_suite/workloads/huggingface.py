@@ -163,4 +163,4 @@ def loss_on_random_tokens(model: Any, source: Workload, generator: torch.Generat
 def _untie_head(model: Any) -> None:
     """transformers ties the head of every T5, and unties it only once it has loaded weights that differ."""
     if isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
-        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())

@@ -9,12 +9,16 @@ from profiler_suite import inspect_trace
 TESTS = Path(__file__).parent
 DATA = TESTS / "data"
 RELEASED = DATA / "released-v1"
-RELEASED_RUNS = sorted(path.parent for path in RELEASED.glob("*/results.json"))
+RELEASED_RUNS = sorted(path.parent for path in DATA.glob("released-*/*/results.json"))
 SHARED_TRACES = TESTS.parent.parent / "shared/data/traces"
 PROFSUITE = [sys.executable, "-m", "profiler_suite"]
 QUICK = {"rounds": 3}
 
 needs_shared = pytest.mark.skipif(not SHARED_TRACES.is_dir(), reason="the public traces in ../shared are not here")
+
+
+def run_id(run):
+    return run.relative_to(DATA).as_posix().removeprefix("released-").replace("/", "-")
 
 
 def by_name(rows):

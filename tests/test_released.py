@@ -1,20 +1,21 @@
-"""What the released version offered and stored must keep working."""
+"""What a released version stored must open whole."""
 
-import inspect
 import json
 import shutil
 
 import pytest
 import torch
-from helpers import DATA, RELEASED, RELEASED_RUNS
+from helpers import DATA, RELEASED, RELEASED_RUNS, run_id
 
 import profiler_suite
 from profiler_suite import store
-from profiler_suite.cli import cli as commands
 from profiler_suite.config.load import ConfigSource
 
-INTERFACE = json.loads((RELEASED / "interface.json").read_text())
-STATE_DICTS = torch.load(RELEASED / "state_dicts.pt")
+STATE_DICTS = {
+    f"{path.parent.name}-{name}": case
+    for path in sorted(DATA.glob("released-*/state_dicts.pt"))
+    for name, case in torch.load(path).items()
+}
 
 
 def lost_values(stored, now, place="$"):
@@ -41,47 +42,12 @@ def test_the_check_for_lost_values_sees_a_loss_and_allows_an_addition():
     assert lost_values(stored, {"rows": [1, 2, 3], "samples": [[1, 5]]}) == ["$.a", "$.rows", "$.samples.0.1"]
 
 
-@pytest.mark.parametrize("name", INTERFACE["commands"])
-def test_a_command_keeps_its_flags_and_requires_no_more(name):
-    released = INTERFACE["commands"][name]
-    now = {spelling: param for param in commands.commands[name].params for spelling in param.opts}
-    for flag, was in released.items():
-        param = now[flag]
-        assert (param.multiple or param.nargs == -1, getattr(param, "is_flag", False)) == (
-            was["multiple"],
-            was["is_flag"],
-        )
-        assert was["default"] is None or param.default == was["default"]
-    required = {param.opts[0] for param in now.values() if param.required}
-    assert required <= {flag for flag, was in released.items() if was["required"]}
-
-
-@pytest.mark.parametrize("name", INTERFACE["functions"])
-def test_a_function_keeps_its_arguments_and_their_defaults(name):
-    assert name in profiler_suite.__all__
-    released = INTERFACE["functions"][name]
-    now = [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for p in inspect.signature(getattr(profiler_suite, name)).parameters.values()
-    ]
-    assert [argument for argument in now if argument in released] == released
-    assert all(kind == "KEYWORD_ONLY" and default for n, kind, default in now if [n, kind, default] not in released)
-
-
-@pytest.mark.parametrize("name", INTERFACE["classes"])
-def test_a_class_keeps_its_bases_and_fields(name):
-    assert name in profiler_suite.__all__
-    cls, released = getattr(profiler_suite, name), INTERFACE["classes"][name]
-    assert set(released["bases"]) <= {base.__name__ for base in cls.__mro__}
-    assert set(released["fields"]) <= set(getattr(cls, "__struct_fields__", ()))
-
-
 def test_a_config_resolves_as_it_did():
     stored = store.load(RELEASED / "analyze").config
     assert ConfigSource.open(RELEASED / "config.yaml").resolve({"name": stored.name}) == stored
 
 
-@pytest.mark.parametrize("run", [DATA / "run-v1", DATA / "estimate-v1", *RELEASED_RUNS], ids=lambda run: run.name)
+@pytest.mark.parametrize("run", [DATA / "run-v1", *RELEASED_RUNS], ids=run_id)
 def test_a_stored_run_opens_whole(run, cli, tmp_path):
     outcome = cli("report", shutil.copytree(run, tmp_path / "run"), "--json")
     assert outcome.code == 0

@@ -2,12 +2,12 @@ import json
 
 import pandas
 import pytest
-from helpers import HOSTILE, RELEASED_RUNS, hostile_trace
+from helpers import HOSTILE, RELEASED_RUNS, run_id, hostile_trace
 
 from profiler_suite import inspect_trace, store
 
 
-@pytest.mark.parametrize("run", RELEASED_RUNS, ids=lambda run: run.name)
+@pytest.mark.parametrize("run", RELEASED_RUNS, ids=run_id)
 def test_every_kind_of_document_displays_and_makes_a_frame(run):
     document = store.load(run)
     assert document.to_dict() == json.loads(store.to_json(document))
@@ -18,7 +18,7 @@ def test_every_kind_of_document_displays_and_makes_a_frame(run):
     page = document._repr_html_()
     assert ("<table" in page, "<svg" in page, "<script" in page, page.count("<style")) == (
         True,
-        run.name != "inspect",
+        run_id(run) not in ("v1-inspect", "214135e-compare"),  # these have nothing to plot
         False,
         1,
     )

@@ -6,7 +6,7 @@ import re
 import shutil
 
 import pytest
-from helpers import RELEASED, RELEASED_RUNS, op, scope, write_trace
+from helpers import RELEASED, RELEASED_RUNS, run_id, op, scope, write_trace
 from playwright.sync_api import expect
 
 from profiler_suite.cli import invoke
@@ -22,7 +22,7 @@ def logs(five, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
     shutil.copytree(five[1], folder / "five")
     for run in RELEASED_RUNS:
-        assert invoke(["report", str(run), "--out", str(folder / run.name)]) == 0
+        assert invoke(["report", str(run), "--out", str(folder / run_id(run))]) == 0
     events = [op(f"custom::op_{n}", 1000 + 300 * n, 290 - n, [n + 1, n + 1]) for n in range(280)]
     events += [op("aten::mm", 10, 400, [256, 256], [256, 256]), op(LONG_NAME, 420, 500), op(f"{LONG_NAME}2", 930, 1)]
     events += [
@@ -84,7 +84,7 @@ CUT_OFF = """[...document.querySelectorAll("td, th, svg, svg text, canvas, pre, 
 
 
 @pytest.mark.parametrize("width", [390, 800])
-@pytest.mark.parametrize("name", ["five", "many", *(run.name for run in RELEASED_RUNS)])
+@pytest.mark.parametrize("name", ["five", "many", *map(run_id, RELEASED_RUNS)])
 def test_no_table_or_chart_is_cut_off(page, logs, name, width):
     page.set_viewport_size({"width": width, "height": 800})
     assert opened(page, logs / name).evaluate(CUT_OFF) == []

@@ -7,7 +7,7 @@ from pathlib import Path
 from common import Table
 
 from profiler_suite import analyze
-from profiler_suite.diagnose.settings import as_yaml
+from profiler_suite.analysis.findings.settings import as_yaml
 
 MANY_SMALL = {"shapes": [{"shape": [64, 64], "count": 100}]}
 SHAMPOO = {"precondition_frequency": 10, "max_preconditioner_dim": 1024}

@@ -10,14 +10,14 @@ from dataclasses import replace
 import msgspec
 from common import PROFSUITE, Table, run_process
 
+from profiler_suite.commands.estimate.extrapolation import Cluster, add_time, with_memory
+from profiler_suite.commands.estimate.sampling import choose_sample, sample_job
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Workload
-from profiler_suite.experiments.pricing import Cluster, add_time, with_memory
-from profiler_suite.experiments.result import timed_result
-from profiler_suite.experiments.sampling import choose_sample, sample_job
-from profiler_suite.planner.capacity import weigh
-from profiler_suite.planner.plan import measure, survey
-from profiler_suite.planner.shares import job_for
+from profiler_suite.measure.capacity import estimate_memory
+from profiler_suite.measure.jobs import job_for
+from profiler_suite.measure.optimizer_result import timed_result
+from profiler_suite.measure.rounds import describe_workload, measure
 
 TOLERANCE, FOREIGN_TOLERANCE = 0.15, 0.2
 TRANSFORMER = {"model": "transformer", "options": {"width": 384, "layers": 6, "heads": 6, "vocab": 4000}}
@@ -55,8 +55,8 @@ def main(wanted: str) -> int:
         entry = {"target": name, **FOREIGN[name]} if name in FOREIGN else name
         document = {"workload": workload, "defaults": defaults, "optimizers": [entry]}
         config = ConfigSource.open(document | {"measure": {"rounds": 12, "seconds": 30}}).resolve()
-        job = job_for(config, config.optimizers[0], survey(config))
-        job = replace(job, loads=weigh(job, "cpu"))
+        job = job_for(config, config.optimizers[0], describe_workload(config))
+        job = replace(job, memory=estimate_memory(job, "cpu"))
         # The real run has every tensor, with seeded gradients in place of the model's own.
         without_passes = replace(job, config=msgspec.structs.replace(job.config, workload=Workload(shapes=[])))
         sample, estimate = choose_sample(job), with_memory(job, Cluster())

@@ -9,7 +9,7 @@ from pathlib import Path
 from common import PROFSUITE, Table, run_process
 
 from profiler_suite.config.schema import Config, Workload
-from profiler_suite.workloads.huggingface import describe_architecture
+from profiler_suite.worker.workloads.huggingface import describe_architecture
 
 MAX_SECONDS, MAX_MEGABYTES = 20, 2000
 LLAMA = {

@@ -16,7 +16,7 @@ from common import Table, in_turns, median_ratio
 
 from profiler_suite import build_optimizer
 from profiler_suite.preconditioners.blocking import count_blocks
-from profiler_suite.workloads.models import Block
+from profiler_suite.worker.workloads.models import Block
 
 MAX_DIM, PERIOD, ROUNDS = 512, 10, 9
 OPTIONS = {"betas": (0.9, 0.999), "max_preconditioner_dim": MAX_DIM, "precondition_frequency": PERIOD}

@@ -18,10 +18,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import profiler_suite
-from profiler_suite.instruments.state import StateCounter, storages
 from profiler_suite.preconditioners.optimizer import BlockedOptimizer
-from profiler_suite.workloads.models import build_model
-from profiler_suite.workloads.modules import describe_module
+from profiler_suite.worker.instruments.state_counter import StateCounter, storages
+from profiler_suite.worker.workloads.models import build_model
+from profiler_suite.worker.workloads.modules import describe_module
 
 RANKS = 2
 # The tables have an odd number of rows, so that FSDP's pieces differ.

@@ -14,11 +14,11 @@ from pathlib import Path
 from common import PROFSUITE, Table, run_process
 
 from profiler_suite import Analysis, compare
-from profiler_suite.commands.gate import run_gate
+from profiler_suite.commands.compare.judge import Limits
+from profiler_suite.commands.gate.api import run_gate
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.experiments.analysis import measure_config
+from profiler_suite.measure.side_by_side import measure_config
 from profiler_suite.report.publish import Destination
-from profiler_suite.verdicts.judge import Limits
 
 # A step is ten equal passes, so twelve make it 20% slower.
 OPTIMIZER = """

@@ -13,9 +13,9 @@ from common import Table
 from rewrites import BUGS, HARMLESS, Rewrite
 
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.experiments.sameness import Replays, compare_results
-from profiler_suite.planner.plan import measure, survey
-from profiler_suite.planner.shares import job_for
+from profiler_suite.measure.jobs import job_for
+from profiler_suite.measure.rounds import describe_workload, measure
+from profiler_suite.measure.same_results import Replays, compare_results
 from profiler_suite.results.common import Sameness
 
 WORKLOADS = {
@@ -28,8 +28,8 @@ ANSWERS = {True: "same", False: "changed", None: "cannot tell"}
 def compared(rewrite: Rewrite, settings: dict) -> tuple[Sameness, float]:
     entries = [rewrite.base | {"name": "base"}, rewrite.new | {"name": "new"}]
     config = ConfigSource.open(settings | {"optimizers": entries, "measure": {"rounds": 3}}).resolve()
-    surveyed = survey(config, with_ceilings=False)
-    sides = measure([job_for(config, spec, surveyed) for spec in config.optimizers]).measurements
+    workload_info = describe_workload(config, with_ceilings=False)
+    sides = measure([job_for(config, spec, workload_info) for spec in config.optimizers]).measurements
     if failure := next((side.failure for side in sides if side.failure), None):
         raise SystemExit(f"{rewrite.label}: {failure}")
     began = time.perf_counter()

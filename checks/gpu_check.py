@@ -12,7 +12,7 @@ from ledger import ROOT, CommandFailed, Ledger
 
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.errors import InputError
-from profiler_suite.planner.plan import survey
+from profiler_suite.measure.rounds import describe_workload
 
 LIMIT_S = 570
 MEMORY_TOLERANCE, STATE_TOLERANCE = 0.1, 0.01
@@ -192,7 +192,7 @@ class Check:
 def describe_machine(device: str) -> str:
     """In a process that then holds no context, since the GPU may take only one."""
     config = ConfigSource.open({"device": device, "workload": {"shapes": [[2]]}}).resolve()
-    found = survey(config, with_ceilings=False).environment
+    found = describe_workload(config, with_ceilings=False).environment
     versions = f"torch {found.torch}, Python {found.python} and profsuite {found.profsuite}"
     return f"{found.device} ({found.device_name}), with {versions}"
 

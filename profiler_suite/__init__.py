@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 from profiler_suite.errors import ConfigError, InputError, PreconditionerValueError, ProfsuiteError, TraceError
 
 if TYPE_CHECKING:
-    from profiler_suite.commands.analyze import analyze
-    from profiler_suite.commands.compare import compare
-    from profiler_suite.commands.estimate import estimate
-    from profiler_suite.commands.gate import gate
-    from profiler_suite.commands.inspect import inspect_trace
-    from profiler_suite.commands.race import race
-    from profiler_suite.commands.sweep import sweep
+    from profiler_suite.commands.analyze.api import analyze
+    from profiler_suite.commands.compare.api import compare
+    from profiler_suite.commands.estimate.api import estimate
+    from profiler_suite.commands.gate.api import gate
+    from profiler_suite.commands.inspect.api import inspect_trace
+    from profiler_suite.commands.race.api import race
+    from profiler_suite.commands.run.watch import watch
+    from profiler_suite.commands.sweep.api import sweep
     from profiler_suite.preconditioners.optimizer import build_optimizer
     from profiler_suite.results.analysis import Analysis, OptimizerResult
     from profiler_suite.results.common import Finding
     from profiler_suite.results.comparison import Comparison
     from profiler_suite.results.inspection import Inspection, TraceResult
-    from profiler_suite.watching.watch import watch
 
 __version__ = "0.1.0"
 
@@ -55,15 +55,15 @@ _MODULES = {
     "Inspection": "results.inspection",
     "OptimizerResult": "results.analysis",
     "TraceResult": "results.inspection",
-    "analyze": "commands.analyze",
+    "analyze": "commands.analyze.api",
     "build_optimizer": "preconditioners.optimizer",
-    "compare": "commands.compare",
-    "estimate": "commands.estimate",
-    "gate": "commands.gate",
-    "inspect_trace": "commands.inspect",
-    "race": "commands.race",
-    "sweep": "commands.sweep",
-    "watch": "watching.watch",
+    "compare": "commands.compare.api",
+    "estimate": "commands.estimate.api",
+    "gate": "commands.gate.api",
+    "inspect_trace": "commands.inspect.api",
+    "race": "commands.race.api",
+    "sweep": "commands.sweep.api",
+    "watch": "commands.run.watch",
 }
 
 

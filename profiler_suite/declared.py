@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from profiler_suite.errors import InputError, OptionError
-from profiler_suite.live import Live
+from profiler_suite.live_objects import Live
 from profiler_suite.text import encodable, shorten, suggestion
 
 S = TypeVar("S", bound=Struct)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from helpers import PROFSUITE
 
-from profiler_suite import store
+from profiler_suite.results import store
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 SET_UP = """

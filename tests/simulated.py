@@ -3,10 +3,10 @@
 import torch
 
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.experiments.result import timed_result
-from profiler_suite.planner.running import Measurement
-from profiler_suite.planner.shares import job_for
-from profiler_suite.worker.session import Session
+from profiler_suite.measure.jobs import job_for
+from profiler_suite.measure.measurement import Measurement
+from profiler_suite.measure.optimizer_result import timed_result
+from profiler_suite.worker.calls import WorkerSession
 
 
 class Clock:
@@ -50,8 +50,8 @@ def scripted(name="scripted", **options):
 def built(optimizer, workload=None, clock=CLOCK, **config):
     """A session with the optimizer built, and its job."""
     document = {"device": "cpu", "workload": workload or {"shapes": [[4, 4]]}, "optimizers": [optimizer], **config}
-    resolved, session = ConfigSource.open(document).resolve(), Session(clock=clock)
-    job = job_for(resolved, resolved.optimizers[0], session.survey(resolved, with_ceilings=False))
+    resolved, session = ConfigSource.open(document).resolve(), WorkerSession(clock=clock)
+    job = job_for(resolved, resolved.optimizers[0], session.describe_workload(resolved, with_ceilings=False))
     session.build(job)
     return session, job
 
@@ -62,5 +62,5 @@ def measured(optimizer, workload=None, rounds=3, **config):
     for _ in range(rounds):
         taken = session.turn()
         measurement.turns.append(taken.turn)
-    measurement.schedules, measurement.footprint = taken.schedules, session.footprint()
+    measurement.schedules, measurement.final_state = taken.schedules, session.final_state()
     return timed_result(measurement), measurement

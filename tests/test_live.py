@@ -10,8 +10,9 @@ import torch
 from helpers import QUICK, by_name
 
 import profiler_suite
-from profiler_suite import ConfigError, InputError, store
+from profiler_suite import ConfigError, InputError
 from profiler_suite.config.load import ConfigSource
+from profiler_suite.results import store
 
 
 def config(**rest):

@@ -8,8 +8,8 @@ import torch
 from helpers import DATA, RELEASED, RELEASED_RUNS, run_id
 
 import profiler_suite
-from profiler_suite import store
 from profiler_suite.config.load import ConfigSource
+from profiler_suite.results import store
 
 STATE_DICTS = {
     f"{path.parent.name}-{name}": case

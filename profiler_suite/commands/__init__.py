@@ -1,1 +1,1 @@
-"""One module a command, apart from its command line. Each joins the stages and returns a document; none prints."""
+"""A folder for each command. `cli.py` parses and prints, `api.py` does the work, and `report.py` words the result."""

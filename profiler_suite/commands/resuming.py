@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from profiler_suite import store
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError
 from profiler_suite.files import named_path
-from profiler_suite.live import holds_live, wrapped
+from profiler_suite.live_objects import holds_live, wrapped
 from profiler_suite.report.publish import Destination, Output
+from profiler_suite.results import store
 from profiler_suite.results.race import Race
 from profiler_suite.results.sweep import Sweep
 

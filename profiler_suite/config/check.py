@@ -19,7 +19,7 @@ from profiler_suite.config.schema import (
 from profiler_suite.config.written import MODEL_SIZES, TransformerSizes, WrittenConfig, WrittenLora, WrittenWorkload
 from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
-from profiler_suite.live import Live, unwrapped
+from profiler_suite.live_objects import Live, unwrapped
 from profiler_suite.text import encodable, suggestion
 
 WORKLOAD_SOURCES = ("shapes", "model", "target", "huggingface", "checkpoint")

@@ -8,7 +8,7 @@ from profiler_suite.config.schema import HIDDEN, OptimizerSpec, last_name
 from profiler_suite.config.written import WrittenEntry
 from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
-from profiler_suite.live import Live
+from profiler_suite.live_objects import Live
 from profiler_suite.preconditioners.options import METHODS, OPTION_NAMES, PRECONDITIONERS, resolve_options
 from profiler_suite.text import shorten
 

@@ -13,7 +13,7 @@ from profiler_suite.config.schema import Config
 from profiler_suite.config.yaml_text import MAX_CONFIG_BYTES, Place, parse_yaml
 from profiler_suite.errors import ConfigError, OptionError
 from profiler_suite.files import EMPTY
-from profiler_suite.live import wrapped
+from profiler_suite.live_objects import wrapped
 from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.text import encodable, suggestion
 

@@ -1,14 +1,15 @@
 """Dotted keys, as `--set` and `--vary` take them."""
 
 import itertools
+import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from profiler_suite.config.schema import last_name
 from profiler_suite.config.yaml_text import parse_yaml
 from profiler_suite.errors import ConfigError
-from profiler_suite.live import Live, wrapped
+from profiler_suite.live_objects import Live, wrapped
 from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.text import encodable, suggestion
 
@@ -119,3 +120,17 @@ def _name_of(item: Any) -> str:
     if isinstance(item, Live):
         item = last_name(item)
     return item.lower() if isinstance(item, str) else ""
+
+
+def label(value: Any) -> str:
+    return str(value) if isinstance(value, str) else json.dumps(value)
+
+
+def short_keys(keys: Collection[str]) -> list[str]:
+    """The last part of each, unless two share it."""
+    ends = [key.rpartition(".")[2] for key in keys]
+    return [key if ends.count(end) > 1 else end for key, end in zip(keys, ends, strict=True)]
+
+
+def describe_values(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={label(value)}" for key, value in zip(short_keys(values), values.values(), strict=True))

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from profiler_suite.declared import LARGEST_INT, Count, Positive, Text
-from profiler_suite.live import stored_json
+from profiler_suite.live_objects import stored_json
 from profiler_suite.preconditioners.options import Options, resolve_options
 
 REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditioner_dim", "ns_steps")

@@ -16,7 +16,7 @@ import numpy as np
 from profiler_suite.files import replacing
 from profiler_suite.trace.categories import Kind, classify
 from profiler_suite.trace.columns import exact_ns, with_usable_fields
-from profiler_suite.trace.intervals import lookup
+from profiler_suite.trace.event_arrays import lookup
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scanner import Scanner
 from profiler_suite.trace.source import Source, open_source

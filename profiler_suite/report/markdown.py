@@ -3,7 +3,7 @@
 import re
 
 from profiler_suite.report.blocks import BarChart, Block, Chart, Code, Findings, Name, Paragraph, Report, Table, spans
-from profiler_suite.store import PLOTS
+from profiler_suite.results.store import PLOTS
 from profiler_suite.text import shorten
 
 NAME_LIMIT = 70

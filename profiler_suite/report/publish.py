@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from profiler_suite import store
 from profiler_suite.errors import InputError, UnwrittenError
 from profiler_suite.files import real
 from profiler_suite.report.render import render
 from profiler_suite.report.run_files import run_files
-from profiler_suite.results import AnyDocument
+from profiler_suite.results import AnyDocument, store
 
 D = TypeVar("D", bound=AnyDocument)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from profiler_suite.diagnose.scaling import label
+from profiler_suite.config.overrides import label
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.common import Memory, Timing

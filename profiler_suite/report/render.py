@@ -7,19 +7,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from profiler_suite import store
 from profiler_suite.errors import InputError, TraceError
 from profiler_suite.files import is_really_inside, write_file
 from profiler_suite.report.blocks import Name, Report
 from profiler_suite.report.compose import compose
 from profiler_suite.report.run_files import plot_file
-from profiler_suite.results import AnyDocument
+from profiler_suite.results import AnyDocument, store
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.comparison import Comparison
 from profiler_suite.results.inspection import Inspection
 from profiler_suite.results.race import Race
+from profiler_suite.results.store import CSV, HTML, MARKDOWN, Timelines
 from profiler_suite.results.sweep import Sweep
-from profiler_suite.store import CSV, HTML, MARKDOWN, Timelines
 from profiler_suite.text import code
 
 
@@ -43,8 +42,8 @@ def render(
     traces: Mapping[str, Path] | None = None,
 ) -> None:
     """`traces` says where each can be read, if they are not in the folder."""
+    from profiler_suite.commands.sweep.report import sweep_csv
     from profiler_suite.report import html, plots, tensorboard_files
-    from profiler_suite.report.content.sweep import sweep_csv
     from profiler_suite.report.markdown import render_markdown
 
     report = compose(document, timelines)

@@ -3,10 +3,9 @@
 import contextlib
 from pathlib import Path
 
-from profiler_suite import store
 from profiler_suite.errors import InputError
 from profiler_suite.report.compose import compose
-from profiler_suite.results import AnyDocument
+from profiler_suite.results import AnyDocument, store
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.inspection import Inspection
 from profiler_suite.results.race import Race

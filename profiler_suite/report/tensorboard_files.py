@@ -13,16 +13,16 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from profiler_suite.diagnose.scaling import label
+from profiler_suite.commands.race.charts import drawn_trial
+from profiler_suite.config.overrides import label
 from profiler_suite.files import write_file
 from profiler_suite.processes import map_over_files
 from profiler_suite.report.adapted_trace import write_adapted_trace
-from profiler_suite.report.content.race_charts import drawn_trial
 from profiler_suite.report.run_files import samples_folder, tensorboard_traces
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.inspection import Inspection
 from profiler_suite.results.race import Race
-from profiler_suite.store import EVENTS
+from profiler_suite.results.store import EVENTS
 
 MIN_PARALLEL_BYTES = 20_000_000
 MANY_CALLS = 10_000  # with fewer, a step that lacks shapes is compiled, and its trace is small

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from profiler_suite.live import stored_json
+from profiler_suite.live_objects import stored_json
 
 SCHEMA_VERSION = 1
 OUTSIDE_OPS = "(outside any op)"  # stands for an op's name

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from profiler_suite import store, text
+from profiler_suite import text
 from profiler_suite.errors import TraceError
 from profiler_suite.files import named_path, real
+from profiler_suite.results import store
 
 MAX_NAMED = 200  # of the files that are left out for one reason
 _SUFFIXES = (".json", ".json.tmp", ".trace", ".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")

@@ -1,133 +1,54 @@
-"""Array arithmetic on time intervals and on trees stored as parent indices."""
+"""Sets of moments, with the arithmetic of sets."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from profiler_suite.trace.columns import Array, Mask
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.event_arrays import covered_before, merged
 
 
-def union_length(start: Array, end: Array) -> int:
-    if len(start) == 0:
-        return 0
-    order = np.argsort(start, kind="stable")
-    start, reach = start[order], np.maximum.accumulate(end[order])
-    return int(reach[0] - start[0] + np.maximum(reach[1:] - np.maximum(start[1:], reach[:-1]), 0).sum())
+@dataclass(frozen=True)
+class IntervalSet:
+    """In order, and apart."""
+
+    start: Array
+    end: Array
+
+    @classmethod
+    def of(cls, start: Array | list[int], end: Array | list[int]) -> "IntervalSet":
+        start, end = np.asarray(start, np.int64), np.asarray(end, np.int64)
+        return cls(*merged(start[end > start], end[end > start]))
+
+    @property
+    def length(self) -> int:
+        return int((self.end - self.start).sum())
+
+    def inside(self, start: Array, end: Array) -> Array:
+        """How much of it lies in each interval."""
+        inside: Array = covered_before(end, self.start, self.end) - covered_before(start, self.start, self.end)
+        return inside.clip(0)
+
+    def holds(self, times: Array) -> Array:
+        return np.asarray(
+            times < np.append(self.end, np.iinfo(np.int64).min)[self.start.searchsorted(times, "right") - 1]
+        )
+
+    def __or__(self, other: "IntervalSet") -> "IntervalSet":
+        return IntervalSet.of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
+
+    def __and__(self, other: "IntervalSet") -> "IntervalSet":
+        return self._where(other, is_held=True)
+
+    def __sub__(self, other: "IntervalSet") -> "IntervalSet":
+        return self._where(other, is_held=False)
+
+    def _where(self, other: "IntervalSet", is_held: bool) -> "IntervalSet":
+        if not len(self.start) or not len(other.start):
+            return EMPTY if is_held else self
+        edges = np.sort(np.concatenate([self.start, self.end, other.start, other.end]), kind="stable")
+        kept = self.holds(edges[:-1]) & (other.holds(edges[:-1]) == is_held)
+        return IntervalSet.of(edges[:-1][kept], edges[1:][kept])
 
 
-def uncovered_length(start: Array, end: Array, cover_start: Array, cover_end: Array) -> int:
-    both = union_length(np.concatenate([start, cover_start]), np.concatenate([end, cover_end]))
-    return both - union_length(cover_start, cover_end)
-
-
-def enclosing(times: Array, start: Array, end: Array) -> Array:
-    """For each time, the interval that holds it, or -1. Of overlapping intervals, the latest to start is tried."""
-    if len(start) == 0:
-        return np.full(len(times), -1)
-    order = np.argsort(start, kind="stable")
-    slot = np.searchsorted(start[order], times, side="right") - 1
-    return np.where((slot >= 0) & (times < end[order][slot]), order[slot], -1)
-
-
-def nest(thread: Array, start: Array, end: Array) -> Array:
-    """Parents of events sorted by thread, start and longest first; -1 for none.
-
-    The parent is the nearest earlier event that ends after this one starts and no sooner than it ends. A candidate
-    that fails is replaced by its own candidate, since everything between the two ends even sooner.
-    """
-    parent = np.arange(-1, len(start) - 1, dtype=np.int32)
-    parent[np.flatnonzero(np.diff(thread)) + 1] = -1
-    must_reach = np.maximum(end, start + 1)
-    open_ = np.flatnonzero(parent >= 0)
-    while len(open_):
-        open_ = open_[end[parent[open_]] < must_reach[open_]]
-        parent[open_] = parent[parent[open_]]
-        open_ = open_[parent[open_] >= 0]
-    return parent
-
-
-def nearest(parent: Array, marked: Mask) -> Array:
-    """Each event itself if it is marked, else its nearest marked ancestor, else -1."""
-    if not marked.any():
-        return np.full(len(parent), -1, np.int32)
-    # A last entry that points at itself stands for -1, so that each pass halves what is left of every path.
-    found = np.append(np.where(marked, np.arange(len(parent), dtype=np.int32), parent), np.int32(-1))
-    while not np.array_equal(further := found.take(found), found):
-        found = further
-    return found[:-1]
-
-
-def outermost(parent: Array, marked: Mask) -> Array:
-    """The marked events that have no marked ancestor."""
-    indices = np.flatnonzero(marked)
-    return indices[lookup(nearest(parent, marked), parent[indices]) < 0]
-
-
-def lookup(values: Array, indices: Array, missing: int = -1) -> Array:
-    """`values[indices]`, where index -1 gives `missing`."""
-    if len(values) == 0:
-        return np.full(len(indices), missing)
-    return np.where(indices >= 0, values[indices], missing)
-
-
-def sum_by(groups: Array, values: Array, length: int) -> Array:
-    """Sums for groups 0 to length - 1. Group -1 is left out."""
-    return np.bincount(groups + 1, values, length + 1)[1:]
-
-
-def with_descendants(parent: Array, values: Array) -> Array:
-    totals = values.astype(np.float64)
-    holders = np.flatnonzero(values)
-    amounts: Array = totals[holders]
-    while len(holders):
-        holders, slot = np.unique(parent[holders], return_inverse=True)
-        amounts = np.bincount(slot, amounts)[holders >= 0]
-        holders = holders[holders >= 0]
-        totals[holders] += amounts
-    return totals
-
-
-def depths(parent: Array) -> Array:
-    depth, above = (parent >= 0).astype(np.int32), parent.copy()
-    while len(open_ := np.flatnonzero(above >= 0)):
-        depth[open_] += depth[above[open_]]
-        above[open_] = above[above[open_]]
-    return depth
-
-
-def merged(start: Array, end: Array) -> tuple[Array, Array]:
-    """The same stretches of time, in order and with no overlap."""
-    order = np.argsort(start, kind="stable")
-    start, reach = start[order], np.maximum.accumulate(end[order])
-    opens = np.flatnonzero(start[1:] > reach[:-1]) + 1
-    return np.concatenate([start[:1], start[opens]]), np.concatenate([reach[opens - 1], reach[-1:]])
-
-
-def covered_before(times: Array, start: Array, end: Array) -> Array:
-    """For each time, how much of the intervals lies before it."""
-    start, end = merged(start, end)
-    last = np.searchsorted(start, times, side="right") - 1
-    covered: Array = lookup((end - start).cumsum(), last, 0) - np.where(last >= 0, lookup(end, last) - times, 0).clip(0)
-    return covered
-
-
-def merged_by(group: Array, start: Array, end: Array) -> tuple[Array, Array, Array]:
-    """`merged`, for each group apart. Group -1 is left out."""
-    order = np.flatnonzero(group >= 0)
-    order = order[np.argsort(group[order], kind="stable")]
-    members = np.split(order, np.flatnonzero(np.diff(group[order])) + 1)
-    starts, ends = zip(*(merged(start[own], end[own]) for own in members), strict=True)
-    groups = [np.repeat(group[own[:1]], len(merged_start)) for own, merged_start in zip(members, starts, strict=True)]
-    return np.concatenate(groups), np.concatenate(starts), np.concatenate(ends)
-
-
-def innermost(lanes: Array, times: Array, lane: Array, start: Array, end: Array, parent: Array) -> Array:
-    """For each moment on a lane, the innermost of the nested events around it, or -1."""
-    event = np.full(len(times), -1)
-    for own in np.flatnonzero(np.bincount(lanes)):
-        first, last = np.searchsorted(lane, [own, own + 1])
-        slot = np.searchsorted(start[first:last], times[lanes == own], side="right") - 1
-        event[lanes == own] = np.where(slot >= 0, slot + first, -1)
-    open_ = np.flatnonzero(event >= 0)
-    while len(open_ := open_[end[event[open_]] < times[open_]]):
-        event[open_] = parent[event[open_]]
-        open_ = open_[event[open_] >= 0]
-    return event
+EMPTY = IntervalSet.of([], [])

@@ -12,7 +12,7 @@ from profiler_suite.processes import process_pool, usable_cores
 from profiler_suite.text import plural
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Columns
-from profiler_suite.trace.recorded import recorded_in
+from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.scanner import BOUNDARY, CHUNK_BYTES, Notes, Scanner
 from profiler_suite.trace.scopes import with_subclass_calls_once, without_set_up
 from profiler_suite.trace.source import Source, open_source

@@ -13,8 +13,8 @@ import numpy as np
 
 from profiler_suite.trace.categories import STEP_MARKER, Kind
 from profiler_suite.trace.columns import Array, Details, Mask
-from profiler_suite.trace.intervals import lookup, nearest, nest, sum_by, with_descendants
-from profiler_suite.trace.stretches import Stretches
+from profiler_suite.trace.event_arrays import lookup, nearest, nest, sum_by, with_descendants
+from profiler_suite.trace.intervals import IntervalSet
 
 T = TypeVar("T")
 
@@ -47,8 +47,8 @@ class Events(_Table):
         """For events that were in that order before some were moved or added."""
         return self.take(np.lexsort((-self.end, self.start, self.lane)))
 
-    def when(self, rows: Array | Mask) -> Stretches:
-        return Stretches.of(self.start[rows], self.end[rows])
+    def when(self, rows: Array | Mask) -> IntervalSet:
+        return IntervalSet.of(self.start[rows], self.end[rows])
 
     @property
     def duration(self) -> Array:
@@ -85,7 +85,7 @@ class Trace:
     warnings: list[str]
     partial: bool
     unknown_categories: dict[str, int]
-    window: Stretches | None = None  # where it is restricted to a scope
+    window: IntervalSet | None = None  # where it is restricted to a scope
     other_device_work: Events | None = None  # and what ran beside that
     paused_ns: int = 0
     _shapes: dict[int, tuple[list[Any] | None, list[str]]] = field(default_factory=dict)

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.errors import ConfigError
-from profiler_suite.live import Live
+from profiler_suite.live_objects import Live
+from profiler_suite.measure.protocol import Job, OptimizerAssignment
 from profiler_suite.preconditioners.muon import Muon
 from profiler_suite.preconditioners.optimizer import BlockedOptimizer
-from profiler_suite.protocol import Job, Share
 from profiler_suite.text import distinct_names
 from profiler_suite.worker.matrix_views import MatrixViews
 from profiler_suite.worker.parts import BuiltInPart, ForeignPart, Part
-from profiler_suite.workloads.modules import showing_only
-from profiler_suite.workloads.targets import call_target, import_target
-from profiler_suite.workloads.workload import Workload
+from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.modules import showing_only
+from profiler_suite.worker.workloads.targets import call_target, import_target
 
 
 class _OnBlocks(BlockedOptimizer):
@@ -27,13 +27,15 @@ class _OnBlocks(BlockedOptimizer):
 
 
 def build_parts(job: Job, workload: Workload) -> list[Part]:
-    parts = [part for position, share in enumerate(job.shares) for part in build_share(job, position, share, workload)]
+    parts = [
+        part for position, share in enumerate(job.assignments) for part in build_share(job, position, share, workload)
+    ]
     for part, name in zip(parts, distinct_names(part.name for part in parts), strict=True):
         part.name = name
     return parts
 
 
-def build_share(job: Job, position: int, share: Share, workload: Workload) -> list[Part]:
+def build_share(job: Job, position: int, share: OptimizerAssignment, workload: Workload) -> list[Part]:
     spec, described = share.spec, {name: one for one in share.parameters for name in one.tensor_names()}
     named = {name: workload.named[name] for name in described}
     if options := spec.built_in_options():

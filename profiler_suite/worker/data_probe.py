@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from profiler_suite.commands.race.schedule import mixed_seed
+from profiler_suite.commands.race.trainer import seed_everything
 from profiler_suite.config.schema import Config
-from profiler_suite.racing.course import mixed_seed
-from profiler_suite.worker.stepper import SignOfLife
-from profiler_suite.worker.training import seed_everything
-from profiler_suite.workloads.sources import build_workload
-from profiler_suite.workloads.workload import ModelGradients
+from profiler_suite.worker.stepper import SendHeartbeat
+from profiler_suite.worker.workloads.gradients import ModelGradients
+from profiler_suite.worker.workloads.sources import build_workload
 
 _NOT_DATA = tuple(f"{folder}{os.sep}" for folder in (sys.prefix, sys.base_prefix, "/proc", "/sys", "/dev"))
 
@@ -38,7 +38,7 @@ def files_read(is_wanted: bool) -> Iterator[list[str]]:
             found.append(path)
 
 
-def first_losses(config: Config, device: torch.device, batches: int, beat: SignOfLife) -> list[float]:
+def first_losses(config: Config, device: torch.device, batches: int, heartbeat: SendHeartbeat) -> list[float]:
     """The loss and the gradient's size on a target's first batches, at its initial weights, and its validation loss.
 
     They show a change in data that no file shows, as when a library reads it natively or from a server.
@@ -49,13 +49,13 @@ def first_losses(config: Config, device: torch.device, batches: int, beat: SignO
         return found
     with contextlib.suppress(Exception):  # measuring it will say why
         for step in range(batches):
-            beat(config.measure.timeout_s)
+            heartbeat(config.measure.timeout_s)
             seed_everything(mixed_seed(config.seed, step), device)
             workload.drop_gradients()
             (loss := workload.loss()).backward()
             gradients = [param.grad for param in workload.params if param.grad is not None]
             found += [float(loss.item()), sum(float(grad.abs().sum()) for grad in gradients)]
-        beat(None)
+        heartbeat(None)
         if workload.validation_loss:
             with torch.no_grad():
                 found.append(workload.validation_loss())

@@ -9,42 +9,42 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from profiler_suite.commands.race.trainer import seed_everything
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
-from profiler_suite.instruments.meta_device import Answers, OnMeta
-from profiler_suite.instruments.state import StateCounter, live_tensors
-from profiler_suite.instruments.tally import StepWork, Tally
-from profiler_suite.protocol import Job, Share
+from profiler_suite.measure.protocol import Job, OptimizerAssignment
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.text import rough_duration
 from profiler_suite.worker import counters
 from profiler_suite.worker.building import build_share
-from profiler_suite.worker.stepper import SignOfLife
-from profiler_suite.worker.training import seed_everything
-from profiler_suite.workloads.modules import count_hooks
-from profiler_suite.workloads.sources import bare_module, noise_workload
-from profiler_suite.workloads.workload import Workload
+from profiler_suite.worker.instruments.meta_device import OnMeta, RecordedValues
+from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
+from profiler_suite.worker.instruments.tally import OpCounter, StepWork
+from profiler_suite.worker.stepper import SendHeartbeat
+from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.modules import count_hooks
+from profiler_suite.worker.workloads.sources import bare_module, noise_workload
 
 META = torch.device("meta")
 MAX_RUN_S = 300
 
 
-class Unknowable(ProfsuiteError):
+class MemoryUnknown(ProfsuiteError):
     """Why an optimizer's memory cannot be told."""
 
 
 @dataclass
-class Bench:
+class DryRunSetup:
     """What the dry runs of one job share."""
 
     job: Job
     device: torch.device  # for real tensors
-    beat: SignOfLife
+    heartbeat: SendHeartbeat
     limit_bytes: float = math.inf  # of real tensors
 
     @cached_property
     def module(self) -> nn.Module | None:
-        wants_it = any(share.spec.receives == "model" for share in self.job.shares)
+        wants_it = any(share.spec.receives == "model" for share in self.job.assignments)
         return bare_module(self.job.config, self.device) if wants_it else None
 
     def workload(self, parameters: list[Parameter], device: torch.device) -> Workload:
@@ -52,7 +52,7 @@ class Bench:
 
 
 @dataclass(frozen=True)
-class Weight:
+class DryRunMemory:
     state_bytes: int
     kept_bytes: int  # work buffers, which stay between steps
     passing_bytes: int
@@ -82,17 +82,17 @@ class DryRun:
 
     def __init__(
         self,
-        bench: Bench,
+        bench: DryRunSetup,
         spec: OptimizerSpec,
         parameters: list[Parameter],
-        answers: Answers,
+        answers: RecordedValues,
         on_meta: bool,
         jumps: dict[int, int] | None = None,
     ) -> None:
         """`jumps` says after which of its steps the optimizer's counters move ahead, and by how much."""
         self.jumps = dict(jumps or {})
         self._bench, self._answers = bench, answers
-        self.tally = Tally(OnMeta(answers).run) if on_meta else Tally(answers.record, bench.limit_bytes)
+        self.tally = OpCounter(OnMeta(answers).run) if on_meta else OpCounter(answers.record, bench.limit_bytes)
         self.steps: list[StepWork] = []
         answers.step, module = 0, bench.module
         seed_everything(bench.job.config.seed, bench.device)
@@ -102,13 +102,13 @@ class DryRun:
         self._earlier = live_tensors()
         with self.tally:
             job = replace(bench.job, is_sample=spec.preconditioner is not None)
-            self.parts = build_share(job, 0, Share(spec, parameters), self._workload)
+            self.parts = build_share(job, 0, OptimizerAssignment(spec, parameters), self._workload)
         if count_hooks(module) > hooks:
-            raise Unknowable("it hooks into the forward and backward pass, which an estimate does not run")
+            raise MemoryUnknown("it hooks into the forward and backward pass, which an estimate does not run")
         self._is_sparse = any(isinstance(part.optimizer, torch.optim.SparseAdam) for part in self.parts)
 
     def step(self) -> None:
-        self._bench.beat(self._bench.job.config.measure.timeout_s)
+        self._bench.heartbeat(self._bench.job.config.measure.timeout_s)
         self._answers.step += 1
         optimizers, jump = [part.optimizer for part in self.parts], self.jumps.get(self._answers.step)
         earlier = counters.read_numbers(optimizers) if jump else {}
@@ -124,17 +124,17 @@ class DryRun:
         if jump:
             counters.advance(optimizers, earlier, jump)
 
-    def weigh(self, steps: int = 0) -> Weight:
+    def weigh(self, steps: int = 0) -> DryRunMemory:
         """After so many steps in all."""
         while len(self.steps) < steps:
             began, left = time.monotonic(), steps - len(self.steps) - 1
             self.step()
             if len(self.steps) > 1 and (seconds := left * (time.monotonic() - began)) > MAX_RUN_S:
-                raise Unknowable(f"the {steps:,} steps to its first refresh would take {rough_duration(seconds)}")
+                raise MemoryUnknown(f"the {steps:,} steps to its first refresh would take {rough_duration(seconds)}")
         counter = StateCounter(self._workload.params, self._earlier, with_meta=True)
         state, kept = sum(counter.by_optimizer([part.optimizer for part in self.parts])), counter.scratch_bytes
         passing = max(0, self.tally.peak_bytes - self._fixed_bytes - state - kept)
-        return Weight(state, kept, passing, counter.by_elements, self.steps)
+        return DryRunMemory(state, kept, passing, counter.by_elements, self.steps)
 
 
 def _first_row(param: Tensor) -> Tensor:

@@ -12,13 +12,13 @@ from types import ModuleType
 from typing import Any
 
 import profiler_suite
-from profiler_suite.protocol import Tree, WrongTree
+from profiler_suite.measure.protocol import SourceTree, WrongTree
 
 _BUILT_INS = "profiler_suite.preconditioners"
 _WRITTEN_BY_TORCH = ("torch._inductor.runtime.compile_tasks.", "_remote_module_")
 
 
-def _side(path: str | Path, tree: Tree) -> Path | None:
+def _side(path: str | Path, tree: SourceTree) -> Path | None:
     """The tree that holds a path. One may lie inside the other, and an environment inside either."""
     resolved = Path(path).resolve()
     environments = [Path(folder).resolve() for folder in (sys.prefix, sys.base_prefix, site.getusersitepackages())]
@@ -27,11 +27,11 @@ def _side(path: str | Path, tree: Tree) -> Path | None:
     return innermost if innermost in (tree.root, tree.other) else None
 
 
-def _is_foreign(path: str, tree: Tree) -> bool:
+def _is_foreign(path: str, tree: SourceTree) -> bool:
     return tree.other is not None and _side(path, tree) == tree.other
 
 
-def _own(path: str, tree: Tree) -> Path:
+def _own(path: str, tree: SourceTree) -> Path:
     if tree.other is None or not _is_foreign(path, tree):
         return Path(path)
     return tree.root / Path(path).resolve().relative_to(tree.other)
@@ -40,7 +40,7 @@ def _own(path: str, tree: Tree) -> Path:
 class _Redirect:
     """Editable installs find packages through their own import hooks, which point at the user's checkout."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: SourceTree) -> None:
         self._tree = tree
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -56,7 +56,7 @@ class _Redirect:
         return importlib.util.spec_from_file_location(name, own)
 
 
-def enter(tree: Tree) -> None:
+def enter(tree: SourceTree) -> None:
     sys.dont_write_bytecode = True  # the user's checkout is not ours to write to
     os.chdir(tree.folder)
     first = [folder for folder in (tree.folder, tree.root, tree.folder / "src", tree.root / "src") if folder.is_dir()]
@@ -86,7 +86,7 @@ def module_files() -> list[str]:
     ]
 
 
-def prove(tree: Tree) -> list[str]:
+def prove(tree: SourceTree) -> list[str]:
     """The files imported from the tree. Any from the other tree is an error."""
     own = []
     for name, file in _imported().items():

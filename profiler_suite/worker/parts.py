@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from profiler_suite.config.schema import REMEDY_OPTIONS, OptimizerSpec
+from profiler_suite.measure.protocol import PartInfo
 from profiler_suite.preconditioners.options import Options
-from profiler_suite.protocol import PartFacts
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.text import printable, shorten
-from profiler_suite.worker.hints import PERIOD_OPTION
 from profiler_suite.worker.matrix_views import MatrixViews
-from profiler_suite.workloads.targets import accepted_options, import_target
+from profiler_suite.worker.period_hints import PERIOD_OPTION
+from profiler_suite.worker.workloads.targets import accepted_options, import_target
 
 _NEVER_REFRESH = (torch.optim.AdamW, torch.optim.Muon)
 MAX_SETTING_ITEMS = 16
@@ -53,10 +53,10 @@ class Part(abc.ABC):
         if has_modes:
             self.optimizer.train()
 
-    def facts(self, device: torch.device) -> PartFacts:
+    def facts(self, device: torch.device) -> PartInfo:
         runs = self.spec.preconditioner or type(self.optimizer).__name__
         settings = self.settings(), self.remedy_settings(device)
-        return PartFacts(self.name, self.share, runs, self.tensors, *settings, self.unwatched_period)
+        return PartInfo(self.name, self.share, runs, self.tensors, *settings, self.unwatched_period)
 
     @abc.abstractmethod
     def settings(self) -> dict[str, Any]:

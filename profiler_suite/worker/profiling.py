@@ -8,14 +8,20 @@ import msgspec
 import torch
 from torch.profiler import profile, record_function
 
-from profiler_suite.instruments.profiler import is_compiled, new_profile, start_profile, stop_and_export, unrecorded
+from profiler_suite.analysis.timing.step_times import StepTimes
+from profiler_suite.measure.pacing import window_plain_steps
 from profiler_suite.results.analysis import Sample, Turn
 from profiler_suite.text import slug
-from profiler_suite.timing.pacing import window_plain_steps
-from profiler_suite.timing.summary import StepTimes
 from profiler_suite.trace.categories import STEP_MARKER
-from profiler_suite.trace.recorded import METADATA_KEY, Recorded
+from profiler_suite.trace.metadata import METADATA_KEY, Recorded
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, scope_of
+from profiler_suite.worker.instruments.profiler import (
+    is_compiled,
+    new_profile,
+    start_profile,
+    stop_and_export,
+    unrecorded,
+)
 from profiler_suite.worker.isolation import of_built_ins
 from profiler_suite.worker.stepper import Observer, Stepper
 from profiler_suite.worker.windows import observed_steps, with_part_scopes
@@ -35,14 +41,14 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: boo
         profiler, samples = _record_window(stepper, unprofiled_ms, shapes)
         times = StepTimes([Turn(samples=samples, probe_ms=0)], schedules)
         (window_ms,) = times.by_round()
-        stepper.beat(None)
+        stepper.heartbeat(None)
         if window_ms < best_ms:
             recorded = Recorded(
                 schedules=schedules,
                 kinds=[sample.due for sample in samples],
                 costliest=times.costliest_refresh() or 0,
                 whole_step=_whole_scope(stepper) if len(stepper.parts) > 1 else None,
-                ceilings=stepper.job.survey.ceilings,
+                ceilings=stepper.job.workload_info.ceilings,
             )
             profiler.add_metadata_json(METADATA_KEY, msgspec.json.encode(recorded).decode())
             stop_and_export(profiler, path)

@@ -14,13 +14,13 @@ from profiler_suite.config.schema import HIDDEN, OptimizerSpec
 from profiler_suite.config.written import as_written
 from profiler_suite.config.yaml_text import as_flow
 from profiler_suite.errors import ConfigError
-from profiler_suite.protocol import Job, Share
+from profiler_suite.measure.protocol import Job, OptimizerAssignment
+from profiler_suite.measure.selection import is_picked, matches
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.selection import is_picked, matches
 from profiler_suite.worker.building import build_share, takes_matrices_only
-from profiler_suite.worker.stepper import SignOfLife
-from profiler_suite.workloads.targets import import_target, signature_of
-from profiler_suite.workloads.workload import Workload
+from profiler_suite.worker.stepper import SendHeartbeat
+from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.targets import import_target, signature_of
 
 MAX_TRIED_STEPS = 32
 SPARSE_REST = {"target": "torch.optim.SparseAdam"}
@@ -33,12 +33,12 @@ _RECEIVES_BY_ARGUMENT = {
 }
 
 
-def explain_refusal(job: Job, workload: Workload, steps: int, beat: SignOfLife) -> str | None:
+def explain_refusal(job: Job, workload: Workload, steps: int, heartbeat: SendHeartbeat) -> str | None:
     """Tries each foreign entry on one tensor of each shape, for the `steps` that it took to fail."""
     if steps > MAX_TRIED_STEPS or job.is_sample:
         return None
     grads = _gradients(workload) if steps else {}
-    for depth, share in enumerate(job.shares):
+    for depth, share in enumerate(job.assignments):
         if share.spec.target is None:
             continue
         outcomes: dict[object, Exception | None] = {}
@@ -46,7 +46,7 @@ def explain_refusal(job: Job, workload: Workload, steps: int, beat: SignOfLife) 
         for parameter in share.parameters:
             kind = parameter.shape, parameter.dtype, _is_sparse(parameter, grads)
             if kind not in outcomes:
-                beat(job.config.measure.timeout_s)
+                heartbeat(job.config.measure.timeout_s)
                 outcomes[kind] = _try(job, replace(share, parameters=[parameter]), workload, grads, steps)
             if error := outcomes[kind]:
                 refused.append((parameter, error))
@@ -62,7 +62,7 @@ def explain_refusal(job: Job, workload: Workload, steps: int, beat: SignOfLife) 
 
 def receives_hint(job: Job) -> str | None:
     """Where the name of a target's first argument asks for something other than what it was given."""
-    for spec in (share.spec for share in job.shares):
+    for spec in (share.spec for share in job.assignments):
         arguments = signature_of(import_target(spec.target)) if spec.target else None
         first = arguments[0].name if arguments else ""
         if (wanted := _RECEIVES_BY_ARGUMENT.get(first, spec.receives)) != spec.receives:
@@ -80,7 +80,9 @@ def _is_sparse(parameter: Parameter, grads: dict[str, Tensor | None]) -> bool:
     return bool(getattr(grads.get(parameter.name), "is_sparse", False))
 
 
-def _try(job: Job, share: Share, workload: Workload, grads: dict[str, Tensor | None], steps: int) -> Exception | None:
+def _try(
+    job: Job, share: OptimizerAssignment, workload: Workload, grads: dict[str, Tensor | None], steps: int
+) -> Exception | None:
     try:
         parts = build_share(job, 0, share, workload)
         for _ in range(steps):
@@ -98,7 +100,11 @@ def _try(job: Job, share: Share, workload: Workload, grads: dict[str, Tensor | N
 
 
 def _split_entry(
-    optimizer: OptimizerSpec, depth: int, share: Share, refused: list[Parameter], grads: dict[str, Tensor | None]
+    optimizer: OptimizerSpec,
+    depth: int,
+    share: OptimizerAssignment,
+    refused: list[Parameter],
+    grads: dict[str, Tensor | None],
 ) -> dict[str, Any] | None:
     """The optimizer's whole entry, with the one at `depth` kept from the refused tensors. None if it takes none."""
     spec, is_sparse = share.spec, all(_is_sparse(parameter, grads) for parameter in refused)

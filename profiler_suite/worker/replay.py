@@ -11,18 +11,26 @@ import msgspec
 import numpy as np
 import torch
 
-from profiler_suite.instruments.rounding import NudgedNarrowing
-from profiler_suite.instruments.sketches import Sketcher
-from profiler_suite.protocol import SHRUNK_LENGTHS, Feed, Job, ReplayPlan, Share, TooSlow, Updates
-from profiler_suite.selection import count_tensors, first_tensors
+from profiler_suite.commands.race.trainer import seed_everything
+from profiler_suite.measure.protocol import (
+    SHRUNK_LENGTHS,
+    Job,
+    OptimizerAssignment,
+    ReplayInputs,
+    ReplayPlan,
+    TooSlow,
+    Updates,
+)
+from profiler_suite.measure.selection import count_tensors, first_tensors
 from profiler_suite.text import rough_duration
 from profiler_suite.worker.building import build_parts
+from profiler_suite.worker.instruments.rounding import NudgedNarrowing
+from profiler_suite.worker.instruments.sketches import Sketcher
 from profiler_suite.worker.parts import Part
 from profiler_suite.worker.replay_inputs import EVENTS, Gradients, Scheduler
-from profiler_suite.worker.stepper import SignOfLife
-from profiler_suite.worker.training import seed_everything
-from profiler_suite.workloads.modules import count_hooks
-from profiler_suite.workloads.workload import Workload
+from profiler_suite.worker.stepper import SendHeartbeat
+from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.modules import count_hooks
 
 SKETCHED_VALUES = 4_000_000  # in one replay
 MIN_BUCKETS, MAX_BUCKETS = 15, 511
@@ -30,7 +38,7 @@ FIRST_STEPS = 32  # they show whether the optimizer draws random numbers, and ho
 
 
 def replay(
-    job: Job, workload: Workload, plan: ReplayPlan, feed: Feed, device: torch.device, beat: SignOfLife
+    job: Job, workload: Workload, plan: ReplayPlan, feed: ReplayInputs, device: torch.device, heartbeat: SendHeartbeat
 ) -> Updates:
     params = [workload.named[name] for name in plan.tensors]
     gradients = Gradients(workload, params, feed, plan)
@@ -47,7 +55,7 @@ def replay(
     weights = [[sketch(param) for param in params]]
     with torch.compiler.set_stance("force_eager") if plan.is_long else contextlib.nullcontext():
         for position, step in enumerate(plan.steps):
-            beat(job.config.measure.timeout_s)
+            heartbeat(job.config.measure.timeout_s)
             if watches_passes:
                 workload.drop_gradients()
                 workload.forward_backward()
@@ -80,13 +88,13 @@ def _check_pace(plan: ReplayPlan, step_s: float) -> None:
 def _planned(job: Job, plan: ReplayPlan) -> Job:
     """The job on the plan's tensors alone. On shrunken ones, a built-in would otherwise flatten every matrix."""
     shares, wanted = [], set(plan.tensors)
-    for share in job.shares:
+    for share in job.assignments:
         spec, tensors = share.spec, first_tensors(share.parameters, count_tensors(share.parameters))
         if plan.is_shrunk and (options := spec.built_in_options()):
             limit = min(options.max_preconditioner_dim, SHRUNK_LENGTHS[-1])
             spec = msgspec.structs.replace(spec, options=spec.options | {"max_preconditioner_dim": limit})
-        shares.append(Share(spec, [tensor for tensor in tensors if tensor.name in wanted]))
-    return replace(job, shares=shares)
+        shares.append(OptimizerAssignment(spec, [tensor for tensor in tensors if tensor.name in wanted]))
+    return replace(job, assignments=shares)
 
 
 def _step(parts: list[Part], step: int) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from profiler_suite.instruments.rounding import nudged
-from profiler_suite.protocol import Feed, ReplayPlan
+from profiler_suite.measure.protocol import ReplayInputs, ReplayPlan
+from profiler_suite.worker.instruments.rounding import nudged
+from profiler_suite.worker.learning_rates import LearningRates
 from profiler_suite.worker.parts import Part
-from profiler_suite.worker.rates import RateDials
-from profiler_suite.workloads.sources import WEIGHT_SCALE
-from profiler_suite.workloads.workload import Workload
+from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.sources import WEIGHT_SCALE
 
 SHORTEST_CORNER = 2
 DRIFT = 0.5  # the part of a gradient that every step shares; methods such as Prodigy stand still without one
@@ -41,7 +41,7 @@ EVENTS = {
 class Gradients:
     """Sets the initial weights, and then each step's gradients. Equal workloads get equal ones."""
 
-    def __init__(self, workload: Workload, params: list[Tensor], feed: Feed, plan: ReplayPlan) -> None:
+    def __init__(self, workload: Workload, params: list[Tensor], feed: ReplayInputs, plan: ReplayPlan) -> None:
         device = params[0].device
         self._params, self._feed = params, feed
         self._generator = torch.Generator(device).manual_seed(feed.seed)
@@ -123,8 +123,8 @@ def _corner(values: Tensor) -> Tensor:
 class Scheduler:
     """Changes the rates, betas and momentum in the optimizers' groups, as torch's schedulers do."""
 
-    def __init__(self, parts: Sequence[Part], feed: Feed) -> None:
-        self._parts, self._rates = parts, RateDials(parts)
+    def __init__(self, parts: Sequence[Part], feed: ReplayInputs) -> None:
+        self._parts, self._rates = parts, LearningRates(parts)
         self._share, self._power, self._has_extremes = 1.0, 1.0, feed.has_extremes
         self._suspended: list[float] = []
         if feed.magnifies and (rates := self._rates.read()):

@@ -6,13 +6,13 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from profiler_suite.instruments.device import make_room
-from profiler_suite.protocol import SETUP_TIMEOUT_S, Alive, BadInput
+from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat
 from profiler_suite.text import one_line
-from profiler_suite.worker.session import Session
+from profiler_suite.worker.calls import WorkerSession
+from profiler_suite.worker.instruments.device import make_room
 
 
-class _Heartbeat:
+class _HeartbeatSender:
     """Rare, since each message wakes the planner while a step is being timed."""
 
     def __init__(self, connection: Connection) -> None:
@@ -21,10 +21,10 @@ class _Heartbeat:
 
     def __call__(self, limit_s: float | None) -> None:
         if limit_s is None:
-            self._connection.send(Alive(SETUP_TIMEOUT_S))
+            self._connection.send(Heartbeat(SETUP_TIMEOUT_S))
             self.last = None
         elif self.last is None or time.monotonic() - self.last > limit_s / 10:
-            self._connection.send(Alive(limit_s))
+            self._connection.send(Heartbeat(limit_s))
             self.last = time.monotonic()
 
 
@@ -39,7 +39,7 @@ def _unpickle(message: bytes) -> Any:
 
 
 def serve(connection: Connection) -> None:
-    session = Session(heartbeat := _Heartbeat(connection))
+    session = WorkerSession(heartbeat := _HeartbeatSender(connection))
     while True:
         message, heartbeat.last = connection.recv_bytes(), None
         try:

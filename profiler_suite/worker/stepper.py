@@ -12,16 +12,16 @@ import msgspec
 import psutil
 import torch
 
-from profiler_suite.instruments.device import Laps, Probe, cache_flusher, time_ms
-from profiler_suite.instruments.state import fingerprint
-from profiler_suite.protocol import Job
+from profiler_suite.measure.pacing import Clock
+from profiler_suite.measure.protocol import Job
 from profiler_suite.results.analysis import Sample, Schedule
-from profiler_suite.timing.pacing import Clock
+from profiler_suite.worker.instruments.device import Laps, Probe, cache_flusher, time_ms
+from profiler_suite.worker.instruments.state_counter import fingerprint
 from profiler_suite.worker.parts import Part
-from profiler_suite.workloads.workload import Workload
+from profiler_suite.worker.workloads.gradients import Workload
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
-SignOfLife = Callable[[float | None], None]  # with the seconds until the next; None for set-up
+SendHeartbeat = Callable[[float | None], None]  # with the seconds until the next; None for set-up
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,15 @@ class Stepper:
         workload: Workload,
         parts: Sequence[Part],
         device: torch.device,
-        beat: SignOfLife = lambda limit_s: None,
+        heartbeat: SendHeartbeat = lambda limit_s: None,
         clock: Clock = time.perf_counter,
     ) -> None:
         self.job, self.workload, self.parts = job, workload, parts
-        self.device, self.beat, self.clock = device, beat, clock
+        self.device, self.heartbeat, self.clock = device, heartbeat, clock
         self.steps = 0
         self.probe = Probe(device)
         is_cold = job.config.measure.cache == "cold"
-        self._flush = cache_flusher(device, job.survey.environment.cache_bytes) if is_cold else None
+        self._flush = cache_flusher(device, job.workload_info.environment.cache_bytes) if is_cold else None
         self._fingerprint = fingerprint(workload.params)
         self._moved, self._finite = False, True
         self._excused_bytes = 0
@@ -64,7 +64,7 @@ class Stepper:
         return [msgspec.structs.replace(one, part=n) for n, part in enumerate(self.parts) for one in part.schedules]
 
     def step(self, observer: Observer = UNOBSERVED) -> Sample:
-        self.beat(observer.patience * self.job.config.measure.timeout_s)
+        self.heartbeat(observer.patience * self.job.config.measure.timeout_s)
         workload, forward_backward_ms = self.workload, None
         with observer.set_up():
             workload.refill()

@@ -2,9 +2,9 @@
 
 import torch
 
-from profiler_suite.instruments.state import live_tensors, storages
+from profiler_suite.measure.pacing import parts_to_skip, turn_is_over, turn_plain_steps
 from profiler_suite.results.analysis import Turn
-from profiler_suite.timing.pacing import parts_to_skip, turn_is_over, turn_plain_steps
+from profiler_suite.worker.instruments.state_counter import live_tensors, storages
 from profiler_suite.worker.stepper import Stepper
 
 

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from profiler_suite import text
-from profiler_suite.protocol import WarmUp
+from profiler_suite.measure.protocol import WarmUp
+from profiler_suite.worker.period_watch import watch_parts
 from profiler_suite.worker.stepper import Stepper
-from profiler_suite.worker.watch import watch_parts
 
 STEPS_TO_FIRST_REFRESH = 2
 

@@ -5,17 +5,17 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
+from profiler_suite.analysis.events.retiming import OpReading, read_steps
+from profiler_suite.analysis.timing.line_readings import LineReading
 from profiler_suite.errors import InputError
-from profiler_suite.instruments.event_cost import measure_event_cost
-from profiler_suite.instruments.line_probe import LineProbe
-from profiler_suite.instruments.own_code import OwnCode
-from profiler_suite.instruments.profiler import new_profile, set_recording, stop_and_read
+from profiler_suite.measure import pacing
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.results.analysis import Sample
-from profiler_suite.timing import pacing
-from profiler_suite.timing.lines import LineReading
-from profiler_suite.trace.retiming import OpReading, read_steps
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, part_scope
+from profiler_suite.worker.instruments.event_cost import measure_event_cost
+from profiler_suite.worker.instruments.line_probe import LineProbe
+from profiler_suite.worker.instruments.own_code import OwnCode
+from profiler_suite.worker.instruments.profiler import new_profile, set_recording, stop_and_read
 from profiler_suite.worker.parts import Part
 from profiler_suite.worker.stepper import Observer, Stepper
 
@@ -63,7 +63,7 @@ def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> lis
         observer = with_part_scopes(stepper, Observer(step=recorded))
         samples = observed_steps(stepper, observer, plain_wanted) if plain_wanted else [stepper.step(observer)]
         kinds = [sample.due for sample in samples]
-        stepper.beat(None)
+        stepper.heartbeat(None)
         set_recording(profiler, True)
         trace = stop_and_read(profiler)
     except InputError:  # a full disk

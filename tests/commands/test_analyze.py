@@ -11,10 +11,11 @@ import pytest
 import torch
 from helpers import PROFSUITE, QUICK, TESTS, by_name, ids, write_config
 
-from profiler_suite import inspect_trace, store
-from profiler_suite.diagnose.findings import main_finding
-from profiler_suite.pieces import state_bytes
-from profiler_suite.protocol import Share
+from profiler_suite import inspect_trace
+from profiler_suite.analysis.findings.diagnose import main_finding
+from profiler_suite.measure.block_counts import state_bytes
+from profiler_suite.measure.protocol import OptimizerAssignment
+from profiler_suite.results import store
 
 
 def test_the_built_ins_are_timed_profiled_and_stored(five):
@@ -28,7 +29,7 @@ def test_the_built_ins_are_timed_profiled_and_stored(five):
         assert timing.amortized_ms == pytest.approx(0.9 * timing.plain_ms + 0.1 * refresh_ms)
         assert result.memory.peak_bytes >= result.memory.state_bytes
         assert result.memory.allocations > 0 or not is_shampoo  # a decomposition allocates
-        assert result.memory.state_bytes == state_bytes(Share(specs[result.name], analysis.parameters))
+        assert result.memory.state_bytes == state_bytes(OptimizerAssignment(specs[result.name], analysis.parameters))
         assert sum(cost.state_bytes for cost in result.parameters) == result.memory.state_bytes
         assert sum(phase.share for phase in result.phases) == pytest.approx(1)
         assert sum(op.self_ms for op in result.ops) + result.outside_ops_ms == pytest.approx(result.ranked_ms)

@@ -4,7 +4,7 @@ import pytest
 from helpers import SHARED_TRACES, launch, needs_shared, op, scope, write_trace
 
 from profiler_suite import InputError, compare
-from profiler_suite.experiments.trace_costs import without_numbering
+from profiler_suite.commands.compare.trace_costs import without_numbering
 
 STEP = "Optimizer.step#Mine.step"
 

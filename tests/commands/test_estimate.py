@@ -8,16 +8,18 @@ from helpers import QUICK, by_name, write_config
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite import estimate, store, text
+from profiler_suite import estimate, text
+from profiler_suite.commands.estimate import extrapolation as pricing
+from profiler_suite.commands.estimate import sampling
+from profiler_suite.commands.estimate.rank_times import assign_blocks_to_ranks
+from profiler_suite.commands.estimate.sampling import choose_sample
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.declared import byte_count
-from profiler_suite.experiments import pricing, sampling
-from profiler_suite.experiments.ranks import spread
-from profiler_suite.experiments.sampling import choose_sample
-from profiler_suite.planner.shares import job_for
+from profiler_suite.measure.jobs import job_for
+from profiler_suite.results import store
 from profiler_suite.results.common import Timing
 from profiler_suite.results.estimate import BlockCost
-from profiler_suite.worker.session import Session
+from profiler_suite.worker.calls import WorkerSession
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 16)), min_size=1, max_size=5), st.integers(1, 9))
@@ -26,7 +28,7 @@ def test_spreading_equals_placing_one_block_at_a_time(kinds, ranks):
     loads = [0] * ranks
     for ms in sorted((ms for n, ms in kinds for _ in range(n)), reverse=True):
         loads[loads.index(min(loads))] += ms
-    result = spread(blocks, ranks, 100)
+    result = assign_blocks_to_ranks(blocks, ranks, 100)
     assert math.isclose(result.slowest_ms, max(loads))
     assert (result.largest_state_bytes, result.gathered_bytes) == (max(loads), 100 * (ranks > 1))
 
@@ -39,8 +41,8 @@ def test_a_samples_blocks_lie_in_memory_as_the_models_do(shape, measured):
     entry = {"name": "sgd", "options": {"max_preconditioner_dim": 8}}
     document = {"device": "cpu", "workload": {"shapes": [{"shape": shape, "count": 5}]}, "optimizers": [entry]}
     config = ConfigSource.open(document).resolve()
-    job = job_for(config, config.optimizers[0], Session().survey(config, with_ceilings=False))
-    sample = choose_sample(replace(job, loads=[None]))
+    job = job_for(config, config.optimizers[0], WorkerSession().describe_workload(config, with_ceilings=False))
+    sample = choose_sample(replace(job, memory=[None]))
     assert {tensor.shape: tensor.count for one in sample for tensor in one.tensors} == measured
     assert {one.scale for one in sample} == {1}
 
@@ -81,7 +83,7 @@ def test_an_estimate_prices_each_setting_that_changes_an_optimizer(cli, tmp_path
 @pytest.mark.parametrize(("spread", "warns"), [(1.01, False), (3, True)])
 def test_an_estimate_says_when_noise_swamps_it(cli, tmp_path, monkeypatch, spread, warns):
     timing = Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(1, spread), total_s=1)
-    monkeypatch.setattr("profiler_suite.timing.summary.StepTimes.timing", lambda *args: timing)
+    monkeypatch.setattr("profiler_suite.analysis.timing.step_times.StepTimes.timing", lambda *args: timing)
     printed = cli("estimate", "--config", write_config(tmp_path, optimizers=["sgd"])).out
     assert ("uncertain" in printed, "too noisy" in printed) == (warns, warns)
 

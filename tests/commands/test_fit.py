@@ -149,7 +149,7 @@ def test_an_estimate_of_nothing_fails_and_says_why(cli, tmp_path):
 
 
 def test_a_stored_fit_that_left_out_activations_is_kept_but_not_repeated(cli):
-    path = DATA / "estimate-v1/results.json"
+    path = DATA / "released-214135e/estimate/results.json"
     outcome = cli("report", path.parent, "--out", "copy")
     assert json.loads(path.read_text())["optimizers"][0]["fits"] is True
     assert ("is unknown" in outcome.out, " fits" in outcome.out) == (True, False)

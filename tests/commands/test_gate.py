@@ -5,8 +5,8 @@ import sys
 import pytest
 from helpers import TESTS, by_name, write_config
 
-from profiler_suite import store
-from profiler_suite.planner.worker_process import Worker
+from profiler_suite.measure.worker_process import Worker
+from profiler_suite.results import store
 
 OPTIMIZER = """
 import torch
@@ -58,14 +58,14 @@ def test_an_editable_installs_import_hook_is_redirected(repository, tmp_path_fac
     code = f"""
 import sys, importlib.util
 from pathlib import Path
-from profiler_suite import protocol
+from profiler_suite.measure import protocol
 from profiler_suite.worker import isolation
 class Editable:
     def find_spec(self, name, path, target=None):
         if name == "mine":
             return importlib.util.spec_from_file_location(name, {str(repository / "lib/mine/__init__.py")!r})
 sys.meta_path.append(Editable())
-tree = protocol.Tree(Path({str(base)!r}), Path({str(repository)!r}), Path({str(base)!r}))
+tree = protocol.SourceTree(Path({str(base)!r}), Path({str(repository)!r}), Path({str(base)!r}))
 isolation.enter(tree)
 import mine
 print(isolation.prove(tree), importlib.util.find_spec("mine.core"))

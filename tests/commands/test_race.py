@@ -9,11 +9,11 @@ from helpers import DATA, HOSTILE, QUICK, TESTS, by_name, write_config
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import profiler_suite
-from profiler_suite import store
+from profiler_suite.commands.race.pool import PreparedJob, TrialPool, trial_devices
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.planner.pool import Entrant, Pool, lanes_for
-from profiler_suite.planner.shares import job_for
-from profiler_suite.protocol import Enrolment, Survey
+from profiler_suite.measure.jobs import job_for
+from profiler_suite.measure.protocol import RaceSetup, WorkloadInfo
+from profiler_suite.results import store
 
 REGRESSION = {"target": "tasks.regression"}
 SHORT = {"steps": 10, "seeds": 2}
@@ -67,12 +67,12 @@ def test_trials_spread_over_the_cores_or_the_gpus(device, gpus, threads, residen
     analysis = store.load(DATA / "run-v1")
     config = ConfigSource.open("race.yaml").resolve({"device": device, "measure.threads": threads})
     environment = msgspec.structs.replace(analysis.environment, cores=8)
-    job = job_for(config, config.optimizers[0], Survey(environment, analysis.parameters, None, None, gpus=gpus))
-    assert lanes_for([Entrant(job, Enrolment(None, 1.0, True, resident_bytes, []))]) == lanes
+    job = job_for(config, config.optimizers[0], WorkloadInfo(environment, analysis.parameters, None, None, gpus=gpus))
+    assert trial_devices([PreparedJob(job, RaceSetup(None, 1.0, True, resident_bytes, []))]) == lanes
 
 
 def interrupt_after(trials, monkeypatch):
-    real, finished = Pool.next_finished, []
+    real, finished = TrialPool.next_finished, []
 
     def next_finished(*args):
         if len(finished) == trials:
@@ -80,7 +80,7 @@ def interrupt_after(trials, monkeypatch):
         finished.append(real(*args))
         return finished[-1]
 
-    monkeypatch.setattr(Pool, "next_finished", next_finished)
+    monkeypatch.setattr(TrialPool, "next_finished", next_finished)
 
 
 def test_a_race_on_text_resumes_unless_the_text_has_changed_and_writes_every_format(cli, tmp_path, monkeypatch):

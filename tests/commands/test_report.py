@@ -7,7 +7,7 @@ import filelock
 import pytest
 from helpers import DATA, RELEASED
 
-from profiler_suite import store
+from profiler_suite.results import store
 
 needs_links = pytest.mark.skipif(os.name == "nt", reason="needs links")
 

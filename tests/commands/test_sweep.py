@@ -6,9 +6,9 @@ from helpers import RELEASED, write_config
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from profiler_suite import store
-from profiler_suite.commands import sweep_points
-from profiler_suite.report.content.sweep import sweep_csv
+from profiler_suite.commands.sweep import points as sweep_points
+from profiler_suite.commands.sweep.report import sweep_csv
+from profiler_suite.results import store
 
 
 def test_a_sweep_survives_a_failed_point_and_resumes_after_an_interruption(cli, tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ def test_the_named_shampoos_keep_a_small_matrix_and_a_built_in_says_that_it_flat
     ] == [True]
     session, _ = built("shampoo", config["workload"])
     session.stepper.step()
-    assert session.footprint().by_part == [4 * states["shampoo"]]
+    assert session.final_state().by_part == [4 * states["shampoo"]]
 
 
 def test_a_saved_state_says_whether_matrices_were_kept():

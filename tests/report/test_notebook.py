@@ -2,9 +2,10 @@ import json
 
 import pandas
 import pytest
-from helpers import HOSTILE, RELEASED_RUNS, run_id, hostile_trace
+from helpers import HOSTILE, RELEASED_RUNS, hostile_trace, run_id
 
-from profiler_suite import inspect_trace, store
+from profiler_suite import inspect_trace
+from profiler_suite.results import store
 
 
 @pytest.mark.parametrize("run", RELEASED_RUNS, ids=run_id)

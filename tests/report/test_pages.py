@@ -6,7 +6,7 @@ import re
 import shutil
 
 import pytest
-from helpers import RELEASED, RELEASED_RUNS, run_id, op, scope, write_trace
+from helpers import RELEASED, RELEASED_RUNS, op, run_id, scope, write_trace
 from playwright.sync_api import expect
 
 from profiler_suite.cli import invoke

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from profiler_suite import store
 from profiler_suite.report.blocks import PHASE_COLOURS, Name, Report, Section, Table
 from profiler_suite.report.markdown import render_markdown
+from profiler_suite.results import store
 from profiler_suite.text import printable
 
 NAMES = st.text("a_*`|<>$[]()\\&#~!:/. \n", min_size=1, max_size=12).filter(str.strip)

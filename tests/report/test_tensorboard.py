@@ -30,7 +30,7 @@ from playwright.sync_api import expect
 
 from profiler_suite import analyze, inspect_trace
 from profiler_suite.cli import invoke
-from profiler_suite.commands import view as view_command
+from profiler_suite.commands.view import server as view_command
 
 pytestmark = pytest.mark.heavy
 

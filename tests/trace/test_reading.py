@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite import TraceError, inspect_trace
+from profiler_suite.analysis.events.totals import total_figures
 from profiler_suite.trace import scanner, unpacking
-from profiler_suite.trace.intervals import nest, union_length
+from profiler_suite.trace.event_arrays import nest, union_length
+from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.reader import read_trace
-from profiler_suite.trace.recorded import recorded_in
-from profiler_suite.trace.totals import total_figures
 
 DAMAGED = DATA / "damaged"
 EXPECTED = json.loads((DAMAGED / "expected.json").read_text())

@@ -11,14 +11,14 @@ from helpers import launch, op, scope, write_config, write_trace
 from simulated import built, measured, scripted
 
 from profiler_suite import analyze, cgroups, inspect_trace, processes, watch
+from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.errors import TooLargeError
-from profiler_suite.instruments import device, profiler
-from profiler_suite.instruments.op_counts import counting_ops
-from profiler_suite.planner import capacity
-from profiler_suite.planner.worker_process import Worker
-from profiler_suite.protocol import WorkerCalls, WorkerFailure
-from profiler_suite.watching.recorder import Recorder
+from profiler_suite.measure import capacity
+from profiler_suite.measure.protocol import WorkerCalls, WorkerFailure
+from profiler_suite.measure.worker_process import Worker
 from profiler_suite.worker import profiling
+from profiler_suite.worker.instruments import device, profiler
+from profiler_suite.worker.instruments.op_counts import counting_ops
 
 GB = 10**9
 
@@ -84,8 +84,8 @@ def test_a_pass_quicker_than_its_launch_is_timed_by_the_device(monkeypatch):
 
 def on_gpu(free_bytes):
     job = built({"preconditioner": "sgd"})[1]
-    environment = msgspec.structs.replace(job.survey.environment, device="cuda:0")
-    return replace(job, survey=replace(job.survey, environment=environment, free_device_bytes=free_bytes))
+    environment = msgspec.structs.replace(job.workload_info.environment, device="cuda:0")
+    return replace(job, workload_info=replace(job.workload_info, environment=environment, free_device_bytes=free_bytes))
 
 
 @pytest.mark.parametrize(("device_gb", "host_gb", "fits"), [(80, 100, True), (1, 100, False), (80, 2, False)])

@@ -6,8 +6,8 @@ from helpers import QUICK, by_name, ids, write_config
 from simulated import measured
 
 from profiler_suite import analyze
-from profiler_suite.diagnose.findings import main_finding
-from profiler_suite.experiments.verify import plan_trials
+from profiler_suite.analysis.findings.diagnose import main_finding
+from profiler_suite.commands.analyze.verify import plan_trials
 
 WEIGHT_BYTES = 2 * 256 * 256 * 4
 
@@ -97,8 +97,8 @@ def test_findings_point_into_a_public_optimizers_own_package(foreign):
 
 def test_a_step_of_very_many_small_calls_is_profiled_without_shapes_and_says_so(tmp_path, monkeypatch, cli):
     monkeypatch.setattr("profiler_suite.report.tensorboard_files.MANY_CALLS", 0)
-    monkeypatch.setattr("profiler_suite.timing.pacing.MAY_SWARM_MS", 0)
-    monkeypatch.setattr("profiler_suite.timing.pacing.is_swarm", lambda events, ms: True)
+    monkeypatch.setattr("profiler_suite.measure.pacing.MIN_TINY_OPS_STEP_MS", 0)
+    monkeypatch.setattr("profiler_suite.measure.pacing.has_many_tiny_ops", lambda events, ms: True)
     (result,) = analyze(
         write_config(tmp_path, optimizers=[{"target": "planted.Copies"}]), out=tmp_path / "run"
     ).optimizers

@@ -10,17 +10,17 @@ import torch
 from helpers import HOSTILE
 from simulated import CLOCK, built
 
-from profiler_suite.experiments.lines import add_lines
-from profiler_suite.experiments.unprofiled import Observations
-from profiler_suite.instruments.own_code import OwnCode
+from profiler_suite.analysis.events.line_times import add_lines
+from profiler_suite.analysis.events.optimizer_steps import StepKinds
+from profiler_suite.analysis.events.retiming import TYPICAL_COST
+from profiler_suite.analysis.events.unprofiled import Observations
+from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.report.blocks import Report, Section
-from profiler_suite.report.content.lines import lines_blocks, short_place
 from profiler_suite.report.html import render_html
 from profiler_suite.report.markdown import render_markdown
+from profiler_suite.report.sections.source_lines import lines_blocks, short_place
 from profiler_suite.results.common import Breakdown, Op
-from profiler_suite.timing.summary import StepTimes
-from profiler_suite.trace.optimizers import StepKinds
-from profiler_suite.trace.retiming import TYPICAL_COST
+from profiler_suite.worker.instruments.own_code import OwnCode
 
 OPTIMIZER = f"""
 import sys, torch
@@ -57,7 +57,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), str(installed), *sys.path])
     clock = types.SimpleNamespace(perf_counter_ns=lambda: round(CLOCK.seconds * 1e9))
-    monkeypatch.setattr("profiler_suite.instruments.line_tracer.time", clock)
+    monkeypatch.setattr("profiler_suite.worker.instruments.line_tracer.time", clock)
     yield
     for name in ("mine", "helper", "library"):
         sys.modules.pop(name, None)

@@ -15,8 +15,8 @@ from torch import nn
 
 from profiler_suite import ConfigError, build_optimizer
 from profiler_suite.config.presets import PRESETS
-from profiler_suite.protocol import BadInput, WorkerFailure
-from profiler_suite.worker.session import Session
+from profiler_suite.measure.protocol import BadInput, WorkerFailure
+from profiler_suite.worker.calls import WorkerSession
 
 MIXED = {"target": "planted.Mixed"}
 TRANSFORMER = {"model": "transformer", "options": {"width": 16, "layers": 2, "vocab": 32, "context": 4}}
@@ -50,8 +50,8 @@ def test_a_presets_state_is_that_of_the_set_up_built_by_hand(name, dtype):
         param.grad = torch.ones_like(param)
     for optimizer in optimizers:
         optimizer.step()
-    weighed = [load.state_bytes for load in Session().weigh(job, "cpu", 10**9)]
-    assert session.footprint().by_part == list(map(bytes_in, optimizers)) == weighed
+    weighed = [load.state_bytes for load in WorkerSession().estimate_memory(job, "cpu", 10**9)]
+    assert session.final_state().by_part == list(map(bytes_in, optimizers)) == weighed
 
 
 def loss_after_training(name, parts):
@@ -91,7 +91,7 @@ def test_muon_steps_kernels_and_experts_as_the_matrices_that_they_hold():
         expected = torch.stack(group).reshape(before[name].shape) - before[name]
         assert (named[name] - before[name] - expected).norm() < 0.05 * expected.norm()  # it works in bfloat16
     session.stepper.step()
-    assert session.footprint().by_tensor["experts.up"] == named["experts.up"].nbytes
+    assert session.final_state().by_tensor["experts.up"] == named["experts.up"].nbytes
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_target_can_take_the_model_and_return_a_list():
     muon, adamw = warm_up.parts
     assert (muon.name, muon.tensors, muon.settings["lr"]) == ("Muon", ["layer.weight"], 0.5)
     assert (adamw.name, len(adamw.tensors), adamw.remedy_settings, warm_up.warnings) == ("AdamW", 6, {}, [])
-    assert session.footprint().by_part == [bytes_in(part.optimizer) for part in session.stepper.parts]
+    assert session.final_state().by_part == [bytes_in(part.optimizer) for part in session.stepper.parts]
 
 
 def test_the_settings_in_force_are_read_from_the_groups_and_their_config_objects():

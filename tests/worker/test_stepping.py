@@ -6,8 +6,8 @@ from helpers import by_name, ids
 from simulated import built, measured, scripted
 
 from profiler_suite import ConfigError, inspect_trace
-from profiler_suite.experiments.diagnosis import add_findings
-from profiler_suite.experiments.profile import Profile
+from profiler_suite.measure.diagnosis import add_findings
+from profiler_suite.measure.trace_figures import Profile
 
 
 @pytest.mark.parametrize(("ms", "steps"), [(0.1, 40), (4, 13), (100, 5), (200, 2)])
@@ -64,12 +64,12 @@ def test_a_cold_cache_is_flushed_outside_the_step_with_twice_its_size():
         session.stepper.step()
     flush = next(event for event in profile.events() if event.name == "aten::sum")
     step = next(event for event in profile.events() if event.name.startswith("Optimizer.step"))
-    assert 4 * flush.input_shapes[0][0] == 2 * job.survey.environment.cache_bytes
+    assert 4 * flush.input_shapes[0][0] == 2 * job.workload_info.environment.cache_bytes
     assert flush.time_range.end < step.time_range.start
 
 
 def test_the_timers_waits_for_the_device_stay_out_of_a_wrappers_step(tmp_path, monkeypatch):
-    monkeypatch.setattr("profiler_suite.instruments.device.synchronize", lambda device: torch.eye(1))
+    monkeypatch.setattr("profiler_suite.worker.instruments.device.synchronize", lambda device: torch.eye(1))
     built({"target": "planted.Wrapper"}, clock=time.perf_counter)[0].profile(tmp_path / "t.json", 1e6)
     (trace,) = inspect_trace(tmp_path / "t.json").traces
     assert "aten::eye" in by_name(trace.ops)

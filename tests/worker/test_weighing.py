@@ -3,10 +3,10 @@ import torch
 from simulated import built
 
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.planner.shares import job_for
+from profiler_suite.measure.jobs import job_for
 from profiler_suite.preconditioners.threads import unshared_refreshes
-from profiler_suite.worker import weighing
-from profiler_suite.worker.session import Session
+from profiler_suite.worker import memory_estimate as weighing
+from profiler_suite.worker.calls import WorkerSession
 
 SHAPES = {"shapes": [{"shape": [40, 24], "count": 9}, [24, 50], {"shape": [24], "count": 3}]}
 TRANSFORMER = {"model": "transformer", "options": {"width": 24, "layers": 2, "vocab": 50, "context": 4, "batch": 2}}
@@ -15,23 +15,23 @@ HUGE = 10**5  # a matrix with sides so long takes 40 GB
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr("profiler_suite.worker.rehearsal.WATCHED_STEPS", 50)
-    monkeypatch.setattr("profiler_suite.worker.rehearsal.MIN_WATCHED_STEPS", 50)
-    monkeypatch.setattr("profiler_suite.worker.rehearsal.UNHASTENED_WATCH_S", 0.5)
+    monkeypatch.setattr("profiler_suite.worker.small_scale_run.WATCHED_STEPS", 50)
+    monkeypatch.setattr("profiler_suite.worker.small_scale_run.MIN_WATCHED_STEPS", 50)
+    monkeypatch.setattr("profiler_suite.worker.small_scale_run.UNHASTENED_WATCH_S", 0.5)
     monkeypatch.setattr("profiler_suite.worker.dry_run.live_tensors", list)  # slow in a process as full as this one
 
 
 def loads(entry, workload=SHAPES, device="cpu", limit_bytes=10**8):
     config = ConfigSource.open({"device": "cpu", "workload": workload, "optimizers": [entry]}).resolve()
-    job = job_for(config, config.optimizers[0], Session().survey(config, with_ceilings=False))
-    return Session().weigh(job, device, limit_bytes)
+    job = job_for(config, config.optimizers[0], WorkerSession().describe_workload(config, with_ceilings=False))
+    return WorkerSession().estimate_memory(job, device, limit_bytes)
 
 
 def real_state_bytes(entry, workload, steps=45):
     session, _ = built(entry, workload)
     for _ in range(steps):
         session.stepper.step()
-    return sum(session.footprint().by_part)
+    return sum(session.final_state().by_part)
 
 
 @pytest.mark.parametrize("whole_ops", [0, 10**9], ids=["added up", "whole"])
@@ -122,4 +122,6 @@ def test_a_built_ins_temporaries_are_close_to_a_real_steps(name):
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     rise = torch.tensor([0] + [event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
     (load,) = loads(entry, workload)
-    assert load.kept_bytes + load.passing_bytes == pytest.approx(session.footprint().scratch_bytes + int(rise), rel=0.1)
+    assert load.kept_bytes + load.passing_bytes == pytest.approx(
+        session.final_state().scratch_bytes + int(rise), rel=0.1
+    )

@@ -1,0 +1,1 @@
+"""Plain functions from samples and events to figures and findings. Nothing here imports torch."""

@@ -1,0 +1,57 @@
+"""Peaks and allocations, from memory events. `Total Allocated` is stale on the CPU, so `Bytes` is summed."""
+
+import numpy as np
+
+from profiler_suite.results.common import OUTSIDE_OPS
+from profiler_suite.results.inspection import Allocations, MemoryUse
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.event_arrays import enclosing, innermost, lookup, sum_by
+from profiler_suite.trace.tree import Trace
+
+CPU, CUDA = 0, 1
+# These allocate on behalf of the op that called them.
+_ALLOCATORS = {"aten::empty", "aten::empty_strided", "aten::empty_like", "aten::new_empty", "aten::resize_"}
+
+
+def memory_use(trace: Trace) -> list[MemoryUse]:
+    memory, uses = trace.memory, list[MemoryUse]()
+    if len(memory.start) == 0:
+        return uses
+    op_name = lookup(trace.host.name, _allocating_ops(trace)) + 1
+    names = [OUTSIDE_OPS, *trace.names]
+    for device_type in np.unique(memory.device_type).tolist():
+        for device_id in np.unique(memory.device_id[memory.device_type == device_type]).tolist():
+            rows = (memory.device_type == device_type) & (memory.device_id == device_id)
+            allocated = rows & (memory.bytes > 0)
+            calls = np.bincount(op_name[allocated], minlength=len(names))
+            sizes = sum_by(op_name[allocated], memory.bytes[allocated], len(names))
+            by_op = [Allocations(op=names[n], calls=int(calls[n]), bytes=int(sizes[n])) for n in np.flatnonzero(calls)]
+            total = int(memory.total[rows].max())
+            uses.append(
+                MemoryUse(
+                    device={CPU: "cpu", CUDA: f"cuda:{device_id}"}.get(device_type, f"type {device_type}:{device_id}"),
+                    peak_bytes=int(memory.bytes[rows].cumsum().max(initial=0)),
+                    peak_total_bytes=total if device_type != CPU and total >= 0 else None,
+                    by_op=sorted(by_op, key=lambda row: (-row.bytes, row.op)),
+                )
+            )
+    return sorted(uses, key=lambda use: -use.peak_bytes)
+
+
+def _allocating_ops(trace: Trace) -> Array:
+    host, memory = trace.host, trace.memory
+    event = innermost(memory.lane, memory.start, host.lane, host.start, host.end, trace.parent)
+    op, is_allocator = lookup(trace.op_of, event), trace.named(_ALLOCATORS.__contains__)
+    while True:
+        caller = lookup(trace.op_of, lookup(trace.parent, op))
+        if not (climbs := (caller >= 0) & lookup(is_allocator, op, False).astype(np.bool_)).any():
+            return op
+        op = np.where(climbs, caller, op)
+
+
+def step_temporaries(trace: Trace, steps: Array, on_cuda: bool) -> tuple[Array, Array]:
+    """For each step: how far memory rose above its level at the step's start, and how many allocations it made."""
+    memory = trace.memory.take(trace.memory.device_type == (CUDA if on_cuda else CPU))
+    step_of = enclosing(memory.start, trace.host.start[steps], trace.host.end[steps])
+    changes = [memory.bytes[step_of == step] for step in range(len(steps))]
+    return np.array([c.cumsum().max(initial=0) for c in changes]), np.array([(c > 0).sum() for c in changes])

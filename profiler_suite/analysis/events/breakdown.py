@@ -1,0 +1,152 @@
+"""Where the time of a step goes: ops, phases and waits, each weighted to one amortized step."""
+
+import numpy as np
+
+from profiler_suite.analysis.events.call_sites import callers, location_of
+from profiler_suite.analysis.events.calls import NS_PER_MS, CallGroups
+from profiler_suite.analysis.events.runtime import syncs_in
+from profiler_suite.analysis.events.step_windows import turns_on_device
+from profiler_suite.preconditioners.blocking import STACK_SCOPE_PREFIX
+from profiler_suite.results.common import Breakdown, Op, Phase, Wait
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array, Mask
+from profiler_suite.trace.event_arrays import lookup, merged_by, nearest, sum_by, union_length
+from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, REFRESH, event_phases, under, with_compiled_graphs_as_ops
+from profiler_suite.trace.tree import Trace
+
+_ROUND_OFF = 1e-9
+
+
+def break_down_steps(trace: Trace, steps: Array, weights: Array, refresh: Mask) -> Breakdown:
+    """`weights` and `refresh` have an entry for each step, and the weights add up to 1."""
+    trace = with_compiled_graphs_as_ops(trace)
+    step_of = under(trace, steps)
+    tally = _Tally(trace, lookup(weights, step_of, 0), lookup(weights, lookup(step_of, trace.launch), 0))
+    # With no scope to go by, the refresh is what a refresh step does beyond the others.
+    unmarked = refresh & (sum_by(step_of, tally.phase == REFRESH, len(steps)) == 0)
+    if unmarked.any() and weights[~unmarked].sum() > 0:
+        per_other_step = weights[unmarked].sum() / weights[~unmarked].sum()
+        tally.excess = lookup(np.where(unmarked, 1, -per_other_step), step_of, 0)
+    result = tally.result(CallGroups(trace, Kind.OP, tally.weight), waits_outside_ops=True)
+    result.steps_seen = len(steps)
+
+    if tally.on_device:
+        busy, idle = _device_time(trace, steps, lookup(step_of, trace.launch))
+        result.device_busy_ms = float(weights @ busy) / NS_PER_MS
+        result.profiled_ms = float(weights @ (busy + idle)) / NS_PER_MS
+    else:
+        result.profiled_ms = float(weights @ trace.host.duration[steps]) / NS_PER_MS
+    return result
+
+
+def _device_time(trace: Trace, steps: Array, device_step: Array) -> tuple[Array, Array]:
+    """For each step: how long its own work kept the device busy, and how long the device had nothing at all to do.
+
+    A step's kernels often queue behind the backward pass's, and that wait is not the step's cost.
+    """
+    device, timed = trace.device, trace.device.timed
+    step, start, end = merged_by(device_step[timed], device.start[timed], device.end[timed])
+    everything = trace.all_device_work
+    begin, finish = turns_on_device(trace, steps, device_step, everything.timed)
+    working_ns = everything.when(everything.timed).inside(begin, finish)
+    return sum_by(step, end - start, len(steps)), finish - begin - working_ns
+
+
+def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> Breakdown:
+    """The whole recording, spread over its steps. `ops` are its unweighted ops, if they are at hand."""
+    tally = _Tally(trace, np.full(len(trace.host), 1 / steps), np.full(len(trace.device), 1 / steps))
+    result = tally.result(ops or CallGroups(trace, Kind.OP), waits_outside_ops=False, steps=steps)
+    result.profiled_ms, result.steps_seen = trace.span_ns / steps / NS_PER_MS, steps
+    if len(trace.device):
+        result.device_busy_ms = union_length(trace.device.start, trace.device.end) / steps / NS_PER_MS
+    return result
+
+
+def break_down_weighted(trace: Trace, weight: Array, device_weight: Array) -> Breakdown:
+    """Each host and device event counts as many times as its weight says."""
+    return _Tally(trace, weight, device_weight).result(CallGroups(trace, Kind.OP, weight), waits_outside_ops=False)
+
+
+class _Tally:
+    def __init__(self, trace: Trace, weight: Array, device_weight: Array) -> None:
+        self.trace, self.weight, self.device_weight = trace, weight, device_weight
+        self.phase = event_phases(trace)
+        self.excess: Array | None = None  # summed with it, a quantity gives what unmarked refreshes add
+        self.on_device = bool(device_weight.any())
+        if self.on_device:
+            op = trace.launching_op
+            holder = np.where(lookup(weight, op, 0) > 0, op, trace.launch)
+            self.self_ns = sum_by(holder, trace.device.duration, len(trace.host))
+            self.ranked_ms = float(trace.device.duration @ device_weight) / NS_PER_MS
+        else:
+            self.self_ns = trace.self_ns
+            self.ranked_ms = float(self.self_ns @ weight) / NS_PER_MS
+        self.self_ms = self.self_ns * weight / NS_PER_MS
+
+    def result(self, groups: CallGroups, waits_outside_ops: bool, steps: int = 1) -> Breakdown:
+        ops = self._ops(groups, steps)
+        return Breakdown(
+            ranked_by="device" if self.on_device else "cpu",
+            ranked_ms=self.ranked_ms,
+            outside_ops_ms=max(0.0, round(self.ranked_ms - sum(op.self_ms for op in ops), 9)),
+            launches=float(self.device_weight.sum()),
+            phases=self._phases(),
+            ops=ops,
+            host_waits=self._waits(waits_outside_ops),
+            block_ms=self._blocks(),
+        )
+
+    def _share(self, ms: float) -> float:
+        return ms / self.ranked_ms if self.ranked_ms else 0.0
+
+    def _phases(self) -> list[Phase]:
+        by_phase = sum_by(self.phase, self.self_ms, len(PHASE_NAMES))
+        if self.excess is not None:
+            by_phase[REFRESH] += max(0.0, float((self.self_ms * self.excess)[self.phase == OTHER].sum()))
+        by_phase[OTHER] = max(0.0, round(self.ranked_ms - by_phase[:OTHER].sum(), 9))
+        named = zip(PHASE_NAMES, by_phase.tolist(), strict=True)
+        return sorted((Phase(name=n, ms=ms, share=self._share(ms)) for n, ms in named if ms > 0), key=lambda p: -p.ms)
+
+    def _ops(self, groups: CallGroups, steps: int) -> list[Op]:
+        by_phase, ops = self._groups_by_phase(groups), []
+        for name, members in groups.by_name.items():
+            op, phase_ns = groups.op(name, self.on_device, steps), by_phase[:, members].sum(axis=1)
+            op.share = self._share(op.self_ms)
+            if op.self_ms > 0:
+                op.phase, op.phase_share = PHASE_NAMES[int(phase_ns.argmax())], float(phase_ns.max() / phase_ns.sum())
+            ops.append(op)
+        return sorted(ops, key=lambda op: (-op.self_ms, op.name))
+
+    def _groups_by_phase(self, groups: CallGroups) -> Array:
+        """Self time, with a row for each phase and a column for each group."""
+        self_ns, phase = self.self_ns[groups.events], self.phase[groups.events]
+        by_phase = np.array([groups.sum(self_ns * (phase == index)) for index in range(len(PHASE_NAMES))])
+        if self.excess is not None:
+            excess = self.excess[groups.events] * (phase == OTHER)
+            has_more_calls = groups.sum_inclusive(excess) > _ROUND_OFF
+            extra_ns = groups.sum(self_ns * excess).clip(0, by_phase[OTHER]) * has_more_calls
+            by_phase[REFRESH] += extra_ns
+            by_phase[OTHER] -= extra_ns
+        return by_phase
+
+    def _waits(self, outside_ops: bool) -> list[Wait]:
+        trace, syncs, waits = self.trace, syncs_in(self.trace), dict[str, Wait]()
+        # Outside any op or optimizer step, a wait is the script's own, or the profiler's as it stops.
+        own = np.flatnonzero((self.weight[syncs.call] > 0) & (outside_ops | (syncs.op != syncs.call)))
+        own = own[np.argsort(syncs.start[own] - syncs.end[own], kind="stable")]  # the longest gives the location
+        for sync, frame in zip(own.tolist(), callers(trace, syncs.op[own]), strict=True):
+            call = syncs.call[sync]
+            name = trace.names[trace.host.name[trace.op_of[call] if trace.op_of[call] >= 0 else call]]
+            wait = waits.setdefault(name, Wait(op=name, calls=0, ms=0, location=location_of(frame)))
+            wait.inside = wait.inside or trace.names[trace.host.name[syncs.op[sync]]]
+            wait.calls += float(self.weight[call])
+            wait.ms += float(self.weight[call] * (syncs.end[sync] - syncs.start[sync])) / NS_PER_MS
+        return sorted(waits.values(), key=lambda wait: (-wait.ms, wait.op))
+
+    def _blocks(self) -> dict[str, float]:
+        trace = self.trace
+        stacks = trace.named(lambda name: name.startswith(STACK_SCOPE_PREFIX))
+        if not stacks.any():
+            return {}
+        by_name = sum_by(lookup(trace.host.name, nearest(trace.parent, stacks)), self.self_ms, len(trace.names))
+        return {trace.names[number]: float(by_name[number]) for number in np.flatnonzero(by_name)}

@@ -1,0 +1,73 @@
+"""Taking the model's passes out of the optimizer steps that run them, as a closure does."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from profiler_suite.analysis.timing.iterations import Activity
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.event_arrays import covered_before, enclosing, lookup, merged, outermost
+from profiler_suite.trace.metadata import recorded_in
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, ZERO_GRAD, activity_scope, backward_nodes, under
+from profiler_suite.trace.tree import Trace
+
+_PASS_SCOPES = frozenset(map(activity_scope, (Activity.CLOSURE, Activity.FORWARD, Activity.BACKWARD)))
+GUESSED_PASSES = (
+    "the model's passes run inside the optimizer's step; they are left out of its figures, from the step's start or a "
+    "zero_grad to the end of each backward pass, which 'profsuite run' would tell exactly"
+)
+
+
+def with_passes_first(trace: Trace) -> Trace:
+    """Each step's passes move to its front, and its scope begins after them. Nothing else changes its length."""
+    host, is_step = trace.host, trace.named(lambda name: name.startswith(OPTIMIZER_STEP))
+    if not is_step.any():
+        return trace
+    steps = outermost(trace.parent, is_step)
+    is_ours = recorded_in(trace).marks_iterations
+    start, end = merged(*(_marked_passes(trace, steps) if is_ours else _guessed_passes(trace, steps)))
+    if len(start) == 0:
+        return trace
+    step_of = under(trace, steps)
+    events = np.flatnonzero(step_of >= 0)
+    step = steps[step_of[events]]
+    is_pass = host.end[events] <= lookup(end, enclosing(host.start[events], start, end), -1)
+    is_pass &= ~is_step[events]
+    at_start, at_end = (covered_before(edge[step], start, end) for edge in (host.start, host.end))
+
+    def moved(times: Array) -> Array:
+        so_far, result = covered_before(times[events], start, end), times.copy()
+        result[events] = np.where(is_pass, host.start[step] + so_far - at_start, times[events] + at_end - so_far)
+        return result
+
+    warnings = trace.warnings if is_ours else [*trace.warnings, GUESSED_PASSES]
+    host = replace(host, start=moved(host.start), end=moved(host.end))
+    no_frames = trace.asides.take(steps[:0])  # left where they are, they would name the wrong callers
+    return replace(trace, host=host.in_nesting_order(), asides=no_frames, warnings=warnings)
+
+
+def _marked_passes(trace: Trace, steps: Array) -> tuple[Array, Array]:
+    passes = trace.named(_PASS_SCOPES.__contains__) & (under(trace, steps) >= 0)
+    return trace.host.start[passes], trace.host.end[passes]
+
+
+def _guessed_passes(trace: Trace, steps: Array) -> tuple[Array, Array]:
+    """An optimizer that differentiates for itself, as for a Hessian, accumulates no gradient."""
+    host = trace.host
+    step_start, step_end = host.start[steps], host.end[steps]
+
+    def inside_steps(events: Array) -> Array:
+        return events[enclosing(host.start[events], step_start, step_end) >= 0]
+
+    if not len(inside_steps(np.flatnonzero(trace.named(lambda name: name.endswith("::AccumulateGrad"))))):
+        return step_start[:0], step_end[:0]
+    nodes = inside_steps(np.flatnonzero(backward_nodes(trace)))
+    zeroings = inside_steps(np.flatnonzero(trace.named(lambda name: name.startswith(ZERO_GRAD))))
+    starts = np.sort(np.concatenate([step_start, host.start[zeroings]]))
+    ends = starts.copy()
+    np.maximum.at(ends, np.searchsorted(starts, host.start[nodes], side="right") - 1, host.end[nodes])
+    starts, ends = starts[ends > starts], ends[ends > starts]
+    # The first forward pass may come before its zero_grad, as it does under Lightning.
+    step = enclosing(starts, step_start, step_end)
+    is_first = np.diff(step, prepend=-1) != 0
+    return np.where(is_first, step_start[step], starts), np.minimum(ends, step_end[step])

@@ -1,0 +1,48 @@
+"""Where `torch.compile` was at work during a recording."""
+
+import re
+
+import numpy as np
+
+from profiler_suite.analysis.events.calls import NS_PER_MS
+from profiler_suite.analysis.timing.iterations import STARTUP_STEPS, Recompiles
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.event_arrays import outermost
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, ZERO_GRAD, under, working_steps
+from profiler_suite.trace.tree import Trace, step_number
+
+_COMPILING = re.compile(r"entire_frame_compile|_compile(\.(<locals>\.)?compile_inner)? \(dynamo_timed\)")
+
+
+def compilations(trace: Trace) -> Array:
+    is_compiling = trace.named(_COMPILING.fullmatch)
+    return outermost(trace.parent, is_compiling) if is_compiling.any() else np.flatnonzero(is_compiling)
+
+
+def is_mostly_compiling(trace: Trace, steps: Array) -> bool:
+    """Then their ops are the compiler's, and say nothing of a steady step. With no steps, of the whole recording."""
+    events, duration = compilations(trace), trace.host.duration
+    if len(steps) == 0:
+        return bool(2 * duration[events].sum() > trace.span_ns)
+    return bool(2 * duration[events[under(trace, steps)[events] >= 0]].sum() > duration[steps].sum())
+
+
+def recompiles_in(trace: Trace) -> Recompiles:
+    """Empty if only a script's first steps compile."""
+    host, events = trace.host, compilations(trace)
+    if len(events) == 0:
+        return Recompiles()
+    first, ends = _steps(trace)
+    compiling = np.unique(np.searchsorted(ends, host.start[events]))
+    if first + compiling.max() < STARTUP_STEPS:
+        return Recompiles()
+    ms = float(host.duration[events].sum()) / NS_PER_MS
+    return Recompiles(steps=len(compiling), of_steps=max(len(ends), len(compiling)), ms=ms)
+
+
+def _steps(trace: Trace) -> tuple[int, Array]:
+    """The first step's number, and when each ends. A compiled step has no scope, but its zero_grad has."""
+    if len(markers := working_steps(trace)):
+        return step_number(trace.names[trace.host.name[markers[0]]]), trace.host.end[markers]
+    name = next((n for start in (OPTIMIZER_STEP, ZERO_GRAD) for n in trace.names if n.startswith(start)), None)
+    return 0, np.sort(trace.host.end[outermost(trace.parent, trace.named(lambda other: other == name))])

@@ -1,0 +1,131 @@
+"""From traced steps to the ranked lines, with their source."""
+
+import linecache
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from profiler_suite import text
+from profiler_suite.analysis.events.optimizer_steps import StepKinds
+from profiler_suite.analysis.events.unprofiled import Observations, by_kind
+from profiler_suite.analysis.timing.line_readings import NO_LINE, LineReading, SourceLine
+from profiler_suite.analysis.timing.readings import amortize, correct_times
+from profiler_suite.analysis.timing.weights import StepKind, covers, is_plain, kind_weights
+from profiler_suite.results.common import MAX_REMAINDER, Breakdown, Function, Line
+
+OPS_PER_LINE = 8
+MAX_CODE_LENGTH = 300
+MAX_FUNCTIONS = 5
+HOT_FUNCTION_SHARE, HOT_LINE_SHARE = 0.03, 0.005
+WHOLE_FUNCTION_LINES = 30  # of a longer one, only the lines around hot ones are kept
+CONTEXT_LINES = 3
+COMPILED_STEP = (
+    "the step is compiled, so its time cannot be divided among source lines; profile it uncompiled for those"
+)
+
+
+def add_lines(step: Breakdown, kinds: StepKinds, seen: Observations, folder: Path) -> None:
+    """Files under `folder` are named from there."""
+    timed = by_kind((one for one in seen.lines if one.shown_ms), seen, kinds)
+    if not timed:
+        step.lines_note = seen.why_no_lines
+        return
+    on_device = step.ranked_by == "device"
+    settled = {kind: correct_times(own, None if on_device else seen.timed.get(kind)).ms for kind, own in timed.items()}
+    ms = amortize(settled, kind_weights(settled, kinds.schedules))
+    plain = next((rows for kind, rows in settled.items() if is_plain(kind, kinds.schedules)), ms)
+    compiled, ops = {line for one in seen.lines for line in one.compiled}, _ops_by_line(step, kinds, seen)
+    for file in {line.file for line in ms}:
+        linecache.checkcache(_openable(file, folder))
+    total_ms = sum(ms.values())
+    # A lambda shares its line with the function around it.
+    rows: dict[tuple[str, int], Line] = {}
+    for line in sorted((line for line in ms if line != NO_LINE and ms[line] > 0), key=lambda line: -ms[line]):
+        row = rows.setdefault(line[:2], _empty_row(line, folder))
+        row.ms, row.share = row.ms + ms[line], row.share + ms[line] / total_ms
+        row.refresh_ms += max(0.0, ms[line] - plain.get(line, 0))
+        row.ops = dict((Counter(row.ops) + ops[line]).most_common(OPS_PER_LINE))
+        row.compiled |= line in compiled
+    step.lines, step.functions = sorted(rows.values(), key=lambda row: -row.ms), _hot_functions(ms, folder)
+    step.lines_note = "; ".join(_doubts(step, ms, list(settled), kinds, seen)) or None
+
+
+def _empty_row(line: SourceLine, folder: Path) -> Line:
+    code = text.shorten(linecache.getline(_openable(line.file, folder), line.line).strip(), MAX_CODE_LENGTH)
+    return Line(
+        file=_named(line.file, folder), line=line.line, code=code or None, ms=0, share=0, function=line.function
+    )
+
+
+def _openable(file: str, folder: Path) -> str:
+    """A script's own name is relative to where it started. A notebook's cell is known only by its name."""
+    return file if file.startswith("<") else str(folder / file)
+
+
+def _named(file: str, folder: Path) -> str:
+    path = Path(file)
+    name = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else file
+    return text.encodable(name)
+
+
+def _ops_by_line(step: Breakdown, kinds: StepKinds, seen: Observations) -> dict[SourceLine, Counter[str]]:
+    """The tracer and the profiler together slow a step, so they only tell how each op's time divides among lines."""
+    marked: dict[StepKind, list[LineReading]] = defaultdict(list)
+    for reading in (one for one in seen.lines if one.ops_ms):
+        marked[reading.kind].append(reading)
+    shown: dict[str, dict[SourceLine, float]] = defaultdict(lambda: defaultdict(float))
+    for kind, readings in marked.items():
+        weight = kind_weights(marked, kinds.schedules)[kind] / len(readings)
+        for line, ops in (pair for reading in readings for pair in reading.ops_ms.items()):
+            for name, ms in ops.items():
+                shown[name][line] += weight * ms
+    by_line: dict[SourceLine, Counter[str]] = defaultdict(Counter)
+    for op in step.ops:
+        if total := sum(shown[op.name].values()):
+            for line, ms in shown[op.name].items():
+                by_line[line][op.name] = op.self_ms * ms / total  # type: ignore[assignment]
+    return by_line
+
+
+def _hot_functions(ms: dict[SourceLine, float], folder: Path) -> list[Function]:
+    members: dict[SourceLine, list[SourceLine]] = defaultdict(list)
+    for line in ms.keys() - {NO_LINE}:
+        members[line._replace(line=0)].append(line)
+    functions, total = [], sum(ms.values())
+    for function, lines in members.items():
+        numbers, own_ms = range(function.first, function.last + 1), sum(ms[line] for line in lines)
+        hot = [function.first, *(line.line for line in lines if ms[line] >= HOT_LINE_SHARE * total)]
+        is_short = len(numbers) <= WHOLE_FUNCTION_LINES
+        kept = [n for n in numbers if is_short or any(abs(n - line) <= CONTEXT_LINES for line in hot)]
+        source = [
+            (n, linecache.getline(_openable(function.file, folder), n).rstrip().expandtabs(4)[:MAX_CODE_LENGTH])
+            for n in kept
+        ]
+        if own_ms >= HOT_FUNCTION_SHARE * total and any(code for _, code in source):
+            functions.append(
+                Function(file=_named(function.file, folder), name=function.function, ms=own_ms, source=source)
+            )
+    return sorted(functions, key=lambda function: -function.ms)[:MAX_FUNCTIONS]
+
+
+def _doubts(
+    step: Breakdown, ms: dict[SourceLine, float], traced: list[StepKind], kinds: StepKinds, seen: Observations
+) -> list[str]:
+    if not step.lines:
+        is_compiled = any(NO_LINE in one.compiled for one in seen.lines)
+        return [COMPILED_STEP if is_compiled else "the step runs no Python code of its own, so it has no source lines"]
+    doubts, total = list(seen.line_doubts), sum(ms.values())
+    wanted = step.ranked_ms if step.ranked_by == "device" else seen.step_ms
+    if not covers(traced, kinds.schedules):
+        doubts.append("not every refresh fell among the traced steps, so the lines lack that work")
+    elif wanted and abs(total - wanted) > MAX_REMAINDER * wanted:
+        sums = f"the lines add up to {text.duration(total)}, and not to the step's {text.duration(wanted)}"
+        doubts.append(f"{sums}; trust their order more than their times")
+    if (unplaced := ms.get(NO_LINE, 0) / total) >= HOT_FUNCTION_SHARE:
+        doubts.append(f"{text.percent(unplaced)} of the step is compiled as a whole, and has no lines")
+    if compiled := sum(line.share for line in step.lines if line.compiled):
+        doubts.append(
+            f"{text.percent(compiled)} of the step is in compiled code, which counts at the line that calls it"
+        )
+    if unread := [text.code(file) for file in dict.fromkeys(line.file for line in step.lines if line.code is None)]:
+        doubts.append(f"there is no source for {text.listed(unread)}, so only line numbers are shown")
+    return doubts

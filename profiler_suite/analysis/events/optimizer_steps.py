@@ -1,0 +1,196 @@
+"""Each optimizer in a trace: its share of the step, and its plain and refresh steps."""
+
+import itertools
+import re
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+
+from profiler_suite.analysis.events.calls import NS_PER_MS
+from profiler_suite.analysis.events.communication import WAITING, communication_ns
+from profiler_suite.analysis.events.compiling import compilations
+from profiler_suite.analysis.events.quality import MAX_MISSING_SHARE, lacks_many_kernels, without_kernels
+from profiler_suite.analysis.timing.periods import Periods, SeenStep, find_periods, is_decomposition
+from profiler_suite.analysis.timing.weights import StepKind, step_weights
+from profiler_suite.results.analysis import Schedule
+from profiler_suite.results.common import Breakdown
+from profiler_suite.results.inspection import OptimizerStep
+from profiler_suite.text import listed, plural
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array, Mask
+from profiler_suite.trace.event_arrays import enclosing, lookup, sum_by
+from profiler_suite.trace.metadata import recorded_in
+from profiler_suite.trace.scopes import REFRESH, event_phases, under
+from profiler_suite.trace.tree import Trace
+
+MIN_STEPS_FOR_ALIKE = 3
+INTERRUPTED_RATIO = 2
+_USUALLY_REFRESHES = re.compile("shampoo|soap|kron|psgd|kfac", re.I)
+
+
+@dataclass
+class StepKinds:
+    """The steady calls of one optimizer."""
+
+    steps: Array
+    kinds: list[StepKind]
+    schedules: list[Schedule]
+    period: int | None
+    note: str
+    costliest: int = 0  # of the schedules
+    turns: Array | None = None  # of each step, where several optimizers of one class step in an iteration
+
+    @property
+    def refresh(self) -> Mask:
+        return np.array([bool(kind) for kind in self.kinds], np.bool_)
+
+    @property
+    def weights(self) -> Array:
+        return np.array(step_weights(self.kinds, self.schedules))
+
+
+def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
+    turns = turns_of(trace, calls)
+    first = _first_after_compiling(trace, calls, turns)
+    calls, turns = calls[turns >= first], turns[turns >= first] - first
+    steps = _seen_steps(trace, calls, turns)
+    periods = find_periods(steps, first_number=first + 1)
+    if recorded := _recorded_kinds(trace, calls, periods):
+        return recorded
+    calls, turns = calls[turns >= periods.first], turns[turns >= periods.first] - periods.first
+    result = StepKinds(calls, [periods.kinds[turn] for turn in turns], periods.schedules, None, "")
+    result.turns = turns if len(calls) > len(periods.kinds) else None
+    schedule, refresh, window = periods.schedules[0], result.refresh, plural(len(periods.kinds), "step")
+    unknown = f"this window of {window} cannot tell the period"
+    if schedule.period == 1:
+        does_its_work = refresh.any() or any(map(is_decomposition, steps[-1].ops)) or _is_diagonal(trace)
+        if len(periods.kinds) < MIN_STEPS_FOR_ALIKE or (_USUALLY_REFRESHES.search(name) and not does_its_work):
+            result.note = f"{unknown}; record more steps, or a refresh may be missing"
+        else:
+            result.period, result.note = 1, f"all {window} are alike; a longer period would be missed"
+    elif not schedule.known:
+        result.note = f"{unknown}: it holds one refresh, which is weighted as it fell; record two or more"
+    else:
+        result.period = schedule.period
+        result.note = (
+            f"{'a' if schedule.regular else 'on average, a'} refresh every {schedule.period} steps, in {window}"
+        )
+        others = [f"one every {one.period}" if one.known else "one that came once" for one in periods.schedules[1:]]
+        result.note += f"; besides, {listed(others)}, each weighted by its own period" if others else ""
+    return result
+
+
+def with_whole_calls(trace: Trace, kinds: StepKinds) -> StepKinds:
+    """Without the calls that lack kernels, for each kind of step that has others."""
+    if len(lost := without_kernels(trace)) == 0:
+        return kinds
+    is_whole = sum_by(under(trace, kinds.steps)[lost], np.ones(len(lost)), len(kinds.steps)) == 0
+    whole_kinds = set(itertools.compress(kinds.kinds, is_whole))
+    kept = is_whole | np.array([kind not in whole_kinds for kind in kinds.kinds])
+    turns = None if kinds.turns is None else kinds.turns[kept]
+    return replace(kinds, steps=kinds.steps[kept], kinds=list(itertools.compress(kinds.kinds, kept)), turns=turns)
+
+
+def turns_of(trace: Trace, calls: Array) -> Array:
+    """Optimizers of one class share a scope. Their calls in one iteration are one turn, or they would look periodic."""
+    if not recorded_in(trace).marks_iterations:
+        return np.arange(len(calls))
+    iteration = np.searchsorted(trace.host.start[trace.step_markers], trace.host.start[calls], side="right")
+    return np.unique(iteration, return_inverse=True)[1]
+
+
+def _first_after_compiling(trace: Trace, calls: Array, turns: Array) -> int:
+    """Compiling runs ops of its own. Where too few turns come after it, all are kept."""
+    events = compilations(trace)
+    compiling = lookup(turns, under(trace, calls)[events]) if len(events) else events
+    first = int(compiling.max(initial=-1)) + 1
+    return first if turns[-1] - first + 1 >= MIN_STEPS_FOR_ALIKE and not recorded_in(trace).schedules else 0
+
+
+def _is_diagonal(trace: Trace) -> bool:
+    """Distributed Shampoo keeps its name when it is configured as SGD or AdaGrad, which multiply no matrices."""
+    return not {"aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::baddbmm_"} & set(trace.names)
+
+
+def _recorded_kinds(trace: Trace, calls: Array, found: Periods) -> StepKinds | None:
+    recorded = recorded_in(trace)
+    if not recorded.schedules:
+        return None
+    kinds = recorded.kinds
+    if kinds is None or len(kinds) != len(calls):
+        kinds = [(0,) if kind else () for kind in [()] * found.first + found.kinds]
+    elif irregular := {index for index, schedule in enumerate(recorded.schedules) if not schedule.regular}:
+        # The worker told these by time, which the profiler distorts. Here the ops tell.
+        odd = [bool(kind) for kind in [()] * found.first + found.kinds]
+        regular = [tuple(index for index in kind if index not in irregular) for kind in kinds]
+        kinds = [kind or ((min(irregular),) if is_odd else ()) for kind, is_odd in zip(regular, odd, strict=True)]
+    # Among so few steps, one that the machine interrupted would outweigh the rest.
+    ns = trace.host.duration[calls]
+    usual_ns = {kind: np.median(ns[[other == kind for other in kinds]]) for kind in set(kinds)}
+    kept = [index for index, kind in enumerate(kinds) if ns[index] <= INTERRUPTED_RATIO * usual_ns[kind]]
+    period, note = recorded.schedules[recorded.costliest].period, "weighted by the recorded schedule"
+    return StepKinds(
+        calls[kept], [kinds[index] for index in kept], recorded.schedules, period, note, recorded.costliest
+    )
+
+
+def _seen_steps(trace: Trace, calls: Array, turns: Array) -> list[SeenStep]:
+    step_of, count = lookup(turns, under(trace, calls)), int(turns[-1]) + 1
+    ops = np.flatnonzero((step_of >= 0) & (trace.host.kind == Kind.OP) & ~trace.named(WAITING.__eq__))
+    grid = count, len(trace.names)
+    cells, counts = np.unique(np.ravel_multi_index((step_of[ops], trace.host.name[ops]), grid), return_counts=True)
+    by_step: list[dict[str, int]] = [{} for _ in range(count)]
+    for step, name, calls_of_op in zip(*np.unravel_index(cells, grid), counts.tolist(), strict=True):
+        by_step[step][trace.names[name]] = calls_of_op
+    marked = sum_by(step_of, event_phases(trace) == REFRESH, count) > 0
+    # On a device, a refresh may take the host no longer than a plain step.
+    ns = np.maximum(trace.host.duration[calls], trace.total_device_ns[calls] if len(trace.device) else 0)
+    ms = sum_by(turns, ns, count) / NS_PER_MS
+    return [SeenStep(*step) for step in zip(by_step, ms.tolist(), marked.tolist(), strict=True)]
+
+
+def summarize_optimizer(
+    trace: Trace, name: str, calls: Array, kinds: StepKinds, breakdown: Breakdown, timed: Trace
+) -> OptimizerStep:
+    """`timed` is the trace that the breakdown was made from: this one, or this one without the profiler's cost."""
+    host, markers = trace.host, trace.step_markers
+    cpu_ns = host.duration[calls]
+    device_ns = trace.total_device_ns[calls] if len(trace.device) else np.zeros(len(calls))
+    result = OptimizerStep(
+        **msgspec.structs.asdict(breakdown),
+        name=name,
+        calls=len(calls),
+        total_cpu_us=float(cpu_ns.sum()) / 1000,
+        device_us=float(device_ns.sum()) / 1000,
+        period=kinds.period,
+        period_note=kinds.note,
+        communication_ms=float(kinds.weights @ communication_ns(timed, kinds.steps)) / NS_PER_MS,
+    )
+    marker = enclosing(host.start[calls], host.start[markers], host.end[markers])
+    if (marker >= 0).any():
+        result.step_share = min(1.0, float(cpu_ns[marker >= 0].sum() / max(1, host.duration[markers].sum())))
+    elif trace.span_ns:
+        result.step_share = min(1.0, float(cpu_ns.sum() / trace.span_ns))
+    # Kernels launched before the recording began belong to a step that it does not hold.
+    if launched_ns := trace.device.duration[trace.launch >= 0].sum():
+        result.device_share = float(device_ns.sum() / launched_ns)
+    _note_missing_kernels(trace, calls, kinds, result)
+    cost = trace.total_device_ns if breakdown.ranked_by == "device" else timed.host.duration
+    ms = lookup(cost, kinds.steps) / NS_PER_MS
+    result.plain_ms = float(ms[~kinds.refresh].mean()) if not kinds.refresh.all() else None
+    with_costliest = [index for index, kind in enumerate(kinds.kinds) if kinds.costliest in kind]
+    fewest = min((len(kinds.kinds[index]) for index in with_costliest), default=0)
+    alone = [index for index in with_costliest if len(kinds.kinds[index]) == fewest]
+    result.refresh_ms = float(ms[alone].mean()) if alone else None
+    return result
+
+
+def _note_missing_kernels(trace: Trace, calls: Array, kinds: StepKinds, result: OptimizerStep) -> None:
+    if len(lost := without_kernels(trace)) == 0:
+        return
+    result.calls_missing_kernels = len(set(under(trace, calls)[lost].tolist()) - {-1})
+    lacking = lookup(kinds.weights, under(trace, kinds.steps)[lost], 0).sum()
+    result.is_lower_bound = bool(lacking > MAX_MISSING_SHARE * result.launches)
+    if lacks_many_kernels(trace):
+        result.device_share = None

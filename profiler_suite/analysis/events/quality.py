@@ -1,0 +1,108 @@
+"""What a trace lacks or gets wrong, though its file is whole."""
+
+import numpy as np
+
+from profiler_suite import text
+from profiler_suite.analysis.events import runtime
+from profiler_suite.analysis.events.calls import NS_PER_MS
+from profiler_suite.analysis.events.runtime import calls_that
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.event_arrays import nearest, outermost, sum_by, union_length
+from profiler_suite.trace.tree import Trace, once_per_trace
+
+MIN_OVERLAP_SHARE = 0.005  # a dependent launch starts a kernel a moment before the last one ends
+MAX_MISSING_SHARE = 0.01  # of the kernels, for a figure to stand as it is
+MIN_SILENT_OPS = 5
+MIN_EARLIER_CALLS = 3
+
+NO_OPS = (
+    "The trace has no CPU ops, so nothing ties its kernels to an op or an optimizer. "
+    "Record it with `activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]`."
+)
+NO_SHAPES = "The trace has no shapes, so rates and sizes are unknown. Record it with `record_shapes=True`."
+NO_OPTIMIZER = (
+    "No optimizer step was recorded. Profile a window that holds one; if it is compiled, replayed from a graph or no "
+    '`torch.optim.Optimizer`, wrap it in `record_function("Optimizer.step#Mine.step")`.'
+)
+
+
+@once_per_trace
+def launches(trace: Trace) -> tuple[Array, Array]:
+    """The calls that launch kernels, and those of them whose kernels the trace lacks."""
+    host, calls = trace.host, outermost(trace.parent, calls_that(trace, runtime.LAUNCHES))
+    if len(calls) == 0:
+        return calls, calls
+    # While a graph is captured, a launch is only noted.
+    begun, ended = (
+        np.searchsorted(np.sort(host.start[calls_that(trace, edge)]), host.start[calls])
+        for edge in (runtime.BEGINS_CAPTURE, runtime.ENDS_CAPTURE)
+    )
+    calls = calls[(begun <= ended) & (host.link[calls] >= 0)]
+    is_launch = np.zeros(len(host), np.bool_)
+    is_launch[calls] = True
+    linked = np.append(np.sort(trace.device.link[trace.device.timed]), np.iinfo(np.int64).max)
+    has_kernel = host.kind == Kind.RUNTIME
+    has_kernel[has_kernel] = linked[np.searchsorted(linked, host.link[has_kernel])] == host.link[has_kernel]
+    return calls, calls[sum_by(nearest(trace.parent, is_launch), has_kernel, len(host))[calls] == 0]
+
+
+@once_per_trace
+def silent_ops(trace: Trace) -> Array:
+    """Ops that always launched, until all runtime calls stopped. Kineto stops them when its buffers are full."""
+    host, is_call = trace.host, trace.host.kind == Kind.RUNTIME
+    if not (trace.launch >= 0).any():
+        return trace.launch[:0]
+    stopped = host.end[is_call].max()
+    is_op, is_later = host.kind == Kind.OP, host.start > stopped
+    has_launched = np.zeros(len(host), np.bool_)
+    has_launched[trace.op_of[is_call & (trace.op_of >= 0)]] = True
+    calls, launching = (
+        np.bincount(host.name[is_op & ~is_later & among], minlength=len(trace.names)) for among in (True, has_launched)
+    )
+    silent = np.flatnonzero(is_op & is_later & ((calls >= MIN_EARLIER_CALLS) & (launching == calls))[host.name])
+    return silent if len(silent) >= MIN_SILENT_OPS else silent[:0]
+
+
+def without_kernels(trace: Trace) -> Array:
+    """The host events whose device work is missing from a trace that has some."""
+    return np.concatenate([launches(trace)[1], silent_ops(trace)]) if len(trace.device) else trace.launch
+
+
+def lacks_many_kernels(trace: Trace) -> bool:
+    return len(without_kernels(trace)) > MAX_MISSING_SHARE * len(trace.device)
+
+
+def device_warnings(trace: Trace) -> list[str]:
+    (calls, lost), silent, warnings = launches(trace), silent_ops(trace), []
+    if len(lost):
+        outcome = "device times are too low and idle time too high; an optimizer's figures use its whole calls, if any"
+        if not len(trace.device):
+            outcome = "only the host's time is known; record the device's activity too"
+        warnings.append(f"{len(lost):,} of {len(calls):,} launches have no kernel in the trace, so {outcome}")
+    if len(silent):
+        warnings.append(
+            f"the device's recording stops early, as when the profiler's 128 MB of buffers are full: the last "
+            f"{len(silent):,} ops that launch kernels have none, so device times are too low; record fewer steps"
+        )
+    kernels = trace.device.take(trace.device.kind == Kind.KERNEL)
+    streams = np.split(np.arange(len(kernels)), np.flatnonzero(np.diff(kernels.lane)) + 1)
+    total = int(kernels.duration.sum())
+    overlap = total - sum(union_length(kernels.start[own], kernels.end[own]) for own in streams)
+    if overlap > MIN_OVERLAP_SHARE * total:
+        warnings.append(
+            f"kernels of one stream overlap by {text.duration(overlap / NS_PER_MS)}, {text.percent(overlap / total)} "
+            "of their time, so the times of kernels, ops and optimizers are upper bounds; busy time counts it once"
+        )
+    return warnings
+
+
+def recording_notes(trace: Trace, has_optimizer: bool) -> list[str]:
+    """What was not recorded, and how to record it."""
+    ops = trace.host.kind == Kind.OP
+    if not ops.any():
+        could_have_one = not len(trace.device) or bool((trace.host.kind == Kind.SCOPE).any())
+        return [NO_OPS] * bool(len(trace.device)) + [NO_OPTIMIZER] * (could_have_one and not has_optimizer)
+    shapes = np.flatnonzero(np.bincount(trace.host.shape[ops])).tolist()
+    has_shapes = any(trace.inputs(shape)[0] is not None for shape in shapes)
+    return [NO_OPTIMIZER] * (not has_optimizer) + [NO_SHAPES] * (not has_shapes)

@@ -1,0 +1,69 @@
+"""When each step of a loop, or each call of an optimizer, held the machine. A device runs behind its host."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from profiler_suite.trace.columns import Array, Mask
+from profiler_suite.trace.event_arrays import enclosing, lookup
+from profiler_suite.trace.scopes import optimizer_steps, working_steps
+from profiler_suite.trace.tree import Trace, step_number
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The iterations of a loop. Each lasts until both the host and the device have done its work."""
+
+    numbers: list[int]
+    host_start: Array
+    host_end: Array
+    start: Array
+    end: Array
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def of_host_events(self, trace: Trace) -> Array:
+        """By time, since backward threads are nested in no step."""
+        return enclosing(trace.host.start, self.host_start, self.host_end)
+
+
+def steps_in(trace: Trace) -> Steps:
+    """With no step markers, a step runs from the end of one call of the optimizer to the end of the next."""
+    host, markers = trace.host, working_steps(trace)
+    if len(markers):
+        numbers = [step_number(trace.names[name]) for name in host.name[markers]]
+        host_start, host_end = host.start[markers], host.end[markers]
+    else:
+        calls = max(
+            optimizer_steps(trace).values(), key=lambda calls: (len(calls), host.end[calls[-1]]), default=markers
+        )
+        host_start, host_end = host.end[calls[:-1]], host.end[calls[1:]]
+        numbers = list(range(len(host_end)))
+    owner = np.where(trace.launch >= 0, enclosing(lookup(host.start, trace.launch), host_start, host_end), -1)
+    first, done = first_and_done(trace, owner, host_end)
+    done, start = np.maximum.accumulate(done), host_start.copy()
+    if len(done):
+        backlog = trace.device.end[(owner < 0) & (trace.device.start < first[0])].max(initial=start[0])
+        start = np.maximum(start, np.append(min(backlog, first[0]), done[:-1]))
+    return Steps(numbers, host_start, host_end, start, done)
+
+
+def first_and_done(trace: Trace, owner: Array, host_end: Array) -> tuple[Array, Array]:
+    """When each step's first kernel starts, and when all its work is done. `owner` is each device event's step."""
+    device, is_owned = trace.device, (owner >= 0) & trace.device.timed
+    done = host_end.copy()
+    np.maximum.at(done, owner[is_owned], device.end[is_owned])
+    first = done.copy()
+    np.minimum.at(first, owner[is_owned], device.start[is_owned])
+    return first, done
+
+
+def turns_on_device(trace: Trace, calls: Array, owner: Array, ahead: Mask) -> tuple[Array, Array]:
+    """From when the last of the kernels `ahead` of each call's own has started, to when the call's work is done.
+
+    `ahead` selects from all the device's work.
+    """
+    first, done = first_and_done(trace, owner, trace.host.end[calls])
+    starts = np.sort(trace.all_device_work.start[ahead])
+    return np.maximum(trace.host.start[calls], lookup(starts, np.searchsorted(starts, first) - 1, 0)), done

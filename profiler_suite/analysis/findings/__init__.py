@@ -1,0 +1,1 @@
+"""The rules that turn figures into findings, and the remedies that they advise."""

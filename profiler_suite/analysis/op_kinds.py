@@ -1,0 +1,77 @@
+"""What kind of work an op does, by its name."""
+
+import functools
+from enum import Enum, auto
+
+from profiler_suite.analysis.events.communication import is_communication
+from profiler_suite.analysis.timing.periods import is_decomposition
+from profiler_suite.preconditioners.blocking import SHARED_REFRESH
+from profiler_suite.trace.scopes import COMPILED_GRAPH, SUBCLASS_DISPATCH
+
+
+class OpKind(Enum):
+    PRODUCT = auto()
+    DECOMPOSITION = auto()
+    ELEMENTWISE = auto()
+    COPY = auto()
+    INDEXING = auto()
+    BOOKKEEPING = auto()
+    COMPILED = auto()
+    COMMUNICATION = auto()
+    OTHER = auto()
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+PRODUCTS = _words("mm bmm mv dot vdot matmul linear int_mm scaled_mm outer ger")
+ACCUMULATING_PRODUCTS = _words("addmm baddbmm addbmm addmv addr addmm_activation")
+UNARY = _words("abs neg sqrt rsqrt reciprocal square sign sgn exp log tanh sigmoid relu gelu silu round nan_to_num")
+BINARY = _words("add sub rsub mul div pow maximum minimum clamp_min clamp_max eq ne lt le gt ge copysign")
+TERNARY = _words("addcmul addcdiv lerp where clamp")
+REDUCTIONS = _words("sum mean norm linalg_vector_norm amax amin max min all any var std")
+FILLS = _words("fill zero")
+FUSED_OPTIMIZERS = _words("fused_sgd fused_adam fused_adamw fused_adagrad")
+COPIES = _words("copy to_copy to clone contiguous cat stack repeat flip roll triu tril")
+_INDEXING = _words(
+    "index index_put index_put_impl index_select index_copy index_add gather scatter scatter_add take put "
+    "masked_select masked_scatter masked_fill nonzero triu_indices tril_indices"
+)
+_BOOKKEEPING = _words(
+    "view view_as reshape reshape_alias unsafe_view as_strided select slice narrow split unbind chunk t mT transpose "
+    "permute movedim expand expand_as squeeze unsqueeze flatten unflatten diagonal detach alias empty empty_like "
+    "empty_strided new_empty resize resolve_conj result_type item local_scalar_dense lift_fresh"
+)
+_COMPILED = (COMPILED_GRAPH, "triton_")
+_ENTERS_COMPILED = ("Torch-Compiled Region", "TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher ")
+_FAMILIES = {
+    **dict.fromkeys(PRODUCTS | ACCUMULATING_PRODUCTS, OpKind.PRODUCT),
+    **dict.fromkeys(UNARY | BINARY | TERNARY | REDUCTIONS | FILLS | FUSED_OPTIMIZERS, OpKind.ELEMENTWISE),
+    **dict.fromkeys(COPIES, OpKind.COPY),
+    **dict.fromkeys(_INDEXING, OpKind.INDEXING),
+    **dict.fromkeys(_BOOKKEEPING, OpKind.BOOKKEEPING),
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def base_name(op: str) -> str:
+    """`aten::_foreach_add_` is `add`."""
+    return op.removeprefix("aten::").strip("_").removeprefix("foreach_") if op.startswith("aten::") else ""
+
+
+def is_foreach(op: str) -> bool:
+    return op.startswith("aten::_foreach_")
+
+
+@functools.lru_cache(maxsize=4096)
+def op_kind(op: str) -> OpKind:
+    if op.startswith(_COMPILED):
+        return OpKind.COMPILED
+    if op == SHARED_REFRESH:
+        return OpKind.DECOMPOSITION
+    if is_communication(op):
+        return OpKind.COMMUNICATION
+    if op.startswith(_ENTERS_COMPILED) or op == SUBCLASS_DISPATCH:
+        return OpKind.BOOKKEEPING
+    return OpKind.DECOMPOSITION if is_decomposition(op) else _FAMILIES.get(base_name(op), OpKind.OTHER)

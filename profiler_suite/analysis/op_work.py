@@ -1,0 +1,123 @@
+"""The floating-point operations and bytes of one call, from its recorded shapes."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from profiler_suite.analysis import op_kinds as families
+from profiler_suite.analysis.events.shapes import DTYPES, dtype_and_bytes, list_shapes, tensor_shapes
+from profiler_suite.analysis.op_kinds import OpKind, base_name, is_foreach, op_kind
+from profiler_suite.config.schema import ITEM_BYTES
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: float
+    bytes: float
+    dtype: str
+    approximate: bool = False
+
+
+def work_of(op: str, dims: list[Any] | None, types: list[str], list_dtype: str | None = None) -> Work | None:
+    """None where there is no model, or too little was recorded. Tensor lists carry no dtype, hence `list_dtype`."""
+    if not dims:
+        return None
+    dtype, item = dtype_and_bytes(types)
+    if dtype is None or is_foreach(op) or base_name(op) in families.FUSED_OPTIMIZERS:
+        dtype, guessed = list_dtype or "float32", list_dtype is None
+        item = ITEM_BYTES[dtype]
+    else:
+        guessed = False
+    try:
+        counted = _count(op, dims, [DTYPES.get(name, ("", item))[1] for name in types] or [item] * len(dims), item)
+    except (IndexError, TypeError, ValueError):
+        return None  # an overload with other arguments
+    if counted is None or counted[1] <= 0:
+        return None
+    return Work(*counted, dtype, guessed or op_kind(op) is OpKind.DECOMPOSITION)
+
+
+def _count(op: str, dims: list[Any], sizes: list[int], item: int) -> tuple[float, float] | None:
+    name, kind = base_name(op), op_kind(op)
+    if kind is OpKind.PRODUCT:
+        flops, elements = _product(name, dims)
+    elif kind is OpKind.DECOMPOSITION:
+        flops, elements = _decomposition(name.removeprefix("linalg_").removesuffix("_ex"), dims[0])
+    elif name == "convolution_backward":
+        grad, source, weight = dims[:3]
+        flops = 4 * math.prod(grad) * math.prod(weight[1:])  # the gradients of both input and weight
+        elements = math.prod(grad) + 2 * math.prod(source) + 2 * math.prod(weight)
+    elif name in families.FUSED_OPTIMIZERS:
+        lists = [sum(map(math.prod, tensors)) for tensors in list_shapes(dims)]
+        flops, elements = 2 * sum(lists), 2 * sum(lists) - lists[1]  # gradients are only read
+    elif name in ("cat", "stack"):
+        # A list of more than 30 tensors loses its shapes, but `out` has the same size.
+        joined = next(iter(list_shapes(dims)), None) or tensor_shapes(dims)[-1:]
+        flops, elements = 0, 2 * sum(map(math.prod, joined))
+    elif is_foreach(op):
+        calls = [_elementwise(name, list(shapes), [item] * 3) for shapes in zip(*list_shapes(dims), strict=True)]
+        counted = [call for call in calls if call]
+        return (sum(flops for flops, _ in counted), sum(n for _, n in counted)) if counted else None
+    else:
+        return _elementwise(name, dims, sizes)
+    return flops, elements * item
+
+
+def _product(name: str, dims: list[Any]) -> tuple[float, float]:
+    accumulates = name in families.ACCUMULATING_PRODUCTS
+    left, right = dims[1:3] if accumulates else dims[:2]
+    if name in ("addr", "outer", "ger"):
+        left, right = [*left, 1], [1, *right]
+    elif name == "linear":
+        right = right[::-1]
+    rows, inner = left[-2:] if len(left) > 1 else (1, left[0])
+    columns = right[-1] if len(right) > 1 else 1
+    batch = math.prod(_broadcast([left[:-2], right[:-2]]))
+    result = rows * columns * (1 if name == "addbmm" else batch)
+    elements = math.prod(left) + math.prod(right) + result + (math.prod(dims[0]) if accumulates else 0)
+    return 2 * batch * rows * inner * columns, elements
+
+
+def _decomposition(name: str, shape: list[int]) -> tuple[float, float]:
+    """Textbook counts. The iterative routines' real ones depend on the data."""
+    m, n = max(shape[-2:]), min(shape[-2], shape[-1])
+    householder = 2 * m * n**2 - 2 * n**3 / 3
+    flops = {
+        "eigh": 9 * n**3,
+        "symeig": 9 * n**3,
+        "eigvalsh": 4 * n**3 / 3,
+        "eig": 25 * n**3,
+        "geqrf": householder,
+        "qr": 2 * householder,
+        "svd": 14 * m * n**2 + 8 * n**3,
+        "svdvals": 2 * householder,
+        "cholesky": n**3 / 3,
+    }.get(name, 2 * n**3)
+    return math.prod(shape[:-2]) * flops, 2 * math.prod(shape)
+
+
+def _elementwise(name: str, dims: list[Any], sizes: list[int]) -> tuple[float, float] | None:
+    first = math.prod(dims[0])
+    if name in families.FILLS:
+        return 0, first * sizes[0]
+    if name in families.REDUCTIONS:
+        return first * (2 if "norm" in name else 1), first * sizes[0]
+    if name == "copy":
+        return 0, first * sizes[0] + math.prod(dims[1]) * sizes[1]
+    if name == "clone":
+        return 0, 2 * first * sizes[0]
+    arity = next(
+        (n for n, names in enumerate((families.UNARY, families.BINARY, families.TERNARY), 1) if name in names), 0
+    )
+    if not arity:
+        return None
+    # Anything after the operands is a scalar or `out`.
+    operands = [(shape, size) for shape, size in zip(dims[:arity], sizes, strict=False) if shape]
+    result = math.prod(_broadcast([shape for shape, _ in operands]))
+    written = result * max((size for _, size in operands), default=sizes[0])
+    return result * max(1, arity - 1), written + sum(math.prod(shape) * size for shape, size in operands)
+
+
+def _broadcast(shapes: list[list[int]]) -> list[int]:
+    return [max(lengths) for lengths in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]

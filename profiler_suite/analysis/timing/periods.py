@@ -1,0 +1,231 @@
+"""Telling refresh steps from plain ones, and finding their periods.
+
+The ops of a step tell which steps differ. Their time tells which differences are worth calling a refresh.
+"""
+
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from profiler_suite.analysis.timing.periodic_steps import PeriodicSteps, period_in_times, periods_in_calls
+from profiler_suite.analysis.timing.step_times import lower_quartile
+from profiler_suite.analysis.timing.weights import StepKind
+from profiler_suite.results.analysis import Schedule
+
+PLAIN_MIN_FREQUENCY = 0.2
+MORE_CALLS_RATIO = 1.2
+LATE_SET_UP_STEPS = 2
+LATE_SET_UP_QUIET = 4  # times as many steps must have passed since, without another
+# Occasional work is a refresh if it decomposes, or adds this much to its own step or to the mean step.
+MIN_EXTRA_MS = 0.1
+MIN_SHARE_OF_ITS_STEP = 0.5
+MIN_SHARE_OF_MEAN_STEP = 0.04
+MAX_BEATS_IN_TIME = 3
+# Two spikes this large are reason to watch on, until their beat is confirmed or broken.
+SUSPECT_RATIO, SUSPECT_MS = 3, 5
+
+
+@dataclass(frozen=True)
+class SeenStep:
+    ops: Mapping[str, int]  # calls, by name
+    ms: float
+    says_refresh: bool = False  # a profiler scope marks it as one
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(self.ops)
+
+    @property
+    def calls(self) -> int:
+        return sum(self.ops.values())
+
+
+@dataclass(frozen=True)
+class Periods:
+    """`kinds` covers the steady steps, which start at position `first`."""
+
+    first: int
+    kinds: list[StepKind]
+    schedules: list[Schedule]  # costliest first; one of period 1 where nothing refreshes
+    suspects_more: bool = False
+
+
+def is_decomposition(op: str) -> bool:
+    name = op.removeprefix("aten::").lstrip("_").removeprefix("linalg_").removesuffix("_ex")
+    return name in {"eigh", "eigvalsh", "eig", "symeig", "qr", "geqrf", "svd", "svdvals", "cholesky", "inv", "inverse"}
+
+
+def find_periods(
+    steps: Sequence[SeenStep], first_number: int = 1, from_the_start: bool = False, stated: int | None = None
+) -> Periods:
+    """`from_the_start`: the optimizer was just built and runs alone, so early oddities and time are its own doing.
+
+    A beat in time with the `stated` period needs fewer spikes than any other.
+    """
+    first, odd = _odd_steps(steps, from_the_start)
+    steady, odd = steps[first:], {position - first for position in odd if position >= first}
+    beats = _beats_in_ops(steady)
+    offbeat = odd.difference(*beats)
+    if from_the_start and 0 < len(offbeat) <= LATE_SET_UP_STEPS:
+        settled = first + max(offbeat) + 1
+        if len(steps) >= LATE_SET_UP_QUIET * (settled + first_number - 1):  # late set-up, or a recompilation
+            return _starting_at(settled, find_periods(steps[settled:], first_number + settled, from_the_start, stated))
+
+    groups = [*beats, *_by_ops(offbeat, steady)]
+    costly = _costly(groups, steady)
+    refreshes = [group for group in costly if group in beats]
+    irregular = frozenset().union(*(group for group in costly if group not in beats))
+    can_use_time = from_the_start and not irregular
+    by_time, suspects_more = _beats_in_time(steady, refreshes, stated) if can_use_time else ([], False)
+    refreshes += [*by_time, *([irregular] if irregular else [])]
+    added_ms = {one: _extra_ms(one, refreshes, steady) * len(one) for one in refreshes}
+    refreshes.sort(key=lambda one: -added_ms[one])
+
+    schedules = []
+    for refresh in refreshes or [PeriodicSteps()]:
+        schedules.append(schedule_of([position in refresh for position in range(len(steady))], first + first_number))
+        schedules[-1].source = "time" if refresh in by_time else "ops"
+    return Periods(first, _kinds(len(steady), refreshes), schedules, suspects_more)
+
+
+def _starting_at(position: int, later: Periods) -> Periods:
+    return Periods(position + later.first, later.kinds, later.schedules, later.suspects_more)
+
+
+def _kinds(steps: int, groups: Sequence[PeriodicSteps]) -> list[StepKind]:
+    return [tuple(index for index, group in enumerate(groups) if position in group) for position in range(steps)]
+
+
+def _odd_steps(steps: Sequence[SeenStep], from_the_start: bool) -> tuple[int, set[int]]:
+    """Where the optimizer's set-up has ended, and which steps do more than a plain one."""
+    if marked := {position for position, step in enumerate(steps) if step.says_refresh}:
+        return 0, marked
+    calls: dict[frozenset[str], list[int]] = defaultdict(list)
+    later = steps[len(steps) // 2 :] if len(steps) > 10 else steps
+    for step in later:
+        calls[step.names].append(step.calls)
+    common = [names for names, seen in calls.items() if len(seen) >= PLAIN_MIN_FREQUENCY * len(later)] or list(calls)
+    plain = min(common, key=lambda names: (statistics.median(calls[names]), -len(calls[names])))
+    first = next(position for position, step in enumerate(steps) if step.names == plain)
+    odd = {position for position, step in enumerate(steps) if not step.names <= plain}
+    # An iterative refresh may use only the ops of a plain step, and more of them.
+    for position in range(first + 1, len(steps)):
+        neighbours = (steps[position - 1], *steps[position + 1 : position + 2])
+        if steps[position].calls > MORE_CALLS_RATIO * max(step.calls for step in neighbours):
+            odd.add(position)
+    # A window may open on a refresh; other odd steps at its start are the optimizer's set-up.
+    recurring = {step.names for step in steps[first:]}
+    while first and not from_the_start and (steps[first - 1].names in recurring or _decompositions(steps[first - 1])):
+        first -= 1
+    return first, odd
+
+
+def _decompositions(step: SeenStep) -> int:
+    return sum(calls for op, calls in step.ops.items() if is_decomposition(op))
+
+
+def _beats_in_ops(steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
+    series = {tuple(step.ops.get(op, 0) for step in steps) for op in {op for step in steps for op in step.ops}}
+    series.add(tuple(int(step.says_refresh) for step in steps))
+    found = sorted(
+        {beat for calls in series for beat in periods_in_calls(calls)}, key=lambda beat: (-len(beat), min(beat))
+    )
+    # Ops of one refresh may differ in whether its first time had them.
+    beats: dict[tuple[int, ...], PeriodicSteps] = {}
+    for beat in found:
+        beats.setdefault(tuple(sorted(beat)[-2:]), beat)
+    return list(beats.values())
+
+
+def _by_ops(positions: set[int], steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
+    alike: dict[frozenset[str], set[int]] = defaultdict(set)
+    for position in sorted(positions):
+        alike[steps[position].names].add(position)
+    return [frozenset(group) for group in alike.values()]
+
+
+def _against_others(
+    group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]
+) -> list[tuple[SeenStep, SeenStep]]:
+    """Each step of the group, with a typical step outside it that is otherwise of the same kind."""
+    kinds = _kinds(len(steps), [other for other in groups if other != group])
+    outside: dict[StepKind, list[SeenStep]] = defaultdict(list)
+    for position, kind in enumerate(kinds):
+        if position not in group:
+            outside[kind].append(steps[position])
+    typical = {kind: sorted(alike, key=lambda step: step.ms)[(len(alike) - 1) // 2] for kind, alike in outside.items()}
+    fastest = min(typical.values() or steps, key=lambda step: step.ms)
+    matched = [(steps[position], typical[kinds[position]]) for position in group if kinds[position] in typical]
+    return matched or [(steps[position], fastest) for position in group]
+
+
+def _extra_ms(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]) -> float:
+    return lower_quartile([step.ms - other.ms for step, other in _against_others(group, groups, steps)])
+
+
+def _costly(groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
+    """Cheap groups are left out, the cheapest first, only while all of them together are cheap too."""
+    cheap = [group for group in groups if not _is_costly(group, groups, steps)]
+    extra_ms = {group: _extra_ms(group, groups, steps) for group in cheap}
+    added_ms = {group: ms * len(group) if ms > MIN_EXTRA_MS else 0 for group, ms in extra_ms.items()}
+    cheap.sort(key=added_ms.__getitem__)
+    allowed_ms = MIN_SHARE_OF_MEAN_STEP * sum(step.ms for step in steps)
+    so_far = itertools.accumulate(added_ms[group] for group in cheap)
+    left_out = {group for group, ms in zip(cheap, so_far, strict=True) if ms <= allowed_ms}
+    return [group for group in groups if group not in left_out]
+
+
+def _is_costly(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]) -> bool:
+    pairs = _against_others(group, groups, steps)
+    is_marked = all(step.says_refresh for step, _ in pairs) and (
+        len(group) == len(steps) or not pairs[0][1].says_refresh
+    )
+    if is_marked or all(_decompositions(step) > _decompositions(other) for step, other in pairs):
+        return True
+    extra_ms, without_ms = _extra_ms(group, groups, steps), statistics.median(other.ms for _, other in pairs)
+    of_mean_step = extra_ms * len(group) / (sum(step.ms for step in steps) or 1)
+    return extra_ms > MIN_EXTRA_MS and (
+        extra_ms > MIN_SHARE_OF_ITS_STEP * without_ms or of_mean_step > MIN_SHARE_OF_MEAN_STEP
+    )
+
+
+def _beats_in_time(
+    steps: Sequence[SeenStep], known: list[PeriodicSteps], stated: int | None
+) -> tuple[list[PeriodicSteps], bool]:
+    """Work that no op shows, such as numpy's, still shows in time. Also returns whether there may be a rarer one."""
+    times, found = [step.ms for step in steps], list[PeriodicSteps]()
+    while len(found) < MAX_BEATS_IN_TIME:
+        kinds = _kinds(len(steps), known + found)
+        # A little below the median, as half of a kind's steps may be on the beat that is sought.
+        by_kind = {
+            kind: sorted(ms for ms, other in zip(times, kinds, strict=True) if other == kind) for kind in set(kinds)
+        }
+        expected = [by_kind[kind][2 * (len(by_kind[kind]) - 1) // 5] for kind in kinds]
+        beat = period_in_times(times, expected)
+        if beat is None and stated and not any(sorted(one)[-2] == max(one) - stated for one in known + found):
+            beat = period_in_times(times, expected, min_spikes=2, only_period=stated)
+        if beat is None or beat in known + found or not _is_costly(beat, [*known, *found, beat], steps):
+            suspect = period_in_times(times, expected, SUSPECT_RATIO, min_spikes=2) if beat is None else None
+            return found, bool(suspect and all(times[at] - expected[at] > SUSPECT_MS for at in suspect))
+        found.append(beat)
+    return found, False
+
+
+def schedule_of(refresh: Sequence[bool], first_step: int = 1) -> Schedule:
+    """`refresh` covers steady steps only, numbered from `first_step`."""
+    at = [first_step + index for index, flag in enumerate(refresh) if flag]
+    schedule = Schedule(steady_from=first_step, watched_steps=first_step + len(refresh) - 1, refreshes_seen=len(at))
+    if not at:
+        return schedule
+    gaps = [later - earlier for earlier, later in itertools.pairwise(at)]
+    if len(gaps) > 2 and len(set(gaps[1:])) == 1:
+        at, gaps = at[1:], gaps[1:]  # the first refresh often has a rule of its own
+    schedule.known = bool(gaps)
+    schedule.regular = len(set(gaps)) == 1 and schedule.watched_steps - at[-1] < gaps[0]
+    schedule.refresh_share = 1 / gaps[0] if schedule.regular else len(at) / len(refresh)
+    schedule.period = max(1 if all(refresh) else 2, round(1 / schedule.refresh_share))
+    schedule.offset = at[-1] % schedule.period
+    return schedule

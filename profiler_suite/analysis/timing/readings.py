@@ -1,0 +1,126 @@
+"""From steps seen through an instrument to the step as it runs without one.
+
+A profiler or a tracer costs so much an event, whatever the event lasts, so that cost is taken from each row by its
+events. Only what is left, the machine's changing speed, is spread over all rows alike.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from profiler_suite.analysis.timing.step_times import KindTime, median_interval
+from profiler_suite.analysis.timing.weights import StepKind
+from profiler_suite.results.analysis import Schedule
+
+# How far each may be off. A gap between an observed step and a timed one is divided in the ratio of their squares.
+MIN_SPEED_DOUBT, COST_DOUBT = 0.03, 0.5
+# Within a real step, an event may cost much more than in a loop, whose code stays in the cache.
+COST_FACTORS = np.linspace(0.25, 4, 76)
+MAD_TO_DEVIATION = 1.48
+MIN_KEPT_SHARE = 0.02  # of what a row showed
+# The ranges of the observed and the timed rounds may be this far apart. Few rounds show little of the noise.
+MIN_GAP, ONE_MOMENT_GAP = 0.1, 0.45
+MAX_SCALE = 2  # however noisy the rounds are
+UNPAIRED = -1  # rounds from this one down number steps that were seen at one time, with no timed turn beside them
+
+Times = NDArray[np.float64]
+Row = TypeVar("Row", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Reading(Generic[Row]):
+    """One step: what each row showed, and what the instrument's events in that row cost in a calibration."""
+
+    round: int
+    kind: StepKind
+    shown_ms: Mapping[Row, float]
+    cost_ms: Mapping[Row, float]
+
+
+@dataclass(frozen=True)
+class CorrectedTimes(Generic[Row]):
+    """One kind of step."""
+
+    ms: dict[Row, float]
+    interval_ms: dict[Row, tuple[float, float]]  # empty after a single round
+    cost_factor: float
+    is_reconciled: bool  # if so, the rows add up to the timed step
+
+
+def without_cost(shown: ArrayLike, cost: ArrayLike, factor: float) -> Times:
+    kept: Times = np.maximum(shown - factor * np.asarray(cost), MIN_KEPT_SHARE * np.asarray(shown))
+    return kept
+
+
+def correct_times(readings: Sequence[Reading[Row]], timed: KindTime | None) -> CorrectedTimes[Row]:
+    """The readings are of one kind. With no timed step to hold them against, only the calibrated cost is removed."""
+    rows = list(dict.fromkeys(row for reading in readings for row in reading.shown_ms))
+    rounds = sorted({reading.round for reading in readings})
+
+    positions = defaultdict(list)
+    for position, reading in enumerate(readings):
+        positions[reading.round].append(position)
+
+    def by_round(values: Iterable[Mapping[Row, float]]) -> Times:
+        table = np.array([[one.get(row, 0.0) for row in rows] for one in values])
+        return np.array([_typical(table[positions[n]]) for n in rounds])
+
+    shown, cost = by_round(one.shown_ms for one in readings), _typical(by_round(one.cost_ms for one in readings))
+    factor = _cost_factor(_typical(shown), cost, timed, rounds) if timed else 1.0
+    samples = without_cost(shown, cost, factor)
+    typical, moments = _typical(samples), len({max(n, UNPAIRED) for n in rounds})
+    is_near = bool(timed and timed.ms / MAX_SCALE < typical.sum() < timed.ms * MAX_SCALE)
+    is_reconciled = bool(timed and is_near and _ranges_meet(samples.sum(axis=1), timed, moments))
+    scale = timed.ms / typical.sum() if timed and is_reconciled else 1.0
+    intervals = [median_interval(column) for column in (scale * samples).T.tolist()] if len(rounds) > 1 else []
+    ms = dict(zip(rows, (scale * typical).tolist(), strict=True))
+    return CorrectedTimes(ms, dict(zip(rows, intervals, strict=False)), factor, is_reconciled)
+
+
+def _typical(table: Times) -> Times:
+    """Each column's median; of two values the lower, since an interruption only adds."""
+    typical: Times = table.min(axis=0) if len(table) == 2 else np.median(table, axis=0)
+    return typical
+
+
+def _cost_factor(shown: Times, cost: Times, timed: KindTime, rounds: list[int]) -> float:
+    if not cost.any():
+        return 1.0
+    every_ms = np.array(list(timed.by_round.values()))
+    beside_ms = float(_typical(np.array([timed.by_round[n] for n in rounds if n in timed.by_round] or every_ms)))
+    spread = MAD_TO_DEVIATION * np.median(np.abs(every_ms / np.median(every_ms) - 1))
+    speed_variance = (max(MIN_SPEED_DOUBT, spread / math.sqrt(len(rounds))) * beside_ms) ** 2
+    cost_variance = (COST_DOUBT * cost.sum()) ** 2
+    gap_ms = without_cost(shown, cost, 1).sum() - beside_ms
+    wanted_ms = beside_ms + gap_ms * speed_variance / (cost_variance + speed_variance)
+    totals_ms = np.array([without_cost(shown, cost, factor).sum() for factor in COST_FACTORS])
+    return float(np.interp(-wanted_ms, -totals_ms, COST_FACTORS))
+
+
+def _ranges_meet(observed: Times, timed: KindTime, moments: int) -> bool:
+    limit, timed_ms = 1 + max(MIN_GAP, ONE_MOMENT_GAP / moments), [timed.ms, *timed.by_round.values()]
+    return bool(observed.min() <= limit * max(timed_ms) and min(timed_ms) <= limit * observed.max())
+
+
+def amortize(by_kind: Mapping[StepKind, Mapping[Row, float]], weights: Mapping[StepKind, float]) -> dict[Row, float]:
+    totals: dict[Row, float] = defaultdict(float)
+    for kind, rows in by_kind.items():
+        for row, ms in rows.items():
+            totals[row] += weights[kind] * ms
+    return dict(totals)
+
+
+def true_kind(reading: Reading[Row], timed: Mapping[StepKind, KindTime], schedules: Sequence[Schedule]) -> StepKind:
+    """An irregular refresh is told by its time, so the instrument's cost must come off first."""
+
+    def regular_part(kind: StepKind) -> StepKind:
+        return tuple(index for index in kind if schedules[index].regular)
+
+    ms = sum(reading.shown_ms.values()) - sum(reading.cost_ms.values())
+    alike = [kind for kind in timed if regular_part(kind) == regular_part(reading.kind)]
+    return min(alike, key=lambda kind: abs(timed[kind].ms - ms), default=reading.kind)

@@ -1,0 +1,137 @@
+"""From timed steps to a step time with an interval. Rounds are the samples: steps of one turn are not independent."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from profiler_suite.analysis.timing.weights import StepKind, is_plain, kind_weights
+from profiler_suite.results.analysis import Sample, Schedule, Turn
+from profiler_suite.results.common import Timing
+
+CONFIDENCE = 0.95
+STARTUP_MIN_MS = 100
+STARTUP_RATIO = 5
+
+Typical = Callable[[list[float]], float]
+
+
+def lower_quartile(values: Sequence[float]) -> float:
+    """Other work on the machine only ever adds time, so the fast steps say most about the code."""
+    return sorted(values)[len(values) // 4]
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """From order statistics, which assume nothing about the noise. Below six values it is the whole range."""
+    ordered, n = sorted(values), len(values)
+    below = np.arange(1, n // 2 + 1)  # how many values may fall below the median
+    log_ways = np.concatenate([[0], np.cumsum(np.log((n + 1 - below) / below))])
+    log_at_most = np.logaddexp.accumulate(log_ways) - n * math.log(2)
+    dropped = int(np.count_nonzero(log_at_most[1:] <= math.log((1 - CONFIDENCE) / 2)))
+    return ordered[dropped], ordered[-1 - dropped]
+
+
+@dataclass(frozen=True)
+class KindTime:
+    """One kind of step, with no instrument on it."""
+
+    ms: float
+    by_round: dict[int, float]
+
+
+class StepTimes:
+    """The time of each kind of step, in each round and over all of them."""
+
+    def __init__(self, turns: Sequence[Turn], schedules: Sequence[Schedule], typical: Typical = statistics.median):
+        self._turns, self._schedules = turns, schedules
+        self._rounds: list[dict[StepKind, float]] = [{} for _ in turns]
+        self._overall: dict[StepKind, float] = {}
+        for kind, by_round in _by_kind_and_round(turns).items():
+            # Irregular refreshes may be of several sizes, and a median would drop the rare large ones.
+            is_regular = all(schedules[index].regular for index in kind)
+            for number, values in by_round.items():
+                self._rounds[number][kind] = typical(values) if is_regular else statistics.fmean(values)
+            self._overall[kind] = (
+                statistics.median(self._rounds[number][kind] for number in by_round)
+                if is_regular
+                else statistics.fmean(ms for values in by_round.values() for ms in values)
+            )
+        self._weights = kind_weights(self._overall, schedules)
+        plain = [ms for kind, ms in self._overall.items() if is_plain(kind, schedules)]
+        self._plain_ms = min(plain or self._overall.values())
+
+    def _amortize(self, times: dict[StepKind, float]) -> float:
+        return sum(weight * times.get(kind, self._overall[kind]) for kind, weight in self._weights.items())
+
+    def by_round(self) -> list[float]:
+        """Each round's amortized time."""
+        return [self._amortize(times) for times in self._rounds]
+
+    def by_kind(self) -> dict[StepKind, KindTime]:
+        return {
+            kind: KindTime(ms, {number: times[kind] for number, times in enumerate(self._rounds) if kind in times})
+            for kind, ms in self._overall.items()
+        }
+
+    def extra_ms(self) -> dict[int, float]:
+        """What each refresh that was seen adds to its step, by its schedule's position."""
+        seen = sorted({index for kind in self._overall for index in kind if self._schedules[index].period > 1})
+        if not seen:
+            return {}
+        holds = np.array([[index in kind for index in seen] for kind in self._overall], float)
+        extras = np.linalg.lstsq(holds, np.array(list(self._overall.values())) - self._plain_ms, rcond=None)[0]
+        return dict(zip(seen, extras.tolist(), strict=True))
+
+    def costliest_refresh(self) -> int | None:
+        """The position of the schedule that adds most to the amortized step."""
+        extra_ms = self.extra_ms()
+        at_every_step = next((index for kind in self._overall for index in kind), None)
+        return max(extra_ms, key=lambda n: extra_ms[n] * self._schedules[n].refresh_share, default=at_every_step)
+
+    def timing(self, warm_up_ms: Sequence[float] = ()) -> Timing:
+        costliest, amortized = self.costliest_refresh(), self._amortize(self._overall)
+        usual_refresh = max(
+            (kind for kind in self._overall if costliest in kind), key=self._weights.__getitem__, default=None
+        )
+        low, high = median_interval(self.by_round())
+        doubt = sum(_frequency_doubt(self._schedules[index]) * abs(ms) for index, ms in self.extra_ms().items())
+        steady_limit = max(STARTUP_MIN_MS, STARTUP_RATIO * max(self._overall.values()))
+        return Timing(
+            plain_ms=self._plain_ms,
+            refresh_ms=None if usual_refresh is None else self._overall[usual_refresh],
+            amortized_ms=amortized,
+            amortized_ci_ms=(max(0.0, min(low, amortized) - doubt), max(high, amortized) + doubt),
+            total_s=sum(sample.ms for turn in self._turns for sample in turn.samples) / 1000,
+            first_step_ms=warm_up_ms[0] if warm_up_ms else None,
+            startup_ms=sum(ms for ms in warm_up_ms if ms > steady_limit) if warm_up_ms else None,
+        )
+
+
+def _by_kind_and_round(turns: Sequence[Turn]) -> dict[StepKind, dict[int, list[float]]]:
+    grouped: dict[StepKind, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for number, turn in enumerate(turns):
+        for sample in turn.samples:
+            grouped[sample.due][number].append(sample.ms)
+    return grouped
+
+
+def _frequency_doubt(schedule: Schedule) -> float:
+    """Two standard errors of a share that was counted, not known."""
+    share = schedule.refresh_share
+    return 0.0 if schedule.regular else 2 * share * math.sqrt((1 - share) / schedule.refreshes_seen)
+
+
+def of_parts(turns: Sequence[Turn], schedules: Sequence[Schedule], scales: dict[int, float]) -> list[Turn]:
+    """The turns as if only some parts had stepped, each taking `scales[part]` times as long."""
+
+    def restrict(sample: Sample) -> Sample:
+        due = tuple(index for index in sample.due if schedules[index].part in scales)
+        return Sample(
+            sample.step, sum(sample.ms_of(part) * scale for part, scale in scales.items()), bool(due), due=due
+        )
+
+    return [msgspec.structs.replace(turn, samples=list(map(restrict, turn.samples))) for turn in turns]

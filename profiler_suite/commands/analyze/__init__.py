@@ -1,0 +1,1 @@
+"""`analyze`: time, profile, rank and diagnose each optimizer of a config."""

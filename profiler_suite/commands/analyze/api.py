@@ -1,0 +1,70 @@
+"""`analyze`: time, profile, rank and diagnose each optimizer of a config."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from profiler_suite.commands.analyze.verify import verify_remedies
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.schema import Config
+from profiler_suite.errors import InputError
+from profiler_suite.measure.side_by_side import Measured, measure_config
+from profiler_suite.measure.worker_process import start_fork_server
+from profiler_suite.progress import SILENT, Progress
+from profiler_suite.report.publish import Destination, Published
+from profiler_suite.report.render import load_writers
+from profiler_suite.results import store
+from profiler_suite.results.analysis import Analysis
+
+
+def analyze(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    only: Iterable[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+    verify: bool = False,
+    force: bool = False,
+) -> Analysis:
+    """Measure a config, given as a file or a mapping, and write its run folder.
+
+    `overrides` maps dotted keys to values. An optimizer that fails has that status in the result; nothing is raised.
+    """
+    resolved = ConfigSource.open(config).resolve(overrides, only)
+    return run_analyze(resolved, verify, Destination(out, force)).finished()
+
+
+def run_analyze(
+    config: Config, verify: bool, destination: Destination, progress: Progress = SILENT
+) -> Published[Analysis]:
+    with destination.claim(config.name) as output:
+        progress("loading", "torch")
+        start_fork_server()
+        load_writers()  # while the server imports torch
+        measured = measure_config(config, output.folder, progress.part(0, 1 + verify), on_accepted=output.clear)
+        analysis = measured.analysis
+        if verify and not analysis.interrupted:
+            with contextlib.suppress(InputError):  # in case verifying is killed; `publish` deals with a full disk
+                store.save(analysis, output.folder)
+            _verify(measured, progress.part(1, 2, "verify"))
+        progress("writing", "the report", 1)
+        return output.publish(analysis, measured.timelines, make_room=lambda: _drop_traces(analysis, output.folder))
+
+
+def _verify(measured: Measured, progress: Progress) -> None:
+    try:
+        for index, (result, measurement) in enumerate(measured.optimizers):
+            verify_remedies(result, measurement, progress.part(index, len(measured.optimizers)))
+    except KeyboardInterrupt:
+        measured.analysis.interrupted = True
+
+
+def _drop_traces(analysis: Analysis, folder: Path) -> None:
+    """They may have filled the disk, and the results hold what was learnt from them."""
+    for result in analysis.optimizers:
+        if result.trace:
+            (folder / result.trace).unlink(missing_ok=True)
+            result.trace = None
+            result.warnings.append("its trace was deleted to make room for the results")

@@ -1,0 +1,45 @@
+import click
+
+from profiler_suite.commands.options import config_options, open_config, output_options, top_k_option
+
+
+@click.command("analyze")
+@config_options()
+@top_k_option()
+@click.option("--verify", is_flag=True, help="Measure each remedy that is a setting, in turns with the original.")
+@output_options("a new traces/NAME-TIME")
+def command(
+    config: str,
+    only: tuple[str, ...],
+    device: str | None,
+    settings: tuple[str, ...],
+    top_k: int | None,
+    verify: bool,
+    out: str | None,
+    force: bool,
+    as_json: bool,
+) -> int:
+    """Time, profile, rank and diagnose each optimizer.
+
+    \b
+    Examples:
+      profsuite analyze --config shampoo.yaml
+      profsuite analyze --config shampoo.yaml --only root_inverse_shampoo --verify
+      profsuite analyze --config many-small.yaml --set defaults.batch_blocks=false
+    """
+    source, overrides = open_config(config, device, settings)
+    resolved = source.resolve(overrides | ({"top_k": top_k} if top_k else {}), only)
+
+    from profiler_suite.measure.worker_process import start_fork_server
+
+    start_fork_server()  # it imports torch while we import the rest
+    from profiler_suite.commands.analyze.api import run_analyze
+    from profiler_suite.commands.output import measuring_exit_code, progress_display, show
+    from profiler_suite.report.publish import Destination
+
+    with progress_display() as progress:
+        published = run_analyze(resolved, verify, Destination(out, force), progress)
+    analysis = show(published, as_json)
+    if verify and not any(result.trials for result in analysis.optimizers):
+        click.echo("Nothing to verify: no finding has a remedy that is a setting.", err=True)
+    return measuring_exit_code(analysis.optimizers, analysis.interrupted)

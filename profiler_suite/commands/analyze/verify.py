@@ -1,0 +1,102 @@
+"""`analyze --verify`: each setting that could help, measured in turns with the original."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from profiler_suite.analysis.findings.settings import Setting, all_settings, as_yaml
+from profiler_suite.analysis.timing.step_times import StepTimes, median_interval
+from profiler_suite.commands.variants import make_variants, side_by_side
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.written import as_written, config_lines
+from profiler_suite.errors import ConfigError
+from profiler_suite.measure.diagnosis import settings_for_cause, settings_of_part
+from profiler_suite.measure.measurement import Measurement
+from profiler_suite.measure.same_results import Replays, compare_results
+from profiler_suite.measure.side_by_side import measure_config
+from profiler_suite.progress import Progress
+from profiler_suite.results.analysis import OptimizerResult, Trial
+
+MIN_USEFUL_SPEEDUP = 1.05
+
+Side = tuple[OptimizerResult, Measurement]
+
+
+def verify_remedies(result: OptimizerResult, original: Measurement, progress: Progress) -> None:
+    if result.status != "ok":
+        return
+    if not (planned := plan_trials(result, original)):
+        result.warnings.append("it has no setting that --verify could try")
+        return
+    job, trials = original.job, [trial for trial, _ in planned]
+    source = ConfigSource(as_written(job.config) | {"optimizers": [as_written(job.optimizer)]})
+    unchanged, *variants = make_variants(source, [{}, *(values for _, values in planned)])
+    config, origins = side_by_side([unchanged, *(one for one in variants if not isinstance(one.outcome, ConfigError))])
+    with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
+        measured = measure_config(
+            config, Path(scratch), progress, job.workload_info, refuse_bad_input=False, with_windows=False
+        )
+    if measured.analysis.interrupted:
+        raise KeyboardInterrupt
+    baseline, *tried = measured.optimizers
+    original_replays = Replays(baseline[1])
+    for trial, variant in zip(trials, variants, strict=True):
+        if isinstance(variant.outcome, ConfigError):
+            trial.error = str(variant.outcome)
+            continue
+        trial.config_lines = config_lines(variant.config.optimizers)
+        side = next((side for side in tried if origins[side[0].name].variant is variant), baseline)
+        judge_trial(trial, baseline, side)
+        if trial.speedup:
+            progress("comparing results", side[0].name, 1)
+            trial.take_sameness(compare_results(original_replays, Replays(side[1])))
+            trial.changes_results = trial.changes_results if trial.same_results is None else not trial.same_results
+    if not measured.analysis.took_turns:
+        result.warnings.append("its remedies could not share the device, so they were not measured in turns")
+    result.trials = sorted(trials, key=lambda trial: -(trial.speedup or 0))
+    for finding in result.findings:
+        finding.measured_speedup = next((one.speedup for one in result.trials if finding.id in one.findings), None)
+
+
+def plan_trials(result: OptimizerResult, original: Measurement) -> list[tuple[Trial, dict[str, Any]]]:
+    """A trial for every setting that applies to any part, with the dotted keys that make it."""
+    assert original.warm_up is not None
+    planned: dict[str, tuple[Trial, dict[str, Any]]] = {}
+    for current_settings in (settings_of_part(original, position) for position in range(len(original.warm_up.parts))):
+        for setting, causes in all_settings(current_settings):
+            remedied = [
+                cause for cause in causes if settings_for_cause(result, original, cause).depth == current_settings.depth
+            ]
+            trial = Trial(
+                findings=[finding.id for finding in result.findings if finding.cause in remedied],
+                settings=setting.options,
+                changes_results=setting.changes_results,
+                config_lines="",
+                part=current_settings.part,
+            )
+            values = _dotted("optimizers.0" + ".rest" * current_settings.depth, setting)
+            planned.setdefault(as_yaml(values), (trial, values))
+    return list(planned.values())
+
+
+def _dotted(entry: str, setting: Setting) -> dict[str, Any]:
+    outdated = {f"{entry}.period": None} if setting.reach == "refresh" and "method" not in setting.options else {}
+    return {f"{entry}.options.{key}": value for key, value in setting.options.items()} | outdated
+
+
+def judge_trial(trial: Trial, baseline: Side, tried: Side) -> None:
+    before, after = baseline[0], tried[0]
+    if not (before.time and before.memory and after.time and after.memory):
+        trial.error = after.error or before.error
+        return
+    rounds = (StepTimes(measurement.turns, measurement.schedules).by_round() for _, measurement in (baseline, tried))
+    low, high = median_interval([old / new for old, new in zip(*rounds, strict=False)])
+    trial.speedup = before.time.amortized_ms / after.time.amortized_ms
+    trial.speedup_ci = min(low, trial.speedup), max(high, trial.speedup)
+    trial.state_bytes_change = after.memory.state_bytes - before.memory.state_bytes
+    if after.memory.peak_bytes is not None and before.memory.peak_bytes is not None:
+        trial.peak_bytes_change = after.memory.peak_bytes - before.memory.peak_bytes
+    if trial.speedup < MIN_USEFUL_SPEEDUP:
+        trial.outcome = "did not help"
+    else:
+        trial.outcome = "helped" if low > 1 else "inconclusive"

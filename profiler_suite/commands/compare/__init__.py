@@ -1,0 +1,1 @@
+"""`compare`: a verdict on two stored runs, or what changed between two traces."""

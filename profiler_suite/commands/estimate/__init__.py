@@ -1,0 +1,1 @@
+"""`estimate`: the memory and time of optimizers on a model too large to run here."""

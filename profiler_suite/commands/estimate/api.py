@@ -1,0 +1,174 @@
+"""`estimate`: the cost of optimizers on a model too large to run here."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, get_args
+
+import msgspec
+
+from profiler_suite import text
+from profiler_suite.analysis.findings.guards import how_to_quieten, is_noisy
+from profiler_suite.commands.estimate.extrapolation import add_time, with_memory
+from profiler_suite.commands.estimate.fit import ActivationCounts, Cluster, add_fit
+from profiler_suite.commands.estimate.sampling import Sampled, Untimed, choose_sample, sample_job
+from profiler_suite.commands.variants import idle_key_notes, make_variants, side_by_side
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.overrides import checked_vary, combinations
+from profiler_suite.config.schema import Config
+from profiler_suite.declared import byte_count, choose
+from profiler_suite.errors import ConfigError, InputError
+from profiler_suite.measure.capacity import estimate_memory
+from profiler_suite.measure.iteration_memory import MAX_RANKS
+from profiler_suite.measure.jobs import job_for, workload_notes
+from profiler_suite.measure.optimizer_result import costliest_first
+from profiler_suite.measure.protocol import BadInput, Job, MemoryEstimate, WorkerFailure
+from profiler_suite.measure.rounds import describe_workload, measure
+from profiler_suite.progress import SILENT, Progress
+from profiler_suite.report.publish import Destination, Published
+from profiler_suite.results import store
+from profiler_suite.results.estimate import Estimate, OptimizerEstimate, Shard
+
+MAX_TOGETHER_BYTES = 1_500_000_000
+MIN_DEVICE_BYTES = 1000  # so that "80" is not taken for bytes
+
+
+def estimate(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    only: Iterable[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    ranks: int | None = None,
+    shard: str = "state",
+    device_memory: int | str | None = None,
+    memory_only: bool = False,
+    force: bool = False,
+) -> Estimate:
+    """Price a config's optimizers without allocating its model, and write a run folder.
+
+    `vary` maps dotted keys of optimizer options to the values to compare. `shard` says what the `ranks` divide:
+    "none", "state" or "all". `device_memory` is a rank's, in bytes or as in "80GB", and is taken for a GPU's unless
+    the config's device is the CPU.
+    """
+    cluster = checked_cluster(ranks, shard, device_memory)
+    source, varied = ConfigSource.open(config), checked_vary(vary or {})
+    return run_estimate(source, varied, overrides or {}, only, cluster, memory_only, Destination(out, force)).finished()
+
+
+def checked_cluster(ranks: int | None, shard: str, device_memory: float | str | None) -> Cluster:
+    if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= MAX_RANKS):
+        raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS:,}, not {ranks!r}")
+    device_bytes = None if device_memory is None else byte_count(device_memory)
+    if device_bytes is not None and device_bytes < MIN_DEVICE_BYTES:
+        raise InputError(f"a device memory of {device_bytes} bytes holds nothing; give it a unit, as in 80GB")
+    chosen: Any = choose("shard", shard, get_args(Shard))
+    return Cluster(ranks, chosen, device_bytes)
+
+
+def run_estimate(
+    source: ConfigSource,
+    vary: dict[str, list[Any]],
+    overrides: Mapping[str, Any],
+    only: Iterable[str],
+    cluster: Cluster,
+    memory_only: bool,
+    destination: Destination,
+    progress: Progress = SILENT,
+) -> Published[Estimate]:
+    variants = make_variants(source, combinations(vary), overrides, only)
+    config, _ = side_by_side(variants)
+    with destination.claim(f"{config.name}-estimate") as output:
+        result = _estimate(config, cluster, memory_only, progress)
+        result.notes += idle_key_notes(variants)
+        return output.publish(result)
+
+
+def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Progress) -> Estimate:
+    progress("loading", "torch")
+    # Memory can be worked out for a GPU that this machine lacks.
+    is_for_gpu = config.device.startswith("cuda") or (cluster.device_bytes is not None and config.device != "cpu")
+    here = msgspec.structs.replace(config, device="auto") if memory_only and config.device != "cpu" else config
+    has_foreign = any(entry.target for spec in config.optimizers for entry in spec.chain())
+    with ActivationCounts(config, "cuda" if is_for_gpu else config.device, cluster.device_bytes is not None) as passes:
+        workload_info = describe_workload(here, with_ceilings=has_foreign and not memory_only, with_passes=False)
+        device_type = workload_info.environment.device_type
+        result = Estimate(
+            created=store.now(),
+            optimizers=[],
+            config=config.as_stored(),
+            environment=workload_info.environment,
+            parameter_count=sum(parameter.elements for parameter in workload_info.parameters),
+            ranks=cluster.ranks or 1,
+            shard=cluster.shard,
+            device_memory_bytes=cluster.device_bytes,
+            memory_for="cuda" if is_for_gpu else device_type,
+            memory_only=memory_only,
+        )
+        jobs, weighed = [job_for(here, spec, workload_info) for spec in config.optimizers], []
+        for index, job in enumerate(jobs):
+            progress.part(0, 1 if memory_only else 4)("weighing", job.optimizer.name, index / len(jobs))
+            job, one = _weighed(job, result.memory_for or device_type)
+            result.optimizers.append(one)
+            weighed += [(job, one)] if job.memory else []
+        progress("counting", "activations")
+        result.activations_unknown = passes.unknown
+        for job, one in weighed:
+            add_fit(one, job, passes, cluster, result.memory_for or device_type)
+    if not memory_only:
+        if result.memory_for != device_type:  # the sample is chosen by the paths that an optimizer takes here
+            weighed = [(_weighed(job, device_type)[0], one) for job, one in weighed]
+        _add_times(result, [(job, one) for job, one in weighed if job.memory], cluster, progress)
+    result.optimizers.sort(key=lambda one: (costliest_first(one), -(one.per_rank.peak_bytes if one.per_rank else 0)))
+    result.notes += workload_notes(config, workload_info)
+    return result
+
+
+def _weighed(job: Job, device_type: str) -> tuple[Job, OptimizerEstimate]:
+    name = job.optimizer.name
+    try:
+        loads = estimate_memory(job, device_type)
+    except BadInput as failure:
+        raise ConfigError(f"optimizer {name}: {failure}") from None
+    except WorkerFailure as failure:
+        return job, OptimizerEstimate(name=name, status="failed", error=str(failure))
+    if reason := next((load for load in loads if isinstance(load, str)), None):
+        return job, OptimizerEstimate(name=name, unknown=f"{reason}. Analyze a model that fits")
+    job = replace(job, memory=[load for load in loads if isinstance(load, MemoryEstimate)])
+    return job, with_memory(job)
+
+
+def _add_times(
+    result: Estimate, weighed: list[tuple[Job, OptimizerEstimate]], cluster: Cluster, progress: Progress
+) -> None:
+    timed: list[tuple[OptimizerEstimate, Job, list[Sampled]]] = []
+    for job, one in weighed:
+        try:
+            timed.append((one, job, choose_sample(job)))
+        except Untimed as reason:
+            one.unknown = str(reason)
+    if not timed:
+        return
+    jobs = [sample_job(job, sample) for _, job, sample in timed]
+    batch = measure(jobs, progress, limit_bytes=MAX_TOGETHER_BYTES, refuse_bad_input=False, keep_if_interrupted=True)
+    result.interrupted = batch.interrupted
+    for (one, job, sample), measurement in zip(timed, batch.measurements, strict=True):
+        try:
+            add_time(one, job, sample, measurement, cluster)
+        except Untimed as reason:
+            one.unknown = str(reason)
+
+    environment = result.environment
+    if noisy := [text.code(one.name) for one in result.optimizers if one.time and is_noisy(one.time)]:
+        rounds = max(len(measurement.turns) for measurement in batch.measurements)
+        remedy = how_to_quieten(result.config.measure, environment.threads, rounds)
+        result.notes.append(f"The machine was too noisy to trust the time of {', '.join(noisy)}. {remedy}")
+    result.notes.append(
+        f"The time is an estimate for this device ({environment.device_name}), scaled up from a few blocks or tensors "
+        "of each shape. It leaves out the forward and backward pass, and communication."
+    )
+    if not batch.took_turns and len(timed) > 1:
+        result.notes.append("The optimizers ran one after another, so close times may swap places.")
+    if environment.device != "cpu":
+        result.notes.append("Blocks at a wide tensor's edge take more launches than the sample's, so it may read low.")

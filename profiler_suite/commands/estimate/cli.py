@@ -1,0 +1,59 @@
+import click
+
+from profiler_suite.commands.options import config_options, open_config, output_options
+from profiler_suite.errors import FAILED
+
+
+@click.command("estimate")
+@config_options()
+@click.option("--vary", multiple=True, metavar="KEY=V1,V2,...", help="Values of an optimizer option. Repeatable.")
+@click.option("--ranks", type=click.IntRange(1, 1_000_000), metavar="N", help="How many ranks share the work.")
+@click.option(
+    "--shard",
+    type=click.Choice(["none", "state", "all"], case_sensitive=False),
+    default="state",
+    show_default=True,
+    help="What the ranks divide, as in DDP, ZeRO-1 and FSDP.",
+)
+@click.option("--device-memory", metavar="SIZE", help="A rank's memory, like 80GB. Says whether training fits.")
+@click.option("--memory-only", is_flag=True, help="Skip the timing.")
+@output_options("a new traces/NAME-estimate-TIME")
+def command(
+    config: str,
+    only: tuple[str, ...],
+    device: str | None,
+    settings: tuple[str, ...],
+    vary: tuple[str, ...],
+    ranks: int | None,
+    shard: str,
+    device_memory: str | None,
+    memory_only: bool,
+    out: str | None,
+    force: bool,
+    as_json: bool,
+) -> int:
+    """Time and memory of any optimizer on a model too large to run here.
+
+    \b
+    Examples:
+      profsuite estimate --config 7b.yaml --ranks 64
+      profsuite estimate --config 7b.yaml --memory-only --ranks 8 --shard all --device-memory 80GB
+      profsuite estimate --config gpt2.yaml --vary defaults.max_preconditioner_dim=256,768
+    """
+    from profiler_suite.commands.estimate.api import checked_cluster, run_estimate
+    from profiler_suite.commands.output import measuring_exit_code, progress_display, show
+    from profiler_suite.config.overrides import parse_vary
+    from profiler_suite.report.publish import Destination
+    from profiler_suite.text import printable
+
+    cluster, destination = checked_cluster(ranks, shard, device_memory), Destination(out, force)
+    source, overrides = open_config(config, device, settings)
+    with progress_display() as progress:
+        published = run_estimate(source, parse_vary(vary), overrides, only, cluster, memory_only, destination, progress)
+    result = show(published, as_json)
+    code = measuring_exit_code(result.optimizers, result.interrupted)
+    if not code and not any(optimizer.memory for optimizer in result.optimizers):
+        for optimizer in result.optimizers:
+            click.echo(printable(f"Error: {optimizer.name} could not be estimated: {optimizer.unknown}"), err=True)
+        return FAILED
+    return code

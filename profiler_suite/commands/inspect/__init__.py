@@ -1,0 +1,1 @@
+"""`inspect`: rank and diagnose the ops of existing traces."""

@@ -1,0 +1,284 @@
+"""The report of `inspect` and `run`."""
+
+import re
+from collections.abc import Sequence
+
+from profiler_suite import text
+from profiler_suite.analysis.events.communication import is_communication
+from profiler_suite.analysis.findings.diagnose import main_finding
+from profiler_suite.commands.inspect.device_report import collectives_table, device_points, idle_table, split_blocks
+from profiler_suite.commands.inspect.rank_report import ranks_answer, ranks_blocks, ranks_points
+from profiler_suite.commands.inspect.training_report import iteration_section, training_points
+from profiler_suite.report import blocks
+from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
+from profiler_suite.report.sections import tables as common
+from profiler_suite.report.sections.finding_list import Owned, finding_sentence, findings_block
+from profiler_suite.report.sections.source_lines import lines_blocks
+from profiler_suite.report.sections.tables import count_cell, share_cell, size_cell, time_cell
+from profiler_suite.results.common import Ceilings
+from profiler_suite.results.inspection import Inspection, Kernel, OptimizerStep, TraceOp, TraceResult
+from profiler_suite.results.store import Timelines
+from profiler_suite.text import duration_us
+from profiler_suite.trace.scopes import OPTIMIZER_STEP
+
+MAX_DETAILED_TRACES = 6
+MAX_OPTIMIZERS = 4
+MAX_POINTS = 12
+LEADING_SHARE = 0.25
+OVERLAPPING_RATIO = 1.05
+
+
+def inspection_report(run: Inspection, timelines: Timelines) -> Report:
+    labels = _labels(run.traces)
+    compared = {row.path for row in run.ranks}
+    shown = [trace for trace in run.traces if not compared or trace.path in compared or trace.rank is None]
+    ordered = sorted(shown, key=lambda trace: not _is_slowest(run, trace))
+    detailed, many = ordered[:MAX_DETAILED_TRACES], len(run.traces) > 1
+    points = [common.sentence(warning) for warning in run.warnings[:MAX_POINTS]]
+    if run.within:
+        points.append(f"Every figure is restricted to the scope {text.code(run.within)}.")
+    points += ranks_points(run)
+    for trace in detailed:
+        own = _points(trace)
+        points += [f"{text.code(labels[trace.path])}: {' '.join(own[:2])}"] if many else own[1:]
+        if many and _is_slowest(run, trace):
+            points += [f"On rank {trace.rank}: {point}" for point in device_points(trace) if point not in own[:2]]
+    points += dict.fromkeys(note for trace in detailed for note in trace.notes)
+    if len(run.traces) > len(detailed):
+        points.append(f"{len(detailed)} of {len(run.traces)} traces are shown in detail; the JSON has them all.")
+    findings = [
+        Owned(
+            labels[trace.path] * many, trace.findings, [line for step in trace.optimizer_steps for line in step.lines]
+        )
+        for trace in detailed
+    ]
+    per_step = all(trace.steps or trace.optimizer_steps for trace in detailed)
+    sections = [
+        Section("Ranks", ranks_blocks(run), is_overview=True),
+        *(iteration_section(trace.training) for trace in detailed if trace.training),
+        Section("Findings", [findings_block(findings, per_step)]),
+        *(section for trace in detailed for section in _sections(run, trace, labels[trace.path] * many, timelines)),
+        Section("Plots", _charts(detailed, labels), in_terminal=False),
+        Section("Method", [Paragraph(_METHOD)] if run.traces else [], in_terminal=False),
+    ]
+    name = labels[run.traces[0].path] if len(run.traces) == 1 else text.plural(len(run.traces), "trace")
+    tone = "unsure" if any(trace.partial for trace in run.traces) else "neutral"
+    return Report(f"Where the time goes: {text.code(name)}", _answer(run), points, sections, tone)
+
+
+_METHOD = (
+    "Self time is an event's duration minus its direct children's, as in `key_averages()`; Python frames are left out. "
+    "Device time goes to the innermost op around the launch call with the same correlation, and is unattributed where "
+    "there is none. Busy time is the union of kernels, copies and memsets. "
+    "Times include the profiler's overhead, except for an optimizer's own ops and lines where `run` timed its steps. "
+    "A share of the ceiling needs the recording machine's ceilings: `--peak-gflops` and `--peak-gbps`."
+)
+
+
+def _is_slowest(run: Inspection, trace: TraceResult) -> bool:
+    return any(row.path == trace.path for row in run.ranks if row.rank == run.slowest_rank)
+
+
+def _labels(traces: list[TraceResult]) -> dict[str, str]:
+    short = {trace.path: re.split(r"[/\\]", trace.path)[-1] for trace in traces}
+    return short if len(set(short.values())) == len(short) else {path: path for path in short}
+
+
+def _answer(run: Inspection) -> str:
+    if run.slowest_rank is not None:
+        return ranks_answer(run)
+    return _points(run.traces[0])[0] if len(run.traces) == 1 else f"{len(run.traces)} traces were read."
+
+
+def _points(trace: TraceResult) -> list[str]:
+    points = training_points(trace.training) if trace.training else []
+    points += [_optimizer_point(step, bool(trace.steps)) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
+    points += device_points(trace)
+    if trace.ops and (top := trace.ops[0]):
+        cost = (
+            f"{duration_us(top.self_device_us)} on the device"
+            if top.self_device_us
+            else f"{duration_us(top.self_cpu_us)} of CPU time"
+        )
+        points.append(
+            f"The costliest op in {duration_us(trace.span_us)} of recording is {text.code(top.name)}, with {cost}."
+        )
+    points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
+    if not points:
+        points.append(f"No op or kernel ran in these {duration_us(trace.span_us)}.")
+    if not trace.optimizer_steps and not (trace.notes and points):
+        points.append("No optimizer step was profiled." if trace.training else "No optimizer step was recorded here.")
+    if trace.partial:
+        points[0] = f"This trace is partial. {points[0]}"
+    return points
+
+
+def _optimizer_point(step: OptimizerStep, has_steps: bool) -> str:
+    if step.ranked_by == "cpu" and step.remainder_ms is not None:
+        point = f"{text.code(step.name)} takes {text.duration(step.ranked_ms + step.remainder_ms)} a call, amortized"
+        return point + _leading_op(step) + "."
+    point = (
+        f"{text.code(step.name)} takes {duration_us(step.total_cpu_us / step.calls)} a call on the host, "
+        f"{text.percent(step.step_share)} of the {'profiled training step' if has_steps else 'recording'}"
+    )
+    return point + _device_part(step) + _leading_op(step) + "."
+
+
+def _device_part(step: OptimizerStep) -> str:
+    if step.is_lower_bound and not step.device_us:
+        return "; its time on the device is unknown, since its kernels are missing"
+    if step.is_lower_bound:
+        return f", and at least {duration_us(step.device_us / step.calls)} on the device, where kernels are missing"
+    if step.calls_missing_kernels:
+        calls = f"{step.steps_seen:,} of {step.calls:,}"
+        return f", and {text.duration(step.ranked_ms)} on the device, going by the {calls} calls with all their kernels"
+    if not step.device_us and step.device_share is None:
+        return f", of which {text.duration(step.communication_ms)} is communication" * bool(step.communication_ms)
+    part = f", and {duration_us(step.device_us / step.calls)} on the device"
+    part += f", {text.percent(step.device_share)} of its work" * (step.device_share is not None)
+    if step.device_busy_ms and step.ranked_ms > OVERLAPPING_RATIO * step.device_busy_ms:
+        part += f" (a sum of kernels that overlap; they keep it busy for {text.duration(step.device_busy_ms)})"
+    if step.split and step.split.collective_ms:
+        hidden = text.percent(step.split.hidden_ms / step.split.collective_ms)
+        part += f". Its collectives take {text.duration(step.split.collective_ms)}, of which compute hides {hidden}"
+    return part
+
+
+def _leading_op(step: OptimizerStep) -> str:
+    if not step.ops or step.ops[0].share < LEADING_SHARE or (step.split and is_communication(step.ops[0].name)):
+        return ""
+    basis = "device" if step.ranked_by == "device" else "host"
+    return f". {text.code(step.ops[0].name)} leads, with {text.percent(step.ops[0].share)} of that {basis} time"
+
+
+def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> list[Section]:
+    prefix, top_k = f"{text.code(label)}: " if label else "", run.top_k
+    in_terminal = not label or _is_slowest(run, trace) or (run.slowest_rank is None and trace.rank is None)
+    warnings = [Paragraph(common.sentence(warning), warning=True, in_terminal=False) for warning in trace.warnings]
+    sections = [Section(f"{prefix}Warnings", list(warnings), in_terminal=False)]
+    for step in trace.optimizer_steps[:MAX_OPTIMIZERS]:
+        kinds = ", ".join(
+            f"a {kind} step takes {text.duration(ms)}{' on the device' * (step.ranked_by == 'device')}"
+            for kind, ms in (("plain", step.plain_ms), ("refresh", step.refresh_ms))
+            if ms is not None
+        )
+        facts = Paragraph(f"{common.sentence(kinds)} {common.sentence(step.period_note)}")
+        phases = common.phases_table(step)
+        phases.in_terminal = True
+        sections.append(
+            Section(
+                prefix + text.code(step.name),
+                [facts, phases, *split_blocks(step), common.ops_table(step, top_k), *lines_blocks(step, top_k)],
+                in_terminal,
+                is_overview=in_terminal,
+            )
+        )
+    sections.append(Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))], in_terminal=False))
+    sections.append(Section(f"{prefix}Whole recording", _whole(trace, top_k), in_terminal))
+    return sections
+
+
+def _whole(trace: TraceResult, top_k: int) -> list[Block]:
+    on_device = bool(trace.device_total_us)
+    scopes: list[Row] = [
+        [
+            Name(s.name),
+            count_cell(s.calls),
+            *(time_cell(us / 1000) for us in (s.total_cpu_us, s.self_cpu_us)),
+            *[time_cell(s.total_device_us / 1000)] * on_device,
+        ]
+        for s in trace.scopes
+    ]
+    steps: list[Row] = [
+        [Name(step.name), time_cell(step.total_cpu_us / 1000), *[time_cell(step.device_us / 1000)] * on_device]
+        for step in trace.steps
+    ]
+    tables: list[Block] = [
+        idle_table(trace),
+        collectives_table("Collectives; their time includes waiting for other ranks", trace.collectives),
+        *([_ops_by(trace, top_k, on_device=True)] if on_device else []),
+        _ops_by(trace, top_k, on_device=False),
+        _kernels("Kernels", trace.kernels, trace, top_k),
+        _kernels("Copies and memsets", trace.transfers, trace, top_k),
+        Table("Scopes", ["Scope", "Calls", "Total CPU", "Self CPU"] + ["Device"] * on_device, scopes, top_k),
+        Table("Steps", ["Step", "Host"] + ["Device"] * on_device, steps, top_k, in_terminal=False),
+    ]
+    for use in trace.memory[:MAX_OPTIMIZERS]:
+        total = f", {text.size(use.peak_total_bytes)} in all" if use.peak_total_bytes is not None else ""
+        title = f"Allocations on {use.device}, whose peak is {text.size(use.peak_bytes)} above the start{total}"
+        rows: list[Row] = [[Name(row.op), count_cell(row.calls), size_cell(row.bytes)] for row in use.by_op]
+        tables.append(Table(title, ["Op", "Allocations", "Bytes"], rows, top_k))
+    return tables
+
+
+def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
+    def cost(op: TraceOp) -> float:
+        return op.self_device_us if on_device else op.self_cpu_us
+
+    ops = sorted((op for op in trace.ops if cost(op) or not on_device), key=lambda op: -cost(op))
+    outside = sum(map(cost, trace.scopes + trace.runtime_calls))
+    if on_device:
+        outside = max(0.0, round(trace.device_total_us - sum(map(cost, ops)), 3))
+    total, has_rates = sum(map(cost, ops)) + outside, on_device or not trace.device_total_us
+    rows: list[Row] = [
+        [
+            Name(op.name),
+            count_cell(op.calls),
+            time_cell(cost(op) / 1000),
+            share_cell(cost(op) / total if total else None),
+            *((op.shapes or common.NONE, common.rate_cell(op.rate)) if has_rates else ()),
+        ]
+        for op in ops
+    ]
+    last = common.sum_row("unattributed" if on_device else "outside any op", outside / 1000, total / 1000)
+    overlaps = ", summed where kernels overlap" * (trace.device_total_us > OVERLAPPING_RATIO * trace.device_busy_us)
+    return Table(
+        f"Ops by the device time they launched{overlaps}" if on_device else "Ops by self CPU time, summed over threads",
+        ["Op", "Calls", "Self time", "Share"] + ["Costliest inputs", "Rate (of ceiling)"] * has_rates,
+        rows or [last],
+        top_k,
+        common.other_ops_row([cost(op) / 1000 for op in ops[top_k:]], total / 1000),
+        [last] if rows else [],
+        expendable=common.OPS_EXPENDABLE,
+    )
+
+
+def _kernels(title: str, kernels: Sequence[Kernel], trace: TraceResult, top_k: int) -> Table:
+    rows: list[Row] = [
+        [
+            Name(k.name),
+            count_cell(k.calls),
+            time_cell(k.total_us / 1000),
+            share_cell(k.total_us / (trace.device_total_us or 1)),
+        ]
+        for k in kernels
+    ]
+    return Table(title, ["Name", "Calls", "Time", "Share"], rows, top_k)
+
+
+def _charts(traces: list[TraceResult], labels: dict[str, str]) -> list[Block]:
+    def owner(trace: TraceResult, step: OptimizerStep) -> str:
+        return step.name.removeprefix(OPTIMIZER_STEP) + (f" ({labels[trace.path]})" if len(traces) > 1 else "")
+
+    optimizers = [
+        (owner(t, s), s.ranked_ms, s) for t in traces for s in t.optimizer_steps[:MAX_OPTIMIZERS] if s.ranked_ms
+    ]
+    steps = [
+        blocks.Series(labels[t.path], *common.thinned(list(points)))
+        for t in traces
+        if (points := t.numbered_step_times())[1:]
+    ]
+    peaks = [
+        Bar(f"{use.device} ({labels[trace.path]})", [use.peak_bytes / 1e6], [text.size(use.peak_bytes)])
+        for trace in traces
+        for use in trace.memory[:MAX_OPTIMIZERS]
+        if use.peak_bytes
+    ]
+    what = "Unprofiled optimizer steps" if any(trace.training for trace in traces) else "Profiled steps"
+    ceilings = next((trace.ceilings for trace in traces if trace.ceilings), Ceilings())
+    return [
+        common.phase_chart(optimizers),
+        Chart("steps", what, "step", "ms", steps, linear_x=True),
+        BarChart("memory", "Peak memory above the recording's start", "MB", peaks),
+        common.roofline_chart([(labels[trace.path], trace.ops[:10]) for trace in traces], ceilings, "float32"),
+    ]

@@ -1,0 +1,135 @@
+"""What several commands share before they run: options, the config and the streams."""
+
+import functools
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from profiler_suite.errors import InputError, TooLargeError, UnwrittenError
+
+if TYPE_CHECKING:
+    from profiler_suite.config.load import ConfigSource
+
+F = TypeVar("F", bound=Callable[..., Any])
+POSITIVE = click.FloatRange(0, 1e15, min_open=True)
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _tolerance(context: click.Context, option: click.Parameter, text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%?)", text.strip())
+    if match and (match[2] or float(match[1]) < 1):
+        return float(match[1]) / (100 if match[2] else 1)
+    raise click.BadParameter(f"{text!r} is ambiguous or not a tolerance; write it like 10% or 0.1.")
+
+
+def _byte_count(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    from profiler_suite.declared import byte_count
+
+    try:
+        return None if text is None else byte_count(text)
+    except InputError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+def _pointing_to_estimate(command: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(command)
+    def run(**options: Any) -> Any:
+        try:
+            return command(**options)
+        except TooLargeError as error:
+            words = ["profsuite", "estimate", "--config", options["config"]]
+            for flag, values in (("--only", options["only"]), ("--set", options["settings"])):
+                words += [word for value in values for word in (flag, value)]
+            words += ["--device", options["device"]] if options["device"] else []
+            raise TooLargeError(error.cause, shlex.join(words)) from None
+
+    return run
+
+
+def _showing_unwritten(command: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(command)
+    def run(*, as_json: bool, **options: Any) -> Any:
+        try:
+            return command(as_json=as_json, **options)
+        except UnwrittenError as error:
+            from profiler_suite.commands.output import show
+            from profiler_suite.report.publish import Published
+
+            show(Published(error.document, None), as_json)
+            raise
+
+    return run
+
+
+def output_options(default: str) -> Callable[[F], F]:
+    return _together(
+        click.option("--out", metavar="DIR", help=f"Folder for the results and reports. Default: {default}."),
+        click.option("--force", is_flag=True, help="Replace a run that is already in --out."),
+        click.option("--json", "as_json", is_flag=True, help="Print the JSON document, and nothing else, to stdout."),
+        _showing_unwritten,
+    )
+
+
+def config_options() -> Callable[[F], F]:
+    return _together(
+        click.option("--config", required=True, metavar="FILE", help="Looked up as given, in ./configs, then bundled."),
+        click.option("--only", multiple=True, metavar="NAME", help="Only this optimizer. Repeatable."),
+        click.option("--device", metavar="D", help="auto, cpu, cuda or cuda:N."),
+        click.option(
+            "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a dotted config key. Repeatable."
+        ),
+        _pointing_to_estimate,
+    )
+
+
+def verdict_options() -> Callable[[F], F]:
+    return _together(
+        click.option("--time-tolerance", default="10%", show_default=True, callback=_tolerance, metavar="PCT"),
+        click.option("--memory-tolerance", default="5%", show_default=True, callback=_tolerance, metavar="PCT"),
+        click.option("--max-step-ms", type=POSITIVE, metavar="MS", help="Budget for the amortized step."),
+        click.option(
+            "--max-memory",
+            "max_memory_bytes",
+            callback=_byte_count,
+            metavar="SIZE",
+            help="Budget for peak memory, like 500MB.",
+        ),
+        click.option("--strict", is_flag=True, help="Exit with 1 on an inconclusive verdict too."),
+    )
+
+
+def top_k_option(default: int | None = None) -> Callable[[F], F]:
+    return click.option(
+        "--top-k", type=click.IntRange(1), default=default, metavar="N", help="Rows shown in each ranking."
+    )
+
+
+def allow_any_character() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")  # a Windows code page lacks µ and ×
+
+
+def open_config(name: str, device: str | None, settings: tuple[str, ...]) -> "tuple[ConfigSource, dict[str, Any]]":
+    from profiler_suite.config.load import BUNDLED, ConfigSource
+    from profiler_suite.config.overrides import parse_assignment
+    from profiler_suite.text import printable
+
+    source = ConfigSource.open(name)
+    assert source.path is not None
+    where = f"{source.path.name} (bundled)" if source.path.parent == BUNDLED else str(source.path)
+    click.echo(f"Config: {printable(where)}", err=True)
+    overrides = dict(parse_assignment(setting, "--set") for setting in settings)
+    return source, overrides | ({"device": device} if device is not None else {})

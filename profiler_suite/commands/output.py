@@ -1,0 +1,80 @@
+"""What every command prints: progress to stderr, and a report or JSON to stdout."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+
+import click
+
+from profiler_suite.errors import FAILED, INTERRUPTED, REGRESSION
+from profiler_suite.progress import Progress
+from profiler_suite.report.compose import compose
+from profiler_suite.report.publish import D, Published
+from profiler_suite.report.terminal import make_console, print_report
+from profiler_suite.results import store
+from profiler_suite.results.analysis import OptimizerResult
+from profiler_suite.results.comparison import Comparison
+from profiler_suite.results.estimate import OptimizerEstimate
+from profiler_suite.results.inspection import Inspection
+from profiler_suite.results.race import Racer
+from profiler_suite.results.sweep import SweepRow
+from profiler_suite.text import printable
+
+
+@contextlib.contextmanager
+def progress_display() -> Iterator[Progress]:
+    from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import Progress as Display
+
+    console = make_console(stderr=True)
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # It redraws only between turns: a thread that did so by the clock would disturb the timing.
+    with Display(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as display:
+        task, last_logged = display.add_task("", total=1), ""
+
+        def update(stage: str, activity: str, done: float) -> None:
+            nonlocal last_logged
+            display.update(task, description=printable(activity), completed=min(done, 0.99), refresh=True)
+            if not console.is_terminal and stage != last_logged:
+                click.echo(f"{printable(activity)} ...", err=True)
+                last_logged = stage
+
+        yield Progress(update)
+
+
+def show(published: Published[D], as_json: bool) -> D:
+    document, folder = published.document, published.folder
+    if isinstance(document, Inspection):
+        per_trace = [f"{t.path}: {warning}" if t.path else warning for t in document.traces for warning in t.warnings]
+        for warning in document.warnings + per_trace:
+            click.echo(f"Warning: {printable(warning)}", err=True)
+    if as_json:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(store.to_json(document))
+        sys.stdout.buffer.flush()
+    else:
+        print_report(compose(document), make_console())
+    for warning in published.warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    if folder is not None:
+        click.echo(f"\nWrote {printable(str(folder / 'report.html'))}, with report.md and results.json", err=True)
+    return document
+
+
+def measuring_exit_code(
+    results: Iterable[OptimizerResult | OptimizerEstimate | SweepRow | Racer], interrupted: bool
+) -> int:
+    if interrupted:
+        click.echo("Interrupted; what was finished is kept.", err=True)
+        return INTERRUPTED
+    broken = [result for result in results if result.status != "ok"]
+    for result in broken:
+        name = result.optimizer if isinstance(result, SweepRow) else result.name
+        click.echo(printable(f"Error: {name}: {result.status}: {result.error}"), err=True)
+    return FAILED if broken else 0
+
+
+def verdict_exit_code(comparison: Comparison, strict: bool) -> int:
+    return REGRESSION if comparison.verdict == "regressed" or (strict and comparison.verdict == "inconclusive") else 0

@@ -1,0 +1,248 @@
+"""The report of `race`."""
+
+import math
+from collections import Counter
+
+from profiler_suite import text
+from profiler_suite.analysis.ratios import is_too_wide
+from profiler_suite.commands.race.charts import race_charts
+from profiler_suite.commands.race.schedule import MAX_MULTIPLE, STAND_IN_BATCHES
+from profiler_suite.config.overrides import describe_values
+from profiler_suite.config.schema import PYTHON_PROSE
+from profiler_suite.report.blocks import Block, Cell, Code, Name, Paragraph, Report, Row, Section, Table
+from profiler_suite.report.sections.tables import NONE, count_cell, environment_table, sentence, time_cell
+from profiler_suite.results.race import Choice, Race, Racer
+
+ALIKE = 0.1
+CAVEAT = (
+    "A small race does not predict a large one. Gains over AdamW tend to shrink as models grow, and the optimizer's "
+    "share of an iteration changes with the batch and the device."
+)
+
+
+def race_report(run: Race) -> Report:
+    racers = sorted(run.optimizers, key=lambda racer: racer.seconds_to_target or float("inf"))
+    base = next((racer for racer in racers if racer.name == run.baseline), Racer(name=run.baseline))
+    others = [racer for racer in racers if racer is not base]
+    points = [_sentence(run, racer, base) for racer in [*others, base] if not run.interrupted or racer.error]
+    points += [sentence(f"{text.code(racer.name)}: {warning}") for racer in racers for warning in racer.warnings]
+    points += [_stand_in()] * (not run.has_validation_loss)
+    if run.reused_trials:
+        points.append(f"{text.plural(run.reused_trials, 'trial')} came from an earlier call; --force runs all anew.")
+    sections = [
+        Section("Time to the target", [] if run.interrupted else [_table(racers)], is_overview=True),
+        Section("Plots", [*race_charts(run)], in_terminal=False, is_overview=True),
+        Section("Break-even", _break_even(run, others, base)),
+        Section("Tuning", [_tuning_table(run, racers), *_method(run)], in_terminal=False),
+        Section("Environment", [environment_table(run.environment)], in_terminal=False),
+        Section("To use it", _to_paste(run)),
+    ]
+    answer, tone = _answer(run, others, base)
+    return Report(f"Race: {text.code(run.config.name)}", answer, [*points, *run.notes, CAVEAT], sections, tone)
+
+
+def _answer(run: Race, others: list[Racer], base: Racer) -> tuple[str, str]:
+    baseline = text.code(run.baseline)
+    if run.interrupted:
+        trials = text.plural(len(run.trials), "trial")
+        return f"The race was interrupted after {trials}; run the same command again to resume it.", "unsure"
+    if base.verdict == "failed":
+        return f"There is no result, since the baseline, {baseline}, failed.", "bad"
+    if faster := [racer for racer in others if racer.verdict == "faster"]:
+        names, verb = text.listed([text.code(racer.name) for racer in faster]), "reach" if faster[1:] else "reaches"
+        return f"On this workload, {names} {verb} the loss of a tuned {baseline} sooner than it does.", "good"
+    if not others:
+        return f"Only the baseline, {baseline}, raced.", "neutral"
+    if any(racer.verdict == "inconclusive" for racer in others):
+        return f"On this workload, nothing is clearly faster than a tuned {baseline}.", "unsure"
+    tone = "bad" if any(racer.verdict == "failed" for racer in others) else "neutral"
+    return f"On this workload, nothing reaches the loss of a tuned {baseline} sooner than it does.", tone
+
+
+def _sentence(run: Race, racer: Racer, base: Racer) -> str:
+    name, loss = text.code(racer.name), f"{text.code(base.name)}'s loss"
+    if racer.verdict == "failed":
+        return sentence(f"{name} failed: {racer.error}")
+    if base.verdict == "failed":
+        return f"{name} had no target to reach."
+    name += "" if racer.tuned else ", untuned since it has no rate to set,"
+    if racer is base:
+        target, length = _loss(run.target_loss), text.plural(round(base.steps_to_target or 0), "step")
+        return f"{name} is the baseline: it reaches {target} in {length} and {_seconds(base.seconds_to_target).text}."
+    if not (
+        racer.speedup and racer.steps_to_target and racer.iteration_ms and base.steps_to_target and base.iteration_ms
+    ):
+        return f"{name} does not reach {loss}{_how_far(run, racer, base)}."
+    steps, time = racer.steps_to_target / base.steps_to_target, racer.iteration_ms / base.iteration_ms
+    outcome = _outcome(racer, racer.speedup)
+    return f"{name} reaches {loss} in {steps:.2f}× the steps, at {time:.2f}× the time a step: {outcome}."
+
+
+def _how_far(run: Race, racer: Racer, base: Racer) -> str:
+    if not racer.steps_by_seed:
+        return ""
+    most, missed = MAX_MULTIPLE * run.config.race.steps, racer.steps_by_seed.count(None)
+    how_far = f" in {most:,} steps" + f" on {missed} of {len(racer.steps_by_seed)} seeds" * any(racer.steps_by_seed)
+    is_cheap = (
+        racer.iteration_ms and base.seconds_to_target and most * racer.iteration_ms / 1000 < base.seconds_to_target
+    )
+    return how_far + ", which still take less time than the baseline's; make it the baseline" * bool(is_cheap)
+
+
+def _outcome(racer: Racer, speedup: float) -> str:
+    if racer.speedup_ci is None:
+        if len(racer.steps_by_seed) > 1:
+            return f"inconclusive, at {speedup:.2f}× the speed, for the reason below"
+        return f"{speedup:.2f}× the speed, which one seed cannot confirm; raise `race.seeds`"
+    low, high = racer.speedup_ci
+    if missed := racer.steps_by_seed.count(None):
+        outcome = "slower" if racer.verdict == "slower" else "inconclusive"
+        return f"{outcome}, and it missed the target on {missed} of {len(racer.steps_by_seed)} seeds"
+    if racer.verdict == "faster":
+        return f"{speedup:.2f}× faster ({_ends(low, high)})"
+    if racer.verdict == "slower":
+        return f"{1 / speedup:.2f}× slower ({_ends(1 / high, 1 / low)})"
+    if is_too_wide(low, high):
+        return "inconclusive, since its runs or times differ too much; raise `race.seeds`, and stop other work"
+    return f"inconclusive, at {speedup:.2f}× the speed ({_ends(low, high)})"
+
+
+def _ends(low: float, high: float) -> str:
+    if not is_too_wide(low, high):
+        return f"{low:.2f} to {high:.2f}"
+    return f"at least {low:.2f}" if low > 1 else f"at most {high:.2f}" if high < 1 else "cannot tell"
+
+
+def _loss(value: float | None) -> str:
+    return text.UNKNOWN if value is None else f"{value:.4g}"
+
+
+def _seconds(seconds: float | None) -> Cell:
+    return time_cell(None if seconds is None else 1000 * seconds)
+
+
+def _times(ratio: float | None) -> Cell:
+    return Cell(NONE if ratio is None else f"{ratio:.2f}×", ratio)
+
+
+def _stand_in() -> str:
+    return (
+        f"The workload has no validation loss, so the race used its training loss, as the mean of {STAND_IN_BATCHES} "
+        "more calls in evaluation mode. That rewards memorizing; return a validation loss function too."
+    )
+
+
+def _rate(racer: Racer) -> Cell:
+    if not racer.steps_by_seed:
+        return Cell(NONE)
+    return Cell(f"{racer.lr:g}", racer.lr) if racer.tuned else Cell("untuned")
+
+
+def _table(racers: list[Racer]) -> Table:
+    def interval(racer: Racer) -> str:
+        return NONE if racer.speedup_ci is None or racer.verdict == "baseline" else _ends(*racer.speedup_ci)
+
+    rows: list[Row] = [
+        [
+            Name(racer.name),
+            racer.verdict,
+            _rate(racer),
+            count_cell(round(racer.steps_to_target)) if racer.steps_to_target else NONE,
+            time_cell(racer.iteration_ms),
+            _seconds(racer.seconds_to_target),
+            _times(racer.speedup),
+            interval(racer),
+        ]
+        for racer in racers
+    ]
+    columns = ["Optimizer", "Verdict", "Rate", "Steps", "Iteration", "Time", "Speedup", "95% interval"]
+    return Table("", columns, rows, expendable=("Rate", "Iteration"))
+
+
+def _break_even(run: Race, others: list[Racer], base: Racer) -> list[Block]:
+    rows: list[Row] = [
+        [
+            Name(racer.name),
+            time_cell(racer.step_ms),
+            _wins_when(racer, racer.steps_to_target / base.steps_to_target),
+            _cost(racer),
+            _times(racer.largest_cost.speedup_without if racer.largest_cost else None),
+            _times(base.steps_to_target / racer.steps_to_target),
+        ]
+        for racer in others
+        if racer.speedup and racer.steps_to_target and base.steps_to_target
+    ]
+    title = (
+        f"Forward and backward take {text.duration(run.forward_backward_ms)} here, and {text.code(base.name)}'s step "
+        f"{text.duration(base.step_ms)}. These figures hold if the steps to the target stay as they are"
+    )
+    columns = ["Optimizer", "Step", "Wins if the passes take", "Largest cost", "Speedup without it", "With long passes"]
+    return [Table(title, columns, rows, expendable=("With long passes", "Step"))]
+
+
+def _wins_when(racer: Racer, steps_ratio: float) -> str:
+    if math.isclose(steps_ratio, 1, rel_tol=ALIKE) and racer.verdict == "inconclusive":
+        return "too close to say"
+    if racer.break_even_ms is None:
+        return "any time" if (racer.speedup or 0) > 1 else "never"
+    return f"{'over' if steps_ratio < 1 else 'under'} {text.duration(racer.break_even_ms)}"
+
+
+def _cost(racer: Racer) -> str:
+    if (cost := racer.largest_cost) is None:
+        return text.UNKNOWN
+    what = {"phase": f"the {cost.name} phase", "op": text.code(cost.name), "outside": "time outside any op"}[cost.kind]
+    return f"{what}, {text.duration(cost.ms)}"
+
+
+def _tuning_table(run: Race, racers: list[Racer]) -> Table:
+    def row(racer: Racer) -> Row:
+        tuning = run.trials_of(racer.name, "tune")
+        lost = Counter(trial.outcome for trial in tuning if trial.outcome != "finished")
+        best = min((trial.loss for trial in tuning if trial.loss is not None), default=None)
+        return [
+            Name(racer.name),
+            count_cell(len(run.trials_of(racer.name, "scout"))),
+            count_cell(len(tuning)),
+            ", ".join(f"{count} {outcome}" for outcome, count in lost.items()) or NONE,
+            Cell(NONE if best is None else _loss(best), best),
+            ", ".join("missed" if steps is None else f"{steps:.0f}" for steps in racer.steps_by_seed) or NONE,
+            _seconds(racer.tuning_s or None),
+            time_cell(racer.startup_ms or None),
+        ]
+
+    columns = ["Optimizer", "Short trials", "Full trials", "Lost", "Best loss", "Steps by seed", "Tuning", "Compiling"]
+    return Table("Tuning and compiling are not part of the time to the target", columns, list(map(row, racers)))
+
+
+def _method(run: Race) -> list[Block]:
+    rules, source = run.config.race, run.config.workload.text
+    paragraphs = [
+        "Every optimizer got the same seeds, schedule and search for its learning rate. The target is the "
+        f"tuned baseline's loss after {rules.steps:,} steps, on each of {text.plural(rules.seeds, 'fresh seed')}, and "
+        "only runs that have cooled down are compared. The time is the steps times an iteration timed in turns."
+    ]
+    if run.text and source:
+        name = "the prose that ships with Python" if source == PYTHON_PROSE else text.code(source)
+        paragraphs.append(
+            f"The text is {'the start of ' * run.text.is_cut}{name}: {text.size(run.text.bytes)}, with a tenth held "
+            f"out. Its SHA-256 begins with `{run.text.sha256[:16]}`."
+        )
+    return [Paragraph(paragraph) for paragraph in paragraphs]
+
+
+def _to_paste(run: Race) -> list[Block]:
+    remarks = [remark for choice in run.choices for remark in _remarks(run, choice)]
+    return [*map(Paragraph, remarks), Code(run.config_lines, in_terminal=bool(run.vary))] if run.choices else []
+
+
+def _remarks(run: Race, choice: Choice) -> list[str]:
+    remarks, entry = [], text.code(choice.entry)
+    values = {racer.name: text.code(describe_values(racer.values)) for racer in run.optimizers}
+    if choice.is_varied:
+        ties = text.listed([values.get(name, name) for name in choice.ties_with])
+        doubt = f", but the race cannot tell that from {ties}" if ties else ""
+        remarks.append(f"{entry} gets there soonest with {values.get(choice.optimizer)}{doubt}.")
+    if choice.rate_scale:
+        remarks.append(f"No option sets all the rates of {entry}; multiply each group's by {choice.rate_scale:.3g}.")
+    return remarks

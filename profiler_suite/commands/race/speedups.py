@@ -1,0 +1,110 @@
+"""How much sooner one optimizer reaches a loss than another, with an interval. All arithmetic is on logarithms."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from profiler_suite.analysis.ratios import RUN_TO_RUN_MARGIN, paired_ratio
+from profiler_suite.analysis.timing.step_times import CONFIDENCE, median_interval
+from profiler_suite.results.race import RaceVerdict
+
+PROCESS_MARGIN = 0.1  # between the times of two processes that run equal code, in turns
+SLOWED_PASSES_RATIO = 1.25
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """One optimizer's times in each round."""
+
+    step_ms: Sequence[float]
+    passes_ms: Sequence[float]
+    amortized_ms: float
+    has_model: bool  # it was given the model, and may have put hooks on it
+
+
+@dataclass(frozen=True)
+class Pace:
+    passes_ms: float  # the same for all
+    step_ms: float  # all that the optimizer adds
+    by_round: Sequence[float]  # the whole iteration
+    own_ms: float  # how much of the iteration was measured in its process alone
+
+    @property
+    def iteration_ms(self) -> float:
+        return self.passes_ms + self.step_ms
+
+
+@dataclass(frozen=True)
+class Side:
+    steps: Sequence[float]  # by seed; a miss is infinite
+    doubt: float  # in the steps, from tuning
+    pace: Pace
+
+    @property
+    def seconds(self) -> float:
+        return typical_steps(self.steps) * self.pace.iteration_ms / 1000
+
+
+def paces(timed: Mapping[str, Rounds]) -> dict[str, Pace]:
+    """The forward and backward pass is the same work for all, so it is pooled, unless an optimizer clearly slows it."""
+    quickest = min(timed.values(), key=lambda rounds: statistics.median(rounds.passes_ms))
+
+    def slows_passes(rounds: Rounds) -> bool:
+        low, _ = median_interval(
+            [own / least for own, least in zip(rounds.passes_ms, quickest.passes_ms, strict=False)]
+        )
+        return low > (1 + PROCESS_MARGIN if rounds.has_model else SLOWED_PASSES_RATIO)
+
+    alike = [rounds.passes_ms for rounds in timed.values() if not slows_passes(rounds)]
+    pooled = [statistics.median(round_) for round_ in zip(*alike, strict=False)]
+    shared_ms = statistics.median(pooled)
+
+    def pace(rounds: Rounds) -> Pace:
+        passes = rounds.passes_ms if slows_passes(rounds) else pooled
+        step_ms = rounds.amortized_ms + max(0.0, statistics.median(passes) - shared_ms)
+        by_round = [one + step for one, step in zip(passes, rounds.step_ms, strict=False)]
+        return Pace(shared_ms, step_ms, by_round, step_ms + (0 if passes is pooled else shared_ms))
+
+    return {name: pace(rounds) for name, rounds in timed.items()}
+
+
+def typical_steps(steps: Sequence[float]) -> float:
+    return statistics.median(steps) if math.inf in steps else statistics.geometric_mean(steps)
+
+
+def speedup_interval(base: Side, side: Side, max_steps: int, took_turns: bool) -> tuple[float, float] | None:
+    """From the seeds, the tuning and the timing together. One seed says nothing of luck, and so gives none."""
+    if len(side.steps) < 2:
+        return None
+    ratios = [min(theirs, max_steps) / min(own, max_steps) for theirs, own in zip(base.steps, side.steps, strict=True)]
+    by_seeds = paired_ratio(ratios, CONFIDENCE)
+    tuning = 0.0 if list(base.steps) == list(side.steps) else math.hypot(base.doubt, side.doubt)  # or it trains alike
+    by_time = _time_margins(base.pace, side.pace, took_turns)
+    below, above = (math.hypot(math.log(by_seeds.high / by_seeds.value), tuning, margin) for margin in by_time)
+    centre, speedup = by_seeds.value * base.pace.iteration_ms / side.pace.iteration_ms, base.seconds / side.seconds
+    low = 0.0 if math.inf in side.steps else min(centre * math.exp(-below), speedup)
+    return low, math.inf if math.inf in base.steps else max(centre * math.exp(above), speedup)
+
+
+def _time_margins(base: Pace, pace: Pace, took_turns: bool) -> tuple[float, float]:
+    """Below and above. They differ, since a busy machine may stall one side in most rounds, but not in all."""
+    low, high = median_interval([theirs / own for theirs, own in zip(base.by_round, pace.by_round, strict=False)])
+    ratio, apart = base.iteration_ms / pace.iteration_ms, PROCESS_MARGIN if took_turns else RUN_TO_RUN_MARGIN
+    processes = math.hypot(*(apart * one.own_ms / one.iteration_ms for one in (base, pace)))
+    below, above = (math.hypot(math.log(max(1, one)), processes) for one in (ratio / low, high / ratio))
+    return below, above
+
+
+def race_verdict(interval: tuple[float, float] | None) -> RaceVerdict:
+    if interval is None or interval[0] <= 1 <= interval[1]:
+        return "inconclusive"
+    return "faster" if interval[0] > 1 else "slower"
+
+
+def break_even_ms(steps_ratio: float, step_ms: float, baseline_step_ms: float) -> float | None:
+    """The forward and backward time at which the two tie. None where the same one wins at any."""
+    if math.isclose(steps_ratio, 1):
+        return None
+    passes_ms = (steps_ratio * step_ms - baseline_step_ms) / (1 - steps_ratio)
+    return passes_ms if passes_ms > 0 else None

@@ -1,0 +1,239 @@
+"""From a race's trials and timings to each optimizer's result."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from profiler_suite import text
+from profiler_suite.analysis.timing.step_times import StepTimes
+from profiler_suite.commands.race.finals import Finish
+from profiler_suite.commands.race.pool import PreparedJob
+from profiler_suite.commands.race.schedule import RaceSchedule, halfway_loss, has_learnt, has_moved
+from profiler_suite.commands.race.speedups import (
+    Rounds,
+    Side,
+    break_even_ms,
+    paces,
+    race_verdict,
+    speedup_interval,
+    typical_steps,
+)
+from profiler_suite.commands.race.tuning import Tuning
+from profiler_suite.config.written import config_lines
+from profiler_suite.measure.measurement import Measurement
+from profiler_suite.measure.side_by_side import Measured
+from profiler_suite.results.analysis import OptimizerResult
+from profiler_suite.results.race import Choice, LargestCost, Race, Racer, RaceTrial
+
+SATURATED_BELOW = 0.8  # of `race.steps`: the baseline had its loss this early
+PASTED_DIGITS = 3
+
+
+class Standings:
+    def __init__(self, race: Race, course: RaceSchedule, entrants: Iterable[PreparedJob]) -> None:
+        self._race, self._course = race, course
+        self._entrants = {entrant.name: entrant for entrant in entrants}
+        self.racers = {racer.name: racer for racer in race.optimizers}
+        self._finishes: Mapping[str, Finish] = {}
+        self._sides: dict[str, Side] = {}
+        self._took_turns, self._is_stalled = True, False
+        self._slack = 0.0  # how much earlier than `race.steps` the baseline had its loss, as a logarithm
+
+    def add_tunings(self, tunings: Mapping[str, Tuning], targets: Mapping[int, float]) -> None:
+        race = self._race
+        race.targets, race.target_loss = list(targets.items()), statistics.mean(targets.values()) if targets else None
+        for name, tuning in tunings.items():
+            racer, trials = self.racers[name], race.trials_of(name, "scout", "unscheduled", "tune")
+            racer.tuning_s = sum(trial.seconds for trial in trials)
+            self._set_rate(racer, tuning)
+            crashes = [trial for trial in race.trials_of(name, "tune") if trial.outcome == "crashed"]
+            if crashes and tuning.best.loss is None:
+                racer.verdict, racer.error, racer.lr = "failed", crashes[0].error, None
+            elif name == race.baseline and not targets:
+                racer.verdict, racer.error = "failed", self._why_no_target()
+            elif not has_learnt(tuning.best.score, self._entrants[name].setup.initial_loss):
+                racer.verdict = "not reached" if targets else "inconclusive"
+                stalled = "it lowered the loss at no rate" if racer.tuned else "it did not lower the loss"
+                racer.warnings.append(self._non_finite(name) or stalled)
+            elif tuning.is_tuned and not tuning.is_scheduled:
+                racer.warnings.append("it ignores changes to its groups' `lr`, so it had no warm-up or cool-down")
+
+    def _set_rate(self, racer: Racer, tuning: Tuning) -> None:
+        racer.tuned, racer.scale = tuning.is_tuned, tuning.scale
+        racer.lr = racer.configured_lr and float(f"{racer.configured_lr * tuning.scale:.{PASTED_DIGITS}g}")
+
+    def _non_finite(self, name: str) -> str | None:
+        """If that is why it learnt nothing: no full trial finished, or only those whose rate was too low to matter."""
+        trials, initial = self._race.trials_of(name, "tune"), self._entrants[name].setup.initial_loss
+        diverged = sum(trial.outcome == "diverged" for trial in trials)
+        if not diverged or any(trial.loss is not None and has_moved(trial.loss, initial) for trial in trials):
+            return None
+        return f"its loss turned to NaN or infinity in {diverged} of {text.plural(len(trials), 'trial')} of full length"
+
+    def _why_no_target(self) -> str:
+        finals = self._race.trials_of(self._race.baseline, "final")
+        if not finals and (problem := self._non_finite(self._race.baseline)):
+            return f"{problem}, so there is no target; check the workload's data and loss, or set race.baseline"
+        if not finals:
+            return (
+                "it did not lower the loss, so there is no target; check the workload, whose validation function must "
+                "return a loss and not an accuracy, or set race.baseline"
+            )
+        crash = next((trial.error for trial in finals if trial.outcome == "crashed"), None)
+        return crash or "it diverged on every fresh seed, so there is no target; set another race.baseline"
+
+    def add_finishes(self, finishes: Mapping[str, Finish]) -> None:
+        self._finishes = finishes
+        for name, finish in finishes.items():
+            racer, steps = self.racers[name], list(finish.steps.values())
+            if finish.tuning.scale != racer.scale:
+                racer.warnings.append("its best rate blew up on a fresh seed, so it raced at a lower one")
+            self._set_rate(racer, finish.tuning)
+            racer.steps_by_seed = [one if one < math.inf else None for one in steps]
+            crashes = [trial for trial in finish.lost if trial.outcome == "crashed"]
+            if typical_steps(steps) < math.inf:
+                racer.steps_to_target = typical_steps(steps)
+            elif crashes:
+                racer.verdict, racer.error = "failed", crashes[0].error
+            else:
+                racer.verdict = "not reached"
+        for racer in self.racers.values():
+            crashes = [one for one in self._race.trials if one.optimizer == racer.name and one.outcome == "crashed"]
+            # At an absurd rate, a crash is only another way to diverge.
+            if (telling := [one for one in crashes if one.plan.stage != "scout"]) and racer.verdict != "failed":
+                racer.warnings.append(f"{text.plural(len(telling), 'trial')} crashed, and lost: {telling[0].error}")
+        self._widen_if_saturated()
+
+    def _widen_if_saturated(self) -> None:
+        """Where the loss has stopped falling, many rates tie, and each gets there at another time."""
+        baseline, full = self.racers[self._race.baseline], self._course.steps
+        if not baseline.steps_to_target:
+            return
+        tuning, best = self._race.trials_of(baseline.name, "tune"), self._finishes[baseline.name].tuning.best
+        soonest = min(baseline.steps_to_target, full / 2 if min(map(halfway_loss, tuning)) <= best.score else full)
+        if soonest < SATURATED_BELOW * full:
+            self._slack = math.log(full / soonest)
+            baseline.warnings.append(
+                f"it had its final loss after {text.count(round(soonest))} of {full:,} steps, which "
+                "makes the intervals wide; lower `race.steps`, or give it more to learn"
+            )
+        elif any(_overfits(trial, best) for trial in tuning):
+            baseline.warnings.append(
+                "it overfits at other rates, so the race rewards generalizing more than speed; lower `race.steps`, or "
+                "give it more data"
+            )
+
+    def add_times(self, measured: Measured, entries: Mapping[str, str], is_stalled: bool) -> None:
+        self._took_turns, self._is_stalled = measured.analysis.took_turns, is_stalled
+        results = {result.name: result for result, _ in measured.optimizers}
+        timed = {result.name: _rounds(result, one) for result, one in measured.optimizers if result.time}
+        for name, pace in (paces(timed) if timed else {}).items():
+            racer, result = self.racers[name], results[name]
+            self._race.forward_backward_ms, racer.step_ms = pace.passes_ms, pace.step_ms
+            racer.iteration_ms, racer.largest_cost = pace.iteration_ms, _largest_cost(result)
+            racer.startup_ms = result.time.startup_ms if result.time else None
+            racer.warnings += [*result.warnings, *_slow_ops(result)]
+            if racer.steps_to_target:
+                finish = self._finishes[name]
+                doubt = max(finish.tuning.doubt, self._slack if name == self._race.baseline else 0)
+                self._sides[name] = Side(list(finish.steps.values()), doubt, pace)
+                racer.seconds_to_target = self._sides[name].seconds
+        for racer in (self.racers[name] for name in results.keys() - timed.keys()):
+            if racer.steps_to_target:
+                racer.verdict, racer.error = "failed", f"its iteration could not be timed: {results[racer.name].error}"
+        if not self._took_turns:
+            self._race.notes.append("The optimizers could not share the device, so they were not timed in turns.")
+        if base := self._sides.get(self._race.baseline):
+            for name, side in self._sides.items():
+                self._judge(self.racers[name], side, base)
+            self._choose(entries)
+
+    def _interval(self, base: str, name: str) -> tuple[float, float] | None:
+        if self._is_stalled or not started_alike(one for one in self._race.trials if one.optimizer in (base, name)):
+            return None
+        return speedup_interval(self._sides[base], self._sides[name], self._course.ladder[-1], self._took_turns)
+
+    def _judge(self, racer: Racer, side: Side, base: Side) -> None:
+        if side is base:
+            racer.verdict, racer.speedup, racer.speedup_ci = "baseline", 1.0, (1.0, 1.0)
+            return
+        interval = self._interval(self._race.baseline, racer.name)
+        racer.speedup, racer.verdict = base.seconds / side.seconds, race_verdict(interval)
+        racer.speedup_ci = interval if interval and interval[1] < math.inf else None
+        steps_ratio = typical_steps(side.steps) / typical_steps(base.steps)
+        racer.break_even_ms = break_even_ms(steps_ratio, side.pace.step_ms, base.pace.step_ms)
+        if cost := racer.largest_cost:
+            cost.speedup_without = racer.speedup * side.pace.iteration_ms / (side.pace.iteration_ms - cost.ms)
+
+    def _choose(self, entries: Mapping[str, str]) -> None:
+        """Of each entry of the config, the setting that was there soonest."""
+        race, specs = self._race, []
+        for entry in dict.fromkeys(entries.values()):
+            names = [name for name, one in entries.items() if one == entry]
+            if not (sides := {name: self._sides[name] for name in names if name in self._sides}):
+                continue
+            best = min(sides, key=lambda name: sides[name].seconds)
+            others = (name for name in sides if name != best)
+            ties = [name for name in others if race_verdict(self._interval(best, name)) != "slower"]
+            entrant, scale = self._entrants[best], self.racers[best].scale
+            rates = entrant.setup.rates
+            is_pasted = rates.options_suffice or scale == 1
+            if len(names) > 1 or len(set(entries.values())) == len(entries):
+                spec = rates.scaled(entrant.job.optimizer, scale if is_pasted else 1, PASTED_DIGITS)
+                specs.append(msgspec.structs.replace(spec, name=entry))
+                rate_scale = None if is_pasted else scale
+                race.choices.append(
+                    Choice(entry=entry, optimizer=best, is_varied=len(names) > 1, ties_with=ties, rate_scale=rate_scale)
+                )
+        reminders = [
+            f"# multiply the rate of every group of {one.entry!r} by {one.rate_scale:.{PASTED_DIGITS}g}"
+            for one in race.choices
+            if one.rate_scale
+        ]
+        race.config_lines = "\n".join([config_lines(specs), *reminders]) if specs else ""
+
+
+def started_alike(trials: Iterable[RaceTrial]) -> bool:
+    """On each seed, the first batch gave all the same loss."""
+    first_losses: dict[int, float] = {}
+    return not any(
+        has_moved(trial.first_loss, first_losses.setdefault(trial.plan.seed, trial.first_loss))
+        for trial in trials
+        if trial.first_loss is not None
+    )
+
+
+def _overfits(trial: RaceTrial, best: RaceTrial) -> bool:
+    return halfway_loss(trial) < trial.score < math.inf and trial.training_losses[-1] < best.training_losses[-1]
+
+
+def _rounds(result: OptimizerResult, measurement: Measurement) -> Rounds:
+    assert result.time is not None
+    turns = measurement.turns
+    return Rounds(
+        step_ms=StepTimes(turns, measurement.schedules).by_round(),
+        passes_ms=[statistics.median(sample.forward_backward_ms or 0 for sample in turn.samples) for turn in turns],
+        amortized_ms=result.time.amortized_ms,
+        has_model=any(share.spec.receives == "model" for share in measurement.job.assignments),
+    )
+
+
+def _slow_ops(result: OptimizerResult) -> list[str]:
+    """A slow path of this machine, such as bfloat16 on some CPUs, can decide a race that another would not."""
+    found = (finding for finding in result.findings if finding.id == "slow_op" and not finding.outside_optimizer)
+    return [f"{finding.message} On another device it may finish sooner." for finding in found]
+
+
+def _largest_cost(result: OptimizerResult) -> LargestCost | None:
+    if result.time is None or not result.ranked_ms:
+        return None
+    costs = [
+        *(LargestCost(name=one.name, kind="phase", ms=one.ms) for one in result.phases if one.name != "other"),
+        *(LargestCost(name=one.name, kind="op", ms=one.self_ms) for one in result.ops[:1]),
+        LargestCost(name="", kind="outside", ms=result.outside_ops_ms),
+    ]
+    largest = max(costs, key=lambda cost: cost.ms)
+    largest.ms *= min(1.0, result.time.amortized_ms / result.ranked_ms)
+    return largest

@@ -1,0 +1,104 @@
+"""Running every optimizer's search at once, and keeping each trial as it finishes."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from profiler_suite import text
+from profiler_suite.commands.race.pool import PreparedJob, TrialPool
+from profiler_suite.commands.race.schedule import RaceSchedule, Search, TrialRequest
+from profiler_suite.measure.protocol import TrialResult
+from profiler_suite.progress import Progress
+from profiler_suite.results.race import RaceTrial, TrialPlan
+
+T = TypeVar("T")
+
+# What an optimizer's trials usually add up to, in multiples of `race.steps`. They only serve the time left.
+USUAL_TUNING, USUAL_SEED = 6.5, 1.4
+SHOW_EVERY_S = 1.0
+
+
+class TrialRunner:
+    def __init__(
+        self,
+        pool: TrialPool,
+        entrants: Iterable[PreparedJob],
+        stored: Iterable[RaceTrial],
+        keep: Callable[[TrialResult], None],
+        meter: "RaceProgress",
+    ) -> None:
+        self._pool, self._entrants = pool, {entrant.name: entrant for entrant in entrants}
+        self._known = {(trial.optimizer, trial.plan): trial for trial in stored}
+        self._keep, self._meter = keep, meter
+
+    def run(self, searches: Mapping[str, Search[T]], are_last: bool = False) -> dict[str, T]:
+        """Each search's result, by its optimizer's name. They do not depend on the order in which trials finish."""
+        results: dict[str, T] = {}
+        asked: dict[str, list[TrialRequest]] = {}
+
+        def missing(name: str) -> list[TrialRequest]:
+            return [heat for heat in asked[name] if (name, heat.plan) not in self._known]
+
+        def advance(name: str) -> None:
+            try:
+                if name not in asked:
+                    asked[name] = next(searches[name])
+                while not missing(name):
+                    asked[name] = searches[name].send([self._known[name, heat.plan] for heat in asked[name]])
+            except StopIteration as finished:
+                results[name] = finished.value
+                self._meter.finished.update([name] * are_last)
+            else:
+                for heat in missing(name):
+                    self._pool.submit(self._entrants[name], heat)
+
+        for name in searches:
+            advance(name)
+        while len(results) < len(searches):
+            trial = (trained := self._pool.next_finished(self._meter.show)).trial
+            self._known[trial.optimizer, trial.plan] = trial
+            self._keep(trained)
+            self._meter.count(trial.optimizer, trial.plan)
+            if not missing(trial.optimizer):
+                advance(trial.optimizer)
+        return results
+
+
+class RaceProgress:
+    """How much of a race is done, and the time left at the pace so far."""
+
+    def __init__(
+        self,
+        course: RaceSchedule,
+        names: Iterable[str],
+        stored: Iterable[RaceTrial],
+        progress: Progress,
+        after_s: float,
+    ) -> None:
+        self._course, self._names, self._progress, self._after_s = course, list(names), progress, after_s
+        self._steps = Counter[str]()
+        for trial in stored:
+            self._steps[trial.optimizer] += trial.plan.steps
+        self._steps_before, self._trials = self._steps.total(), 0
+        self._began = self._last_finished = self._shown = time.monotonic()
+        self._done = 0.0
+        self.finished: set[str] = set()
+
+    def count(self, name: str, plan: TrialPlan) -> None:
+        self._steps[name] += plan.steps
+        self._trials, self._last_finished = self._trials + 1, time.monotonic()
+        self.show()
+
+    def show(self) -> None:
+        now, course = time.monotonic(), self._course
+        if now - self._shown < SHOW_EVERY_S:
+            return
+        usual = course.steps * (USUAL_TUNING + USUAL_SEED * course.fresh_seeds)
+        left = sum(max(usual - self._steps[name], course.steps) for name in self._names if name not in self.finished)
+        self._shown, self._done = now, max(self._done, self._steps.total() / (self._steps.total() + left + 1))
+        detail = f"({text.plural(self._trials, 'trial')} run"
+        if taken := self._steps.total() - self._steps_before:
+            left_s = left * (self._last_finished - self._began) / taken - (now - self._last_finished)
+            detail += f", about {text.rough_duration(max(0.0, left_s) + self._after_s)} left"
+        self._progress(f"racing, {10 * int(10 * self._done)}% done", f"{detail})", self._done)

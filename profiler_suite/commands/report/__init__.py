@@ -1,0 +1,1 @@
+"""`report`: render a stored run again."""

@@ -1,0 +1,70 @@
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from profiler_suite.commands.options import allow_any_character, output_options, top_k_option
+from profiler_suite.errors import BAD_INPUT
+from profiler_suite.files import named_path
+
+if TYPE_CHECKING:
+    from profiler_suite.commands.run.script import Streams
+    from profiler_suite.commands.run.session import WatchSession
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--skip", type=click.IntRange(0), default=5, show_default=True, metavar="N", help="Steps before the window."
+)
+@click.option("--steps", type=click.IntRange(1), default=20, show_default=True, metavar="N", help="Steps to profile.")
+@top_k_option(10)
+@output_options("a new traces/SCRIPT-TIME")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module's name, as after 'python -m'.")
+@click.argument("script")
+@click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
+def command(
+    skip: int,
+    steps: int,
+    top_k: int,
+    out: str | None,
+    force: bool,
+    as_json: bool,
+    is_module: bool,
+    script: str,
+    args: tuple[str, ...],
+) -> int:
+    """Profile the optimizer inside an unchanged training script.
+
+    Our options go before SCRIPT; everything after it is the script's. The report goes to stderr.
+
+    \b
+    Examples:
+      profsuite run train.py --epochs 1
+      profsuite run --skip 100 --steps 30 -m package.train
+      torchrun --nproc-per-node 2 -m profiler_suite run --out ranks train.py
+    """
+    from profiler_suite.commands.run.script import Streams, check_script, run_script
+    from profiler_suite.commands.run.session import WatchSession
+
+    named_path(script, "SCRIPT")
+    check_script(script, is_module)
+    show = functools.partial(_show, Streams(as_json), as_json)
+    session = WatchSession(script if is_module else Path(script).stem, skip, steps, top_k, out, force, show)
+    return run_script(session, script, args, is_module) or (BAD_INPUT if session.never_stepped else 0)
+
+
+def _show(streams: "Streams", as_json: bool, session: "WatchSession") -> None:
+    from profiler_suite.text import printable
+
+    with streams.ours():
+        allow_any_character()
+        if session.problem:
+            click.echo(printable(f"{'Error' if session.never_stepped else 'Warning'}: {session.problem}"), err=True)
+        if session.result and session.rank in (None, 0):
+            from profiler_suite.commands.output import show
+            from profiler_suite.report.publish import Published
+
+            show(Published(session.result, None if session.problem else session.folder, session.warnings), as_json)
+        if session.result and session.rank == 0 and not session.problem:
+            click.echo("This is rank 0. To join the ranks, run 'profsuite inspect' on the --out folder.", err=True)

@@ -1,0 +1,109 @@
+"""Where `run` and `watch` store their result. The folder may be the script's too, so it is left alone until then."""
+
+import contextlib
+import errno
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from profiler_suite.errors import BusyError, InputError, UnwritableError
+from profiler_suite.files import named_path, real, replacing
+from profiler_suite.results import store
+from profiler_suite.results.inspection import ScriptRun
+
+if TYPE_CHECKING:
+    from profiler_suite.report.publish import Published
+
+SUBFOLDER = "profsuite"  # for the run, where the script's own files have the same names as ours
+
+Stamps = dict[Path, tuple[int, int, int]]
+
+
+def _stamps(folder: Path) -> Stamps:
+    """What would show a write to any file that a run might replace."""
+    found = ((path, path.lstat()) for path in store.in_the_way(folder))
+    return {path: (status.st_ino, status.st_size, status.st_mtime_ns) for path, status in found}
+
+
+def _try_writing(folder: Path) -> None:
+    """Raise what creating the folder would, and leave no trace."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    tempfile.TemporaryFile(dir=nearest).close()
+    for name in folder.relative_to(nearest).parts:
+        with contextlib.suppress(FileNotFoundError):
+            (nearest / name).lstat()  # a name may be too long
+
+
+class ScriptDestination:
+    def __init__(self, out: str | os.PathLike[str] | None, name: str, force: bool) -> None:
+        """Refuse now what would otherwise fail after the training, without creating anything."""
+        shown = Path("traces", store.default_name(name)) if out is None else named_path(out, "--out")
+        self._out, self._is_default = real(shown), out is None  # absolute, since the script may change directory
+        try:
+            _try_writing(self._out)
+        except OSError as error:
+            cause = "it is not a folder" if error.errno == errno.ENOTDIR else error.strerror
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # there may be room by the end
+                raise UnwritableError(f"cannot write to {shown}: {cause}; pick another --out") from None
+        self._replaceable = Stamps()
+        for folder in () if out is None else (shown, shown / SUBFOLDER):
+            if store.is_run(folder):
+                if not force:
+                    raise InputError(f"{folder} already holds a run; pass --force to replace it, or pick another --out")
+                self._replaceable |= _stamps(real(folder))
+        self._written: Path | None = None
+
+    def publish(
+        self, result: ScriptRun, timelines: store.Timelines, trace: Path, is_unfinished: bool
+    ) -> "Published[ScriptRun]":
+        """Store the result with a copy of its trace. A later call replaces it, unless the script has done so."""
+        from profiler_suite.report.publish import Output
+
+        with self._claim(result) as claim:
+            (output := Output(claim)).clear()
+            if trace.exists():
+                try:
+                    with replacing(output.folder / result.traces[0].path) as copy:
+                        shutil.copyfile(trace, copy)
+                except InputError as error:  # the results may still fit
+                    result.traces[0].warnings.append(f"the trace was not kept: {error}")
+            published = output.publish(result, timelines, is_unfinished=is_unfinished and claim.path != self._written)
+            if published.folder == claim.path:
+                self._written = claim.path
+                self._replaceable |= _stamps(claim.path)
+            if claim.path != self._out and not self._is_default:
+                moved = f"the run went into a subfolder, so as to replace none of the files in {self._out}"
+                return replace(published, warnings=(*published.warnings, moved))
+            return published
+
+    def _claim(self, result: ScriptRun) -> store.RunFolder:
+        """The first folder in which we would replace nothing but a run that `force`, or our own last call, gave up."""
+        for folder in (folder for folder in self._candidates() if self._is_free(folder, result)):
+            try:
+                return store.RunFolder(folder, "", force=True)
+            except BusyError:
+                continue
+        raise AssertionError("the candidates are endless")
+
+    def _candidates(self) -> Iterator[Path]:
+        yield self._out
+        parent, stem = (self._out.parent, self._out.name) if self._is_default else (self._out, SUBFOLDER)
+        yield parent / stem
+        yield from (parent / f"{stem}-{number}" for number in itertools.count(2))
+
+    def _is_free(self, folder: Path, result: ScriptRun) -> bool:
+        from profiler_suite.report.run_files import rendered_files, run_files
+
+        if os.path.lexists(folder) and not folder.is_dir() and folder != self._out:
+            return False
+        if not (found := _stamps(folder)):
+            return True
+        earlier = run_files(folder)
+        new = {Path(store.RESULTS), Path(store.TIMELINES), *store.traces_of(result), *rendered_files(result, folder)}
+        at_risk = {file: found[folder / file] for file in earlier | new if folder / file in found}
+        return all(file in earlier and self._replaceable.get(folder / file) == stamp for file, stamp in at_risk.items())

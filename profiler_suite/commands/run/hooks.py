@@ -1,0 +1,276 @@
+"""The hooks in torch that tell a listener what a training loop does.
+
+None is stored on a model, which would be saved with it. torch.compile sees through each, and never compiles one.
+"""
+
+import functools
+import gc
+import inspect
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo import eval_frame
+from torch._dynamo.variables import nn_module as traced_modules
+from torch.compiler import is_dynamo_compiling
+from torch.nn.utils import clip_grad
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+from profiler_suite.analysis.timing.iterations import Activity
+from profiler_suite.commands.run.listener import InlinedStep, Listener
+from profiler_suite.commands.run.optimizer_wrappers import held_by
+from profiler_suite.commands.run.patches import Patches
+from profiler_suite.commands.run.recorder import Recorder
+from profiler_suite.worker.instruments.compiler import compiled_graphs, is_inlined, never_compiled, passed_over
+from profiler_suite.worker.instruments.profiler import is_compiled
+
+Function = Callable[..., Any]
+_CLIPPING = ("clip_grad_norm_", "clip_grad_value_", "_get_total_norm", "_clip_grads_with_norm_")
+_LEFT_IN_PLACE: list["Hooks"] = []
+
+
+def hooks_for(recorder: Recorder, watched: Sequence[Any] | None) -> "Hooks":
+    """With no `watched`, every optimizer is followed whose step is given to `around_step`."""
+    hooks = _LEFT_IN_PLACE.pop() if _LEFT_IN_PLACE else Hooks()
+    try:
+        hooks.report_to(recorder, watched)
+    except BaseException:
+        hooks.remove()
+        raise
+    return hooks
+
+
+class Hooks:
+    def __init__(self) -> None:
+        self._inlined: list[InlinedStep] = []
+        self._watched: weakref.WeakValueDictionary[int, Any] | None = None
+        self._patches, self._instance_patches, self._graphs = Patches(), Patches(), compiled_graphs()
+        self._hooked_classes: set[type] = set()
+        self._is_placed = self._stays = False
+
+    def report_to(self, recorder: Recorder, watched: Sequence[Any] | None) -> None:
+        self.listener, self._activities = Listener(recorder, self._hook_wrapper, self._inlined), recorder.activities
+        self._watched = None if watched is None else weakref.WeakValueDictionary()
+        if not self._is_placed:
+            self._hook_modules()
+            self._hook_other_activities()
+            self._hook_compiled_functions()
+            self._hook_profilers()
+            self._is_placed = True
+        for optimizer in watched or ():
+            self._watch(optimizer)
+
+    def remove(self) -> None:
+        """Code that was compiled with the hooks in it would be compiled again without them, so they then stay, idle."""
+        self.listener.deactivate()
+        self._watched = weakref.WeakValueDictionary()
+        self._activities.ignore_all()
+        self._instance_patches.close()
+        self._forget_inlined()
+        self._stays |= compiled_graphs() != self._graphs
+        if self._stays:
+            _LEFT_IN_PLACE.append(self)
+        else:
+            self._patches.close()
+
+    def around_step(self, step: Function, has_scope: bool = True) -> Function:
+        """`step` takes the optimizer first."""
+        self._inlined.append(inlined := InlinedStep())
+
+        @functools.wraps(step)
+        @passed_over
+        def recorded_step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                inlined.optimizer = optimizer
+                return step(optimizer, *args, **kwargs)
+            listener = self.listener
+            if routine := listener.recorder.routine:
+                if routine.is_stepping:
+                    return step(optimizer, *args, **kwargs)
+                if routine.begins(optimizer, args[0] if args else kwargs.get("closure")):
+                    try:
+                        return step(optimizer, *args, **kwargs)
+                    finally:
+                        routine.end()
+            if not self._follows(optimizer) or not listener.begin_step(optimizer, has_scope):
+                return step(optimizer, *args, **kwargs)
+            try:
+                return self._call_of(step, optimizer, args, kwargs)()
+            finally:
+                listener.end_step()
+
+        return recorded_step
+
+    @never_compiled
+    def _follows(self, optimizer: Any) -> bool:
+        return self._watched is None or id(optimizer) in self._watched
+
+    @never_compiled
+    def _call_of(self, step: Function, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:
+        given = kwargs.get("closure", args[0] if args else None)
+        closure = given if callable(given) and not isinstance(given, torch.nn.Module) else None
+        if closure is not None and self.listener.times_closure(closure):
+            timed = self._around(closure, Activity.CLOSURE)
+            args, kwargs = (args, kwargs | {"closure": timed}) if "closure" in kwargs else ((timed, *args[1:]), kwargs)
+        call = functools.partial(step, optimizer, *args, **kwargs)
+        return (self.listener.recorder.probe and self.listener.traced(call, closure)) or call
+
+    def _watch(self, optimizer: Any) -> None:
+        if self._watched is not None and id(optimizer) not in self._watched:
+            self._watched[id(optimizer)] = optimizer
+            self._hook_step_of(optimizer)
+            for inner in held_by(optimizer):
+                self._watch(inner)
+
+    def _hook_wrapper(self, wrapper: Any) -> bool:
+        if self._watched is None:
+            self._hook_step_of(wrapper)
+        return self._watched is None
+
+    def _hook_step_of(self, optimizer: Any) -> None:
+        """On its class where that will do, since an optimizer may be saved with all its attributes."""
+        cls: Any = type(optimizer)
+        has_scope = hasattr(getattr(cls, "step", None), "hooked") and not is_compiled(optimizer.step)
+        if "step" in getattr(optimizer, "__dict__", {}) or not inspect.isfunction(getattr(cls, "step", None)):
+            own_step = optimizer.step
+
+            @functools.wraps(own_step)
+            @passed_over
+            def step(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+                return own_step(*args, **kwargs)
+
+            # A bound method, since a learning-rate scheduler that is made later looks for its __func__.
+            hook = types.MethodType(self.around_step(step, has_scope), optimizer)
+            self._instance_patches.set(optimizer, "step", hook)
+        elif cls not in self._hooked_classes:
+            self._hooked_classes.add(cls)
+            self._patches.set(cls, "step", self.around_step(cls.step, has_scope))
+
+    def _around(self, function: Function, activity: Activity) -> Function:
+        @functools.wraps(function)
+        @passed_over
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or activity not in self._activities.allows or not self.listener.begin(activity):
+                return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.listener.end()
+
+        return timed
+
+    def _hook_modules(self) -> None:
+        """torch's global module hooks cost far more, and make torch.compile warn and compile again."""
+        call = torch.nn.Module.__call__
+        is_torchs = call is torch.nn.Module._wrapped_call_impl
+
+        @functools.wraps(call)
+        @passed_over
+        def timed_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return call(module, *args, **kwargs)
+            # In the place of torch's own frame, so that an inner module's call costs no more than it did.
+            run = (module._compiled_call_impl or module._call_impl) if is_torchs else types.MethodType(call, module)
+            if (activities := self._activities).ignores_modules:
+                return run(*args, **kwargs)
+            if activities.skims_here and torch.is_grad_enabled() and module.training:
+                activities.ignores_modules = True
+                try:
+                    return run(*args, **kwargs)
+                finally:
+                    activities.note_current()
+            if not self.listener.begin_module(module):
+                return run(*args, **kwargs)
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self.listener.end()
+
+        self._patches.set(torch.nn.Module, "__call__", timed_call)
+        if getattr(traced_modules, "unpatched_nn_module_call", None) is call:
+            self._patches.set(traced_modules, "unpatched_nn_module_call", timed_call)  # it goes straight to `forward`
+
+    def _hook_other_activities(self) -> None:
+        run_backward = torch.autograd._engine_run_backward
+
+        @functools.wraps(run_backward)
+        @passed_over
+        def timed_backward(*args: Any, **kwargs: Any) -> Any:
+            is_passed_by = is_dynamo_compiling() or self._activities.skims_here
+            if is_passed_by or not self.listener.begin_backward(kwargs.get("accumulate_grad", True)):
+                return run_backward(*args, **kwargs)
+            try:
+                return run_backward(*args, **kwargs)
+            finally:
+                self.listener.end_backward()
+
+        self._patches.set(torch.autograd, "_engine_run_backward", timed_backward)
+        for owner, name, activity in (
+            (torch.optim.Optimizer, "zero_grad", Activity.ZERO_GRAD),
+            (torch.nn.Module, "zero_grad", Activity.ZERO_GRAD),
+            (DataLoader, "__iter__", Activity.DATA),
+            (_BaseDataLoaderIter, "__next__", Activity.DATA),
+        ):
+            self._patches.set(owner, name, self._around(getattr(owner, name), activity))
+        # Inside their decorator, since scripts and libraries have imported these by name.
+        for cell in (cell for name in _CLIPPING for cell in getattr(clip_grad, name).__closure__ or ()):
+            if inspect.isfunction(cell.cell_contents) and not is_inlined(cell.cell_contents):
+                self._patches.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                cell.cell_contents = self._around(cell.cell_contents, Activity.CLIPPING)
+
+    def _hook_compiled_functions(self) -> None:
+        """Each has a context, whose hooks run around every call and outside the compiled code."""
+        contexts, wrap = weakref.WeakKeyDictionary[Any, Function](), eval_frame.OptimizeContext.__call__
+
+        def hook(context: Any) -> None:
+            function = weakref.ref(context)
+
+            def enter() -> Function:
+                if self.listener.begin_compiled(function()):
+                    return functools.partial(self.listener.end_compiled, function(), self._follows)
+                return (lambda: None) if self.listener.is_active else self._forget_inlined
+
+            if context not in contexts:
+                contexts[context] = enter
+                context.enter_exit_hooks.append(enter)
+
+        def unhook() -> None:
+            for context, enter in contexts.items():
+                context.enter_exit_hooks.remove(enter)
+
+        @functools.wraps(wrap)
+        def wrap_and_hook(context: Any, function: Any) -> Any:
+            hook(context)
+            return wrap(context, function)
+
+        self._patches.callback(unhook)
+        self._patches.set(eval_frame.OptimizeContext, "__call__", wrap_and_hook)
+        for earlier in gc.get_objects():
+            if type(earlier) is eval_frame.OptimizeContext:
+                hook(earlier)
+
+    @never_compiled
+    def _forget_inlined(self) -> None:
+        """Or idle hooks would keep an optimizer alive."""
+        for note in self._inlined:
+            note.take()
+
+    def _hook_profilers(self) -> None:
+        """Every kind of torch's profilers passes one of these before it records."""
+
+        def announced(start: Function) -> Function:
+            @functools.wraps(start)
+            def announce_and_start(*args: Any, **kwargs: Any) -> Any:
+                self.listener.before_other_profiler()
+                return start(*args, **kwargs)
+
+            return announce_and_start
+
+        for owner, name in (
+            (torch.profiler.profile, "start"),
+            (torch.autograd.profiler.profile, "_prepare_trace"),
+            (torch.autograd.profiler, "_run_on_profiler_start"),
+        ):
+            self._patches.set(owner, name, announced(getattr(owner, name)))

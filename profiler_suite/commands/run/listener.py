@@ -1,0 +1,309 @@
+"""Where every hook arrives. Whatever goes wrong behind this point is a warning, and the training goes on."""
+
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import get_ident, local
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+
+from profiler_suite import text
+from profiler_suite.analysis.timing.iterations import Activity
+from profiler_suite.commands.run.activities import ModuleCalls, is_in_backward
+from profiler_suite.commands.run.loop_thread import Action, LoopThread
+from profiler_suite.commands.run.optimizer_wrappers import calling_wrapper
+from profiler_suite.commands.run.recorder import Recorder
+from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.trace.scopes import EMPTY_STEP
+from profiler_suite.worker.instruments.compiler import never_compiled
+from profiler_suite.worker.instruments.line_probe import LineProbe
+from profiler_suite.worker.instruments.own_code import code_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
+INLINED = "the step is compiled into a function of the script's, so its time holds all that this does after backward"
+
+
+def _guarded(method: "Callable[Concatenate[Listener, P], T]") -> "Callable[Concatenate[Listener, P], T | None]":
+    @functools.wraps(method)
+    @never_compiled
+    def guarded(self: "Listener", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        calls = self._calls
+        calls.depth += 1
+        try:
+            return method(self, *args, **kwargs) if self.is_active else None
+        except Exception as error:
+            if error is self._scripts_error:
+                raise
+            self._give_up(error)
+            return None
+        finally:
+            calls.depth -= 1
+            if self.loop.postponed and self.loop.is_current and self._may_stop():
+                self.loop.catch_up()
+
+    return guarded
+
+
+class _Calls(local):
+    depth = 0  # of guarded calls; above 1, our own work has reached a hook
+
+
+class InlinedStep:
+    """torch.compile repeats an assignment after each run of the code that it traced, with no break and no guard."""
+
+    optimizer: Any = None
+
+    def take(self) -> Any:
+        optimizer, self.optimizer = self.optimizer, None
+        return optimizer
+
+
+@dataclass
+class _CompiledCall:
+    backwards: int = 0
+    forwards_before: int = 0
+    stepped: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class _Step:
+    optimizer: Any
+    is_compiled_call: bool = False
+    inner_stepped: bool = False
+
+
+class Listener:
+    def __init__(self, recorder: Recorder, hook_wrapper: Callable[[Any], bool], inlined: list[InlinedStep]) -> None:
+        """`hook_wrapper` is given one that no hook reports yet, and returns whether it is followed from now on."""
+        self.recorder, self.activities, self._hook_wrapper = recorder, recorder.activities, hook_wrapper
+        self.is_active, self._calls = True, _Calls()
+        self.loop, self._inlined, self._modules = LoopThread(self.close_window), inlined, ModuleCalls()
+        self._scripts_error: BaseException | None = None
+        self._step: _Step | None = None
+        self._compiled: _CompiledCall | None = None
+        # Compiled functions that are an optimizer's step: whose, and after how many of their backward passes.
+        self._compiled_steps = weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], int]]()
+        self._expected: tuple[weakref.ref[Any], int] | None = None
+
+    def _may_stop(self) -> bool:
+        is_inside = is_in_backward() or (self.is_active and (self._step or self.activities.is_in(Activity.BACKWARD)))
+        return not self._calls.depth and not (self.recorder.is_profiling and is_inside)
+
+    def when_safe(self, action: Action) -> None:
+        """Where the profile can be stopped, and the record read."""
+        if self.loop.is_current and not self._may_stop():
+            self.loop.postponed.append(action)
+        elif not self.loop.hand_over(action):
+            action()
+
+    def interrupted(self, error: BaseException, frame: types.FrameType | None) -> None:
+        """By a signal handler of the script's, as for a timeout. Our own work may now be half done."""
+        is_in_a_hook = frame is not None and Path(frame.f_code.co_filename).parent == Path(__file__).parent
+        if self.is_active and (self._calls.depth or is_in_a_hook):
+            self._scripts_error = error
+            self._give_up(error)
+
+    def leave_to_parent(self) -> None:
+        self.deactivate()
+        self.loop.ident, self.loop.postponed = None, []
+        if self.recorder.window.is_recording:
+            torch.autograd._enable_record_function(False)  # its events would pile up unread
+
+    def deactivate(self) -> None:
+        self.is_active, self.recorder.routine = False, None
+
+    def _give_up(self, error: BaseException) -> None:
+        self.deactivate()
+        self.recorder.warn(
+            f"recording stopped after {text.plural(self.recorder.steps, 'step')}: {text.one_line(error)}"
+        )
+        self.loop.postponed.append(self.close_window)
+
+    def close_window(self) -> None:
+        if self.loop.is_current and not is_in_backward():
+            with contextlib.suppress(Exception):  # the result then says that steps are missing
+                self.recorder.abandon_profiles()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For reading the record while the loop is under way."""
+        self._calls.depth += 1
+        try:
+            self.activities.lap()
+            if self.recorder.window.is_recording and self.loop.is_current:
+                self.recorder.pause_window()
+            yield
+            self.activities.lap(Activity.OURS)
+        finally:
+            self._calls.depth -= 1
+
+    def _is_the_loop(self) -> bool:
+        """On a device, the hooks of a backward pass run on another thread. A graph's capture is no real work."""
+        if get_ident() != self.loop.ident and not (self.activities.is_in(Activity.BACKWARD) and is_in_backward()):
+            return False
+        return self._calls.depth == 1 and not (self.recorder.on_cuda and torch.cuda.is_current_stream_capturing())
+
+    def _begin(self, activity: Activity) -> bool:
+        if activity not in self.activities.allows:
+            return False
+        if not self.recorder.window.is_over:
+            self.recorder.before(activity)
+        self.activities.begin(activity)
+        return True
+
+    @_guarded
+    def begin(self, activity: Activity) -> bool:
+        return self._is_the_loop() and self._begin(activity)
+
+    @_guarded
+    def end(self) -> None:
+        self.activities.end()
+
+    @_guarded
+    def begin_module(self, module: object) -> bool:
+        if not self._is_the_loop():
+            return False
+        if self._step and not torch.is_grad_enabled():
+            # A learned optimizer's own network; or, in a closure, the passes of one that needs no gradients.
+            return self.activities.current is Activity.CLOSURE and self._begin(Activity.FORWARD)
+        is_evaluation = self._modules.is_evaluation(module, self.recorder.steps) and not self._step
+        return self._begin(Activity.EVALUATION if is_evaluation else Activity.FORWARD)
+
+    @_guarded
+    def begin_backward(self, accumulates: bool) -> bool:
+        """Inside a step or a forward pass, `autograd.grad` is that one's own work."""
+        is_nested = self.activities.current in (Activity.OPTIMIZER, Activity.FORWARD)
+        if not self._is_the_loop() or (is_nested and not accumulates):
+            return False
+        self._modules.note_backward()
+        return self._begin(Activity.BACKWARD)
+
+    @_guarded
+    def end_backward(self) -> None:
+        self.activities.end()
+        self.recorder.end_iteration_if_due()
+        if self._compiled:
+            self._compiled.backwards += 1
+            self._begin_compiled_step()
+
+    @_guarded
+    def begin_step(self, optimizer: Any, has_scope: bool) -> bool:
+        if not self._is_the_loop() and not (self._moves_to_this_thread() and self._is_the_loop()):
+            return False
+        if self._compiled:
+            self._compiled.stepped.append(optimizer)
+        if self._step:
+            self._step.inner_stepped |= self._step.is_compiled_call or optimizer is not self._step.optimizer
+            return False
+        step = _Step(optimizer)
+        if optimizer not in self.recorder.optimizers:
+            if (wrapper := calling_wrapper(optimizer)) is not None:
+                if wrapper in self.recorder.optimizers:
+                    return False  # its first call, in which another optimizer of its own has been counted
+                if self._hook_wrapper(wrapper):
+                    step, has_scope = _Step(wrapper, inner_stepped=True), False
+            self.recorder.add_optimizer(step.optimizer)
+        self._begin_step(step, needs_scope=not has_scope or self._compiled is not None)
+        return True
+
+    def _moves_to_this_thread(self) -> bool:
+        """The loop is wherever the steps are."""
+        if self.loop.is_current or self.activities.is_in(Activity.BACKWARD):
+            return False
+        if (self.recorder.steps and self.loop.is_alive) or self.recorder.is_profiling:
+            self.recorder.warn("optimizers also step on another thread, which is not followed")
+            return False
+        self.loop.move_here()
+        return True
+
+    def _begin_step(self, step: _Step, needs_scope: bool) -> None:
+        if accumulation := self.recorder.optimizers.accumulations.get(id(step.optimizer)):
+            accumulation.before_step(step.optimizer)
+        self.recorder.begin_step(step.optimizer, needs_scope, is_compiled=self._compiled is not None)
+        self._step = step
+
+    @_guarded
+    def traced(self, take_step: Callable[[], Any], closure: Any) -> Callable[[], Any] | None:
+        """The step under the line tracer, if this call is to be traced."""
+        if not (self._step and isinstance(probe := self.recorder.probe, LineProbe)):
+            return None
+        left_out = None if closure is None else code_of(closure) or code_of(type(closure).__call__)
+        return functools.partial(probe.trace, self.recorder.steps_of(self._step.optimizer).own, take_step, left_out)
+
+    def times_closure(self, closure: Any) -> bool:
+        """Any other kind of callable may have attributes that the optimizer uses."""
+        return self._compiled is None and isinstance(closure, types.FunctionType | types.MethodType | functools.partial)
+
+    @_guarded
+    def end_step(self) -> None:
+        self._end_step()
+
+    def _end_step(self) -> None:
+        step, self._step = self._step, None
+        assert step is not None
+        is_empty = step.is_compiled_call and not step.inner_stepped
+        if not is_empty and (accumulation := self.recorder.optimizers.accumulations.get(id(step.optimizer))):
+            is_empty = accumulation.was_empty(step.inner_stepped)
+        if is_empty:
+            with Scope(EMPTY_STEP):
+                pass
+        self.recorder.end_step(step.optimizer, is_empty)
+
+    @_guarded
+    def begin_compiled(self, function: Any) -> bool:
+        if self._compiled or not self._is_the_loop() or Activity.COMPILED not in self.activities.allows:
+            return False
+        for note in self._inlined:
+            note.take()  # from a call inside a step or a pass
+        self._expected = self._compiled_steps.get(function)
+        is_evaluation = not self._expected and not self._step and not torch.is_grad_enabled()
+        is_evaluation = is_evaluation and self._modules.is_evaluation(function, self.recorder.steps)
+        self._begin(Activity.EVALUATION if is_evaluation else Activity.COMPILED)
+        self._compiled = _CompiledCall(forwards_before=self.activities.compiled_forwards)
+        self._begin_compiled_step()
+        return True
+
+    def _begin_compiled_step(self) -> None:
+        if self._compiled and self._expected and not self._step:
+            optimizer, after_backwards = self._expected[0](), self._expected[1]
+            if optimizer is not None and self._compiled.backwards == after_backwards:
+                if optimizer not in self.recorder.optimizers:
+                    self.recorder.add_optimizer(optimizer)
+                self._begin_step(_Step(optimizer, is_compiled_call=True), needs_scope=True)
+
+    @_guarded
+    def end_compiled(self, function: Any, is_followed: Callable[[Any], bool]) -> None:
+        """What a compiled function did this time tells where its step begins the next time."""
+        call, noted = self._compiled, [note.take() for note in self._inlined]
+        inlined = [optimizer for optimizer in noted if optimizer is not None and is_followed(optimizer)]
+        assert call is not None
+        for optimizer in (one for one in inlined if one not in self.recorder.optimizers):
+            self.recorder.add_optimizer(optimizer)
+        if self._step and self._step.is_compiled_call:
+            self._step.inner_stepped |= bool(inlined)
+            self._end_step()
+        elif inlined and not self._step:
+            self.recorder.count_step(inlined[0])
+        self.activities.end()
+        self._compiled = None
+        self.recorder.end_iteration_if_due()
+        only_steps = not call.backwards and self.activities.compiled_forwards == call.forwards_before
+        if inlined or (only_steps and len(call.stepped) == 1):
+            self._compiled_steps[function] = weakref.ref([*inlined, *call.stepped][0]), call.backwards
+        if inlined and not only_steps:
+            self.recorder.warn(INLINED)
+
+    @_guarded
+    def before_other_profiler(self) -> None:
+        if self._calls.depth > 1:  # it is our own
+            return
+        if self.loop.is_current or not self.recorder.is_profiling:
+            self.recorder.stand_aside()
+        else:
+            self.loop.hand_over(self.before_other_profiler)

@@ -1,0 +1,117 @@
+"""The optimizers of a training loop: wrappers and what they hold, empty steps, and which step ends an iteration."""
+
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from profiler_suite.worker.instruments.state_counter import StateCounter, fingerprint
+
+# Their wrappers only decide when the optimizer inside steps, and lead to the model and the data.
+_FRAMEWORKS = frozenset(("accelerate", "lightning", "lightning_fabric", "pytorch_lightning"))
+CHECKED_CALLS = 20  # of a wrapper, for whether it changes the parameters when nothing inside it steps
+
+
+def parameters_of(optimizers: Iterable[Any]) -> list[torch.Tensor]:
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    return [param for group in groups for param in group["params"]]
+
+
+def _is_optimizer(candidate: Any) -> bool:
+    is_alike = callable(getattr(type(candidate), "step", None)) and hasattr(candidate, "param_groups")
+    return is_alike and not isinstance(candidate, torch.nn.Module)
+
+
+def _is_a_frameworks(wrapper: Any) -> bool:
+    return any(cls.__module__.partition(".")[0] in _FRAMEWORKS for cls in type(wrapper).__mro__)
+
+
+def held_by(wrapper: Any) -> list[Any]:
+    values = getattr(wrapper, "__dict__", {}).values()
+    members = (value.values() if type(value) is dict else value if type(value) is list else [value] for value in values)
+    return [one for group in members for one in group if one is not wrapper and _is_optimizer(one)]
+
+
+def behind_frameworks(optimizer: Any) -> Any:
+    held = held_by(optimizer) if _is_a_frameworks(optimizer) else []
+    return behind_frameworks(held[0]) if held else optimizer
+
+
+def calling_wrapper(optimizer: Any) -> Any:
+    """One whose `step` is calling this optimizer's. torch knows nothing of a wrapper that skips its constructor."""
+    frame: FrameType | None = sys._getframe()
+    outermost = None
+    while frame:
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if caller is not optimizer and _is_optimizer(caller) and not _is_a_frameworks(caller):
+            outermost = caller
+        frame = frame.f_back
+    return outermost
+
+
+class Accumulation:
+    """A wrapper that accumulates gradients lets the optimizer inside it step only now and then."""
+
+    def __init__(self) -> None:
+        self._calls, self._has_empty_steps = 0, False
+        self._checked: list[torch.Tensor] = []
+        self._before: list[float] = []
+
+    def before_step(self, wrapper: Any) -> None:
+        self._calls += 1
+        if self._calls <= CHECKED_CALLS:
+            self._checked = [param for param in parameters_of([wrapper]) if param.grad is not None][-1:]
+            self._before = fingerprint(self._checked)
+
+    def was_empty(self, inner_stepped: bool) -> bool:
+        if self._checked and not inner_stepped:
+            self._has_empty_steps = fingerprint(self._checked) == self._before
+        self._checked = []
+        return self._has_empty_steps and not inner_stepped
+
+
+class Optimizers:
+    """They are held weakly, or one that the script drops would keep its memory."""
+
+    def __init__(self) -> None:
+        self._alive = weakref.WeakValueDictionary[int, Any]()
+        self.accumulations: dict[int, Accumulation] = {}
+        self._lead = 0
+        self._since_lead = Counter[int]()
+
+    def __contains__(self, optimizer: Any) -> bool:
+        return id(optimizer) in self._alive
+
+    def add(self, optimizer: Any) -> None:
+        self._alive[id(optimizer)] = optimizer
+        self.accumulations = {key: one for key, one in self.accumulations.items() if key in self._alive}
+        self.accumulations.pop(id(optimizer), None)
+        if held_by(optimizer):
+            self.accumulations[id(optimizer)] = Accumulation()
+
+    def only_one(self) -> Any:
+        """None if there are several, or it is a wrapper."""
+        return self._alive.get(self._lead) if len(self._alive) == 1 and not self.accumulations else None
+
+    def parameters(self) -> list[torch.Tensor]:
+        return parameters_of(self._alive.values())
+
+    def state_bytes(self) -> int | None:
+        alive = list(self._alive.values())
+        return sum(StateCounter(parameters_of(alive)).by_optimizer(alive)) if alive else None
+
+    def note_step(self, optimizer: Any) -> int:
+        """How many iterations this step ends. The first optimizer leads, until another steps twice without it."""
+        if (key := id(optimizer)) == self._lead and not self._since_lead:
+            return 1
+        self._since_lead[key] += 1
+        if key != self._lead and self._lead in self._alive and self._since_lead[key] == 1:
+            return 0
+        ended = self._since_lead[key]
+        self._lead = key
+        self._since_lead.clear()
+        return ended

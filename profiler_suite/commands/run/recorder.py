@@ -1,0 +1,289 @@
+"""Following a training loop iteration by iteration: each is timed, profiled in the window, or traced for its lines."""
+
+import copy
+import gc
+import math
+import time
+from typing import Any
+
+import torch
+
+from profiler_suite.analysis.events.closures import with_passes_first
+from profiler_suite.analysis.events.optimizer_steps import step_kinds, turns_of
+from profiler_suite.analysis.findings.guards import MemoryReading
+from profiler_suite.analysis.timing.iterations import Activity, EndedIteration, IterationTotals
+from profiler_suite.commands.run.activities import Activities, is_in_backward
+from profiler_suite.commands.run.clock import Stopwatch, stopwatch_for
+from profiler_suite.commands.run.optimizer_wrappers import Optimizers, parameters_of
+from profiler_suite.commands.run.plan import Plan
+from profiler_suite.commands.run.routine import Routine
+from profiler_suite.commands.run.step_probes import OptimizerSteps, Probe
+from profiler_suite.commands.run.window import ProfilePauser, Window
+from profiler_suite.errors import InputError
+from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.scopes import SET_UP, optimizer_steps, scope_of
+from profiler_suite.worker.instruments.compiler import compiled_graphs
+from profiler_suite.worker.instruments.profiler import is_profiling
+from profiler_suite.worker.instruments.state_counter import fingerprint
+
+STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
+# Timing every part costs about 0.4 ms an iteration, so most short ones are only skimmed, once enough have been timed.
+SHORT_ITERATION_S, DETAILED_AT_FIRST, DETAILED_EVERY = 0.05, 50, 13
+MIN_STEPS_BEFORE_PROFILER = 15
+LONG_ITERATION = "the profile paused until the step of a long iteration, so the trace lacks some of its other work"
+OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
+
+
+class Recorder:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.totals, self.optimizers = plan, IterationTotals(), Optimizers()
+        self.activities = Activities(Stopwatch(self.totals))
+        self.window = Window(plan.folder / plan.trace, plan.steps)
+        self.by_scope: dict[str, OptimizerSteps] = {}
+        self.steps = 0
+        self.device, self.on_cuda = torch.device("cpu"), False
+        self.moved = self.finite = True
+        self.state_samples: list[MemoryReading] = []
+        self.warnings: list[str] = []
+        self.probe: Probe | None = None  # while it traces a call
+        self.routine: Routine | None = None
+        self._devices: set[torch.device] = set()
+        self._script_profiles = self._has_paused = self._has_compiled_loop = False
+        self._iterations_due, self._detours = 0, ProfilePauser()
+        self._may_skim, self._detailed, self._chosen_at = True, 0, (0, 0.0)
+        self._is_timed = False  # the first iteration has no known beginning
+        self.graphs, self._next_state_sample = compiled_graphs(), 1
+        self._before_window: list[float] | None = None
+        self._unprofiled: IterationTotals | None = None  # as it was before the first profile
+
+    @property
+    def profiler_lingers(self) -> bool:
+        """CUPTI stays attached after a profile, and slows every launch."""
+        return self.on_cuda
+
+    @property
+    def timing(self) -> IterationTotals:
+        """Where the profiler lingers, only the iterations before it, if they are enough and hold every refresh."""
+        early = self._unprofiled
+        if early is None or sum(stretch.count for stretch in early.steady()[0]) < MIN_STEPS_BEFORE_PROFILER:
+            return self.totals
+        known = [(scope, steps) for scope, steps in self.by_scope.items() if steps.schedules is not None]
+        is_whole = all(steps.amortized_ms(early.call_ms.get(scope, ())) for scope, steps in known)
+        return early if is_whole else self.totals
+
+    @property
+    def is_profiling(self) -> bool:
+        return self.window.is_recording or self.probe is not None
+
+    def warn(self, warning: str) -> None:
+        self.warnings += [warning] * (warning not in self.warnings)
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        self.optimizers.add(optimizer)
+        if scope_of(optimizer) not in self.by_scope:
+            self.by_scope[scope_of(optimizer)] = OptimizerSteps(optimizer, self.plan.started_in)
+        if not (devices := {param.device for param in parameters_of([optimizer])}) <= self._devices:
+            self._devices |= devices
+            self.device = min(self._devices, key=lambda device: (device.type == "cpu", str(device)))
+            self.on_cuda = self.device.type == "cuda"
+            self.activities.stopwatch.flush(wait=True)
+            self.activities.stopwatch, self._is_timed = stopwatch_for(self._devices, self.totals), False
+
+    def steps_of(self, optimizer: Any) -> OptimizerSteps:
+        return self.by_scope[scope_of(optimizer)]
+
+    def before(self, activity: Activity) -> None:
+        """A profile resumes only where nothing else is under way, and so no scope of an earlier one is open."""
+        if self.steps < self.plan.skip or not self.activities.is_idle or is_in_backward():
+            return
+        if self.window.is_recording:
+            if self._detours.pause_before(activity):
+                if self._detours.waits_for_step:
+                    self.warn(LONG_ITERATION)
+                self.pause_window()
+        elif self._detours.resume_before(activity):
+            self._record()
+
+    def begin_step(self, optimizer: Any, needs_scope: bool, is_compiled: bool) -> None:
+        self.routine = None
+        if not self.window.is_over:
+            self.before(Activity.OPTIMIZER)
+            if self._before_window is None and self.window.is_recording:
+                self._before_window = self._fingerprint()
+        scope = scope_of(optimizer)
+        is_nested = not self.activities.is_idle or is_in_backward()
+        self._may_skim &= not is_nested  # what is around such a step tells when it begins, or its iteration ends
+        may_profile = not is_nested and not self._script_profiles
+        self.probe = self.by_scope[scope].probe_for_call(self.on_cuda, is_compiled, may_profile)
+        if self.probe:
+            self._is_timed, self._has_paused = False, self._has_paused or self.probe.profiles
+            with self.plan.uninterrupted():
+                self.probe.open()
+            self.activities.has_scopes = self.probe.profiles
+        self.activities.begin_step(scope, needs_scope)
+
+    def end_step(self, optimizer: Any, is_empty: bool) -> None:
+        self.activities.end(Activity.REST if is_empty else None)
+        if self.probe:
+            self.activities.has_scopes = False
+            with self.plan.uninterrupted():
+                self.probe.close(keep=not is_empty)
+        self.probe = None
+        if not is_empty:
+            self.count_step(optimizer)
+
+    def count_step(self, optimizer: Any) -> None:
+        self.routine = None
+        self.steps_of(optimizer).calls_in_turn += 1
+        self._iterations_due += self.optimizers.note_step(optimizer)
+        self.end_iteration_if_due()
+
+    def end_iteration_if_due(self) -> None:
+        if not self._iterations_due or is_in_backward() or (not self.activities.is_idle and self._ends_later()):
+            return
+        if self.window.is_open and self._detours.waits_for_step and not self.window.is_recording:
+            self.close_window("the profile cannot resume for a step inside a pass or a compiled function")
+        is_single, is_profiled = self._iterations_due == 1, self.window.is_recording
+        self.steps, self._iterations_due = self.steps + self._iterations_due, 0
+        self._detours = self._detours if self.window.is_over else ProfilePauser()
+        turns = {scope: one.end_turn(is_profiled) for scope, one in self.by_scope.items() if one.calls_in_turn}
+        stopwatch, graphs = self.activities.stopwatch, compiled_graphs()
+        is_timed = self._is_timed and is_single and stopwatch.is_accurate and not _is_recorded()
+        stopwatch.end(EndedIteration(self.steps, turns, is_timed, graphs > self.graphs, self.activities.is_skimming))
+        self._detailed += is_timed and not self.activities.is_skimming
+        self.graphs = graphs
+        if is_profiled and self.window.end_iteration(self.steps + 1):
+            self.pause_window()
+        elif self.steps >= self._next_state_sample:
+            self.sample_state()
+            if self.steps == 1:
+                _collect_garbage()
+        if self.steps >= self.plan.skip and not (self.window.is_open or self.window.is_over):
+            self._record()
+        # Another rank may take longer over its trace, and the next iteration would wait for it.
+        self._is_timed = not _is_recorded() and not (self._has_paused and _is_distributed())
+        self._has_paused = False
+        self._choose_detail()
+        stopwatch.lap(Activity.OURS)
+
+    def _ends_later(self) -> bool:
+        """A step inside a backward pass or a compiled function ends its iteration when that returns."""
+        if self.activities.is_in(Activity.BACKWARD):
+            return True
+        is_compiled = self.activities.is_in(Activity.COMPILED)
+        self._has_compiled_loop |= is_compiled and self._iterations_due > 1
+        return is_compiled and not self._has_compiled_loop
+
+    def _choose_detail(self) -> None:
+        (steps, began_s), self._chosen_at = self._chosen_at, (self.steps, now_s := time.perf_counter())
+        is_sampled = self._detailed < DETAILED_AT_FIRST or self.steps % DETAILED_EVERY == 0
+        is_short = now_s - began_s < SHORT_ITERATION_S * (self.steps - steps) and self.totals.is_even
+        self.activities.is_skimming = self._may_skim and is_short and not is_sampled and not self.window.is_open
+        self.activities.note_current()
+        self.routine = self._routine_ahead() if self.activities.is_skimming else None
+
+    def _routine_ahead(self) -> Routine | None:
+        """It stops before the step that begins a detailed iteration, or the window."""
+        steps = DETAILED_EVERY - 1 - self.steps % DETAILED_EVERY
+        steps = steps if self.window.is_over else min(steps, self.plan.skip - 1 - self.steps)
+        if steps < 1 or not self._is_timed or type(self.activities.stopwatch) is not Stopwatch:
+            return None
+        optimizer = self.optimizers.only_one()
+        return None if optimizer is None or self.steps_of(optimizer).has_plans else Routine(self, optimizer, steps)
+
+    def sample_state(self) -> None:
+        self._next_state_sample = self.steps + max(STEPS_PER_STATE_SAMPLE, 3 * self.steps) if self.steps else 1
+        if (size := self.optimizers.state_bytes()) is not None:
+            self.state_samples = [one for one in self.state_samples if one.step < self.steps]
+            self.state_samples.append(MemoryReading(self.steps, size))
+
+    def _fingerprint(self) -> list[float]:
+        """Empty if the parameters cannot be read."""
+        try:
+            with Scope(SET_UP):
+                return fingerprint(self.optimizers.parameters())
+        except (RuntimeError, TypeError):
+            return []
+
+    def _record(self) -> None:
+        window = self.window
+        if not window.is_open:
+            if self._script_profiles or is_profiling():
+                self.stand_aside()
+                return
+            if self.profiler_lingers:
+                self.activities.stopwatch.flush(wait=True)
+                self._unprofiled = copy.deepcopy(self.totals)
+            self.sample_state()
+            self._before_window = self._fingerprint() if self.steps else None
+        self._is_timed = False
+        with self.plan.uninterrupted():
+            window.record(self.steps + 1, self.on_cuda if self._devices else torch.cuda.is_initialized())
+            self.activities.has_scopes = True
+
+    def stand_aside(self) -> None:
+        """The script is about to start a profiler. Two at once would crash the process."""
+        self._script_profiles, self._is_timed, self.routine = True, False, None
+        self.activities.close_scopes()
+        self._close_probe_profile()
+        self.close_window(OWN_PROFILER)
+
+    def abandon_profiles(self) -> None:
+        self.activities.close_scopes()
+        self._close_probe_profile()
+        if self.window.is_open or self.window.is_recording:
+            self.close_window()
+
+    def _close_probe_profile(self) -> None:
+        if self.probe:
+            with self.plan.uninterrupted():
+                self.probe.close_profile()
+
+    def close_window(self, why_short: str | None = None) -> None:
+        was_open = self.window.is_open or self.window.is_recording
+        if not self.window.is_over:
+            self.window.end(why_short)
+        if was_open:
+            self.pause_window()
+
+    def pause_window(self) -> None:
+        window = self.window
+        self._has_paused = True
+        self.activities.close_scopes()
+        with self.plan.uninterrupted():
+            try:
+                if window.is_recording:
+                    self.activities.stopwatch.flush(wait=True)
+                    window.pause()
+                if window.is_over and window.profiled:
+                    self._learn_from_window()
+            except (InputError, OSError, RuntimeError) as error:
+                window.end(f"{'part of ' * bool(window.trace.size)}the trace was lost ({error})")
+            _collect_garbage()
+
+    def _learn_from_window(self) -> None:
+        before, after = self._before_window, self._fingerprint()
+        if before and after:
+            self.moved, self.finite = after != before, all(map(math.isfinite, after))
+        elif self.optimizers.state_bytes() is not None:
+            self.warn("the parameters could not be read, so it is unknown whether the steps changed them")
+        self.sample_state()
+        trace = with_passes_first(read_trace(self.window.trace.path, parts=1))
+        for name, calls in optimizer_steps(trace).items():
+            if name in self.by_scope and self.by_scope[name].profiled == turns_of(trace, calls)[-1] + 1:
+                self.by_scope[name].learn(step_kinds(trace, name, calls).schedules)
+
+
+def _is_recorded() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _collect_garbage() -> None:
+    """Ours, before it can fall into a timed step. A script that collects by hand is left to do so."""
+    if gc.isenabled():
+        gc.collect()

@@ -1,0 +1,150 @@
+"""One optimizer's steps in a training loop: which are traced line by line, and what the timed ones come to.
+
+A turn is an iteration in which it steps. Optimizers of one class share a scope, so a turn may have several calls.
+The profiled window tells the refresh period, so the kind of each later turn is known beforehand. A few of each kind
+are traced, each after one of its kind has been timed.
+"""
+
+import math
+import statistics
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from profiler_suite.analysis.events.line_times import COMPILED_STEP
+from profiler_suite.analysis.events.optimizer_steps import StepKinds
+from profiler_suite.analysis.events.retiming import EventCost, OpReading
+from profiler_suite.analysis.events.unprofiled import Observations
+from profiler_suite.analysis.findings.settings import CurrentSettings
+from profiler_suite.analysis.timing.line_readings import LineReading
+from profiler_suite.analysis.timing.readings import UNPAIRED
+from profiler_suite.analysis.timing.step_times import KindTime
+from profiler_suite.analysis.timing.weights import StepKind, covers, kind_weights
+from profiler_suite.commands.run.op_probe import OpProbe
+from profiler_suite.config.schema import REMEDY_OPTIONS
+from profiler_suite.results.analysis import Schedule
+from profiler_suite.worker.instruments.line_probe import LineProbe
+from profiler_suite.worker.instruments.own_code import OwnCode
+
+Probe = LineProbe | OpProbe
+
+# What is done with the first turns of a kind after the window, a letter a turn:
+# t is timed, l is traced for its lines, o for its lines with their ops, and p is lightly profiled.
+_PLAIN_PLAN, _REFRESH_PLAN = "tltltotptptpl", "tltotptl"
+UNUSUAL_RATIO = 2  # a step this much slower than the median holds something that the window did not
+NEARBY_TURNS = 300  # of a kind; later ones may no longer be like those in the window
+TOO_SHORT = "no step was left after the window to trace its lines; lower --skip or --steps, or train for longer"
+
+
+def _knobs_of(optimizer: Any) -> CurrentSettings:
+    groups = getattr(optimizer, "param_groups", None) or [{}]
+    values = {name: groups[0][name] for name in (*REMEDY_OPTIONS, "batch_blocks", "keep_matrices") if name in groups[0]}
+    shapes = Counter(tuple(param.shape) for group in groups for param in group.get("params", ()))
+    return CurrentSettings(
+        {name: value for name, value in values.items() if isinstance(value, int | None)}, shapes=dict(shapes)
+    )
+
+
+class OptimizerSteps:
+    def __init__(self, optimizer: Any, started_in: Path) -> None:
+        self.own, self.current_settings = OwnCode(optimizer, started_in), _knobs_of(optimizer)
+        self.turns = self.calls_in_turn = self.profiled = self.before_window = 0
+        self.schedules: Sequence[Schedule] | None = None  # None until the window has been read
+        self._probe: Probe | None = None  # of the turn that is under way
+        self._probes: dict[str, Probe] = {}
+        self._taken: Counter[StepKind] = Counter()
+        self.light: list[OpReading] = []
+        self._readings: list[LineReading] = []
+        self._why_no_lines, self._plans_end = TOO_SHORT, 0
+
+    @property
+    def has_plans(self) -> bool:
+        return self.turns < self._plans_end
+
+    def learn(self, schedules: Sequence[Schedule]) -> None:
+        self.schedules = schedules
+        self._plans_end = self.turns + len(_PLAIN_PLAN) * math.lcm(2, *(one.period for one in schedules))
+
+    def kind_of(self, turn: int) -> StepKind:
+        """A refresh that cannot be foreseen passes for a plain step."""
+        return tuple(
+            index
+            for index, one in enumerate(self.schedules or ())
+            if one.refresh_share
+            and one.regular
+            and one.known
+            and (turn - self.before_window) % one.period == one.offset
+        )
+
+    def probe_for_call(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
+        if self.calls_in_turn == 0 and self.has_plans:
+            self._probe = self._planned_probe(on_cuda, is_compiled, may_profile)
+        return self._probe if self._probe and (may_profile or not self._probe.profiles) else None
+
+    def _planned_probe(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
+        kind = self.kind_of(self.turns + 1)
+        taken = self._taken[kind]
+        letter = (_REFRESH_PLAN if kind else _PLAIN_PLAN)[taken : taken + 1]
+        if letter in ("", "t"):
+            return None
+        if letter == "p":
+            return self._probes.setdefault(letter, OpProbe()) if may_profile and not on_cuda else None
+        if is_compiled:
+            self._why_no_lines = COMPILED_STEP
+        elif sys.gettrace() is not None:
+            self._why_no_lines = "a debugger or a coverage tool is tracing the script, so its lines were not traced"
+        elif (on_cuda or letter == "o") and not may_profile:
+            self._why_no_lines = "its steps run inside a pass or a profile, so kernels were not joined to lines"
+        else:
+            return self._probes.setdefault(letter, LineProbe(letter == "o", on_cuda))
+        return None
+
+    def end_turn(self, is_profiled: bool) -> tuple[int, int]:
+        """Returns the turn's number and its calls."""
+        self.turns += 1
+        calls, self.calls_in_turn = self.calls_in_turn, 0
+        if is_profiled:
+            self.before_window, self.profiled = self.turns - 1 - self.profiled, self.profiled + 1
+        elif self.has_plans:
+            self._taken[kind := self.kind_of(self.turns)] += 1
+            if isinstance(self._probe, LineProbe):
+                self._readings.append(self._probe.reading(UNPAIRED - self.turns, kind, calls))
+            elif self._probe and (reading := self._probe.reading(UNPAIRED - self.turns, kind)):
+                self.light.append(reading)
+        self._probe = None
+        return self.turns, calls
+
+    def by_kind(self, call_ms: Sequence[float]) -> dict[StepKind, dict[int, float]]:
+        """Turns before the window may still be starting up, so they count only where there are no others."""
+        timed: dict[StepKind, dict[int, float]] = defaultdict(dict)
+        for turn, ms in enumerate(call_ms, 1):
+            if not math.isnan(ms):
+                timed[self.kind_of(turn)][turn] = ms
+        return {
+            kind: {turn: ms for turn, ms in own.items() if turn > self.before_window}
+            or {0: statistics.median(own.values())}
+            for kind, own in timed.items()
+        }
+
+    def amortized_ms(self, call_ms: Sequence[float]) -> float | None:
+        """A call, with each refresh weighted by its period. None unless every one was foreseen and timed."""
+        timed = self.by_kind(call_ms)
+        if not timed or self.schedules is None or not covers(timed, self.schedules):
+            return None
+        weights = kind_weights(timed, self.schedules)
+        return sum(weight * statistics.fmean(timed[kind].values()) for kind, weight in weights.items())
+
+    def observations(self, call_ms: Sequence[float], kinds: StepKinds, cost: EventCost) -> Observations:
+        """There is a step time only if each kind that the window holds was timed."""
+        timed = {kind: _usual(own) for kind, own in self.by_kind(call_ms).items()}
+        step_ms = self.amortized_ms(call_ms) if timed.keys() >= set(kinds.kinds) else None
+        return Observations(step_ms, timed, cost, lines=self._readings, why_no_lines=self._why_no_lines)
+
+
+def _usual(by_turn: dict[int, float]) -> KindTime:
+    nearby = dict(list(by_turn.items())[:NEARBY_TURNS])
+    limit_ms = UNUSUAL_RATIO * statistics.median(nearby.values())
+    usual = {turn: ms for turn, ms in nearby.items() if ms <= limit_ms}
+    return KindTime(statistics.fmean(usual.values()), usual)

@@ -1,0 +1,235 @@
+"""From what was seen of a training loop to its result."""
+
+import contextlib
+import functools
+import statistics
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from profiler_suite import text
+from profiler_suite.analysis.events.calls import NS_PER_MS
+from profiler_suite.analysis.events.communication import with_waits_as_ops
+from profiler_suite.analysis.events.line_times import add_lines
+from profiler_suite.analysis.events.optimizer_steps import StepKinds, step_kinds, summarize_optimizer, with_whole_calls
+from profiler_suite.analysis.events.retiming import TYPICAL_COST, EventCost, OpReading
+from profiler_suite.analysis.events.unprofiled import Observations, remainder_warning, without_profiler
+from profiler_suite.analysis.findings import guards
+from profiler_suite.analysis.findings.diagnose import by_saving
+from profiler_suite.analysis.findings.drift import STRETCHES, TimedStep, drift
+from profiler_suite.analysis.findings.long_runs import late_slowdown, recompiles
+from profiler_suite.analysis.timing.iterations import Activity
+from profiler_suite.analysis.timing.periodic_steps import rare_period
+from profiler_suite.analysis.trace_result import AnalyzedTrace, OptimizerAnalysis, TraceOptions, analyze_trace
+from profiler_suite.commands.run.other_time import OtherTime, other_time_in
+from profiler_suite.commands.run.recorder import Recorder
+from profiler_suite.commands.run.step_probes import OptimizerSteps
+from profiler_suite.commands.run.training_times import training_times
+from profiler_suite.errors import TraceError
+from profiler_suite.results import store
+from profiler_suite.results.analysis import Schedule
+from profiler_suite.results.common import Ceilings, Finding
+from profiler_suite.results.inspection import OptimizerStep, ScriptRun, TraceResult, TrainingTimes
+from profiler_suite.trace.columns import Array
+from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.tree import Trace
+from profiler_suite.worker.instruments.ceilings import machine_ceilings
+from profiler_suite.worker.instruments.device import describe_environment
+from profiler_suite.worker.instruments.event_cost import measure_event_cost
+from profiler_suite.worker.instruments.profiler import is_profiling
+
+MIN_RECOMPILING_STEPS = 2  # one may be the first evaluation, or a smaller last batch
+SLOW_WINDOW_RATIO = 1.3
+_LONGER_WINDOW = "raise --steps if some steps do work that the window missed"
+
+
+def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tuple[ScriptRun, store.Timelines]:
+    """In a hurry nothing more is measured, and laps that a device has not finished are left out."""
+    path, warnings = seen.plan.trace.as_posix(), list(seen.warnings)
+    seen.activities.stopwatch.flush(wait=not is_hurried)
+    seen.sample_state()
+    examined, rest = AnalyzedTrace(TraceResult(path="")), None
+    try:
+        if seen.window.trace.size and seen.window.profiled:
+            examined, rest = _examine_window(seen, path, may_measure=not is_hurried and not is_profiling())
+    except Exception as error:  # the times are still worth having
+        warnings.append(f"the window could not be analyzed: {text.one_line(error)}")
+    result = examined.result
+    result.rank, result.partial = seen.plan.rank, result.partial or seen.window.profiled < seen.window.wanted
+    result.notes = _lingering_profiler(seen)  # in place of those on how to record a trace
+    result.training = training_times(seen, rest, result.optimizer_steps)
+    result.training.profiler_overhead = _profiler_overhead(seen, result)
+    result.warnings += warnings + _window_warnings(seen, ending) + _doubts(seen, result, result.training)
+    result.findings = _invalid(seen) + by_saving(_with_whole_run(seen, result, result.training))
+    return ScriptRun(created=store.now(), traces=[result], top_k=seen.plan.top_k), {path: examined.timelines}
+
+
+def _examine_window(seen: Recorder, path: str, may_measure: bool) -> tuple[AnalyzedTrace, OtherTime]:
+    trace, current_settings = (
+        read_trace(seen.window.trace.path, parts=1),
+        {name: s.current_settings for name, s in seen.by_scope.items()},
+    )
+    cost, ceilings = (_event_cost(seen), _ceilings(seen)) if may_measure else (TYPICAL_COST, None)
+    examined = analyze_trace(
+        trace,
+        path,
+        TraceOptions(None, ceilings, True, current_settings, torch.__version__),
+        functools.partial(_analyze, seen, cost),
+    )
+    return examined, other_time_in(with_waits_as_ops(trace))
+
+
+def _event_cost(seen: Recorder) -> EventCost:
+    if seen.device.type == "cpu":
+        with contextlib.suppress(TraceError, RuntimeError):
+            return measure_event_cost(full=True)
+    return TYPICAL_COST
+
+
+def _ceilings(seen: Recorder) -> Ceilings | None:
+    if seen.plan.rank is not None or seen.device.type not in ("cpu", "cuda"):
+        return None  # other ranks are using the machine
+    try:
+        with torch.random.fork_rng([seen.device] if seen.device.type == "cuda" else []):  # the caller may train on
+            return machine_ceilings(seen.device, describe_environment(seen.device))
+    except RuntimeError:
+        return None  # the model may have left too little memory
+
+
+def _analyze(seen: Recorder, cost: EventCost, trace: Trace, name: str, calls: Array) -> OptimizerAnalysis:
+    kinds, steps, call_ms = step_kinds(trace, name, calls), seen.by_scope.get(name), seen.totals.call_ms.get(name, ())
+    observations, missed = Observations(None, {}, cost, why_no_lines="it was not watched"), None
+    if steps is not None:
+        kinds, missed = _with_rare_refresh(kinds, steps, np.asarray(call_ms))
+        observations = steps.observations(seen.timing.call_ms.get(name, ()), kinds, cost)
+        observations.ops = _where_window_is_slow(steps.light, trace, kinds)
+    if seen.device.type != "cpu" and not len(trace.device):
+        observations = Observations(None, {}, cost, why_no_lines="no kernels were recorded, so lines have no cost")
+    kinds = with_whole_calls(trace, kinds)
+    breakdown, timed_trace = without_profiler(trace, kinds, observations)
+    add_lines(breakdown, kinds, observations, seen.plan.started_in)
+    step = summarize_optimizer(trace, name, calls, kinds, breakdown, timed_trace)
+    if missed:
+        _note_missed_refresh(step, missed, np.asarray(call_ms), seen.window.wanted)
+    return step, kinds
+
+
+def _where_window_is_slow(light: list[OpReading], trace: Trace, kinds: StepKinds) -> list[OpReading]:
+    """Elsewhere the window's many steps are the better sample."""
+    kept = []
+    for kind in {reading.kind for reading in light} & set(kinds.kinds):
+        own = [reading for reading in light if reading.kind == kind]
+        window_ms = trace.host.duration[kinds.steps[[one == kind for one in kinds.kinds]]].mean() / NS_PER_MS
+        kept += own if window_ms > SLOW_WINDOW_RATIO * statistics.median(sum(r.shown_ms.values()) for r in own) else []
+    return kept
+
+
+def _with_rare_refresh(kinds: StepKinds, steps: OptimizerSteps, call_ms: Array) -> tuple[StepKinds, range | None]:
+    """The whole run's times tell a period that is longer than the window. Also returns a beat that it holds none of."""
+    if steps.schedules is None or len(kinds.schedules) > 1:
+        return kinds, None
+    (schedule,) = kinds.schedules
+    if schedule.known and schedule.period > 1:
+        return kinds, None
+    in_window = schedule.steady_from + kinds.kinds.index((0,)) if not schedule.known and kinds.turns is None else None
+    beat = rare_period(call_ms, None if in_window is None else steps.before_window + in_window - 1)
+    if beat is None or (in_window is None and kinds.refresh.any()):
+        return kinds, None
+    offset = (beat.start + 1 - steps.before_window) % beat.step
+    steps.schedules = [Schedule(period=beat.step, offset=offset, refresh_share=1 / beat.step, source="time")]
+    if in_window is None:
+        return kinds, beat
+    note = f"a refresh every {beat.step:,} steps, as the whole run's times show; the window holds one"
+    return replace(kinds, schedules=list(steps.schedules), period=beat.step, note=note), None
+
+
+def _note_missed_refresh(step: OptimizerStep, beat: range, call_ms: Array, window: int) -> None:
+    step.period, step.refresh_ms = beat.step, float(np.nanmean(call_ms[beat]))
+    skip = max(0, next(turn for turn in beat if turn >= window // 2) - window // 2)
+    step.period_note = (
+        f"the whole run's times show a refresh every {beat.step:,} steps, whose ops the window lacks; "
+        f"`--skip {skip}` would profile one"
+    )
+
+
+def _lingering_profiler(seen: Recorder) -> list[str]:
+    if not (seen.profiler_lingers and seen.window.profiled):
+        return []
+    if seen.timing is not seen.totals:
+        return ["The times are those before the window, since the profiler slows every later launch on CUDA."]
+    return [
+        "Most timed iterations came after the window, where the profiler still slows each launch, by a reported "
+        "10 to 20%. To time them before it, raise `--skip` to 50, or to two refresh periods."
+    ]
+
+
+def _lacks_kernels(seen: Recorder, result: TraceResult) -> bool:
+    return seen.device.type != "cpu" and not result.device_total_us
+
+
+def _profiler_overhead(seen: Recorder, result: TraceResult) -> float | None:
+    if len(result.optimizer_steps) != 1 or _lacks_kernels(seen, result):
+        return None
+    (step,) = result.optimizer_steps
+    if step.remainder_ms is None or step.ranked_ms + step.remainder_ms <= 0 or _lacks_its_refresh(step):
+        return None
+    return step.profiled_ms / (step.ranked_ms + step.remainder_ms)
+
+
+def _lacks_its_refresh(step: OptimizerStep) -> bool:
+    return (step.period or 1) > 1 and not any(phase.name == "refresh" for phase in step.phases)
+
+
+def _window_warnings(seen: Recorder, ending: str | None) -> list[str]:
+    window, steps = seen.window, text.plural(seen.steps, "step")
+    profiled = f"{window.profiled} of {window.wanted} were profiled"
+    if window.why_short:
+        return [f"{window.why_short}: of the steps, {profiled}", *[f"the script {ending} after {steps}"] * bool(ending)]
+    if window.profiled < window.wanted:
+        return [
+            f"the script {ending or 'ended early'} after {steps}, so {profiled}; "
+            f"the window opens after {seen.plan.skip} (--skip, --steps)"
+        ]
+    return [f"the script {ending} after {steps}; the window was complete"] if ending else []
+
+
+def _doubts(seen: Recorder, result: TraceResult, times: TrainingTimes) -> list[str]:
+    doubts = []
+    for step in result.optimizer_steps:
+        is_missed = _lacks_its_refresh(step)
+        doubts += [step.period_note] if is_missed else remainder_warning(step, _LONGER_WINDOW)
+        if (step.period or 1) > 1 and step.remainder_ms is None and times.steps_timed:
+            doubts.append(
+                "no refresh is known to lie among the timed steps, so their mean may lack it; train for longer"
+            )
+    if result.ops and _lacks_kernels(seen, result):
+        doubts.append(f"the profiler recorded no kernels on {seen.device}, so ops are ranked by host time")
+    if times.steps_timed and times.forward_ms is None:
+        doubts.append("the forward time is unknown, and counts as the rest: no module or compiled function was called")
+    return doubts
+
+
+def _invalid(seen: Recorder) -> list[Finding]:
+    profiled = seen.window.profiled
+    if profiled and not seen.finite:
+        return [guards.non_finite_by(seen.plan.skip + profiled)]
+    return [guards.no_op_step(profiled)] if profiled and not seen.moved else []
+
+
+def _with_whole_run(seen: Recorder, result: TraceResult, times: TrainingTimes) -> list[Finding]:
+    """The window's findings, and those that only the whole run can give."""
+    stretches, _ = seen.totals.steady()
+    # The rest of the iteration serves as the probe.
+    steps = [
+        TimedStep(one.step, ms := one.fastest_ms[Activity.OPTIMIZER], max(1e-6, sum(one.fastest_ms.values()) - ms))
+        for one in stretches
+    ]
+    again = recompiles(seen.totals.recompiles) if seen.totals.recompiles.steps >= MIN_RECOMPILING_STEPS else None
+    found = (
+        again,
+        (drift(steps) if len(steps) >= 3 * STRETCHES else None) or late_slowdown(stretches),
+        guards.leak(seen.state_samples[1:]),
+        guards.profiler_distortion(times.profiler_overhead, all(step.adds_up for step in result.optimizer_steps)),
+    )
+    return [one for one in result.findings if not (again and one.id == again.id)] + [one for one in found if one]

@@ -1,0 +1,52 @@
+"""Joining profiles that one process exported in turn. After each, the file is a whole trace."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from profiler_suite.errors import TraceError
+from profiler_suite.trace.metadata import METADATA_KEY, Recorded
+
+UNFINISHED = "profsuite part of an iteration"
+HEAD_BYTES = 100
+_EVENTS_BEGIN = re.compile(rb'"traceEvents"\s*:\s*\[')
+_LAST_EVENT = b'"Record Window End"'
+
+
+class JoinedTrace:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size = 0  # up to the end of its last event
+        self._tail = b""
+
+    def append(self, piece: bytes, note: Recorded, unfinished_marker: str | None = None) -> None:
+        """If the piece cannot be written, the earlier ones stay."""
+        if unfinished_marker:
+            piece = piece.replace(msgspec.json.encode(unfinished_marker), msgspec.json.encode(UNFINISHED))
+        begin, last = _EVENTS_BEGIN.search(piece), piece.rfind(_LAST_EVENT)
+        end = piece.find(b"]", last)
+        if begin is None or min(last, end) < 0 or not piece[end:].rstrip().endswith(b"}"):
+            raise TraceError("torch's export was cut off, as happens on a full disk")
+        events = memoryview(piece)[begin.end() if self.size else piece.index(b"{") + 1 : end]
+        try:
+            self._write(_head(note), [b"," * bool(self.size), events, piece[end:]])
+        except OSError:
+            if self.size:
+                self._write(_head(note), [self._tail])
+            else:
+                self.path.unlink(missing_ok=True)
+            raise
+        self.size, self._tail = (self.size + 1 if self.size else HEAD_BYTES) + len(events), piece[end:]
+
+    def _write(self, head: bytes, parts: list[bytes | memoryview]) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("r+b" if self.size else "wb") as file:
+            file.write(head)
+            file.truncate(file.seek(self.size or HEAD_BYTES))
+            file.writelines(parts)
+
+
+def _head(note: Recorded) -> bytes:
+    """Padded, so that a later note fits in its place."""
+    return (msgspec.json.encode({METADATA_KEY: note})[:-1] + b",").ljust(HEAD_BYTES)

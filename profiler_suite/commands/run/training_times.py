@@ -1,0 +1,63 @@
+"""A training loop's mean iteration, from its ledger and from what the window shows of the rest."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from profiler_suite.analysis.timing.iterations import MAX_TURNS, Activity
+from profiler_suite.commands.run.other_time import OtherTime
+from profiler_suite.commands.run.recorder import Recorder
+from profiler_suite.commands.run.step_probes import OptimizerSteps
+from profiler_suite.results.inspection import OptimizerStep, RestPart, TrainingTimes
+
+_TIMED_REST = (Activity.DATA, Activity.ZERO_GRAD, Activity.COMPILED)
+
+
+def training_times(seen: Recorder, rest: OtherTime | None, optimizers: list[OptimizerStep]) -> TrainingTimes:
+    """An optimizer whose ops are free of the profiler's cost also gets its share of the timed iteration."""
+    stretches, mean_ms = (timing := seen.timing).steady()
+    times = TrainingTimes(
+        steps_seen=seen.steps,
+        steps_timed=sum(one.count for one in stretches),
+        steps_profiled=seen.window.profiled,
+        state_bytes=seen.state_samples[-1].live_bytes if seen.state_samples else None,
+        optimizer_samples_ms=[one.optimizer_ms / one.count for one in stretches],
+        sample_steps=[one.step for one in stretches],
+    )
+    if not stretches:
+        return times
+    before_backward_ms = mean_ms.get(Activity.BEFORE_BACKWARD, 0.0)
+    loss_ms = before_backward_ms * rest.loss_share if rest else 0.0
+    forward_ms, backward_ms = mean_ms.get(Activity.FORWARD, 0.0) + loss_ms, mean_ms.get(Activity.BACKWARD, 0.0)
+    # With no module or no call of backward, there was nothing to hook.
+    times.forward_ms, times.backward_ms = forward_ms or None, backward_ms or None
+    times.clipping_ms, times.evaluation_ms = (
+        mean_ms.get(Activity.CLIPPING, 0.0),
+        seen.totals.evaluation_ms() / seen.steps,
+    )
+    by_scope_ms = {
+        scope: mean_ms.get(scope, 0.0) * _reweighting(steps, timing.call_ms.get(scope, ()))
+        for scope, steps in seen.by_scope.items()
+    }
+    times.optimizer_ms = sum(by_scope_ms.values())
+    unnamed_ms = mean_ms.get(Activity.REST, 0.0) + before_backward_ms - loss_ms
+    parts_ms = {str(name): mean_ms.get(name, 0.0) for name in _TIMED_REST}
+    times.other_ms = unnamed_ms + sum(parts_ms.values())
+    times.iteration_ms = forward_ms + backward_ms + times.optimizer_ms + times.clipping_ms + times.other_ms
+    for step in optimizers:
+        if step.ranked_by == "cpu" and step.remainder_ms is not None and times.iteration_ms:
+            step.step_share = by_scope_ms[step.name] / times.iteration_ms
+    if rest:
+        # The profiler slows what it shows, which cannot be more than was timed.
+        scale = unnamed_ms / max(unnamed_ms, sum(rest.parts_ms.values()), 1e-9)
+        parts_ms |= {name: ms * scale for name, ms in rest.parts_ms.items()}
+        times.backward_wait_share = rest.backward_wait_share or None
+    times.other_parts = sorted((RestPart(name=n, ms=ms) for n, ms in parts_ms.items() if ms), key=lambda one: -one.ms)
+    return times
+
+
+def _reweighting(steps: OptimizerSteps, call_ms: Sequence[float]) -> float:
+    """The window and the traced steps take refreshes out of the timed ones, which then weigh too little or too much."""
+    has_refresh = any(schedule.period > 1 for schedule in steps.schedules or ())
+    amortized_ms = steps.amortized_ms(call_ms) if has_refresh and steps.turns <= MAX_TURNS else None
+    return amortized_ms / float(np.nanmean(call_ms)) if amortized_ms else 1.0

@@ -1,0 +1,73 @@
+"""`with profiler_suite.watch(optimizer):`"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from profiler_suite.commands.run.optimizer_wrappers import behind_frameworks
+from profiler_suite.commands.run.session import WatchSession
+from profiler_suite.errors import InputError
+from profiler_suite.report.compose import compose
+from profiler_suite.report.terminal import make_console, print_report
+from profiler_suite.results.inspection import Inspection
+from profiler_suite.results.store import HTML
+from profiler_suite.text import printable
+
+
+@dataclass
+class Watched:
+    """Both are set when the block ends, unless no optimizer stepped."""
+
+    result: Inspection | None = None
+    folder: Path | None = None
+
+
+@contextlib.contextmanager
+def watch(
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+    *,
+    skip: int = 5,
+    steps: int = 20,
+    out: str | os.PathLike[str] | None = None,
+    force: bool = False,
+) -> Iterator[Watched]:
+    """Time the block's training steps and profile `steps` of them after `skip`, as `profsuite run` does.
+
+    `optimizer` may be a list of them. When the block ends, even by an exception, the run folder is written and a
+    summary is printed to stderr.
+    """
+    given = optimizer if isinstance(optimizer, Sequence) and not hasattr(optimizer, "step") else [optimizer]
+    if not given or not all(callable(getattr(one, "step", None)) for one in given):
+        raise InputError("watch needs an optimizer, or a list of them; give it what your loop calls step() on")
+    optimizers = list(map(behind_frameworks, given))
+    session, watched = (
+        WatchSession(type(optimizers[0]).__name__, skip, steps, 10, out, force, _print_summary),
+        Watched(),
+    )
+    ending = None
+    try:
+        session.attach(optimizers)
+        yield watched
+    except BaseException as error:
+        ending = f"raised {type(error).__name__}"
+        raise
+    finally:
+        session.end(ending)
+        watched.result, watched.folder = session.result, session.folder
+
+
+def _print_summary(session: WatchSession) -> None:
+    console = make_console(stderr=True)
+    lines = [session.problem] if session.problem else []
+    if session.result and session.rank in (None, 0):
+        report = compose(session.result)
+        report.sections = [section for section in report.sections if section.title in ("The iteration", "Findings")]
+        print_report(report, console)
+        lines = [*session.result.traces[0].warnings, *session.warnings]
+        lines.append(session.problem or f"wrote {Path(session.folder or '', HTML)}")
+    for line in lines:
+        console.print(f"profsuite: {printable(line)}", soft_wrap=True)

@@ -1,0 +1,139 @@
+"""The profiled iterations of a training loop. A long window is recorded in pieces, which bounds its memory."""
+
+import contextlib
+import gc
+import time
+from pathlib import Path
+
+import psutil
+from torch.profiler import profile, record_function
+
+from profiler_suite import text
+from profiler_suite.analysis.timing.iterations import Activity
+from profiler_suite.commands.run.native_state import prepare_process, without_native_warnings
+from profiler_suite.commands.run.trace_joining import JoinedTrace
+from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.trace.categories import STEP_MARKER
+from profiler_suite.trace.metadata import Recorded
+from profiler_suite.worker.instruments.profiler import start_profile, stop_to_bytes
+
+FIRST_PIECE_STEPS = 20  # it tells how many fit into the later ones
+PIECE_BYTES = 12_000_000  # stopping a profile takes about ten times its file's size
+PIECE_RESIDENT_BYTES = 200_000_000  # on the CPU, temporaries are not reused while their shapes are recorded
+MAX_TRACE_BYTES = 500_000_000
+MAX_PROFILED_EVALUATIONS = 20  # module calls in one iteration
+USUAL_CALLS = 20  # of any kind in one iteration; beyond them, it is checked for what it adds to memory
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+class ProfilePauser:
+    """What an iteration does besides training, such as an evaluation, may be endless. The profile then pauses."""
+
+    def __init__(self) -> None:
+        self._calls = self._evaluations = self._resident_before = 0
+        self._has_paused = self.waits_for_step = False
+
+    def pause_before(self, activity: Activity) -> bool:
+        self._calls += 1
+        self._evaluations += activity is Activity.EVALUATION
+        if activity is Activity.EVALUATION and self._evaluations > MAX_PROFILED_EVALUATIONS:
+            self.waits_for_step, self._has_paused = self._has_paused, True  # or it might pause at every batch
+            return True
+        if self._calls == USUAL_CALLS:
+            self._resident_before = _resident_bytes()
+        elif self._calls > USUAL_CALLS and activity is not Activity.OPTIMIZER:
+            self.waits_for_step = _resident_bytes() - self._resident_before > PIECE_RESIDENT_BYTES
+        return self.waits_for_step and activity is not Activity.OPTIMIZER
+
+    def resume_before(self, activity: Activity) -> bool:
+        if self.waits_for_step:
+            return activity is Activity.OPTIMIZER
+        return activity is not Activity.EVALUATION and not (self._has_paused and activity is Activity.DATA)
+
+
+class Window:
+    def __init__(self, path: Path, wanted: int) -> None:
+        self.wanted, self.profiled = wanted, 0
+        self.is_open = self.is_over = False
+        self.trace = JoinedTrace(path)
+        self.why_short: str | None = None
+        self._profiler: profile | None = None
+        self._marker: Scope | None = None
+        self._marked, self._piece_steps, self._resident_before = "", 0, 0
+        self._steps_that_fit, self._longest_piece = FIRST_PIECE_STEPS, wanted
+        self._paused_ns, self._stopped_ns = 0, 0
+        self._quiet = contextlib.ExitStack()
+
+    @property
+    def is_recording(self) -> bool:
+        return self._profiler is not None
+
+    def record(self, step: int, on_cuda: bool) -> None:
+        """From now on, as part of that step."""
+        prepare_process(on_cuda)
+        self.is_open = True
+        self._profiler = start_profile(on_cuda)
+        self._paused_ns += time.perf_counter_ns() - self._stopped_ns if self._stopped_ns else 0
+        self._quiet.enter_context(without_native_warnings())
+        self._mark(step)
+
+    def _mark(self, step: int) -> None:
+        self._marked = f"{STEP_MARKER}{step}"
+        self._marker = Scope(self._marked)
+        self._marker.__enter__()
+
+    def _end_marker(self) -> None:
+        if self._marker:
+            self._marker.__exit__()
+        self._marker = None
+
+    def end_iteration(self, next_step: int) -> bool:
+        """Returns whether the profile must now be paused."""
+        self._end_marker()
+        self.profiled += 1
+        if self.profiled == self.wanted:
+            self.end()
+        self._piece_steps += 1
+        if self.is_open and not self._is_piece_full():
+            self._mark(next_step)
+        return self._marker is None
+
+    def _is_piece_full(self) -> bool:
+        resident = _resident_bytes()
+        if self._piece_steps == 1:  # which may be the one that makes the optimizer's state
+            self._resident_before = resident
+        if resident - self._resident_before > PIECE_RESIDENT_BYTES:
+            self._longest_piece = self._piece_steps
+        return self._piece_steps >= min(self._longest_piece, self._steps_that_fit)
+
+    def end(self, why_short: str | None = None) -> None:
+        self.is_open, self.is_over, self.why_short = False, True, why_short or self.why_short
+
+    def pause(self) -> None:
+        """Keeps what was recorded. An iteration that is under way is not counted."""
+        profiler, self._profiler = self._profiler, None
+        if profiler is None:
+            return
+        cut_short = self._marked if self._marker else None
+        self._end_marker()
+        _end_open_scopes()
+        self._stopped_ns = time.perf_counter_ns()
+        self._quiet.close()
+        self.trace.append(
+            stop_to_bytes(profiler), Recorded(marks_iterations=True, paused_ns=self._paused_ns), cut_short
+        )
+        self._piece_steps = 0
+        if self.profiled:
+            self._steps_that_fit = PIECE_BYTES * self.profiled // self.trace.size
+        if self.is_open and self.trace.size > MAX_TRACE_BYTES:
+            self.end(f"the trace has reached its limit of {text.size(MAX_TRACE_BYTES)}")
+
+
+def _end_open_scopes() -> None:
+    """One of the script's that ended during a later profile would write to this one's freed memory."""
+    for scope in gc.get_objects():
+        if type(scope) is record_function and scope.record is not None and scope.run_callbacks_on_exit:
+            scope.__exit__(None, None, None)

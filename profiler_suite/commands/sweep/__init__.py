@@ -1,0 +1,1 @@
+"""`sweep`: one small run for each combination of values."""

@@ -1,0 +1,107 @@
+"""`sweep`: one small run for each combination of values. A finished point is its own folder, so a sweep resumes."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from profiler_suite.analysis.findings.diagnose import GUARD_IDS, main_finding
+from profiler_suite.commands.resuming import claim_to_resume
+from profiler_suite.commands.sweep.points import Points
+from profiler_suite.commands.sweep.trends import pareto_front, trends
+from profiler_suite.commands.variants import ConfigVariant, idle_key_notes, make_variants
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.overrides import checked_vary, combinations
+from profiler_suite.config.schema import Config
+from profiler_suite.errors import ConfigError
+from profiler_suite.progress import SILENT, Progress
+from profiler_suite.report.publish import Destination, Published
+from profiler_suite.results import store
+from profiler_suite.results.analysis import Analysis
+from profiler_suite.results.sweep import Sweep, SweepRow
+
+
+def sweep(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    vary: Mapping[str, Iterable[Any]],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    only: Iterable[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+    force: bool = False,
+) -> Sweep:
+    """Measure a config at every combination of the values that `vary` gives its dotted keys, and write a run folder."""
+    if not vary:
+        raise ConfigError("vary is empty; give a dotted key and its values, as in {'defaults.lr': [0.01, 0.1]}")
+    source = ConfigSource.open(config)
+    return run_sweep(source, checked_vary(vary), overrides or {}, only, Destination(out, force)).finished()
+
+
+def run_sweep(
+    source: ConfigSource,
+    vary: dict[str, list[Any]],
+    overrides: Mapping[str, Any],
+    only: Iterable[str],
+    destination: Destination,
+    progress: Progress = SILENT,
+) -> Published[Sweep]:
+    variants = make_variants(source, combinations(vary), overrides, only)
+    config = next((variant for variant in variants if isinstance(variant.outcome, Config)), variants[0]).config
+    result = Sweep(created=store.now(), config=config.as_stored(), vary=vary, interrupted=True)
+    result.notes += idle_key_notes(variants)
+    with claim_to_resume(Sweep, config, vary, destination, [source.document, overrides]) as claim:
+        output, is_under_way = claim.output, claim.is_under_way
+        output.clear()
+        if not is_under_way:
+            store.save(result, output.folder)
+        points = Points(output.folder, claim.earlier)
+        refusals = _add_points(result, variants, points, progress)
+        if len(refusals) == len(variants):
+            if not is_under_way:
+                (output.folder / store.RESULTS).unlink()
+            raise refusals[0]
+        result.reused_points, result.notes = points.reused, points.notes() + result.notes
+        for row in pareto_front(result.points):
+            row.pareto = True
+        result.trends = trends(result.points, vary)
+        return output.publish(result)
+
+
+def _add_points(result: Sweep, variants: list[ConfigVariant], points: Points, progress: Progress) -> list[ConfigError]:
+    """Returns the errors of those whose config was refused."""
+    refusals = []
+    with contextlib.suppress(KeyboardInterrupt):
+        for index, variant in enumerate(variants):
+            run = f"{store.POINTS}/{index:03d}"
+            own_progress = progress.part(index, len(variants), f"point {index + 1} of {len(variants)}")
+            try:
+                analysis = points.get(variant, run, own_progress)
+            except ConfigError as error:
+                refusals.append(error)
+                result.points += [
+                    SweepRow(values=variant.values, optimizer=spec.name, status="failed", error=str(error))
+                    for spec in result.config.optimizers
+                ]
+            else:
+                result.notes += [note for note in analysis.notes if note not in result.notes]
+                result.points += _rows(variant.values, analysis, run)
+        result.interrupted = False
+    return refusals
+
+
+def _rows(values: dict[str, Any], analysis: Analysis, run: str) -> list[SweepRow]:
+    order = [spec.name for spec in analysis.config.optimizers]
+    return [
+        SweepRow(
+            values=values,
+            optimizer=result.name,
+            status=result.status,
+            error=result.error,
+            time=result.time,
+            memory=result.memory,
+            bottleneck=main.id if (main := main_finding(result.findings)) else None,
+            run=run,
+            warnings=result.warnings + [one.message for one in result.findings if one.id in GUARD_IDS],
+        )
+        for result in sorted(analysis.optimizers, key=lambda result: order.index(result.name))
+    ]

@@ -1,0 +1,38 @@
+import click
+
+from profiler_suite.commands.options import config_options, open_config, output_options
+
+
+@click.command("sweep")
+@config_options()
+@click.option("--vary", multiple=True, required=True, metavar="KEY=V1,V2,...", help="Values of one key. Repeatable.")
+@output_options("a new traces/NAME-sweep-TIME")
+def command(
+    config: str,
+    only: tuple[str, ...],
+    device: str | None,
+    settings: tuple[str, ...],
+    vary: tuple[str, ...],
+    out: str | None,
+    force: bool,
+    as_json: bool,
+) -> int:
+    """Cost against a setting or a size.
+
+    It takes up to 1,000 points. An interrupted sweep resumes when the same command is run again.
+
+    \b
+    Examples:
+      profsuite sweep --config shampoo.yaml --vary defaults.max_preconditioner_dim=64,128,256
+      profsuite sweep --config many-small.yaml --vary workload.shapes.0.size=32,64 --vary workload.shapes.0.count=10,100
+    """
+    from profiler_suite.commands.output import measuring_exit_code, progress_display, show
+    from profiler_suite.commands.sweep.api import run_sweep
+    from profiler_suite.config.overrides import parse_vary
+    from profiler_suite.report.publish import Destination
+
+    source, overrides = open_config(config, device, settings)
+    with progress_display() as progress:
+        published = run_sweep(source, parse_vary(vary), overrides, only, Destination(out, force), progress)
+    result = show(published, as_json)
+    return measuring_exit_code(result.points, result.interrupted)

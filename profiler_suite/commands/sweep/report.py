@@ -1,0 +1,174 @@
+"""The report of `sweep`, and its CSV."""
+
+import csv
+import io
+import re
+
+from profiler_suite import text
+from profiler_suite.analysis.findings.diagnose import BOTTLENECKS
+from profiler_suite.analysis.findings.guards import is_noisy
+from profiler_suite.commands.sweep.trends import alternatives, magnitude, pareto_front, series
+from profiler_suite.config.overrides import describe_values, label, short_keys
+from profiler_suite.report.blocks import (
+    Block,
+    Cell,
+    Chart,
+    Name,
+    Paragraph,
+    Report,
+    Row,
+    Section,
+    Series,
+    Shortened,
+    Table,
+)
+from profiler_suite.report.records import records
+from profiler_suite.report.sections.tables import MAX_SERIES, NONE, interval, sentence, size_cell, time_cell
+from profiler_suite.results.sweep import Sweep, SweepRow, Trend
+
+MAX_POINTS = 10
+MAX_WARNINGS = 20
+POOR_FIT = 0.9
+_FORMULA = re.compile(r"[\t\r\n]|[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are their full-width forms
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I | re.A)
+
+
+def sweep_report(run: Sweep) -> Report:
+    measured = [(row.time.amortized_ms, row) for row in run.points if row.time]
+    failed = [row for row in run.points if row.time is None]
+    answer = "No point was measured."
+    if measured:
+        (least, cheapest), (most, costliest) = (pick(measured, key=lambda pair: pair[0]) for pick in (min, max))
+        low, high = f"{text.duration(least)} ({_where(cheapest)})", f"{text.duration(most)} ({_where(costliest)})"
+        answer = f"A step takes from {low} to {high}."
+    points = ["The sweep was interrupted; run the same command again to resume it."] * run.interrupted
+    if run.reused_points:
+        points.append(f"{text.plural(run.reused_points, 'point')} came from an earlier run; --force measures all anew.")
+    points += _doubts(run)
+    points += [point for trend in run.trends if (point := _trend(run, trend))][:MAX_POINTS]
+    points += [
+        f"{_where(row)} {'failed' if row.status == 'failed' else 'is invalid'}: {row.error}"
+        for row in failed[:MAX_POINTS]
+    ]
+    points += run.notes[:MAX_POINTS]
+    front = _front(run)
+    sections = [
+        Section("Points", [_table(run, front)], is_overview=True),
+        Section("Warnings", _warnings(run)),
+        Section("Plots", _charts(run, front), in_terminal=False, is_overview=True),
+    ]
+    return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, "bad" if failed else "neutral")
+
+
+def _where(row: SweepRow) -> str:
+    return f"{text.code(row.optimizer)} at {text.code(describe_values(row.values))}"
+
+
+def _trend(run: Sweep, trend: Trend) -> str:
+    parts = []
+    if trend.exponent is not None:
+        variable = "the elements of " if isinstance(run.vary[trend.key][0], list | dict) else ""
+        fit = (
+            "" if trend.r_squared is None or trend.r_squared >= POOR_FIT else f" (a poor fit: R² {trend.r_squared:.2f})"
+        )
+        parts.append(f"time goes as {variable}{text.code(trend.key)} to the power {trend.exponent:.2f}{fit}")
+    parts += [f"the bottleneck is {_in_words(change)}" for change in trend.bottleneck_changes]
+    fixed = f" at {text.code(describe_values(trend.fixed))}" if trend.fixed else ""
+    return f"{text.code(trend.optimizer)}{fixed}: {'; '.join(parts)}." if parts else ""
+
+
+def _front(run: Sweep) -> set[int]:
+    """The ids of its rows; none where no workload has two settings. The first release stored one across workloads."""
+    has_choices = any(len(rows) > 1 for rows in alternatives(run.points).values())
+    return set(map(id, pareto_front(run.points))) if has_choices else set()
+
+
+def _value_cell(value: object) -> Cell:
+    shown = text.shorten(label(value), 40)
+    return Cell(shown if shown == label(value) else Shortened(shown, label(value)), magnitude(value))
+
+
+def _table(run: Sweep, front: set[int]) -> Table:
+    rows: list[Row] = [
+        [
+            Name(row.optimizer),
+            *map(_value_cell, row.values.values()),
+            time_cell(row.time.amortized_ms) if row.time else row.status,
+            interval(row.time) + " (noisy)" * is_noisy(row.time) if row.time else NONE,
+            size_cell(row.memory.state_bytes) if row.memory else NONE,
+            _in_words(row.bottleneck or NONE),
+            *["yes" * (id(row) in front)] * bool(front),
+        ]
+        for row in sorted(run.points, key=lambda row: row.optimizer)
+    ]
+    columns = ["Optimizer", *short_keys(run.vary), "Amortized", "95% interval", "State"]
+    title = "A Pareto point is one that no other setting of its optimizer beats in both time and state, on its workload"
+    return Table(
+        title * bool(front), [*columns, "Bottleneck", *["Pareto"] * bool(front)], rows, expendable=("95% interval",)
+    )
+
+
+def _in_words(ids: str) -> str:
+    return re.sub(r"\w+", lambda word: BOTTLENECKS.get(word[0], word[0]), ids)
+
+
+def _doubts(run: Sweep) -> list[str]:
+    if not (noisy := [_where(row) for row in run.points if row.time and is_noisy(row.time)]):
+        return []
+    return [
+        f"The times of {len(noisy):,} of {text.plural(len(run.points), 'point')} are noisy, so trends and the Pareto "
+        f"front may be wrong: {text.listed(noisy)}. Stop other work or raise `measure.rounds` and `measure.seconds`, "
+        "and sweep again with --force."
+    ]
+
+
+def _warnings(run: Sweep) -> list[Block]:
+    warnings = [f"{_where(row)}: {sentence(warning)}" for row in run.points for warning in row.warnings]
+    more = [f"results.json has {len(warnings) - MAX_WARNINGS:,} more."] * (len(warnings) > MAX_WARNINGS)
+    return [Paragraph(warning, warning=True) for warning in warnings[:MAX_WARNINGS] + more]
+
+
+def _charts(run: Sweep, front: set[int]) -> list[Block]:
+    charts: list[Block] = []
+    for index, (key, values) in enumerate(run.vary.items()):
+        numeric = all(magnitude(value) for value in values)
+        position = {label(value): magnitude(value) or 0 if numeric else n for n, value in enumerate(values)}
+        lines = [
+            Series(
+                f"{optimizer} {others}".strip(),
+                [position[label(row.values[key])] for row in rows],
+                [row.time.amortized_ms for row in rows if row.time],
+                "marked",
+            )
+            for (optimizer, others), rows in series(run.points, key).items()
+        ]
+        ticks = {x: text.shorten(name, 16) for name, x in position.items()}
+        title = f"Amortized step time against {key}"
+        if len(lines) > MAX_SERIES:
+            title += f" ({MAX_SERIES} of {len(lines)} lines)"
+        charts.append(Chart(f"cost-{index + 1}", title, key, "ms a step", lines[:MAX_SERIES], not numeric, ticks))
+    dots = []
+    for (optimizer, workload), rows in list(alternatives(run.points).items())[: MAX_SERIES if front else 0]:
+        own = [(r.memory.state_bytes / 1e6, r.time.amortized_ms, r) for r in rows if r.time and r.memory]
+        own = sorted((point for point in own if point[0]), key=lambda point: point[:2])
+        best, name = [point for point in own if id(point[2]) in front], f"{optimizer} {workload}".strip()
+        if own:
+            differing = [key for key in run.vary if len({label(row.values[key]) for row in rows}) > 1]
+            notes = [", ".join(label(row.values[key]) for key in differing) for _, _, row in own]
+            dots.append(Series(name, [p[0] for p in own], [p[1] for p in own], "dots", notes=notes))
+            dots.append(Series("", [p[0] for p in best], [p[1] for p in best], colour_of=name))
+    title = "Time against state; a line joins the Pareto front of one optimizer on one workload"
+    return [*charts, Chart("pareto", title, "MB of state", "ms a step", dots)]
+
+
+def sweep_csv(run: Sweep) -> str:
+    def inert(value: str) -> str:
+        """A spreadsheet would run text that starts like a formula."""
+        return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+
+    def cell(value: object) -> object:
+        return label(value) if isinstance(value, bool) else inert(value) if isinstance(value, str) else value
+
+    output, rows = io.StringIO(), records(run)
+    csv.writer(output).writerows([map(cell, row) for row in [*rows[:1], *(row.values() for row in rows)]])
+    return output.getvalue()

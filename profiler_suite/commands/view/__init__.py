@@ -1,0 +1,1 @@
+"""`view`: TensorBoard on stored runs, with a tab of our own."""

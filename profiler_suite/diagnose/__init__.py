@@ -1,1 +1,0 @@
-"""From figures to answers: the cost model, and one small rule a finding. Pure functions; no torch."""

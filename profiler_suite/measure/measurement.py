@@ -1,0 +1,114 @@
+"""One job in its worker, and what has been measured of it."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+from profiler_suite.analysis.events.retiming import OpReading
+from profiler_suite.analysis.timing.line_readings import LineReading
+from profiler_suite.analysis.timing.step_times import StepTimes
+from profiler_suite.measure import pacing
+from profiler_suite.measure.protocol import FinalState, Job, WarmUp, WorkerCalls, WorkerFailure
+from profiler_suite.measure.worker_process import Worker
+from profiler_suite.results.analysis import Schedule, Turn
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass
+class Measurement:
+    """Filled in as the job proceeds, so that an interruption keeps what there is."""
+
+    job: Job
+    trace_path: Path | None = None
+    with_windows: bool = False
+    warm_up: WarmUp | None = None
+    schedules: list[Schedule] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    op_readings: list[OpReading] = field(default_factory=list)
+    line_readings: list[LineReading] = field(default_factory=list)
+    final_state: FinalState | None = None
+    profiled: bool = False
+    trace_problem: str | None = None
+    failure: WorkerFailure | None = None
+
+    @property
+    def has_many_tiny_ops(self) -> bool:
+        return any(pacing.has_many_tiny_ops(one.events, sum(one.shown_ms.values())) for one in self.op_readings)
+
+
+class RunningJob:
+    def __init__(self, measurement: Measurement, worker: Worker) -> None:
+        self.measurement, self._worker, self.name = measurement, worker, measurement.job.optimizer.name
+        self._turn_seconds, self._light_seconds, self._line_seconds = list[float](), list[float](), list[float]()
+
+    def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
+        """The reply, or None once the job has failed."""
+        if self.measurement.failure is None:
+            try:
+                return self._worker.call(method, *args, **kwargs)
+            except WorkerFailure as failure:
+                self.measurement.failure = failure
+        return None
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.measurement.failure is None and all(turn.finite for turn in self.measurement.turns[-1:])
+
+    @property
+    def seconds_in_windows(self) -> float:
+        return sum(self._light_seconds + self._line_seconds)
+
+    def _step_ms(self) -> float:
+        return (
+            StepTimes(self.measurement.turns[-pacing.USUAL_MIN_ROUNDS :], self.measurement.schedules)
+            .timing()
+            .amortized_ms
+        )
+
+    def take_turn(self) -> None:
+        with self._timed(self._turn_seconds):
+            taken = self.call(WorkerCalls.turn)
+        if taken:
+            self.measurement.schedules = taken.schedules
+            self.measurement.turns.append(taken.turn)
+
+    def take_windows(self, optimizers: int) -> None:
+        """Not on CUDA, where a profile slows every later launch, and kernels take the same time under it anyway."""
+        measurement, job = self.measurement, self.measurement.job
+        if not (measurement.with_windows and self.is_healthy and job.workload_info.environment.device == "cpu"):
+            return
+        round_, step_ms = len(measurement.turns) - 1, self._step_ms()
+        limits = sum(self._turn_seconds), job.config.measure.seconds, optimizers
+        if round_ == 0 and step_ms > pacing.MIN_TINY_OPS_STEP_MS:
+            measurement.op_readings += self.call(WorkerCalls.light_window, round_, None) or []
+        if pacing.LIGHT_WINDOWS.wants_another(self._light_seconds, *limits) and not measurement.has_many_tiny_ops:
+            with self._timed(self._light_seconds):
+                measurement.op_readings += self.call(WorkerCalls.light_window, round_, step_ms) or []
+        if pacing.LINE_WINDOWS.wants_another(self._line_seconds, *limits):
+            with self._timed(self._line_seconds):
+                measurement.line_readings += self.call(WorkerCalls.line_window, round_, step_ms, False) or []
+
+    @contextlib.contextmanager
+    def _timed(self, seconds: list[float]) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        seconds.append(time.monotonic() - began)
+
+    def profile(self) -> None:
+        measurement, step_ms, has_many_tiny_ops = self.measurement, self._step_ms(), self.measurement.has_many_tiny_ops
+        assert measurement.trace_path is not None
+        measurement.trace_problem = self.call(
+            WorkerCalls.profile, measurement.trace_path.resolve(), step_ms, not has_many_tiny_ops
+        )
+        measurement.profiled = measurement.failure is None and measurement.trace_problem is None
+        events = max((one.events for one in measurement.op_readings), default=0)
+        if measurement.profiled and measurement.with_windows and events <= pacing.MAX_MARKED_EVENTS:
+            measurement.line_readings += self.call(WorkerCalls.line_window, len(measurement.turns), step_ms, True) or []
+
+    def close(self) -> None:
+        self._worker.close()

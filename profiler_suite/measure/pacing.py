@@ -1,0 +1,180 @@
+"""How many steps and rounds to take. Each decision is a plain function of what has been measured so far."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from profiler_suite.analysis.timing.weights import covers, is_plain
+from profiler_suite.results.analysis import Sample, Schedule
+
+Clock = Callable[[], float]  # in seconds
+
+USUAL_MIN_ROUNDS = 5
+MIN_ROUNDS = 3
+SLOW_RUN_FACTOR = 4  # past this many time budgets, MIN_ROUNDS will do
+
+TURN_PLAIN_STEPS = 5
+SLOW_STEP_MS = 150  # above this, two plain steps are enough
+MIN_TURN_S = 0.05
+MAX_PLAIN_STEPS = 40
+PATIENCE_PERIODS = 4  # how long to wait for a kind of step that may never come
+
+WINDOW_PLAIN_STEPS = 4
+MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
+LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
+STANDS_OUT_RATIO = 2.5
+FREE_WINDOW_BUDGETS = 1.5  # one optimizer's, for the whole run; beyond these, windows take time from the timed rounds
+SWARM_EVENTS, SWARM_EVENT_MS = 60_000, 0.025
+MAX_MARKED_EVENTS = 15_000  # in a step; with more, telling each line's ops takes too long
+MIN_TINY_OPS_STEP_MS = 60  # a shorter step has no time for so many events
+
+# Watching ends at the first of these (steps, seconds) that has passed in both, unless there is reason to go on.
+ENOUGH_WATCHED = ((256, 0.0), (32, 1.5), (6, 8.0))
+MIN_WATCHED = 6
+MAX_WATCHED = 5000
+MAX_WATCH_S = 30.0
+COMPILING_STEPS = 2  # the slowest steps do not count as time spent watching
+REGULAR_REFRESHES = 3
+IRREGULAR_REFRESHES = 20
+WATCH_EXTENSION = 1.25
+
+MIN_REPLAYED = 16  # past the late starts that no op shows, such as RAdam's rectification
+BEFORE_REFRESH, AFTER_REFRESH = 10, 3
+
+
+def rounds_are_enough(completed: int, budgets_spent: float, of_them_free: float = 0) -> bool:
+    needed = MIN_ROUNDS if budgets_spent > SLOW_RUN_FACTOR else USUAL_MIN_ROUNDS
+    return budgets_spent - of_them_free > 1 and completed >= needed
+
+
+def _plain_ms(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> list[float]:
+    return [sample.ms for sample in samples if is_plain(sample.due, schedules)]
+
+
+def turn_plain_steps(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> int:
+    return 2 if min(_plain_ms(samples, schedules), default=0) > SLOW_STEP_MS else TURN_PLAIN_STEPS
+
+
+def _has_every_kind(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
+    return len(_plain_ms(samples, schedules)) >= plain_wanted and covers((s.due for s in samples), schedules)
+
+
+def _can_be_skipped_to(schedule: Schedule) -> bool:
+    return schedule.source == "options" and schedule.period > 1
+
+
+def _is_out_of_patience(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
+    waits = [plain_wanted + 1 if _can_be_skipped_to(schedule) else schedule.period for schedule in schedules]
+    return len(samples) >= max(PATIENCE_PERIODS * sum(waits), 3 * plain_wanted)
+
+
+def turn_is_over(samples: Sequence[Sample], schedules: Sequence[Schedule], elapsed_s: float) -> bool:
+    plain_wanted = turn_plain_steps(samples, schedules)
+    if elapsed_s <= MIN_TURN_S and len(_plain_ms(samples, schedules)) < MAX_PLAIN_STEPS:
+        return False
+    return _has_every_kind(samples, schedules, plain_wanted) or _is_out_of_patience(samples, schedules, plain_wanted)
+
+
+def parts_to_skip(samples: Sequence[Sample], schedules: Sequence[Schedule], after_steps: int) -> list[int]:
+    """The built-in parts whose counters should now move on to a refresh: those of the period that was seen least."""
+    movable = {index: schedule for index, schedule in enumerate(schedules) if _can_be_skipped_to(schedule)}
+    if not movable:
+        return []
+    # Of equals the shortest, or a rare refresh could be moved onto a frequent one every time, and never seen apart.
+    seen = Counter(index for sample in samples for index in sample.due)
+    chosen = min(movable, key=lambda index: (seen[index], movable[index].period))
+    # The wait grows, or the skips could fall into step with another refresh, and hide it or the gaps in it.
+    wait = after_steps + seen[chosen]
+    if len(samples) < wait or any(chosen in sample.due for sample in samples[-wait:]):
+        return []
+    return [schedule.part for schedule in movable.values() if schedule.period == movable[chosen].period]
+
+
+def window_plain_steps(schedules: Sequence[Schedule], tensors: int, step_ms: float) -> int:
+    wanted = WINDOW_PLAIN_STEPS
+    if tensors > MANY_TENSORS:
+        wanted = 1 if step_ms > LONG_STEP_MS else 2
+    return min([wanted, *(max(2, schedule.period - 1) for schedule in schedules if schedule.period > 1)])
+
+
+def window_is_complete(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
+    if not samples or _is_out_of_patience(samples, schedules, plain_wanted):
+        return bool(samples)
+    if all(schedule.regular for schedule in schedules):
+        return _has_every_kind(samples, schedules, plain_wanted)
+    # The profiler slows plain steps, so only a step that stands out from the others here is surely a refresh.
+    times = [sample.ms for sample in samples]
+    seen = {index for sample in samples for index in sample.due}
+    saw_each = all(index in seen for index, schedule in enumerate(schedules) if schedule.refresh_share)
+    return len(times) > plain_wanted and saw_each and max(times) > STANDS_OUT_RATIO * min(times)
+
+
+def is_worth_observing(step: int, samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
+    """False for a step that is sure to be one plain step more than is wanted."""
+    seen = {index for sample in samples for index in sample.due}
+
+    def may_refresh(index: int, schedule: Schedule) -> bool:
+        if _can_be_skipped_to(schedule):
+            return index not in seen
+        return not schedule.regular or (schedule.period > 1 and step % schedule.period == schedule.offset)
+
+    return len(_plain_ms(samples, schedules)) < plain_wanted or any(map(may_refresh, itertools.count(), schedules))
+
+
+@dataclass(frozen=True)
+class WindowPlan:
+    """The first few come in every round. The rest keep pace with the turns, so that they span the same moments."""
+
+    least: int
+    least_within_budgets: float
+    most: int
+    share_of_turns: float
+    budgets_for_all: float  # one optimizer's, divided among those that take turns
+
+    def wants_another(self, window_seconds: Sequence[float], turns_s: float, budget_s: float, optimizers: int) -> bool:
+        taken, spent_s = len(window_seconds), sum(window_seconds)
+        if taken < self.least:
+            return spent_s < self.least_within_budgets * budget_s
+        allowed_s = min(self.share_of_turns * turns_s, self.budgets_for_all * budget_s / optimizers)
+        return taken < self.most and spent_s < allowed_s
+
+
+LIGHT_WINDOWS, LINE_WINDOWS = WindowPlan(2, 2.0, 12, 1.0, 2.0), WindowPlan(2, 0.2, 6, 0.5, 1.0)
+
+
+def has_many_tiny_ops(events: int, ms: float) -> bool:
+    """So many small calls that several windows of them, or their shapes, would take minutes and gigabytes."""
+    return events > SWARM_EVENTS and ms < SWARM_EVENT_MS * events
+
+
+def seconds_watched(step_seconds: Sequence[float]) -> float:
+    return sum(sorted(step_seconds)[:-COMPILING_STEPS])
+
+
+def watched_as_usual(steps: int, seconds: float) -> bool:
+    return any(steps >= enough_steps and seconds >= enough_s for enough_steps, enough_s in ENOUGH_WATCHED)
+
+
+def steps_to_watch(schedules: Sequence[Schedule], watched: int, suspects_more: bool = False) -> int:
+    """More than `watched` while a refresh has been seen too seldom to trust its period."""
+    is_unsure = suspects_more or any(
+        0 < schedule.refreshes_seen < (REGULAR_REFRESHES if schedule.regular else IRREGULAR_REFRESHES)
+        for schedule in schedules
+    )
+    return math.ceil(WATCH_EXTENSION * watched) if is_unsure and watched < MAX_WATCHED else watched
+
+
+def replayed_steps(schedules: Sequence[Schedule], unwatched_period: int = 0) -> list[int]:
+    """The numbers of the steps that show two refreshes of every schedule. Built-ins alone skip the steps between."""
+    if unwatched_period or any(schedule.source != "options" for schedule in schedules):
+        ends = [one.steady_from + (2 if one.regular else PATIENCE_PERIODS) * one.period for one in schedules]
+        return list(range(1, max(MIN_REPLAYED, max(*ends, 2 * unwatched_period + 1) + AFTER_REFRESH) + 1))
+    refreshes = [step for one in schedules for step in (one.steady_from, _next_refresh(one))]
+    near = (range(max(1, step - BEFORE_REFRESH), step + AFTER_REFRESH + 1) for step in refreshes)
+    return sorted(set(range(1, MIN_REPLAYED + 1)).union(*near))
+
+
+def _next_refresh(schedule: Schedule) -> int:
+    return (schedule.steady_from // schedule.period + 1) * schedule.period

@@ -1,0 +1,82 @@
+"""A split optimizer's figures, part by part."""
+
+import math
+
+import msgspec
+
+from profiler_suite.analysis.timing.step_times import StepTimes, of_parts
+from profiler_suite.measure.measurement import Measurement
+from profiler_suite.measure.protocol import PartInfo
+from profiler_suite.results.analysis import Parameter, Refresh
+from profiler_suite.results.common import PartResult, Timing
+
+
+def is_split(measurement: Measurement) -> bool:
+    assert measurement.warm_up is not None
+    return measurement.job.optimizer.parameters is not None or len(measurement.warm_up.parts) > 1
+
+
+def parameters_of(part: PartInfo, measurement: Measurement) -> list[Parameter]:
+    """Where `count` equal tensors are divided among parts, they go with the first of them."""
+    held = set(part.tensors or ())
+    return [one for one in measurement.job.workload_info.parameters if one.tensor_names()[0] in held]
+
+
+def _times_of(position: int, measurement: Measurement) -> StepTimes:
+    return StepTimes(of_parts(measurement.turns, measurement.schedules, {position: 1}), measurement.schedules)
+
+
+def part_results(measurement: Measurement, whole: Timing) -> list[PartResult]:
+    assert measurement.warm_up and measurement.final_state
+    elements = {
+        name: math.prod(one.shape) for one in measurement.job.workload_info.parameters for name in one.tensor_names()
+    }
+    parts = []
+    for position, facts in enumerate(measurement.warm_up.parts):
+        times, held = _times_of(position, measurement), facts.tensors
+        costliest = times.costliest_refresh()
+        parts.append(
+            PartResult(
+                name=facts.name,
+                tensors=None if held is None else len(held),
+                state_bytes=measurement.final_state.by_part[position],
+                optimizer=facts.optimizer,
+                parameter_count=None if held is None else sum(elements[name] for name in held),
+                parameters=[one.name for one in parameters_of(facts, measurement)],
+                period=1 if costliest is None else measurement.schedules[costliest].period,
+                time=times.timing(),
+                settings=facts.settings,
+            )
+        )
+    fit_to_whole(parts, whole)
+    return parts
+
+
+def fit_to_whole(parts: list[PartResult], whole: Timing) -> None:
+    """Medians of parts do not quite add up to the median of their sum, so all are scaled alike until they do."""
+    scale = whole.amortized_ms / sum(part.time.amortized_ms for part in parts if part.time)
+    for part in parts:
+        if time := part.time:
+            part.time = msgspec.structs.replace(
+                time,
+                plain_ms=scale * time.plain_ms,
+                refresh_ms=time.refresh_ms and scale * time.refresh_ms,
+                amortized_ms=scale * time.amortized_ms,
+                amortized_ci_ms=(scale * time.amortized_ci_ms[0], scale * time.amortized_ci_ms[1]),
+            )
+
+
+def refreshes_of(measurement: Measurement) -> list[Refresh]:
+    """Costliest first, by what each adds to the amortized step."""
+    assert measurement.warm_up is not None
+    found = [
+        Refresh(
+            period=measurement.schedules[index].period,
+            extra_ms=ms,
+            regular=measurement.schedules[index].regular,
+            part=facts.name if is_split(measurement) else None,
+        )
+        for position, facts in enumerate(measurement.warm_up.parts)
+        for index, ms in _times_of(position, measurement).extra_ms().items()
+    ]
+    return sorted(found, key=lambda refresh: -refresh.extra_ms / refresh.period)

@@ -1,0 +1,160 @@
+"""A worker process, seen from the process that plans."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection, wait
+from types import TracebackType
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+
+import cloudpickle
+
+from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat, Hung, WorkerCalls, WorkerFailure
+from profiler_suite.processes import QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
+from profiler_suite.streams import outlive_readers
+from profiler_suite.text import one_line
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Forking after importing torch is safe on Linux only.
+START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
+# By name, since only the child may import them.
+PRELOAD, SERVING = "profiler_suite.worker.preload", "profiler_suite.worker.serving"
+POLL_S = 0.25
+PENDING: Any = object()  # in place of a reply
+
+
+@contextlib.contextmanager
+def _start_environment() -> Iterator[None]:
+    # Without a safe path, a user's profile.py or random.py would stand in for the module that torch imports.
+    added = {key: value for key, value in (QUIET_PROFILER | {"PYTHONSAFEPATH": "1"}).items() if key not in os.environ}
+    os.environ.update(added)
+    try:
+        with main_module_hidden():
+            yield
+    finally:
+        for key in added:
+            del os.environ[key]
+
+
+def start_fork_server() -> None:
+    """Returns at once; the server imports torch while the caller goes on."""
+    if START_METHOD == "forkserver":
+        from multiprocessing import forkserver
+
+        forkserver.set_forkserver_preload([PRELOAD])
+        with _start_environment():
+            forkserver.ensure_running()
+
+
+def _enter(connection: Connection, environment: dict[str, str]) -> None:
+    follow_parent()
+    multiprocessing.set_start_method(None, force=True)  # a DataLoader's workers start as they would in a script
+    os.environ.pop("PYTHONSAFEPATH", None)
+    os.environ.update(environment)
+    os.dup2(2, 1)  # whatever users' code prints must stay out of --json
+    outlive_readers()
+    sys.stdout = sys.stderr
+    # A spawned worker must import all of torch before the user's folder goes on the path.
+    importlib.import_module(PRELOAD)
+    with contextlib.suppress(EOFError, ConnectionError):  # the planner has gone
+        importlib.import_module(SERVING).serve(connection)
+
+
+class Worker:
+    def __init__(self) -> None:
+        start_fork_server()
+        context: Any = multiprocessing.get_context(START_METHOD)
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(target=_enter, args=(theirs, dict(os.environ)))
+        with _start_environment():
+            self._process.start()
+        theirs.close()
+        self._limit_s, self._silent_s = SETUP_TIMEOUT_S, 0.0
+
+    def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a method in the worker. Any failure ends the process."""
+        self.ask(method, *args, **kwargs)
+        return cast(R, self.wait())
+
+    def wait(self) -> Any:
+        """The result of the method that `ask` started."""
+        while (reply := self.reply(wait_for([self]))) is PENDING:
+            pass
+        return reply
+
+    def ask(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Start a method, whose result `reply` gives."""
+        try:
+            # Not multiprocessing's pickler: it cannot send a class from a notebook's cell, and it would move the
+            # user's tensors into shared memory, where the worker's steps would change them.
+            message = cloudpickle.dumps((method.__name__, args, kwargs))
+        except Exception as error:
+            self.close()
+            raise BadInput(
+                f"an object in the config cannot be copied to a worker process ({one_line(error)}); "
+                "give a function that builds it instead"
+            ) from None
+        self._limit_s, self._silent_s = SETUP_TIMEOUT_S, 0.0
+        with contextlib.suppress(OSError):  # `reply` will say how it ended
+            self.connection.send_bytes(message)
+
+    def reply(self, waited_s: float) -> Any:
+        """PENDING while it works."""
+        try:
+            reply = self._receive(waited_s)
+        except (EOFError, OSError):
+            self._process.join(5)
+            reply = WorkerFailure(_describe_exit(self._process.exitcode))
+        if isinstance(reply, WorkerFailure):
+            self.close()
+            raise reply
+        return reply
+
+    def _receive(self, waited_s: float) -> Any:
+        is_alive = self._process.is_alive()
+        if self.connection.poll():
+            if not isinstance(message := self.connection.recv(), Heartbeat):
+                return message
+            self._limit_s, self._silent_s = message.limit_s, 0.0
+        elif not is_alive:
+            raise EOFError
+        else:
+            self._silent_s += waited_s
+        if self._silent_s > 1.1 * self._limit_s + 1:
+            remedy = "if it is only slow, raise measure.timeout_s"
+            return Hung(f"timed out: stopped after hanging for {self._limit_s:g} s; {remedy}")
+        return PENDING
+
+    def close(self) -> None:
+        if self._process.is_alive():
+            kill_tree(self._process.pid)
+        self._process.join(5)
+        self.connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+
+def wait_for(workers: Iterable[Worker]) -> float:
+    """Until one has something to say, or for a moment. Returns the seconds that count towards a time limit."""
+    began = time.monotonic()
+    wait([worker.connection for worker in workers], POLL_S)
+    return min(time.monotonic() - began, POLL_S)  # a suspended job or a sleeping laptop is not a hang
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"its process exited with code {code}; see what it printed"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    remedy = "if the system ran out of memory, shrink the workload" if name == "SIGKILL" else "see what it printed"
+    return f"its process was killed by {name}; {remedy}"

@@ -1,1 +1,0 @@
-"""Arithmetic on steps: which ones refresh, how many to take, and what they cost. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""Statistics and verdicts on plain numbers."""

@@ -1,1 +1,0 @@
-"""Profiling inside somebody else's training loop, in their process."""

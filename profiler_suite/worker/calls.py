@@ -1,0 +1,308 @@
+"""Inside a worker process: one optimizer, and the calls that the planner makes on it."""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from profiler_suite.analysis.events.retiming import OpReading
+from profiler_suite.analysis.timing.line_readings import LineReading
+from profiler_suite.commands.race.rate_scaling import Rates
+from profiler_suite.commands.race.schedule import TrialRequest
+from profiler_suite.commands.race.trainer import Trainer, seed_everything
+from profiler_suite.config.schema import Config
+from profiler_suite.errors import InputError, PreconditionerValueError
+from profiler_suite.measure.pacing import Clock, window_plain_steps
+from profiler_suite.measure.protocol import (
+    BadInput,
+    FinalState,
+    Job,
+    MemoryEstimate,
+    NonFinite,
+    PassSegment,
+    RaceSetup,
+    ReplayInputs,
+    ReplayPlan,
+    SourceTree,
+    TrialResult,
+    TurnResult,
+    Updates,
+    WarmUp,
+    WorkerCalls,
+    WorkerFailure,
+    WorkloadInfo,
+)
+from profiler_suite.processes import keep_freed_memory, release_freed_memory, usable_cores, worker_import_path
+from profiler_suite.results.common import TF32, Ceilings
+from profiler_suite.text import one_line
+from profiler_suite.worker import isolation
+from profiler_suite.worker.building import build_parts
+from profiler_suite.worker.data_probe import files_read, first_losses
+from profiler_suite.worker.dry_run import DryRunSetup
+from profiler_suite.worker.instruments.ceilings import machine_ceilings
+from profiler_suite.worker.instruments.device import describe_environment, select_device, uses_tf32
+from profiler_suite.worker.instruments.meta_device import choosing_as_on
+from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
+from profiler_suite.worker.memory_estimate import estimate_assignment, refusal_of
+from profiler_suite.worker.pass_memory import PassCounter
+from profiler_suite.worker.profiling import record_trace
+from profiler_suite.worker.refusal import explain_refusal, receives_hint
+from profiler_suite.worker.replay import replay
+from profiler_suite.worker.stepper import SendHeartbeat, Stepper
+from profiler_suite.worker.turns import take_turn
+from profiler_suite.worker.warm_up import warm_up
+from profiler_suite.worker.windows import LineWindows, light_window
+from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.sources import bare_module, build_workload, describe, noise_workload
+from profiler_suite.worker.workloads.targets import import_target
+
+RELEASE_ABOVE_EVENTS = 50_000
+
+
+class WorkerSession(WorkerCalls):
+    def __init__(self, heartbeat: SendHeartbeat = lambda limit_s: None, clock: Clock = time.perf_counter) -> None:
+        self._heartbeat, self._clock = heartbeat, clock
+        self._tree: SourceTree | None = None
+        self._earlier: list[torch.Tensor] = []
+        self._retries_in_warm_up = 0
+        self._pass_counter: PassCounter | None = None
+        self.stepper: Stepper | None = None
+
+    @property
+    def _built(self) -> Stepper:
+        assert self.stepper is not None
+        return self.stepper
+
+    def enter(self, tree: SourceTree | None) -> None:
+        self._tree = tree
+        if tree is None:
+            sys.path[:] = worker_import_path()
+        else:
+            isolation.enter(tree)
+
+    def describe_workload(
+        self, config: Config, with_ceilings: bool, with_passes: bool = False, probe_batches: int = 0
+    ) -> WorkloadInfo:
+        device = _set_up(config)
+        with files_read(is_wanted=probe_batches > 0) as data_files:
+            found = describe(config, device)
+            losses = (
+                first_losses(config, device, probe_batches, self._heartbeat)
+                if probe_batches and config.workload.target
+                else []
+            )
+        environment, free_bytes = describe_environment(device), None
+        ceilings = machine_ceilings(device, environment) if with_ceilings else Ceilings()
+        if device.type == "cuda":
+            if with_ceilings:  # an optimizer may turn TF32 on by itself. This process measures nothing else
+                torch.backends.cuda.matmul.allow_tf32 = True
+                ceilings.matmul_gflops[TF32] = machine_ceilings(device, environment).matmul_gflops["float32"]
+            torch.cuda.empty_cache()
+            free_bytes = torch.cuda.mem_get_info(device)[0]
+        gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+        # Only a Hugging Face batch is likely to outgrow the machine by its activations alone.
+        passes = self.count_passes(config, device.type) if with_passes and config.workload.batch else None
+        return WorkloadInfo(
+            environment,
+            found.parameters,
+            ceilings,
+            free_bytes,
+            found.roles_from,
+            found.notes,
+            found.text,
+            gpus,
+            found.frozen,
+            None if isinstance(passes, str) else passes,
+            data_files,
+            losses,
+        )
+
+    def count_passes(self, config: Config, device_type: str) -> list[PassSegment] | str:
+        self._pass_counter = self._pass_counter or PassCounter(device_type)
+        with _quietly():
+            return self._pass_counter.count(config)
+
+    def enrol(self, job: Job) -> RaceSetup:
+        self.build(job)
+        try:
+            return Trainer(self._built).enrol()
+        except Exception as error:
+            failure = self.failure(error)
+            is_explained = isinstance(error, InputError)
+            raise BadInput(
+                str(failure) if is_explained else f"workload: its loss failed: {failure}; fix that first"
+            ) from None
+
+    def train(self, job: Job, rates: Rates, heat: TrialRequest) -> TrialResult:
+        self.build(job)
+        with self._explaining_refusals():
+            return TrialResult(Trainer(self._built).train(rates, heat), isolation.module_files())
+
+    def estimate_memory(self, job: Job, device_type: str, limit_bytes: int) -> list[MemoryEstimate | str]:
+        bench = DryRunSetup(job, _set_up(job.config), self._heartbeat, limit_bytes)
+        _import_targets(job)
+        with choosing_as_on(device_type), _quietly():
+            try:
+                return [estimate_assignment(bench, share) for share in job.assignments]
+            except Exception as error:
+                raise _explained(self.failure(error), refusal_of(bench), job) from None
+
+    def replay(self, job: Job, plan: ReplayPlan, feed: ReplayInputs) -> Updates:
+        device = _set_up(job.config)
+        with _quietly():
+            return replay(job, _workload_of(job, device), plan, feed, device, self._heartbeat)
+
+    def build(self, job: Job) -> None:
+        device = _set_up(job.config)
+        if job.keeps_freed_memory:
+            keep_freed_memory()
+        workload = _workload_of(job, device)
+        self._earlier = live_tensors()
+        try:
+            parts = build_parts(job, workload)
+        except Exception as error:
+            raise _explained(self.failure(error), explain_refusal(job, workload, 0, self._heartbeat), job) from None
+        self.stepper = Stepper(job, workload, parts, device, self._heartbeat, self._clock)
+
+    def warm_up(self) -> WarmUp:
+        with self._explaining_refusals():
+            warmed = warm_up(self._built)
+        self._retries_in_warm_up = _refresh_retries()
+        return warmed
+
+    @contextlib.contextmanager
+    def _explaining_refusals(self) -> Iterator[None]:
+        stepper = self._built
+        try:
+            yield
+        except Exception as error:
+            failure, refusal = self.failure(error), None
+            if not isinstance(failure, NonFinite):
+                with contextlib.suppress(Exception):  # the model's own passes may be what fails
+                    refusal = explain_refusal(stepper.job, stepper.workload, stepper.steps + 1, self._heartbeat)
+            raise (WorkerFailure(refusal) if refusal else failure) from None
+
+    def turn(self) -> TurnResult:
+        return TurnResult(take_turn(self._built), self._built.schedules)
+
+    def light_window(self, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
+        with self._built.memory_excused():
+            readings = light_window(self._built, round_, self._plain_wanted(unprofiled_ms) if unprofiled_ms else None)
+            if sum(reading.events for reading in readings) > RELEASE_ABOVE_EVENTS:
+                release_freed_memory()
+        return readings
+
+    def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]:
+        wanted = 1 if with_ops and self._built.device.type == "cpu" else self._plain_wanted(unprofiled_ms)
+        with self._built.memory_excused():
+            return self._line_windows.take(round_, wanted, with_ops)
+
+    @functools.cached_property
+    def _line_windows(self) -> LineWindows:
+        return LineWindows(self._built)
+
+    def _plain_wanted(self, unprofiled_ms: float) -> int:
+        return window_plain_steps(self._built.schedules, len(self._built.workload.params), unprofiled_ms)
+
+    def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> str | None:
+        try:
+            record_trace(self._built, path, unprofiled_ms, shapes)
+        except InputError as error:
+            return None if path.exists() else str(error)  # an earlier window may have been written
+        return None
+
+    def final_state(self) -> FinalState:
+        workload, parts = self._built.workload, self._built.parts
+        counter = StateCounter(workload.params, self._earlier)
+        return FinalState(
+            by_part=counter.by_optimizer([part.optimizer for part in parts]),
+            by_tensor={
+                name: counter.of_tensor([entry for part in parts for entry in part.state_of(param)])
+                for name, param in workload.named.items()
+            },
+            scratch_bytes=counter.scratch_bytes,
+            without_gradient=list(workload.without_gradient),
+            imported=isolation.prove(self._tree) if self._tree else [],
+            module_files=isolation.module_files(),
+            tf32=uses_tf32(self._built.device),
+            refresh_retries=_refresh_retries() - self._retries_in_warm_up,
+        )
+
+    def failure(self, error: BaseException) -> WorkerFailure:
+        if isinstance(error, WorkerFailure):
+            return error
+        if isinstance(error, InputError):
+            return (BadInput if self.stepper is None else WorkerFailure)(str(error))
+        non_finite = isinstance(error, PreconditionerValueError)
+        if self.stepper and self.stepper.device.type == "cpu":  # a CUDA error may poison its context
+            non_finite |= not self.stepper.check_parameters()[1]
+        return (NonFinite if non_finite else WorkerFailure)(one_line(error) + _where_raised(error))
+
+
+def _refresh_retries() -> int:
+    return int(sum(isolation.of_built_ins("matrix_functions", "retries", {}).values()))
+
+
+def _where_raised(error: BaseException) -> str:
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "torch" not in (parts := Path(frame.filename).parts) and parts[-3:-1] != ("worker", "instruments")
+    ]
+    if not frames:
+        return ""
+    last = frames[-1]
+    if last.filename.startswith("<"):  # code from a notebook's cell has no file here
+        return f" (in {last.name}, line {last.lineno})"
+    return f" (at {Path(last.filename).name}:{last.lineno})"
+
+
+def _set_up(config: Config) -> torch.device:
+    if config.measure.threads:
+        torch.set_num_threads(config.measure.threads)
+    elif "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())  # torch does not see a container's quota
+    if config.tf32:
+        torch.backends.cuda.matmul.allow_tf32 = True
+    return select_device(config.device)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """An optimizer that is built dozens of times would repeat itself, and name settings that the user never gave."""
+    logging.disable(logging.ERROR)
+    try:
+        with Path(os.devnull).open("w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _explained(failure: WorkerFailure, refusal: str | None, job: Job) -> WorkerFailure:
+    if refusal:
+        return type(failure)(refusal)
+    return type(failure)(f"{failure}; {hint}") if (hint := receives_hint(job)) else failure
+
+
+def _import_targets(job: Job) -> None:
+    """First, since tensors that an import makes are not state."""
+    for share in job.assignments:
+        if share.spec.target:
+            import_target(share.spec.target)
+
+
+def _workload_of(job: Job, device: torch.device) -> Workload:
+    _import_targets(job)
+    seed_everything(job.config.seed, device)
+    with_module = any(share.spec.receives == "model" for share in job.assignments)
+    if job.is_sample:
+        module = bare_module(job.config, device) if with_module else None
+        return noise_workload(job.workload_info.parameters, device, job.config.seed, module)
+    return build_workload(job.config, job.workload_info.parameters, device, with_module)

@@ -1,0 +1,162 @@
+"""The thin layer that knows what a CPU or a GPU is."""
+
+import contextlib
+import itertools
+import platform
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from profiler_suite import __version__
+from profiler_suite.errors import ConfigError
+from profiler_suite.measure.pacing import Clock
+from profiler_suite.processes import usable_cores
+from profiler_suite.results.common import Environment
+
+# Where the system does not tell: larger than most last-level caches.
+ASSUMED_CACHE_BYTES = 128 << 20
+PROBE_SIZE = {"cpu": 256, "cuda": 2048}
+PROBE_REPEATS = 9
+QUEUED_LAUNCHES = 50
+
+
+def select_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+        raise ConfigError(f"device: {name} is not available, as torch {torch.__version__} {cause}; use --device cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise ConfigError(f"device: there is no {name}; the last CUDA device is cuda:{torch.cuda.device_count() - 1}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type != "cpu" and device.type == getattr(torch.accelerator.current_accelerator(), "type", None):
+        torch.accelerator.synchronize(device)  # a training script may use any, such as Apple's
+
+
+def make_room(device: torch.device) -> None:
+    """Hand cached memory back if the next worker could not cache as much. Otherwise keep it: regaining it is slow."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if torch.cuda.mem_get_info(device)[0] < 2 * cached:
+            torch.cuda.empty_cache()
+
+
+def time_ms(work: Callable[[], object], device: torch.device, clock: Clock = time.perf_counter) -> float:
+    synchronize(device)
+    start = clock()
+    work()
+    synchronize(device)
+    return (clock() - start) * 1000
+
+
+def uses_tf32(device: torch.device) -> bool | None:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" if device.type == "cuda" else None
+
+
+class Laps:
+    """Times consecutive pieces of work. On CUDA it waits for none of them, so they overlap as they do in training."""
+
+    def __init__(self, device: torch.device, clock: Clock) -> None:
+        self._on_cuda, self._clock = device.type == "cuda", clock
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        if self._on_cuda:
+            self._marks.append(event := torch.cuda.Event(enable_timing=True))
+            event.record()
+        else:
+            self._marks.append(self._clock())
+
+    def lengths_ms(self) -> list[float]:
+        """Call once the device has finished."""
+        laps = itertools.pairwise(self._marks)
+        return [start.elapsed_time(end) if self._on_cuda else (end - start) * 1000 for start, end in laps]
+
+
+def queued_ms(work: Callable[[], object], blocker: Callable[[], object], device: torch.device) -> float:
+    """For work that is quicker than its launch: many are queued behind a long kernel, and timed by the device."""
+    laps = Laps(device, time.perf_counter)
+    blocker()
+    laps.mark()
+    for _ in range(QUEUED_LAUNCHES):
+        work()
+    laps.mark()
+    synchronize(device)
+    return laps.lengths_ms()[0] / QUEUED_LAUNCHES
+
+
+def describe_environment(device: torch.device) -> Environment:
+    cpu = _cpu_name()
+    return Environment(
+        profsuite=__version__,
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        system=f"{platform.system()} {platform.machine()}",
+        cpu=cpu,
+        cores=usable_cores(),
+        threads=torch.get_num_threads(),
+        device=str(device),
+        device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        cache_bytes=_cache_bytes(device) or ASSUMED_CACHE_BYTES,
+    )
+
+
+def _sysctl(key: str) -> str:
+    if platform.system() != "Darwin":
+        return ""
+    return subprocess.run(["/usr/sbin/sysctl", "-n", key], capture_output=True, text=True, check=False).stdout.strip()
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return _sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
+
+
+def _cache_bytes(device: torch.device) -> int:
+    """The GPU's L2, or all of the CPU's last-level caches together."""
+    if device.type == "cuda":
+        return int(getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0))
+    caches: dict[tuple[int, str], int] = {}
+    for index in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*"):
+        with contextlib.suppress(OSError, ValueError):
+            level, sharers, size = ((index / name).read_text().strip() for name in ("level", "shared_cpu_list", "size"))
+            caches[int(level), sharers] = int(size.removesuffix("K")) << 10
+    if caches:
+        return sum(size for (level, _), size in caches.items() if level == max(caches)[0])
+    return int(_sysctl("hw.l3cachesize") or 0) or int(_sysctl("hw.perflevel0.l2cachesize") or 0)
+
+
+class Probe:
+    """Fixed work, whose time tells how fast the machine is running just now."""
+
+    def __init__(self, device: torch.device) -> None:
+        size = PROBE_SIZE[device.type]
+        self._device = device
+        self._matrix = torch.full((size, size), 0.5, device=device)
+        self._out = torch.empty_like(self._matrix)
+
+    def __call__(self) -> float:
+        def product() -> None:
+            torch.mm(self._matrix, self._matrix, out=self._out)
+
+        return statistics.median(time_ms(product, self._device) for _ in range(PROBE_REPEATS))
+
+
+def cache_flusher(device: torch.device, cache_bytes: int) -> Callable[[], object]:
+    # Twice the cache, since replacement is not strictly oldest-first. Reading leaves no dirty lines to write back.
+    return torch.ones(2 * cache_bytes // 4, dtype=torch.float32, device=device).sum

@@ -1,0 +1,135 @@
+"""Timing each line of the optimizer's own code, with `sys.settrace`."""
+
+import copy
+import sys
+import time
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from profiler_suite.analysis.events.marks import MARK
+from profiler_suite.analysis.timing.line_readings import NO_LINE, SourceLine
+from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.worker.instruments.compiler import never_compiled
+
+MIN_MARKED_NS = 1000  # under the profiler, a shorter line has called no op
+CALIBRATION_TURNS, CALIBRATION_REPEATS = 200, 5
+# They run inside one line, and tracing their every turn would only slow them.
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+_Tracer = Callable[[FrameType, str, Any], Any]
+
+
+class LineTally:
+    __slots__ = ("compiled", "events", "mark", "ns")
+
+    def __init__(self, number: int) -> None:
+        self.ns = self.events = 0
+        self.mark, self.compiled = f"{MARK}{number}", False
+
+
+class _Function:
+    def __init__(self, code: CodeType, is_own: bool, is_left_out: bool = False) -> None:
+        self.code = code  # kept alive, since it is looked up by its id
+        self.is_traced = is_own and code.co_name not in _COMPREHENSIONS
+        self.enters_compiled = code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename
+        self.is_opaque = self.enters_compiled or is_left_out
+        self.tallies: dict[int, LineTally] = {}
+
+    def line(self, number: int) -> SourceLine:
+        code, first = self.code, self.code.co_firstlineno
+        last = max((line for *_, line in code.co_lines() if line), default=first)
+        return SourceLine(code.co_filename, number or first, code.co_qualname, first, last)
+
+
+class LineTracer:
+    """Time goes to the innermost line of own code that is running, without the time in the tracer's functions.
+
+    With `marks`, the end of each line is also recorded in the running profile, under its position in `tallies`.
+    The time in a function whose code is `left_out` goes to no line.
+    """
+
+    def __init__(self, is_own: Callable[[str], bool], marks: bool = False, left_out: CodeType | None = None) -> None:
+        self._left_out = left_out
+        self._is_own, self._marks, self._clock_ns = is_own, marks, time.perf_counter_ns
+        self.tallies: dict[SourceLine, LineTally] = {}
+        self._functions: dict[int, _Function] = {}  # by the id of its code, which is slow to hash
+        self._callers: list[tuple[_Function, LineTally]] = []
+        self._function, self._current, self._since = _Function(self.run.__code__, False), LineTally(-1), 0
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        for tally in self.tallies.values():
+            tally.ns = tally.events = 0
+        self._current = self.tallies.setdefault(NO_LINE, LineTally(len(self.tallies)))
+        earlier, self._since = sys.gettrace(), self._clock_ns()
+        sys.settrace(self._on_call)
+        try:
+            return work()
+        finally:
+            sys.settrace(earlier)
+            self._charge(self._clock_ns())
+
+    def _charge(self, now: int) -> None:
+        self._current.ns += now - self._since
+        self._current.events += 1
+        if self._marks and now - self._since > MIN_MARKED_NS:
+            with Scope(self._current.mark):
+                pass
+
+    def _move_to(self, number: int) -> None:
+        tallies = self._function.tallies
+        if number not in tallies:
+            tallies[number] = self.tallies.setdefault(self._function.line(number), LineTally(len(self.tallies)))
+        self._current = tallies[number]
+
+    @never_compiled
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> _Tracer | None:
+        self._charge(self._clock_ns())
+        code, tracer = frame.f_code, None
+        if id(code) not in self._functions:
+            self._functions[id(code)] = _Function(code, self._is_own(code.co_filename), code is self._left_out)
+        function = self._functions[id(code)]
+        if (function.is_traced or function.is_opaque) and not self._function.is_opaque:
+            self._callers.append((self._function, self._current))
+            self._function, tracer, frame.f_trace_lines = function, self._on_line, not function.is_opaque
+            if function.enters_compiled:  # the lines inside no longer run as they are written
+                self._current.compiled = True
+            elif function.is_opaque:
+                self._current = LineTally(-1)
+            else:
+                self._move_to(frame.f_lineno)
+        self._since = self._clock_ns()
+        return tracer
+
+    @never_compiled
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
+        self._charge(self._clock_ns())
+        if event == "line":
+            self._move_to(frame.f_lineno)
+        elif event == "return" and self._callers:
+            self._function, self._current = self._callers.pop()
+        self._since = self._clock_ns()
+
+
+def event_cost_ns() -> float:
+    """What one of the tracer's events adds to a line."""
+
+    def work() -> None:
+        total = 0
+        for turn in range(CALIBRATION_TURNS):
+            total += copy.copy(turn)  # a call into a library
+            total -= turn
+
+    def traced() -> tuple[int, int]:
+        tracer = LineTracer(__file__.__eq__)
+        tracer.run(work)
+        own = [tally for line, tally in tracer.tallies.items() if line.file]
+        return sum(tally.ns for tally in own), sum(tally.events for tally in own)
+
+    def plain_ns() -> int:
+        began = time.perf_counter_ns()
+        work()
+        return time.perf_counter_ns() - began
+
+    ns, events = min(traced() for _ in range(CALIBRATION_REPEATS))
+    return max(0, ns - min(plain_ns() for _ in range(CALIBRATION_REPEATS))) / events

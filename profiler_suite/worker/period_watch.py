@@ -1,0 +1,130 @@
+"""Watching the steps of foreign optimizers, to find which of them refresh."""
+
+import statistics
+
+from profiler_suite.analysis.timing.periods import Periods, SeenStep, find_periods
+from profiler_suite.measure import pacing
+from profiler_suite.results.analysis import Schedule
+from profiler_suite.text import code
+from profiler_suite.worker.instruments.device import time_ms
+from profiler_suite.worker.instruments.op_counts import counting_ops
+from profiler_suite.worker.parts import ForeignPart, Part
+from profiler_suite.worker.period_hints import hints
+from profiler_suite.worker.stepper import Observer, Stepper
+
+FIRST_WATCHED_STEP = 2
+CALIBRATION_STEPS = 8
+
+
+def watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
+    """Sets the schedules of the parts that need it. Returns the time of each step, and warnings."""
+    watches = {part: _Watch(part) for part in stepper.parts if isinstance(part, ForeignPart) and part.needs_watching}
+    step_ms, seconds = list[float](), list[float]()
+
+    def take_part(part: Part) -> None:
+        if isinstance(part, ForeignPart) and part in watches:
+            watches[part].steps.append(seen := _see_step(part, stepper))
+            step_ms[-1] += seen.ms
+        else:
+            step_ms[-1] += time_ms(part.step, stepper.device, stepper.clock)
+
+    waiting = list(watches.values())
+    while waiting:
+        began = stepper.clock()
+        step_ms.append(0.0)
+        stepper.step(Observer(take_part=take_part))
+        seconds.append(stepper.clock() - began)
+        waiting = [watch for watch in waiting if not watch.is_done(pacing.seconds_watched(seconds))]
+    warnings = []
+    for part, watch in watches.items():
+        siblings = [other for sibling, other in watches.items() if sibling.share == part.share]
+        # A stated period is that of one optimizer, even where a target returns several.
+        is_stated = watch is max(siblings, key=lambda other: other.fits_stated_period())
+        if warning := watch.conclude(stepper, is_stated):
+            warnings.append(f"{code(part.name)}: {warning}" if len(stepper.parts) > 1 else warning)
+    return step_ms, warnings
+
+
+def _see_step(part: Part, stepper: Stepper) -> SeenStep:
+    with counting_ops() as ops:
+        ms = time_ms(part.step, stepper.device, stepper.clock)
+    return SeenStep(ops, ms)
+
+
+class _Watch:
+    def __init__(self, part: ForeignPart) -> None:
+        self._part, self._stated = part, part.spec.period
+        (self._hint_name, self._hint), self._start = hints(part.optimizer)
+        self._wanted = self._start + 2 * (self._stated or self._hint) + 2
+        self.steps: list[SeenStep] = []
+        self._found: dict[int, Periods] = {}  # by the number of steps
+
+    def _periods(self) -> Periods:
+        if len(self.steps) not in self._found:
+            found = find_periods(self.steps, FIRST_WATCHED_STEP, from_the_start=True, stated=self._stated)
+            self._found = {len(self.steps): found}
+        return self._found[len(self.steps)]
+
+    def is_done(self, seconds: float) -> bool:
+        watched, stated = len(self.steps), self._stated
+        if seconds > pacing.MAX_WATCH_S and not (stated and watched <= self._start + stated):
+            return True
+        if watched < self._wanted:
+            return False
+        if not (pacing.watched_as_usual(watched, seconds) or (stated and watched >= pacing.MIN_WATCHED)):
+            return False
+        periods = self._periods()
+        unsure = [one for one in periods.schedules if not stated or (one.period != stated and self._shows(stated))]
+        self._wanted = pacing.steps_to_watch(unsure, watched, periods.suspects_more and not stated)
+        return watched >= self._wanted
+
+    def _shows(self, period: int | None) -> bool:
+        return any(one.period == period and one.regular and one.known for one in self._periods().schedules)
+
+    def fits_stated_period(self) -> tuple[bool, bool]:
+        return self._shows(self._stated), bool(self._periods().schedules[0].refreshes_seen)
+
+    def conclude(self, stepper: Stepper, is_stated: bool) -> str | None:
+        """Sets the part's schedules, and returns a warning if they are in doubt."""
+        periods, stated = self._periods(), self._stated if is_stated else None
+        schedules, costliest, warning = periods.schedules, periods.schedules[0], None
+        if stated and self._shows(stated):
+            next(one for one in schedules if one.period == stated).source = "stated"
+        elif stated and costliest.regular and costliest.refreshes_seen >= pacing.REGULAR_REFRESHES:
+            warning = f"the stated period is {stated}, but the steps showed {costliest.period}, which is used; check it"
+        elif stated:
+            if costliest.known and costliest.refreshes_seen and costliest.period != stated:
+                warning = f"the stated period is {stated}, but the steps showed {costliest.period}; check it"
+            self._impose_period(costliest, stated, periods)
+            schedules = [costliest]
+        elif not costliest.refreshes_seen and self._hint > len(self.steps) / 2:
+            hint = self._part.unwatched_period = self._hint
+            warning = (
+                f"{self._hint_name} is {hint}, too long to watch, so refreshes may be missing; state period: {hint}"
+            )
+        if not all(schedule.known for schedule in schedules):
+            warning = f"only one refresh in {costliest.watched_steps} steps, so the period is a guess; state period:"
+        self._part.schedules = schedules
+        for index, schedule in enumerate(schedules):
+            if not schedule.regular:
+                self._calibrate_by_time(stepper, periods, index)
+        return warning
+
+    def _impose_period(self, schedule: Schedule, period: int, periods: Periods) -> None:
+        numbered = list(enumerate(self.steps, FIRST_WATCHED_STEP))[periods.first :]
+        seen = [number for (number, _), kind in zip(numbered, periods.kinds, strict=True) if 0 in kind]
+        if not seen:
+            by_offset = [[step.ms for n, step in numbered if n % period == offset] for offset in range(period)]
+            seen = [max(range(period), key=lambda offset: min(by_offset[offset], default=0))]
+        schedule.period, schedule.offset, schedule.source = period, seen[-1] % period, "stated"
+        schedule.refresh_share = 1 / period if period > 1 else 0
+        schedule.regular = schedule.known = True
+
+    def _calibrate_by_time(self, stepper: Stepper, periods: Periods, index: int) -> None:
+        """Timed steps run with no profiler, so an irregular refresh can be told only by how long it takes."""
+        steady = list(zip(self.steps[periods.first :], periods.kinds, strict=True))
+        plain_ms = statistics.median([step.ms for step, kind in steady if not kind] or [0])
+        refresh_ms = min(step.ms for step, kind in steady if index in kind)
+        position, samples = stepper.parts.index(self._part), [stepper.step() for _ in range(CALIBRATION_STEPS)]
+        unprofiled_ms = min(sample.ms_of(position) for sample in samples)
+        self._part.refresh_above_ms = unprofiled_ms + max(0.0, refresh_ms - plain_ms) / 2

@@ -1,0 +1,28 @@
+"""A workload's parameters, before any is allocated."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from profiler_suite.measure.layers import FrozenTensor
+from profiler_suite.results.analysis import Parameter, RolesFrom
+from profiler_suite.results.race import TextFacts
+
+
+@dataclass
+class Description:
+    parameters: list[Parameter]
+    roles_from: RolesFrom
+    notes: list[str] = field(default_factory=list)
+    text: TextFacts | None = None
+    frozen: list[FrozenTensor] = field(default_factory=list)
+
+    def use_dtype(self, dtype: str) -> None:
+        for parameter in self.parameters:
+            parameter.dtype = dtype
+
+    def note_own_dtypes(self, dtype: str, own: Iterable[str]) -> None:
+        """Say so if the model's source gives other dtypes than the one in use."""
+        if (own := sorted(set(own))) and own != [dtype]:
+            self.notes.append(
+                f"The model's own dtype is {' and '.join(own)}, but every figure is for {dtype}; `dtype` sets that."
+            )

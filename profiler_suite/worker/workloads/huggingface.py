@@ -1,0 +1,166 @@
+"""A Hugging Face architecture with new weights, its LoRA adapters and its loss. Only its config is fetched."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from profiler_suite.config.schema import Config, Lora, Workload
+from profiler_suite.errors import ConfigError
+from profiler_suite.text import code, one_line, shorten
+from profiler_suite.worker.workloads.description import Description
+from profiler_suite.worker.workloads.huggingface_options import Followed, check_layers, sub_configs, with_options
+from profiler_suite.worker.workloads.modules import describe_module, frozen_tensors
+
+META = torch.device("meta")
+
+
+def describe_architecture(config: Config) -> Description:
+    source, followed = config.workload, Followed()
+    model = build_architecture(config, META, followed)
+    found = Description(describe_module(model), "modules", frozen=frozen_tensors(model))
+    if followed:
+        changes = [code(key if isinstance(new, list | dict) else f"{key}: {new}") for key, (_, new) in followed.items()]
+        found.notes.append(f"Derived again from `workload.options`: {', '.join(changes)}. To keep one, set it too.")
+    own = getattr(model.config, "dtype", None) or getattr(model.config.get_text_config(), "dtype", None)
+    found.note_own_dtypes(config.model_dtype or "float32", [str(own).removeprefix("torch.")] if own else [])
+    if getattr(model.config, "quantization_config", None):
+        found.notes.append("The model is published quantized; the figures are for its weights unpacked.")
+    if not model.config.architectures:
+        found.notes.append(f"Its config names no architecture, so it was built as {code(type(model).__name__)}.")
+    if source.lora and config.model_dtype in ("bfloat16", "float16") and not config.has_master_weights:
+        found.notes.append("The LoRA adapters are float32, as peft makes them.")
+    return found
+
+
+def build_architecture(config: Config, device: torch.device, followed: Followed | None = None) -> Any:
+    """The model, ready to train. `followed` is filled with the values that changed along with the options."""
+    try:
+        import transformers
+    except ImportError:
+        raise ConfigError("workload.huggingface needs the transformers package; pip install transformers") from None
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)  # its errors come back as ours
+    source, name = config.workload, config.workload.huggingface
+    problem = f"workload.huggingface: cannot load {name!r} ({{}}); check the name, or give the path of its config.json"
+    try:
+        settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if source.options:
+            problem = "workload.options: the model cannot be built with them ({}); set the values that go with them too"
+            settings = with_options(settings, source.options, "", Followed() if followed is None else followed)
+        check_layers(settings)
+        with device, _default_dtype(config.model_dtype or "float32"):
+            model = _model_class(transformers, settings, needs_loss=source.batch is not None)(settings)
+            model.tie_weights()
+            published = transformers.PretrainedConfig.get_config_dict(name)[0]
+            if (published | source.options).get("tie_word_embeddings") is False and not sub_configs(settings):
+                _untie_head(model)
+    except ConfigError:
+        raise
+    except ImportError as error:
+        raise ConfigError(
+            f"workload.huggingface: {name!r} needs another package ({one_line(error)}); install it"
+        ) from None
+    except Exception as error:
+        raise ConfigError(problem.replace("({})", f"({one_line(error)})")) from None
+    if source.sequence:
+        _check_sequence(model, source.sequence)
+    if source.lora:
+        with device:
+            model = _with_lora(model, source.lora, in_float32=not config.has_master_weights)
+    if source.checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise ConfigError(f"workload.checkpointing: {type(model).__name__} does not support it; remove it")
+        # transformers 5 renames it
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+    return model.train()
+
+
+@contextlib.contextmanager
+def _default_dtype(name: str) -> Iterator[None]:
+    earlier = torch.get_default_dtype()
+    torch.set_default_dtype(getattr(torch, name))
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(earlier)
+
+
+def _model_class(transformers: Any, settings: Any, needs_loss: bool) -> Any:
+    """The class that the config names. With none named, a model that must give a loss gets a language model's head."""
+    if named := getattr(transformers, next(iter(settings.architectures or ()), ""), None):
+        return named
+    heads = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    for classes in (*(heads if needs_loss else ()), transformers.MODEL_MAPPING):
+        if type(settings) in classes:
+            found = classes[type(settings)]
+            return found[0] if isinstance(found, tuple | list) else found
+    raise ConfigError("workload.huggingface: its config names no architecture that transformers has; add one to it")
+
+
+def _check_sequence(model: Any, sequence: int) -> None:
+    if model.main_input_name != "input_ids":
+        raise ConfigError(
+            f"workload.batch: {type(model).__name__} takes {model.main_input_name}, not tokens; "
+            "give it as a target that returns (module, loss function)"
+        )
+    text = model.config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None) or sequence
+    is_rotary = any(getattr(text, key, None) for key in ("rope_parameters", "rope_theta"))
+    if 0 < positions < sequence and not is_rotary:
+        raise ConfigError(
+            f"workload.sequence: the model has only {positions:,} positions; "
+            "shorten it, or raise workload.options.max_position_embeddings"
+        )
+
+
+def _with_lora(model: Any, lora: Lora, in_float32: bool) -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise ConfigError("workload.lora needs the peft package; pip install peft") from None
+    matrices = [name for name, layer in model.named_modules() if getattr(getattr(layer, "weight", 0), "ndim", 0) > 1]
+    choices = shorten(", ".join(dict.fromkeys(name.rpartition(".")[2] for name in matrices)), 300)
+    modules = "all-linear" if lora.modules == ["all-linear"] else lora.modules
+    for wanted in modules if isinstance(modules, list) else ():  # peft is silent if only some of them match
+        if not any(f".{name}".endswith(f".{wanted}") for name in matrices):
+            raise ConfigError(f"workload.lora.modules: the model has no {wanted!r}; use some of: {choices}")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about settings that it corrects by itself
+            settings = peft.LoraConfig(r=lora.rank, target_modules=modules)
+            return peft.get_peft_model(model, settings, autocast_adapter_dtype=in_float32).get_base_model()
+    except ValueError as error:
+        raise ConfigError(f"workload.lora: {one_line(error)}; set modules to some of: {choices}") from None
+
+
+def loss_on_random_tokens(model: Any, source: Workload, generator: torch.Generator) -> Callable[[], Tensor]:
+    """A function that gives the model's own loss on a new batch, with no padding."""
+    assert source.batch and source.sequence
+    size, kind = (source.batch, source.sequence), type(model).__name__
+    arguments, vocabulary = inspect.signature(model.forward).parameters, model.config.get_text_config().vocab_size
+    is_classifier = kind.endswith(("SequenceClassification", "TokenClassification"))
+    if is_classifier and getattr(model.config, "pad_token_id", 0) is None:
+        model.config.pad_token_id = 0  # a decoder refuses to classify a batch without one
+
+    def loss() -> Tensor:
+        tokens = torch.randint(vocabulary, size, generator=generator, device=generator.device)
+        inputs: dict[str, Any] = {"input_ids": tokens} | ({"use_cache": False} if "use_cache" in arguments else {})
+        if "labels" in arguments:
+            labels = tokens[:, 0] if kind.endswith("SequenceClassification") else tokens
+            inputs["labels"] = labels % model.config.num_labels if is_classifier else labels
+        elif "decoder_input_ids" in arguments:
+            inputs["decoder_input_ids"] = tokens
+        output: Tensor = model(**inputs)[0]  # the loss, or the last states of a model with no head
+        return output.float().square().mean() if output.ndim else output
+
+    return loss
+
+
+def _untie_head(model: Any) -> None:
+    """transformers ties the head of every T5, and unties it only once it has loaded weights that differ."""
+    if isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())

@@ -1,0 +1,160 @@
+"""From a config's workload to its parameters and gradients."""
+
+import contextlib
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from profiler_suite.config.schema import ITEM_BYTES, Config, ShapeCount
+from profiler_suite.errors import ConfigError
+from profiler_suite.results.analysis import Parameter
+from profiler_suite.worker.workloads import huggingface
+from profiler_suite.worker.workloads.checkpoint import describe_checkpoint
+from profiler_suite.worker.workloads.corpus import Corpus
+from profiler_suite.worker.workloads.description import Description
+from profiler_suite.worker.workloads.gradients import ModelGradients, RandomGradients, Workload
+from profiler_suite.worker.workloads.master_weights import with_master_weights
+from profiler_suite.worker.workloads.models import Transformer, build_model
+from profiler_suite.worker.workloads.modules import describe_module, dtype_name, frozen_tensors, materialize, trainable
+from profiler_suite.worker.workloads.roles import Named
+from profiler_suite.worker.workloads.task import Task, build_task, call_task
+
+WEIGHT_SCALE = 0.02
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def describe(config: Config, device: torch.device) -> Description:
+    """The tensors that the optimizers step, and the frozen ones. Only a `target` can allocate anything here."""
+    source, dtype = config.workload, config.model_dtype or "float32"
+    if source.shapes is not None:
+        found = Description([_bare(index, entry, dtype) for index, entry in enumerate(source.shapes)], "shapes")
+    elif source.checkpoint is not None:
+        found = describe_checkpoint(Path(source.checkpoint), dtype)
+    elif source.huggingface is not None:
+        found = huggingface.describe_architecture(config)
+    elif source.model is not None:
+        found = Description(describe_module(bare_module(config, device)), "modules")
+        if source.text:
+            corpus = Corpus(source.text, source.options, CPU)
+            found.text, found.notes = corpus.facts(), corpus.notes()
+        found.use_dtype(dtype)
+    else:
+        found = _describe_target(config, device)
+    if not found.parameters:
+        raise ConfigError(" ".join(["workload: it has no trainable parameters; give it at least one.", *found.notes]))
+    if config.has_master_weights:
+        found.use_dtype("float32")
+    return found
+
+
+def bare_module(config: Config, device: torch.device) -> nn.Module:
+    """For its layers and names. Only a `target` can allocate anything here."""
+    source = config.workload
+    if source.huggingface is not None:
+        module: nn.Module = huggingface.build_architecture(config, META)
+        return module
+    if source.model is not None:
+        sizes = Corpus(source.text, source.options, CPU).sizes if source.text else source.options
+        with META:
+            return build_model(source.model, sizes)
+    return call_task(config, device)[0]
+
+
+def _bare(index: int, entry: ShapeCount, dtype: str) -> Parameter:
+    named = Named(f"shapes.{index}", entry.shape)
+    return Parameter(
+        name=named.name,
+        shape=entry.shape,
+        count=entry.count,
+        dtype=dtype,
+        role="hidden" if named.is_matrix else "other",
+        is_stack=named.is_stack,
+    )
+
+
+def _describe_target(config: Config, device: torch.device) -> Description:
+    module, dtype = call_task(config, device)[0], config.model_dtype
+    own = list(map(dtype_name, trainable(module).values()))
+    if dtype:
+        module.to(getattr(torch, dtype))
+    found = Description(describe_module(module), "modules", frozen=frozen_tensors(module))
+    for parameter in found.parameters:
+        if parameter.dtype not in ITEM_BYTES:
+            raise ConfigError(
+                f"workload.target: {parameter.name} is {parameter.dtype}; use one of: {', '.join(ITEM_BYTES)}"
+            )
+    if dtype and not config.has_master_weights:
+        found.note_own_dtypes(dtype, own)
+    return found
+
+
+def build_training_task(config: Config, device: torch.device, on_meta: bool = False) -> Task | None:
+    """The module and its loss functions, in the config's precision. None for a source that has no passes to run."""
+    source, generator = config.workload, torch.Generator(device).manual_seed(config.seed)
+    if source.model is not None:
+        task = _built_in_task(config, generator, on_meta)
+    elif source.target is not None:
+        task = build_task(config, device)
+    elif source.batch is not None:
+        model = huggingface.build_architecture(config, META if on_meta else device)
+        task = Task(model, huggingface.loss_on_random_tokens(model, source, generator), None)
+    else:
+        return None
+    if config.mixed_precision != "autocast":
+        return task
+    autocast = torch.autocast(device.type, torch.bfloat16)
+    return Task(task.module, *(function and autocast(function) for function in task[1:]))
+
+
+def _built_in_task(config: Config, generator: torch.Generator, on_meta: bool) -> Task:
+    source, device = config.workload, generator.device
+    assert source.model is not None
+    corpus = Corpus(source.text, source.options, device) if source.text else None
+    with META if on_meta else contextlib.nullcontext():
+        model = build_model(source.model, corpus.sizes if corpus else source.options)
+    model.to(META if on_meta else device, getattr(torch, config.model_dtype or "float32"))
+    if corpus and isinstance(model, Transformer):
+        return _on_text(model, corpus, generator)
+    return Task(model, lambda: model(generator), None)
+
+
+def build_workload(
+    config: Config, parameters: list[Parameter], device: torch.device, with_module: bool = False
+) -> Workload:
+    """`with_module` asks for the module even where only its parameters' shapes are needed otherwise."""
+    torch.manual_seed(config.seed)
+    if (task := build_training_task(config, device)) is None:
+        module = bare_module(config, device) if with_module and config.workload.huggingface else None
+        return noise_workload(parameters, device, config.seed, module)
+    named = trainable(task.module)
+    if any(param.is_meta for param in named.values()):
+        return noise_workload(parameters, device, config.seed, task.module)
+    if config.has_master_weights:
+        named, task = with_master_weights(task)
+    if task.loss is None:
+        return RandomGradients(named, task.module, torch.Generator(device).manual_seed(config.seed))
+    return ModelGradients(named, task.module, task.loss, task.validation_loss)
+
+
+def noise_workload(parameters: list[Parameter], device: torch.device, seed: int, module: nn.Module | None) -> Workload:
+    generator = torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
+
+    def fresh(parameter: Parameter) -> Tensor:
+        values = torch.empty(parameter.shape, dtype=getattr(torch, parameter.dtype), device=device)
+        return nn.Parameter(values.normal_(std=WEIGHT_SCALE, generator=generator))
+
+    named = {name: fresh(parameter) for parameter in parameters for name in parameter.tensor_names()}
+    if module is not None:
+        materialize(module, named)
+    return RandomGradients(named, module, generator)
+
+
+def _on_text(model: Transformer, corpus: Corpus, generator: torch.Generator) -> Task:
+    model.scale_embeddings_to_width()
+
+    def validation_loss() -> float:
+        batches = corpus.held_out()
+        return sum(len(batch) * model.loss_on(batch).item() for batch in batches) / sum(map(len, batches))
+
+    return Task(model, lambda: model.loss_on(corpus.batch(generator)), validation_loss)

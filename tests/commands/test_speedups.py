@@ -1,0 +1,77 @@
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from profiler_suite.commands.race.speedups import Rounds, Side, break_even_ms, paces, race_verdict, speedup_interval
+
+
+def rounds(step_ms, passes_ms=10.0, has_model=False):
+    return Rounds([step_ms] * 10, [passes_ms] * 10, step_ms, has_model)
+
+
+def interval(steps, step_ms=1.0, baseline_steps=(300, 300, 300)):
+    pace = paces({"base": rounds(1.0), "other": rounds(step_ms)})
+    base = Side(baseline_steps[: len(steps)], 0.03, pace["base"])
+    return speedup_interval(base, Side(steps, 0.03, pace["other"]), 900, took_turns=True)
+
+
+def test_the_interval_covers_the_true_speedup_under_luck_of_seeds_and_of_tuning():
+    chance, covered = random.Random(0), 0
+    for _ in range(1000):
+        tuning = chance.lognormvariate(0, 0.02)
+        low, high = interval([200 * tuning * chance.lognormvariate(0, 0.05) for _ in range(3)], step_ms=4)
+        covered += low <= (300 * 11) / (200 * 14) <= high
+    assert 930 < covered < 995
+
+
+@given(st.floats(0.9, 1.1), st.floats(0.8, 1.2), st.floats(0.01, 100))
+def test_a_twin_is_never_faster_for_its_process_being_luckier(step_luck, passes_luck, step_ms):
+    pace = paces({"base": rounds(step_ms), "twin": rounds(step_ms * step_luck, 10 * passes_luck)})
+    base, twin = (Side([300] * 3, 0.03, one) for one in pace.values())
+    assert race_verdict(speedup_interval(base, twin, 900, took_turns=True)) == "inconclusive"
+
+
+@pytest.mark.parametrize("stalled_ms", [[37, 0.5, 45], [0.5, 37, 8, 45, 37]])
+def test_a_twin_is_not_faster_for_the_baseline_being_stalled_in_most_rounds(stalled_ms):
+    passes = [1.0] * len(stalled_ms)
+    pace = paces(
+        {"base": Rounds(stalled_ms, passes, 37, False), "twin": Rounds([0.5] * len(passes), passes, 0.5, False)}
+    )
+    base, twin = (Side([300] * 3, 0.03, one) for one in pace.values())
+    assert {race_verdict(speedup_interval(*pair, 900, True)) for pair in ((base, twin), (twin, base))} == {
+        "inconclusive"
+    }
+
+
+def test_the_passes_are_pooled_unless_an_optimizer_slows_them():
+    pace = paces({"a": rounds(1, 10), "b": rounds(2, 11), "c": rounds(2, 12), "hooks": rounds(2, 14, has_model=True)})
+    assert [one.iteration_ms for one in pace.values()] == [12, 13, 13, 16]
+
+
+@pytest.mark.parametrize(
+    ("steps", "verdict"),
+    [
+        ([150, 155, 160], "faster"),
+        ([600, 620, 640], "slower"),
+        ([150, 300, 200], "inconclusive"),
+        ([100], "inconclusive"),
+        ([100, 100, math.inf], "inconclusive"),
+        ([800, 850, math.inf], "slower"),
+    ],
+)
+def test_verdicts(steps, verdict):
+    assert race_verdict(interval(steps)) == verdict
+
+
+@given(st.floats(0.1, 3), st.floats(0.01, 100), st.floats(0.01, 100))
+def test_the_two_tie_at_the_break_even_and_otherwise_the_same_one_always_wins(steps_ratio, step_ms, baseline_ms):
+    def lead(passes_ms):
+        return (passes_ms + baseline_ms) / (steps_ratio * (passes_ms + step_ms)) - 1
+
+    if passes_ms := break_even_ms(steps_ratio, step_ms, baseline_ms):
+        assert lead(passes_ms) == pytest.approx(0, abs=1e-9)
+    else:
+        assert lead(0) * lead(1e6) >= -1e-6

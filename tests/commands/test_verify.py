@@ -1,0 +1,78 @@
+import time
+
+import pytest
+from helpers import write_config
+from simulated import measured, scripted
+
+from profiler_suite import analyze
+from profiler_suite.commands.analyze.verify import judge_trial, plan_trials
+from profiler_suite.config.load import ConfigSource
+from profiler_suite.measure.optimizer_result import timed_result
+from profiler_suite.results import store
+from profiler_suite.results.analysis import Trial
+
+
+def test_verify_measures_each_remedy_and_its_lines_can_be_pasted(cli, tmp_path):
+    workload, defaults = {"shapes": [{"shape": [8, 8], "count": 60}]}, {"batch_blocks": False}
+    config = write_config(tmp_path, workload=workload, defaults=defaults, optimizers=["adagrad"])
+    outcome = cli("analyze", "--config", config, "--verify", "--out", "run")
+    (result,) = store.load(tmp_path / "run").optimizers
+    (trial,) = result.trials
+    assert (trial.settings, trial.changes_results, trial.state_bytes_change) == ({"batch_blocks": True}, False, 0)
+    assert next(f for f in result.findings if f.id == "dispatch_bound").measured_speedup == trial.speedup
+    assert trial.outcome in outcome.out
+    assert (trial.same_results, trial.update_error < 1e-4) == (True, True)
+    config.write_text("workload: {shapes: [[4]]}\n" + trial.config_lines)
+    assert ConfigSource.open(config).resolve().optimizers[0].options == {"batch_blocks": True}
+
+
+@pytest.mark.parametrize(
+    ("rounds_ms", "outcome", "interval"),
+    [
+        ([4, 5, 8], "helped", (1.25, 2.5)),
+        ([4, 5, 20], "inconclusive", (0.5, 2.5)),
+        ([10, 9.8, 9.8], "did not help", (1, 10 / 9.8)),
+    ],
+)
+def test_a_trial_helped_only_if_every_round_agrees(rounds_ms, outcome, interval):
+    baseline, (_, tried) = measured(scripted(ms=10)), measured(scripted(ms=10))
+    for turn, ms in zip(tried.turns, rounds_ms, strict=True):
+        for sample in turn.samples:
+            sample.ms = ms
+    trial = Trial(findings=[], settings={}, changes_results=False, config_lines="")
+    judge_trial(trial, baseline, (timed_result(tried), tried))
+    assert (trial.outcome, trial.speedup_ci) == (outcome, pytest.approx(interval))
+
+
+def test_a_remedy_is_tried_on_the_part_that_it_is_about(tmp_path):
+    rest = {"name": "adagrad", "options": {"batch_blocks": False}}
+    workload = {"shapes": [[4, 4], {"shape": [8], "count": 60}]}
+    config = write_config(
+        tmp_path, workload=workload, optimizers=[{"name": "sgd", "parameters": "hidden", "rest": rest}]
+    )
+    (result,) = analyze(config, out=tmp_path / "run", verify=True).optimizers
+    (trial,) = result.trials
+    assert (trial.part, trial.settings, trial.error) == ("adagrad", {"batch_blocks": True}, None)
+    config.write_text("workload: {shapes: [[4]]}\n" + trial.config_lines)
+    (pasted,) = ConfigSource.open(config).resolve().optimizers
+    assert (pasted.options, pasted.parameters, pasted.rest.options) == ({}, "hidden", {"batch_blocks": True})
+
+
+@pytest.mark.training
+def test_whether_a_setting_changes_the_results_is_measured(tmp_path):
+    config = write_config(tmp_path, workload={"shapes": [[8, 12], [8]]}, optimizers=["muon"])
+    (result,) = analyze(config, out=tmp_path / "run", verify=True).optimizers
+    same = {next(iter(trial.settings)): (trial.same_results, trial.changes_results) for trial in result.trials}
+    assert same == {"ns_steps": (False, True), "dtype": (True, False), "foreach": (True, False), "fused": (True, False)}
+    assert "changed by" in (tmp_path / "run/report.md").read_text()
+
+
+def test_every_setting_of_every_part_is_planned_whatever_the_findings():
+    result, measurement = measured("muon", {"shapes": [[4, 4], [4]]}, clock=time.perf_counter)
+    planned = [(trial.part, trial.settings, trial.findings) for trial, _ in plan_trials(result, measurement)]
+    assert planned == [
+        ("muon", {"ns_steps": 3}, []),
+        ("muon", {"dtype": "float32"}, []),
+        ("adamw", {"foreach": True}, []),
+        ("adamw", {"fused": True}, []),
+    ]

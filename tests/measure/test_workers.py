@@ -1,0 +1,35 @@
+from helpers import by_name, write_config
+
+from profiler_suite import analyze
+from profiler_suite.measure import capacity, worker_process
+from profiler_suite.measure.protocol import WorkerCalls
+from profiler_suite.measure.worker_process import Worker
+
+
+def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):
+    turns, call = [], Worker.call
+
+    def noting_turns(worker, method, *args):
+        turns.extend([id(worker)] * (method is WorkerCalls.turn))
+        return call(worker, method, *args)
+
+    monkeypatch.setattr(Worker, "call", noting_turns)
+    analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")
+    first, second = turns[:2]
+    assert first != second
+    assert turns == [first, second, second, first, first, second]
+
+
+def test_workers_can_be_spawned_where_there_is_no_fork_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker_process, "START_METHOD", "spawn")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "profile.py").write_text("raise SystemExit('a file of the user was taken for the standard module')")
+    (result,) = analyze(write_config(tmp_path, optimizers=["adagrad"]), out=tmp_path / "run").optimizers
+    assert (result.status, by_name(result.ops)["aten::sqrt"].calls) == ("ok", 1)
+
+
+def test_optimizers_that_do_not_fit_together_run_in_sequence(tmp_path, monkeypatch):
+    monkeypatch.setattr(capacity, "available_bytes", lambda: 200_000_000)
+    analysis = analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")
+    assert [result.status for result in analysis.optimizers] == ["ok", "ok"]
+    assert "did not fit in memory together" in (tmp_path / "run/report.md").read_text()

@@ -15,7 +15,8 @@ def _groups(controller: str) -> Iterator[Path]:
     with contextlib.suppress(OSError, ValueError):
         for _, controllers, path in (line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines()):
             if not controllers or controller in controllers.split(","):
-                own, root = Path(path.lstrip("/")), MOUNT / controller if controllers else MOUNT
+                own = Path(path.lstrip("/"))
+                root = MOUNT / controller if controllers else MOUNT
                 yield from (root / group for group in (own, *own.parents))
 
 

@@ -21,7 +21,8 @@ from profiler_suite.text import encodable, shorten, suggestion
 
 S = TypeVar("S", bound=Struct)
 
-LARGEST_INT, LARGEST_FLOAT = 2**63 - 1, 1e300
+LARGEST_INT = 2**63 - 1
+LARGEST_FLOAT = 1e300
 TAKES_LIVE = Meta(extra={"takes_live": True})  # a Python object may stand in for the text
 Text = Annotated[str, Meta(min_length=1, description="text")]
 Flag = Annotated[bool, Meta(description="true or false")]

@@ -22,7 +22,8 @@ class OptionError(ConfigError):
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
-        self.key, self.problem = key, problem
+        self.key = key
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"{self.key}: {self.problem}"
@@ -33,7 +34,8 @@ class TooLargeError(ConfigError):
 
     def __init__(self, cause: str, remedy: str = "estimate, with the same config") -> None:
         super().__init__(cause, remedy)
-        self.cause, self.remedy = cause, remedy
+        self.cause = cause
+        self.remedy = remedy
 
     def __str__(self) -> str:
         return f"{self.cause}; shrink the workload, or price it without allocating it: {self.remedy}"

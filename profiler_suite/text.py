@@ -133,7 +133,8 @@ def unique_slugs(names: Iterable[str]) -> list[str]:
     """Slugs that differ even on a file system that ignores letter case."""
     taken: dict[str, str] = {}
     for name in names:
-        candidate, copies = slug(name), 1
+        candidate = slug(name)
+        copies = 1
         while candidate.lower() in taken:
             copies += 1
             candidate = f"{slug(name)}-{copies}"

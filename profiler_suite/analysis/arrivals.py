@@ -42,7 +42,8 @@ class MatchedCollectives:
 
 def match_collectives(by_rank: Mapping[int, ByKind], steps: int) -> MatchedCollectives:
     """Each `step` must mean the same on every rank, and be -1 for a collective that is not to count."""
-    found, first = MatchedCollectives(), next(iter(by_rank.values()))
+    found = MatchedCollectives()
+    first = next(iter(by_rank.values()))
     offsets = {rank: _clock_offset(first, own) for rank, own in by_rank.items()}
     groups: dict[tuple[str, str], list[int]] = defaultdict(list)
     for rank, own in by_rank.items():
@@ -67,10 +68,12 @@ def _add(
     transfer, last = (end - start).min(axis=0), (end - start).argmin(axis=0)
     moving_ns = waiting_ns = 0
     for row, rank in enumerate(members):
-        moving, present = IntervalSet.of(end[row] - transfer, end[row]), IntervalSet.of(start[row], end[row])
+        moving = IntervalSet.of(end[row] - transfer, end[row])
+        present = IntervalSet.of(start[row], end[row])
         found.moving[rank] = found.moving.get(rank, EMPTY) | moving
         found.present[rank] = found.present.get(rank, EMPTY) | present
-        moving_ns, waiting_ns = moving_ns + moving.length, waiting_ns + present.length - moving.length
+        moving_ns = moving_ns + moving.length
+        waiting_ns = waiting_ns + present.length - moving.length
     latest = int(np.bincount(last, (end - start - transfer).sum(axis=0)).argmax())
     found.rows.append(
         MatchedCollective(

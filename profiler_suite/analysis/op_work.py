@@ -25,7 +25,8 @@ def work_of(op: str, dims: list[Any] | None, types: list[str], list_dtype: str |
         return None
     dtype, item = dtype_and_bytes(types)
     if dtype is None or is_foreach(op) or base_name(op) in families.FUSED_OPTIMIZERS:
-        dtype, guessed = list_dtype or "float32", list_dtype is None
+        dtype = list_dtype or "float32"
+        guessed = list_dtype is None
         item = ITEM_BYTES[dtype]
     else:
         guessed = False
@@ -50,11 +51,13 @@ def _count(op: str, dims: list[Any], sizes: list[int], item: int) -> tuple[float
         elements = math.prod(grad) + 2 * math.prod(source) + 2 * math.prod(weight)
     elif name in families.FUSED_OPTIMIZERS:
         lists = [sum(map(math.prod, tensors)) for tensors in list_shapes(dims)]
-        flops, elements = 2 * sum(lists), 2 * sum(lists) - lists[1]  # gradients are only read
+        flops = 2 * sum(lists)
+        elements = 2 * sum(lists) - lists[1]  # gradients are only read
     elif name in ("cat", "stack"):
         # A list of more than 30 tensors loses its shapes, but `out` has the same size.
         joined = next(iter(list_shapes(dims)), None) or tensor_shapes(dims)[-1:]
-        flops, elements = 0, 2 * sum(map(math.prod, joined))
+        flops = 0
+        elements = 2 * sum(map(math.prod, joined))
     elif is_foreach(op):
         calls = [_elementwise(name, list(shapes), [item] * 3) for shapes in zip(*list_shapes(dims), strict=True)]
         counted = [call for call in calls if call]
@@ -68,7 +71,8 @@ def _product(name: str, dims: list[Any]) -> tuple[float, float]:
     accumulates = name in families.ACCUMULATING_PRODUCTS
     left, right = dims[1:3] if accumulates else dims[:2]
     if name in ("addr", "outer", "ger"):
-        left, right = [*left, 1], [1, *right]
+        left = [*left, 1]
+        right = [1, *right]
     elif name == "linear":
         right = right[::-1]
     rows, inner = left[-2:] if len(left) > 1 else (1, left[0])
@@ -81,7 +85,8 @@ def _product(name: str, dims: list[Any]) -> tuple[float, float]:
 
 def _decomposition(name: str, shape: list[int]) -> tuple[float, float]:
     """Textbook counts. The iterative routines' real ones depend on the data."""
-    m, n = max(shape[-2:]), min(shape[-2], shape[-1])
+    m = max(shape[-2:])
+    n = min(shape[-2], shape[-1])
     householder = 2 * m * n**2 - 2 * n**3 / 3
     flops = {
         "eigh": 9 * n**3,

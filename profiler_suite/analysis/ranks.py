@@ -35,7 +35,9 @@ def compare_ranks(
         np.array([getattr(record, name)[rows[rank]] for rank, record in records.items()]) / 1000
         for name in ("step_ns", "exposed_ns", "optimizer_ns")
     )
-    own, steps, paths = step - exposed, step.shape[1], {trace.rank: trace.path for trace in traces}
+    own = step - exposed
+    steps = step.shape[1]
+    paths = {trace.rank: trace.path for trace in traces}
     met = match_collectives(
         arrivals := {rank: _in_steps(record, rows[rank]) for rank, record in records.items()}, steps
     )
@@ -58,7 +60,8 @@ def compare_ranks(
         )
     has_steps = all(record.step_numbers for record in records.values())
     inspection.rank_clock = "device" if all(record.on_device for record in records.values()) else "cpu"
-    inspection.rank_steps, inspection.rank_collectives = steps * has_steps, met.rows
+    inspection.rank_steps = steps * has_steps
+    inspection.rank_collectives = met.rows
     for finding in (finding for trace in traces for finding in trace.findings):
         finding.remedy = finding.remedy.removeprefix(READ_ALL_RANKS)
     if not may_name_slowest:
@@ -85,7 +88,8 @@ def _in_steps(record: RankRecord, rows: list[int]) -> dict[tuple[str, str], Arri
 
 
 def _excess(records: dict[int, RankRecord], slowest: int) -> list[RestPart]:
-    slow, others = records[slowest].doing_ns, [record.doing_ns for rank, record in records.items() if rank != slowest]
+    slow = records[slowest].doing_ns
+    others = [record.doing_ns for rank, record in records.items() if rank != slowest]
     more = {key: slow[key] - statistics.median(other[key] for other in others) for key in set(slow).union(*others)}
     by_place = Counter[str]()
     for (place, _), ns in sorted(more.items()):
@@ -113,7 +117,9 @@ def _straggler(inspection: Inspection, slow: int, own: Array, step_us: Array) ->
     usual_us = np.median(np.delete(own, slow, axis=0).mean(axis=1))  # ranks that are late in turn are all alike
     if late_steps < STRAGGLER_MIN_STEPS or not _is_late(own[slow].mean(), usual_us, step_us.mean()):
         return None
-    rank, own_ms, usual_ms = inspection.ranks[slow].rank, float(own[slow].mean()) / 1000, float(usual_us) / 1000
+    rank = inspection.ranks[slow].rank
+    own_ms = float(own[slow].mean()) / 1000
+    usual_ms = float(usual_us) / 1000
     return Finding(
         id="straggler",
         message=f"Rank {rank} holds the others back in {late_steps:,} of {len(usual):,} steps: it works for "
@@ -135,7 +141,8 @@ def _straggler(inspection: Inspection, slow: int, own: Array, step_us: Array) ->
 
 def missing_ranks(traces: list[TraceResult]) -> list[str]:
     """A warning, or none."""
-    world, read = max(trace.world_size or 0 for trace in traces), {trace.rank for trace in traces}
+    world = max(trace.world_size or 0 for trace in traces)
+    read = {trace.rank for trace in traces}
     count = sum(rank is not None and rank < world for rank in read)
     if count == world:
         return []

@@ -38,7 +38,8 @@ def _interval(ratios: Sequence[float], pairs: int, confidence: float) -> Ratio:
     logs = [math.log(ratio) for ratio in ratios]
     deviation = max(statistics.stdev(logs), MIN_PAIR_DEVIATION)
     quantile = float(stdtrit(pairs - 1, (1 + confidence) / 2))
-    mean, margin = statistics.fmean(logs), min(quantile * deviation / math.sqrt(pairs), 600)  # or exp overflows
+    mean = statistics.fmean(logs)
+    margin = min(quantile * deviation / math.sqrt(pairs), 600)  # or exp overflows
     return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
 
 

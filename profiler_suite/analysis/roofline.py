@@ -62,7 +62,8 @@ def rate_of(op: Op, ceilings: Ceilings, list_dtype: str | None) -> Rate | None:
     )
     gbps = ceilings.memory_gbps
     if gbps and ceilings.cache_gbps and rate.gbps > gbps:
-        gbps, rate.against_cache = ceilings.cache_gbps, rate.bound == "memory"  # its data must have been there
+        gbps = ceilings.cache_gbps
+        rate.against_cache = rate.bound == "memory"  # its data must have been there
     ideals = [ideal_ms(group.work, peak_gflops(ceilings, group.work.dtype), gbps) for group in groups]
     if all(ideals):
         ideal = sum((call or 0) * group.inputs.calls for call, group in zip(ideals, groups, strict=True))

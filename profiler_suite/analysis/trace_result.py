@@ -83,10 +83,13 @@ def analyze_trace(
         trace = restrict(trace, text.encodable(request.within), path)
     idleness = DeviceIdleTime(unrestricted) if len(trace.device) else None
     known_ceilings = request.ceilings or recorded_in(trace).ceilings
-    ceilings, ops = known_ceilings or Ceilings(), CallGroups(trace, Kind.OP)
+    ceilings = known_ceilings or Ceilings()
+    ops = CallGroups(trace, Kind.OP)
     result = total_figures(trace, path, ops, lambda op: rate_of(op, ceilings, None))
-    result.ceilings, result.idle_causes = known_ceilings, idleness.causes(trace) if idleness else []
-    recorded, trace = trace, with_waits_as_ops(trace)
+    result.ceilings = known_ceilings
+    result.idle_causes = idleness.causes(trace) if idleness else []
+    recorded = trace
+    trace = with_waits_as_ops(trace)
     whole = break_down_all(trace, max(1, len(result.steps)), ops if trace is recorded else None)
     span = "the training step" if result.steps else "the recording"
     everything = Evidence(whole, ceilings=ceilings, observed=best_observed(whole), whole=span)
@@ -94,7 +97,8 @@ def analyze_trace(
     everything.launching_share_of_idle = launching_share({idle.cause: idle.us for idle in result.idle_causes})
 
     trace = with_passes_first(trace)
-    result.warnings, collectives = trace.warnings + device_warnings(recorded), collectives_in(trace)
+    result.warnings = trace.warnings + device_warnings(recorded)
+    collectives = collectives_in(trace)
     result.collectives = collectives.rows(np.ones(len(collectives.events))) if collectives else []
     optimizers = [analyze(trace, name, calls) for name, calls in optimizer_steps(trace).items()]
     optimizers.sort(key=lambda pair: (-pair[0].device_us, -pair[0].total_cpu_us))
@@ -108,8 +112,10 @@ def analyze_trace(
         add_rates(step, own_ceilings, None)
         owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
         evidence = replace(everything, step=step, period=step.period, whole=owner, optimizer=step.name)
-        evidence.ceilings, evidence.settings_for_cause = own_ceilings, functools.partial(_knobs, request, step.name)
-        evidence.communication_ms, evidence.split = step.communication_ms or 0.0, step.split
+        evidence.ceilings = own_ceilings
+        evidence.settings_for_cause = functools.partial(_knobs, request, step.name)
+        evidence.communication_ms = step.communication_ms or 0.0
+        evidence.split = step.split
         if idleness:
             step.nearby_waits = idleness.waits_near(step.name, step.calls)
             meanwhile = idleness.during(trace.host.when(kinds.steps))

@@ -32,7 +32,8 @@ def progress_display() -> Iterator[Progress]:
     with Display(
         *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     ) as display:
-        task, last_logged = display.add_task("", total=1), ""
+        task = display.add_task("", total=1)
+        last_logged = ""
 
         def update(stage: str, activity: str, done: float) -> None:
             nonlocal last_logged

@@ -41,7 +41,8 @@ def claim_to_resume(
 
     # A live object is stored as its name, and may have been defined anew since.
     may_resume = not destination.force and not holds_live(wrapped([given, vary]))
-    out, command = destination.out, kind.__struct_config__.tag
+    out = destination.out
+    command = kind.__struct_config__.tag
     if may_resume and out is None:
         folders = sorted(Path("traces").glob(f"*-{command}-*"), reverse=True)
         out = next((folder for folder in folders if (found := same_in(folder)) and found.interrupted), None)

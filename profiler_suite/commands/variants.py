@@ -46,7 +46,8 @@ def make_variants(
     only: Iterable[str] = (),
     to_race: bool = False,
 ) -> list[ConfigVariant]:
-    variants, only = [], only if isinstance(only, str) else list(only)
+    variants = []
+    only = only if isinstance(only, str) else list(only)
     for values in grid:
         try:
             variants.append(ConfigVariant(values, source.resolve({**(overrides or {}), **values}, only, to_race)))

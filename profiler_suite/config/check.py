@@ -65,7 +65,8 @@ def _mixed_precision(name: str | None, config: Config) -> MixedPrecision | None:
 
 def _add_baseline(config: Config, defaults: dict[str, Any]) -> None:
     """One of our own names need not be listed."""
-    names, wanted = {spec.name.lower(): spec.name for spec in config.optimizers}, config.race.baseline.lower()
+    names = {spec.name.lower(): spec.name for spec in config.optimizers}
+    wanted = config.race.baseline.lower()
     if wanted not in names:
         if wanted not in NAMES:
             remedy = suggestion(wanted, [*names.values(), *NAMES])

@@ -74,7 +74,8 @@ def _entry(place: str, value: Any, defaults: dict[str, Any], unnamed: str | None
         spec.options = _built_in_options(f"{place}.options", spec, defaults, entry.options)
     else:
         spec.options = spec.options | ({} if entry.target else _shared_defaults(defaults)) | entry.options
-        spec.period, spec.receives = entry.period, entry.receives or "params"
+        spec.period = entry.period
+        spec.receives = entry.receives or "params"
     if entry.parameters is not None:
         spec.parameters = _patterns(f"{place}.parameters", entry.parameters)
     if spec.parameters is not None:
@@ -98,7 +99,8 @@ def _built_in_options(
     place: str, spec: OptimizerSpec, defaults: dict[str, Any], written: dict[str, Any]
 ) -> dict[str, Any]:
     """A preset's options give way to the config's defaults, and those to the entry's own."""
-    own, preconditioner = _option_keys(place, written), spec.preconditioner
+    own = _option_keys(place, written)
+    preconditioner = spec.preconditioner
     assert preconditioner is not None
     options = spec.options | {k: v for k, v in defaults.items() if k != "method" or v in METHODS[preconditioner]} | own
     try:

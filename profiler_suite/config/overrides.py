@@ -22,7 +22,8 @@ def parse_assignment(text: str, flag: str, many: bool = False) -> tuple[str, Any
     if not equals or not all(key.strip().split(".")) or not value.strip():
         example = "defaults.precondition_frequency=" + ("1,10,100" if many else "20")
         raise ConfigError(f"{flag} {text!r} is not KEY=VALUE; write it like {flag} {example}")
-    key, raw = encodable(key.strip()), encodable(f"[{value}]" if many else value).encode()
+    key = encodable(key.strip())
+    raw = encodable(f"[{value}]" if many else value).encode()
     return key, parse_yaml(raw, f"{flag} {key}", tuple(key.lower().split(".")))[0]
 
 

@@ -71,7 +71,8 @@ def _note_lines(node: Node, place: Place, lines: dict[Place, int], source: str) 
     elif isinstance(node, MappingNode):
         seen: dict[str, int] = {}
         for key, value in node.value:
-            name, line = str(key.value), key.start_mark.line + 1
+            name = str(key.value)
+            line = key.start_mark.line + 1
             if name in seen:
                 raise ConfigError(f"{source}:{line}: duplicate key {name!r}, first set on line {seen[name]}; keep one")
             seen[name] = lines[(*place, name.lower())] = line
@@ -108,7 +109,10 @@ def _plain(value: Any) -> Any:
 
 def as_flow(value: Any) -> str:
     """Plain values as one line of YAML."""
-    yaml, line = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style, yaml.width, yaml.sort_base_mapping_type_on_output = True, MAX_CONFIG_BYTES, False  # type: ignore[assignment]
+    yaml = YAML(typ="safe", pure=True)
+    line = io.StringIO()
+    yaml.default_flow_style = True
+    yaml.width = MAX_CONFIG_BYTES
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump(_plain(value), line)
     return line.getvalue().strip()

@@ -44,7 +44,8 @@ def flattened(share: OptimizerAssignment) -> list[Parameter]:
 
 def state_bytes(share: OptimizerAssignment) -> int | None:
     """A foreign optimizer's is unknown until it is weighed."""
-    name, options = share.spec.preconditioner, share.spec.built_in_options()
+    name = share.spec.preconditioner
+    options = share.spec.built_in_options()
     if not (name and options):
         return None
     pieces = count_pieces(share).items()

@@ -23,7 +23,8 @@ HOST_BYTES_WITH_CUDA = 1_000_000_000  # assumed of a process, with its context a
 BYTES_PER_TENSOR = 2000  # its Python objects, and those of its gradient and state
 WORK_BUFFERS = 8  # each as large as a block or its largest factor
 # A foreign optimizer's state and temporaries until it is weighed, in multiples of its parameters.
-ASSUMED_MULTIPLES, ASSUMED_OTHERWISE = {ADAMW: 3, MUON: 2}, 6
+ASSUMED_MULTIPLES = {ADAMW: 3, MUON: 2}
+ASSUMED_OTHERWISE = 6
 WEIGHED_FROM = 0.1  # of the memory. Weighing takes a second or two, so smaller jobs go by what is assumed
 USABLE_SHARE = 0.85
 
@@ -91,10 +92,8 @@ def _least_bytes(job: Job) -> int:
     passes = job.workload_info.passes
     if memory := _memory(job):
         return memory.peak_bytes if passes else memory.total_bytes + (memory.master_bytes or 0)
-    weights, state = (
-        weight_bytes(job.workload_info.parameters),
-        sum(state_bytes(share) or 0 for share in job.assignments),
-    )
+    weights = weight_bytes(job.workload_info.parameters)
+    state = sum(state_bytes(share) or 0 for share in job.assignments)
     if not passes:
         return 2 * weights + state
     frozen = sum(tensor.n_bytes for tensor in job.workload_info.frozen)

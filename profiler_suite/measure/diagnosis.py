@@ -23,7 +23,8 @@ from profiler_suite.results.common import Breakdown, Finding
 
 def add_findings(result: OptimizerResult, measurement: Measurement, profile: Profile) -> None:
     assert measurement.warm_up and measurement.final_state
-    job, ceilings = measurement.job, measurement.job.workload_info.ceilings
+    job = measurement.job
+    ceilings = measurement.job.workload_info.ceilings
     ceilings = ceilings.with_tf32() if result.tf32 else ceilings
     unused = set(measurement.final_state.without_gradient)
     dtypes = {parameter.dtype for parameter in job.workload_info.parameters}
@@ -68,23 +69,29 @@ def _of_costliest_part(result: OptimizerResult) -> list[ParameterCost]:
 
 def _parameter_costs(measurement: Measurement, profile: Profile) -> list[ParameterCost]:
     assert measurement.warm_up and measurement.final_state
-    job, costs = measurement.job, dict[str, ParameterCost]()
-    by_tensor, unused = measurement.final_state.by_tensor, set(measurement.final_state.without_gradient)
+    job = measurement.job
+    costs = dict[str, ParameterCost]()
+    by_tensor = measurement.final_state.by_tensor
+    unused = set(measurement.final_state.without_gradient)
     for part, step in itertools.zip_longest(measurement.warm_up.parts, profile.parts):
-        options, own = job.assignments[part.share].spec.built_in_options(), parameters_of(part, measurement)
+        options = job.assignments[part.share].spec.built_in_options()
+        own = parameters_of(part, measurement)
         stepped = [one for one in own if one.name not in unused]
         for cost in parameter_costs(stepped, by_tensor, step or Breakdown(), options):
             costs.setdefault(cost.name, cost)
     for one in job.workload_info.parameters:
         cost = costs.setdefault(one.name, ParameterCost(name=one.name, shape=one.shape, count=one.count))
         if one.name in unused:
-            cost.ms, cost.state_bytes = 0, by_tensor[one.name]
+            cost.ms = 0
+            cost.state_bytes = by_tensor[one.name]
     return sorted(costs.values(), key=lambda cost: (-(cost.ms or 0), -(cost.state_bytes or 0)))
 
 
 def _guard_findings(result: OptimizerResult, measurement: Measurement) -> list[Finding]:
     assert result.time and measurement.warm_up
-    job, turns, step_ms = measurement.job, measurement.turns, result.time.amortized_ms
+    job = measurement.job
+    turns = measurement.turns
+    step_ms = result.time.amortized_ms
     plain = [
         TimedStep(sample.step, sample.ms, turn.probe_ms)
         for turn in turns
@@ -117,8 +124,10 @@ def settings_for_cause(result: OptimizerResult, measurement: Measurement, cause:
 
 def settings_of_part(measurement: Measurement, position: int) -> CurrentSettings:
     assert measurement.warm_up is not None
-    part, is_one_of_several = measurement.warm_up.parts[position], len(measurement.warm_up.parts) > 1
-    share, shapes = measurement.job.assignments[part.share], Counter[Shape]()
+    part = measurement.warm_up.parts[position]
+    is_one_of_several = len(measurement.warm_up.parts) > 1
+    share = measurement.job.assignments[part.share]
+    shapes = Counter[Shape]()
     for parameter in share.parameters:
         shapes[parameter.shape] += parameter.count
     name = part.name if is_one_of_several else None

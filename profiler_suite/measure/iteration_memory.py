@@ -51,7 +51,8 @@ class Iteration:
         lasting = weights + frozen + buckets + step.kept_bytes + masters + step.state_bytes
         peaks = lasting + np.maximum(in_passes, weights + passing + step.gathered_bytes)
         rank = int(np.argmax(peaks))
-        state, temporary = int(step.state_bytes[rank]), step.kept_bytes + int(passing[rank])
+        state = int(step.state_bytes[rank])
+        temporary = step.kept_bytes + int(passing[rank])
         activations = self.passes and max(segment.activation_bytes for segment in self.passes)
         accumulating = max(peaks[rank], lasting[rank] + weights + gathered + (activations or 0))
         return RankMemory(
@@ -150,7 +151,10 @@ def _moments(
     ran = {segment.layer for segment in passes} - {ROOT}
     root, root_gradients = (sizes.total() - sum(sizes[layer] for layer in ran) for sizes in (weights, gradients))
     ahead = list(dict.fromkeys(s.layer for s in passes if s.is_backward and s.layer != ROOT))
-    last_gathered, reducing, reduced, current = root, 0, 0, ROOT
+    last_gathered = root
+    reducing = 0
+    reduced = 0
+    current = ROOT
     first = next((weights[segment.layer] for segment in passes if segment.layer != ROOT), 0)
     yield _Moment(0, 2 * root + buffers * first, 0)
     for segment in passes:
@@ -160,7 +164,8 @@ def _moments(
             yield _Moment(segment.peak_bytes, root + own + last_gathered, 0)
             continue
         if current not in (ROOT, segment.layer):  # and so does a reduction's
-            reducing, current = gradients[current], ROOT
+            reducing = gradients[current]
+            current = ROOT
             reduced += reducing
         if segment.layer in ahead:
             ahead.remove(current := segment.layer)

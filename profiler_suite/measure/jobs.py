@@ -34,7 +34,8 @@ def job_for(config: Config, spec: OptimizerSpec, workload_info: WorkloadInfo, tr
 
 def divide(spec: OptimizerSpec, parameters: list[Parameter]) -> list[OptimizerAssignment]:
     """Each entry of the chain picks from what the earlier ones left. One that is left nothing has no share."""
-    shares, left = [], parameters
+    shares = []
+    left = parameters
     for depth, entry in enumerate(spec.chain()):
         if not left:
             break
@@ -92,7 +93,8 @@ def _flattening(config: Config, workload_info: WorkloadInfo) -> list[str]:
         return []
     names = [text.code(name) for name, found in by_optimizer.items() if found]
     largest = max(matrices.values(), key=lambda matrix: math.prod(matrix.shape))
-    count, side = count_tensors(list(matrices.values())), math.prod(largest.shape)
+    count = count_tensors(list(matrices.values()))
+    side = math.prod(largest.shape)
     return [
         f"As Distributed Shampoo does, {text.listed(names)} flattened {count:,} small "
         f"{'matrix' if count == 1 else 'matrices'}: {text.code(largest.name)} ({text.shape(largest.shape)}) became a "

@@ -43,8 +43,12 @@ class Measurement:
 
 class RunningJob:
     def __init__(self, measurement: Measurement, worker: Worker) -> None:
-        self.measurement, self._worker, self.name = measurement, worker, measurement.job.optimizer.name
-        self._turn_seconds, self._light_seconds, self._line_seconds = list[float](), list[float](), list[float]()
+        self.measurement = measurement
+        self._worker = worker
+        self.name = measurement.job.optimizer.name
+        self._turn_seconds = list[float]()
+        self._light_seconds = list[float]()
+        self._line_seconds = list[float]()
 
     def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
         """The reply, or None once the job has failed."""
@@ -79,10 +83,12 @@ class RunningJob:
 
     def take_windows(self, optimizers: int) -> None:
         """Not on CUDA, where a profile slows every later launch, and kernels take the same time under it anyway."""
-        measurement, job = self.measurement, self.measurement.job
+        measurement = self.measurement
+        job = self.measurement.job
         if not (measurement.with_windows and self.is_healthy and job.workload_info.environment.device == "cpu"):
             return
-        round_, step_ms = len(measurement.turns) - 1, self._step_ms()
+        round_ = len(measurement.turns) - 1
+        step_ms = self._step_ms()
         limits = sum(self._turn_seconds), job.config.measure.seconds, optimizers
         if round_ == 0 and step_ms > pacing.MIN_TINY_OPS_STEP_MS:
             measurement.op_readings += self.call(WorkerCalls.light_window, round_, None) or []
@@ -100,7 +106,9 @@ class RunningJob:
         seconds.append(time.monotonic() - began)
 
     def profile(self) -> None:
-        measurement, step_ms, has_many_tiny_ops = self.measurement, self._step_ms(), self.measurement.has_many_tiny_ops
+        measurement = self.measurement
+        step_ms = self._step_ms()
+        has_many_tiny_ops = self.measurement.has_many_tiny_ops
         assert measurement.trace_path is not None
         measurement.trace_problem = self.call(
             WorkerCalls.profile, measurement.trace_path.resolve(), step_ms, not has_many_tiny_ops

@@ -35,16 +35,21 @@ def timed_result(measurement: Measurement) -> OptimizerResult:
     final_state, warm_up = measurement.final_state, measurement.warm_up
     result = OptimizerResult(name=measurement.job.optimizer.name, status="ok", turns=turns)
     if invalid := _why_invalid(measurement):
-        result.status, result.error, result.findings = "invalid", invalid.message, [invalid]
+        result.status = "invalid"
+        result.error = invalid.message
+        result.findings = [invalid]
         return result
     if failure or final_state is None or warm_up is None or len(turns) < MIN_TURNS:
-        result.status, result.error = "failed", str(failure or NOT_MEASURED)
+        result.status = "failed"
+        result.error = str(failure or NOT_MEASURED)
         return result
 
     times = StepTimes(turns, measurement.schedules)
     result.schedule = measurement.schedules[times.costliest_refresh() or 0]
-    result.period, result.time = result.schedule.period, times.timing(warm_up.step_ms)
-    result.memory, result.warnings = Memory(state_bytes=sum(final_state.by_part)), list(warm_up.warnings)
+    result.period = result.schedule.period
+    result.time = times.timing(warm_up.step_ms)
+    result.memory = Memory(state_bytes=sum(final_state.by_part))
+    result.warnings = list(warm_up.warnings)
     built_ins = filter(None, (share.spec.built_in_options() for share in measurement.job.assignments))
     result.batch_blocks = next((options.batch_blocks for options in built_ins), None)
     result.refreshes = refreshes_of(measurement)

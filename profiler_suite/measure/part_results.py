@@ -33,7 +33,8 @@ def part_results(measurement: Measurement, whole: Timing) -> list[PartResult]:
     }
     parts = []
     for position, facts in enumerate(measurement.warm_up.parts):
-        times, held = _times_of(position, measurement), facts.tensors
+        times = _times_of(position, measurement)
+        held = facts.tensors
         costliest = times.costliest_refresh()
         parts.append(
             PartResult(

@@ -133,7 +133,8 @@ def _take_turns(running: list[RunningJob], progress: Progress) -> None:
         one.measurement.warm_up = one.call(WorkerCalls.warm_up)
         one.measurement.final_state = one.call(WorkerCalls.final_state)
 
-    settings, began = running[0].measurement.job.config.measure, time.monotonic()
+    settings = running[0].measurement.job.config.measure
+    began = time.monotonic()
     for completed in range(settings.rounds):
         budget_s = settings.seconds * len(running)
         free_s = min(sum(one.seconds_in_windows for one in running), pacing.FREE_WINDOW_BUDGETS * settings.seconds)

@@ -18,7 +18,8 @@ from profiler_suite.measure.worker_process import Worker
 from profiler_suite.results.common import Difference, Sameness
 
 # Large gradients reach an optimizer's clipping. Small ones show its epsilon, which also conditions its factors.
-USUAL, SMALL = ReplayInputs(gradient_scale=1.0), ReplayInputs(gradient_scale=1e-5, zeroes_some_weights=True)
+USUAL = ReplayInputs(gradient_scale=1.0)
+SMALL = ReplayInputs(gradient_scale=1e-5, zeroes_some_weights=True)
 MAGNIFIED = ReplayInputs(gradient_scale=1.0, magnifies=True)  # it can show a change, but says nothing for sameness
 # Each is tried only if the one before left something unclear.
 CONDITIONING: list[dict[str, Any]] = [{}, {"in_float64": True}, {"in_float64": True, "of_full_rank": True}]
@@ -31,7 +32,8 @@ class Replays:
     """One side's. Each takes a new process, since an optimizer may keep state in its class or its module."""
 
     def __init__(self, measurement: Measurement) -> None:
-        self.measurement, self.job = measurement, measurement.job
+        self.measurement = measurement
+        self.job = measurement.job
         self._done: dict[object, Updates] = {}
 
     def updates(self, plan: ReplayPlan, feed: ReplayInputs) -> Updates:
@@ -48,7 +50,8 @@ class Replays:
 def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S) -> Sameness:
     """Replay both sides briefly on the real tensors, and then at length. `limit_s` is for one replay."""
     sides = [base.measurement, new.measurement]
-    wanted, tensors = steps_for(sides), paired_tensors([base.job, new.job])
+    wanted = steps_for(sides)
+    tensors = paired_tensors([base.job, new.job])
     step_s = max(StepTimes(side.turns, side.schedules).timing().amortized_ms for side in sides) / 1000
     steps = wanted[: max(2, int(limit_s / step_s))]
     brief = _Comparison(base, new, [ReplayPlan(tuple(names), tuple(steps)) for names in tensors])
@@ -72,7 +75,8 @@ def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S
     if later.same_results:
         notes = [found.results_note or later.results_note]
         notes += [f"past step {len(steps):,} they were compared on shrunken tensors"] * plans[0].is_shrunk
-        found.steps_compared, found.results_note = later.steps_compared, "; ".join(filter(None, notes)) or None
+        found.steps_compared = later.steps_compared
+        found.results_note = "; ".join(filter(None, notes)) or None
         if (later.update_error or 0) > (found.update_error or 0):
             found.update_error, found.rounding_error = later.update_error, later.rounding_error
     return found if later.same_results else later
@@ -84,7 +88,8 @@ class _NewSideFailed(Exception):
 
 class _Comparison:
     def __init__(self, base: Replays, new: Replays, plans: list[ReplayPlan]) -> None:
-        self._sides, self._plans = (base, new), plans
+        self._sides = (base, new)
+        self._plans = plans
         self._names, self._steps = plans[1].tensors, plans[1].steps
         self.has_failed = False
         self.conditioning: dict[str, Any] = {}  # the last that the usual feed needed
@@ -108,7 +113,9 @@ class _Comparison:
         found = self._unchanged(contrasts) if contrasts else Sameness()
         found.results_note = "; ".join(filter(None, [found.results_note, self._limit])) or None
         if failures:
-            found.same_results, found.results_note, self.has_failed = None, failures[0], True
+            found.same_results = None
+            found.results_note = failures[0]
+            self.has_failed = True
         return found
 
     def _conditioned(self, usual: ReplayInputs) -> Iterator[tuple[ReplayInputs, Contrast]]:
@@ -201,13 +208,15 @@ class _Comparison:
             np.lexsort((np.where(agrees, -errors, errors), ~is_sound, ~agrees), axis=0)[0],
             np.arange(len(self._names)),
         )
-        errors, rounding = errors[best], np.array([one.rounding() for one in contrasts])[best]
+        errors = errors[best]
+        rounding = np.array([one.rounding() for one in contrasts])[best]
         is_idle = np.all([(one.base.sketches == 0) & (one.new.sketches == 0) for one in contrasts], axis=(0, 1, 3))
         hidden = {name for name, shows in zip(self._names, agrees[best] | is_idle, strict=True) if not shows}
         named = text.listed([text.code(name) for name in self._names if name in hidden])
         if agrees.any() and self._enough_agree(hidden):
             found = self._worst(errors, rounding, agrees[best])
-            found.same_results, found.results_note = True, f"rounding hides {named}" if hidden else None
+            found.same_results = True
+            found.results_note = f"rounding hides {named}" if hidden else None
         elif is_sound.any():
             found = self._worst(errors, rounding, is_sound[best])
             found.results_note = (

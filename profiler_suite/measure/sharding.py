@@ -55,7 +55,8 @@ def step_memory(weighed: AssignmentMemory, shard: Shard, ranks: int) -> StepMemo
         return StepMemory(np.array([float(state)]), kept, np.array([float(passing)]), np.array([float(elements)]))
     if not all(load.state_adds_up for _, load in weighed):
         return None
-    by_rows, owners = ranks if shard == "all" else 1, min(ranks, count_tensors(parameters))
+    by_rows = ranks if shard == "all" else 1
+    owners = min(ranks, count_tensors(parameters))
     states, passings, owned = zip(*(_by_rank(share, load, owners, by_rows) for share, load in weighed), strict=True)
     state_by_rank = np.sum(states, axis=0)
     passing_by_rank = np.max(passings, axis=0)  # the parts step one after another
@@ -85,7 +86,8 @@ def _by_rank(
     everywhere = load.state_bytes - sum(one.count * load.tensors[one.name].state_bytes for one in share.parameters)
     largest_first = sorted(share.parameters, key=lambda one: -math.prod(one.shape))
     for (shape, own), run in itertools.groupby(largest_first, key=lambda one: (one.shape, load.tensors[one.name])):
-        count, size = count_tensors(list(run)), math.prod(shape)
+        count = count_tensors(list(run))
+        size = math.prod(shape)
         taken = deal(elements, size, count)
         elements += size * taken
         if by_rows == 1:

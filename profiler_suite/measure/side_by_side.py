@@ -42,7 +42,8 @@ def measure_config(
         keep_if_interrupted=True,
         on_accepted=on_accepted,
     )
-    optimizers, timelines = [], store.Timelines()
+    optimizers = []
+    timelines = store.Timelines()
     for measurement in batch.measurements:
         result, timelines[measurement.job.optimizer.name] = full_result(measurement, run)
         optimizers.append((result, measurement))

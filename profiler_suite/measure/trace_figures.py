@@ -64,7 +64,8 @@ def add_profile(result: OptimizerResult, measurement: Measurement, run: Path | N
 
 
 def _by_part(trace: Trace, kinds: StepKinds, parts: int) -> list[Breakdown]:
-    step_of, breakdowns = under(trace, kinds.steps), []
+    step_of = under(trace, kinds.steps)
+    breakdowns = []
     for position in range(parts):
         scopes = np.flatnonzero(trace.named(part_scope(position).__eq__) & (step_of >= 0))
         breakdowns.append(

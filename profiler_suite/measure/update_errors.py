@@ -14,7 +14,9 @@ POOLED_STEPS = 3  # one step of a small tensor is too few numbers to tell its se
 SHARED = 0.6  # two unrelated gaps that are spread over all buckets have this much of their length in common
 CLOSE = 1e-3  # an error that no better input needs to confirm
 # A larger error shows sameness only if it is small, and no more than nudges make, as in bfloat16.
-SMALL, COARSE, LIKE_A_NUDGE = 0.01, 0.1, 1.5
+SMALL = 0.01
+COARSE = 0.1
+LIKE_A_NUDGE = 1.5
 
 
 def _lengths(sketches: np.ndarray) -> np.ndarray:

@@ -76,7 +76,8 @@ class Worker:
         with _start_environment():
             self._process.start()
         theirs.close()
-        self._limit_s, self._silent_s = SETUP_TIMEOUT_S, 0.0
+        self._limit_s = SETUP_TIMEOUT_S
+        self._silent_s = 0.0
 
     def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a method in the worker. Any failure ends the process."""
@@ -101,7 +102,8 @@ class Worker:
                 f"an object in the config cannot be copied to a worker process ({one_line(error)}); "
                 "give a function that builds it instead"
             ) from None
-        self._limit_s, self._silent_s = SETUP_TIMEOUT_S, 0.0
+        self._limit_s = SETUP_TIMEOUT_S
+        self._silent_s = 0.0
         with contextlib.suppress(OSError):  # `reply` will say how it ended
             self.connection.send_bytes(message)
 
@@ -122,7 +124,8 @@ class Worker:
         if self.connection.poll():
             if not isinstance(message := self.connection.recv(), Heartbeat):
                 return message
-            self._limit_s, self._silent_s = message.limit_s, 0.0
+            self._limit_s = message.limit_s
+            self._silent_s = 0.0
         elif not is_alive:
             raise EOFError
         else:

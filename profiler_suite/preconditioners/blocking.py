@@ -16,7 +16,8 @@ PHASES = ("statistics", "refresh", "precondition", "graft", "update")
 
 def merge_axes(shape: Shape, max_dim: int, keep_matrices: bool = False) -> Shape:
     """Join neighbouring axes up to `max_dim`. With `keep_matrices`, no matrix, stack or kernel becomes a vector."""
-    axes, merged = [length for length in shape if length != 1], list[int]()
+    axes = [length for length in shape if length != 1]
+    merged = list[int]()
     if keep_matrices and len(axes) in (2, 3):
         return tuple(axes)
     if keep_matrices and len(axes) > 3 and math.prod(axes) <= max_dim:
@@ -56,7 +57,8 @@ def largest_tensor(block: Shape, has_factors: bool) -> int:
 
 
 def block_state_bytes(preconditioner: str, options: Options, block: Shape, itemsize: int) -> int:
-    elements, squares = math.prod(block), sum(length * length for length in block)
+    elements = math.prod(block)
+    squares = sum(length * length for length in block)
     like_parameter = (options.betas[0] > 0) + (preconditioner == "adagrad")
     like_parameter += options.grafting is not None and options.grafting.type != "sgd"
     factor_elements = {

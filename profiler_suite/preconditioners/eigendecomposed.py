@@ -22,7 +22,8 @@ class EigendecomposedShampoo(Shampoo):
         return {"eigenvalues": values, "basis": vectors}
 
     def precondition(self, batch: Batch, filtered: Tensor) -> Tensor:
-        bases, scratch = per_axis(batch, "basis"), batch.scratch
+        bases = per_axis(batch, "basis")
+        scratch = batch.scratch
         roots = []
         for axis, (basis, values) in enumerate(zip(bases, per_axis(batch, "eigenvalues"), strict=True)):
             powers = inverse_root_of_eigenvalues(values, 2 * len(bases), batch.options.epsilon)

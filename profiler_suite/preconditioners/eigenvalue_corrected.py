@@ -40,7 +40,8 @@ class EigenvalueCorrectedShampoo(Shampoo):
         return super().filter(batch, rotated if _filters_in_eigenbasis(batch) else grad)
 
     def precondition(self, batch: Batch, filtered: Tensor) -> Tensor:
-        squares, scratch = batch.state["squares"], batch.scratch
+        squares = batch.state["squares"]
+        scratch = batch.scratch
         is_rotated = _filters_in_eigenbasis(batch)
         rotated = scratch.cast("widened", filtered, squares.dtype) if is_rotated else _rotate(batch, filtered)
         scaled = scratch.like("regularised", rotated)

@@ -44,13 +44,16 @@ def inverse_root_by_newton(matrices: Tensor, root: int) -> Tensor:
     scale = (root + 1) / (2 * torch.linalg.matrix_norm(matrices, keepdim=True))
     result: Tensor = scale.pow(1 / root) * identity
     pending = torch.arange(len(matrices), device=matrices.device)
-    estimate, residual = result, scale * matrices
+    estimate = result
+    residual = scale * matrices
     for completed in range(NEWTON_MAX_ROUNDS + 1):
         unconverged = (residual - identity).abs_().amax(dim=(1, 2)) > NEWTON_TOLERANCE
         if not unconverged.all():
             # Each matrix stops at its own round, so that batching does not change its result.
             result[pending[~unconverged]] = estimate[~unconverged]
-            pending, estimate, residual = pending[unconverged], estimate[unconverged], residual[unconverged]
+            pending = pending[unconverged]
+            estimate = estimate[unconverged]
+            residual = residual[unconverged]
         if len(pending) == 0:
             return result
         if completed < NEWTON_MAX_ROUNDS:
@@ -64,7 +67,8 @@ def inverse_root_by_newton(matrices: Tensor, root: int) -> Tensor:
 
 def refine_basis_by_qr(matrices: Tensor, bases: Tensor, buffers: Sequence[Tensor]) -> Tensor:
     """One QR iteration, in three buffers. A diagonal matrix factors with U = I, so it is only sorted."""
-    (count, length), (first, second, third) = bases.shape[:2], buffers
+    (count, length) = bases.shape[:2]
+    (first, second, third) = buffers
     # LAPACK stores by columns, so everything here is computed transposed.
     rotated = torch.bmm(torch.bmm(matrices, bases, out=first).mT, bases, out=second)
     rotation, triangle = torch.linalg.qr(rotated.mT, out=(first.mT, third.mT))

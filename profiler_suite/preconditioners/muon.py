@@ -37,7 +37,8 @@ class Muon(torch.optim.Muon):
 
 def _orthogonalized(matrix: Tensor, group: dict[str, Any]) -> Tensor:
     """By the Newton-Schulz iteration, on whichever side gives the smaller square."""
-    is_tall, (linear, cubic, quintic) = matrix.shape[0] > matrix.shape[1], group["ns_coefficients"]
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    (linear, cubic, quintic) = group["ns_coefficients"]
     wide: Tensor = (matrix.mT if is_tall else matrix).to(group["dtype"])
     wide = wide / wide.norm().clamp(min=group["eps"])
     for _ in range(group["ns_steps"]):

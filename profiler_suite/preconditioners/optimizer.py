@@ -115,7 +115,8 @@ class BlockedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """One that is refused changes nothing. Our hooks run inside any of the user's."""
-        earlier, loaded = {"state": self.state, "param_groups": self.param_groups}, {}
+        earlier = {"state": self.state, "param_groups": self.param_groups}
+        loaded = {}
 
         def check(_: object, given: dict[str, Any]) -> None:
             check_origin(given, self.preconditioner)
@@ -151,18 +152,21 @@ class BlockedOptimizer(torch.optim.Optimizer):
     def _lacks_a_parameter(self, index: int) -> bool:
         if index >= len(self.param_groups):
             return True
-        held, group = len(self._layouts[index].parameters), self.param_groups[index]
+        held = len(self._layouts[index].parameters)
+        group = self.param_groups[index]
         return held < len(group["params"]) and held < len(self._trainable(group))
 
     def _trainable(self, group: dict[str, Any]) -> list[Tensor]:
         return [p for p in group["params"] if (p.requires_grad or p.grad is not None or p in self.state) and p.numel()]
 
     def _new_layout(self, index: int, was_unfrozen: bool) -> _Layout:
-        group, options = self.param_groups[index], self.group_options(index)
+        group = self.param_groups[index]
+        options = self.group_options(index)
         parameters = cut_parameters(self._trainable(group), options, self.merges_axes)
         stacks = build_stacks(parameters, VARIANTS[self.preconditioner], options)
         missed = dict(zip(group["params"], group.get("steps_missed", ()), strict=False))
-        fresh, step = take_over(self.state, stacks, self.preconditioner), group["step"]
+        fresh = take_over(self.state, stacks, self.preconditioner)
+        step = group["step"]
         for blocked in parameters:
             blocked.steps_missed = step if blocked in fresh else min(missed.get(blocked.param, 0), step)
         _note_steps_missed(group, parameters)
@@ -178,7 +182,8 @@ class BlockedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         self._lay_out()
         for index, group in enumerate(self.param_groups):
-            layout, options = self._layouts[index], self.group_options(index)
+            layout = self._layouts[index]
+            options = self.group_options(index)
             for blocked in layout.parameters:
                 blocked.begin_step()
             _count_step(group, layout)

@@ -59,7 +59,8 @@ OPTION_NAMES = Options.__struct_fields__
 
 
 def resolve_options(preconditioner: str, given: Mapping[str, Any]) -> Options:
-    methods, values = METHODS[preconditioner], known_keys("", given, OPTION_NAMES)
+    methods = METHODS[preconditioner]
+    values = known_keys("", given, OPTION_NAMES)
     if preconditioner == "adagrad":
         values.setdefault("epsilon", ADAGRAD_EPSILON)
     if methods:

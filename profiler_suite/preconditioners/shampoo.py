@@ -37,7 +37,9 @@ def multiply_axes(blocks: Tensor, matrices: Sequence[Tensor], scratch: Scratch, 
 
     Each product consumes the first axis and appends it as the last, so after one round nothing needs permuting.
     """
-    count, shape, dtype = blocks.shape[0], blocks.shape, matrices[0].dtype
+    count = blocks.shape[0]
+    shape = blocks.shape
+    dtype = matrices[0].dtype
     rest = math.prod(shape[1:])
     current = scratch.cast("widened", blocks, dtype)
     for axis, matrix in enumerate(matrices):
@@ -78,7 +80,8 @@ class Shampoo(Variant, ABC):
                 factor.mul_(beta2).add_(batch.scratch.cast("widened", product, factor.dtype), alpha=weight)
 
     def refresh(self, batch: Batch) -> set[int]:
-        failed, factors = set[int](), per_axis(batch, "factor")
+        failed = set[int]()
+        factors = per_axis(batch, "factor")
         threads = threads_for(max(factors, key=Tensor.numel))
         with one_torch_thread_if(threads > 1):
             for axis, factor in enumerate(factors):
@@ -114,7 +117,9 @@ class Shampoo(Variant, ABC):
 
 def _unfold(blocks: Tensor, axis: int, scratch: Scratch) -> tuple[Tensor, Tensor]:
     """Each block as a matrix with one row for each index along `axis`, and its transpose."""
-    count, length, is_matrix = blocks.shape[0], blocks.shape[axis], blocks.dim() == 3
+    count = blocks.shape[0]
+    length = blocks.shape[axis]
+    is_matrix = blocks.dim() == 3
     if axis == blocks.dim() - 1:
         columns = blocks if is_matrix else blocks.reshape(count, -1, length)
         return columns.transpose(1, 2), columns

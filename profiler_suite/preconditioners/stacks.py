@@ -39,20 +39,24 @@ class Blocked:
         elif grad.is_sparse:
             raise ValueError("sparse gradients are not supported; build the layer with sparse=False")
         elif self._is_one_block:
-            self.weights, self.grads = [self.param], [grad]
+            self.weights = [self.param]
+            self.grads = [grad]
         else:
             self.grads = self._cut(grad)
             if not self.param.is_contiguous():
                 self._copy = self.param.contiguous()
-                self.weights, self._address = self._cut(self._copy), -1
+                self.weights = self._cut(self._copy)
+                self._address = -1
             elif self._address != self.param.data_ptr():
-                self.weights, self._address = self._cut(self.param.detach()), self.param.data_ptr()
+                self.weights = self._cut(self.param.detach())
+                self._address = self.param.data_ptr()
 
     def end_step(self) -> None:
         self.grads = []
         if self._copy is not None:
             self.param.copy_(self._copy)
-            self._copy, self.weights = None, []
+            self._copy = None
+            self.weights = []
 
     def _cut(self, tensor: Tensor) -> list[Tensor]:
         merged = tensor.reshape(self.merged)

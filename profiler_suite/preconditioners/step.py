@@ -25,7 +25,8 @@ def step_stack(stack: Stack, variant: Variant, options: Options, step: int, scra
 
 
 def _step_run(batch: Batch, variant: Variant, stack: Stack, run: range) -> None:
-    options, members = batch.options, stack.members[run.start : run.stop]
+    options = batch.options
+    members = stack.members[run.start : run.stop]
     weights = [blocked.weights[block] for blocked, block in members]
     grads = [blocked.grads[block] for blocked, block in members]
     # Everything downstream is linear in the filtered gradient, so its bias correction waits for the update.
@@ -52,7 +53,8 @@ def _filter_in_place(batch: Batch, grads: list[Tensor]) -> list[Tensor]:
 
 
 def _direction(batch: Batch, variant: Variant, stack: Stack, run: range, grads: list[Tensor], scale: float) -> Tensor:
-    options, graft = batch.options, batch.options.grafting
+    options = batch.options
+    graft = batch.options.grafting
     refreshes = variant.has_refresh and options.refreshes_at(batch.step)
     with Scope("statistics"):
         grad = _gather(grads, batch.scratch)

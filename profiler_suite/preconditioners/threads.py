@@ -37,7 +37,8 @@ def threads_for(matrices: Tensor) -> int:
     """1 where the batch should stay one call, as it must for anything that intercepts this thread's ops."""
     if not matrices.is_cpu or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return 1
-    threads, (count, length) = torch.get_num_threads(), matrices.shape[:2]
+    threads = torch.get_num_threads()
+    (count, length) = matrices.shape[:2]
     is_worth_it = matrices.numel() >= MIN_ELEMENTS and count >= min(threads, length // ROWS_PER_LAPACK_THREAD)
     return min(threads, count) if is_worth_it else 1
 

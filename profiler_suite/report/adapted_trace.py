@@ -105,7 +105,8 @@ class _Adapter:
         return self._thread_numbers.setdefault(str(tid), len(self._thread_numbers) + 1)
 
     def host_events(self) -> Iterator[dict[str, Any]]:
-        trace, host = self._trace, self._trace.host
+        trace = self._trace
+        host = self._trace.host
         lanes = [(int(pid) if pid.isdecimal() else pid, self._thread(tid)) for pid, tid in trace.lanes]
         start, end = _microseconds(host.start - self._origin), _microseconds(host.end - self._origin)
         columns = host.name, host.kind, host.lane, start, end - start, host.shape, host.link, self._ids
@@ -114,9 +115,12 @@ class _Adapter:
             for number, kind, lane, ts, dur, shape, link, own_id in zip(
                 *(c[rows].tolist() for c in columns), strict=True
             ):
-                name, args, category = trace.names[number], dict[str, Any]({"External id": own_id}), "cpu_op"
+                name = trace.names[number]
+                args = dict[str, Any]({"External id": own_id})
+                category = "cpu_op"
                 if kind == Kind.RUNTIME:
-                    category, args["correlation"] = "Runtime", link
+                    category = "Runtime"
+                    args["correlation"] = link
                 elif name.startswith(("nccl:", "gloo:")):
                     category = "user_annotation"
                 elif (inputs := trace.inputs(shape))[0] is not None:

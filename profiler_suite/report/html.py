@@ -30,11 +30,13 @@ def _inline(content: str) -> Markup:
 def _timeline_data(report: Report) -> dict[int, Markup]:
     """JSON for each timeline, by its id, for as many as fit."""
     steps: list[Timeline] = [t for s in report.sections for b in s.blocks if isinstance(b, Timelines) for t in b.steps]
-    data, used = {}, 0
+    data = {}
+    used = 0
     for step in steps:
         encoded = as_script_data(step)
         if step.spans and used + len(encoded.encode()) <= MAX_TIMELINE_BYTES:
-            data[id(step)], used = Markup(encoded), used + len(encoded.encode())
+            data[id(step)] = Markup(encoded)
+            used = used + len(encoded.encode())
     return data
 
 

@@ -28,15 +28,19 @@ def as_script_data(value: object) -> str:
 def held_rows(report: Report) -> dict[int, HeldRows]:
     """By each table's id. The short ones go first, and leave what they do not need to the long ones."""
     tables = [block for section in report.sections for block in section.blocks if isinstance(block, Table)]
-    held, rows_left, bytes_left = {}, MAX_MARKUP_ROWS_IN_ALL, MAX_DATA_BYTES
+    held = {}
+    rows_left = MAX_MARKUP_ROWS_IN_ALL
+    bytes_left = MAX_DATA_BYTES
     for done, table in enumerate(sorted(tables, key=lambda table: len(table.rows))):
-        sharing, shown = len(tables) - done, len(table.rows[: table.shown])
+        sharing = len(tables) - done
+        shown = len(table.rows[: table.shown])
         markup = min(len(table.rows), max(shown, min(MAX_MARKUP_ROWS, rows_left // sharing)))
         encoded = [as_script_data(list(map(_as_data, table.cells(row)))) for row in table.rows[markup:MAX_ROWS]]
         sizes = list(itertools.accumulate((len(row.encode()) for row in encoded), initial=0))
         kept = sum(size <= bytes_left // sharing for size in sizes) - 1
         held[id(table)] = HeldRows(markup, markup + kept, Markup(f"[{','.join(encoded[:kept])}]" if kept else ""))
-        rows_left, bytes_left = rows_left - (markup - shown), bytes_left - sizes[kept]
+        rows_left = rows_left - (markup - shown)
+        bytes_left = bytes_left - sizes[kept]
     return held
 
 

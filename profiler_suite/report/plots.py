@@ -21,7 +21,9 @@ from profiler_suite.report.blocks import PHASE_COLOURS, Bar, BarChart, Chart, Re
 
 INK = "#7d8590"
 WIDE, NARROW = 9.0, 4.0  # inches
-CHARACTER_IN, BOLD_CHARACTER_IN, LINE_IN = 0.082, 0.096, 0.18
+CHARACTER_IN = 0.082
+BOLD_CHARACTER_IN = 0.096
+LINE_IN = 0.18
 MAX_LEGEND_ENTRIES = 14
 LABEL_LIMIT = 34
 MAX_BARS = 30
@@ -89,21 +91,23 @@ def _log_ticks(axis: Axis, low: float, high: float, is_narrow: bool = False) -> 
 
 def _bars(chart: BarChart, width_in: float, top_in: float) -> Figure:
     """In a narrow figure each label stands above its bar, and the phases go below the times."""
-    bars, is_narrow = chart.bars[-MAX_BARS:], width_in < WIDE
-    groups, phases = len(bars[0].values), [name for name in PHASE_COLOURS if any(name in bar.phases for bar in bars)]
+    bars = chart.bars[-MAX_BARS:]
+    is_narrow = width_in < WIDE
+    groups = len(bars[0].values)
+    phases = [name for name in PHASE_COLOURS if any(name in bar.phases for bar in bars)]
     handles = [Patch(color=PHASE_COLOURS[name], label=name) for name in phases]
     handles += [Patch(color=colour, label=name) for name, colour in zip(chart.legend, SERIES_COLOURS, strict=False)]
     # Fixed margins, since a layout engine would take longer than the drawing.
-    columns, x_label = 3 if is_narrow else 6, _wrapped(f"{chart.x_label} (log scale)", width_in - 0.4)
+    columns = 3 if is_narrow else 6
+    x_label = _wrapped(f"{chart.x_label} (log scale)", width_in - 0.4)
     top_in += 0.24 * math.ceil(len(handles) / columns)
-    bars_in, bottom_in = (
-        len(bars) * (0.12 + 0.2 * groups + 0.18 * is_narrow) + 0.05,
-        0.55 + LINE_IN * x_label.count("\n"),
-    )
+    bars_in = len(bars) * (0.12 + 0.2 * groups + 0.18 * is_narrow) + 0.05
+    bottom_in = 0.55 + LINE_IN * x_label.count("\n")
     height = top_in + (bars_in + bottom_in) * (2 if is_narrow and phases else 1)
     figure = Figure((width_in, height))
     left = 0.05 if is_narrow else 0.03 + 0.0088 * max(len(_label(bar.label)) for bar in bars)
-    width, top = (0.95 - left) * (0.48 if phases and not is_narrow else 1), 1 - top_in / height
+    width = (0.95 - left) * (0.48 if phases and not is_narrow else 1)
+    top = 1 - top_in / height
     axes = figure.add_axes((left, top - bars_in / height, width, bars_in / height))
     thickness = 0.55 if is_narrow else 0.8
     low, high = _range_of(chart, bars, room=0.36 if phases or is_narrow else 0.16)
@@ -146,13 +150,15 @@ def _name_rows(axes: Axes, bars: list[Bar], is_narrow: bool) -> None:
 
 
 def _draw_bars(axes: Axes, chart: BarChart, bars: list[Bar], thickness: float) -> None:
-    low, groups = axes.get_xlim()[0], len(bars[0].values)
+    low = axes.get_xlim()[0]
+    groups = len(bars[0].values)
     if chart.band:
         axes.axvspan(*chart.band, color=INK, alpha=0.15, linewidth=0)
         axes.axvline(1, color=INK, linewidth=0.8)
     for row, bar in enumerate(bars):
         for group, (value, label, interval) in enumerate(itertools.zip_longest(bar.values, bar.texts, bar.intervals)):
-            y, colour = row + (group - (groups - 1) / 2) * thickness / groups, SERIES_COLOURS[group]
+            y = row + (group - (groups - 1) / 2) * thickness / groups
+            colour = SERIES_COLOURS[group]
             if value <= 0:
                 continue
             if interval:
@@ -182,7 +188,8 @@ def _phase_shares(axes: Axes, rows: list[dict[str, float]], thickness: float) ->
 
 def _lines(chart: Chart, width_in: float, top_in: float) -> Figure:
     """The legend stands beside the plot, or in a narrow figure below it."""
-    is_narrow, x_label = width_in < WIDE, _wrapped(_label(chart.x_label, 70), width_in - 1)
+    is_narrow = width_in < WIDE
+    x_label = _wrapped(_label(chart.x_label, 70), width_in - 1)
     # The space is there because matplotlib hides a label that starts with an underscore.
     labels = [" " + "\n ".join(textwrap.wrap(_label(one.label, 90), 42 if is_narrow else 30)) for one in chart.series]
     labels = [label for label in labels if label.strip()][:MAX_LEGEND_ENTRIES]

@@ -37,7 +37,8 @@ class Output:
     """A claimed folder, or none. An earlier run in it stays whole until the new one is."""
 
     def __init__(self, claim: store.RunFolder | None, is_cleared: bool = False) -> None:
-        self._claim, self._is_cleared = claim, is_cleared
+        self._claim = claim
+        self._is_cleared = is_cleared
 
     @property
     def folder(self) -> Path:
@@ -49,7 +50,8 @@ class Output:
         """Each is a file, or a run's folder."""
         if self._claim is None:
             return False
-        folder, inputs = real(self._claim.path), {real(file) for one in paths for file in (one, one / store.RESULTS)}
+        folder = real(self._claim.path)
+        inputs = {real(file) for one in paths for file in (one, one / store.RESULTS)}
         is_unfinished = any(path.is_relative_to(folder / store.UNFINISHED) for path in inputs)
         return is_unfinished or not inputs.isdisjoint(folder / file for file in run_files(folder))
 

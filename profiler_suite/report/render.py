@@ -76,7 +76,8 @@ def _texts(run: Analysis, report: Report) -> dict[str, str]:
     """For each optimizer its own section, and for the costliest the rest of the report too."""
     from profiler_suite.report.markdown import render_markdown
 
-    texts, names = {}, [result.name for result in run.optimizers if result.time]
+    texts = {}
+    names = [result.name for result in run.optimizers if result.time]
     for name in names:
         own = [section for section in report.sections if isinstance(section.title, Name) and section.title == name]
         points = [point for point in report.points if point.startswith(code(name))]

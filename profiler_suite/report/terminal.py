@@ -78,7 +78,8 @@ def _table(block: Table, width: int) -> RichTable:
     for name in block.expendable:
         if sum(widths.values()) - 2 > width:
             widths.pop(name, None)
-    kept, numeric = [n for n, name in enumerate(block.columns) if name in widths], block.numeric()
+    kept = [n for n, name in enumerate(block.columns) if name in widths]
+    numeric = block.numeric()
     table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for n in kept:
         table.add_column(_text(block.columns[n]), justify="right" if numeric[n] else "left", overflow="fold")

@@ -49,7 +49,8 @@ class RunFolder:
     """A folder claimed for one run. If anything is in the way, the run is built beside it, in `work`, until `swap`."""
 
     def __init__(self, out: str | os.PathLike[str] | None, name: str, force: bool = False, beside: str = UNFINISHED):
-        self._beside, self._owns_beside = beside, False
+        self._beside = beside
+        self._owns_beside = False
         try:
             self.path = _new_default_folder(name) if out is None else named_path(out, "--out")
             self._created = out is None or not self.path.exists()
@@ -79,7 +80,8 @@ class RunFolder:
 
     def clear(self) -> None:
         """Drop what an unfinished run left beside the folder's own."""
-        self._owns_beside, beside = True, self.path / self._beside
+        self._owns_beside = True
+        beside = self.path / self._beside
         if beside.is_symlink() or beside.is_file():
             beside.unlink()
         shutil.rmtree(beside, ignore_errors=True)

@@ -18,7 +18,9 @@ from profiler_suite.results.swap import finish_interrupted_swap
 
 RESULTS = "results.json"
 TIMELINES = "timelines.json"
-MARKDOWN, HTML, CSV = "report.md", "report.html", "sweep.csv"
+MARKDOWN = "report.md"
+HTML = "report.html"
+CSV = "sweep.csv"
 CHROME = "chrome"
 TENSORBOARD = "tensorboard"
 PLOTS = "plots"

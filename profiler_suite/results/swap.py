@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 OURS = ".profsuite"  # how the names of our working files begin
-LOCK, _DECIDED, _TO_REMOVE = f"{OURS}.lock", f"{OURS}.swap", f"{OURS}.remove"
+LOCK = f"{OURS}.lock"
+_DECIDED = f"{OURS}.swap"
+_TO_REMOVE = f"{OURS}.remove"
 
 
 def lock_of(folder: Path) -> "filelock.BaseFileLock":

@@ -36,7 +36,8 @@ def _contents(stream: Stream, file: Path | None, members: Iterator[int]) -> Iter
         yield Source(stream, file)
         return
     for member, opened in _zip_members(stream, file) if is_zip else _tar_members(stream):
-        name, parts = f"{stream.name}/{member}", member.parts
+        name = f"{stream.name}/{member}"
+        parts = member.parts
         stream.allowance.check()
         if next(members) > MAX_MEMBERS:
             raise TraceError(
@@ -81,7 +82,8 @@ def _tar_members(stream: Stream) -> Iterator[tuple[PurePosixPath, Any]]:
 def _zip_members(stream: Stream, file: Path | None) -> Iterator[tuple[PurePosixPath, Any]]:
     with contextlib.ExitStack() as opened:
         if file and not stream.layer:
-            whole, stream.allowance.bytes_by_layer[0] = stream.file, file.stat().st_size
+            whole = stream.file
+            stream.allowance.bytes_by_layer[0] = file.stat().st_size
         else:  # its list of files comes last
             whole = opened.enter_context(tempfile.TemporaryFile())
             _spool(stream, whole)

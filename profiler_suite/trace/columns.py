@@ -117,7 +117,8 @@ class Columns:
         kinds = np.array(local_kinds, np.int8)[local_ids]
         start = _start_ns(_column([event.ts for event in events], np.float64, len(events)), text)
 
-        is_span, is_memory = kinds < Kind.MEMORY, kinds == Kind.MEMORY
+        is_span = kinds < Kind.MEMORY
+        is_memory = kinds == Kind.MEMORY
         spans = events if is_span.all() else list(itertools.compress(events, is_span.tolist()))
         args = [event.args for event in spans]
         durations = _column([event.dur for event in spans], np.float64, len(spans))

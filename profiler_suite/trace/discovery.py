@@ -64,7 +64,8 @@ def path_or_input(given: str | os.PathLike[str], what: str) -> Path | None:
 
 def trace_files(paths: Iterable[str | os.PathLike[str]]) -> Found:
     """Each file once."""
-    found, seen = Found(), dict[Path, Path]()
+    found = Found()
+    seen = dict[Path, Path]()
     for path in [path_or_input(given, "a trace's path") for given in paths]:
         is_folder = path is not None and os.path.isdir(path)  # noqa: PTH112 (it accepts overlong names)
         for one in _search(path, seen) if path and is_folder else [path]:
@@ -87,7 +88,8 @@ def no_trace_in(name: str, left_out: list[LeftOut]) -> TraceError:
 
 
 def _search(folder: Path, seen: dict[Path, Path], in_a_run: bool = False) -> Iterator[Path | LeftOut]:
-    seen[real(folder)], in_a_run = folder, in_a_run or store.is_run(folder)
+    seen[real(folder)] = folder
+    in_a_run = in_a_run or store.is_run(folder)
     try:
         # Links last, so that a file goes by its own name.
         entries = sorted(os.scandir(folder), key=lambda entry: (entry.is_symlink(), entry.name))

@@ -9,7 +9,8 @@ def union_length(start: Array, end: Array) -> int:
     if len(start) == 0:
         return 0
     order = np.argsort(start, kind="stable")
-    start, reach = start[order], np.maximum.accumulate(end[order])
+    start = start[order]
+    reach = np.maximum.accumulate(end[order])
     return int(reach[0] - start[0] + np.maximum(reach[1:] - np.maximum(start[1:], reach[:-1]), 0).sum())
 
 
@@ -86,7 +87,8 @@ def with_descendants(parent: Array, values: Array) -> Array:
 
 
 def depths(parent: Array) -> Array:
-    depth, above = (parent >= 0).astype(np.int32), parent.copy()
+    depth = (parent >= 0).astype(np.int32)
+    above = parent.copy()
     while len(open_ := np.flatnonzero(above >= 0)):
         depth[open_] += depth[above[open_]]
         above[open_] = above[above[open_]]
@@ -96,7 +98,8 @@ def depths(parent: Array) -> Array:
 def merged(start: Array, end: Array) -> tuple[Array, Array]:
     """The same stretches of time, in order and with no overlap."""
     order = np.argsort(start, kind="stable")
-    start, reach = start[order], np.maximum.accumulate(end[order])
+    start = start[order]
+    reach = np.maximum.accumulate(end[order])
     opens = np.flatnonzero(start[1:] > reach[:-1]) + 1
     return np.concatenate([start[:1], start[opens]]), np.concatenate([reach[opens - 1], reach[-1:]])
 

@@ -29,7 +29,8 @@ def read_trace(path: Path, chunk_bytes: int = CHUNK_BYTES, parts: int | None = N
 
 def read_source(source: Source, chunk_bytes: int = CHUNK_BYTES, parts: int | None = None) -> Trace:
     """A large plain file is read in `parts`, each by its own process."""
-    path, (columns, notes) = source.name, _read_columns(source, chunk_bytes, parts)
+    path = source.name
+    (columns, notes) = _read_columns(source, chunk_bytes, parts)
     if columns.total_events == 0:
         remedy = "record at least one step and export the trace again"
         if notes.skipped_events:
@@ -56,14 +57,16 @@ def _read_part(path: Path, chunk_bytes: int, start: int, stop: int, bare_list: b
 
 
 def _scan(source: Source, chunk_bytes: int, stop: int, bare_list: bool) -> tuple[Columns, Notes, bool]:
-    columns, scanner = Columns(), Scanner(source, chunk_bytes, stop)
+    columns = Columns()
+    scanner = Scanner(source, chunk_bytes, stop)
     for _ in scanner.chunks(columns.add_chunk, bare_list):
         pass
     return columns, scanner.notes, scanner.stopped
 
 
 def _read_columns(source: Source, chunk_bytes: int, parts: int | None) -> tuple[Columns, Notes]:
-    path, first = source.file, source.stream.head.lstrip()[:1]
+    path = source.file
+    first = source.stream.head.lstrip()[:1]
     if not (path and first and source.is_plain_utf8 and (starts := _part_starts(path, parts))):
         return _scan(source, chunk_bytes, -1, False)[:2]
     bare_list = first == b"["

@@ -38,7 +38,8 @@ class Repairer:
         if first not in b"{[":
             return self._bare()
         self.position += 1
-        closer, items = (b"}" if first == b"{" else b"]"), list[Any]()
+        closer = b"}" if first == b"{" else b"]"
+        items = list[Any]()
         while self._peek() != closer:
             items.append((self._key(), self.value()) if first == b"{" else self.value(_END_IN_ARRAY))
             if self._peek() == b",":
@@ -92,7 +93,8 @@ class Repairer:
         assert match is not None
         if match.end() == len(self.data):
             raise Incomplete
-        self.position, word = match.end(), match[0].strip()
+        self.position = match.end()
+        word = match[0].strip()
         if word in _WORDS:
             return _WORDS[word]
         if number := _NUMBER.fullmatch(word):

@@ -62,9 +62,13 @@ class Scanner:
     def __init__(self, source: Source, chunk_bytes: int = CHUNK_BYTES, stop: int = -1) -> None:
         self.notes = Notes()
         self.stopped = False
-        self._source, self._blocks = source, source.blocks()
-        self._chunk_bytes, self._stop = chunk_bytes, stop
-        self._buffer, self._position, self._buffer_offset = b"", 0, source.start
+        self._source = source
+        self._blocks = source.blocks()
+        self._chunk_bytes = chunk_bytes
+        self._stop = stop
+        self._buffer = b""
+        self._position = 0
+        self._buffer_offset = source.start
 
     def chunks(self, decode: Callable[[bytes], T], bare_list: bool = False) -> Iterator[T]:
         """Yield what `decode` makes of JSON lists of events. It must raise ValueError on a list that it rejects."""
@@ -129,7 +133,8 @@ class Scanner:
         return False
 
     def _events(self, decode: Callable[[bytes], T], bare_list: bool) -> Iterator[T]:
-        size, after_comma = self._chunk_bytes, False
+        size = self._chunk_bytes
+        after_comma = False
         while (first := self._peek()) != b"]":
             to_stop = self._stop - self._buffer_offset - self._position
             if to_stop == 0:
@@ -138,7 +143,8 @@ class Scanner:
             if not first and bare_list:
                 return  # Chrome's format lets a bare list go unclosed
             if first == b",":
-                self._position, after_comma = self._position + 1, True
+                self._position = self._position + 1
+                after_comma = True
                 continue
             wanted = min(size, max(0, to_stop - MIN_CHUNK_BYTES)) if to_stop > 0 else size
             reach = wanted + 16 * _LOOKAHEAD_BYTES
@@ -151,7 +157,8 @@ class Scanner:
                 except ValueError:
                     pass
                 else:
-                    self._position, size = cut.end(), min(2 * size, self._chunk_bytes)
+                    self._position = cut.end()
+                    size = min(2 * size, self._chunk_bytes)
                     yield chunk
                     continue
             if size > MIN_CHUNK_BYTES:
@@ -228,7 +235,8 @@ class Scanner:
             parts.append(block)
             held += len(block)
         self._buffer_offset += self._position
-        self._buffer, self._position = b"".join(parts), 0
+        self._buffer = b"".join(parts)
+        self._position = 0
 
     def _peek(self) -> bytes:
         """Skip white space and return the next byte, or nothing at the end."""

@@ -73,7 +73,8 @@ def working_steps(trace: Trace) -> Array:
 @once_per_trace
 def optimizer_steps(trace: Trace) -> dict[str, Array]:
     """The calls of each optimizer, in time order. A step inside another, a subclass's or a wrapper's, is part of it."""
-    found, host = {}, trace.host
+    found = {}
+    host = trace.host
     steps = outermost(trace.parent, trace.named(lambda name: name.startswith(OPTIMIZER_STEP)))
     if EMPTY_STEP in trace.names:
         steps = np.delete(steps, np.setdiff1d(under(trace, steps)[trace.named(EMPTY_STEP.__eq__)], [-1]))
@@ -96,7 +97,8 @@ def with_subclass_calls_once(trace: Trace) -> Trace:
     """An op on a DTensor calls itself on the local shard. The outer call, with the whole shape, is dispatch."""
     if SUBCLASS_DISPATCH not in trace.names:
         return trace
-    name, dispatch = trace.host.name.copy(), trace.names.index(SUBCLASS_DISPATCH)
+    name = trace.host.name.copy()
+    dispatch = trace.names.index(SUBCLASS_DISPATCH)
     inner = np.flatnonzero(lookup(name, trace.parent) == dispatch)
     outer = trace.parent[trace.parent[inner]]
     name[outer[lookup(name, outer) == name[inner]]] = dispatch
@@ -136,7 +138,8 @@ def under(trace: Trace, roots: Array) -> Array:
 
 def during(trace: Trace, roots: Array) -> Array:
     """Like `under`, with backward threads assigned by time, since nothing nests them under the caller."""
-    host, position = trace.host, under(trace, roots)
+    host = trace.host
+    position = under(trace, roots)
     elsewhere = np.isin(host.lane, np.setdiff1d(host.lane[backward_nodes(trace)], host.lane[roots]))
     position[elsewhere] = enclosing(host.start[elsewhere], host.start[roots], host.end[roots])
     return position
@@ -147,7 +150,9 @@ def restrict(trace: Trace, scope: str, source: str) -> Trace:
     roots = outermost(trace.parent, _matching(trace, scope, source))
     kept = during(trace, roots) >= 0
     launched = lookup(kept, trace.launch, False).astype(np.bool_)
-    host, device, others = trace.host.take(kept), trace.device.take(launched), trace.device.take(~launched)
+    host = trace.host.take(kept)
+    device = trace.device.take(launched)
+    others = trace.device.take(~launched)
     start, end = trace.host.start[roots], trace.host.end[roots]
     in_scope = (enclosing(trace.memory.start, start, end) >= 0) & np.isin(trace.memory.lane, host.lane)
     window = trace.host.when(roots) | device.when(device.timed)

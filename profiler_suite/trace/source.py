@@ -20,7 +20,10 @@ STANDARD_INPUT = "standard input"
 class Source:
     def __init__(self, stream: Stream, file: Path | None = None, start: int = 0) -> None:
         """`file` holds it alone, and can be read again. A pipe cannot, nor can a part of an archive."""
-        self.stream, self.name, self.file, self.start = stream, stream.name, file, start
+        self.stream = stream
+        self.name = stream.name
+        self.file = file
+        self.start = start
         self._on_block: Callable[[bytes], object] = len
 
     @property

@@ -41,13 +41,12 @@ class Allowance:
     """What one file may unpack to, with all that it holds."""
 
     def __init__(self, name: str) -> None:
-        self._name, self.bytes_by_layer = name, Counter[int]()
+        self._name = name
+        self.bytes_by_layer = Counter[int]()
 
     def check(self, more_bytes: int = 0) -> None:
-        packed, unpacked = (
-            self.bytes_by_layer[0],
-            max((n for layer, n in self.bytes_by_layer.items() if layer), default=0),
-        )
+        packed = self.bytes_by_layer[0]
+        unpacked = max((n for layer, n in self.bytes_by_layer.items() if layer), default=0)
         if unpacked + more_bytes > min(MAX_UNPACKED_BYTES, max(RATIO_EXEMPT_BYTES, MAX_COMPRESSION_RATIO * packed)):
             raise TraceError(
                 f"{self._name} unpacks past the limit of 64 GiB or {MAX_COMPRESSION_RATIO} times its size; "
@@ -59,7 +58,10 @@ class Stream:
     """Read once, from the front. It ends where it is damaged, and says so."""
 
     def __init__(self, name: str, file: Any, packing: str = "", outer: "Stream | None" = None) -> None:
-        self.name, self.file, self._packing, self._outer = name, file, packing, outer
+        self.name = name
+        self.file = file
+        self._packing = packing
+        self._outer = outer
         self.layer: int = outer.layer + 1 if outer else 0
         self.allowance: Allowance = outer.allowance if outer else Allowance(name)
         if self.layer > MAX_LAYERS:
@@ -74,7 +76,8 @@ class Stream:
         return self._own_damage and ((self._outer and self._outer.damage) or self._own_damage)
 
     def read(self, size: int) -> bytes:
-        pieces, self._unread = [self._unread[:size]], self._unread[size:]
+        pieces = [self._unread[:size]]
+        self._unread = self._unread[size:]
         size -= len(pieces[0])
         while size > 0 and (piece := self._piece(size)):
             pieces.append(piece)

@@ -36,7 +36,8 @@ def build_parts(job: Job, workload: Workload) -> list[Part]:
 
 
 def build_share(job: Job, position: int, share: OptimizerAssignment, workload: Workload) -> list[Part]:
-    spec, described = share.spec, {name: one for one in share.parameters for name in one.tensor_names()}
+    spec = share.spec
+    described = {name: one for one in share.parameters for name in one.tensor_names()}
     named = {name: workload.named[name] for name in described}
     if options := spec.built_in_options():
         return [

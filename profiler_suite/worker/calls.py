@@ -68,7 +68,8 @@ RELEASE_ABOVE_EVENTS = 50_000
 
 class WorkerSession(WorkerCalls):
     def __init__(self, heartbeat: SendHeartbeat = lambda limit_s: None, clock: Clock = time.perf_counter) -> None:
-        self._heartbeat, self._clock = heartbeat, clock
+        self._heartbeat = heartbeat
+        self._clock = clock
         self._tree: SourceTree | None = None
         self._earlier: list[torch.Tensor] = []
         self._retries_in_warm_up = 0
@@ -98,7 +99,8 @@ class WorkerSession(WorkerCalls):
                 if probe_batches and config.workload.target
                 else []
             )
-        environment, free_bytes = describe_environment(device), None
+        environment = describe_environment(device)
+        free_bytes = None
         ceilings = machine_ceilings(device, environment) if with_ceilings else Ceilings()
         if device.type == "cuda":
             if with_ceilings:  # an optimizer may turn TF32 on by itself. This process measures nothing else
@@ -183,7 +185,8 @@ class WorkerSession(WorkerCalls):
         try:
             yield
         except Exception as error:
-            failure, refusal = self.failure(error), None
+            failure = self.failure(error)
+            refusal = None
             if not isinstance(failure, NonFinite):
                 with contextlib.suppress(Exception):  # the model's own passes may be what fails
                     refusal = explain_refusal(stepper.job, stepper.workload, stepper.steps + 1, self._heartbeat)

@@ -17,7 +17,8 @@ Place = tuple[int, Any]  # a mapping's identity, and a key in it
 
 def _mappings(optimizer: Any) -> Iterator[dict[Any, Any]]:
     """Where it, and any optimizer inside it, keeps its settings and state."""
-    pending, seen = [optimizer], set[int]()
+    pending = [optimizer]
+    seen = set[int]()
     while pending:
         if id(item := pending.pop()) in seen:
             continue

@@ -22,7 +22,8 @@ _NOT_DATA = tuple(f"{folder}{os.sep}" for folder in (sys.prefix, sys.base_prefix
 @contextlib.contextmanager
 def files_read(is_wanted: bool) -> Iterator[list[str]]:
     """Fill a list with the files that Python reads meanwhile. The hook stays, so the process must time nothing."""
-    found, modes = list[str](), dict[str, int]()
+    found = list[str]()
+    modes = dict[str, int]()
 
     def note(event: str, args: tuple[Any, ...]) -> None:
         if event == "open" and not isinstance(args[0], int):
@@ -44,7 +45,8 @@ def first_losses(config: Config, device: torch.device, batches: int, heartbeat: 
     They show a change in data that no file shows, as when a library reads it natively or from a server.
     """
     seed_everything(config.seed, device)
-    workload, found = build_workload(config, [], device), list[float]()
+    workload = build_workload(config, [], device)
+    found = list[float]()
     if not isinstance(workload, ModelGradients):
         return found
     with contextlib.suppress(Exception):  # measuring it will say why

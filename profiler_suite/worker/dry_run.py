@@ -91,14 +91,17 @@ class DryRun:
     ) -> None:
         """`jumps` says after which of its steps the optimizer's counters move ahead, and by how much."""
         self.jumps = dict(jumps or {})
-        self._bench, self._answers = bench, answers
+        self._bench = bench
+        self._answers = answers
         self.tally = OpCounter(OnMeta(answers).run) if on_meta else OpCounter(answers.record, bench.limit_bytes)
         self.steps: list[StepWork] = []
-        answers.step, module = 0, bench.module
+        answers.step = 0
+        module = bench.module
         seed_everything(bench.job.config.seed, bench.device)
         with self.tally:
             self._workload = bench.workload(parameters, META if on_meta else bench.device)
-            self._fixed_bytes, hooks = self.tally.live_bytes, count_hooks(module)
+            self._fixed_bytes = self.tally.live_bytes
+            hooks = count_hooks(module)
         self._earlier = live_tensors()
         with self.tally:
             job = replace(bench.job, is_sample=spec.preconditioner is not None)
@@ -110,7 +113,8 @@ class DryRun:
     def step(self) -> None:
         self._bench.heartbeat(self._bench.job.config.measure.timeout_s)
         self._answers.step += 1
-        optimizers, jump = [part.optimizer for part in self.parts], self.jumps.get(self._answers.step)
+        optimizers = [part.optimizer for part in self.parts]
+        jump = self.jumps.get(self._answers.step)
         earlier = counters.read_numbers(optimizers) if jump else {}
         with self.tally:
             self._workload.refill()
@@ -127,12 +131,14 @@ class DryRun:
     def weigh(self, steps: int = 0) -> DryRunMemory:
         """After so many steps in all."""
         while len(self.steps) < steps:
-            began, left = time.monotonic(), steps - len(self.steps) - 1
+            began = time.monotonic()
+            left = steps - len(self.steps) - 1
             self.step()
             if len(self.steps) > 1 and (seconds := left * (time.monotonic() - began)) > MAX_RUN_S:
                 raise MemoryUnknown(f"the {steps:,} steps to its first refresh would take {rough_duration(seconds)}")
         counter = StateCounter(self._workload.params, self._earlier, with_meta=True)
-        state, kept = sum(counter.by_optimizer([part.optimizer for part in self.parts])), counter.scratch_bytes
+        state = sum(counter.by_optimizer([part.optimizer for part in self.parts]))
+        kept = counter.scratch_bytes
         passing = max(0, self.tally.peak_bytes - self._fixed_bytes - state - kept)
         return DryRunMemory(state, kept, passing, counter.by_elements, self.steps)
 

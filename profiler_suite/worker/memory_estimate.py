@@ -85,15 +85,16 @@ def _built_in(bench: DryRunSetup, share: OptimizerAssignment) -> MemoryEstimate:
     options = share.spec.built_in_options()
     assert options is not None
     soon = {"precondition_frequency": HASTENED_PERIOD, "start_preconditioning_step": -1}
-    spec, side_by_side = (
-        msgspec.structs.replace(share.spec, options=share.spec.options | soon),
-        count_side_by_side(share),
-    )
-    sample, in_model, in_sample = list[Parameter](), 0, 0
+    spec = msgspec.structs.replace(share.spec, options=share.spec.options | soon)
+    side_by_side = count_side_by_side(share)
+    sample = list[Parameter]()
+    in_model = 0
+    in_sample = 0
     for (shape, dtype), count in count_pieces(share).items():
         largest = largest_tensor(shape, bool(options.method))
         height = max(1, min(count, stacks.MAX_STACK_ELEMENTS["meta"] // largest)) if options.batch_blocks else 1
-        blocks, abreast = min(height, MAX_STACKED), 2 if side_by_side[shape, dtype] else 1
+        blocks = min(height, MAX_STACKED)
+        abreast = 2 if side_by_side[shape, dtype] else 1
         shape = (*shape[:-1], abreast * shape[-1])
         sample.append(Parameter(name=str(len(sample)), shape=shape, count=math.ceil(blocks / abreast), dtype=dtype))
         in_model, in_sample = max(in_model, height * largest), max(in_sample, blocks * largest)
@@ -101,7 +102,8 @@ def _built_in(bench: DryRunSetup, share: OptimizerAssignment) -> MemoryEstimate:
     kept, passing = (n * in_model // in_sample for n in (weight.kept_bytes, weight.passing_bytes))
     tensors: dict[str, TensorMemory] = {}
     for kind in by_kind(share.parameters, by_name=False):
-        state, is_whole = state_bytes(OptimizerAssignment(spec, first_tensors(kind, 1))) or 0, bool(options.method)
+        state = state_bytes(OptimizerAssignment(spec, first_tensors(kind, 1))) or 0
+        is_whole = bool(options.method)
         own = TensorMemory(state, 0 if is_whole else state, 0, passing, passing, is_whole)
         tensors |= dict.fromkeys((one.name for one in kind), own)
     return MemoryEstimate(state_bytes(share) or 0, kept, passing, tensors)
@@ -109,7 +111,8 @@ def _built_in(bench: DryRunSetup, share: OptimizerAssignment) -> MemoryEstimate:
 
 def _foreign(bench: DryRunSetup, share: OptimizerAssignment) -> MemoryEstimate:
     rehearsal = run_at_small_scale(bench, share)
-    weigh, kinds = _weigher(bench, rehearsal), by_kind(share.parameters, by_name=share.spec.receives != "params")
+    weigh = _weigher(bench, rehearsal)
+    kinds = by_kind(share.parameters, by_name=share.spec.receives != "params")
     try:
         alone = [weigh(first_tensors(kind, 1)) for kind in kinds if rehearsal.takes_subsets]
         pairs = [
@@ -149,7 +152,8 @@ def _by_matrices(
     weigh: Weigh, stacks: list[Parameter], whole: DryRunMemory, own: TensorMemory
 ) -> dict[str, TensorMemory]:
     """New loads for stacks whose matrices are stepped each by itself: the arithmetic then goes with their number."""
-    first, rows = first_tensors(stacks, 2), stacks[0].shape[0]
+    first = first_tensors(stacks, 2)
+    rows = stacks[0].shape[0]
     try:
         cut = weigh([msgspec.structs.replace(stack, shape=(1, *stack.shape[1:])) for stack in first])
     except Exception:  # it is then taken to need the whole stack
@@ -173,9 +177,11 @@ def _added_up(
     alone: list[DryRunMemory],
     pairs: list[DryRunMemory | None],
 ) -> MemoryEstimate:
-    tensors, state = dict[str, TensorMemory](), rehearsal.fixed_bytes
+    tensors = dict[str, TensorMemory]()
+    state = rehearsal.fixed_bytes
     for kind, one, two in zip(kinds, alone, pairs, strict=True):
-        count, elements = count_tensors(kind), math.prod(kind[0].shape)
+        count = count_tensors(kind)
+        elements = math.prod(kind[0].shape)
         first = one.state_bytes - rehearsal.fixed_bytes
         further = two.state_bytes - one.state_bytes if two else first
         state += first + (count - 1) * further
@@ -215,10 +221,12 @@ def _undivided(
     """Each tensor is given its share by size, which is right for state that is shaped like the weights."""
     total = weight_bytes(share.parameters)
     like_weights = sum(whole.state_tensors[n] for n in {math.prod(one.shape) for one in share.parameters})
-    seconds, tensors = _period_seconds(whole.steps, rehearsal.period, bench.job.workload_info.ceilings), {}
+    seconds = _period_seconds(whole.steps, rehearsal.period, bench.job.workload_info.ceilings)
+    tensors = {}
     for one in share.parameters:
         part = math.prod(one.shape) * ITEM_BYTES[one.dtype] / total
-        state, is_whole = round(part * whole.state_bytes), whole.mixes_rows and len(one.shape) > 1
+        state = round(part * whole.state_bytes)
+        is_whole = whole.mixes_rows and len(one.shape) > 1
         tensors[one.name] = TensorMemory(
             state, state, 0, whole.passing_bytes, whole.passing_bytes, is_whole, part * seconds
         )

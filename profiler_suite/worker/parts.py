@@ -31,8 +31,13 @@ class Part(abc.ABC):
     replaces_state: bool  # it may free tensors that an earlier step made
 
     def __init__(self, name: str, share: int, spec: OptimizerSpec, optimizer: Any, tensors: list[str] | None) -> None:
-        self.name, self.share, self.spec, self.optimizer, self.tensors = name, share, spec, optimizer, tensors
-        self.schedules, self.unwatched_period = [Schedule(source="options")], 0
+        self.name = name
+        self.share = share
+        self.spec = spec
+        self.optimizer = optimizer
+        self.tensors = tensors
+        self.schedules = [Schedule(source="options")]
+        self.unwatched_period = 0
 
     def step(self) -> None:
         self.optimizer.step()
@@ -86,7 +91,8 @@ class BuiltInPart(Part):
         self, name: str, share: int, spec: OptimizerSpec, optimizer: Any, tensors: list[str], options: Options
     ) -> None:
         super().__init__(name, share, spec, optimizer, tensors)
-        self._options, period = options, options.precondition_frequency
+        self._options = options
+        period = options.precondition_frequency
         optimizer.counts_from_first_gradient = False  # so that all its parameters refresh in the steps that we expect
         if options.method:
             self.schedules = [
@@ -106,7 +112,8 @@ class BuiltInPart(Part):
         self.optimizer.steps_taken = step - 1
 
     def skip_to_refresh(self, plain_steps: int = 0) -> None:
-        options, following = self._options, self.optimizer.steps_taken + 1
+        options = self._options
+        following = self.optimizer.steps_taken + 1
         has_started = following > options.start_step
         until = -following % options.precondition_frequency if has_started else options.start_step - following
         self.optimizer.steps_taken += max(0, until - plain_steps)
@@ -130,7 +137,8 @@ class ForeignPart(Part):
     ) -> None:
         super().__init__(name, share, spec, optimizer, tensors)
         assert spec.target is not None
-        self._target, self._views = import_target(spec.target), views
+        self._target = import_target(spec.target)
+        self._views = views
         self.needs_watching = bool(spec.period) or self._target not in _NEVER_REFRESH
         self.refresh_above_ms = math.inf  # tells irregular refreshes by their time
         if callable(getattr(optimizer, "train", None)):

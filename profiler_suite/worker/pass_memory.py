@@ -22,7 +22,9 @@ from profiler_suite.worker.workloads.modules import held_tensors
 from profiler_suite.worker.workloads.sources import build_training_task
 
 MAX_OPS = 100_000  # about twenty seconds
-TARGET_CALLS, MIN_CALLS, CALLS_S = 16, 3, 3.0
+TARGET_CALLS = 16
+MIN_CALLS = 3
+CALLS_S = 3.0
 MAX_SPREAD = 1.1
 _PICKS_ROWS = (torch.ops.aten.index.Tensor, torch.ops.aten.index_select.default)  # of data that may stay on the host
 
@@ -38,7 +40,8 @@ class _Timeline:
     gradients: np.ndarray  # of those: the parameters' finished gradients
 
     def segments(self) -> list[PassSegment]:
-        found, start = [], 0
+        found = []
+        start = 0
         for place, ops in itertools.groupby(self.places):
             own = slice(start, start := start + len(list(ops)))
             activations = self.held[own] - self.gradients[own]
@@ -87,7 +90,8 @@ class PassCounter:
     def _largest(self, module: nn.Module, loss: Callable[[], Tensor], calls: int) -> _Timeline:
         """Of several calls, since a user's loss may draw batches of several sizes."""
         self._fakes.adopt(module)
-        recorder, began = _Recorder(self._fakes, module, self._is_gpu), time.monotonic()
+        recorder = _Recorder(self._fakes, module, self._is_gpu)
+        began = time.monotonic()
         timelines = [recorder.record(loss)]
         with contextlib.suppress(StopIteration):  # its data may run out
             while len(timelines) < calls and (len(timelines) < MIN_CALLS or time.monotonic() - began < CALLS_S):

@@ -53,7 +53,8 @@ def _see_step(part: Part, stepper: Stepper) -> SeenStep:
 
 class _Watch:
     def __init__(self, part: ForeignPart) -> None:
-        self._part, self._stated = part, part.spec.period
+        self._part = part
+        self._stated = part.spec.period
         (self._hint_name, self._hint), self._start = hints(part.optimizer)
         self._wanted = self._start + 2 * (self._stated or self._hint) + 2
         self.steps: list[SeenStep] = []
@@ -66,7 +67,8 @@ class _Watch:
         return self._found[len(self.steps)]
 
     def is_done(self, seconds: float) -> bool:
-        watched, stated = len(self.steps), self._stated
+        watched = len(self.steps)
+        stated = self._stated
         if seconds > pacing.MAX_WATCH_S and not (stated and watched <= self._start + stated):
             return True
         if watched < self._wanted:
@@ -86,8 +88,11 @@ class _Watch:
 
     def conclude(self, stepper: Stepper, is_stated: bool) -> str | None:
         """Sets the part's schedules, and returns a warning if they are in doubt."""
-        periods, stated = self._periods(), self._stated if is_stated else None
-        schedules, costliest, warning = periods.schedules, periods.schedules[0], None
+        periods = self._periods()
+        stated = self._stated if is_stated else None
+        schedules = periods.schedules
+        costliest = periods.schedules[0]
+        warning = None
         if stated and self._shows(stated):
             next(one for one in schedules if one.period == stated).source = "stated"
         elif stated and costliest.regular and costliest.refreshes_seen >= pacing.REGULAR_REFRESHES:
@@ -116,7 +121,9 @@ class _Watch:
         if not seen:
             by_offset = [[step.ms for n, step in numbered if n % period == offset] for offset in range(period)]
             seen = [max(range(period), key=lambda offset: min(by_offset[offset], default=0))]
-        schedule.period, schedule.offset, schedule.source = period, seen[-1] % period, "stated"
+        schedule.period = period
+        schedule.offset = seen[-1] % period
+        schedule.source = "stated"
         schedule.refresh_share = 1 / period if period > 1 else 0
         schedule.regular = schedule.known = True
 
@@ -125,6 +132,7 @@ class _Watch:
         steady = list(zip(self.steps[periods.first :], periods.kinds, strict=True))
         plain_ms = statistics.median([step.ms for step, kind in steady if not kind] or [0])
         refresh_ms = min(step.ms for step, kind in steady if index in kind)
-        position, samples = stepper.parts.index(self._part), [stepper.step() for _ in range(CALIBRATION_STEPS)]
+        position = stepper.parts.index(self._part)
+        samples = [stepper.step() for _ in range(CALIBRATION_STEPS)]
         unprofiled_ms = min(sample.ms_of(position) for sample in samples)
         self._part.refresh_above_ms = unprofiled_ms + max(0.0, refresh_ms - plain_ms) / 2

@@ -36,7 +36,9 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: boo
 
     Not on CUDA, where noise does not slow kernels, and every session risks losing some.
     """
-    began, best_ms, schedules = stepper.clock(), math.inf, stepper.schedules
+    began = stepper.clock()
+    best_ms = math.inf
+    schedules = stepper.schedules
     for _ in range(MAX_WINDOWS if stepper.device.type == "cpu" else 1):
         profiler, samples = _record_window(stepper, unprofiled_ms, shapes)
         times = StepTimes([Turn(samples=samples, probe_ms=0)], schedules)

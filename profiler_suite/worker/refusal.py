@@ -51,7 +51,8 @@ def explain_refusal(job: Job, workload: Workload, steps: int, heartbeat: SendHea
             if error := outcomes[kind]:
                 refused.append((parameter, error))
         if refused and (entry := _split_entry(job.optimizer, depth, share, [one for one, _ in refused], grads)):
-            (first, error), others = refused[0], sum(one.count for one, _ in refused) - 1
+            (first, error) = refused[0]
+            others = sum(one.count for one, _ in refused) - 1
             return (
                 f"{share.spec.target} refuses {first.name} ({text.shape(first.shape)})"
                 f"{f' and {others:,} more' if others else ''} ({text.shorten(text.one_line(error), 200)}); "
@@ -107,7 +108,8 @@ def _split_entry(
     grads: dict[str, Tensor | None],
 ) -> dict[str, Any] | None:
     """The optimizer's whole entry, with the one at `depth` kept from the refused tensors. None if it takes none."""
-    spec, is_sparse = share.spec, all(_is_sparse(parameter, grads) for parameter in refused)
+    spec = share.spec
+    is_sparse = all(_is_sparse(parameter, grads) for parameter in refused)
     if spec.parameters is None and takes_matrices_only(spec):  # once it is split, it gets kernels as matrices
         refused = [parameter for parameter in refused if parameter.role != "hidden"]
     names = {parameter.name for parameter in refused}

@@ -45,12 +45,16 @@ def replay(
     if plan.is_shrunk:
         torch.set_num_threads(1)
     seed_everything(feed.seed, device)
-    earlier_hooks, parts = count_hooks(workload.module), build_parts(_planned(job, plan), workload)
+    earlier_hooks = count_hooks(workload.module)
+    parts = build_parts(_planned(job, plan), workload)
     watches_passes = count_hooks(workload.module) > earlier_hooks  # as K-FAC does
-    scheduler, events = Scheduler(parts, feed), dict(EVENTS)
+    scheduler = Scheduler(parts, feed)
+    events = dict(EVENTS)
 
     buckets = min(MAX_BUCKETS, max(MIN_BUCKETS, SKETCHED_VALUES // (len(plan.steps) * len(params))))
-    sketch, draws_random, began = Sketcher(buckets, device), False, time.monotonic()
+    sketch = Sketcher(buckets, device)
+    draws_random = False
+    began = time.monotonic()
     was_missing = set(range(len(params)))  # any change shows in the first step, so that one proves no cause
     weights = [[sketch(param) for param in params]]
     with torch.compiler.set_stance("force_eager") if plan.is_long else contextlib.nullcontext():
@@ -87,9 +91,11 @@ def _check_pace(plan: ReplayPlan, step_s: float) -> None:
 
 def _planned(job: Job, plan: ReplayPlan) -> Job:
     """The job on the plan's tensors alone. On shrunken ones, a built-in would otherwise flatten every matrix."""
-    shares, wanted = [], set(plan.tensors)
+    shares = []
+    wanted = set(plan.tensors)
     for share in job.assignments:
-        spec, tensors = share.spec, first_tensors(share.parameters, count_tensors(share.parameters))
+        spec = share.spec
+        tensors = first_tensors(share.parameters, count_tensors(share.parameters))
         if plan.is_shrunk and (options := spec.built_in_options()):
             limit = min(options.max_preconditioner_dim, SHRUNK_LENGTHS[-1])
             spec = msgspec.structs.replace(spec, options=spec.options | {"max_preconditioner_dim": limit})

@@ -21,12 +21,17 @@ MAGNIFIED_WEIGHTS, MAGNIFIED_RATE = 1e4, 0.1
 
 # Positions count from 0. Settings take few values, since compiled code may be compiled again for each.
 NEW_TENSORS_EVERY = 4  # in the other steps the gradients are overwritten in place
-RATE_SHARES, RATE_STEPS = (1.0, 0.5, 0.2), 3
-BETA_POWERS, BETA_STEPS = (1.0, 1.5), 7
+RATE_SHARES = (1.0, 0.5, 0.2)
+RATE_STEPS = 3
+BETA_POWERS = (1.0, 1.5)
+BETA_STEPS = 7
 BETA_NAMES = ("betas", "beta", "beta1", "beta2", "momentum")
 LATE_UNTIL, UNUSED_UNTIL = 2, 13  # the second tensor joins late, and so does any that the workload leaves out
 SKIPPING = (10, 12, 15)  # in each, a third of the tensors have no gradient
-ZEROS_FROM, ZERO_RATE_AT, SPIKE_AT, SPIKE = 22, 33, 50, 30.0
+ZEROS_FROM = 22
+ZERO_RATE_AT = 33
+SPIKE_AT = 50
+SPIKE = 30.0
 EVENTS = {
     1: "the gradient tensors are first overwritten in place there",
     RATE_STEPS: "the learning rate first changes there",
@@ -43,7 +48,8 @@ class Gradients:
 
     def __init__(self, workload: Workload, params: list[Tensor], feed: ReplayInputs, plan: ReplayPlan) -> None:
         device = params[0].device
-        self._params, self._feed = params, feed
+        self._params = params
+        self._feed = feed
         self._generator = torch.Generator(device).manual_seed(feed.seed)
         self.nudges = torch.Generator(device).manual_seed(feed.nudge)
         workload.forward_backward()
@@ -124,8 +130,11 @@ class Scheduler:
     """Changes the rates, betas and momentum in the optimizers' groups, as torch's schedulers do."""
 
     def __init__(self, parts: Sequence[Part], feed: ReplayInputs) -> None:
-        self._parts, self._rates = parts, LearningRates(parts)
-        self._share, self._power, self._has_extremes = 1.0, 1.0, feed.has_extremes
+        self._parts = parts
+        self._rates = LearningRates(parts)
+        self._share = 1.0
+        self._power = 1.0
+        self._has_extremes = feed.has_extremes
         self._suspended: list[float] = []
         if feed.magnifies and (rates := self._rates.read()):
             self._rates.multiply(10 ** max(0, round(math.log10(MAGNIFIED_RATE / max(rates)))))

@@ -41,7 +41,8 @@ def _unpickle(message: bytes) -> Any:
 def serve(connection: Connection) -> None:
     session = WorkerSession(heartbeat := _HeartbeatSender(connection))
     while True:
-        message, heartbeat.last = connection.recv_bytes(), None
+        message = connection.recv_bytes()
+        heartbeat.last = None
         try:
             method, args, kwargs = _unpickle(message)
             del message  # it may hold a whole model

@@ -58,13 +58,15 @@ def shrunk(parameter: Parameter) -> Parameter:
 def run_at_small_scale(bench: DryRunSetup, share: OptimizerAssignment) -> SmallScaleRun:
     small = list(map(shrunk, share.parameters))
     alike = by_kind(small, by_name=False)
-    tensors, takes_subsets = [first_tensors(group, 1)[0] for group in alike], True
+    tensors = [first_tensors(group, 1)[0] for group in alike]
+    takes_subsets = True
     try:
         found = _watch(bench, share.spec, tensors)
     except MemoryUnknown:
         raise
     except Exception:
-        tensors, takes_subsets = first_tensors(small, MAX_TENSORS), False
+        tensors = first_tensors(small, MAX_TENSORS)
+        takes_subsets = False
         found = _watch(bench, share.spec, tensors)
     if found.steps > FEW_STEPS or not found.is_complete:
         with contextlib.suppress(Exception):  # it may refuse so short a period
@@ -96,7 +98,10 @@ def _watch(bench: DryRunSetup, spec: OptimizerSpec, tensors: list[Parameter], br
     needed = max(start for _, start in hinted) + 2 * period + 2
     is_known = briefly or not any(part.needs_watching for part in run.parts)
     limit_s = UNHASTENED_WATCH_S if _sooner(spec) else HINTED_WATCH_S
-    began, seen, changes, grown = time.monotonic(), set[object](), list[int](), list[int]()
+    began = time.monotonic()
+    seen = set[object]()
+    changes = list[int]()
+    grown = list[int]()
     while (seconds := time.monotonic() - began) < limit_s or len(run.steps) < FEW_STEPS:
         usual = 0 if is_known else WATCHED_STEPS if seconds < WATCH_S else MIN_WATCHED_STEPS
         if len(run.steps) >= max(needed, usual, 2 * max(grown, default=0) * (len(run.steps) < WATCHED_STEPS)):
@@ -129,7 +134,9 @@ def _may_add_state(part: Part) -> bool:
 def _add_late_state(bench: DryRunSetup, found: SmallScaleRun, tensors: list[Parameter]) -> None:
     """Jump to each step at which something new may begin, and keep the jumps after which the state is larger."""
     run = DryRun(bench, found.spec, tensors, RecordedValues(), on_meta=False)
-    held, counted, late = run.weigh(found.steps).state_bytes, found.steps, list[int]()
+    held = run.weigh(found.steps).state_bytes
+    counted = found.steps
+    late = list[int]()
     pending = set(telling_steps([part.optimizer for part in run.parts], found.steps))
     while pending:
         pending.remove(step := min(pending))

@@ -48,8 +48,12 @@ class Stepper:
         heartbeat: SendHeartbeat = lambda limit_s: None,
         clock: Clock = time.perf_counter,
     ) -> None:
-        self.job, self.workload, self.parts = job, workload, parts
-        self.device, self.heartbeat, self.clock = device, heartbeat, clock
+        self.job = job
+        self.workload = workload
+        self.parts = parts
+        self.device = device
+        self.heartbeat = heartbeat
+        self.clock = clock
         self.steps = 0
         self.probe = Probe(device)
         is_cold = job.config.measure.cache == "cold"
@@ -65,7 +69,8 @@ class Stepper:
 
     def step(self, observer: Observer = UNOBSERVED) -> Sample:
         self.heartbeat(observer.patience * self.job.config.measure.timeout_s)
-        workload, forward_backward_ms = self.workload, None
+        workload = self.workload
+        forward_backward_ms = None
         with observer.set_up():
             workload.refill()
             if self._flush and not workload.has_passes:
@@ -105,7 +110,8 @@ class Stepper:
         return time_ms(observed if observer.step else work, self.device, self.clock), laps.lengths_ms() or None
 
     def _due(self, part_ms: list[float]) -> tuple[int, ...]:
-        due, earlier = list[int](), 0
+        due = list[int]()
+        earlier = 0
         for part, ms in zip(self.parts, part_ms, strict=True):
             due += [earlier + index for index in part.refreshed(self.steps, ms)]
             earlier += len(part.schedules)
@@ -132,5 +138,6 @@ class Stepper:
         current = self._compare_parameters()
         if not self.workload.has_passes:
             self._fingerprint = current
-        moved, self._moved = self._moved, False
+        moved = self._moved
+        self._moved = False
         return moved, self._finite

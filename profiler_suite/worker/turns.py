@@ -9,7 +9,9 @@ from profiler_suite.worker.stepper import Stepper
 
 
 def take_turn(stepper: Stepper) -> Turn:
-    probe_ms, began, schedules = stepper.probe(), stepper.clock(), stepper.schedules
+    probe_ms = stepper.probe()
+    began = stepper.clock()
+    schedules = stepper.schedules
     samples = [stepper.step()]
     while not turn_is_over(samples, schedules, stepper.clock() - began):
         for position in parts_to_skip(samples, schedules, turn_plain_steps(samples, schedules)):

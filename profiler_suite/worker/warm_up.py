@@ -11,7 +11,9 @@ STEPS_TO_FIRST_REFRESH = 2
 
 
 def warm_up(stepper: Stepper) -> WarmUp:
-    step_ms, warnings, known = [stepper.step().ms], list[str](), stepper.job.schedules
+    step_ms = [stepper.step().ms]
+    warnings = list[str]()
+    known = stepper.job.schedules
     for part in stepper.parts:
         part.skip_to_refresh(STEPS_TO_FIRST_REFRESH - 1)
     if not any(part.needs_watching for part in stepper.parts):

@@ -27,7 +27,8 @@ def observed_steps(
     stepper: Stepper, observer: Observer, plain_wanted: int, every_step: bool = False
 ) -> Iterator[Sample]:
     """Unless `every_step` is wanted, those that only lead up to a refresh go unobserved."""
-    samples, schedules = list[Sample](), stepper.schedules
+    samples = list[Sample]()
+    schedules = stepper.schedules
     while not pacing.window_is_complete(samples, schedules, plain_wanted):
         for position in pacing.parts_to_skip(samples, schedules, plain_wanted):
             stepper.parts[position].skip_to_refresh()
@@ -76,7 +77,8 @@ def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> lis
 
 class LineWindows:
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, on_cuda = stepper, stepper.device.type == "cuda"
+        self._stepper = stepper
+        on_cuda = stepper.device.type == "cuda"
         self._own = {part: OwnCode(part.optimizer, Path.cwd()) for part in stepper.parts}
         self._probes = {with_ops: LineProbe(with_ops, on_cuda) for with_ops in (False, True)}
 

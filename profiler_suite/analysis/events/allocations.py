@@ -14,7 +14,8 @@ _ALLOCATORS = {"aten::empty", "aten::empty_strided", "aten::empty_like", "aten::
 
 
 def memory_use(trace: Trace) -> list[MemoryUse]:
-    memory, uses = trace.memory, list[MemoryUse]()
+    memory = trace.memory
+    uses = list[MemoryUse]()
     if len(memory.start) == 0:
         return uses
     op_name = lookup(trace.host.name, _allocating_ops(trace)) + 1
@@ -41,7 +42,8 @@ def memory_use(trace: Trace) -> list[MemoryUse]:
 def _allocating_ops(trace: Trace) -> Array:
     host, memory = trace.host, trace.memory
     event = innermost(memory.lane, memory.start, host.lane, host.start, host.end, trace.parent)
-    op, is_allocator = lookup(trace.op_of, event), trace.named(_ALLOCATORS.__contains__)
+    op = lookup(trace.op_of, event)
+    is_allocator = trace.named(_ALLOCATORS.__contains__)
     while True:
         caller = lookup(trace.op_of, lookup(trace.parent, op))
         if not (climbs := (caller >= 0) & lookup(is_allocator, op, False).astype(np.bool_)).any():

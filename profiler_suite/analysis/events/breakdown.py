@@ -44,7 +44,8 @@ def _device_time(trace: Trace, steps: Array, device_step: Array) -> tuple[Array,
 
     A step's kernels often queue behind the backward pass's, and that wait is not the step's cost.
     """
-    device, timed = trace.device, trace.device.timed
+    device = trace.device
+    timed = trace.device.timed
     step, start, end = merged_by(device_step[timed], device.start[timed], device.end[timed])
     everything = trace.all_device_work
     begin, finish = turns_on_device(trace, steps, device_step, everything.timed)
@@ -56,7 +57,8 @@ def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> B
     """The whole recording, spread over its steps. `ops` are its unweighted ops, if they are at hand."""
     tally = _Tally(trace, np.full(len(trace.host), 1 / steps), np.full(len(trace.device), 1 / steps))
     result = tally.result(ops or CallGroups(trace, Kind.OP), waits_outside_ops=False, steps=steps)
-    result.profiled_ms, result.steps_seen = trace.span_ns / steps / NS_PER_MS, steps
+    result.profiled_ms = trace.span_ns / steps / NS_PER_MS
+    result.steps_seen = steps
     if len(trace.device):
         result.device_busy_ms = union_length(trace.device.start, trace.device.end) / steps / NS_PER_MS
     return result
@@ -69,7 +71,9 @@ def break_down_weighted(trace: Trace, weight: Array, device_weight: Array) -> Br
 
 class _Tally:
     def __init__(self, trace: Trace, weight: Array, device_weight: Array) -> None:
-        self.trace, self.weight, self.device_weight = trace, weight, device_weight
+        self.trace = trace
+        self.weight = weight
+        self.device_weight = device_weight
         self.phase = event_phases(trace)
         self.excess: Array | None = None  # summed with it, a quantity gives what unmarked refreshes add
         self.on_device = bool(device_weight.any())
@@ -108,12 +112,15 @@ class _Tally:
         return sorted((Phase(name=n, ms=ms, share=self._share(ms)) for n, ms in named if ms > 0), key=lambda p: -p.ms)
 
     def _ops(self, groups: CallGroups, steps: int) -> list[Op]:
-        by_phase, ops = self._groups_by_phase(groups), []
+        by_phase = self._groups_by_phase(groups)
+        ops = []
         for name, members in groups.by_name.items():
-            op, phase_ns = groups.op(name, self.on_device, steps), by_phase[:, members].sum(axis=1)
+            op = groups.op(name, self.on_device, steps)
+            phase_ns = by_phase[:, members].sum(axis=1)
             op.share = self._share(op.self_ms)
             if op.self_ms > 0:
-                op.phase, op.phase_share = PHASE_NAMES[int(phase_ns.argmax())], float(phase_ns.max() / phase_ns.sum())
+                op.phase = PHASE_NAMES[int(phase_ns.argmax())]
+                op.phase_share = float(phase_ns.max() / phase_ns.sum())
             ops.append(op)
         return sorted(ops, key=lambda op: (-op.self_ms, op.name))
 
@@ -130,7 +137,9 @@ class _Tally:
         return by_phase
 
     def _waits(self, outside_ops: bool) -> list[Wait]:
-        trace, syncs, waits = self.trace, syncs_in(self.trace), dict[str, Wait]()
+        trace = self.trace
+        syncs = syncs_in(self.trace)
+        waits = dict[str, Wait]()
         # Outside any op or optimizer step, a wait is the script's own, or the profiler's as it stops.
         own = np.flatnonzero((self.weight[syncs.call] > 0) & (outside_ops | (syncs.op != syncs.call)))
         own = own[np.argsort(syncs.start[own] - syncs.end[own], kind="stable")]  # the longest gives the location

@@ -8,7 +8,8 @@ from profiler_suite.trace.tree import Trace
 
 def callers(trace: Trace, events: Array) -> list[str | None]:
     """The frame around each host event, as in "train.py(12): log". Old traces give each op its own stack."""
-    frames, host = trace.asides.take(trace.asides.kind == Kind.FRAME), trace.host
+    frames = trace.asides.take(trace.asides.kind == Kind.FRAME)
+    host = trace.host
     parent = nest(frames.lane, frames.start, frames.end)
     around = innermost(host.lane[events], host.start[events], frames.lane, frames.start, frames.end, parent)
     shapes = host.shape[events].tolist()

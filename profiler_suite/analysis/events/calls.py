@@ -75,7 +75,8 @@ class CallGroups:
             for group in self.by_name[name]
         ]
         inputs.sort(key=lambda entry: (-entry.self_ms, entry.signature))
-        calls, self_ms = round(sum(entry.calls for entry in inputs), 9), sum(entry.self_ms for entry in inputs)
+        calls = round(sum(entry.calls for entry in inputs), 9)
+        self_ms = sum(entry.self_ms for entry in inputs)
         return Op(name=name, calls=calls, self_ms=self_ms, share=0.0, inputs=inputs)
 
 
@@ -87,7 +88,8 @@ def _group_events(trace: Trace, events: Array) -> tuple[Array, list[str], list[t
     )
     # Cells merge where texts differ in white space alone, or step markers in their number.
     groups: dict[tuple[str, str], int] = {}
-    group_of_cell, inputs = [], {}
+    group_of_cell = []
+    inputs = {}
     for name, shape in zip(*np.unravel_index(cells, grid), strict=True):
         decoded = trace.inputs(int(shape))
         group = groups.setdefault((row_name(trace.names[name]), repr(decoded)), len(groups))

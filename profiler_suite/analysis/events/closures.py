@@ -20,7 +20,8 @@ GUESSED_PASSES = (
 
 def with_passes_first(trace: Trace) -> Trace:
     """Each step's passes move to its front, and its scope begins after them. Nothing else changes its length."""
-    host, is_step = trace.host, trace.named(lambda name: name.startswith(OPTIMIZER_STEP))
+    host = trace.host
+    is_step = trace.named(lambda name: name.startswith(OPTIMIZER_STEP))
     if not is_step.any():
         return trace
     steps = outermost(trace.parent, is_step)
@@ -36,7 +37,8 @@ def with_passes_first(trace: Trace) -> Trace:
     at_start, at_end = (covered_before(edge[step], start, end) for edge in (host.start, host.end))
 
     def moved(times: Array) -> Array:
-        so_far, result = covered_before(times[events], start, end), times.copy()
+        so_far = covered_before(times[events], start, end)
+        result = times.copy()
         result[events] = np.where(is_pass, host.start[step] + so_far - at_start, times[events] + at_end - so_far)
         return result
 

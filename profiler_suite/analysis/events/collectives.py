@@ -55,15 +55,19 @@ class Collectives:
 
     def rows(self, weight: Array) -> list[Collective]:
         """By kind, costliest first. Each event counts `weight` times, and those that overlap count once."""
-        events, rows = self.events, dict[str, Collective]()
-        start, reach, order = events.start.copy(), dict[tuple[str, str], int](), np.flatnonzero(weight)
+        events = self.events
+        rows = dict[str, Collective]()
+        start = events.start.copy()
+        reach = dict[tuple[str, str], int]()
+        order = np.flatnonzero(weight)
         for index in order[np.argsort(start[order], kind="stable")].tolist():
             key = self.messages[index].name, self.devices[index]
             start[index] = min(max(start[index], reach.get(key, start[index])), events.end[index])
             reach[key] = max(reach.get(key, events.end[index]), events.end[index])
         hidden_ns = self.compute.inside(start, events.end)
         for index in order.tolist():
-            message, times = self.messages[index], float(weight[index])
+            message = self.messages[index]
+            times = float(weight[index])
             row = rows.setdefault(message.name, Collective(name=message.name))
             row.ms += times * int(events.end[index] - start[index]) / NS_PER_MS
             row.hidden_ms += times * int(hidden_ns[index]) / NS_PER_MS
@@ -86,12 +90,15 @@ def collectives_in(trace: Trace) -> Collectives | None:
     talks = is_kernel & trace.named(COMMUNICATION_KERNEL.search, work)
     if on_device := bool(talks.any()):
         own = talks[: len(trace.device)]
-        events, launch, compute = trace.device.take(own), trace.launch[own], work.when(is_kernel & ~talks)
+        events = trace.device.take(own)
+        launch = trace.launch[own]
+        compute = work.when(is_kernel & ~talks)
     else:
         launch = np.flatnonzero(trace.named(is_host_collective))
         if len(launch) == 0:
             return None
-        events, compute = host.take(launch), host.when(trace.named(lambda name: name.startswith("aten::")))
+        events = host.take(launch)
+        compute = host.when(trace.named(lambda name: name.startswith("aten::")))
     record, scope, op = (
         lookup(nearest(trace.parent, trace.named(test)), launch)
         for test in (

@@ -27,11 +27,13 @@ def is_host_collective(name: str) -> bool:
 
 def with_waits_as_ops(trace: Trace) -> Trace:
     """A wait has no event, and would pass for Python. It is a gap between ops while a collective is under way."""
-    host, is_collective = trace.host, trace.named(is_host_collective)
+    host = trace.host
+    is_collective = trace.named(is_host_collective)
     if not is_collective.any():
         return trace
     callers = np.setdiff1d(host.lane[trace.named(is_communication)], host.lane[is_collective])
-    names, waits = [*trace.names, WAITING], [host]
+    names = [*trace.names, WAITING]
+    waits = [host]
     for lane in callers.tolist():
         start, end = _gaps(host.take(host.lane == lane))
         before, after = (covered_before(t, host.start[is_collective], host.end[is_collective]) for t in (start, end))

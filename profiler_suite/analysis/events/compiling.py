@@ -21,7 +21,8 @@ def compilations(trace: Trace) -> Array:
 
 def is_mostly_compiling(trace: Trace, steps: Array) -> bool:
     """Then their ops are the compiler's, and say nothing of a steady step. With no steps, of the whole recording."""
-    events, duration = compilations(trace), trace.host.duration
+    events = compilations(trace)
+    duration = trace.host.duration
     if len(steps) == 0:
         return bool(2 * duration[events].sum() > trace.span_ns)
     return bool(2 * duration[events[under(trace, steps)[events] >= 0]].sum() > duration[steps].sum())
@@ -29,7 +30,8 @@ def is_mostly_compiling(trace: Trace, steps: Array) -> bool:
 
 def recompiles_in(trace: Trace) -> Recompiles:
     """Empty if only a script's first steps compile."""
-    host, events = trace.host, compilations(trace)
+    host = trace.host
+    events = compilations(trace)
     if len(events) == 0:
         return Recompiles()
     first, ends = _steps(trace)

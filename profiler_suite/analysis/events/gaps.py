@@ -27,15 +27,20 @@ class Gaps:
     """The gaps between `events`, which are one device's."""
 
     def __init__(self, trace: Trace, events: Array, syncs: Syncs, unrecorded: Array) -> None:
-        self._trace, self._syncs, self._unrecorded = trace, syncs, unrecorded
+        self._trace = trace
+        self._syncs = syncs
+        self._unrecorded = unrecorded
         device = trace.device
         events = events[np.argsort(device.start[events], kind="stable")]
-        self._events, reach = events, np.maximum.accumulate(device.end[events])
+        self._events = events
+        reach = np.maximum.accumulate(device.end[events])
         latest = events[np.maximum.accumulate(np.where(device.end[events] == reach, np.arange(len(events)), 0))]
-        start, end = np.append(trace.extent[0], reach), np.append(device.start[events], trace.extent[1])
+        start = np.append(trace.extent[0], reach)
+        end = np.append(device.start[events], trace.extent[1])
         is_gap = end > start
         self.start, self.end = start[is_gap], end[is_gap]
-        self._before, self._after = np.append(-1, latest)[is_gap], np.append(events, -1)[is_gap]
+        self._before = np.append(-1, latest)[is_gap]
+        self._after = np.append(events, -1)[is_gap]
         self._launch = lookup(trace.launch, self._after)
         launching = np.bincount(lookup(trace.host.lane, trace.launch[events]) + 1, minlength=len(trace.lanes) + 1)[1:]
         self._feeds_device = launching[trace.host.lane] > 0  # other threads may block without holding it up
@@ -43,8 +48,10 @@ class Gaps:
 
     def by_cause(self) -> dict[IdleCause, IntervalSet]:
         """Where several causes hold, the first listed has the moment."""
-        trace, asides = self._trace, self._trace.asides
-        late, is_overhead = self._until_launched(), asides.kind == Kind.OVERHEAD
+        trace = self._trace
+        asides = self._trace.asides
+        late = self._until_launched()
+        is_overhead = asides.kind == Kind.OVERHEAD
         loads = is_overhead & trace.named(_LOADS_KERNELS.search, asides)
         profiling = asides.when(is_overhead & ~loads & ~trace.named(_QUEUE_FULL.__eq__, asides))
         stepping = trace.host.when(np.concatenate([working_steps(trace), *optimizer_steps(trace).values()]))
@@ -71,7 +78,8 @@ class Gaps:
         ]
         found: dict[IdleCause, IntervalSet] = {}
         for cause, stretches in layers:
-            found[cause], left = found.get(cause, EMPTY) | (left & stretches), left - stretches
+            found[cause] = found.get(cause, EMPTY) | (left & stretches)
+            left = left - stretches
         return found
 
     def _whole(self, gaps: Mask) -> IntervalSet:
@@ -79,7 +87,8 @@ class Gaps:
 
     def _until_launched(self) -> IntervalSet:
         """The time in which the host had not yet handed over the next piece of work."""
-        host, has_launch = self._trace.host, self._launch >= 0
+        host = self._trace.host
+        has_launch = self._launch >= 0
         handed_over = np.where(has_launch, lookup(host.end, self._launch), self.start)
         is_whole = (handed_over > self.start) & (self.end - handed_over < LATENCY_NS)
         is_whole |= (self._after < 0) & bool((self._trace.launch >= 0).any())
@@ -112,7 +121,8 @@ class Gaps:
 
     def _is_in_replay(self) -> Mask:
         """All kernels of a replay share one correlation, even if its launch came before the recording."""
-        device, events = self._trace.device, self._events
+        device = self._trace.device
+        events = self._events
         is_later = np.zeros(len(device), np.bool_)
         is_later[events] = device.link[events] > 0
         is_later[events[np.unique(device.link[events], return_index=True)[1]]] = False
@@ -129,12 +139,15 @@ class Gaps:
 
     def _waits_for_a_stream(self) -> Mask:
         """The next kernel's stream was told to, or takes over from another just as that one ends."""
-        trace, lane, after = self._trace, self._trace.device.lane, self._after
+        trace = self._trace
+        lane = self._trace.device.lane
+        after = self._after
         previous = (after - 1).clip(-1)  # on its stream, if that has one
         earlier = np.where(lookup(lane, previous) == lookup(lane, after), lookup(trace.launch, previous), -1)
         orders = np.sort(trace.host.start[calls_that(trace, runtime.ORDERS_STREAMS)])
         since, until = (lookup(trace.host.start, call, trace.extent[0]) for call in (earlier, self._launch))
-        was_told, length = np.searchsorted(orders, until) > np.searchsorted(orders, since), self.end - self.start
+        was_told = np.searchsorted(orders, until) > np.searchsorted(orders, since)
+        length = self.end - self.start
         takes_over = lookup(lane, self._before) != lookup(lane, after)
         waits = np.where(takes_over, was_told | (length < MAX_HANDOVER_NS), was_told & (length >= LATENCY_NS))
         return np.asarray(waits & (self._launch >= 0) & (self._before >= 0))

@@ -27,7 +27,9 @@ class DeviceIdleTime:
     """Of a whole recording that has device events."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._syncs, lost = trace, syncs_in(trace), without_kernels(trace)
+        self._trace = trace
+        self._syncs = syncs_in(trace)
+        lost = without_kernels(trace)
         self._gaps = {
             device: Gaps(trace, events[trace.device.timed[events]], self._syncs, lost)
             for device, events in trace.events_by_device.items()
@@ -50,7 +52,8 @@ class DeviceIdleTime:
         # The pauses of a long window are no part of its span.
         for cause in sorted(totals, key=lambda cause: (cause != "profiler", -totals[cause])):
             paused = min(totals[cause], max(0, -rest))
-            totals[cause], rest = totals[cause] - paused, rest + paused
+            totals[cause] = totals[cause] - paused
+            rest = rest + paused
         return [
             IdleTime(cause=cause, us=ns / 1000, sources=_sources(found[cause], ns))
             for cause, ns in totals.most_common()
@@ -73,14 +76,17 @@ class DeviceIdleTime:
     def _by_sync(self, device: str, idle: IntervalSet) -> Array:
         """A moment that several syncs explain goes to the first."""
         start, end = self._gaps[device].drained_by_syncs()
-        order, ns = np.argsort(start, kind="stable"), np.zeros(len(start), np.int64)
+        order = np.argsort(start, kind="stable")
+        ns = np.zeros(len(start), np.int64)
         taken = np.append(start[order][:1], np.maximum.accumulate(end[order])[:-1])
         ns[order] = idle.inside(np.maximum(start[order], taken), end[order])
         return ns
 
     def _by_sync_source(self, ns: Array) -> Counter[Origin]:
-        found, syncs = Counter[Origin](), np.flatnonzero(ns)
-        names, places = self.places.names, self.places.at(self._syncs.start[syncs])
+        found = Counter[Origin]()
+        syncs = np.flatnonzero(ns)
+        names = self.places.names
+        places = self.places.at(self._syncs.start[syncs])
         for sync, place in zip(syncs.tolist(), places.tolist(), strict=True):
             found[self._reasons[sync] or names[place], self._op(sync), self._locations[sync]] += int(ns[sync])
         return found
@@ -90,7 +96,9 @@ class DeviceIdleTime:
 
     def waits_near(self, optimizer: str, calls: int) -> list[NearbyWait]:
         """For each of its calls."""
-        trace, syncs, waits = self._trace, self._syncs, dict[tuple[str, str, str | None], NearbyWait]()
+        trace = self._trace
+        syncs = self._syncs
+        waits = dict[tuple[str, str, str | None], NearbyWait]()
         idle_ns = sum(self._by_sync(device, found["synchronization"]) for device, found in self._by_cause.items())
         for sync in np.flatnonzero(np.isin(self._owners, np.flatnonzero(trace.named(optimizer.__eq__)))).tolist():
             reason, op, location = key = self._reasons[sync], self._op(sync), self._locations[sync]

@@ -33,7 +33,8 @@ def add_lines(step: Breakdown, kinds: StepKinds, seen: Observations, folder: Pat
     settled = {kind: correct_times(own, None if on_device else seen.timed.get(kind)).ms for kind, own in timed.items()}
     ms = amortize(settled, kind_weights(settled, kinds.schedules))
     plain = next((rows for kind, rows in settled.items() if is_plain(kind, kinds.schedules)), ms)
-    compiled, ops = {line for one in seen.lines for line in one.compiled}, _ops_by_line(step, kinds, seen)
+    compiled = {line for one in seen.lines for line in one.compiled}
+    ops = _ops_by_line(step, kinds, seen)
     for file in {line.file for line in ms}:
         linecache.checkcache(_openable(file, folder))
     total_ms = sum(ms.values())
@@ -41,11 +42,13 @@ def add_lines(step: Breakdown, kinds: StepKinds, seen: Observations, folder: Pat
     rows: dict[tuple[str, int], Line] = {}
     for line in sorted((line for line in ms if line != NO_LINE and ms[line] > 0), key=lambda line: -ms[line]):
         row = rows.setdefault(line[:2], _empty_row(line, folder))
-        row.ms, row.share = row.ms + ms[line], row.share + ms[line] / total_ms
+        row.ms = row.ms + ms[line]
+        row.share = row.share + ms[line] / total_ms
         row.refresh_ms += max(0.0, ms[line] - plain.get(line, 0))
         row.ops = dict((Counter(row.ops) + ops[line]).most_common(OPS_PER_LINE))
         row.compiled |= line in compiled
-    step.lines, step.functions = sorted(rows.values(), key=lambda row: -row.ms), _hot_functions(ms, folder)
+    step.lines = sorted(rows.values(), key=lambda row: -row.ms)
+    step.functions = _hot_functions(ms, folder)
     step.lines_note = "; ".join(_doubts(step, ms, list(settled), kinds, seen)) or None
 
 
@@ -90,9 +93,11 @@ def _hot_functions(ms: dict[SourceLine, float], folder: Path) -> list[Function]:
     members: dict[SourceLine, list[SourceLine]] = defaultdict(list)
     for line in ms.keys() - {NO_LINE}:
         members[line._replace(line=0)].append(line)
-    functions, total = [], sum(ms.values())
+    functions = []
+    total = sum(ms.values())
     for function, lines in members.items():
-        numbers, own_ms = range(function.first, function.last + 1), sum(ms[line] for line in lines)
+        numbers = range(function.first, function.last + 1)
+        own_ms = sum(ms[line] for line in lines)
         hot = [function.first, *(line.line for line in lines if ms[line] >= HOT_LINE_SHARE * total)]
         is_short = len(numbers) <= WHOLE_FUNCTION_LINES
         kept = [n for n in numbers if is_short or any(abs(n - line) <= CONTEXT_LINES for line in hot)]
@@ -113,7 +118,8 @@ def _doubts(
     if not step.lines:
         is_compiled = any(NO_LINE in one.compiled for one in seen.lines)
         return [COMPILED_STEP if is_compiled else "the step runs no Python code of its own, so it has no source lines"]
-    doubts, total = list(seen.line_doubts), sum(ms.values())
+    doubts = list(seen.line_doubts)
+    total = sum(ms.values())
     wanted = step.ranked_ms if step.ranked_by == "device" else seen.step_ms
     if not covers(traced, kinds.schedules):
         doubts.append("not every refresh fell among the traced steps, so the lines lack that work")

@@ -22,7 +22,9 @@ def ops_by_mark(trace: Trace, on_device: bool) -> dict[int, dict[str, float]]:
     marks = marks[np.argsort(host.start[marks], kind="stable")]
     if on_device:
         launched = trace.launch >= 0
-        callers, ops, ns = trace.launch[launched], trace.launching_op[launched], trace.device.duration[launched]
+        callers = trace.launch[launched]
+        ops = trace.launching_op[launched]
+        ns = trace.device.duration[launched]
     else:
         callers = ops = np.flatnonzero(host.kind == Kind.OP)
         ns = trace.self_ns[ops]

@@ -11,7 +11,9 @@ from profiler_suite.trace.event_arrays import lookup, outermost
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, backward_nodes, under
 from profiler_suite.trace.tree import Trace
 
-LOSS_SCALING, CLIPPING, EITHER = "loss scaling", "clipping", "loss scaling or clipping"
+LOSS_SCALING = "loss scaling"
+CLIPPING = "clipping"
+EITHER = "loss scaling or clipping"
 _UNSCALE, _UPDATE_SCALE = "aten::_amp_foreach_non_finite_check_and_unscale_", "aten::_amp_update_scale_"
 _NORMS = {"aten::_foreach_norm", "aten::linalg_vector_norm", "aten::norm", "aten::linalg_norm"}
 _NAMED = {
@@ -30,7 +32,8 @@ def nearby_waits(trace: Trace, syncs: Syncs) -> tuple[Array, Array]:
         return reasons, np.full(len(reasons), -1)
     following = np.searchsorted(host.start[steps], syncs.start)
     step = steps[following.clip(max=len(steps) - 1)]
-    step_of, nodes = under(trace, steps), backward_nodes(trace)
+    step_of = under(trace, steps)
+    nodes = backward_nodes(trace)
     is_outside = (step_of[syncs.call] < 0) & (host.lane[syncs.call] == host.lane[step])
 
     # Between the gradients and the step, the ops just before a wait tell what it is for.

@@ -53,22 +53,27 @@ class StepKinds:
 def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
     turns = turns_of(trace, calls)
     first = _first_after_compiling(trace, calls, turns)
-    calls, turns = calls[turns >= first], turns[turns >= first] - first
+    calls = calls[turns >= first]
+    turns = turns[turns >= first] - first
     steps = _seen_steps(trace, calls, turns)
     periods = find_periods(steps, first_number=first + 1)
     if recorded := _recorded_kinds(trace, calls, periods):
         return recorded
-    calls, turns = calls[turns >= periods.first], turns[turns >= periods.first] - periods.first
+    calls = calls[turns >= periods.first]
+    turns = turns[turns >= periods.first] - periods.first
     result = StepKinds(calls, [periods.kinds[turn] for turn in turns], periods.schedules, None, "")
     result.turns = turns if len(calls) > len(periods.kinds) else None
-    schedule, refresh, window = periods.schedules[0], result.refresh, plural(len(periods.kinds), "step")
+    schedule = periods.schedules[0]
+    refresh = result.refresh
+    window = plural(len(periods.kinds), "step")
     unknown = f"this window of {window} cannot tell the period"
     if schedule.period == 1:
         does_its_work = refresh.any() or any(map(is_decomposition, steps[-1].ops)) or _is_diagonal(trace)
         if len(periods.kinds) < MIN_STEPS_FOR_ALIKE or (_USUALLY_REFRESHES.search(name) and not does_its_work):
             result.note = f"{unknown}; record more steps, or a refresh may be missing"
         else:
-            result.period, result.note = 1, f"all {window} are alike; a longer period would be missed"
+            result.period = 1
+            result.note = f"all {window} are alike; a longer period would be missed"
     elif not schedule.known:
         result.note = f"{unknown}: it holds one refresh, which is weighted as it fell; record two or more"
     else:
@@ -129,14 +134,16 @@ def _recorded_kinds(trace: Trace, calls: Array, found: Periods) -> StepKinds | N
     ns = trace.host.duration[calls]
     usual_ns = {kind: np.median(ns[[other == kind for other in kinds]]) for kind in set(kinds)}
     kept = [index for index, kind in enumerate(kinds) if ns[index] <= INTERRUPTED_RATIO * usual_ns[kind]]
-    period, note = recorded.schedules[recorded.costliest].period, "weighted by the recorded schedule"
+    period = recorded.schedules[recorded.costliest].period
+    note = "weighted by the recorded schedule"
     return StepKinds(
         calls[kept], [kinds[index] for index in kept], recorded.schedules, period, note, recorded.costliest
     )
 
 
 def _seen_steps(trace: Trace, calls: Array, turns: Array) -> list[SeenStep]:
-    step_of, count = lookup(turns, under(trace, calls)), int(turns[-1]) + 1
+    step_of = lookup(turns, under(trace, calls))
+    count = int(turns[-1]) + 1
     ops = np.flatnonzero((step_of >= 0) & (trace.host.kind == Kind.OP) & ~trace.named(WAITING.__eq__))
     grid = count, len(trace.names)
     cells, counts = np.unique(np.ravel_multi_index((step_of[ops], trace.host.name[ops]), grid), return_counts=True)

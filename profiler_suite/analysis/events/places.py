@@ -31,17 +31,20 @@ class Places:
         bridged = IntervalSet.of(nodes.start, nodes.end + MAX_BETWEEN_NODES_NS)
         known = {code(name): host.when(calls) for name, calls in optimizer_steps(trace).items()}
         known |= {LOADER: loading(trace), BACKWARD: IntervalSet(bridged.start, bridged.end - MAX_BETWEEN_NODES_NS)}
-        self.stretches, self._taken = dict[str, IntervalSet](), EMPTY
+        self.stretches = dict[str, IntervalSet]()
+        self._taken = EMPTY
         self._add(known)
         self._add(self._own_scopes(trace))
 
     def _add(self, places: dict[str, IntervalSet]) -> None:
         for name, stretches in places.items():
-            self.stretches[name], self._taken = stretches - self._taken, self._taken | stretches
+            self.stretches[name] = stretches - self._taken
+            self._taken = self._taken | stretches
 
     def _own_scopes(self, trace: Trace) -> dict[str, IntervalSet]:
         """The longest of the outermost that wrap none of the others."""
-        host, is_own = trace.host, trace.host.kind == Kind.SCOPE
+        host = trace.host
+        is_own = trace.host.kind == Kind.SCOPE
         is_own &= ~trace.named(lambda name: name.startswith((STEP_MARKER, COMPILED_GRAPH, *COLLECTIVE_SCOPES)))
         scopes = np.flatnonzero(is_own)
         is_own[scopes] = self._taken.inside(host.start[scopes], host.end[scopes]) == 0

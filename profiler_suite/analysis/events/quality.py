@@ -30,7 +30,8 @@ NO_OPTIMIZER = (
 @once_per_trace
 def launches(trace: Trace) -> tuple[Array, Array]:
     """The calls that launch kernels, and those of them whose kernels the trace lacks."""
-    host, calls = trace.host, outermost(trace.parent, calls_that(trace, runtime.LAUNCHES))
+    host = trace.host
+    calls = outermost(trace.parent, calls_that(trace, runtime.LAUNCHES))
     if len(calls) == 0:
         return calls, calls
     # While a graph is captured, a launch is only noted.
@@ -50,11 +51,13 @@ def launches(trace: Trace) -> tuple[Array, Array]:
 @once_per_trace
 def silent_ops(trace: Trace) -> Array:
     """Ops that always launched, until all runtime calls stopped. Kineto stops them when its buffers are full."""
-    host, is_call = trace.host, trace.host.kind == Kind.RUNTIME
+    host = trace.host
+    is_call = trace.host.kind == Kind.RUNTIME
     if not (trace.launch >= 0).any():
         return trace.launch[:0]
     stopped = host.end[is_call].max()
-    is_op, is_later = host.kind == Kind.OP, host.start > stopped
+    is_op = host.kind == Kind.OP
+    is_later = host.start > stopped
     has_launched = np.zeros(len(host), np.bool_)
     has_launched[trace.op_of[is_call & (trace.op_of >= 0)]] = True
     calls, launching = (
@@ -74,7 +77,9 @@ def lacks_many_kernels(trace: Trace) -> bool:
 
 
 def device_warnings(trace: Trace) -> list[str]:
-    (calls, lost), silent, warnings = launches(trace), silent_ops(trace), []
+    (calls, lost) = launches(trace)
+    silent = silent_ops(trace)
+    warnings = []
     if len(lost):
         outcome = "device times are too low and idle time too high; an optimizer's figures use its whole calls, if any"
         if not len(trace.device):

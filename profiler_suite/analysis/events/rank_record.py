@@ -45,7 +45,8 @@ class RankRecord:
 
 
 def rank_record(trace: Trace, collectives: Collectives | None, idleness: DeviceIdleTime | None) -> RankRecord:
-    steps, held = steps_in(trace), trace.window or IntervalSet.of([trace.extent[0]], [trace.extent[1]])
+    steps = steps_in(trace)
+    held = trace.window or IntervalSet.of([trace.extent[0]], [trace.extent[1]])
     start, end = np.append(steps.start, trace.extent[0]), np.append(steps.end, trace.extent[1])
     exposed = collectives.when - collectives.compute if collectives else EMPTY
     calls = np.concatenate([trace.step_markers[:0], *optimizer_steps(trace).values()])
@@ -67,8 +68,10 @@ def rank_record(trace: Trace, collectives: Collectives | None, idleness: DeviceI
 
 
 def _by_place(trace: Trace, places: Places, times: Array, names: Array, ns: Array) -> Counter[tuple[str, str]]:
-    width, labels = len(trace.names), places.names
-    sums, found = np.bincount(places.at(times) * width + names, ns), Counter[tuple[str, str]]()
+    width = len(trace.names)
+    labels = places.names
+    sums = np.bincount(places.at(times) * width + names, ns)
+    found = Counter[tuple[str, str]]()
     for cell in np.flatnonzero(sums).tolist():
         found[labels[cell // width], code(trace.names[cell % width])] += int(sums[cell])
     return found
@@ -86,7 +89,9 @@ def _on_device(trace: Trace, stepping: IntervalSet, idleness: DeviceIdleTime) ->
 
 
 def _on_host(trace: Trace, stepping: IntervalSet, exposed: IntervalSet) -> Counter[tuple[str, str]]:
-    host, places, is_op = trace.host, Places(trace), trace.host.kind == Kind.OP
+    host = trace.host
+    places = Places(trace)
+    is_op = trace.host.kind == Kind.OP
     own = is_op & stepping.holds(host.start) & ~trace.named(is_communication)
     doing = _by_place(trace, places, host.start[own], host.name[own], trace.self_ns[own])
     for place, ns in places.split(stepping - host.when(own) - exposed).items():
@@ -95,10 +100,12 @@ def _on_host(trace: Trace, stepping: IntervalSet, exposed: IntervalSet) -> Count
 
 
 def _arrivals(trace: Trace, collectives: Collectives, steps: Steps) -> dict[tuple[str, str], Arrivals]:
-    events, members = collectives.events, defaultdict(list)
+    events = collectives.events
+    members = defaultdict(list)
     for index in np.argsort(events.end, kind="stable").tolist():
         members[collectives.messages[index][:2]].append(index)
     launched = np.where(collectives.launch >= 0, lookup(trace.host.start, collectives.launch), np.iinfo(np.int64).min)
-    step, base = enclosing(launched, steps.host_start, steps.host_end), trace.header.get("baseTimeNanoseconds")
+    step = enclosing(launched, steps.host_start, steps.host_end)
+    base = trace.header.get("baseTimeNanoseconds")
     base = base if isinstance(base, int) and 0 < base < 2**62 else 0
     return {key: Arrivals(step[own], events.start[own] + base, events.end[own] + base) for key, own in members.items()}

@@ -98,7 +98,8 @@ def retimed(
         by_step = _events_by_name(trace, steps[[one == kind for one in kinds]])
         for name in {name for events in by_step for name in events}:
             calls = [events.get(name, np.array([], np.int64)) for events in by_step]
-            events, parts = np.concatenate(calls), _usual_calls(trace, name, calls, readings[kind], own.cost_factor) + 1
+            events = np.concatenate(calls)
+            parts = _usual_calls(trace, name, calls, readings[kind], own.cost_factor) + 1
             self_ns[events] = parts / parts.sum() * len(by_step) * own.ms.get(name, 0) * NS_PER_MS
     return _laid_out(trace, np.rint(self_ns).clip(min=1).astype(np.int64))
 

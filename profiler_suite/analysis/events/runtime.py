@@ -43,7 +43,8 @@ class Syncs:
 
 @once_per_trace
 def syncs_in(trace: Trace) -> Syncs:
-    host, calls = trace.host, outermost(trace.parent, calls_that(trace, BLOCKS))
+    host = trace.host
+    calls = outermost(trace.parent, calls_that(trace, BLOCKS))
     if len(calls) == 0:
         return Syncs(calls, calls, calls, calls)
     # A copy to pageable memory blocks too, so the synchronize that follows it has little left to wait for.

@@ -48,6 +48,7 @@ def describe_inputs(dims: list[Any] | None, types: Sequence[str] = ()) -> str:
         for tensors in list_shapes(dims)[:1]
     ]
     parts += [shape(tensor) for tensor in tensor_shapes(dims)]
-    shapes, dtype = ", ".join(parts[:4]) + (", …" if len(parts) > 4 else ""), dtype_of(types)
+    shapes = ", ".join(parts[:4]) + (", …" if len(parts) > 4 else "")
+    dtype = dtype_of(types)
     is_unusual = tensor_shapes(dims[:1]) and dtype in ("float64", "bfloat16", "float16")
     return f"{shapes} in {dtype}" if is_unusual else shapes or "–"

@@ -16,7 +16,9 @@ from profiler_suite.trace.tree import Trace
 
 def split_step(trace: Trace, collectives: Collectives, steps: Array, weights: Array) -> StepSplit | None:
     """None if it neither starts a collective nor waits for one."""
-    host, device, events = trace.host, trace.device, collectives.events
+    host = trace.host
+    device = trace.device
+    events = collectives.events
 
     def amortized(step: Array, ns: Array) -> float:
         return float(weights @ sum_by(step, ns, len(steps))) / NS_PER_MS
@@ -29,14 +31,20 @@ def split_step(trace: Trace, collectives: Collectives, steps: Array, weights: Ar
         computes = work.timed & ~talks
         own = computes[: len(device)]
         step, start, end = merged_by(device_owner[own], device.start[own], device.end[own])
-        compute_ms, working = amortized(step, end - start), work.when(work.timed)
+        compute_ms = amortized(step, end - start)
+        working = work.when(work.timed)
         begin, finish = turns_on_device(trace, steps, device_owner, computes)
         idle_from = turns_on_device(trace, steps, device_owner, work.timed)[0]
         hiding, talking = work.when(computes), work.when(talks)
     else:
-        begin, finish, hiding = host.start[steps], host.end[steps], collectives.compute
-        owner, idle_from, working = enclosing(events.start, begin, finish), begin, hiding | collectives.when
-        compute_ms, talking = amortized(np.arange(len(steps)), hiding.inside(begin, finish)), collectives.when
+        begin = host.start[steps]
+        finish = host.end[steps]
+        hiding = collectives.compute
+        owner = enclosing(events.start, begin, finish)
+        idle_from = begin
+        working = hiding | collectives.when
+        compute_ms = amortized(np.arange(len(steps)), hiding.inside(begin, finish))
+        talking = collectives.when
     step, start, end = merged_by(owner, events.start, events.end)
     end = np.minimum(end, finish[step])
     others = talking - hiding - IntervalSet.of(start, end)

@@ -30,7 +30,8 @@ class Steps:
 
 def steps_in(trace: Trace) -> Steps:
     """With no step markers, a step runs from the end of one call of the optimizer to the end of the next."""
-    host, markers = trace.host, working_steps(trace)
+    host = trace.host
+    markers = working_steps(trace)
     if len(markers):
         numbers = [step_number(trace.names[name]) for name in host.name[markers]]
         host_start, host_end = host.start[markers], host.end[markers]
@@ -38,11 +39,13 @@ def steps_in(trace: Trace) -> Steps:
         calls = max(
             optimizer_steps(trace).values(), key=lambda calls: (len(calls), host.end[calls[-1]]), default=markers
         )
-        host_start, host_end = host.end[calls[:-1]], host.end[calls[1:]]
+        host_start = host.end[calls[:-1]]
+        host_end = host.end[calls[1:]]
         numbers = list(range(len(host_end)))
     owner = np.where(trace.launch >= 0, enclosing(lookup(host.start, trace.launch), host_start, host_end), -1)
     first, done = first_and_done(trace, owner, host_end)
-    done, start = np.maximum.accumulate(done), host_start.copy()
+    done = np.maximum.accumulate(done)
+    start = host_start.copy()
     if len(done):
         backlog = trace.device.end[(owner < 0) & (trace.device.start < first[0])].max(initial=start[0])
         start = np.maximum(start, np.append(min(backlog, first[0]), done[:-1]))
@@ -51,7 +54,8 @@ def steps_in(trace: Trace) -> Steps:
 
 def first_and_done(trace: Trace, owner: Array, host_end: Array) -> tuple[Array, Array]:
     """When each step's first kernel starts, and when all its work is done. `owner` is each device event's step."""
-    device, is_owned = trace.device, (owner >= 0) & trace.device.timed
+    device = trace.device
+    is_owned = (owner >= 0) & trace.device.timed
     done = host_end.copy()
     np.maximum.at(done, owner[is_owned], device.end[is_owned])
     first = done.copy()

@@ -57,7 +57,8 @@ def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask) -> T
     shown = np.isin(row, shown_rows)
     row = np.searchsorted(shown_rows, row)
 
-    origin, length = start.min(), end - start
+    origin = start.min()
+    length = end - start
     shortest = np.sort(length[shown])[-(MAX_SPANS // 2) - 1] + 1 if shown.sum() > MAX_SPANS else 0
     labels: dict[tuple[str, str, str], int] = {}
     spans = []

@@ -27,7 +27,8 @@ def total_figures(
     trace: Trace, path: str, ops: CallGroups | None = None, rate_of: RateOf = lambda op: None
 ) -> TraceResult:
     """`ops` are the trace's unweighted ops, if they are at hand."""
-    duration, devices = trace.device.duration, _devices(trace)
+    duration = trace.device.duration
+    devices = _devices(trace)
     communication_ns, exposed_ns = _communication(trace)
     backward = outermost(trace.parent, backward_nodes(trace))
     without_op = [events[trace.launching_op[events] < 0] for events in trace.events_by_device.values()]
@@ -90,7 +91,8 @@ def _op_rows(trace: Trace, groups: CallGroups, rate_of: RateOf) -> list[TraceOp]
     rows = _host_rows(groups)
     for row in rows:
         op = groups.op(row.name, on_device=bool(len(trace.device)))
-        row.shapes, row.rate = describe_inputs(op.inputs[0].dims, op.inputs[0].types), rate_of(op)
+        row.shapes = describe_inputs(op.inputs[0].dims, op.inputs[0].types)
+        row.rate = rate_of(op)
     return rows
 
 
@@ -102,7 +104,8 @@ def _scope_rows(trace: Trace) -> list[TraceOp]:
 
 def _backward_device_ns(trace: Trace, scopes: Array) -> Array:
     """What backward threads launched while each scope of the training loop was open, since nothing nests them."""
-    host, launched = trace.host, trace.launch >= 0
+    host = trace.host
+    launched = trace.launch >= 0
     lane, time = host.lane[trace.launch[launched]], host.start[trace.launch[launched]]
     backward = np.setdiff1d(host.lane[backward_nodes(trace)], host.lane[trace.step_markers])
     loop = host.lane[trace.step_markers] if len(trace.step_markers) else np.setdiff1d(lane, backward)
@@ -115,7 +118,8 @@ def _backward_device_ns(trace: Trace, scopes: Array) -> Array:
 
 def _device_rows(trace: Trace, kind: Kind) -> list[Kernel]:
     events = trace.device.take(trace.device.kind == kind)
-    calls, total = np.bincount(events.name), np.bincount(events.name, events.duration)
+    calls = np.bincount(events.name)
+    total = np.bincount(events.name, events.duration)
     rows = [
         Kernel(name=trace.names[n], calls=int(calls[n]), total_us=float(total[n]) / 1000) for n in np.flatnonzero(calls)
     ]
@@ -128,7 +132,8 @@ def _devices(trace: Trace) -> list[DeviceUse]:
 
 
 def _steps(trace: Trace) -> list[Step]:
-    host, markers = trace.host, working_steps(trace)
+    host = trace.host
+    markers = working_steps(trace)
     # By the time of the launch call, since backward launches from a thread that no step encloses.
     step = enclosing(lookup(host.start, trace.launch), host.start[markers], host.end[markers])
     device_ns = sum_by(step, trace.device.duration, len(markers))

@@ -60,7 +60,8 @@ def without_profiler(trace: Trace, kinds: StepKinds, seen: Observations) -> tupl
     if seen.step_ms is None:
         return raw, trace
     if raw.ranked_by == "device":
-        step, grouped = raw, by_kind(device_readings(trace, kinds.steps, kinds.kinds), seen, kinds)
+        step = raw
+        grouped = by_kind(device_readings(trace, kinds.steps, kinds.kinds), seen, kinds)
         settled = {kind: correct_times(readings, None) for kind, readings in grouped.items()}
         step.remainder_ms = seen.step_ms - step.ranked_ms
     else:
@@ -68,7 +69,8 @@ def without_profiler(trace: Trace, kinds: StepKinds, seen: Observations) -> tupl
         settled = {kind: correct_times(own, seen.timed.get(kind)) for kind, own in readings.items()}
         trace = retimed(trace, kinds.steps, kinds.kinds, readings, settled)
         step = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
-        step.profiled_ms, step.remainder_ms = raw.profiled_ms, seen.step_ms - step.ranked_ms
+        step.profiled_ms = raw.profiled_ms
+        step.remainder_ms = seen.step_ms - step.ranked_ms
         _count_sightings(step, raw, seen.ops)
     _add_intervals(step, settled, kinds)
     return step, trace

@@ -24,7 +24,8 @@ COPY_SHARE_OF_STEP = 0.10
 
 
 def refresh_dominates(e: Evidence) -> Finding | None:
-    share, others = e.refresh_share, [phase.ms for phase in e.step.phases if phase.name != "refresh"]
+    share = e.refresh_share
+    others = [phase.ms for phase in e.step.phases if phase.name != "refresh"]
     if share <= min(LARGE_REFRESH_SHARE, (1 - share) * (max(others) / sum(others) if others else 1)):
         return None
     how_often = {None: "as it fell in this window", 1: "run at every step"}.get(e.period, f"every {e.period} steps")
@@ -40,13 +41,15 @@ def _ceiling_share(e: Evidence, ops: list[Op]) -> float | None:
     for group in (group for op in ops for group in modelled(op, e.list_dtype) if group.is_leaf):
         gflops = reference_gflops(e.ceilings, group.work.dtype, e.on_device)
         if call_ms := ideal_ms(group.work, gflops, e.ceilings.memory_gbps):
-            ideal, spent = ideal + call_ms * group.inputs.calls, spent + group.inputs.total_ms
+            ideal = ideal + call_ms * group.inputs.calls
+            spent = spent + group.inputs.total_ms
     return min(1.0, ideal / spent) if spent else None
 
 
 def matmul_bound(e: Evidence) -> Finding | None:
     ops = e.ops(OpKind.PRODUCT)
-    share, near = e.share(self_ms(ops)), _ceiling_share(e, ops)
+    share = e.share(self_ms(ops))
+    near = _ceiling_share(e, ops)
     if share < MOSTLY or near is None or near < NEAR_CEILING:
         return None
     message = (
@@ -61,7 +64,8 @@ def matmul_bound(e: Evidence) -> Finding | None:
 def memory_bound(e: Evidence) -> Finding | None:
     ops = e.ops(OpKind.ELEMENTWISE)
     passes = [e.share(sum(i.self_ms for i in op.inputs if not is_overhead(e, op, i))) for op in ops]
-    share, near = sum(passes), _ceiling_share(e, ops)
+    share = sum(passes)
+    near = _ceiling_share(e, ops)
     if share < MOSTLY or near is None or near < NEAR_CEILING:
         return None
     message = f"Elementwise passes are {text.percent(share)} of {e.whole}, at {text.percent(near)} of memory bandwidth."
@@ -82,7 +86,8 @@ def _costliest_small_calls(e: Evidence) -> str:
 def dispatch_bound(e: Evidence) -> Finding | None:
     step = e.step
     if e.on_device:
-        calls, share = step.launches, 1 - e.share(step.device_busy_ms or 0)
+        calls = step.launches
+        share = 1 - e.share(step.device_busy_ms or 0)
         if e.launching_share_of_idle < MOSTLY:
             return None
         if step.ranked_ms > SMALL_KERNEL_MS * calls and share < IDLE_AROUND_LARGE_KERNELS:
@@ -95,7 +100,8 @@ def dispatch_bound(e: Evidence) -> Finding | None:
     else:
         # Where the profiler's cost is still in the ops, it has added to the overhead and not to the work.
         share = 1 - sum(work_ms(e, op) for op in step.ops) / min(step.ranked_ms, e.step_ms)
-        share, calls = share * e.share(step.ranked_ms), sum(op.calls for op in step.ops)
+        share = share * e.share(step.ranked_ms)
+        calls = sum(op.calls for op in step.ops)
         message = f"Python and dispatch are about {text.percent(share)} of {e.whole}, "
         message += f"for {text.plural(round(calls), 'op call')}{_costliest_small_calls(e)}."
     if (share < MOSTLY and not _leads_the_work(e, share)) or share * e.step_ms < STEP_CALL_MS:
@@ -130,13 +136,16 @@ def _moves_data(inputs: OpInputs) -> bool:
 
 def copy_overhead(e: Evidence) -> Finding | None:
     by_op = {op.name: sum(i.self_ms for i in op.inputs if _moves_data(i)) for op in e.ops(OpKind.COPY, OpKind.INDEXING)}
-    ms, indexing_ms, products_ms = sum(by_op.values()), self_ms(e.ops(OpKind.INDEXING)), self_ms(e.ops(OpKind.PRODUCT))
+    ms = sum(by_op.values())
+    indexing_ms = self_ms(e.ops(OpKind.INDEXING))
+    products_ms = self_ms(e.ops(OpKind.PRODUCT))
     if not ms or ms < COPY_SHARE_OF_OPS * self_ms(e.step.ops) or e.share(ms) < COPY_SHARE_OF_STEP:
         return None
     costliest = max(by_op, key=lambda name: by_op[name])
     message = f"Copies, casts and indexing are {text.percent(e.share(ms))} of {e.whole}, led by {text.code(costliest)}."
     if indexing_ms > ms / 2 and products_ms:
         message += f" Indexing takes {text.times(indexing_ms / products_ms)} the time of the matrix products."
-    share, line = e.share(ms), e.line_calling([op for op in e.step.ops if op.name == costliest])
+    share = e.share(ms)
+    line = e.line_calling([op for op in e.step.ops if op.name == costliest])
     remedy = remedies.fewer_copies(e, share, indexing_ms > ms / 2)
     return finding(e, "copy_overhead", message, remedy, share, line, share=share, indexing_ms=indexing_ms)

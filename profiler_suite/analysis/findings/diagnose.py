@@ -74,7 +74,8 @@ def outside_optimizer(whole: Evidence, optimizers: Iterable[Breakdown]) -> list[
     rest = replace(whole, step=msgspec.structs.replace(whole.step, ops=ops))
     findings = diagnose(rest, [slow_op])
     for finding in findings:
-        finding.message, finding.outside_optimizer = f"Outside the optimizer, {finding.message}", True
+        finding.message = f"Outside the optimizer, {finding.message}"
+        finding.outside_optimizer = True
     return findings
 
 

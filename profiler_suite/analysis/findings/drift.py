@@ -66,7 +66,9 @@ def _rise_from_the_start(watched: Sequence[TimedStep], plain: Sequence[TimedStep
         return None
     early, late = _fastest(watched, EARLY_STRETCHES), _fastest(plain, EARLY_STRETCHES)
     last = min(late[-2:], key=lambda step: step.ms)
-    growth, early_ms, late_ms = last.ms / early[0].ms, [s.ms for s in early], [s.ms for s in late]
+    growth = last.ms / early[0].ms
+    early_ms = [s.ms for s in early]
+    late_ms = [s.ms for s in late]
     if trend(early_ms) < MIN_TREND_FROM_START or last.ms < MIN_FURTHER_GROWTH * statistics.median(early_ms[-3:]):
         return None
     is_steady = trend(early_ms + late_ms) >= MIN_TREND_FROM_START and trend(late_ms) > 0

@@ -30,7 +30,8 @@ def oversized_factor(e: Evidence) -> Finding | None:
 
 
 def _few_parameters(e: Evidence, what: str, amount: Callable[[ParameterCost], float | None]) -> Finding | None:
-    tensors, total = sum(cost.count for cost in e.parameters), sum(amount(cost) or 0 for cost in e.parameters)
+    tensors = sum(cost.count for cost in e.parameters)
+    total = sum(amount(cost) or 0 for cost in e.parameters)
     allowed = min(FEW_AT_MOST, max(1, int(FEW_SHARE * tensors)))
     if tensors < MIN_TENSORS or not total:
         return None
@@ -51,10 +52,13 @@ def _few_parameters(e: Evidence, what: str, amount: Callable[[ParameterCost], fl
     message = f"{count} of {tensors:,} tensors {'take' if count > 1 else 'takes'} {text.percent(share)} of the {what}"
     message += f" in its {text.code(part)} part: " if part else ": "
     time_share = share if what == "time" and not part else e.share(sum(cost.ms or 0 for cost in few))
-    remedy, line = Remedy("factors", _REMEDY, True, time_share), e.line_calling(e.ops(OpKind.DECOMPOSITION))
+    remedy = Remedy("factors", _REMEDY, True, time_share)
+    line = e.line_calling(e.ops(OpKind.DECOMPOSITION))
     found = finding(e, "oversized_factor", f"{message}{names}.", remedy, time_share, line, share=share, tensors=count)
     if what == "state":  # what it saves is memory
-        found.saving_ms, found.location, found.evidence["step_share"] = None, None, 0
+        found.saving_ms = None
+        found.location = None
+        found.evidence["step_share"] = 0
     return found
 
 
@@ -70,15 +74,14 @@ def _few_matrices(e: Evidence) -> Finding | None:
     if not ms:
         return None
     largest = max(ms)
-    share, rarity = ms[largest] / self_ms(ops), matrices[largest] / matrices.total()
+    share = ms[largest] / self_ms(ops)
+    rarity = matrices[largest] / matrices.total()
     if share < MOST or rarity > FEW_SHARE:
         return None
     message = (
         f"Factors of size {largest} are {text.percent(rarity)} of those decomposed, "
         f"and take {text.percent(share)} of the time to decompose them."
     )
-    remedy, line = (
-        Remedy("factors", _REMEDY, True, e.share(ms[largest] + self_ms(e.ops(OpKind.PRODUCT)))),
-        e.line_calling(ops),
-    )
+    remedy = Remedy("factors", _REMEDY, True, e.share(ms[largest] + self_ms(e.ops(OpKind.PRODUCT))))
+    line = e.line_calling(ops)
     return finding(e, "oversized_factor", message, remedy, e.share(ms[largest]), line, share=share, size=largest)

@@ -48,7 +48,8 @@ def no_op_step(steps: int) -> Finding:
 
 def _keeps_growing(sizes: Sequence[int], min_bytes: int) -> bool:
     rises = [later > earlier for earlier, later in itertools.pairwise(sizes)]
-    growth, late_growth = sizes[-1] - sizes[0], sizes[-1] - sizes[len(sizes) // 2]
+    growth = sizes[-1] - sizes[0]
+    late_growth = sizes[-1] - sizes[len(sizes) // 2]
     return (
         growth >= min_bytes and rises[-1] and statistics.fmean(rises) >= LEAK_GROWING_SHARE and late_growth > growth / 5
     )
@@ -57,10 +58,12 @@ def _keeps_growing(sizes: Sequence[int], min_bytes: int) -> bool:
 def leak(readings: Sequence[MemoryReading]) -> Finding | None:
     live, resident = [one.live_bytes for one in readings], [one.resident_bytes for one in readings]
     if len(readings) >= LEAK_MIN_READINGS and _keeps_growing(live, LEAK_MIN_BYTES):
-        what, growth = "Live tensors grow", live[-1] - live[0]
+        what = "Live tensors grow"
+        growth = live[-1] - live[0]
         steps = readings[-1].step - readings[0].step
     elif len(readings) >= RESIDENT_LEAK_MIN_READINGS and _keeps_growing(resident, RESIDENT_LEAK_MIN_BYTES):
-        what, growth = "The process's memory grows", resident[-1] - resident[0]
+        what = "The process's memory grows"
+        growth = resident[-1] - resident[0]
         steps = readings[-1].timed_steps - readings[0].timed_steps
     else:
         return None

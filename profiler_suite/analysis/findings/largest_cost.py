@@ -24,7 +24,8 @@ _ALIKE = {
 
 def largest_cost(e: Evidence, named_share: float) -> Finding | None:
     """`named_share` is the largest share of the step that another finding is about."""
-    step, python_ms = e.step, 0 if e.on_device else e.step.outside_ops_ms
+    step = e.step
+    python_ms = 0 if e.on_device else e.step.outside_ops_ms
     if e.unseen_ms > step.ranked_ms:
         return _unseen(e)
     # Collectives that compute hides cost nothing, and the rest have a rule of their own.
@@ -37,9 +38,11 @@ def largest_cost(e: Evidence, named_share: float) -> Finding | None:
     what = max(groups, key=lambda label: self_ms(groups[label]), default="")
     share = e.share(max(python_ms, self_ms(groups[what])))
     if groups[what] and self_ms(groups[what]) >= python_ms:
-        remedy, line = remedies.for_ops(e, groups[what]), e.line_calling(groups[what])
+        remedy = remedies.for_ops(e, groups[what])
+        line = e.line_calling(groups[what])
     else:
-        what, remedy = "Python outside any op", remedies.fewer_calls(e, share)
+        what = "Python outside any op"
+        remedy = remedies.fewer_calls(e, share)
         line = e.line_with_most(lambda line: line.ms - sum(line.ops.values()))
     line = line or next(iter(step.lines), None)
     message = f"The largest cost is {what}, at {text.percent(share)} of {e.whole}.{_leaders(e, what, line)}"

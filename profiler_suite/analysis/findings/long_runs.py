@@ -49,14 +49,16 @@ def late_slowdown(stretches: Sequence[IterationGroup]) -> Finding | None:
 
 
 def _slowdown(part: Activity, levels: dict[Activity, list[float]], steps: list[int]) -> Finding | None:
-    own, least = levels[part], MIN_GROUPS_EACH_SIDE
+    own = levels[part]
+    least = MIN_GROUPS_EACH_SIDE
     onsets = range(least, len(own) - least + 1)
     onset = next((n for n in onsets if min(own[n:]) > MIN_GROWTH * statistics.median(own[:n]) > 0), None)
     if onset is None:
         return None
     before = {name: statistics.median(ms[:onset]) for name, ms in levels.items()}
     after = {name: min(ms[-least:]) for name, ms in levels.items()}
-    growth, added_ms = after[part] / before[part], after[part] - before[part]
+    growth = after[part] / before[part]
+    added_ms = after[part] - before[part]
     machine = max([1.0, *(after[name] / ms for name, ms in before.items() if ms and name != part)])
     if growth < min(BEYOND_ANY_NOISE, MIN_GROWTH * machine) or added_ms < MIN_SHARE_OF_ITERATION * sum(before.values()):
         return None

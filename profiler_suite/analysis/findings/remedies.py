@@ -40,16 +40,15 @@ def finding(
     e: Evidence, id: str, message: str, remedy: Remedy, step_share: float, line: Line | None, **evidence: float
 ) -> Finding:
     """`step_share` is what the cost that it names is of the step."""
-    advice, changes_results, current_settings = (
-        remedy.advice,
-        remedy.changes_results,
-        e.settings_for_cause(remedy.cause),
-    )
+    advice = remedy.advice
+    changes_results = remedy.changes_results
+    current_settings = e.settings_for_cause(remedy.cause)
     settings = settings_for(remedy.cause, current_settings)
     if advised := [setting for setting in settings if not setting.needs_trial and _fits(e, setting)]:
         choices = " or ".join(f"`{as_yaml(setting.options)}`" for setting in advised)
         where = f" in its {text.code(current_settings.part)} part" if current_settings.part else ""
-        advice, changes_results = f"Set {choices}{where}.", advised[0].changes_results
+        advice = f"Set {choices}{where}."
+        changes_results = advised[0].changes_results
     # One line may run several ops, and a change to it can do away with them all. On a device they may only be hidden.
     line_share = line.share if line and not e.on_device else 0
     saved_share = max([remedy.saved_share, line_share, *(_saved_by(e, one) for one in settings if advised)])
@@ -174,7 +173,8 @@ def less_arithmetic(e: Evidence, share: float) -> Remedy:
     beside_share = e.share(self_ms(e.ops(OpKind.COPY))) + _around_ops_share(e)
     if in_double := float64_products_share(e):
         return Remedy(None, "Multiply in float32, where the precision allows.", True, in_double + beside_share)
-    gflops, ops = e.ceilings.matmul_gflops, e.ops(OpKind.PRODUCT)
+    gflops = e.ceilings.matmul_gflops
+    ops = e.ops(OpKind.PRODUCT)
     single_ms = sum(inputs.self_ms for op in ops for inputs in op.inputs if dtype_of(inputs.types) == "float32")
     if gflops.get(TF32, 0) > TF32_GAIN * gflops.get("float32", 0) > 0 and single_ms > MOSTLY * self_ms(ops):
         return Remedy(None, "Let the tensor cores multiply, with fewer digits: `tf32: true`.", True, e.share(single_ms))
@@ -201,7 +201,9 @@ def cheaper_refresh(e: Evidence, share: float) -> Remedy:
 
 def for_ops(e: Evidence, ops: list[Op]) -> Remedy:
     """For ops of one family, costliest first, that are too small a part of the step for that family's rule."""
-    op, kind, share = ops[0], op_kind(ops[0].name), e.share(self_ms(ops))
+    op = ops[0]
+    kind = op_kind(ops[0].name)
+    share = e.share(self_ms(ops))
     if kind is OpKind.DECOMPOSITION or (op.phase == "refresh" and op.phase_share > MOSTLY):
         return cheaper_refresh(e, share)
     if kind is OpKind.BOOKKEEPING or sum(large_calls_ms(e, one) for one in ops) < MOSTLY * self_ms(ops):

@@ -94,7 +94,8 @@ def _below_reference(e: Evidence, op: Op) -> _Slow | None:
         if "dtype" in e.settings_for_cause("products").values:
             remedy += " Set `dtype: float32` in Muon's options."
         equivalent = "float32 would" if known is e.ceilings else equivalent
-    ms, ideal = sum(group.inputs.total_ms for group, _ in slow), sum(ideal for _, ideal in slow)
+    ms = sum(group.inputs.total_ms for group, _ in slow)
+    ideal = sum(ideal for _, ideal in slow)
     return _Slow(op, ms, ideal, f" ({dtype}, {describe_inputs(first.inputs.dims)})", equivalent, remedy, wrong_dtype)
 
 

@@ -22,10 +22,8 @@ BATCHES_ANY_EIGH = (2, 12)
 def communication_bound(e: Evidence) -> Finding | None:
     split = e.split if e.on_device else None
     exposed_ms = split.exposed_ms if split else e.communication_ms
-    ops, share = (
-        e.ops(OpKind.COMMUNICATION),
-        min(1.0, exposed_ms / e.step_ms if split and e.step_ms else e.share(exposed_ms)),
-    )
+    ops = e.ops(OpKind.COMMUNICATION)
+    share = min(1.0, exposed_ms / e.step_ms if split and e.step_ms else e.share(exposed_ms))
     work = [self_ms(e.ops(kind)) for kind in OpKind if kind is not OpKind.COMMUNICATION]
     idle_ms = e.step_ms - (e.step.device_busy_ms or 0) if e.on_device else e.step.outside_ops_ms
     is_large = split and share >= LARGE_COMMUNICATION_SHARE
@@ -42,7 +40,8 @@ def communication_bound(e: Evidence) -> Finding | None:
         if _message_bytes(lead) > SMALL_MESSAGE_BYTES:
             advice = "start them earlier, so that other work hides them, or send fewer bytes."
     advice = f"{READ_ALL_RANKS}If one rank arrives late, even out the work before the step; if all wait alike, {advice}"
-    remedy, line = Remedy(None, advice, False, share), e.line_calling(ops)
+    remedy = Remedy(None, advice, False, share)
+    line = e.line_calling(ops)
     return finding(e, "communication_bound", message, remedy, share, line, share=share, ms=exposed_ms)
 
 
@@ -79,7 +78,8 @@ def host_sync(e: Evidence) -> Finding | None:
         f"longest in {text.code(waits[0].op)}{inside}."
     )
     advice = "Keep values on the device: avoid `.item()`, `if tensor`, `nonzero` and blocking copies in the step."
-    remedy, ops = Remedy(None, advice, False, idle), [op for op in e.step.ops if op.name == waits[0].op]
+    remedy = Remedy(None, advice, False, idle)
+    ops = [op for op in e.step.ops if op.name == waits[0].op]
     if op_kind(waits[0].op) is OpKind.DECOMPOSITION or any(
         op.phase == "refresh" and op.phase_share > MOSTLY for op in ops
     ):
@@ -94,7 +94,9 @@ def _fewer_decompositions(e: Evidence, wait: Wait, idle: float) -> Remedy:
     ops = e.ops(OpKind.DECOMPOSITION)
     op = next((op for op in ops if op.name == wait.op), next(iter(ops), None))
     shape = next(iter(tensor_shapes(op.inputs[0].dims)), []) if op and op.inputs else []
-    matrices, size, is_eigh = math.prod(shape[:-2]), max(shape[-2:], default=0), bool(op and "eigh" in op.name)
+    matrices = math.prod(shape[:-2])
+    size = max(shape[-2:], default=0)
+    is_eigh = bool(op and "eigh" in op.name)
     may_loop = is_eigh and (not shape or size > MAX_BATCHED_EIGH) and _version(e) < BATCHES_ANY_EIGH
     escape = f"torch 2.12 or later, or blocks of at most {MAX_BATCHED_EIGH}"
     if op and matrices > 1:

@@ -117,7 +117,8 @@ class IterationTotals:
 
     def end(self, ended: EndedIteration) -> None:
         self._settle_between(Activity.REST)
-        by_label, self._current = self._current, defaultdict(float)
+        by_label = self._current
+        self._current = defaultdict(float)
         if self._evaluation_calls:
             calls, ms = self._evaluations.get(is_timed := ended.is_timed and not ended.has_compiled, (0, 0.0))
             self._evaluations[is_timed] = calls + self._evaluation_calls, ms + by_label[Activity.EVALUATION]
@@ -185,7 +186,8 @@ class IterationTotals:
         later_ms = [sum(one.fastest_ms.values()) for one in self.stretches]
         limit_ms = STARTUP_RATIO * statistics.median(later_ms) if later_ms else math.inf
         early = [pair for pair in self._startup if sum(pair[0].fastest_ms.values()) <= limit_ms]
-        stretches, totals = [one for one, _ in early] + self.stretches, [self._totals_ms, *(ms for _, ms in early)]
+        stretches = [one for one, _ in early] + self.stretches
+        totals = [self._totals_ms, *(ms for _, ms in early)]
         count = sum(one.count for one in stretches)
         labels = {label for by_label in totals for label in by_label}
         return stretches, {label: sum(ms.get(label, 0.0) for ms in totals) / count for label in labels}

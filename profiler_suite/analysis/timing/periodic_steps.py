@@ -34,7 +34,8 @@ def periods_in_calls(calls: Sequence[int]) -> list[PeriodicSteps]:
 
 
 def _explain(excess: np.ndarray, exactly: bool, lone_at_least: int = 2) -> list[PeriodicSteps]:
-    left, beats = excess.copy(), list[range]()
+    left = excess.copy()
+    beats = list[range]()
     while left.any():
         first, *later = np.flatnonzero(left).tolist()
         allowed = left if exactly else excess
@@ -56,8 +57,10 @@ def period_in_times(
     only_period: int | None = None,
 ) -> PeriodicSteps | None:
     """The shortest beat on which steps take far longer than `expected`. Noise does not keep a strict beat."""
-    ms, usual_ms = np.array(times), np.array(expected).clip(min=1e-9)
-    slowdown, extra_ms = ms / usual_ms, ms - usual_ms
+    ms = np.array(times)
+    usual_ms = np.array(expected).clip(min=1e-9)
+    slowdown = ms / usual_ms
+    extra_ms = ms - usual_ms
     for period in range(2, len(ms) // min_spikes + 1):
         if only_period not in (None, period):
             continue

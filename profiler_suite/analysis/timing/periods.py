@@ -66,7 +66,8 @@ def find_periods(
     A beat in time with the `stated` period needs fewer spikes than any other.
     """
     first, odd = _odd_steps(steps, from_the_start)
-    steady, odd = steps[first:], {position - first for position in odd if position >= first}
+    steady = steps[first:]
+    odd = {position - first for position in odd if position >= first}
     beats = _beats_in_ops(steady)
     offbeat = odd.difference(*beats)
     if from_the_start and 0 < len(offbeat) <= LATE_SET_UP_STEPS:
@@ -185,7 +186,8 @@ def _is_costly(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Seq
     )
     if is_marked or all(_decompositions(step) > _decompositions(other) for step, other in pairs):
         return True
-    extra_ms, without_ms = _extra_ms(group, groups, steps), statistics.median(other.ms for _, other in pairs)
+    extra_ms = _extra_ms(group, groups, steps)
+    without_ms = statistics.median(other.ms for _, other in pairs)
     of_mean_step = extra_ms * len(group) / (sum(step.ms for step in steps) or 1)
     return extra_ms > MIN_EXTRA_MS and (
         extra_ms > MIN_SHARE_OF_ITS_STEP * without_ms or of_mean_step > MIN_SHARE_OF_MEAN_STEP
@@ -196,7 +198,8 @@ def _beats_in_time(
     steps: Sequence[SeenStep], known: list[PeriodicSteps], stated: int | None
 ) -> tuple[list[PeriodicSteps], bool]:
     """Work that no op shows, such as numpy's, still shows in time. Also returns whether there may be a rarer one."""
-    times, found = [step.ms for step in steps], list[PeriodicSteps]()
+    times = [step.ms for step in steps]
+    found = list[PeriodicSteps]()
     while len(found) < MAX_BEATS_IN_TIME:
         kinds = _kinds(len(steps), known + found)
         # A little below the median, as half of a kind's steps may be on the beat that is sought.

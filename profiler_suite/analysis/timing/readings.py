@@ -70,10 +70,12 @@ def correct_times(readings: Sequence[Reading[Row]], timed: KindTime | None) -> C
         table = np.array([[one.get(row, 0.0) for row in rows] for one in values])
         return np.array([_typical(table[positions[n]]) for n in rounds])
 
-    shown, cost = by_round(one.shown_ms for one in readings), _typical(by_round(one.cost_ms for one in readings))
+    shown = by_round(one.shown_ms for one in readings)
+    cost = _typical(by_round(one.cost_ms for one in readings))
     factor = _cost_factor(_typical(shown), cost, timed, rounds) if timed else 1.0
     samples = without_cost(shown, cost, factor)
-    typical, moments = _typical(samples), len({max(n, UNPAIRED) for n in rounds})
+    typical = _typical(samples)
+    moments = len({max(n, UNPAIRED) for n in rounds})
     is_near = bool(timed and timed.ms / MAX_SCALE < typical.sum() < timed.ms * MAX_SCALE)
     is_reconciled = bool(timed and is_near and _ranges_meet(samples.sum(axis=1), timed, moments))
     scale = timed.ms / typical.sum() if timed and is_reconciled else 1.0
@@ -103,7 +105,8 @@ def _cost_factor(shown: Times, cost: Times, timed: KindTime, rounds: list[int]) 
 
 
 def _ranges_meet(observed: Times, timed: KindTime, moments: int) -> bool:
-    limit, timed_ms = 1 + max(MIN_GAP, ONE_MOMENT_GAP / moments), [timed.ms, *timed.by_round.values()]
+    limit = 1 + max(MIN_GAP, ONE_MOMENT_GAP / moments)
+    timed_ms = [timed.ms, *timed.by_round.values()]
     return bool(observed.min() <= limit * max(timed_ms) and min(timed_ms) <= limit * observed.max())
 
 

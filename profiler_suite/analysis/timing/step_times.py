@@ -47,7 +47,8 @@ class StepTimes:
     """The time of each kind of step, in each round and over all of them."""
 
     def __init__(self, turns: Sequence[Turn], schedules: Sequence[Schedule], typical: Typical = statistics.median):
-        self._turns, self._schedules = turns, schedules
+        self._turns = turns
+        self._schedules = schedules
         self._rounds: list[dict[StepKind, float]] = [{} for _ in turns]
         self._overall: dict[StepKind, float] = {}
         for kind, by_round in _by_kind_and_round(turns).items():
@@ -93,7 +94,8 @@ class StepTimes:
         return max(extra_ms, key=lambda n: extra_ms[n] * self._schedules[n].refresh_share, default=at_every_step)
 
     def timing(self, warm_up_ms: Sequence[float] = ()) -> Timing:
-        costliest, amortized = self.costliest_refresh(), self._amortize(self._overall)
+        costliest = self.costliest_refresh()
+        amortized = self._amortize(self._overall)
         usual_refresh = max(
             (kind for kind in self._overall if costliest in kind), key=self._weights.__getitem__, default=None
         )

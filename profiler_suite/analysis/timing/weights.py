@@ -29,13 +29,15 @@ def kind_weights(kinds: Iterable[StepKind], schedules: Sequence[Schedule]) -> di
 
 def step_weights(kinds: Sequence[StepKind], schedules: Sequence[Schedule]) -> list[float]:
     """A kind's weight is divided among its steps."""
-    weights, steps = kind_weights(kinds, schedules), Counter(kinds)
+    weights = kind_weights(kinds, schedules)
+    steps = Counter(kinds)
     return [weights[kind] / steps[kind] for kind in kinds]
 
 
 def covers(kinds: Iterable[StepKind], schedules: Sequence[Schedule]) -> bool:
     """Whether these kinds hold every refresh, in enough combinations to give each its share."""
-    distinct, shares = frozenset(kinds), tuple(schedule.refresh_share for schedule in schedules)
+    distinct = frozenset(kinds)
+    shares = tuple(schedule.refresh_share for schedule in schedules)
     seen = {index for kind in distinct for index in kind}
     return all(index in seen for index, share in enumerate(shares) if share) and _solve(distinct, shares)[1]
 
@@ -46,7 +48,8 @@ def _solve(distinct: frozenset[StepKind], shares: tuple[float, ...]) -> tuple[di
     kinds = sorted(distinct)
     conditions = {(tuple(index in kind for kind in kinds), shares[index]) for kind in kinds for index in kind}
     rows = [((True,) * len(kinds), 1.0), *sorted(conditions)]
-    holds, wanted = np.array([row for row, _ in rows], float), np.array([share for _, share in rows])
+    holds = np.array([row for row, _ in rows], float)
+    wanted = np.array([share for _, share in rows])
     by_chance = np.where(holds, wanted[:, None], 1 - wanted[:, None]).clip(min=_ROUND_OFF).prod(axis=0)
     scale = np.sqrt(by_chance)
     weights = scale * np.linalg.lstsq(holds * scale, wanted, rcond=None)[0]

@@ -56,7 +56,8 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
 def _answer(run: Analysis, measured: Measured) -> str:
     if not measured:
         return "No optimizer could be measured."
-    (cheapest, least), (costliest, most) = measured[0], measured[-1]
+    (cheapest, least) = measured[0]
+    (costliest, most) = measured[-1]
     elements, tensors = sum(p.elements for p in run.parameters), sum(p.count for p in run.parameters)
     setting = f"On {elements:,} parameters in {text.plural(tensors, 'tensor')} ({run.environment.device}), a step"
     first = f"{text.duration(least.amortized_ms)} with {text.code(cheapest.name)}"
@@ -168,7 +169,8 @@ def _several_refreshes(result: OptimizerResult, timing: Timing) -> str:
 
 
 def _facts(result: OptimizerResult, timing: Timing) -> str:
-    facts, schedule = [], result.schedule
+    facts = []
+    schedule = result.schedule
     if schedule and schedule.source != "options":
         watched = f"{schedule.watched_steps:,} steps were watched"
         if schedule.source == "stated":

@@ -28,7 +28,8 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
     if not (planned := plan_trials(result, original)):
         result.warnings.append("it has no setting that --verify could try")
         return
-    job, trials = original.job, [trial for trial, _ in planned]
+    job = original.job
+    trials = [trial for trial, _ in planned]
     source = ConfigSource(as_written(job.config) | {"optimizers": [as_written(job.optimizer)]})
     unchanged, *variants = make_variants(source, [{}, *(values for _, values in planned)])
     config, origins = side_by_side([unchanged, *(one for one in variants if not isinstance(one.outcome, ConfigError))])

@@ -29,10 +29,8 @@ Run = str | os.PathLike[str] | Analysis
 MAX_RESULT_BYTES = 1 << 28
 NO_VERDICT = "traces get no verdict"
 FOR_A_VERDICT = "leave that out, or compare two 'analyze' runs, or use 'profsuite gate'"
-_RESULT_KEY, _TRACE_KEY = (
-    re.compile(rb'"(schema_version|ceilings)"\s*:'),
-    re.compile(rb'"(traceEvents|schemaVersion|ph)"\s*:'),
-)
+_RESULT_KEY = re.compile(rb'"(schema_version|ceilings)"\s*:')
+_TRACE_KEY = re.compile(rb'"(traceEvents|schemaVersion|ph)"\s*:')
 _MACHINE_FIELDS = ("device_name", "cpu", "system", "cores", "threads", "torch")
 
 
@@ -176,7 +174,10 @@ def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limit
         if name in before and bool(before[name].tf32) != bool(after[name].tf32)
     ]
     for name in after | before:
-        old, current, ratio, scale = before.get(name), after.get(name), None, 1.0
+        old = before.get(name)
+        current = after.get(name)
+        ratio = None
+        scale = 1.0
         if old and current and old.time and current.time and (judge_time or not differences):
             # TF32 speeds the probe up too, which would pass for a faster machine.
             has_probes = old.turns and current.turns and bool(old.tf32) == bool(current.tf32)

@@ -73,7 +73,9 @@ def judge(
         else:
             result.reasons.append("it did not work in the base either")
         return result
-    result.new_ms, result.new_ci_ms, result.new_memory = new.time.amortized_ms, new.time.amortized_ci_ms, new.memory
+    result.new_ms = new.time.amortized_ms
+    result.new_ci_ms = new.time.amortized_ci_ms
+    result.new_memory = new.memory
     judged = _budgets(new.time, new.memory, limits)
     if base is None or not base_works or base.time is None or base.memory is None:
         cause = "the base lacks it" if base is None else f"it did not work in the base ({base.error})"
@@ -81,7 +83,8 @@ def judge(
             ("inconclusive", f"{cause}, so there is nothing to hold it against; measure a base in which it works")
         )
     else:
-        result.base_ms, result.base_memory = base.time.amortized_ms, base.memory
+        result.base_ms = base.time.amortized_ms
+        result.base_memory = base.memory
         result.base_ci_ms = base.time.amortized_ci_ms
         judged.append(_time(result, ratio, limits.time_tolerance))
         if all(any(finding.id == "leak" for finding in side.findings) for side in (base, new)):
@@ -107,7 +110,8 @@ def judge_results(result: OptimizerComparison, found: Sameness, limits: Limits) 
 def _time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) -> tuple[Verdict, str]:
     if ratio is None:
         return "inconclusive", "time was not judged"
-    result.time_ratio, result.time_ratio_ci = ratio.value, (ratio.low, ratio.high)
+    result.time_ratio = ratio.value
+    result.time_ratio_ci = (ratio.low, ratio.high)
     verdict = time_verdict(ratio, tolerance)
     if is_too_wide(ratio.low, ratio.high):  # then only its nearer end says anything
         return verdict, {

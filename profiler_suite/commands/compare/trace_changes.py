@@ -77,7 +77,8 @@ def add_trace_changes(result: Comparison, base: TraceCosts, new: TraceCosts, by_
         old, now = base.optimizers.get(before), new.optimizers.get(after)
         change = StepChange(name=after or before, base_ms=old.ms if old else None, new_ms=now.ms if now else None)
         if old and now:
-            change.base_name, change.calls = None if before == after else before, (old.calls, now.calls)
+            change.base_name = None if before == after else before
+            change.calls = (old.calls, now.calls)
             change.host_ms = (old.host_ms, now.host_ms) if on_device else None
             change.communication_ms = old.communication_ms, now.communication_ms
             change.exposed_communication_ms = old.exposed_ms, now.exposed_ms
@@ -109,12 +110,11 @@ def _add_moved(change: StepChange, old: OptimizerCosts, now: OptimizerCosts, cos
     was_inside, is_inside, was_outside, is_outside = costs
     moved: dict[str, float] = {}
     for key in sorted(was_inside.keys() | is_inside.keys(), key=repr):
-        lost, gained = (
-            _calls(was_inside, key) - _calls(is_inside, key),
-            _calls(is_outside, key) - _calls(was_outside, key),
-        )
+        lost = _calls(was_inside, key) - _calls(is_inside, key)
+        gained = _calls(is_outside, key) - _calls(was_outside, key)
         if lost * gained > 1e-9:
-            calls, (source, sign) = min(lost, gained, key=abs), (was_inside, 1) if lost > 0 else (is_inside, -1)
+            calls = min(lost, gained, key=abs)
+            (source, sign) = (was_inside, 1) if lost > 0 else (is_inside, -1)
             ms = abs(calls) * source[key][0] / _calls(source, key)
             # Unrelated work may share a kernel's name, so it must also take about as long where it arrived.
             arrived_ms = sign * (is_outside.get(key, (0.0,))[0] - was_outside.get(key, (0.0,))[0])

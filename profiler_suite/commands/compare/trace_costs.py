@@ -49,7 +49,8 @@ def without_numbering(name: str) -> str:
 
 
 def comparable_costs(trace: Trace, optimizers: Optimizers, collectives: Collectives | None) -> ComparableCosts:
-    steps, per_step = steps_in(trace), None
+    steps = steps_in(trace)
+    per_step = None
     plain = replace(trace, names=list(map(without_numbering, trace.names)))
     # gloo's threads only wait beside the loop's, whose own waits are ops already.
     is_counted = ~trace.named(is_host_collective)
@@ -69,7 +70,9 @@ def comparable_costs(trace: Trace, optimizers: Optimizers, collectives: Collecti
 
 def _step_weights(trace: Trace, steps: Steps, optimizers: Optimizers) -> Array:
     """Each place in the loop's cycle weighs alike, however often the window holds it."""
-    step_of, cycles, calls = steps.of_host_events(trace), [1], optimizer_steps(trace)
+    step_of = steps.of_host_events(trace)
+    cycles = [1]
+    calls = optimizer_steps(trace)
     unsteady = [without_kernels(trace), compilations(trace)]
     for step, kinds in optimizers:
         apart = np.diff(np.unique(own := step_of[calls[step.name]])[int((own < 0).any()) :])
@@ -91,7 +94,8 @@ def _costs(
     optimizers: Optimizers,
     collectives: Collectives | None,
 ) -> TraceCosts:
-    (weight, device_weight), (start, end, weights) = event_weights, windows
+    (weight, device_weight) = event_weights
+    (start, end, weights) = windows
     talking, compute = (collectives.when, collectives.compute) if collectives else (EMPTY, EMPTY)
     busy_ms, communication_ms, exposed_ms = (
         float(weights @ one.inside(start, end)) / NS_PER_MS

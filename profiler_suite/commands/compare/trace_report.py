@@ -57,7 +57,8 @@ def _optimizer_point(step: StepChange) -> str:
         point += f", and its communication {_from_to(*step.communication_ms)}"
     if not step.moved_out_ms:
         return f"{point}."
-    what, ms = text.listed(list(map(text.code, step.moved))), text.duration(abs(step.moved_out_ms))
+    what = text.listed(list(map(text.code, step.moved)))
+    ms = text.duration(abs(step.moved_out_ms))
     if step.moved_out_ms > 0:
         return f"{point}. But {ms} of work only moved out of `step()` ({what}), which is no gain in itself."
     return f"{point}. But {ms} of work only moved into `step()` ({what}), which is no loss in itself."

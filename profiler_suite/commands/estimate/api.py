@@ -53,7 +53,8 @@ def estimate(
     the config's device is the CPU.
     """
     cluster = checked_cluster(ranks, shard, device_memory)
-    source, varied = ConfigSource.open(config), checked_vary(vary or {})
+    source = ConfigSource.open(config)
+    varied = checked_vary(vary or {})
     return run_estimate(source, varied, overrides or {}, only, cluster, memory_only, Destination(out, force)).finished()
 
 
@@ -106,7 +107,8 @@ def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Pro
             memory_for="cuda" if is_for_gpu else device_type,
             memory_only=memory_only,
         )
-        jobs, weighed = [job_for(here, spec, workload_info) for spec in config.optimizers], []
+        jobs = [job_for(here, spec, workload_info) for spec in config.optimizers]
+        weighed = []
         for index, job in enumerate(jobs):
             progress.part(0, 1 if memory_only else 4)("weighing", job.optimizer.name, index / len(jobs))
             job, one = _weighed(job, result.memory_for or device_type)

@@ -46,7 +46,8 @@ def command(
     from profiler_suite.report.publish import Destination
     from profiler_suite.text import printable
 
-    cluster, destination = checked_cluster(ranks, shard, device_memory), Destination(out, force)
+    cluster = checked_cluster(ranks, shard, device_memory)
+    destination = Destination(out, force)
     source, overrides = open_config(config, device, settings)
     with progress_display() as progress:
         published = run_estimate(source, parse_vary(vary), overrides, only, cluster, memory_only, destination, progress)

@@ -25,7 +25,8 @@ CHECK_TOLERANCE = 1.4
 def with_memory(job: Job) -> OptimizerEstimate:
     """An estimate that holds the optimizer's own memory, for the whole model on one device."""
     assert job.memory is not None
-    weighed, names = list(zip(job.assignments, job.memory, strict=True)), [share.spec.name for share in job.assignments]
+    weighed = list(zip(job.assignments, job.memory, strict=True))
+    names = [share.spec.name for share in job.assignments]
     parts = [
         PartResult(
             name=name,
@@ -53,7 +54,9 @@ def with_memory(job: Job) -> OptimizerEstimate:
 class _SampleTimes:
     def __init__(self, measurement: Measurement) -> None:
         assert measurement.warm_up is not None
-        self._turns, self._schedules, self._parts = measurement.turns, measurement.schedules, measurement.warm_up.parts
+        self._turns = measurement.turns
+        self._schedules = measurement.schedules
+        self._parts = measurement.warm_up.parts
 
     def scaled(self, scales: dict[int, float]) -> StepTimes:
         """By position in the sample. A target may have built several optimizers for one."""
@@ -84,10 +87,12 @@ def add_time(
             "it makes temporaries for all tensors at once. Its time assumes that the CPU's allocator keeps their "
             "pages; a process in which it does not can take twice as long"
         )
-    result.time, result.period = (whole := times.scaled(scales)).timing(), times.period(whole)
+    result.time = (whole := times.scaled(scales)).timing()
+    result.period = times.period(whole)
     for share, part in enumerate(result.parts):
         own = {position: scale for position, scale in scales.items() if sample[position].share == share}
-        part.time, part.period = (of_part := times.scaled(own)).timing(), times.period(of_part)
+        part.time = (of_part := times.scaled(own)).timing()
+        part.period = times.period(of_part)
         part.settings = times.settings(min(own))
     if result.parts:
         fit_to_whole(result.parts, result.time)

@@ -34,7 +34,8 @@ class ActivationCounts:
 
     def __init__(self, config: Config, device_type: str, will_search: bool) -> None:
         """`device_type` may be "auto". With `will_search`, it goes on to the counts that a search is likely to need."""
-        self._config, self._device_type = msgspec.structs.replace(config, optimizers=[]), device_type
+        self._config = msgspec.structs.replace(config, optimizers=[])
+        self._device_type = device_type
         self._counted: dict[Setting, list[PassSegment] | str] = {}
         self._asked = deque[Setting]()
         self._failure: str | None = None
@@ -146,9 +147,11 @@ class _Search:
         """None where the workload chooses its own batch."""
         if set_up.batch is None:
             return None
-        low, high = 0, set_up.batch
+        low = 0
+        high = set_up.batch
         while high <= MAX_BATCH and self._fits(replace(set_up, batch=high)):
-            low, high = high, 2 * high
+            low = high
+            high = 2 * high
         between = range(low + 1, min(high, MAX_BATCH + 1))
         return low + bisect.bisect_left(between, True, key=lambda size: not self._fits(replace(set_up, batch=size)))
 

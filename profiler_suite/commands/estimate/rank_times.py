@@ -10,7 +10,8 @@ TICKS_PER_MS = 10**6
 
 def assign_blocks_to_ranks(blocks: list[BlockCost], ranks: int, update_bytes: int) -> RankEstimate:
     """Each block, costliest first, goes to the rank with the least work so far."""
-    (ticks, state), ms = np.zeros((2, ranks), np.int64), np.zeros(ranks)
+    (ticks, state) = np.zeros((2, ranks), np.int64)
+    ms = np.zeros(ranks)
     for block in sorted(blocks, key=lambda block: -block.amortized_ms / block.count):
         each = max(1, round(TICKS_PER_MS * block.amortized_ms / block.count))
         taken = deal(ticks, each, block.count)

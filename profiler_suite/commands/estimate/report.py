@@ -23,7 +23,8 @@ def estimate_report(run: Estimate) -> Report:
     untimed = [(one, one.memory) for one in run.optimizers if one.memory and not one.time and not one.error]
     reasons = [reason for one in run.optimizers if (reason := one.error or one.unknown)]
     answer = f"Nothing could be estimated: {reasons[0]}." if len(set(reasons)) == 1 else "Nothing could be estimated."
-    on_memory, says_why = memory_answer(run), len(set(reasons)) == 1 and not any(one.memory for one in run.optimizers)
+    on_memory = memory_answer(run)
+    says_why = len(set(reasons)) == 1 and not any(one.memory for one in run.optimizers)
     if known:
         ends = [
             f"{text.duration(time.amortized_ms)} and {text.size(held.state_bytes)} of state with {text.code(one.name)}"

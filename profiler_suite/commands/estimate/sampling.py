@@ -79,7 +79,8 @@ def _blocks(position: int, share: OptimizerAssignment, workload_info: WorkloadIn
     fraction = min(1.0, budget / sum(n * costs[piece] for piece, n in counts.items()))
     sample: list[Sampled] = []
     for piece, n in counts.items():
-        (shape, dtype), at_least = piece, MIN_SAMPLE_BLOCKS if costs[piece] < budget else 1
+        (shape, dtype) = piece
+        at_least = MIN_SAMPLE_BLOCKS if costs[piece] < budget else 1
         state = block_state_bytes(share.spec.preconditioner, options, shape, ITEM_BYTES[dtype])
         count = min(n, MAX_SAMPLE_BLOCKS, max(round(fraction * n), at_least))
         # Passes over such blocks are slower, and on a GPU take a launch each, so the sample's are cut from pairs.
@@ -113,10 +114,14 @@ def _tensors(position: int, share: OptimizerAssignment, load: MemoryEstimate, jo
         _require_room(f"{cause}, and all of them", seconds, needed, load, job)
         return [Sampled(position, share.parameters)]
 
-    sample, spare, checks = list[Sampled](), list[Parameter](), dict[int, float]()
+    sample = list[Sampled]()
+    spare = list[Parameter]()
+    checks = dict[int, float]()
     seconds, needed = 0, 0
     for kind in kinds:
-        own, n, shape = load.tensors[kind[0].name], count_tensors(kind), kind[0].shape
+        own = load.tensors[kind[0].name]
+        n = count_tensors(kind)
+        shape = kind[0].shape
         tensors = first_tensors(kind, count := min(n, MAX_SAMPLE_BLOCKS, max(1, round(fraction * n))))
         if not own.is_whole and math.prod(shape) > LARGEST_TENSOR_SHARE * budget:
             tensors = [msgspec.structs.replace(tensors[0], shape=_first_rows(shape, LARGEST_TENSOR_SHARE * budget))]
@@ -132,9 +137,11 @@ def _tensors(position: int, share: OptimizerAssignment, load: MemoryEstimate, jo
 
 def _by_matrix(share: OptimizerAssignment, load: MemoryEstimate) -> tuple[OptimizerAssignment, MemoryEstimate]:
     """torch's Muon is given each matrix of a stack of experts by itself, so one can stand for the rest."""
-    parameters, tensors = [], {}
+    parameters = []
+    tensors = {}
     for one in share.parameters:
-        (shape, n), own = one.matrices(), load.tensors[one.name]
+        (shape, n) = one.matrices()
+        own = load.tensors[one.name]
         parameters.append(msgspec.structs.replace(one, shape=shape, count=one.count * n, is_stack=False))
         tensors[one.name] = replace(own, state_bytes=own.state_bytes // n, period_s=own.period_s / n)
     return OptimizerAssignment(share.spec, parameters), replace(load, tensors=tensors)

@@ -103,7 +103,8 @@ def _gate(config: Config, base: str, limits: Limits, budget_s: float, progress: 
 def _gate_optimizer(
     result: Gate, jobs: list[Job], limits: Limits, budget_s: float, progress: Progress
 ) -> OptimizerComparison:
-    name, began = jobs[0].optimizer.name, time.monotonic()
+    name = jobs[0].optimizer.name
+    began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
         first_progress = replace(progress, heading="pair 1", width=0)
         first = measure(jobs, first_progress, traces=Path(scratch), refuse_bad_input=False)

@@ -41,7 +41,8 @@ def source_trees(base: str) -> Iterator[tuple[SourceTree, SourceTree, str]]:
         )
     with tempfile.TemporaryDirectory(prefix="profsuite-base-") as scratch:
         # A private index checks the revision out without registering a worktree; `git archive` may leave files out.
-        folder, index = Path(scratch).resolve() / "tree", Path(scratch) / "index"
+        folder = Path(scratch).resolve() / "tree"
+        index = Path(scratch) / "index"
         (folder / here.relative_to(root)).mkdir(parents=True)
         plain = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
         for command in (("read-tree", commit), ("checkout-index", "--all", f"--prefix={folder.as_posix()}/")):

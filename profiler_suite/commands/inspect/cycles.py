@@ -17,5 +17,6 @@ def longest_cycle(traces: list[AnalyzedTrace]) -> tuple[list[AnalyzedTrace], str
     if len(cycles) < 2 or () in cycles or len(set(steps)) < len(steps) or not is_one_job:
         return traces, None
     longest = max(cycles, key=lambda names: (len(names), step_number(names[0])))
-    first, last = step_number(longest[0]), step_number(longest[-1])
+    first = step_number(longest[0])
+    last = step_number(longest[-1])
     return cycles[longest], f"each rank has {len(cycles):,} traces, of which steps {first} to {last} are compared"

@@ -33,7 +33,8 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     compared = {row.path for row in run.ranks}
     shown = [trace for trace in run.traces if not compared or trace.path in compared or trace.rank is None]
     ordered = sorted(shown, key=lambda trace: not _is_slowest(run, trace))
-    detailed, many = ordered[:MAX_DETAILED_TRACES], len(run.traces) > 1
+    detailed = ordered[:MAX_DETAILED_TRACES]
+    many = len(run.traces) > 1
     points = [common.sentence(warning) for warning in run.warnings[:MAX_POINTS]]
     if run.within:
         points.append(f"Every figure is restricted to the scope {text.code(run.within)}.")
@@ -152,7 +153,8 @@ def _leading_op(step: OptimizerStep) -> str:
 
 
 def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> list[Section]:
-    prefix, top_k = f"{text.code(label)}: " if label else "", run.top_k
+    prefix = f"{text.code(label)}: " if label else ""
+    top_k = run.top_k
     in_terminal = not label or _is_slowest(run, trace) or (run.slowest_rank is None and trace.rank is None)
     warnings = [Paragraph(common.sentence(warning), warning=True, in_terminal=False) for warning in trace.warnings]
     sections = [Section(f"{prefix}Warnings", list(warnings), in_terminal=False)]
@@ -219,7 +221,8 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
     outside = sum(map(cost, trace.scopes + trace.runtime_calls))
     if on_device:
         outside = max(0.0, round(trace.device_total_us - sum(map(cost, ops)), 3))
-    total, has_rates = sum(map(cost, ops)) + outside, on_device or not trace.device_total_us
+    total = sum(map(cost, ops)) + outside
+    has_rates = on_device or not trace.device_total_us
     rows: list[Row] = [
         [
             Name(op.name),

@@ -43,7 +43,8 @@ def race(
 
     `vary` maps dotted keys of optimizer options to the values that race against each other.
     """
-    source, varied = ConfigSource.open(config), checked_vary(vary or {})
+    source = ConfigSource.open(config)
+    varied = checked_vary(vary or {})
     return race_config(source, varied, overrides or {}, only, Destination(out, force)).finished()
 
 
@@ -61,7 +62,8 @@ def race_config(
     with claim_to_resume(Race, config, vary, destination, [source.document, overrides]) as claim:
         progress("loading", "torch")
         workload_info = describe_workload(config, probe_batches=min(config.race.steps, MAX_PROBE_BATCHES))
-        began_s, output = time.time(), claim.output  # only now, since building a workload may fill a cache
+        began_s = time.time()
+        output = claim.output  # only now, since building a workload may fill a cache
         result = Race(
             created=store.now(),
             baseline=next(name for name, entry in entries.items() if entry == config.race.baseline),
@@ -122,7 +124,8 @@ class _Log:
     """Stores the race after every trial, with the code that it ran. If the disk is full, the race still goes on."""
 
     def __init__(self, result: Race, config: Config, workload_info: WorkloadInfo, folder: Path, began_s: float) -> None:
-        self._result, self._folder = result, folder
+        self._result = result
+        self._folder = folder
         self._save_provenance = functools.partial(
             save_provenance, config, workload_info, began_s=began_s, folder=folder
         )

@@ -33,14 +33,16 @@ def _drawn_target(run: Race) -> float | None:
 
 def drawn_trial(run: Race, racer: Racer) -> RaceTrial | None:
     """On the first seed, the shortest run that reached the target, or else the longest."""
-    trials, target = _drawn_finals(run, racer), _drawn_target(run)
+    trials = _drawn_finals(run, racer)
+    target = _drawn_target(run)
     return next((one for one in trials if target is not None and one.score <= target), trials[-1] if trials else None)
 
 
 def _against(run: Race, racers: list[Racer], unit: str, per_step: Callable[[Racer], float | None]) -> Chart:
     series = []
     for racer in racers:
-        trial, scale = drawn_trial(run, racer), per_step(racer) or 0
+        trial = drawn_trial(run, racer)
+        scale = per_step(racer) or 0
         curve = trial.validation_losses if trial and scale else []
         ends = _drawn_finals(run, racer) if scale else []
         series += [
@@ -70,7 +72,8 @@ def _chart(run: Race, name: str, title: str, x_label: str, series: list[Series],
     losses = [loss for one in series for loss in one.y]
     if not losses:
         return Chart(name, title, x_label, "", [])
-    low, bests = min(losses), [min(one.y) for one in series if one.y]
+    low = min(losses)
+    bests = [min(one.y) for one in series if one.y]
     ceiling = low + SHOWN_SHARE * ((run.initial_loss or 0) - low)
     high = min(max(losses), max(ceiling, *(loss for loss in bests if loss < (run.initial_loss or 0)), low))
     margin = 0.06 * (high - low) or 0.06 * abs(low) or 1

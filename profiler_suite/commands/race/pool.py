@@ -62,7 +62,8 @@ class _Running:
 
 class TrialPool(contextlib.AbstractContextManager["TrialPool"]):
     def __init__(self, lanes: Sequence[str]) -> None:
-        self._free, self._waiting = list(lanes), deque[tuple[PreparedJob, TrialRequest]]()
+        self._free = list(lanes)
+        self._waiting = deque[tuple[PreparedJob, TrialRequest]]()
         self._running: dict[Worker, _Running] = {}
         self._hangs: dict[str, list[WorkerFailure]] = defaultdict(list)  # of each optimizer, since its last reply
 
@@ -86,7 +87,8 @@ class TrialPool(contextlib.AbstractContextManager["TrialPool"]):
             meanwhile()
 
     def _start(self, entrant: PreparedJob, heat: TrialRequest, lane: str) -> None:
-        job, rates = entrant.job, entrant.setup.rates
+        job = entrant.job
+        rates = entrant.setup.rates
         config = msgspec.structs.replace(job.config, seed=heat.plan.seed, device=lane)
         scaled = job_for(config, rates.scaled(job.optimizer, heat.plan.scale), job.workload_info)
         self._running[worker := Worker()] = _Running(entrant.name, heat, lane, time.monotonic())

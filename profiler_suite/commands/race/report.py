@@ -49,7 +49,8 @@ def _answer(run: Race, others: list[Racer], base: Racer) -> tuple[str, str]:
     if base.verdict == "failed":
         return f"There is no result, since the baseline, {baseline}, failed.", "bad"
     if faster := [racer for racer in others if racer.verdict == "faster"]:
-        names, verb = text.listed([text.code(racer.name) for racer in faster]), "reach" if faster[1:] else "reaches"
+        names = text.listed([text.code(racer.name) for racer in faster])
+        verb = "reach" if faster[1:] else "reaches"
         return f"On this workload, {names} {verb} the loss of a tuned {baseline} sooner than it does.", "good"
     if not others:
         return f"Only the baseline, {baseline}, raced.", "neutral"
@@ -60,14 +61,16 @@ def _answer(run: Race, others: list[Racer], base: Racer) -> tuple[str, str]:
 
 
 def _sentence(run: Race, racer: Racer, base: Racer) -> str:
-    name, loss = text.code(racer.name), f"{text.code(base.name)}'s loss"
+    name = text.code(racer.name)
+    loss = f"{text.code(base.name)}'s loss"
     if racer.verdict == "failed":
         return sentence(f"{name} failed: {racer.error}")
     if base.verdict == "failed":
         return f"{name} had no target to reach."
     name += "" if racer.tuned else ", untuned since it has no rate to set,"
     if racer is base:
-        target, length = _loss(run.target_loss), text.plural(round(base.steps_to_target or 0), "step")
+        target = _loss(run.target_loss)
+        length = text.plural(round(base.steps_to_target or 0), "step")
         return f"{name} is the baseline: it reaches {target} in {length} and {_seconds(base.seconds_to_target).text}."
     if not (
         racer.speedup and racer.steps_to_target and racer.iteration_ms and base.steps_to_target and base.iteration_ms
@@ -81,7 +84,8 @@ def _sentence(run: Race, racer: Racer, base: Racer) -> str:
 def _how_far(run: Race, racer: Racer, base: Racer) -> str:
     if not racer.steps_by_seed:
         return ""
-    most, missed = MAX_MULTIPLE * run.config.race.steps, racer.steps_by_seed.count(None)
+    most = MAX_MULTIPLE * run.config.race.steps
+    missed = racer.steps_by_seed.count(None)
     how_far = f" in {most:,} steps" + f" on {missed} of {len(racer.steps_by_seed)} seeds" * any(racer.steps_by_seed)
     is_cheap = (
         racer.iteration_ms and base.seconds_to_target and most * racer.iteration_ms / 1000 < base.seconds_to_target
@@ -216,7 +220,8 @@ def _tuning_table(run: Race, racers: list[Racer]) -> Table:
 
 
 def _method(run: Race) -> list[Block]:
-    rules, source = run.config.race, run.config.workload.text
+    rules = run.config.race
+    source = run.config.workload.text
     paragraphs = [
         "Every optimizer got the same seeds, schedule and search for its learning rate. The target is the "
         f"tuned baseline's loss after {rules.steps:,} steps, on each of {text.plural(rules.seeds, 'fresh seed')}, and "
@@ -237,7 +242,8 @@ def _to_paste(run: Race) -> list[Block]:
 
 
 def _remarks(run: Race, choice: Choice) -> list[str]:
-    remarks, entry = [], text.code(choice.entry)
+    remarks = []
+    entry = text.code(choice.entry)
     values = {racer.name: text.code(describe_values(racer.values)) for racer in run.optimizers}
     if choice.is_varied:
         ties = text.listed([values.get(name, name) for name in choice.ties_with])

@@ -9,7 +9,9 @@ from typing import TypeVar
 
 from profiler_suite.results.race import RaceTrial, Stage, TrialPlan
 
-WARM_UP_SHARE, COOL_DOWN_SHARE, SCOUT_SHARE = 1 / 15, 1 / 5, 1 / 10
+WARM_UP_SHARE = 1 / 15
+COOL_DOWN_SHARE = 1 / 5
+SCOUT_SHARE = 1 / 10
 MIN_SCOUT_STEPS = 5
 MAX_MULTIPLE = 3  # of the baseline's steps
 RUNGS_UP, RUNGS_DOWN = 5, 15  # so that neighbouring lengths are a quarter apart

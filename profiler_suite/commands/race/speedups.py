@@ -82,7 +82,8 @@ def speedup_interval(base: Side, side: Side, max_steps: int, took_turns: bool) -
     tuning = 0.0 if list(base.steps) == list(side.steps) else math.hypot(base.doubt, side.doubt)  # or it trains alike
     by_time = _time_margins(base.pace, side.pace, took_turns)
     below, above = (math.hypot(math.log(by_seeds.high / by_seeds.value), tuning, margin) for margin in by_time)
-    centre, speedup = by_seeds.value * base.pace.iteration_ms / side.pace.iteration_ms, base.seconds / side.seconds
+    centre = by_seeds.value * base.pace.iteration_ms / side.pace.iteration_ms
+    speedup = base.seconds / side.seconds
     low = 0.0 if math.inf in side.steps else min(centre * math.exp(-below), speedup)
     return low, math.inf if math.inf in base.steps else max(centre * math.exp(above), speedup)
 
@@ -90,7 +91,8 @@ def speedup_interval(base: Side, side: Side, max_steps: int, took_turns: bool) -
 def _time_margins(base: Pace, pace: Pace, took_turns: bool) -> tuple[float, float]:
     """Below and above. They differ, since a busy machine may stall one side in most rounds, but not in all."""
     low, high = median_interval([theirs / own for theirs, own in zip(base.by_round, pace.by_round, strict=False)])
-    ratio, apart = base.iteration_ms / pace.iteration_ms, PROCESS_MARGIN if took_turns else RUN_TO_RUN_MARGIN
+    ratio = base.iteration_ms / pace.iteration_ms
+    apart = PROCESS_MARGIN if took_turns else RUN_TO_RUN_MARGIN
     processes = math.hypot(*(apart * one.own_ms / one.iteration_ms for one in (base, pace)))
     below, above = (math.hypot(math.log(max(1, one)), processes) for one in (ratio / low, high / ratio))
     return below, above

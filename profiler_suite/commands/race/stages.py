@@ -48,7 +48,8 @@ def enrol_all(race: Race, config: Config, workload_info: WorkloadInfo, progress:
             place = "" if str(failure).startswith("workload") else f"optimizer {racer.name}: "
             raise ConfigError(f"{place}{failure}") from None
         except WorkerFailure as failure:
-            racer.verdict, racer.error = "failed", str(failure)
+            racer.verdict = "failed"
+            racer.error = str(failure)
         else:
             racer.configured_lr = entrants[-1].setup.rates.configured
     for entrant in (one for one in entrants if one.name == race.baseline):
@@ -78,7 +79,8 @@ def run_race(
     with TrialPool(trial_devices(entrants)) as pool:
         heats = TrialRunner(pool, entrants, race.trials, keep, meter)
         tuned = heats.run({one.name: _tune(course, one, one.name == race.baseline) for one in entrants})
-        tunings, targets = {name: tuning for name, (tuning, _) in tuned.items()}, tuned[race.baseline][1]
+        tunings = {name: tuning for name, (tuning, _) in tuned.items()}
+        targets = tuned[race.baseline][1]
         standings.add_tunings(tunings, targets)
         learners = [one.name for one in entrants if targets and _learns(tunings[one.name], one)]
         baseline = tunings[race.baseline]

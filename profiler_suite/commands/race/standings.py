@@ -33,7 +33,8 @@ PASTED_DIGITS = 3
 
 class Standings:
     def __init__(self, race: Race, course: RaceSchedule, entrants: Iterable[PreparedJob]) -> None:
-        self._race, self._course = race, course
+        self._race = race
+        self._course = course
         self._entrants = {entrant.name: entrant for entrant in entrants}
         self.racers = {racer.name: racer for racer in race.optimizers}
         self._finishes: Mapping[str, Finish] = {}
@@ -43,16 +44,21 @@ class Standings:
 
     def add_tunings(self, tunings: Mapping[str, Tuning], targets: Mapping[int, float]) -> None:
         race = self._race
-        race.targets, race.target_loss = list(targets.items()), statistics.mean(targets.values()) if targets else None
+        race.targets = list(targets.items())
+        race.target_loss = statistics.mean(targets.values()) if targets else None
         for name, tuning in tunings.items():
-            racer, trials = self.racers[name], race.trials_of(name, "scout", "unscheduled", "tune")
+            racer = self.racers[name]
+            trials = race.trials_of(name, "scout", "unscheduled", "tune")
             racer.tuning_s = sum(trial.seconds for trial in trials)
             self._set_rate(racer, tuning)
             crashes = [trial for trial in race.trials_of(name, "tune") if trial.outcome == "crashed"]
             if crashes and tuning.best.loss is None:
-                racer.verdict, racer.error, racer.lr = "failed", crashes[0].error, None
+                racer.verdict = "failed"
+                racer.error = crashes[0].error
+                racer.lr = None
             elif name == race.baseline and not targets:
-                racer.verdict, racer.error = "failed", self._why_no_target()
+                racer.verdict = "failed"
+                racer.error = self._why_no_target()
             elif not has_learnt(tuning.best.score, self._entrants[name].setup.initial_loss):
                 racer.verdict = "not reached" if targets else "inconclusive"
                 stalled = "it lowered the loss at no rate" if racer.tuned else "it did not lower the loss"
@@ -66,7 +72,8 @@ class Standings:
 
     def _non_finite(self, name: str) -> str | None:
         """If that is why it learnt nothing: no full trial finished, or only those whose rate was too low to matter."""
-        trials, initial = self._race.trials_of(name, "tune"), self._entrants[name].setup.initial_loss
+        trials = self._race.trials_of(name, "tune")
+        initial = self._entrants[name].setup.initial_loss
         diverged = sum(trial.outcome == "diverged" for trial in trials)
         if not diverged or any(trial.loss is not None and has_moved(trial.loss, initial) for trial in trials):
             return None
@@ -87,7 +94,8 @@ class Standings:
     def add_finishes(self, finishes: Mapping[str, Finish]) -> None:
         self._finishes = finishes
         for name, finish in finishes.items():
-            racer, steps = self.racers[name], list(finish.steps.values())
+            racer = self.racers[name]
+            steps = list(finish.steps.values())
             if finish.tuning.scale != racer.scale:
                 racer.warnings.append("its best rate blew up on a fresh seed, so it raced at a lower one")
             self._set_rate(racer, finish.tuning)
@@ -96,7 +104,8 @@ class Standings:
             if typical_steps(steps) < math.inf:
                 racer.steps_to_target = typical_steps(steps)
             elif crashes:
-                racer.verdict, racer.error = "failed", crashes[0].error
+                racer.verdict = "failed"
+                racer.error = crashes[0].error
             else:
                 racer.verdict = "not reached"
         for racer in self.racers.values():
@@ -108,10 +117,12 @@ class Standings:
 
     def _widen_if_saturated(self) -> None:
         """Where the loss has stopped falling, many rates tie, and each gets there at another time."""
-        baseline, full = self.racers[self._race.baseline], self._course.steps
+        baseline = self.racers[self._race.baseline]
+        full = self._course.steps
         if not baseline.steps_to_target:
             return
-        tuning, best = self._race.trials_of(baseline.name, "tune"), self._finishes[baseline.name].tuning.best
+        tuning = self._race.trials_of(baseline.name, "tune")
+        best = self._finishes[baseline.name].tuning.best
         soonest = min(baseline.steps_to_target, full / 2 if min(map(halfway_loss, tuning)) <= best.score else full)
         if soonest < SATURATED_BELOW * full:
             self._slack = math.log(full / soonest)
@@ -126,13 +137,16 @@ class Standings:
             )
 
     def add_times(self, measured: Measured, entries: Mapping[str, str], is_stalled: bool) -> None:
-        self._took_turns, self._is_stalled = measured.analysis.took_turns, is_stalled
+        self._took_turns = measured.analysis.took_turns
+        self._is_stalled = is_stalled
         results = {result.name: result for result, _ in measured.optimizers}
         timed = {result.name: _rounds(result, one) for result, one in measured.optimizers if result.time}
         for name, pace in (paces(timed) if timed else {}).items():
-            racer, result = self.racers[name], results[name]
+            racer = self.racers[name]
+            result = results[name]
             self._race.forward_backward_ms, racer.step_ms = pace.passes_ms, pace.step_ms
-            racer.iteration_ms, racer.largest_cost = pace.iteration_ms, _largest_cost(result)
+            racer.iteration_ms = pace.iteration_ms
+            racer.largest_cost = _largest_cost(result)
             racer.startup_ms = result.time.startup_ms if result.time else None
             racer.warnings += [*result.warnings, *_slow_ops(result)]
             if racer.steps_to_target:
@@ -142,7 +156,8 @@ class Standings:
                 racer.seconds_to_target = self._sides[name].seconds
         for racer in (self.racers[name] for name in results.keys() - timed.keys()):
             if racer.steps_to_target:
-                racer.verdict, racer.error = "failed", f"its iteration could not be timed: {results[racer.name].error}"
+                racer.verdict = "failed"
+                racer.error = f"its iteration could not be timed: {results[racer.name].error}"
         if not self._took_turns:
             self._race.notes.append("The optimizers could not share the device, so they were not timed in turns.")
         if base := self._sides.get(self._race.baseline):
@@ -157,10 +172,13 @@ class Standings:
 
     def _judge(self, racer: Racer, side: Side, base: Side) -> None:
         if side is base:
-            racer.verdict, racer.speedup, racer.speedup_ci = "baseline", 1.0, (1.0, 1.0)
+            racer.verdict = "baseline"
+            racer.speedup = 1.0
+            racer.speedup_ci = (1.0, 1.0)
             return
         interval = self._interval(self._race.baseline, racer.name)
-        racer.speedup, racer.verdict = base.seconds / side.seconds, race_verdict(interval)
+        racer.speedup = base.seconds / side.seconds
+        racer.verdict = race_verdict(interval)
         racer.speedup_ci = interval if interval and interval[1] < math.inf else None
         steps_ratio = typical_steps(side.steps) / typical_steps(base.steps)
         racer.break_even_ms = break_even_ms(steps_ratio, side.pace.step_ms, base.pace.step_ms)
@@ -169,7 +187,8 @@ class Standings:
 
     def _choose(self, entries: Mapping[str, str]) -> None:
         """Of each entry of the config, the setting that was there soonest."""
-        race, specs = self._race, []
+        race = self._race
+        specs = []
         for entry in dict.fromkeys(entries.values()):
             names = [name for name, one in entries.items() if one == entry]
             if not (sides := {name: self._sides[name] for name in names if name in self._sides}):
@@ -177,7 +196,8 @@ class Standings:
             best = min(sides, key=lambda name: sides[name].seconds)
             others = (name for name in sides if name != best)
             ties = [name for name in others if race_verdict(self._interval(best, name)) != "slower"]
-            entrant, scale = self._entrants[best], self.racers[best].scale
+            entrant = self._entrants[best]
+            scale = self.racers[best].scale
             rates = entrant.setup.rates
             is_pasted = rates.options_suffice or scale == 1
             if len(names) > 1 or len(set(entries.values())) == len(entries):

@@ -41,10 +41,13 @@ class Trainer:
         if not isinstance(stepper.workload, ModelGradients):
             problem = "it gives no loss function, or its weights are on the meta device, so its gradients are noise"
             raise ConfigError(f"workload.target: {problem}; {SOMETHING_TO_LEARN}")
-        self._stepper, self._workload, self._config = stepper, stepper.workload, stepper.job.config
+        self._stepper = stepper
+        self._workload = stepper.workload
+        self._config = stepper.job.config
 
     def enrol(self) -> RaceSetup:
-        stepper, initial_loss = self._stepper, self._validate()
+        stepper = self._stepper
+        initial_loss = self._validate()
         loss = self._workload.loss()
         resident_bytes = stepper.resident_bytes()
         loss.backward()
@@ -55,10 +58,13 @@ class Trainer:
         return RaceSetup(rates, initial_loss, has_validation_loss, resident_bytes, isolation.module_files())
 
     def train(self, rates: Rates, heat: TrialRequest) -> RaceTrial:
-        plan, dials = heat.plan, LearningRates(self._stepper.parts)
+        plan = heat.plan
+        dials = LearningRates(self._stepper.parts)
         trial = RaceTrial(optimizer=self._stepper.job.optimizer.name, plan=plan, outcome="diverged")
         dials.write([rate * plan.scale for rate in rates.groups])
-        share, recent, on_the_curve = 1.0, list[float](), set(curve_steps(plan.steps))
+        share = 1.0
+        recent = list[float]()
+        on_the_curve = set(curve_steps(plan.steps))
         for step in range(1, plan.steps + 1):
             dials.multiply(rate_share(plan, step) / share)
             share = rate_share(plan, step)
@@ -76,7 +82,8 @@ class Trainer:
                 if not math.isfinite(loss := self._evaluate()):
                     return trial
                 trial.validation_losses.append((step, loss))
-        trial.outcome, trial.loss = "finished", trial.validation_losses[-1][1]
+        trial.outcome = "finished"
+        trial.loss = trial.validation_losses[-1][1]
         return trial
 
     def _step(self) -> float:

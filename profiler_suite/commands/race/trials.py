@@ -28,9 +28,11 @@ class TrialRunner:
         keep: Callable[[TrialResult], None],
         meter: "RaceProgress",
     ) -> None:
-        self._pool, self._entrants = pool, {entrant.name: entrant for entrant in entrants}
+        self._pool = pool
+        self._entrants = {entrant.name: entrant for entrant in entrants}
         self._known = {(trial.optimizer, trial.plan): trial for trial in stored}
-        self._keep, self._meter = keep, meter
+        self._keep = keep
+        self._meter = meter
 
     def run(self, searches: Mapping[str, Search[T]], are_last: bool = False) -> dict[str, T]:
         """Each search's result, by its optimizer's name. They do not depend on the order in which trials finish."""
@@ -76,27 +78,34 @@ class RaceProgress:
         progress: Progress,
         after_s: float,
     ) -> None:
-        self._course, self._names, self._progress, self._after_s = course, list(names), progress, after_s
+        self._course = course
+        self._names = list(names)
+        self._progress = progress
+        self._after_s = after_s
         self._steps = Counter[str]()
         for trial in stored:
             self._steps[trial.optimizer] += trial.plan.steps
-        self._steps_before, self._trials = self._steps.total(), 0
+        self._steps_before = self._steps.total()
+        self._trials = 0
         self._began = self._last_finished = self._shown = time.monotonic()
         self._done = 0.0
         self.finished: set[str] = set()
 
     def count(self, name: str, plan: TrialPlan) -> None:
         self._steps[name] += plan.steps
-        self._trials, self._last_finished = self._trials + 1, time.monotonic()
+        self._trials = self._trials + 1
+        self._last_finished = time.monotonic()
         self.show()
 
     def show(self) -> None:
-        now, course = time.monotonic(), self._course
+        now = time.monotonic()
+        course = self._course
         if now - self._shown < SHOW_EVERY_S:
             return
         usual = course.steps * (USUAL_TUNING + USUAL_SEED * course.fresh_seeds)
         left = sum(max(usual - self._steps[name], course.steps) for name in self._names if name not in self.finished)
-        self._shown, self._done = now, max(self._done, self._steps.total() / (self._steps.total() + left + 1))
+        self._shown = now
+        self._done = max(self._done, self._steps.total() / (self._steps.total() + left + 1))
         detail = f"({text.plural(self._trials, 'trial')} run"
         if taken := self._steps.total() - self._steps_before:
             left_s = left * (self._last_finished - self._began) / taken - (now - self._last_finished)

@@ -16,7 +16,8 @@ from profiler_suite.results.race import RaceTrial, Stage
 
 DECADE = 4
 FIRST_SCOUTS = range(-6 * DECADE, DECADE + 1, DECADE)  # 1e-6 to 10
-LOWEST, HIGHEST = -20 * DECADE, 14 * DECADE
+LOWEST = -20 * DECADE
+HIGHEST = 14 * DECADE
 TUNING_STRIDE = 2
 MAX_FRUITLESS = 4  # trials of full length that learn nothing
 CLIFF_RATIO = 3
@@ -47,10 +48,12 @@ def tune(course: RaceSchedule, anchor: float | None, initial_loss: float) -> Sea
     if scouts.is_flat():
         return (yield from _untuned(course))
     yield from scouts.grow(DECADE, max_fruitless=math.inf)
-    start, is_scheduled = TUNING_STRIDE * round(DECADE * math.log10(anchor) / TUNING_STRIDE), True
+    start = TUNING_STRIDE * round(DECADE * math.log10(anchor) / TUNING_STRIDE)
+    is_scheduled = True
     if has_learnt((scout := scouts.trials[scouts.best]).score, initial_loss):
         (constant,) = yield [TrialRequest(course.plan("unscheduled", scout.plan.scale, course.scout_steps))]
-        start, is_scheduled = round(scouts.best), constant.loss != scout.loss
+        start = round(scouts.best)
+        is_scheduled = constant.loss != scout.loss
 
     grid = _Grid(course, "tune", course.steps, anchor, initial_loss)
     yield from grid.run([start - TUNING_STRIDE, start])  # a short run favours a higher rate than a long one
@@ -74,8 +77,11 @@ def _untuned(course: RaceSchedule) -> Search[Tuning]:
 
 class _Grid:
     def __init__(self, course: RaceSchedule, stage: Stage, steps: int, anchor: float, initial_loss: float) -> None:
-        self._course, self._stage, self._steps = course, stage, steps
-        self._anchor, self._initial = anchor, initial_loss
+        self._course = course
+        self._stage = stage
+        self._steps = steps
+        self._anchor = anchor
+        self._initial = initial_loss
         self.trials: dict[float, RaceTrial] = {}
 
     def _loss(self, place: float) -> float:
@@ -86,7 +92,8 @@ class _Grid:
         return min(sorted(self.trials), key=self._loss)
 
     def run(self, places: Iterable[float]) -> Search[None]:
-        places, to_beat = list(places), []
+        places = list(places)
+        to_beat = []
         best = self.trials[self.best] if self._stage == "tune" and self.trials else None
         # Where the best trial overfits, one that is far behind in training may be ahead in validation.
         if best and has_learnt(best.score, min(self._initial, halfway_loss(best))):
@@ -139,7 +146,8 @@ class _Grid:
         below, above = self._around_best()
         if not below or not above:
             return self.best
-        left, right = self.best - below[-1], above[0] - self.best
+        left = self.best - below[-1]
+        right = above[0] - self.best
         fall, rise = (self._loss(place) - self._loss(self.best) for place in (below[-1], above[0]))
         if not 0 < fall + rise < math.inf:
             return self.best

@@ -35,7 +35,8 @@ def _with_top_k(document: AnyDocument, top_k: int | None) -> AnyDocument:
 
 def _in_place(document: AnyDocument, results: Path, force: bool) -> Published[AnyDocument]:
     """The report is printed even where it cannot be written."""
-    folder, has_own_reports = results.parent, _has_own_reports(document, results)
+    folder = results.parent
+    has_own_reports = _has_own_reports(document, results)
     if not results.is_file():
         return Published(document, None)  # a pipe has no folder
     others = [name for name in (MARKDOWN, HTML) if (folder / name).exists() and not has_own_reports]
@@ -76,7 +77,8 @@ def _head(path: Path) -> bytes:
 def _in_a_copy(
     document: AnyDocument, top_k: int | None, results: Path, destination: Destination
 ) -> Published[AnyDocument]:
-    source, out = results.parent, real(Path(destination.out or ""))
+    source = results.parent
+    out = real(Path(destination.out or ""))
     if any(out.is_relative_to(real(source) / part) for part in store.SUBFOLDERS) and results.name == store.RESULTS:
         raise InputError(f"--out {destination.out} lies among the run's own files; pick a folder outside it")
     with destination.claim() as output:

@@ -86,7 +86,8 @@ class Activities:
     def lap(self, label: str | None = None) -> None:
         """Compiled code hides its modules. It ran a forward pass if it left something to differentiate."""
         if self.current is _COMPILED and label is None and _autograd_nodes() != self._nodes_before:
-            label, self.compiled_forwards = _FORWARD, self.compiled_forwards + 1
+            label = _FORWARD
+            self.compiled_forwards = self.compiled_forwards + 1
         self.stopwatch.lap(label or self._label)
 
     def ignore_all(self) -> None:
@@ -133,9 +134,12 @@ class ModuleCalls:
         return is_evaluation
 
     def _evaluates(self, model: object, iteration: int) -> bool:
-        key, is_training = id(model), getattr(model, "training", True)
+        key = id(model)
+        is_training = getattr(model, "training", True)
         if len(self._streaks) + len(self._awaiting_backward) + len(self._trains_in_train_mode) > MAX_MODULES:
-            self._streaks, self._awaiting_backward, self._trains_in_train_mode = {}, {}, {}
+            self._streaks = {}
+            self._awaiting_backward = {}
+            self._trains_in_train_mode = {}
         is_switched_off = not is_training and self._trains_in_train_mode.get(key, False)
         if torch.is_grad_enabled():
             self._awaiting_backward[key] = is_training

@@ -82,7 +82,8 @@ class WaitingStopwatch(Stopwatch):
     """For several devices, or one of another kind. Waiting slows the loop, so it stops after a while."""
 
     def __init__(self, totals: IterationTotals, devices: set[torch.device]) -> None:
-        self._devices, self._timed = devices, 0
+        self._devices = devices
+        self._timed = 0
         super().__init__(totals)
 
     def _mark(self) -> Any:

@@ -43,7 +43,8 @@ class ScriptDestination:
     def __init__(self, out: str | os.PathLike[str] | None, name: str, force: bool) -> None:
         """Refuse now what would otherwise fail after the training, without creating anything."""
         shown = Path("traces", store.default_name(name)) if out is None else named_path(out, "--out")
-        self._out, self._is_default = real(shown), out is None  # absolute, since the script may change directory
+        self._out = real(shown)
+        self._is_default = out is None  # absolute, since the script may change directory
         try:
             _try_writing(self._out)
         except OSError as error:

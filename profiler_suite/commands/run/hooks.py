@@ -46,12 +46,15 @@ class Hooks:
     def __init__(self) -> None:
         self._inlined: list[InlinedStep] = []
         self._watched: weakref.WeakValueDictionary[int, Any] | None = None
-        self._patches, self._instance_patches, self._graphs = Patches(), Patches(), compiled_graphs()
+        self._patches = Patches()
+        self._instance_patches = Patches()
+        self._graphs = compiled_graphs()
         self._hooked_classes: set[type] = set()
         self._is_placed = self._stays = False
 
     def report_to(self, recorder: Recorder, watched: Sequence[Any] | None) -> None:
-        self.listener, self._activities = Listener(recorder, self._hook_wrapper, self._inlined), recorder.activities
+        self.listener = Listener(recorder, self._hook_wrapper, self._inlined)
+        self._activities = recorder.activities
         self._watched = None if watched is None else weakref.WeakValueDictionary()
         if not self._is_placed:
             self._hook_modules()
@@ -222,7 +225,8 @@ class Hooks:
 
     def _hook_compiled_functions(self) -> None:
         """Each has a context, whose hooks run around every call and outside the compiled code."""
-        contexts, wrap = weakref.WeakKeyDictionary[Any, Function](), eval_frame.OptimizeContext.__call__
+        contexts = weakref.WeakKeyDictionary[Any, Function]()
+        wrap = eval_frame.OptimizeContext.__call__
 
         def hook(context: Any) -> None:
             function = weakref.ref(context)

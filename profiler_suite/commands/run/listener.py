@@ -60,7 +60,8 @@ class InlinedStep:
     optimizer: Any = None
 
     def take(self) -> Any:
-        optimizer, self.optimizer = self.optimizer, None
+        optimizer = self.optimizer
+        self.optimizer = None
         return optimizer
 
 
@@ -81,9 +82,14 @@ class _Step:
 class Listener:
     def __init__(self, recorder: Recorder, hook_wrapper: Callable[[Any], bool], inlined: list[InlinedStep]) -> None:
         """`hook_wrapper` is given one that no hook reports yet, and returns whether it is followed from now on."""
-        self.recorder, self.activities, self._hook_wrapper = recorder, recorder.activities, hook_wrapper
-        self.is_active, self._calls = True, _Calls()
-        self.loop, self._inlined, self._modules = LoopThread(self.close_window), inlined, ModuleCalls()
+        self.recorder = recorder
+        self.activities = recorder.activities
+        self._hook_wrapper = hook_wrapper
+        self.is_active = True
+        self._calls = _Calls()
+        self.loop = LoopThread(self.close_window)
+        self._inlined = inlined
+        self._modules = ModuleCalls()
         self._scripts_error: BaseException | None = None
         self._step: _Step | None = None
         self._compiled: _CompiledCall | None = None
@@ -111,7 +117,8 @@ class Listener:
 
     def leave_to_parent(self) -> None:
         self.deactivate()
-        self.loop.ident, self.loop.postponed = None, []
+        self.loop.ident = None
+        self.loop.postponed = []
         if self.recorder.window.is_recording:
             torch.autograd._enable_record_function(False)  # its events would pile up unread
 
@@ -207,7 +214,8 @@ class Listener:
                 if wrapper in self.recorder.optimizers:
                     return False  # its first call, in which another optimizer of its own has been counted
                 if self._hook_wrapper(wrapper):
-                    step, has_scope = _Step(wrapper, inner_stepped=True), False
+                    step = _Step(wrapper, inner_stepped=True)
+                    has_scope = False
             self.recorder.add_optimizer(step.optimizer)
         self._begin_step(step, needs_scope=not has_scope or self._compiled is not None)
         return True
@@ -245,7 +253,8 @@ class Listener:
         self._end_step()
 
     def _end_step(self) -> None:
-        step, self._step = self._step, None
+        step = self._step
+        self._step = None
         assert step is not None
         is_empty = step.is_compiled_call and not step.inner_stepped
         if not is_empty and (accumulation := self.recorder.optimizers.accumulations.get(id(step.optimizer))):
@@ -271,7 +280,8 @@ class Listener:
 
     def _begin_compiled_step(self) -> None:
         if self._compiled and self._expected and not self._step:
-            optimizer, after_backwards = self._expected[0](), self._expected[1]
+            optimizer = self._expected[0]()
+            after_backwards = self._expected[1]
             if optimizer is not None and self._compiled.backwards == after_backwards:
                 if optimizer not in self.recorder.optimizers:
                     self.recorder.add_optimizer(optimizer)
@@ -280,7 +290,8 @@ class Listener:
     @_guarded
     def end_compiled(self, function: Any, is_followed: Callable[[Any], bool]) -> None:
         """What a compiled function did this time tells where its step begins the next time."""
-        call, noted = self._compiled, [note.take() for note in self._inlined]
+        call = self._compiled
+        noted = [note.take() for note in self._inlined]
         inlined = [optimizer for optimizer in noted if optimizer is not None and is_followed(optimizer)]
         assert call is not None
         for optimizer in (one for one in inlined if one not in self.recorder.optimizers):

@@ -13,7 +13,8 @@ class LoopThread:
         """It begins as this thread. `at_end` is the last that a later one does."""
         self.ident: int | None = threading.get_ident()  # None once it has ended, since idents are reused
         self.postponed: list[Action] = []
-        self._thread, self._at_end = threading.current_thread(), at_end
+        self._thread = threading.current_thread()
+        self._at_end = at_end
 
     @property
     def is_current(self) -> bool:
@@ -25,7 +26,9 @@ class LoopThread:
 
     def move_here(self) -> None:
         thread: Any = threading.current_thread()
-        self._thread, self.ident, delete = thread, threading.get_ident(), thread._delete
+        self._thread = thread
+        self.ident = threading.get_ident()
+        delete = thread._delete
 
         def end_and_delete() -> None:
             del thread._delete

@@ -41,7 +41,8 @@ def without_native_warnings() -> Iterator[None]:
     level: Any = ctypes.c_int()
     with contextlib.suppress(ValueError):
         level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
-    earlier, level.value = level.value, max(level.value, _ONLY_ERRORS)
+    earlier = level.value
+    level.value = max(level.value, _ONLY_ERRORS)
     try:
         yield
     finally:

@@ -45,7 +45,8 @@ class OpProbe:
                 torch.empty(0, device="cpu")  # the first event makes the profiler's buffers
 
     def close(self, keep: bool = True) -> None:
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         with contextlib.suppress(InputError, RuntimeError):  # a full disk; the window's ops then serve
             if profiler and (trace := with_passes_first(with_waits_as_ops(stop_and_read(profiler)))) and keep:
                 for steps in optimizer_steps(trace).values():
@@ -55,5 +56,6 @@ class OpProbe:
         self.close(keep=False)
 
     def reading(self, round_: int, kind: StepKind) -> OpReading | None:
-        calls, self._calls = self._calls, []
+        calls = self._calls
+        self._calls = []
         return replace(calls[0] if len(calls) == 1 else mean_call(calls), round=round_, kind=kind) if calls else None

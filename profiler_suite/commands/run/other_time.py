@@ -81,6 +81,7 @@ def _named_parts(trace: Trace, events: Mask, is_timed: Mask, cost_ns: Array) -> 
     unnamed = events & (scope < 0) & (trace.op_of >= 0)
     for name, is_meant in ((WAITING, is_communication), (READING_VALUES, "aten::item".__eq__)):
         meant = unnamed & (nearest(trace.parent, trace.named(is_meant)) >= 0)
-        parts[name], unnamed = cost_ns[meant].sum(), unnamed & ~meant
+        parts[name] = cost_ns[meant].sum()
+        unnamed = unnamed & ~meant
     parts[OTHER_OPS] = cost_ns[unnamed].sum()
     return +parts

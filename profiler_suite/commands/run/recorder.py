@@ -29,7 +29,9 @@ from profiler_suite.worker.instruments.state_counter import fingerprint
 
 STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
 # Timing every part costs about 0.4 ms an iteration, so most short ones are only skimmed, once enough have been timed.
-SHORT_ITERATION_S, DETAILED_AT_FIRST, DETAILED_EVERY = 0.05, 50, 13
+SHORT_ITERATION_S = 0.05
+DETAILED_AT_FIRST = 50
+DETAILED_EVERY = 13
 MIN_STEPS_BEFORE_PROFILER = 15
 LONG_ITERATION = "the profile paused until the step of a long iteration, so the trace lacks some of its other work"
 OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
@@ -37,12 +39,15 @@ OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
 
 class Recorder:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.totals, self.optimizers = plan, IterationTotals(), Optimizers()
+        self.plan = plan
+        self.totals = IterationTotals()
+        self.optimizers = Optimizers()
         self.activities = Activities(Stopwatch(self.totals))
         self.window = Window(plan.folder / plan.trace, plan.steps)
         self.by_scope: dict[str, OptimizerSteps] = {}
         self.steps = 0
-        self.device, self.on_cuda = torch.device("cpu"), False
+        self.device = torch.device("cpu")
+        self.on_cuda = False
         self.moved = self.finite = True
         self.state_samples: list[MemoryReading] = []
         self.warnings: list[str] = []
@@ -50,10 +55,14 @@ class Recorder:
         self.routine: Routine | None = None
         self._devices: set[torch.device] = set()
         self._script_profiles = self._has_paused = self._has_compiled_loop = False
-        self._iterations_due, self._detours = 0, ProfilePauser()
-        self._may_skim, self._detailed, self._chosen_at = True, 0, (0, 0.0)
+        self._iterations_due = 0
+        self._detours = ProfilePauser()
+        self._may_skim = True
+        self._detailed = 0
+        self._chosen_at = (0, 0.0)
         self._is_timed = False  # the first iteration has no known beginning
-        self.graphs, self._next_state_sample = compiled_graphs(), 1
+        self.graphs = compiled_graphs()
+        self._next_state_sample = 1
         self._before_window: list[float] | None = None
         self._unprofiled: IterationTotals | None = None  # as it was before the first profile
 
@@ -88,7 +97,8 @@ class Recorder:
             self.device = min(self._devices, key=lambda device: (device.type == "cpu", str(device)))
             self.on_cuda = self.device.type == "cuda"
             self.activities.stopwatch.flush(wait=True)
-            self.activities.stopwatch, self._is_timed = stopwatch_for(self._devices, self.totals), False
+            self.activities.stopwatch = stopwatch_for(self._devices, self.totals)
+            self._is_timed = False
 
     def steps_of(self, optimizer: Any) -> OptimizerSteps:
         return self.by_scope[scope_of(optimizer)]
@@ -117,7 +127,8 @@ class Recorder:
         may_profile = not is_nested and not self._script_profiles
         self.probe = self.by_scope[scope].probe_for_call(self.on_cuda, is_compiled, may_profile)
         if self.probe:
-            self._is_timed, self._has_paused = False, self._has_paused or self.probe.profiles
+            self._is_timed = False
+            self._has_paused = self._has_paused or self.probe.profiles
             with self.plan.uninterrupted():
                 self.probe.open()
             self.activities.has_scopes = self.probe.profiles
@@ -144,11 +155,14 @@ class Recorder:
             return
         if self.window.is_open and self._detours.waits_for_step and not self.window.is_recording:
             self.close_window("the profile cannot resume for a step inside a pass or a compiled function")
-        is_single, is_profiled = self._iterations_due == 1, self.window.is_recording
-        self.steps, self._iterations_due = self.steps + self._iterations_due, 0
+        is_single = self._iterations_due == 1
+        is_profiled = self.window.is_recording
+        self.steps = self.steps + self._iterations_due
+        self._iterations_due = 0
         self._detours = self._detours if self.window.is_over else ProfilePauser()
         turns = {scope: one.end_turn(is_profiled) for scope, one in self.by_scope.items() if one.calls_in_turn}
-        stopwatch, graphs = self.activities.stopwatch, compiled_graphs()
+        stopwatch = self.activities.stopwatch
+        graphs = compiled_graphs()
         is_timed = self._is_timed and is_single and stopwatch.is_accurate and not _is_recorded()
         stopwatch.end(EndedIteration(self.steps, turns, is_timed, graphs > self.graphs, self.activities.is_skimming))
         self._detailed += is_timed and not self.activities.is_skimming
@@ -176,7 +190,8 @@ class Recorder:
         return is_compiled and not self._has_compiled_loop
 
     def _choose_detail(self) -> None:
-        (steps, began_s), self._chosen_at = self._chosen_at, (self.steps, now_s := time.perf_counter())
+        (steps, began_s) = self._chosen_at
+        self._chosen_at = (self.steps, now_s := time.perf_counter())
         is_sampled = self._detailed < DETAILED_AT_FIRST or self.steps % DETAILED_EVERY == 0
         is_short = now_s - began_s < SHORT_ITERATION_S * (self.steps - steps) and self.totals.is_even
         self.activities.is_skimming = self._may_skim and is_short and not is_sampled and not self.window.is_open
@@ -224,7 +239,9 @@ class Recorder:
 
     def stand_aside(self) -> None:
         """The script is about to start a profiler. Two at once would crash the process."""
-        self._script_profiles, self._is_timed, self.routine = True, False, None
+        self._script_profiles = True
+        self._is_timed = False
+        self.routine = None
         self.activities.close_scopes()
         self._close_probe_profile()
         self.close_window(OWN_PROFILER)
@@ -263,9 +280,11 @@ class Recorder:
             _collect_garbage()
 
     def _learn_from_window(self) -> None:
-        before, after = self._before_window, self._fingerprint()
+        before = self._before_window
+        after = self._fingerprint()
         if before and after:
-            self.moved, self.finite = after != before, all(map(math.isfinite, after))
+            self.moved = after != before
+            self.finite = all(map(math.isfinite, after))
         elif self.optimizers.state_bytes() is not None:
             self.warn("the parameters could not be read, so it is unknown whether the steps changed them")
         self.sample_state()

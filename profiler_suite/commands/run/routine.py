@@ -21,8 +21,12 @@ _REST = Activity.REST
 class Routine:
     def __init__(self, recorder: "Recorder", optimizer: Any, steps: int) -> None:
         self.is_stepping = False
-        self._recorder, self._activities, self._turns = recorder, recorder.activities, recorder.steps_of(optimizer)
-        self._optimizer, self._scope, self._left = weakref.ref(optimizer), scope_of(optimizer), steps
+        self._recorder = recorder
+        self._activities = recorder.activities
+        self._turns = recorder.steps_of(optimizer)
+        self._optimizer = weakref.ref(optimizer)
+        self._scope = scope_of(optimizer)
+        self._left = steps
         self._ident = get_ident()
 
     @never_compiled
@@ -32,19 +36,24 @@ class Routine:
         if not is_expected or activities.ignores_modules or not activities.skims_here:
             return False
         activities.stopwatch.note(_REST)
-        self.is_stepping, activities.ignores_modules, activities.allows = True, True, frozenset()
+        self.is_stepping = True
+        activities.ignores_modules = True
+        activities.allows = frozenset()
         return True
 
     @never_compiled
     def end(self) -> None:
-        recorder, activities, graphs = self._recorder, self._activities, compiled_graphs()
+        recorder = self._recorder
+        activities = self._activities
+        graphs = compiled_graphs()
         activities.stopwatch.note(self._scope)
         activities.note_current()
         recorder.steps += 1
         self._turns.turns += 1
         turns = {self._scope: (self._turns.turns, 1)}
         activities.stopwatch.end(EndedIteration(recorder.steps, turns, True, graphs > recorder.graphs, True))
-        self.is_stepping, recorder.graphs = False, graphs
+        self.is_stepping = False
+        recorder.graphs = graphs
         self._left -= 1
         if not self._left:
             recorder.routine = None

@@ -114,7 +114,8 @@ class Streams:
 
     def __init__(self, as_json: bool) -> None:
         self._stdout, self._stderr = sys.stdout, sys.stderr
-        self._real_stdout, self._real_stderr = os.dup(1) if as_json else None, os.dup(2)
+        self._real_stdout = os.dup(1) if as_json else None
+        self._real_stderr = os.dup(2)
         self._stdout.flush()
         if as_json:
             os.dup2(2, 1)

@@ -55,7 +55,8 @@ class WatchSession:
         self.folder: Path | None = None  # once the result is stored
         self._destination = ScriptDestination(out, name, force)
         self._scratch: Path | None = None
-        self._show, self._has_ended = show, False
+        self._show = show
+        self._has_ended = False
         self._hooks: Hooks | None = None
         hurry = functools.partial(self.end, is_hurried=True)
         self._signals = Signals(Reactions(self._when_safe, self._save_so_far, hurry, self._on_raise))
@@ -160,7 +161,9 @@ class WatchSession:
             self.result, timelines = summarize_script(recorder, ending, is_hurried)
             is_unfinished = ending is not None and self.result.traces[0].partial
             published = self._destination.publish(self.result, timelines, recorder.window.trace.path, is_unfinished)
-            self.problem, self.folder, self.warnings = None, published.folder, published.warnings
+            self.problem = None
+            self.folder = published.folder
+            self.warnings = published.warnings
 
     def _leave_to_parent(self) -> None:
         self._has_ended = True

@@ -35,8 +35,11 @@ def _is_main_thread() -> bool:
 
 class Signals:
     def __init__(self, reactions: Reactions) -> None:
-        self._react, self._patches = reactions, Patches()
-        self._signal, self._getsignal, self._exit = signal.signal, signal.getsignal, os._exit
+        self._react = reactions
+        self._patches = Patches()
+        self._signal = signal.signal
+        self._getsignal = signal.getsignal
+        self._exit = os._exit
         self._handlers: dict[int, Any] = {}
         self._holders: list[threading.Thread] = []
         self._waiting: list[int] = []
@@ -67,7 +70,8 @@ class Signals:
         return self._handlers[signalnum] if handler == self._on_signal else handler
 
     def _set_handler(self, signalnum: int, handler: Any) -> Any:
-        earlier, is_wrapped = self._get_handler(signalnum), self._is_wrapped(signalnum, handler)
+        earlier = self._get_handler(signalnum)
+        is_wrapped = self._is_wrapped(signalnum, handler)
         if is_wrapped and _is_main_thread() and handler != self._on_signal:
             self._handlers[signalnum] = handler if callable(handler) else signal.SIG_DFL
         self._signal(signalnum, self._on_signal if is_wrapped else handler)

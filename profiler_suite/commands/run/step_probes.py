@@ -49,7 +49,8 @@ def _knobs_of(optimizer: Any) -> CurrentSettings:
 
 class OptimizerSteps:
     def __init__(self, optimizer: Any, started_in: Path) -> None:
-        self.own, self.current_settings = OwnCode(optimizer, started_in), _knobs_of(optimizer)
+        self.own = OwnCode(optimizer, started_in)
+        self.current_settings = _knobs_of(optimizer)
         self.turns = self.calls_in_turn = self.profiled = self.before_window = 0
         self.schedules: Sequence[Schedule] | None = None  # None until the window has been read
         self._probe: Probe | None = None  # of the turn that is under way
@@ -57,7 +58,8 @@ class OptimizerSteps:
         self._taken: Counter[StepKind] = Counter()
         self.light: list[OpReading] = []
         self._readings: list[LineReading] = []
-        self._why_no_lines, self._plans_end = TOO_SHORT, 0
+        self._why_no_lines = TOO_SHORT
+        self._plans_end = 0
 
     @property
     def has_plans(self) -> bool:
@@ -104,9 +106,11 @@ class OptimizerSteps:
     def end_turn(self, is_profiled: bool) -> tuple[int, int]:
         """Returns the turn's number and its calls."""
         self.turns += 1
-        calls, self.calls_in_turn = self.calls_in_turn, 0
+        calls = self.calls_in_turn
+        self.calls_in_turn = 0
         if is_profiled:
-            self.before_window, self.profiled = self.turns - 1 - self.profiled, self.profiled + 1
+            self.before_window = self.turns - 1 - self.profiled
+            self.profiled = self.profiled + 1
         elif self.has_plans:
             self._taken[kind := self.kind_of(self.turns)] += 1
             if isinstance(self._probe, LineProbe):

@@ -46,17 +46,20 @@ _LONGER_WINDOW = "raise --steps if some steps do work that the window missed"
 
 def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tuple[ScriptRun, store.Timelines]:
     """In a hurry nothing more is measured, and laps that a device has not finished are left out."""
-    path, warnings = seen.plan.trace.as_posix(), list(seen.warnings)
+    path = seen.plan.trace.as_posix()
+    warnings = list(seen.warnings)
     seen.activities.stopwatch.flush(wait=not is_hurried)
     seen.sample_state()
-    examined, rest = AnalyzedTrace(TraceResult(path="")), None
+    examined = AnalyzedTrace(TraceResult(path=""))
+    rest = None
     try:
         if seen.window.trace.size and seen.window.profiled:
             examined, rest = _examine_window(seen, path, may_measure=not is_hurried and not is_profiling())
     except Exception as error:  # the times are still worth having
         warnings.append(f"the window could not be analyzed: {text.one_line(error)}")
     result = examined.result
-    result.rank, result.partial = seen.plan.rank, result.partial or seen.window.profiled < seen.window.wanted
+    result.rank = seen.plan.rank
+    result.partial = result.partial or seen.window.profiled < seen.window.wanted
     result.notes = _lingering_profiler(seen)  # in place of those on how to record a trace
     result.training = training_times(seen, rest, result.optimizer_steps)
     result.training.profiler_overhead = _profiler_overhead(seen, result)
@@ -66,10 +69,8 @@ def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tu
 
 
 def _examine_window(seen: Recorder, path: str, may_measure: bool) -> tuple[AnalyzedTrace, OtherTime]:
-    trace, current_settings = (
-        read_trace(seen.window.trace.path, parts=1),
-        {name: s.current_settings for name, s in seen.by_scope.items()},
-    )
+    trace = read_trace(seen.window.trace.path, parts=1)
+    current_settings = {name: s.current_settings for name, s in seen.by_scope.items()}
     cost, ceilings = (_event_cost(seen), _ceilings(seen)) if may_measure else (TYPICAL_COST, None)
     examined = analyze_trace(
         trace,
@@ -98,8 +99,11 @@ def _ceilings(seen: Recorder) -> Ceilings | None:
 
 
 def _analyze(seen: Recorder, cost: EventCost, trace: Trace, name: str, calls: Array) -> OptimizerAnalysis:
-    kinds, steps, call_ms = step_kinds(trace, name, calls), seen.by_scope.get(name), seen.totals.call_ms.get(name, ())
-    observations, missed = Observations(None, {}, cost, why_no_lines="it was not watched"), None
+    kinds = step_kinds(trace, name, calls)
+    steps = seen.by_scope.get(name)
+    call_ms = seen.totals.call_ms.get(name, ())
+    observations = Observations(None, {}, cost, why_no_lines="it was not watched")
+    missed = None
     if steps is not None:
         kinds, missed = _with_rare_refresh(kinds, steps, np.asarray(call_ms))
         observations = steps.observations(seen.timing.call_ms.get(name, ()), kinds, cost)
@@ -145,7 +149,8 @@ def _with_rare_refresh(kinds: StepKinds, steps: OptimizerSteps, call_ms: Array) 
 
 
 def _note_missed_refresh(step: OptimizerStep, beat: range, call_ms: Array, window: int) -> None:
-    step.period, step.refresh_ms = beat.step, float(np.nanmean(call_ms[beat]))
+    step.period = beat.step
+    step.refresh_ms = float(np.nanmean(call_ms[beat]))
     skip = max(0, next(turn for turn in beat if turn >= window // 2) - window // 2)
     step.period_note = (
         f"the whole run's times show a refresh every {beat.step:,} steps, whose ops the window lacks; "
@@ -182,7 +187,8 @@ def _lacks_its_refresh(step: OptimizerStep) -> bool:
 
 
 def _window_warnings(seen: Recorder, ending: str | None) -> list[str]:
-    window, steps = seen.window, text.plural(seen.steps, "step")
+    window = seen.window
+    steps = text.plural(seen.steps, "step")
     profiled = f"{window.profiled} of {window.wanted} were profiled"
     if window.why_short:
         return [f"{window.why_short}: of the steps, {profiled}", *[f"the script {ending} after {steps}"] * bool(ending)]

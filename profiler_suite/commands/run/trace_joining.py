@@ -37,7 +37,8 @@ class JoinedTrace:
             else:
                 self.path.unlink(missing_ok=True)
             raise
-        self.size, self._tail = (self.size + 1 if self.size else HEAD_BYTES) + len(events), piece[end:]
+        self.size = (self.size + 1 if self.size else HEAD_BYTES) + len(events)
+        self._tail = piece[end:]
 
     def _write(self, head: bytes, parts: list[bytes | memoryview]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)

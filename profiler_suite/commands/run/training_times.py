@@ -28,13 +28,12 @@ def training_times(seen: Recorder, rest: OtherTime | None, optimizers: list[Opti
         return times
     before_backward_ms = mean_ms.get(Activity.BEFORE_BACKWARD, 0.0)
     loss_ms = before_backward_ms * rest.loss_share if rest else 0.0
-    forward_ms, backward_ms = mean_ms.get(Activity.FORWARD, 0.0) + loss_ms, mean_ms.get(Activity.BACKWARD, 0.0)
+    forward_ms = mean_ms.get(Activity.FORWARD, 0.0) + loss_ms
+    backward_ms = mean_ms.get(Activity.BACKWARD, 0.0)
     # With no module or no call of backward, there was nothing to hook.
     times.forward_ms, times.backward_ms = forward_ms or None, backward_ms or None
-    times.clipping_ms, times.evaluation_ms = (
-        mean_ms.get(Activity.CLIPPING, 0.0),
-        seen.totals.evaluation_ms() / seen.steps,
-    )
+    times.clipping_ms = mean_ms.get(Activity.CLIPPING, 0.0)
+    times.evaluation_ms = seen.totals.evaluation_ms() / seen.steps
     by_scope_ms = {
         scope: mean_ms.get(scope, 0.0) * _reweighting(steps, timing.call_ms.get(scope, ()))
         for scope, steps in seen.by_scope.items()

@@ -44,10 +44,8 @@ def watch(
     if not given or not all(callable(getattr(one, "step", None)) for one in given):
         raise InputError("watch needs an optimizer, or a list of them; give it what your loop calls step() on")
     optimizers = list(map(behind_frameworks, given))
-    session, watched = (
-        WatchSession(type(optimizers[0]).__name__, skip, steps, 10, out, force, _print_summary),
-        Watched(),
-    )
+    session = WatchSession(type(optimizers[0]).__name__, skip, steps, 10, out, force, _print_summary)
+    watched = Watched()
     ending = None
     try:
         session.attach(optimizers)

@@ -40,7 +40,8 @@ class ProfilePauser:
         self._calls += 1
         self._evaluations += activity is Activity.EVALUATION
         if activity is Activity.EVALUATION and self._evaluations > MAX_PROFILED_EVALUATIONS:
-            self.waits_for_step, self._has_paused = self._has_paused, True  # or it might pause at every batch
+            self.waits_for_step = self._has_paused
+            self._has_paused = True  # or it might pause at every batch
             return True
         if self._calls == USUAL_CALLS:
             self._resident_before = _resident_bytes()
@@ -56,14 +57,18 @@ class ProfilePauser:
 
 class Window:
     def __init__(self, path: Path, wanted: int) -> None:
-        self.wanted, self.profiled = wanted, 0
+        self.wanted = wanted
+        self.profiled = 0
         self.is_open = self.is_over = False
         self.trace = JoinedTrace(path)
         self.why_short: str | None = None
         self._profiler: profile | None = None
         self._marker: Scope | None = None
-        self._marked, self._piece_steps, self._resident_before = "", 0, 0
-        self._steps_that_fit, self._longest_piece = FIRST_PIECE_STEPS, wanted
+        self._marked = ""
+        self._piece_steps = 0
+        self._resident_before = 0
+        self._steps_that_fit = FIRST_PIECE_STEPS
+        self._longest_piece = wanted
         self._paused_ns, self._stopped_ns = 0, 0
         self._quiet = contextlib.ExitStack()
 
@@ -110,11 +115,14 @@ class Window:
         return self._piece_steps >= min(self._longest_piece, self._steps_that_fit)
 
     def end(self, why_short: str | None = None) -> None:
-        self.is_open, self.is_over, self.why_short = False, True, why_short or self.why_short
+        self.is_open = False
+        self.is_over = True
+        self.why_short = why_short or self.why_short
 
     def pause(self) -> None:
         """Keeps what was recorded. An iteration that is under way is not counted."""
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         if profiler is None:
             return
         cut_short = self._marked if self._marker else None

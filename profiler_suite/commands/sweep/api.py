@@ -60,7 +60,8 @@ def run_sweep(
             if not is_under_way:
                 (output.folder / store.RESULTS).unlink()
             raise refusals[0]
-        result.reused_points, result.notes = points.reused, points.notes() + result.notes
+        result.reused_points = points.reused
+        result.notes = points.notes() + result.notes
         for row in pareto_front(result.points):
             row.pareto = True
         result.trends = trends(result.points, vary)

@@ -23,13 +23,15 @@ PROBE_BATCHES = 16
 class Points:
     def __init__(self, folder: Path, earlier: list[Path]) -> None:
         """`earlier` hold the same sweep, if that was run before."""
-        self._folder, self._places = folder, earlier
+        self._folder = folder
+        self._places = earlier
         self._runs: list[str] = []
         self._measured_again = Counter[str]()  # by reason
         self.reused = 0
 
     def get(self, variant: ConfigVariant, run: str, progress: Progress) -> Analysis:
-        workload_info, changes = describe_workload(variant.config, probe_batches=PROBE_BATCHES), []
+        workload_info = describe_workload(variant.config, probe_batches=PROBE_BATCHES)
+        changes = []
         self._runs.append(run)
         for place in self._places:
             if stored := stored_variant(variant, place / run):

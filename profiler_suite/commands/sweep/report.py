@@ -151,7 +151,8 @@ def _charts(run: Sweep, front: set[int]) -> list[Block]:
     for (optimizer, workload), rows in list(alternatives(run.points).items())[: MAX_SERIES if front else 0]:
         own = [(r.memory.state_bytes / 1e6, r.time.amortized_ms, r) for r in rows if r.time and r.memory]
         own = sorted((point for point in own if point[0]), key=lambda point: point[:2])
-        best, name = [point for point in own if id(point[2]) in front], f"{optimizer} {workload}".strip()
+        best = [point for point in own if id(point[2]) in front]
+        name = f"{optimizer} {workload}".strip()
         if own:
             differing = [key for key in run.vary if len({label(row.values[key]) for row in rows}) > 1]
             notes = [", ".join(label(row.values[key]) for key in differing) for _, _, row in own]
@@ -169,6 +170,7 @@ def sweep_csv(run: Sweep) -> str:
     def cell(value: object) -> object:
         return label(value) if isinstance(value, bool) else inert(value) if isinstance(value, str) else value
 
-    output, rows = io.StringIO(), records(run)
+    output = io.StringIO()
+    rows = records(run)
     csv.writer(output).writerows([map(cell, row) for row in [*rows[:1], *(row.values() for row in rows)]])
     return output.getvalue()

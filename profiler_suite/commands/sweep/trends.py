@@ -85,7 +85,8 @@ def pareto_front(points: list[SweepRow]) -> list[SweepRow]:
     """The points that none of their alternatives beats in both time and state."""
     front = []
     for rows in alternatives(points).values():
-        lowest, costs = math.inf, [(r.memory.state_bytes, r.time.amortized_ms, r) for r in rows if r.time and r.memory]
+        lowest = math.inf
+        costs = [(r.memory.state_bytes, r.time.amortized_ms, r) for r in rows if r.time and r.memory]
         for _, ms, row in sorted(costs, key=lambda cost: cost[:2]):
             front += [row] * (ms < lowest)
             lowest = min(ms, lowest)

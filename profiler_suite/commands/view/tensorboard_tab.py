@@ -19,7 +19,8 @@ _RENDERING = threading.Lock()  # matplotlib's settings are global
 
 def find_runs(logdir: Path) -> dict[str, Path]:
     """By name, newest first. A request can only pick from these, so it cannot name a path."""
-    root, found = logdir.resolve(), []
+    root = logdir.resolve()
+    found = []
     for parent, folders, files in os.walk(root):
         folders[:] = [name for name in folders if not name.startswith(OURS)]
         if RESULTS in files and Path(parent, RESULTS).resolve().is_relative_to(root) and is_run(Path(parent)):

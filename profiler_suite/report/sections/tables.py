@@ -80,7 +80,8 @@ def ops_table(step: Breakdown, top_k: int) -> Table:
         ]
         for op in ops
     ]
-    total_ms, on_device = step.ranked_ms, step.ranked_by == "device"
+    total_ms = step.ranked_ms
+    on_device = step.ranked_by == "device"
     rest = other_ops_row([op.self_ms for op in ops[top_k:]], total_ms)
     footer = [sum_row("outside any op", step.outside_ops_ms, total_ms), sum_row("total", total_ms, total_ms)]
     for row in (*footer, rest or []) if has_intervals else ():
@@ -153,12 +154,11 @@ def roofline_chart(owned: Sequence[tuple[str, Sequence[Op | TraceOp]]], ceilings
     for owner, ops in owned:
         rated = [(op.name, op.rate) for op in ops if op.rate and op.rate.gflops > 0 and _is_costly(op)][:ROOFLINE_OPS]
         if rated:
-            x, y = [rate.gflops / rate.gbps for _, rate in rated], [rate.gflops for _, rate in rated]
+            x = [rate.gflops / rate.gbps for _, rate in rated]
+            y = [rate.gflops for _, rate in rated]
             series.append(Series(owner, x, y, "dots", notes=[name.removeprefix("aten::") for name, _ in rated]))
-    peak, gbps = (
-        ceilings.matmul_gflops.get(dtype) or max(ceilings.matmul_gflops.values(), default=0),
-        ceilings.memory_gbps,
-    )
+    peak = ceilings.matmul_gflops.get(dtype) or max(ceilings.matmul_gflops.values(), default=0)
+    gbps = ceilings.memory_gbps
     if series and peak and gbps:
         reach = [x for one in series for x in one.x]
         x = [min(*reach, peak / gbps) / 2, peak / gbps, max(*reach, peak / gbps) * 3]

@@ -69,7 +69,8 @@ class Laps:
     """Times consecutive pieces of work. On CUDA it waits for none of them, so they overlap as they do in training."""
 
     def __init__(self, device: torch.device, clock: Clock) -> None:
-        self._on_cuda, self._clock = device.type == "cuda", clock
+        self._on_cuda = device.type == "cuda"
+        self._clock = clock
         self._marks: list[Any] = []
 
     def mark(self) -> None:

@@ -49,7 +49,8 @@ class OnFakeTensors:
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Fake kernels are slow, so each is run once for its shapes."""
-        args, is_for_meta = self._fake(args), str(kwargs.get("device")) == "meta"
+        args = self._fake(args)
+        is_for_meta = str(kwargs.get("device")) == "meta"
         kwargs = kwargs | {"device": CPU} if is_for_meta else kwargs
         is_real = not is_for_meta and not any(isinstance(tensor, FakeTensor) for tensor in tensors_in(args))
         if op is aten._local_scalar_dense.default and not is_real and args[0].is_floating_point():

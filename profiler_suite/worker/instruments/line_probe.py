@@ -27,7 +27,8 @@ class LineProbe:
     """
 
     def __init__(self, with_ops: bool, on_cuda: bool) -> None:
-        self.profiles, self._on_cuda = with_ops or on_cuda, on_cuda
+        self.profiles = with_ops or on_cuda
+        self._on_cuda = on_cuda
         self._tracers: dict[tuple[OwnCode, CodeType | None], LineTracer] = {}
         self._tracer: LineTracer | None = None
         self._profiler: profile | None = None
@@ -53,11 +54,14 @@ class LineProbe:
         return self._tracer.run(work)
 
     def close(self, keep: bool = True) -> None:
-        by_mark, tracer, self._tracer = self.close_profile(), self._tracer, None
+        by_mark = self.close_profile()
+        tracer = self._tracer
+        self._tracer = None
         self._ran += _lines_of(tracer, by_mark) if tracer and keep else ()
 
     def close_profile(self) -> dict[int, dict[str, float]]:
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         # A full disk, or a step with no op: the lines then have none, and a script's training goes on.
         with contextlib.suppress(InputError, RuntimeError):
             if profiler:
@@ -67,7 +71,8 @@ class LineProbe:
     def reading(self, round_: int, kind: StepKind, calls: int = 1) -> LineReading:
         """Of the mean call, where what ran was several optimizers' steps."""
         shown_ms, cost_ms = defaultdict[SourceLine, float](float), defaultdict[SourceLine, float](float)
-        ops_ms, compiled = defaultdict[SourceLine, Counter[str]](Counter), set[SourceLine]()
+        ops_ms = defaultdict[SourceLine, Counter[str]](Counter)
+        compiled = set[SourceLine]()
         for line, tally, ops in self._ran:
             compiled |= {line} if tally.compiled else set()
             if ops:

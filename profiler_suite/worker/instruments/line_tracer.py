@@ -25,7 +25,8 @@ class LineTally:
 
     def __init__(self, number: int) -> None:
         self.ns = self.events = 0
-        self.mark, self.compiled = f"{MARK}{number}", False
+        self.mark = f"{MARK}{number}"
+        self.compiled = False
 
 
 class _Function:
@@ -37,7 +38,8 @@ class _Function:
         self.tallies: dict[int, LineTally] = {}
 
     def line(self, number: int) -> SourceLine:
-        code, first = self.code, self.code.co_firstlineno
+        code = self.code
+        first = self.code.co_firstlineno
         last = max((line for *_, line in code.co_lines() if line), default=first)
         return SourceLine(code.co_filename, number or first, code.co_qualname, first, last)
 
@@ -51,11 +53,15 @@ class LineTracer:
 
     def __init__(self, is_own: Callable[[str], bool], marks: bool = False, left_out: CodeType | None = None) -> None:
         self._left_out = left_out
-        self._is_own, self._marks, self._clock_ns = is_own, marks, time.perf_counter_ns
+        self._is_own = is_own
+        self._marks = marks
+        self._clock_ns = time.perf_counter_ns
         self.tallies: dict[SourceLine, LineTally] = {}
         self._functions: dict[int, _Function] = {}  # by the id of its code, which is slow to hash
         self._callers: list[tuple[_Function, LineTally]] = []
-        self._function, self._current, self._since = _Function(self.run.__code__, False), LineTally(-1), 0
+        self._function = _Function(self.run.__code__, False)
+        self._current = LineTally(-1)
+        self._since = 0
 
     def run(self, work: Callable[[], Any]) -> Any:
         for tally in self.tallies.values():
@@ -85,13 +91,16 @@ class LineTracer:
     @never_compiled
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> _Tracer | None:
         self._charge(self._clock_ns())
-        code, tracer = frame.f_code, None
+        code = frame.f_code
+        tracer = None
         if id(code) not in self._functions:
             self._functions[id(code)] = _Function(code, self._is_own(code.co_filename), code is self._left_out)
         function = self._functions[id(code)]
         if (function.is_traced or function.is_opaque) and not self._function.is_opaque:
             self._callers.append((self._function, self._current))
-            self._function, tracer, frame.f_trace_lines = function, self._on_line, not function.is_opaque
+            self._function = function
+            tracer = self._on_line
+            frame.f_trace_lines = not function.is_opaque
             if function.enters_compiled:  # the lines inside no longer run as they are written
                 self._current.compiled = True
             elif function.is_opaque:

@@ -112,7 +112,8 @@ def blank_like(like: Any, device: str | None = None) -> Any:
 @contextlib.contextmanager
 def choosing_as_on(device_type: str) -> Iterator[None]:
     """Whatever device the tensors are on, torch's optimizers and ours choose their paths as on this kind."""
-    anywhere, is_gpu = ["cpu", "cuda", "meta"], device_type == "cuda"
+    anywhere = ["cpu", "cuda", "meta"]
+    is_gpu = device_type == "cuda"
     limit = stacks.MAX_STACK_ELEMENTS.get(device_type, stacks.MAX_STACK_ELEMENTS_ON_DEVICE)
     with (
         torch.compiler.set_stance("force_eager"),

@@ -12,7 +12,8 @@ import torch
 
 import profiler_suite
 
-_TORCH, _TORCH_OPTIM = Path(torch.__file__).resolve().parent, Path(torch.optim.__file__).resolve().parent
+_TORCH = Path(torch.__file__).resolve().parent
+_TORCH_OPTIM = Path(torch.optim.__file__).resolve().parent
 _TORCH_WRAPPERS = _TORCH_OPTIM / "optimizer.py", _TORCH_OPTIM / "lr_scheduler.py"
 _PROFSUITE = Path(profiler_suite.__file__).resolve().parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
@@ -25,7 +26,8 @@ class OwnCode:
     """
 
     def __init__(self, optimizer: Any, started_in: Path) -> None:
-        self._defining, self._started_in = set(_defining_files(optimizer)), started_in
+        self._defining = set(_defining_files(optimizer))
+        self._started_in = started_in
         paths = [(started_in / file).resolve() for file in self._defining if not file.startswith("<")]
         self._packages = {_package_of(path) for path in paths}
         self._projects = {_project_of(path) for path in paths if not _installed_in(path)}

@@ -35,7 +35,8 @@ def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> prof
 
 def start_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
     """CUPTI 12.6 to 13.0 loses a session's first kernels, one more each time, so it is given some to lose."""
-    profiler, earlier_sessions = new_profile(on_cuda, shapes, memory), next(_sessions)
+    profiler = new_profile(on_cuda, shapes, memory)
+    earlier_sessions = next(_sessions)
     profiler.start()
     # A training script may not be using the current device, or may be capturing a graph on it.
     if on_cuda and torch.cuda.memory_allocated() and not torch.cuda.is_current_stream_capturing():

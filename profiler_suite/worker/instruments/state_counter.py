@@ -60,7 +60,8 @@ def live_tensors() -> list[Tensor]:
 
 def _reachable(roots: list[Any], params: set[int], scratch: dict[int, Scratch] | None = None) -> Iterator[Any]:
     """Tensors and arrays under the roots. Work buffers go to `scratch` instead, if that is given."""
-    pending, seen = list(roots), set[int]()
+    pending = list(roots)
+    seen = set[int]()
     while pending and len(seen) < MAX_OBJECTS:
         item = pending.pop()
         kind = type(item)
@@ -98,9 +99,11 @@ class StateCounter:
     """
 
     def __init__(self, params: list[Tensor], earlier: list[Tensor] | None = None, with_meta: bool = False) -> None:
-        self._ids, self._searches_globals = {id(param) for param in params}, earlier is not None
+        self._ids = {id(param) for param in params}
+        self._searches_globals = earlier is not None
         not_state = [*params, *(p.grad for p in params if p.grad is not None), *(earlier or ())]
-        self._not_state, self._with_meta = storages(not_state, with_meta=with_meta), with_meta
+        self._not_state = storages(not_state, with_meta=with_meta)
+        self._with_meta = with_meta
         self.by_elements: Counter[int] = Counter()  # the bytes counted so far, by the size of their tensors
         self._counted = set(self._not_state)
         self._scratch: dict[int, Scratch] = {}

@@ -54,7 +54,8 @@ def _kind(op: Any) -> tuple[str, str]:
 class OpCounter(TorchDispatchMode):
     def __init__(self, run: Run = run_as_usual, limit_bytes: float = math.inf) -> None:
         super().__init__()
-        self._run, self._limit_bytes = run, limit_bytes
+        self._run = run
+        self._limit_bytes = limit_bytes
         self._held: dict[int, int] = {}
         self.live_bytes = self.peak_bytes = 0
         self.work = StepWork()
@@ -70,7 +71,8 @@ class OpCounter(TorchDispatchMode):
         return result
 
     def _hold(self, storage: torch.UntypedStorage) -> None:
-        key, size = id(storage), storage.nbytes()
+        key = id(storage)
+        size = storage.nbytes()
         if key not in self._held:
             weakref.finalize(storage, self._release, key).atexit = False
         self.live_bytes += size - self._held.get(key, 0)
@@ -81,13 +83,15 @@ class OpCounter(TorchDispatchMode):
 
     def _count(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         """Returns the bytes of its workspace."""
-        (name, kind), work = _kind(op), self.work
+        (name, kind) = _kind(op)
+        work = self.work
         work.ops += 1
         work.names.add(name)
         if kind == "view" or not inputs:
             return 0
         work.moved_bytes += sum(tensor.numel() * tensor.element_size() for tensor in inputs + outputs)
-        last, dtype = inputs[-1], str(inputs[-1].dtype).removeprefix("torch.")
+        last = inputs[-1]
+        dtype = str(inputs[-1].dtype).removeprefix("torch.")
         if kind == "product":
             left = inputs[-2]
             work.flops[dtype] += 2 * left.numel() * (last.shape[-1] if last.ndim > 1 else 1)

@@ -26,8 +26,10 @@ NOT_TEXT = (
 class Corpus:
     def __init__(self, source: str, sizes: Mapping[str, int], device: torch.device) -> None:
         text = _python_prose() if source == PYTHON_PROSE else _read(Path(source).expanduser())
-        self._is_cut, self._raw = len(text) > MAX_CHARACTERS, text[:MAX_CHARACTERS].encode(errors="surrogateescape")
-        self._batch, self._window = sizes["batch"], sizes["context"] + 1
+        self._is_cut = len(text) > MAX_CHARACTERS
+        self._raw = text[:MAX_CHARACTERS].encode(errors="surrogateescape")
+        self._batch = sizes["batch"]
+        self._window = sizes["context"] + 1
         piece = min(max(PIECE_BYTES, self._window), len(self._raw) // HELD_OUT_EVERY)
         if piece < self._window:
             raise ConfigError(

@@ -12,7 +12,9 @@ class Workload(abc.ABC):
     has_passes = False
 
     def __init__(self, named: dict[str, Tensor], module: nn.Module | None) -> None:
-        self.named, self.params, self.module = named, list(named.values()), module
+        self.named = named
+        self.params = list(named.values())
+        self.module = module
         self.without_gradient = list(named) if self.has_passes else []
 
     @abc.abstractmethod
@@ -65,7 +67,8 @@ class ModelGradients(Workload):
         validation_loss: Callable[[], float] | None = None,
     ) -> None:
         super().__init__(named, module)
-        self.loss, self.validation_loss = loss, validation_loss
+        self.loss = loss
+        self.validation_loss = validation_loss
         self._initial = [param.detach().clone() for param in self.params]
 
     @torch.no_grad()

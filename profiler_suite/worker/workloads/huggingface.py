@@ -20,7 +20,8 @@ META = torch.device("meta")
 
 
 def describe_architecture(config: Config) -> Description:
-    source, followed = config.workload, Followed()
+    source = config.workload
+    followed = Followed()
     model = build_architecture(config, META, followed)
     found = Description(describe_module(model), "modules", frozen=frozen_tensors(model))
     if followed:
@@ -44,7 +45,8 @@ def build_architecture(config: Config, device: torch.device, followed: Followed 
     except ImportError:
         raise ConfigError("workload.huggingface needs the transformers package; pip install transformers") from None
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)  # its errors come back as ours
-    source, name = config.workload, config.workload.huggingface
+    source = config.workload
+    name = config.workload.huggingface
     problem = f"workload.huggingface: cannot load {name!r} ({{}}); check the name, or give the path of its config.json"
     try:
         settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -140,8 +142,10 @@ def _with_lora(model: Any, lora: Lora, in_float32: bool) -> Any:
 def loss_on_random_tokens(model: Any, source: Workload, generator: torch.Generator) -> Callable[[], Tensor]:
     """A function that gives the model's own loss on a new batch, with no padding."""
     assert source.batch and source.sequence
-    size, kind = (source.batch, source.sequence), type(model).__name__
-    arguments, vocabulary = inspect.signature(model.forward).parameters, model.config.get_text_config().vocab_size
+    size = (source.batch, source.sequence)
+    kind = type(model).__name__
+    arguments = inspect.signature(model.forward).parameters
+    vocabulary = model.config.get_text_config().vocab_size
     is_classifier = kind.endswith(("SequenceClassification", "TokenClassification"))
     if is_classifier and getattr(model.config, "pad_token_id", 0) is None:
         model.config.pad_token_id = 0  # a decoder refuses to classify a batch without one

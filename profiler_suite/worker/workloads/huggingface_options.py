@@ -39,7 +39,8 @@ def _check_option(place: str, key: str, value: Any, stored: Any) -> None:
 def with_options(config: Any, options: dict[str, Any], prefix: str, followed: Followed) -> Any:
     """A new config, constructed with the options, so that whatever it derives from them follows."""
     own, nested = _route(config, options, prefix)
-    stored, subs = config.to_dict(), sub_configs(config)
+    stored = config.to_dict()
+    subs = sub_configs(config)
     for key, value in own.items():
         _check_option(f"workload.options.{prefix}{key}", key, value, stored.get(key))
     changed = {key: with_options(subs[key], values, f"{prefix}{key}.", followed) for key, values in nested.items()}
@@ -91,7 +92,9 @@ def sub_configs(config: Any) -> dict[str, Any]:
 
 def _route(config: Any, options: dict[str, Any], prefix: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """The options of the config itself, under the names that it stores, and those of each sub-config."""
-    subs, own, nested = sub_configs(config), dict[str, Any](), dict[str, dict[str, Any]]()
+    subs = sub_configs(config)
+    own = dict[str, Any]()
+    nested = dict[str, dict[str, Any]]()
     for key, value in options.items():
         first, _, rest = key.partition(".")
         stored_name = config.attribute_map.get(key, key)
@@ -115,7 +118,8 @@ def _route(config: Any, options: dict[str, Any], prefix: str) -> tuple[dict[str,
 
 def _without_derived(kind: Any, stored: dict[str, Any], keep: set[str]) -> dict[str, Any]:
     """A saved config holds derived values too. One is derived if leaving it out gives the same config."""
-    values, expected = dict(stored), _construct(kind, stored).to_dict()
+    values = dict(stored)
+    expected = _construct(kind, stored).to_dict()
     for key in (key for key in reversed(stored) if key not in keep):  # derived values tend to come last
         others = {name: value for name, value in values.items() if name != key}
         try:

@@ -15,7 +15,8 @@ class Block(nn.Module):
         super().__init__()
         self.heads = heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.projection = nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -57,10 +58,12 @@ class Classifier(nn.Module):
     def __init__(self, body: Sequence[nn.Module], width: int, classes: int, input_shape: tuple[int, ...]) -> None:
         super().__init__()
         self.input_shape = input_shape
-        self.body, self.head = nn.Sequential(*body), nn.Linear(width, classes)
+        self.body = nn.Sequential(*body)
+        self.head = nn.Linear(width, classes)
 
     def forward(self, generator: torch.Generator) -> Tensor:
-        device, dtype = generator.device, self.head.weight.dtype
+        device = generator.device
+        dtype = self.head.weight.dtype
         inputs = torch.randn(self.input_shape, generator=generator, device=device, dtype=dtype)
         labels = torch.randint(self.head.out_features, (len(inputs),), generator=generator, device=device)
         return functional.cross_entropy(self.head(self.body(inputs)), labels)

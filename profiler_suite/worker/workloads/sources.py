@@ -26,7 +26,8 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 
 def describe(config: Config, device: torch.device) -> Description:
     """The tensors that the optimizers step, and the frozen ones. Only a `target` can allocate anything here."""
-    source, dtype = config.workload, config.model_dtype or "float32"
+    source = config.workload
+    dtype = config.model_dtype or "float32"
     if source.shapes is not None:
         found = Description([_bare(index, entry, dtype) for index, entry in enumerate(source.shapes)], "shapes")
     elif source.checkpoint is not None:
@@ -74,7 +75,8 @@ def _bare(index: int, entry: ShapeCount, dtype: str) -> Parameter:
 
 
 def _describe_target(config: Config, device: torch.device) -> Description:
-    module, dtype = call_task(config, device)[0], config.model_dtype
+    module = call_task(config, device)[0]
+    dtype = config.model_dtype
     own = list(map(dtype_name, trainable(module).values()))
     if dtype:
         module.to(getattr(torch, dtype))
@@ -91,7 +93,8 @@ def _describe_target(config: Config, device: torch.device) -> Description:
 
 def build_training_task(config: Config, device: torch.device, on_meta: bool = False) -> Task | None:
     """The module and its loss functions, in the config's precision. None for a source that has no passes to run."""
-    source, generator = config.workload, torch.Generator(device).manual_seed(config.seed)
+    source = config.workload
+    generator = torch.Generator(device).manual_seed(config.seed)
     if source.model is not None:
         task = _built_in_task(config, generator, on_meta)
     elif source.target is not None:

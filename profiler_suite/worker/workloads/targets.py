@@ -45,7 +45,8 @@ def instantiate(value: Any) -> Any:
     if "_target_" not in value:
         return {key: instantiate(item) for key, item in value.items()}
     options = dict(value)
-    path, args = options.pop("_target_"), instantiate(options.pop("_args_", []))
+    path = options.pop("_target_")
+    args = instantiate(options.pop("_args_", []))
     path = path if isinstance(path, str) else str(path)
     if options.pop("_partial_", False):
         return functools.partial(import_target(path), *args, **instantiate(options))

@@ -29,6 +29,14 @@ SUBFOLDERS = (CHROME, TENSORBOARD, PLOTS, POINTS)
 PROVENANCE = "profsuite-provenance.json"
 EVENTS = "events.out.tfevents.*.profsuite"  # with the time of writing
 ADAPTED_SUFFIX = ".1.pt.trace.json.gz"  # TensorBoard's plugin looks for <worker>.<digits>.pt.trace.json.gz
+MANIFEST = "profsuite-manifest.json"
+# Every name that a run may write, apart from its Chrome traces and a sweep's points.
+FILE_PATTERNS = (
+    *(RESULTS, TIMELINES, PROVENANCE, MANIFEST, MARKDOWN, HTML, CSV),
+    f"{PLOTS}/*.svg",
+    f"{TENSORBOARD}/*/*{ADAPTED_SUFFIX}",
+    f"{TENSORBOARD}/*/{EVENTS}",
+)
 
 Timelines = dict[str, list[Timeline]]
 

@@ -9,7 +9,6 @@ import functools
 from dataclasses import replace
 
 import msgspec
-import torch
 from torch.profiler import profile
 
 from profiler_suite.analysis.events.closures import with_passes_first
@@ -17,11 +16,10 @@ from profiler_suite.analysis.events.communication import with_waits_as_ops
 from profiler_suite.analysis.events.retiming import EventCost, OpReading, mean_call, read_steps
 from profiler_suite.analysis.timing.weights import StepKind
 from profiler_suite.errors import InputError
-from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.metadata import METADATA_KEY, Recorded
-from profiler_suite.trace.scopes import SET_UP, optimizer_steps
+from profiler_suite.trace.scopes import optimizer_steps
 from profiler_suite.worker.instruments.event_cost import measure_event_cost
-from profiler_suite.worker.instruments.profiler import new_profile, stop_and_read
+from profiler_suite.worker.instruments.profiler import start_light_profile, stop_and_read
 
 
 class OpProbe:
@@ -37,12 +35,9 @@ class OpProbe:
 
     def open(self) -> None:
         with contextlib.suppress(InputError, RuntimeError):
-            profiler = new_profile(on_cuda=False, shapes=False, memory=False)
-            profiler.start()
-            self._profiler = profiler
-            profiler.add_metadata_json(METADATA_KEY, msgspec.json.encode(Recorded(marks_iterations=True)).decode())
-            with Scope(SET_UP):
-                torch.empty(0, device="cpu")  # the first event makes the profiler's buffers
+            self._profiler = start_light_profile()
+            metadata = msgspec.json.encode(Recorded(marks_iterations=True)).decode()
+            self._profiler.add_metadata_json(METADATA_KEY, metadata)
 
     def close(self, keep: bool = True) -> None:
         profiler = self._profiler

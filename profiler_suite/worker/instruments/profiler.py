@@ -15,6 +15,7 @@ from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile, recor
 
 from profiler_suite.errors import TraceError
 from profiler_suite.files import replacing
+from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import SET_UP
 from profiler_suite.trace.tree import Trace
@@ -43,6 +44,15 @@ def start_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> pr
         with record_function(SET_UP), contextlib.suppress(torch.OutOfMemoryError):
             for _ in range(SPARE_KERNELS + 2 * earlier_sessions):
                 torch.ones(1, device="cuda")
+    return profiler
+
+
+def start_light_profile() -> profile:
+    """Start a profile of the CPU without shapes or memory, which slows ops far less than a full one."""
+    profiler = new_profile(on_cuda=False, shapes=False, memory=False)
+    profiler.start()
+    with Scope(SET_UP):
+        torch.empty(0, device="cpu")  # the first event allocates the profiler's buffers
     return profiler
 
 

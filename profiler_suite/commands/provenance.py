@@ -12,9 +12,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from profiler_suite import text
-from profiler_suite.commands.race.schedule import has_moved
 from profiler_suite.config.schema import Config
 from profiler_suite.files import write_file
 from profiler_suite.measure.protocol import WorkloadInfo
@@ -25,6 +25,7 @@ from profiler_suite.results.race import Race
 
 _UNKNOWN = "unknown"
 MAX_HASHED_BYTES = 100_000_000  # a larger file goes by its size and time
+LOSS_TOLERANCE = 1e-4  # relative
 
 
 class _Provenance(msgspec.Struct):
@@ -61,7 +62,7 @@ def what_changed(stored: Analysis | Race, folder: Path, workload_info: WorkloadI
     if change := changed_file(folder):
         return change
     before, now = provenance.first_losses, workload_info.first_losses
-    is_same_data = len(before) == len(now) and not any(map(has_moved, now, before))
+    is_same_data = len(before) == len(now) and np.allclose(now, before, LOSS_TOLERANCE, atol=0, equal_nan=True)
     is_same_data &= provenance.files.keys() >= set(workload_info.data_files)
     return None if is_same_data else "the workload's data has changed"
 

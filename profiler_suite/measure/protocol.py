@@ -1,29 +1,53 @@
 """What the planner and a worker say to each other."""
 
-import abc
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from profiler_suite.analysis.events.retiming import OpReading
-from profiler_suite.analysis.timing.line_readings import LineReading
-from profiler_suite.commands.race.rate_scaling import Rates
-from profiler_suite.commands.race.schedule import TrialRequest
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
 from profiler_suite.measure.layers import FrozenTensor
 from profiler_suite.results.analysis import Parameter, RolesFrom, Schedule, Turn
 from profiler_suite.results.common import Ceilings, Environment
-from profiler_suite.results.race import RaceTrial, TextFacts
+from profiler_suite.results.race import TextFacts
 
 # Importing, building a model and exporting a trace are not steps, so a short step limit does not apply to them.
 SETUP_TIMEOUT_S = 600.0
 SHRUNK_LENGTHS = 8, 12, 16
 LESS_SHRUNK_LENGTHS = 128, 136, 144  # Adafactor's factoring and 8-bit states begin by such sizes
+RATE_NAMES = ("lr", "learning_rate")
+
+
+class Remote:
+    """Stands in for a module or class that imports torch, so that the planner can name its functions.
+
+    Each attribute is a function's import path, for `Worker.call`. The function takes the `WorkerSession` first.
+    Bind the real thing to the same name under TYPE_CHECKING, and the calls are type-checked.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def __getattr__(self, name: str) -> str:
+        return self._prefix + name
+
+
+if TYPE_CHECKING:
+    from profiler_suite.worker.calls import WorkerSession
+
+    WorkerCalls = WorkerSession
+else:
+    WorkerCalls = Remote("profiler_suite.worker.calls:WorkerSession.")
+
+
+def derive_seed(*parts: object) -> int:
+    """Hash the parts into a seed that is the same in every process."""
+    return zlib.crc32(repr(parts).encode())
 
 
 @dataclass(frozen=True)
@@ -158,23 +182,6 @@ class FinalState:
 
 
 @dataclass(frozen=True)
-class RaceSetup:
-    """What a race must know of an optimizer and its workload before the first trial."""
-
-    rates: Rates
-    initial_loss: float
-    has_validation_loss: bool
-    resident_bytes: int  # of its process, with the activations
-    module_files: list[str]
-
-
-@dataclass(frozen=True)
-class TrialResult:
-    trial: RaceTrial
-    module_files: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class ReplayInputs:
     """The weights and the seeded gradients of a replay."""
 
@@ -218,61 +225,6 @@ class Updates:
     draws_random: bool = False
     start: bytes = b""  # a digest of what was taken from the workload
     events: dict[int, str] = field(default_factory=dict)  # by position: what is new in that step
-
-
-class WorkerCalls(abc.ABC):
-    """What the planner can ask of a worker. After `enter` comes one of those above `build`, or it and the rest."""
-
-    @abc.abstractmethod
-    def enter(self, tree: SourceTree | None) -> None:
-        """Make users' code importable."""
-
-    @abc.abstractmethod
-    def describe_workload(
-        self, config: Config, with_ceilings: bool, with_passes: bool = False, probe_batches: int = 0
-    ) -> WorkloadInfo:
-        """With `probe_batches`, it also notes what would show a change in the workload's data."""
-
-    @abc.abstractmethod
-    def count_passes(self, config: Config, device_type: str) -> list[PassSegment] | str:
-        """What the forward and backward pass hold on such a device, or why that cannot be told."""
-
-    @abc.abstractmethod
-    def enrol(self, job: Job) -> RaceSetup: ...
-
-    @abc.abstractmethod
-    def train(self, job: Job, rates: Rates, heat: TrialRequest) -> TrialResult:
-        """The job has the trial's seed, and its rates as far as options set them."""
-
-    @abc.abstractmethod
-    def estimate_memory(self, job: Job, device_type: str, limit_bytes: int) -> list[MemoryEstimate | str]:
-        """Each share's load on such a device, or why it cannot be told. Real tensors stay within the limit."""
-
-    @abc.abstractmethod
-    def replay(self, job: Job, plan: ReplayPlan, feed: ReplayInputs) -> Updates: ...
-
-    @abc.abstractmethod
-    def build(self, job: Job) -> None: ...
-
-    @abc.abstractmethod
-    def warm_up(self) -> WarmUp: ...
-
-    @abc.abstractmethod
-    def turn(self) -> TurnResult: ...
-
-    @abc.abstractmethod
-    def light_window(self, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
-        """With no time to plan it by, the window is a single step, which shows how many events a step has."""
-
-    @abc.abstractmethod
-    def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]: ...
-
-    @abc.abstractmethod
-    def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> str | None:
-        """Why the trace could not be written, if so. The timings hold all the same."""
-
-    @abc.abstractmethod
-    def final_state(self) -> FinalState: ...
 
 
 @dataclass(frozen=True)

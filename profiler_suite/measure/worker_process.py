@@ -43,12 +43,12 @@ def _start_environment() -> Iterator[None]:
             del os.environ[key]
 
 
-def start_fork_server() -> None:
-    """Returns at once; the server imports torch while the caller goes on."""
+def start_fork_server(*modules: str) -> None:
+    """Start the fork server unless it is running. It imports torch and `modules` while the caller goes on."""
     if START_METHOD == "forkserver":
         from multiprocessing import forkserver
 
-        forkserver.set_forkserver_preload([PRELOAD])
+        forkserver.set_forkserver_preload([PRELOAD, *modules])
         with _start_environment():
             forkserver.ensure_running()
 
@@ -95,7 +95,7 @@ class Worker:
         try:
             # Not multiprocessing's pickler: it cannot send a class from a notebook's cell, and it would move the
             # user's tensors into shared memory, where the worker's steps would change them.
-            message = cloudpickle.dumps((method.__name__, args, kwargs))
+            message = cloudpickle.dumps((method, args, kwargs))
         except Exception as error:
             self.close()
             raise BadInput(

@@ -9,14 +9,12 @@ import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from profiler_suite.analysis.events.retiming import OpReading
 from profiler_suite.analysis.timing.line_readings import LineReading
-from profiler_suite.commands.race.rate_scaling import Rates
-from profiler_suite.commands.race.schedule import TrialRequest
-from profiler_suite.commands.race.trainer import Trainer, seed_everything
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError, PreconditionerValueError
 from profiler_suite.measure.pacing import Clock, window_plain_steps
@@ -27,15 +25,12 @@ from profiler_suite.measure.protocol import (
     MemoryEstimate,
     NonFinite,
     PassSegment,
-    RaceSetup,
     ReplayInputs,
     ReplayPlan,
     SourceTree,
-    TrialResult,
     TurnResult,
     Updates,
     WarmUp,
-    WorkerCalls,
     WorkerFailure,
     WorkloadInfo,
 )
@@ -45,16 +40,12 @@ from profiler_suite.text import one_line
 from profiler_suite.worker import isolation
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.data_probe import files_read, first_losses
-from profiler_suite.worker.dry_run import DryRunSetup
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
 from profiler_suite.worker.instruments.device import describe_environment, select_device, uses_tf32
-from profiler_suite.worker.instruments.meta_device import choosing_as_on
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
-from profiler_suite.worker.memory_estimate import estimate_assignment, refusal_of
-from profiler_suite.worker.pass_memory import PassCounter
 from profiler_suite.worker.profiling import record_trace
 from profiler_suite.worker.refusal import explain_refusal, receives_hint
-from profiler_suite.worker.replay import replay
+from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat, Stepper
 from profiler_suite.worker.turns import take_turn
 from profiler_suite.worker.warm_up import warm_up
@@ -63,10 +54,15 @@ from profiler_suite.worker.workloads.gradients import Workload
 from profiler_suite.worker.workloads.sources import bare_module, build_workload, describe, noise_workload
 from profiler_suite.worker.workloads.targets import import_target
 
+# The modules that need private parts of torch are imported by the calls that use them, and by preload.py.
+if TYPE_CHECKING:
+    from profiler_suite.worker.pass_memory import PassCounter
+
 RELEASE_ABOVE_EVENTS = 50_000
+_WRAPPING_FOLDERS = (("worker", "instruments"), ("worker", "memory"))  # their frames only pass an error on
 
 
-class WorkerSession(WorkerCalls):
+class WorkerSession:
     def __init__(self, heartbeat: SendHeartbeat = lambda limit_s: None, clock: Clock = time.perf_counter) -> None:
         self._heartbeat = heartbeat
         self._clock = clock
@@ -77,7 +73,7 @@ class WorkerSession(WorkerCalls):
         self.stepper: Stepper | None = None
 
     @property
-    def _built(self) -> Stepper:
+    def built(self) -> Stepper:
         assert self.stepper is not None
         return self.stepper
 
@@ -127,27 +123,19 @@ class WorkerSession(WorkerCalls):
         )
 
     def count_passes(self, config: Config, device_type: str) -> list[PassSegment] | str:
+        try:
+            from profiler_suite.worker.pass_memory import PassCounter
+        except ImportError as error:
+            return f"counting the passes needs a part of torch that this version lacks ({one_line(error)})"
         self._pass_counter = self._pass_counter or PassCounter(device_type)
         with _quietly():
             return self._pass_counter.count(config)
 
-    def enrol(self, job: Job) -> RaceSetup:
-        self.build(job)
-        try:
-            return Trainer(self._built).enrol()
-        except Exception as error:
-            failure = self.failure(error)
-            is_explained = isinstance(error, InputError)
-            raise BadInput(
-                str(failure) if is_explained else f"workload: its loss failed: {failure}; fix that first"
-            ) from None
-
-    def train(self, job: Job, rates: Rates, heat: TrialRequest) -> TrialResult:
-        self.build(job)
-        with self._explaining_refusals():
-            return TrialResult(Trainer(self._built).train(rates, heat), isolation.module_files())
-
     def estimate_memory(self, job: Job, device_type: str, limit_bytes: int) -> list[MemoryEstimate | str]:
+        from profiler_suite.worker.dry_run import DryRunSetup
+        from profiler_suite.worker.instruments.meta_device import choosing_as_on
+        from profiler_suite.worker.memory_estimate import estimate_assignment, refusal_of
+
         bench = DryRunSetup(job, _set_up(job.config), self._heartbeat, limit_bytes)
         _import_targets(job)
         with choosing_as_on(device_type), _quietly():
@@ -157,6 +145,8 @@ class WorkerSession(WorkerCalls):
                 raise _explained(self.failure(error), refusal_of(bench), job) from None
 
     def replay(self, job: Job, plan: ReplayPlan, feed: ReplayInputs) -> Updates:
+        from profiler_suite.worker.replay import replay
+
         device = _set_up(job.config)
         with _quietly():
             return replay(job, _workload_of(job, device), plan, feed, device, self._heartbeat)
@@ -174,14 +164,14 @@ class WorkerSession(WorkerCalls):
         self.stepper = Stepper(job, workload, parts, device, self._heartbeat, self._clock)
 
     def warm_up(self) -> WarmUp:
-        with self._explaining_refusals():
-            warmed = warm_up(self._built)
+        with self.explaining_refusals():
+            warmed = warm_up(self.built)
         self._retries_in_warm_up = _refresh_retries()
         return warmed
 
     @contextlib.contextmanager
-    def _explaining_refusals(self) -> Iterator[None]:
-        stepper = self._built
+    def explaining_refusals(self) -> Iterator[None]:
+        stepper = self.built
         try:
             yield
         except Exception as error:
@@ -193,36 +183,36 @@ class WorkerSession(WorkerCalls):
             raise (WorkerFailure(refusal) if refusal else failure) from None
 
     def turn(self) -> TurnResult:
-        return TurnResult(take_turn(self._built), self._built.schedules)
+        return TurnResult(take_turn(self.built), self.built.schedules)
 
     def light_window(self, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
-        with self._built.memory_excused():
-            readings = light_window(self._built, round_, self._plain_wanted(unprofiled_ms) if unprofiled_ms else None)
+        with self.built.memory_excused():
+            readings = light_window(self.built, round_, self._plain_wanted(unprofiled_ms) if unprofiled_ms else None)
             if sum(reading.events for reading in readings) > RELEASE_ABOVE_EVENTS:
                 release_freed_memory()
         return readings
 
     def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]:
-        wanted = 1 if with_ops and self._built.device.type == "cpu" else self._plain_wanted(unprofiled_ms)
-        with self._built.memory_excused():
+        wanted = 1 if with_ops and self.built.device.type == "cpu" else self._plain_wanted(unprofiled_ms)
+        with self.built.memory_excused():
             return self._line_windows.take(round_, wanted, with_ops)
 
     @functools.cached_property
     def _line_windows(self) -> LineWindows:
-        return LineWindows(self._built)
+        return LineWindows(self.built)
 
     def _plain_wanted(self, unprofiled_ms: float) -> int:
-        return window_plain_steps(self._built.schedules, len(self._built.workload.params), unprofiled_ms)
+        return window_plain_steps(self.built.schedules, len(self.built.workload.params), unprofiled_ms)
 
     def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> str | None:
         try:
-            record_trace(self._built, path, unprofiled_ms, shapes)
+            record_trace(self.built, path, unprofiled_ms, shapes)
         except InputError as error:
             return None if path.exists() else str(error)  # an earlier window may have been written
         return None
 
     def final_state(self) -> FinalState:
-        workload, parts = self._built.workload, self._built.parts
+        workload, parts = self.built.workload, self.built.parts
         counter = StateCounter(workload.params, self._earlier)
         return FinalState(
             by_part=counter.by_optimizer([part.optimizer for part in parts]),
@@ -234,7 +224,7 @@ class WorkerSession(WorkerCalls):
             without_gradient=list(workload.without_gradient),
             imported=isolation.prove(self._tree) if self._tree else [],
             module_files=isolation.module_files(),
-            tf32=uses_tf32(self._built.device),
+            tf32=uses_tf32(self.built.device),
             refresh_retries=_refresh_retries() - self._retries_in_warm_up,
         )
 
@@ -250,14 +240,16 @@ class WorkerSession(WorkerCalls):
 
 
 def _refresh_retries() -> int:
-    return int(sum(isolation.of_built_ins("matrix_functions", "retries", {}).values()))
+    # Not imported: a gate on profsuite itself replaces the built-ins, and reports whether the optimizer loaded them.
+    matrix_functions = sys.modules.get("profiler_suite.preconditioners.matrix_functions")
+    return int(matrix_functions.retries.total()) if matrix_functions else 0
 
 
 def _where_raised(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if "torch" not in (parts := Path(frame.filename).parts) and parts[-3:-1] != ("worker", "instruments")
+        if "torch" not in (parts := Path(frame.filename).parts) and parts[-3:-1] not in _WRAPPING_FOLDERS
     ]
     if not frames:
         return ""

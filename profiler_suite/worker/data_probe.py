@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from profiler_suite.commands.race.schedule import mixed_seed
-from profiler_suite.commands.race.trainer import seed_everything
 from profiler_suite.config.schema import Config
+from profiler_suite.measure.protocol import derive_seed
+from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.gradients import ModelGradients
 from profiler_suite.worker.workloads.sources import build_workload
@@ -52,7 +52,7 @@ def first_losses(config: Config, device: torch.device, batches: int, heartbeat: 
     with contextlib.suppress(Exception):  # measuring it will say why
         for step in range(batches):
             heartbeat(config.measure.timeout_s)
-            seed_everything(mixed_seed(config.seed, step), device)
+            seed_everything(derive_seed(config.seed, step), device)
             workload.drop_gradients()
             (loss := workload.loss()).backward()
             gradients = [param.grad for param in workload.params if param.grad is not None]

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import profiler_suite
 from profiler_suite.measure.protocol import SourceTree, WrongTree
@@ -98,8 +97,3 @@ def prove(tree: SourceTree) -> list[str]:
         if _side(file, tree) == tree.root:
             own.append(Path(file).resolve().relative_to(tree.root).as_posix())
     return sorted(own)
-
-
-def of_built_ins(module: str, name: str, default: Any) -> Any:
-    """From the built-ins that are being measured. A gate's other tree has its own, which may lack it."""
-    return getattr(sys.modules.get(f"{_BUILT_INS}.{module}"), name, default)

@@ -1,24 +1,17 @@
 """Finding and moving the learning rates of optimizers that are built."""
 
-import contextlib
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from profiler_suite.commands.race.rate_scaling import RATE_NAMES, Rates
-from profiler_suite.config.schema import OptimizerSpec
-from profiler_suite.measure.protocol import Job
-from profiler_suite.worker.building import build_parts
+from profiler_suite.measure.protocol import RATE_NAMES
 from profiler_suite.worker.parts import Part
-from profiler_suite.worker.workloads.gradients import Workload
-from profiler_suite.worker.workloads.targets import import_target, signature_of
 
 
-def _is_rate(value: Any) -> bool:
+def is_rate(value: Any) -> bool:
     is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)
     return is_number and not isinstance(value, bool) and 0 < float(value) < math.inf
 
@@ -28,7 +21,7 @@ class LearningRates:
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
-        self._places = [place for place, holder in self._holders().items() if _is_rate(holder.get(place[-1]))]
+        self._places = [place for place, holder in self._holders().items() if is_rate(holder.get(place[-1]))]
 
     def _holders(self) -> dict[tuple[int, int, str], dict[str, Any]]:
         """Looked up every time, since an optimizer may replace its groups."""
@@ -60,24 +53,3 @@ class LearningRates:
         """Not set outright, which would undo what an optimizer does to its own rate."""
         if factor != 1:
             self.write([rate * factor for rate in self.read()])
-
-
-def find_rates(job: Job, workload: Workload, parts: Sequence[Part]) -> Rates:
-    rates = Rates([_rate_option(share.spec) for share in job.assignments], LearningRates(parts).read())
-    chain = rates.scaled(job.optimizer, 1 / 2).chain()
-    halved = replace(
-        job, assignments=[replace(share, spec=spec) for share, spec in zip(job.assignments, chain, strict=False)]
-    )
-    with contextlib.suppress(Exception):
-        moved = LearningRates(build_parts(halved, workload)).read()
-        if all(math.isclose(2 * new, old, rel_tol=1e-6) for new, old in zip(moved, rates.groups, strict=True)):
-            return rates
-    return replace(rates, options_suffice=False)
-
-
-def _rate_option(spec: OptimizerSpec) -> tuple[str, float] | None:
-    if built_in := spec.built_in_options():
-        return "lr", built_in.lr
-    assert spec.target is not None
-    values = {one.name: one.default for one in signature_of(import_target(spec.target)) or ()} | spec.options
-    return next(((name, float(values[name])) for name in RATE_NAMES if _is_rate(values.get(name))), None)

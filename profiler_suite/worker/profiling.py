@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from pathlib import Path
 
 import msgspec
@@ -22,7 +23,6 @@ from profiler_suite.worker.instruments.profiler import (
     stop_and_export,
     unrecorded,
 )
-from profiler_suite.worker.isolation import of_built_ins
 from profiler_suite.worker.stepper import Observer, Stepper
 from profiler_suite.worker.windows import observed_steps, with_part_scopes
 
@@ -73,7 +73,8 @@ def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tupl
         set_up=lambda: unrecorded(profiler, on_cuda),
         step=(lambda: record_function(scope)) if scope else None,
     )
-    with of_built_ins("threads", "unshared_refreshes", contextlib.nullcontext)():
+    threads = sys.modules.get("profiler_suite.preconditioners.threads")  # a gate may have replaced or unloaded it
+    with threads.unshared_refreshes() if threads else contextlib.nullcontext():
         steps = observed_steps(stepper, with_part_scopes(stepper, observer), plain_wanted, every_step=True)
         return profiler, list(steps)
 

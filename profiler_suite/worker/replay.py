@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 import torch
 
-from profiler_suite.commands.race.trainer import seed_everything
 from profiler_suite.measure.protocol import (
     SHRUNK_LENGTHS,
     Job,
@@ -28,6 +27,7 @@ from profiler_suite.worker.instruments.rounding import NudgedNarrowing
 from profiler_suite.worker.instruments.sketches import Sketcher
 from profiler_suite.worker.parts import Part
 from profiler_suite.worker.replay_inputs import EVENTS, Gradients, Scheduler
+from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.gradients import Workload
 from profiler_suite.worker.workloads.modules import count_hooks

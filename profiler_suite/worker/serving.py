@@ -1,6 +1,7 @@
 """A worker's end of the pipe: calls come in, and replies and signs of life go out."""
 
 import pickle
+import pkgutil
 import sys
 import time
 from multiprocessing.connection import Connection
@@ -46,7 +47,7 @@ def serve(connection: Connection) -> None:
         try:
             method, args, kwargs = _unpickle(message)
             del message  # it may hold a whole model
-            reply = getattr(session, method)(*args, **kwargs)
+            reply = pkgutil.resolve_name(method)(session, *args, **kwargs)
             if session.stepper:
                 make_room(session.stepper.device)
         except BaseException as error:  # users' code may call sys.exit

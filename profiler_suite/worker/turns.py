@@ -35,5 +35,9 @@ def _live_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
     # Views repeat a storage thousands of times in a stacked optimizer.
-    distinct = {id(base): base for base in (t if t._base is None else t._base for t in live_tensors())}
+    distinct = {}
+    for tensor in live_tensors():
+        base = getattr(tensor, "_base", None)
+        viewed = tensor if base is None else base
+        distinct[id(viewed)] = viewed
     return sum(storages(distinct.values()).values())

@@ -10,7 +10,7 @@ def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):
     turns, call = [], Worker.call
 
     def noting_turns(worker, method, *args):
-        turns.extend([id(worker)] * (method is WorkerCalls.turn))
+        turns.extend([id(worker)] * (method == WorkerCalls.turn))
         return call(worker, method, *args)
 
     monkeypatch.setattr(Worker, "call", noting_turns)

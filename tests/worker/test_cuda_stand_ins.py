@@ -104,7 +104,7 @@ def test_on_an_exclusive_device_the_optimizers_run_one_after_another(tmp_path, m
     holders, call = [], Worker.call
 
     def exclusive(worker, method, *args):
-        if method is WorkerCalls.build:
+        if method == WorkerCalls.build:
             if any(not holder.connection.closed for holder in holders):
                 raise WorkerFailure("AcceleratorError: CUDA error: CUDA-capable device(s) is/are busy or unavailable")
             holders.append(worker)

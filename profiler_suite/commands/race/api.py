@@ -10,7 +10,8 @@ from typing import Any
 
 from profiler_suite import text
 from profiler_suite.commands.provenance import changed_file, digests_in, save_provenance, what_changed
-from profiler_suite.commands.race.rate_scaling import RATE_NAMES
+from profiler_suite.commands.race.messages import TrialResult
+from profiler_suite.commands.race.pool import TRAINER
 from profiler_suite.commands.race.schedule import has_moved
 from profiler_suite.commands.race.stages import enrol_all, run_race
 from profiler_suite.commands.resuming import claim_to_resume
@@ -20,8 +21,9 @@ from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError
 from profiler_suite.measure.jobs import workload_notes
-from profiler_suite.measure.protocol import TrialResult, WorkloadInfo
+from profiler_suite.measure.protocol import RATE_NAMES, WorkloadInfo
 from profiler_suite.measure.rounds import describe_workload
+from profiler_suite.measure.worker_process import start_fork_server
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
@@ -61,6 +63,7 @@ def race_config(
     entries = {name: origin.entry for name, origin in origins.items()}
     with claim_to_resume(Race, config, vary, destination, [source.document, overrides]) as claim:
         progress("loading", "torch")
+        start_fork_server(TRAINER)  # or every trial would import it anew
         workload_info = describe_workload(config, probe_batches=min(config.race.steps, MAX_PROBE_BATCHES))
         began_s = time.time()
         output = claim.output  # only now, since building a workload may fill a cache

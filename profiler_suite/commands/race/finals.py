@@ -7,7 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from profiler_suite.commands.race.schedule import RaceSchedule, Search, TrialRequest
+from profiler_suite.commands.race.messages import TrialRequest
+from profiler_suite.commands.race.schedule import RaceSchedule, Search
 from profiler_suite.commands.race.tuning import Tuning, rate_at
 from profiler_suite.results.race import RaceTrial
 

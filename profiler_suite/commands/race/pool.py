@@ -5,17 +5,23 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from profiler_suite.commands.race.schedule import TrialRequest
+from profiler_suite.commands.race.messages import RaceSetup, TrialRequest, TrialResult
 from profiler_suite.config.schema import Config
 from profiler_suite.measure.capacity import copies_that_fit
 from profiler_suite.measure.jobs import job_for
-from profiler_suite.measure.protocol import Hung, Job, NonFinite, RaceSetup, TrialResult, WorkerCalls, WorkerFailure
+from profiler_suite.measure.protocol import Hung, Job, NonFinite, Remote, WorkerCalls, WorkerFailure
 from profiler_suite.measure.worker_process import Worker, wait_for
 from profiler_suite.results.race import RaceTrial
+
+TRAINER = "profiler_suite.commands.race.trainer"  # it imports torch, so only workers load it
+if TYPE_CHECKING:
+    from profiler_suite.commands.race import trainer
+else:
+    trainer = Remote(f"{TRAINER}:")
 
 MAX_HANGS_IN_A_ROW = 3  # each takes the whole time limit, so the optimizer gets no more trials
 
@@ -40,7 +46,7 @@ def prepare_job(job: Job) -> PreparedJob:
     job = replace(job, config=on_own_threads(job.config))
     with Worker() as worker:
         worker.call(WorkerCalls.enter, None)
-        return PreparedJob(job, worker.call(WorkerCalls.enrol, job))
+        return PreparedJob(job, worker.call(trainer.prepare, job))
 
 
 def trial_devices(entrants: Sequence[PreparedJob]) -> list[str]:
@@ -93,7 +99,7 @@ class TrialPool(contextlib.AbstractContextManager["TrialPool"]):
         scaled = job_for(config, rates.scaled(job.optimizer, heat.plan.scale), job.workload_info)
         self._running[worker := Worker()] = _Running(entrant.name, heat, lane, time.monotonic())
         worker.ask(WorkerCalls.enter, None)
-        worker.ask(WorkerCalls.train, scaled, rates, heat)
+        worker.ask(trainer.run_trial, scaled, rates, heat)
 
     def _outcome(self, worker: Worker, running: _Running, waited_s: float) -> TrialResult | None:
         try:

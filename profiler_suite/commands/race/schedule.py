@@ -2,11 +2,12 @@
 
 import math
 import statistics
-import zlib
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from profiler_suite.commands.race.messages import TrialRequest
+from profiler_suite.measure.protocol import derive_seed
 from profiler_suite.results.race import RaceTrial, Stage, TrialPlan
 
 WARM_UP_SHARE = 1 / 15
@@ -24,14 +25,6 @@ JUDGED_POINTS = 3
 HOPELESS_GAP = 0.1  # of all that the best trial gained
 
 
-@dataclass(frozen=True)
-class TrialRequest:
-    """A trial to run. `to_beat` is the training curve of the same optimizer's best trial so far."""
-
-    plan: TrialPlan
-    to_beat: Sequence[float] = ()
-
-
 T = TypeVar("T")
 Search = Generator[
     list[TrialRequest], list[RaceTrial], T
@@ -47,7 +40,7 @@ class RaceSchedule:
     @property
     def seeds(self) -> list[int]:
         """Hashed, so that races with neighbouring seeds share none."""
-        return [mixed_seed(self.seed, "final", index) for index in range(self.fresh_seeds)]
+        return [derive_seed(self.seed, "final", index) for index in range(self.fresh_seeds)]
 
     @property
     def scout_steps(self) -> int:
@@ -71,10 +64,6 @@ class RaceSchedule:
             warm_up=min(round(WARM_UP_SHARE * self.steps), steps // 3),
             validate_every=validate_every,
         )
-
-
-def mixed_seed(*parts: object) -> int:
-    return zlib.crc32(repr(parts).encode())
 
 
 def rate_share(plan: TrialPlan, step: int) -> float:

@@ -8,6 +8,7 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.commands.race.finals import Finish, reach_targets, set_targets
+from profiler_suite.commands.race.messages import TrialResult
 from profiler_suite.commands.race.pool import PreparedJob, TrialPool, on_own_threads, prepare_job, trial_devices
 from profiler_suite.commands.race.schedule import RaceSchedule, Search, has_learnt
 from profiler_suite.commands.race.standings import Standings, started_alike
@@ -17,7 +18,7 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure.capacity import accepted
 from profiler_suite.measure.jobs import job_for
-from profiler_suite.measure.protocol import BadInput, TrialResult, WorkerFailure, WorkloadInfo
+from profiler_suite.measure.protocol import BadInput, WorkerFailure, WorkloadInfo
 from profiler_suite.measure.side_by_side import Measured, measure_config
 from profiler_suite.progress import Progress
 from profiler_suite.results.race import Race

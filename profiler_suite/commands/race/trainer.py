@@ -2,41 +2,49 @@
 
 import contextlib
 import math
-import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-import numpy as np
 import torch
 
-from profiler_suite.commands.race.rate_scaling import Rates
-from profiler_suite.commands.race.schedule import (
-    STAND_IN_BATCHES,
-    TrialRequest,
-    curve_steps,
-    is_hopeless,
-    mixed_seed,
-    rate_share,
-)
-from profiler_suite.config.schema import SOMETHING_TO_LEARN
-from profiler_suite.errors import ConfigError
-from profiler_suite.measure.protocol import RaceSetup
+from profiler_suite.commands.race.messages import RaceSetup, Rates, TrialRequest, TrialResult
+from profiler_suite.commands.race.schedule import STAND_IN_BATCHES, curve_steps, is_hopeless, rate_share
+from profiler_suite.config.schema import SOMETHING_TO_LEARN, OptimizerSpec
+from profiler_suite.errors import ConfigError, InputError
+from profiler_suite.measure.protocol import RATE_NAMES, BadInput, Job, derive_seed
 from profiler_suite.results.race import RaceTrial
 from profiler_suite.worker import isolation
-from profiler_suite.worker.learning_rates import LearningRates, find_rates
+from profiler_suite.worker.building import build_parts
+from profiler_suite.worker.calls import WorkerSession
+from profiler_suite.worker.learning_rates import LearningRates, is_rate
+from profiler_suite.worker.parts import Part
+from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import Stepper
-from profiler_suite.worker.workloads.gradients import ModelGradients
+from profiler_suite.worker.workloads.gradients import ModelGradients, Workload
+from profiler_suite.worker.workloads.targets import import_target, signature_of
 
 
-def seed_everything(seed: int, device: torch.device) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed would take longer than a small model's step
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+def prepare(session: WorkerSession, job: Job) -> RaceSetup:
+    """Build the job, and find its rates and its initial loss."""
+    session.build(job)
+    try:
+        return _Trainer(session.built).prepare()
+    except Exception as error:
+        failure = session.failure(error)
+        if isinstance(error, InputError):
+            raise BadInput(str(failure)) from None
+        raise BadInput(f"workload: its loss failed: {failure}; fix that first") from None
 
 
-class Trainer:
+def run_trial(session: WorkerSession, job: Job, rates: Rates, request: TrialRequest) -> TrialResult:
+    """Build the job and train it. The job has the trial's seed, and its rates as far as options set them."""
+    session.build(job)
+    with session.explaining_refusals():
+        return TrialResult(_Trainer(session.built).train(rates, request), isolation.module_files())
+
+
+class _Trainer:
     def __init__(self, stepper: Stepper) -> None:
         if not isinstance(stepper.workload, ModelGradients):
             problem = "it gives no loss function, or its weights are on the meta device, so its gradients are noise"
@@ -45,7 +53,7 @@ class Trainer:
         self._workload = stepper.workload
         self._config = stepper.job.config
 
-    def enrol(self) -> RaceSetup:
+    def prepare(self) -> RaceSetup:
         stepper = self._stepper
         initial_loss = self._validate()
         loss = self._workload.loss()
@@ -53,7 +61,7 @@ class Trainer:
         loss.backward()
         if not math.isfinite(initial_loss):
             raise ConfigError(f"workload: its loss is {initial_loss} before any step; fix that first")
-        rates = find_rates(stepper.job, self._workload, stepper.parts)
+        rates = _find_rates(stepper.job, self._workload, stepper.parts)
         has_validation_loss = self._workload.validation_loss is not None
         return RaceSetup(rates, initial_loss, has_validation_loss, resident_bytes, isolation.module_files())
 
@@ -90,7 +98,7 @@ class Trainer:
         stepper = self._stepper
         stepper.heartbeat(self._config.measure.timeout_s)
         # Whatever the optimizer drew, the batch and the dropout are those of this seed and step.
-        seed_everything(mixed_seed(self._config.seed, stepper.steps), stepper.device)
+        seed_everything(derive_seed(self._config.seed, stepper.steps), stepper.device)
         self._workload.drop_gradients()
         loss = self._workload.loss()
         loss.backward()
@@ -108,7 +116,7 @@ class Trainer:
 
     def _validate(self) -> float:
         self._stepper.heartbeat(None)
-        seed_everything(mixed_seed("validation"), self._stepper.device)
+        seed_everything(derive_seed("validation"), self._stepper.device)
         with self._module_evaluating():
             if self._workload.validation_loss:
                 with torch.no_grad():
@@ -125,3 +133,24 @@ class Trainer:
         yield
         for one, was_training in modes:  # parents come first, and some children are kept in evaluation mode
             one.train(was_training)
+
+
+def _find_rates(job: Job, workload: Workload, parts: Sequence[Part]) -> Rates:
+    rates = Rates([_rate_option(share.spec) for share in job.assignments], LearningRates(parts).read())
+    chain = rates.scaled(job.optimizer, 1 / 2).chain()
+    halved = replace(
+        job, assignments=[replace(share, spec=spec) for share, spec in zip(job.assignments, chain, strict=False)]
+    )
+    with contextlib.suppress(Exception):
+        moved = LearningRates(build_parts(halved, workload)).read()
+        if all(math.isclose(2 * new, old, rel_tol=1e-6) for new, old in zip(moved, rates.groups, strict=True)):
+            return rates
+    return replace(rates, options_suffice=False)
+
+
+def _rate_option(spec: OptimizerSpec) -> tuple[str, float] | None:
+    if built_in := spec.built_in_options():
+        return "lr", built_in.lr
+    assert spec.target is not None
+    values = {one.name: one.default for one in signature_of(import_target(spec.target)) or ()} | spec.options
+    return next(((name, float(values[name])) for name in RATE_NAMES if is_rate(values.get(name))), None)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from profiler_suite import text
+from profiler_suite.commands.race.messages import TrialRequest, TrialResult
 from profiler_suite.commands.race.pool import PreparedJob, TrialPool
-from profiler_suite.commands.race.schedule import RaceSchedule, Search, TrialRequest
-from profiler_suite.measure.protocol import TrialResult
+from profiler_suite.commands.race.schedule import RaceSchedule, Search
 from profiler_suite.progress import Progress
 from profiler_suite.results.race import RaceTrial, TrialPlan
 

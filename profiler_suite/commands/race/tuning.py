@@ -4,14 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from profiler_suite.commands.race.schedule import (
-    RaceSchedule,
-    Search,
-    TrialRequest,
-    halfway_loss,
-    has_learnt,
-    has_moved,
-)
+from profiler_suite.commands.race.messages import TrialRequest
+from profiler_suite.commands.race.schedule import RaceSchedule, Search, halfway_loss, has_learnt, has_moved
 from profiler_suite.results.race import RaceTrial, Stage
 
 DECADE = 4

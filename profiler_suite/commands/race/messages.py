@@ -1,12 +1,12 @@
-"""An optimizer's learning rates, which all move by one factor."""
+"""What a race and the workers that run its trials send each other."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
 from profiler_suite.config.schema import OptimizerSpec
-
-RATE_NAMES = ("lr", "learning_rate")
+from profiler_suite.results.race import RaceTrial, TrialPlan
 
 
 @dataclass(frozen=True)
@@ -36,3 +36,30 @@ class Rates:
             options=spec.options | ({option[0]: float(f"{option[1] * scale:.{digits}g}")} if option else {}),
             rest=spec.rest and self.scaled(spec.rest, scale, digits, depth + 1),
         )
+
+
+@dataclass(frozen=True)
+class RaceSetup:
+    """What a race must know of an optimizer and its workload before the first trial."""
+
+    rates: Rates
+    initial_loss: float
+    has_validation_loss: bool
+    resident_bytes: int  # of its process, with the activations
+    module_files: list[str]
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    """A trial to run. `to_beat` is the training curve of the same optimizer's best trial so far."""
+
+    plan: TrialPlan
+    to_beat: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """A finished trial, and the files of the modules that it imported."""
+
+    trial: RaceTrial
+    module_files: list[str] = field(default_factory=list)

@@ -14,6 +14,7 @@ import pytest
 from helpers import TESTS, write_config
 from ruamel.yaml import YAML
 
+import profiler_suite
 from profiler_suite.cli import cli as commands
 from profiler_suite.config.load import ConfigSource
 
@@ -26,14 +27,14 @@ def examples(page, language):
 
 
 def test_the_shell_examples_run(cli):
-    lines = "".join(examples("docs/commands.md", "sh")).splitlines()
+    lines = "".join(examples("docs/commands.md", "sh") + examples("docs/traces.md", "sh")).splitlines()
     assert lines
     for line in lines:
         assert cli(*shlex.split(line)[1:]).code == 0, line
 
 
 def test_the_python_example_runs(tmp_path):
-    code = examples("docs/python.md", "python")[-1]
+    code = examples("docs/python.md", "python")[0]
     (tmp_path / "example.py").write_text(code)
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.stdout.split()[1:] == ["unchanged"], done.stderr
@@ -41,11 +42,11 @@ def test_the_python_example_runs(tmp_path):
 
 @pytest.mark.heavy
 def test_the_notebook_example_runs_in_a_jupyter_kernel(tmp_path):
-    setup, analyze = examples("docs/python.md", "python")[0].split("analysis = ")
+    setup, analyze = examples("docs/python.md", "python")[1].split("analysis = ")
     cells = [
         setup + "before = [param.detach().clone() for param in model.parameters()]",
         "analysis = " + analyze,
-        examples("docs/python.md", "python")[1],
+        examples("docs/python.md", "python")[2],
         "assert all(map(torch.equal, before, model.parameters()))\n"
         "assert all(param.grad is None and not param.is_shared() for param in model.parameters())\n"
         "assert [result.status for result in analysis.optimizers] == ['ok'] * 3",
@@ -80,6 +81,13 @@ def test_every_command_line_in_the_docs_and_the_help_parses():
         for name, rest in re.findall(r"^ *profsuite (\w+)([^#\n]*)", text, re.M):
             if name in commands.commands:
                 assert commands.commands[name].make_context(name, shlex.split(rest)).params
+
+
+def test_every_command_flag_and_python_name_is_documented():
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "CHANGELOG.md")
+    flags = {flag for command in commands.commands.values() for param in command.params for flag in param.opts}
+    names = {*commands.commands, *profiler_suite.__all__, *(flag for flag in flags if flag.startswith("--"))}
+    assert names - set(re.findall(r"[\w-]+", manual)) == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

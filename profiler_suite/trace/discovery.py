@@ -15,10 +15,6 @@ from profiler_suite.results import store
 MAX_NAMED = 200  # of the files that are left out for one reason
 _SUFFIXES = (".json", ".json.tmp", ".trace", ".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
 _TAR_SUFFIXES = (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
-_RUNS_OWN = (
-    *(store.RESULTS, store.TIMELINES, store.PROVENANCE, store.MARKDOWN, store.HTML, store.CSV),
-    *(f"{store.PLOTS}/*.svg", f"{store.TENSORBOARD}/*/*{store.ADAPTED_SUFFIX}", f"{store.TENSORBOARD}/*/*.profsuite"),
-)
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ def is_clutter(name: str) -> bool:
 
 def is_a_runs_own(path: PurePath) -> bool:
     """Results, reports, and copies for TensorBoard."""
-    return any(path.match(pattern) for pattern in _RUNS_OWN)
+    return any(path.match(pattern) for pattern in store.FILE_PATTERNS)
 
 
 def why_not_read(path: PurePath) -> str | None:

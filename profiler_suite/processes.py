@@ -1,7 +1,9 @@
-"""Starting other processes, and making sure that none is left behind."""
+"""This process and its children: their limits, their output, and making sure that none is left behind."""
 
 import contextlib
 import ctypes
+import io
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -15,19 +17,107 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, TypeVar
 
-from profiler_suite.cgroups import cores_allowed
 from profiler_suite.errors import InputError
 
 T = TypeVar("T")
 
 MAX_READERS = 8
-# torch reads these when it is imported.
-QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}  # torch reads these when it is imported
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+CGROUP_MOUNT = Path("/sys/fs/cgroup")
+# Of cgroup versions 2 and 1: the limit, the use, and the prefix of the statistics that cover nested groups.
+_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yield the folder of this process's cgroup and of each above it, since any of them may hold the limit."""
+    with contextlib.suppress(OSError, ValueError):
+        for _, controllers, path in (line.split(":", 2) for line in CGROUP_MEMBERSHIP.read_text().splitlines()):
+            if not controllers or controller in controllers.split(","):
+                innermost = Path(path.lstrip("/"))
+                root = CGROUP_MOUNT / controller if controllers else CGROUP_MOUNT
+                yield from (root / group for group in (innermost, *innermost.parents))
+
+
+def memory_left() -> float:
+    """Return the bytes that the cgroups still allow. Cached files count as free: they go before anything is killed."""
+    left = math.inf
+    for group in _cgroups("memory"):
+        for limit, use, prefix in _MEMORY_FILES:
+            with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+                left = min(left, room := int((group / limit).read_text()))
+                room -= int((group / use).read_text())
+                statistics = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                cached = sum(int(statistics.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                left = min(left, max(0, room + cached))
+    return left
+
+
+def cores_allowed() -> float:
+    """Return the cgroups' CPU quota, in cores."""
+    # joblib's and loky's cpu_count read only the root group, so they miss a quota on a systemd slice or a job.
+    allowed = math.inf
+    for group in _cgroups("cpu"):
+        for files in (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = (int(word) for name in files for word in (group / name).read_text().split())
+                allowed = min(allowed, math.ceil(quota / period)) if quota > 0 else allowed
+    return allowed
+
+
+def usable_cores() -> int:
+    """Count the cores that this process's affinity and quota leave it."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(min(cores, cores_allowed()))
+
+
+def release_freed_memory() -> None:
+    """Hand freed pages back to the system. glibc would keep what a large profile took, while other workers need it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep freed pages from now on. Otherwise that depends on what happens to lie above them."""
+    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        set_option(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        set_option(-3, 32 << 20)  # M_MMAP_THRESHOLD, as far as it would rise by itself
+
+
+class _Output(io.FileIO):
+    """A standard stream that discards all output after a write has failed."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            # What is still buffered would otherwise fail again at exit.
+            os.dup2(null := os.open(os.devnull, os.O_WRONLY), self.fileno())
+            os.close(null)
+            if isinstance(error, BrokenPipeError) or self.fileno() != 1:
+                return len(data)
+            raise OSError(error.errno, error.strerror, "standard output") from None
+
+
+def ignore_broken_pipes() -> None:
+    """Let the command go on, and keep its exit code, when the reader of its output leaves, as `head` does."""
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        stream = getattr(sys, name)
+        if stream is None:  # it was closed
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115, PTH123
+        elif stream is getattr(sys, f"__{name}__") and not stream.isatty():
+            output = io.BufferedWriter(_Output(descriptor, "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(output, stream.encoding, stream.errors, line_buffering=True))
+
+
+def worker_import_path() -> list[str]:
+    """Return the `sys.path` on which a config's targets are looked up."""
+    return [str(Path.cwd()), *sys.path, str(Path.cwd() / "src")]
 
 
 @contextlib.contextmanager
 def main_module_hidden() -> Iterator[None]:
-    """multiprocessing would run the caller's script again in every child, and none of ours needs it."""
+    """Hide `__main__` while children start, or multiprocessing would run the caller's script again in each."""
     main = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:
@@ -37,7 +127,7 @@ def main_module_hidden() -> Iterator[None]:
 
 
 def follow_parent() -> None:
-    """Call first in a child: Ctrl-C is the parent's to handle, and the child ends when the parent does."""
+    """Make this child end when its parent does, and leave Ctrl-C to the parent. Call it first."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     parent = multiprocessing.parent_process()
@@ -51,6 +141,7 @@ def follow_parent() -> None:
 
 
 def kill_tree(pid: int) -> None:
+    """Kill a process and all its descendants."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
@@ -61,6 +152,7 @@ def kill_tree(pid: int) -> None:
 
 
 def kill_children() -> None:
+    """Kill all descendants of this process, and wait for its children to end."""
     import psutil
 
     children = psutil.Process().children()
@@ -69,13 +161,9 @@ def kill_children() -> None:
     psutil.wait_procs(children, timeout=5)
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(min(cores, cores_allowed()))
-
-
 @contextlib.contextmanager
 def process_pool(workers: int) -> Iterator[ProcessPoolExecutor]:
+    """Yield a pool for reading files, whose processes are killed if the block raises."""
     can_fork = sys.platform == "linux" and threading.active_count() == 1 and "torch" not in sys.modules
     others = set(multiprocessing.active_children())
     context = multiprocessing.get_context("fork" if can_fork else "spawn")
@@ -91,27 +179,9 @@ def process_pool(workers: int) -> Iterator[ProcessPoolExecutor]:
 
 
 def map_over_files(function: Callable[..., T], files: list[Path], *others: list[Any], min_bytes: int) -> list[T]:
-    """Like `map`, in several processes once the files are large enough to pay for them."""
+    """Map `function` over the files, in several processes once they are large enough to pay for them."""
     workers = min(len(files), usable_cores(), MAX_READERS)
     if workers < 2 or sum(file.stat().st_size for file in files if file.is_file()) < min_bytes:
         return list(map(function, files, *others))
     with process_pool(workers) as pool:
         return list(pool.map(function, files, *others))
-
-
-def release_freed_memory() -> None:
-    """glibc would keep what a large profile took, while other workers need it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands freed pages back or not, by what happens to lie above them. From now on it keeps them."""
-    trim_threshold, mmap_threshold = -1, -3
-    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
-        set_option(trim_threshold, 2**31 - 1)
-        set_option(mmap_threshold, 32 << 20)  # as far as it would rise by itself
-
-
-def worker_import_path() -> list[str]:
-    return [str(Path.cwd()), *sys.path, str(Path.cwd() / "src")]

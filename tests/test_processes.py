@@ -1,0 +1,31 @@
+"""The limits that a container or a cluster's scheduler puts on a process."""
+
+import math
+
+import pytest
+
+from profiler_suite import processes
+
+V2 = {"slurm/memory.max": "8000", "slurm/memory.current": "3000", "slurm/memory.stat": "anon 2000\ninactive_file 1000"}
+V2 |= {"slurm/job/memory.max": "max", "slurm/job/cpu.max": "150000 100000", "cpu.max": "max 100000"}
+V1 = {"memory/job/memory.limit_in_bytes": "8000", "memory/job/memory.usage_in_bytes": "3000"}
+V1 |= {"memory/job/memory.stat": "inactive_file 5\ntotal_inactive_file 1000"}
+V1 |= {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limits"),
+    [
+        ("0::/slurm/job", V2, (6000, 2)),
+        ("4:memory:/job\n2:cpu,cpuacct:/docker/1", V1, (6000, 2)),
+        ("0::/", V1, (math.inf, 64)),
+    ],
+)
+def test_the_limits_are_those_of_the_processs_own_group_and_all_above(tmp_path, monkeypatch, membership, files, limits):
+    for name, content in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    monkeypatch.setattr(processes, "CGROUP_MOUNT", tmp_path)
+    monkeypatch.setattr(processes, "CGROUP_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64), raising=False)
+    assert (processes.memory_left(), processes.usable_cores()) == limits

@@ -1,4 +1,4 @@
-"""`run`: a training script, executed as Python would, with every optimizer's step passing through a session."""
+"""Running a training script as Python would, with every optimizer's step passing through a session."""
 
 import atexit
 import builtins
@@ -6,9 +6,9 @@ import concurrent.futures.thread  # noqa: F401  (it cannot be imported once the 
 import contextlib
 import functools
 import importlib.machinery
+import importlib.util
 import os
 import pkgutil
-import runpy
 import sys
 import threading
 import types
@@ -21,12 +21,17 @@ import wrapt
 from profiler_suite.commands.run.session import WatchSession
 from profiler_suite.errors import InputError, ScriptInterrupt
 
-_OUR_FRAMES = (str(Path(__file__).parent), str(Path(__file__).parents[2] / "worker/instruments"))
+_OUR_FOLDERS = (str(Path(__file__).parent), str(Path(__file__).parents[2] / "worker/instruments"))
 _BY_CTRL_C = "was interrupted"
 
 
+class _NoModuleError(Exception):
+    """There is no module to run. Unlike an ImportError, it cannot come from the script."""
+
+
 def check_script(script: str, is_module: bool) -> None:
-    if is_module and not all(map(str.isidentifier, script.removesuffix(".py").replace("-", "_").split("."))):
+    """Refuse what is not a file or, after -m, not a module's name."""
+    if is_module and (script.endswith(".py") or not all(map(str.isidentifier, script.replace("-", "_").split(".")))):
         raise InputError(f"{script!r} is not a module's name; give one such as package.train, or leave out -m")
     if not is_module and not Path(script).is_file():
         raise InputError(
@@ -35,7 +40,7 @@ def check_script(script: str, is_module: bool) -> None:
 
 
 def run_script(session: WatchSession, script: str, args: Sequence[str], is_module: bool) -> int:
-    """Returns the script's exit code, once its threads and exit handlers have run too. Raises if Ctrl-C ended it."""
+    """Run the script, its threads and its exit handlers, and return its exit code. Raise if Ctrl-C ended it."""
     # torch is the script's to import: it reads variables that the script may set first, such as OMP_NUM_THREADS.
     wrapt.register_post_import_hook(lambda torch: _follow_optimizers(torch.optim.Optimizer, session), "torch")
     code, ending = _execute(script, args, is_module, session)
@@ -63,50 +68,76 @@ def _follow_optimizers(base: Any, session: WatchSession) -> None:
 
 
 def _execute(script: str, args: Sequence[str], is_module: bool, session: WatchSession) -> tuple[int, str | None]:
-    # Never put back: threads and exit handlers pickle the script's classes by this name.
+    """Run the script as `__main__`. Return its exit code, and how it ended if not normally."""
+    # Threads and exit handlers pickle the script's classes by this name, so it stays. runpy would take it back.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv[:] = ["-m" if is_module else script, *args]
     try:
-        _run_in(main, script, is_module)
+        exec(_load(main, script, is_module), vars(main))
+    except _NoModuleError as error:
+        session.release()
+        raise InputError(f"cannot run {script}: {error}; start where Python can import it") from None
     except SystemExit as stop:
-        if isinstance(stop.__context__, runpy._Error):  # type: ignore[attr-defined]
-            session.release()
-            raise InputError(f"cannot run {script}: {stop.__context__}; start where Python can import it") from None
         if stop.code is not None and not isinstance(stop.code, int):
             print(stop.code, file=sys.stderr)
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         return code, f"exited with code {code}" if code else None
     except BaseException as error:
-        sys.excepthook(type(error), error.with_traceback(_scripts_frames(error.__traceback__)), error.__traceback__)
+        sys.excepthook(type(error), error.with_traceback(_without_our_frames(error.__traceback__)), error.__traceback__)
         return 1, _BY_CTRL_C if type(error) is KeyboardInterrupt else f"raised {type(error).__name__}"
     return 0, None
 
 
-def _run_in(main: types.ModuleType, script: str, is_module: bool) -> None:
+def _load(main: types.ModuleType, script: str, is_module: bool) -> types.CodeType:
+    """Return the code of a file, a zip application or a module. Set `sys.path` and `main` up for it."""
     path = Path(script).absolute()
-    is_archive = not is_module and pkgutil.get_importer(script) is not None
-    first = Path.cwd() if is_module else path if is_archive else path.resolve().parent
-    if is_archive or not sys.flags.safe_path:
-        sys.path[: not sys.flags.safe_path] = [str(first)]
-    if is_module or is_archive:
-        runpy._run_module_as_main(script if is_module else "__main__", alter_argv=is_module)  # type: ignore[attr-defined]
-        return
-    with path.open("rb") as file:
-        code = pkgutil.read_code(file) or compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
-    loader = importlib.machinery.SourceFileLoader("__main__", str(path))
-    vars(main).update(__file__=str(path), __cached__=None, __loader__=loader)
-    exec(code, vars(main))
+    archive = None if is_module else pkgutil.get_importer(str(path))
+    if not sys.flags.safe_path:
+        sys.path[0] = str(Path.cwd() if is_module else path if archive else path.resolve().parent)
+    elif archive:
+        sys.path.insert(0, str(path))
+    if not is_module and not archive:
+        loader = importlib.machinery.SourceFileLoader("__main__", str(path))
+        vars(main).update(__file__=str(path), __cached__=None, __loader__=loader)
+        with path.open("rb") as file:
+            return pkgutil.read_code(file) or compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    spec: Any = archive.find_spec("__main__") if archive else _find_module(script)
+    code: types.CodeType | None = spec and spec.loader.get_code(spec.name)
+    if code is None:
+        raise _NoModuleError("it has no Python code to run as __main__")
+    vars(main).update(
+        __file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader, __package__=spec.parent, __spec__=spec
+    )
+    if is_module:
+        sys.argv[0] = spec.origin
+    return code
 
 
-def _scripts_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
+def _find_module(name: str) -> importlib.machinery.ModuleSpec:
+    """Find the module that `python -m` would run, which for a package is its `__main__`."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # from an import inside one of its packages
+        raise _NoModuleError(error) from None
+    except ValueError as error:  # the name is `__main__` itself
+        raise _NoModuleError(error) from None
+    if spec is None:
+        raise _NoModuleError(f"No module named {name}")
+    return spec if spec.submodule_search_locations is None else _find_module(f"{name}.__main__")
+
+
+def _without_our_frames(traceback: types.TracebackType | None) -> types.TracebackType | None:
     kept = []
-    while frames is not None:
-        kept += [] if frames.tb_frame.f_code.co_filename.startswith(_OUR_FRAMES) else [frames]
-        frames = frames.tb_next
+    while traceback is not None:
+        if not traceback.tb_frame.f_code.co_filename.startswith(_OUR_FOLDERS):
+            kept.append(traceback)
+        traceback = traceback.tb_next
     for entry in reversed(kept):
-        frames = types.TracebackType(frames, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return frames
+        traceback = types.TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
 
 
 class Streams:

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import zipapp
 
 import pytest
 from helpers import PROFSUITE, ids
@@ -46,6 +47,31 @@ def test_threads_and_exit_handlers_can_pickle_the_scripts_classes_and_still_trai
     done = unharmed(tmp_path, script)
     assert {"thread.pt", "final.pt"} <= done.files().keys()
     assert (done.trace.training.steps_seen, done.trace.partial) == (30, False)
+
+
+@pytest.mark.parametrize("arguments", [["-m", "package"], ["package.pyz"]], ids=["a package", "a zip application"])
+def test_a_module_sees_what_python_shows_it_and_stays_main_for_its_exit_handlers(tmp_path, arguments):
+    script = """
+import atexit, pickle
+class Settings: pass
+atexit.register(lambda: print(pickle.dumps(Settings()), sys.argv))
+print(__name__, __package__, __spec__.name, type(__loader__), *map(os.path.abspath, (__file__, sys.path[0])))
+train(3)
+"""
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__main__.py").write_text(SET_UP + script)
+    zipapp.create_archive(tmp_path / "package")
+    plain = finish(start(tmp_path, "", [sys.executable, *arguments, "-x"]), tmp_path)
+    done = run(tmp_path, "", *arguments, "-x")
+    assert (done.code, done.out, done.trace.training.steps_seen) == (0, plain.out, 3)
+    assert "Settings" in done.out
+
+
+def test_a_failed_import_in_a_modules_package_is_the_scripts_own_error(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").write_text("import absent")
+    done = run(tmp_path, "", "-m", "package.train")
+    assert (done.code, "ModuleNotFoundError: No module named 'absent'" in done.err) == (1, True)
 
 
 def test_with_json_stdout_holds_only_the_document(tmp_path):
@@ -329,7 +355,13 @@ def test_sigterm_in_a_profiled_backward_pass_keeps_the_record_and_the_scripts_ha
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["train.py"], "before any optimizer step"), (["-m", "absent.train"], "No module named 'absent'")],
+    [
+        (["train.py"], "before any optimizer step"),
+        (["-m", "absent.train"], "No module named 'absent'"),
+        (["-m", "email"], "No module named email.__main__"),
+        (["-m", "sys"], "no Python code"),
+        (["-m", "train.py"], "leave out -m"),
+    ],
 )
 def test_what_cannot_be_profiled_is_refused_in_a_line(tmp_path, arguments, cause):
     done = run(tmp_path, "print()", *arguments)

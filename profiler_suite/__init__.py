@@ -6,6 +6,7 @@ The names in `__all__` are the public API. They load on first use, so importing 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from profiler_suite import presentations
 from profiler_suite.errors import ConfigError, InputError, PreconditionerValueError, ProfsuiteError, TraceError
 
 if TYPE_CHECKING:
@@ -65,6 +66,11 @@ _MODULES = {
     "sweep": "commands.sweep.api",
     "watch": "commands.run.watch",
 }
+
+# One kind at a time, since start-up is a third of `inspect` on a large trace.
+presentations.class_for_kind = lambda kind: (
+    importlib.import_module(f"{__name__}.commands.{kind}.presentation").PRESENTATION
+)
 
 
 def __getattr__(name: str) -> Any:

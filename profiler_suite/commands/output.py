@@ -8,14 +8,13 @@ import click
 
 from profiler_suite.errors import FAILED, INTERRUPTED, REGRESSION
 from profiler_suite.progress import Progress
-from profiler_suite.report.compose import compose
-from profiler_suite.report.publish import D, Published
+from profiler_suite.report.compose import D, presentation_of
+from profiler_suite.report.publish import Published
 from profiler_suite.report.terminal import make_console, print_report
 from profiler_suite.results import store
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.comparison import Comparison
 from profiler_suite.results.estimate import OptimizerEstimate
-from profiler_suite.results.inspection import Inspection
 from profiler_suite.results.race import Racer
 from profiler_suite.results.sweep import SweepRow
 from profiler_suite.text import printable
@@ -23,6 +22,7 @@ from profiler_suite.text import printable
 
 @contextlib.contextmanager
 def progress_display() -> Iterator[Progress]:
+    """Show progress on stderr: as a bar in a terminal, and otherwise as a line for each stage."""
     from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
     from rich.progress import Progress as Display
 
@@ -45,37 +45,41 @@ def progress_display() -> Iterator[Progress]:
         yield Progress(update)
 
 
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+
+
 def show(published: Published[D], as_json: bool) -> D:
-    document, folder = published.document, published.folder
-    if isinstance(document, Inspection):
-        per_trace = [f"{t.path}: {warning}" if t.path else warning for t in document.traces for warning in t.warnings]
-        for warning in document.warnings + per_trace:
-            click.echo(f"Warning: {printable(warning)}", err=True)
+    """Print a result with its warnings and its folder, and return its document."""
+    presentation = presentation_of(published.document)
+    warn(presentation.warnings())
     if as_json:
         sys.stdout.flush()
-        sys.stdout.buffer.write(store.to_json(document))
+        sys.stdout.buffer.write(store.to_json(published.document))
         sys.stdout.buffer.flush()
     else:
-        print_report(compose(document), make_console())
-    for warning in published.warnings:
-        click.echo(f"Warning: {printable(warning)}", err=True)
-    if folder is not None:
-        click.echo(f"\nWrote {printable(str(folder / 'report.html'))}, with report.md and results.json", err=True)
-    return document
+        print_report(presentation.report({}), make_console())
+    warn(published.warnings)
+    if published.folder is not None:
+        page = printable(str(published.folder / store.HTML))
+        click.echo(f"\nWrote {page}, with {store.MARKDOWN} and {store.RESULTS}", err=True)
+    return published.document
 
 
 def measuring_exit_code(
     results: Iterable[OptimizerResult | OptimizerEstimate | SweepRow | Racer], interrupted: bool
 ) -> int:
+    """Say which optimizers failed, and return the exit code of a command that measures them."""
     if interrupted:
         click.echo("Interrupted; what was finished is kept.", err=True)
         return INTERRUPTED
     broken = [result for result in results if result.status != "ok"]
     for result in broken:
-        name = result.optimizer if isinstance(result, SweepRow) else result.name
-        click.echo(printable(f"Error: {name}: {result.status}: {result.error}"), err=True)
+        click.echo(printable(f"Error: {result.name}: {result.status}: {result.error}"), err=True)
     return FAILED if broken else 0
 
 
 def verdict_exit_code(comparison: Comparison, strict: bool) -> int:
+    """Return the exit code of `compare` or `gate`."""
     return REGRESSION if comparison.verdict == "regressed" or (strict and comparison.verdict == "inconclusive") else 0

@@ -12,17 +12,21 @@ from profiler_suite.files import named_path
 from profiler_suite.live_objects import holds_live, wrapped
 from profiler_suite.report.publish import Destination, Output
 from profiler_suite.results import store
+from profiler_suite.results.folder import DEFAULT_PARENT, RunFolder
 from profiler_suite.results.race import Race
 from profiler_suite.results.sweep import Sweep
 
 
 @dataclass(frozen=True)
 class Claim:
+    """A claimed folder, and where earlier calls of the same command left their work."""
+
     output: Output
-    earlier: list[Path]  # the folders that hold the same command's work, the latest first
+    earlier: list[Path]  # the latest first
 
     @property
     def is_under_way(self) -> bool:
+        """Whether the output's folder holds some of the work already."""
         return self.output.folder in self.earlier
 
 
@@ -30,7 +34,7 @@ class Claim:
 def claim_to_resume(
     kind: type[Sweep | Race], config: Config, vary: dict[str, list[Any]], destination: Destination, given: list[Any]
 ) -> Iterator[Claim]:
-    """`given` is what the config was made from."""
+    """Claim the folder of a sweep or a race. `given` is what the config was made from."""
 
     def same_in(folder: Path) -> Sweep | Race | None:
         with contextlib.suppress(InputError):
@@ -39,17 +43,21 @@ def claim_to_resume(
                 return stored
         return None
 
-    # A live object is stored as its name, and may have been defined anew since.
-    may_resume = not destination.force and not holds_live(wrapped([given, vary]))
     out = destination.out
     command = kind.__struct_config__.tag
-    if may_resume and out is None:
-        folders = sorted(Path("traces").glob(f"*-{command}-*"), reverse=True)
-        out = next((folder for folder in folders if (found := same_in(folder)) and found.interrupted), None)
-    folder = named_path(out, "--out") if may_resume and out is not None else None
-    stored, beside = (folder and same_in(folder / part) for part in ("", store.UNFINISHED))
-    with store.RunFolder(out, f"{config.name}-{command}", destination.force or bool(stored or beside)) as run:
-        if stored and stored.interrupted and not beside:
+    stored = unfinished = None
+    # A live object is stored as its name, and may have been defined anew since.
+    if not destination.force and not holds_live(wrapped([given, vary])):
+        if out is None:
+            folders = sorted(DEFAULT_PARENT.glob(f"*-{command}-*"), reverse=True)
+            out = next((folder for folder in folders if (same := same_in(folder)) and same.interrupted), None)
+        if out is not None:
+            stored = same_in(named_path(out, "--out"))
+            unfinished = same_in(Path(out, store.UNFINISHED))
+    with RunFolder(out, f"{config.name}-{command}", force=bool(destination.force or stored or unfinished)) as run:
+        if stored and stored.interrupted and not unfinished:
             run.builds_beside = False  # there is no finished run to keep
-        earlier = [run.work] * bool(beside and run.builds_beside) + [run.path] * bool(stored)
+        earlier = [run.work] if unfinished and run.builds_beside else []
+        if stored:
+            earlier.append(run.path)
         yield Claim(Output(run, is_cleared=run.work in earlier), earlier)

@@ -4,6 +4,7 @@ On a raw trace it hides scopes, counts a GPU step twice, and links kernels to op
 wrong or absent. So host events are written from our own tree, and the links are set from ours.
 """
 
+import contextlib
 import gzip
 import itertools
 from collections.abc import Iterator
@@ -13,7 +14,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from profiler_suite.errors import TraceError
 from profiler_suite.files import replacing
+from profiler_suite.processes import map_over_files
 from profiler_suite.trace.categories import Kind, classify
 from profiler_suite.trace.columns import exact_ns, with_usable_fields
 from profiler_suite.trace.event_arrays import lookup
@@ -22,6 +25,7 @@ from profiler_suite.trace.scanner import Scanner
 from profiler_suite.trace.source import Source, open_source
 from profiler_suite.trace.tree import Trace
 
+MIN_PARALLEL_BYTES = 20_000_000
 _BATCH = 5000
 _HEADER_KEYS = ("schemaVersion", "deviceProperties", "distributedInfo")
 
@@ -60,7 +64,17 @@ def _decode(text: bytes) -> list[_Other]:
         return _decoder.decode(with_usable_fields(text))
 
 
-def write_adapted_trace(source: Path, destination: Path) -> None:
+def write_adapted_traces(sources: dict[Path, Path]) -> None:
+    """Write the adapted copies of traces. `sources` gives the trace for each destination."""
+    map_over_files(_write_unless_damaged, list(sources.values()), list(sources), min_bytes=MIN_PARALLEL_BYTES)
+
+
+def _write_unless_damaged(source: Path, destination: Path) -> None:
+    with contextlib.suppress(TraceError):  # a trace that has since been damaged must not stop the report
+        _write(source, destination)
+
+
+def _write(source: Path, destination: Path) -> None:
     trace = read_trace(source, parts=1)
     header = {"schemaVersion": 1} | {key: trace.header[key] for key in _HEADER_KEYS if key in trace.header}
     adapter = _Adapter(trace)

@@ -21,12 +21,8 @@ def inline(content: str) -> str:
     return "".join(parts)
 
 
-def heading(report: Report) -> str:
-    return f"# {inline(report.title)}"
-
-
 def render_markdown(report: Report, with_plots: bool = True) -> str:
-    parts = [heading(report), f"**{inline(report.answer)}**"]
+    parts = [f"# {inline(report.title)}", f"**{inline(report.answer)}**"]
     parts.append("\n".join(f"- {inline(point)}" for point in report.points))
     for section in report.sections:
         body = [_block(block) for block in section.blocks if with_plots or not isinstance(block, Chart | BarChart)]

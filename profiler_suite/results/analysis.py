@@ -155,3 +155,6 @@ class Analysis(Document, kw_only=True, tag="analyze"):
     took_turns: bool = True
     interrupted: bool = False
     notes: list[str] = []
+
+    def trace_files(self) -> list[str]:
+        return [result.trace for result in self.optimizers if result.trace]

@@ -1,11 +1,11 @@
 """What several kinds of document hold."""
 
-import importlib
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
 
+from profiler_suite import presentations
 from profiler_suite.live_objects import stored_json
 
 SCHEMA_VERSION = 1
@@ -232,6 +232,10 @@ class Environment(Struct, kw_only=True):
 
 
 class Document(Struct, kw_only=True, tag_field="kind"):
+    """The result of a command. Its kind is the command's name."""
+
+    has_points: ClassVar[bool] = False  # runs of their own, inside its folder
+
     schema_version: int = SCHEMA_VERSION
     created: str = ""
 
@@ -239,24 +243,26 @@ class Document(Struct, kw_only=True, tag_field="kind"):
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
 
+    def trace_files(self) -> list[str]:
+        """Return the paths that it gives to the traces in its run's folder."""
+        return []
+
     def to_dict(self) -> dict[str, Any]:
-        """The document that `--json` prints."""
+        """Return the document that `--json` prints."""
         return dict(msgspec.json.decode(stored_json(self)))
 
     def to_records(self) -> list[dict[str, Any]]:
-        """Its main table as flat rows, as `pandas.DataFrame` takes them."""
-        return list(_presentation("records").records(self))
+        """Return its main table as flat rows, as `pandas.DataFrame` takes them."""
+        return list(self._presentation().records())
 
     def __repr__(self) -> str:
-        return str(_presentation("notebook").short_repr(self))
+        return str(self._presentation().short_repr())
 
     def _repr_html_(self) -> str:
-        return str(_presentation("notebook").html_fragment(self))
+        return str(self._presentation().html_fragment())
 
-
-def _presentation(module: str) -> Any:
-    """By name and on first use: reports depend on these types, and not the other way round."""
-    return importlib.import_module(f"profiler_suite.report.{module}")
+    def _presentation(self) -> Any:
+        return presentations.class_for_kind(self.kind)(self)
 
 
 class Timeline(Struct, kw_only=True):

@@ -6,72 +6,50 @@ import errno
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from profiler_suite.errors import BusyError, InputError, UnwritableError, UnwrittenError
 from profiler_suite.files import named_path
-from profiler_suite.results.storage import (
-    ADAPTED_SUFFIX,
-    CHROME,
-    CSV,
-    EVENTS,
-    HTML,
-    MARKDOWN,
-    PLOTS,
-    POINTS,
-    RESULTS,
-    TENSORBOARD,
-    TIMELINES,
-)
-from profiler_suite.results.swap import OURS, finish_swap, lock_of, swap, unlock
+from profiler_suite.results import store, swap
 from profiler_suite.text import slug
 
-UNFINISHED = f"{OURS}.new"
-# Whatever a new run might write over.
-_IN_THE_WAY = (
-    *(RESULTS, TIMELINES, MARKDOWN, HTML, CSV),
-    f"{CHROME}/*.trace.json",
-    f"{TENSORBOARD}/*/*{ADAPTED_SUFFIX}",
-    f"{TENSORBOARD}/*/{EVENTS}",
-    f"{POINTS}/*/{RESULTS}",
-    *(
-        f"{PLOTS}/{name}.svg"
-        for name in ("phases", "steps", "memory", "roofline", "times", "ratios", "pareto", "per-rank", "cost-[0-9]*")
-    ),
-    *(f"{PLOTS}/loss-by-{name}.svg" for name in ("steps", "seconds", "rate")),
-)
+DEFAULT_PARENT = Path("traces")
 
 
 class RunFolder:
-    """A folder claimed for one run. If anything is in the way, the run is built beside it, in `work`, until `swap`."""
+    """A folder that is locked for one run.
 
-    def __init__(self, out: str | os.PathLike[str] | None, name: str, force: bool = False, beside: str = UNFINISHED):
+    If any file is in the way, the run is built in the subfolder `beside` until `swap`. `work` is where to write.
+    """
+
+    def __init__(
+        self, out: str | os.PathLike[str] | None, name: str = "", force: bool = False, beside: str = store.UNFINISHED
+    ) -> None:
+        """Claim `out` or, without one, a new folder that is named for `name`."""
         self._beside = beside
         self._owns_beside = False
+        self._lock = contextlib.ExitStack()
         try:
             self.path = _new_default_folder(name) if out is None else named_path(out, "--out")
             self._created = out is None or not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = lock_of(self.path)
-            self._lock.acquire()
-            finish_swap(self.path)
-            # Under the lock, or a run could finish here in between.
-            taken = next(in_the_way(self.path), None)
+            self._lock.enter_context(swap.locked(self.path))
+            in_the_way = list(store.in_the_way(self.path))  # under the lock, or a run could finish here in between
         except TimeoutError:
             raise BusyError(f"another run is writing to {self.path}; wait for it, or pick another --out") from None
         except OSError as error:
             kind = UnwrittenError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UnwritableError
             cause = "it is not a folder" if error.errno == errno.EEXIST else error.strerror
-            raise kind(f"cannot write to {out or 'traces'}: {cause}; pick another --out") from None
-        self.builds_beside = taken is not None
+            raise kind(f"cannot write to {out or DEFAULT_PARENT}: {cause}; pick another --out") from None
+        self.builds_beside = bool(in_the_way)
+        # The user's plots are no reason to refuse: ours are named only later, and the swap keeps any that they meet.
+        taken = next((path for path in in_the_way if path.suffix != ".svg"), None)
         if taken and not force:
             self.release()
-            held = (
-                "a run; pass --force to replace it" if taken.name == RESULTS else f"{taken.name}; pass --force to go on"
-            )
+            held = f"{taken.name}; pass --force to go on"
+            if taken.name == store.RESULTS:
+                held = "a run; pass --force to replace it"
             raise InputError(f"{self.path} already holds {held}, or pick another --out")
 
     @property
@@ -86,20 +64,20 @@ class RunFolder:
             beside.unlink()
         shutil.rmtree(beside, ignore_errors=True)
 
-    def swap(self, earlier: set[Path], keep_earlier: bool = False) -> None:
-        """From then on, `work` is the folder itself."""
-        if self.builds_beside:
-            swap(self.work, earlier, keep_earlier)
-            self.builds_beside = False
+    def swap(self, earlier: set[Path]) -> None:
+        """Put the files that were built beside in the place of `earlier`. From then on, `work` is the folder itself."""
+        swap.swap(self.work, earlier | {Path(store.MANIFEST)})
+        self.builds_beside = False
 
     def release(self) -> None:
+        """Remove the working files, and give up the lock."""
         with contextlib.suppress(OSError):
-            finish_swap(self.path)  # if it was interrupted
-            if self._owns_beside and not (self.path / self._beside / RESULTS).exists():
+            swap.finish_swap(self.path)  # if it was interrupted
+            if self._owns_beside and not (self.path / self._beside / store.RESULTS).exists():
                 self.clear()
-            for half_written in self.work.glob(f"{CHROME}/.*.part*"):  # by a worker that was killed
+            for half_written in self.work.glob(f"{store.CHROME}/.*.part*"):  # by a worker that was killed
                 half_written.unlink()
-        unlock(self._lock)
+        self._lock.close()
         with contextlib.suppress(OSError):
             if self._created:
                 self.path.rmdir()  # only succeeds when nothing was written
@@ -107,28 +85,21 @@ class RunFolder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.release()
 
 
-def in_the_way(folder: Path) -> Iterator[Path]:
-    """The files in a folder that a new run might write over."""
-    return (path for pattern in _IN_THE_WAY for path in folder.glob(pattern))
-
-
-def default_name(name: str) -> str:
-    return f"{slug(name)}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+def default_folder(name: str) -> Path:
+    """Return the folder for a run that starts now and was given no `--out`."""
+    return DEFAULT_PARENT / f"{slug(name)}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
 
 
 def _new_default_folder(name: str) -> Path:
-    stem = default_name(name)
-    Path("traces").mkdir(exist_ok=True)
+    path = first = default_folder(name)
+    DEFAULT_PARENT.mkdir(exist_ok=True)
     copies = itertools.count(2)
-    path = Path("traces", stem)
     while True:
-        try:
+        with contextlib.suppress(FileExistsError):
             path.mkdir()
-        except FileExistsError:
-            path = Path("traces", f"{stem}-{next(copies)}")
-        else:
             return path
+        path = Path(f"{first}-{next(copies)}")

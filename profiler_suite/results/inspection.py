@@ -245,3 +245,6 @@ class Inspection(Document, kw_only=True, tag="inspect"):
 
 class ScriptRun(Inspection, kw_only=True, tag="run"):
     """An inspection of a window that profsuite recorded inside a training script."""
+
+    def trace_files(self) -> list[str]:
+        return [trace.path for trace in self.traces]

@@ -1,6 +1,6 @@
 """The result of `sweep`."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
@@ -20,6 +20,10 @@ class SweepRow(Struct, kw_only=True):
     run: str | None = None
     warnings: list[str] = []
 
+    @property
+    def name(self) -> str:
+        return self.optimizer
+
 
 class Trend(Struct, kw_only=True):
     """One optimizer's cost along one key, with the other keys fixed."""
@@ -33,6 +37,8 @@ class Trend(Struct, kw_only=True):
 
 
 class Sweep(Document, kw_only=True, tag="sweep"):
+    has_points: ClassVar[bool] = True
+
     config: Config
     vary: dict[str, list[Any]]
     points: list[SweepRow] = []

@@ -1,4 +1,7 @@
 import json
+import pickle
+import subprocess
+import sys
 
 import pandas
 import pytest
@@ -23,6 +26,14 @@ def test_every_kind_of_document_displays_and_makes_a_frame(run):
         False,
         1,
     )
+
+
+def test_a_document_still_displays_after_being_pickled_into_a_fresh_process():
+    document = store.load(RELEASED_RUNS[0])
+    code = "import pickle, sys; document = pickle.load(sys.stdin.buffer); "
+    code += "print(ascii((document.to_records(), repr(document), '<table' in document._repr_html_())))"
+    done = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(document), capture_output=True, check=True)
+    assert done.stdout.decode().strip() == ascii((document.to_records(), repr(document), True))
 
 
 def test_names_stay_text_in_a_notebook(tmp_path):

@@ -13,15 +13,16 @@ from helpers import (
 from profiler_suite import InputError
 from profiler_suite.files import write_file
 from profiler_suite.results import store
+from profiler_suite.results.folder import RunFolder
 
 
 def test_a_folder_that_is_taken_or_unwritable_is_refused(cli, tmp_path, five):
     config = write_config(tmp_path)
     assert "--force" in cli("analyze", "--config", config, "--out", five[1]).refusal()
     assert "cannot write" in cli("analyze", "--config", config, "--out", config / "below-a-file").refusal()
-    with store.RunFolder(tmp_path / "busy", ""):
+    with RunFolder(tmp_path / "busy", ""):
         assert "another run" in cli("analyze", "--config", config, "--out", "busy", "--force").refusal()
-    with store.RunFolder(None, "same") as first, store.RunFolder(None, "same") as second:
+    with RunFolder(None, "same") as first, RunFolder(None, "same") as second:
         assert first.path != second.path
 
 
@@ -57,6 +58,6 @@ def test_the_lock_of_a_killed_run_does_not_hold_the_folder(tmp_path):
     claim += f"held = RunFolder({str(tmp_path)!r}, ''); os._exit(9)"
     assert subprocess.run([sys.executable, "-c", claim], check=False).returncode == 9
     assert list(tmp_path.iterdir())
-    with store.RunFolder(tmp_path, ""):
+    with RunFolder(tmp_path, ""):
         pass
     assert not list(tmp_path.iterdir())

@@ -5,22 +5,17 @@ from pathlib import Path
 
 from profiler_suite.errors import InputError, UnwritableError
 from profiler_suite.files import named_path, real
-from profiler_suite.report.compose import compose
-from profiler_suite.report.markdown import heading
+from profiler_suite.report.compose import presentation_of
 from profiler_suite.report.publish import Destination, Published
-from profiler_suite.report.render import render, stored_traces
-from profiler_suite.report.run_files import rendered_files
+from profiler_suite.report.render import render
 from profiler_suite.results import AnyDocument, store
-from profiler_suite.results.analysis import Analysis
-from profiler_suite.results.inspection import Inspection
-from profiler_suite.results.store import HTML, MARKDOWN
-
-_IN_OUR_HTML = b"img-src data:; style-src 'unsafe-inline'; script-src 'sha256-"  # in every release
-_HEAD_BYTES = 2000
+from profiler_suite.results.folder import RunFolder
 
 
 def run_report(run: str, top_k: int | None, destination: Destination) -> Published[AnyDocument]:
-    document = store.load(path := named_path(run, "RUN"))
+    """Render a run's folder or a results file. `top_k` changes the report, and not the stored results."""
+    path = named_path(run, "RUN")
+    document = store.load(path)
     results = path / store.RESULTS if path.is_dir() else path
     if destination.out is None or real(named_path(destination.out, "--out")) == real(results.parent):
         return _in_place(_with_top_k(document, top_k), results, destination.force)
@@ -28,50 +23,41 @@ def run_report(run: str, top_k: int | None, destination: Destination) -> Publish
 
 
 def _with_top_k(document: AnyDocument, top_k: int | None) -> AnyDocument:
-    if top_k and isinstance(document, Analysis | Inspection):
-        (document.config if isinstance(document, Analysis) else document).top_k = top_k
+    if top_k:
+        presentation_of(document).set_top_k(top_k)
     return document
 
 
 def _in_place(document: AnyDocument, results: Path, force: bool) -> Published[AnyDocument]:
-    """The report is printed even where it cannot be written."""
-    folder = results.parent
-    has_own_reports = _has_own_reports(document, results)
+    """Render beside the results. Where that cannot be done, warn, so that the report is still printed."""
     if not results.is_file():
         return Published(document, None)  # a pipe has no folder
-    others = [name for name in (MARKDOWN, HTML) if (folder / name).exists() and not has_own_reports]
+    folder = results.parent
+    earlier = _files_of(document, results)
+    others = [name for name in (store.MARKDOWN, store.HTML) if (folder / name).exists() and Path(name) not in earlier]
     if others and not force:
         problem = f"{folder / others[0]} is not this run's, so nothing was written; pass --out DIR"
         return Published(document, None, (problem,))
     try:
-        with store.RunFolder(folder, "", force=True, beside=f"{store.OURS}.report") as claim:
+        with RunFolder(folder, force=True, beside=f"{store.OURS}.report") as claim:
             claim.builds_beside = True
             claim.clear()
-            render(document, claim.work, store.load_timelines(folder), traces=stored_traces(document, folder))
-            claim.swap(rendered_files(document, folder) if has_own_reports else set(), keep_earlier=True)
+            traces = store.stored_traces(document, folder)
+            written = render(document, claim.work, store.load_timelines(folder), traces, kept=earlier)
+            claim.swap(earlier & written)
     except UnwritableError as error:
         return Published(document, None, (f"nothing was written: {error}",))
     return Published(document, folder)
 
 
-def _has_own_reports(document: AnyDocument, results: Path) -> bool:
-    """Results are often saved on their own, among the user's files or beside another run."""
+def _files_of(document: AnyDocument, results: Path) -> set[Path]:
+    """Return the files that belong to these results, which may lie loose among the user's or beside another run."""
     folder = results.parent
-    has_our_html = _IN_OUR_HTML in _head(folder / HTML)
-    has_its_markdown = _head(folder / MARKDOWN).startswith(heading(compose(document)).encode() + b"\n")
     if results.name == store.RESULTS:
-        return (
-            has_our_html or (folder / store.TIMELINES).exists() or (has_its_markdown and not (folder / HTML).exists())
-        )
-    return has_our_html and has_its_markdown and not (folder / store.RESULTS).exists()
-
-
-def _head(path: Path) -> bytes:
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(_HEAD_BYTES)
-    return b""
+        return store.run_files(folder)
+    if (folder / store.RESULTS).exists():
+        return set()
+    return store.load_manifest(document, folder) or set()
 
 
 def _in_a_copy(
@@ -79,7 +65,8 @@ def _in_a_copy(
 ) -> Published[AnyDocument]:
     source = results.parent
     out = real(Path(destination.out or ""))
-    if any(out.is_relative_to(real(source) / part) for part in store.SUBFOLDERS) and results.name == store.RESULTS:
+    subfolders = store.CHROME, store.TENSORBOARD, store.PLOTS, store.POINTS
+    if results.name == store.RESULTS and any(out.is_relative_to(real(source) / name) for name in subfolders):
         raise InputError(f"--out {destination.out} lies among the run's own files; pick a folder outside it")
     with destination.claim() as output:
         if output.would_remove([results]):
@@ -92,6 +79,5 @@ def _in_a_copy(
         links += store.copy_measurements(document, source, output.folder)
         render(_with_top_k(document, top_k), output.folder, store.load_timelines(source))
         output.swap()
-        return Published(
-            document, output.folder, tuple(f"{link} is behind a link, so it was not copied" for link in links)
-        )
+        warnings = tuple(f"{link} is behind a link, so it was not copied" for link in links)
+        return Published(document, output.folder, warnings)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from profiler_suite.errors import BusyError, InputError, UnwritableError
 from profiler_suite.files import named_path, real, replacing
 from profiler_suite.results import store
+from profiler_suite.results.folder import RunFolder, default_folder
 from profiler_suite.results.inspection import ScriptRun
 
 if TYPE_CHECKING:
@@ -21,13 +22,13 @@ if TYPE_CHECKING:
 
 SUBFOLDER = "profsuite"  # for the run, where the script's own files have the same names as ours
 
-Stamps = dict[Path, tuple[int, int, int]]
+Stamps = dict[Path, tuple[int, int, int]]  # each file's inode, size and time, one of which any write would change
 
 
 def _stamps(folder: Path) -> Stamps:
-    """What would show a write to any file that a run might replace."""
-    found = ((path, path.lstat()) for path in store.in_the_way(folder))
-    return {path: (status.st_ino, status.st_size, status.st_mtime_ns) for path, status in found}
+    """Return the stamps of the files that a run might replace."""
+    statuses = ((path, path.lstat()) for path in store.in_the_way(folder))
+    return {path: (status.st_ino, status.st_size, status.st_mtime_ns) for path, status in statuses}
 
 
 def _try_writing(folder: Path) -> None:
@@ -40,11 +41,13 @@ def _try_writing(folder: Path) -> None:
 
 
 class ScriptDestination:
+    """The folder for a script's run: `out`, or a subfolder of it if the script's own files would be replaced."""
+
     def __init__(self, out: str | os.PathLike[str] | None, name: str, force: bool) -> None:
         """Refuse now what would otherwise fail after the training, without creating anything."""
-        shown = Path("traces", store.default_name(name)) if out is None else named_path(out, "--out")
-        self._out = real(shown)
-        self._is_default = out is None  # absolute, since the script may change directory
+        shown = default_folder(name) if out is None else named_path(out, "--out")
+        self._out = real(shown)  # absolute, since the script may change directory
+        self._is_default = out is None
         try:
             _try_writing(self._out)
         except OSError as error:
@@ -65,8 +68,9 @@ class ScriptDestination:
         """Store the result with a copy of its trace. A later call replaces it, unless the script has done so."""
         from profiler_suite.report.publish import Output
 
-        with self._claim(result) as claim:
-            (output := Output(claim)).clear()
+        with self._claim(result, trace) as claim:
+            output = Output(claim)
+            output.clear()
             if trace.exists():
                 try:
                     with replacing(output.folder / result.traces[0].path) as copy:
@@ -82,29 +86,33 @@ class ScriptDestination:
                 return replace(published, warnings=(*published.warnings, moved))
             return published
 
-    def _claim(self, result: ScriptRun) -> store.RunFolder:
-        """The first folder in which we would replace nothing but a run that `force`, or our own last call, gave up."""
-        for folder in (folder for folder in self._candidates() if self._is_free(folder, result)):
-            try:
-                return store.RunFolder(folder, "", force=True)
-            except BusyError:
-                continue
+    def _claim(self, result: ScriptRun, trace: Path) -> RunFolder:
+        """Claim the first folder that is free, and that no other run is writing to."""
+        for folder in self._candidates():
+            if self._is_free(folder, result, trace):
+                with contextlib.suppress(BusyError):
+                    return RunFolder(folder, force=True)
         raise AssertionError("the candidates are endless")
 
     def _candidates(self) -> Iterator[Path]:
         yield self._out
-        parent, stem = (self._out.parent, self._out.name) if self._is_default else (self._out, SUBFOLDER)
-        yield parent / stem
-        yield from (parent / f"{stem}-{number}" for number in itertools.count(2))
+        first = self._out if self._is_default else self._out / SUBFOLDER
+        yield first
+        yield from (Path(f"{first}-{number}") for number in itertools.count(2))
 
-    def _is_free(self, folder: Path, result: ScriptRun) -> bool:
-        from profiler_suite.report.run_files import rendered_files, run_files
+    def _is_free(self, folder: Path, result: ScriptRun, trace: Path) -> bool:
+        """Tell whether storing here would replace nothing but a run that `force`, or our own last call, gave up."""
+        from profiler_suite.report.render import rendered_files
 
         if os.path.lexists(folder) and not folder.is_dir() and folder != self._out:
             return False
-        if not (found := _stamps(folder)):
+        if not (stamps := _stamps(folder)):
             return True
-        earlier = run_files(folder)
-        new = {Path(store.RESULTS), Path(store.TIMELINES), *store.traces_of(result), *rendered_files(result, folder)}
-        at_risk = {file: found[folder / file] for file in earlier | new if folder / file in found}
-        return all(file in earlier and self._replaceable.get(folder / file) == stamp for file, stamp in at_risk.items())
+        earlier = {folder / file for file in store.run_files(folder)} & stamps.keys()
+        if any(self._replaceable.get(path) != stamps[path] for path in earlier):
+            return False
+        if not (others := stamps.keys() - earlier):
+            return True
+        rendered = rendered_files(result, folder, {}, {result.traces[0].path: trace}, is_new=True)
+        new = store.measurement_files(result, folder) | {file.path for file in rendered}
+        return others.isdisjoint(folder / file for file in new)

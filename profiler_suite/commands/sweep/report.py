@@ -22,7 +22,6 @@ from profiler_suite.report.blocks import (
     Shortened,
     Table,
 )
-from profiler_suite.report.records import records
 from profiler_suite.report.sections.tables import MAX_SERIES, NONE, interval, sentence, size_cell, time_cell
 from profiler_suite.results.sweep import Sweep, SweepRow, Trend
 
@@ -171,6 +170,6 @@ def sweep_csv(run: Sweep) -> str:
         return label(value) if isinstance(value, bool) else inert(value) if isinstance(value, str) else value
 
     output = io.StringIO()
-    rows = records(run)
+    rows = run.to_records()
     csv.writer(output).writerows([map(cell, row) for row in [*rows[:1], *(row.values() for row in rows)]])
     return output.getvalue()

@@ -6,6 +6,7 @@ import torch
 import profiler_suite
 from profiler_suite import InputError
 from profiler_suite.results import store
+from profiler_suite.results.folder import RunFolder
 
 
 def watched(out, meanwhile=lambda: None, **options):
@@ -34,8 +35,17 @@ def test_a_file_that_the_script_writes_over_an_earlier_runs_is_the_scripts(tmp_p
     assert (folder, (out / "report.md").read_text(), store.load(folder).kind) == (out / "profsuite", "mine", "run")
 
 
+@pytest.mark.parametrize(
+    ("name", "subfolder"), [("plots/loss.svg", ""), ("chrome/mine.trace.json", ""), ("plots/phases.svg", "profsuite")]
+)
+def test_the_run_steps_aside_only_for_a_file_that_it_would_replace(name, subfolder, tmp_path):
+    (tmp_path / name).parent.mkdir()
+    (tmp_path / name).write_text("mine")
+    assert (watched(tmp_path), (tmp_path / name).read_text()) == (tmp_path / subfolder, "mine")
+
+
 def test_a_folder_that_another_run_is_writing_to_loses_neither(tmp_path):
-    with store.RunFolder(tmp_path, ""):
+    with RunFolder(tmp_path, ""):
         assert watched(tmp_path) == tmp_path / "profsuite"
 
 

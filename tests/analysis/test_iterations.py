@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite.analysis.findings.long_runs import late_slowdown
-from profiler_suite.analysis.timing import iterations
-from profiler_suite.analysis.timing.iterations import Activity, EndedIteration, IterationTotals
+from profiler_suite.analysis.timing.iterations import STARTUP_STEPS, Activity
 from profiler_suite.analysis.timing.periodic_steps import rare_period
+from profiler_suite.commands.run.totals import EndedIteration, IterationTotals
 
 STEP = "Optimizer.step#SGD.step"
 LABELS = [STEP, Activity.FORWARD, Activity.BACKWARD, Activity.EVALUATION, Activity.DATA, Activity.REST]
@@ -15,7 +15,7 @@ LAPS = st.lists(st.tuples(st.sampled_from(LABELS), st.floats(0.01, 100)), max_si
 
 def ledger_of(each, is_skimmed=lambda step: False):
     totals = IterationTotals()
-    for step, laps in enumerate(each, iterations.STARTUP_STEPS + 1):
+    for step, laps in enumerate(each, STARTUP_STEPS + 1):
         for lap in laps:
             totals.add(*lap)
         totals.end(EndedIteration(step, {STEP: (step, 1)}, is_skimmed=is_skimmed(step)))
@@ -25,7 +25,7 @@ def ledger_of(each, is_skimmed=lambda step: False):
 @given(st.lists(LAPS, min_size=1, max_size=40), st.integers(1, 5))
 def test_no_time_is_lost_or_made_up_however_iterations_are_skimmed_and_merged(each, every):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(iterations, "MAX_STRETCHES", 4)
+        patch.setattr("profiler_suite.commands.run.totals.MAX_STRETCHES", 4)
         stretches, mean_ms = ledger_of(each, lambda step: step % every > 0).steady()
     laps = [lap for one in each for lap in one]
     assert (len(stretches) <= 4, sum(one.count for one in stretches)) == (True, len(each))

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from profiler_suite.analysis.timing.iterations import Activity, EndedIteration, IterationTotals
+from profiler_suite.analysis.timing.iterations import Activity
+from profiler_suite.commands.run.totals import EndedIteration, IterationTotals
 from profiler_suite.worker.instruments.device import synchronize
 
 MAX_SYNCHRONIZED_STEPS = 300

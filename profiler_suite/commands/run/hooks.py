@@ -89,14 +89,14 @@ class Hooks:
                 inlined.optimizer = optimizer
                 return step(optimizer, *args, **kwargs)
             listener = self.listener
-            if routine := listener.recorder.routine:
-                if routine.is_stepping:
+            if fast_path := listener.recorder.fast_path:
+                if fast_path.is_stepping:
                     return step(optimizer, *args, **kwargs)
-                if routine.begins(optimizer, args[0] if args else kwargs.get("closure")):
+                if fast_path.begin_step(optimizer, args[0] if args else kwargs.get("closure")):
                     try:
                         return step(optimizer, *args, **kwargs)
                     finally:
-                        routine.end()
+                        listener.recorder.end_fast_step(fast_path)
             if not self._follows(optimizer) or not listener.begin_step(optimizer, has_scope):
                 return step(optimizer, *args, **kwargs)
             try:

@@ -4,6 +4,10 @@ import copy
 import gc
 import math
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,19 +15,20 @@ import torch
 from profiler_suite.analysis.events.closures import with_passes_first
 from profiler_suite.analysis.events.optimizer_steps import step_kinds, turns_of
 from profiler_suite.analysis.findings.guards import MemoryReading
-from profiler_suite.analysis.timing.iterations import Activity, EndedIteration, IterationTotals
+from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.activities import Activities, is_in_backward
 from profiler_suite.commands.run.clock import Stopwatch, stopwatch_for
+from profiler_suite.commands.run.fast_path import FastPath
 from profiler_suite.commands.run.optimizer_wrappers import Optimizers, parameters_of
-from profiler_suite.commands.run.plan import Plan
-from profiler_suite.commands.run.routine import Routine
 from profiler_suite.commands.run.step_probes import OptimizerSteps, Probe
+from profiler_suite.commands.run.totals import EndedIteration, IterationTotals
 from profiler_suite.commands.run.window import ProfilePauser, Window
 from profiler_suite.errors import InputError
 from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.results import store
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import SET_UP, optimizer_steps, scope_of
-from profiler_suite.worker.instruments.compiler import compiled_graphs
+from profiler_suite.worker.instruments.compiler import compiled_graphs, never_compiled
 from profiler_suite.worker.instruments.profiler import is_profiling
 from profiler_suite.worker.instruments.state_counter import fingerprint
 
@@ -35,6 +40,21 @@ DETAILED_EVERY = 13
 MIN_STEPS_BEFORE_PROFILER = 15
 LONG_ITERATION = "the profile paused until the step of a long iteration, so the trace lacks some of its other work"
 OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
+
+
+@dataclass(frozen=True)
+class Plan:
+    skip: int
+    steps: int
+    top_k: int
+    rank: int | None
+    folder: Path  # a temporary one, for the trace
+    uninterrupted: Callable[[], AbstractContextManager[None]]  # by a signal, which is handled afterwards
+    started_in: Path
+
+    @property
+    def trace(self) -> Path:
+        return Path(store.CHROME, "steps.trace.json" if self.rank is None else f"rank{self.rank}.trace.json")
 
 
 class Recorder:
@@ -52,7 +72,7 @@ class Recorder:
         self.state_samples: list[MemoryReading] = []
         self.warnings: list[str] = []
         self.probe: Probe | None = None  # while it traces a call
-        self.routine: Routine | None = None
+        self.fast_path: FastPath | None = None
         self._devices: set[torch.device] = set()
         self._script_profiles = self._has_paused = self._has_compiled_loop = False
         self._iterations_due = 0
@@ -61,7 +81,7 @@ class Recorder:
         self._detailed = 0
         self._chosen_at = (0, 0.0)
         self._is_timed = False  # the first iteration has no known beginning
-        self.graphs = compiled_graphs()
+        self._graphs = compiled_graphs()
         self._next_state_sample = 1
         self._before_window: list[float] | None = None
         self._unprofiled: IterationTotals | None = None  # as it was before the first profile
@@ -116,7 +136,7 @@ class Recorder:
             self._record()
 
     def begin_step(self, optimizer: Any, needs_scope: bool, is_compiled: bool) -> None:
-        self.routine = None
+        self.fast_path = None
         if not self.window.is_over:
             self.before(Activity.OPTIMIZER)
             if self._before_window is None and self.window.is_recording:
@@ -144,8 +164,22 @@ class Recorder:
         if not is_empty:
             self.count_step(optimizer)
 
+    @never_compiled
+    def end_fast_step(self, fast_path: FastPath) -> None:
+        """End a step that began on the fast path, and its iteration."""
+        self.steps += 1
+        fast_path.end_step(self.steps, self._has_compiled())
+        if self.steps >= fast_path.last_step:
+            self.fast_path = None
+
+    def _has_compiled(self) -> bool:
+        """Return whether torch.compile has made a graph since the last call."""
+        earlier = self._graphs
+        self._graphs = compiled_graphs()
+        return self._graphs > earlier
+
     def count_step(self, optimizer: Any) -> None:
-        self.routine = None
+        self.fast_path = None
         self.steps_of(optimizer).calls_in_turn += 1
         self._iterations_due += self.optimizers.note_step(optimizer)
         self.end_iteration_if_due()
@@ -162,11 +196,9 @@ class Recorder:
         self._detours = self._detours if self.window.is_over else ProfilePauser()
         turns = {scope: one.end_turn(is_profiled) for scope, one in self.by_scope.items() if one.calls_in_turn}
         stopwatch = self.activities.stopwatch
-        graphs = compiled_graphs()
         is_timed = self._is_timed and is_single and stopwatch.is_accurate and not _is_recorded()
-        stopwatch.end(EndedIteration(self.steps, turns, is_timed, graphs > self.graphs, self.activities.is_skimming))
+        stopwatch.end(EndedIteration(self.steps, turns, is_timed, self._has_compiled(), self.activities.is_skimming))
         self._detailed += is_timed and not self.activities.is_skimming
-        self.graphs = graphs
         if is_profiled and self.window.end_iteration(self.steps + 1):
             self.pause_window()
         elif self.steps >= self._next_state_sample:
@@ -196,16 +228,19 @@ class Recorder:
         is_short = now_s - began_s < SHORT_ITERATION_S * (self.steps - steps) and self.totals.is_even
         self.activities.is_skimming = self._may_skim and is_short and not is_sampled and not self.window.is_open
         self.activities.note_current()
-        self.routine = self._routine_ahead() if self.activities.is_skimming else None
+        self.fast_path = self._next_fast_path() if self.activities.is_skimming else None
 
-    def _routine_ahead(self) -> Routine | None:
-        """It stops before the step that begins a detailed iteration, or the window."""
-        steps = DETAILED_EVERY - 1 - self.steps % DETAILED_EVERY
-        steps = steps if self.window.is_over else min(steps, self.plan.skip - 1 - self.steps)
-        if steps < 1 or not self._is_timed or type(self.activities.stopwatch) is not Stopwatch:
+    def _next_fast_path(self) -> FastPath | None:
+        """Return a fast path, if one may be taken. It stops before the next detailed iteration, or the window."""
+        last_step = self.steps - self.steps % DETAILED_EVERY + DETAILED_EVERY - 1
+        if not self.window.is_over:
+            last_step = min(last_step, self.plan.skip - 1)
+        if last_step <= self.steps or not self._is_timed or type(self.activities.stopwatch) is not Stopwatch:
             return None
         optimizer = self.optimizers.only_one()
-        return None if optimizer is None or self.steps_of(optimizer).has_plans else Routine(self, optimizer, steps)
+        if optimizer is None or (steps := self.steps_of(optimizer)).has_plans:
+            return None
+        return FastPath(self.activities, optimizer, steps, last_step)
 
     def sample_state(self) -> None:
         self._next_state_sample = self.steps + max(STEPS_PER_STATE_SAMPLE, 3 * self.steps) if self.steps else 1
@@ -241,7 +276,7 @@ class Recorder:
         """The script is about to start a profiler. Two at once would crash the process."""
         self._script_profiles = True
         self._is_timed = False
-        self.routine = None
+        self.fast_path = None
         self.activities.close_scopes()
         self._close_probe_profile()
         self.close_window(OWN_PROFILER)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from profiler_suite import text
 from profiler_suite.commands.run.destination import ScriptDestination
-from profiler_suite.commands.run.plan import Plan
 from profiler_suite.commands.run.signals import Reactions, Signals
 from profiler_suite.errors import InputError
 from profiler_suite.files import named_path
@@ -60,7 +59,8 @@ class WatchSession:
         self._hooks: Hooks | None = None
         hurry = functools.partial(self.end, is_hurried=True)
         self._signals = Signals(Reactions(self._when_safe, self._save_so_far, hurry, self._on_raise))
-        self._plan = functools.partial(Plan, skip, steps, top_k, self.rank, started_in=Path.cwd())
+        self._options = skip, steps, top_k
+        self._started_in = Path.cwd()
         self._signals.install()
         _SESSIONS.add(self)
 
@@ -69,10 +69,11 @@ class WatchSession:
         if self._hooks is None and not self._has_ended and not self.problem:
             with self._signals.held_back(), self._as_problem("nothing could be recorded"):
                 from profiler_suite.commands.run.hooks import hooks_for
-                from profiler_suite.commands.run.recorder import Recorder
+                from profiler_suite.commands.run.recorder import Plan, Recorder
 
                 self._scratch = Path(tempfile.mkdtemp(prefix="profsuite-"))  # not before the script has set TMPDIR
-                self._hooks = hooks_for(Recorder(self._plan(self._scratch, self._signals.held_back)), watched)
+                plan = Plan(*self._options, self.rank, self._scratch, self._signals.held_back, self._started_in)
+                self._hooks = hooks_for(Recorder(plan), watched)
         return self._hooks
 
     @contextlib.contextmanager
@@ -116,7 +117,7 @@ class WatchSession:
             return
         recorder = self._hooks.listener.recorder
         try:
-            from profiler_suite.commands.run.daemons import halt_other_threads
+            from profiler_suite.commands.run.threads import halt_other_threads
 
             halt_other_threads(may_halt=lambda: self._has_ended or not recorder.is_profiling)
         except Exception as error:  # the report is still worth having

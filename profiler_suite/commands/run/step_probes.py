@@ -5,37 +5,106 @@ The profiled window tells the refresh period, so the kind of each later turn is 
 are traced, each after one of its kind has been timed.
 """
 
+import contextlib
+import functools
 import math
 import statistics
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from torch.profiler import profile
+
+from profiler_suite.analysis.events.closures import with_passes_first
+from profiler_suite.analysis.events.communication import with_waits_as_ops
 from profiler_suite.analysis.events.line_times import COMPILED_STEP
 from profiler_suite.analysis.events.optimizer_steps import StepKinds
-from profiler_suite.analysis.events.retiming import EventCost, OpReading
+from profiler_suite.analysis.events.retiming import EventCost, OpReading, mean_call, read_steps
 from profiler_suite.analysis.events.unprofiled import Observations
 from profiler_suite.analysis.findings.settings import CurrentSettings
 from profiler_suite.analysis.timing.line_readings import LineReading
 from profiler_suite.analysis.timing.readings import UNPAIRED
 from profiler_suite.analysis.timing.step_times import KindTime
 from profiler_suite.analysis.timing.weights import StepKind, covers, kind_weights
-from profiler_suite.commands.run.op_probe import OpProbe
 from profiler_suite.config.schema import REMEDY_OPTIONS
+from profiler_suite.errors import InputError
 from profiler_suite.results.analysis import Schedule
+from profiler_suite.trace.metadata import METADATA_KEY, Recorded
+from profiler_suite.trace.scopes import optimizer_steps
+from profiler_suite.worker.instruments.event_cost import measure_event_cost
 from profiler_suite.worker.instruments.line_probe import LineProbe
 from profiler_suite.worker.instruments.own_code import OwnCode
+from profiler_suite.worker.instruments.profiler import start_light_profile, stop_and_read
 
-Probe = LineProbe | OpProbe
-
-# What is done with the first turns of a kind after the window, a letter a turn:
-# t is timed, l is traced for its lines, o for its lines with their ops, and p is lightly profiled.
-_PLAIN_PLAN, _REFRESH_PLAN = "tltltotptptpl", "tltotptl"
 UNUSUAL_RATIO = 2  # a step this much slower than the median holds something that the window did not
 NEARBY_TURNS = 300  # of a kind; later ones may no longer be like those in the window
 TOO_SHORT = "no step was left after the window to trace its lines; lower --skip or --steps, or train for longer"
+
+
+class Measure(Enum):
+    """What is measured in a turn after the window."""
+
+    TIME = auto()
+    LINES = auto()
+    LINES_WITH_OPS = auto()
+    OPS = auto()  # under a light profile
+
+
+# For the first turns of each kind after the window. Later ones are only timed.
+_PLAIN_PLAN = (
+    *(Measure.TIME, Measure.LINES) * 2,
+    *(Measure.TIME, Measure.LINES_WITH_OPS),
+    *(Measure.TIME, Measure.OPS) * 3,
+    Measure.LINES,
+)
+_REFRESH_PLAN = (
+    *(Measure.TIME, Measure.LINES),
+    *(Measure.TIME, Measure.LINES_WITH_OPS),
+    *(Measure.TIME, Measure.OPS),
+    *(Measure.TIME, Measure.LINES),
+)
+
+
+class OpProbe:
+    profiles = True
+
+    def __init__(self) -> None:
+        self._profiler: profile | None = None
+        self._calls: list[OpReading] = []
+
+    @functools.cached_property
+    def _cost(self) -> EventCost:
+        return measure_event_cost(full=False)
+
+    def open(self) -> None:
+        with contextlib.suppress(InputError, RuntimeError):
+            self._profiler = start_light_profile()
+            metadata = msgspec.json.encode(Recorded(marks_iterations=True)).decode()
+            self._profiler.add_metadata_json(METADATA_KEY, metadata)
+
+    def close(self, keep: bool = True) -> None:
+        profiler = self._profiler
+        self._profiler = None
+        with contextlib.suppress(InputError, RuntimeError):  # a full disk; the window's ops then serve
+            if profiler and (trace := with_passes_first(with_waits_as_ops(stop_and_read(profiler)))) and keep:
+                for steps in optimizer_steps(trace).values():
+                    self._calls += read_steps(trace, steps[:1], [()], [0], self._cost)
+
+    def close_profile(self) -> None:
+        self.close(keep=False)
+
+    def reading(self, round_: int, kind: StepKind) -> OpReading | None:
+        calls = self._calls
+        self._calls = []
+        return replace(calls[0] if len(calls) == 1 else mean_call(calls), round=round_, kind=kind) if calls else None
+
+
+Probe = LineProbe | OpProbe
 
 
 def _knobs_of(optimizer: Any) -> CurrentSettings:
@@ -54,7 +123,7 @@ class OptimizerSteps:
         self.turns = self.calls_in_turn = self.profiled = self.before_window = 0
         self.schedules: Sequence[Schedule] | None = None  # None until the window has been read
         self._probe: Probe | None = None  # of the turn that is under way
-        self._probes: dict[str, Probe] = {}
+        self._probes: dict[Measure, Probe] = {}
         self._taken: Counter[StepKind] = Counter()
         self.light: list[OpReading] = []
         self._readings: list[LineReading] = []
@@ -88,19 +157,21 @@ class OptimizerSteps:
     def _planned_probe(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
         kind = self.kind_of(self.turns + 1)
         taken = self._taken[kind]
-        letter = (_REFRESH_PLAN if kind else _PLAIN_PLAN)[taken : taken + 1]
-        if letter in ("", "t"):
+        plan = _REFRESH_PLAN if kind else _PLAIN_PLAN
+        measure = plan[taken] if taken < len(plan) else Measure.TIME
+        with_ops = measure is Measure.LINES_WITH_OPS
+        if measure is Measure.TIME:
             return None
-        if letter == "p":
-            return self._probes.setdefault(letter, OpProbe()) if may_profile and not on_cuda else None
+        if measure is Measure.OPS:
+            return self._probes.setdefault(measure, OpProbe()) if may_profile and not on_cuda else None
         if is_compiled:
             self._why_no_lines = COMPILED_STEP
         elif sys.gettrace() is not None:
             self._why_no_lines = "a debugger or a coverage tool is tracing the script, so its lines were not traced"
-        elif (on_cuda or letter == "o") and not may_profile:
+        elif (on_cuda or with_ops) and not may_profile:
             self._why_no_lines = "its steps run inside a pass or a profile, so kernels were not joined to lines"
         else:
-            return self._probes.setdefault(letter, LineProbe(letter == "o", on_cuda))
+            return self._probes.setdefault(measure, LineProbe(with_ops, on_cuda))
         return None
 
     def end_turn(self, is_profiled: bool) -> tuple[int, int]:

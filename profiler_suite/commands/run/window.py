@@ -1,18 +1,23 @@
 """The profiled iterations of a training loop. A long window is recorded in pieces, which bounds its memory."""
 
 import contextlib
+import ctypes
+import functools
 import gc
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+import torch
 from torch.profiler import profile, record_function
 
 from profiler_suite import text
 from profiler_suite.analysis.timing.iterations import Activity
-from profiler_suite.commands.run.native_state import prepare_process, without_native_warnings
 from profiler_suite.commands.run.trace_joining import JoinedTrace
 from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.processes import QUIET_PROFILER
 from profiler_suite.trace.categories import STEP_MARKER
 from profiler_suite.trace.metadata import Recorded
 from profiler_suite.worker.instruments.profiler import start_profile, stop_to_bytes
@@ -23,6 +28,7 @@ PIECE_RESIDENT_BYTES = 200_000_000  # on the CPU, temporaries are not reused whi
 MAX_TRACE_BYTES = 500_000_000
 MAX_PROFILED_EVALUATIONS = 20  # module calls in one iteration
 USUAL_CALLS = 20  # of any kind in one iteration; beyond them, it is checked for what it adds to memory
+_LOG_ONLY_ERRORS = 2
 
 
 def _resident_bytes() -> int:
@@ -78,11 +84,11 @@ class Window:
 
     def record(self, step: int, on_cuda: bool) -> None:
         """From now on, as part of that step."""
-        prepare_process(on_cuda)
+        _prepare_process(on_cuda)
         self.is_open = True
         self._profiler = start_profile(on_cuda)
         self._paused_ns += time.perf_counter_ns() - self._stopped_ns if self._stopped_ns else 0
-        self._quiet.enter_context(without_native_warnings())
+        self._quiet.enter_context(_without_native_warnings())
         self._mark(step)
 
     def _mark(self, step: int) -> None:
@@ -145,3 +151,36 @@ def _end_open_scopes() -> None:
     for scope in gc.get_objects():
         if type(scope) is record_function and scope.record is not None and scope.run_callbacks_on_exit:
             scope.__exit__(None, None, None)
+
+
+@functools.cache
+def _prepare_process(on_cuda: bool) -> None:
+    """The first scope imports a module inside its own range. The first profile also reads how much to log."""
+    is_ours = "KINETO_LOG_LEVEL" not in os.environ
+    os.environ.setdefault("KINETO_LOG_LEVEL", QUIET_PROFILER["KINETO_LOG_LEVEL"])
+    try:
+        profiler = start_profile(on_cuda, shapes=False)  # with its spare kernels: on ROCm an empty one ends capture
+        with record_function("warm-up"):
+            pass
+        profiler.stop()
+    finally:
+        if is_ours:
+            del os.environ["KINETO_LOG_LEVEL"]
+    with contextlib.suppress(AttributeError, TypeError):  # only glibc has `on_exit`
+        libc = ctypes.CDLL(None)
+        # A forked child would end by waiting for the profiler's thread, which it does not have.
+        os.register_at_fork(after_in_child=functools.partial(libc.on_exit, libc._exit, None))
+
+
+@contextlib.contextmanager
+def _without_native_warnings() -> Iterator[None]:
+    """torch warns of each tensor that is older than the profile. It has no switch for that in Python."""
+    level = ctypes.c_int()
+    with contextlib.suppress(ValueError):
+        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    earlier = level.value
+    level.value = max(level.value, _LOG_ONLY_ERRORS)
+    try:
+        yield
+    finally:
+        level.value = earlier

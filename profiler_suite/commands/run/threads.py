@@ -1,8 +1,15 @@
-"""The thread that trains. A profile that is stopped on another thread, or outlives its own, crashes the process."""
+"""The script's threads: the one that trains, and the daemons that outlive the script."""
 
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
+
+from torch.compiler import is_dynamo_compiling, set_stance
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from profiler_suite.worker.instruments.compiler import never_compiled
 
 Action = Callable[[], object]
 HAND_OVER_S = 5
@@ -66,3 +73,19 @@ class LoopThread:
         except ValueError:  # it is under way
             return done.wait()
         return False
+
+
+def halt_other_threads(may_halt: Callable[[], bool]) -> None:
+    """For good, at their next module call or optimizer step, where they hold no lock that the report needs."""
+    this_thread, never = threading.get_ident(), threading.Event()
+
+    @never_compiled
+    def halt(*_: object) -> None:
+        if not is_dynamo_compiling() and threading.get_ident() != this_thread and may_halt():
+            never.wait()
+
+    # Compiled code would be compiled again for the new hooks, and would still not call them.
+    set_stance("force_eager")
+    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
+    register_module_forward_pre_hook(halt)
+    register_optimizer_step_pre_hook(halt)

@@ -4,8 +4,6 @@ A collective ends on all its ranks at about one moment, and the rank that arrive
 is what the data took to move, and what the others spend beyond that is waiting.
 """
 
-import functools
-import operator
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +13,7 @@ import numpy as np
 from profiler_suite.analysis.events.rank_record import Arrivals
 from profiler_suite.results.inspection import MatchedCollective
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.intervals import EMPTY, IntervalSet
+from profiler_suite.trace.intervals import EMPTY, IntervalSet, union
 
 ByKind = Mapping[tuple[str, str], Arrivals]
 _UNMATCHABLE = ("send", "recv")  # each has one peer, which the trace does not name
@@ -37,7 +35,7 @@ class MatchedCollectives:
 
     def unmatched_ns(self, rank: int, arrivals: ByKind) -> int:
         each = (IntervalSet.of(own.start[own.step >= 0], own.end[own.step >= 0]) for own in arrivals.values())
-        return (functools.reduce(operator.or_, each, EMPTY) - self.present.get(rank, EMPTY)).length
+        return (union(each) - self.present.get(rank, EMPTY)).length
 
 
 def match_collectives(by_rank: Mapping[int, ByKind], steps: int) -> MatchedCollectives:

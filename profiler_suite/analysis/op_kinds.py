@@ -3,10 +3,14 @@
 import functools
 from enum import Enum, auto
 
-from profiler_suite.analysis.events.communication import is_communication
-from profiler_suite.analysis.timing.periods import is_decomposition
 from profiler_suite.preconditioners.blocking import SHARED_REFRESH
+from profiler_suite.trace.categories import COLLECTIVE_RECORD
 from profiler_suite.trace.scopes import COMPILED_GRAPH, SUBCLASS_DISPATCH
+
+WAITING = "waiting for other ranks"  # stands for an op's name
+_HOST_COLLECTIVES = ("gloo:", "mpi:")  # they run on threads of their own
+COLLECTIVE_SCOPES = (*_HOST_COLLECTIVES, "nccl:", "xccl:", "hccl:")
+_COMMUNICATION = (WAITING, "c10d::", "_c10d_functional::", "c10d_functional::", COLLECTIVE_RECORD)
 
 
 class OpKind(Enum):
@@ -31,6 +35,7 @@ UNARY = _words("abs neg sqrt rsqrt reciprocal square sign sgn exp log tanh sigmo
 BINARY = _words("add sub rsub mul div pow maximum minimum clamp_min clamp_max eq ne lt le gt ge copysign")
 TERNARY = _words("addcmul addcdiv lerp where clamp")
 REDUCTIONS = _words("sum mean norm linalg_vector_norm amax amin max min all any var std")
+DECOMPOSITIONS = _words("eigh eigvalsh eig symeig qr geqrf svd svdvals cholesky inv inverse")
 FILLS = _words("fill zero")
 FUSED_OPTIMIZERS = _words("fused_sgd fused_adam fused_adamw fused_adagrad")
 COPIES = _words("copy to_copy to clone contiguous cat stack repeat flip roll triu tril")
@@ -58,6 +63,24 @@ _FAMILIES = {
 def base_name(op: str) -> str:
     """`aten::_foreach_add_` is `add`."""
     return op.removeprefix("aten::").strip("_").removeprefix("foreach_") if op.startswith("aten::") else ""
+
+
+def routine_name(op: str) -> str:
+    """Return the name of a linear-algebra routine, such as `inv` for `aten::linalg_inv_ex`."""
+    return base_name(op).removeprefix("linalg_").removesuffix("_ex")
+
+
+def is_decomposition(op: str) -> bool:
+    return routine_name(op) in DECOMPOSITIONS
+
+
+def is_communication(op: str) -> bool:
+    """Whether the op starts a collective or waits for one."""
+    return op.startswith(_COMMUNICATION)
+
+
+def is_host_collective(name: str) -> bool:
+    return name.startswith(_HOST_COLLECTIVES)
 
 
 def is_foreach(op: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from profiler_suite.analysis import op_kinds as families
-from profiler_suite.analysis.events.shapes import DTYPES, dtype_and_bytes, list_shapes, tensor_shapes
+from profiler_suite.analysis.events.shapes import dtype_and_bytes, list_shapes, tensor_shapes
 from profiler_suite.analysis.op_kinds import OpKind, base_name, is_foreach, op_kind
 from profiler_suite.config.schema import ITEM_BYTES
 
@@ -31,7 +31,7 @@ def work_of(op: str, dims: list[Any] | None, types: list[str], list_dtype: str |
     else:
         guessed = False
     try:
-        counted = _count(op, dims, [DTYPES.get(name, ("", item))[1] for name in types] or [item] * len(dims), item)
+        counted = _count(op, dims, [dtype_and_bytes([name])[1] or item for name in types] or [item] * len(dims), item)
     except (IndexError, TypeError, ValueError):
         return None  # an overload with other arguments
     if counted is None or counted[1] <= 0:

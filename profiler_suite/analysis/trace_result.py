@@ -5,21 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
 from profiler_suite import text
 from profiler_suite.analysis.events.breakdown import break_down_all, break_down_steps
 from profiler_suite.analysis.events.calls import CallGroups
 from profiler_suite.analysis.events.closures import with_passes_first
-from profiler_suite.analysis.events.collectives import collectives_in
 from profiler_suite.analysis.events.communication import with_waits_as_ops
 from profiler_suite.analysis.events.compiling import is_mostly_compiling, recompiles_in
 from profiler_suite.analysis.events.idle_time import DeviceIdleTime
 from profiler_suite.analysis.events.optimizer_steps import StepKinds, step_kinds, summarize_optimizer, with_whole_calls
 from profiler_suite.analysis.events.quality import device_warnings, lacks_many_kernels, recording_notes
 from profiler_suite.analysis.events.rank_record import RankRecord, rank_record
-from profiler_suite.analysis.events.runtime import runs_tf32
-from profiler_suite.analysis.events.split import split_step
 from profiler_suite.analysis.events.timeline import timelines
 from profiler_suite.analysis.events.totals import total_figures
 from profiler_suite.analysis.findings.device_idle import device_idle, launching_share
@@ -98,16 +93,12 @@ def analyze_trace(
 
     trace = with_passes_first(trace)
     result.warnings = trace.warnings + device_warnings(recorded)
-    collectives = collectives_in(trace)
-    result.collectives = collectives.rows(np.ones(len(collectives.events))) if collectives else []
     optimizers = [analyze(trace, name, calls) for name, calls in optimizer_steps(trace).items()]
     optimizers.sort(key=lambda pair: (-pair[0].device_us, -pair[0].total_cpu_us))
     result.optimizer_steps = [step for step, _ in optimizers]
     result.notes = recording_notes(unrestricted, has_optimizer=bool(optimizers or request.within))
     findings = [again] if (again := recompiles(recompiles_in(trace))) else []
     for step, kinds in optimizers:
-        step.split = split_step(trace, collectives, kinds.steps, kinds.weights) if collectives else None
-        step.tf32 = runs_tf32(trace, kinds.steps)
         own_ceilings = ceilings.with_tf32() if step.tf32 else ceilings
         add_rates(step, own_ceilings, None)
         owner = text.code(step.name.removeprefix(OPTIMIZER_STEP)) if len(optimizers) > 1 else "the optimizer step"
@@ -137,6 +128,6 @@ def analyze_trace(
     return AnalyzedTrace(
         result,
         timelines(trace, [kinds for _, kinds in optimizers]) if request.with_timelines else [],
-        record=rank_record(trace, collectives, idleness) if request.as_rank and result.rank is not None else None,
-        costs=comparable_costs(trace, optimizers, collectives) if request.with_costs else None,
+        record=rank_record(trace, idleness) if request.as_rank and result.rank is not None else None,
+        costs=comparable_costs(trace, optimizers) if request.with_costs else None,
     )

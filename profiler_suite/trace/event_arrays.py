@@ -1,31 +1,8 @@
-"""Array arithmetic on time intervals and on trees stored as parent indices."""
+"""Array arithmetic on nested events, whose tree is an array of parents. An index of -1 stands for none."""
 
 import numpy as np
 
 from profiler_suite.trace.columns import Array, Mask
-
-
-def union_length(start: Array, end: Array) -> int:
-    if len(start) == 0:
-        return 0
-    order = np.argsort(start, kind="stable")
-    start = start[order]
-    reach = np.maximum.accumulate(end[order])
-    return int(reach[0] - start[0] + np.maximum(reach[1:] - np.maximum(start[1:], reach[:-1]), 0).sum())
-
-
-def uncovered_length(start: Array, end: Array, cover_start: Array, cover_end: Array) -> int:
-    both = union_length(np.concatenate([start, cover_start]), np.concatenate([end, cover_end]))
-    return both - union_length(cover_start, cover_end)
-
-
-def enclosing(times: Array, start: Array, end: Array) -> Array:
-    """For each time, the interval that holds it, or -1. Of overlapping intervals, the latest to start is tried."""
-    if len(start) == 0:
-        return np.full(len(times), -1)
-    order = np.argsort(start, kind="stable")
-    slot = np.searchsorted(start[order], times, side="right") - 1
-    return np.where((slot >= 0) & (times < end[order][slot]), order[slot], -1)
 
 
 def nest(thread: Array, start: Array, end: Array) -> Array:
@@ -93,33 +70,6 @@ def depths(parent: Array) -> Array:
         depth[open_] += depth[above[open_]]
         above[open_] = above[above[open_]]
     return depth
-
-
-def merged(start: Array, end: Array) -> tuple[Array, Array]:
-    """The same stretches of time, in order and with no overlap."""
-    order = np.argsort(start, kind="stable")
-    start = start[order]
-    reach = np.maximum.accumulate(end[order])
-    opens = np.flatnonzero(start[1:] > reach[:-1]) + 1
-    return np.concatenate([start[:1], start[opens]]), np.concatenate([reach[opens - 1], reach[-1:]])
-
-
-def covered_before(times: Array, start: Array, end: Array) -> Array:
-    """For each time, how much of the intervals lies before it."""
-    start, end = merged(start, end)
-    last = np.searchsorted(start, times, side="right") - 1
-    covered: Array = lookup((end - start).cumsum(), last, 0) - np.where(last >= 0, lookup(end, last) - times, 0).clip(0)
-    return covered
-
-
-def merged_by(group: Array, start: Array, end: Array) -> tuple[Array, Array, Array]:
-    """`merged`, for each group apart. Group -1 is left out."""
-    order = np.flatnonzero(group >= 0)
-    order = order[np.argsort(group[order], kind="stable")]
-    members = np.split(order, np.flatnonzero(np.diff(group[order])) + 1)
-    starts, ends = zip(*(merged(start[own], end[own]) for own in members), strict=True)
-    groups = [np.repeat(group[own[:1]], len(merged_start)) for own, merged_start in zip(members, starts, strict=True)]
-    return np.concatenate(groups), np.concatenate(starts), np.concatenate(ends)
 
 
 def innermost(lanes: Array, times: Array, lane: Array, start: Array, end: Array, parent: Array) -> Array:

@@ -10,7 +10,8 @@ from profiler_suite.preconditioners.blocking import PHASES
 from profiler_suite.text import suggestion
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import enclosing, lookup, nearest, outermost
+from profiler_suite.trace.event_arrays import lookup, nearest, outermost
+from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.tree import Events, Trace, once_per_trace, row_name
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from profiler_suite.commands.run.other_time import READING_VALUES, other_time_in
 from profiler_suite.commands.run.trace_joining import JoinedTrace
 from profiler_suite.errors import TraceError
-from profiler_suite.trace.event_arrays import covered_before
+from profiler_suite.trace.intervals import IntervalSet
 from profiler_suite.trace.metadata import Recorded
 from profiler_suite.trace.reader import read_trace
 
@@ -29,7 +29,7 @@ def backward(ts, dur, node="torch::autograd::AccumulateGrad", **where):
 def test_covered_time_is_counted_once(intervals, times):
     start, length = np.array(intervals, np.int64).reshape(-1, 2).T
     covered = {tick for begin, ticks in intervals for tick in range(begin, begin + ticks)}
-    assert covered_before(np.array(times), start, start + length).tolist() == [
+    assert IntervalSet.of(start, start + length).before(np.array(times)).tolist() == [
         sum(c < t for c in covered) for t in times
     ]
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from profiler_suite import TraceError, inspect_trace
 from profiler_suite.analysis.events.totals import total_figures
 from profiler_suite.trace import scanner, unpacking
-from profiler_suite.trace.event_arrays import nest, union_length
+from profiler_suite.trace.event_arrays import nest
+from profiler_suite.trace.intervals import IntervalSet
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.reader import read_trace
 
@@ -103,7 +104,7 @@ def test_nesting_matches_a_naive_oracle(spans):
 @given(SPANS)
 def test_a_union_counts_each_moment_once(spans):
     _, start, length = np.array(spans).T
-    assert union_length(start, start + length) == len({t for _, s, n in spans for t in range(s, s + n)})
+    assert IntervalSet.of(start, start + length).length == len({t for _, s, n in spans for t in range(s, s + n)})
 
 
 @given(SPANS, st.integers(1, 3000), st.randoms(use_true_random=False))

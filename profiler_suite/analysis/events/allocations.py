@@ -5,7 +5,8 @@ import numpy as np
 from profiler_suite.results.common import OUTSIDE_OPS
 from profiler_suite.results.inspection import Allocations, MemoryUse
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.event_arrays import enclosing, innermost, lookup, sum_by
+from profiler_suite.trace.event_arrays import innermost, lookup, sum_by
+from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.tree import Trace
 
 CPU, CUDA = 0, 1

@@ -10,7 +10,8 @@ from profiler_suite.preconditioners.blocking import STACK_SCOPE_PREFIX
 from profiler_suite.results.common import Breakdown, Op, Phase, Wait
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import lookup, merged_by, nearest, sum_by, union_length
+from profiler_suite.trace.event_arrays import lookup, nearest, sum_by
+from profiler_suite.trace.intervals import union_by_group
 from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, REFRESH, event_phases, under, with_compiled_graphs_as_ops
 from profiler_suite.trace.tree import Trace
 
@@ -46,7 +47,7 @@ def _device_time(trace: Trace, steps: Array, device_step: Array) -> tuple[Array,
     """
     device = trace.device
     timed = trace.device.timed
-    step, start, end = merged_by(device_step[timed], device.start[timed], device.end[timed])
+    step, start, end = union_by_group(device_step[timed], device.start[timed], device.end[timed])
     everything = trace.all_device_work
     begin, finish = turns_on_device(trace, steps, device_step, everything.timed)
     working_ns = everything.when(everything.timed).inside(begin, finish)
@@ -60,7 +61,7 @@ def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> B
     result.profiled_ms = trace.span_ns / steps / NS_PER_MS
     result.steps_seen = steps
     if len(trace.device):
-        result.device_busy_ms = union_length(trace.device.start, trace.device.end) / steps / NS_PER_MS
+        result.device_busy_ms = trace.device.when(trace.device.timed).length / steps / NS_PER_MS
     return result
 
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.event_arrays import covered_before, enclosing, lookup, merged, outermost
+from profiler_suite.trace.event_arrays import lookup, outermost
+from profiler_suite.trace.intervals import IntervalSet, enclosing
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, ZERO_GRAD, activity_scope, backward_nodes, under
 from profiler_suite.trace.tree import Trace
@@ -26,18 +27,18 @@ def with_passes_first(trace: Trace) -> Trace:
         return trace
     steps = outermost(trace.parent, is_step)
     is_ours = recorded_in(trace).marks_iterations
-    start, end = merged(*(_marked_passes(trace, steps) if is_ours else _guessed_passes(trace, steps)))
-    if len(start) == 0:
+    passes = IntervalSet.of(*(_marked_passes(trace, steps) if is_ours else _guessed_passes(trace, steps)))
+    if not passes.length:
         return trace
     step_of = under(trace, steps)
     events = np.flatnonzero(step_of >= 0)
     step = steps[step_of[events]]
-    is_pass = host.end[events] <= lookup(end, enclosing(host.start[events], start, end), -1)
+    is_pass = host.end[events] <= lookup(passes.end, enclosing(host.start[events], passes.start, passes.end), -1)
     is_pass &= ~is_step[events]
-    at_start, at_end = (covered_before(edge[step], start, end) for edge in (host.start, host.end))
+    at_start, at_end = (passes.before(edge[step]) for edge in (host.start, host.end))
 
     def moved(times: Array) -> Array:
-        so_far = covered_before(times[events], start, end)
+        so_far = passes.before(times[events])
         result = times.copy()
         result[events] = np.where(is_pass, host.start[step] + so_far - at_start, times[events] + at_end - so_far)
         return result

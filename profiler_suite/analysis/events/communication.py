@@ -1,74 +1,190 @@
-"""Collectives, and the time that a thread spends waiting for them."""
+"""Communication time: when a trace's collectives run, how much of that compute hides, and who waits for them.
 
-from dataclasses import replace
+On a device, a collective is its kernels, and any other kernel on that device hides it. With no such kernels, it is
+an event on one of gloo's or MPI's own threads, and any aten op hides it. What nothing hides is exposed.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from profiler_suite.trace.categories import COLLECTIVE_RECORD, COMMUNICATION_KERNEL, Kind
-from profiler_suite.trace.columns import Array
-from profiler_suite.trace.event_arrays import covered_before, lookup, merged_by, sum_by
+from profiler_suite.analysis.events.calls import NS_PER_MS
+from profiler_suite.analysis.events.messages import Message, messages_of
+from profiler_suite.analysis.events.step_windows import turns_on_device
+from profiler_suite.analysis.op_kinds import WAITING, is_communication, is_host_collective
+from profiler_suite.results.inspection import Collective, StepSplit
+from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
+from profiler_suite.trace.columns import Array, Mask
+from profiler_suite.trace.event_arrays import lookup, sum_by
+from profiler_suite.trace.intervals import IntervalSet, enclosing, starts_without_overlap, union, union_by_group
 from profiler_suite.trace.scopes import under
-from profiler_suite.trace.tree import Events, Trace
+from profiler_suite.trace.tree import Events, Trace, once_per_trace
 
-WAITING = "waiting for other ranks"  # stands for an op's name
-HOST_COLLECTIVES = ("gloo:", "mpi:")  # they run on threads of their own
-COLLECTIVE_SCOPES = (*HOST_COLLECTIVES, "nccl:", "xccl:", "hccl:")
-_OPS = (WAITING, "c10d::", "_c10d_functional::", "c10d_functional::", COLLECTIVE_RECORD)
 MIN_WAIT_NS = 200_000  # a shorter gap may be the Python between two ops, since a collective ends a little late
 
 
-def is_communication(op: str) -> bool:
-    return op.startswith(_OPS)
+@dataclass(frozen=True)
+class Collectives:
+    """The collectives of a trace, of which there may be none."""
+
+    events: Events
+    launch: Array  # the host event that began each, or -1
+    messages: list[Message]
+    on_device: bool
+    rows_by_device: dict[str, Array]
+    compute_by_device: dict[str, IntervalSet]
+
+    @cached_property
+    def running_by_device(self) -> dict[str, IntervalSet]:
+        return {device: self.events.when(rows) for device, rows in self.rows_by_device.items()}
+
+    @cached_property
+    def exposed_by_device(self) -> dict[str, IntervalSet]:
+        return {device: times - self.compute_by_device[device] for device, times in self.running_by_device.items()}
+
+    @property
+    def running(self) -> IntervalSet:
+        """When a collective runs on any device."""
+        return union(self.running_by_device.values())
+
+    @property
+    def exposed(self) -> IntervalSet:
+        """When a collective is exposed on any device."""
+        return union(self.exposed_by_device.values())
+
+    def by_kind(self, weight: Array) -> list[Collective]:
+        """Add up each kind of collective, costliest first. An event counts `weight` times, and overlaps count once."""
+        totals: dict[str, Collective] = {}
+        for device, rows in self.rows_by_device.items():
+            kinds = defaultdict(list)
+            for row in rows[weight[rows] > 0].tolist():
+                kinds[self.messages[row].kind].append(row)
+            for kind, members in kinds.items():
+                end = self.events.end[members]
+                start = starts_without_overlap(self.events.start[members], end)
+                total = totals.setdefault(kind, Collective(name=kind))
+                total.ms += float(weight[members] @ (end - start)) / NS_PER_MS
+                total.hidden_ms += (
+                    float(weight[members] @ self.compute_by_device[device].inside(start, end)) / NS_PER_MS
+                )
+                for row in members:
+                    self.messages[row].add_to(total, float(weight[row]))
+        return sorted(totals.values(), key=lambda total: (-total.ms, total.name))
 
 
-def is_host_collective(name: str) -> bool:
-    return name.startswith(HOST_COLLECTIVES)
+def is_collective_kernel(trace: Trace, events: Events) -> Mask:
+    return np.asarray((events.kind == Kind.KERNEL) & trace.named(COMMUNICATION_KERNEL.search, events))
+
+
+@once_per_trace
+def collectives_in(trace: Trace) -> Collectives:
+    """Find the collectives. In a trace that is restricted to a scope, work from outside it may still hide them."""
+    work = trace.all_device_work
+    communicates = is_collective_kernel(trace, work)
+    if on_device := bool(communicates.any()):
+        is_ours = communicates[: len(trace.device)]
+        events = trace.device.take(is_ours)
+        launch = trace.launch[is_ours]
+        rows = trace.by_device(events)
+        computes = (work.kind == Kind.KERNEL) & ~communicates
+        compute = {device: work.when(among[computes[among]]) for device, among in trace.by_device(work).items()}
+    else:
+        launch = np.flatnonzero(trace.named(is_host_collective))
+        events = trace.host.take(launch)
+        rows = {"host": np.arange(len(launch))} if len(launch) else {}
+        compute = {host: trace.host.when(trace.named(lambda name: name.startswith("aten::"))) for host in rows}
+    return Collectives(events, launch, messages_of(trace, events, launch), on_device, rows, compute)
+
+
+def split_step(trace: Trace, steps: Array, weights: Array) -> StepSplit | None:
+    """Divide an optimizer's amortized call into compute, collectives and waiting. None if no collective touches it."""
+    collectives = collectives_in(trace)
+    if not collectives.compute_by_device:
+        return None
+    events = collectives.events
+    if collectives.on_device:
+        step_of = under(trace, steps)
+        owner = lookup(step_of, collectives.launch)
+        kernel_owner = lookup(step_of, trace.launch)
+        work = trace.all_device_work
+        communicates = is_collective_kernel(trace, work)
+        computes = work.timed & ~communicates
+        is_ours = computes[: len(trace.device)]
+        step, start, end = union_by_group(kernel_owner[is_ours], trace.device.start[is_ours], trace.device.end[is_ours])
+        compute_ns = sum_by(step, end - start, len(steps))
+        begin, finish = turns_on_device(trace, steps, kernel_owner, computes)
+        idle_from, _ = turns_on_device(trace, steps, kernel_owner, work.timed)
+        computing, communicating = work.when(computes), work.when(communicates)
+    else:
+        begin, finish = trace.host.start[steps], trace.host.end[steps]
+        owner = enclosing(events.start, begin, finish)
+        computing = collectives.compute_by_device["host"]
+        communicating = collectives.running
+        compute_ns = computing.inside(begin, finish)
+        idle_from = begin
+
+    def amortized_ms(ns_by_step: Array) -> float:
+        return float(weights @ ns_by_step) / NS_PER_MS
+
+    step, start, end = union_by_group(owner, events.start, events.end)
+    end = np.minimum(end, finish[step])
+    hidden_ns = end - start - collectives.exposed.inside(start, end)
+    split = StepSplit(
+        compute_ms=amortized_ms(compute_ns),
+        collective_ms=amortized_ms(sum_by(step, end - start, len(steps))),
+        hidden_ms=amortized_ms(sum_by(step, hidden_ns, len(steps))),
+        earlier_collective_ms=amortized_ms(
+            (communicating - computing - IntervalSet.of(start, end)).inside(begin, finish)
+        ),
+        idle_ms=amortized_ms(finish - idle_from - (computing | communicating).inside(idle_from, finish)),
+        collectives=collectives.by_kind(lookup(weights, owner, 0)),
+    )
+    return split if split.collectives or split.earlier_collective_ms else None
+
+
+def communication_ms(trace: Trace, steps: Array, weights: Array, split: StepSplit | None) -> float:
+    """Return an amortized call's communication: its collectives' kernels, or else its thread's calls and waits."""
+    if split and split.collectives and len(trace.device) and collectives_in(trace).on_device:
+        return split.collective_ms
+    blocked_ns = sum_by(under(trace, steps), trace.self_ns * trace.named(is_communication), len(steps))
+    return float(weights @ blocked_ns) / NS_PER_MS
 
 
 def with_waits_as_ops(trace: Trace) -> Trace:
-    """A wait has no event, and would pass for Python. It is a gap between ops while a collective is under way."""
+    """Add an op for each gap between ops in which a collective runs. A wait has no event, and would pass for Python."""
     host = trace.host
     is_collective = trace.named(is_host_collective)
     if not is_collective.any():
         return trace
-    callers = np.setdiff1d(host.lane[trace.named(is_communication)], host.lane[is_collective])
+    running = host.when(is_collective)
     names = [*trace.names, WAITING]
-    waits = [host]
-    for lane in callers.tolist():
-        start, end = _gaps(host.take(host.lane == lane))
-        before, after = (covered_before(t, host.start[is_collective], host.end[is_collective]) for t in (start, end))
-        is_wait = after - before >= MIN_WAIT_NS
-        same = np.ones(is_wait.sum(), np.int32)
-        waits.append(
+    tables = [host]
+    for lane in np.setdiff1d(host.lane[trace.named(is_communication)], host.lane[is_collective]).tolist():
+        start, end = _gaps_between_ops(host.take(host.lane == lane))
+        waited_ns = running.inside(start, end)
+        is_wait = waited_ns >= MIN_WAIT_NS
+        count = int(is_wait.sum())
+        tables.append(
             Events(
-                name=same * names.index(WAITING),
-                kind=(same * Kind.OP).astype(np.int8),
-                lane=same * lane,
+                name=np.full(count, names.index(WAITING), np.int32),
+                kind=np.full(count, Kind.OP, np.int8),
+                lane=np.full(count, lane, np.int32),
                 start=start[is_wait],
-                end=(start + after - before)[is_wait],
-                shape=same * len(trace.raw_shapes),
-                link=-same,
+                end=(start + waited_ns)[is_wait],
+                shape=np.full(count, len(trace.raw_shapes), np.int32),
+                link=np.full(count, -1, np.int32),
             )
         )
     shapes = [*trace.raw_shapes, b"[]\0[]"]
-    return replace(trace, names=names, raw_shapes=shapes, host=Events.joined(waits).in_nesting_order())
+    return replace(trace, names=names, raw_shapes=shapes, host=Events.joined(tables).in_nesting_order())
 
 
-def _gaps(thread: Events) -> tuple[Array, Array]:
-    """No gap crosses the edge of a scope, so each lies in one."""
+def _gaps_between_ops(thread: Events) -> tuple[Array, Array]:
+    """Return the starts and ends of a thread's gaps, cut at the edges of its scopes so that each lies in one."""
     is_scope = thread.kind == Kind.SCOPE
     start = np.concatenate([thread.start, thread.end[is_scope]])
     end = np.concatenate([np.where(is_scope, thread.start, thread.end), thread.end[is_scope]])
     order = np.argsort(start, kind="stable")
     return np.maximum.accumulate(end[order])[:-1], start[order][1:]
-
-
-def communication_ns(trace: Trace, steps: Array) -> Array:
-    """For each step: how long the collectives' kernels that it launched run; with none, its calls and waits."""
-    step_of = under(trace, steps)
-    is_collective = trace.named(COMMUNICATION_KERNEL.search, trace.device)
-    kernels = trace.device.take(is_collective)
-    step, start, end = merged_by(lookup(step_of, trace.launch[is_collective]), kernels.start, kernels.end)
-    if len(step):
-        return sum_by(step, end - start, len(steps))
-    return sum_by(step_of, trace.self_ns * trace.named(is_communication), len(steps))

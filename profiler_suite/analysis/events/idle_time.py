@@ -14,7 +14,7 @@ from profiler_suite.analysis.events.quality import without_kernels
 from profiler_suite.analysis.events.runtime import syncs_in
 from profiler_suite.results.inspection import IdleCause, IdleSource, IdleTime, NearbyWait
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.intervals import IntervalSet
+from profiler_suite.trace.intervals import IntervalSet, starts_without_overlap
 from profiler_suite.trace.tree import Trace
 
 MAX_SOURCES = 10
@@ -76,11 +76,7 @@ class DeviceIdleTime:
     def _by_sync(self, device: str, idle: IntervalSet) -> Array:
         """A moment that several syncs explain goes to the first."""
         start, end = self._gaps[device].drained_by_syncs()
-        order = np.argsort(start, kind="stable")
-        ns = np.zeros(len(start), np.int64)
-        taken = np.append(start[order][:1], np.maximum.accumulate(end[order])[:-1])
-        ns[order] = idle.inside(np.maximum(start[order], taken), end[order])
-        return ns
+        return idle.inside(starts_without_overlap(start, end), end)
 
     def _by_sync_source(self, ns: Array) -> Counter[Origin]:
         found = Counter[Origin]()

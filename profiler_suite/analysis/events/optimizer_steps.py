@@ -8,10 +8,12 @@ import msgspec
 import numpy as np
 
 from profiler_suite.analysis.events.calls import NS_PER_MS
-from profiler_suite.analysis.events.communication import WAITING, communication_ns
+from profiler_suite.analysis.events.communication import communication_ms, split_step
 from profiler_suite.analysis.events.compiling import compilations
 from profiler_suite.analysis.events.quality import MAX_MISSING_SHARE, lacks_many_kernels, without_kernels
-from profiler_suite.analysis.timing.periods import Periods, SeenStep, find_periods, is_decomposition
+from profiler_suite.analysis.events.runtime import runs_tf32
+from profiler_suite.analysis.op_kinds import WAITING, is_decomposition
+from profiler_suite.analysis.timing.periods import Periods, SeenStep, find_periods
 from profiler_suite.analysis.timing.weights import StepKind, step_weights
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.results.common import Breakdown
@@ -19,7 +21,8 @@ from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.text import listed, plural
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import enclosing, lookup, sum_by
+from profiler_suite.trace.event_arrays import lookup, sum_by
+from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.scopes import REFRESH, event_phases, under
 from profiler_suite.trace.tree import Trace
@@ -164,6 +167,7 @@ def summarize_optimizer(
     host, markers = trace.host, trace.step_markers
     cpu_ns = host.duration[calls]
     device_ns = trace.total_device_ns[calls] if len(trace.device) else np.zeros(len(calls))
+    split = split_step(trace, kinds.steps, kinds.weights)
     result = OptimizerStep(
         **msgspec.structs.asdict(breakdown),
         name=name,
@@ -172,7 +176,9 @@ def summarize_optimizer(
         device_us=float(device_ns.sum()) / 1000,
         period=kinds.period,
         period_note=kinds.note,
-        communication_ms=float(kinds.weights @ communication_ns(timed, kinds.steps)) / NS_PER_MS,
+        communication_ms=communication_ms(timed, kinds.steps, kinds.weights, split),
+        split=split,
+        tf32=runs_tf32(trace, kinds.steps),
     )
     marker = enclosing(host.start[calls], host.start[markers], host.end[markers])
     if (marker >= 0).any():

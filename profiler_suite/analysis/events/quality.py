@@ -8,7 +8,7 @@ from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.runtime import calls_that
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.event_arrays import nearest, outermost, sum_by, union_length
+from profiler_suite.trace.event_arrays import nearest, outermost, sum_by
 from profiler_suite.trace.tree import Trace, once_per_trace
 
 MIN_OVERLAP_SHARE = 0.005  # a dependent launch starts a kernel a moment before the last one ends
@@ -93,7 +93,7 @@ def device_warnings(trace: Trace) -> list[str]:
     kernels = trace.device.take(trace.device.kind == Kind.KERNEL)
     streams = np.split(np.arange(len(kernels)), np.flatnonzero(np.diff(kernels.lane)) + 1)
     total = int(kernels.duration.sum())
-    overlap = total - sum(union_length(kernels.start[own], kernels.end[own]) for own in streams)
+    overlap = total - sum(kernels.when(stream).length for stream in streams)
     if overlap > MIN_OVERLAP_SHARE * total:
         warnings.append(
             f"kernels of one stream overlap by {text.duration(overlap / NS_PER_MS)}, {text.percent(overlap / total)} "

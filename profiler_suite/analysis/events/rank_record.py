@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profiler_suite.analysis.events.collectives import Collectives
-from profiler_suite.analysis.events.communication import is_communication
+from profiler_suite.analysis.events.communication import collectives_in, is_collective_kernel
 from profiler_suite.analysis.events.idle_time import DeviceIdleTime
 from profiler_suite.analysis.events.places import Places
 from profiler_suite.analysis.events.quality import lacks_many_kernels
 from profiler_suite.analysis.events.step_windows import Steps, steps_in
+from profiler_suite.analysis.op_kinds import is_communication
 from profiler_suite.text import code
-from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
+from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.event_arrays import enclosing, lookup
-from profiler_suite.trace.intervals import EMPTY, IntervalSet
+from profiler_suite.trace.event_arrays import lookup
+from profiler_suite.trace.intervals import IntervalSet, enclosing
 from profiler_suite.trace.scopes import optimizer_steps, under
 from profiler_suite.trace.tree import Trace
 
@@ -44,11 +44,11 @@ class RankRecord:
     arrivals: dict[tuple[str, str], Arrivals]  # by kind and group
 
 
-def rank_record(trace: Trace, collectives: Collectives | None, idleness: DeviceIdleTime | None) -> RankRecord:
+def rank_record(trace: Trace, idleness: DeviceIdleTime | None) -> RankRecord:
     steps = steps_in(trace)
     held = trace.window or IntervalSet.of([trace.extent[0]], [trace.extent[1]])
     start, end = np.append(steps.start, trace.extent[0]), np.append(steps.end, trace.extent[1])
-    exposed = collectives.when - collectives.compute if collectives else EMPTY
+    exposed = collectives_in(trace).exposed
     calls = np.concatenate([trace.step_markers[:0], *optimizer_steps(trace).values()])
     in_optimizer = trace.host.when(calls)
     if len(trace.device):
@@ -63,7 +63,7 @@ def rank_record(trace: Trace, collectives: Collectives | None, idleness: DeviceI
         exposed_ns=(exposed & held).inside(start, end),
         optimizer_ns=in_optimizer.inside(start, end),
         doing_ns=Counter({key: ns // max(1, len(steps)) for key, ns in doing.items()}),
-        arrivals=_arrivals(trace, collectives, steps) if collectives else {},
+        arrivals=_arrivals(trace, steps),
     )
 
 
@@ -79,7 +79,7 @@ def _by_place(trace: Trace, places: Places, times: Array, names: Array, ns: Arra
 
 def _on_device(trace: Trace, stepping: IntervalSet, idleness: DeviceIdleTime) -> Counter[tuple[str, str]]:
     host, device = trace.host, trace.device
-    own = stepping.holds(device.start) & ~trace.named(COMMUNICATION_KERNEL.search, device)
+    own = stepping.holds(device.start) & ~is_collective_kernel(trace, device)
     names = np.where(trace.launching_op >= 0, lookup(host.name, trace.launching_op), device.name)
     doing = _by_place(trace, idleness.places, lookup(host.start, trace.launch)[own], names[own], device.duration[own])
     for cause, sources in idleness.during(stepping).items():
@@ -99,7 +99,8 @@ def _on_host(trace: Trace, stepping: IntervalSet, exposed: IntervalSet) -> Count
     return doing
 
 
-def _arrivals(trace: Trace, collectives: Collectives, steps: Steps) -> dict[tuple[str, str], Arrivals]:
+def _arrivals(trace: Trace, steps: Steps) -> dict[tuple[str, str], Arrivals]:
+    collectives = collectives_in(trace)
     events = collectives.events
     members = defaultdict(list)
     for index in np.argsort(events.end, kind="stable").tolist():

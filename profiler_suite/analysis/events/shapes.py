@@ -5,17 +5,19 @@ from typing import Any
 
 from profiler_suite.text import shape
 
-DTYPES = {
+# torch's name and the bytes of each dtype, by its lower-case name in an op's inputs or a collective's details.
+_DTYPES = {
     "float": ("float32", 4),
     "double": ("float64", 8),
-    "c10::BFloat16": ("bfloat16", 2),
-    "c10::Half": ("float16", 2),
-    "long int": ("int64", 8),
-    "long": ("int64", 8),
+    "bfloat16": ("bfloat16", 2),
+    "half": ("float16", 2),
+    "complexfloat": ("complex64", 8),
+    **dict.fromkeys(("long", "long int"), ("int64", 8)),
     "int": ("int32", 4),
+    "short": ("int16", 2),
+    **dict.fromkeys(("char", "signed char"), ("int8", 1)),
+    **dict.fromkeys(("byte", "unsigned char"), ("uint8", 1)),
     "bool": ("bool", 1),
-    "unsigned char": ("uint8", 1),
-    "signed char": ("int8", 1),
 }
 NOT_RECORDED = "not recorded"
 
@@ -31,8 +33,13 @@ def list_shapes(dims: list[Any] | None) -> list[list[list[int]]]:
 
 
 def dtype_and_bytes(types: Sequence[str]) -> tuple[str | None, int]:
-    """Of the first input that is a tensor."""
-    return next((DTYPES[name] for name in types if name in DTYPES), (None, 0))
+    """Return the dtype of the first input that is a tensor, and the bytes of one element; or None and 0."""
+    for name in (name.lower().removeprefix("c10::") for name in types):
+        if name.startswith("float8"):
+            return name, 1
+        if name in _DTYPES:
+            return _DTYPES[name]
+    return None, 0
 
 
 def dtype_of(types: Sequence[str]) -> str | None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import enclosing, lookup
+from profiler_suite.trace.event_arrays import lookup
+from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.scopes import optimizer_steps, working_steps
 from profiler_suite.trace.tree import Trace, step_number
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from profiler_suite.analysis.events.allocations import memory_use
 from profiler_suite.analysis.events.calls import CallGroups
-from profiler_suite.analysis.events.communication import is_host_collective
+from profiler_suite.analysis.events.communication import collectives_in
 from profiler_suite.analysis.events.shapes import describe_inputs
 from profiler_suite.results.common import Op, Rate
 from profiler_suite.results.inspection import DeviceUse, Kernel, Step, TraceOp, TraceResult
-from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
+from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.event_arrays import enclosing, lookup, outermost, sum_by, uncovered_length, union_length
+from profiler_suite.trace.event_arrays import lookup, outermost, sum_by
+from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.scopes import backward_nodes, working_steps
 from profiler_suite.trace.tree import Trace
 
@@ -29,7 +30,7 @@ def total_figures(
     """`ops` are the trace's unweighted ops, if they are at hand."""
     duration = trace.device.duration
     devices = _devices(trace)
-    communication_ns, exposed_ns = _communication(trace)
+    collectives = collectives_in(trace)
     backward = outermost(trace.parent, backward_nodes(trace))
     without_op = [events[trace.launching_op[events] < 0] for events in trace.events_by_device.values()]
     return TraceResult(
@@ -43,10 +44,11 @@ def total_figures(
         device_idle_us=sum(device.idle_us for device in devices),
         device_total_us=int(duration.sum()) / 1000,
         unattributed_device_us=sum(trace.device.when(own).length for own in without_op) / 1000,
-        communication_us=communication_ns / 1000,
-        exposed_communication_us=exposed_ns / 1000,
-        backward_us=union_length(trace.host.start[backward], trace.host.end[backward]) / 1000,
+        communication_us=sum(times.length for times in collectives.running_by_device.values()) / 1000,
+        exposed_communication_us=sum(times.length for times in collectives.exposed_by_device.values()) / 1000,
+        backward_us=trace.host.when(backward).length / 1000,
         devices=devices,
+        collectives=collectives.by_kind(np.ones(len(collectives.events))),
         ops=_op_rows(trace, ops or CallGroups(trace, Kind.OP), rate_of),
         scopes=_scope_rows(trace),
         runtime_calls=_host_rows(CallGroups(trace, Kind.RUNTIME)),
@@ -145,22 +147,3 @@ def _steps(trace: Trace) -> list[Step]:
         )
         for marker, ns in zip(markers, device_ns, strict=True)
     ]
-
-
-def _communication(trace: Trace) -> tuple[int, int]:
-    """Time spent communicating, and the part of it during which nothing computes."""
-    pairs = []
-    work = trace.all_device_work
-    talks = trace.named(COMMUNICATION_KERNEL.search, work)
-    for events in trace.by_device(work).values() if talks.any() else ():
-        kernels = events[work.kind[events] == Kind.KERNEL]
-        own = kernels[talks[kernels] & (kernels < len(trace.device))]
-        if len(own):
-            pairs.append((work.take(own), work.take(kernels[~talks[kernels]])))
-    if not pairs and (gloo := trace.named(is_host_collective)).any():
-        computes = trace.named(lambda name: name.startswith("aten::"))
-        pairs.append((trace.host.take(gloo), trace.host.take(computes)))
-    return (
-        sum(union_length(talk.start, talk.end) for talk, _ in pairs),
-        sum(uncovered_length(talk.start, talk.end, other.start, other.end) for talk, other in pairs),
-    )

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from profiler_suite.analysis.op_kinds import is_decomposition
 from profiler_suite.analysis.timing.periodic_steps import PeriodicSteps, period_in_times, periods_in_calls
 from profiler_suite.analysis.timing.step_times import lower_quartile
 from profiler_suite.analysis.timing.weights import StepKind
@@ -51,11 +52,6 @@ class Periods:
     kinds: list[StepKind]
     schedules: list[Schedule]  # costliest first; one of period 1 where nothing refreshes
     suspects_more: bool = False
-
-
-def is_decomposition(op: str) -> bool:
-    name = op.removeprefix("aten::").lstrip("_").removeprefix("linalg_").removesuffix("_ex")
-    return name in {"eigh", "eigvalsh", "eig", "symeig", "qr", "geqrf", "svd", "svdvals", "cholesky", "inv", "inverse"}
 
 
 def find_periods(

@@ -9,19 +9,19 @@ import numpy as np
 
 from profiler_suite.analysis.events.breakdown import break_down_weighted
 from profiler_suite.analysis.events.calls import NS_PER_MS
-from profiler_suite.analysis.events.collectives import Collectives
-from profiler_suite.analysis.events.communication import is_host_collective
+from profiler_suite.analysis.events.communication import Collectives, collectives_in
 from profiler_suite.analysis.events.compiling import compilations
 from profiler_suite.analysis.events.optimizer_steps import StepKinds
 from profiler_suite.analysis.events.quality import without_kernels
 from profiler_suite.analysis.events.shapes import NOT_RECORDED
 from profiler_suite.analysis.events.step_windows import Steps, steps_in
+from profiler_suite.analysis.op_kinds import is_host_collective
 from profiler_suite.commands.compare.changes import Costs, op_costs, summed
 from profiler_suite.commands.compare.trace_changes import OptimizerCosts, TraceCosts
 from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.event_arrays import enclosing, lookup
-from profiler_suite.trace.intervals import EMPTY
+from profiler_suite.trace.event_arrays import lookup
+from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.scopes import optimizer_steps, under
 from profiler_suite.trace.tree import Trace
 
@@ -48,8 +48,9 @@ def without_numbering(name: str) -> str:
     return name
 
 
-def comparable_costs(trace: Trace, optimizers: Optimizers, collectives: Collectives | None) -> ComparableCosts:
+def comparable_costs(trace: Trace, optimizers: Optimizers) -> ComparableCosts:
     steps = steps_in(trace)
+    collectives = collectives_in(trace)
     per_step = None
     plain = replace(trace, names=list(map(without_numbering, trace.names)))
     # gloo's threads only wait beside the loop's, whose own waits are ops already.
@@ -92,14 +93,13 @@ def _costs(
     event_weights: tuple[Array, Array],
     windows: tuple[Array, Array, Array],
     optimizers: Optimizers,
-    collectives: Collectives | None,
+    collectives: Collectives,
 ) -> TraceCosts:
     (weight, device_weight) = event_weights
     (start, end, weights) = windows
-    talking, compute = (collectives.when, collectives.compute) if collectives else (EMPTY, EMPTY)
     busy_ms, communication_ms, exposed_ms = (
         float(weights @ one.inside(start, end)) / NS_PER_MS
-        for one in (trace.device.when(trace.device.timed), talking, talking - compute)
+        for one in (trace.device.when(trace.device.timed), collectives.running, collectives.exposed)
     )
     ops = op_costs(break_down_weighted(trace, weight, device_weight))
     ms = float(weights @ (end - start)) / NS_PER_MS
@@ -135,12 +135,12 @@ def _kernel_costs(trace: Trace, weight: Array) -> Costs:
     return summed(((trace.names[n], None), (float(ns[n]) / NS_PER_MS, float(calls[n]))) for n in np.flatnonzero(calls))
 
 
-def _work_on_device(trace: Trace, weight: Array, collectives: Collectives | None) -> Costs:
+def _work_on_device(trace: Trace, weight: Array, collectives: Collectives) -> Costs:
     """Collectives go by their kind, since the library picks another kernel as their size changes."""
     kinds = Counter[tuple[str, str]]()
-    if collectives and collectives.on_device:
+    if collectives.on_device:
         kinds.update(
-            zip((trace.names[n] for n in collectives.events.name), (m.name for m in collectives.messages), strict=True)
+            zip((trace.names[n] for n in collectives.events.name), (m.kind for m in collectives.messages), strict=True)
         )
     kind_of = {kernel: kind for (kernel, kind), _ in reversed(kinds.most_common())}
     return summed(((kind_of.get(name, name), None), cost) for (name, _), cost in _kernel_costs(trace, weight).items())

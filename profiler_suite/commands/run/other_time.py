@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiler_suite.analysis.events.calls import NS_PER_MS
-from profiler_suite.analysis.events.communication import WAITING, is_communication
+from profiler_suite.analysis.op_kinds import WAITING, is_communication
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.text import code
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import enclosing, lookup, nearest, sum_by
+from profiler_suite.trace.event_arrays import lookup, nearest, sum_by
+from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, activity_scope, under
 from profiler_suite.trace.tree import Trace
 

@@ -4,54 +4,55 @@ import functools
 import itertools
 from collections import Counter
 
-from profiler_suite.analysis.attribution import parameter_costs
 from profiler_suite.analysis.findings import guards
-from profiler_suite.analysis.findings.diagnose import by_saving, diagnose_optimizer, outside_optimizer, worth_reporting
+from profiler_suite.analysis.findings.diagnose import (
+    assemble_findings,
+    worth_reporting,
+)
 from profiler_suite.analysis.findings.drift import TimedStep, drift
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
-from profiler_suite.analysis.roofline import add_rates
 from profiler_suite.analysis.timing.weights import is_plain
-from profiler_suite.config.schema import ITEM_BYTES
+from profiler_suite.measure.block_counts import weight_bytes
 from profiler_suite.measure.measurement import Measurement
-from profiler_suite.measure.part_results import parameters_of
-from profiler_suite.measure.trace_figures import Profile
+from profiler_suite.measure.protocol import Job
 from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.results.analysis import OptimizerResult, ParameterCost
-from profiler_suite.results.common import Breakdown, Finding
+from profiler_suite.results.common import Breakdown, Ceilings, Finding
 
 
-def add_findings(result: OptimizerResult, measurement: Measurement, profile: Profile) -> None:
+def findings_of(
+    result: OptimizerResult,
+    measurement: Measurement,
+    ceilings: Ceilings | None = None,
+    training_step: Breakdown | None = None,
+) -> list[Finding]:
+    """Diagnose a measured optimizer. `ceilings` are its profile's; without a profile, only the guards apply."""
     assert measurement.warm_up and measurement.final_state
-    job = measurement.job
-    ceilings = measurement.job.workload_info.ceilings
-    ceilings = ceilings.with_tf32() if result.tf32 else ceilings
+    if ceilings is None:
+        return assemble_findings([], _guard_findings(result, measurement))
+    workload = measurement.job.workload_info
     unused = set(measurement.final_state.without_gradient)
-    dtypes = {parameter.dtype for parameter in job.workload_info.parameters}
-    list_dtype = dtypes.pop() if len(dtypes) == 1 else None
-    add_rates(result, ceilings, list_dtype)
-    result.parameters = _parameter_costs(measurement, profile)
     evidence = Evidence(
         step=result,
         timing=result.time,
         period=result.period,
         ceilings=ceilings,
-        list_dtype=list_dtype,
-        torch_version=job.workload_info.environment.torch,
+        list_dtype=common_dtype(measurement.job),
+        torch_version=workload.environment.torch,
         settings_for_cause=functools.partial(settings_for_cause, result, measurement),
         parameters=_of_costliest_part(result),
-        parameter_bytes=sum(
-            one.elements * ITEM_BYTES.get(one.dtype, 1)
-            for one in job.workload_info.parameters
-            if one.name not in unused
-        ),
+        parameter_bytes=weight_bytes([parameter for parameter in workload.parameters if parameter.name not in unused]),
         optimizer=measurement.warm_up.parts[_costliest_part(result)].optimizer,
     )
-    findings = diagnose_optimizer(evidence) + _guard_findings(result, measurement)
-    if profile.training_step is not None:
-        everything = Evidence(profile.training_step, ceilings=ceilings, whole="the training step")
-        findings += outside_optimizer(everything, [result])
-    result.findings = by_saving(findings)
+    around = Evidence(training_step, ceilings=ceilings, whole="the training step") if training_step else None
+    return assemble_findings([evidence], _guard_findings(result, measurement), around, [result])
+
+
+def common_dtype(job: Job) -> str | None:
+    """Return the dtype that all the parameters have, if there is one. A trace does not record that of a list."""
+    dtypes = {parameter.dtype for parameter in job.workload_info.parameters}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _costliest_part(result: OptimizerResult) -> int:
@@ -65,26 +66,6 @@ def _of_costliest_part(result: OptimizerResult) -> list[ParameterCost]:
         return result.parameters
     names = set(result.parts[_costliest_part(result)].parameters)
     return [cost for cost in result.parameters if cost.name in names]
-
-
-def _parameter_costs(measurement: Measurement, profile: Profile) -> list[ParameterCost]:
-    assert measurement.warm_up and measurement.final_state
-    job = measurement.job
-    costs = dict[str, ParameterCost]()
-    by_tensor = measurement.final_state.by_tensor
-    unused = set(measurement.final_state.without_gradient)
-    for part, step in itertools.zip_longest(measurement.warm_up.parts, profile.parts):
-        options = job.assignments[part.share].spec.built_in_options()
-        own = parameters_of(part, measurement)
-        stepped = [one for one in own if one.name not in unused]
-        for cost in parameter_costs(stepped, by_tensor, step or Breakdown(), options):
-            costs.setdefault(cost.name, cost)
-    for one in job.workload_info.parameters:
-        cost = costs.setdefault(one.name, ParameterCost(name=one.name, shape=one.shape, count=one.count))
-        if one.name in unused:
-            cost.ms = 0
-            cost.state_bytes = by_tensor[one.name]
-    return sorted(costs.values(), key=lambda cost: (-(cost.ms or 0), -(cost.state_bytes or 0)))
 
 
 def _guard_findings(result: OptimizerResult, measurement: Measurement) -> list[Finding]:

@@ -1,76 +1,178 @@
-"""From what a worker measured to one optimizer's result."""
+"""Build an optimizer's result from what its worker measured."""
 
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from profiler_suite import text
+from profiler_suite.analysis.events.allocations import step_temporaries
+from profiler_suite.analysis.events.breakdown import break_down_all
+from profiler_suite.analysis.events.quality import device_warnings
+from profiler_suite.analysis.events.retiming import TYPICAL_COST
+from profiler_suite.analysis.events.timeline import timelines
+from profiler_suite.analysis.events.unprofiled import Observations, remainder_warning
 from profiler_suite.analysis.findings import guards
+from profiler_suite.analysis.optimizer_profile import OptimizerProfile, profile_optimizer
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.analysis.timing.weights import covers
-from profiler_suite.measure.diagnosis import add_findings
+from profiler_suite.errors import TraceError
+from profiler_suite.measure.diagnosis import common_dtype, findings_of
 from profiler_suite.measure.measurement import Measurement
-from profiler_suite.measure.part_results import is_split, part_results, refreshes_of
+from profiler_suite.measure.part_results import is_split, parameter_costs_of, part_results, refreshes_of
 from profiler_suite.measure.protocol import NonFinite
-from profiler_suite.measure.trace_figures import add_profile
 from profiler_suite.results.analysis import OptimizerResult
-from profiler_suite.results.common import Finding, Memory, Timeline
+from profiler_suite.results.common import Breakdown, Finding, Memory, Timeline
 from profiler_suite.results.estimate import OptimizerEstimate
+from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.scopes import optimizer_steps
+from profiler_suite.trace.tree import Trace
 
 NOT_MEASURED = "interrupted before it was measured"
 MIN_TURNS = 2
 
 
+def timed_result(measurement: Measurement) -> OptimizerResult:
+    """Return the result as far as the timed steps give it: no ops, peak memory or findings."""
+    name = measurement.job.optimizer.name
+    turns, schedules = measurement.turns, measurement.schedules
+    final_state, warm_up = measurement.final_state, measurement.warm_up
+    if invalid := _why_invalid(measurement):
+        return OptimizerResult(name=name, status="invalid", turns=turns, error=invalid.message, findings=[invalid])
+    if measurement.failure or final_state is None or warm_up is None or len(turns) < MIN_TURNS:
+        return OptimizerResult(name=name, status="failed", turns=turns, error=str(measurement.failure or NOT_MEASURED))
+
+    times = StepTimes(turns, schedules)
+    timing = times.timing(warm_up.step_ms)
+    schedule = schedules[times.costliest_refresh() or 0]
+    passes = [sample.forward_backward_ms for turn in turns for sample in turn.samples]
+    passes_ms = statistics.median(known) if (known := [ms for ms in passes if ms is not None]) else None
+    built_ins = filter(None, (assignment.spec.built_in_options() for assignment in measurement.job.assignments))
+    return OptimizerResult(
+        name=name,
+        status="ok",
+        turns=turns,
+        time=timing,
+        schedule=schedule,
+        period=schedule.period,
+        refreshes=refreshes_of(measurement),
+        parts=part_results(measurement, timing) if is_split(measurement) else [],
+        memory=Memory(state_bytes=sum(final_state.by_part)),
+        forward_backward_ms=passes_ms,
+        training_step_share=None if passes_ms is None else timing.amortized_ms / (timing.amortized_ms + passes_ms),
+        batch_blocks=next((options.batch_blocks for options in built_ins), None),
+        tf32=final_state.tf32,
+        refresh_retries=final_state.refresh_retries,
+        warnings=[*warm_up.warnings, *_timing_warnings(measurement, times)],
+    )
+
+
 def full_result(measurement: Measurement, run: Path | None = None) -> tuple[OptimizerResult, list[Timeline]]:
-    """With its profile and findings. `run` is the folder that keeps the trace; without one there is no timeline."""
+    """Return the result with its profile and findings. `run` keeps the trace; without one there are no timelines."""
     result = timed_result(measurement)
     if result.status != "ok":
         return result, []
-    profile = add_profile(result, measurement, run)
-    add_findings(result, measurement, profile)
-    return result, profile.timelines
+    if run and measurement.trace_path and measurement.profiled:
+        result.trace = measurement.trace_path.relative_to(run).as_posix()
+    try:
+        trace = _read_trace(measurement)
+    except TraceError as error:
+        result.warnings.append(str(error))
+        trace = None
+    if trace is None:
+        result.parameters = parameter_costs_of(measurement, None)
+        result.findings = findings_of(result, measurement)
+        return result, []
+
+    profile = _profile(trace, result, measurement)
+    result = _with_profile(result, measurement, trace, profile)
+    training_step = None if result.forward_backward_ms is None else break_down_all(trace, profile.step.calls)
+    result.findings = findings_of(result, measurement, profile.ceilings, training_step)
+    return result, timelines(trace, [profile.kinds]) if run else []
 
 
-def timed_result(measurement: Measurement) -> OptimizerResult:
-    turns, failure = measurement.turns, measurement.failure
-    final_state, warm_up = measurement.final_state, measurement.warm_up
-    result = OptimizerResult(name=measurement.job.optimizer.name, status="ok", turns=turns)
-    if invalid := _why_invalid(measurement):
-        result.status = "invalid"
-        result.error = invalid.message
-        result.findings = [invalid]
-        return result
-    if failure or final_state is None or warm_up is None or len(turns) < MIN_TURNS:
-        result.status = "failed"
-        result.error = str(failure or NOT_MEASURED)
-        return result
+def _read_trace(measurement: Measurement) -> Trace | None:
+    """Return the worker's trace, or None if none was asked for."""
+    if measurement.trace_path is None:
+        return None
+    if not measurement.profiled:
+        cause = measurement.trace_problem or "the run was interrupted before it was profiled"
+        raise TraceError(f"ops and peak memory are unknown: {cause}")
+    try:
+        trace = read_trace(measurement.trace_path)
+        if not optimizer_steps(trace) or trace.partial:
+            raise TraceError("it is cut off" if optimizer_steps(trace) else "it holds no optimizer step")
+    except TraceError as error:
+        raise TraceError(f"its trace is unreadable, so ops and peak memory are unknown: {error}") from None
+    return trace
 
-    times = StepTimes(turns, measurement.schedules)
-    result.schedule = measurement.schedules[times.costliest_refresh() or 0]
-    result.period = result.schedule.period
-    result.time = times.timing(warm_up.step_ms)
-    result.memory = Memory(state_bytes=sum(final_state.by_part))
-    result.warnings = list(warm_up.warnings)
-    built_ins = filter(None, (share.spec.built_in_options() for share in measurement.job.assignments))
-    result.batch_blocks = next((options.batch_blocks for options in built_ins), None)
-    result.refreshes = refreshes_of(measurement)
-    result.parts = part_results(measurement, result.time) if is_split(measurement) else []
+
+def _profile(trace: Trace, timed: OptimizerResult, measurement: Measurement) -> OptimizerProfile:
+    assert timed.time is not None
+    job = measurement.job
+    observations = Observations(
+        timed.time.amortized_ms,
+        StepTimes(measurement.turns, measurement.schedules).by_kind(),
+        TYPICAL_COST,
+        measurement.op_readings,
+        measurement.line_readings,
+        folder=job.tree.folder if job.tree else Path.cwd(),
+    )
+    calls = optimizer_steps(trace)
+    name = max(calls, key=lambda name: trace.host.duration[calls[name]].sum())
+    ceilings = job.workload_info.ceilings.with_tf32() if timed.tf32 else job.workload_info.ceilings
+    return profile_optimizer(trace, name, lambda _, __, kinds: (kinds, observations), ceilings, common_dtype(job))
+
+
+def _with_profile(
+    timed: OptimizerResult, measurement: Measurement, trace: Trace, profile: OptimizerProfile
+) -> OptimizerResult:
+    assert timed.time and timed.memory and measurement.final_state
+    step, kinds = profile.step, profile.kinds
+    on_cuda = measurement.job.workload_info.environment.device != "cpu"
+    rises, allocations = step_temporaries(trace, kinds.steps, on_cuda)
+    lacks_refresh = timed.period != 1 and not kinds.refresh.any()
+    warnings = timed.warnings + trace.warnings + device_warnings(trace) + remainder_warning(step)
+    if measurement.has_many_tiny_ops:
+        warnings.append(
+            "its steps make so many small calls that their shapes were not recorded, so rates are unknown; "
+            "use fewer tensors to see them. TensorBoard gets so large a trace only from 'profsuite report'"
+        )
+    if lacks_refresh:
+        warnings.append("no refresh fell in the profiled window, so ops and phases cover plain steps only")
+    if on_cuda and step.device_busy_ms is None:
+        warnings.append("the profiler recorded no kernels (is CUPTI available?), so ops are ranked by host time")
+    return msgspec.structs.replace(
+        timed,
+        **{name: getattr(step, name) for name in Breakdown.__struct_fields__},
+        memory=Memory(
+            state_bytes=timed.memory.state_bytes,
+            peak_bytes=timed.memory.state_bytes + measurement.final_state.scratch_bytes + int(rises.max()),
+            allocations=float(kinds.weights @ allocations),
+        ),
+        parameters=parameter_costs_of(measurement, profile),
+        profiler_overhead=step.profiled_ms / (timed.time.plain_ms if lacks_refresh else timed.time.amortized_ms),
+        # The profiler slows the host and not the kernels, so the unprofiled step is the honest base.
+        gpu_utilization=step.device_busy_ms and min(1.0, step.device_busy_ms / timed.time.amortized_ms),
+        tf32=step.tf32 or timed.tf32,  # it may turn TF32 on only while it steps
+        warnings=warnings,
+    )
+
+
+def _timing_warnings(measurement: Measurement, times: StepTimes) -> Iterator[str]:
+    assert measurement.final_state is not None
     if sum(schedule.period > 1 for schedule in measurement.schedules) > len(times.extra_ms()):
-        result.warnings.append("no refresh could be told among the timed steps, so the time may lack it; state period:")
-    elif not covers((sample.due for turn in turns for sample in turn.samples), measurement.schedules):
-        result.warnings.append("plain steps and each refresh were not all seen apart, so their weights are approximate")
-    result.tf32, result.refresh_retries = final_state.tf32, final_state.refresh_retries
-    if result.refresh_retries:
-        result.warnings.append(
-            f"a decomposition failed and was redone {text.plural(result.refresh_retries, 'time')}, a matrix at a time "
+        yield "no refresh could be told among the timed steps, so the time may lack it; state period:"
+    elif not covers((sample.due for turn in measurement.turns for sample in turn.samples), measurement.schedules):
+        yield "plain steps and each refresh were not all seen apart, so their weights are approximate"
+    if retries := measurement.final_state.refresh_retries:
+        yield (
+            f"a decomposition failed and was redone {text.plural(retries, 'time')}, a matrix at a time "
             "or in float64, and the refresh's time includes that; raise epsilon"
         )
-    if unused := [text.code(name) for name in final_state.without_gradient]:
-        result.warnings.append(f"the loss gave no gradient to {text.listed(unused)}; use or freeze them")
-    passes = [s.forward_backward_ms for turn in turns for s in turn.samples if s.forward_backward_ms is not None]
-    if passes:
-        result.forward_backward_ms = statistics.median(passes)
-        result.training_step_share = result.time.amortized_ms / (result.time.amortized_ms + result.forward_backward_ms)
-    return result
+    if unused := [text.code(name) for name in measurement.final_state.without_gradient]:
+        yield f"the loss gave no gradient to {text.listed(unused)}; use or freeze them"
 
 
 def _why_invalid(measurement: Measurement) -> Finding | None:

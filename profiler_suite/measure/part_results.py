@@ -1,14 +1,19 @@
-"""A split optimizer's figures, part by part."""
+"""An optimizer's figures, part by part and parameter by parameter."""
 
 import math
 
 import msgspec
+import numpy as np
 
+from profiler_suite.analysis.attribution import parameter_costs
+from profiler_suite.analysis.events.breakdown import break_down_steps
+from profiler_suite.analysis.optimizer_profile import OptimizerProfile
 from profiler_suite.analysis.timing.step_times import StepTimes, of_parts
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.protocol import PartInfo
-from profiler_suite.results.analysis import Parameter, Refresh
-from profiler_suite.results.common import PartResult, Timing
+from profiler_suite.results.analysis import Parameter, ParameterCost, Refresh
+from profiler_suite.results.common import Breakdown, PartResult, Timing
+from profiler_suite.trace.scopes import part_scope, under
 
 
 def is_split(measurement: Measurement) -> bool:
@@ -81,3 +86,32 @@ def refreshes_of(measurement: Measurement) -> list[Refresh]:
         for index, ms in _times_of(position, measurement).extra_ms().items()
     ]
     return sorted(found, key=lambda refresh: -refresh.extra_ms / refresh.period)
+
+
+def parameter_costs_of(measurement: Measurement, profile: OptimizerProfile | None) -> list[ParameterCost]:
+    """Return each parameter's state and, where there is a profile, its time. The costliest come first."""
+    assert measurement.warm_up and measurement.final_state
+    job = measurement.job
+    state_bytes = measurement.final_state.by_tensor
+    unused = set(measurement.final_state.without_gradient)
+    costs: dict[str, ParameterCost] = {}
+    for position, part in enumerate(measurement.warm_up.parts):
+        step: Breakdown = profile.step if profile else Breakdown()
+        if profile and len(measurement.warm_up.parts) > 1:
+            step = _break_down_part(profile, position)
+        stepped = [parameter for parameter in parameters_of(part, measurement) if parameter.name not in unused]
+        for cost in parameter_costs(stepped, state_bytes, step, job.assignments[part.share].spec.built_in_options()):
+            costs.setdefault(cost.name, cost)
+    for parameter in job.workload_info.parameters:
+        name = parameter.name
+        cost = costs.setdefault(name, ParameterCost(name=name, shape=parameter.shape, count=parameter.count))
+        if name in unused:
+            cost.ms, cost.state_bytes = 0, state_bytes[name]
+    return sorted(costs.values(), key=lambda cost: (-(cost.ms or 0), -(cost.state_bytes or 0)))
+
+
+def _break_down_part(profile: OptimizerProfile, position: int) -> Breakdown:
+    trace, kinds = profile.timed_trace, profile.kinds
+    step_of = under(trace, kinds.steps)
+    scopes = np.flatnonzero(trace.named(part_scope(position).__eq__) & (step_of >= 0))
+    return break_down_steps(trace, scopes, kinds.weights[step_of[scopes]], kinds.refresh[step_of[scopes]])

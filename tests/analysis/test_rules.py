@@ -11,7 +11,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from profiler_suite.analysis.findings import diagnose as findings
 from profiler_suite.analysis.findings import guards
-from profiler_suite.analysis.findings.diagnose import BOTTLENECKS, TIME_RULES
 from profiler_suite.analysis.findings.drift import TimedStep, drift
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.factors import oversized_factor
@@ -238,7 +237,9 @@ def test_products_in_float64_are_named_where_the_parameters_are_narrower(tmp_pat
     events = [scope("Optimizer.step#X.step", 1, 50_000), op("aten::mm", 2, 49_000, *[[1000, 1000]] * 2, dtype="double")]
     trace = inspect_events(tmp_path, events)
     ceilings = Ceilings(matmul_gflops={"float32": 100, "float64": 50}, memory_gbps=20)
-    (finding,) = findings.diagnose(Evidence(trace.optimizer_steps[0], ceilings=ceilings, list_dtype=parameters))
+    (finding,) = findings.diagnose_optimizer(
+        Evidence(trace.optimizer_steps[0], ceilings=ceilings, list_dtype=parameters)
+    )
     assert (finding.id, "float32" in finding.remedy) == ("matmul_bound", advised)
     assert trace.ops[0].shapes == "1000×1000, 1000×1000 in float64"
 
@@ -247,7 +248,3 @@ def test_a_loop_of_small_calls_is_named_by_its_op_and_shape(tmp_path):
     loop = [op("aten::mul", 20 * n, 4, [128]) for n in range(1, 100)]
     (finding,) = inspect_events(tmp_path, [scope("Optimizer.step#X.step", 1, 2000), *loop]).findings
     assert finding.message.endswith("of the optimizer step, for 99 op calls, such as 99 of `aten::mul` on 128.")
-
-
-def test_every_rule_about_time_can_be_the_main_finding():
-    assert set(BOTTLENECKS) == {rule.__name__ for rule in TIME_RULES} | {"largest_cost"}

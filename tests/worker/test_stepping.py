@@ -6,8 +6,7 @@ from helpers import by_name, ids
 from simulated import built, measured, scripted
 
 from profiler_suite import ConfigError, inspect_trace
-from profiler_suite.measure.diagnosis import add_findings
-from profiler_suite.measure.trace_figures import Profile
+from profiler_suite.measure.optimizer_result import full_result
 
 
 @pytest.mark.parametrize(("ms", "steps"), [(0.1, 40), (4, 13), (100, 5), (200, 2)])
@@ -31,15 +30,13 @@ def test_a_refresh_is_found_and_weighted(op):
 
 @pytest.mark.parametrize(("growth_ms", "drifts"), [(0.05, True), (0, False)])
 def test_steps_that_grow_slower_are_found(growth_ms, drifts):
-    result, measurement = measured(scripted(ms=5, growth_ms=growth_ms), rounds=10)
-    add_findings(result, measurement, Profile())
+    result, _ = full_result(measured(scripted(ms=5, growth_ms=growth_ms), rounds=10)[1])
     assert ("drift" in ids(result)) == drifts
 
 
 def test_a_tensor_that_the_loss_never_reaches_is_named_and_costs_no_time():
     model = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4, bias=False) for name in ("used", "spare")})
-    result, measurement = measured(scripted(), (model, lambda: model.used.weight.sum()))
-    add_findings(result, measurement, Profile())
+    result, _ = full_result(measured(scripted(), (model, lambda: model.used.weight.sum()))[1])
     assert result.warnings == ["the loss gave no gradient to `spare.weight`; use or freeze them"]
     assert by_name(result.parameters)["spare.weight"].ms == 0
 

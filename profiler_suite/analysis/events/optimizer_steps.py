@@ -1,28 +1,22 @@
-"""Each optimizer in a trace: its share of the step, and its plain and refresh steps."""
+"""Tell an optimizer's plain steps from its refresh steps in a trace."""
 
 import itertools
 import re
 from dataclasses import dataclass, replace
 
-import msgspec
 import numpy as np
 
 from profiler_suite.analysis.events.calls import NS_PER_MS
-from profiler_suite.analysis.events.communication import communication_ms, split_step
 from profiler_suite.analysis.events.compiling import compilations
-from profiler_suite.analysis.events.quality import MAX_MISSING_SHARE, lacks_many_kernels, without_kernels
-from profiler_suite.analysis.events.runtime import runs_tf32
+from profiler_suite.analysis.events.quality import without_kernels
 from profiler_suite.analysis.op_kinds import WAITING, is_decomposition
 from profiler_suite.analysis.timing.periods import Periods, SeenStep, find_periods
 from profiler_suite.analysis.timing.weights import StepKind, step_weights
 from profiler_suite.results.analysis import Schedule
-from profiler_suite.results.common import Breakdown
-from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.text import listed, plural
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, sum_by
-from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.scopes import REFRESH, event_phases, under
 from profiler_suite.trace.tree import Trace
@@ -43,6 +37,7 @@ class StepKinds:
     note: str
     costliest: int = 0  # of the schedules
     turns: Array | None = None  # of each step, where several optimizers of one class step in an iteration
+    unprofiled_refresh_ms: float | None = None  # of a refresh that was timed, but that the trace lacks
 
     @property
     def refresh(self) -> Mask:
@@ -158,52 +153,3 @@ def _seen_steps(trace: Trace, calls: Array, turns: Array) -> list[SeenStep]:
     ns = np.maximum(trace.host.duration[calls], trace.total_device_ns[calls] if len(trace.device) else 0)
     ms = sum_by(turns, ns, count) / NS_PER_MS
     return [SeenStep(*step) for step in zip(by_step, ms.tolist(), marked.tolist(), strict=True)]
-
-
-def summarize_optimizer(
-    trace: Trace, name: str, calls: Array, kinds: StepKinds, breakdown: Breakdown, timed: Trace
-) -> OptimizerStep:
-    """`timed` is the trace that the breakdown was made from: this one, or this one without the profiler's cost."""
-    host, markers = trace.host, trace.step_markers
-    cpu_ns = host.duration[calls]
-    device_ns = trace.total_device_ns[calls] if len(trace.device) else np.zeros(len(calls))
-    split = split_step(trace, kinds.steps, kinds.weights)
-    result = OptimizerStep(
-        **msgspec.structs.asdict(breakdown),
-        name=name,
-        calls=len(calls),
-        total_cpu_us=float(cpu_ns.sum()) / 1000,
-        device_us=float(device_ns.sum()) / 1000,
-        period=kinds.period,
-        period_note=kinds.note,
-        communication_ms=communication_ms(timed, kinds.steps, kinds.weights, split),
-        split=split,
-        tf32=runs_tf32(trace, kinds.steps),
-    )
-    marker = enclosing(host.start[calls], host.start[markers], host.end[markers])
-    if (marker >= 0).any():
-        result.step_share = min(1.0, float(cpu_ns[marker >= 0].sum() / max(1, host.duration[markers].sum())))
-    elif trace.span_ns:
-        result.step_share = min(1.0, float(cpu_ns.sum() / trace.span_ns))
-    # Kernels launched before the recording began belong to a step that it does not hold.
-    if launched_ns := trace.device.duration[trace.launch >= 0].sum():
-        result.device_share = float(device_ns.sum() / launched_ns)
-    _note_missing_kernels(trace, calls, kinds, result)
-    cost = trace.total_device_ns if breakdown.ranked_by == "device" else timed.host.duration
-    ms = lookup(cost, kinds.steps) / NS_PER_MS
-    result.plain_ms = float(ms[~kinds.refresh].mean()) if not kinds.refresh.all() else None
-    with_costliest = [index for index, kind in enumerate(kinds.kinds) if kinds.costliest in kind]
-    fewest = min((len(kinds.kinds[index]) for index in with_costliest), default=0)
-    alone = [index for index in with_costliest if len(kinds.kinds[index]) == fewest]
-    result.refresh_ms = float(ms[alone].mean()) if alone else None
-    return result
-
-
-def _note_missing_kernels(trace: Trace, calls: Array, kinds: StepKinds, result: OptimizerStep) -> None:
-    if len(lost := without_kernels(trace)) == 0:
-        return
-    result.calls_missing_kernels = len(set(under(trace, calls)[lost].tolist()) - {-1})
-    lacking = lookup(kinds.weights, under(trace, kinds.steps)[lost], 0).sum()
-    result.is_lower_bound = bool(lacking > MAX_MISSING_SHARE * result.launches)
-    if lacks_many_kernels(trace):
-        result.device_share = None

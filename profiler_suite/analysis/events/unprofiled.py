@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from profiler_suite import text
@@ -45,6 +46,7 @@ class Observations:
     lines: list[LineReading] = field(default_factory=list)
     why_no_lines: str | None = None
     line_doubts: list[str] = field(default_factory=list)
+    folder: Path = field(default_factory=Path)  # source files under it are named from there
 
 
 def by_kind(readings: Iterable[AnyReading], seen: Observations, kinds: StepKinds) -> dict[StepKind, list[AnyReading]]:

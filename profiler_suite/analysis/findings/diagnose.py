@@ -1,6 +1,6 @@
-"""Applying the rules, and ordering what they find."""
+"""Apply the rules, and put what they find in order."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -14,65 +14,79 @@ from profiler_suite.results.common import Breakdown, Finding
 
 Rule = Callable[[Evidence], Finding | None]
 
-TIME_RULES: tuple[Rule, ...] = (
-    waits.communication_bound,
-    bottlenecks.refresh_dominates,
-    slow_op,
-    oversized_factor,
-    bottlenecks.dispatch_bound,
-    waits.host_sync,
-    bottlenecks.copy_overhead,
-    bottlenecks.matmul_bound,
-    bottlenecks.memory_bound,
-)
-# The findings that can be an optimizer's main one, in words.
-BOTTLENECKS = {
-    "communication_bound": "communication",
-    "refresh_dominates": "the refresh",
-    "slow_op": "an op that is far too slow",
-    "oversized_factor": "a few large parameters",
-    "dispatch_bound": "Python and dispatch",
-    "host_sync": "waiting for the device",
-    "copy_overhead": "copies",
-    "matmul_bound": "matrix products",
-    "memory_bound": "memory bandwidth",
-    "largest_cost": "no single cause",
+# The rules about where a step's time goes, each with the words for its cause. A rule is named as its finding's id.
+TIME_RULES: dict[Rule, str] = {
+    waits.communication_bound: "communication",
+    bottlenecks.refresh_dominates: "the refresh",
+    slow_op: "an op that is far too slow",
+    oversized_factor: "a few large parameters",
+    bottlenecks.dispatch_bound: "Python and dispatch",
+    waits.host_sync: "waiting for the device",
+    bottlenecks.copy_overhead: "copies",
+    bottlenecks.matmul_bound: "matrix products",
+    bottlenecks.memory_bound: "memory bandwidth",
 }
-GUARD_IDS = ("noisy", "drift", "leak")  # they put a figure in doubt
+BOTTLENECKS = {rule.__name__: words for rule, words in TIME_RULES.items()} | {"largest_cost": "no single cause"}
+GUARD_IDS = ("noisy", "drift", "leak")  # these findings put a figure in doubt
 
 
-def worth_reporting(found: Iterable[Finding | None], step_ms: float) -> list[Finding]:
-    return by_saving(finding for finding in found if finding and not _is_trivial(finding, step_ms))
+def assemble_findings(
+    optimizers: Iterable[Evidence],
+    others: Iterable[Finding | None],
+    training_step: Evidence | None = None,
+    steps_inside: Sequence[Breakdown] = (),
+) -> list[Finding]:
+    """Return all the findings of one result, the largest saving first.
 
-
-def _is_trivial(finding: Finding, step_ms: float) -> bool:
-    # A long wait also keeps the host from queueing the next step's work, which this step's saving does not show.
-    return finding.id != "host_sync" and finding.saving_ms is not None and finding.saving_ms < TRIVIAL_SHARE * step_ms
-
-
-def diagnose(evidence: Evidence, rules: Iterable[Rule] = TIME_RULES) -> list[Finding]:
-    return worth_reporting((rule(evidence) for rule in rules if evidence.step.ranked_ms), evidence.step_ms)
+    `others` come from rules that need more than a profile. `training_step` is searched for slow ops outside the
+    optimizers' `steps_inside`; if it holds no optimizer, every rule is applied to it.
+    """
+    findings = [finding for evidence in optimizers for finding in diagnose_optimizer(evidence)]
+    if training_step:
+        findings += _outside(training_step, steps_inside) if steps_inside else _apply(TIME_RULES, training_step)
+    findings += filter(None, others)
+    return sorted(findings, key=lambda finding: (-(finding.saving_ms or 0), -_step_share(finding)))
 
 
 def diagnose_optimizer(evidence: Evidence) -> list[Finding]:
-    """Wherever there is a profile, one finding is about its largest cost."""
+    """Apply the rules to one optimizer's step. Wherever there is a profile, one finding names its largest cost."""
     if by_line := costliest_line(evidence):
-        return [by_line]
-    findings = diagnose(evidence)
-    fallback = largest_cost(evidence, max(map(_step_share, findings), default=0))
-    return by_saving([*findings, *([fallback] if fallback else [])])
+        findings = [by_line]
+    else:
+        findings = _apply(TIME_RULES, evidence)
+        findings += filter(None, [largest_cost(evidence, max(map(_step_share, findings), default=0))])
+    return findings + waits.nearby_sync(evidence) + waits.earlier_collectives(evidence)
 
 
-def outside_optimizer(whole: Evidence, optimizers: Iterable[Breakdown]) -> list[Finding]:
-    """Slow ops in the rest of the training step, such as the backward pass."""
-    theirs = {(op.name, i.signature) for step in optimizers for op in step.ops for i in op.inputs}
-    ops = [
-        msgspec.structs.replace(op, inputs=inputs, calls=sum(i.calls for i in inputs))
-        for op in whole.step.ops
-        if (inputs := [i for i in op.inputs if (op.name, i.signature) not in theirs])
+def main_finding(findings: Iterable[Finding]) -> Finding | None:
+    """Return the finding about the largest part of the optimizer's step."""
+    causes = (finding for finding in findings if finding.id in BOTTLENECKS and not finding.outside_optimizer)
+    return max(causes, key=_step_share, default=None)
+
+
+def worth_reporting(findings: Iterable[Finding | None], step_ms: float) -> list[Finding]:
+    """Leave out the findings whose saving is trivial beside the step."""
+    # A long wait also keeps the host from queueing the next step's work, which this step's saving does not show.
+    return [
+        finding
+        for finding in filter(None, findings)
+        if finding.id == "host_sync" or finding.saving_ms is None or finding.saving_ms >= TRIVIAL_SHARE * step_ms
     ]
-    rest = replace(whole, step=msgspec.structs.replace(whole.step, ops=ops))
-    findings = diagnose(rest, [slow_op])
+
+
+def _apply(rules: Iterable[Rule], evidence: Evidence) -> list[Finding]:
+    return worth_reporting((rule(evidence) for rule in rules if evidence.step.ranked_ms), evidence.step_ms)
+
+
+def _outside(training_step: Evidence, steps_inside: Sequence[Breakdown]) -> list[Finding]:
+    """Find slow ops in the rest of the training step, such as the backward pass."""
+    inside = {(op.name, inputs.signature) for step in steps_inside for op in step.ops for inputs in op.inputs}
+    ops = [
+        msgspec.structs.replace(op, inputs=outside, calls=sum(inputs.calls for inputs in outside))
+        for op in training_step.step.ops
+        if (outside := [inputs for inputs in op.inputs if (op.name, inputs.signature) not in inside])
+    ]
+    findings = _apply([slow_op], replace(training_step, step=msgspec.structs.replace(training_step.step, ops=ops)))
     for finding in findings:
         finding.message = f"Outside the optimizer, {finding.message}"
         finding.outside_optimizer = True
@@ -81,13 +95,3 @@ def outside_optimizer(whole: Evidence, optimizers: Iterable[Breakdown]) -> list[
 
 def _step_share(finding: Finding) -> float:
     return finding.evidence.get("step_share", 0)
-
-
-def by_saving(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: (-(finding.saving_ms or 0), -_step_share(finding)))
-
-
-def main_finding(findings: Iterable[Finding]) -> Finding | None:
-    """The one about the largest part of the optimizer's step."""
-    own = (finding for finding in findings if finding.id in BOTTLENECKS and not finding.outside_optimizer)
-    return max(own, key=_step_share, default=None)

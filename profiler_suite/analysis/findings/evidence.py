@@ -7,7 +7,7 @@ from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
 from profiler_suite.analysis.op_kinds import OpKind, op_kind
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, Timing
-from profiler_suite.results.inspection import StepSplit
+from profiler_suite.results.inspection import NearbyWait, StepSplit
 
 TRIVIAL_SHARE = 0.05
 
@@ -25,6 +25,7 @@ class Evidence:
     parameter_bytes: int = 0
     communication_ms: float = 0.0
     split: StepSplit | None = None
+    nearby_waits: list[NearbyWait] = field(default_factory=list)
     launching_share_of_idle: float = 1.0  # the rest has a cause that fewer calls would not touch
     torch_version: str | None = None
     optimizer: str = ""  # its class or the built-in's name; of the costliest part

@@ -10,7 +10,7 @@ from profiler_suite.analysis.findings.evidence import TRIVIAL_SHARE, Evidence, s
 from profiler_suite.analysis.findings.remedies import MOSTLY, Remedy, finding
 from profiler_suite.analysis.op_kinds import OpKind, op_kind
 from profiler_suite.results.common import Finding, Op, Wait
-from profiler_suite.results.inspection import Collective, NearbyWait
+from profiler_suite.results.inspection import Collective
 
 READ_ALL_RANKS = "Run 'profsuite inspect' on all ranks' traces. "
 LARGE_COMMUNICATION_SHARE = 0.2
@@ -125,8 +125,9 @@ def _version(e: Evidence) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", e.torch_version or "")[:2]))
 
 
-def nearby_sync(e: Evidence, waits: list[NearbyWait]) -> list[Finding]:
-    """One finding for each reason."""
+def nearby_sync(e: Evidence) -> list[Finding]:
+    """Find waits for the device just outside the step, as clipping causes. Each reason gets one finding."""
+    waits = e.nearby_waits
     found = []
     for reason in dict.fromkeys(wait.reason for wait in waits):
         own = [wait for wait in waits if wait.reason == reason]

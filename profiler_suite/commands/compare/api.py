@@ -10,6 +10,7 @@ from profiler_suite.analysis.ratios import Conditions, Ratio, stored_ratio
 from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace
 from profiler_suite.commands.compare.changes import are_timed_alike
 from profiler_suite.commands.compare.judge import Limits, judge, overall
+from profiler_suite.commands.compare.trace_costs import comparable_costs
 from profiler_suite.commands.compare.traces import diff_traces
 from profiler_suite.commands.compare.workload_difference import workload_difference
 from profiler_suite.commands.inspect.api import inspect_files, require_whole
@@ -100,7 +101,7 @@ def _open(run: Run, what: str, notes: list[str]) -> Analysis | list[AnalyzedTrac
 
 
 def _read(path: Path | None, name: str, notes: list[str]) -> AnyDocument | list[AnalyzedTrace]:
-    request = TraceOptions(with_costs=True)
+    request = TraceOptions(extract=comparable_costs)
     if path and (path.name == store.RESULTS or not os.path.exists(path)):  # noqa: PTH110
         return store.load(path)
     if path and path.is_dir():

@@ -11,14 +11,13 @@ from profiler_suite.analysis.events.breakdown import break_down_weighted
 from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.communication import Collectives, collectives_in
 from profiler_suite.analysis.events.compiling import compilations
-from profiler_suite.analysis.events.optimizer_steps import StepKinds
 from profiler_suite.analysis.events.quality import without_kernels
 from profiler_suite.analysis.events.shapes import NOT_RECORDED
 from profiler_suite.analysis.events.step_windows import Steps, steps_in
 from profiler_suite.analysis.op_kinds import is_host_collective
+from profiler_suite.analysis.optimizer_profile import OptimizerProfile
 from profiler_suite.commands.compare.changes import Costs, op_costs, summed
 from profiler_suite.commands.compare.trace_changes import OptimizerCosts, TraceCosts
-from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup
 from profiler_suite.trace.intervals import enclosing
@@ -30,7 +29,7 @@ _NUMBERING = (
     (re.compile(r"^(Torch-Compiled Region|## Call CompiledFxGraph).*"), r"\1"),
 )
 
-Optimizers = list[tuple[OptimizerStep, StepKinds]]
+Optimizers = list[OptimizerProfile]
 
 
 @dataclass
@@ -75,7 +74,8 @@ def _step_weights(trace: Trace, steps: Steps, optimizers: Optimizers) -> Array:
     cycles = [1]
     calls = optimizer_steps(trace)
     unsteady = [without_kernels(trace), compilations(trace)]
-    for step, kinds in optimizers:
+    for profile in optimizers:
+        step, kinds = profile.step, profile.kinds
         apart = np.diff(np.unique(own := step_of[calls[step.name]])[int((own < 0).any()) :])
         cadence = int(apart[0]) if len(apart) and (apart == apart[0]).all() else 1
         cycles += [cadence * (one.period if one.known else 1) for one in kinds.schedules]
@@ -105,7 +105,8 @@ def _costs(
     ms = float(weights @ (end - start)) / NS_PER_MS
     costs = TraceCosts(ms, busy_ms, communication_ms, exposed_ms, ops, _kernel_costs(trace, device_weight))
     all_calls = optimizer_steps(trace)
-    for step, kinds in optimizers:
+    for profile in optimizers:
+        step, kinds = profile.step, profile.kinds
         is_inside = under(trace, calls := all_calls[step.name]) >= 0
         if len(trace.device):
             launched = lookup(is_inside, trace.launch, False).astype(np.bool_)

@@ -80,8 +80,8 @@ def _caveats(change: StepChange, base: TraceResult, new: TraceResult) -> Iterato
 
 
 def _comparable(one: AnalyzedTrace) -> ComparableCosts:
-    assert one.costs is not None
-    return one.costs
+    assert isinstance(one.extracted, ComparableCosts)
+    return one.extracted
 
 
 def _paired(

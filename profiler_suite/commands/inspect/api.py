@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from profiler_suite import text
-from profiler_suite.analysis.findings.diagnose import by_saving
+from profiler_suite.analysis.findings.diagnose import assemble_findings
 from profiler_suite.analysis.ranks import compare_ranks, missing_ranks
 from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace
 from profiler_suite.commands.inspect.cycles import longest_cycle
@@ -82,7 +82,7 @@ def inspect_files(
     named = [text.encodable(str(path or STANDARD_INPUT)) for path, is_named in found.files.items() if is_named]
     if len(examined) > 1 or examined[0].result.path not in named:  # one rank may be asked for on its own
         inspection.warnings += missing_ranks(inspection.traces)
-    if not request.with_costs:
+    if not request.extract:
         _join_ranks(inspection, examined)
     return inspection, examined
 
@@ -119,7 +119,7 @@ def _join_ranks(inspection: Inspection, examined: list[AnalyzedTrace]) -> None:
     inspection.warnings += [f"{doubt}, so no rank is named as the slowest" for doubt in doubts[:1]]
     if finding := compare_ranks(inspection, ranked, records, may_name_slowest=not doubts):
         trace = next(trace for trace in ranked if trace.rank == inspection.slowest_rank)
-        trace.findings = by_saving([*trace.findings, finding])
+        trace.findings = assemble_findings([], [*trace.findings, finding])
 
 
 def _examine_file(path: Path | None, request: TraceOptions, parts: int | None, scratch: Path | None) -> list[Outcome]:
@@ -136,7 +136,7 @@ def _examine_source(source: Source, request: TraceOptions, parts: int | None, sc
     try:
         with source.copied_to(copy) if copy else contextlib.nullcontext():
             trace = read_source(source, parts=parts)
-        is_alone = request.with_costs or (parts is None and source.file is not None)
+        is_alone = request.extract is not None or (parts is None and source.file is not None)
         examined = analyze_trace(trace, text.encodable(source.name), replace(request, as_rank=not is_alone))
     except TraceError as error:
         return error

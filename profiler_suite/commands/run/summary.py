@@ -11,17 +11,16 @@ import torch
 from profiler_suite import text
 from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.communication import with_waits_as_ops
-from profiler_suite.analysis.events.line_times import add_lines
-from profiler_suite.analysis.events.optimizer_steps import StepKinds, step_kinds, summarize_optimizer, with_whole_calls
+from profiler_suite.analysis.events.optimizer_steps import StepKinds
 from profiler_suite.analysis.events.retiming import TYPICAL_COST, EventCost, OpReading
-from profiler_suite.analysis.events.unprofiled import Observations, remainder_warning, without_profiler
+from profiler_suite.analysis.events.unprofiled import Observations, remainder_warning
 from profiler_suite.analysis.findings import guards
-from profiler_suite.analysis.findings.diagnose import by_saving
+from profiler_suite.analysis.findings.diagnose import assemble_findings
 from profiler_suite.analysis.findings.drift import STRETCHES, TimedStep, drift
 from profiler_suite.analysis.findings.long_runs import late_slowdown, recompiles
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.analysis.timing.periodic_steps import rare_period
-from profiler_suite.analysis.trace_result import AnalyzedTrace, OptimizerAnalysis, TraceOptions, analyze_trace
+from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace
 from profiler_suite.commands.run.other_time import OtherTime, other_time_in
 from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.commands.run.step_probes import OptimizerSteps
@@ -64,21 +63,20 @@ def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tu
     result.training = training_times(seen, rest, result.optimizer_steps)
     result.training.profiler_overhead = _profiler_overhead(seen, result)
     result.warnings += warnings + _window_warnings(seen, ending) + _doubts(seen, result, result.training)
-    result.findings = _invalid(seen) + by_saving(_with_whole_run(seen, result, result.training))
+    result.findings = _invalid(seen) + assemble_findings([], _with_whole_run(seen, result, result.training))
     return ScriptRun(created=store.now(), traces=[result], top_k=seen.plan.top_k), {path: examined.timelines}
 
 
 def _examine_window(seen: Recorder, path: str, may_measure: bool) -> tuple[AnalyzedTrace, OtherTime]:
     trace = read_trace(seen.window.trace.path, parts=1)
-    current_settings = {name: s.current_settings for name, s in seen.by_scope.items()}
-    cost, ceilings = (_event_cost(seen), _ceilings(seen)) if may_measure else (TYPICAL_COST, None)
-    examined = analyze_trace(
-        trace,
-        path,
-        TraceOptions(None, ceilings, True, current_settings, torch.__version__),
-        functools.partial(_analyze, seen, cost),
+    options = TraceOptions(
+        observe=functools.partial(_observe, seen, _event_cost(seen) if may_measure else TYPICAL_COST),
+        ceilings=_ceilings(seen) if may_measure else None,
+        current_settings={name: steps.current_settings for name, steps in seen.by_scope.items()},
+        torch_version=torch.__version__,
+        with_timelines=True,
     )
-    return examined, other_time_in(with_waits_as_ops(trace))
+    return analyze_trace(trace, path, options), other_time_in(with_waits_as_ops(trace))
 
 
 def _event_cost(seen: Recorder) -> EventCost:
@@ -98,25 +96,19 @@ def _ceilings(seen: Recorder) -> Ceilings | None:
         return None  # the model may have left too little memory
 
 
-def _analyze(seen: Recorder, cost: EventCost, trace: Trace, name: str, calls: Array) -> OptimizerAnalysis:
-    kinds = step_kinds(trace, name, calls)
-    steps = seen.by_scope.get(name)
-    call_ms = seen.totals.call_ms.get(name, ())
+def _observe(
+    seen: Recorder, cost: EventCost, trace: Trace, name: str, kinds: StepKinds
+) -> tuple[StepKinds, Observations]:
+    """Return what the whole run showed of an optimizer's steps, beyond the window's trace."""
     observations = Observations(None, {}, cost, why_no_lines="it was not watched")
-    missed = None
-    if steps is not None:
-        kinds, missed = _with_rare_refresh(kinds, steps, np.asarray(call_ms))
+    if steps := seen.by_scope.get(name):
+        kinds = _with_rare_refresh(kinds, steps, np.asarray(seen.totals.call_ms.get(name, ())), seen.window.wanted)
         observations = steps.observations(seen.timing.call_ms.get(name, ()), kinds, cost)
         observations.ops = _where_window_is_slow(steps.light, trace, kinds)
+        observations.folder = seen.plan.started_in
     if seen.device.type != "cpu" and not len(trace.device):
         observations = Observations(None, {}, cost, why_no_lines="no kernels were recorded, so lines have no cost")
-    kinds = with_whole_calls(trace, kinds)
-    breakdown, timed_trace = without_profiler(trace, kinds, observations)
-    add_lines(breakdown, kinds, observations, seen.plan.started_in)
-    step = summarize_optimizer(trace, name, calls, kinds, breakdown, timed_trace)
-    if missed:
-        _note_missed_refresh(step, missed, np.asarray(call_ms), seen.window.wanted)
-    return step, kinds
+    return kinds, observations
 
 
 def _where_window_is_slow(light: list[OpReading], trace: Trace, kinds: StepKinds) -> list[OpReading]:
@@ -129,33 +121,29 @@ def _where_window_is_slow(light: list[OpReading], trace: Trace, kinds: StepKinds
     return kept
 
 
-def _with_rare_refresh(kinds: StepKinds, steps: OptimizerSteps, call_ms: Array) -> tuple[StepKinds, range | None]:
-    """The whole run's times tell a period that is longer than the window. Also returns a beat that it holds none of."""
+def _with_rare_refresh(kinds: StepKinds, steps: OptimizerSteps, call_ms: Array, window: int) -> StepKinds:
+    """Add a period that is longer than the window, if the whole run's times show one."""
     if steps.schedules is None or len(kinds.schedules) > 1:
-        return kinds, None
+        return kinds
     (schedule,) = kinds.schedules
     if schedule.known and schedule.period > 1:
-        return kinds, None
+        return kinds
     in_window = schedule.steady_from + kinds.kinds.index((0,)) if not schedule.known and kinds.turns is None else None
-    beat = rare_period(call_ms, None if in_window is None else steps.before_window + in_window - 1)
-    if beat is None or (in_window is None and kinds.refresh.any()):
-        return kinds, None
-    offset = (beat.start + 1 - steps.before_window) % beat.step
-    steps.schedules = [Schedule(period=beat.step, offset=offset, refresh_share=1 / beat.step, source="time")]
-    if in_window is None:
-        return kinds, beat
-    note = f"a refresh every {beat.step:,} steps, as the whole run's times show; the window holds one"
-    return replace(kinds, schedules=list(steps.schedules), period=beat.step, note=note), None
-
-
-def _note_missed_refresh(step: OptimizerStep, beat: range, call_ms: Array, window: int) -> None:
-    step.period = beat.step
-    step.refresh_ms = float(np.nanmean(call_ms[beat]))
-    skip = max(0, next(turn for turn in beat if turn >= window // 2) - window // 2)
-    step.period_note = (
-        f"the whole run's times show a refresh every {beat.step:,} steps, whose ops the window lacks; "
+    refreshes = rare_period(call_ms, None if in_window is None else steps.before_window + in_window - 1)
+    if refreshes is None or (in_window is None and kinds.refresh.any()):
+        return kinds
+    period = refreshes.step
+    offset = (refreshes.start + 1 - steps.before_window) % period
+    steps.schedules = [Schedule(period=period, offset=offset, refresh_share=1 / period, source="time")]
+    if in_window is not None:
+        note = f"a refresh every {period:,} steps, as the whole run's times show; the window holds one"
+        return replace(kinds, schedules=list(steps.schedules), period=period, note=note)
+    skip = next(step for step in refreshes if step >= window // 2) - window // 2
+    note = (
+        f"the whole run's times show a refresh every {period:,} steps, whose ops the window lacks; "
         f"`--skip {skip}` would profile one"
     )
+    return replace(kinds, period=period, note=note, unprofiled_refresh_ms=float(np.nanmean(call_ms[refreshes])))
 
 
 def _lingering_profiler(seen: Recorder) -> list[str]:
@@ -223,7 +211,7 @@ def _invalid(seen: Recorder) -> list[Finding]:
     return [guards.no_op_step(profiled)] if profiled and not seen.moved else []
 
 
-def _with_whole_run(seen: Recorder, result: TraceResult, times: TrainingTimes) -> list[Finding]:
+def _with_whole_run(seen: Recorder, result: TraceResult, times: TrainingTimes) -> list[Finding | None]:
     """The window's findings, and those that only the whole run can give."""
     stretches, _ = seen.totals.steady()
     # The rest of the iteration serves as the probe.
@@ -238,4 +226,4 @@ def _with_whole_run(seen: Recorder, result: TraceResult, times: TrainingTimes) -
         guards.leak(seen.state_samples[1:]),
         guards.profiler_distortion(times.profiler_overhead, all(step.adds_up for step in result.optimizer_steps)),
     )
-    return [one for one in result.findings if not (again and one.id == again.id)] + [one for one in found if one]
+    return [one for one in result.findings if not (again and one.id == again.id)] + list(found)

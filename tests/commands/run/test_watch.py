@@ -141,7 +141,7 @@ def test_watch_keeps_the_ops_of_a_compiled_step_and_says_that_it_has_no_lines(tm
 
 def test_work_that_the_window_missed_is_a_remainder_and_not_given_to_its_ops(tmp_path, simulated_clock, monkeypatch):
     monkeypatch.setattr(
-        "profiler_suite.commands.run.summary.without_profiler", lambda *args: seen.append(args[2]) or real(*args)
+        "profiler_suite.analysis.optimizer_profile.without_profiler", lambda *args: seen.append(args[2]) or real(*args)
     )
     model, seen, real = torch.nn.Linear(8, 1), [], without_profiler
     with watch(optimizer := Refreshing(model.parameters(), period=20), skip=1, steps=3, out=tmp_path) as watched:

@@ -1,6 +1,7 @@
 """What kind of work an op does, by its name."""
 
 import functools
+import re
 from enum import Enum, auto
 
 from profiler_suite.preconditioners.blocking import SHARED_REFRESH
@@ -48,6 +49,8 @@ _BOOKKEEPING = _words(
     "permute movedim expand expand_as squeeze unsqueeze flatten unflatten diagonal detach alias empty empty_like "
     "empty_strided new_empty resize resolve_conj result_type item local_scalar_dense lift_fresh"
 )
+_LINEAR_ALGEBRA = re.compile(r"linalg_(?!vector_norm|check_errors|cross).*|cholesky.*|triangular_solve|ormqr")
+_ORDERING = re.compile(r"sort|topk|kthvalue|(nan)?median|fft_.*")
 _COMPILED = (COMPILED_GRAPH, "triton_")
 _ENTERS_COMPILED = ("Torch-Compiled Region", "TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher ")
 _FAMILIES = {
@@ -72,6 +75,18 @@ def routine_name(op: str) -> str:
 
 def is_decomposition(op: str) -> bool:
     return routine_name(op) in DECOMPOSITIONS
+
+
+@functools.cache
+def is_linear_algebra(op: str) -> bool:
+    """Whether the op decomposes a matrix, solves with it or computes a function of it, and so needs all its rows."""
+    return is_decomposition(op) or bool(_LINEAR_ALGEBRA.fullmatch(base_name(op)))
+
+
+@functools.cache
+def is_ordering(op: str) -> bool:
+    """Whether each of the op's results may depend on any of its inputs, as in a sort or a Fourier transform."""
+    return bool(_ORDERING.fullmatch(base_name(op)))
 
 
 def is_communication(op: str) -> bool:

@@ -2,12 +2,13 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from profiler_suite.analysis import op_kinds as families
 from profiler_suite.analysis.events.shapes import dtype_and_bytes, list_shapes, tensor_shapes
-from profiler_suite.analysis.op_kinds import OpKind, base_name, is_foreach, op_kind
+from profiler_suite.analysis.op_kinds import OpKind, base_name, is_foreach, op_kind, routine_name
 from profiler_suite.config.schema import ITEM_BYTES
 
 
@@ -44,7 +45,7 @@ def _count(op: str, dims: list[Any], sizes: list[int], item: int) -> tuple[float
     if kind is OpKind.PRODUCT:
         flops, elements = _product(name, dims)
     elif kind is OpKind.DECOMPOSITION:
-        flops, elements = _decomposition(name.removeprefix("linalg_").removesuffix("_ex"), dims[0])
+        flops, elements = math.prod(dims[0][:-2]) * decomposition_flops(op, dims[0]), 2 * math.prod(dims[0])
     elif name == "convolution_backward":
         grad, source, weight = dims[:3]
         flops = 4 * math.prod(grad) * math.prod(weight[1:])  # the gradients of both input and weight
@@ -83,12 +84,12 @@ def _product(name: str, dims: list[Any]) -> tuple[float, float]:
     return 2 * batch * rows * inner * columns, elements
 
 
-def _decomposition(name: str, shape: list[int]) -> tuple[float, float]:
-    """Textbook counts. The iterative routines' real ones depend on the data."""
+def decomposition_flops(op: str, shape: Sequence[int]) -> float:
+    """Return the textbook count for one matrix. An iterative routine's real count depends on the data."""
     m = max(shape[-2:])
     n = min(shape[-2], shape[-1])
     householder = 2 * m * n**2 - 2 * n**3 / 3
-    flops = {
+    return {
         "eigh": 9 * n**3,
         "symeig": 9 * n**3,
         "eigvalsh": 4 * n**3 / 3,
@@ -98,8 +99,7 @@ def _decomposition(name: str, shape: list[int]) -> tuple[float, float]:
         "svd": 14 * m * n**2 + 8 * n**3,
         "svdvals": 2 * householder,
         "cholesky": n**3 / 3,
-    }.get(name, 2 * n**3)
-    return math.prod(shape[:-2]) * flops, 2 * math.prod(shape)
+    }.get(routine_name(op), 2 * n**3)
 
 
 def _elementwise(name: str, dims: list[Any], sizes: list[int]) -> tuple[float, float] | None:

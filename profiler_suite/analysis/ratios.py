@@ -1,10 +1,12 @@
-"""How much slower one side is than the other, with an interval. All arithmetic is on logarithms."""
+"""A ratio of two times, its interval and its verdict, for `gate`, `compare`, `race` and `--verify`."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from profiler_suite.analysis.timing.step_times import median_interval
 from profiler_suite.results.analysis import Turn
 from profiler_suite.results.common import Timing
 from profiler_suite.results.comparison import Verdict
@@ -20,11 +22,34 @@ MAX_TELLING_WIDTH = 10  # an interval's upper end over its lower one; two pairs 
 MAX_FORESEEN_PAIRS = 100
 
 
+Direction = Literal["above", "below", "level", "inconclusive"]
+
+
 @dataclass(frozen=True)
 class Ratio:
+    """A ratio with the ends of its interval."""
+
     value: float
     low: float
     high: float
+
+    @classmethod
+    def by_round(cls, over: Sequence[float], under: Sequence[float], value: float | None = None) -> "Ratio":
+        """Return the ratio of two series that were timed in turns. Its interval is widened to hold a given `value`."""
+        ratios = [first / second for first, second in zip(over, under, strict=False)]
+        low, high = median_interval(ratios)
+        value = statistics.median(ratios) if value is None else value
+        return cls(value, min(low, value), max(high, value))
+
+    def direction(self, tolerance: float = 0.0) -> Direction:
+        """Say where the ratio lies against 1. It is level or below only if a rise past the tolerance is ruled out."""
+        if self.low > 1 + tolerance:
+            return "above"
+        if self.high > 1 + tolerance:
+            return "inconclusive"
+        if self.value >= 1 - tolerance:
+            return "level"
+        return "below" if self.high < 1 else "inconclusive"
 
 
 def paired_ratio(ratios: Sequence[float], confidence: float = GATE_CONFIDENCE) -> Ratio:
@@ -90,10 +115,6 @@ def stored_ratio(base: Timing, new: Timing, then: Conditions, now: Conditions) -
 
 
 def time_verdict(ratio: Ratio, tolerance: float) -> Verdict:
-    if ratio.low > 1 + tolerance:
-        return "regressed"
-    if ratio.high > 1 + tolerance:
-        return "inconclusive"
-    if ratio.value >= 1 - tolerance:
-        return "unchanged"
-    return "improved" if ratio.high < 1 else "inconclusive"
+    """Return the verdict on a new time over the base's."""
+    verdicts: dict[Direction, Verdict] = {"above": "regressed", "below": "improved", "level": "unchanged"}
+    return verdicts.get(ratio.direction(tolerance), "inconclusive")

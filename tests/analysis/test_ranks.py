@@ -27,6 +27,13 @@ def test_waiting_for_a_collective_of_the_backward_pass_is_shown_apart(tmp_path):
     assert (step.communication_ms, step.split.earlier_collective_ms, step.split.idle_ms) == (0, 1, 0)
 
 
+def test_compute_on_another_device_hides_no_collective(tmp_path):
+    elsewhere = event("gemm", 100, 1000, "kernel", tid=7, pid=1, correlation=99)
+    trace = inspect_events(tmp_path, [scope(STEP, 10, 100), *launch(22, 100, 1000, "ncclKernel", stream=8), elsewhere])
+    assert (trace.communication_us, trace.exposed_communication_us) == (1000, 1000)
+    assert (trace.collectives[0].hidden_ms, trace.optimizer_steps[0].split.hidden_ms) == (0, 0)
+
+
 def test_a_generated_kernel_that_is_named_for_a_collective_computes(tmp_path):
     assert inspect_events(tmp_path, launch(2, 10, 100, "triton_poi_fused_add_all_reduce_3")).communication_us == 0
 

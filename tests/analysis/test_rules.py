@@ -248,3 +248,8 @@ def test_a_loop_of_small_calls_is_named_by_its_op_and_shape(tmp_path):
     loop = [op("aten::mul", 20 * n, 4, [128]) for n in range(1, 100)]
     (finding,) = inspect_events(tmp_path, [scope("Optimizer.step#X.step", 1, 2000), *loop]).findings
     assert finding.message.endswith("of the optimizer step, for 99 op calls, such as 99 of `aten::mul` on 128.")
+
+
+@pytest.mark.parametrize(("dtype", "item_bytes"), [("c10::Float8_e4m3fn", 1), ("c10::BFloat16", 2), ("float", 4)])
+def test_a_product_moves_the_bytes_of_its_dtype(dtype, item_bytes):
+    assert work_of("aten::_scaled_mm", [[8, 8], [8, 8]], [dtype] * 2).bytes == 3 * 64 * item_bytes

@@ -26,12 +26,12 @@ def lower_quartile(values: Sequence[float]) -> float:
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:
-    """From order statistics, which assume nothing about the noise. Below six values it is the whole range."""
-    ordered, n = sorted(values), len(values)
-    below = np.arange(1, n // 2 + 1)  # how many values may fall below the median
-    log_ways = np.concatenate([[0], np.cumsum(np.log((n + 1 - below) / below))])
-    log_at_most = np.logaddexp.accumulate(log_ways) - n * math.log(2)
-    dropped = int(np.count_nonzero(log_at_most[1:] <= math.log((1 - CONFIDENCE) / 2)))
+    """Return the median's interval from order statistics, which suit any noise. Below six values it is their range."""
+    from scipy.special import bdtr  # slow to import, and `inspect` never needs it
+
+    ordered = sorted(values)
+    at_most_below = bdtr(np.arange(1, len(ordered) // 2 + 1), len(ordered), 0.5)
+    dropped = int(np.count_nonzero(at_most_below <= (1 - CONFIDENCE) / 2))
     return ordered[dropped], ordered[-1 - dropped]
 
 

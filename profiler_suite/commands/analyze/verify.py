@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from profiler_suite.analysis.findings.settings import Setting, all_settings, as_yaml
-from profiler_suite.analysis.timing.step_times import StepTimes, median_interval
+from profiler_suite.analysis.ratios import Ratio
+from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.commands.variants import make_variants, side_by_side
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.written import as_written, config_lines
@@ -90,14 +91,14 @@ def judge_trial(trial: Trial, baseline: Side, tried: Side) -> None:
     if not (before.time and before.memory and after.time and after.memory):
         trial.error = after.error or before.error
         return
-    rounds = (StepTimes(measurement.turns, measurement.schedules).by_round() for _, measurement in (baseline, tried))
-    low, high = median_interval([old / new for old, new in zip(*rounds, strict=False)])
-    trial.speedup = before.time.amortized_ms / after.time.amortized_ms
-    trial.speedup_ci = min(low, trial.speedup), max(high, trial.speedup)
+    old_ms, new_ms = (StepTimes(side.turns, side.schedules).by_round() for _, side in (baseline, tried))
+    speedup = Ratio.by_round(old_ms, new_ms, before.time.amortized_ms / after.time.amortized_ms)
+    trial.speedup = speedup.value
+    trial.speedup_ci = speedup.low, speedup.high
     trial.state_bytes_change = after.memory.state_bytes - before.memory.state_bytes
     if after.memory.peak_bytes is not None and before.memory.peak_bytes is not None:
         trial.peak_bytes_change = after.memory.peak_bytes - before.memory.peak_bytes
     if trial.speedup < MIN_USEFUL_SPEEDUP:
         trial.outcome = "did not help"
     else:
-        trial.outcome = "helped" if low > 1 else "inconclusive"
+        trial.outcome = "helped" if speedup.direction() == "above" else "inconclusive"

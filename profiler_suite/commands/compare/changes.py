@@ -24,7 +24,7 @@ def op_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> list[
 
 
 def are_timed_alike(base: Breakdown, new: Breakdown) -> bool:
-    """Not if only one side's ops hold the profiler's cost, as those that the first release stored do."""
+    """Whether the profiler's cost was taken out of both sides' ops, or of neither's."""
     return base.ranked_by == "device" or (base.remainder_ms is None) == (new.remainder_ms is None)
 
 

@@ -1,7 +1,6 @@
 """`gate`: a verdict on two source trees, measured in turns over fresh pairs of processes."""
 
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Iterable, Mapping
@@ -12,7 +11,7 @@ from typing import Any
 import msgspec
 
 from profiler_suite import text
-from profiler_suite.analysis.ratios import paired_ratio, time_verdict
+from profiler_suite.analysis.ratios import Ratio, paired_ratio, time_verdict
 from profiler_suite.analysis.timing.step_times import StepTimes, lower_quartile
 from profiler_suite.commands.compare.judge import Limits, gate_is_over, judge, judge_results, overall, what_would_tell
 from profiler_suite.commands.compare.workload_difference import workload_difference
@@ -148,7 +147,7 @@ def _gate_optimizer(
 def _pair_ratio(pair: list[Measurement]) -> float:
     """One number for a pair, since the steps of one process share its luck with memory layout and cores."""
     base, new = (StepTimes(side.turns, side.schedules, lower_quartile).by_round() for side in pair)
-    return statistics.median(after / before for before, after in zip(base, new, strict=False))
+    return Ratio.by_round(new, base).value
 
 
 def _after_failure(

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from profiler_suite.analysis.ratios import RUN_TO_RUN_MARGIN, paired_ratio
-from profiler_suite.analysis.timing.step_times import CONFIDENCE, median_interval
+from profiler_suite.analysis.ratios import RUN_TO_RUN_MARGIN, Direction, Ratio, paired_ratio
+from profiler_suite.analysis.timing.step_times import CONFIDENCE
 from profiler_suite.results.race import RaceVerdict
 
 PROCESS_MARGIN = 0.1  # between the times of two processes that run equal code, in turns
@@ -51,10 +51,8 @@ def paces(timed: Mapping[str, Rounds]) -> dict[str, Pace]:
     quickest = min(timed.values(), key=lambda rounds: statistics.median(rounds.passes_ms))
 
     def slows_passes(rounds: Rounds) -> bool:
-        low, _ = median_interval(
-            [own / least for own, least in zip(rounds.passes_ms, quickest.passes_ms, strict=False)]
-        )
-        return low > (1 + PROCESS_MARGIN if rounds.has_model else SLOWED_PASSES_RATIO)
+        ratio = Ratio.by_round(rounds.passes_ms, quickest.passes_ms)
+        return ratio.low > (1 + PROCESS_MARGIN if rounds.has_model else SLOWED_PASSES_RATIO)
 
     alike = [rounds.passes_ms for rounds in timed.values() if not slows_passes(rounds)]
     pooled = [statistics.median(round_) for round_ in zip(*alike, strict=False)]
@@ -89,19 +87,19 @@ def speedup_interval(base: Side, side: Side, max_steps: int, took_turns: bool) -
 
 
 def _time_margins(base: Pace, pace: Pace, took_turns: bool) -> tuple[float, float]:
-    """Below and above. They differ, since a busy machine may stall one side in most rounds, but not in all."""
-    low, high = median_interval([theirs / own for theirs, own in zip(base.by_round, pace.by_round, strict=False)])
-    ratio = base.iteration_ms / pace.iteration_ms
-    apart = PROCESS_MARGIN if took_turns else RUN_TO_RUN_MARGIN
-    processes = math.hypot(*(apart * one.own_ms / one.iteration_ms for one in (base, pace)))
-    below, above = (math.hypot(math.log(max(1, one)), processes) for one in (ratio / low, high / ratio))
-    return below, above
+    """Return the log margins below and above. They differ, since a busy machine may stall one side in most rounds."""
+    ratio = Ratio.by_round(base.by_round, pace.by_round, base.iteration_ms / pace.iteration_ms)
+    margin = PROCESS_MARGIN if took_turns else RUN_TO_RUN_MARGIN
+    processes = math.hypot(*(margin * side.own_ms / side.iteration_ms for side in (base, pace)))
+    return math.hypot(math.log(ratio.value / ratio.low), processes), math.hypot(
+        math.log(ratio.high / ratio.value), processes
+    )
 
 
 def race_verdict(interval: tuple[float, float] | None) -> RaceVerdict:
-    if interval is None or interval[0] <= 1 <= interval[1]:
-        return "inconclusive"
-    return "faster" if interval[0] > 1 else "slower"
+    """Return the verdict on a speedup's interval."""
+    verdicts: dict[Direction, RaceVerdict] = {"above": "faster", "below": "slower"}
+    return verdicts.get(Ratio(interval[0], *interval).direction(), "inconclusive") if interval else "inconclusive"
 
 
 def break_even_ms(steps_ratio: float, step_ms: float, baseline_step_ms: float) -> float | None:

@@ -1,24 +1,21 @@
-"""Counting the memory and the work of every op that runs, on real tensors or on the meta device alike."""
+"""Count the memory and the work of every op that runs, on real tensors or on the meta device alike."""
 
 import math
-import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from profiler_suite.analysis.op_kinds import OpKind, is_linear_algebra, is_ordering, op_kind
+from profiler_suite.analysis.op_work import decomposition_flops, work_of
+
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_PRODUCT = re.compile(r"(add|badd)?b?m[mv]_?|_scaled_mm")
-_DECOMPOSITION = re.compile(r"_?linalg_(?!vector_norm|check_errors|cross).*|cholesky.*|triangular_solve|geqrf|ormqr")
-_ORDERING = re.compile(r"sort|topk|kthvalue|(nan)?median|_fft_.*")
-DECOMPOSITION_FLOPS = 30  # times m·n·min(m, n): about as long as a product of so many would take
 # LAPACK's workspace, which no op returns, in squares of the shorter side.
 WORKSPACE_SQUARES = {"_linalg_eigh": 2, "_linalg_svd": 4}
 
@@ -40,15 +37,9 @@ class StepWork:
     ops: int = 0
     moved_bytes: int = 0  # read and written
     flops: Counter[str] = field(default_factory=Counter)  # by dtype, of products and decompositions
+    decomposition_flops: Counter[str] = field(default_factory=Counter)  # the part of those that runs at a lower rate
     names: set[str] = field(default_factory=set)
     mixes_rows: bool = False  # an op needed more of a matrix than some rows and their sums
-
-
-@cache
-def _kind(op: Any) -> tuple[str, str]:
-    name = op.overloadpacket.__name__
-    kinds = {"product": _PRODUCT, "decomposition": _DECOMPOSITION, "ordering": _ORDERING}
-    return name, "view" if op.is_view else next((kind for kind, names in kinds.items() if names.fullmatch(name)), "")
 
 
 class OpCounter(TorchDispatchMode):
@@ -65,7 +56,7 @@ class OpCounter(TorchDispatchMode):
         for tensor in (outputs := list(tensors_in(result))):
             if tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__"):
                 self._hold(tensor.untyped_storage())
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes + self._count(op, list(tensors_in(args)), outputs))
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes + self._count(op, args, outputs))
         if self.peak_bytes > self._limit_bytes:
             raise MemoryError
         return result
@@ -81,26 +72,29 @@ class OpCounter(TorchDispatchMode):
     def _release(self, key: int) -> None:
         self.live_bytes -= self._held.pop(key)
 
-    def _count(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
-        """Returns the bytes of its workspace."""
-        (name, kind) = _kind(op)
+    def _count(self, op: Any, args: tuple[Any, ...], outputs: list[Tensor]) -> int:
+        """Add an op's work, and return the bytes of its workspace."""
         work = self.work
+        name = op.overloadpacket.__name__
         work.ops += 1
         work.names.add(name)
-        if kind == "view" or not inputs:
+        if op.is_view or not (inputs := list(tensors_in(args))):
             return 0
         work.moved_bytes += sum(tensor.numel() * tensor.element_size() for tensor in inputs + outputs)
-        last = inputs[-1]
-        dtype = str(inputs[-1].dtype).removeprefix("torch.")
-        if kind == "product":
-            left = inputs[-2]
-            work.flops[dtype] += 2 * left.numel() * (last.shape[-1] if last.ndim > 1 else 1)
-            # An outer product, as Adafactor's, sums over nothing.
-            work.mixes_rows |= left.shape[-1] > 1
-        elif kind == "decomposition" and inputs[0].ndim > 1:
-            side = min(inputs[0].shape[-2:])
-            work.flops[dtype] += DECOMPOSITION_FLOPS * inputs[0].numel() * side
+        first = inputs[0]
+        dtype = str(first.dtype).removeprefix("torch.")
+        traced_name = f"aten::{name}"
+        if op_kind(traced_name) is OpKind.PRODUCT:
+            product = work_of(traced_name, [list(tensor.shape) for tensor in inputs], [])
+            flops = int(product.flops) if product else 0
+            work.flops[dtype] += flops
+            # An outer product, as Adafactor's, sums over nothing, and a dot product is only a sum.
+            work.mixes_rows |= outputs[0].ndim > 0 and flops > 2 * outputs[0].numel()
+        elif is_linear_algebra(traced_name) and first.ndim > 1:
+            flops = math.prod(first.shape[:-2]) * round(decomposition_flops(traced_name, first.shape))
+            work.flops[dtype] += flops
+            work.decomposition_flops[dtype] += flops
             work.mixes_rows = True
-            return WORKSPACE_SQUARES.get(name, 0) * side**2 * last.element_size()
-        work.mixes_rows |= kind == "ordering"
+            return WORKSPACE_SQUARES.get(name, 0) * min(first.shape[-2:]) ** 2 * first.element_size()
+        work.mixes_rows |= is_ordering(traced_name)
         return 0

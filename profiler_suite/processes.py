@@ -1,8 +1,7 @@
-"""This process and its children: their limits, their output, and making sure that none is left behind."""
+"""This process and its children: their limits, and making sure that none is left behind."""
 
 import contextlib
 import ctypes
-import io
 import math
 import multiprocessing
 import multiprocessing.connection
@@ -82,32 +81,6 @@ def keep_freed_memory() -> None:
     if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
         set_option(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
         set_option(-3, 32 << 20)  # M_MMAP_THRESHOLD, as far as it would rise by itself
-
-
-class _Output(io.FileIO):
-    """A standard stream that discards all output after a write has failed."""
-
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except OSError as error:
-            # What is still buffered would otherwise fail again at exit.
-            os.dup2(null := os.open(os.devnull, os.O_WRONLY), self.fileno())
-            os.close(null)
-            if isinstance(error, BrokenPipeError) or self.fileno() != 1:
-                return len(data)
-            raise OSError(error.errno, error.strerror, "standard output") from None
-
-
-def ignore_broken_pipes() -> None:
-    """Let the command go on, and keep its exit code, when the reader of its output leaves, as `head` does."""
-    for descriptor, name in ((1, "stdout"), (2, "stderr")):
-        stream = getattr(sys, name)
-        if stream is None:  # it was closed
-            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115, PTH123
-        elif stream is getattr(sys, f"__{name}__") and not stream.isatty():
-            output = io.BufferedWriter(_Output(descriptor, "w", closefd=False))
-            setattr(sys, name, io.TextIOWrapper(output, stream.encoding, stream.errors, line_buffering=True))
 
 
 def worker_import_path() -> list[str]:

@@ -114,31 +114,34 @@ class BlockedOptimizer(torch.optim.Optimizer):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """One that is refused changes nothing. Our hooks run inside any of the user's."""
+        """Load state and options. A state_dict that is refused changes nothing."""
         earlier = {"state": self.state, "param_groups": self.param_groups}
-        loaded = {}
+        saved_states: list[Any] = []  # of each parameter, in the groups' order
 
-        def check(_: object, given: dict[str, Any]) -> None:
+        def withhold_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            # torch would cast the state to each parameter's dtype, and so round the float32 factors of half weights.
             check_origin(given, self.preconditioner)
-            loaded.update(given)
+            rest = dict(given["state"])
+            saved_states.extend(rest.pop(key, None) for group in given["param_groups"] for key in group["params"])
+            return given | {"state": rest}
 
+        def restore_state(_: object) -> None:
+            params = (param for group in self.param_groups for param in group["params"])
+            for param, saved in zip(params, saved_states, strict=True):
+                if saved is not None:
+                    self.state[param] = dict(saved)
+            try:
+                self._lay_out()
+            except ConfigError:
+                self.__setstate__(earlier)
+                raise
+
+        # These run inside any hooks of the user's, which so see the whole state.
         with (
-            self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(lambda _: self._take_loaded(loaded, earlier), prepend=True),
+            self.register_load_state_dict_pre_hook(withhold_state),
+            self.register_load_state_dict_post_hook(restore_state, prepend=True),
         ):
             super().load_state_dict(state_dict if isinstance(state_dict, dict) else {})
-
-    def _take_loaded(self, state_dict: dict[str, Any], earlier: dict[str, Any]) -> None:
-        # torch has cast the state to each parameter's dtype, which would round float32 factors of half weights.
-        for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            for param, key in zip(group["params"], saved_group["params"], strict=True):
-                if key in state_dict["state"]:
-                    self.state[param] = dict(state_dict["state"][key])
-        try:
-            self._lay_out()
-        except ConfigError:
-            self.__setstate__(earlier)
-            raise
 
     def _lay_out(self) -> None:
         """Again, if the state is no longer what the stacks hold or a parameter was unfrozen."""

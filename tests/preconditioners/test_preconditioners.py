@@ -9,6 +9,7 @@ import torch
 from helpers import DATA
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
 
 from profiler_suite import ConfigError, PreconditionerValueError, build_optimizer, inspect_trace
 from profiler_suite.preconditioners import eigenvalue_corrected, stacks
@@ -113,6 +114,29 @@ def test_resumes_exactly_from_saved_state(name, dtype, grafting):
     take_steps(optimizer, params, range(5, 9))
     take_steps(resumed, twins, range(5, 9))
     torch.testing.assert_close(twins, params, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", SHAMPOOS)
+def test_loading_never_casts_the_factors_of_half_weights(name):
+    """From 2.16 on torch warns of such a cast. Before, it only wasted a copy."""
+    params = parameters(dtype=torch.bfloat16)
+    optimizer = build_optimizer(name, params, **OPTIONS)
+    take_steps(optimizer, params, range(3))
+    saved = copy.deepcopy(optimizer.state_dict())
+    dtypes = set()
+
+    class DtypeRecorder(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if args and args[0] is saved["state"][0]["block_0.factor_0"] and isinstance(result, torch.Tensor):
+                dtypes.add(result.dtype)
+            return result
+
+    with DtypeRecorder():
+        optimizer.load_state_dict(saved)
+    assert torch.bfloat16 not in dtypes
+    torch.testing.assert_close(optimizer.state_dict()["state"], saved["state"], rtol=0, atol=0)
 
 
 def test_a_deep_copy_goes_on_independently():

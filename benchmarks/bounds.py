@@ -27,8 +27,8 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             results = analyze(config, out=Path(scratch, "run"), verify=True).optimizers
         for result in results:
-            for finding in (one for one in result.findings if one.measured_speedup and one.saving_ms):
-                trial = next(one for one in result.trials if finding.id in one.findings)
+            for finding in (finding for finding in result.findings if finding.measured_speedup and finding.saving_ms):
+                trial = next(trial for trial in result.trials if finding.id in trial.findings)
                 bound, saved = finding.saving_ms / result.time.amortized_ms, 1 - 1 / trial.speedup
                 cells = result.name, f"`{finding.id}`", f"{bound:.0%}", f"`{as_yaml(trial.settings)}`"
                 table.row(label, *cells, table.judged(f"{saved:.0%}", saved <= bound))

@@ -39,9 +39,9 @@ SOURCES = {
 
 def write_header(path: Path, parameters: list) -> None:
     entries, end = {}, 0
-    for one in parameters:
-        start, end = end, end + 4 * math.prod(one.shape)
-        entries[one.name] = {"dtype": "F32", "shape": one.shape, "data_offsets": [start, end]}
+    for parameter in parameters:
+        start, end = end, end + 4 * math.prod(parameter.shape)
+        entries[parameter.name] = {"dtype": "F32", "shape": parameter.shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     path.write_bytes(len(header).to_bytes(8, "little") + header)
 

@@ -87,13 +87,13 @@ def main() -> int:
 
     table = Table("Optimizer", "Piece", "Share", "Ops", "Lines", "`key_averages()`", "Runs that add up")
     for (name, piece), errors in sorted(runs.items()):
-        share, cells = statistics.median(one["share"] for one in errors), []
+        share, cells = statistics.median(error["share"] for error in errors), []
         for method in ("ops", "lines", "usual"):
-            sizes = [abs(one[method]) for one in errors]
+            sizes = [abs(error[method]) for error in errors]
             cell = f"{statistics.median(sizes):.0%} (worst {max(sizes):.0%})"
             is_held = method == "ops" and share > LARGE_SHARE
             cells.append(table.judged(cell, statistics.median(sizes) <= TARGET) if is_held else cell)
-        adding_up = sum(abs(one["sum"]) <= SUM_TARGET for one in errors)
+        adding_up = sum(abs(error["sum"]) <= SUM_TARGET for error in errors)
         sums = table.judged(f"{adding_up} of {len(errors)}", adding_up == len(errors))
         table.row(name, piece.replace("_", " "), f"{share:.0%}", *cells, sums)
     return table.missed

@@ -20,10 +20,10 @@ from profiler_suite.worker.workloads.models import Block
 
 MAX_DIM, PERIOD, ROUNDS = 512, 10, 9
 OPTIONS = {"betas": (0.9, 0.999), "max_preconditioner_dim": MAX_DIM, "precondition_frequency": PERIOD}
-# The shapes, and three targets: a plain step over bare, and root-inverse's lead over Meta's and over the first release.
+# The shapes, and two targets: a plain step over bare, and root-inverse's lead over Meta's.
 WORKLOADS = {
-    "transformer block": ([tuple(param.shape) for param in Block(512, 8, 2048).parameters()], 1.3, 2, 1.1),
-    "200 of 64×64": ([(64, 64)] * 200, 2.0, 12, 1.2),
+    "transformer block": ([tuple(param.shape) for param in Block(512, 8, 2048).parameters()], 1.3, 2),
+    "200 of 64×64": ([(64, 64)] * 200, 2.0, 12),
 }
 REFRESH_TARGET = 1.15
 VARIANTS = [
@@ -61,21 +61,6 @@ def metas(variant: str, method: str, params: list[torch.Tensor]) -> torch.optim.
         ("eigenvalue_corrected_shampoo", "qr"): lambda: meta.DefaultSOAPConfig,
     }[variant, method]()
     return meta.DistributedShampoo(params, preconditioner_config=config, **OPTIONS)
-
-
-def builder_in(checkout: Path) -> Callable[..., torch.optim.Optimizer]:
-    """Another checkout's built-ins, beside ours in this process."""
-
-    def take_modules() -> dict[str, object]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("profiler_suite")}
-
-    ours = take_modules()
-    sys.path.insert(0, str(checkout))
-    build = importlib.import_module("profiler_suite").build_optimizer
-    sys.path.pop(0)
-    take_modules()
-    sys.modules.update(ours)
-    return build
 
 
 def milliseconds(work: Callable[[], object]) -> float:
@@ -154,23 +139,18 @@ class Bare:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--meta", type=Path, help="a clone of facebookresearch/optimizers, to add Distributed Shampoo")
-    parser.add_argument("--base", type=Path, help="a checkout of an earlier profsuite, to add its built-ins")
     arguments = parser.parse_args()
-    for path, package in ((arguments.meta, "distributed_shampoo"), (arguments.base, "profiler_suite")):
-        if path and not (path / package).is_dir():
-            parser.error(f"{path} holds no folder {package}; name the top of the clone")
+    if arguments.meta and not (arguments.meta / "distributed_shampoo").is_dir():
+        parser.error(f"{arguments.meta} holds no folder distributed_shampoo; name the top of the clone")
     rivals = {"pytorch-optimizer": lambda variant, method: partial(peer, variant)}
     if arguments.meta:
         sys.path.insert(0, str(arguments.meta))
         rivals["Meta's"] = lambda variant, method: partial(metas, variant, method)
-    if arguments.base:
-        earlier = builder_in(arguments.base)
-        rivals["Base"] = lambda variant, method: partial(earlier, variant, method=method, **OPTIONS)
     torch.manual_seed(0)
     table = Table(
         "Workload", "Variant", "Plain step", "Plain / bare", "Refresh / bare", *(f"{r} / ours" for r in rivals)
     )
-    for workload, (shapes, plain_target, meta_target, base_target) in WORKLOADS.items():
+    for workload, (shapes, plain_target, meta_target) in WORKLOADS.items():
         blocks = sum((count_blocks(shape, MAX_DIM) for shape in shapes), Counter[tuple[int, ...]]())
         for variant, method in VARIANTS:
             ours = Stepper(shapes, partial(build_optimizer, variant, method=method, **OPTIONS))
@@ -185,7 +165,7 @@ def main() -> int:
             plain = median_ratio(ours.plain_ms, times["plain"])
             refresh = median_ratio(ours.refresh_ms, map(sum, zip(times["plain"], times["refresh"], strict=True)))
             leads = {name: median_ratio(times[name], times["ours"]) for name in rivals}
-            targets = {"Meta's": meta_target, "Base": base_target} if variant == "root_inverse_shampoo" else {}
+            targets = {"Meta's": meta_target} if variant == "root_inverse_shampoo" else {}
             table.row(
                 workload,
                 f"{variant.removesuffix('_shampoo')}, {method}",

@@ -21,7 +21,7 @@ def main(repeats: int, folder: Path) -> int:
         out = folder / f"seed{seed}"
         command = [*PROFSUITE, "race", "--config", "race.yaml", "--set", f"seed={seed}", "--out", out, "--force"]
         seconds.append(run_process(command).seconds)
-        races.append({one["name"]: one for one in json.loads((out / "results.json").read_text())["optimizers"]})
+        races.append({row["name"]: row for row in json.loads((out / "results.json").read_text())["optimizers"]})
     table = Table("Optimizer", "Rate", "Steps", "Iteration, ms", "Pooled speedup", "Each race", "Covered", "Verdicts")
     covered = []
     for name in races[0]:

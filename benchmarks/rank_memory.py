@@ -63,7 +63,7 @@ OPTIMIZERS = {
 def held(name: str, shard: str) -> dict[str, int]:
     _, first, rest, _ = OPTIMIZERS[name]
     model = called = build_model("transformer", SIZES)
-    hidden = {one.name for one in describe_module(model) if one.role == "hidden"}
+    hidden = {parameter.name for parameter in describe_module(model) if parameter.role == "hidden"}
     if shard == "all":
         mesh = init_device_mesh("cpu", (RANKS,))
         for module in (*model.blocks, model):
@@ -93,7 +93,7 @@ def held(name: str, shard: str) -> dict[str, int]:
     found = {
         "parameter_bytes": sum(storages(params).values()),
         "gradient_bytes": sum(storages(param.grad for param in params).values()),
-        "state_bytes": sum(counter.by_optimizer([getattr(one, "optim", one) for one in optimizers])),
+        "state_bytes": sum(counter.by_optimizer([getattr(optimizer, "optim", optimizer) for optimizer in optimizers])),
         "temporary_bytes": peak + counter.scratch_bytes,
     }
     return found | {"total_bytes": sum(found.values())}
@@ -116,15 +116,15 @@ def main(folder: Path) -> int:
         entries = [entry for entry, *_, shards in OPTIMIZERS.values() if shard in shards]
         config = {"device": "cpu", "workload": {"model": "transformer", "options": SIZES}, "optimizers": entries}
         estimate = profiler_suite.estimate(config, ranks=RANKS, shard=shard, memory_only=True, out=folder / shard)
-        for one in estimate.optimizers:
-            real = max((rank[one.name][shard] for rank in ranks), key=lambda found: found["total_bytes"])
+        for row in estimate.optimizers:
+            real = max((rank[row.name][shard] for rank in ranks), key=lambda found: found["total_bytes"])
             cells = []
             for key, n_bytes in real.items():
-                error = getattr(one.per_rank, key) / n_bytes - 1
+                error = getattr(row.per_rank, key) / n_bytes - 1
                 limit = {"temporary_bytes": float("inf"), "total_bytes": TOTAL_TOLERANCE}.get(key, STATE_TOLERANCE)
                 shown = f"{n_bytes / 1000:,.0f} ({f'{error:+.1%}' if error else 'exact'})"
                 cells.append(table.judged(shown, abs(error) <= limit))
-            table.row(one.name, scheme, *cells)
+            table.row(row.name, scheme, *cells)
     return table.missed
 
 

@@ -55,7 +55,7 @@ def iteration_times(folder: str, sizes: tuple[int, ...]) -> dict[str, list[float
                 for name, command in (("run", [*PROFSUITE, "run"]), ("python", [sys.executable]))
             }
             for name, ms in in_turns(
-                {name: partial(take_turn, one) for name, one in sides.items()}, ROUNDS // 5
+                {name: partial(take_turn, side) for name, side in sides.items()}, ROUNDS // 5
             ).items():
                 times[name] += ms[1:]
     return times

@@ -40,7 +40,7 @@ def main(wanted: str) -> int:
     os.chdir(Path(__file__).parent)  # the workers import rewrites.py from here
     table, counts = Table("Change", *WORKLOADS), Counter()
     for kind, rewrites, expected in (("harmless", HARMLESS, True), ("bug", BUGS, False)):
-        for rewrite in (one for one in rewrites if wanted in one.label):
+        for rewrite in (rewrite for rewrite in rewrites if wanted in rewrite.label):
             cells = []
             for settings in WORKLOADS.values():
                 found, seconds = compared(rewrite, settings)

@@ -182,8 +182,8 @@ def huggingface():
     trainer.train()
 
 
-STACKS = {one.__name__: one for one in (lightning, huggingface, accelerate, compiled_model, compiled_step)}
-ON_TWO_RANKS = {one.__name__: one for one in (ddp, zero, fsdp2)}
+STACKS = {stack.__name__: stack for stack in (lightning, huggingface, accelerate, compiled_model, compiled_step)}
+ON_TWO_RANKS = {stack.__name__: stack for stack in (ddp, zero, fsdp2)}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

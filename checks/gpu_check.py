@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ledger import ROOT, CommandFailed, Ledger
+from check_log import ROOT, CheckLog, CommandFailed
 
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.errors import InputError
@@ -56,15 +56,15 @@ SIZES = {"cuda": Sizes(side=2048, count=16, width=4096, batch=2048), "cpu": Size
 
 
 class Check:
-    def __init__(self, ledger: Ledger, device: str) -> None:
-        self.ledger, self.device, self.on_cuda = ledger, device, device != "cpu"
+    def __init__(self, check_log: CheckLog, device: str) -> None:
+        self.check_log, self.device, self.on_cuda = check_log, device, device != "cpu"
         self.sizes = SIZES[device.partition(":")[0]]
         self.time_tolerance, self.estimate_tolerance = TIME_TOLERANCES[device.partition(":")[0]]
         self.shapes = {"shape": [self.sizes.side] * 2, "count": self.sizes.count}
         self._references: dict[str, dict] = {}
 
     def _config(self, name: str, **keys: object) -> Path:
-        path = self.ledger.folder / f"{name}.yaml"
+        path = self.check_log.folder / f"{name}.yaml"
         config = {"device": self.device, "workload": {"shapes": [self.shapes]}, "measure": {"rounds": 10}} | keys
         path.write_text(json.dumps(config, indent=1), encoding="utf-8")
         return path
@@ -74,21 +74,21 @@ class Check:
 
     def _reference(self, name: str, kind: str = "steps", spec: dict | None = None) -> dict:
         if name not in self._references:
-            out = self.ledger.folder / "logs" / f"reference-{name}.json"
+            out = self.check_log.folder / "logs" / f"reference-{name}.json"
             spec = (spec or self.shapes | OPTIMIZERS[name]) | {"out": str(out)}
-            self.ledger.python(f"reference-{name}", REFERENCE, kind, self.device, json.dumps(spec))
+            self.check_log.python(f"reference-{name}", REFERENCE, kind, self.device, json.dumps(spec))
             self._references[name] = json.loads(out.read_bytes())
         return self._references[name]
 
     def environment(self) -> None:
-        self.ledger.python("environment", "-m", "torch.utils.collect_env")
+        self.check_log.python("environment", "-m", "torch.utils.collect_env")
 
     def analyze(self) -> None:
-        ledger = self.ledger
-        run = ledger.profsuite("analyze", "--config", self._optimizers_config())
+        check_log = self.check_log
+        run = check_log.profsuite("analyze", "--config", self._optimizers_config())
         if self.on_cuda:
             cache, memory = run["ceilings"]["cache_gbps"], run["ceilings"]["memory_gbps"]
-            ledger.holds(
+            check_log.holds(
                 "analyze: the cache beats memory", cache > memory, f"{cache:,.0f} and {memory:,.0f} GB/s", True
             )
         for result in run["optimizers"]:
@@ -97,75 +97,77 @@ class Check:
                 result["time"]["amortized_ms"],
                 OPTIMIZERS[name]["options"].get("precondition_frequency", 1),
             )
-            ledger.agrees(f"analyze: {name}'s step", ours_ms, reference["amortized_ms"], self.time_tolerance, "ms")
-            ledger.agrees(
+            check_log.agrees(f"analyze: {name}'s step", ours_ms, reference["amortized_ms"], self.time_tolerance, "ms")
+            check_log.agrees(
                 f"analyze: {name}'s peak", memory["peak_bytes"], reference["peak_bytes"], MEMORY_TOLERANCE, "B"
             )
             if "target" in OPTIMIZERS[name]:  # a built-in also keeps work buffers, which are not state
                 kept = memory["state_bytes"], reference["kept_bytes"]
-                ledger.agrees(f"analyze: {name}'s state", *kept, STATE_TOLERANCE, "B")
-            ledger.holds(f"analyze: {name}'s period", result["period"] == period, result["period"])
+                check_log.agrees(f"analyze: {name}'s state", *kept, STATE_TOLERANCE, "B")
+            check_log.holds(f"analyze: {name}'s period", result["period"] == period, result["period"])
             self._profile_is_whole(f"analyze: {name}'s ops", result, result["warnings"])
             if self.on_cuda:
                 busy_ms = result["device_busy_ms"] or 0
                 is_within = 0 < busy_ms <= (1 + self.time_tolerance) * reference["amortized_ms"]
-                ledger.holds(f"analyze: {name}'s kernels fit in its step", is_within, f"{busy_ms:.3f} ms", True)
+                check_log.holds(f"analyze: {name}'s kernels fit in its step", is_within, f"{busy_ms:.3f} ms", True)
         if self.on_cuda:
             ops = [op for result in run["optimizers"] for op in result["ops"] if op["rate"] and op["share"] > 0.05]
             highest = max((op["rate"]["ceiling_share"] or 0 for op in ops), default=0)
-            ledger.holds("analyze: ops stay under the ceilings", 0 < highest < 1.15, f"{highest:.0%}", True)
+            check_log.holds("analyze: ops stay under the ceilings", 0 < highest < 1.15, f"{highest:.0%}", True)
 
     def _profile_is_whole(self, name: str, step: dict, warnings: list[str]) -> None:
         lost = [warning for warning in warnings if re.search("no kernel|stops early", warning)]
         is_ranked = step["ops"] and step["ranked_by"] == ("device" if self.on_cuda else "cpu")
-        self.ledger.holds(name, is_ranked and not lost, "; ".join([f"ranked by {step['ranked_by']}", *lost]))
+        self.check_log.holds(name, is_ranked and not lost, "; ".join([f"ranked by {step['ranked_by']}", *lost]))
 
     def run(self) -> None:
-        ledger, spec = self.ledger, {"width": self.sizes.width, "batch": self.sizes.batch, "steps": 100}
+        check_log, spec = self.check_log, {"width": self.sizes.width, "batch": self.sizes.batch, "steps": 100}
         reference = self._reference("training", "train", spec)
-        spec = json.dumps(spec | {"out": str(ledger.folder / "logs" / "training-under-run.json")})
-        (trace,) = ledger.profsuite("run", "--skip", 60, "--steps", 10, REFERENCE, "train", self.device, spec)["traces"]
+        spec = json.dumps(spec | {"out": str(check_log.folder / "logs" / "training-under-run.json")})
+        (trace,) = check_log.profsuite("run", "--skip", 60, "--steps", 10, REFERENCE, "train", self.device, spec)[
+            "traces"
+        ]
         for field in ("iteration_ms", "optimizer_ms"):
-            ledger.agrees(f"run: {field}", trace["training"][field], reference[field], self.time_tolerance, "ms")
-        ledger.agrees("run: state", trace["training"]["state_bytes"], reference["state_bytes"], STATE_TOLERANCE, "B")
+            check_log.agrees(f"run: {field}", trace["training"][field], reference[field], self.time_tolerance, "ms")
+        check_log.agrees("run: state", trace["training"]["state_bytes"], reference["state_bytes"], STATE_TOLERANCE, "B")
         self._profile_is_whole("run: the optimizer's ops", trace["optimizer_steps"][0], trace["warnings"])
         if self.on_cuda:
             unknown_us = sum(
                 idle["us"] for idle in trace["idle_causes"] if idle["cause"] in ("unknown", "missing_kernels")
             )
             detail = f"{unknown_us:,.0f} of {trace['span_us']:,.0f} µs are not"
-            ledger.holds("run: idle time is explained", unknown_us < 0.05 * trace["span_us"], detail)
+            check_log.holds("run: idle time is explained", unknown_us < 0.05 * trace["span_us"], detail)
 
     def estimate(self) -> None:
-        for result in self.ledger.profsuite("estimate", "--config", self._optimizers_config())["optimizers"]:
+        for result in self.check_log.profsuite("estimate", "--config", self._optimizers_config())["optimizers"]:
             name, reference, memory = result["name"], self._reference(result["name"]), result["per_rank"]
             ours_ms = result["time"] and result["time"]["amortized_ms"]
-            self.ledger.agrees(
+            self.check_log.agrees(
                 f"estimate: {name}'s step", ours_ms, reference["amortized_ms"], self.estimate_tolerance, "ms"
             )
             peak_bytes = memory and memory["state_bytes"] + memory["temporary_bytes"]
             if self.on_cuda and "preconditioner" in OPTIMIZERS[name]:  # it leaves out cuSOLVER's work space
                 ratio = peak_bytes / reference["peak_bytes"]
-                self.ledger.holds(
+                self.check_log.holds(
                     f"estimate: {name}'s peak is a lower bound", ratio <= 1 + MEMORY_TOLERANCE, f"{ratio:.3f}×"
                 )
             else:
-                self.ledger.agrees(
+                self.check_log.agrees(
                     f"estimate: {name}'s peak", peak_bytes, reference["peak_bytes"], MEMORY_TOLERANCE, "B"
                 )
 
     def gate(self) -> None:
-        sides = {side: self.ledger.folder / "gate-sides" / side for side in ("base", "new")}
+        sides = {side: self.check_log.folder / "gate-sides" / side for side in ("base", "new")}
         for folder, repeats in zip(sides.values(), (1, 3), strict=True):
             folder.mkdir(parents=True)
             (folder / "mine.py").write_text(SIDE.format(repeats=repeats), encoding="utf-8")
         config = self._config("gate", optimizers=[{"name": "mine", "target": "mine.Mine"}])
         arguments = "--config", config, "--base", sides["base"], "--budget", 30
-        (result,) = self.ledger.profsuite("gate", *arguments, cwd=sides["new"])["optimizers"]
+        (result,) = self.check_log.profsuite("gate", *arguments, cwd=sides["new"])["optimizers"]
         ratio = result["time_ratio"] or 0
         is_caught, detail = result["verdict"] == "regressed" and ratio > 1.5, f"{result['verdict']}, {ratio:.2f}×"
-        self.ledger.holds("gate: three times the work is a regression", is_caught, detail, True)
-        self.ledger.holds("gate: the results are the same", result["same_results"] is True, result["same_results"])
+        self.check_log.holds("gate: three times the work is a regression", is_caught, detail, True)
+        self.check_log.holds("gate: the results are the same", result["same_results"] is True, result["same_results"])
 
     def race(self) -> None:
         model = {"width": 32, "layers": 1, "heads": 2, "context": 16, "batch": 16}
@@ -175,18 +177,18 @@ class Check:
             optimizers=["adamw", {"name": "twin", "target": "torch.optim.AdamW"}],
             race={"steps": 40, "seeds": 2},
         )
-        racers = {one["name"]: one for one in self.ledger.profsuite("race", "--config", config)["optimizers"]}
+        racers = {row["name"]: row for row in self.check_log.profsuite("race", "--config", config)["optimizers"]}
         base, twin = (racers[name]["steps_to_target"] for name in ("adamw", "twin"))
-        self.ledger.agrees("race: a twin of the baseline needs as many steps", twin, base, 0.1, "steps")
-        self.ledger.holds(
+        self.check_log.agrees("race: a twin of the baseline needs as many steps", twin, base, 0.1, "steps")
+        self.check_log.holds(
             "race: and ties", racers["twin"]["verdict"] == "inconclusive", racers["twin"]["verdict"], True
         )
 
     def tests(self) -> None:
-        arguments = "-m", "pytest", "tests/gpu", "-p", "no:cacheprovider", "--basetemp", self.ledger.folder / "tests"
-        self.ledger.python("tests", *arguments, cwd=ROOT, PROFSUITE_TEST_DEVICE=self.device)
-        outcome = (self.ledger.folder / "logs/tests.txt").read_text(errors="replace").splitlines()[-1].strip("= ")
-        self.ledger.holds("tests/gpu", "passed" in outcome, outcome)
+        arguments = "-m", "pytest", "tests/gpu", "-p", "no:cacheprovider", "--basetemp", self.check_log.folder / "tests"
+        self.check_log.python("tests", *arguments, cwd=ROOT, PROFSUITE_TEST_DEVICE=self.device)
+        outcome = (self.check_log.folder / "logs/tests.txt").read_text(errors="replace").splitlines()[-1].strip("= ")
+        self.check_log.holds("tests/gpu", "passed" in outcome, outcome)
 
 
 def describe_machine(device: str) -> str:
@@ -212,19 +214,19 @@ def main() -> int:
     except InputError as error:
         print(f"Error: {str(error).replace('--device cpu', 'DEVICE=cpu to try the check itself')}", file=sys.stderr)
         return 2
-    ledger = Ledger(arguments.out.resolve(), LIMIT_S)
-    check = Check(ledger, device)
+    check_log = CheckLog(arguments.out.resolve(), LIMIT_S)
+    check = Check(check_log, device)
     try:
         for part in (check.environment, check.analyze, check.run, check.estimate, check.gate, check.tests, check.race):
             try:
                 part()
             except CommandFailed as failure:
-                ledger.holds(part.__name__, False, failure)
+                check_log.holds(part.__name__, False, failure)
             except (LookupError, TypeError, ValueError, OSError) as error:
-                ledger.holds(part.__name__, False, f"its results lack a figure ({error!r}); see {part.__name__}/")
+                check_log.holds(part.__name__, False, f"its results lack a figure ({error!r}); see {part.__name__}/")
     except KeyboardInterrupt:
-        ledger.holds("the rest", False, "interrupted")
-    return 0 if ledger.write(machine) else 1
+        check_log.holds("the rest", False, "interrupted")
+    return 0 if check_log.write(machine) else 1
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def check(*args):
 def test_the_check_runs_every_command_with_the_cpu_as_its_device(tmp_path):
     outcome = check("--device", "cpu", "--out", tmp_path / "check")
     checks = json.loads((tmp_path / "check/summary.json").read_text())["checks"]
-    assert {one["name"].partition(":")[0] for one in checks} == {
+    assert {check["name"].partition(":")[0] for check in checks} == {
         "analyze",
         "run",
         "estimate",
@@ -26,9 +26,9 @@ def test_the_check_runs_every_command_with_the_cpu_as_its_device(tmp_path):
         "race",
         "tests/gpu",
     }
-    # Other tests run beside this one, so its times prove nothing.
-    assert [one for one in checks if not one["passed"] and not one["is_timing"]] == []
-    assert outcome.returncode == (not all(one["passed"] for one in checks))
+    # Other tests run beside this check, so its times prove nothing.
+    assert [check for check in checks if not check["passed"] and not check["is_timing"]] == []
+    assert outcome.returncode == (not all(check["passed"] for check in checks))
 
 
 @pytest.mark.training
@@ -40,13 +40,13 @@ def test_without_a_gpu_it_says_so_in_a_line(tmp_path):
 
 def test_a_figure_beyond_its_tolerance_and_a_command_that_fails_or_hangs_fail_the_check(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(CHECKS)
-    from ledger import CommandFailed, Ledger
+    from check_log import CheckLog, CommandFailed
 
-    ledger = Ledger(tmp_path, limit_s=4)
+    check_log = CheckLog(tmp_path, limit_s=4)
     for ours in (1.1, 1.3, 0.7, None):
-        ledger.agrees("time", ours, 1.0, 0.2, "ms")
-    assert [result.passed for result in ledger.results] == [True, False, False, False]
-    assert not ledger.write("here")
+        check_log.agrees("time", ours, 1.0, 0.2, "ms")
+    assert [result.passed for result in check_log.results] == [True, False, False, False]
+    assert not check_log.write("here")
     for code, problem in (("raise SystemExit(3)", "exit code 3"), ("import time; time.sleep(60)", "stopped after")):
         with pytest.raises(CommandFailed, match=problem):
-            ledger.python("log", "-c", code)
+            check_log.python("log", "-c", code)

@@ -25,7 +25,7 @@ class Result:
     is_timing: bool = False  # a busy machine can fail it
 
 
-class Ledger:
+class CheckLog:
     def __init__(self, folder: Path, limit_s: float) -> None:
         self.folder, self.results = folder, list[Result]()
         self._began, self._limit_s = time.monotonic(), limit_s
@@ -85,7 +85,10 @@ class Ledger:
     def write(self, machine: str) -> bool:
         """Returns whether every check passed."""
         passed = sum(result.passed for result in self.results)
-        rows = [f"| {one.name} | {'ok' if one.passed else '**failed**'} | {one.detail} |" for one in self.results]
+        rows = [
+            f"| {result.name} | {'ok' if result.passed else '**failed**'} | {result.detail} |"
+            for result in self.results
+        ]
         summary = f"{passed} of {len(self.results)} checks passed in {self.seconds:.0f} s, on {machine}."
         lines = ["# profsuite's device check", "", summary, "", "| Check | Outcome | Detail |", "|---|---|---|", *rows]
         (self.folder / "summary.md").write_text("\n".join(lines) + "\n", encoding="utf-8")

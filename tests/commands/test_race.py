@@ -64,12 +64,12 @@ def test_the_baseline_races_whatever_else_is_picked():
         ("cuda:1", 2, 1, 0, ["cuda:1"]),
     ],
 )
-def test_trials_spread_over_the_cores_or_the_gpus(device, gpus, threads, resident_bytes, lanes):
+def test_trials_spread_over_the_cores_or_the_gpus(device, gpus, threads, resident_bytes, devices):
     analysis = store.load(DATA / "run-v1")
     config = ConfigSource.open("race.yaml").resolve({"device": device, "measure.threads": threads})
     environment = msgspec.structs.replace(analysis.environment, cores=8)
     job = job_for(config, config.optimizers[0], WorkloadInfo(environment, analysis.parameters, None, None, gpus=gpus))
-    assert trial_devices([PreparedJob(job, RaceSetup(None, 1.0, True, resident_bytes, []))]) == lanes
+    assert trial_devices([PreparedJob(job, RaceSetup(None, 1.0, True, resident_bytes, []))]) == devices
 
 
 def interrupt_after(trials, monkeypatch):
@@ -156,8 +156,10 @@ def test_odd_optimizers_race_or_fail_alone(cli, tmp_path):
     assert (outcome.code, [name for name in racers if racers[name].verdict == "failed"]) == (3, ["LBFGS"])
     assert racers["Fragile"].steps_to_target and racers["Fragile"].lr <= 0.02
     assert "crashed, and lost: its process exited with code 9" in said
-    scouts = [{t.plan.scale: t.loss for t in result.trials_of(name, "scout")} for name in ("adamw", "HasModes")]
-    assert scouts[0][1] != scouts[1][1] is not None
+    short_trials = [
+        {trial.plan.scale: trial.loss for trial in result.trials_of(name, "scout")} for name in ("adamw", "HasModes")
+    ]
+    assert short_trials[0][1] != short_trials[1][1] is not None
     assert (racers["NoRate"].tuned, racers["NoRate"].lr, "NoRate, untuned" in said) == (False, None, True)
     assert racers["KeepsItsRate"].tuned and "KeepsItsRate: it ignores changes" in said
     assert racers["two"].steps_to_target and "No option sets all the rates of two" in said

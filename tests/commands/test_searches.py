@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite.commands.race.finals import crossing, next_length, reach_targets, set_targets
-from profiler_suite.commands.race.schedule import RaceSchedule, curve_steps, is_hopeless, rate_share
-from profiler_suite.commands.race.tuning import SMOOTH_DOUBT, tune
+from profiler_suite.commands.race.final_trials import next_length, reach_targets, set_targets, steps_to_reach
+from profiler_suite.commands.race.schedule import RaceSchedule, curve_steps, rate_factor, should_stop_early
+from profiler_suite.commands.race.tuning import SMOOTH_UNCERTAINTY, tune
 from profiler_suite.results.race import RaceTrial
 
-COURSE, INITIAL, CONFIGURED = RaceSchedule(steps=300, seed=0, fresh_seeds=3), 5.0, 1e-3
+SCHEDULE, INITIAL, CONFIGURED = RaceSchedule(steps=300, seed=0, fresh_seeds=3), 5.0, 1e-3
 
 
 def power_law(best_rate, speed=1.0):
@@ -30,10 +30,10 @@ def play(search, loss_of):
     trials, replies = [], None
     while True:
         try:
-            heats = search.send(replies)
+            requests = search.send(replies)
         except StopIteration as finished:
             return finished.value, trials
-        replies = [trial_of(heat.plan, loss_of) for heat in heats]
+        replies = [trial_of(request.plan, loss_of) for request in requests]
         trials += replies
 
 
@@ -48,13 +48,13 @@ def trial_of(plan, loss_of):
 
 
 def tuned(loss_of):
-    return play(tune(COURSE, CONFIGURED, INITIAL), loss_of)
+    return play(tune(SCHEDULE, CONFIGURED, INITIAL), loss_of)
 
 
 def raced(loss_of, baseline_loss=None):
     baseline_loss = baseline_loss or power_law(0.004)
-    (baseline, targets), _ = play(set_targets(COURSE, tuned(baseline_loss)[0]), baseline_loss)
-    return play(reach_targets(COURSE, tuned(loss_of)[0], targets, baseline), loss_of)
+    (baseline, targets), _ = play(set_targets(SCHEDULE, tuned(baseline_loss)[0]), baseline_loss)
+    return play(reach_targets(SCHEDULE, tuned(loss_of)[0], targets, baseline), loss_of)
 
 
 @given(st.floats(-16, 10))
@@ -62,14 +62,14 @@ def test_the_best_rate_is_found_wherever_it_lies_with_about_as_many_trials(expon
     tuning, trials = tuned(power_law(10**exponent))
     assert CONFIGURED * tuning.scale == pytest.approx(10**exponent, rel=0.03)
     assert 4 <= sum(trial.plan.stage == "tune" for trial in trials) <= 6
-    assert (tuning.is_tuned, tuning.is_scheduled, tuning.doubt) == (True, True, SMOOTH_DOUBT)
+    assert (tuning.is_tuned, tuning.is_scheduled, tuning.uncertainty) == (True, True, SMOOTH_UNCERTAINTY)
 
 
 @given(st.floats(-5, 0))
-def test_a_rate_at_a_cliff_is_approached_and_its_doubt_covers_the_gap(exponent):
+def test_a_rate_at_a_cliff_is_approached_and_its_uncertainty_covers_the_gap(exponent):
     cliff = 10**exponent
     tuning, _ = tuned(lambda rate, steps, seed: None if rate > cliff else 1 + 4 * (1 + steps * rate / cliff) ** -0.3)
-    assert -0.01 < math.log(cliff / (CONFIGURED * tuning.scale)) <= tuning.doubt + 0.01 < 0.16
+    assert -0.01 < math.log(cliff / (CONFIGURED * tuning.scale)) <= tuning.uncertainty + 0.01 < 0.16
 
 
 def test_a_plateau_of_too_high_rates_around_the_configured_one_does_not_trap_the_search():
@@ -96,66 +96,68 @@ def test_a_rate_that_makes_no_difference_is_not_tuned():
 
 @given(st.floats(0.35, 20), st.floats(-6, 0))
 def test_the_steps_to_the_target_are_those_of_the_true_speed(speed, exponent):
-    finish, trials = raced(power_law(10**exponent, speed))
-    assert list(finish.steps.values()) == pytest.approx([300 / speed] * 3, rel=0.01, abs=0.3)
+    final, trials = raced(power_law(10**exponent, speed))
+    assert list(final.steps.values()) == pytest.approx([300 / speed] * 3, rel=0.01, abs=0.3)
     assert len(trials) <= 4 + 2
-    assert COURSE.seed not in {trial.plan.seed for trial in trials}
+    assert SCHEDULE.seed not in {trial.plan.seed for trial in trials}
 
 
 @given(st.floats(0.6, 1.6), st.floats(0.6, 1.6))
 def test_each_seed_gets_its_own_steps_however_far_they_are_from_the_first_seeds(second, third):
-    speeds = dict(zip(COURSE.seeds, (1.5, 1.5 * second, 1.5 * third), strict=True))
-    finish, _ = raced(lambda rate, steps, seed: power_law(0.004, speeds.get(seed, 1.5))(rate, steps, seed))
-    assert finish.steps == pytest.approx({seed: 300 / speed for seed, speed in speeds.items()}, rel=0.01)
+    speeds = dict(zip(SCHEDULE.seeds, (1.5, 1.5 * second, 1.5 * third), strict=True))
+    final, _ = raced(lambda rate, steps, seed: power_law(0.004, speeds.get(seed, 1.5))(rate, steps, seed))
+    assert final.steps == pytest.approx({seed: 300 / speed for seed, speed in speeds.items()}, rel=0.01)
 
 
 def test_an_optimizer_that_needs_over_three_times_the_steps_misses():
-    finish, trials = raced(power_law(0.004, speed=0.3))
-    assert (set(finish.steps.values()), max(trial.plan.steps for trial in trials)) == ({math.inf}, 900)
+    final, trials = raced(power_law(0.004, speed=0.3))
+    assert (set(final.steps.values()), max(trial.plan.steps for trial in trials)) == ({math.inf}, 900)
 
 
 def test_a_baseline_that_has_its_loss_early_is_held_to_the_same_measure():
     def saturates(rate, steps, seed):
         return (loss := power_law(0.004)(rate, steps, seed)) and max(loss, power_law(1)(1, 100, seed))
 
-    finish, _ = raced(saturates, saturates)
-    assert all(steps < 250 for steps in finish.steps.values())
+    final, _ = raced(saturates, saturates)
+    assert all(steps < 250 for steps in final.steps.values())
 
 
 def test_a_rate_that_blows_up_on_a_fresh_seed_gives_way_for_baseline_and_challenger_alike():
     def unlucky(rate, steps, seed):
-        return None if seed == COURSE.seeds[1] and rate > 0.003 else power_law(0.004)(rate, steps, seed)
+        return None if seed == SCHEDULE.seeds[1] and rate > 0.003 else power_law(0.004)(rate, steps, seed)
 
-    finish, _ = raced(unlucky, unlucky)
-    assert (list(finish.steps.values()), CONFIGURED * finish.tuning.scale < 0.003) == ([300] * 3, True)
+    final, _ = raced(unlucky, unlucky)
+    assert (list(final.steps.values()), CONFIGURED * final.tuning.scale < 0.003) == ([300] * 3, True)
 
 
 @given(st.data())
 def test_any_losses_end_the_search_with_a_crossing_that_a_run_backs(data):
-    ladder, losses = RaceSchedule(data.draw(st.integers(10, 1000)), 0, 1).ladder, {}
-    while length := next_length(ladder, losses, 1.0, ladder[-6]):
-        assert length in ladder
+    lengths, losses = RaceSchedule(data.draw(st.integers(10, 1000)), 0, 1).lengths, {}
+    while length := next_length(lengths, losses, 1.0, lengths[-6]):
+        assert length in lengths
         assert length not in losses
         losses[length] = data.draw(st.floats(-2, 3) | st.just(math.inf))
     reached = [length for length, loss in losses.items() if loss <= 1]
-    steps = crossing(losses, 1.0)
+    steps = steps_to_reach(losses, 1.0)
     assert min(reached) / 2.01 < steps <= min(reached) * 1.000001 if reached else steps == math.inf
 
 
 @given(st.integers(10, 3000), st.integers(0, 20))
-def test_the_schedule_rises_holds_and_falls_and_runs_of_any_length_begin_alike(steps, rung):
-    course = RaceSchedule(steps, 0, 1)
-    plan, full = (course.plan("final", 1, length, 1) for length in (course.ladder[rung % len(course.ladder)], steps))
-    shares = [rate_share(plan, step) for step in range(1, plan.steps + 1)]
+def test_the_schedule_rises_holds_and_falls_and_runs_of_any_length_begin_alike(steps, index):
+    schedule = RaceSchedule(steps, 0, 1)
+    plan, full = (
+        schedule.plan("final", 1, length, 1) for length in (schedule.lengths[index % len(schedule.lengths)], steps)
+    )
+    shares = [rate_factor(plan, step) for step in range(1, plan.steps + 1)]
     top = shares.index(1)
     assert (shares[:top], shares[top:], min(shares) > 0) == (sorted(shares[:top]), sorted(shares[top:])[::-1], True)
     assert plan.steps < steps / 4 or plan.warm_up == full.warm_up
 
 
-def test_only_a_trial_that_is_far_behind_is_hopeless():
+def test_only_a_trial_that_is_far_behind_is_stopped_early():
     def given_up(loss_at):
         curve = [loss_at(point) for point in range(1, 31)]
-        return any(is_hopeless(curve[:seen], best) for seen in range(1, 31))
+        return any(should_stop_early(curve[:seen], best) for seen in range(1, 31))
 
     def falling(point):
         return 1 + 4 * point**-0.5
@@ -168,24 +170,24 @@ def test_only_a_trial_that_is_far_behind_is_hopeless():
 
 @pytest.mark.parametrize(("halfway", "may_stop"), [(4.0, True), (1.1, False)])
 def test_no_trial_is_stopped_for_trailing_one_that_overfits(halfway, may_stop):
-    search = tune(COURSE, CONFIGURED, INITIAL)
-    heats, to_beat = next(search), []
+    search = tune(SCHEDULE, CONFIGURED, INITIAL)
+    requests, best_curve = next(search), []
     with contextlib.suppress(StopIteration):
         while True:
-            trials = [trial_of(heat.plan, power_law(0.004)) for heat in heats]
+            trials = [trial_of(request.plan, power_law(0.004)) for request in requests]
             for trial in trials:
                 trial.validation_losses = [(150, halfway), (300, trial.loss)]
-            heats = search.send(trials)
-            to_beat += [heat.to_beat for heat in heats]
-    assert any(to_beat) == may_stop
+            requests = search.send(trials)
+            best_curve += [request.best_curve for request in requests]
+    assert any(best_curve) == may_stop
 
 
 @given(st.integers(2, 17))
-def test_a_target_that_only_one_length_reaches_before_the_model_overfits_is_found(rung):
-    ladder, losses = COURSE.ladder, {}
-    while length := next_length(ladder, losses, 1.0, 300):
-        losses[length] = 0.95 + math.log(length / ladder[rung]) ** 2 * 2
-    assert ladder[rung - 1] < crossing(losses, 1.0) <= ladder[rung]
+def test_a_target_that_only_one_length_reaches_before_the_model_overfits_is_found(index):
+    lengths, losses = SCHEDULE.lengths, {}
+    while length := next_length(lengths, losses, 1.0, 300):
+        losses[length] = 0.95 + math.log(length / lengths[index]) ** 2 * 2
+    assert lengths[index - 1] < steps_to_reach(losses, 1.0) <= lengths[index]
 
 
 def test_races_with_neighbouring_seeds_share_none():

@@ -13,7 +13,7 @@ from profiler_suite.commands.provenance import changed_file, digests_in, save_pr
 from profiler_suite.commands.race.messages import TrialResult
 from profiler_suite.commands.race.pool import TRAINER
 from profiler_suite.commands.race.schedule import has_moved
-from profiler_suite.commands.race.stages import enrol_all, run_race
+from profiler_suite.commands.race.stages import prepare_jobs, run_race
 from profiler_suite.commands.resuming import claim_to_resume
 from profiler_suite.commands.variants import idle_key_notes, make_variants, side_by_side
 from profiler_suite.config.load import ConfigSource
@@ -58,6 +58,7 @@ def race_config(
     destination: Destination,
     progress: Progress = SILENT,
 ) -> Published[Race]:
+    """Run a race on a config that is already open, resuming it if it was begun, and publish its report."""
     variants = make_variants(source, combinations(vary), overrides, only, to_race=True)
     config, origins = side_by_side(variants)
     entries = {name: origin.entry for name, origin in origins.items()}
@@ -79,13 +80,13 @@ def race_config(
             interrupted=True,
             notes=idle_key_notes(variants) + _varied_rate_notes(vary) + workload_notes(config, workload_info),
         )
-        entrants = enrol_all(result, config, workload_info, progress)
-        files = _take_over_trials(result, claim.earlier, workload_info)
+        prepared_jobs = prepare_jobs(result, config, workload_info, progress)
+        files = _reuse_trials(result, claim.earlier, workload_info)
         output.clear()
-        log = _Log(result, config, workload_info, output.folder, began_s)
-        log.begin([*files, *(file for one in entrants for file in one.setup.module_files)])
+        log = _TrialLog(result, config, workload_info, output.folder, began_s)
+        log.begin([*files, *(file for prepared in prepared_jobs for file in prepared.setup.module_files)])
         with contextlib.suppress(KeyboardInterrupt):
-            run_race(result, config, entrants, entries, log.keep, progress)
+            run_race(result, config, prepared_jobs, entries, log.keep, progress)
             result.interrupted = False
         if change := changed_file(output.folder):
             result.notes.append(
@@ -105,9 +106,10 @@ def _varied_rate_notes(vary: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _take_over_trials(result: Race, earlier: list[Path], workload_info: WorkloadInfo) -> Iterable[str]:
-    """Those of an earlier call that still hold. Returns the files that they ran."""
-    for folder in earlier[:1]:
+def _reuse_trials(result: Race, earlier: list[Path], workload_info: WorkloadInfo) -> Iterable[str]:
+    """Copy an earlier race's trials into `result` if they still hold, and return the files that they imported."""
+    if earlier:
+        folder = earlier[0]
         stored = store.load(folder)
         assert isinstance(stored, Race)
         change = what_changed(stored, folder, workload_info)
@@ -123,7 +125,7 @@ def _take_over_trials(result: Race, earlier: list[Path], workload_info: Workload
     return ()
 
 
-class _Log:
+class _TrialLog:
     """Stores the race after every trial, with the code that it ran. If the disk is full, the race still goes on."""
 
     def __init__(self, result: Race, config: Config, workload_info: WorkloadInfo, folder: Path, began_s: float) -> None:
@@ -138,9 +140,9 @@ class _Log:
         self._save()  # first, or trials that no longer hold would lie beside the new code's digests
         self._add_files(files)
 
-    def keep(self, trained: TrialResult) -> None:
-        self._result.trials.append(trained.trial)
-        self._add_files(trained.module_files)
+    def keep(self, finished: TrialResult) -> None:
+        self._result.trials.append(finished.trial)
+        self._add_files(finished.module_files)
         self._save()
 
     def _add_files(self, files: Iterable[str]) -> None:

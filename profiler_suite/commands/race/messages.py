@@ -11,23 +11,24 @@ from profiler_suite.results.race import RaceTrial, TrialPlan
 
 @dataclass(frozen=True)
 class Rates:
-    """As the config has them."""
+    """An optimizer's learning rates as the config has them. A race scales them all by one factor."""
 
     options: list[tuple[str, float] | None]  # for each entry of its chain, the option that sets its rate
-    groups: list[float]  # once it is built
-    options_suffice: bool = True  # moving the options moves every group
+    groups: list[float]  # the rate of each parameter group, once it is built
+    options_suffice: bool = True  # scaling the options scales every group
 
     @property
-    def anchor(self) -> float | None:
-        """The rate that is placed on the grid. None if there is none to set."""
+    def reference_rate(self) -> float | None:
+        """The rate that is placed on the search grid, or None if there is none to set."""
         return next(filter(None, [*self.groups, *(option[1] for option in self.options if option)]), None)
 
     @property
     def configured(self) -> float | None:
-        """The rate that its user knows it by."""
-        return (self.options[0][1] if self.options[0] else None) or self.anchor
+        """The rate to report, which is that of the first entry's option if it has one."""
+        return (self.options[0][1] if self.options[0] else None) or self.reference_rate
 
     def scaled(self, spec: OptimizerSpec, scale: float, digits: int = 17, depth: int = 0) -> OptimizerSpec:
+        """Return the spec with the rate option of each entry multiplied by `scale`, and rounded to `digits`."""
         if depth == len(self.options):
             return spec
         option = self.options[depth]
@@ -51,10 +52,10 @@ class RaceSetup:
 
 @dataclass(frozen=True)
 class TrialRequest:
-    """A trial to run. `to_beat` is the training curve of the same optimizer's best trial so far."""
+    """A trial to run. `best_curve` is the training curve of the same optimizer's best trial so far."""
 
     plan: TrialPlan
-    to_beat: Sequence[float] = ()
+    best_curve: Sequence[float] = ()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Running a race's trials side by side, each in a new process, so that one can lose only itself."""
+"""Running a race's trials side by side, each in a new process, so that a crash loses only that trial."""
 
 import contextlib
 import time
@@ -28,6 +28,8 @@ MAX_HANGS_IN_A_ROW = 3  # each takes the whole time limit, so the optimizer gets
 
 @dataclass(frozen=True)
 class PreparedJob:
+    """An optimizer that was built once without error, and what that showed."""
+
     job: Job
     setup: RaceSetup
 
@@ -36,77 +38,89 @@ class PreparedJob:
         return self.job.optimizer.name
 
 
-def on_own_threads(config: Config) -> Config:
-    """One thread a trial makes the best use of the cores, and its losses do not depend on their number."""
+def with_trial_threads(config: Config) -> Config:
+    """Return the config with one thread, unless it sets a number.
+
+    One thread a trial makes the best use of the cores, and its losses do not depend on their number.
+    """
     measure = msgspec.structs.replace(config.measure, threads=config.measure.threads or 1)
     return msgspec.structs.replace(config, measure=measure)
 
 
 def prepare_job(job: Job) -> PreparedJob:
-    job = replace(job, config=on_own_threads(job.config))
+    """Build the job in a worker, to find its rates and its initial loss."""
+    job = replace(job, config=with_trial_threads(job.config))
     with Worker() as worker:
         worker.call(WorkerCalls.enter, None)
         return PreparedJob(job, worker.call(trainer.prepare, job))
 
 
-def trial_devices(entrants: Sequence[PreparedJob]) -> list[str]:
-    """The device of each trial that may run at one time."""
-    config, workload_info = entrants[0].job.config, entrants[0].job.workload_info
+def trial_devices(prepared_jobs: Sequence[PreparedJob]) -> list[str]:
+    """Return a device for each trial that may run at one time."""
+    config = prepared_jobs[0].job.config
+    workload_info = prepared_jobs[0].job.workload_info
     if workload_info.gpus:
         return [config.device] if ":" in config.device else [f"cuda:{index}" for index in range(workload_info.gpus)]
-    by_memory = min(copies_that_fit(one.job, one.setup.resident_bytes) for one in entrants)
+    by_memory = min(copies_that_fit(prepared.job, prepared.setup.resident_bytes) for prepared in prepared_jobs)
     return ["cpu"] * max(1, min(workload_info.environment.cores // (config.measure.threads or 1), by_memory))
 
 
 @dataclass(frozen=True)
-class _Running:
+class _RunningTrial:
+    """A trial that a worker is running."""
+
     name: str
-    heat: TrialRequest
-    lane: str
+    request: TrialRequest
+    device: str
     began: float
 
 
 class TrialPool(contextlib.AbstractContextManager["TrialPool"]):
-    def __init__(self, lanes: Sequence[str]) -> None:
-        self._free = list(lanes)
+    """A queue of trials, which runs one on each of the devices at a time."""
+
+    def __init__(self, devices: Sequence[str]) -> None:
+        self._free_devices = list(devices)
         self._waiting = deque[tuple[PreparedJob, TrialRequest]]()
-        self._running: dict[Worker, _Running] = {}
+        self._running: dict[Worker, _RunningTrial] = {}
         self._hangs: dict[str, list[WorkerFailure]] = defaultdict(list)  # of each optimizer, since its last reply
 
-    def submit(self, entrant: PreparedJob, heat: TrialRequest) -> None:
-        self._waiting.append((entrant, heat))
+    def submit(self, prepared: PreparedJob, request: TrialRequest) -> None:
+        self._waiting.append((prepared, request))
 
-    def next_finished(self, meanwhile: Callable[[], None]) -> TrialResult:
+    def next_finished(self, while_waiting: Callable[[], None]) -> TrialResult:
+        """Start trials as devices come free, and return the first that ends."""
         while True:
-            while self._free and self._waiting:
-                entrant, heat = self._waiting.popleft()
-                if len(hangs := self._hangs[entrant.name]) >= MAX_HANGS_IN_A_ROW:
-                    return _lost(entrant.name, heat, hangs[-1])
-                self._start(entrant, heat, self._free.pop())
+            while self._free_devices and self._waiting:
+                prepared, request = self._waiting.popleft()
+                if len(hangs := self._hangs[prepared.name]) >= MAX_HANGS_IN_A_ROW:
+                    return _failed_trial(prepared.name, request, hangs[-1])
+                self._start(prepared, request, self._free_devices.pop())
             waited_s = wait_for(self._running)
             for worker, running in self._running.items():
-                if trained := self._outcome(worker, running, waited_s):
+                if finished := self._outcome(worker, running, waited_s):
                     worker.close()
-                    self._free.append(self._running.pop(worker).lane)
-                    trained.trial.seconds = round(time.monotonic() - running.began, 3)
-                    return trained
-            meanwhile()
+                    self._free_devices.append(self._running.pop(worker).device)
+                    finished.trial.seconds = round(time.monotonic() - running.began, 3)
+                    return finished
+            while_waiting()
 
-    def _start(self, entrant: PreparedJob, heat: TrialRequest, lane: str) -> None:
-        job = entrant.job
-        rates = entrant.setup.rates
-        config = msgspec.structs.replace(job.config, seed=heat.plan.seed, device=lane)
-        scaled = job_for(config, rates.scaled(job.optimizer, heat.plan.scale), job.workload_info)
-        self._running[worker := Worker()] = _Running(entrant.name, heat, lane, time.monotonic())
+    def _start(self, prepared: PreparedJob, request: TrialRequest, device: str) -> None:
+        job = prepared.job
+        rates = prepared.setup.rates
+        config = msgspec.structs.replace(job.config, seed=request.plan.seed, device=device)
+        scaled = job_for(config, rates.scaled(job.optimizer, request.plan.scale), job.workload_info)
+        self._running[worker := Worker()] = _RunningTrial(prepared.name, request, device, time.monotonic())
         worker.ask(WorkerCalls.enter, None)
-        worker.ask(trainer.run_trial, scaled, rates, heat)
+        worker.ask(trainer.run_trial, scaled, rates, request)
 
-    def _outcome(self, worker: Worker, running: _Running, waited_s: float) -> TrialResult | None:
+    def _outcome(self, worker: Worker, running: _RunningTrial, waited_s: float) -> TrialResult | None:
+        """Return the worker's trial if it has ended."""
         try:
             reply = worker.reply(waited_s)
         except WorkerFailure as failure:
-            self._hangs[running.name] += [failure] * isinstance(failure, Hung)
-            return _lost(running.name, running.heat, failure)
+            if isinstance(failure, Hung):
+                self._hangs[running.name].append(failure)
+            return _failed_trial(running.name, running.request, failure)
         if not isinstance(reply, TrialResult):  # it is still at work, or has only entered
             return None
         self._hangs[running.name].clear()
@@ -117,6 +131,6 @@ class TrialPool(contextlib.AbstractContextManager["TrialPool"]):
             worker.close()
 
 
-def _lost(name: str, heat: TrialRequest, failure: WorkerFailure) -> TrialResult:
+def _failed_trial(name: str, request: TrialRequest, failure: WorkerFailure) -> TrialResult:
     outcome: Literal["diverged", "crashed"] = "diverged" if isinstance(failure, NonFinite) else "crashed"
-    return TrialResult(RaceTrial(optimizer=name, plan=heat.plan, outcome=outcome, error=str(failure)))
+    return TrialResult(RaceTrial(optimizer=name, plan=request.plan, outcome=outcome, error=str(failure)))

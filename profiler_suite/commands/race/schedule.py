@@ -1,4 +1,4 @@
-"""What is the same for every optimizer: seeds, lengths, the schedule, and when a trial is given up."""
+"""What is the same for every optimizer: seeds, trial lengths, the rate schedule, and early stopping."""
 
 import math
 import statistics
@@ -12,47 +12,52 @@ from profiler_suite.results.race import RaceTrial, Stage, TrialPlan
 
 WARM_UP_SHARE = 1 / 15
 COOL_DOWN_SHARE = 1 / 5
-SCOUT_SHARE = 1 / 10
-MIN_SCOUT_STEPS = 5
+SHORT_TRIAL_SHARE = 1 / 10
+MIN_SHORT_STEPS = 5
 MAX_MULTIPLE = 3  # of the baseline's steps
-RUNGS_UP, RUNGS_DOWN = 5, 15  # so that neighbouring lengths are a quarter apart
-CURVE_POINTS, VALIDATIONS = 30, 10
+LONGER_LENGTHS = 5  # than `race.steps`, so that neighbouring lengths are a quarter apart
+SHORTER_LENGTHS = 15
+CURVE_POINTS = 30
+VALIDATIONS = 10
 STAND_IN_BATCHES = 32  # of the training loss, where there is no validation loss
-UNMOVED = 1e-4  # of the initial loss
+LOSS_TOLERANCE = 1e-4  # of the initial loss
 
-JUDGED_FROM, JUDGED_UNTIL = 0.3, 0.7  # of a trial; later, the cool-down is about to decide
-JUDGED_POINTS = 3
-HOPELESS_GAP = 0.1  # of all that the best trial gained
+STOPPABLE_FROM, STOPPABLE_UNTIL = 0.3, 0.7  # of a trial; later, the cool-down is about to decide
+AVERAGED_POINTS = 3
+STOPPING_GAP = 0.1  # of all that the best trial gained
 
 
 T = TypeVar("T")
-Search = Generator[
-    list[TrialRequest], list[RaceTrial], T
-]  # asks for trials that may run together, and is sent their results
+# A search yields lists of trials that may run together, is sent their results, and returns what it found.
+Search = Generator[list[TrialRequest], list[RaceTrial], T]
 
 
 @dataclass(frozen=True)
 class RaceSchedule:
+    """The seeds and lengths of a race's trials."""
+
     steps: int
     seed: int  # for tuning
     fresh_seeds: int
 
     @property
     def seeds(self) -> list[int]:
-        """Hashed, so that races with neighbouring seeds share none."""
+        """The final trials' seeds. They are hashed, so that races with neighbouring seeds share none."""
         return [derive_seed(self.seed, "final", index) for index in range(self.fresh_seeds)]
 
     @property
-    def scout_steps(self) -> int:
-        return max(MIN_SCOUT_STEPS, round(SCOUT_SHARE * self.steps))
+    def short_steps(self) -> int:
+        """The length of a trial in the coarse search, whose stage is stored as "scout"."""
+        return max(MIN_SHORT_STEPS, round(SHORT_TRIAL_SHARE * self.steps))
 
     @property
-    def ladder(self) -> list[int]:
+    def lengths(self) -> list[int]:
         """The lengths that a final trial may have."""
-        rungs = range(-RUNGS_DOWN, RUNGS_UP + 1)
-        return sorted({max(1, round(self.steps * MAX_MULTIPLE ** (rung / RUNGS_UP))) for rung in rungs})
+        indices = range(-SHORTER_LENGTHS, LONGER_LENGTHS + 1)
+        return sorted({max(1, round(self.steps * MAX_MULTIPLE ** (index / LONGER_LENGTHS))) for index in indices})
 
     def plan(self, stage: Stage, scale: float, steps: int, seed: int | None = None) -> TrialPlan:
+        """Return the plan of one trial, on the tuning seed unless another is given."""
         validate_every = math.ceil(steps / 2) if stage == "tune" else None
         if stage == "final" and seed == self.seeds[0]:  # the plots show it
             validate_every = max(1, self.steps // VALIDATIONS)
@@ -66,8 +71,8 @@ class RaceSchedule:
         )
 
 
-def rate_share(plan: TrialPlan, step: int) -> float:
-    """Of the full rate, at a step that counts from 1. It is never zero."""
+def rate_factor(plan: TrialPlan, step: int) -> float:
+    """Return the schedule's factor on the learning rate, at a step that counts from 1. It is never zero."""
     if plan.stage == "unscheduled":
         return 1.0
     cool_down = round(COOL_DOWN_SHARE * plan.steps)
@@ -75,29 +80,33 @@ def rate_share(plan: TrialPlan, step: int) -> float:
 
 
 def curve_steps(steps: int) -> list[int]:
+    """Return the steps at which a trial records its training loss."""
     return sorted({math.ceil(steps * point / CURVE_POINTS) for point in range(1, CURVE_POINTS + 1)})
 
 
-def is_hopeless(curve: Sequence[float], to_beat: Sequence[float]) -> bool:
-    """Well behind the best trial, and behind even where that was after half as many steps."""
-    seen = len(curve)
-    if not JUDGED_FROM * len(to_beat) <= seen <= JUDGED_UNTIL * len(to_beat) or seen < 2 * JUDGED_POINTS:
+def should_stop_early(curve: Sequence[float], best_curve: Sequence[float]) -> bool:
+    """Return whether a trial is well behind the best one, and even behind that after half as many steps."""
+    points = len(curve)
+    if (
+        not STOPPABLE_FROM * len(best_curve) <= points <= STOPPABLE_UNTIL * len(best_curve)
+        or points < 2 * AVERAGED_POINTS
+    ):
         return False
 
-    def before(losses: Sequence[float], end: int) -> float:
-        return statistics.fmean(losses[end - JUDGED_POINTS : end])
+    def mean_until(losses: Sequence[float], end: int) -> float:
+        return statistics.fmean(losses[end - AVERAGED_POINTS : end])
 
-    gap = HOPELESS_GAP * abs(to_beat[0] - to_beat[-1])
-    return before(curve, seen) > max(before(to_beat, seen // 2), before(to_beat, seen) + gap)
+    gap = STOPPING_GAP * abs(best_curve[0] - best_curve[-1])
+    return mean_until(curve, points) > max(mean_until(best_curve, points // 2), mean_until(best_curve, points) + gap)
 
 
 def halfway_loss(trial: RaceTrial) -> float:
-    """The validation loss of a tuning trial."""
+    """Return a tuning trial's validation loss at half its length, or infinity if it ended sooner."""
     return trial.validation_losses[0][1] if trial.validation_losses else math.inf
 
 
 def has_moved(loss: float, initial: float) -> bool:
-    return abs(loss - initial) > UNMOVED * abs(initial)
+    return abs(loss - initial) > LOSS_TOLERANCE * abs(initial)
 
 
 def has_learnt(loss: float, initial: float) -> bool:

@@ -1,4 +1,4 @@
-"""One trial of a race: training from the initial weights, on batches that no optimizer can change."""
+"""A race's side of a worker: one trial, from the initial weights, on batches that no optimizer can change."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from profiler_suite.commands.race.messages import RaceSetup, Rates, TrialRequest, TrialResult
-from profiler_suite.commands.race.schedule import STAND_IN_BATCHES, curve_steps, is_hopeless, rate_share
+from profiler_suite.commands.race.schedule import STAND_IN_BATCHES, curve_steps, rate_factor, should_stop_early
 from profiler_suite.config.schema import SOMETHING_TO_LEARN, OptimizerSpec
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.measure.protocol import RATE_NAMES, BadInput, Job, derive_seed
@@ -45,6 +45,8 @@ def run_trial(session: WorkerSession, job: Job, rates: Rates, request: TrialRequ
 
 
 class _Trainer:
+    """Trains and validates the workload of a job that is built."""
+
     def __init__(self, stepper: Stepper) -> None:
         if not isinstance(stepper.workload, ModelGradients):
             problem = "it gives no loss function, or its weights are on the meta device, so its gradients are noise"
@@ -65,25 +67,26 @@ class _Trainer:
         has_validation_loss = self._workload.validation_loss is not None
         return RaceSetup(rates, initial_loss, has_validation_loss, resident_bytes, isolation.module_files())
 
-    def train(self, rates: Rates, heat: TrialRequest) -> RaceTrial:
-        plan = heat.plan
-        dials = LearningRates(self._stepper.parts)
+    def train(self, rates: Rates, request: TrialRequest) -> RaceTrial:
+        plan = request.plan
+        learning_rates = LearningRates(self._stepper.parts)
         trial = RaceTrial(optimizer=self._stepper.job.optimizer.name, plan=plan, outcome="diverged")
-        dials.write([rate * plan.scale for rate in rates.groups])
-        share = 1.0
+        learning_rates.write([rate * plan.scale for rate in rates.groups])
+        factor = 1.0
         recent = list[float]()
-        on_the_curve = set(curve_steps(plan.steps))
+        recorded_steps = set(curve_steps(plan.steps))
         for step in range(1, plan.steps + 1):
-            dials.multiply(rate_share(plan, step) / share)
-            share = rate_share(plan, step)
+            learning_rates.multiply(rate_factor(plan, step) / factor)
+            factor = rate_factor(plan, step)
             recent.append(self._step())
             if not math.isfinite(recent[-1]):
                 return trial
-            trial.first_loss = recent[0] if step == 1 else trial.first_loss
-            if step in on_the_curve:
+            if step == 1:
+                trial.first_loss = recent[0]
+            if step in recorded_steps:
                 trial.training_losses.append((step, sum(loss / len(recent) for loss in recent)))
                 recent.clear()
-                if is_hopeless([loss for _, loss in trial.training_losses], heat.to_beat):
+                if should_stop_early([loss for _, loss in trial.training_losses], request.best_curve):
                     trial.outcome = "stopped"
                     return trial
             if step == plan.steps or (plan.validate_every and step % plan.validate_every == 0):
@@ -95,6 +98,7 @@ class _Trainer:
         return trial
 
     def _step(self) -> float:
+        """Take one training step, unless its loss is not finite, and return that loss."""
         stepper = self._stepper
         stepper.heartbeat(self._config.measure.timeout_s)
         # Whatever the optimizer drew, the batch and the dropout are those of this seed and step.
@@ -109,6 +113,7 @@ class _Trainer:
         return value
 
     def _evaluate(self) -> float:
+        """Return the validation loss, with the optimizers in evaluation mode."""
         with contextlib.ExitStack() as modes:
             for part in self._stepper.parts:
                 modes.enter_context(part.evaluating())
@@ -128,29 +133,31 @@ class _Trainer:
     def _module_evaluating(self) -> Iterator[None]:
         module = self._workload.module
         assert module is not None
-        modes = [(one, one.training) for one in module.modules()]
+        modes = [(submodule, submodule.training) for submodule in module.modules()]
         module.eval()
         yield
-        for one, was_training in modes:  # parents come first, and some children are kept in evaluation mode
-            one.train(was_training)
+        for submodule, was_training in modes:  # parents come first, and some children are kept in evaluation mode
+            submodule.train(was_training)
 
 
 def _find_rates(job: Job, workload: Workload, parts: Sequence[Part]) -> Rates:
-    rates = Rates([_rate_option(share.spec) for share in job.assignments], LearningRates(parts).read())
-    chain = rates.scaled(job.optimizer, 1 / 2).chain()
-    halved = replace(
-        job, assignments=[replace(share, spec=spec) for share, spec in zip(job.assignments, chain, strict=False)]
-    )
+    """Read the optimizer's rates, and build it again at half of them to see whether its options set them all."""
+    rates = Rates([_rate_option(assignment.spec) for assignment in job.assignments], LearningRates(parts).read())
+    specs = rates.scaled(job.optimizer, 1 / 2).chain()
+    halved = [replace(assignment, spec=spec) for assignment, spec in zip(job.assignments, specs, strict=False)]
     with contextlib.suppress(Exception):
-        moved = LearningRates(build_parts(halved, workload)).read()
+        moved = LearningRates(build_parts(replace(job, assignments=halved), workload)).read()
         if all(math.isclose(2 * new, old, rel_tol=1e-6) for new, old in zip(moved, rates.groups, strict=True)):
             return rates
     return replace(rates, options_suffice=False)
 
 
 def _rate_option(spec: OptimizerSpec) -> tuple[str, float] | None:
+    """Return the name and value of the option that sets an entry's rate, if there is one."""
     if built_in := spec.built_in_options():
         return "lr", built_in.lr
     assert spec.target is not None
-    values = {one.name: one.default for one in signature_of(import_target(spec.target)) or ()} | spec.options
+    values = {
+        parameter.name: parameter.default for parameter in signature_of(import_target(spec.target)) or ()
+    } | spec.options
     return next(((name, float(values[name])) for name in RATE_NAMES if is_rate(values.get(name))), None)

@@ -15,70 +15,78 @@ from profiler_suite.results.race import RaceTrial, TrialPlan
 T = TypeVar("T")
 
 # What an optimizer's trials usually add up to, in multiples of `race.steps`. They only serve the time left.
-USUAL_TUNING, USUAL_SEED = 6.5, 1.4
+USUAL_TUNING = 6.5
+USUAL_SEED = 1.4
 SHOW_EVERY_S = 1.0
 
 
 class TrialRunner:
+    """Gives searches the trials that they ask for, from the stored ones or else from the pool."""
+
     def __init__(
         self,
         pool: TrialPool,
-        entrants: Iterable[PreparedJob],
+        prepared_jobs: Mapping[str, PreparedJob],
         stored: Iterable[RaceTrial],
         keep: Callable[[TrialResult], None],
-        meter: "RaceProgress",
+        race_progress: "RaceProgress",
     ) -> None:
         self._pool = pool
-        self._entrants = {entrant.name: entrant for entrant in entrants}
+        self._prepared = prepared_jobs
         self._known = {(trial.optimizer, trial.plan): trial for trial in stored}
         self._keep = keep
-        self._meter = meter
+        self._race_progress = race_progress
 
     def run(self, searches: Mapping[str, Search[T]], are_last: bool = False) -> dict[str, T]:
-        """Each search's result, by its optimizer's name. They do not depend on the order in which trials finish."""
+        """Run the searches to their ends, and return each one's result by its optimizer's name.
+
+        The results do not depend on the order in which trials finish.
+        """
         results: dict[str, T] = {}
         asked: dict[str, list[TrialRequest]] = {}
 
         def missing(name: str) -> list[TrialRequest]:
-            return [heat for heat in asked[name] if (name, heat.plan) not in self._known]
+            return [request for request in asked[name] if (name, request.plan) not in self._known]
 
         def advance(name: str) -> None:
             try:
                 if name not in asked:
                     asked[name] = next(searches[name])
                 while not missing(name):
-                    asked[name] = searches[name].send([self._known[name, heat.plan] for heat in asked[name]])
-            except StopIteration as finished:
-                results[name] = finished.value
-                self._meter.finished.update([name] * are_last)
+                    asked[name] = searches[name].send([self._known[name, request.plan] for request in asked[name]])
+            except StopIteration as stop:
+                results[name] = stop.value
+                if are_last:
+                    self._race_progress.finished.add(name)
             else:
-                for heat in missing(name):
-                    self._pool.submit(self._entrants[name], heat)
+                for request in missing(name):
+                    self._pool.submit(self._prepared[name], request)
 
         for name in searches:
             advance(name)
         while len(results) < len(searches):
-            trial = (trained := self._pool.next_finished(self._meter.show)).trial
+            finished = self._pool.next_finished(self._race_progress.show)
+            trial = finished.trial
             self._known[trial.optimizer, trial.plan] = trial
-            self._keep(trained)
-            self._meter.count(trial.optimizer, trial.plan)
+            self._keep(finished)
+            self._race_progress.count(trial.optimizer, trial.plan)
             if not missing(trial.optimizer):
                 advance(trial.optimizer)
         return results
 
 
 class RaceProgress:
-    """How much of a race is done, and the time left at the pace so far."""
+    """How much of a race is done, and the time left at the speed so far. `after_s` follow the last trial."""
 
     def __init__(
         self,
-        course: RaceSchedule,
+        schedule: RaceSchedule,
         names: Iterable[str],
         stored: Iterable[RaceTrial],
         progress: Progress,
         after_s: float,
     ) -> None:
-        self._course = course
+        self._schedule = schedule
         self._names = list(names)
         self._progress = progress
         self._after_s = after_s
@@ -93,17 +101,17 @@ class RaceProgress:
 
     def count(self, name: str, plan: TrialPlan) -> None:
         self._steps[name] += plan.steps
-        self._trials = self._trials + 1
+        self._trials += 1
         self._last_finished = time.monotonic()
         self.show()
 
     def show(self) -> None:
         now = time.monotonic()
-        course = self._course
         if now - self._shown < SHOW_EVERY_S:
             return
-        usual = course.steps * (USUAL_TUNING + USUAL_SEED * course.fresh_seeds)
-        left = sum(max(usual - self._steps[name], course.steps) for name in self._names if name not in self.finished)
+        steps = self._schedule.steps
+        usual = steps * (USUAL_TUNING + USUAL_SEED * self._schedule.fresh_seeds)
+        left = sum(max(usual - self._steps[name], steps) for name in self._names if name not in self.finished)
         self._shown = now
         self._done = max(self._done, self._steps.total() / (self._steps.total() + left + 1))
         detail = f"({text.plural(self._trials, 'trial')} run"

@@ -8,9 +8,9 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.analysis.timing.step_times import StepTimes
-from profiler_suite.commands.race.finals import Finish
+from profiler_suite.commands.race.final_trials import StepsToTarget
 from profiler_suite.commands.race.pool import PreparedJob
-from profiler_suite.commands.race.schedule import RaceSchedule, halfway_loss, has_learnt, has_moved
+from profiler_suite.commands.race.schedule import RaceSchedule, halfway_loss, has_moved
 from profiler_suite.commands.race.speedups import (
     Rounds,
     Side,
@@ -31,18 +31,22 @@ SATURATED_BELOW = 0.8  # of `race.steps`: the baseline had its loss this early
 PASTED_DIGITS = 3
 
 
-class Standings:
-    def __init__(self, race: Race, course: RaceSchedule, entrants: Iterable[PreparedJob]) -> None:
+class Outcomes:
+    """Fills in each optimizer's result as the stages of a race end."""
+
+    def __init__(self, race: Race, schedule: RaceSchedule, prepared_jobs: Mapping[str, PreparedJob]) -> None:
         self._race = race
-        self._course = course
-        self._entrants = {entrant.name: entrant for entrant in entrants}
+        self._schedule = schedule
+        self._prepared = prepared_jobs
         self.racers = {racer.name: racer for racer in race.optimizers}
-        self._finishes: Mapping[str, Finish] = {}
+        self._finals: Mapping[str, StepsToTarget] = {}
         self._sides: dict[str, Side] = {}
-        self._took_turns, self._is_stalled = True, False
-        self._slack = 0.0  # how much earlier than `race.steps` the baseline had its loss, as a logarithm
+        self._took_turns = True
+        self._is_stalled = False
+        self._saturation = 0.0  # how much earlier than `race.steps` the baseline had its loss, as a logarithm
 
     def add_tunings(self, tunings: Mapping[str, Tuning], targets: Mapping[int, float]) -> None:
+        """Record the targets and the tuned rates, and the verdicts of those that learnt nothing."""
         race = self._race
         race.targets = list(targets.items())
         race.target_loss = statistics.mean(targets.values()) if targets else None
@@ -59,7 +63,7 @@ class Standings:
             elif name == race.baseline and not targets:
                 racer.verdict = "failed"
                 racer.error = self._why_no_target()
-            elif not has_learnt(tuning.best.score, self._entrants[name].setup.initial_loss):
+            elif not tuning.has_learnt:
                 racer.verdict = "not reached" if targets else "inconclusive"
                 stalled = "it lowered the loss at no rate" if racer.tuned else "it did not lower the loss"
                 racer.warnings.append(self._non_finite(name) or stalled)
@@ -67,13 +71,17 @@ class Standings:
                 racer.warnings.append("it ignores changes to its groups' `lr`, so it had no warm-up or cool-down")
 
     def _set_rate(self, racer: Racer, tuning: Tuning) -> None:
-        racer.tuned, racer.scale = tuning.is_tuned, tuning.scale
+        racer.tuned = tuning.is_tuned
+        racer.scale = tuning.scale
         racer.lr = racer.configured_lr and float(f"{racer.configured_lr * tuning.scale:.{PASTED_DIGITS}g}")
 
     def _non_finite(self, name: str) -> str | None:
-        """If that is why it learnt nothing: no full trial finished, or only those whose rate was too low to matter."""
+        """Return a warning if NaN or infinity is why an optimizer learnt nothing.
+
+        That is so if no full trial finished, or only those whose rate was too low to matter.
+        """
         trials = self._race.trials_of(name, "tune")
-        initial = self._entrants[name].setup.initial_loss
+        initial = self._prepared[name].setup.initial_loss
         diverged = sum(trial.outcome == "diverged" for trial in trials)
         if not diverged or any(trial.loss is not None and has_moved(trial.loss, initial) for trial in trials):
             return None
@@ -91,16 +99,17 @@ class Standings:
         crash = next((trial.error for trial in finals if trial.outcome == "crashed"), None)
         return crash or "it diverged on every fresh seed, so there is no target; set another race.baseline"
 
-    def add_finishes(self, finishes: Mapping[str, Finish]) -> None:
-        self._finishes = finishes
-        for name, finish in finishes.items():
+    def add_finals(self, finals: Mapping[str, StepsToTarget]) -> None:
+        """Record the steps to the target, and the verdicts of those that missed it."""
+        self._finals = finals
+        for name, final in finals.items():
             racer = self.racers[name]
-            steps = list(finish.steps.values())
-            if finish.tuning.scale != racer.scale:
+            steps = list(final.steps.values())
+            if final.tuning.scale != racer.scale:
                 racer.warnings.append("its best rate blew up on a fresh seed, so it raced at a lower one")
-            self._set_rate(racer, finish.tuning)
-            racer.steps_by_seed = [one if one < math.inf else None for one in steps]
-            crashes = [trial for trial in finish.lost if trial.outcome == "crashed"]
+            self._set_rate(racer, final.tuning)
+            racer.steps_by_seed = [count if count < math.inf else None for count in steps]
+            crashes = [trial for trial in final.diverged if trial.outcome == "crashed"]
             if typical_steps(steps) < math.inf:
                 racer.steps_to_target = typical_steps(steps)
             elif crashes:
@@ -109,23 +118,26 @@ class Standings:
             else:
                 racer.verdict = "not reached"
         for racer in self.racers.values():
-            crashes = [one for one in self._race.trials if one.optimizer == racer.name and one.outcome == "crashed"]
-            # At an absurd rate, a crash is only another way to diverge.
-            if (telling := [one for one in crashes if one.plan.stage != "scout"]) and racer.verdict != "failed":
-                racer.warnings.append(f"{text.plural(len(telling), 'trial')} crashed, and lost: {telling[0].error}")
+            # The coarse search tries absurd rates, at which a crash is only another way to diverge.
+            trials = self._race.trials_of(racer.name, "unscheduled", "tune", "final")
+            if (crashes := [trial for trial in trials if trial.outcome == "crashed"]) and racer.verdict != "failed":
+                racer.warnings.append(f"{text.plural(len(crashes), 'trial')} crashed, and lost: {crashes[0].error}")
         self._widen_if_saturated()
 
     def _widen_if_saturated(self) -> None:
-        """Where the loss has stopped falling, many rates tie, and each gets there at another time."""
+        """Warn of a baseline that had its loss early or overfits, and widen the intervals if early.
+
+        Where the loss has stopped falling, many rates tie, and each gets there at another time.
+        """
         baseline = self.racers[self._race.baseline]
-        full = self._course.steps
+        full = self._schedule.steps
         if not baseline.steps_to_target:
             return
         tuning = self._race.trials_of(baseline.name, "tune")
-        best = self._finishes[baseline.name].tuning.best
+        best = self._finals[baseline.name].tuning.best
         soonest = min(baseline.steps_to_target, full / 2 if min(map(halfway_loss, tuning)) <= best.score else full)
         if soonest < SATURATED_BELOW * full:
-            self._slack = math.log(full / soonest)
+            self._saturation = math.log(full / soonest)
             baseline.warnings.append(
                 f"it had its final loss after {text.count(round(soonest))} of {full:,} steps, which "
                 "makes the intervals wide; lower `race.steps`, or give it more to learn"
@@ -137,22 +149,26 @@ class Standings:
             )
 
     def add_times(self, measured: Measured, entries: Mapping[str, str], is_stalled: bool) -> None:
+        """Record the iterations' times, and with them the speedups, the verdicts and the chosen settings."""
         self._took_turns = measured.analysis.took_turns
         self._is_stalled = is_stalled
         results = {result.name: result for result, _ in measured.optimizers}
-        timed = {result.name: _rounds(result, one) for result, one in measured.optimizers if result.time}
-        for name, pace in (paces(timed) if timed else {}).items():
+        timed = {
+            result.name: _round_times(result, measurement) for result, measurement in measured.optimizers if result.time
+        }
+        for name, iteration in (paces(timed) if timed else {}).items():
             racer = self.racers[name]
             result = results[name]
-            self._race.forward_backward_ms, racer.step_ms = pace.passes_ms, pace.step_ms
-            racer.iteration_ms = pace.iteration_ms
+            self._race.forward_backward_ms = iteration.passes_ms
+            racer.step_ms = iteration.step_ms
+            racer.iteration_ms = iteration.iteration_ms
             racer.largest_cost = _largest_cost(result)
             racer.startup_ms = result.time.startup_ms if result.time else None
             racer.warnings += [*result.warnings, *_slow_ops(result)]
             if racer.steps_to_target:
-                finish = self._finishes[name]
-                doubt = max(finish.tuning.doubt, self._slack if name == self._race.baseline else 0)
-                self._sides[name] = Side(list(finish.steps.values()), doubt, pace)
+                final = self._finals[name]
+                uncertainty = max(final.tuning.uncertainty, self._saturation if name == self._race.baseline else 0)
+                self._sides[name] = Side(list(final.steps.values()), uncertainty, iteration)
                 racer.seconds_to_target = self._sides[name].seconds
         for racer in (self.racers[name] for name in results.keys() - timed.keys()):
             if racer.steps_to_target:
@@ -162,15 +178,16 @@ class Standings:
             self._race.notes.append("The optimizers could not share the device, so they were not timed in turns.")
         if base := self._sides.get(self._race.baseline):
             for name, side in self._sides.items():
-                self._judge(self.racers[name], side, base)
-            self._choose(entries)
+                self._set_verdict(self.racers[name], side, base)
+            self._choose_settings(entries)
 
     def _interval(self, base: str, name: str) -> tuple[float, float] | None:
-        if self._is_stalled or not started_alike(one for one in self._race.trials if one.optimizer in (base, name)):
+        trials = (trial for trial in self._race.trials if trial.optimizer in (base, name))
+        if self._is_stalled or not have_same_start(trials):
             return None
-        return speedup_interval(self._sides[base], self._sides[name], self._course.ladder[-1], self._took_turns)
+        return speedup_interval(self._sides[base], self._sides[name], self._schedule.lengths[-1], self._took_turns)
 
-    def _judge(self, racer: Racer, side: Side, base: Side) -> None:
+    def _set_verdict(self, racer: Racer, side: Side, base: Side) -> None:
         if side is base:
             racer.verdict = "baseline"
             racer.speedup = 1.0
@@ -185,38 +202,38 @@ class Standings:
         if cost := racer.largest_cost:
             cost.speedup_without = racer.speedup * side.pace.iteration_ms / (side.pace.iteration_ms - cost.ms)
 
-    def _choose(self, entries: Mapping[str, str]) -> None:
-        """Of each entry of the config, the setting that was there soonest."""
+    def _choose_settings(self, entries: Mapping[str, str]) -> None:
+        """Choose each entry's setting that reached the target soonest, and write its config lines."""
         race = self._race
         specs = []
         for entry in dict.fromkeys(entries.values()):
-            names = [name for name, one in entries.items() if one == entry]
+            names = [name for name in entries if entries[name] == entry]
             if not (sides := {name: self._sides[name] for name in names if name in self._sides}):
                 continue
             best = min(sides, key=lambda name: sides[name].seconds)
             others = (name for name in sides if name != best)
             ties = [name for name in others if race_verdict(self._interval(best, name)) != "slower"]
-            entrant = self._entrants[best]
+            prepared = self._prepared[best]
             scale = self.racers[best].scale
-            rates = entrant.setup.rates
+            rates = prepared.setup.rates
             is_pasted = rates.options_suffice or scale == 1
             if len(names) > 1 or len(set(entries.values())) == len(entries):
-                spec = rates.scaled(entrant.job.optimizer, scale if is_pasted else 1, PASTED_DIGITS)
+                spec = rates.scaled(prepared.job.optimizer, scale if is_pasted else 1, PASTED_DIGITS)
                 specs.append(msgspec.structs.replace(spec, name=entry))
                 rate_scale = None if is_pasted else scale
                 race.choices.append(
                     Choice(entry=entry, optimizer=best, is_varied=len(names) > 1, ties_with=ties, rate_scale=rate_scale)
                 )
         reminders = [
-            f"# multiply the rate of every group of {one.entry!r} by {one.rate_scale:.{PASTED_DIGITS}g}"
-            for one in race.choices
-            if one.rate_scale
+            f"# multiply the rate of every group of {choice.entry!r} by {choice.rate_scale:.{PASTED_DIGITS}g}"
+            for choice in race.choices
+            if choice.rate_scale
         ]
         race.config_lines = "\n".join([config_lines(specs), *reminders]) if specs else ""
 
 
-def started_alike(trials: Iterable[RaceTrial]) -> bool:
-    """On each seed, the first batch gave all the same loss."""
+def have_same_start(trials: Iterable[RaceTrial]) -> bool:
+    """Return whether the first batch gave the same loss in all trials on a seed."""
     first_losses: dict[int, float] = {}
     return not any(
         has_moved(trial.first_loss, first_losses.setdefault(trial.plan.seed, trial.first_loss))
@@ -229,29 +246,30 @@ def _overfits(trial: RaceTrial, best: RaceTrial) -> bool:
     return halfway_loss(trial) < trial.score < math.inf and trial.training_losses[-1] < best.training_losses[-1]
 
 
-def _rounds(result: OptimizerResult, measurement: Measurement) -> Rounds:
+def _round_times(result: OptimizerResult, measurement: Measurement) -> Rounds:
     assert result.time is not None
     turns = measurement.turns
     return Rounds(
         step_ms=StepTimes(turns, measurement.schedules).by_round(),
         passes_ms=[statistics.median(sample.forward_backward_ms or 0 for sample in turn.samples) for turn in turns],
         amortized_ms=result.time.amortized_ms,
-        has_model=any(share.spec.receives == "model" for share in measurement.job.assignments),
+        has_model=any(assignment.spec.receives == "model" for assignment in measurement.job.assignments),
     )
 
 
 def _slow_ops(result: OptimizerResult) -> list[str]:
-    """A slow path of this machine, such as bfloat16 on some CPUs, can decide a race that another would not."""
-    found = (finding for finding in result.findings if finding.id == "slow_op" and not finding.outside_optimizer)
-    return [f"{finding.message} On another device it may finish sooner." for finding in found]
+    """Warn of this machine's slow paths, such as bfloat16 on some CPUs, since they can decide a race."""
+    slow = (finding for finding in result.findings if finding.id == "slow_op" and not finding.outside_optimizer)
+    return [f"{finding.message} On another device it may finish sooner." for finding in slow]
 
 
 def _largest_cost(result: OptimizerResult) -> LargestCost | None:
+    """Return the costliest of the phases, the top op and the time outside ops."""
     if result.time is None or not result.ranked_ms:
         return None
     costs = [
-        *(LargestCost(name=one.name, kind="phase", ms=one.ms) for one in result.phases if one.name != "other"),
-        *(LargestCost(name=one.name, kind="op", ms=one.self_ms) for one in result.ops[:1]),
+        *(LargestCost(name=phase.name, kind="phase", ms=phase.ms) for phase in result.phases if phase.name != "other"),
+        *(LargestCost(name=op.name, kind="op", ms=op.self_ms) for op in result.ops[:1]),
         LargestCost(name="", kind="outside", ms=result.outside_ops_ms),
     ]
     largest = max(costs, key=lambda cost: cost.ms)

@@ -1,4 +1,4 @@
-"""What a stored measurement was made with, which must all be the same for it to stand in for a new one."""
+"""The code, data and machine behind a stored measurement, which must be the same for it to be reused."""
 
 import functools
 import hashlib
@@ -29,6 +29,8 @@ LOSS_TOLERANCE = 1e-4  # relative
 
 
 class _Provenance(msgspec.Struct):
+    """What a run's provenance file holds."""
+
     host: str
     import_path: str
     files: dict[str, str]  # a digest of each one that a worker imported, or that the workload read
@@ -38,6 +40,7 @@ class _Provenance(msgspec.Struct):
 def save_provenance(
     config: Config, workload_info: WorkloadInfo, files: Iterable[str], began_s: float, folder: Path
 ) -> None:
+    """Write the run's provenance file. A file that was changed after `began_s` never counts as unchanged."""
     digests = {
         file: _digest(file, unless_changed_after_s=began_s) for file in sorted({*files, *workload_info.data_files})
     }
@@ -47,6 +50,7 @@ def save_provenance(
 
 
 def what_changed(stored: Analysis | Race, folder: Path, workload_info: WorkloadInfo) -> str | None:
+    """Return why a stored run cannot be reused, or None if it can."""
     for field in msgspec.structs.fields(stored.environment):
         before, now = (getattr(side.environment, field.name) for side in (stored, workload_info))
         if before != now:
@@ -68,11 +72,12 @@ def what_changed(stored: Analysis | Race, folder: Path, workload_info: WorkloadI
 
 
 def digests_in(folder: Path) -> dict[str, str]:
-    """By file."""
+    """Return the stored digest of each file that a run depends on."""
     return provenance.files if (provenance := _load(folder)) else {}
 
 
 def changed_file(folder: Path) -> str | None:
+    """Return a phrase that names a file which has changed since the run recorded it, if any has."""
     files = digests_in(folder)
     changed = next((file for file, digest in files.items() if digest == _UNKNOWN or digest != _digest(file)), None)
     return changed and f"{text.code('/'.join(Path(changed).parts[-2:]))} has changed"
@@ -86,7 +91,7 @@ def _load(folder: Path) -> _Provenance | None:
 
 
 def _hashed(value: object) -> str:
-    """Runs are passed around, and need not say whose they are."""
+    """Hash a value, since runs are passed around and need not say whose they are."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
@@ -95,7 +100,7 @@ def _host() -> str:
 
 
 def _import_path(config: Config) -> str:
-    """Unchanged files prove nothing if a worker would now find others."""
+    """Hash where the config's targets are imported from: unchanged files prove nothing if a worker finds others."""
     targets = [config.workload.target, *(entry.target for spec in config.optimizers for entry in spec.chain())]
     path = worker_import_path()
     PathFinder.invalidate_caches()

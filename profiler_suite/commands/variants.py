@@ -1,9 +1,8 @@
-"""Variants of a config: making them from dotted keys, setting them side by side, and finding stored ones."""
+"""Variants of a config: making them from dotted keys, and setting them side by side."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,20 +10,20 @@ import msgspec
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import label
 from profiler_suite.config.schema import Config, OptimizerSpec
-from profiler_suite.errors import ConfigError, InputError
-from profiler_suite.results import store
-from profiler_suite.results.analysis import Analysis
+from profiler_suite.errors import ConfigError
 from profiler_suite.text import code
 
 
 @dataclass(frozen=True)
 class ConfigVariant:
+    """A config with some values changed, or the error that those values cause."""
+
     values: dict[str, Any]  # by dotted key
     outcome: Config | ConfigError
 
     @property
     def config(self) -> Config:
-        """Raises if the values do not make a valid one."""
+        """The changed config. Raises if the values do not make a valid one."""
         if isinstance(self.outcome, ConfigError):
             raise self.outcome
         return self.outcome
@@ -46,6 +45,7 @@ def make_variants(
     only: Iterable[str] = (),
     to_race: bool = False,
 ) -> list[ConfigVariant]:
+    """Resolve the config once for each set of values in the grid."""
     variants = []
     only = only if isinstance(only, str) else list(only)
     for values in grid:
@@ -57,7 +57,7 @@ def make_variants(
 
 
 def idle_key_notes(variants: Sequence[ConfigVariant]) -> list[str]:
-    """For each varied key that leaves the config as it is, such as a default that no optimizer takes."""
+    """Return a note for each varied key that changes nothing, such as a default that no optimizer takes."""
     notes = []
     for key in variants[0].values:
         alike_otherwise: dict[str, list[Config | ConfigError]] = defaultdict(list)
@@ -70,7 +70,10 @@ def idle_key_notes(variants: Sequence[ConfigVariant]) -> list[str]:
 
 
 def side_by_side(variants: Sequence[ConfigVariant]) -> tuple[Config, dict[str, Origin]]:
-    """One config, with a copy of an optimizer for each variant that changes it; and each copy's origin, by name."""
+    """Merge variants into one config, with a copy of an optimizer for each variant that changes it.
+
+    Also return each copy's origin, by its name.
+    """
     configs = [variant.config for variant in variants]
     merged = msgspec.structs.replace(configs[0], optimizers=[])
     if any(msgspec.structs.replace(config, optimizers=[]) != merged for config in configs):
@@ -92,7 +95,7 @@ def side_by_side(variants: Sequence[ConfigVariant]) -> tuple[Config, dict[str, O
 
 
 def _effect(spec: OptimizerSpec) -> object:
-    """Equal for specs that do the same work."""
+    """Return a value that is equal for specs that do the same work."""
     options = spec.built_in_options()
     if options and not options.method and not options.grafting:  # with no factors, blocks and refreshes mean nothing
         options = msgspec.structs.replace(
@@ -107,14 +110,3 @@ def _effect(spec: OptimizerSpec) -> object:
         options or spec.options,
         spec.rest and _effect(spec.rest),
     )
-
-
-def stored_variant(variant: ConfigVariant, folder: Path) -> Analysis | None:
-    """An earlier measurement of this variant, if the folder holds a complete one."""
-    try:
-        stored = store.load(folder)
-    except InputError:
-        return None
-    if not isinstance(stored, Analysis) or not store.same_when_stored(stored.config, variant.config):
-        return None
-    return None if any(optimizer.status == "failed" for optimizer in stored.optimizers) else stored

@@ -17,24 +17,19 @@ SHOWN_NAMES = 8
 
 
 def job_for(config: Config, spec: OptimizerSpec, workload_info: WorkloadInfo, tree: SourceTree | None = None) -> Job:
+    """Return the job that measures one of a config's optimizers."""
     if any(entry.receives == "model" for entry in spec.chain()) and workload_info.roles_from != "modules":
         raise ConfigError(
             f"optimizer {spec.name}: receives: model, but shapes and checkpoints have none; "
             "use receives: named_parameters, or a model, target or huggingface workload"
         )
-    # A worker is sent its own optimizer only.
-    return Job(
-        msgspec.structs.replace(config, optimizers=[]),
-        spec,
-        workload_info,
-        divide(spec, workload_info.parameters),
-        tree,
-    )
+    bare = msgspec.structs.replace(config, optimizers=[])  # a worker is sent its own optimizer only
+    return Job(bare, spec, workload_info, divide(spec, workload_info.parameters), tree)
 
 
 def divide(spec: OptimizerSpec, parameters: list[Parameter]) -> list[OptimizerAssignment]:
-    """Each entry of the chain picks from what the earlier ones left. One that is left nothing has no share."""
-    shares = []
+    """Assign each entry of the chain its pick of what the earlier ones left. One that is left nothing is dropped."""
+    assignments = []
     left = parameters
     for depth, entry in enumerate(spec.chain()):
         if not left:
@@ -48,9 +43,9 @@ def divide(spec: OptimizerSpec, parameters: list[Parameter]) -> list[OptimizerAs
             raise ConfigError(
                 f"{place}: the patterns exclude all that they include; the names are like {_examples(left)}"
             )
-        shares.append(OptimizerAssignment(entry, picked))
+        assignments.append(OptimizerAssignment(entry, picked))
         left = [parameter for parameter in left if not is_picked(entry.patterns, parameter)]
-    return shares
+    return assignments
 
 
 def _require_match(place: str, pattern: str, parameters: list[Parameter], depth: int) -> None:
@@ -66,32 +61,31 @@ def _require_match(place: str, pattern: str, parameters: list[Parameter], depth:
 
 
 def _examples(parameters: list[Parameter]) -> str:
-    """Names that differ in more than their numbers, matrices first."""
+    """List names that differ in more than their numbers, matrices first."""
     by_form: dict[str, str] = {}
     for parameter in sorted(parameters, key=lambda parameter: parameter.role == "other"):
         by_form.setdefault(re.sub(r"\.\d+\.", ".", parameter.name), parameter.name)
     names = list(by_form.values())
-    return ", ".join(map(text.shorten, names[:SHOWN_NAMES])) + ", …" * (len(names) > SHOWN_NAMES)
+    return ", ".join(map(text.shorten, names[:SHOWN_NAMES])) + (", …" if len(names) > SHOWN_NAMES else "")
 
 
 def workload_notes(config: Config, workload_info: WorkloadInfo) -> list[str]:
-    """Where the workload differs from its source, what `hidden` was taken to mean, and what was flattened."""
-    patterns = {one.removeprefix("!") for spec in config.optimizers for entry in spec.chain() for one in entry.patterns}
-    return [
-        *workload_info.notes,
-        *([_meaning_of_hidden(workload_info)] if HIDDEN in patterns else []),
-        *_flattening(config, workload_info),
-    ]
+    """Return notes on where the workload differs from its source, what `hidden` means, and what is flattened."""
+    entries = [entry for spec in config.optimizers for entry in spec.chain()]
+    notes = list(workload_info.notes)
+    if any(pattern.removeprefix("!") == HIDDEN for entry in entries for pattern in entry.patterns):
+        notes.append(_meaning_of_hidden(workload_info))
+    return notes + _flattening(config, workload_info)
 
 
 def _flattening(config: Config, workload_info: WorkloadInfo) -> list[str]:
     by_optimizer = {
-        spec.name: [matrix for share in divide(spec, workload_info.parameters) for matrix in flattened(share)]
+        spec.name: [matrix for assignment in divide(spec, workload_info.parameters) for matrix in flattened(assignment)]
         for spec in config.optimizers
     }
-    if not (matrices := {matrix.name: matrix for found in by_optimizer.values() for matrix in found}):
+    if not (matrices := {matrix.name: matrix for flat in by_optimizer.values() for matrix in flat}):
         return []
-    names = [text.code(name) for name, found in by_optimizer.items() if found]
+    names = [text.code(name) for name, flat in by_optimizer.items() if flat]
     largest = max(matrices.values(), key=lambda matrix: math.prod(matrix.shape))
     count = count_tensors(list(matrices.values()))
     side = math.prod(largest.shape)
@@ -108,13 +102,14 @@ def _meaning_of_hidden(workload_info: WorkloadInfo) -> str:
             "Bare shapes do not say which is an embedding table or the output head, so every matrix is assumed to be "
             '`hidden`. To leave one out, write `parameters: [hidden, "!shapes.0"]`.'
         )
-    found = []
+    exceptions = []
     for role, noun in (("embedding", "embedding table"), ("head", "output head")):
         names = [text.code(parameter.name) for parameter in workload_info.parameters if parameter.role == role]
-        found += [f"the {noun}{'s' * (len(names) > 1)} {text.listed(names)}"] if names else []
+        if names:
+            exceptions.append(f"the {noun}{'s' if len(names) > 1 else ''} {text.listed(names)}")
     basis = "the model's modules" if workload_info.roles_from == "modules" else "well-known names"
-    if not found:
+    if not exceptions:
         return f"Going by {basis}, there is no embedding table or output head to train, so every matrix is `hidden`."
     has_head = any(parameter.role == "head" for parameter in workload_info.parameters)
     no_head = "" if has_head else " There is no separate output head to train."
-    return f"Going by {basis}, `hidden` is every matrix except {', and '.join(found)}.{no_head}"
+    return f"Going by {basis}, `hidden` is every matrix except {', and '.join(exceptions)}.{no_head}"

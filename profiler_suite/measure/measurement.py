@@ -21,7 +21,7 @@ R = TypeVar("R")
 
 @dataclass
 class Measurement:
-    """Filled in as the job proceeds, so that an interruption keeps what there is."""
+    """What has been measured of a job. It is filled in as the job proceeds, so that an interruption keeps it."""
 
     job: Job
     trace_path: Path | None = None
@@ -38,10 +38,14 @@ class Measurement:
 
     @property
     def has_many_tiny_ops(self) -> bool:
-        return any(pacing.has_many_tiny_ops(one.events, sum(one.shown_ms.values())) for one in self.op_readings)
+        return any(
+            pacing.has_many_tiny_ops(reading.events, sum(reading.shown_ms.values())) for reading in self.op_readings
+        )
 
 
 class RunningJob:
+    """A job in its worker. A failure is recorded in its measurement, and later calls then do nothing."""
+
     def __init__(self, measurement: Measurement, worker: Worker) -> None:
         self.measurement = measurement
         self._worker = worker
@@ -50,11 +54,11 @@ class RunningJob:
         self._light_seconds = list[float]()
         self._line_seconds = list[float]()
 
-    def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
-        """The reply, or None once the job has failed."""
+    def call(self, function: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
+        """Return the worker's reply, or None once the job has failed."""
         if self.measurement.failure is None:
             try:
-                return self._worker.call(method, *args, **kwargs)
+                return self._worker.call(function, *args, **kwargs)
             except WorkerFailure as failure:
                 self.measurement.failure = failure
         return None
@@ -68,23 +72,23 @@ class RunningJob:
         return sum(self._light_seconds + self._line_seconds)
 
     def _step_ms(self) -> float:
-        return (
-            StepTimes(self.measurement.turns[-pacing.USUAL_MIN_ROUNDS :], self.measurement.schedules)
-            .timing()
-            .amortized_ms
-        )
+        recent = self.measurement.turns[-pacing.USUAL_MIN_ROUNDS :]
+        return StepTimes(recent, self.measurement.schedules).timing().amortized_ms
 
     def take_turn(self) -> None:
-        with self._timed(self._turn_seconds):
+        with _timed(self._turn_seconds):
             taken = self.call(WorkerCalls.turn)
         if taken:
             self.measurement.schedules = taken.schedules
             self.measurement.turns.append(taken.turn)
 
     def take_windows(self, optimizers: int) -> None:
-        """Not on CUDA, where a profile slows every later launch, and kernels take the same time under it anyway."""
+        """Record the light and line windows that are due after a turn.
+
+        Not on CUDA, where a profile slows every later launch, and kernels take the same time under it anyway.
+        """
         measurement = self.measurement
-        job = self.measurement.job
+        job = measurement.job
         if not (measurement.with_windows and self.is_healthy and job.workload_info.environment.device == "cpu"):
             return
         round_ = len(measurement.turns) - 1
@@ -93,30 +97,31 @@ class RunningJob:
         if round_ == 0 and step_ms > pacing.MIN_TINY_OPS_STEP_MS:
             measurement.op_readings += self.call(WorkerCalls.light_window, round_, None) or []
         if pacing.LIGHT_WINDOWS.wants_another(self._light_seconds, *limits) and not measurement.has_many_tiny_ops:
-            with self._timed(self._light_seconds):
+            with _timed(self._light_seconds):
                 measurement.op_readings += self.call(WorkerCalls.light_window, round_, step_ms) or []
         if pacing.LINE_WINDOWS.wants_another(self._line_seconds, *limits):
-            with self._timed(self._line_seconds):
-                measurement.line_readings += self.call(WorkerCalls.line_window, round_, step_ms, False) or []
-
-    @contextlib.contextmanager
-    def _timed(self, seconds: list[float]) -> Iterator[None]:
-        began = time.monotonic()
-        yield
-        seconds.append(time.monotonic() - began)
+            with _timed(self._line_seconds):
+                measurement.line_readings += self.call(WorkerCalls.line_window, round_, step_ms, with_ops=False) or []
 
     def profile(self) -> None:
+        """Record the stored trace, and then which ops each source line calls."""
         measurement = self.measurement
         step_ms = self._step_ms()
-        has_many_tiny_ops = self.measurement.has_many_tiny_ops
         assert measurement.trace_path is not None
-        measurement.trace_problem = self.call(
-            WorkerCalls.profile, measurement.trace_path.resolve(), step_ms, not has_many_tiny_ops
-        )
+        path = measurement.trace_path.resolve()
+        measurement.trace_problem = self.call(WorkerCalls.profile, path, step_ms, not measurement.has_many_tiny_ops)
         measurement.profiled = measurement.failure is None and measurement.trace_problem is None
-        events = max((one.events for one in measurement.op_readings), default=0)
+        events = max((reading.events for reading in measurement.op_readings), default=0)
         if measurement.profiled and measurement.with_windows and events <= pacing.MAX_MARKED_EVENTS:
-            measurement.line_readings += self.call(WorkerCalls.line_window, len(measurement.turns), step_ms, True) or []
+            round_ = len(measurement.turns)
+            measurement.line_readings += self.call(WorkerCalls.line_window, round_, step_ms, with_ops=True) or []
 
     def close(self) -> None:
         self._worker.close()
+
+
+@contextlib.contextmanager
+def _timed(seconds: list[float]) -> Iterator[None]:
+    began = time.monotonic()
+    yield
+    seconds.append(time.monotonic() - began)

@@ -19,14 +19,15 @@ TURN_PLAIN_STEPS = 5
 SLOW_STEP_MS = 150  # above this, two plain steps are enough
 MIN_TURN_S = 0.05
 MAX_PLAIN_STEPS = 40
-PATIENCE_PERIODS = 4  # how long to wait for a kind of step that may never come
+MAX_WAITED_PERIODS = 4  # how long to wait for a kind of step that may never come
 
 WINDOW_PLAIN_STEPS = 4
 MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
 LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 STANDS_OUT_RATIO = 2.5
 FREE_WINDOW_BUDGETS = 1.5  # one optimizer's, for the whole run; beyond these, windows take time from the timed rounds
-SWARM_EVENTS, SWARM_EVENT_MS = 60_000, 0.025
+MANY_EVENTS = 60_000
+TINY_EVENT_MS = 0.025
 MAX_MARKED_EVENTS = 15_000  # in a step; with more, telling each line's ops takes too long
 MIN_TINY_OPS_STEP_MS = 60  # a shorter step has no time for so many events
 
@@ -40,11 +41,9 @@ REGULAR_REFRESHES = 3
 IRREGULAR_REFRESHES = 20
 WATCH_EXTENSION = 1.25
 
-MIN_REPLAYED = 16  # past the late starts that no op shows, such as RAdam's rectification
-BEFORE_REFRESH, AFTER_REFRESH = 10, 3
-
 
 def rounds_are_enough(completed: int, budgets_spent: float, of_them_free: float = 0) -> bool:
+    """Return whether timing can end. `of_them_free` are budgets that windows spent, and that do not count."""
     needed = MIN_ROUNDS if budgets_spent > SLOW_RUN_FACTOR else USUAL_MIN_ROUNDS
     return budgets_spent - of_them_free > 1 and completed >= needed
 
@@ -54,45 +53,48 @@ def _plain_ms(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> list[
 
 
 def turn_plain_steps(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> int:
+    """Return how many plain steps a turn should have."""
     return 2 if min(_plain_ms(samples, schedules), default=0) > SLOW_STEP_MS else TURN_PLAIN_STEPS
 
 
 def _has_every_kind(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
-    return len(_plain_ms(samples, schedules)) >= plain_wanted and covers((s.due for s in samples), schedules)
+    return len(_plain_ms(samples, schedules)) >= plain_wanted and covers((sample.due for sample in samples), schedules)
 
 
 def _can_be_skipped_to(schedule: Schedule) -> bool:
     return schedule.source == "options" and schedule.period > 1
 
 
-def _is_out_of_patience(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
+def _has_waited_too_long(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
     waits = [plain_wanted + 1 if _can_be_skipped_to(schedule) else schedule.period for schedule in schedules]
-    return len(samples) >= max(PATIENCE_PERIODS * sum(waits), 3 * plain_wanted)
+    return len(samples) >= max(MAX_WAITED_PERIODS * sum(waits), 3 * plain_wanted)
 
 
 def turn_is_over(samples: Sequence[Sample], schedules: Sequence[Schedule], elapsed_s: float) -> bool:
+    """Return whether a turn has its plain steps and each refresh, or has waited long enough for them."""
     plain_wanted = turn_plain_steps(samples, schedules)
     if elapsed_s <= MIN_TURN_S and len(_plain_ms(samples, schedules)) < MAX_PLAIN_STEPS:
         return False
-    return _has_every_kind(samples, schedules, plain_wanted) or _is_out_of_patience(samples, schedules, plain_wanted)
+    return _has_every_kind(samples, schedules, plain_wanted) or _has_waited_too_long(samples, schedules, plain_wanted)
 
 
 def parts_to_skip(samples: Sequence[Sample], schedules: Sequence[Schedule], after_steps: int) -> list[int]:
-    """The built-in parts whose counters should now move on to a refresh: those of the period that was seen least."""
+    """Return the built-in parts that should now skip to a refresh: those of the period that was seen least."""
     movable = {index: schedule for index, schedule in enumerate(schedules) if _can_be_skipped_to(schedule)}
     if not movable:
         return []
     # Of equals the shortest, or a rare refresh could be moved onto a frequent one every time, and never seen apart.
-    seen = Counter(index for sample in samples for index in sample.due)
-    chosen = min(movable, key=lambda index: (seen[index], movable[index].period))
+    refreshes = Counter(index for sample in samples for index in sample.due)
+    chosen = min(movable, key=lambda index: (refreshes[index], movable[index].period))
     # The wait grows, or the skips could fall into step with another refresh, and hide it or the gaps in it.
-    wait = after_steps + seen[chosen]
+    wait = after_steps + refreshes[chosen]
     if len(samples) < wait or any(chosen in sample.due for sample in samples[-wait:]):
         return []
     return [schedule.part for schedule in movable.values() if schedule.period == movable[chosen].period]
 
 
 def window_plain_steps(schedules: Sequence[Schedule], tensors: int, step_ms: float) -> int:
+    """Return how many plain steps a profiled window should have."""
     wanted = WINDOW_PLAIN_STEPS
     if tensors > MANY_TENSORS:
         wanted = 1 if step_ms > LONG_STEP_MS else 2
@@ -100,24 +102,25 @@ def window_plain_steps(schedules: Sequence[Schedule], tensors: int, step_ms: flo
 
 
 def window_is_complete(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
-    if not samples or _is_out_of_patience(samples, schedules, plain_wanted):
+    """Return whether a window has its plain steps and each refresh, or has waited long enough for them."""
+    if not samples or _has_waited_too_long(samples, schedules, plain_wanted):
         return bool(samples)
     if all(schedule.regular for schedule in schedules):
         return _has_every_kind(samples, schedules, plain_wanted)
     # The profiler slows plain steps, so only a step that stands out from the others here is surely a refresh.
     times = [sample.ms for sample in samples]
-    seen = {index for sample in samples for index in sample.due}
-    saw_each = all(index in seen for index, schedule in enumerate(schedules) if schedule.refresh_share)
+    refreshed = {index for sample in samples for index in sample.due}
+    saw_each = all(index in refreshed for index, schedule in enumerate(schedules) if schedule.refresh_share)
     return len(times) > plain_wanted and saw_each and max(times) > STANDS_OUT_RATIO * min(times)
 
 
 def is_worth_observing(step: int, samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
-    """False for a step that is sure to be one plain step more than is wanted."""
-    seen = {index for sample in samples for index in sample.due}
+    """Return False for a step that is sure to be one plain step more than is wanted."""
+    refreshed = {index for sample in samples for index in sample.due}
 
     def may_refresh(index: int, schedule: Schedule) -> bool:
         if _can_be_skipped_to(schedule):
-            return index not in seen
+            return index not in refreshed
         return not schedule.regular or (schedule.period > 1 and step % schedule.period == schedule.offset)
 
     return len(_plain_ms(samples, schedules)) < plain_wanted or any(map(may_refresh, itertools.count(), schedules))
@@ -125,7 +128,10 @@ def is_worth_observing(step: int, samples: Sequence[Sample], schedules: Sequence
 
 @dataclass(frozen=True)
 class WindowPlan:
-    """The first few come in every round. The rest keep pace with the turns, so that they span the same moments."""
+    """How many windows of one kind to record.
+
+    The first few come in every round. The rest keep up with the turns, so that both span the same moments.
+    """
 
     least: int
     least_within_budgets: float
@@ -134,47 +140,37 @@ class WindowPlan:
     budgets_for_all: float  # one optimizer's, divided among those that take turns
 
     def wants_another(self, window_seconds: Sequence[float], turns_s: float, budget_s: float, optimizers: int) -> bool:
-        taken, spent_s = len(window_seconds), sum(window_seconds)
+        taken = len(window_seconds)
+        spent_s = sum(window_seconds)
         if taken < self.least:
             return spent_s < self.least_within_budgets * budget_s
         allowed_s = min(self.share_of_turns * turns_s, self.budgets_for_all * budget_s / optimizers)
         return taken < self.most and spent_s < allowed_s
 
 
-LIGHT_WINDOWS, LINE_WINDOWS = WindowPlan(2, 2.0, 12, 1.0, 2.0), WindowPlan(2, 0.2, 6, 0.5, 1.0)
+LIGHT_WINDOWS = WindowPlan(least=2, least_within_budgets=2.0, most=12, share_of_turns=1.0, budgets_for_all=2.0)
+LINE_WINDOWS = WindowPlan(least=2, least_within_budgets=0.2, most=6, share_of_turns=0.5, budgets_for_all=1.0)
 
 
 def has_many_tiny_ops(events: int, ms: float) -> bool:
-    """So many small calls that several windows of them, or their shapes, would take minutes and gigabytes."""
-    return events > SWARM_EVENTS and ms < SWARM_EVENT_MS * events
+    """Return whether a step has so many small calls that profiling it fully takes minutes and gigabytes."""
+    return events > MANY_EVENTS and ms < TINY_EVENT_MS * events
 
 
 def seconds_watched(step_seconds: Sequence[float]) -> float:
+    """Return the time spent watching, without the slowest steps, which may have compiled."""
     return sum(sorted(step_seconds)[:-COMPILING_STEPS])
 
 
 def watched_as_usual(steps: int, seconds: float) -> bool:
+    """Return whether an optimizer has been watched long enough, unless there is reason to go on."""
     return any(steps >= enough_steps and seconds >= enough_s for enough_steps, enough_s in ENOUGH_WATCHED)
 
 
 def steps_to_watch(schedules: Sequence[Schedule], watched: int, suspects_more: bool = False) -> int:
-    """More than `watched` while a refresh has been seen too seldom to trust its period."""
+    """Return the steps to watch in all: more than `watched` while a refresh is too rare to trust its period."""
     is_unsure = suspects_more or any(
         0 < schedule.refreshes_seen < (REGULAR_REFRESHES if schedule.regular else IRREGULAR_REFRESHES)
         for schedule in schedules
     )
     return math.ceil(WATCH_EXTENSION * watched) if is_unsure and watched < MAX_WATCHED else watched
-
-
-def replayed_steps(schedules: Sequence[Schedule], unwatched_period: int = 0) -> list[int]:
-    """The numbers of the steps that show two refreshes of every schedule. Built-ins alone skip the steps between."""
-    if unwatched_period or any(schedule.source != "options" for schedule in schedules):
-        ends = [one.steady_from + (2 if one.regular else PATIENCE_PERIODS) * one.period for one in schedules]
-        return list(range(1, max(MIN_REPLAYED, max(*ends, 2 * unwatched_period + 1) + AFTER_REFRESH) + 1))
-    refreshes = [step for one in schedules for step in (one.steady_from, _next_refresh(one))]
-    near = (range(max(1, step - BEFORE_REFRESH), step + AFTER_REFRESH + 1) for step in refreshes)
-    return sorted(set(range(1, MIN_REPLAYED + 1)).union(*near))
-
-
-def _next_refresh(schedule: Schedule) -> int:
-    return (schedule.steady_from // schedule.period + 1) * schedule.period

@@ -1,4 +1,4 @@
-"""What the planner and a worker say to each other."""
+"""What the planner, which is the command's own process, and a worker send each other."""
 
 import math
 import zlib
@@ -71,7 +71,7 @@ class PassSegment:
 
 @dataclass(frozen=True)
 class WorkloadInfo:
-    """What a first worker found, so that torch stays out of the planner."""
+    """A workload and its machine, as a first worker found them, so that the planner needs no torch."""
 
     environment: Environment
     parameters: list[Parameter]
@@ -124,8 +124,8 @@ class MemoryEstimate:
 
     @property
     def takes_all_at_once(self) -> bool:
-        """As foreach does: its temporaries go with the model's size, and not with one tensor's."""
-        return self.passing_bytes > 1.5 * max(own.beside_another_bytes for own in self.tensors.values())
+        """Whether its temporaries grow with the model, as foreach's do, and not with one tensor."""
+        return self.passing_bytes > 1.5 * max(tensor.beside_another_bytes for tensor in self.tensors.values())
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Job:
     schedules: list[Schedule] | None = None  # known from an earlier process, so there is no need to watch again
     is_sample: bool = False  # its parameters stand for a model's, and a built-in's are blocks already
     keeps_freed_memory: bool = False
-    memory: list[MemoryEstimate] | None = None  # of each share, once it is weighed
+    memory: list[MemoryEstimate] | None = None  # of each assignment, once it is estimated
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ class PartInfo:
     """One of the optimizers that a job steps in order."""
 
     name: str
-    share: int  # its position in the job
+    share: int  # the position of its assignment in the job
     optimizer: str
     tensors: list[str] | None  # None: it does not say which it holds
     settings: dict[str, Any]
@@ -158,6 +158,8 @@ class PartInfo:
 
 @dataclass(frozen=True)
 class WarmUp:
+    """The steps before the timed ones, and what they showed."""
+
     step_ms: list[float]
     warnings: list[str]
     parts: list[PartInfo]
@@ -165,14 +167,18 @@ class WarmUp:
 
 @dataclass(frozen=True)
 class TurnResult:
+    """One turn's samples, and the refresh schedules as they are now known."""
+
     turn: Turn
-    schedules: list[Schedule]  # each turn sharpens the share of an irregular refresh
+    schedules: list[Schedule]  # each turn refines the frequency of an irregular refresh
 
 
 @dataclass(frozen=True)
 class FinalState:
+    """What a worker holds and has imported after its steps."""
+
     by_part: list[int]  # bytes of state
-    by_tensor: dict[str, int]
+    by_tensor: dict[str, int]  # the same, by parameter
     scratch_bytes: int
     without_gradient: list[str] = field(default_factory=list)  # tensors that the loss never reached
     imported: list[str] = field(default_factory=list)  # from a gate's tree
@@ -195,7 +201,7 @@ class ReplayInputs:
     in_float64: bool = False
     of_full_rank: bool = False  # gradients fill only a square corner of a matrix, and the start of a vector
     seed: int = 0
-    nudge: int = 0  # above 0, the seed by which the gradients are moved in their last place
+    perturbation: int = 0  # above 0, the seed by which the gradients are perturbed in their last place
 
 
 @dataclass(frozen=True)
@@ -210,7 +216,7 @@ class ReplayPlan:
     limit_s: float = math.inf
 
     def shape_of(self, position: int, shape: Sequence[int]) -> tuple[int, ...]:
-        """A tensor's shape in the replay. Its long axes keep their order of size."""
+        """Return a tensor's shape in the replay. Its long axes keep their order of size."""
         if not self.is_shrunk:
             return tuple(shape)
         lengths = LESS_SHRUNK_LENGTHS if position in self.shrunk_less else SHRUNK_LENGTHS
@@ -220,6 +226,8 @@ class ReplayPlan:
 
 @dataclass(frozen=True)
 class Updates:
+    """What one replay recorded."""
+
     sketches: np.ndarray  # of each update, by step and tensor
     last_place: np.ndarray  # by step and tensor: the length of an update that moves every weight by one unit there
     draws_random: bool = False
@@ -229,7 +237,7 @@ class Updates:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """Sent between steps, with the seconds to wait for the next sign of life."""
+    """A sign of life that is sent between steps, with the seconds to wait for the next."""
 
     limit_s: float
 
@@ -255,4 +263,4 @@ class TooSlow(WorkerFailure):
 
 
 class Hung(WorkerFailure):
-    """It gave no sign of life within its time limit."""
+    """The worker gave no sign of life within its time limit."""

@@ -19,16 +19,19 @@ from profiler_suite.progress import SILENT, Progress
 from profiler_suite.text import unique_slugs
 
 # Where timing and profiling begin on the progress bar.
-TIMING_FROM, PROFILING_FROM = 0.15, 0.85
+TIMING_FROM = 0.15
+PROFILING_FROM = 0.85
 _DEVICE_IS_TAKEN = "busy or unavailable"  # as CUDA says it
 
 
 class _DeviceIsExclusive(Exception):
-    """It takes one process at a time, as is usual on clusters."""
+    """The device takes one process at a time, as is usual on clusters."""
 
 
 @dataclass
 class Measurements:
+    """The measurements of jobs that were run together, in the jobs' order."""
+
     measurements: list[Measurement]
     took_turns: bool
     interrupted: bool = False
@@ -41,16 +44,12 @@ def describe_workload(
     with_passes: bool = True,
     probe_batches: int = 0,
 ) -> WorkloadInfo:
+    """Build the workload in a worker, and describe it and the machine. See `WorkerSession.describe_workload`."""
+    bare = msgspec.structs.replace(config, optimizers=[])
     try:
         with Worker() as worker:
             worker.call(WorkerCalls.enter, tree)
-            return worker.call(
-                WorkerCalls.describe_workload,
-                msgspec.structs.replace(config, optimizers=[]),
-                with_ceilings,
-                with_passes,
-                probe_batches,
-            )
+            return worker.call(WorkerCalls.describe_workload, bare, with_ceilings, with_passes, probe_batches)
     except BadInput as failure:
         raise ConfigError(str(failure)) from None
     except WorkerFailure as failure:
@@ -68,88 +67,94 @@ def measure(
     keep_if_interrupted: bool = False,
     on_accepted: Callable[[], None] = lambda: None,
 ) -> Measurements:
-    """In turns if the jobs can share the device, else one after another. With `traces`, each is profiled too.
+    """Time the jobs: in turns if they can share the device, and else one after another.
 
+    With `traces`, each is also profiled into that folder.
     Without windows between the turns, ops are timed by the trace alone, and there are no lines.
     `on_accepted` is called once every optimizer has accepted its options, before anything is timed.
     """
-    jobs, slugs = accepted(jobs), unique_slugs(job.optimizer.name for job in jobs)
+    jobs = accepted(jobs)
+    slugs = unique_slugs(job.optimizer.name for job in jobs)
     measurements = [
         Measurement(job, traces and traces / f"{slug}.trace.json", with_windows and traces is not None)
         for job, slug in zip(jobs, slugs, strict=True)
     ]
-    batch = Measurements(measurements, fit_together(jobs, limit_bytes))
+    result = Measurements(measurements, fit_together(jobs, limit_bytes))
     try:
         try:
-            if batch.took_turns:
+            if result.took_turns:
                 with _built(measurements, progress, refuse_bad_input) as running:
                     on_accepted()
                     _take_turns(running, progress)
         except _DeviceIsExclusive:
-            batch.took_turns = False
+            result.took_turns = False
             for measurement in measurements:
                 measurement.failure = None
-        if not batch.took_turns:
-            _check_targets(measurements if refuse_bad_input else [], progress)
+        if not result.took_turns:
+            if refuse_bad_input:
+                _check_targets(measurements, progress)
             on_accepted()
             for index, measurement in enumerate(measurements):
-                own_progress = progress.part(index, len(measurements))
-                with _built([measurement], own_progress, False) as running:
-                    _take_turns(running, own_progress)
+                job_progress = progress.part(index, len(measurements))
+                with _built([measurement], job_progress, refuse_bad_input=False) as running:
+                    _take_turns(running, job_progress)
     except KeyboardInterrupt:
         if not (keep_if_interrupted and any(measurement.turns for measurement in measurements)):
             raise
-        batch.interrupted = True
-    return batch
+        result.interrupted = True
+    return result
 
 
 @contextlib.contextmanager
 def _built(measurements: list[Measurement], progress: Progress, refuse_bad_input: bool) -> Iterator[list[RunningJob]]:
+    """Build each job in a worker of its own, and end the workers afterwards."""
     with contextlib.ExitStack() as workers:
         running = []
         for measurement in measurements:
             progress("building", measurement.job.optimizer.name)
-            running.append(one := RunningJob(measurement, workers.enter_context(Worker())))
-            one.call(WorkerCalls.enter, measurement.job.tree)
-            one.call(WorkerCalls.build, measurement.job)
+            job = RunningJob(measurement, workers.enter_context(Worker()))
+            running.append(job)
+            job.call(WorkerCalls.enter, measurement.job.tree)
+            job.call(WorkerCalls.build, measurement.job)
             if len(running) > 1 and _DEVICE_IS_TAKEN in str(measurement.failure):
                 raise _DeviceIsExclusive
             if refuse_bad_input and isinstance(measurement.failure, BadInput):
-                raise ConfigError(f"optimizer {one.name}: {measurement.failure}")
+                raise ConfigError(f"optimizer {job.name}: {measurement.failure}")
         yield running
 
 
 def _check_targets(measurements: list[Measurement], progress: Progress) -> None:
-    """Only building a target shows whether it takes its options."""
+    """Build each job that has a target, since only that shows whether it takes its options."""
     for measurement in measurements:
-        if any(share.spec.target for share in measurement.job.assignments):
-            with _built([measurement], progress, True):
+        if any(assignment.spec.target for assignment in measurement.job.assignments):
+            with _built([measurement], progress, refuse_bad_input=True):
                 pass
 
 
 def _take_turns(running: list[RunningJob], progress: Progress) -> None:
-    for index, one in enumerate(running):
-        progress("warming up", one.name, TIMING_FROM * index / len(running))
-        one.measurement.warm_up = one.call(WorkerCalls.warm_up)
-        one.measurement.final_state = one.call(WorkerCalls.final_state)
+    """Warm the jobs up, time them in rounds of alternating order, and then profile each."""
+    for index, job in enumerate(running):
+        progress("warming up", job.name, TIMING_FROM * index / len(running))
+        job.measurement.warm_up = job.call(WorkerCalls.warm_up)
+        job.measurement.final_state = job.call(WorkerCalls.final_state)
 
     settings = running[0].measurement.job.config.measure
     began = time.monotonic()
+    budget_s = settings.seconds * len(running)
     for completed in range(settings.rounds):
-        budget_s = settings.seconds * len(running)
-        free_s = min(sum(one.seconds_in_windows for one in running), pacing.FREE_WINDOW_BUDGETS * settings.seconds)
+        free_s = min(sum(job.seconds_in_windows for job in running), pacing.FREE_WINDOW_BUDGETS * settings.seconds)
         if pacing.rounds_are_enough(completed, (time.monotonic() - began) / budget_s, free_s / budget_s):
             break
         done = TIMING_FROM + (PROFILING_FROM - TIMING_FROM) * completed / settings.rounds
-        for one in running[:: -1 if completed % 2 else 1]:
-            if one.is_healthy:
-                progress("timing", f"{one.name}, round {completed + 1}", done)
-                one.take_turn()
-                one.take_windows(len(running))
+        for job in reversed(running) if completed % 2 else running:
+            if job.is_healthy:
+                progress("timing", f"{job.name}, round {completed + 1}", done)
+                job.take_turn()
+                job.take_windows(len(running))
 
-    for index, one in enumerate(running):
-        one.measurement.final_state = one.call(WorkerCalls.final_state)
-        if one.measurement.trace_path and one.is_healthy:
-            progress("profiling", one.name, PROFILING_FROM + (1 - PROFILING_FROM) * index / len(running))
-            one.profile()
-        one.close()  # the next worker may need this one's memory for its trace
+    for index, job in enumerate(running):
+        job.measurement.final_state = job.call(WorkerCalls.final_state)
+        if job.measurement.trace_path and job.is_healthy:
+            progress("profiling", job.name, PROFILING_FROM + (1 - PROFILING_FROM) * index / len(running))
+            job.profile()
+        job.close()  # the next worker may need this one's memory for its trace

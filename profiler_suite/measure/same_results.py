@@ -13,7 +13,7 @@ from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.protocol import Hung, ReplayInputs, ReplayPlan, TooSlow, Updates, WorkerCalls, WorkerFailure
 from profiler_suite.measure.replay_plans import long_plans, paired_tensors, steps_for
 from profiler_suite.measure.selection import count_tensors
-from profiler_suite.measure.update_errors import Contrast, differing
+from profiler_suite.measure.update_errors import ReplayPair, differing
 from profiler_suite.measure.worker_process import Worker
 from profiler_suite.results.common import Difference, Sameness
 
@@ -23,28 +23,29 @@ SMALL = ReplayInputs(gradient_scale=1e-5, zeroes_some_weights=True)
 MAGNIFIED = ReplayInputs(gradient_scale=1.0, magnifies=True)  # it can show a change, but says nothing for sameness
 # Each is tried only if the one before left something unclear.
 CONDITIONING: list[dict[str, Any]] = [{}, {"in_float64": True}, {"in_float64": True, "of_full_rank": True}]
-NUDGES = 1, 2
+PERTURBATIONS = 1, 2
 REPLAY_LIMIT_S = 90
 MIN_AGREEING = 0.5  # of each entry's elements
 
 
 class Replays:
-    """One side's. Each takes a new process, since an optimizer may keep state in its class or its module."""
+    """One side's replays. Each takes a new process, since an optimizer may keep state in its class or module."""
 
     def __init__(self, measurement: Measurement) -> None:
         self.measurement = measurement
         self.job = measurement.job
         self._done: dict[object, Updates] = {}
 
-    def updates(self, plan: ReplayPlan, feed: ReplayInputs) -> Updates:
-        if (plan, feed) not in self._done:
-            self._done[plan, feed] = self.replay(plan, feed)
-        return self._done[plan, feed]
+    def updates(self, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
+        """Return a replay's updates, running it only the first time."""
+        if (plan, inputs) not in self._done:
+            self._done[plan, inputs] = self.replay(plan, inputs)
+        return self._done[plan, inputs]
 
-    def replay(self, plan: ReplayPlan, feed: ReplayInputs) -> Updates:
+    def replay(self, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
         with Worker() as worker:
             worker.call(WorkerCalls.enter, self.job.tree)
-            return worker.call(WorkerCalls.replay, self.job, plan, feed)
+            return worker.call(WorkerCalls.replay, self.job, plan, inputs)
 
 
 def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S) -> Sameness:
@@ -54,91 +55,101 @@ def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S
     tensors = paired_tensors([base.job, new.job])
     step_s = max(StepTimes(side.turns, side.schedules).timing().amortized_ms for side in sides) / 1000
     steps = wanted[: max(2, int(limit_s / step_s))]
-    brief = _Comparison(base, new, [ReplayPlan(tuple(names), tuple(steps)) for names in tensors])
-    found = brief.run([USUAL, SMALL, MAGNIFIED])
-    if found.same_results and steps != wanted:
-        found.same_results = None
-        found.results_note = (
+    short = _ReplayComparison(base, new, [ReplayPlan(tuple(names), tuple(steps)) for names in tensors])
+    sameness = short.run([USUAL, SMALL, MAGNIFIED])
+    if sameness.same_results and steps != wanted:
+        sameness.same_results = None
+        sameness.results_note = (
             f"the first {len(steps):,} steps agree, and the {len(wanted):,} that reach the second refresh "
             f"take about {text.rough_duration(len(wanted) * step_s)}"
         )
-    if not found.same_results:
-        return found
+    if not sameness.same_results:
+        return sameness
     for plans in long_plans(sides, tensors, wanted, step_s, limit_s):
-        comparison = _Comparison(base, new, plans)
-        later = comparison.run([replace(USUAL, **brief.conditioning), MAGNIFIED])
+        comparison = _ReplayComparison(base, new, plans)
+        long = comparison.run([replace(USUAL, **short.conditioning), MAGNIFIED])
         if not comparison.has_failed:
             break
-    if later.same_results is None:
-        note = f"the first {len(steps):,} steps agree, but in a longer replay {later.results_note}"
+    if long.same_results is None:
+        note = f"the first {len(steps):,} steps agree, but in a longer replay {long.results_note}"
         return Sameness(steps_compared=len(steps), results_note=note)
-    if later.same_results:
-        notes = [found.results_note or later.results_note]
-        notes += [f"past step {len(steps):,} they were compared on shrunken tensors"] * plans[0].is_shrunk
-        found.steps_compared = later.steps_compared
-        found.results_note = "; ".join(filter(None, notes)) or None
-        if (later.update_error or 0) > (found.update_error or 0):
-            found.update_error, found.rounding_error = later.update_error, later.rounding_error
-    return found if later.same_results else later
+    if not long.same_results:
+        return long
+    notes = [sameness.results_note or long.results_note]
+    if plans[0].is_shrunk:
+        notes.append(f"past step {len(steps):,} they were compared on shrunken tensors")
+    sameness.steps_compared = long.steps_compared
+    sameness.results_note = "; ".join(filter(None, notes)) or None
+    if (long.update_error or 0) > (sameness.update_error or 0):
+        sameness.update_error = long.update_error
+        sameness.rounding_error = long.rounding_error
+    return sameness
 
 
 class _NewSideFailed(Exception):
-    """On inputs that the base took."""
+    """The new side failed on inputs that the base took."""
 
 
-class _Comparison:
+class _ReplayComparison:
+    """The comparison of two sides on one plan each."""
+
     def __init__(self, base: Replays, new: Replays, plans: list[ReplayPlan]) -> None:
         self._sides = (base, new)
         self._plans = plans
-        self._names, self._steps = plans[1].tensors, plans[1].steps
+        self._names = plans[1].tensors
+        self._steps = plans[1].steps
         self.has_failed = False
-        self.conditioning: dict[str, Any] = {}  # the last that the usual feed needed
-        self._limit: str | None = None  # of the new side
+        self.conditioning: dict[str, Any] = {}  # the last that the usual inputs needed
+        self._limitation: str | None = None  # what only the new side cannot take
 
-    def run(self, feeds: list[ReplayInputs]) -> Sameness:
-        contrasts, failures = list[Contrast](), list[str]()
-        for usual in feeds:
+    def run(self, all_inputs: list[ReplayInputs]) -> Sameness:
+        """Replay both sides on each of the inputs, until one shows a change."""
+        pairs = list[ReplayPair]()
+        problem = None
+        for usual in all_inputs:
             try:
-                for feed, contrast in self._conditioned(self._common_to_both(usual)):
-                    if contrast.is_suspect() and (cells := self._confirmed(contrast, feed)).any():
-                        return self._changed(contrast, cells, feed)
-                    contrasts += [contrast] * (not feed.magnifies)
+                for inputs, pair in self._conditioned(self._common_to_both(usual)):
+                    if pair.may_differ() and (cells := self._confirmed(pair, inputs)).any():
+                        return self._changed(pair, cells, inputs)
+                    if not inputs.magnifies:
+                        pairs.append(pair)
             except _NewSideFailed as failure:
                 note = f"it fails where the base does not, on the replay's gradients and settings: {failure}"
                 return Sameness(same_results=False, results_note=note)
             except WorkerFailure as failure:
-                prefix = "a side failed on the seeded gradients: " * (not isinstance(failure, TooSlow))
-                failures += [f"{prefix}{failure}"] * (not usual.magnifies)
+                if not usual.magnifies:
+                    is_slow = isinstance(failure, TooSlow)
+                    problem = str(failure) if is_slow else f"a side failed on the seeded gradients: {failure}"
                 break
-        found = self._unchanged(contrasts) if contrasts else Sameness()
-        found.results_note = "; ".join(filter(None, [found.results_note, self._limit])) or None
-        if failures:
-            found.same_results = None
-            found.results_note = failures[0]
+        sameness = self._unchanged(pairs) if pairs else Sameness()
+        sameness.results_note = "; ".join(filter(None, [sameness.results_note, self._limitation])) or None
+        if problem:
+            sameness.same_results = None
+            sameness.results_note = problem
             self.has_failed = True
-        return found
+        return sameness
 
-    def _conditioned(self, usual: ReplayInputs) -> Iterator[tuple[ReplayInputs, Contrast]]:
-        """Both sides on the feed, and then on better conditioned ones while rounding leaves something unclear."""
+    def _conditioned(self, usual: ReplayInputs) -> Iterator[tuple[ReplayInputs, ReplayPair]]:
+        """Yield both sides' replays, and again on better conditioned inputs while rounding hides something."""
         for conditioning in CONDITIONING[: 1 if self._plans[1].is_long else None]:
-            feed = replace(usual, **conditioning)
+            inputs = replace(usual, **conditioning)
             try:
-                contrast = self._contrast(feed)
+                pair = self._pair(inputs)
             except WorkerFailure:
                 if conditioning:  # many take nothing but their usual dtype
                     return
                 raise
-            yield feed, contrast
+            yield inputs, pair
             if usual.gradient_scale == USUAL.gradient_scale and not usual.magnifies:
                 self.conditioning = conditioning
-            if contrast.is_clear():
+            if pair.is_clear():
                 return
 
-    def _common_to_both(self, feed: ReplayInputs) -> ReplayInputs:
-        """The feed, less whatever the base cannot take, and less a start that the sides do not share."""
-        on_time = replace(feed, joins_late=False)
+    def _common_to_both(self, inputs: ReplayInputs) -> ReplayInputs:
+        """Return the inputs without what the base cannot take, or a start that the sides do not share."""
+        on_time = replace(inputs, joins_late=False)
         mild = replace(on_time, has_extremes=False)
-        for tried in (feed, on_time, mild, replace(mild, skips_gradients=False)):
+        for tried in (inputs, on_time, mild, replace(mild, skips_gradients=False)):
             try:
                 base = self._updates(0, tried)
             except WorkerFailure as failure:
@@ -154,82 +165,91 @@ class _Comparison:
             except WorkerFailure as failure:
                 is_whole = len(self._names) == count_tensors(self._sides[1].job.workload_info.parameters)
                 if tried.joins_late:  # torch's own fused SGD fails then, and few models need it
-                    self._limit = "unlike the base, it fails if a tensor gets its first gradient after the others"
-                elif is_whole and not (feed.magnifies or self._plans[1].is_shrunk):
+                    self._limitation = "unlike the base, it fails if a tensor gets its first gradient after the others"
+                elif is_whole and not (inputs.magnifies or self._plans[1].is_shrunk):
                     raise _NewSideFailed(failure) from None
                 else:
                     raise
-        raise AssertionError("the last feed returns or raises")
+        raise AssertionError("the last inputs return or raise")
 
-    def _updates(self, side: int, feed: ReplayInputs) -> Updates:
-        return self._sides[side].updates(self._plans[side], feed)
+    def _updates(self, side: int, inputs: ReplayInputs) -> Updates:
+        return self._sides[side].updates(self._plans[side], inputs)
 
-    def _contrast(self, feed: ReplayInputs) -> Contrast:
-        plain = Contrast(self._updates(0, feed), self._updates(1, feed))
-        if not plain.is_suspect():
+    def _pair(self, inputs: ReplayInputs) -> ReplayPair:
+        """Replay both sides and, if they may differ, measure the sensitivity to rounding too."""
+        plain = ReplayPair(self._updates(0, inputs), self._updates(1, inputs))
+        if not plain.may_differ():
             return plain
         # Less precision than the base's is a change. But a cast to float32 loses none until the weights are widened.
-        sides = (0, 1) if feed.in_float64 else (0,)
-        pairs = [(self._updates(n, feed), self._updates(n, replace(feed, nudge=k))) for n in sides for k in NUDGES]
-        return replace(plain, nudged=pairs)
+        sides = (0, 1) if inputs.in_float64 else (0,)
+        perturbed = [
+            (self._updates(side, inputs), self._updates(side, replace(inputs, perturbation=seed)))
+            for side in sides
+            for seed in PERTURBATIONS
+        ]
+        return replace(plain, perturbed=perturbed)
 
-    def _confirmed(self, contrast: Contrast, feed: ReplayInputs) -> np.ndarray:
-        """By step and tensor: the gaps that another seed shows too, and that the base does not make by itself."""
-        again = self._contrast(replace(feed, seed=feed.seed + 1))
-        if not (cells := differing([contrast, again])).any():
+    def _confirmed(self, pair: ReplayPair, inputs: ReplayInputs) -> np.ndarray:
+        """Mark, by step and tensor, the gaps that a second seed shows too and the base alone does not."""
+        again = self._pair(replace(inputs, seed=inputs.seed + 1))
+        if not (cells := differing([pair, again])).any():
             return cells
-        repeated = self._sides[0].replay(self._plans[0], feed)
-        return differing([replace(contrast, repeated=repeated), again])
+        repeated = self._sides[0].replay(self._plans[0], inputs)
+        return differing([replace(pair, repeated=repeated), again])
 
-    def _changed(self, contrast: Contrast, cells: np.ndarray, feed: ReplayInputs) -> Sameness:
+    def _changed(self, pair: ReplayPair, cells: np.ndarray, inputs: ReplayInputs) -> Sameness:
+        """Describe a confirmed difference, and the inputs on which it shows."""
         step, first = np.argwhere(cells)[0]
-        found = self._worst(contrast.errors(cells), contrast.rounding(cells), np.asarray(cells.any(axis=0)))
-        found.same_results = False
-        found.first_difference = Difference(step=self._steps[step], tensor=self._names[first])
-        notes = [contrast.new.events[step]] if step in contrast.new.events else []
-        notes += [
-            f"it shows with gradients of about {feed.gradient_scale:g}, and some weights of 0"
-        ] * feed.zeroes_some_weights
-        notes += ["it shows with large weights and a large rate, as a change in weight decay does"] * feed.magnifies
-        notes += ["it shows on shrunken tensors"] * self._plans[1].is_shrunk
-        notes += ["it shows in float64"] * feed.in_float64
-        notes += ["one side turned to NaN or infinity"] * (not np.isfinite(contrast.new.sketches).all())
-        if contrast.base.draws_random or contrast.new.draws_random:
+        sameness = self._worst(pair.errors(cells), pair.rounding(cells), np.asarray(cells.any(axis=0)))
+        sameness.same_results = False
+        sameness.first_difference = Difference(step=self._steps[step], tensor=self._names[first])
+        notes = [pair.new.events[step]] if step in pair.new.events else []
+        if inputs.zeroes_some_weights:
+            notes.append(f"it shows with gradients of about {inputs.gradient_scale:g}, and some weights of 0")
+        if inputs.magnifies:
+            notes.append("it shows with large weights and a large rate, as a change in weight decay does")
+        if self._plans[1].is_shrunk:
+            notes.append("it shows on shrunken tensors")
+        if inputs.in_float64:
+            notes.append("it shows in float64")
+        if not np.isfinite(pair.new.sketches).all():
+            notes.append("one side turned to NaN or infinity")
+        if pair.base.draws_random or pair.new.draws_random:
             notes.append("it draws random numbers, and drawing them in another order counts as a change")
-        found.results_note = "; ".join(notes) or None
-        return found
+        sameness.results_note = "; ".join(notes) or None
+        return sameness
 
-    def _unchanged(self, contrasts: list[Contrast]) -> Sameness:
-        """Each tensor is judged on the feeds that do not hide it, by its largest error there."""
-        agrees = np.array([one.agrees() for one in contrasts])
-        is_sound = np.array([one.is_sound() for one in contrasts])
-        errors = np.array([one.errors() for one in contrasts])
-        best = (
-            np.lexsort((np.where(agrees, -errors, errors), ~is_sound, ~agrees), axis=0)[0],
-            np.arange(len(self._names)),
-        )
+    def _unchanged(self, pairs: list[ReplayPair]) -> Sameness:
+        """Judge each tensor by its largest error among the inputs on which rounding does not hide it."""
+        agrees = np.array([pair.agrees() for pair in pairs])
+        is_informative = np.array([pair.is_informative() for pair in pairs])
+        errors = np.array([pair.errors() for pair in pairs])
+        ranked = np.lexsort((np.where(agrees, -errors, errors), ~is_informative, ~agrees), axis=0)
+        best = ranked[0], np.arange(len(self._names))
         errors = errors[best]
-        rounding = np.array([one.rounding() for one in contrasts])[best]
-        is_idle = np.all([(one.base.sketches == 0) & (one.new.sketches == 0) for one in contrasts], axis=(0, 1, 3))
+        rounding = np.array([pair.rounding() for pair in pairs])[best]
+        is_idle = np.all([(pair.base.sketches == 0) & (pair.new.sketches == 0) for pair in pairs], axis=(0, 1, 3))
         hidden = {name for name, shows in zip(self._names, agrees[best] | is_idle, strict=True) if not shows}
         named = text.listed([text.code(name) for name in self._names if name in hidden])
         if agrees.any() and self._enough_agree(hidden):
-            found = self._worst(errors, rounding, agrees[best])
-            found.same_results = True
-            found.results_note = f"rounding hides {named}" if hidden else None
-        elif is_sound.any():
-            found = self._worst(errors, rounding, is_sound[best])
-            found.results_note = (
+            sameness = self._worst(errors, rounding, agrees[best])
+            sameness.same_results = True
+            sameness.results_note = f"rounding hides {named}" if hidden else None
+        elif is_informative.any():
+            sameness = self._worst(errors, rounding, is_informative[best])
+            sameness.results_note = (
                 f"the base differs from itself in {named} when its gradients move in the last place, even on better "
                 "conditioned ones; raise its epsilon, or seed any generator that it makes for itself"
             )
         else:
-            found = Sameness(results_note="on the seeded gradients, the base stood still or turned to NaN")
-        return found
+            sameness = Sameness(results_note="on the seeded gradients, the base stood still or turned to NaN")
+        return sameness
 
     def _enough_agree(self, hidden: set[str]) -> bool:
-        for share in self._sides[1].job.assignments:
-            sizes = {name: math.prod(one.shape) for one in share.parameters for name in one.tensor_names()}
+        for assignment in self._sides[1].job.assignments:
+            sizes = {
+                name: math.prod(tensor.shape) for tensor in assignment.parameters for name in tensor.tensor_names()
+            }
             sizes = {name: sizes[name] for name in self._names if name in sizes}
             if sum(size for name, size in sizes.items() if name not in hidden) < MIN_AGREEING * sum(sizes.values()):
                 return False
@@ -237,5 +257,7 @@ class _Comparison:
 
     def _worst(self, errors: np.ndarray, rounding: np.ndarray, among: np.ndarray) -> Sameness:
         worst = np.flatnonzero(among)[errors[among].argmax()]
-        error, own = (float(value) if np.isfinite(value) else None for value in (errors[worst], rounding[worst]))
-        return Sameness(update_error=error, rounding_error=own or None, steps_compared=len(self._steps))
+        error, rounding_error = (
+            float(value) if np.isfinite(value) else None for value in (errors[worst], rounding[worst])
+        )
+        return Sameness(update_error=error, rounding_error=rounding_error or None, steps_compared=len(self._steps))

@@ -53,7 +53,7 @@ def start_fork_server(*modules: str) -> None:
             forkserver.ensure_running()
 
 
-def _enter(connection: Connection, environment: dict[str, str]) -> None:
+def _run_child(connection: Connection, environment: dict[str, str]) -> None:
     follow_parent()
     multiprocessing.set_start_method(None, force=True)  # a DataLoader's workers start as they would in a script
     os.environ.pop("PYTHONSAFEPATH", None)
@@ -68,34 +68,39 @@ def _enter(connection: Connection, environment: dict[str, str]) -> None:
 
 
 class Worker:
+    """A child process that runs one call at a time on its `WorkerSession`. Any failure ends the process.
+
+    Name the function as `WorkerCalls.turn`, or through another `Remote`. The first call must be `WorkerCalls.enter`.
+    """
+
     def __init__(self) -> None:
         start_fork_server()
         context: Any = multiprocessing.get_context(START_METHOD)
-        self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_enter, args=(theirs, dict(os.environ)))
+        self.connection, child_end = context.Pipe()
+        self._process = context.Process(target=_run_child, args=(child_end, dict(os.environ)))
         with _start_environment():
             self._process.start()
-        theirs.close()
+        child_end.close()
         self._limit_s = SETUP_TIMEOUT_S
         self._silent_s = 0.0
 
-    def call(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run a method in the worker. Any failure ends the process."""
-        self.ask(method, *args, **kwargs)
+    def call(self, function: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a function in the worker, and return its result."""
+        self.ask(function, *args, **kwargs)
         return cast(R, self.wait())
 
     def wait(self) -> Any:
-        """The result of the method that `ask` started."""
+        """Wait for the result of the function that `ask` started."""
         while (reply := self.reply(wait_for([self]))) is PENDING:
             pass
         return reply
 
-    def ask(self, method: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> None:
-        """Start a method, whose result `reply` gives."""
+    def ask(self, function: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Start a function in the worker. `wait` or `reply` gives its result."""
         try:
             # Not multiprocessing's pickler: it cannot send a class from a notebook's cell, and it would move the
             # user's tensors into shared memory, where the worker's steps would change them.
-            message = cloudpickle.dumps((method, args, kwargs))
+            message = cloudpickle.dumps((function, args, kwargs))
         except Exception as error:
             self.close()
             raise BadInput(
@@ -108,7 +113,7 @@ class Worker:
             self.connection.send_bytes(message)
 
     def reply(self, waited_s: float) -> Any:
-        """PENDING while it works."""
+        """Return the result, or PENDING while the worker is busy. `waited_s` counts towards its time limit."""
         try:
             reply = self._receive(waited_s)
         except (EOFError, OSError):
@@ -136,6 +141,7 @@ class Worker:
         return PENDING
 
     def close(self) -> None:
+        """Kill the worker and its children."""
         if self._process.is_alive():
             kill_tree(self._process.pid)
         self._process.join(5)
@@ -149,7 +155,7 @@ class Worker:
 
 
 def wait_for(workers: Iterable[Worker]) -> float:
-    """Until one has something to say, or for a moment. Returns the seconds that count towards a time limit."""
+    """Wait until a worker sends something, or for a moment. Return the seconds that count towards a time limit."""
     began = time.monotonic()
     wait([worker.connection for worker in workers], POLL_S)
     return min(time.monotonic() - began, POLL_S)  # a suspended job or a sleeping laptop is not a hang

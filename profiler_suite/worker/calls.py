@@ -136,20 +136,20 @@ class WorkerSession:
         from profiler_suite.worker.instruments.meta_device import choosing_as_on
         from profiler_suite.worker.memory_estimate import estimate_assignment, refusal_of
 
-        bench = DryRunSetup(job, _set_up(job.config), self._heartbeat, limit_bytes)
+        setup = DryRunSetup(job, _set_up(job.config), self._heartbeat, limit_bytes)
         _import_targets(job)
         with choosing_as_on(device_type), _quietly():
             try:
-                return [estimate_assignment(bench, share) for share in job.assignments]
+                return [estimate_assignment(setup, share) for share in job.assignments]
             except Exception as error:
-                raise _explained(self.failure(error), refusal_of(bench), job) from None
+                raise _explained(self.failure(error), refusal_of(setup), job) from None
 
-    def replay(self, job: Job, plan: ReplayPlan, feed: ReplayInputs) -> Updates:
+    def replay(self, job: Job, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
         from profiler_suite.worker.replay import replay
 
         device = _set_up(job.config)
         with _quietly():
-            return replay(job, _workload_of(job, device), plan, feed, device, self._heartbeat)
+            return replay(job, _workload_of(job, device), plan, inputs, device, self._heartbeat)
 
     def build(self, job: Job) -> None:
         device = _set_up(job.config)
@@ -186,7 +186,7 @@ class WorkerSession:
         return TurnResult(take_turn(self.built), self.built.schedules)
 
     def light_window(self, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
-        with self.built.memory_excused():
+        with self.built.excluding_memory_growth():
             readings = light_window(self.built, round_, self._plain_wanted(unprofiled_ms) if unprofiled_ms else None)
             if sum(reading.events for reading in readings) > RELEASE_ABOVE_EVENTS:
                 release_freed_memory()
@@ -194,7 +194,7 @@ class WorkerSession:
 
     def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]:
         wanted = 1 if with_ops and self.built.device.type == "cpu" else self._plain_wanted(unprofiled_ms)
-        with self.built.memory_excused():
+        with self.built.excluding_memory_growth():
             return self._line_windows.take(round_, wanted, with_ops)
 
     @functools.cached_property

@@ -167,8 +167,8 @@ class ForeignPart(Part):
 
     def refreshed(self, step: int, ms: float) -> list[int]:
         refreshing = [(index, one) for index, one in enumerate(self.schedules) if one.refresh_share]
-        on_the_beat = [index for index, one in refreshing if one.regular and step % one.period == one.offset]
-        return on_the_beat or [index for index, one in refreshing if not one.regular and ms > self.refresh_above_ms]
+        regular = [index for index, one in refreshing if one.regular and step % one.period == one.offset]
+        return regular or [index for index, one in refreshing if not one.regular and ms > self.refresh_above_ms]
 
     def learn_from(self, steps: list[tuple[int, float]]) -> None:
         """Where irregular refreshes stand well clear of plain steps, the timed steps sharpen their frequency."""

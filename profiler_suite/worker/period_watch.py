@@ -21,7 +21,7 @@ def watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
     watches = {part: _Watch(part) for part in stepper.parts if isinstance(part, ForeignPart) and part.needs_watching}
     step_ms, seconds = list[float](), list[float]()
 
-    def take_part(part: Part) -> None:
+    def step_part(part: Part) -> None:
         if isinstance(part, ForeignPart) and part in watches:
             watches[part].steps.append(seen := _see_step(part, stepper))
             step_ms[-1] += seen.ms
@@ -32,7 +32,7 @@ def watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
     while waiting:
         began = stepper.clock()
         step_ms.append(0.0)
-        stepper.step(Observer(take_part=take_part))
+        stepper.step(Observer(step_part=step_part))
         seconds.append(stepper.clock() - began)
         waiting = [watch for watch in waiting if not watch.is_done(pacing.seconds_watched(seconds))]
     warnings = []

@@ -23,7 +23,7 @@ from profiler_suite.measure.protocol import (
 from profiler_suite.measure.selection import count_tensors, first_tensors
 from profiler_suite.text import rough_duration
 from profiler_suite.worker.building import build_parts
-from profiler_suite.worker.instruments.rounding import NudgedNarrowing
+from profiler_suite.worker.instruments.rounding import PerturbedCasts
 from profiler_suite.worker.instruments.sketches import Sketcher
 from profiler_suite.worker.parts import Part
 from profiler_suite.worker.replay_inputs import EVENTS, Gradients, Scheduler
@@ -38,17 +38,17 @@ FIRST_STEPS = 32  # they show whether the optimizer draws random numbers, and ho
 
 
 def replay(
-    job: Job, workload: Workload, plan: ReplayPlan, feed: ReplayInputs, device: torch.device, heartbeat: SendHeartbeat
+    job: Job, workload: Workload, plan: ReplayPlan, inputs: ReplayInputs, device: torch.device, heartbeat: SendHeartbeat
 ) -> Updates:
     params = [workload.named[name] for name in plan.tensors]
-    gradients = Gradients(workload, params, feed, plan)
+    gradients = Gradients(workload, params, inputs, plan)
     if plan.is_shrunk:
         torch.set_num_threads(1)
-    seed_everything(feed.seed, device)
+    seed_everything(inputs.seed, device)
     earlier_hooks = count_hooks(workload.module)
     parts = build_parts(_planned(job, plan), workload)
     watches_passes = count_hooks(workload.module) > earlier_hooks  # as K-FAC does
-    scheduler = Scheduler(parts, feed)
+    scheduler = Scheduler(parts, inputs)
     events = dict(EVENTS)
 
     buckets = min(MAX_BUCKETS, max(MIN_BUCKETS, SKETCHED_VALUES // (len(plan.steps) * len(params))))
@@ -68,14 +68,14 @@ def replay(
             if (missing := {index for index, param in enumerate(params) if param.grad is None}) - was_missing:
                 events[position] = "some tensors have no gradient there"
             was_missing = missing
-            seed_everything(feed.seed + step, device)
+            seed_everything(inputs.seed + step, device)
             generators = _generator_states(device) if position < FIRST_STEPS else None
-            with _nudging(gradients.nudges) if feed.nudge else contextlib.nullcontext():
+            with _perturbing(gradients.perturbations) if inputs.perturbation else contextlib.nullcontext():
                 _step(parts, step)
             draws_random |= generators is not None and generators != _generator_states(device)
             weights.append([sketch(param) for param in params])
-            if position == FIRST_STEPS and not feed.nudge:
-                _check_pace(plan, (time.monotonic() - began) / FIRST_STEPS)
+            if position == FIRST_STEPS and not inputs.perturbation:
+                _check_duration(plan, (time.monotonic() - began) / FIRST_STEPS)
 
     sketches = np.array(weights)
     last_places = np.array([torch.finfo(param.dtype).eps for param in params])
@@ -84,7 +84,7 @@ def replay(
         return Updates(np.diff(sketches, axis=0), last_place, draws_random, gradients.start, events)
 
 
-def _check_pace(plan: ReplayPlan, step_s: float) -> None:
+def _check_duration(plan: ReplayPlan, step_s: float) -> None:
     if (seconds := step_s * len(plan.steps)) > plan.limit_s:
         raise TooSlow(f"{len(plan.steps):,} steps would take about {rough_duration(seconds)}; raise --budget")
 
@@ -110,8 +110,8 @@ def _step(parts: list[Part], step: int) -> None:
 
 
 @contextlib.contextmanager
-def _nudging(generator: torch.Generator) -> Iterator[None]:
-    with torch.compiler.set_stance("force_eager"), NudgedNarrowing(generator):  # compiled code hides its casts
+def _perturbing(generator: torch.Generator) -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"), PerturbedCasts(generator):  # compiled code hides its casts
         yield
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from profiler_suite.measure.protocol import ReplayInputs, ReplayPlan
-from profiler_suite.worker.instruments.rounding import nudged
+from profiler_suite.worker.instruments.rounding import perturbed
 from profiler_suite.worker.learning_rates import LearningRates
 from profiler_suite.worker.parts import Part
 from profiler_suite.worker.workloads.gradients import Workload
@@ -46,17 +46,17 @@ EVENTS = {
 class Gradients:
     """Sets the initial weights, and then each step's gradients. Equal workloads get equal ones."""
 
-    def __init__(self, workload: Workload, params: list[Tensor], feed: ReplayInputs, plan: ReplayPlan) -> None:
+    def __init__(self, workload: Workload, params: list[Tensor], inputs: ReplayInputs, plan: ReplayPlan) -> None:
         device = params[0].device
         self._params = params
-        self._feed = feed
-        self._generator = torch.Generator(device).manual_seed(feed.seed)
-        self.nudges = torch.Generator(device).manual_seed(feed.nudge)
+        self._inputs = inputs
+        self._generator = torch.Generator(device).manual_seed(inputs.seed)
+        self.perturbations = torch.Generator(device).manual_seed(inputs.perturbation)
         workload.forward_backward()
         own = [param.grad for param in params]
         workload.drop_gradients()
         self._is_sparse = [grad is not None and grad.is_sparse for grad in own]
-        is_known = workload.has_passes and feed.uses_workload
+        is_known = workload.has_passes and inputs.uses_workload
         self._is_unused = [is_known and grad is None for grad in own]
         self._first_masks: list[Tensor | None] = []
         digest = hashlib.sha256(bytes(self._is_unused))
@@ -65,7 +65,7 @@ class Gradients:
             self._set_weights(index, param, param.data[cut])
             # Such as the rows of unseen tokens, or all of LoRA's first factor.
             is_masked = (
-                is_known and grad is not None and not grad.is_sparse and feed.has_extremes and not feed.of_full_rank
+                is_known and grad is not None and not grad.is_sparse and inputs.has_extremes and not inputs.of_full_rank
             )
             self._first_masks.append(mask := _nonzero_rows(grad)[cut] if grad is not None and is_masked else None)
             for tensor in (param.data, *([] if mask is None else [mask])):
@@ -75,38 +75,38 @@ class Gradients:
         self._buffers = [torch.empty_like(param) for param in params]
 
     def _set_weights(self, index: int, param: Tensor, own: Tensor) -> None:
-        feed = self._feed
-        param.data = own.to(torch.float64 if feed.in_float64 else own.dtype, copy=own.shape != param.shape)
-        if not feed.uses_workload:
+        inputs = self._inputs
+        param.data = own.to(torch.float64 if inputs.in_float64 else own.dtype, copy=own.shape != param.shape)
+        if not inputs.uses_workload:
             param.data.copy_(WEIGHT_SCALE * self._noise(param))
-        if feed.magnifies:
+        if inputs.magnifies:
             param.data.mul_(MAGNIFIED_WEIGHTS)
-        if feed.zeroes_some_weights and feed.has_extremes and index % 3 == 2:
+        if inputs.zeroes_some_weights and inputs.has_extremes and index % 3 == 2:
             param.data.zero_()
 
     def _noise(self, param: Tensor) -> Tensor:
         return torch.randn(param.shape, generator=self._generator, device=param.device, dtype=torch.float32)
 
     def is_missing(self, index: int, position: int) -> bool:
-        if self._is_unused[index] and (position < UNUSED_UNTIL or not self._feed.joins_late):
+        if self._is_unused[index] and (position < UNUSED_UNTIL or not self._inputs.joins_late):
             return True
         if position < LATE_UNTIL:
-            return index == 1 and self._feed.joins_late
+            return index == 1 and self._inputs.joins_late
         is_spared = index == 0 and len(self._params) > 2  # so that one tensor's count of steps is the replay's
-        return position == SKIPPING[index % len(SKIPPING)] and self._feed.skips_gradients and not is_spared
+        return position == SKIPPING[index % len(SKIPPING)] and self._inputs.skips_gradients and not is_spared
 
     def refill(self, position: int) -> None:
         for index, (param, drift) in enumerate(zip(self._params, self._drifts, strict=True)):
-            values = self._noise(param).add_(drift).mul_(self._feed.gradient_scale)
+            values = self._noise(param).add_(drift).mul_(self._inputs.gradient_scale)
             if position == 0 and (mask := self._first_masks[index]) is not None:
                 values *= mask
-            if self._feed.has_extremes and (position == SPIKE_AT or position == ZEROS_FROM + index % 2):
+            if self._inputs.has_extremes and (position == SPIKE_AT or position == ZEROS_FROM + index % 2):
                 values *= SPIKE if position == SPIKE_AT else 0
             if position % NEW_TENSORS_EVERY == 0 or self._buffers[index].shape != param.shape:
                 self._buffers[index] = torch.empty_like(param)
-            grad = self._buffers[index].copy_(_corner(values) if self._feed.of_full_rank else values)
-            if self._feed.nudge:
-                grad.copy_(nudged(grad, grad.dtype, self.nudges))
+            grad = self._buffers[index].copy_(_corner(values) if self._inputs.of_full_rank else values)
+            if self._inputs.perturbation:
+                grad.copy_(perturbed(grad, grad.dtype, self.perturbations))
             if self._is_sparse[index]:
                 grad[self._noise(param[:, 0]) > 0] = 0
                 grad = grad.to_sparse(1)
@@ -129,14 +129,14 @@ def _corner(values: Tensor) -> Tensor:
 class Scheduler:
     """Changes the rates, betas and momentum in the optimizers' groups, as torch's schedulers do."""
 
-    def __init__(self, parts: Sequence[Part], feed: ReplayInputs) -> None:
+    def __init__(self, parts: Sequence[Part], inputs: ReplayInputs) -> None:
         self._parts = parts
         self._rates = LearningRates(parts)
         self._share = 1.0
         self._power = 1.0
-        self._has_extremes = feed.has_extremes
+        self._has_extremes = inputs.has_extremes
         self._suspended: list[float] = []
-        if feed.magnifies and (rates := self._rates.read()):
+        if inputs.magnifies and (rates := self._rates.read()):
             self._rates.multiply(10 ** max(0, round(math.log10(MAGNIFIED_RATE / max(rates)))))
         self._betas = [{name: group[name] for name in BETA_NAMES if name in group} for group in self._groups()]
 

@@ -10,7 +10,7 @@ from typing import Any
 from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat
 from profiler_suite.text import one_line
 from profiler_suite.worker.calls import WorkerSession
-from profiler_suite.worker.instruments.device import make_room
+from profiler_suite.worker.instruments.device import release_cached_memory
 
 
 class _HeartbeatSender:
@@ -45,11 +45,11 @@ def serve(connection: Connection) -> None:
         message = connection.recv_bytes()
         heartbeat.last = None
         try:
-            method, args, kwargs = _unpickle(message)
+            function, args, kwargs = _unpickle(message)
             del message  # it may hold a whole model
-            reply = pkgutil.resolve_name(method)(session, *args, **kwargs)
+            reply = pkgutil.resolve_name(function)(session, *args, **kwargs)
             if session.stepper:
-                make_room(session.stepper.device)
+                release_cached_memory(session.stepper.device)
         except BaseException as error:  # users' code may call sys.exit
             reply = session.failure(error)
         sys.stderr.flush()

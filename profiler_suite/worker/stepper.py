@@ -15,7 +15,7 @@ import torch
 from profiler_suite.measure.pacing import Clock
 from profiler_suite.measure.protocol import Job
 from profiler_suite.results.analysis import Sample, Schedule
-from profiler_suite.worker.instruments.device import Laps, Probe, cache_flusher, time_ms
+from profiler_suite.worker.instruments.device import LapTimer, SpeedProbe, cache_flusher, time_ms
 from profiler_suite.worker.instruments.state_counter import fingerprint
 from profiler_suite.worker.parts import Part
 from profiler_suite.worker.workloads.gradients import Workload
@@ -31,8 +31,8 @@ class Observer:
     iteration: Around = contextlib.nullcontext
     set_up: Around = contextlib.nullcontext
     step: Around | None = None
-    take_part: Callable[[Part], None] | None = None
-    patience: float = 1  # how many times the usual limit a step may take
+    step_part: Callable[[Part], None] | None = None
+    timeout_factor: float = 1  # how many times the usual limit a step may take
 
 
 UNOBSERVED = Observer()
@@ -55,12 +55,12 @@ class Stepper:
         self.heartbeat = heartbeat
         self.clock = clock
         self.steps = 0
-        self.probe = Probe(device)
+        self.probe = SpeedProbe(device)
         is_cold = job.config.measure.cache == "cold"
         self._flush = cache_flusher(device, job.workload_info.environment.cache_bytes) if is_cold else None
         self._fingerprint = fingerprint(workload.params)
         self._moved, self._finite = False, True
-        self._excused_bytes = 0
+        self._excluded_bytes = 0
 
     @property
     def schedules(self) -> list[Schedule]:
@@ -68,7 +68,7 @@ class Stepper:
         return [msgspec.structs.replace(one, part=n) for n, part in enumerate(self.parts) for one in part.schedules]
 
     def step(self, observer: Observer = UNOBSERVED) -> Sample:
-        self.heartbeat(observer.patience * self.job.config.measure.timeout_s)
+        self.heartbeat(observer.timeout_factor * self.job.config.measure.timeout_s)
         workload = self.workload
         forward_backward_ms = None
         with observer.set_up():
@@ -91,8 +91,8 @@ class Stepper:
         return Sample(self.steps, ms, bool(due), forward_backward_ms, part_ms, due)
 
     def _time_parts(self, observer: Observer) -> tuple[float, list[float] | None]:
-        takers = [functools.partial(observer.take_part, p) if observer.take_part else p.step for p in self.parts]
-        laps = Laps(self.device, self.clock)
+        takers = [functools.partial(observer.step_part, p) if observer.step_part else p.step for p in self.parts]
+        laps = LapTimer(self.device, self.clock)
 
         def take_all() -> None:
             laps.mark()
@@ -118,14 +118,14 @@ class Stepper:
         return tuple(due)
 
     def resident_bytes(self) -> int:
-        return int(psutil.Process().memory_info().rss) - self._excused_bytes
+        return int(psutil.Process().memory_info().rss) - self._excluded_bytes
 
     @contextlib.contextmanager
-    def memory_excused(self) -> Iterator[None]:
+    def excluding_memory_growth(self) -> Iterator[None]:
         """The process grows a little with every profile, which is no leak of the optimizer's."""
         before = self.resident_bytes()
         yield
-        self._excused_bytes += self.resident_bytes() - before
+        self._excluded_bytes += self.resident_bytes() - before
 
     def _compare_parameters(self) -> list[float]:
         current = fingerprint(self.workload.params)

@@ -20,7 +20,7 @@ from profiler_suite.worker.parts import Part
 from profiler_suite.worker.stepper import Observer, Stepper
 
 WHOLE_STEP = f"{OPTIMIZER_STEP}profsuite"
-TRACED_PATIENCE = 20  # the tracer can slow plain Python this many times
+TRACED_TIMEOUT_FACTOR = 20  # the tracer can slow plain Python this many times
 
 
 def observed_steps(
@@ -33,17 +33,17 @@ def observed_steps(
         for position in pacing.parts_to_skip(samples, schedules, plain_wanted):
             stepper.parts[position].skip_to_refresh()
         is_wanted = every_step or pacing.is_worth_observing(stepper.steps + 1, samples, schedules, plain_wanted)
-        samples.append(stepper.step(observer if is_wanted else Observer(patience=observer.patience)))
+        samples.append(stepper.step(observer if is_wanted else Observer(timeout_factor=observer.timeout_factor)))
         if is_wanted:
             yield samples[-1]
 
 
 def with_part_scopes(stepper: Stepper, observer: Observer) -> Observer:
-    def take_part(part: Part) -> None:
+    def step_part(part: Part) -> None:
         with Scope(part_scope(stepper.parts.index(part))):
             part.step()
 
-    return dataclasses.replace(observer, take_part=take_part) if len(stepper.parts) > 1 else observer
+    return dataclasses.replace(observer, step_part=step_part) if len(stepper.parts) > 1 else observer
 
 
 def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> list[OpReading]:
@@ -84,5 +84,7 @@ class LineWindows:
 
     def take(self, round_: int, plain_wanted: int, with_ops: bool) -> list[LineReading]:
         probe = self._probes[with_ops]
-        observer = Observer(take_part=lambda part: probe.run(self._own[part], part.step), patience=TRACED_PATIENCE)
+        observer = Observer(
+            step_part=lambda part: probe.run(self._own[part], part.step), timeout_factor=TRACED_TIMEOUT_FACTOR
+        )
         return [probe.reading(round_, sample.due) for sample in observed_steps(self._stepper, observer, plain_wanted)]

@@ -6,28 +6,30 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from profiler_suite.measure.pacing import replayed_steps
 from profiler_suite.measure.protocol import Updates
-from profiler_suite.measure.update_errors import Contrast, differing
+from profiler_suite.measure.replay_plans import replayed_steps
+from profiler_suite.measure.update_errors import ReplayPair, differing
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.worker.instruments.sketches import Sketcher
 
 SHAPE = 8, 3, 200  # steps, tensors, buckets
 
 
-def contrast(seed, sensitivity, change=lambda sketches: None):
+def pair(seed, sensitivity, change=lambda sketches: None):
     """Every replay is off the true updates by its own rounding."""
     random = np.random.default_rng(seed)
     true = random.normal(size=SHAPE)
-    base, new, *nudged = (Updates(true + sensitivity * random.normal(size=SHAPE), np.zeros(SHAPE[:2])) for _ in "bn12")
+    base, new, *perturbed = (
+        Updates(true + sensitivity * random.normal(size=SHAPE), np.zeros(SHAPE[:2])) for _ in "bn12"
+    )
     change(new.sketches)
-    return Contrast(base, new, [(base, one) for one in nudged])
+    return ReplayPair(base, new, [(base, one) for one in perturbed])
 
 
 @given(st.integers(0, 1000), st.floats(-8, 0.5))
 def test_rounding_is_never_a_difference_and_hides_the_answer_when_it_is_large(seed, exponent):
-    found = contrast(seed, 10**exponent)
-    assert not found.is_suspect()
+    found = pair(seed, 10**exponent)
+    assert not found.may_differ()
     if not -1.3 < exponent < -1:
         assert found.agrees().tolist() == [exponent < -1] * 3
 
@@ -36,9 +38,9 @@ def test_a_gap_that_the_base_makes_by_itself_in_any_step_is_no_difference():
     def early(sketches):
         sketches[0] += 1
 
-    found = contrast(0, 1e-6, early)
+    found = pair(0, 1e-6, early)
     late = Updates(found.base.sketches + (np.arange(8) == 7)[:, None, None], found.base.last_place)
-    assert [replace(found, repeated=one).is_suspect() for one in (found.base, late)] == [True, False]
+    assert [replace(found, repeated=one).may_differ() for one in (found.base, late)] == [True, False]
 
 
 @given(st.integers(0, 1000), st.floats(-8, -2), st.integers(0, 7), st.integers(0, 2))
@@ -46,7 +48,7 @@ def test_a_change_well_above_rounding_is_found_where_it_begins(seed, exponent, s
     def change(sketches):
         sketches[step:, tensor] *= 1 + max(20 * 10**exponent, 1e-3)
 
-    cells = differing([contrast(seed + n, 10**exponent, change) for n in (0, 1)])
+    cells = differing([pair(seed + n, 10**exponent, change) for n in (0, 1)])
     assert (np.argwhere(cells)[0].tolist(), cells.any(axis=0).sum()) == ([step, tensor], 1)
 
 
@@ -55,15 +57,15 @@ def test_one_element_counts_only_if_it_is_the_same_one_twice(second_bucket, diff
     def flip(bucket):
         return lambda sketches: np.add.at(sketches, (2, 1, bucket), 2)
 
-    first, second = contrast(0, 1e-7, flip(5)), contrast(1, 1e-7, flip(second_bucket))
-    assert (first.is_suspect(), differing([first, second]).any()) == (True, differs)
+    first, second = pair(0, 1e-7, flip(5)), pair(1, 1e-7, flip(second_bucket))
+    assert (first.may_differ(), differing([first, second]).any()) == (True, differs)
 
 
 def test_nan_on_one_side_is_a_difference_and_on_both_shows_nothing():
-    found = contrast(0, 1e-7, lambda sketches: sketches[3:].fill(np.nan))
+    found = pair(0, 1e-7, lambda sketches: sketches[3:].fill(np.nan))
     assert np.argwhere(differing([found]))[0].tolist() == [3, 0]
-    both = Contrast(found.new, found.new)
-    assert (both.is_suspect(), both.agrees().any()) == (False, False)
+    both = ReplayPair(found.new, found.new)
+    assert (both.may_differ(), both.agrees().any()) == (False, False)
 
 
 @settings(max_examples=15)

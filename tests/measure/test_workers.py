@@ -9,9 +9,9 @@ from profiler_suite.measure.worker_process import Worker
 def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):
     turns, call = [], Worker.call
 
-    def noting_turns(worker, method, *args):
-        turns.extend([id(worker)] * (method == WorkerCalls.turn))
-        return call(worker, method, *args)
+    def noting_turns(worker, function, *args, **kwargs):
+        turns.extend([id(worker)] * (function == WorkerCalls.turn))
+        return call(worker, function, *args, **kwargs)
 
     monkeypatch.setattr(Worker, "call", noting_turns)
     analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")

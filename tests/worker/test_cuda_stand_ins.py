@@ -103,12 +103,12 @@ def test_a_job_that_the_host_cannot_hold_is_refused_on_cuda_too(monkeypatch):
 def test_on_an_exclusive_device_the_optimizers_run_one_after_another(tmp_path, monkeypatch):
     holders, call = [], Worker.call
 
-    def exclusive(worker, method, *args):
-        if method == WorkerCalls.build:
+    def exclusive(worker, function, *args, **kwargs):
+        if function == WorkerCalls.build:
             if any(not holder.connection.closed for holder in holders):
                 raise WorkerFailure("AcceleratorError: CUDA error: CUDA-capable device(s) is/are busy or unavailable")
             holders.append(worker)
-        return call(worker, method, *args)
+        return call(worker, function, *args, **kwargs)
 
     monkeypatch.setattr(Worker, "call", exclusive)
     analysis = analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")

@@ -45,19 +45,20 @@ def run_sweep(
     destination: Destination,
     progress: Progress = SILENT,
 ) -> Published[Sweep]:
+    """Run a sweep on a config that is already open, resuming it if it was begun, and publish its report."""
     variants = make_variants(source, combinations(vary), overrides, only)
     config = next((variant for variant in variants if isinstance(variant.outcome, Config)), variants[0]).config
     result = Sweep(created=store.now(), config=config.as_stored(), vary=vary, interrupted=True)
     result.notes += idle_key_notes(variants)
     with claim_to_resume(Sweep, config, vary, destination, [source.document, overrides]) as claim:
-        output, is_under_way = claim.output, claim.is_under_way
+        output = claim.output
         output.clear()
-        if not is_under_way:
+        if not claim.is_under_way:
             store.save(result, output.folder)
         points = Points(output.folder, claim.earlier)
         refusals = _add_points(result, variants, points, progress)
         if len(refusals) == len(variants):
-            if not is_under_way:
+            if not claim.is_under_way:
                 (output.folder / store.RESULTS).unlink()
             raise refusals[0]
         result.reused_points = points.reused
@@ -69,14 +70,14 @@ def run_sweep(
 
 
 def _add_points(result: Sweep, variants: list[ConfigVariant], points: Points, progress: Progress) -> list[ConfigError]:
-    """Returns the errors of those whose config was refused."""
+    """Add each variant's rows to the result, and return the errors of those whose config was refused."""
     refusals = []
     with contextlib.suppress(KeyboardInterrupt):
         for index, variant in enumerate(variants):
             run = f"{store.POINTS}/{index:03d}"
-            own_progress = progress.part(index, len(variants), f"point {index + 1} of {len(variants)}")
+            point_progress = progress.part(index, len(variants), f"point {index + 1} of {len(variants)}")
             try:
-                analysis = points.get(variant, run, own_progress)
+                analysis = points.get(variant, run, point_progress)
             except ConfigError as error:
                 refusals.append(error)
                 result.points += [
@@ -102,7 +103,7 @@ def _rows(values: dict[str, Any], analysis: Analysis, run: str) -> list[SweepRow
             memory=result.memory,
             bottleneck=main.id if (main := main_finding(result.findings)) else None,
             run=run,
-            warnings=result.warnings + [one.message for one in result.findings if one.id in GUARD_IDS],
+            warnings=result.warnings + [finding.message for finding in result.findings if finding.id in GUARD_IDS],
         )
         for result in sorted(analysis.optimizers, key=lambda result: order.index(result.name))
     ]

@@ -2,9 +2,10 @@
 
 import itertools
 import math
-import statistics
 from collections import defaultdict
 from typing import Any
+
+import numpy as np
 
 from profiler_suite.config.overrides import describe_values, label
 from profiler_suite.results.sweep import SweepRow, Trend
@@ -13,32 +14,30 @@ _SETTINGS = ("defaults", "optimizers", "tf32")
 
 
 def magnitude(value: Any) -> float | None:
-    """A number as it is; a shape, or a list of shapes, as its elements; None for anything else."""
+    """Return a varied value's size: a positive number itself, the elements of a shape or of several, or else None."""
     if isinstance(value, dict) and "shape" in value:
         return (magnitude(value["shape"]) or 0) * value.get("count", 1) or None
     if isinstance(value, list) and value:
         parts = [magnitude(item) or 0 for item in value]
-        return (
-            math.prod(parts) if all(type(item) is int for item in value) else sum(parts) * _are_shapes(value)
-        ) or None
+        if all(type(item) is int for item in value):
+            return math.prod(parts) or None
+        if all(isinstance(item, list | dict) for item in value):
+            return sum(parts) or None
     return float(value) if type(value) in (int, float) and value > 0 else None
 
 
-def _are_shapes(items: list[Any]) -> bool:
-    return all(isinstance(item, list | dict) for item in items)
-
-
 def fit_exponent(sizes: list[float], costs: list[float]) -> tuple[float | None, float | None]:
-    """The slope of log cost against log size, and, from three points up, how much of the variation it explains."""
+    """Return the slope of log cost against log size and, from three points up, the R² of that fit."""
     if len(set(sizes)) < 2:
         return None, None
-    x, y = [math.log(size) for size in sizes], [math.log(cost) for cost in costs]
-    fit = statistics.correlation(x, y) ** 2 if len(x) > 2 and len(set(y)) > 1 else None
-    return statistics.linear_regression(x, y).slope, fit
+    from scipy.stats import linregress
+
+    fit = linregress(np.log(sizes), np.log(costs))
+    return float(fit.slope), float(fit.rvalue**2) if len(sizes) > 2 and len(set(costs)) > 1 else None
 
 
 def series(points: list[SweepRow], key: str) -> dict[tuple[str, str], list[SweepRow]]:
-    """Measured points along one key, by optimizer and by the other keys' values."""
+    """Return the measured points along one key, grouped by optimizer and by the other keys' values."""
     lines: dict[tuple[str, str], list[SweepRow]] = defaultdict(list)
     for row in sorted((row for row in points if row.time), key=lambda row: magnitude(row.values[key]) or 0):
         others = describe_values({name: value for name, value in row.values.items() if name != key})
@@ -47,32 +46,29 @@ def series(points: list[SweepRow], key: str) -> dict[tuple[str, str], list[Sweep
 
 
 def trends(points: list[SweepRow], vary: dict[str, list[Any]]) -> list[Trend]:
-    found = []
-    for key in vary:
-        for (optimizer, _), rows in series(points, key).items():
-            sized = [(size, r.time.amortized_ms) for r in rows if r.time and (size := magnitude(r.values[key]))]
-            exponent, r_squared = fit_exponent([size for size, _ in sized], [ms for _, ms in sized])
-            changes = [
-                ", then ".join(f"{row.bottleneck or 'unclear'} at {label(row.values[key])}" for row in pair)
-                for pair in itertools.pairwise(rows)
-                if pair[0].bottleneck != pair[1].bottleneck
-            ]
-            fixed = {name: value for name, value in rows[0].values.items() if name != key}
-            found.append(
-                Trend(
-                    optimizer=optimizer,
-                    key=key,
-                    fixed=fixed,
-                    exponent=exponent,
-                    r_squared=r_squared,
-                    bottleneck_changes=changes,
-                )
-            )
-    return found
+    """Return the trend of every series, along every varied key."""
+    return [_trend(rows, key) for key in vary for rows in series(points, key).values()]
+
+
+def _trend(rows: list[SweepRow], key: str) -> Trend:
+    sized = [(size, row.time.amortized_ms) for row in rows if row.time and (size := magnitude(row.values[key]))]
+    exponent, r_squared = fit_exponent([size for size, _ in sized], [ms for _, ms in sized])
+    return Trend(
+        optimizer=rows[0].optimizer,
+        key=key,
+        fixed={name: value for name, value in rows[0].values.items() if name != key},
+        exponent=exponent,
+        r_squared=r_squared,
+        bottleneck_changes=[
+            ", then ".join(f"{row.bottleneck or 'unclear'} at {label(row.values[key])}" for row in pair)
+            for pair in itertools.pairwise(rows)
+            if pair[0].bottleneck != pair[1].bottleneck
+        ],
+    )
 
 
 def alternatives(points: list[SweepRow]) -> dict[tuple[str, str], list[SweepRow]]:
-    """The measured points of each optimizer on each workload. Only they are choices that can be held together."""
+    """Group the measured points by optimizer and workload. Only within a group can a user choose between them."""
     groups: dict[tuple[str, str], list[SweepRow]] = defaultdict(list)
     for row in points:
         given = {key: value for key, value in row.values.items() if key.lower().split(".")[0] not in _SETTINGS}
@@ -82,12 +78,13 @@ def alternatives(points: list[SweepRow]) -> dict[tuple[str, str], list[SweepRow]
 
 
 def pareto_front(points: list[SweepRow]) -> list[SweepRow]:
-    """The points that none of their alternatives beats in both time and state."""
+    """Return the points that none of their alternatives beats in both time and state."""
     front = []
     for rows in alternatives(points).values():
         lowest = math.inf
-        costs = [(r.memory.state_bytes, r.time.amortized_ms, r) for r in rows if r.time and r.memory]
+        costs = [(row.memory.state_bytes, row.time.amortized_ms, row) for row in rows if row.time and row.memory]
         for _, ms, row in sorted(costs, key=lambda cost: cost[:2]):
-            front += [row] * (ms < lowest)
-            lowest = min(ms, lowest)
+            if ms < lowest:
+                front.append(row)
+                lowest = ms
     return front

@@ -13,7 +13,7 @@ from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.errors import InputError
 from profiler_suite.files import write_file
 from profiler_suite.results.common import TF32, Ceilings, Environment
-from profiler_suite.worker.instruments.device import Probe, queued_ms, time_ms, uses_tf32
+from profiler_suite.worker.instruments.device import SpeedProbe, queued_ms, time_ms, uses_tf32
 
 MATMUL_SIZES = {"cpu": (128, 256, 512, 1024, 2048), "cuda": (1024, 2048, 4096, 8192)}
 CACHE_PARTS = {"cpu": (4, 16, 64), "cuda": (2, 4, 16)}
@@ -38,7 +38,7 @@ def machine_ceilings(device: torch.device, environment: Environment) -> Ceilings
         folder
         / f"ceilings-{hashlib.sha256(msgspec.json.encode((environment, precision, METHOD))).hexdigest()[:16]}.json"
     )
-    probe = Probe(device)
+    probe = SpeedProbe(device)
     probe_ms = min(probe(), probe())
     earlier = Ceilings()
     with contextlib.suppress(OSError, msgspec.DecodeError):

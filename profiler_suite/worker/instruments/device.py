@@ -45,7 +45,7 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)  # a training script may use any, such as Apple's
 
 
-def make_room(device: torch.device) -> None:
+def release_cached_memory(device: torch.device) -> None:
     """Hand cached memory back if the next worker could not cache as much. Otherwise keep it: regaining it is slow."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -65,7 +65,7 @@ def uses_tf32(device: torch.device) -> bool | None:
     return torch.backends.cuda.matmul.fp32_precision == "tf32" if device.type == "cuda" else None
 
 
-class Laps:
+class LapTimer:
     """Times consecutive pieces of work. On CUDA it waits for none of them, so they overlap as they do in training."""
 
     def __init__(self, device: torch.device, clock: Clock) -> None:
@@ -88,7 +88,7 @@ class Laps:
 
 def queued_ms(work: Callable[[], object], blocker: Callable[[], object], device: torch.device) -> float:
     """For work that is quicker than its launch: many are queued behind a long kernel, and timed by the device."""
-    laps = Laps(device, time.perf_counter)
+    laps = LapTimer(device, time.perf_counter)
     blocker()
     laps.mark()
     for _ in range(QUEUED_LAUNCHES):
@@ -142,7 +142,7 @@ def _cache_bytes(device: torch.device) -> int:
     return int(_sysctl("hw.l3cachesize") or 0) or int(_sysctl("hw.perflevel0.l2cachesize") or 0)
 
 
-class Probe:
+class SpeedProbe:
     """Fixed work, whose time tells how fast the machine is running just now."""
 
     def __init__(self, device: torch.device) -> None:

@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 aten = torch.ops.aten
 
 
-def nudged(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+def perturbed(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """With each element moved at random, by up to one unit in the last place of `dtype`."""
     noise = torch.empty(tensor.shape, dtype=tensor.dtype, device=generator.device).uniform_(-1, 1, generator=generator)
     return tensor.addcmul(tensor, noise.to(tensor.device), value=torch.finfo(dtype).eps)
 
 
-class NudgedNarrowing(TorchDispatchMode):
+class PerturbedCasts(TorchDispatchMode):
     """Nudges each tensor on its way to a narrower float, as Muon's gradients go to bfloat16.
 
     A nudge of the gradients alone would be rounded away there, and the optimizer would seem far steadier than it is.
@@ -38,5 +38,5 @@ class NudgedNarrowing(TorchDispatchMode):
     def _towards(self, source: Any, dtype: torch.dtype | None) -> Any:
         is_dense = isinstance(source, Tensor) and source.layout == torch.strided and source.numel() > 1  # no counter
         if is_dense and source.is_floating_point() and dtype and dtype.is_floating_point:
-            return nudged(source, dtype, self._generator) if dtype.itemsize < source.dtype.itemsize else source
+            return perturbed(source, dtype, self._generator) if dtype.itemsize < source.dtype.itemsize else source
         return source

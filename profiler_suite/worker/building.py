@@ -27,36 +27,38 @@ class _OnBlocks(BlockedOptimizer):
 
 
 def build_parts(job: Job, workload: Workload) -> list[Part]:
-    parts = [
-        part for position, share in enumerate(job.assignments) for part in build_share(job, position, share, workload)
-    ]
+    """Build all of a job's optimizers, in the order in which they step."""
+    parts = []
+    for position, assignment in enumerate(job.assignments):
+        parts += build_share(job, position, assignment, workload)
     for part, name in zip(parts, distinct_names(part.name for part in parts), strict=True):
         part.name = name
     return parts
 
 
-def build_share(job: Job, position: int, share: OptimizerAssignment, workload: Workload) -> list[Part]:
-    spec = share.spec
-    described = {name: one for one in share.parameters for name in one.tensor_names()}
+def build_share(job: Job, position: int, assignment: OptimizerAssignment, workload: Workload) -> list[Part]:
+    """Build the optimizer of one assignment, or the several that its target returns."""
+    spec = assignment.spec
+    described = {name: tensor for tensor in assignment.parameters for name in tensor.tensor_names()}
     named = {name: workload.named[name] for name in described}
     if options := spec.built_in_options():
-        return [
-            BuiltInPart(spec.name, position, spec, _built_in(spec, list(named.values()), job), list(named), options)
-        ]
+        optimizer = _built_in(spec, list(named.values()), job)
+        return [BuiltInPart(spec.name, position, spec, optimizer, list(named), options)]
     assert spec.target is not None
     views = None
     if spec.parameters is not None and takes_matrices_only(spec):
         views = MatrixViews([(param, described[name]) for name, param in named.items()])
     built = _call(spec, named, views, workload)
     optimizers = list(built) if isinstance(built, list | tuple) and not hasattr(built, "step") else [built]
-    if found := _not_optimizers(built, optimizers):
-        raise ConfigError(f"{spec.target} returned {found}; it must return an optimizer, or a list of them")
+    if wrong := _not_optimizers(built, optimizers):
+        raise ConfigError(f"{spec.target} returned {wrong}; it must return an optimizer, or a list of them")
     if optimizers[0] is built:
         return [ForeignPart(spec.name, position, spec, built, _held(built, workload) or list(named), views)]
-    return [ForeignPart(type(one).__name__, position, spec, one, _held(one, workload)) for one in optimizers]
+    return [ForeignPart(type(item).__name__, position, spec, item, _held(item, workload)) for item in optimizers]
 
 
 def _not_optimizers(built: Any, items: list[Any]) -> str | None:
+    """Describe what a target returned, unless it is an optimizer or a list of them."""
     for item in items:
         is_scheduler = isinstance(item, torch.optim.lr_scheduler.LRScheduler)
         if is_scheduler or not callable(getattr(item, "step", None)):
@@ -66,6 +68,7 @@ def _not_optimizers(built: Any, items: list[Any]) -> str | None:
 
 
 def takes_matrices_only(spec: OptimizerSpec) -> bool:
+    """Return whether the entry is torch's Muon or a subclass, which refuse other tensors."""
     target = import_target(spec.target) if spec.target else None
     return isinstance(target, type) and issubclass(target, torch.optim.Muon)
 
@@ -76,7 +79,7 @@ def _call(spec: OptimizerSpec, named: dict[str, Tensor], views: MatrixViews | No
         assert workload.module is not None
         with showing_only(workload.module, list(named.values())):
             return call_target(spec.target, workload.module, options=spec.options)
-    pairs = [(name, one) for name, param in named.items() for one in (views.of(param) if views else [param])]
+    pairs = [(name, view) for name, param in named.items() for view in (views.of(param) if views else [param])]
     given = pairs if spec.receives == "named_parameters" else [param for _, param in pairs]
     if "dtype" in spec.options and import_target(spec.target) is torch.optim.Muon:
         return call_target(Live.of(Muon), given, options=spec.options)
@@ -84,7 +87,7 @@ def _call(spec: OptimizerSpec, named: dict[str, Tensor], views: MatrixViews | No
 
 
 def _held(optimizer: Any, workload: Workload) -> list[str] | None:
-    """The workload's tensors in its groups. None if it has no groups, or they hold others, such as copies."""
+    """Name the workload's tensors in an optimizer's groups; None if it has no groups, or they hold copies or others."""
     names = {id(param): name for name, param in workload.named.items()}
     held = [param for group in getattr(optimizer, "param_groups", ()) for param in group.get("params", ())]
     frozen = set(map(id, workload.module.parameters())) if workload.module else set()

@@ -43,13 +43,11 @@ from profiler_suite.worker.data_probe import files_read, first_losses
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
 from profiler_suite.worker.instruments.device import describe_environment, select_device, uses_tf32
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
-from profiler_suite.worker.profiling import record_trace
 from profiler_suite.worker.refusal import explain_refusal, receives_hint
 from profiler_suite.worker.seeding import seed_everything
-from profiler_suite.worker.stepper import SendHeartbeat, Stepper
-from profiler_suite.worker.turns import take_turn
+from profiler_suite.worker.stepper import SendHeartbeat, Stepper, take_turn
 from profiler_suite.worker.warm_up import warm_up
-from profiler_suite.worker.windows import LineWindows, light_window
+from profiler_suite.worker.windows import LineWindows, light_window, record_trace
 from profiler_suite.worker.workloads.gradients import Workload
 from profiler_suite.worker.workloads.sources import bare_module, build_workload, describe, noise_workload
 from profiler_suite.worker.workloads.targets import import_target
@@ -63,21 +61,28 @@ _WRAPPING_FOLDERS = (("worker", "instruments"), ("worker", "memory"))  # their f
 
 
 class WorkerSession:
+    """What a worker holds between calls. The planner names its methods through `WorkerCalls`.
+
+    After `enter` comes one of the methods above `build`, or `build` and then those below it.
+    """
+
     def __init__(self, heartbeat: SendHeartbeat = lambda limit_s: None, clock: Clock = time.perf_counter) -> None:
         self._heartbeat = heartbeat
         self._clock = clock
         self._tree: SourceTree | None = None
-        self._earlier: list[torch.Tensor] = []
+        self._earlier_tensors: list[torch.Tensor] = []  # alive before the optimizer was built, so not its state
         self._retries_in_warm_up = 0
         self._pass_counter: PassCounter | None = None
         self.stepper: Stepper | None = None
 
     @property
     def built(self) -> Stepper:
+        """The stepper of the job, which must have been built."""
         assert self.stepper is not None
         return self.stepper
 
     def enter(self, tree: SourceTree | None) -> None:
+        """Make users' code importable: from a gate's source tree, or else from the current folder."""
         self._tree = tree
         if tree is None:
             sys.path[:] = worker_import_path()
@@ -87,14 +92,14 @@ class WorkerSession:
     def describe_workload(
         self, config: Config, with_ceilings: bool, with_passes: bool = False, probe_batches: int = 0
     ) -> WorkloadInfo:
+        """Build the workload, and describe it and the machine.
+
+        With `probe_batches`, also record what would show a change in the workload's data.
+        """
         device = _set_up(config)
         with files_read(is_wanted=probe_batches > 0) as data_files:
-            found = describe(config, device)
-            losses = (
-                first_losses(config, device, probe_batches, self._heartbeat)
-                if probe_batches and config.workload.target
-                else []
-            )
+            description = describe(config, device)
+            losses = first_losses(config, device, probe_batches, self._heartbeat)
         environment = describe_environment(device)
         free_bytes = None
         ceilings = machine_ceilings(device, environment) if with_ceilings else Ceilings()
@@ -104,25 +109,25 @@ class WorkerSession:
                 ceilings.matmul_gflops[TF32] = machine_ceilings(device, environment).matmul_gflops["float32"]
             torch.cuda.empty_cache()
             free_bytes = torch.cuda.mem_get_info(device)[0]
-        gpus = torch.cuda.device_count() if device.type == "cuda" else 0
         # Only a Hugging Face batch is likely to outgrow the machine by its activations alone.
         passes = self.count_passes(config, device.type) if with_passes and config.workload.batch else None
         return WorkloadInfo(
-            environment,
-            found.parameters,
-            ceilings,
-            free_bytes,
-            found.roles_from,
-            found.notes,
-            found.text,
-            gpus,
-            found.frozen,
-            None if isinstance(passes, str) else passes,
-            data_files,
-            losses,
+            environment=environment,
+            parameters=description.parameters,
+            ceilings=ceilings,
+            free_device_bytes=free_bytes,
+            roles_from=description.roles_from,
+            notes=description.notes,
+            text=description.text,
+            gpus=torch.cuda.device_count() if device.type == "cuda" else 0,
+            frozen=description.frozen,
+            passes=None if isinstance(passes, str) else passes,
+            data_files=data_files,
+            first_losses=losses,
         )
 
     def count_passes(self, config: Config, device_type: str) -> list[PassSegment] | str:
+        """Return what the forward and backward pass hold on such a device, or why that cannot be told."""
         try:
             from profiler_suite.worker.pass_memory import PassCounter
         except ImportError as error:
@@ -132,6 +137,10 @@ class WorkerSession:
             return self._pass_counter.count(config)
 
     def estimate_memory(self, job: Job, device_type: str, limit_bytes: int) -> list[MemoryEstimate | str]:
+        """Return each assignment's memory on such a device, or why it cannot be told.
+
+        Real tensors stay within `limit_bytes`.
+        """
         from profiler_suite.worker.dry_run import DryRunSetup
         from profiler_suite.worker.instruments.meta_device import choosing_as_on
         from profiler_suite.worker.memory_estimate import estimate_assignment, refusal_of
@@ -140,11 +149,12 @@ class WorkerSession:
         _import_targets(job)
         with choosing_as_on(device_type), _quietly():
             try:
-                return [estimate_assignment(setup, share) for share in job.assignments]
+                return [estimate_assignment(setup, assignment) for assignment in job.assignments]
             except Exception as error:
                 raise _explained(self.failure(error), refusal_of(setup), job) from None
 
     def replay(self, job: Job, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
+        """Step a new optimizer on seeded gradients, and return its updates."""
         from profiler_suite.worker.replay import replay
 
         device = _set_up(job.config)
@@ -152,11 +162,12 @@ class WorkerSession:
             return replay(job, _workload_of(job, device), plan, inputs, device, self._heartbeat)
 
     def build(self, job: Job) -> None:
+        """Build the job's workload and optimizers."""
         device = _set_up(job.config)
         if job.keeps_freed_memory:
             keep_freed_memory()
         workload = _workload_of(job, device)
-        self._earlier = live_tensors()
+        self._earlier_tensors = live_tensors()
         try:
             parts = build_parts(job, workload)
         except Exception as error:
@@ -164,6 +175,7 @@ class WorkerSession:
         self.stepper = Stepper(job, workload, parts, device, self._heartbeat, self._clock)
 
     def warm_up(self) -> WarmUp:
+        """Step until every part is steady, and find when each refreshes."""
         with self.explaining_refusals():
             warmed = warm_up(self.built)
         self._retries_in_warm_up = _refresh_retries()
@@ -171,6 +183,7 @@ class WorkerSession:
 
     @contextlib.contextmanager
     def explaining_refusals(self) -> Iterator[None]:
+        """Turn an error into a `WorkerFailure`, which names any tensors that the optimizer refuses."""
         stepper = self.built
         try:
             yield
@@ -183,9 +196,14 @@ class WorkerSession:
             raise (WorkerFailure(refusal) if refusal else failure) from None
 
     def turn(self) -> TurnResult:
+        """Time a few steps of each kind."""
         return TurnResult(take_turn(self.built), self.built.schedules)
 
     def light_window(self, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
+        """Time the ops of a few steps of each kind, under a light profile.
+
+        With no time to plan it by, the window is a single step, which shows how many events a step has.
+        """
         with self.built.excluding_memory_growth():
             readings = light_window(self.built, round_, self._plain_wanted(unprofiled_ms) if unprofiled_ms else None)
             if sum(reading.events for reading in readings) > RELEASE_ABOVE_EVENTS:
@@ -193,6 +211,7 @@ class WorkerSession:
         return readings
 
     def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]:
+        """Time the source lines of a few steps of each kind, and note their ops if `with_ops`."""
         wanted = 1 if with_ops and self.built.device.type == "cpu" else self._plain_wanted(unprofiled_ms)
         with self.built.excluding_memory_growth():
             return self._line_windows.take(round_, wanted, with_ops)
@@ -205,6 +224,7 @@ class WorkerSession:
         return window_plain_steps(self.built.schedules, len(self.built.workload.params), unprofiled_ms)
 
     def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> str | None:
+        """Write the stored trace, or return why it could not be written. The timings hold all the same."""
         try:
             record_trace(self.built, path, unprofiled_ms, shapes)
         except InputError as error:
@@ -212,8 +232,10 @@ class WorkerSession:
         return None
 
     def final_state(self) -> FinalState:
-        workload, parts = self.built.workload, self.built.parts
-        counter = StateCounter(workload.params, self._earlier)
+        """Count the optimizer's state, and list what was imported."""
+        workload = self.built.workload
+        parts = self.built.parts
+        counter = StateCounter(workload.params, self._earlier_tensors)
         return FinalState(
             by_part=counter.by_optimizer([part.optimizer for part in parts]),
             by_tensor={
@@ -229,6 +251,7 @@ class WorkerSession:
         )
 
     def failure(self, error: BaseException) -> WorkerFailure:
+        """Return the failure to send to the planner for an error."""
         if isinstance(error, WorkerFailure):
             return error
         if isinstance(error, InputError):
@@ -260,6 +283,7 @@ def _where_raised(error: BaseException) -> str:
 
 
 def _set_up(config: Config) -> torch.device:
+    """Apply the config's threads and precision, and return its device."""
     if config.measure.threads:
         torch.set_num_threads(config.measure.threads)
     elif "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
@@ -271,7 +295,10 @@ def _set_up(config: Config) -> torch.device:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """An optimizer that is built dozens of times would repeat itself, and name settings that the user never gave."""
+    """Silence logs and prints.
+
+    An optimizer that is built dozens of times would repeat itself, and name settings that the user never gave.
+    """
     logging.disable(logging.ERROR)
     try:
         with Path(os.devnull).open("w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
@@ -287,16 +314,16 @@ def _explained(failure: WorkerFailure, refusal: str | None, job: Job) -> WorkerF
 
 
 def _import_targets(job: Job) -> None:
-    """First, since tensors that an import makes are not state."""
-    for share in job.assignments:
-        if share.spec.target:
-            import_target(share.spec.target)
+    """Import the optimizers' code early, since tensors that an import makes are not state."""
+    for assignment in job.assignments:
+        if assignment.spec.target:
+            import_target(assignment.spec.target)
 
 
 def _workload_of(job: Job, device: torch.device) -> Workload:
     _import_targets(job)
     seed_everything(job.config.seed, device)
-    with_module = any(share.spec.receives == "model" for share in job.assignments)
+    with_module = any(assignment.spec.receives == "model" for assignment in job.assignments)
     if job.is_sample:
         module = bare_module(job.config, device) if with_module else None
         return noise_workload(job.workload_info.parameters, device, job.config.seed, module)

@@ -22,7 +22,7 @@ _NOT_DATA = tuple(f"{folder}{os.sep}" for folder in (sys.prefix, sys.base_prefix
 @contextlib.contextmanager
 def files_read(is_wanted: bool) -> Iterator[list[str]]:
     """Fill a list with the files that Python reads meanwhile. The hook stays, so the process must time nothing."""
-    found = list[str]()
+    files = list[str]()
     modes = dict[str, int]()
 
     def note(event: str, args: tuple[Any, ...]) -> None:
@@ -32,23 +32,26 @@ def files_read(is_wanted: bool) -> Iterator[list[str]]:
 
     if is_wanted:
         sys.addaudithook(note)
-    yield found
+    yield files
     for path, mode in list(modes.items()):
         is_generated = mode & (os.O_WRONLY | os.O_RDWR) or "__pycache__" in path or "torchinductor_" in path
         if not is_generated and not path.startswith(_NOT_DATA) and Path(path).is_file():
-            found.append(path)
+            files.append(path)
 
 
 def first_losses(config: Config, device: torch.device, batches: int, heartbeat: SendHeartbeat) -> list[float]:
-    """The loss and the gradient's size on a target's first batches, at its initial weights, and its validation loss.
+    """Return the loss and the gradient's size on a target's first batches, and then its validation loss.
 
+    All are at its initial weights.
     They show a change in data that no file shows, as when a library reads it natively or from a server.
     """
+    if not (batches and config.workload.target):
+        return []
     seed_everything(config.seed, device)
     workload = build_workload(config, [], device)
-    found = list[float]()
+    values = list[float]()
     if not isinstance(workload, ModelGradients):
-        return found
+        return values
     with contextlib.suppress(Exception):  # measuring it will say why
         for step in range(batches):
             heartbeat(config.measure.timeout_s)
@@ -56,9 +59,9 @@ def first_losses(config: Config, device: torch.device, batches: int, heartbeat: 
             workload.drop_gradients()
             (loss := workload.loss()).backward()
             gradients = [param.grad for param in workload.params if param.grad is not None]
-            found += [float(loss.item()), sum(float(grad.abs().sum()) for grad in gradients)]
+            values += [float(loss.item()), sum(float(grad.abs().sum()) for grad in gradients)]
         heartbeat(None)
         if workload.validation_loss:
             with torch.no_grad():
-                found.append(workload.validation_loss())
-    return found
+                values.append(workload.validation_loss())
+    return values

@@ -1,4 +1,4 @@
-"""Where a worker's code comes from. For `gate`, it is made to come from one source tree, and proved to."""
+"""Where a worker's code comes from. For `gate`, it is made to come from one source tree, and that is checked."""
 
 import importlib.util
 import os
@@ -18,10 +18,12 @@ _WRITTEN_BY_TORCH = ("torch._inductor.runtime.compile_tasks.", "_remote_module_"
 
 
 def _side(path: str | Path, tree: SourceTree) -> Path | None:
-    """The tree that holds a path. One may lie inside the other, and an environment inside either."""
+    """Return the tree that holds a path. One may lie inside the other, and an environment inside either."""
     resolved = Path(path).resolve()
     environments = [Path(folder).resolve() for folder in (sys.prefix, sys.base_prefix, site.getusersitepackages())]
-    holders = [one for one in (*environments, tree.root, tree.other) if one and resolved.is_relative_to(one)]
+    holders = [
+        folder for folder in (*environments, tree.root, tree.other) if folder and resolved.is_relative_to(folder)
+    ]
     innermost = max(holders, key=lambda folder: len(folder.parts), default=None)
     return innermost if innermost in (tree.root, tree.other) else None
 
@@ -30,14 +32,18 @@ def _is_foreign(path: str, tree: SourceTree) -> bool:
     return tree.other is not None and _side(path, tree) == tree.other
 
 
-def _own(path: str, tree: SourceTree) -> Path:
+def _counterpart(path: str, tree: SourceTree) -> Path:
+    """Map a path in the other tree to the same path in this one, and leave any other as it is."""
     if tree.other is None or not _is_foreign(path, tree):
         return Path(path)
     return tree.root / Path(path).resolve().relative_to(tree.other)
 
 
 class _Redirect:
-    """Editable installs find packages through their own import hooks, which point at the user's checkout."""
+    """An import hook that sends imports of the other tree's files to this tree.
+
+    Editable installs find packages through their own hooks, which point at the user's checkout.
+    """
 
     def __init__(self, tree: SourceTree) -> None:
         self._tree = tree
@@ -49,17 +55,18 @@ class _Redirect:
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec is None or not spec.has_location or not spec.origin or not _is_foreign(spec.origin, self._tree):
             return spec
-        own = _own(spec.origin, self._tree)
-        if not own.is_file():
+        counterpart = _counterpart(spec.origin, self._tree)
+        if not counterpart.is_file():
             raise ModuleNotFoundError(f"No module named {name!r} in {self._tree.root}", name=name)
-        return importlib.util.spec_from_file_location(name, own)
+        return importlib.util.spec_from_file_location(name, counterpart)
 
 
 def enter(tree: SourceTree) -> None:
+    """Make this process import users' code from the tree, and work in it."""
     sys.dont_write_bytecode = True  # the user's checkout is not ours to write to
     os.chdir(tree.folder)
     first = [folder for folder in (tree.folder, tree.root, tree.folder / "src", tree.root / "src") if folder.is_dir()]
-    sys.path[:] = [*map(str, first), *(str(_own(entry, tree)) for entry in sys.path if entry)]
+    sys.path[:] = [*map(str, first), *(str(_counterpart(entry, tree)) for entry in sys.path if entry)]
     sys.meta_path.insert(0, _Redirect(tree))
     if (tree.root / "profiler_suite/preconditioners").is_dir():
         # The tree is profsuite itself. Its preconditioners are the subject; the measuring code stays the same.
@@ -74,7 +81,10 @@ def _imported() -> dict[str, str]:
 
 
 def module_files() -> list[str]:
-    """Without those that torch writes as it runs, and the standard library, which Python's version stands for."""
+    """Return the files of the imported modules.
+
+    Left out are those that torch writes as it runs, and the standard library, which Python's version stands for.
+    """
     standard = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
     return [
         file
@@ -86,8 +96,8 @@ def module_files() -> list[str]:
 
 
 def prove(tree: SourceTree) -> list[str]:
-    """The files imported from the tree. Any from the other tree is an error."""
-    own = []
+    """Return the files imported from the tree. Raise `WrongTree` if any came from the other tree."""
+    files = []
     for name, file in _imported().items():
         is_harness = name.partition(".")[0] == "profiler_suite" and not name.startswith(_BUILT_INS)
         if is_harness or "site-packages" in file:
@@ -95,5 +105,5 @@ def prove(tree: SourceTree) -> list[str]:
         if _is_foreign(file, tree) and name.partition(".")[0] != "profiler_suite":
             raise WrongTree(f"{name} was imported from the wrong side, {file}; remove what puts it on sys.path")
         if _side(file, tree) == tree.root:
-            own.append(Path(file).resolve().relative_to(tree.root).as_posix())
-    return sorted(own)
+            files.append(Path(file).resolve().relative_to(tree.root).as_posix())
+    return sorted(files)

@@ -1,4 +1,4 @@
-"""torch's Muon takes matrices only, so it is given kernels and fused experts as matrices that share their memory."""
+"""Kernels and fused experts as matrices that share their memory, since torch's Muon takes matrices only."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,8 @@ from profiler_suite.results.analysis import Parameter
 
 
 class MatrixViews:
+    """Matrix views of the parameters that have more than two axes."""
+
     def __init__(self, tensors: Sequence[tuple[Tensor, Parameter]]) -> None:
         self._viewed = [
             (param, described, _as_matrices(param.detach(), param, described))
@@ -18,16 +20,18 @@ class MatrixViews:
         self._views = {id(param): views for param, _, views in self._viewed}
 
     def of(self, param: Tensor) -> list[Tensor]:
+        """Return a parameter's views, or the parameter itself if it needs none."""
         return self._views.get(id(param), [param])
 
     def attach_gradients(self) -> None:
+        """Give each view the matching view of its parameter's gradient."""
         for param, described, views in self._viewed:
             if param.grad is not None:
                 for view, grad in zip(views, _as_matrices(param.grad, param, described), strict=True):
                     view.grad = grad
 
     def drop_gradients(self) -> None:
-        """They would keep the last step's gradients alive beside the next's."""
+        """Drop the views' gradients, which would keep the last step's alive beside the next's."""
         for views in self._views.values():
             for view in views:
                 view.grad = None

@@ -1,4 +1,4 @@
-"""One of the optimizers that a job steps in order. Built-in and foreign ones are both stepped through `Part`."""
+"""The optimizers that a job steps in order. Built-in and foreign ones are both stepped through `Part`."""
 
 import abc
 import contextlib
@@ -27,12 +27,14 @@ CLEAR_REFRESH_RATIO = 3  # of the threshold that tells a refresh, to the fastest
 
 
 class Part(abc.ABC):
+    """One optimizer of a job, with its tensors and its refresh schedules."""
+
     needs_watching: bool  # only its steps can tell its schedule
     replaces_state: bool  # it may free tensors that an earlier step made
 
     def __init__(self, name: str, share: int, spec: OptimizerSpec, optimizer: Any, tensors: list[str] | None) -> None:
         self.name = name
-        self.share = share
+        self.share = share  # the position of its assignment in the job
         self.spec = spec
         self.optimizer = optimizer
         self.tensors = tensors
@@ -45,12 +47,19 @@ class Part(abc.ABC):
     def skip_to(self, step: int) -> None:  # noqa: B027
         """Give the next step this number, if its count can be set."""
 
+    def skip_to_refresh(self, plain_steps: int = 0) -> None:  # noqa: B027
+        """Bring the next refresh this near, if its count can be set, so that a rare one is quick to measure."""
+
+    def learn_from(self, steps: list[tuple[int, float]]) -> None:  # noqa: B027
+        """Refine any irregular schedules from a turn: the number of each step, and the time that it took."""
+
     def state_of(self, param: torch.Tensor) -> list[Any]:
+        """Return the optimizer's state entries for a parameter."""
         return [getattr(self.optimizer, "state", {}).get(param)]
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """A schedule-free optimizer puts other weights in place meanwhile."""
+        """Put the optimizer in evaluation mode, if it has one: a schedule-free one then swaps the weights."""
         has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
         if has_modes:
             self.optimizer.eval()
@@ -58,33 +67,33 @@ class Part(abc.ABC):
         if has_modes:
             self.optimizer.train()
 
-    def facts(self, device: torch.device) -> PartInfo:
-        runs = self.spec.preconditioner or type(self.optimizer).__name__
-        settings = self.settings(), self.remedy_settings(device)
-        return PartInfo(self.name, self.share, runs, self.tensors, *settings, self.unwatched_period)
+    def describe(self, device: torch.device) -> PartInfo:
+        return PartInfo(
+            name=self.name,
+            share=self.share,
+            optimizer=self.spec.preconditioner or type(self.optimizer).__name__,
+            tensors=self.tensors,
+            settings=self.settings(),
+            remedy_settings=self.remedy_settings(device),
+            unwatched_period=self.unwatched_period,
+        )
 
     @abc.abstractmethod
     def settings(self) -> dict[str, Any]:
-        """Those in force, defaults included, as plain values."""
+        """Return the settings in force, defaults included, as plain values."""
 
     @abc.abstractmethod
     def refreshed(self, step: int, ms: float) -> list[int]:
-        """Which of its schedules refreshed in the step just taken, which was the job's `step`th and took it `ms`."""
-
-    @abc.abstractmethod
-    def learn_from(self, steps: list[tuple[int, float]]) -> None:
-        """Refine its schedules from a turn: the number of each step, and the time that it took."""
-
-    @abc.abstractmethod
-    def skip_to_refresh(self, plain_steps: int = 0) -> None:
-        """Bring the next refresh this near, if that can be done, so that a rare one is as quick to measure as any."""
+        """Return which of its schedules refreshed in the step just taken, given its number and its time."""
 
     @abc.abstractmethod
     def remedy_settings(self, device: torch.device) -> dict[str, Any]:
-        """The options that a remedy could change, with their present values."""
+        """Return the options that a remedy could change, with their present values."""
 
 
 class BuiltInPart(Part):
+    """One of profsuite's own optimizers. Its options give its schedule, and its step count can be set."""
+
     needs_watching = replaces_state = False
 
     def __init__(
@@ -105,9 +114,6 @@ class BuiltInPart(Part):
     def refreshed(self, step: int, ms: float) -> list[int]:
         return [0] if self._options.method and self._options.refreshes_at(self.optimizer.steps_taken) else []
 
-    def learn_from(self, steps: list[tuple[int, float]]) -> None:
-        """Its options give its schedule."""
-
     def skip_to(self, step: int) -> None:
         self.optimizer.steps_taken = step - 1
 
@@ -124,6 +130,8 @@ class BuiltInPart(Part):
 
 
 class ForeignPart(Part):
+    """Any other optimizer. Its schedule is found by watching it."""
+
     replaces_state = True
 
     def __init__(
@@ -157,7 +165,7 @@ class ForeignPart(Part):
         return [entry for tensor in tensors for entry in Part.state_of(self, tensor)]
 
     def settings(self) -> dict[str, Any]:
-        """Where its groups differ, a setting is `{"by_group": [...]}`."""
+        """Return the groups' settings. Where they differ, a setting is `{"by_group": [...]}`."""
         groups = getattr(self.optimizer, "param_groups", None) or [self.spec.options]
         settings = {}
         for key in dict.fromkeys(key for group in groups for key in group if key not in ("params", "param_names")):
@@ -166,12 +174,12 @@ class ForeignPart(Part):
         return settings
 
     def refreshed(self, step: int, ms: float) -> list[int]:
-        refreshing = [(index, one) for index, one in enumerate(self.schedules) if one.refresh_share]
-        regular = [index for index, one in refreshing if one.regular and step % one.period == one.offset]
-        return regular or [index for index, one in refreshing if not one.regular and ms > self.refresh_above_ms]
+        schedules = [(index, schedule) for index, schedule in enumerate(self.schedules) if schedule.refresh_share]
+        due = [index for index, schedule in schedules if schedule.regular and step % schedule.period == schedule.offset]
+        return due or [index for index, schedule in schedules if not schedule.regular and ms > self.refresh_above_ms]
 
     def learn_from(self, steps: list[tuple[int, float]]) -> None:
-        """Where irregular refreshes stand well clear of plain steps, the timed steps sharpen their frequency."""
+        # Timed steps tell the frequency only where irregular refreshes stand well clear of plain steps.
         if self.refresh_above_ms <= CLEAR_REFRESH_RATIO * min(ms for _, ms in steps):
             return
         for index, schedule in enumerate(self.schedules):
@@ -180,9 +188,6 @@ class ForeignPart(Part):
                 schedule.refreshes_seen += sum(index in self.refreshed(step, ms) for step, ms in steps)
                 schedule.refresh_share = schedule.refreshes_seen / counted
                 schedule.period = max(2, round(1 / schedule.refresh_share))
-
-    def skip_to_refresh(self, plain_steps: int = 0) -> None:
-        """Its counter is its own."""
 
     def remedy_settings(self, device: torch.device) -> dict[str, Any]:
         accepted = accepted_options(self._target)
@@ -200,7 +205,7 @@ class ForeignPart(Part):
         }
         if self._target is torch.optim.Muon and device.type == "cpu" and "dtype" not in self.spec.options:
             values["dtype"] = "bfloat16"
-        periods = {one.period for one in self.schedules if one.period > 1}
+        periods = {schedule.period for schedule in self.schedules if schedule.period > 1}
         for name, value in ((accepted or {}) | self.spec.options).items():
             value = given.get(name, value)
             if type(value) is int and value in periods and PERIOD_OPTION.search(name) and "start" not in name:
@@ -209,6 +214,7 @@ class ForeignPart(Part):
 
 
 def _plain(value: Any) -> Any:
+    """Convert a setting to a short value that JSON can hold."""
     if isinstance(value, torch.Tensor | np.generic) and math.prod(value.shape) == 1:
         value = value.item()
     if isinstance(value, list | tuple) and len(value) <= MAX_SETTING_ITEMS:

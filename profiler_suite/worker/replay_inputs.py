@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from profiler_suite.measure.protocol import ReplayInputs, ReplayPlan
-from profiler_suite.worker.instruments.rounding import perturbed
 from profiler_suite.worker.learning_rates import LearningRates
 from profiler_suite.worker.parts import Part
 from profiler_suite.worker.workloads.gradients import Workload
@@ -17,16 +17,18 @@ from profiler_suite.worker.workloads.sources import WEIGHT_SCALE
 
 SHORTEST_CORNER = 2
 DRIFT = 0.5  # the part of a gradient that every step shares; methods such as Prodigy stand still without one
-MAGNIFIED_WEIGHTS, MAGNIFIED_RATE = 1e4, 0.1
+MAGNIFIED_WEIGHTS = 1e4
+MAGNIFIED_RATE = 0.1
 
 # Positions count from 0. Settings take few values, since compiled code may be compiled again for each.
 NEW_TENSORS_EVERY = 4  # in the other steps the gradients are overwritten in place
-RATE_SHARES = (1.0, 0.5, 0.2)
+RATE_FACTORS = (1.0, 0.5, 0.2)
 RATE_STEPS = 3
 BETA_POWERS = (1.0, 1.5)
 BETA_STEPS = 7
 BETA_NAMES = ("betas", "beta", "beta1", "beta2", "momentum")
-LATE_UNTIL, UNUSED_UNTIL = 2, 13  # the second tensor joins late, and so does any that the workload leaves out
+LATE_UNTIL = 2  # the second tensor joins late
+UNUSED_UNTIL = 13  # and so does any that the workload leaves out
 SKIPPING = (10, 12, 15)  # in each, a third of the tensors have no gradient
 ZEROS_FROM = 22
 ZERO_RATE_AT = 33
@@ -41,9 +43,10 @@ EVENTS = {
     ZERO_RATE_AT + 1: "the learning rate was 0 in the step before",
     SPIKE_AT: f"the gradients are {SPIKE:g} times larger there",
 }
+aten = torch.ops.aten
 
 
-class Gradients:
+class SeededGradients:
     """Sets the initial weights, and then each step's gradients. Equal workloads get equal ones."""
 
     def __init__(self, workload: Workload, params: list[Tensor], inputs: ReplayInputs, plan: ReplayPlan) -> None:
@@ -53,30 +56,33 @@ class Gradients:
         self._generator = torch.Generator(device).manual_seed(inputs.seed)
         self.perturbations = torch.Generator(device).manual_seed(inputs.perturbation)
         workload.forward_backward()
-        own = [param.grad for param in params]
+        real_gradients = [param.grad for param in params]
         workload.drop_gradients()
-        self._is_sparse = [grad is not None and grad.is_sparse for grad in own]
+        self._is_sparse = [grad is not None and grad.is_sparse for grad in real_gradients]
         is_known = workload.has_passes and inputs.uses_workload
-        self._is_unused = [is_known and grad is None for grad in own]
+        self._is_unused = [is_known and grad is None for grad in real_gradients]
+        # Zero rows stay zero in the first step, such as those of unseen tokens, or all of LoRA's first factor.
+        uses_masks = is_known and inputs.has_extremes and not inputs.of_full_rank
         self._first_masks: list[Tensor | None] = []
         digest = hashlib.sha256(bytes(self._is_unused))
-        for index, (param, grad) in enumerate(zip(params, own, strict=True)):
+        for index, (param, grad) in enumerate(zip(params, real_gradients, strict=True)):
             cut = tuple(map(slice, plan.shape_of(index, param.shape)))
             self._set_weights(index, param, param.data[cut])
-            # Such as the rows of unseen tokens, or all of LoRA's first factor.
-            is_masked = (
-                is_known and grad is not None and not grad.is_sparse and inputs.has_extremes and not inputs.of_full_rank
-            )
-            self._first_masks.append(mask := _nonzero_rows(grad)[cut] if grad is not None and is_masked else None)
+            mask = None
+            if uses_masks and grad is not None and not grad.is_sparse:
+                mask = _nonzero_rows(grad)[cut]
+            self._first_masks.append(mask)
             for tensor in (param.data, *([] if mask is None else [mask])):
                 digest.update(tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
         self.start = digest.digest()
         self._drifts = [DRIFT * self._noise(param) for param in params]
         self._buffers = [torch.empty_like(param) for param in params]
 
-    def _set_weights(self, index: int, param: Tensor, own: Tensor) -> None:
+    def _set_weights(self, index: int, param: Tensor, initial: Tensor) -> None:
         inputs = self._inputs
-        param.data = own.to(torch.float64 if inputs.in_float64 else own.dtype, copy=own.shape != param.shape)
+        param.data = initial.to(
+            torch.float64 if inputs.in_float64 else initial.dtype, copy=initial.shape != param.shape
+        )
         if not inputs.uses_workload:
             param.data.copy_(WEIGHT_SCALE * self._noise(param))
         if inputs.magnifies:
@@ -88,6 +94,7 @@ class Gradients:
         return torch.randn(param.shape, generator=self._generator, device=param.device, dtype=torch.float32)
 
     def is_missing(self, index: int, position: int) -> bool:
+        """Return whether a tensor has no gradient in the step at this position."""
         if self._is_unused[index] and (position < UNUSED_UNTIL or not self._inputs.joins_late):
             return True
         if position < LATE_UNTIL:
@@ -96,6 +103,7 @@ class Gradients:
         return position == SKIPPING[index % len(SKIPPING)] and self._inputs.skips_gradients and not is_spared
 
     def refill(self, position: int) -> None:
+        """Give every tensor its gradient for the step at this position."""
         for index, (param, drift) in enumerate(zip(self._params, self._drifts, strict=True)):
             values = self._noise(param).add_(drift).mul_(self._inputs.gradient_scale)
             if position == 0 and (mask := self._first_masks[index]) is not None:
@@ -114,25 +122,26 @@ class Gradients:
 
 
 def _nonzero_rows(grad: Tensor) -> Tensor:
-    """Whole rows only, since rounding decides whether a single element is zero."""
+    """Return a mask of the rows that are not all zero. Rounding decides whether a single element is."""
     return grad.any(dim=tuple(range(1, grad.ndim)), keepdim=True) if grad.ndim > 1 else grad.any().expand(grad.shape)
 
 
 def _corner(values: Tensor) -> Tensor:
-    """The rest is set to zero. A factor of lower rank has eigenvectors that only rounding decides."""
+    """Zero all but a square corner, since a factor of lower rank has eigenvectors that only rounding decides."""
     matrix = values.view(len(values) if values.ndim > 1 else 1, -1)
     side = max(min(matrix.shape), SHORTEST_CORNER)
-    matrix[side:], matrix[:, side:] = 0, 0
+    matrix[side:] = 0
+    matrix[:, side:] = 0
     return values
 
 
-class Scheduler:
+class SettingsScheduler:
     """Changes the rates, betas and momentum in the optimizers' groups, as torch's schedulers do."""
 
     def __init__(self, parts: Sequence[Part], inputs: ReplayInputs) -> None:
         self._parts = parts
         self._rates = LearningRates(parts)
-        self._share = 1.0
+        self._factor = 1.0
         self._power = 1.0
         self._has_extremes = inputs.has_extremes
         self._suspended: list[float] = []
@@ -144,11 +153,11 @@ class Scheduler:
         return [group for part in self._parts for group in getattr(part.optimizer, "param_groups", None) or ()]
 
     def step(self, position: int) -> None:
-        share = RATE_SHARES[position // RATE_STEPS % len(RATE_SHARES)]
+        factor = RATE_FACTORS[position // RATE_STEPS % len(RATE_FACTORS)]
         if self._has_extremes and position == ZERO_RATE_AT + 1:
             self._rates.write(self._suspended)
-        self._rates.multiply(share / self._share)
-        self._share = share
+        self._rates.multiply(factor / self._factor)
+        self._factor = factor
         if self._has_extremes and position == ZERO_RATE_AT:  # as in the first step of a warm-up
             self._suspended = self._rates.read()
             self._rates.multiply(0)
@@ -163,3 +172,40 @@ def _to_the_power(value: Any, power: float) -> Any:
         return type(value)(_to_the_power(item, power) for item in value)
     is_number = isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1)
     return value**power if is_number and 0 < value < 1 else value
+
+
+def perturbed(tensor: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Return the tensor with each element moved at random, by up to one unit in the last place of `dtype`."""
+    noise = torch.empty(tensor.shape, dtype=tensor.dtype, device=generator.device).uniform_(-1, 1, generator=generator)
+    return tensor.addcmul(tensor, noise.to(tensor.device), value=torch.finfo(dtype).eps)
+
+
+class PerturbedCasts(TorchDispatchMode):
+    """Perturbs each tensor on its way to a narrower float, as Muon's gradients go to bfloat16.
+
+    A change to the gradients alone would be rounded away there, and the optimizer would seem far steadier than it is.
+    """
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is aten._to_copy.default:
+            args = (self._towards(args[0], kwargs.get("dtype")), *args[1:])
+        elif op is aten.copy_.default:
+            args = (args[0], self._towards(args[1], args[0].dtype), *args[2:])
+        elif op is aten._foreach_copy_.default:
+            args = (
+                args[0],
+                [self._towards(source, target.dtype) for target, source in zip(*args[:2], strict=True)],
+                *args[2:],
+            )
+        return op(*args, **kwargs)
+
+    def _towards(self, source: Any, dtype: torch.dtype | None) -> Any:
+        is_dense = isinstance(source, Tensor) and source.layout == torch.strided and source.numel() > 1  # no counter
+        if is_dense and source.is_floating_point() and dtype and dtype.is_floating_point:
+            return perturbed(source, dtype, self._generator) if dtype.itemsize < source.dtype.itemsize else source
+        return source

@@ -14,7 +14,7 @@ from profiler_suite.worker.instruments.device import release_cached_memory
 
 
 class _HeartbeatSender:
-    """Rare, since each message wakes the planner while a step is being timed."""
+    """Sends heartbeats, but rarely, since each wakes the planner while a step is being timed."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -40,6 +40,7 @@ def _unpickle(message: bytes) -> Any:
 
 
 def serve(connection: Connection) -> None:
+    """Run the planner's calls on one session, until the pipe closes."""
     session = WorkerSession(heartbeat := _HeartbeatSender(connection))
     while True:
         message = connection.recv_bytes()

@@ -1,4 +1,4 @@
-"""Taking one step at a time: new gradients, then each part of the optimizer, timed."""
+"""Timing steps: new gradients, and then each part of the optimizer. A turn is a few such steps."""
 
 import contextlib
 import functools
@@ -12,11 +12,11 @@ import msgspec
 import psutil
 import torch
 
-from profiler_suite.measure.pacing import Clock
+from profiler_suite.measure.pacing import Clock, parts_to_skip, turn_is_over, turn_plain_steps
 from profiler_suite.measure.protocol import Job
-from profiler_suite.results.analysis import Sample, Schedule
+from profiler_suite.results.analysis import Sample, Schedule, Turn
 from profiler_suite.worker.instruments.device import LapTimer, SpeedProbe, cache_flusher, time_ms
-from profiler_suite.worker.instruments.state_counter import fingerprint
+from profiler_suite.worker.instruments.state_counter import fingerprint, live_tensors, storages
 from profiler_suite.worker.parts import Part
 from profiler_suite.worker.workloads.gradients import Workload
 
@@ -39,6 +39,8 @@ UNOBSERVED = Observer()
 
 
 class Stepper:
+    """Takes and times the steps of one job's optimizers on its workload."""
+
     def __init__(
         self,
         job: Job,
@@ -59,15 +61,21 @@ class Stepper:
         is_cold = job.config.measure.cache == "cold"
         self._flush = cache_flusher(device, job.workload_info.environment.cache_bytes) if is_cold else None
         self._fingerprint = fingerprint(workload.params)
-        self._moved, self._finite = False, True
+        self._moved = False
+        self._finite = True
         self._excluded_bytes = 0
 
     @property
     def schedules(self) -> list[Schedule]:
-        """Of every part. A sample's `due` holds positions in this list."""
-        return [msgspec.structs.replace(one, part=n) for n, part in enumerate(self.parts) for one in part.schedules]
+        """The refresh schedules of all parts. A sample's `due` holds positions in this list."""
+        return [
+            msgspec.structs.replace(schedule, part=position)
+            for position, part in enumerate(self.parts)
+            for schedule in part.schedules
+        ]
 
     def step(self, observer: Observer = UNOBSERVED) -> Sample:
+        """Make new gradients, and time one step of the optimizer."""
         self.heartbeat(observer.timeout_factor * self.job.config.measure.timeout_s)
         workload = self.workload
         forward_backward_ms = None
@@ -91,16 +99,18 @@ class Stepper:
         return Sample(self.steps, ms, bool(due), forward_backward_ms, part_ms, due)
 
     def _time_parts(self, observer: Observer) -> tuple[float, list[float] | None]:
-        takers = [functools.partial(observer.step_part, p) if observer.step_part else p.step for p in self.parts]
+        """Step every part. Return the whole time and, if there are several parts, each one's."""
+        step_part = observer.step_part
+        part_steps = [functools.partial(step_part, part) if step_part else part.step for part in self.parts]
         laps = LapTimer(self.device, self.clock)
 
-        def take_all() -> None:
+        def step_all() -> None:
             laps.mark()
-            for take in takers:
-                take()
+            for part_step in part_steps:
+                part_step()
                 laps.mark()
 
-        work = takers[0] if len(takers) == 1 else take_all
+        work = part_steps[0] if len(part_steps) == 1 else step_all
 
         def observed() -> None:
             assert observer.step is not None
@@ -110,6 +120,7 @@ class Stepper:
         return time_ms(observed if observer.step else work, self.device, self.clock), laps.lengths_ms() or None
 
     def _due(self, part_ms: list[float]) -> tuple[int, ...]:
+        """Return the positions of the schedules that refreshed in the step just taken."""
         due = list[int]()
         earlier = 0
         for part, ms in zip(self.parts, part_ms, strict=True):
@@ -118,11 +129,12 @@ class Stepper:
         return tuple(due)
 
     def resident_bytes(self) -> int:
+        """Return the process's resident memory, without what profiles have added."""
         return int(psutil.Process().memory_info().rss) - self._excluded_bytes
 
     @contextlib.contextmanager
     def excluding_memory_growth(self) -> Iterator[None]:
-        """The process grows a little with every profile, which is no leak of the optimizer's."""
+        """Leave growth meanwhile out of `resident_bytes`: a profile's is no leak of the optimizer's."""
         before = self.resident_bytes()
         yield
         self._excluded_bytes += self.resident_bytes() - before
@@ -134,10 +146,46 @@ class Stepper:
         return current
 
     def check_parameters(self) -> tuple[bool, bool]:
-        """Whether the parameters have moved since the last check, and whether they have always been finite."""
+        """Return whether the parameters have moved since the last check, and have always been finite."""
         current = self._compare_parameters()
         if not self.workload.has_passes:
             self._fingerprint = current
         moved = self._moved
         self._moved = False
         return moved, self._finite
+
+
+def take_turn(stepper: Stepper) -> Turn:
+    """Time a few plain steps and each refresh, with no profiler."""
+    probe_ms = stepper.probe()
+    began = stepper.clock()
+    schedules = stepper.schedules
+    samples = [stepper.step()]
+    while not turn_is_over(samples, schedules, stepper.clock() - began):
+        for position in parts_to_skip(samples, schedules, turn_plain_steps(samples, schedules)):
+            stepper.parts[position].skip_to_refresh()
+        samples.append(stepper.step())
+    probe_ms = (probe_ms + stepper.probe()) / 2
+    for position, part in enumerate(stepper.parts):
+        part.learn_from([(sample.step, sample.ms_of(position)) for sample in samples])
+    moved, finite = stepper.check_parameters()
+    return Turn(
+        samples=samples,
+        probe_ms=probe_ms,
+        live_bytes=_live_bytes(stepper.device),
+        resident_bytes=stepper.resident_bytes(),
+        moved=moved,
+        finite=finite,
+    )
+
+
+def _live_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    # Views repeat a storage thousands of times in a stacked optimizer.
+    distinct = {}
+    for tensor in live_tensors():
+        base = getattr(tensor, "_base", None)
+        viewed = tensor if base is None else base
+        distinct[id(viewed)] = viewed
+    return sum(storages(distinct.values()).values())

@@ -1,16 +1,27 @@
-"""Bringing every part of an optimizer to its steady state."""
+"""Bringing every part of an optimizer to its steady state, and watching foreign ones to find when they refresh."""
 
+import statistics
 from collections import Counter
 
 from profiler_suite import text
+from profiler_suite.analysis.timing.periods import Periods, SeenStep, find_periods
+from profiler_suite.measure import pacing
 from profiler_suite.measure.protocol import WarmUp
-from profiler_suite.worker.period_watch import watch_parts
-from profiler_suite.worker.stepper import Stepper
+from profiler_suite.results.analysis import Schedule
+from profiler_suite.text import code
+from profiler_suite.worker.instruments.device import time_ms
+from profiler_suite.worker.instruments.op_counts import counting_ops
+from profiler_suite.worker.parts import ForeignPart, Part
+from profiler_suite.worker.period_hints import hints
+from profiler_suite.worker.stepper import Observer, Stepper
 
 STEPS_TO_FIRST_REFRESH = 2
+FIRST_WATCHED_STEP = 2
+CALIBRATION_STEPS = 8
 
 
 def warm_up(stepper: Stepper) -> WarmUp:
+    """Take the steps before the timed ones, and set each part's schedules."""
     step_ms = [stepper.step().ms]
     warnings = list[str]()
     known = stepper.job.schedules
@@ -19,19 +30,23 @@ def warm_up(stepper: Stepper) -> WarmUp:
     if not any(part.needs_watching for part in stepper.parts):
         step_ms += [stepper.step().ms for _ in range(STEPS_TO_FIRST_REFRESH)]
     elif known is not None and all(schedule.regular for schedule in known):
-        watched = [one for one in known if stepper.parts[one.part].needs_watching]
-        step_ms += [stepper.step().ms for _ in range(max(one.steady_from + one.period for one in watched))]
+        watched = [schedule for schedule in known if stepper.parts[schedule.part].needs_watching]
+        step_ms += [
+            stepper.step().ms for _ in range(max(schedule.steady_from + schedule.period for schedule in watched))
+        ]
         for position, part in enumerate(stepper.parts):
-            part.schedules = [one for one in known if one.part == position]
+            part.schedules = [schedule for schedule in known if schedule.part == position]
     else:
-        watched_ms, warnings = watch_parts(stepper)
+        watched_ms, warnings = _watch_parts(stepper)
         step_ms += watched_ms
     stepper.check_parameters()
-    return WarmUp(step_ms, warnings + _coverage(stepper), [part.facts(stepper.device) for part in stepper.parts])
+    return WarmUp(
+        step_ms, warnings + _coverage_warnings(stepper), [part.describe(stepper.device) for part in stepper.parts]
+    )
 
 
-def _coverage(stepper: Stepper) -> list[str]:
-    """A target chooses its own tensors, and may miss some or take some twice."""
+def _coverage_warnings(stepper: Stepper) -> list[str]:
+    """Warn of tensors that no part steps, or several do, since a target chooses its own tensors."""
     if any(part.tensors is None for part in stepper.parts):
         return []
     owners = Counter(name for part in stepper.parts for name in part.tensors or ())
@@ -39,3 +54,140 @@ def _coverage(stepper: Stepper) -> list[str]:
     repeated = [text.code(name) for name, count in owners.items() if count > 1]
     problems = ((missed, "no optimizer steps"), (repeated, "more than one optimizer steps"))
     return [f"{problem} {text.listed(names)}; check the target" for names, problem in problems if names]
+
+
+def _watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
+    """Step until the foreign parts' schedules are known, and set them. Return each step's time, and warnings."""
+    watches = {
+        part: _PeriodWatch(part) for part in stepper.parts if isinstance(part, ForeignPart) and part.needs_watching
+    }
+    step_ms = list[float]()
+    seconds = list[float]()
+
+    def step_part(part: Part) -> None:
+        if isinstance(part, ForeignPart) and part in watches:
+            with counting_ops() as ops:
+                ms = time_ms(part.step, stepper.device, stepper.clock)
+            watches[part].steps.append(SeenStep(ops, ms))
+        else:
+            ms = time_ms(part.step, stepper.device, stepper.clock)
+        step_ms[-1] += ms
+
+    waiting = list(watches.values())
+    while waiting:
+        began = stepper.clock()
+        step_ms.append(0.0)
+        stepper.step(Observer(step_part=step_part))
+        seconds.append(stepper.clock() - began)
+        waiting = [watch for watch in waiting if not watch.is_done(pacing.seconds_watched(seconds))]
+    warnings = []
+    for part, watch in watches.items():
+        siblings = [other for sibling, other in watches.items() if sibling.share == part.share]
+        # A stated period is that of one optimizer, even where a target returns several.
+        is_stated = watch is max(siblings, key=lambda other: other.fits_stated_period())
+        if warning := watch.conclude(stepper, is_stated):
+            warnings.append(f"{code(part.name)}: {warning}" if len(stepper.parts) > 1 else warning)
+    return step_ms, warnings
+
+
+class _PeriodWatch:
+    """The watched steps of one foreign part, and the periods that they show."""
+
+    def __init__(self, part: ForeignPart) -> None:
+        self._part = part
+        self._stated = part.spec.period
+        (self._hint_name, self._hint), self._start = hints(part.optimizer)
+        self._wanted = self._start + 2 * (self._stated or self._hint) + 2
+        self.steps: list[SeenStep] = []
+        self._cached_periods: dict[int, Periods] = {}  # by the number of steps
+
+    def _periods(self) -> Periods:
+        if len(self.steps) not in self._cached_periods:
+            periods = find_periods(self.steps, FIRST_WATCHED_STEP, from_the_start=True, stated=self._stated)
+            self._cached_periods = {len(self.steps): periods}
+        return self._cached_periods[len(self.steps)]
+
+    def is_done(self, seconds: float) -> bool:
+        """Return whether enough steps have been watched, after so many seconds."""
+        watched = len(self.steps)
+        stated = self._stated
+        if seconds > pacing.MAX_WATCH_S and not (stated and watched <= self._start + stated):
+            return True
+        if watched < self._wanted:
+            return False
+        if not (pacing.watched_as_usual(watched, seconds) or (stated and watched >= pacing.MIN_WATCHED)):
+            return False
+        periods = self._periods()
+        unsure = [
+            schedule
+            for schedule in periods.schedules
+            if not stated or (schedule.period != stated and self._shows(stated))
+        ]
+        self._wanted = pacing.steps_to_watch(unsure, watched, periods.suspects_more and not stated)
+        return watched >= self._wanted
+
+    def _shows(self, period: int | None) -> bool:
+        return any(
+            schedule.period == period and schedule.regular and schedule.known for schedule in self._periods().schedules
+        )
+
+    def fits_stated_period(self) -> tuple[bool, bool]:
+        """Return a key that is highest for the part to which a stated period belongs."""
+        return self._shows(self._stated), bool(self._periods().schedules[0].refreshes_seen)
+
+    def conclude(self, stepper: Stepper, is_stated: bool) -> str | None:
+        """Set the part's schedules, and return a warning if they are uncertain."""
+        periods = self._periods()
+        stated = self._stated if is_stated else None
+        schedules = periods.schedules
+        costliest = periods.schedules[0]
+        warning = None
+        if stated and self._shows(stated):
+            next(schedule for schedule in schedules if schedule.period == stated).source = "stated"
+        elif stated and costliest.regular and costliest.refreshes_seen >= pacing.REGULAR_REFRESHES:
+            warning = f"the stated period is {stated}, but the steps showed {costliest.period}, which is used; check it"
+        elif stated:
+            if costliest.known and costliest.refreshes_seen and costliest.period != stated:
+                warning = f"the stated period is {stated}, but the steps showed {costliest.period}; check it"
+            self._impose_period(costliest, stated, periods)
+            schedules = [costliest]
+        elif not costliest.refreshes_seen and self._hint > len(self.steps) / 2:
+            hint = self._part.unwatched_period = self._hint
+            warning = (
+                f"{self._hint_name} is {hint}, too long to watch, so refreshes may be missing; state period: {hint}"
+            )
+        if not all(schedule.known for schedule in schedules):
+            warning = f"only one refresh in {costliest.watched_steps} steps, so the period is a guess; state period:"
+        self._part.schedules = schedules
+        for index, schedule in enumerate(schedules):
+            if not schedule.regular:
+                self._calibrate_by_time(stepper, periods, index)
+        return warning
+
+    def _impose_period(self, schedule: Schedule, period: int, periods: Periods) -> None:
+        """Give a schedule the stated period, at the offset of its last refresh or its slowest steps."""
+        numbered = list(enumerate(self.steps, FIRST_WATCHED_STEP))[periods.first :]
+        refresh_steps = [number for (number, _), kind in zip(numbered, periods.kinds, strict=True) if 0 in kind]
+        if not refresh_steps:
+            by_offset = [
+                [step.ms for number, step in numbered if number % period == offset] for offset in range(period)
+            ]
+            refresh_steps = [max(range(period), key=lambda offset: min(by_offset[offset], default=0))]
+        schedule.period = period
+        schedule.offset = refresh_steps[-1] % period
+        schedule.source = "stated"
+        schedule.refresh_share = 1 / period if period > 1 else 0
+        schedule.regular = schedule.known = True
+
+    def _calibrate_by_time(self, stepper: Stepper, periods: Periods, index: int) -> None:
+        """Set the time above which a step counts as an irregular refresh.
+
+        Timed steps run with no profiler, so nothing else can tell one.
+        """
+        steady = list(zip(self.steps[periods.first :], periods.kinds, strict=True))
+        plain_ms = statistics.median([step.ms for step, kind in steady if not kind] or [0])
+        refresh_ms = min(step.ms for step, kind in steady if index in kind)
+        position = stepper.parts.index(self._part)
+        samples = [stepper.step() for _ in range(CALIBRATION_STEPS)]
+        unprofiled_ms = min(sample.ms_of(position) for sample in samples)
+        self._part.refresh_above_ms = unprofiled_ms + max(0.0, refresh_ms - plain_ms) / 2

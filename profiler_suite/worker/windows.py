@@ -1,32 +1,58 @@
-"""A few steps of each kind under an instrument, between the timed turns."""
+"""Windows: a few steps of each kind under the profiler or the line tracer."""
 
 import contextlib
 import dataclasses
+import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+import torch
+from torch.profiler import profile, record_function
+
 from profiler_suite.analysis.events.retiming import OpReading, read_steps
 from profiler_suite.analysis.timing.line_readings import LineReading
+from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.errors import InputError
 from profiler_suite.measure import pacing
+from profiler_suite.measure.pacing import window_plain_steps
 from profiler_suite.preconditioners.scope import Scope
-from profiler_suite.results.analysis import Sample
-from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, part_scope
+from profiler_suite.results.analysis import Sample, Turn
+from profiler_suite.text import slug
+from profiler_suite.trace.categories import STEP_MARKER
+from profiler_suite.trace.metadata import METADATA_KEY, Recorded
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, part_scope, scope_of
 from profiler_suite.worker.instruments.event_cost import measure_event_cost
 from profiler_suite.worker.instruments.line_probe import LineProbe
 from profiler_suite.worker.instruments.own_code import OwnCode
-from profiler_suite.worker.instruments.profiler import new_profile, set_recording, stop_and_read
+from profiler_suite.worker.instruments.profiler import (
+    is_compiled,
+    new_profile,
+    set_recording,
+    start_light_profile,
+    start_profile,
+    stop_and_export,
+    stop_and_read,
+    unrecorded,
+)
 from profiler_suite.worker.parts import Part
 from profiler_suite.worker.stepper import Observer, Stepper
 
 WHOLE_STEP = f"{OPTIMIZER_STEP}profsuite"
 TRACED_TIMEOUT_FACTOR = 20  # the tracer can slow plain Python this many times
+MAX_WINDOWS = 3
+RETRY_ABOVE_RATIO = 1.25
+RETRY_WITHIN_S = 0.3
 
 
-def observed_steps(
+def _observed_steps(
     stepper: Stepper, observer: Observer, plain_wanted: int, every_step: bool = False
 ) -> Iterator[Sample]:
-    """Unless `every_step` is wanted, those that only lead up to a refresh go unobserved."""
+    """Step through one window, and yield the observed steps' samples.
+
+    Unless `every_step` is wanted, those that only lead up to a refresh go unobserved.
+    """
     samples = list[Sample]()
     schedules = stepper.schedules
     while not pacing.window_is_complete(samples, schedules, plain_wanted):
@@ -38,7 +64,9 @@ def observed_steps(
             yield samples[-1]
 
 
-def with_part_scopes(stepper: Stepper, observer: Observer) -> Observer:
+def _with_part_scopes(stepper: Stepper, observer: Observer) -> Observer:
+    """Make an observer put each part of a split optimizer in a profiler scope of its own."""
+
     def step_part(part: Part) -> None:
         with Scope(part_scope(stepper.parts.index(part))):
             part.step()
@@ -47,8 +75,7 @@ def with_part_scopes(stepper: Stepper, observer: Observer) -> Observer:
 
 
 def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> list[OpReading]:
-    """Without shapes or memory, and only of the optimizer's step. On the CPU only."""
-    profiler = new_profile(on_cuda=False, shapes=False, memory=False)
+    """Profile a window on the CPU, without shapes, memory or the passes. With no `plain_wanted`, it is one step."""
 
     @contextlib.contextmanager
     def recorded() -> Iterator[None]:
@@ -59,10 +86,10 @@ def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> lis
 
     try:
         cost = measure_event_cost(full=False)
-        profiler.start()
+        profiler = start_light_profile()
         set_recording(profiler, False)
-        observer = with_part_scopes(stepper, Observer(step=recorded))
-        samples = observed_steps(stepper, observer, plain_wanted) if plain_wanted else [stepper.step(observer)]
+        observer = _with_part_scopes(stepper, Observer(step=recorded))
+        samples = _observed_steps(stepper, observer, plain_wanted) if plain_wanted else [stepper.step(observer)]
         kinds = [sample.due for sample in samples]
         stepper.heartbeat(None)
         set_recording(profiler, True)
@@ -76,15 +103,99 @@ def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> lis
 
 
 class LineWindows:
+    """Takes windows under the line tracer, which it keeps from one to the next."""
+
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
         on_cuda = stepper.device.type == "cuda"
-        self._own = {part: OwnCode(part.optimizer, Path.cwd()) for part in stepper.parts}
+        self._own_code = {part: OwnCode(part.optimizer, Path.cwd()) for part in stepper.parts}
         self._probes = {with_ops: LineProbe(with_ops, on_cuda) for with_ops in (False, True)}
 
     def take(self, round_: int, plain_wanted: int, with_ops: bool) -> list[LineReading]:
         probe = self._probes[with_ops]
         observer = Observer(
-            step_part=lambda part: probe.run(self._own[part], part.step), timeout_factor=TRACED_TIMEOUT_FACTOR
+            step_part=lambda part: probe.run(self._own_code[part], part.step), timeout_factor=TRACED_TIMEOUT_FACTOR
         )
-        return [probe.reading(round_, sample.due) for sample in observed_steps(self._stepper, observer, plain_wanted)]
+        return [probe.reading(round_, sample.due) for sample in _observed_steps(self._stepper, observer, plain_wanted)]
+
+
+def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: bool) -> None:
+    """Write the stored trace: a few steps of each kind, with memory and, if wanted, shapes.
+
+    A window that a noisy moment has slowed is recorded again, if that is cheap, and the fastest is kept.
+    Not on CUDA, where noise does not slow kernels, and every session risks losing some.
+    """
+    began = stepper.clock()
+    best_ms = math.inf
+    schedules = stepper.schedules
+    for _ in range(MAX_WINDOWS if stepper.device.type == "cpu" else 1):
+        profiler, samples = _record_window(stepper, unprofiled_ms, shapes)
+        times = StepTimes([Turn(samples=samples, probe_ms=0)], schedules)
+        (window_ms,) = times.by_round()
+        stepper.heartbeat(None)
+        if window_ms < best_ms:
+            recorded = Recorded(
+                schedules=schedules,
+                kinds=[sample.due for sample in samples],
+                costliest=times.costliest_refresh() or 0,
+                whole_step=_whole_scope(stepper) if len(stepper.parts) > 1 else None,
+                ceilings=stepper.job.workload_info.ceilings,
+            )
+            profiler.add_metadata_json(METADATA_KEY, msgspec.json.encode(recorded).decode())
+            stop_and_export(profiler, path)
+            best_ms = window_ms
+        else:
+            profiler.stop()
+        if best_ms < RETRY_ABOVE_RATIO * unprofiled_ms or stepper.clock() - began > RETRY_WITHIN_S:
+            return
+
+
+def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tuple[profile, list[Sample]]:
+    on_cuda = stepper.device.type == "cuda"
+    plain_wanted = window_plain_steps(stepper.schedules, len(stepper.workload.params), unprofiled_ms)
+    _lead_in(stepper, plain_wanted, on_cuda)
+
+    scope = _whole_scope(stepper)
+    profiler = start_profile(on_cuda, shapes)
+    observer = Observer(
+        iteration=lambda: record_function(f"{STEP_MARKER}{stepper.steps + 1}"),
+        set_up=lambda: unrecorded(profiler, on_cuda),
+        step=(lambda: record_function(scope)) if scope else None,
+    )
+    threads = sys.modules.get("profiler_suite.preconditioners.threads")  # a gate may have replaced or unloaded it
+    with threads.unshared_refreshes() if threads else contextlib.nullcontext():
+        steps = _observed_steps(stepper, _with_part_scopes(stepper, observer), plain_wanted, every_step=True)
+        return profiler, list(steps)
+
+
+def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
+    """Take steps under a profiler whose record is dropped.
+
+    They warm the profiler up. And on the CPU it reports only frees of tensors that it saw being made, so a foreign
+    optimizer, which may replace its state at a refresh, goes through a whole period here. The window then ends on one.
+    """
+    with new_profile(on_cuda), record_function("warm-up"):
+        stepper.probe()
+    schedules = [schedule for part in stepper.parts if part.replaces_state for schedule in part.schedules]
+    longest = max(schedules, key=lambda schedule: schedule.period, default=None)
+    remaining = longest.period if longest else 0
+    if longest and longest.regular and longest.period > 1:
+        through_refresh = (longest.offset - stepper.steps - 1) % longest.period + 1
+        remaining = through_refresh + max(0, longest.period - 1 - plain_wanted)
+    for _ in range(remaining):
+        with contextlib.nullcontext() if on_cuda else new_profile(on_cuda=False, shapes=False):
+            stepper.step()
+
+
+def _whole_scope(stepper: Stepper) -> str | None:
+    """Return a name for a scope around the whole step, or None if torch adds one.
+
+    It does so only for a single optimizer that ran its constructor, which wrappers often do not.
+    """
+    if len(stepper.parts) > 1:
+        return f"{OPTIMIZER_STEP}{slug(stepper.job.optimizer.name)}.step"
+    optimizer = stepper.parts[0].optimizer
+    is_hooked = isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False)
+    if is_hooked and not is_compiled(optimizer.step) and "step" not in vars(optimizer):
+        return None
+    return scope_of(optimizer)

@@ -55,7 +55,7 @@ def test_the_baseline_races_whatever_else_is_picked():
 
 
 @pytest.mark.parametrize(
-    ("device", "gpus", "threads", "resident_bytes", "lanes"),
+    ("device", "gpus", "threads", "resident_bytes", "devices"),
     [
         ("auto", 0, 1, 0, ["cpu"] * 8),
         ("auto", 0, 3, 0, ["cpu"] * 2),

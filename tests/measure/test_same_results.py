@@ -13,8 +13,8 @@ MLP = {"model": "mlp", "options": {"width": 8, "layers": 1, "inputs": 4, "batch"
 
 class Noisy(Healthy):
     def update(self, param, lr):
-        own = np.random.default_rng().normal() if self.settings.get("unseeded") else np.random.normal()
-        param.add_(param.grad + (own + torch.randn_like(param)) * self.settings.get("noise", 1), alpha=-lr)
+        draw = np.random.default_rng().normal() if self.settings.get("unseeded") else np.random.normal()
+        param.add_(param.grad + (draw + torch.randn_like(param)) * self.settings.get("noise", 1), alpha=-lr)
 
 
 class CountsInItsClass(Healthy):
@@ -50,7 +50,7 @@ def ours(name, **options):
 
 
 def compared(base, new, workload=MATRICES, limit_s=90, **config):
-    sides = [measured(one, workload, clock=_ticks(), **config)[1] for one in (base, new)]
+    sides = [measured(optimizer, workload, clock=_ticks(), **config)[1] for optimizer in (base, new)]
     return compare_results(*map(Replays, sides), limit_s)
 
 
@@ -79,14 +79,14 @@ SPARSE_SPLIT = entry("torch.optim.SparseAdam") | {"parameters": "0.weight"}
     ],
 )
 def test_harmless_rewrites_are_the_same(base, new, workload):
-    found = compared(base, new, workload)
-    assert (found.same_results, found.first_difference, found.update_error < 0.02) == (True, None, True)
-    assert found.steps_compared >= 1100
+    sameness = compared(base, new, workload)
+    assert (sameness.same_results, sameness.first_difference, sameness.update_error < 0.02) == (True, None, True)
+    assert sameness.steps_compared >= 1100
 
 
 def test_a_gap_that_only_small_gradients_show_is_not_called_identical():
-    found = compared(entry("Offset", lr=100, offset=0), entry("Offset", lr=100, offset=1e-11))
-    assert (found.same_results, 0 < found.update_error < 1e-5) == (True, True)
+    sameness = compared(entry("Offset", lr=100, offset=0), entry("Offset", lr=100, offset=1e-11))
+    assert (sameness.same_results, 0 < sameness.update_error < 1e-5) == (True, True)
 
 
 @pytest.mark.parametrize(
@@ -102,30 +102,30 @@ def test_a_gap_that_only_small_gradients_show_is_not_called_identical():
     ],
 )
 def test_small_bugs_are_found_at_their_first_step(base, new, step, error):
-    found = compared(base, new)
-    assert (found.same_results, found.first_difference.step, found.first_difference.tensor) == (
+    sameness = compared(base, new)
+    assert (sameness.same_results, sameness.first_difference.step, sameness.first_difference.tensor) == (
         False,
         step,
         "shapes.0.0",
     )
-    assert found.update_error > 3 * found.rounding_error
-    assert error is None or found.update_error == pytest.approx(error, rel=0.01)
+    assert sameness.update_error > 3 * sameness.rounding_error
+    assert error is None or sameness.update_error == pytest.approx(error, rel=0.01)
 
 
 def test_weights_too_coarse_to_show_a_bug_are_widened():
-    found = compared(entry(ADAMW, lr=1e-6), entry(ADAMW, lr=1.01e-6), dtype="bfloat16")
-    assert (found.same_results, found.results_note) == (False, "it shows in float64")
+    sameness = compared(entry(ADAMW, lr=1e-6), entry(ADAMW, lr=1.01e-6), dtype="bfloat16")
+    assert (sameness.same_results, sameness.results_note) == (False, "it shows in float64")
 
 
 @pytest.mark.training
 def test_an_optimizer_that_differs_from_itself_cannot_be_told():
-    found = compared(entry("Noisy", unseeded=True), entry("Noisy", unseeded=True))
-    assert (found.same_results, "seed any generator" in found.results_note) == (None, True)
+    sameness = compared(entry("Noisy", unseeded=True), entry("Noisy", unseeded=True))
+    assert (sameness.same_results, "seed any generator" in sameness.results_note) == (None, True)
 
 
 def test_steps_that_stop_short_of_the_second_refresh_do_not_show_sameness():
-    found = compared(entry(ADAMW), entry(ADAMW), limit_s=0.05)
-    assert (found.same_results, "second refresh" in found.results_note) == (None, True)
+    sameness = compared(entry(ADAMW), entry(ADAMW), limit_s=0.05)
+    assert (sameness.same_results, "second refresh" in sameness.results_note) == (None, True)
 
 
 @pytest.fixture
@@ -154,9 +154,9 @@ def signed(monkeypatch):
     ],
 )
 def test_faults_that_only_training_shows_are_found_where_they_begin(signed, fault, step):
-    found = compared(signed(), signed(fault=fault))
-    assert found.same_results is False
-    assert found.first_difference.step - step in (0, 1)  # a sign may need a step to flip
+    sameness = compared(signed(), signed(fault=fault))
+    assert sameness.same_results is False
+    assert sameness.first_difference.step - step in (0, 1)  # a sign may need a step to flip
 
 
 class SkipsOnes(Healthy):
@@ -192,8 +192,8 @@ def with_unseeded_weights():
 
 
 def test_the_replay_starts_from_the_workloads_own_weights():
-    found = compared(entry("planted.Healthy"), entry("SkipsOnes"), {"target": f"{__name__}.with_a_norm"})
-    assert (found.same_results, found.first_difference.tensor) == (False, "weight")
+    sameness = compared(entry("planted.Healthy"), entry("SkipsOnes"), {"target": f"{__name__}.with_a_norm"})
+    assert (sameness.same_results, sameness.first_difference.tensor) == (False, "weight")
 
 
 @pytest.mark.training
@@ -202,5 +202,5 @@ def test_weights_that_differ_between_the_sides_are_no_change():
 
 
 def test_failing_on_a_missing_gradient_that_the_base_takes_is_a_change():
-    found = compared(entry("SkipsMissing"), entry("planted.Healthy"))
-    assert (found.same_results, "fails where the base does not" in found.results_note) == (False, True)
+    sameness = compared(entry("SkipsMissing"), entry("planted.Healthy"))
+    assert (sameness.same_results, "fails where the base does not" in sameness.results_note) == (False, True)

@@ -10,12 +10,12 @@ from profiler_suite.measure.protocol import Updates
 from profiler_suite.measure.replay_plans import replayed_steps
 from profiler_suite.measure.update_errors import ReplayPair, differing
 from profiler_suite.results.analysis import Schedule
-from profiler_suite.worker.instruments.sketches import Sketcher
+from profiler_suite.worker.replay import Sketcher
 
 SHAPE = 8, 3, 200  # steps, tensors, buckets
 
 
-def pair(seed, sensitivity, change=lambda sketches: None):
+def replay_pair(seed, sensitivity, change=lambda sketches: None):
     """Every replay is off the true updates by its own rounding."""
     random = np.random.default_rng(seed)
     true = random.normal(size=SHAPE)
@@ -23,24 +23,24 @@ def pair(seed, sensitivity, change=lambda sketches: None):
         Updates(true + sensitivity * random.normal(size=SHAPE), np.zeros(SHAPE[:2])) for _ in "bn12"
     )
     change(new.sketches)
-    return ReplayPair(base, new, [(base, one) for one in perturbed])
+    return ReplayPair(base, new, [(base, replay) for replay in perturbed])
 
 
 @given(st.integers(0, 1000), st.floats(-8, 0.5))
 def test_rounding_is_never_a_difference_and_hides_the_answer_when_it_is_large(seed, exponent):
-    found = pair(seed, 10**exponent)
-    assert not found.may_differ()
+    replays = replay_pair(seed, 10**exponent)
+    assert not replays.may_differ()
     if not -1.3 < exponent < -1:
-        assert found.agrees().tolist() == [exponent < -1] * 3
+        assert replays.agrees().tolist() == [exponent < -1] * 3
 
 
 def test_a_gap_that_the_base_makes_by_itself_in_any_step_is_no_difference():
     def early(sketches):
         sketches[0] += 1
 
-    found = pair(0, 1e-6, early)
-    late = Updates(found.base.sketches + (np.arange(8) == 7)[:, None, None], found.base.last_place)
-    assert [replace(found, repeated=one).may_differ() for one in (found.base, late)] == [True, False]
+    replays = replay_pair(0, 1e-6, early)
+    late = Updates(replays.base.sketches + (np.arange(8) == 7)[:, None, None], replays.base.last_place)
+    assert [replace(replays, repeated=replay).may_differ() for replay in (replays.base, late)] == [True, False]
 
 
 @given(st.integers(0, 1000), st.floats(-8, -2), st.integers(0, 7), st.integers(0, 2))
@@ -48,7 +48,7 @@ def test_a_change_well_above_rounding_is_found_where_it_begins(seed, exponent, s
     def change(sketches):
         sketches[step:, tensor] *= 1 + max(20 * 10**exponent, 1e-3)
 
-    cells = differing([pair(seed + n, 10**exponent, change) for n in (0, 1)])
+    cells = differing([replay_pair(seed + n, 10**exponent, change) for n in (0, 1)])
     assert (np.argwhere(cells)[0].tolist(), cells.any(axis=0).sum()) == ([step, tensor], 1)
 
 
@@ -57,14 +57,14 @@ def test_one_element_counts_only_if_it_is_the_same_one_twice(second_bucket, diff
     def flip(bucket):
         return lambda sketches: np.add.at(sketches, (2, 1, bucket), 2)
 
-    first, second = pair(0, 1e-7, flip(5)), pair(1, 1e-7, flip(second_bucket))
+    first, second = replay_pair(0, 1e-7, flip(5)), replay_pair(1, 1e-7, flip(second_bucket))
     assert (first.may_differ(), differing([first, second]).any()) == (True, differs)
 
 
 def test_nan_on_one_side_is_a_difference_and_on_both_shows_nothing():
-    found = pair(0, 1e-7, lambda sketches: sketches[3:].fill(np.nan))
-    assert np.argwhere(differing([found]))[0].tolist() == [3, 0]
-    both = ReplayPair(found.new, found.new)
+    replays = replay_pair(0, 1e-7, lambda sketches: sketches[3:].fill(np.nan))
+    assert np.argwhere(differing([replays]))[0].tolist() == [3, 0]
+    both = ReplayPair(replays.new, replays.new)
     assert (both.may_differ(), both.agrees().any()) == (False, False)
 
 

@@ -10,7 +10,8 @@ def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):
     turns, call = [], Worker.call
 
     def noting_turns(worker, function, *args, **kwargs):
-        turns.extend([id(worker)] * (function == WorkerCalls.turn))
+        if function == WorkerCalls.turn:
+            turns.append(id(worker))
         return call(worker, function, *args, **kwargs)
 
     monkeypatch.setattr(Worker, "call", noting_turns)

@@ -16,7 +16,7 @@ from profiler_suite.errors import TooLargeError
 from profiler_suite.measure import capacity
 from profiler_suite.measure.protocol import WorkerCalls, WorkerFailure
 from profiler_suite.measure.worker_process import Worker
-from profiler_suite.worker import profiling
+from profiler_suite.worker import windows
 from profiler_suite.worker.instruments import device, profiler
 from profiler_suite.worker.instruments.op_counts import counting_ops
 
@@ -197,6 +197,6 @@ def test_on_cuda_the_window_is_led_up_to_a_refresh_with_one_session(monkeypatch)
     session, _ = built(scripted(extras=[[20, 0, 10.0, "cos"]]))
     session.warm_up()
     sessions = []
-    monkeypatch.setattr(profiling, "new_profile", lambda *args, **kwargs: contextlib.nullcontext(sessions.append(1)))
-    profiling._lead_in(session.stepper, plain_wanted=4, on_cuda=True)
+    monkeypatch.setattr(windows, "new_profile", lambda *args, **kwargs: contextlib.nullcontext(sessions.append(1)))
+    windows._lead_in(session.stepper, plain_wanted=4, on_cuda=True)
     assert (len(sessions), session.stepper.steps % 20) == (1, 15)

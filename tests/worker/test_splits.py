@@ -37,7 +37,9 @@ def test_a_presets_state_is_that_of_the_set_up_built_by_hand(name, dtype):
     session, job, _ = warmed(name, TRANSFORMER, dtype=dtype)
     named = copy.deepcopy(session.stepper.workload.named)
     hidden = [param for key, param in named.items() if name != "adamw" and key.startswith("blocks") and param.ndim == 2]
-    optimizers = [torch.optim.AdamW([param for param in named.values() if all(param is not one for one in hidden)])]
+    optimizers = [
+        torch.optim.AdamW([param for param in named.values() if all(param is not matrix for matrix in hidden)])
+    ]
     if hidden:
         spec = job.optimizer
         optimizers.insert(
@@ -50,8 +52,8 @@ def test_a_presets_state_is_that_of_the_set_up_built_by_hand(name, dtype):
         param.grad = torch.ones_like(param)
     for optimizer in optimizers:
         optimizer.step()
-    weighed = [load.state_bytes for load in WorkerSession().estimate_memory(job, "cpu", 10**9)]
-    assert session.final_state().by_part == list(map(bytes_in, optimizers)) == weighed
+    estimated = [memory.state_bytes for memory in WorkerSession().estimate_memory(job, "cpu", 10**9)]
+    assert session.final_state().by_part == list(map(bytes_in, optimizers)) == estimated
 
 
 def loss_after_training(name, parts):
@@ -173,7 +175,7 @@ def test_a_stated_period_belongs_to_the_optimizer_in_a_list_that_refreshes():
         return [torch.optim.SGD(params[:1]), planted.Periodic(params[1:], every=6)]
 
     _, _, warm_up = outcome = warmed({"target": pair, "period": 6}, {"shapes": [[4], [4, 4]]})
-    assert ([one.period for one in outcome[0].stepper.schedules], warm_up.warnings) == ([1, 6], [])
+    assert ([schedule.period for schedule in outcome[0].stepper.schedules], warm_up.warnings) == ([1, 6], [])
 
 
 @pytest.mark.parametrize(

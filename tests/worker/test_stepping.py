@@ -86,7 +86,7 @@ def test_the_timers_waits_for_the_device_stay_out_of_a_wrappers_step(tmp_path, m
 def test_two_costly_periods_are_each_weighted_by_their_own(extras):
     result, _ = measured(scripted(ms=1, extras=extras))
     assert (result.time.plain_ms, result.time.amortized_ms, result.period) == pytest.approx((1, 13, extras[1][0]))
-    assert [(one.period, one.extra_ms) for one in result.refreshes] == [
+    assert [(refresh.period, refresh.extra_ms) for refresh in result.refreshes] == [
         (period, pytest.approx(ms)) for period, _, ms, _ in reversed(extras)
     ]
 
@@ -129,7 +129,8 @@ def test_a_light_window_records_only_the_steps_that_it_needs_and_only_the_optimi
     readings = session.light_window(0, 2)
     assert sorted(reading.kind for reading in readings) == [(), (), (), (), (0,)]
     assert all(
-        ("aten::sort" in one.shown_ms, "aten::randn" in one.shown_ms) == (bool(one.kind), False) for one in readings
+        ("aten::sort" in reading.shown_ms, "aten::randn" in reading.shown_ms) == (bool(reading.kind), False)
+        for reading in readings
     )
 
 
@@ -144,10 +145,10 @@ def test_a_step_compiled_on_the_optimizer_keeps_its_ops(tmp_path):
 @pytest.mark.parametrize("precision", ["autocast", "master_weights"])
 def test_mixed_precision_runs_the_passes_in_bfloat16_and_the_step_in_float32(precision):
     workload = {"model": "mlp", "options": {"width": 8, "layers": 1, "inputs": 4, "batch": 2}}
-    stepper, seen = built("adamw", workload, mixed_precision=precision)[0].stepper, []
-    stepper.workload.module.head.register_forward_hook(lambda layer, inputs, output: seen.append(output.dtype))
+    stepper, dtypes = built("adamw", workload, mixed_precision=precision)[0].stepper, []
+    stepper.workload.module.head.register_forward_hook(lambda layer, inputs, output: dtypes.append(output.dtype))
     stepper.step()
-    assert (seen, {param.grad.dtype for param in stepper.workload.params}) == ([torch.bfloat16], {torch.float32})
+    assert (dtypes, {param.grad.dtype for param in stepper.workload.params}) == ([torch.bfloat16], {torch.float32})
     for param in stepper.workload.params:
         param.data.zero_()
     assert stepper.workload.loss().item() == pytest.approx(2.3026, rel=0.01)  # so the passes read what is stepped

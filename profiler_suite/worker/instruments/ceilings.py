@@ -26,18 +26,19 @@ STALE_PROBE_RATIO = 1.2
 
 
 class _Stored(msgspec.Struct):
+    """The cached ceilings, and the probe's time when they were measured."""
+
     ceilings: Ceilings
     probe_ms: float
 
 
 def machine_ceilings(device: torch.device, environment: Environment) -> Ceilings:
+    """Return the device's ceilings, from the user's cache unless they are missing or stale there."""
     folder = platformdirs.user_cache_path("profsuite", appauthor=False)
     # A script that allows TF32 or bfloat16 inside float32 products has another ceiling.
     precision = getattr(torch.backends, "cuda" if device.type == "cuda" else "mkldnn").matmul.fp32_precision
-    path = (
-        folder
-        / f"ceilings-{hashlib.sha256(msgspec.json.encode((environment, precision, METHOD))).hexdigest()[:16]}.json"
-    )
+    key = hashlib.sha256(msgspec.json.encode((environment, precision, METHOD))).hexdigest()[:16]
+    path = folder / f"ceilings-{key}.json"
     probe = SpeedProbe(device)
     probe_ms = min(probe(), probe())
     earlier = Ceilings()
@@ -50,7 +51,9 @@ def machine_ceilings(device: torch.device, environment: Environment) -> Ceilings
     memory_gbps = max(_bandwidth_gbps(device, min(4 * cache, 1 << 30)), earlier.memory_gbps or 0)
     in_cache = [_bandwidth_gbps(device, cache // part) for part in CACHE_PARTS[device.type]]
     ceilings = Ceilings(
-        matmul_gflops={d: max(_matmul_gflops(device, d), earlier.matmul_gflops.get(d, 0)) for d in ITEM_BYTES},
+        matmul_gflops={
+            dtype: max(_matmul_gflops(device, dtype), earlier.matmul_gflops.get(dtype, 0)) for dtype in ITEM_BYTES
+        },
         memory_gbps=memory_gbps,
         cache_gbps=max(*in_cache, memory_gbps, earlier.cache_gbps or 0),
     )
@@ -88,7 +91,7 @@ def _matmul_gflops(device: torch.device, dtype: str) -> float:
 
 
 def _bandwidth_gbps(device: torch.device, total_bytes: int) -> float:
-    """Of the passes that optimizers make: read two tensors and write one of them, or scale one in place."""
+    """Measure the passes that optimizers make: read two tensors and write one of them, or scale one in place."""
     both = torch.ones(2, max(1, total_bytes // 8), device=device)
     add_ms, scale_ms = (
         _best_pass_ms(work, device) for work in (partial(both[0].add_, both[1]), partial(both.mul_, 1.0))

@@ -1,4 +1,4 @@
-"""The thin layer that knows what a CPU or a GPU is."""
+"""What differs between a CPU and a GPU: choosing one, timing work on it, and describing it."""
 
 import contextlib
 import itertools
@@ -26,6 +26,7 @@ QUEUED_LAUNCHES = 50
 
 
 def select_device(name: str) -> torch.device:
+    """Return the device that a config names, and make it the current one."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -39,6 +40,7 @@ def select_device(name: str) -> torch.device:
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait for the device to finish its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     elif device.type != "cpu" and device.type == getattr(torch.accelerator.current_accelerator(), "type", None):
@@ -54,6 +56,7 @@ def release_cached_memory(device: torch.device) -> None:
 
 
 def time_ms(work: Callable[[], object], device: torch.device, clock: Clock = time.perf_counter) -> float:
+    """Time some work, waiting for the device before and after."""
     synchronize(device)
     start = clock()
     work()
@@ -62,6 +65,7 @@ def time_ms(work: Callable[[], object], device: torch.device, clock: Clock = tim
 
 
 def uses_tf32(device: torch.device) -> bool | None:
+    """Return whether float32 products may use TF32, or None where there is no such choice."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32" if device.type == "cuda" else None
 
 
@@ -81,13 +85,13 @@ class LapTimer:
             self._marks.append(self._clock())
 
     def lengths_ms(self) -> list[float]:
-        """Call once the device has finished."""
+        """Return the times between the marks. Call it once the device has finished."""
         laps = itertools.pairwise(self._marks)
         return [start.elapsed_time(end) if self._on_cuda else (end - start) * 1000 for start, end in laps]
 
 
 def queued_ms(work: Callable[[], object], blocker: Callable[[], object], device: torch.device) -> float:
-    """For work that is quicker than its launch: many are queued behind a long kernel, and timed by the device."""
+    """Time work that is quicker than its launch, by queueing many behind a long kernel and using device events."""
     laps = LapTimer(device, time.perf_counter)
     blocker()
     laps.mark()
@@ -129,7 +133,7 @@ def _cpu_name() -> str:
 
 
 def _cache_bytes(device: torch.device) -> int:
-    """The GPU's L2, or all of the CPU's last-level caches together."""
+    """Return the size of the GPU's L2, or of all the CPU's last-level caches together; 0 if unknown."""
     if device.type == "cuda":
         return int(getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0))
     caches: dict[tuple[int, str], int] = {}
@@ -159,5 +163,6 @@ class SpeedProbe:
 
 
 def cache_flusher(device: torch.device, cache_bytes: int) -> Callable[[], object]:
+    """Return a function that evicts everything from the last-level cache."""
     # Twice the cache, since replacement is not strictly oldest-first. Reading leaves no dirty lines to write back.
     return torch.ones(2 * cache_bytes // 4, dtype=torch.float32, device=device).sum

@@ -17,7 +17,7 @@ from profiler_suite.analysis.events.retiming import OpReading
 from profiler_suite.analysis.timing.line_readings import LineReading
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError, PreconditionerValueError
-from profiler_suite.measure.pacing import Clock, window_plain_steps
+from profiler_suite.measure.pacing import Clock
 from profiler_suite.measure.protocol import (
     BadInput,
     FinalState,
@@ -205,23 +205,19 @@ class WorkerSession:
         With no time to plan it by, the window is a single step, which shows how many events a step has.
         """
         with self.built.excluding_memory_growth():
-            readings = light_window(self.built, round_, self._plain_wanted(unprofiled_ms) if unprofiled_ms else None)
+            readings = light_window(self.built, round_, unprofiled_ms)
             if sum(reading.events for reading in readings) > RELEASE_ABOVE_EVENTS:
                 release_freed_memory()
         return readings
 
     def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]:
         """Time the source lines of a few steps of each kind, and note their ops if `with_ops`."""
-        wanted = 1 if with_ops and self.built.device.type == "cpu" else self._plain_wanted(unprofiled_ms)
         with self.built.excluding_memory_growth():
-            return self._line_windows.take(round_, wanted, with_ops)
+            return self._line_windows.take(round_, unprofiled_ms, with_ops)
 
     @functools.cached_property
     def _line_windows(self) -> LineWindows:
         return LineWindows(self.built)
-
-    def _plain_wanted(self, unprofiled_ms: float) -> int:
-        return window_plain_steps(self.built.schedules, len(self.built.workload.params), unprofiled_ms)
 
     def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> str | None:
         """Write the stored trace, or return why it could not be written. The timings hold all the same."""

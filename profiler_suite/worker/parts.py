@@ -32,9 +32,11 @@ class Part(abc.ABC):
     needs_watching: bool  # only its steps can tell its schedule
     replaces_state: bool  # it may free tensors that an earlier step made
 
-    def __init__(self, name: str, share: int, spec: OptimizerSpec, optimizer: Any, tensors: list[str] | None) -> None:
+    def __init__(
+        self, name: str, assignment_index: int, spec: OptimizerSpec, optimizer: Any, tensors: list[str] | None
+    ) -> None:
         self.name = name
-        self.share = share  # the position of its assignment in the job
+        self.assignment_index = assignment_index  # in the job
         self.spec = spec
         self.optimizer = optimizer
         self.tensors = tensors
@@ -70,7 +72,7 @@ class Part(abc.ABC):
     def describe(self, device: torch.device) -> PartInfo:
         return PartInfo(
             name=self.name,
-            share=self.share,
+            share=self.assignment_index,
             optimizer=self.spec.preconditioner or type(self.optimizer).__name__,
             tensors=self.tensors,
             settings=self.settings(),
@@ -97,9 +99,15 @@ class BuiltInPart(Part):
     needs_watching = replaces_state = False
 
     def __init__(
-        self, name: str, share: int, spec: OptimizerSpec, optimizer: Any, tensors: list[str], options: Options
+        self,
+        name: str,
+        assignment_index: int,
+        spec: OptimizerSpec,
+        optimizer: Any,
+        tensors: list[str],
+        options: Options,
     ) -> None:
-        super().__init__(name, share, spec, optimizer, tensors)
+        super().__init__(name, assignment_index, spec, optimizer, tensors)
         self._options = options
         period = options.precondition_frequency
         optimizer.counts_from_first_gradient = False  # so that all its parameters refresh in the steps that we expect
@@ -137,13 +145,13 @@ class ForeignPart(Part):
     def __init__(
         self,
         name: str,
-        share: int,
+        assignment_index: int,
         spec: OptimizerSpec,
         optimizer: Any,
         tensors: list[str] | None,
         views: MatrixViews | None = None,
     ) -> None:
-        super().__init__(name, share, spec, optimizer, tensors)
+        super().__init__(name, assignment_index, spec, optimizer, tensors)
         assert spec.target is not None
         self._target = import_target(spec.target)
         self._views = views

@@ -80,9 +80,8 @@ class SeededGradients:
 
     def _set_weights(self, index: int, param: Tensor, initial: Tensor) -> None:
         inputs = self._inputs
-        param.data = initial.to(
-            torch.float64 if inputs.in_float64 else initial.dtype, copy=initial.shape != param.shape
-        )
+        dtype = torch.float64 if inputs.in_float64 else initial.dtype
+        param.data = initial.to(dtype, copy=initial.shape != param.shape)
         if not inputs.uses_workload:
             param.data.copy_(WEIGHT_SCALE * self._noise(param))
         if inputs.magnifies:
@@ -197,15 +196,13 @@ class PerturbedCasts(TorchDispatchMode):
         elif op is aten.copy_.default:
             args = (args[0], self._towards(args[1], args[0].dtype), *args[2:])
         elif op is aten._foreach_copy_.default:
-            args = (
-                args[0],
-                [self._towards(source, target.dtype) for target, source in zip(*args[:2], strict=True)],
-                *args[2:],
-            )
+            sources = [self._towards(source, target.dtype) for target, source in zip(*args[:2], strict=True)]
+            args = (args[0], sources, *args[2:])
         return op(*args, **kwargs)
 
     def _towards(self, source: Any, dtype: torch.dtype | None) -> Any:
-        is_dense = isinstance(source, Tensor) and source.layout == torch.strided and source.numel() > 1  # no counter
+        """Perturb a tensor if `dtype` is a narrower float. One of a single element may be a counter, and is left."""
+        is_dense = isinstance(source, Tensor) and source.layout == torch.strided and source.numel() > 1
         if is_dense and source.is_floating_point() and dtype and dtype.is_floating_point:
             return perturbed(source, dtype, self._generator) if dtype.itemsize < source.dtype.itemsize else source
         return source

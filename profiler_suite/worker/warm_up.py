@@ -82,7 +82,7 @@ def _watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
         waiting = [watch for watch in waiting if not watch.is_done(pacing.seconds_watched(seconds))]
     warnings = []
     for part, watch in watches.items():
-        siblings = [other for sibling, other in watches.items() if sibling.share == part.share]
+        siblings = [other for sibling, other in watches.items() if sibling.assignment_index == part.assignment_index]
         # A stated period is that of one optimizer, even where a target returns several.
         is_stated = watch is max(siblings, key=lambda other: other.fits_stated_period())
         if warning := watch.conclude(stepper, is_stated):

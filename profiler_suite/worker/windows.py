@@ -16,7 +16,6 @@ from profiler_suite.analysis.timing.line_readings import LineReading
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.errors import InputError
 from profiler_suite.measure import pacing
-from profiler_suite.measure.pacing import window_plain_steps
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.results.analysis import Sample, Turn
 from profiler_suite.text import slug
@@ -41,9 +40,13 @@ from profiler_suite.worker.stepper import Observer, Stepper
 
 WHOLE_STEP = f"{OPTIMIZER_STEP}profsuite"
 TRACED_TIMEOUT_FACTOR = 20  # the tracer can slow plain Python this many times
-MAX_WINDOWS = 3
+MAX_WINDOWS = 3  # to choose the stored trace from
 RETRY_ABOVE_RATIO = 1.25
 RETRY_WITHIN_S = 0.3
+
+
+def _plain_wanted(stepper: Stepper, unprofiled_ms: float) -> int:
+    return pacing.window_plain_steps(stepper.schedules, len(stepper.workload.params), unprofiled_ms)
 
 
 def _observed_steps(
@@ -74,8 +77,8 @@ def _with_part_scopes(stepper: Stepper, observer: Observer) -> Observer:
     return dataclasses.replace(observer, step_part=step_part) if len(stepper.parts) > 1 else observer
 
 
-def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> list[OpReading]:
-    """Profile a window on the CPU, without shapes, memory or the passes. With no `plain_wanted`, it is one step."""
+def light_window(stepper: Stepper, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
+    """Profile a window on the CPU, without shapes, memory or the passes. With no step time, it is one step."""
 
     @contextlib.contextmanager
     def recorded() -> Iterator[None]:
@@ -89,8 +92,10 @@ def light_window(stepper: Stepper, round_: int, plain_wanted: int | None) -> lis
         profiler = start_light_profile()
         set_recording(profiler, False)
         observer = _with_part_scopes(stepper, Observer(step=recorded))
-        samples = _observed_steps(stepper, observer, plain_wanted) if plain_wanted else [stepper.step(observer)]
-        kinds = [sample.due for sample in samples]
+        if unprofiled_ms:
+            kinds = [sample.due for sample in _observed_steps(stepper, observer, _plain_wanted(stepper, unprofiled_ms))]
+        else:
+            kinds = [stepper.step(observer).due]
         stepper.heartbeat(None)
         set_recording(profiler, True)
         trace = stop_and_read(profiler)
@@ -111,7 +116,9 @@ class LineWindows:
         self._own_code = {part: OwnCode(part.optimizer, Path.cwd()) for part in stepper.parts}
         self._probes = {with_ops: LineProbe(with_ops, on_cuda) for with_ops in (False, True)}
 
-    def take(self, round_: int, plain_wanted: int, with_ops: bool) -> list[LineReading]:
+    def take(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]:
+        on_cpu = self._stepper.device.type == "cpu"
+        plain_wanted = 1 if with_ops and on_cpu else _plain_wanted(self._stepper, unprofiled_ms)
         probe = self._probes[with_ops]
         observer = Observer(
             step_part=lambda part: probe.run(self._own_code[part], part.step), timeout_factor=TRACED_TIMEOUT_FACTOR
@@ -152,7 +159,7 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: boo
 
 def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tuple[profile, list[Sample]]:
     on_cuda = stepper.device.type == "cuda"
-    plain_wanted = window_plain_steps(stepper.schedules, len(stepper.workload.params), unprofiled_ms)
+    plain_wanted = _plain_wanted(stepper, unprofiled_ms)
     _lead_in(stepper, plain_wanted, on_cuda)
 
     scope = _whole_scope(stepper)

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import msgspec
 import pytest
@@ -42,6 +44,23 @@ def race(folder, optimizers, workload=REGRESSION, rules=SHORT, measure=QUICK, **
 def test_a_race_that_cannot_be_run_is_refused_and_writes_nothing(cli, tmp_path, config, cause):
     assert cause in cli("race", "--config", write_config(tmp_path, **config), "--out", "out").refusal()
     assert not (tmp_path / "out").exists()
+
+
+SAYS_WHAT_IS_LOADED = """
+import sys
+def task():
+    raise ValueError(f"has the trainer: {'profiler_suite.commands.race.trainer' in sys.modules}")
+"""
+
+
+def test_the_races_own_process_needs_no_torch_and_its_workers_start_with_the_trainer(tmp_path):
+    (tmp_path / "mine.py").write_text(SAYS_WHAT_IS_LOADED)
+    config = write_config(tmp_path, workload={"target": "mine.task"})
+    code = "import sys; from profiler_suite.cli import invoke; invoke(sys.argv[1:]); print('torch' in sys.modules)"
+    command = [sys.executable, "-c", code, "race", "--config", config]
+    outcome = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert outcome.stdout == "False\n"
+    assert f"has the trainer: {sys.platform == 'linux'}" in outcome.stderr  # elsewhere there is no fork server
 
 
 def test_the_baseline_races_whatever_else_is_picked():

@@ -5,8 +5,6 @@ import math
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
 from profiler_suite.config.overrides import describe_values, label
 from profiler_suite.results.sweep import SweepRow, Trend
 
@@ -32,8 +30,9 @@ def fit_exponent(sizes: list[float], costs: list[float]) -> tuple[float | None, 
         return None, None
     from scipy.stats import linregress
 
-    fit = linregress(np.log(sizes), np.log(costs))
-    return float(fit.slope), float(fit.rvalue**2) if len(sizes) > 2 and len(set(costs)) > 1 else None
+    log_costs = [math.log(cost) for cost in costs]
+    fit = linregress([math.log(size) for size in sizes], log_costs)
+    return float(fit.slope), float(fit.rvalue**2) if len(sizes) > 2 and len(set(log_costs)) > 1 else None
 
 
 def series(points: list[SweepRow], key: str) -> dict[tuple[str, str], list[SweepRow]]:

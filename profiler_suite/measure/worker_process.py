@@ -14,9 +14,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import cloudpickle
 
+from profiler_suite.files import ignore_broken_pipes
 from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat, Hung, WorkerCalls, WorkerFailure
 from profiler_suite.processes import QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
-from profiler_suite.streams import outlive_readers
 from profiler_suite.text import one_line
 
 P = ParamSpec("P")
@@ -59,7 +59,7 @@ def _run_child(connection: Connection, environment: dict[str, str]) -> None:
     os.environ.pop("PYTHONSAFEPATH", None)
     os.environ.update(environment)
     os.dup2(2, 1)  # whatever users' code prints must stay out of --json
-    outlive_readers()
+    ignore_broken_pipes()
     sys.stdout = sys.stderr
     # A spawned worker must import all of torch before the user's folder goes on the path.
     importlib.import_module(PRELOAD)

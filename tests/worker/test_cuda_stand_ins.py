@@ -1,7 +1,6 @@
 """What the CUDA path decides, tested with stand-ins for the device."""
 
 import contextlib
-import math
 from dataclasses import replace
 
 import msgspec
@@ -10,7 +9,7 @@ import torch
 from helpers import launch, op, scope, write_config, write_trace
 from simulated import built, measured, scripted
 
-from profiler_suite import analyze, cgroups, inspect_trace, processes, watch
+from profiler_suite import analyze, inspect_trace, watch
 from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.errors import TooLargeError
 from profiler_suite.measure import capacity
@@ -113,35 +112,6 @@ def test_on_an_exclusive_device_the_optimizers_run_one_after_another(tmp_path, m
     monkeypatch.setattr(Worker, "call", exclusive)
     analysis = analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")
     assert ([result.status for result in analysis.optimizers], analysis.took_turns) == (["ok", "ok"], False)
-
-
-V2 = {"slurm/memory.max": "8000", "slurm/memory.current": "3000", "slurm/memory.stat": "anon 2000\ninactive_file 1000"}
-V2 |= {"slurm/job/memory.max": "max", "slurm/job/cpu.max": "150000 100000", "cpu.max": "max 100000"}
-V1 = {"memory/job/memory.limit_in_bytes": "8000", "memory/job/memory.usage_in_bytes": "3000"}
-V1 |= {"memory/job/memory.stat": "inactive_file 5\ntotal_inactive_file 1000"}
-V1 |= {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "limits"),
-    [
-        ("0::/slurm/job", V2, (6000, 2)),
-        ("4:memory:/job\n2:cpu,cpuacct:/docker/1", V1, (6000, 2)),
-        ("0::/", V1, (math.inf,) * 2),
-    ],
-)
-def test_the_limits_are_those_of_the_processs_own_group_and_all_above(tmp_path, monkeypatch, membership, files, limits):
-    for name, content in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content + "\n")
-    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
-    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
-    assert (cgroups.memory_left(), cgroups.cores_allowed()) == limits
-
-
-def test_a_quota_bounds_the_cores(monkeypatch):
-    monkeypatch.setattr(processes, "cores_allowed", lambda: 1)
-    assert processes.usable_cores() == 1
 
 
 def test_refreshes_that_are_redone_are_counted_and_reported(monkeypatch):

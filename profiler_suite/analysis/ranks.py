@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from profiler_suite import text
-from profiler_suite.analysis.arrivals import match_collectives
-from profiler_suite.analysis.events.calls import NS_PER_MS
-from profiler_suite.analysis.events.rank_record import WHOLE, Arrivals, RankRecord
+from profiler_suite.analysis.events.communication import Arrivals, match_collectives
+from profiler_suite.analysis.events.rank_record import WHOLE, RankRecord
 from profiler_suite.analysis.findings.waits import READ_ALL_RANKS
 from profiler_suite.results.common import Finding
 from profiler_suite.results.inspection import Inspection, RankRow, RestPart, TraceResult
 from profiler_suite.trace.columns import Array
+from profiler_suite.trace.tree import NS_PER_MS
 
 MAX_NAMED_RANKS = 20
 STRAGGLER_RATIO = 1.15

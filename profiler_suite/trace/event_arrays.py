@@ -36,7 +36,7 @@ def nearest(parent: Array, marked: Mask) -> Array:
 def outermost(parent: Array, marked: Mask) -> Array:
     """The marked events that have no marked ancestor."""
     indices = np.flatnonzero(marked)
-    return indices[lookup(nearest(parent, marked), parent[indices]) < 0]
+    return indices[lookup(nearest(parent, marked), parent[indices]) < 0] if len(indices) else indices
 
 
 def lookup(values: Array, indices: Array, missing: int = -1) -> Array:
@@ -44,6 +44,11 @@ def lookup(values: Array, indices: Array, missing: int = -1) -> Array:
     if len(values) == 0:
         return np.full(len(indices), missing)
     return np.where(indices >= 0, values[indices], missing)
+
+
+def is_marked(marked: Mask, indices: Array) -> Mask:
+    """Return `marked[indices]`, where index -1 gives False."""
+    return lookup(marked, indices, False).astype(np.bool_)
 
 
 def sum_by(groups: Array, values: Array, length: int) -> Array:

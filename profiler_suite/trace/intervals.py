@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import lookup
+from profiler_suite.trace.event_arrays import lookup, sum_by
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,11 @@ class IntervalSet:
         ends = np.append(self.end, np.iinfo(np.int64).min)  # the last is for times before the first interval
         return np.asarray(times < ends[self.start.searchsorted(times, "right") - 1])
 
+    def bridged(self, gap: int) -> "IntervalSet":
+        """Return the set with its gaps up to this length filled."""
+        longer = IntervalSet.of(self.start, self.end + gap)
+        return IntervalSet(longer.start, longer.end - gap)
+
     def __or__(self, other: "IntervalSet") -> "IntervalSet":
         return IntervalSet.of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
 
@@ -82,6 +87,29 @@ def union_by_group(group: Array, start: Array, end: Array) -> tuple[Array, Array
         np.concatenate([merged.start for merged in sets]),
         np.concatenate([merged.end for merged in sets]),
     )
+
+
+def length_by_group(group: Array, start: Array, end: Array, groups: int) -> Array:
+    """Return how much time each group's intervals cover, with overlaps counted once."""
+    group, start, end = union_by_group(group, start, end)
+    return sum_by(group, end - start, groups)
+
+
+def gaps_between(start: Array, end: Array, extent: tuple[int, int]) -> tuple[Array, Array, Array, Array]:
+    """Return the start and end of each gap within `extent`, and the intervals just before and after it, or -1."""
+    order = np.argsort(start, kind="stable")
+    end = end[order]
+    reach = np.maximum.accumulate(end)
+    latest = order[np.maximum.accumulate(np.where(end == reach, np.arange(len(order)), 0))]
+    gap_start, gap_end = np.append(extent[0], reach), np.append(start[order], extent[1])
+    is_gap = gap_end > gap_start
+    return gap_start[is_gap], gap_end[is_gap], np.append(-1, latest)[is_gap], np.append(order, -1)[is_gap]
+
+
+def any_inside(times: Array, start: Array, end: Array) -> Mask:
+    """Return whether each interval holds any of the times."""
+    times = np.sort(times)
+    return np.asarray(np.searchsorted(times, end) > np.searchsorted(times, start))
 
 
 def starts_without_overlap(start: Array, end: Array) -> Array:

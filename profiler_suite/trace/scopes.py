@@ -10,7 +10,7 @@ from profiler_suite.preconditioners.blocking import PHASES
 from profiler_suite.text import suggestion
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import lookup, nearest, outermost
+from profiler_suite.trace.event_arrays import is_marked, lookup, nearest, outermost
 from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.tree import Events, Trace, once_per_trace, row_name
@@ -76,7 +76,7 @@ def optimizer_steps(trace: Trace) -> dict[str, Array]:
     """The calls of each optimizer, in time order. A step inside another, a subclass's or a wrapper's, is part of it."""
     found = {}
     host = trace.host
-    steps = outermost(trace.parent, trace.named(lambda name: name.startswith(OPTIMIZER_STEP)))
+    steps = outermost(trace.parent, trace.starting_with(OPTIMIZER_STEP))
     if EMPTY_STEP in trace.names:
         steps = np.delete(steps, np.setdiff1d(under(trace, steps)[trace.named(EMPTY_STEP.__eq__)], [-1]))
     for number in np.unique(host.name[steps]).tolist():
@@ -90,7 +90,7 @@ def with_compiled_graphs_as_ops(trace: Trace) -> Trace:
     """On the CPU a compiled graph's kernels have no events, so the time of its scope would pass for Python."""
     if len(trace.device) or not any(name.startswith(COMPILED_GRAPH) for name in trace.names):
         return trace
-    kind = np.where(trace.named(lambda name: name.startswith(COMPILED_GRAPH)), Kind.OP, trace.host.kind)
+    kind = np.where(trace.starting_with(COMPILED_GRAPH), Kind.OP, trace.host.kind)
     return replace(trace, host=replace(trace.host, kind=kind))
 
 
@@ -121,7 +121,7 @@ def part_scope(position: int) -> str:
 
 @once_per_trace
 def backward_nodes(trace: Trace) -> Mask:
-    nodes = trace.named(lambda name: name.startswith(BACKWARD_NODE))
+    nodes = trace.starting_with(BACKWARD_NODE)
     # Before 2022 nothing wrapped the nodes.
     return nodes if nodes.any() else trace.named(re.compile(r"Backward\d*$|::AccumulateGrad$").search)
 
@@ -150,7 +150,7 @@ def restrict(trace: Trace, scope: str, source: str) -> Trace:
     """Only what ran in the scope, and the device work launched from it."""
     roots = outermost(trace.parent, _matching(trace, scope, source))
     kept = during(trace, roots) >= 0
-    launched = lookup(kept, trace.launch, False).astype(np.bool_)
+    launched = is_marked(kept, trace.launch)
     host = trace.host.take(kept)
     device = trace.device.take(launched)
     others = trace.device.take(~launched)
@@ -171,7 +171,7 @@ def without_set_up(trace: Trace) -> Trace:
         trace,
         host=trace.host.take(~ours),
         asides=Events.joined([trace.asides, overhead]),
-        device=trace.device.take(~lookup(ours, trace.launch, False).astype(np.bool_)),
+        device=trace.device.take(~is_marked(ours, trace.launch)),
         memory=trace.memory.take(enclosing(trace.memory.start, trace.host.start[roots], trace.host.end[roots]) < 0),
     )
 

@@ -18,6 +18,7 @@ from profiler_suite.trace.intervals import IntervalSet
 
 T = TypeVar("T")
 
+NS_PER_MS = 1e6
 _NUMBERED_STEP = re.compile(rf"{STEP_MARKER}\d+")
 
 
@@ -169,6 +170,10 @@ class Trace:
         matches = np.array([bool(test(name)) for name in self.names], np.bool_)
         names = (self.host if events is None else events).name
         return matches.take(names) if matches.any() else np.zeros(len(names), np.bool_)
+
+    def starting_with(self, *prefixes: str) -> Mask:
+        """Return which host events have a name that starts with one of the prefixes."""
+        return self.named(lambda name: name.startswith(prefixes))
 
     def inputs(self, shape: int) -> tuple[list[Any] | None, list[str]]:
         """An op's input dims, if they were recorded, and types. Each distinct text is decoded once."""

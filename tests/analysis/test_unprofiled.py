@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite.analysis.events.line_times import add_lines
-from profiler_suite.analysis.events.marks import MARK, ops_by_mark
 from profiler_suite.analysis.events.optimizer_steps import StepKinds
 from profiler_suite.analysis.events.retiming import EventCost, read_steps
 from profiler_suite.analysis.events.unprofiled import Observations, remainder_warning, without_profiler
-from profiler_suite.analysis.timing.line_readings import LineReading, SourceLine
+from profiler_suite.analysis.timing.line_readings import MARK, LineReading, SourceLine, ops_by_mark
 from profiler_suite.analysis.timing.step_times import KindTime
 from profiler_suite.report.sections.tables import ops_table
 from profiler_suite.results.analysis import Schedule

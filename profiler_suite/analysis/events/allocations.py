@@ -5,7 +5,7 @@ import numpy as np
 from profiler_suite.results.common import OUTSIDE_OPS
 from profiler_suite.results.inspection import Allocations, MemoryUse
 from profiler_suite.trace.columns import Array
-from profiler_suite.trace.event_arrays import innermost, lookup, sum_by
+from profiler_suite.trace.event_arrays import innermost, is_marked, lookup, sum_by
 from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.tree import Trace
 
@@ -47,7 +47,7 @@ def _allocating_ops(trace: Trace) -> Array:
     is_allocator = trace.named(_ALLOCATORS.__contains__)
     while True:
         caller = lookup(trace.op_of, lookup(trace.parent, op))
-        if not (climbs := (caller >= 0) & lookup(is_allocator, op, False).astype(np.bool_)).any():
+        if not (climbs := (caller >= 0) & is_marked(is_allocator, op)).any():
             return op
         op = np.where(climbs, caller, op)
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from profiler_suite.analysis.events.call_sites import callers, location_of
-from profiler_suite.analysis.events.calls import NS_PER_MS, CallGroups
+from profiler_suite.analysis.events.calls import CallGroups
 from profiler_suite.analysis.events.runtime import syncs_in
 from profiler_suite.analysis.events.step_windows import turns_on_device
 from profiler_suite.preconditioners.blocking import STACK_SCOPE_PREFIX
@@ -11,9 +10,9 @@ from profiler_suite.results.common import Breakdown, Op, Phase, Wait
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, nearest, sum_by
-from profiler_suite.trace.intervals import union_by_group
+from profiler_suite.trace.intervals import length_by_group
 from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, REFRESH, event_phases, under, with_compiled_graphs_as_ops
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 _ROUND_OFF = 1e-9
 
@@ -46,12 +45,12 @@ def _device_time(trace: Trace, steps: Array, device_step: Array) -> tuple[Array,
     A step's kernels often queue behind the backward pass's, and that wait is not the step's cost.
     """
     device = trace.device
-    timed = trace.device.timed
-    step, start, end = union_by_group(device_step[timed], device.start[timed], device.end[timed])
+    timed = device.timed
+    busy_ns = length_by_group(device_step[timed], device.start[timed], device.end[timed], len(steps))
     everything = trace.all_device_work
     begin, finish = turns_on_device(trace, steps, device_step, everything.timed)
     working_ns = everything.when(everything.timed).inside(begin, finish)
-    return sum_by(step, end - start, len(steps)), finish - begin - working_ns
+    return busy_ns, finish - begin - working_ns
 
 
 def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> Breakdown:
@@ -139,23 +138,23 @@ class _Tally:
 
     def _waits(self, outside_ops: bool) -> list[Wait]:
         trace = self.trace
-        syncs = syncs_in(self.trace)
+        syncs = syncs_in(trace)
         waits = dict[str, Wait]()
         # Outside any op or optimizer step, a wait is the script's own, or the profiler's as it stops.
-        own = np.flatnonzero((self.weight[syncs.call] > 0) & (outside_ops | (syncs.op != syncs.call)))
-        own = own[np.argsort(syncs.start[own] - syncs.end[own], kind="stable")]  # the longest gives the location
-        for sync, frame in zip(own.tolist(), callers(trace, syncs.op[own]), strict=True):
+        counted = np.flatnonzero((self.weight[syncs.call] > 0) & (outside_ops | (syncs.op != syncs.call)))
+        wait_ns = syncs.end - syncs.start
+        for sync in counted[np.argsort(-wait_ns[counted], kind="stable")].tolist():  # the longest gives the location
             call = syncs.call[sync]
             name = trace.names[trace.host.name[trace.op_of[call] if trace.op_of[call] >= 0 else call]]
-            wait = waits.setdefault(name, Wait(op=name, calls=0, ms=0, location=location_of(frame)))
+            wait = waits.setdefault(name, Wait(op=name, calls=0, ms=0, location=syncs.location(sync)))
             wait.inside = wait.inside or trace.names[trace.host.name[syncs.op[sync]]]
             wait.calls += float(self.weight[call])
-            wait.ms += float(self.weight[call] * (syncs.end[sync] - syncs.start[sync])) / NS_PER_MS
+            wait.ms += float(self.weight[call] * wait_ns[sync]) / NS_PER_MS
         return sorted(waits.values(), key=lambda wait: (-wait.ms, wait.op))
 
     def _blocks(self) -> dict[str, float]:
         trace = self.trace
-        stacks = trace.named(lambda name: name.startswith(STACK_SCOPE_PREFIX))
+        stacks = trace.starting_with(STACK_SCOPE_PREFIX)
         if not stacks.any():
             return {}
         by_name = sum_by(lookup(trace.host.name, nearest(trace.parent, stacks)), self.self_ms, len(trace.names))

@@ -10,9 +10,8 @@ from profiler_suite.results.common import Op, OpInputs
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import sum_by
+from profiler_suite.trace.tree import NS_PER_MS as NS_PER_MS
 from profiler_suite.trace.tree import Trace, row_name
-
-NS_PER_MS = 1e6
 
 
 @dataclass(frozen=True)

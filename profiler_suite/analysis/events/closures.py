@@ -22,7 +22,7 @@ GUESSED_PASSES = (
 def with_passes_first(trace: Trace) -> Trace:
     """Each step's passes move to its front, and its scope begins after them. Nothing else changes its length."""
     host = trace.host
-    is_step = trace.named(lambda name: name.startswith(OPTIMIZER_STEP))
+    is_step = trace.starting_with(OPTIMIZER_STEP)
     if not is_step.any():
         return trace
     steps = outermost(trace.parent, is_step)
@@ -65,7 +65,7 @@ def _guessed_passes(trace: Trace, steps: Array) -> tuple[Array, Array]:
     if not len(inside_steps(np.flatnonzero(trace.named(lambda name: name.endswith("::AccumulateGrad"))))):
         return step_start[:0], step_end[:0]
     nodes = inside_steps(np.flatnonzero(backward_nodes(trace)))
-    zeroings = inside_steps(np.flatnonzero(trace.named(lambda name: name.startswith(ZERO_GRAD))))
+    zeroings = inside_steps(np.flatnonzero(trace.starting_with(ZERO_GRAD)))
     starts = np.sort(np.concatenate([step_start, host.start[zeroings]]))
     ends = starts.copy()
     np.maximum.at(ends, np.searchsorted(starts, host.start[nodes], side="right") - 1, host.end[nodes])

@@ -2,27 +2,40 @@
 
 On a device, a collective is its kernels, and any other kernel on that device hides it. With no such kernels, it is
 an event on one of gloo's or MPI's own threads, and any aten op hides it. What nothing hides is exposed.
+
+A collective ends on all its ranks at about one moment, and the rank that arrives last waits for nobody. So that rank's
+time is what the data took to move, and what the others spend beyond it is waiting.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.messages import Message, messages_of
 from profiler_suite.analysis.events.step_windows import turns_on_device
 from profiler_suite.analysis.op_kinds import WAITING, is_communication, is_host_collective
-from profiler_suite.results.inspection import Collective, StepSplit
+from profiler_suite.results.inspection import Collective, MatchedCollective, StepSplit
 from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, sum_by
-from profiler_suite.trace.intervals import IntervalSet, enclosing, starts_without_overlap, union, union_by_group
+from profiler_suite.trace.intervals import (
+    EMPTY,
+    IntervalSet,
+    enclosing,
+    gaps_between,
+    length_by_group,
+    starts_without_overlap,
+    union,
+    union_by_group,
+)
 from profiler_suite.trace.scopes import under
-from profiler_suite.trace.tree import Events, Trace, once_per_trace
+from profiler_suite.trace.tree import NS_PER_MS, Events, Trace, once_per_trace
 
 MIN_WAIT_NS = 200_000  # a shorter gap may be the Python between two ops, since a collective ends a little late
+_POINT_TO_POINT = ("send", "recv")  # each has one peer, which the trace does not name
 
 
 @dataclass(frozen=True)
@@ -94,7 +107,7 @@ def collectives_in(trace: Trace) -> Collectives:
         launch = np.flatnonzero(trace.named(is_host_collective))
         events = trace.host.take(launch)
         rows = {"host": np.arange(len(launch))} if len(launch) else {}
-        compute = {host: trace.host.when(trace.named(lambda name: name.startswith("aten::"))) for host in rows}
+        compute = {host: trace.host.when(trace.starting_with("aten::")) for host in rows}
     return Collectives(events, launch, messages_of(trace, events, launch), on_device, rows, compute)
 
 
@@ -112,8 +125,8 @@ def split_step(trace: Trace, steps: Array, weights: Array) -> StepSplit | None:
         communicates = is_collective_kernel(trace, work)
         computes = work.timed & ~communicates
         is_ours = computes[: len(trace.device)]
-        step, start, end = union_by_group(kernel_owner[is_ours], trace.device.start[is_ours], trace.device.end[is_ours])
-        compute_ns = sum_by(step, end - start, len(steps))
+        kernels = trace.device.take(is_ours)
+        compute_ns = length_by_group(kernel_owner[is_ours], kernels.start, kernels.end, len(steps))
         begin, finish = turns_on_device(trace, steps, kernel_owner, computes)
         idle_from, _ = turns_on_device(trace, steps, kernel_owner, work.timed)
         computing, communicating = work.when(computes), work.when(communicates)
@@ -186,5 +199,118 @@ def _gaps_between_ops(thread: Events) -> tuple[Array, Array]:
     is_scope = thread.kind == Kind.SCOPE
     start = np.concatenate([thread.start, thread.end[is_scope]])
     end = np.concatenate([np.where(is_scope, thread.start, thread.end), thread.end[is_scope]])
-    order = np.argsort(start, kind="stable")
-    return np.maximum.accumulate(end[order])[:-1], start[order][1:]
+    return gaps_between(start, end, (start.min(), end.max()))[:2]
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """One rank's collectives of one kind and group, in the order of their ends."""
+
+    step: Array  # -1 outside the steps
+    start: Array
+    end: Array
+
+
+ArrivalsByKind = Mapping[tuple[str, str], Arrivals]  # by kind and group
+
+
+@dataclass
+class MatchedCollectives:
+    """The collectives that were found on all their ranks: for each rank, when they ran and when they moved data."""
+
+    moving: dict[int, IntervalSet] = field(default_factory=dict)
+    running: dict[int, IntervalSet] = field(default_factory=dict)
+    rows: list[MatchedCollective] = field(default_factory=list)
+
+    def transfer_ns(self, rank: int) -> int | None:
+        return self.moving[rank].length if rank in self.moving else None
+
+    def waiting_ns(self, rank: int) -> int | None:
+        return self.running[rank].length - self.moving[rank].length if rank in self.moving else None
+
+    def unmatched_ns(self, rank: int, arrivals: ArrivalsByKind) -> int:
+        """Return the time in which the rank ran only collectives that were not matched."""
+        times = (IntervalSet.of(kind.start[kind.step >= 0], kind.end[kind.step >= 0]) for kind in arrivals.values())
+        return (union(times) - self.running.get(rank, EMPTY)).length
+
+    def add(self, kind: str, group: str, ranks: list[int], start: Array, end: Array, steps: int) -> None:
+        """Add one kind of collective. `start` and `end` have a row for each rank and a column for each call."""
+        duration = end - start
+        transfer, last = duration.min(axis=0), duration.argmin(axis=0)
+        moving_ns = waiting_ns = 0
+        for row, rank in enumerate(ranks):
+            moving = IntervalSet.of(end[row] - transfer, end[row])
+            running = IntervalSet.of(start[row], end[row])
+            self.moving[rank] = self.moving.get(rank, EMPTY) | moving
+            self.running[rank] = self.running.get(rank, EMPTY) | running
+            moving_ns += moving.length
+            waiting_ns += running.length - moving.length
+        latest = int(np.bincount(last, (duration - transfer).sum(axis=0)).argmax())
+        self.rows.append(
+            MatchedCollective(
+                name=kind,
+                group=group,
+                calls=len(transfer),
+                transfer_us=moving_ns / len(ranks) / steps / 1000,
+                waiting_us=waiting_ns / len(ranks) / steps / 1000,
+                last_rank=ranks[latest],
+                times_last=int((last == latest).sum()),
+            )
+        )
+
+
+def match_collectives(by_rank: Mapping[int, ArrivalsByKind], steps: int) -> MatchedCollectives:
+    """Find each collective on all its ranks. A `step` must mean the same on every rank; those of -1 are left out."""
+    matched = MatchedCollectives()
+    first = next(iter(by_rank.values()))
+    offsets = {rank: _clock_offset(first, by_kind) for rank, by_kind in by_rank.items()}
+    for kind, group in dict.fromkeys(key for by_kind in by_rank.values() for key in by_kind):
+        members = {rank: by_kind[kind, group] for rank, by_kind in by_rank.items() if (kind, group) in by_kind}
+        if len(members) < 2 or kind in _POINT_TO_POINT:
+            continue
+        ranks = list(members)
+        lead = members[ranks[0]]
+        partners = np.array([_partners(lead, members[rank], offsets[rank] - offsets[ranks[0]]) for rank in ranks])
+        partners = partners[:, (partners >= 0).all(axis=0) & (lead.step >= 0)]
+        if partners.size:
+            start = np.array([members[rank].start[rows] for rank, rows in zip(ranks, partners, strict=True)])
+            end = np.array([members[rank].end[rows] for rank, rows in zip(ranks, partners, strict=True)])
+            matched.add(kind, group, ranks, start, end, steps)
+    matched.rows.sort(key=lambda row: -(row.transfer_us + row.waiting_us))
+    return matched
+
+
+def _nearest(times: Array, among: Array) -> Array:
+    after = np.searchsorted(among, times).clip(max=len(among) - 1)
+    before = (after - 1).clip(0)
+    return np.where(np.abs(among[before] - times) < np.abs(among[after] - times), before, after)
+
+
+def _partners(lead: Arrivals, other: Arrivals, offset: int) -> Array:
+    """For each of the lead's collectives, the other's that overlaps it and ends nearest, or -1."""
+    start, end = other.start - offset, other.end - offset
+    nearest = _nearest(lead.end, end)
+    is_mutual = _nearest(end, lead.end)[nearest] == np.arange(len(nearest))
+    return np.where(is_mutual & (start[nearest] <= lead.end) & (end[nearest] >= lead.start), nearest, -1)
+
+
+def _clock_offset(lead: ArrivalsByKind, other: ArrivalsByKind) -> int:
+    """Machines' clocks differ. A step with as many collectives on both ranks shows by how much, unless it was cut."""
+    pairs = [(lead[key], other[key]) for key in lead if key in other]
+    differences = [np.zeros(0, np.int64)]
+    for ours, theirs in pairs:
+        counts = [
+            np.bincount(one.step + 1, minlength=max(ours.step.max(), theirs.step.max()) + 2) for one in (ours, theirs)
+        ]
+        alike = (counts[0] == counts[1]) & (np.arange(len(counts[0])) > 0)
+        differences.append(theirs.end[alike[theirs.step + 1]] - ours.end[alike[ours.step + 1]])
+    if not len(seen := np.sort(np.concatenate(differences))):
+        return 0
+
+    def misfit(offset: int) -> float:
+        apart = [
+            np.abs(theirs.end[_nearest(ours.end + offset, theirs.end)] - offset - ours.end) for ours, theirs in pairs
+        ]
+        return float(np.median(np.concatenate(apart)))
+
+    return min(int(seen[len(seen) // 2]), 0, key=misfit)

@@ -4,19 +4,17 @@ import re
 
 import numpy as np
 
-from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.timing.iterations import STARTUP_STEPS, Recompiles
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import outermost
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, ZERO_GRAD, under, working_steps
-from profiler_suite.trace.tree import Trace, step_number
+from profiler_suite.trace.tree import NS_PER_MS, Trace, step_number
 
 _COMPILING = re.compile(r"entire_frame_compile|_compile(\.(<locals>\.)?compile_inner)? \(dynamo_timed\)")
 
 
 def compilations(trace: Trace) -> Array:
-    is_compiling = trace.named(_COMPILING.fullmatch)
-    return outermost(trace.parent, is_compiling) if is_compiling.any() else np.flatnonzero(is_compiling)
+    return outermost(trace.parent, trace.named(_COMPILING.fullmatch))
 
 
 def is_mostly_compiling(trace: Trace, steps: Array) -> bool:

@@ -11,8 +11,8 @@ from profiler_suite.analysis.events.runtime import Syncs, calls_that
 from profiler_suite.results.inspection import IdleCause
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import lookup
-from profiler_suite.trace.intervals import EMPTY, IntervalSet
+from profiler_suite.trace.event_arrays import is_marked, lookup
+from profiler_suite.trace.intervals import EMPTY, IntervalSet, any_inside, gaps_between
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.scopes import optimizer_steps, working_steps
 from profiler_suite.trace.tree import Trace
@@ -31,16 +31,9 @@ class Gaps:
         self._syncs = syncs
         self._unrecorded = unrecorded
         device = trace.device
-        events = events[np.argsort(device.start[events], kind="stable")]
-        self._events = events
-        reach = np.maximum.accumulate(device.end[events])
-        latest = events[np.maximum.accumulate(np.where(device.end[events] == reach, np.arange(len(events)), 0))]
-        start = np.append(trace.extent[0], reach)
-        end = np.append(device.start[events], trace.extent[1])
-        is_gap = end > start
-        self.start, self.end = start[is_gap], end[is_gap]
-        self._before = np.append(-1, latest)[is_gap]
-        self._after = np.append(events, -1)[is_gap]
+        self._events = events = events[np.argsort(device.start[events], kind="stable")]
+        self.start, self.end, before, after = gaps_between(device.start[events], device.end[events], trace.extent)
+        self._before, self._after = lookup(events, before), lookup(events, after)
         self._launch = lookup(trace.launch, self._after)
         launching = np.bincount(lookup(trace.host.lane, trace.launch[events]) + 1, minlength=len(trace.lanes) + 1)[1:]
         self._feeds_device = launching[trace.host.lane] > 0  # other threads may block without holding it up
@@ -126,9 +119,9 @@ class Gaps:
         is_later = np.zeros(len(device), np.bool_)
         is_later[events] = device.link[events] > 0
         is_later[events[np.unique(device.link[events], return_index=True)[1]]] = False
-        is_replay = lookup(calls_that(self._trace, runtime.REPLAYS), self._launch, False).astype(np.bool_)
+        is_replay = is_marked(calls_that(self._trace, runtime.REPLAYS), self._launch)
         is_replay |= (self._launch < 0) & (lookup(device.kind, self._after) == Kind.KERNEL)
-        return is_replay & lookup(is_later, self._after, False).astype(np.bool_)
+        return is_replay & is_marked(is_later, self._after)
 
     def _uploads(self) -> IntervalSet:
         """A copy from pageable memory is staged by the host before the device sees it."""
@@ -144,9 +137,8 @@ class Gaps:
         after = self._after
         previous = (after - 1).clip(-1)  # on its stream, if that has one
         earlier = np.where(lookup(lane, previous) == lookup(lane, after), lookup(trace.launch, previous), -1)
-        orders = np.sort(trace.host.start[calls_that(trace, runtime.ORDERS_STREAMS)])
         since, until = (lookup(trace.host.start, call, trace.extent[0]) for call in (earlier, self._launch))
-        was_told = np.searchsorted(orders, until) > np.searchsorted(orders, since)
+        was_told = any_inside(trace.host.start[calls_that(trace, runtime.ORDERS_STREAMS)], since, until)
         length = self.end - self.start
         takes_over = lookup(lane, self._before) != lookup(lane, after)
         waits = np.where(takes_over, was_told | (length < MAX_HANDOVER_NS), was_told & (length >= LATENCY_NS))

@@ -5,8 +5,6 @@ from functools import cached_property
 
 import numpy as np
 
-from profiler_suite.analysis.events.call_sites import callers, location_of
-from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.gaps import Gaps
 from profiler_suite.analysis.events.nearby_waits import nearby_waits
 from profiler_suite.analysis.events.places import Places
@@ -15,7 +13,7 @@ from profiler_suite.analysis.events.runtime import syncs_in
 from profiler_suite.results.inspection import IdleCause, IdleSource, IdleTime, NearbyWait
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.intervals import IntervalSet, starts_without_overlap
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 MAX_SOURCES = 10
 _HAVE_PLACES = ("host_launch", "allocation", "compiling")
@@ -36,7 +34,6 @@ class DeviceIdleTime:
         }
         self._by_cause = {device: gaps.by_cause() for device, gaps in self._gaps.items()}
         self._reasons, self._owners = nearby_waits(trace, self._syncs)
-        self._locations = list(map(location_of, callers(trace, self._syncs.op)))
 
     @cached_property
     def places(self) -> Places:
@@ -84,7 +81,7 @@ class DeviceIdleTime:
         names = self.places.names
         places = self.places.at(self._syncs.start[syncs])
         for sync, place in zip(syncs.tolist(), places.tolist(), strict=True):
-            found[self._reasons[sync] or names[place], self._op(sync), self._locations[sync]] += int(ns[sync])
+            found[self._reasons[sync] or names[place], self._op(sync), self._syncs.location(sync)] += int(ns[sync])
         return found
 
     def _op(self, sync: int) -> str:
@@ -97,7 +94,7 @@ class DeviceIdleTime:
         waits = dict[tuple[str, str, str | None], NearbyWait]()
         idle_ns = sum(self._by_sync(device, found["synchronization"]) for device, found in self._by_cause.items())
         for sync in np.flatnonzero(np.isin(self._owners, np.flatnonzero(trace.named(optimizer.__eq__)))).tolist():
-            reason, op, location = key = self._reasons[sync], self._op(sync), self._locations[sync]
+            reason, op, location = key = self._reasons[sync], self._op(sync), self._syncs.location(sync)
             wait = waits.setdefault(key, NearbyWait(reason=reason, op=op, location=location, calls=0, ms=0))
             wait.calls += 1 / calls
             wait.ms += int(syncs.end[sync] - syncs.start[sync]) / calls / NS_PER_MS

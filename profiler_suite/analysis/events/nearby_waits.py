@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from profiler_suite.analysis.events.call_sites import callers
 from profiler_suite.analysis.events.runtime import Syncs
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import lookup, outermost
+from profiler_suite.trace.event_arrays import is_marked, lookup, outermost
+from profiler_suite.trace.intervals import any_inside
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, backward_nodes, under
 from profiler_suite.trace.tree import Trace
 
@@ -25,7 +25,7 @@ _NAMED = {
 def nearby_waits(trace: Trace, syncs: Syncs) -> tuple[Array, Array]:
     """For each sync: its reason, or "", and the call of an optimizer that it belongs to."""
     host = trace.host
-    steps = outermost(trace.parent, trace.named(lambda name: name.startswith(OPTIMIZER_STEP)))
+    steps = outermost(trace.parent, trace.starting_with(OPTIMIZER_STEP))
     steps = steps[np.argsort(host.start[steps], kind="stable")]
     reasons = np.full(len(syncs.call), "", object)
     if len(steps) == 0 or len(syncs.call) == 0:
@@ -42,21 +42,20 @@ def nearby_waits(trace: Trace, syncs: Syncs) -> tuple[Array, Array]:
     is_between = is_outside & (following < len(steps)) & (syncs.start >= since)
 
     def comes_after(ops: Mask) -> Mask:
-        starts = np.sort(host.start[ops])
-        return np.asarray(is_between & (np.searchsorted(starts, syncs.start) > np.searchsorted(starts, since)))
+        return np.asarray(is_between & any_inside(host.start[ops], since, syncs.start))
 
     unscaled = comes_after(trace.named(_UNSCALE.__eq__))
     reasons[unscaled] = LOSS_SCALING
     clipped = comes_after(trace.named(_NORMS.__contains__))
     reasons[clipped] = CLIPPING
     # The scaler reads its flag last of all, unless a fused optimizer takes it on the device.
-    is_fused = np.isin(following, step_of[trace.named(lambda name: name.startswith("aten::_fused_"))])
+    is_fused = np.isin(following, step_of[trace.starting_with("aten::_fused_")])
     is_last = np.append((np.diff(following) != 0) | ~is_between[1:], True)
     reasons[unscaled & is_last] = LOSS_SCALING
     reasons[unscaled & is_last & clipped & is_fused] = EITHER
     reasons[is_outside & _follows_scale_update(trace, syncs)] = LOSS_SCALING
 
-    frames = callers(trace, syncs.op)
+    frames = syncs.frames
     reasons[np.array([frame is not None for frame in frames])] = ""  # a frame is better evidence than the order
     for reason, name in _NAMED.items():
         in_scope = under(trace, np.flatnonzero(trace.named(name.search)))[syncs.call] >= 0
@@ -67,6 +66,6 @@ def nearby_waits(trace: Trace, syncs: Syncs) -> tuple[Array, Array]:
 
 def _follows_scale_update(trace: Trace, syncs: Syncs) -> Mask:
     """As `get_scale()` does."""
-    ops = outermost(trace.parent, trace.named(lambda name: name.startswith("aten::")))
+    ops = outermost(trace.parent, trace.starting_with("aten::"))
     before = lookup(ops, np.searchsorted(ops, syncs.op) - 1)
-    return lookup(trace.named(_UPDATE_SCALE.__eq__), before, False).astype(np.bool_)
+    return is_marked(trace.named(_UPDATE_SCALE.__eq__), before)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.compiling import compilations
 from profiler_suite.analysis.events.quality import without_kernels
 from profiler_suite.analysis.op_kinds import WAITING, is_decomposition
@@ -19,7 +18,7 @@ from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, sum_by
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.scopes import REFRESH, event_phases, under
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 MIN_STEPS_FOR_ALIKE = 3
 INTERRUPTED_RATIO = 2

@@ -27,10 +27,8 @@ class Places:
 
     def __init__(self, trace: Trace) -> None:
         host = trace.host
-        nodes = host.when(backward_nodes(trace))
-        bridged = IntervalSet.of(nodes.start, nodes.end + MAX_BETWEEN_NODES_NS)
         known = {code(name): host.when(calls) for name, calls in optimizer_steps(trace).items()}
-        known |= {LOADER: loading(trace), BACKWARD: IntervalSet(bridged.start, bridged.end - MAX_BETWEEN_NODES_NS)}
+        known |= {LOADER: loading(trace), BACKWARD: host.when(backward_nodes(trace)).bridged(MAX_BETWEEN_NODES_NS)}
         self.stretches = dict[str, IntervalSet]()
         self._taken = EMPTY
         self._add(known)
@@ -45,7 +43,7 @@ class Places:
         """The longest of the outermost that wrap none of the others."""
         host = trace.host
         is_own = trace.host.kind == Kind.SCOPE
-        is_own &= ~trace.named(lambda name: name.startswith((STEP_MARKER, COMPILED_GRAPH, *COLLECTIVE_SCOPES)))
+        is_own &= ~trace.starting_with(STEP_MARKER, COMPILED_GRAPH, *COLLECTIVE_SCOPES)
         scopes = np.flatnonzero(is_own)
         is_own[scopes] = self._taken.inside(host.start[scopes], host.end[scopes]) == 0
         scopes = outermost(trace.parent, is_own)

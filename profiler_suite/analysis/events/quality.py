@@ -4,12 +4,11 @@ import numpy as np
 
 from profiler_suite import text
 from profiler_suite.analysis.events import runtime
-from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.runtime import calls_that
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import nearest, outermost, sum_by
-from profiler_suite.trace.tree import Trace, once_per_trace
+from profiler_suite.trace.tree import NS_PER_MS, Trace, once_per_trace
 
 MIN_OVERLAP_SHARE = 0.005  # a dependent launch starts a kernel a moment before the last one ends
 MAX_MISSING_SHARE = 0.01  # of the kernels, for a figure to stand as it is

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profiler_suite.analysis.events.communication import collectives_in, is_collective_kernel
+from profiler_suite.analysis.events.communication import Arrivals, collectives_in, is_collective_kernel
 from profiler_suite.analysis.events.idle_time import DeviceIdleTime
 from profiler_suite.analysis.events.places import Places
 from profiler_suite.analysis.events.quality import lacks_many_kernels
@@ -21,15 +21,6 @@ from profiler_suite.trace.tree import Trace
 
 IDLE_DEVICE = "an idle device"
 WHOLE = -1  # the row of the whole recording, after those of the steps
-
-
-@dataclass(frozen=True)
-class Arrivals:
-    """One rank's collectives of one kind and group."""
-
-    step: Array  # -1 outside the steps
-    start: Array
-    end: Array
 
 
 @dataclass(frozen=True)

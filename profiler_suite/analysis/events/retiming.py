@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.timing.readings import CorrectedTimes, Reading, amortize, without_cost
 from profiler_suite.analysis.timing.weights import StepKind
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import sum_by, with_descendants
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, under
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.categories import FRAME, Kind, is_telling_frame
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import lookup, nearest, outermost
+from profiler_suite.trace.event_arrays import innermost, lookup, nearest, nest, outermost
 from profiler_suite.trace.scopes import under
 from profiler_suite.trace.tree import Trace, once_per_trace
 
@@ -39,6 +39,12 @@ class Syncs:
     op: Array  # the aten op that its caller wrote; else the op around it, or the call itself
     start: Array
     end: Array
+    frames: list[str | None]  # of the caller, as in "train.py(12): log", where stacks were recorded
+
+    def location(self, sync: int) -> str | None:
+        """Return the file and line of a sync's caller, if they were recorded."""
+        parts = FRAME.fullmatch(self.frames[sync] or "")
+        return f"{parts[1]}:{parts[2]}" if parts else None
 
 
 @once_per_trace
@@ -46,14 +52,29 @@ def syncs_in(trace: Trace) -> Syncs:
     host = trace.host
     calls = outermost(trace.parent, calls_that(trace, BLOCKS))
     if len(calls) == 0:
-        return Syncs(calls, calls, calls, calls)
+        return Syncs(calls, calls, calls, calls, [])
     # A copy to pageable memory blocks too, so the synchronize that follows it has little left to wait for.
     copies = np.flatnonzero(calls_that(trace, COPIES))
     copy = lookup(copies, np.searchsorted(copies, calls) - 1)
     op = trace.op_of[calls]
     follows_copy = (op >= 0) & (lookup(trace.op_of, copy) == op) & (copy > np.concatenate([[-1], calls[:-1]]))
     is_written = np.zeros(len(host), np.bool_)
-    is_written[outermost(trace.parent, trace.named(lambda name: name.startswith("aten::")))] = True
+    is_written[outermost(trace.parent, trace.starting_with("aten::"))] = True
     written = nearest(trace.parent, is_written)[calls]
     op = np.where(written >= 0, written, np.where(op >= 0, op, calls))
-    return Syncs(calls, op, host.start[np.where(follows_copy, copy, calls)], host.end[calls])
+    return Syncs(calls, op, host.start[np.where(follows_copy, copy, calls)], host.end[calls], _callers(trace, op))
+
+
+def _callers(trace: Trace, events: Array) -> list[str | None]:
+    """Return the Python frame around each of these host events. Old traces give each op a stack of its own."""
+    frames = trace.asides.take(trace.asides.kind == Kind.FRAME)
+    host = trace.host
+    parent = nest(frames.lane, frames.start, frames.end)
+    around = innermost(host.lane[events], host.start[events], frames.lane, frames.start, frames.end, parent)
+    shapes = host.shape[events].tolist()
+    stacks = {shape: trace.details(shape).stack.split(";") for shape in set(shapes)}
+    from_stack = {shape: next(filter(is_telling_frame, stack), None) for shape, stack in stacks.items()}
+    return [
+        from_stack[shape] or (trace.names[frames.name[frame]] if frame >= 0 else None)
+        for shape, frame in zip(shapes, around.tolist(), strict=True)
+    ]

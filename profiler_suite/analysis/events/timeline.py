@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.optimizer_steps import StepKinds
 from profiler_suite.analysis.events.shapes import describe_inputs
 from profiler_suite.results.common import Timeline
 from profiler_suite.text import duration, shorten
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import depths, lookup
+from profiler_suite.trace.event_arrays import depths, is_marked, lookup
 from profiler_suite.trace.scopes import OTHER, PHASE_NAMES, during, event_phases, under, working_steps
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 MAX_SPANS = 3000
 MAX_ROWS = 24
@@ -29,10 +28,7 @@ def timelines(trace: Trace, optimizers: list[StepKinds]) -> list[Timeline]:
         chosen.append(("One step", during(trace, _typical(trace, steps)) >= 0))
     if not chosen:
         return [_timeline(trace, "Whole recording", trace.host.timed, trace.device.timed)]
-    return [
-        _timeline(trace, title, host, lookup(host, trace.launch, False).astype(np.bool_) & trace.device.timed)
-        for title, host in chosen
-    ]
+    return [_timeline(trace, title, host, is_marked(host, trace.launch) & trace.device.timed) for title, host in chosen]
 
 
 def _typical(trace: Trace, steps: Array) -> Array:

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite.analysis.ratios import Conditions, paired_ratio, pairs_to_tell, stored_ratio, time_verdict
-from profiler_suite.commands.compare.judge import Limits, gate_is_over, judge, what_would_tell
+from profiler_suite.commands.compare.judge import Limits, judge
+from profiler_suite.commands.gate.api import gate_is_over, inconclusive_advice
 from profiler_suite.results import store
 from profiler_suite.results.common import Timing
 
@@ -78,5 +79,5 @@ def test_a_gate_that_cannot_tell_says_so_and_what_would_let_it():
     side = store.load(DATA / "run-v1").optimizers[0]
     (reason,) = judge("a", side, side, paired_ratio([0.8, 1.2]), Limits()).reasons
     assert ("cannot tell" in reason, any(map(str.isdigit, reason))) == (True, False)
-    assert "about 45 may tell; try --budget 230, or" in what_would_tell([0.8, 1.2], 0.1, 10, threads=2)
-    assert "hardly" in what_would_tell([1.0, 1.21], 0.1, 10, threads=1)
+    assert "about 45 may tell; try --budget 230, or" in inconclusive_advice([0.8, 1.2], 0.1, 10, threads=2)
+    assert "hardly" in inconclusive_advice([1.0, 1.21], 0.1, 10, threads=1)

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -30,24 +31,49 @@ def scale_time(result, factor, probe=1):
 @pytest.mark.parametrize(
     ("edit", "flags", "verdict", "code"),
     [
-        (lambda d, r: None, [], "unchanged", 0),
-        (lambda d, r: scale_time(r, 2), [], "regressed", 1),
-        (lambda d, r: scale_time(r, 2), ["--time-tolerance", "300%"], "unchanged", 0),
-        (lambda d, r: scale_time(r, 0.5), [], "improved", 0),
-        (lambda d, r: scale_time(r, 1.12), [], "inconclusive", 0),
-        (lambda d, r: scale_time(r, 1.12), ["--strict"], "inconclusive", 1),
-        (lambda d, r: scale_time(r, 2, probe=2), [], "inconclusive", 0),
-        (lambda d, r: r["memory"].update(state_bytes=int(1.08 * r["memory"]["state_bytes"])), [], "regressed", 1),
-        (lambda d, r: r["memory"].update(peak_bytes=int(1.08 * r["memory"]["peak_bytes"])), [], "regressed", 1),
-        (lambda d, r: r["memory"].update(peak_bytes=int(1.04 * r["memory"]["peak_bytes"])), [], "unchanged", 0),
-        (lambda d, r: r.update(status="failed", error="boom", time=None), [], "regressed", 1),
-        (lambda d, r: r.update(status="invalid", error="no work"), [], "regressed", 1),
-        (lambda d, r: d["optimizers"].remove(r), [], "regressed", 1),
-        (lambda d, r: (scale_time(r, 2), d["environment"].update(threads=64)), [], "inconclusive", 0),
-        (lambda d, r: (scale_time(r, 2), d["environment"].update(torch="9")), ["--judge-time"], "regressed", 1),
-        (lambda d, r: None, ["--max-step-ms", "0.001"], "regressed", 1),
-        (lambda d, r: None, ["--max-memory", "1kB"], "regressed", 1),
-        (lambda d, r: None, ["--max-memory", "1GiB", "--max-step-ms", "1e6"], "unchanged", 0),
+        (lambda document, result: None, [], "unchanged", 0),
+        (lambda document, result: scale_time(result, 2), [], "regressed", 1),
+        (lambda document, result: scale_time(result, 2), ["--time-tolerance", "300%"], "unchanged", 0),
+        (lambda document, result: scale_time(result, 0.5), [], "improved", 0),
+        (lambda document, result: scale_time(result, 1.12), [], "inconclusive", 0),
+        (lambda document, result: scale_time(result, 1.12), ["--strict"], "inconclusive", 1),
+        (lambda document, result: scale_time(result, 2, probe=2), [], "inconclusive", 0),
+        (
+            lambda document, result: result["memory"].update(state_bytes=int(1.08 * result["memory"]["state_bytes"])),
+            [],
+            "regressed",
+            1,
+        ),
+        (
+            lambda document, result: result["memory"].update(peak_bytes=int(1.08 * result["memory"]["peak_bytes"])),
+            [],
+            "regressed",
+            1,
+        ),
+        (
+            lambda document, result: result["memory"].update(peak_bytes=int(1.04 * result["memory"]["peak_bytes"])),
+            [],
+            "unchanged",
+            0,
+        ),
+        (lambda document, result: result.update(status="failed", error="boom", time=None), [], "regressed", 1),
+        (lambda document, result: result.update(status="invalid", error="no work"), [], "regressed", 1),
+        (lambda document, result: document["optimizers"].remove(result), [], "regressed", 1),
+        (
+            lambda document, result: (scale_time(result, 2), document["environment"].update(threads=64)),
+            [],
+            "inconclusive",
+            0,
+        ),
+        (
+            lambda document, result: (scale_time(result, 2), document["environment"].update(torch="9")),
+            ["--judge-time"],
+            "regressed",
+            1,
+        ),
+        (lambda document, result: None, ["--max-step-ms", "0.001"], "regressed", 1),
+        (lambda document, result: None, ["--max-memory", "1kB"], "regressed", 1),
+        (lambda document, result: None, ["--max-memory", "1GiB", "--max-step-ms", "1e6"], "unchanged", 0),
     ],
 )
 def test_compare_judges_stored_runs(edit, flags, verdict, code, cli, tmp_path):
@@ -58,16 +84,30 @@ def test_compare_judges_stored_runs(edit, flags, verdict, code, cli, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "expected"),
     [
-        (lambda d, r: d["parameters"][0].update(shape=[7, 7]), "7×7: 0 against"),
-        (lambda d, r: d["config"]["measure"].update(cache="cold"), "measure.cache is warm"),
-        (lambda d, r: d.update(schema_version=2), "upgrade profsuite"),
-        (lambda d, r: r.update(time="fast"), "damaged"),
-        (lambda d, r: r["time"].update(amortized_ms=0), "damaged"),
-        (lambda d, r: d.pop("environment"), "damaged"),
+        (lambda document, result: document["parameters"][0].update(shape=[7, 7]), "7×7: 0 against"),
+        (lambda document, result: document["config"]["measure"].update(cache="cold"), "measure.cache is warm"),
+        (lambda document, result: document.update(schema_version=2), "upgrade profsuite"),
+        (lambda document, result: result.update(time="fast"), "damaged"),
+        (lambda document, result: result["time"].update(amortized_ms=0), "damaged"),
+        (lambda document, result: document.pop("environment"), "damaged"),
     ],
 )
 def test_incomparable_or_damaged_runs_are_refused(edit, expected, cli, tmp_path):
     assert expected in cli("compare", STORED, edited(tmp_path, edit)).refusal()
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda document: json.dumps(document).encode("utf-16"),
+        lambda document: gzip.compress(json.dumps(document, sort_keys=True).encode()),
+        lambda document: json.dumps({"remark": " " * 100_000} | document).encode(),
+    ],
+    ids=["UTF-16", "sorted and compressed", "known keys come late"],
+)
+def test_a_stored_result_is_recognised_under_any_name(encode, tmp_path):
+    (tmp_path / "artifact").write_bytes(encode(json.loads((STORED / "results.json").read_text())))
+    assert compare(STORED, tmp_path / "artifact").verdict == "unchanged"
 
 
 def test_two_traces_give_an_op_diff_by_name_and_shape_without_a_verdict(tmp_path):
@@ -91,6 +131,6 @@ def test_op_times_with_and_without_the_profilers_cost_are_not_compared(tmp_path)
         result["ops"][0]["inputs"][0]["calls"] += 1
 
     comparison = compare(STORED, edited(tmp_path, edit))
-    changed = next(one for one in comparison.optimizers if one.name == NAME)
+    changed = next(optimizer for optimizer in comparison.optimizers if optimizer.name == NAME)
     assert (len(changed.ops), changed.phases) == (1, [])
     assert "by their calls alone" in comparison.notes[-1]

@@ -1,7 +1,8 @@
+import shutil
 import tarfile
 
 import pytest
-from helpers import SHARED_TRACES, launch, needs_shared, op, scope, write_trace
+from helpers import DATA, SHARED_TRACES, launch, needs_shared, op, scope, write_trace
 
 from profiler_suite import InputError, compare
 from profiler_suite.commands.compare.trace_costs import without_numbering
@@ -10,7 +11,7 @@ STEP = "Optimizer.step#Mine.step"
 
 
 def loop(steps, inside=lambda n: {"adam": 1000}, outside=lambda n: {"gemm": 3000}, markers=True, name=STEP):
-    """Each gives a step's kernels and their times; with nothing inside, the optimizer is not called."""
+    """Return a loop's events. `inside` and `outside` give step n's kernels; with none inside, no optimizer runs."""
     events, now = [], 100
     for n in steps:
         began = now
@@ -78,7 +79,7 @@ def test_on_the_cpu_moved_work_is_found_by_its_ops(tmp_path):
         loop(range(4), lambda n: {"adam": 1000, "clip": 500}),
         loop(range(4), outside=lambda n: {"gemm": 3000, "clip": 500}),
     )
-    on_cpu = ([one for one in side if one["cat"] in ("cpu_op", "user_annotation")] for side in sides)
+    on_cpu = ([event for event in side if event["cat"] in ("cpu_op", "user_annotation")] for side in sides)
     assert compared(tmp_path, *on_cpu).optimizer_steps[0].moved_out_ms == pytest.approx(0.5)
 
 
@@ -95,7 +96,7 @@ def test_folders_of_ranks_are_paired_by_rank(tmp_path):
             write_trace(tmp_path / side / f"{9 - rank}.json", events, distributedInfo={"rank": rank})
     result = compare(tmp_path / "a", tmp_path / "b")
     assert (result.optimizer_steps[0].base_ms, result.optimizer_steps[0].new_ms) == pytest.approx((1, 2))
-    assert [(one.name, round(one.new_ms)) for one in result.ranks] == [("rank 0", 4), ("rank 1", 6)]
+    assert [(change.name, round(change.new_ms)) for change in result.ranks] == [("rank 0", 4), ("rank 1", 6)]
     assert any("left out: 2" in note for note in result.notes)
     write_trace(tmp_path / "b" / "stray.json", loop(range(3)))
     with pytest.raises(InputError, match="not the ranks of one job"):
@@ -105,7 +106,7 @@ def test_folders_of_ranks_are_paired_by_rank(tmp_path):
 @needs_shared
 def test_the_muon_change_only_moves_adams_reduction():
     result = compare(SHARED_TRACES / "muon/before.json.gz", SHARED_TRACES / "muon/after.json.gz")
-    figures = [ms for one in result.optimizer_steps for ms in (one.base_ms, one.new_ms, one.moved_out_ms)]
+    figures = [ms for change in result.optimizer_steps for ms in (change.base_ms, change.new_ms, change.moved_out_ms)]
     assert figures == pytest.approx([5.24, 5.23, 0, 3.99, 1.76, 2.23], abs=0.01)
     assert not any("Torch-Compiled" in change.name for change in result.ops)
 
@@ -141,6 +142,22 @@ def test_a_side_that_is_cut_off_is_refused_as_that(cli, ranks, tmp_path, packing
     cut.write_bytes(cut.read_bytes()[: int(kept * cut.stat().st_size)])
     refusal = cli("compare", whole, cut.parent if packing == "a folder" else cut).refusal()
     assert "cut off" in refusal or "damaged" in refusal
+
+
+@pytest.mark.parametrize("packing", [None, "zip"])
+def test_what_is_left_out_of_a_folder_or_an_archive_is_noted(ranks, packing):
+    write_trace(ranks / "rank1.json", [])
+    (ranks / "log.txt").touch()
+    side = shutil.make_archive(str(ranks), packing, ranks) if packing else ranks
+    notes = " ".join(compare(side, side).notes)
+    assert "rank1.json has no events" in notes
+    assert "log.txt: it is not named like a trace" in notes
+
+
+def test_a_stored_result_among_the_traces_of_a_folder_is_left_out(ranks):
+    shutil.copy(DATA / "run-v1/results.json", ranks / "earlier.json")
+    result = compare(ranks, ranks)
+    assert (result.step.base_ms, "earlier.json" in result.notes[0]) == (pytest.approx(4), True)
 
 
 @pytest.mark.parametrize("flag", ["--max-step-ms=1", "--max-memory=1MB", "--time-tolerance=1%", "--strict"])

@@ -7,13 +7,12 @@ from typing import Any
 
 from profiler_suite import text
 from profiler_suite.analysis.ratios import Conditions, Ratio, stored_ratio
-from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace
+from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions
 from profiler_suite.commands.compare.changes import are_timed_alike
-from profiler_suite.commands.compare.judge import Limits, judge, overall
+from profiler_suite.commands.compare.judge import Limits, judge, overall, workload_difference
+from profiler_suite.commands.compare.trace_changes import diff_traces
 from profiler_suite.commands.compare.trace_costs import comparable_costs
-from profiler_suite.commands.compare.traces import diff_traces
-from profiler_suite.commands.compare.workload_difference import workload_difference
-from profiler_suite.commands.inspect.api import inspect_files, require_whole
+from profiler_suite.commands.inspect.reading import analyze_files
 from profiler_suite.errors import InputError, NotATraceError, TraceError
 from profiler_suite.files import named_path
 from profiler_suite.report.publish import Destination, Published
@@ -21,18 +20,25 @@ from profiler_suite.results import AnyDocument, store
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.comparison import Comparison
 from profiler_suite.results.inspection import Inspection
-from profiler_suite.trace.archives import contents
-from profiler_suite.trace.discovery import no_trace_in, path_or_input, trace_files
+from profiler_suite.trace.discovery import path_or_input, trace_files
 from profiler_suite.trace.reader import read_source
 from profiler_suite.trace.source import Source
+from profiler_suite.trace.tree import Trace
 
 Run = str | os.PathLike[str] | Analysis
 MAX_RESULT_BYTES = 1 << 28
 NO_VERDICT = "traces get no verdict"
 FOR_A_VERDICT = "leave that out, or compare two 'analyze' runs, or use 'profsuite gate'"
-_RESULT_KEY = re.compile(rb'"(schema_version|ceilings)"\s*:')
+_RESULT_KEY = re.compile(rb'"(schema_version|ceilings)"\s*:')  # the first key, as stored or when sorted
 _TRACE_KEY = re.compile(rb'"(traceEvents|schemaVersion|ph)"\s*:')
 _MACHINE_FIELDS = ("device_name", "cpu", "system", "cores", "threads", "torch")
+
+
+class _StoredResultError(Exception):
+    """What was being read as a trace is a stored result. It comes along, since a pipe cannot be read again."""
+
+    def __init__(self, document: AnyDocument) -> None:
+        self.document = document
 
 
 def compare(
@@ -71,6 +77,7 @@ def compare(
 
 
 def run_compare(base: str, new: str, destination: Destination, strict: bool, **limits: Any) -> Published[Comparison]:
+    """Compare the two sides and publish the result. `limits` are the keywords of `compare`."""
     with destination.claim() as output:
         if output.would_remove([named_path(base, "BASE"), named_path(new, "NEW")]):
             raise InputError(f"--out {destination.out} holds one of the runs being compared; pick another")
@@ -81,13 +88,16 @@ def run_compare(base: str, new: str, destination: Destination, strict: bool, **l
 
 
 def _open(run: Run, what: str, notes: list[str]) -> Analysis | list[AnalyzedTrace]:
+    """Return one side: a stored run that can be judged, or whole traces."""
     if isinstance(run, Analysis):
         return run
-    document = _read(path_or_input(run, what), os.fspath(run), notes)
-    if isinstance(document, list):
-        if cut_off := next((trace.result.path for trace in document if trace.result.partial), None):
-            raise TraceError(f"{cut_off} is cut off, so its steps may lack events; copy or record it again")
-        return document
+    path = path_or_input(run, what)
+    try:
+        document = _load_run(path) if path else None
+        if document is None:
+            return _read_traces(run, notes)
+    except _StoredResultError as error:
+        document = error.document
     if not isinstance(document, Analysis):
         raise InputError(f"{run} is a result of '{document.kind}'; compare two 'analyze' runs, or two trace files")
     if document.interrupted:
@@ -100,42 +110,42 @@ def _open(run: Run, what: str, notes: list[str]) -> Analysis | list[AnalyzedTrac
     return document
 
 
-def _read(path: Path | None, name: str, notes: list[str]) -> AnyDocument | list[AnalyzedTrace]:
-    request = TraceOptions(extract=comparable_costs)
-    if path and (path.name == store.RESULTS or not os.path.exists(path)):  # noqa: PTH110
+def _load_run(path: Path) -> AnyDocument | None:
+    """Load a run's folder or its results file. Return None for a path that may hold traces."""
+    if path.name == store.RESULTS or not os.path.exists(path):  # noqa: PTH110 (it accepts overlong names)
         return store.load(path)
-    if path and path.is_dir():
-        # A report on the traces may have been written beside them, and so may a script's own results.
-        if store.is_run(path) and not isinstance(run := store.load(path), Inspection | Comparison):
-            return run
-        if not store.is_run(path) and (path / store.CHROME).is_dir() and (path / store.RESULTS).exists():
-            return store.load(path)  # it says what is wrong with the run
-        inspection, traces = inspect_files(trace_files([path]), request, must_be_whole=True)
-        notes += [f"{text.code(name)}: {warning}." for warning in inspection.warnings]
-        return traces
-    traces, problems = list[AnalyzedTrace](), list[TraceError]()
-    for source in contents(path):
-        if isinstance(source, Source) and _is_a_result(source):
-            return store.parse(source.stream.read(MAX_RESULT_BYTES), name)
-        try:
-            traces += [analyze_trace(read_source(source), source.name, request)] if isinstance(source, Source) else []
-        except NotATraceError as error:
-            if isinstance(source, Source) and source.file and not source.stream.layer:
-                return store.load(source.file)
-            problems.append(error)
-        if not isinstance(source, Source):
-            require_whole(source)
-        problems += [source] if isinstance(source, TraceError) else []
-    if not traces:
-        raise problems[0] if problems else no_trace_in(name, [])
-    notes += [f"Left out: {problem}." for problem in problems]
-    return traces
+    if path.is_dir() and store.is_run(path):
+        document = store.load(path)
+        return None if isinstance(document, Inspection | Comparison) else document  # a report beside the traces
+    # A script's own results.json may lie beside its traces too. For a damaged run, loading says what is wrong.
+    is_damaged_run = (path / store.CHROME).is_dir() and (path / store.RESULTS).exists()
+    return store.load(path) if is_damaged_run else None
 
 
-def _is_a_result(source: Source) -> bool:
-    """A pipe cannot be read twice, and a tool may have sorted the keys."""
-    head = source.stream.head.replace(b"\0", b"")
-    return bool(_RESULT_KEY.search(head)) and not _TRACE_KEY.search(head)
+def _read_traces(path: str | os.PathLike[str], notes: list[str]) -> list[AnalyzedTrace]:
+    """Analyze the traces at a path. Incomplete ones are refused, since what they lack would pass for a change."""
+    inputs = trace_files([path])
+    read = _read_unless_result if any(inputs.files.values()) else read_source  # not for a folder's files
+    files = analyze_files(inputs, TraceOptions(extract=comparable_costs), read=read)
+    if damaged := next(iter(files.damaged_archives), None):
+        raise TraceError(f"{damaged.name.removesuffix('/…')}: {damaged.reason}")
+    if cut_off := next((trace.result.path for trace in files.traces if trace.result.partial), None):
+        raise TraceError(f"{cut_off} is cut off, so its steps may lack events; copy or record it again")
+    notes += [f"{text.code(os.fspath(path))}: {warning}." for warning in files.warnings]
+    return files.traces
+
+
+def _read_unless_result(source: Source, parts: int | None) -> Trace:
+    """Read a trace, or raise the stored result that came in its place: through a pipe, or under another name."""
+    head = source.stream.head.replace(b"\0", b"")  # UTF-16 too
+    if _RESULT_KEY.search(head) and not _TRACE_KEY.search(head):
+        raise _StoredResultError(store.parse(source.stream.read(MAX_RESULT_BYTES), source.name))
+    try:
+        return read_source(source, parts=parts)
+    except NotATraceError:
+        if source.file and not source.stream.layer:
+            raise _StoredResultError(store.load(source.file)) from None
+        raise
 
 
 def _require_same_workload(base: Analysis, new: Analysis) -> None:
@@ -153,6 +163,7 @@ def _require_same_workload(base: Analysis, new: Analysis) -> None:
 
 
 def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limits, judge_time: bool) -> None:
+    """Add a verdict on each optimizer, with notes on how the runs differ."""
     _require_same_workload(base, new)
     differences = [
         f"{name.replace('_', ' ')} {getattr(base.environment, name)} against {getattr(new.environment, name)}"
@@ -169,30 +180,26 @@ def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limit
         if spec != specs.get(spec.name, spec)
     ]
     before, after = ({optimizer.name: optimizer for optimizer in run.optimizers} for run in (base, new))
+    in_both = {name: (before[name], after[name]) for name in after if name in before}
     result.notes += [
         f"{text.code(name)} uses TF32 in only one of the runs."
-        for name in after
-        if name in before and bool(before[name].tf32) != bool(after[name].tf32)
+        for name, (old, current) in in_both.items()
+        if bool(old.tf32) != bool(current.tf32)
     ]
+    if any(old.ops and current.ops and not are_timed_alike(old, current) for old, current in in_both.values()):
+        result.notes.append(
+            "Only one run's op times hold the profiler's cost, so ops are compared by their calls alone."
+        )
     for name in after | before:
-        old = before.get(name)
-        current = after.get(name)
+        old, current = before.get(name), after.get(name)
         ratio = None
-        scale = 1.0
+        new_scale = 1.0
         if old and current and old.time and current.time and (judge_time or not differences):
             # TF32 speeds the probe up too, which would pass for a faster machine.
             has_probes = old.turns and current.turns and bool(old.tf32) == bool(current.tf32)
             then, now = (Conditions.of(side.turns if has_probes else ()) for side in (old, current))
             is_same_measurement = old.time == current.time and old.turns == current.turns
             ratio = Ratio(1, 1, 1) if is_same_measurement else stored_ratio(old.time, current.time, then, now)
-            scale = then.probe_ms / now.probe_ms
-        result.optimizers.append(judge(name, old, current, ratio, limits, scale))
-    if any(
-        old.ops and after[name].ops and not are_timed_alike(old, after[name])
-        for name, old in before.items()
-        if name in after
-    ):
-        result.notes.append(
-            "Only one run's op times hold the profiler's cost, so ops are compared by their calls alone."
-        )
+            new_scale = then.probe_ms / now.probe_ms
+        result.optimizers.append(judge(name, old, current, ratio, limits, new_scale))
     result.verdict = overall(optimizer.verdict for optimizer in result.optimizers)

@@ -9,26 +9,29 @@ from profiler_suite.results.comparison import Change
 MIN_SHARE_OF_STEP = 0.01
 MIN_TIME_CHANGE = 0.25  # a profile holds a few steps, so smaller changes in time alone are noise
 
-Costs = dict[tuple[str, str | None], tuple[float, float | None]]  # (name, shapes) to (ms, calls)
+CostKey = tuple[str, str | None]  # a name and shapes
+Cost = tuple[float, float | None]  # ms and calls
+Costs = dict[CostKey, Cost]
 
 
-def op_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> list[Change]:
-    """`new_scale` corrects the new side's times for the machine's speed."""
+def op_changes(base: Breakdown, new: Breakdown, new_scale: float) -> list[Change]:
+    """List the ops that changed. `new_scale` corrects the new side's times for the machine's speed."""
     by_shape = base.has_shapes and new.has_shapes
-    found = changes(op_costs(base, 1, by_shape), op_costs(new, new_scale, by_shape))
-    return (
-        found
-        if are_timed_alike(base, new)
-        else [one for one in found if abs((one.base_calls or 0) - (one.new_calls or 0)) > 1e-6]
-    )
+    changed = changes(op_costs(base, 1, by_shape), op_costs(new, new_scale, by_shape))
+    return changed if are_timed_alike(base, new) else [op for op in changed if _calls_differ(op)]
+
+
+def _calls_differ(change: Change) -> bool:
+    return abs((change.new_calls or 0) - (change.base_calls or 0)) > 1e-6
 
 
 def are_timed_alike(base: Breakdown, new: Breakdown) -> bool:
-    """Whether the profiler's cost was taken out of both sides' ops, or of neither's."""
+    """Tell whether the profiler's cost was taken out of both sides' ops, or of neither's."""
     return base.ranked_by == "device" or (base.remainder_ms is None) == (new.remainder_ms is None)
 
 
-def phase_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> list[Change]:
+def phase_changes(base: Breakdown, new: Breakdown, new_scale: float) -> list[Change]:
+    """List the phases that changed, as `op_changes` does the ops."""
     if not are_timed_alike(base, new):
         return []
     return changes(
@@ -37,7 +40,8 @@ def phase_changes(base: Breakdown, new: Breakdown, new_scale: float = 1.0) -> li
     )
 
 
-def summed(items: Iterable[tuple[tuple[str, str | None], tuple[float, float | None]]], scale: float = 1.0) -> Costs:
+def summed(items: Iterable[tuple[CostKey, Cost]], scale: float = 1.0) -> Costs:
+    """Add up the costs that have the same key, with times and calls multiplied by `scale`."""
     sums: Costs = {}
     for key, (ms, calls) in items:
         so_far_ms, so_far_calls = sums.get(key, (0.0, 0.0))
@@ -46,22 +50,26 @@ def summed(items: Iterable[tuple[tuple[str, str | None], tuple[float, float | No
 
 
 def op_costs(step: Breakdown, scale: float = 1.0, by_shape: bool = True) -> Costs:
+    """Return a step's ops and its time outside them, with times multiplied by `scale`."""
     ms_and_calls = summed(
-        ((op.name, describe_inputs(one.dims, one.types) if by_shape else None), (one.self_ms * scale, one.calls))
+        (
+            (op.name, describe_inputs(inputs.dims, inputs.types) if by_shape else None),
+            (inputs.self_ms * scale, inputs.calls),
+        )
         for op in step.ops
-        for one in op.inputs
+        for inputs in op.inputs
     )
     return ms_and_calls | {(OUTSIDE_OPS, None): (step.outside_ops_ms * scale, None)}
 
 
+def larger_total_ms(base: Costs, new: Costs) -> float:
+    return max(sum(ms for ms, _ in side.values()) for side in (base, new))
+
+
 def changes(base: Costs, new: Costs, min_time_change: float = MIN_TIME_CHANGE) -> list[Change]:
-    floor = (
-        MIN_SHARE_OF_STEP
-        * min_time_change
-        / MIN_TIME_CHANGE
-        * max(sum(ms for ms, _ in side.values()) for side in (base, new))
-    )
-    found = []
+    """List what appeared, vanished, or changed in its calls or clearly in its time. The largest change comes first."""
+    floor_ms = MIN_SHARE_OF_STEP * min_time_change / MIN_TIME_CHANGE * larger_total_ms(base, new)
+    changed = []
     for key in base.keys() | new.keys():
         (base_ms, base_calls), (new_ms, new_calls) = base.get(key, (0.0, None)), new.get(key, (0.0, None))
         change = Change(
@@ -75,9 +83,9 @@ def changes(base: Costs, new: Costs, min_time_change: float = MIN_TIME_CHANGE) -
         )
         if key not in base or key not in new:
             change.change = "appeared" if key in new else "vanished"
-        elif abs((new_calls or 0) - (base_calls or 0)) > 1e-6:
+        elif _calls_differ(change):
             change.change = "grew" if (new_calls or 0) > (base_calls or 0) else "shrank"
-        elif abs(new_ms - base_ms) <= max(floor, min_time_change * min(base_ms, new_ms)):
+        elif abs(new_ms - base_ms) <= max(floor_ms, min_time_change * min(base_ms, new_ms)):
             continue
-        found.append(change)
-    return sorted(found, key=lambda change: (-abs(change.new_ms - change.base_ms), change.name, change.shapes or ""))
+        changed.append(change)
+    return sorted(changed, key=lambda change: (-abs(change.new_ms - change.base_ms), change.name, change.shapes or ""))

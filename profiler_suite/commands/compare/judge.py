@@ -1,24 +1,28 @@
 """The verdict on one optimizer, and on a whole run. `compare` and `gate` differ only in how they get the ratio."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from profiler_suite import text
-from profiler_suite.analysis.ratios import Ratio, is_too_wide, pairs_to_tell, time_verdict
+from profiler_suite.analysis.ratios import Ratio, is_too_wide, time_verdict
 from profiler_suite.commands.compare.changes import op_changes, phase_changes
 from profiler_suite.errors import InputError
-from profiler_suite.results.analysis import OptimizerResult
-from profiler_suite.results.common import Memory, Sameness, Timing
+from profiler_suite.results.analysis import OptimizerResult, Parameter
+from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.comparison import OptimizerComparison, Verdict
 
-MIN_PAIRS = 4
 MEMORY_SLACK_BYTES = 64  # a few wrapped scalars
 _WORST_FIRST: tuple[Verdict, ...] = ("regressed", "inconclusive", "improved", "unchanged")
+
+_Judgement = tuple[Verdict, str]  # with its reason
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The tolerances, as fractions, and the budgets that a new run is held to."""
+
     time_tolerance: float = 0.10
     memory_tolerance: float = 0.05
     max_step_ms: float | None = None
@@ -34,22 +38,26 @@ class Limits:
 
 
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
+    """Return the worst of the verdicts."""
     return min(verdicts, key=_WORST_FIRST.index, default="inconclusive")
 
 
-def gate_is_over(verdict: Verdict, pairs: int, budget_spent: float) -> bool:
-    return budget_spent > 1 or (pairs >= MIN_PAIRS and verdict != "inconclusive")
+def workload_difference(base: list[Parameter], new: list[Parameter]) -> str | None:
+    """Describe how the tensors that the two sides stepped differ. Return None if they do not."""
+    before, after = _tensor_counts(base), _tensor_counts(new)
+    base_dtypes, new_dtypes = (" and ".join(sorted({dtype for _, dtype in counts})) for counts in (before, after))
+    if base_dtypes != new_dtypes:
+        return f"dtype is {base_dtypes} in the base and {new_dtypes} in the new one"
+    differing = sorted(key for key in before | after if before[key] != after[key])
+    counted = [f"{text.shape(key[0])}: {before[key]} against {after[key]}" for key in differing[:3]]
+    return f"their shapes differ (tensors of {'; '.join(counted)})" if differing else None
 
 
-def what_would_tell(ratios: list[float], tolerance: float, spent_s: float, threads: int) -> str:
-    """For a gate whose budget ran out before its time ratio gave a verdict."""
-    ended = f"the budget ended after {len(ratios)} pairs of processes"
-    steadier = "a quieter machine or --set measure.threads=1" if threads > 1 else "a quieter machine"
-    if (needed := pairs_to_tell(ratios, tolerance)) is None:
-        return f"{ended}, and a larger --budget alone would hardly tell; try {steadier}, or another --time-tolerance"
-    needed = max(needed, MIN_PAIRS)
-    budget_s = 10 * math.ceil(spent_s * needed / len(ratios) / 10)
-    return f"{ended}, and about {needed} may tell; try --budget {budget_s}, or {steadier}"
+def _tensor_counts(parameters: list[Parameter]) -> Counter[tuple[tuple[int, ...], str]]:
+    counts = Counter[tuple[tuple[int, ...], str]]()
+    for parameter in parameters:
+        counts[parameter.shape, parameter.dtype] += parameter.count
+    return counts
 
 
 def judge(
@@ -60,7 +68,10 @@ def judge(
     limits: Limits,
     new_scale: float = 1.0,
 ) -> OptimizerComparison:
-    """`ratio` is None where time cannot be judged."""
+    """Judge an optimizer's time and memory, and list the phases and ops that changed.
+
+    `ratio` is None where time cannot be judged. `new_scale` corrects the new side's op times for the machine's speed.
+    """
     result = OptimizerComparison(name=name, verdict="inconclusive")
     base_works = base is not None and base.status == "ok"
     if new is None or new.status != "ok" or new.time is None or new.memory is None:
@@ -76,7 +87,7 @@ def judge(
     result.new_ms = new.time.amortized_ms
     result.new_ci_ms = new.time.amortized_ci_ms
     result.new_memory = new.memory
-    judged = _budgets(new.time, new.memory, limits)
+    judged = _judge_budgets(new.time, new.memory, limits)
     if base is None or not base_works or base.time is None or base.memory is None:
         cause = "the base lacks it" if base is None else f"it did not work in the base ({base.error})"
         judged.append(
@@ -86,11 +97,11 @@ def judge(
         result.base_ms = base.time.amortized_ms
         result.base_memory = base.memory
         result.base_ci_ms = base.time.amortized_ci_ms
-        judged.append(_time(result, ratio, limits.time_tolerance))
+        judged.append(_judge_time(result, ratio, limits.time_tolerance))
         if all(any(finding.id == "leak" for finding in side.findings) for side in (base, new)):
             judged.append(("inconclusive", "memory grows on both sides, so it cannot be compared"))
         else:
-            judged += _memory(result, base.memory, new.memory, limits.memory_tolerance)
+            judged += _judge_memory(result, base.memory, new.memory, limits.memory_tolerance)
         if base.ops and new.ops:
             result.op_calls = sum(op.calls for op in base.ops), sum(op.calls for op in new.ops)
             result.phases, result.ops = phase_changes(base, new, new_scale), op_changes(base, new, new_scale)
@@ -99,15 +110,8 @@ def judge(
     return result
 
 
-def judge_results(result: OptimizerComparison, found: Sameness, limits: Limits) -> None:
-    result.take_sameness(found)
-    if limits.same_results and not found.same_results:
-        changed = found.same_results is False
-        result.verdict = overall([result.verdict, "regressed" if changed else "inconclusive"])
-        result.reasons.append(f"the same results are required, and {'they changed' if changed else 'did not show'}")
-
-
-def _time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) -> tuple[Verdict, str]:
+def _judge_time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) -> _Judgement:
+    """Judge the time ratio, and record it in `result`."""
     if ratio is None:
         return "inconclusive", "time was not judged"
     result.time_ratio = ratio.value
@@ -121,31 +125,31 @@ def _time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) ->
         }.get(verdict, "")
     if verdict == "inconclusive":
         return verdict, f"the time ratio may be anywhere from {ratio.low:.2f} to {ratio.high:.2f}"
-    return verdict, f"a step takes {text.times(ratio.value)} as long" * (verdict != "unchanged")
+    return verdict, "" if verdict == "unchanged" else f"a step takes {text.times(ratio.value)} as long"
 
 
-def _memory(result: OptimizerComparison, base: Memory, new: Memory, tolerance: float) -> list[tuple[Verdict, str]]:
-    judged: list[tuple[Verdict, str]] = []
-    ratios: list[float | None] = []
+def _judge_memory(result: OptimizerComparison, base: Memory, new: Memory, tolerance: float) -> list[_Judgement]:
+    """Judge state and peak memory, and record their ratio in `result`."""
+    judged: list[_Judgement] = []
+    ratios = []
     for what, before, after in (
         ("state", base.state_bytes, new.state_bytes),
         ("peak", base.peak_bytes, new.peak_bytes),
     ):
         if before is None or after is None:
             continue
-        ratios.append(after / before if before else None if after > MEMORY_SLACK_BYTES else 1.0)
+        if before or after <= MEMORY_SLACK_BYTES:  # growth from nothing has no ratio
+            ratios.append(after / before if before else 1.0)
         change = f"{what} memory went from {text.size(before)} to {text.size(after)}"
-        if after - before > max(tolerance * before, MEMORY_SLACK_BYTES):
-            judged.append(("regressed", change))
-        elif before - after > max(tolerance * before, MEMORY_SLACK_BYTES):
-            judged.append(("improved", change))
-    if known := [ratio for ratio in ratios if ratio is not None]:
-        result.memory_ratio = max(known) if max(known) > 1 else min(known)
+        if abs(after - before) > max(tolerance * before, MEMORY_SLACK_BYTES):
+            judged.append(("regressed" if after > before else "improved", change))
+    if ratios:
+        result.memory_ratio = max(ratios) if max(ratios) > 1 else min(ratios)
     return judged
 
 
-def _budgets(time: Timing, memory: Memory, limits: Limits) -> list[tuple[Verdict, str]]:
-    judged: list[tuple[Verdict, str]] = []
+def _judge_budgets(time: Timing, memory: Memory, limits: Limits) -> list[_Judgement]:
+    judged: list[_Judgement] = []
     if limits.max_step_ms is not None and time.amortized_ci_ms[1] > limits.max_step_ms:
         is_over = time.amortized_ci_ms[0] > limits.max_step_ms
         reason = f"a step of {text.duration(time.amortized_ms)} {'is' if is_over else 'may be'} over the budget"

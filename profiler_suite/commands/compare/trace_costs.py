@@ -1,9 +1,9 @@
-"""A trace's costs in a form that can be held against another's, whatever their windows and their numbering."""
+"""A trace's costs in a form that can be compared with another's, whatever their windows and their numbering."""
 
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from profiler_suite.analysis.events.step_windows import Steps, steps_in
 from profiler_suite.analysis.op_kinds import is_host_collective
 from profiler_suite.analysis.optimizer_profile import OptimizerProfile
 from profiler_suite.commands.compare.changes import Costs, op_costs, summed
-from profiler_suite.commands.compare.trace_changes import OptimizerCosts, TraceCosts
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup
 from profiler_suite.trace.intervals import enclosing
@@ -29,11 +28,37 @@ _NUMBERING = (
     (re.compile(r"^(Torch-Compiled Region|## Call CompiledFxGraph).*"), r"\1"),
 )
 
-Optimizers = list[OptimizerProfile]
+
+@dataclass
+class OptimizerCosts:
+    """One optimizer's costs. Its times are for one of its calls, and the rest is for one step of the loop."""
+
+    ms: float
+    host_ms: float
+    communication_ms: float
+    exposed_ms: float
+    calls: float
+    inside: Costs  # the work in its calls
+    outside: Costs  # all other work
+
+
+@dataclass
+class TraceCosts:
+    """The costs of one step of the loop, or of a whole recording."""
+
+    ms: float
+    busy_ms: float
+    communication_ms: float
+    exposed_ms: float
+    ops: Costs
+    kernels: Costs
+    optimizers: dict[str, OptimizerCosts] = field(default_factory=dict)
 
 
 @dataclass
 class ComparableCosts:
+    """A trace's costs both ways, since they are compared per step only if every trace has steps."""
+
     steps: int
     per_step: TraceCosts | None
     whole: TraceCosts
@@ -41,44 +66,46 @@ class ComparableCosts:
 
 
 def without_numbering(name: str) -> str:
-    """A compiler numbers what it generates in order, so one more kernel renames all the later ones."""
+    """Strip the numbers from a generated name. With them, one more kernel would rename all the later ones."""
     for pattern, plain in _NUMBERING:
         name = pattern.sub(plain, name)
     return name
 
 
-def comparable_costs(trace: Trace, optimizers: Optimizers) -> ComparableCosts:
+def comparable_costs(trace: Trace, optimizers: list[OptimizerProfile]) -> ComparableCosts:
+    """Return the costs of a trace and of its optimizers, per step and for the whole recording."""
     steps = steps_in(trace)
     collectives = collectives_in(trace)
-    per_step = None
-    plain = replace(trace, names=list(map(without_numbering, trace.names)))
+    unnumbered = replace(trace, names=list(map(without_numbering, trace.names)))
     # gloo's threads only wait beside the loop's, whose own waits are ops already.
     is_counted = ~trace.named(is_host_collective)
-    everything = is_counted.astype(np.float64), np.ones(len(trace.device))
-    extent = np.array(trace.extent[:1]), np.array(trace.extent[1:]), np.ones(1)
+    per_step = None
     if len(steps):
-        weights = _step_weights(trace, steps, optimizers)
-        weight = lookup(weights, steps.of_host_events(trace), 0)
+        by_step = _step_weights(trace, steps, optimizers)
+        on_host = lookup(by_step, steps.of_host_events(trace), 0)
         # A kernel with no launch belongs to the step that it ran in.
-        running = lookup(weights, enclosing(trace.device.start, steps.start, steps.end), 0)
-        in_steps = weight * is_counted, np.where(trace.launch >= 0, lookup(weight, trace.launch, 0), running)
-        per_step = _costs(plain, in_steps, (steps.start, steps.end, weights), optimizers, collectives)
-    whole = _costs(plain, everything, extent, optimizers, collectives)
+        running = lookup(by_step, enclosing(trace.device.start, steps.start, steps.end), 0)
+        on_device = np.where(trace.launch >= 0, lookup(on_host, trace.launch, 0), running)
+        windows = steps.start, steps.end, by_step
+        per_step = _costs(unnumbered, on_host * is_counted, on_device, windows, optimizers, collectives)
+    extent = np.array(trace.extent[:1]), np.array(trace.extent[1:]), np.ones(1)
+    whole = _costs(unnumbered, is_counted.astype(float), np.ones(len(trace.device)), extent, optimizers, collectives)
     has_shapes = any(shapes not in (None, NOT_RECORDED) for _, shapes in whole.ops)
     return ComparableCosts(len(steps), per_step, whole, has_shapes)
 
 
-def _step_weights(trace: Trace, steps: Steps, optimizers: Optimizers) -> Array:
-    """Each place in the loop's cycle weighs alike, however often the window holds it."""
+def _step_weights(trace: Trace, steps: Steps, optimizers: list[OptimizerProfile]) -> Array:
+    """Weight the steps so that each place in the loop's cycle counts alike, however often the window holds it."""
     step_of = steps.of_host_events(trace)
     cycles = [1]
     calls = optimizer_steps(trace)
     unsteady = [without_kernels(trace), compilations(trace)]
     for profile in optimizers:
         step, kinds = profile.step, profile.kinds
-        apart = np.diff(np.unique(own := step_of[calls[step.name]])[int((own < 0).any()) :])
-        cadence = int(apart[0]) if len(apart) and (apart == apart[0]).all() else 1
-        cycles += [cadence * (one.period if one.known else 1) for one in kinds.schedules]
+        called_in = step_of[calls[step.name]]
+        apart = np.diff(np.unique(called_in[called_in >= 0]))
+        spacing = int(apart[0]) if len(apart) and (apart == apart[0]).all() else 1
+        cycles += [spacing * (schedule.period if schedule.known else 1) for schedule in kinds.schedules]
         unsteady.append(np.setdiff1d(calls[step.name], kinds.steps))
     cycle = math.lcm(*cycles) if math.lcm(*cycles) <= len(steps) else min(max(cycles), len(steps))
     place = np.arange(len(steps)) % cycle
@@ -90,19 +117,20 @@ def _step_weights(trace: Trace, steps: Steps, optimizers: Optimizers) -> Array:
 
 def _costs(
     trace: Trace,
-    event_weights: tuple[Array, Array],
+    host_weight: Array,
+    device_weight: Array,
     windows: tuple[Array, Array, Array],
-    optimizers: Optimizers,
+    optimizers: list[OptimizerProfile],
     collectives: Collectives,
 ) -> TraceCosts:
-    (weight, device_weight) = event_weights
-    (start, end, weights) = windows
+    """Sum the costs, given a weight for each event and `windows` as their starts, ends and weights."""
+    start, end, window_weight = windows
     busy_ms, communication_ms, exposed_ms = (
-        float(weights @ one.inside(start, end)) / NS_PER_MS
-        for one in (trace.device.when(trace.device.timed), collectives.running, collectives.exposed)
+        float(window_weight @ intervals.inside(start, end)) / NS_PER_MS
+        for intervals in (trace.device.when(trace.device.timed), collectives.running, collectives.exposed)
     )
-    ops = op_costs(break_down_weighted(trace, weight, device_weight))
-    ms = float(weights @ (end - start)) / NS_PER_MS
+    ops = op_costs(break_down_weighted(trace, host_weight, device_weight))
+    ms = float(window_weight @ (end - start)) / NS_PER_MS
     costs = TraceCosts(ms, busy_ms, communication_ms, exposed_ms, ops, _kernel_costs(trace, device_weight))
     all_calls = optimizer_steps(trace)
     for profile in optimizers:
@@ -115,16 +143,17 @@ def _costs(
             )
         else:
             inside, outside = (
-                op_costs(break_down_weighted(trace, weight * side, device_weight)) for side in (is_inside, ~is_inside)
+                op_costs(break_down_weighted(trace, host_weight * side, device_weight))
+                for side in (is_inside, ~is_inside)
             )
         host_ms = float(kinds.weights @ trace.host.duration[kinds.steps]) / NS_PER_MS
-        own_ms = step.communication_ms or 0.0
+        collective_ms = step.communication_ms or 0.0
         costs.optimizers[step.name] = OptimizerCosts(
             ms=step.ranked_ms if step.ranked_by == "device" or not len(trace.device) else 0.0,
             host_ms=host_ms,
-            communication_ms=own_ms,
-            exposed_ms=step.split.exposed_ms if step.split and len(trace.device) else own_ms,
-            calls=round(float(weight[calls].sum()), 9),
+            communication_ms=collective_ms,
+            exposed_ms=step.split.exposed_ms if step.split and len(trace.device) else collective_ms,
+            calls=round(float(host_weight[calls].sum()), 9),
             inside=inside,
             outside=outside,
         )
@@ -137,11 +166,10 @@ def _kernel_costs(trace: Trace, weight: Array) -> Costs:
 
 
 def _work_on_device(trace: Trace, weight: Array, collectives: Collectives) -> Costs:
-    """Collectives go by their kind, since the library picks another kernel as their size changes."""
+    """Return the kernels' costs. Collectives go by their kind, since their kernel changes with their size."""
     kinds = Counter[tuple[str, str]]()
     if collectives.on_device:
-        kinds.update(
-            zip((trace.names[n] for n in collectives.events.name), (m.kind for m in collectives.messages), strict=True)
-        )
+        kernels = (trace.names[name] for name in collectives.events.name)
+        kinds.update(zip(kernels, (message.kind for message in collectives.messages), strict=True))
     kind_of = {kernel: kind for (kernel, kind), _ in reversed(kinds.most_common())}
     return summed(((kind_of.get(name, name), None), cost) for (name, _), cost in _kernel_costs(trace, weight).items())

@@ -1,5 +1,6 @@
 """`gate`: a verdict on two source trees, measured in turns over fresh pairs of processes."""
 
+import math
 import os
 import tempfile
 import time
@@ -11,10 +12,9 @@ from typing import Any
 import msgspec
 
 from profiler_suite import text
-from profiler_suite.analysis.ratios import Ratio, paired_ratio, time_verdict
+from profiler_suite.analysis.ratios import Ratio, paired_ratio, pairs_to_tell, time_verdict
 from profiler_suite.analysis.timing.step_times import StepTimes, lower_quartile
-from profiler_suite.commands.compare.judge import Limits, gate_is_over, judge, judge_results, overall, what_would_tell
-from profiler_suite.commands.compare.workload_difference import workload_difference
+from profiler_suite.commands.compare.judge import Limits, judge, overall, workload_difference
 from profiler_suite.commands.gate.source_trees import source_trees
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config
@@ -28,10 +28,10 @@ from profiler_suite.measure.same_results import REPLAY_LIMIT_S, Replays, compare
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
-from profiler_suite.results.analysis import OptimizerResult
-from profiler_suite.results.comparison import Gate, OptimizerComparison
+from profiler_suite.results.comparison import Gate, OptimizerComparison, Verdict
 
 ROUNDS_PER_PAIR = 6
+MIN_PAIRS = 4
 
 
 def gate(
@@ -64,7 +64,7 @@ def gate(
 def run_gate(
     config: Config, base: str, limits: Limits, budget_s: float, destination: Destination, progress: Progress = SILENT
 ) -> Published[Gate]:
-    """`budget_s` is for each optimizer."""
+    """Judge the working tree against `base`, and publish the result. `budget_s` is for each optimizer."""
     with destination.claim() as output:
         return output.publish(_gate(config, base, limits, budget_s, progress))
 
@@ -76,9 +76,11 @@ def _gate(config: Config, base: str, limits: Limits, budget_s: float, progress: 
             config.workload = msgspec.structs.replace(config.workload, **{key: str(Path(name).resolve())})
     with source_trees(base) as (base_tree, new_tree, base_name):
         progress("loading", "torch")
-        ours = describe_workload(config, new_tree, with_ceilings=False)
-        theirs = describe_workload(config, base_tree, with_ceilings=False) if config.workload.target else ours
-        if difference := workload_difference(theirs.parameters, ours.parameters):
+        new_workload = describe_workload(config, new_tree, with_ceilings=False)
+        base_workload = new_workload
+        if config.workload.target:
+            base_workload = describe_workload(config, base_tree, with_ceilings=False)
+        if difference := workload_difference(base_workload.parameters, new_workload.parameters):
             raise InputError(f"the trees build different workloads: {difference}; use a shapes workload")
         result = Gate(
             created=store.now(),
@@ -87,14 +89,15 @@ def _gate(config: Config, base: str, limits: Limits, budget_s: float, progress: 
             new="the working tree",
             time_tolerance=limits.time_tolerance,
             memory_tolerance=limits.memory_tolerance,
-            notes=workload_notes(config, ours),
+            notes=workload_notes(config, new_workload),
             imported={"base": [], "new": []},
         )
         if base_tree.root == new_tree.root:
             result.notes.append("The base is the working tree itself, so this shows only the gate's own noise.")
-        pairs = [[job_for(config, s, theirs, base_tree), job_for(config, s, ours, new_tree)] for s in config.optimizers]
-        for index, jobs in enumerate(pairs):
-            result.optimizers.append(_gate_optimizer(result, jobs, limits, budget_s, progress.part(index, len(pairs))))
+        for index, spec in enumerate(config.optimizers):
+            jobs = [job_for(config, spec, base_workload, base_tree), job_for(config, spec, new_workload, new_tree)]
+            its_progress = progress.part(index, len(config.optimizers))
+            result.optimizers.append(_gate_optimizer(result, jobs, limits, budget_s, its_progress))
     result.verdict = overall(optimizer.verdict for optimizer in result.optimizers)
     return result
 
@@ -102,6 +105,7 @@ def _gate(config: Config, base: str, limits: Limits, budget_s: float, progress: 
 def _gate_optimizer(
     result: Gate, jobs: list[Job], limits: Limits, budget_s: float, progress: Progress
 ) -> OptimizerComparison:
+    """Time fresh pairs of processes, the base's job and the new one, until there is a verdict or no budget left."""
     name = jobs[0].optimizer.name
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
@@ -123,9 +127,12 @@ def _gate_optimizer(
         replace(progress, heading=f"pair {len(ratios) + 1}")("timing", name, spent)
         order = -1 if len(ratios) % 2 else 1
         pair = measure(jobs[::order], refuse_bad_input=False).measurements[::order]
-        sides = [timed_result(measurement) for measurement in pair]
-        if any(side.status != "ok" for side in sides):
-            return _after_failure(name, base, sides, limits)
+        base_now, new_now = map(timed_result, pair)
+        if new_now.status != "ok":
+            return judge(name, base, new_now, None, limits)
+        if base_now.status != "ok":
+            reason = f"the base failed: {base_now.error}"
+            return OptimizerComparison(name=name, verdict="inconclusive", reasons=[reason])
         ratios.append(_pair_ratio(pair))
         for pooled, side, earlier in zip((base, new), pair, first.measurements, strict=True):
             if len(side.schedules) == len(earlier.schedules):  # one that is watched again may show others
@@ -136,29 +143,42 @@ def _gate_optimizer(
             break
     if comparison.verdict == time_verdict(ratio, limits.time_tolerance) == "inconclusive":
         threads = jobs[0].workload_info.environment.threads
-        comparison.reasons.append(what_would_tell(ratios, limits.time_tolerance, time.monotonic() - began, threads))
+        comparison.reasons.append(inconclusive_advice(ratios, limits.time_tolerance, time.monotonic() - began, threads))
     comparison.pair_ratios = ratios
     progress("comparing results", name, 1)
     base_replays, new_replays = map(Replays, first.measurements)
-    judge_results(comparison, compare_results(base_replays, new_replays, max(budget_s, REPLAY_LIMIT_S)), limits)
+    comparison.take_sameness(compare_results(base_replays, new_replays, max(budget_s, REPLAY_LIMIT_S)))
+    if limits.same_results and not comparison.same_results:
+        changed = comparison.same_results is False
+        comparison.verdict = overall([comparison.verdict, "regressed" if changed else "inconclusive"])
+        comparison.reasons.append(f"the same results are required, and {'they changed' if changed else 'did not show'}")
     return comparison
 
 
+def gate_is_over(verdict: Verdict, pairs: int, budget_spent: float) -> bool:
+    """Tell whether to stop after so many pairs. `budget_spent` is a fraction."""
+    return budget_spent > 1 or (pairs >= MIN_PAIRS and verdict != "inconclusive")
+
+
+def inconclusive_advice(ratios: list[float], tolerance: float, spent_s: float, threads: int) -> str:
+    """Say what might give a verdict, after the budget ran out without one."""
+    ended = f"the budget ended after {len(ratios)} pairs of processes"
+    steadier = "a quieter machine or --set measure.threads=1" if threads > 1 else "a quieter machine"
+    if (needed := pairs_to_tell(ratios, tolerance)) is None:
+        return f"{ended}, and a larger --budget alone would hardly tell; try {steadier}, or another --time-tolerance"
+    needed = max(needed, MIN_PAIRS)
+    budget_s = 10 * math.ceil(spent_s * needed / len(ratios) / 10)
+    return f"{ended}, and about {needed} may tell; try --budget {budget_s}, or {steadier}"
+
+
 def _pair_ratio(pair: list[Measurement]) -> float:
-    """One number for a pair, since the steps of one process share its luck with memory layout and cores."""
+    """Return one time ratio for a pair, since the steps of one process share its luck with memory layout and cores."""
     base, new = (StepTimes(side.turns, side.schedules, lower_quartile).by_round() for side in pair)
     return Ratio.by_round(new, base).value
 
 
-def _after_failure(
-    name: str, base: OptimizerResult, sides: list[OptimizerResult], limits: Limits
-) -> OptimizerComparison:
-    if sides[1].status != "ok":
-        return judge(name, base, sides[1], None, limits)
-    return OptimizerComparison(name=name, verdict="inconclusive", reasons=[f"the base failed: {sides[0].error}"])
-
-
 def _check_sides(result: Gate, name: str, first: list[Measurement]) -> None:
+    """Check that each side ran the code of its own tree, and record the files that it imported."""
     refusals = [side.failure for side in first if isinstance(side.failure, BadInput)]
     wrong_tree = next((failure for failure in refusals if isinstance(failure, WrongTree)), None)
     if wrong_tree or len(refusals) == len(first):

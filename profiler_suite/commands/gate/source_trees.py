@@ -13,6 +13,7 @@ from profiler_suite.measure.protocol import SourceTree
 
 
 def _git(*args: str, cwd: Path, index: Path | None = None) -> str | None:
+    """Run git and return its output, or None if it fails or is not installed."""
     environment = os.environ | ({"GIT_INDEX_FILE": str(index)} if index else {})
     try:
         done = subprocess.run(["git", *args], cwd=cwd, env=environment, capture_output=True, check=False)
@@ -23,7 +24,7 @@ def _git(*args: str, cwd: Path, index: Path | None = None) -> str | None:
 
 @contextlib.contextmanager
 def source_trees(base: str) -> Iterator[tuple[SourceTree, SourceTree, str]]:
-    """The base's tree, the working tree, and a name for the base."""
+    """Yield the base's tree, the working tree, and a name for the base."""
     named_path(base, "--base")
     here = Path.cwd().resolve()
     root = Path(_git("rev-parse", "--show-toplevel", cwd=here) or here).resolve()

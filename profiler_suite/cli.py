@@ -70,6 +70,7 @@ def _fail(message: str) -> int:
 
 
 def main() -> NoReturn:
+    """Run the command line as a program: set up its signals and streams, and exit with its code."""
     if sys.argv[1:2] != ["run"]:  # a training script keeps its own signals and streams
         for name in ("SIGTERM", "SIGHUP"):  # Windows has no SIGHUP, and nohup ignores it
             if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:

@@ -1,3 +1,5 @@
+"""`init`: a config to start from."""
+
 from pathlib import Path
 
 import click

@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
@@ -43,22 +43,47 @@ def _byte_count(context: click.Context, option: click.Parameter, text: str | Non
         raise click.BadParameter(f"{error}.") from None
 
 
-def _pointing_to_estimate(command: Callable[..., Any]) -> Callable[..., Any]:
+class ConfigOptions(NamedTuple):
+    """What `--config`, `--only`, `--device` and `--set` say."""
+
+    name: str
+    only: tuple[str, ...]
+    device: str | None
+    settings: tuple[str, ...]
+
+    def open(self) -> "tuple[ConfigSource, dict[str, Any]]":
+        """Find the config and say where it is. Return it with the overrides of its dotted keys."""
+        from profiler_suite.config.load import BUNDLED, ConfigSource
+        from profiler_suite.config.overrides import parse_assignment
+        from profiler_suite.text import printable
+
+        source = ConfigSource.open(self.name)
+        assert source.path is not None
+        where = f"{source.path.name} (bundled)" if source.path.parent == BUNDLED else str(source.path)
+        click.echo(f"Config: {printable(where)}", err=True)
+        overrides = dict(parse_assignment(setting, "--set") for setting in self.settings)
+        return source, overrides | ({"device": self.device} if self.device is not None else {})
+
+
+def _with_config_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Pass the four options as one, and answer a workload that is too large with the command that estimates it."""
+
     @functools.wraps(command)
-    def run(**options: Any) -> Any:
+    def run(config: str, only: tuple[str, ...], device: str | None, settings: tuple[str, ...], **options: Any) -> Any:
         try:
-            return command(**options)
+            return command(config=ConfigOptions(config, only, device, settings), **options)
         except TooLargeError as error:
-            words = ["profsuite", "estimate", "--config", options["config"]]
-            for flag, values in (("--only", options["only"]), ("--set", options["settings"])):
+            words = ["profsuite", "estimate", "--config", config]
+            for flag, values in (("--only", only), ("--set", settings), ("--device", [device] if device else [])):
                 words += [word for value in values for word in (flag, value)]
-            words += ["--device", options["device"]] if options["device"] else []
             raise TooLargeError(error.cause, shlex.join(words)) from None
 
     return run
 
 
 def _showing_unwritten(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Print the result even if it could not be stored."""
+
     @functools.wraps(command)
     def run(*, as_json: bool, **options: Any) -> Any:
         try:
@@ -74,6 +99,7 @@ def _showing_unwritten(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def output_options(default: str) -> Callable[[F], F]:
+    """Add `--out`, `--force` and `--json`. `default` says what happens without `--out`."""
     return _together(
         click.option("--out", metavar="DIR", help=f"Folder for the results and reports. Default: {default}."),
         click.option("--force", is_flag=True, help="Replace a run that is already in --out."),
@@ -83,6 +109,7 @@ def output_options(default: str) -> Callable[[F], F]:
 
 
 def config_options() -> Callable[[F], F]:
+    """Add the options that make the argument `config`, a `ConfigOptions`."""
     return _together(
         click.option("--config", required=True, metavar="FILE", help="Looked up as given, in ./configs, then bundled."),
         click.option("--only", multiple=True, metavar="NAME", help="Only this optimizer. Repeatable."),
@@ -90,11 +117,12 @@ def config_options() -> Callable[[F], F]:
         click.option(
             "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a dotted config key. Repeatable."
         ),
-        _pointing_to_estimate,
+        _with_config_options,
     )
 
 
 def verdict_options() -> Callable[[F], F]:
+    """Add the limits that `compare` and `gate` judge by."""
     return _together(
         click.option("--time-tolerance", default="10%", show_default=True, callback=_tolerance, metavar="PCT"),
         click.option("--memory-tolerance", default="5%", show_default=True, callback=_tolerance, metavar="PCT"),
@@ -117,19 +145,7 @@ def top_k_option(default: int | None = None) -> Callable[[F], F]:
 
 
 def allow_any_character() -> None:
+    """Print a replacement for any character that a stream cannot encode."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")  # a Windows code page lacks µ and ×
-
-
-def open_config(name: str, device: str | None, settings: tuple[str, ...]) -> "tuple[ConfigSource, dict[str, Any]]":
-    from profiler_suite.config.load import BUNDLED, ConfigSource
-    from profiler_suite.config.overrides import parse_assignment
-    from profiler_suite.text import printable
-
-    source = ConfigSource.open(name)
-    assert source.path is not None
-    where = f"{source.path.name} (bundled)" if source.path.parent == BUNDLED else str(source.path)
-    click.echo(f"Config: {printable(where)}", err=True)
-    overrides = dict(parse_assignment(setting, "--set") for setting in settings)
-    return source, overrides | ({"device": device} if device is not None else {})

@@ -1,1 +1,1 @@
-"""Results in, text out. `content` decides what a report says; the renderers only lay it out."""
+"""Reports as plain blocks, their renderers, and the writing of a run. What a report says is up to its command."""

@@ -30,7 +30,9 @@ _BATCH = 5000
 _HEADER_KEYS = ("schemaVersion", "deviceProperties", "distributedInfo")
 
 
-class _Other(msgspec.Struct):
+class _RawEvent(msgspec.Struct):
+    """An event as the file has it."""
+
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -45,6 +47,8 @@ class _Other(msgspec.Struct):
 
 
 class _MemoryArgs(msgspec.Struct, gc=False, omit_defaults=True):
+    """The arguments of an allocation or a release."""
+
     bytes: int | None = msgspec.field(default=None, name="Bytes")
     address: int | None = msgspec.field(default=None, name="Addr")
     device_type: int | None = msgspec.field(default=None, name="Device Type")
@@ -54,10 +58,10 @@ class _MemoryArgs(msgspec.Struct, gc=False, omit_defaults=True):
 
 
 _decode_memory = msgspec.json.Decoder(_MemoryArgs, strict=False).decode
-_decoder = msgspec.json.Decoder(list[_Other], float_hook=str)
+_decoder = msgspec.json.Decoder(list[_RawEvent], float_hook=str)
 
 
-def _decode(text: bytes) -> list[_Other]:
+def _decode(text: bytes) -> list[_RawEvent]:
     try:
         return _decoder.decode(text)
     except msgspec.ValidationError:
@@ -94,11 +98,13 @@ def _write(source: Path, destination: Path) -> None:
 
 
 def _microseconds(ns: Any) -> Any:
-    """On a grid that doubles hold exactly, so that a child never seems to outlast its parent."""
+    """Convert to a grid that doubles hold exactly, so that a child never seems to outlast its parent."""
     return np.rint(ns * 1.024) / 1024
 
 
 class _Adapter:
+    """The events of one trace, as the plugin needs them."""
+
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         starts = [events.start[events.timed] for events in (trace.host, trace.device)]
@@ -113,24 +119,25 @@ class _Adapter:
         self._thread_numbers: dict[str, int] = {}
 
     def _thread(self, tid: object) -> int:
-        """The plugin needs host threads to be numbers."""
+        """Return a number for a host thread, since the plugin takes no names."""
         if str(tid).lstrip("-").isdecimal():
             return int(str(tid))
         return self._thread_numbers.setdefault(str(tid), len(self._thread_numbers) + 1)
 
     def host_events(self) -> Iterator[dict[str, Any]]:
         trace = self._trace
-        host = self._trace.host
-        lanes = [(int(pid) if pid.isdecimal() else pid, self._thread(tid)) for pid, tid in trace.lanes]
-        start, end = _microseconds(host.start - self._origin), _microseconds(host.end - self._origin)
+        host = trace.host
+        threads = [(int(pid) if pid.isdecimal() else pid, self._thread(tid)) for pid, tid in trace.lanes]
+        start = _microseconds(host.start - self._origin)
+        end = _microseconds(host.end - self._origin)
         columns = host.name, host.kind, host.lane, start, end - start, host.shape, host.link, self._ids
         timed = np.flatnonzero(host.timed)
         for rows in np.array_split(timed, len(timed) // _BATCH + 1):
-            for number, kind, lane, ts, dur, shape, link, own_id in zip(
-                *(c[rows].tolist() for c in columns), strict=True
+            for number, kind, thread, ts, dur, shape, link, external_id in zip(
+                *(column[rows].tolist() for column in columns), strict=True
             ):
                 name = trace.names[number]
-                args = dict[str, Any]({"External id": own_id})
+                args = dict[str, Any]({"External id": external_id})
                 category = "cpu_op"
                 if kind == Kind.RUNTIME:
                     category = "Runtime"
@@ -139,7 +146,7 @@ class _Adapter:
                     category = "user_annotation"
                 elif (inputs := trace.inputs(shape))[0] is not None:
                     args["Input Dims"], args["Input type"] = inputs
-                pid, tid = lanes[lane]
+                pid, tid = threads[thread]
                 yield {
                     "ph": "X",
                     "cat": category,
@@ -152,7 +159,7 @@ class _Adapter:
                 }
 
     def other_events(self, source: Source) -> Iterator[dict[str, Any]]:
-        """Device work, memory, row names and launch arrows keep their own arguments."""
+        """Yield the device work, memory events, row names and launch arrows, with their own arguments."""
         memory = []
         for event in itertools.chain.from_iterable(Scanner(source).chunks(_decode)):
             if event.cat in ("cpu_op", "user_annotation", "python_function"):
@@ -178,17 +185,17 @@ class _Adapter:
             yield adapted
 
     def _was_left_out(self, correlation: object) -> bool:
-        """The reader drops the device work of our own set-up."""
+        """Tell whether the reader dropped this device work, as it does that of our own set-up."""
         return isinstance(correlation, int) and correlation not in self._id_by_correlation
 
-    def _adapt_memory(self, event: _Other) -> dict[str, Any]:
-        """Apart from the rest, since there may be one for every other op."""
+    def _adapt_memory(self, event: _RawEvent) -> dict[str, Any]:
+        """Adapt a memory event, by a faster path, since there may be one for every other op."""
         pid = int(event.pid) if isinstance(event.pid, str) and event.pid.isdecimal() else event.pid
         ts = float(_microseconds(exact_ns(str(event.ts or 0)) - self._origin))
         labels = {"ph": event.ph, "cat": event.cat, "name": event.name, "s": event.s or "t"}
         return labels | {"pid": pid, "tid": self._thread(event.tid), "ts": ts, "args": _decode_memory(event.args)}
 
-    def _adapt(self, event: _Other) -> dict[str, Any]:
+    def _adapt(self, event: _RawEvent) -> dict[str, Any]:
         args = msgspec.json.decode(bytes(event.args).decode(errors="replace"), type=dict[str, Any] | None) or {}
         if isinstance(args.get("correlation"), str):
             args["correlation"] = int(args["correlation"])

@@ -4,8 +4,9 @@ In any text, what stands between backticks is shown as code. A `Name` is shown a
 Everything else is text, whatever characters it holds.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 from profiler_suite.results.common import Finding, Timeline
@@ -23,6 +24,8 @@ PHASE_COLOURS = {
 
 
 class Name(str):
+    """Text that is shown as code, exactly as it is."""
+
     __slots__ = ()
 
 
@@ -38,11 +41,12 @@ class Shortened(Name):
 
 
 def whole(text: str) -> str:
+    """Return a name with any part that was cut from it."""
     return Name(text.whole) if isinstance(text, Shortened) else text
 
 
 def spans(text: str) -> Iterator[tuple[str, bool]]:
-    """Each run of text, and whether it is code."""
+    """Yield each run of text, and whether it is code."""
     if isinstance(text, Name) or text.count("`") % 2:
         yield printable(text), isinstance(text, Name)
     else:
@@ -50,12 +54,14 @@ def spans(text: str) -> Iterator[tuple[str, bool]]:
 
 
 def plain(text: str) -> str:
-    """Without the marks around code."""
+    """Return text without the marks around code."""
     return "".join(part for part, _ in spans(text))
 
 
 @dataclass
 class Cell:
+    """A table's cell. `bar` is a share that the page draws, and `phase` gives its colour."""
+
     text: str
     value: float | None = None  # to sort by; it also marks the column as numeric
     bar: float | None = None
@@ -67,7 +73,7 @@ Row = list[Cell | str]
 
 @dataclass
 class Table:
-    """With `shown`, only that many rows appear at first, and `rest` stands for the others."""
+    """A table. With `shown`, only that many rows appear at first, and `rest` stands for the others."""
 
     title: str
     columns: list[str]
@@ -77,28 +83,43 @@ class Table:
     footer: list[Row] = field(default_factory=list)
     in_terminal: bool = True
     expendable: tuple[str, ...] = ()  # columns that a narrow terminal may drop, first to go first
+    only_if: Mapping[str, object] = field(default_factory=dict)  # columns that are left out unless their value is true
+
+    def __post_init__(self) -> None:
+        kept = [self.only_if.get(column, True) for column in self.columns]
+        self.columns = list(compress(self.columns, kept))
+        self.rows = [list(compress(row, kept)) for row in self.rows]
+        self.footer = [list(compress(row, kept)) for row in self.footer]
+        self.rest = self.rest and list(compress(self.rest, kept))
 
     def visible(self) -> list[list[Cell]]:
+        """Return the rows that appear at first."""
         rows = [*self.rows[: self.shown], *([self.rest] if self.rest else []), *self.footer]
         return [self.cells(row) for row in rows]
 
     def cells(self, row: Row) -> list[Cell]:
+        """Return a row as cells, one for each column."""
         padded = [*row, *[""] * (len(self.columns) - len(row))]
         return [cell if isinstance(cell, Cell) else Cell(cell) for cell in padded]
 
     def numeric(self) -> list[bool]:
+        """Tell for each column whether it holds numbers."""
         rows = [self.cells(row) for row in self.rows]
         return [any(row[column].value is not None for row in rows) for column in range(len(self.columns))]
 
 
 @dataclass
 class Paragraph:
+    """A paragraph. An empty one is left out, as every empty block is."""
+
     text: str
     warning: bool = False
     in_terminal: bool = True
 
 
 class FindingItem(NamedTuple):
+    """A finding, with the optimizer or trace that it is about and the line to go to."""
+
     owner: str
     finding: Finding
     gain: str
@@ -108,17 +129,23 @@ class FindingItem(NamedTuple):
 
 @dataclass
 class Findings:
+    """A list of findings."""
+
     items: list[FindingItem]
     in_terminal: bool = True
 
 
 @dataclass
 class Code:
+    """Config lines to paste."""
+
     text: str
     in_terminal: bool = True
 
 
 class SourceRow(NamedTuple):
+    """A line of a listing."""
+
     number: int | None  # None: lines are left out here
     code: str = ""
     time: str = ""
@@ -137,6 +164,8 @@ class Listing:
 
 @dataclass
 class Series:
+    """A chart's line or dots, with a note for each point."""
+
     label: str
     x: list[float]
     y: list[float]
@@ -147,7 +176,7 @@ class Series:
 
 @dataclass
 class Chart:
-    """Both axes are logarithmic unless said otherwise, since costs differ a hundredfold."""
+    """A chart of lines and dots. Its axes are logarithmic unless said otherwise, since costs differ a hundredfold."""
 
     name: str
     title: str
@@ -162,6 +191,8 @@ class Chart:
 
 @dataclass
 class Bar:
+    """A row of a bar chart, with a value for each entry of the chart's legend."""
+
     label: str
     values: list[float]
     texts: list[str]
@@ -171,6 +202,8 @@ class Bar:
 
 @dataclass
 class BarChart:
+    """A chart of horizontal bars, on a logarithmic axis."""
+
     name: str
     title: str
     x_label: str
@@ -182,6 +215,8 @@ class BarChart:
 
 @dataclass
 class Timelines:
+    """Timelines of steps, which only the HTML page draws."""
+
     steps: list[Timeline]
     in_terminal: bool = False
 
@@ -191,6 +226,8 @@ Block = Table | Paragraph | Findings | Code | Listing | Chart | BarChart | Timel
 
 @dataclass
 class Section:
+    """The blocks under one heading."""
+
     title: str
     blocks: list[Block]
     in_terminal: bool = True
@@ -206,6 +243,8 @@ def _has_content(block: Block) -> bool:
 
 @dataclass
 class Report:
+    """All that a report says, for any renderer to lay out."""
+
     title: str
     answer: str
     points: list[str]  # the answer's details, a sentence or two each
@@ -215,5 +254,5 @@ class Report:
     def __post_init__(self) -> None:
         self.sections = [section for section in self.sections if section.blocks]
 
-    def charts(self) -> list[Chart | BarChart]:
-        return [block for section in self.sections for block in section.blocks if isinstance(block, Chart | BarChart)]
+    def blocks(self) -> list[Block]:
+        return [block for section in self.sections for block in section.blocks]

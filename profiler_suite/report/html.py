@@ -10,7 +10,6 @@ from profiler_suite.report.assets import asset, script_hash
 from profiler_suite.report.blocks import PHASE_COLOURS, Report, Shortened, Timelines, plain, spans
 from profiler_suite.report.html_rows import MAX_NAME_LENGTH, as_script_data, held_rows
 from profiler_suite.report.plots import INK, NARROW, render_charts
-from profiler_suite.results.common import Timeline
 from profiler_suite.text import printable, shorten
 
 MAX_TIMELINE_BYTES = 1_500_000
@@ -28,19 +27,18 @@ def _inline(content: str) -> Markup:
 
 
 def _timeline_data(report: Report) -> dict[int, Markup]:
-    """JSON for each timeline, by its id, for as many as fit."""
-    steps: list[Timeline] = [t for s in report.sections for b in s.blocks if isinstance(b, Timelines) for t in b.steps]
+    """Return the JSON of each timeline by its id, for as many as fit."""
     data = {}
-    used = 0
-    for step in steps:
+    n_bytes = 0
+    for step in (step for block in report.blocks() if isinstance(block, Timelines) for step in block.steps):
         encoded = as_script_data(step)
-        if step.spans and used + len(encoded.encode()) <= MAX_TIMELINE_BYTES:
+        if step.spans and n_bytes + len(encoded.encode()) <= MAX_TIMELINE_BYTES:
             data[id(step)] = Markup(encoded)
-            used = used + len(encoded.encode())
+            n_bytes += len(encoded.encode())
     return data
 
 
-def _inked(plots: dict[str, str]) -> dict[str, Markup]:
+def _in_text_colour(plots: dict[str, str]) -> dict[str, Markup]:
     return {name: Markup(svg.replace(INK, "currentColor")) for name, svg in plots.items()}
 
 
@@ -57,14 +55,15 @@ def _render(template: str, report: Report, filters: dict[str, Callable[..., obje
 
 
 def render_html(report: Report, plots: dict[str, str] | None = None, created: str = "", folder: str = "") -> str:
-    """`plots` are its charts, if they are drawn already."""
-    timelines, rows = _timeline_data(report), held_rows(report)
+    """Return the whole page. `plots` are its charts, if they are drawn already."""
+    timelines = _timeline_data(report)
+    rows = held_rows(report)
     return _render(
         "report.html",
         report,
         {"data": lambda step: timelines.get(id(step)), "held": lambda table: rows[id(table)]},
-        plots=_inked(plots or render_charts(report)),
-        narrow_plots=_inked(render_charts(report, NARROW)),
+        plots=_in_text_colour(plots or render_charts(report)),
+        narrow_plots=_in_text_colour(render_charts(report, NARROW)),
         origin=", ".join(filter(None, [printable(folder), created.replace("T", " ")])),
         phases=PHASE_COLOURS,
         style=Markup(asset("report.css")),
@@ -74,6 +73,7 @@ def render_html(report: Report, plots: dict[str, str] | None = None, created: st
 
 
 def render_fragment(report: Report) -> str:
+    """Return the report as HTML for a notebook, without scripts."""
     # matplotlib's one style rule would apply to the whole page.
     plots = {name: re.sub(r"<style.*?</style>", "", svg, flags=re.S) for name, svg in render_charts(report).items()}
-    return _render("notebook.html", report, {}, plots=_inked(plots))
+    return _render("notebook.html", report, {}, plots=_in_text_colour(plots))

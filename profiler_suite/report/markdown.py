@@ -11,7 +11,8 @@ NAME_LIMIT = 70
 _SPECIAL = re.compile(r"[\\`*\[\]<>|$&~#@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 
 
-def inline(content: str) -> str:
+def _inline(content: str) -> str:
+    """Escape text, and mark its code."""
     parts = []
     for part, is_code in spans(content):
         if is_code:
@@ -22,36 +23,37 @@ def inline(content: str) -> str:
 
 
 def render_markdown(report: Report, with_plots: bool = True) -> str:
-    parts = [f"# {inline(report.title)}", f"**{inline(report.answer)}**"]
-    parts.append("\n".join(f"- {inline(point)}" for point in report.points))
+    """Return the report as markdown. Its plots are links to the files beside it."""
+    parts = [f"# {_inline(report.title)}", f"**{_inline(report.answer)}**"]
+    parts.append("\n".join(f"- {_inline(point)}" for point in report.points))
     for section in report.sections:
         body = [_block(block) for block in section.blocks if with_plots or not isinstance(block, Chart | BarChart)]
         if any(body):
-            parts += [f"## {inline(section.title)}", *body]
+            parts += [f"## {_inline(section.title)}", *body]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _block(block: Block) -> str:
     if isinstance(block, Paragraph):
-        return ("> **Warning:** " if block.warning else "") + inline(block.text)
+        return ("> **Warning:** " if block.warning else "") + _inline(block.text)
     if isinstance(block, Code):
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
         return f"{fence}yaml\n{block.text}\n{fence}"
     if isinstance(block, Findings):
         return "\n".join(
-            f"- {inline(Name(owner)) + ': ' if owner else ''}**{inline(finding.id)}**{f' ({gain})' if gain else ''}. "
-            f"{inline(finding.message)} {inline(finding.remedy)}"
-            + (f" At {inline(place)}{f': {inline(code)}' if code else '.'}" if place else "")
+            f"- {_inline(Name(owner)) + ': ' if owner else ''}**{_inline(finding.id)}**{f' ({gain})' if gain else ''}. "
+            f"{_inline(finding.message)} {_inline(finding.remedy)}"
+            + (f" At {_inline(place)}{f': {_inline(code)}' if code else '.'}" if place else "")
             for owner, finding, gain, place, code in block.items
         )
     if isinstance(block, Table):
         lines = [
-            [inline(column) for column in block.columns],
+            [_inline(column) for column in block.columns],
             ["---:" if numeric else "---" for numeric in block.numeric()],
-            *([inline(cell.text) for cell in row] for row in block.visible()),
+            *([_inline(cell.text) for cell in row] for row in block.visible()),
         ]
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-        return f"{inline(block.title)}:\n\n{table}" if block.title else table
+        return f"{_inline(block.title)}:\n\n{table}" if block.title else table
     if isinstance(block, Chart | BarChart):
-        return f"![{inline(block.title)}]({PLOTS}/{block.name}.svg)"
+        return f"![{_inline(block.title)}]({PLOTS}/{block.name}.svg)"
     return ""

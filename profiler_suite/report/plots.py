@@ -6,6 +6,7 @@ import logging
 import math
 import textwrap
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
@@ -20,7 +21,8 @@ from profiler_suite import text
 from profiler_suite.report.blocks import PHASE_COLOURS, Bar, BarChart, Chart, Report
 
 INK = "#7d8590"
-WIDE, NARROW = 9.0, 4.0  # inches
+WIDE = 9.0  # inches
+NARROW = 4.0
 CHARACTER_IN = 0.082
 BOLD_CHARACTER_IN = 0.096
 LINE_IN = 0.18
@@ -51,7 +53,8 @@ logging.getLogger("matplotlib").setLevel(logging.ERROR)
 
 
 def render_charts(report: Report, width_in: float = WIDE) -> dict[str, str]:
-    return {chart.name: _render(chart, width_in) for chart in report.charts()}
+    """Return the SVG of each of a report's charts, by its name."""
+    return {block.name: _render(block, width_in) for block in report.blocks() if isinstance(block, Chart | BarChart)}
 
 
 def _render(chart: Chart | BarChart, width_in: float) -> str:
@@ -80,17 +83,18 @@ def _wrapped(label: str, width_in: float) -> str:
 
 def _log_ticks(axis: Axis, low: float, high: float, is_narrow: bool = False) -> None:
     decades = math.log10(high / low)
-    usual = (1, 3) if is_narrow and decades > 1.4 else (1, 2, 5)
-    steps = (
-        (1,) if decades > 2.2 else usual if decades > 0.7 else (1, 1.5, 2, 3, 4, 6, 8) if is_narrow else range(1, 10)
-    )
+    steps: Sequence[float] = (1, 1.5, 2, 3, 4, 6, 8) if is_narrow else range(1, 10)
+    if decades > 2.2:
+        steps = (1,)
+    elif decades > 0.7:
+        steps = (1, 3) if is_narrow and decades > 1.4 else (1, 2, 5)
     axis.set_major_locator(LogLocator(subs=steps, numticks=5 if is_narrow and steps == (1,) else 12))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     axis.set_minor_locator(NullLocator())
 
 
 def _bars(chart: BarChart, width_in: float, top_in: float) -> Figure:
-    """In a narrow figure each label stands above its bar, and the phases go below the times."""
+    """Draw a bar chart. In a narrow figure each label stands above its bar, and the phases go below the times."""
     bars = chart.bars[-MAX_BARS:]
     is_narrow = width_in < WIDE
     groups = len(bars[0].values)
@@ -134,7 +138,7 @@ def _bars(chart: BarChart, width_in: float, top_in: float) -> Figure:
 
 
 def _range_of(chart: BarChart, bars: list[Bar], room: float) -> tuple[float, float]:
-    """`room` is the share of it that is added for the figures beside the bars."""
+    """Return the ends of the axis. `room` is the share of it that is added for the figures beside the bars."""
     ends = [end for bar in bars for interval in bar.intervals for end in interval or ()]
     positive = [value for value in (*(v for bar in bars for v in bar.values), *ends, *(chart.band or ())) if value > 0]
     low = min(positive) / (1.15 if chart.band else 3)
@@ -143,7 +147,8 @@ def _range_of(chart: BarChart, bars: list[Bar], room: float) -> tuple[float, flo
 
 def _name_rows(axes: Axes, bars: list[Bar], is_narrow: bool) -> None:
     axes.set_ylim(len(bars) - 0.5, -0.75 if is_narrow else -0.5)
-    axes.set_yticks(*(([], []) if is_narrow else (range(len(bars)), [_label(bar.label) for bar in bars])))
+    labels = [] if is_narrow else [_label(bar.label) for bar in bars]
+    axes.set_yticks(range(len(labels)), labels)
     axes.tick_params(axis="y", length=0)
     for row, bar in enumerate(bars if is_narrow else ()):
         axes.text(0.01, row - 0.3, _label(bar.label, 42), transform=axes.get_yaxis_transform(), va="bottom", fontsize=9)
@@ -187,11 +192,11 @@ def _phase_shares(axes: Axes, rows: list[dict[str, float]], thickness: float) ->
 
 
 def _lines(chart: Chart, width_in: float, top_in: float) -> Figure:
-    """The legend stands beside the plot, or in a narrow figure below it."""
+    """Draw a chart of lines. The legend stands beside it, or in a narrow figure below it."""
     is_narrow = width_in < WIDE
     x_label = _wrapped(_label(chart.x_label, 70), width_in - 1)
     # The space is there because matplotlib hides a label that starts with an underscore.
-    labels = [" " + "\n ".join(textwrap.wrap(_label(one.label, 90), 42 if is_narrow else 30)) for one in chart.series]
+    labels = [" " + "\n ".join(textwrap.wrap(_label(line.label, 90), 42 if is_narrow else 30)) for line in chart.series]
     labels = [label for label in labels if label.strip()][:MAX_LEGEND_ENTRIES]
     legend_in = sum(0.06 + 0.15 * (1 + label.count("\n")) for label in labels) + 0.15
     bottom_in = 0.55 + LINE_IN * x_label.count("\n") + legend_in * is_narrow
@@ -206,14 +211,14 @@ def _lines(chart: Chart, width_in: float, top_in: float) -> Figure:
         ylabel=chart.y_label,
     )
     styles = zip(itertools.cycle(SERIES_COLOURS), itertools.cycle(MARKERS))
-    looks: dict[str, tuple[str, str]] = {}
+    styles_by_label: dict[str, tuple[str, str]] = {}
     handles = []
     for series in chart.series:
         is_borrowed = series.colour_of or series.style == "guide"
-        colour, marker = looks.get(series.colour_of or "", (INK, "")) if is_borrowed else next(styles)
+        colour, marker = styles_by_label.get(series.colour_of or "", (INK, "")) if is_borrowed else next(styles)
         if series.label:
-            looks[series.label] = colour, marker
-        (line,) = axes.plot(
+            styles_by_label[series.label] = colour, marker
+        (handle,) = axes.plot(
             series.x,
             series.y,
             color=colour,
@@ -223,7 +228,7 @@ def _lines(chart: Chart, width_in: float, top_in: float) -> Figure:
             markersize=5,
         )
         if series.label:
-            handles.append(line)
+            handles.append(handle)
     axes.margins(0.03 if chart.linear_x and not chart.x_ticks else 0.1, 0.12)
     axes.grid(axis="y")
     if chart.linear_y:
@@ -239,7 +244,7 @@ def _lines(chart: Chart, width_in: float, top_in: float) -> Figure:
         axes.xaxis.set_minor_locator(NullLocator())
     elif chart.linear_x:
         axes.xaxis.set_major_locator(
-            MaxNLocator(5 if is_narrow else 10, integer=all(x == int(x) for one in chart.series for x in one.x))
+            MaxNLocator(5 if is_narrow else 10, integer=all(x == int(x) for line in chart.series for x in line.x))
         )
     else:
         _log_ticks(axes.xaxis, *axes.get_xlim(), is_narrow)

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from profiler_suite.report.blocks import PHASE_COLOURS, Block, Code, Findings, Paragraph, Report, Table, spans
+from profiler_suite.report.blocks import PHASE_COLOURS, Block, Cell, Code, Findings, Paragraph, Report, Table, spans
 from profiler_suite.text import printable, shorten
 
 PIPE_WIDTH = 132
@@ -15,6 +15,7 @@ _TONES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
 
 
 def make_console(stderr: bool = False) -> Console:
+    """Return a console that reads no markup, and is wide when it writes to a pipe."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = max(console.width, PIPE_WIDTH)
@@ -27,6 +28,7 @@ def _text(content: str, style: str = "") -> Text:
 
 
 def print_report(report: Report, console: Console) -> None:
+    """Print the parts of a report that are meant for the terminal."""
     console.print(_text(report.answer, _TONES.get(report.tone, "bold")))
     _print_list(console, [_text(point) for point in report.points])
     for section in report.sections:
@@ -72,8 +74,14 @@ def _print_block(console: Console, block: Block) -> None:
         console.print(_table(block, console.width))
 
 
+def _cell(cell: Cell) -> Text:
+    """Return a cell's text, in its phase's colour unless that is meant for a bar."""
+    return _text(cell.text, "" if cell.bar else PHASE_COLOURS.get(cell.phase or "", ""))
+
+
 def _table(block: Table, width: int) -> RichTable:
-    rows = [[_text(c.text, PHASE_COLOURS.get(c.phase or "", "") * (not c.bar)) for c in row] for row in block.visible()]
+    """Lay out a table, without the expendable columns that do not fit."""
+    rows = [list(map(_cell, row)) for row in block.visible()]
     widths = {name: max(len(name), *(row[n].cell_len for row in rows)) + 2 for n, name in enumerate(block.columns)}
     for name in block.expendable:
         if sum(widths.values()) - 2 > width:

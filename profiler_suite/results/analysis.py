@@ -24,6 +24,8 @@ RolesFrom = Literal["modules", "names", "shapes"]
 
 
 class Sample(Struct, array_like=True):
+    """One timed step."""
+
     step: int
     ms: float
     refresh: bool
@@ -32,6 +34,7 @@ class Sample(Struct, array_like=True):
     due: tuple[int, ...] = ()  # the schedules that refreshed at this step, by position
 
     def ms_of(self, part: int) -> float:
+        """Return the time of one part of a split optimizer, or the whole time of any other."""
         return self.part_ms[part] if self.part_ms else self.ms
 
 
@@ -73,7 +76,7 @@ class Parameter(Struct, kw_only=True):
     is_stack: bool = False  # of matrices along its leading axes, as fused experts are
 
     def matrices(self) -> tuple[tuple[int, ...], int]:
-        """The shape and number of the matrices in one tensor. A convolution's kernel is one, with a row a filter."""
+        """Return the shape and number of a tensor's matrices. A convolution's kernel is one, with a row a filter."""
         if len(self.shape) <= 2:
             return self.shape, 1
         if self.is_stack:
@@ -89,6 +92,8 @@ class Parameter(Struct, kw_only=True):
 
 
 class ParameterCost(Struct, kw_only=True):
+    """The time and state that are attributed to a parameter."""
+
     name: str
     shape: tuple[int, ...]
     count: int = 1
@@ -122,6 +127,8 @@ class Refresh(Struct, kw_only=True):
 
 
 class OptimizerResult(Breakdown, kw_only=True):
+    """All that `analyze` measured and found for one optimizer."""
+
     name: str
     status: Status
     error: str | None = None
@@ -147,6 +154,8 @@ class OptimizerResult(Breakdown, kw_only=True):
 
 
 class Analysis(Document, kw_only=True, tag="analyze"):
+    """The result of `analyze`."""
+
     optimizers: list[OptimizerResult]
     config: Config
     environment: Environment

@@ -17,6 +17,8 @@ Status = Literal["ok", "failed", "invalid"]
 
 
 class Finding(Struct, kw_only=True):
+    """A cause of cost, or a reason to distrust a figure, with its remedy."""
+
     id: str
     message: str
     remedy: str
@@ -30,12 +32,14 @@ class Finding(Struct, kw_only=True):
 
 
 class Ceilings(Struct, kw_only=True):
+    """The highest rates that a machine reaches."""
+
     matmul_gflops: dict[str, float] = {}  # by dtype
     memory_gbps: float | None = None
     cache_gbps: float | None = None
 
     def with_tf32(self) -> "Ceilings":
-        """For an optimizer whose float32 products run in TF32. Where that was not measured, they have no ceiling."""
+        """Return the ceilings for float32 products that run in TF32. If that was not measured, they have none."""
         gflops = {dtype: peak for dtype, peak in self.matmul_gflops.items() if dtype != "float32"}
         return msgspec.structs.replace(
             self, matmul_gflops=gflops | ({"float32": gflops[TF32]} if TF32 in gflops else {})
@@ -66,11 +70,13 @@ class OpInputs(Struct, kw_only=True):
 
     @property
     def signature(self) -> str:
-        """Tells these calls from the op's others. The shapes themselves are lists, which cannot be keys."""
+        """A key that tells these calls from the op's others, since the shapes themselves are lists."""
         return repr((self.dims, self.types))
 
 
 class Op(Struct, kw_only=True):
+    """One op's cost in an amortized step."""
+
     name: str
     calls: float
     self_ms: float
@@ -83,12 +89,16 @@ class Op(Struct, kw_only=True):
 
 
 class Phase(Struct, kw_only=True):
+    """A named part of a step, such as the refresh."""
+
     name: str
     ms: float
     share: float
 
 
 class Wait(Struct, kw_only=True):
+    """The calls of one op in which the host waits for the device."""
+
     op: str
     calls: float
     ms: float
@@ -115,7 +125,7 @@ class Line(Struct, kw_only=True):
 
     @property
     def is_entry(self) -> bool:
-        """A function's first line holds only the cost of being called, so there is nothing to change in it."""
+        """Whether it is a function's first line, which holds only the cost of being called."""
         return (self.code or "").startswith(("@", "def "))
 
 
@@ -154,17 +164,19 @@ class Breakdown(Struct, kw_only=True):
 
     @property
     def adds_up(self) -> bool:
-        """To the timed step."""
+        """Whether its ops add up to the timed step."""
         remainder_ms = self.remainder_ms
         return remainder_ms is not None and abs(remainder_ms) <= MAX_REMAINDER * (self.ranked_ms + remainder_ms)
 
     @property
     def is_unreconciled(self) -> bool:
-        """Held against a timed step, and found to differ. A device's remainder is only its idle time."""
+        """Whether its ops differ from a timed step. A device's remainder is only its idle time."""
         return self.ranked_by == "cpu" and self.remainder_ms is not None and not self.adds_up
 
 
 class Timing(Struct, kw_only=True):
+    """An optimizer's step times, without a profiler."""
+
     plain_ms: float
     refresh_ms: float | None
     amortized_ms: float
@@ -175,12 +187,16 @@ class Timing(Struct, kw_only=True):
 
 
 class Memory(Struct, kw_only=True):
+    """An optimizer's memory."""
+
     state_bytes: int
     peak_bytes: int | None = None  # state, work buffers and temporaries; not parameters or gradients
     allocations: float | None = None  # per amortized step
 
 
 class Difference(Struct, kw_only=True):
+    """Where two optimizers' updates first differ."""
+
     step: int
     tensor: str
 
@@ -195,9 +211,9 @@ class Sameness(Struct, kw_only=True):
     steps_compared: int | None = None
     results_note: str | None = None
 
-    def take_sameness(self, found: "Sameness") -> None:
+    def take_sameness(self, source: "Sameness") -> None:
         for name in Sameness.__struct_fields__:
-            setattr(self, name, getattr(found, name))
+            setattr(self, name, getattr(source, name))
 
 
 class PartResult(Struct, kw_only=True):
@@ -215,6 +231,8 @@ class PartResult(Struct, kw_only=True):
 
 
 class Environment(Struct, kw_only=True):
+    """The machine and the software that were measured."""
+
     profsuite: str
     python: str
     torch: str

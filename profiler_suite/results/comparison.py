@@ -39,6 +39,8 @@ class StepChange(Struct, kw_only=True):
 
 
 class OptimizerComparison(Sameness, kw_only=True):
+    """One optimizer on both sides, with its verdict."""
+
     name: str
     verdict: Verdict
     time_ratio: float | None = None
@@ -58,6 +60,8 @@ class OptimizerComparison(Sameness, kw_only=True):
 
 
 class Comparison(Document, kw_only=True, tag="compare"):
+    """The result of `compare`."""
+
     verdict: Verdict | None  # None for two trace files
     base: str
     new: str
@@ -75,4 +79,6 @@ class Comparison(Document, kw_only=True, tag="compare"):
 
 
 class Gate(Comparison, kw_only=True, tag="gate"):
+    """The result of `gate`."""
+
     imported: dict[str, list[str]] = {}  # for each side, the files it imported from its own tree

@@ -11,7 +11,7 @@ Shard = Literal["none", "state", "all"]  # what the ranks divide, as in DDP, ZeR
 
 
 class RankMemory(Struct, kw_only=True):
-    """Of the fullest rank."""
+    """The memory of the fullest rank."""
 
     parameter_bytes: int
     gradient_bytes: int
@@ -28,6 +28,8 @@ class RankMemory(Struct, kw_only=True):
 
 
 class BlockCost(Struct, kw_only=True):
+    """The cost of all the blocks of one shape."""
+
     shape: tuple[int, ...]
     count: int
     measured: int
@@ -37,6 +39,8 @@ class BlockCost(Struct, kw_only=True):
 
 
 class RankEstimate(Struct, kw_only=True):
+    """An optimizer's cost when its blocks are spread over ranks."""
+
     ranks: int
     slowest_ms: float
     slowest_state_bytes: int
@@ -45,6 +49,8 @@ class RankEstimate(Struct, kw_only=True):
 
 
 class OptimizerEstimate(Struct, kw_only=True):
+    """One optimizer's estimated time and memory, and whether it fits."""
+
     name: str
     status: Status = "ok"
     error: str | None = None
@@ -68,6 +74,8 @@ class OptimizerEstimate(Struct, kw_only=True):
 
 
 class Estimate(Document, kw_only=True, tag="estimate"):
+    """The result of `estimate`."""
+
     optimizers: list[OptimizerEstimate]
     config: Config
     environment: Environment

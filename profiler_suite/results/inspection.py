@@ -25,6 +25,8 @@ IdleCause = Literal[
 
 
 class TraceOp(Struct, kw_only=True):
+    """All the calls of one op, scope or runtime function in a trace."""
+
     name: str
     calls: int
     self_cpu_us: float
@@ -36,24 +38,32 @@ class TraceOp(Struct, kw_only=True):
 
 
 class Kernel(Struct, kw_only=True):
+    """All the calls of one kernel, copy or memset."""
+
     name: str
     calls: int
     total_us: float
 
 
 class DeviceUse(Struct, kw_only=True):
+    """How long a device was busy and idle."""
+
     device: str
     busy_us: float
     idle_us: float
 
 
 class Allocations(Struct, kw_only=True):
+    """The memory that one op allocated."""
+
     op: str
     calls: int
     bytes: int
 
 
 class MemoryUse(Struct, kw_only=True):
+    """The memory that was allocated on one device."""
+
     device: str
     peak_bytes: int  # above what was allocated when the recording began
     peak_total_bytes: int | None = None  # as a device's allocator counted
@@ -61,12 +71,16 @@ class MemoryUse(Struct, kw_only=True):
 
 
 class Step(Struct, kw_only=True):
+    """One profiled step of the training loop."""
+
     name: str
     total_cpu_us: float
     device_us: float
 
 
 class IdleSource(Struct, kw_only=True):
+    """What the host was doing while a device was idle."""
+
     place: str  # where the host was
     us: float
     op: str | None = None
@@ -74,6 +88,8 @@ class IdleSource(Struct, kw_only=True):
 
 
 class IdleTime(Struct, kw_only=True):
+    """A device's idle time that has one cause."""
+
     cause: IdleCause
     us: float
     sources: list[IdleSource] = []  # the largest
@@ -107,7 +123,7 @@ class StepSplit(Struct, kw_only=True):
 
 
 class NearbyWait(Wait, kw_only=True):
-    """For each call of the optimizer."""
+    """A wait for the device just outside an optimizer, for each of its calls."""
 
     reason: str
     idle_ms: float = 0.0  # the device's idle time that follows from it
@@ -135,6 +151,8 @@ class OptimizerStep(Breakdown, kw_only=True):
 
 
 class RestPart(Struct, kw_only=True):
+    """A named part of a longer time."""
+
     name: str
     ms: float
 
@@ -161,6 +179,8 @@ class TrainingTimes(Struct, kw_only=True):
 
 
 class TraceResult(Struct, kw_only=True):
+    """All that was found in one trace."""
+
     path: str
     rank: int | None = None
     world_size: int | None = None
@@ -196,7 +216,7 @@ class TraceResult(Struct, kw_only=True):
         return [ms for _, ms in self.numbered_step_times()]
 
     def numbered_step_times(self) -> list[tuple[int, float]]:
-        """The unprofiled optimizer steps where a script was timed, else the profiled steps."""
+        """Return each step's number and time: of a script's unprofiled optimizer steps, or else the profiled steps."""
         if self.training is None:
             return list(enumerate((step.total_cpu_us / 1000 for step in self.steps), 1))
         steps = self.training.sample_steps or itertools.count(1)
@@ -204,7 +224,7 @@ class TraceResult(Struct, kw_only=True):
 
 
 class RankRow(Struct, kw_only=True):
-    """Times are per step, or for the whole recording where a rank has no steps."""
+    """One rank's times: per step, or for the whole recording where it has no steps."""
 
     rank: int
     path: str
@@ -231,6 +251,8 @@ class MatchedCollective(Struct, kw_only=True):
 
 
 class Inspection(Document, kw_only=True, tag="inspect"):
+    """The result of `inspect`."""
+
     traces: list[TraceResult]
     ranks: list[RankRow] = []
     slowest_rank: int | None = None

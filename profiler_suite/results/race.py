@@ -15,12 +15,16 @@ Curve = list[tuple[int, float]]  # loss by step
 
 
 class TextFacts(Struct, kw_only=True):
+    """The text that a race trained on."""
+
     sha256: str
     bytes: int
     is_cut: bool = False
 
 
 class TrialPlan(Struct, kw_only=True, frozen=True):
+    """What one training run is to do."""
+
     stage: Stage
     scale: float  # on every learning rate, as the config has it
     seed: int
@@ -48,6 +52,8 @@ class RaceTrial(Struct, kw_only=True, omit_defaults=True):
 
 
 class LargestCost(Struct, kw_only=True):
+    """The largest cost in an optimizer's step, and its speedup if that were free."""
+
     name: str
     kind: Literal["phase", "op", "outside"]
     ms: float
@@ -55,6 +61,8 @@ class LargestCost(Struct, kw_only=True):
 
 
 class Racer(Struct, kw_only=True):
+    """How one optimizer did in a race."""
+
     name: str
     verdict: RaceVerdict = "inconclusive"
     error: str | None = None
@@ -92,6 +100,8 @@ class Choice(Struct, kw_only=True):
 
 
 class Race(Document, kw_only=True, tag="race"):
+    """The result of `race`."""
+
     baseline: str
     target_loss: float | None = None
     optimizers: list[Racer] = []
@@ -112,4 +122,5 @@ class Race(Document, kw_only=True, tag="race"):
     notes: list[str] = []
 
     def trials_of(self, name: str, *stages: Stage) -> list[RaceTrial]:
+        """Return one optimizer's trials in the given stages."""
         return [trial for trial in self.trials if trial.optimizer == name and trial.plan.stage in stages]

@@ -9,6 +9,8 @@ from profiler_suite.results.common import Document, Memory, Status, Timing
 
 
 class SweepRow(Struct, kw_only=True):
+    """One optimizer at one point."""
+
     values: dict[str, Any]
     optimizer: str
     status: Status
@@ -37,6 +39,8 @@ class Trend(Struct, kw_only=True):
 
 
 class Sweep(Document, kw_only=True, tag="sweep"):
+    """The result of `sweep`."""
+
     has_points: ClassVar[bool] = True
 
     config: Config

@@ -75,12 +75,12 @@ def test_the_report_fits_a_phone_and_follows_the_colour_scheme(page, logs):
 
 
 CUT_OFF = """[...document.querySelectorAll("td, th, svg, svg text, canvas, pre, .source")]
-  .filter((one) => one.checkVisibility())
-  .filter((one) => {
-    const [box, frame] = [one, one.closest("svg") ?? document.body].map((part) => part.getBoundingClientRect());
+  .filter((node) => node.checkVisibility())
+  .filter((node) => {
+    const [box, frame] = [node, node.closest("svg") ?? document.body].map((part) => part.getBoundingClientRect());
     return box.width && (box.right > Math.min(innerWidth, frame.right) + 2 || box.left < frame.left - 2);
   })
-  .map((one) => one.textContent.slice(0, 60))"""
+  .map((node) => node.textContent.slice(0, 60))"""
 
 
 @pytest.mark.parametrize("width", [390, 800])

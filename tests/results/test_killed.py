@@ -86,7 +86,8 @@ def out(earlier, tmp_path):
 @pytest.mark.parametrize("name", ["analyze", "inspect"])
 def test_between_any_two_changes_to_the_folder(name, out, cli, tmp_path, monkeypatch):
     """A copy at each moment is what a kill would leave."""
-    old, moments = visible(out), []
+    old = visible(out)
+    moments = []
     with monkeypatch.context() as patch:
         for change in (os.replace, os.rename, os.unlink, os.rmdir):
 
@@ -102,16 +103,17 @@ def test_between_any_two_changes_to_the_folder(name, out, cli, tmp_path, monkeyp
     assert not list(out.glob(".*"))
     for folder in moments:
         store.load(folder)
-    found = [[old, new].index(visible(folder)) for folder in moments]
-    assert found == sorted(found)
-    assert min(found.count(0), found.count(1)) > 3
+    states = [[old, new].index(visible(folder)) for folder in moments]
+    assert states == sorted(states)
+    assert min(states.count(0), states.count(1)) > 3
 
 
 @pytest.mark.heavy
 @pytest.mark.skipif(os.name == "nt", reason="needs process groups")
 @pytest.mark.parametrize("name", COMMANDS)
 def test_at_random_moments(name, out, earlier, tmp_path):
-    chance, old = random.Random(name), visible(earlier)
+    chance = random.Random(name)
+    old = visible(earlier)
 
     def start(folder):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -119,20 +121,22 @@ def test_at_random_moments(name, out, earlier, tmp_path):
 
     began = time.monotonic()
     assert start(out).wait() == 0
-    seconds, new = time.monotonic() - began, visible(out)
+    seconds = time.monotonic() - began
+    new = visible(out)
     for trial, kill in enumerate((signal.SIGKILL, signal.SIGKILL, signal.SIGTERM)):
         folder = shutil.copytree(earlier, tmp_path / f"trial{trial}")
         with start(folder) as process:
             time.sleep(seconds * chance.uniform(0.5, 1))  # before that, it is importing
             os.killpg(process.pid, kill)
-        document, found = store.load(folder), visible(folder)
-        if found != old:
+        document = store.load(folder)
+        left = visible(folder)
+        if left != old:
             assert not getattr(document, "interrupted", False)
-            assert lasting_names(found) == lasting_names(new)
+            assert lasting_names(left) == lasting_names(new)
             assert all(
-                (folder / plot).exists() for plot in re.findall(r"plots/.*svg", found[Path("report.md")].decode())
+                (folder / plot).exists() for plot in re.findall(r"plots/.*svg", left[Path("report.md")].decode())
             )
-            assert not [file for file in old if found.get(file) == old[file] and file.name.startswith("report")]
+            assert not [file for file in old if left.get(file) == old[file] and file.name.startswith("report")]
 
 
 def test_an_interrupted_run_stays_beside_a_finished_one_until_the_next(out, cli, monkeypatch):

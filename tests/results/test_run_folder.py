@@ -5,10 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import (
-    DATA,
-    write_config,
-)
+from helpers import DATA, write_config
 
 from profiler_suite import InputError
 from profiler_suite.files import write_file

@@ -1,6 +1,8 @@
+"""The command line of `analyze`."""
+
 import click
 
-from profiler_suite.commands.options import config_options, open_config, output_options, top_k_option
+from profiler_suite.commands.options import ConfigOptions, config_options, output_options, top_k_option
 
 
 @click.command("analyze")
@@ -8,17 +10,7 @@ from profiler_suite.commands.options import config_options, open_config, output_
 @top_k_option()
 @click.option("--verify", is_flag=True, help="Measure each remedy that is a setting, in turns with the original.")
 @output_options("a new traces/NAME-TIME")
-def command(
-    config: str,
-    only: tuple[str, ...],
-    device: str | None,
-    settings: tuple[str, ...],
-    top_k: int | None,
-    verify: bool,
-    out: str | None,
-    force: bool,
-    as_json: bool,
-) -> int:
+def command(config: ConfigOptions, top_k: int | None, verify: bool, out: str | None, force: bool, as_json: bool) -> int:
     """Time, profile, rank and diagnose each optimizer.
 
     \b
@@ -27,8 +19,8 @@ def command(
       profsuite analyze --config shampoo.yaml --only root_inverse_shampoo --verify
       profsuite analyze --config many-small.yaml --set defaults.batch_blocks=false
     """
-    source, overrides = open_config(config, device, settings)
-    resolved = source.resolve(overrides | ({"top_k": top_k} if top_k else {}), only)
+    source, overrides = config.open()
+    resolved = source.resolve(overrides | ({"top_k": top_k} if top_k else {}), config.only)
 
     from profiler_suite.measure.worker_process import start_fork_server
 

@@ -4,7 +4,7 @@ from profiler_suite import text
 from profiler_suite.analysis.findings.settings import as_yaml
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section
-from profiler_suite.report.sections import tables as common
+from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import Owned, cause_sentence, findings_block
 from profiler_suite.report.sections.results_check import results_cell, results_phrase
 from profiler_suite.report.sections.source_lines import lines_blocks
@@ -19,17 +19,19 @@ MAX_REFRESHES = 6
 
 
 def analysis_report(run: Analysis, timelines: Timelines) -> Report:
-    measured = sorted(((o, o.time) for o in run.optimizers if o.time), key=lambda pair: pair[1].amortized_ms)
+    """Return the report: the costliest optimizer first in words, and the cheapest first in tables."""
+    measured = [(result, result.time) for result in run.optimizers if result.time]
+    measured.sort(key=lambda pair: pair[1].amortized_ms)
     broken = [result for result in run.optimizers if result.time is None]
     points = [
         f"{text.code(result.name)} {_cost(measured, timing)} {cause_sentence(result, result.findings)}"
         for result, timing in reversed(measured)
     ]
-    points += [f"{text.code(r.name)} {'failed' if r.status == 'failed' else 'is invalid'}: {r.error}" for r in broken]
+    points += [f"{text.code(result.name)} {tables.failure(result.status, result.error)}" for result in broken]
     if run.interrupted:
         points.insert(0, "The run was interrupted; this is what had been measured.")
     if not run.took_turns:
-        or_mode = ", or the GPU takes one process at a time" * (run.environment.device != "cpu")
+        or_mode = ", or the GPU takes one process at a time" if run.environment.device != "cpu" else ""
         points.append(
             f"The optimizers did not fit in memory together{or_mode}, so they ran one after another, not in turns."
         )
@@ -38,15 +40,16 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
             f"Products of float32 ran in TF32, and are held against its ceiling, in {text.listed(with_tf32)}."
         )
     points += run.notes
-    phases = common.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in measured])
+    phases = tables.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in measured])
+    findings = [Owned(result.name, result.findings, result.lines) for result in run.optimizers]
     sections = [
-        Section("Findings", [findings_block([Owned(o.name, o.findings, o.lines) for o in run.optimizers])]),
+        Section("Findings", [findings_block(findings)]),
         Section("Measured advice", _advice(run), is_overview=True),
         Section("Comparison", [_summary(run, measured), _batching(run), phases], is_overview=True),
         Section("Parts", parts_blocks([(result.name, result.parts) for result, _ in measured])),
         *(Section(Name(result.name), _details(run, result, timing, timelines)) for result, timing in measured[::-1]),
-        Section("Over the run", _detail_charts(run, measured), in_terminal=False),
-        Section("Environment", [common.environment_table(run.environment, run.ceilings)], in_terminal=False),
+        Section("Over the run", _detail_charts(run, [result for result, _ in measured]), in_terminal=False),
+        Section("Environment", [tables.environment_table(run.environment, run.ceilings)], in_terminal=False),
         Section("Method", _method(run), in_terminal=False),
     ]
     title = f"Optimizer step cost: {text.code(run.config.name)}"
@@ -56,9 +59,10 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
 def _answer(run: Analysis, measured: Measured) -> str:
     if not measured:
         return "No optimizer could be measured."
-    (cheapest, least) = measured[0]
-    (costliest, most) = measured[-1]
-    elements, tensors = sum(p.elements for p in run.parameters), sum(p.count for p in run.parameters)
+    cheapest, least = measured[0]
+    costliest, most = measured[-1]
+    elements = sum(parameter.elements for parameter in run.parameters)
+    tensors = sum(parameter.count for parameter in run.parameters)
     setting = f"On {elements:,} parameters in {text.plural(tensors, 'tensor')} ({run.environment.device}), a step"
     first = f"{text.duration(least.amortized_ms)} with {text.code(cheapest.name)}"
     if len(measured) == 1:
@@ -71,32 +75,34 @@ def _cost(measured: Measured, timing: Timing) -> str:
     cost = f"takes {text.duration(timing.amortized_ms)}"
     if timing is least:
         return f"{cost}, the cheapest." if len(measured) > 1 else f"{cost}."
-    doubt = ", within the noise" if timing.amortized_ci_ms[0] <= least.amortized_ci_ms[1] else ""
-    return f"{cost}, {text.times(timing.amortized_ms / least.amortized_ms)} the cheapest{doubt}."
+    caveat = ", within the noise" if timing.amortized_ci_ms[0] <= least.amortized_ci_ms[1] else ""
+    return f"{cost}, {text.times(timing.amortized_ms / least.amortized_ms)} the cheapest{caveat}."
 
 
 def _summary(run: Analysis, measured: Measured) -> blocks.Table:
     columns = ["Optimizer", "Amortized", "95% interval", "Plain", "Refresh", "Period", "State", "Peak"]
-    has_model = any(result.training_step_share is not None for result, _ in measured)
-    on_gpu = run.environment.device != "cpu"
     rows: list[Row] = [
         [
             Name(result.name),
             time_cell(timing.amortized_ms),
-            Cell(common.interval(timing), timing.amortized_ci_ms[0]),
+            Cell(tables.interval(timing), timing.amortized_ci_ms[0]),
             time_cell(timing.plain_ms),
             time_cell(timing.refresh_ms),
-            common.count_cell(result.period or 1),
+            tables.count_cell(result.period or 1),
             size_cell(result.memory.state_bytes if result.memory else None),
             size_cell(result.memory.peak_bytes if result.memory else None),
-            *([share_cell(result.training_step_share)] if has_model else []),
-            *([share_cell(result.gpu_utilization)] if on_gpu else []),
+            share_cell(result.training_step_share),
+            share_cell(result.gpu_utilization),
         ]
         for result, timing in measured
     ]
     rows += [[Name(result.name), result.status] for result in run.optimizers if result.time is None]
-    columns += ["Of training step"] * has_model + ["GPU busy"] * on_gpu
-    return blocks.Table("", columns, rows, expendable=common.TIMES_EXPENDABLE)
+    optional = {
+        "Of training step": any(result.training_step_share is not None for result, _ in measured),
+        "GPU busy": run.environment.device != "cpu",
+    }
+    expendable = "Period", "95% interval", "Peak", "Of training step"
+    return blocks.Table("", [*columns, *optional], rows, expendable=expendable, only_if=optional)
 
 
 def _batching(run: Analysis) -> Paragraph:
@@ -111,17 +117,18 @@ def _batching(run: Analysis) -> Paragraph:
     )
 
 
-def _detail_charts(run: Analysis, measured: Measured) -> list[Block]:
-    steps = [
-        blocks.Series(r.name, *common.thinned(list(enumerate((s.ms for turn in r.turns for s in turn.samples), 1))))
-        for r, _ in measured
-    ]
-    sizes = [(r.name, [r.memory.state_bytes, r.memory.peak_bytes or 0]) for r, _ in measured if r.memory]
-    memory = [Bar(name, [n / 1e6 for n in both], [text.size(n) for n in both]) for name, both in sizes if any(both)]
+def _detail_charts(run: Analysis, results: list[OptimizerResult]) -> list[Block]:
+    steps = []
+    memory = []
+    for result in results:
+        times_ms = (sample.ms for turn in result.turns for sample in turn.samples)
+        steps.append(blocks.Series(result.name, *tables.thinned(list(enumerate(times_ms, 1)))))
+        if result.memory and any(sizes := [result.memory.state_bytes, result.memory.peak_bytes or 0]):
+            memory.append(Bar(result.name, [size / 1e6 for size in sizes], list(map(text.size, sizes))))
     return [
         Chart("steps", "Every timed step; the spikes are refreshes", "timed step", "ms", steps, linear_x=True),
         BarChart("memory", "The optimizer's memory", "MB", memory, ["state", "peak"]),
-        common.roofline_chart([(r.name, r.ops) for r, _ in measured], run.ceilings, run.parameters[0].dtype),
+        tables.roofline_chart([(result.name, result.ops) for result in results], run.ceilings, run.parameters[0].dtype),
     ]
 
 
@@ -142,11 +149,11 @@ def _details(run: Analysis, result: OptimizerResult, timing: Timing, timelines: 
         basis = "by blocks in a built-in, and otherwise by matching shapes"
     columns = ["Parameter", "Shape", "Time", "State"]
     return [
-        *(Paragraph(common.sentence(warning), warning=True) for warning in result.warnings),
+        *(Paragraph(tables.sentence(warning), warning=True) for warning in result.warnings),
         Paragraph(_several_refreshes(result, timing)),
         Paragraph(_facts(result, timing), in_terminal=result.batch_blocks is None),
-        common.phases_table(result),
-        common.ops_table(result, top_k),
+        tables.phases_table(result),
+        tables.ops_table(result, top_k),
         *lines_blocks(result, top_k),
         blocks.Table(f"Costliest parameters, attributed {basis}", columns, parameters, top_k, in_terminal=False),
         blocks.Timelines(timelines.get(result.name, [])),
@@ -157,9 +164,9 @@ def _several_refreshes(result: OptimizerResult, timing: Timing) -> str:
     if len(result.refreshes) < 2:
         return ""
     each = [
-        f"{text.duration(one.extra_ms)} every {one.period:,} steps{'' if one.regular else ' on average'}"
-        + (f" in {text.code(one.part)}" if one.part else "")
-        for one in result.refreshes
+        f"{text.duration(refresh.extra_ms)} every {refresh.period:,} steps{'' if refresh.regular else ' on average'}"
+        + (f" in {text.code(refresh.part)}" if refresh.part else "")
+        for refresh in result.refreshes
     ]
     return (
         f"It has {len(each)} refreshes, each weighted by its own period. To a plain step of "
@@ -211,7 +218,7 @@ def _advice(run: Analysis) -> list[Block]:
             " to ".join(map(text.times, trial.speedup_ci)) if trial.speedup_ci else NONE,
             change(trial.state_bytes_change),
             change(trial.peak_bytes_change),
-            results_cell(trial) if _was_compared(trial) else "changed" if trial.changes_results else "the same",
+            _results(trial),
         ]
         for name, trial in trials
     ]
@@ -231,9 +238,11 @@ def _advice(run: Analysis) -> list[Block]:
     return advice
 
 
-def _was_compared(trial: Trial) -> bool:
-    """A run stored by the first release has only what its settings were expected to do."""
-    return bool(trial.same_results is not None or trial.results_note or trial.error)
+def _results(trial: Trial) -> Cell:
+    """Say what comparing the trial's results showed or, without a comparison, what its setting is expected to do."""
+    if trial.same_results is not None or trial.results_note or trial.error:
+        return results_cell(trial)
+    return Cell("changed" if trial.changes_results else "the same")
 
 
 def _how_ops_were_timed(run: Analysis) -> str:

@@ -1,3 +1,5 @@
+"""The command line of `compare`."""
+
 from typing import Any
 
 import click

@@ -3,13 +3,14 @@
 from profiler_suite import text
 from profiler_suite.report.blocks import Name, Report, Row, Section, Table
 from profiler_suite.report.sections.tables import NONE, changes_table, time_cell
-from profiler_suite.results.comparison import Comparison, StepChange
+from profiler_suite.results.comparison import Change, Comparison, StepChange
 from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
 SHOWN_CHANGES = 10
 
 
 def trace_comparison_report(run: Comparison, title: str) -> Report:
+    """Return the report on two traces. Its first sentence is its answer."""
     steps = [*filter(None, [run.step]), *run.optimizer_steps]
     sections = [
         Section("The step, and a call of each optimizer", [_table(steps)], is_overview=True),
@@ -17,21 +18,23 @@ def trace_comparison_report(run: Comparison, title: str) -> Report:
         Section("Ops", [changes_table("", run.ops, SHOWN_CHANGES)], is_overview=True),
         Section("Kernels", [changes_table("", run.kernels, SHOWN_CHANGES, "Kernel")]),
     ]
-    points = [
-        _optimizer_point(step) + f" Take care: {'; '.join(step.caveats)}." * bool(step.caveats)
-        for step in run.optimizer_steps
-    ] + _communication_point(run.step)
-    largest = "No op differs much between the traces."
-    for top in run.ops[:1]:
-        largest = (
-            f"The largest difference in an op: {text.code(top.name)} {top.change}, {_from_to(top.base_ms, top.new_ms)}."
-        )
-    if run.step is None:  # as the first release stored it
-        return Report(title, largest, run.notes, sections)
-    answer = f"The {run.step.name} went {_from_to(run.step.base_ms, run.step.new_ms)}{_change(run.step)}."
     is_unsure = any(step.caveats for step in run.optimizer_steps)
-    answer += " The two recordings may not be alike." * is_unsure
-    return Report(title, answer, [*points, largest, *run.notes], sections, "unsure" if is_unsure else "neutral")
+    points = []
+    if step := run.step:
+        caveat = " The two recordings may not be alike." if is_unsure else ""
+        points.append(f"The {step.name} went {_from_to(step.base_ms, step.new_ms)}{_change(step)}.{caveat}")
+        for call in run.optimizer_steps:
+            points.append(_optimizer_point(call) + (f" Take care: {'; '.join(call.caveats)}." if call.caveats else ""))
+        points += _communication_point(step)
+    points += [_largest_difference(run.ops), *run.notes]
+    return Report(title, points[0], points[1:], sections, "unsure" if is_unsure else "neutral")
+
+
+def _largest_difference(ops: list[Change]) -> str:
+    if not ops:
+        return "No op differs much between the traces."
+    top = ops[0]
+    return f"The largest difference in an op: {text.code(top.name)} {top.change}, {_from_to(top.base_ms, top.new_ms)}."
 
 
 def _from_to(base_ms: float | None, new_ms: float | None) -> str:
@@ -64,8 +67,8 @@ def _optimizer_point(step: StepChange) -> str:
     return f"{point}. But {ms} of work only moved into `step()` ({what}), which is no loss in itself."
 
 
-def _communication_point(step: StepChange | None) -> list[str]:
-    if not (step and step.communication_ms and step.exposed_communication_ms and any(step.communication_ms)):
+def _communication_point(step: StepChange) -> list[str]:
+    if not (step.communication_ms and step.exposed_communication_ms and any(step.communication_ms)):
         return []
     return [
         f"All communication in the {step.name} went {_from_to(*step.communication_ms)}, and the part that compute "

@@ -1,6 +1,8 @@
+"""The command line of `estimate`."""
+
 import click
 
-from profiler_suite.commands.options import config_options, open_config, output_options
+from profiler_suite.commands.options import ConfigOptions, config_options, output_options
 from profiler_suite.errors import FAILED
 
 
@@ -19,10 +21,7 @@ from profiler_suite.errors import FAILED
 @click.option("--memory-only", is_flag=True, help="Skip the timing.")
 @output_options("a new traces/NAME-estimate-TIME")
 def command(
-    config: str,
-    only: tuple[str, ...],
-    device: str | None,
-    settings: tuple[str, ...],
+    config: ConfigOptions,
     vary: tuple[str, ...],
     ranks: int | None,
     shard: str,
@@ -48,9 +47,11 @@ def command(
 
     cluster = checked_cluster(ranks, shard, device_memory)
     destination = Destination(out, force)
-    source, overrides = open_config(config, device, settings)
+    source, overrides = config.open()
     with progress_display() as progress:
-        published = run_estimate(source, parse_vary(vary), overrides, only, cluster, memory_only, destination, progress)
+        published = run_estimate(
+            source, parse_vary(vary), overrides, config.only, cluster, memory_only, destination, progress
+        )
     result = show(published, as_json)
     code = measuring_exit_code(result.optimizers, result.interrupted)
     if not code and not any(optimizer.memory for optimizer in result.optimizers):

@@ -1,8 +1,10 @@
+"""The command line of `gate`."""
+
 from typing import Any
 
 import click
 
-from profiler_suite.commands.options import POSITIVE, config_options, open_config, output_options, verdict_options
+from profiler_suite.commands.options import POSITIVE, ConfigOptions, config_options, output_options, verdict_options
 
 
 @click.command("gate")
@@ -13,10 +15,7 @@ from profiler_suite.commands.options import POSITIVE, config_options, open_confi
 @verdict_options()
 @output_options("nothing is written")
 def command(
-    config: str,
-    only: tuple[str, ...],
-    device: str | None,
-    settings: tuple[str, ...],
+    config: ConfigOptions,
     base: str,
     budget: float,
     strict: bool,
@@ -37,8 +36,8 @@ def command(
     from profiler_suite.commands.output import progress_display, show, verdict_exit_code
     from profiler_suite.report.publish import Destination
 
-    source, overrides = open_config(config, device, settings)
-    resolved = source.resolve(overrides, only)
+    source, overrides = config.open()
+    resolved = source.resolve(overrides, config.only)
     with progress_display() as progress:
         published = run_gate(resolved, base, Limits(**limits), budget, Destination(out, force), progress)
     return verdict_exit_code(show(published, as_json), strict)

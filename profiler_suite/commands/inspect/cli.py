@@ -1,3 +1,5 @@
+"""The command line of `inspect`."""
+
 import click
 
 from profiler_suite.commands.options import POSITIVE, output_options, top_k_option

@@ -5,7 +5,7 @@ from profiler_suite.analysis.events.places import ELSEWHERE
 from profiler_suite.analysis.findings.device_idle import CAUSES
 from profiler_suite.report.blocks import Block, Name, Row, Table
 from profiler_suite.report.sections.source_lines import short_place
-from profiler_suite.report.sections.tables import NONE, count_cell, share_cell, size_cell, time_cell
+from profiler_suite.report.sections.tables import NONE, count_cell, share_cell, size_cell, time_cell, time_us_cell
 from profiler_suite.results.inspection import Collective, IdleSource, IdleTime, OptimizerStep, TraceResult
 from profiler_suite.text import duration_us
 
@@ -15,18 +15,21 @@ MIN_SOURCE_SHARE = 0.01
 
 
 def _source(source: IdleSource) -> str:
-    where = f"in {source.place}" * (not source.op or source.place != ELSEWHERE)
-    return f"{text.code(source.op) if source.op else ''} {where}".strip() + (
-        f", {text.code(short_place(source.location))}" if source.location else ""
-    )
+    words = [text.code(source.op)] if source.op else []
+    if not source.op or source.place != ELSEWHERE:
+        words.append(f"in {source.place}")
+    return " ".join(words) + (f", {text.code(short_place(source.location))}" if source.location else "")
 
 
 def _cause(idle: IdleTime, share: float) -> str:
-    telling = [source for source in idle.sources[:1] if source.op or source.place != ELSEWHERE]
-    return f"{text.percent(share)} is {CAUSES[idle.cause][0]}" + "".join(f", most of all {_source(s)}" for s in telling)
+    cause = f"{text.percent(share)} is {CAUSES[idle.cause][0]}"
+    if idle.sources and (idle.sources[0].op or idle.sources[0].place != ELSEWHERE):
+        cause += f", most of all {_source(idle.sources[0])}"
+    return cause
 
 
 def device_points(trace: TraceResult) -> list[str]:
+    """Return the sentences on how busy the device is, its costliest kernel, and communication."""
     points = []
     if trace.device_total_us:
         busy = trace.device_busy_us / (trace.device_busy_us + trace.device_idle_us)
@@ -35,11 +38,9 @@ def device_points(trace: TraceResult) -> list[str]:
         if no_op_us := trace.unattributed_device_us:
             point += f", {'all' if no_op_us >= trace.device_busy_us else duration_us(no_op_us)} of it with no op,"
         point += f" and idle for {duration_us(trace.device_idle_us)}."
-        shares = [(idle, idle.us / trace.device_idle_us) for idle in trace.idle_causes]
-        leading = [
-            _cause(idle, share) for n, (idle, share) in enumerate(shares[:2]) if not n or share > SECOND_CAUSE_SHARE
-        ]
-        point += f" Of that, {'; '.join(leading)}." * bool(leading)
+        if shares := [(idle, idle.us / trace.device_idle_us) for idle in trace.idle_causes[:2]]:
+            leading = shares if shares[-1][1] > SECOND_CAUSE_SHARE else shares[:1]
+            point += f" Of that, {'; '.join(_cause(idle, share) for idle, share in leading)}."
         points.append(point)
     for kernel in trace.kernels[:1]:
         share = text.percent(kernel.total_us / (trace.device_total_us or 1))
@@ -62,9 +63,9 @@ def idle_table(trace: TraceResult) -> Table:
     for idle in trace.idle_causes:
         phrase, advice = CAUSES[idle.cause]
         label = phrase.partition(",")[0].removeprefix("a ").removeprefix("an ")
-        rows.append([label, time_cell(idle.us / 1000), share_cell(idle.us / trace.device_idle_us), advice])
+        rows.append([label, time_us_cell(idle.us), share_cell(idle.us / trace.device_idle_us), advice])
         rows += [
-            [f"· {_source(source)}", time_cell(source.us / 1000)]
+            [f"· {_source(source)}", time_us_cell(source.us)]
             for source in idle.sources[:SHOWN_SOURCES]
             if source.us > MIN_SOURCE_SHARE * trace.device_idle_us
         ]
@@ -73,23 +74,27 @@ def idle_table(trace: TraceResult) -> Table:
 
 
 def collectives_table(title: str, collectives: list[Collective]) -> Table:
-    is_partly_sized = any(0 < one.sized_calls < one.calls for one in collectives)
+    is_partly_sized = any(0 < collective.sized_calls < collective.calls for collective in collectives)
     rows: list[Row] = [
         [
-            Name(one.name),
-            count_cell(one.calls),
-            time_cell(one.ms),
-            time_cell(one.hidden_ms),
-            *(size_cell(size) if size is not None else NONE for size in (one.input_bytes, one.output_bytes)),
-            *[f"{text.count(one.sized_calls)} calls"] * is_partly_sized,
+            Name(collective.name),
+            count_cell(collective.calls),
+            time_cell(collective.ms),
+            time_cell(collective.hidden_ms),
+            *(
+                size_cell(size) if size is not None else NONE
+                for size in (collective.input_bytes, collective.output_bytes)
+            ),
+            f"{text.count(collective.sized_calls)} calls",
         ]
-        for one in collectives
+        for collective in collectives
     ]
-    columns = ["Collective", "Calls", "Time", "Hidden by compute", "Bytes in", "Bytes out"]
-    return Table(title, columns + ["Bytes known for"] * is_partly_sized, rows)
+    columns = ["Collective", "Calls", "Time", "Hidden by compute", "Bytes in", "Bytes out", "Bytes known for"]
+    return Table(title, columns, rows, only_if={"Bytes known for": is_partly_sized})
 
 
 def split_blocks(step: OptimizerStep) -> list[Block]:
+    """Return the tables that divide an optimizer's call into compute, collectives and waiting."""
     if (split := step.split) is None:
         return []
     parts = {

@@ -11,10 +11,10 @@ from profiler_suite.commands.inspect.rank_report import ranks_answer, ranks_bloc
 from profiler_suite.commands.inspect.training_report import iteration_section, training_points
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
-from profiler_suite.report.sections import tables as common
+from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import Owned, finding_sentence, findings_block
 from profiler_suite.report.sections.source_lines import lines_blocks
-from profiler_suite.report.sections.tables import count_cell, share_cell, size_cell, time_cell
+from profiler_suite.report.sections.tables import RankedOp, count_cell, share_cell, size_cell, time_us_cell
 from profiler_suite.results.common import Ceilings
 from profiler_suite.results.inspection import Inspection, Kernel, OptimizerStep, TraceOp, TraceResult
 from profiler_suite.results.store import Timelines
@@ -29,28 +29,30 @@ OVERLAPPING_RATIO = 1.05
 
 
 def inspection_report(run: Inspection, timelines: Timelines) -> Report:
+    """Return the report on one trace, several, or the ranks of a job, with the slowest rank first."""
     labels = _labels(run.traces)
     compared = {row.path for row in run.ranks}
     shown = [trace for trace in run.traces if not compared or trace.path in compared or trace.rank is None]
     ordered = sorted(shown, key=lambda trace: not _is_slowest(run, trace))
     detailed = ordered[:MAX_DETAILED_TRACES]
     many = len(run.traces) > 1
-    points = [common.sentence(warning) for warning in run.warnings[:MAX_POINTS]]
+    points = [tables.sentence(warning) for warning in run.warnings[:MAX_POINTS]]
     if run.within:
         points.append(f"Every figure is restricted to the scope {text.code(run.within)}.")
     points += ranks_points(run)
     for trace in detailed:
-        own = _points(trace)
-        points += [f"{text.code(labels[trace.path])}: {' '.join(own[:2])}"] if many else own[1:]
+        trace_points = _points(trace)
+        points += [f"{text.code(labels[trace.path])}: {' '.join(trace_points[:2])}"] if many else trace_points[1:]
         if many and _is_slowest(run, trace):
-            points += [f"On rank {trace.rank}: {point}" for point in device_points(trace) if point not in own[:2]]
+            points += [
+                f"On rank {trace.rank}: {point}" for point in device_points(trace) if point not in trace_points[:2]
+            ]
     points += dict.fromkeys(note for trace in detailed for note in trace.notes)
     if len(run.traces) > len(detailed):
         points.append(f"{len(detailed)} of {len(run.traces)} traces are shown in detail; the JSON has them all.")
+    owners = {path: label if many else "" for path, label in labels.items()}
     findings = [
-        Owned(
-            labels[trace.path] * many, trace.findings, [line for step in trace.optimizer_steps for line in step.lines]
-        )
+        Owned(owners[trace.path], trace.findings, [line for step in trace.optimizer_steps for line in step.lines])
         for trace in detailed
     ]
     per_step = all(trace.steps or trace.optimizer_steps for trace in detailed)
@@ -58,7 +60,7 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
         Section("Ranks", ranks_blocks(run), is_overview=True),
         *(iteration_section(trace.training) for trace in detailed if trace.training),
         Section("Findings", [findings_block(findings, per_step)]),
-        *(section for trace in detailed for section in _sections(run, trace, labels[trace.path] * many, timelines)),
+        *(section for trace in detailed for section in _sections(run, trace, owners[trace.path], timelines)),
         Section("Plots", _charts(detailed, labels), in_terminal=False),
         Section("Method", [Paragraph(_METHOD)] if run.traces else [], in_terminal=False),
     ]
@@ -81,6 +83,7 @@ def _is_slowest(run: Inspection, trace: TraceResult) -> bool:
 
 
 def _labels(traces: list[TraceResult]) -> dict[str, str]:
+    """Return the name to show for each path: that of its file, if those all differ."""
     short = {trace.path: re.split(r"[/\\]", trace.path)[-1] for trace in traces}
     return short if len(set(short.values())) == len(short) else {path: path for path in short}
 
@@ -107,7 +110,7 @@ def _points(trace: TraceResult) -> list[str]:
     points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
     if not points:
         points.append(f"No op or kernel ran in these {duration_us(trace.span_us)}.")
-    if not trace.optimizer_steps and not (trace.notes and points):
+    if not trace.optimizer_steps and not trace.notes:
         points.append("No optimizer step was profiled." if trace.training else "No optimizer step was recorded here.")
     if trace.partial:
         points[0] = f"This trace is partial. {points[0]}"
@@ -134,9 +137,10 @@ def _device_part(step: OptimizerStep) -> str:
         calls = f"{step.steps_seen:,} of {step.calls:,}"
         return f", and {text.duration(step.ranked_ms)} on the device, going by the {calls} calls with all their kernels"
     if not step.device_us and step.device_share is None:
-        return f", of which {text.duration(step.communication_ms)} is communication" * bool(step.communication_ms)
+        return f", of which {text.duration(step.communication_ms)} is communication" if step.communication_ms else ""
     part = f", and {duration_us(step.device_us / step.calls)} on the device"
-    part += f", {text.percent(step.device_share)} of its work" * (step.device_share is not None)
+    if step.device_share is not None:
+        part += f", {text.percent(step.device_share)} of its work"
     if step.device_busy_ms and step.ranked_ms > OVERLAPPING_RATIO * step.device_busy_ms:
         part += f" (a sum of kernels that overlap; they keep it busy for {text.duration(step.device_busy_ms)})"
     if step.split and step.split.collective_ms:
@@ -156,105 +160,103 @@ def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timeli
     prefix = f"{text.code(label)}: " if label else ""
     top_k = run.top_k
     in_terminal = not label or _is_slowest(run, trace) or (run.slowest_rank is None and trace.rank is None)
-    warnings = [Paragraph(common.sentence(warning), warning=True, in_terminal=False) for warning in trace.warnings]
+    warnings = [Paragraph(tables.sentence(warning), warning=True, in_terminal=False) for warning in trace.warnings]
     sections = [Section(f"{prefix}Warnings", list(warnings), in_terminal=False)]
     for step in trace.optimizer_steps[:MAX_OPTIMIZERS]:
         kinds = ", ".join(
-            f"a {kind} step takes {text.duration(ms)}{' on the device' * (step.ranked_by == 'device')}"
+            f"a {kind} step takes {text.duration(ms)}{' on the device' if step.ranked_by == 'device' else ''}"
             for kind, ms in (("plain", step.plain_ms), ("refresh", step.refresh_ms))
             if ms is not None
         )
-        facts = Paragraph(f"{common.sentence(kinds)} {common.sentence(step.period_note)}")
-        phases = common.phases_table(step)
-        phases.in_terminal = True
-        sections.append(
-            Section(
-                prefix + text.code(step.name),
-                [facts, phases, *split_blocks(step), common.ops_table(step, top_k), *lines_blocks(step, top_k)],
-                in_terminal,
-                is_overview=in_terminal,
-            )
-        )
+        facts = Paragraph(f"{tables.sentence(kinds)} {tables.sentence(step.period_note)}")
+        details = [facts, tables.phases_table(step, in_terminal=True), *split_blocks(step)]
+        details += [tables.ops_table(step, top_k), *lines_blocks(step, top_k)]
+        sections.append(Section(prefix + text.code(step.name), details, in_terminal, is_overview=in_terminal))
     sections.append(Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))], in_terminal=False))
-    sections.append(Section(f"{prefix}Whole recording", _whole(trace, top_k), in_terminal))
+    sections.append(Section(f"{prefix}Whole recording", _whole_recording(trace, top_k), in_terminal))
     return sections
 
 
-def _whole(trace: TraceResult, top_k: int) -> list[Block]:
+def _whole_recording(trace: TraceResult, top_k: int) -> list[Block]:
     on_device = bool(trace.device_total_us)
     scopes: list[Row] = [
         [
-            Name(s.name),
-            count_cell(s.calls),
-            *(time_cell(us / 1000) for us in (s.total_cpu_us, s.self_cpu_us)),
-            *[time_cell(s.total_device_us / 1000)] * on_device,
+            Name(scope.name),
+            count_cell(scope.calls),
+            *map(time_us_cell, (scope.total_cpu_us, scope.self_cpu_us, scope.total_device_us)),
         ]
-        for s in trace.scopes
+        for scope in trace.scopes
     ]
     steps: list[Row] = [
-        [Name(step.name), time_cell(step.total_cpu_us / 1000), *[time_cell(step.device_us / 1000)] * on_device]
-        for step in trace.steps
+        [Name(step.name), *map(time_us_cell, (step.total_cpu_us, step.device_us))] for step in trace.steps
     ]
-    tables: list[Block] = [
+    parts: list[Block] = [
         idle_table(trace),
         collectives_table("Collectives; their time includes waiting for other ranks", trace.collectives),
         *([_ops_by(trace, top_k, on_device=True)] if on_device else []),
         _ops_by(trace, top_k, on_device=False),
         _kernels("Kernels", trace.kernels, trace, top_k),
         _kernels("Copies and memsets", trace.transfers, trace, top_k),
-        Table("Scopes", ["Scope", "Calls", "Total CPU", "Self CPU"] + ["Device"] * on_device, scopes, top_k),
-        Table("Steps", ["Step", "Host"] + ["Device"] * on_device, steps, top_k, in_terminal=False),
+        Table(
+            "Scopes",
+            ["Scope", "Calls", "Total CPU", "Self CPU", "Device"],
+            scopes,
+            top_k,
+            only_if={"Device": on_device},
+        ),
+        Table("Steps", ["Step", "Host", "Device"], steps, top_k, in_terminal=False, only_if={"Device": on_device}),
     ]
     for use in trace.memory[:MAX_OPTIMIZERS]:
         total = f", {text.size(use.peak_total_bytes)} in all" if use.peak_total_bytes is not None else ""
         title = f"Allocations on {use.device}, whose peak is {text.size(use.peak_bytes)} above the start{total}"
         rows: list[Row] = [[Name(row.op), count_cell(row.calls), size_cell(row.bytes)] for row in use.by_op]
-        tables.append(Table(title, ["Op", "Allocations", "Bytes"], rows, top_k))
-    return tables
+        parts.append(Table(title, ["Op", "Allocations", "Bytes"], rows, top_k))
+    return parts
 
 
 def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
-    def cost(op: TraceOp) -> float:
+    """Rank the whole recording's ops by their self time, on the device or on the host."""
+
+    def self_us(op: TraceOp) -> float:
         return op.self_device_us if on_device else op.self_cpu_us
 
-    ops = sorted((op for op in trace.ops if cost(op) or not on_device), key=lambda op: -cost(op))
-    outside = sum(map(cost, trace.scopes + trace.runtime_calls))
+    ops = sorted((op for op in trace.ops if self_us(op) or not on_device), key=self_us, reverse=True)
+    ops_us = sum(map(self_us, ops))
+    title = "Ops by self CPU time, summed over threads"
+    outside_us = sum(map(self_us, trace.scopes + trace.runtime_calls))
     if on_device:
-        outside = max(0.0, round(trace.device_total_us - sum(map(cost, ops)), 3))
-    total = sum(map(cost, ops)) + outside
-    has_rates = on_device or not trace.device_total_us
-    rows: list[Row] = [
-        [
-            Name(op.name),
-            count_cell(op.calls),
-            time_cell(cost(op) / 1000),
-            share_cell(cost(op) / total if total else None),
-            *((op.shapes or common.NONE, common.rate_cell(op.rate)) if has_rates else ()),
-        ]
+        overlaps = trace.device_total_us > OVERLAPPING_RATIO * trace.device_busy_us
+        title = "Ops by the device time they launched" + (", summed where kernels overlap" if overlaps else "")
+        outside_us = max(0.0, round(trace.device_total_us - ops_us, 3))
+    total_us = ops_us + outside_us
+    ranked = [
+        RankedOp(
+            op.name,
+            op.calls,
+            self_us(op) / 1000,
+            self_us(op) / total_us if total_us else None,
+            op.shapes or tables.NONE,
+            op.rate,
+        )
         for op in ops
     ]
-    last = common.sum_row("unattributed" if on_device else "outside any op", outside / 1000, total / 1000)
-    overlaps = ", summed where kernels overlap" * (trace.device_total_us > OVERLAPPING_RATIO * trace.device_busy_us)
-    return Table(
-        f"Ops by the device time they launched{overlaps}" if on_device else "Ops by self CPU time, summed over threads",
-        ["Op", "Calls", "Self time", "Share"] + ["Costliest inputs", "Rate (of ceiling)"] * has_rates,
-        rows or [last],
-        top_k,
-        common.other_ops_row([cost(op) / 1000 for op in ops[top_k:]], total / 1000),
-        [last] if rows else [],
-        expendable=common.OPS_EXPENDABLE,
-    )
+    outside = tables.sum_row("unattributed" if on_device else "outside any op", outside_us / 1000, total_us / 1000)
+    has_rates = on_device or not trace.device_total_us
+    table = tables.ranked_ops_table(title, ranked, top_k, total_us / 1000, [outside], has_rates)
+    if not ops:  # a table without rows would be left out
+        table.rows.append(table.footer.pop())
+    return table
 
 
 def _kernels(title: str, kernels: Sequence[Kernel], trace: TraceResult, top_k: int) -> Table:
     rows: list[Row] = [
         [
-            Name(k.name),
-            count_cell(k.calls),
-            time_cell(k.total_us / 1000),
-            share_cell(k.total_us / (trace.device_total_us or 1)),
+            Name(kernel.name),
+            count_cell(kernel.calls),
+            time_us_cell(kernel.total_us),
+            share_cell(kernel.total_us / (trace.device_total_us or 1)),
         ]
-        for k in kernels
+        for kernel in kernels
     ]
     return Table(title, ["Name", "Calls", "Time", "Share"], rows, top_k)
 
@@ -264,12 +266,15 @@ def _charts(traces: list[TraceResult], labels: dict[str, str]) -> list[Block]:
         return step.name.removeprefix(OPTIMIZER_STEP) + (f" ({labels[trace.path]})" if len(traces) > 1 else "")
 
     optimizers = [
-        (owner(t, s), s.ranked_ms, s) for t in traces for s in t.optimizer_steps[:MAX_OPTIMIZERS] if s.ranked_ms
+        (owner(trace, step), step.ranked_ms, step)
+        for trace in traces
+        for step in trace.optimizer_steps[:MAX_OPTIMIZERS]
+        if step.ranked_ms
     ]
     steps = [
-        blocks.Series(labels[t.path], *common.thinned(list(points)))
-        for t in traces
-        if (points := t.numbered_step_times())[1:]
+        blocks.Series(labels[trace.path], *tables.thinned(list(points)))
+        for trace in traces
+        if (points := trace.numbered_step_times())[1:]
     ]
     peaks = [
         Bar(f"{use.device} ({labels[trace.path]})", [use.peak_bytes / 1e6], [text.size(use.peak_bytes)])
@@ -280,8 +285,8 @@ def _charts(traces: list[TraceResult], labels: dict[str, str]) -> list[Block]:
     what = "Unprofiled optimizer steps" if any(trace.training for trace in traces) else "Profiled steps"
     ceilings = next((trace.ceilings for trace in traces if trace.ceilings), Ceilings())
     return [
-        common.phase_chart(optimizers),
+        tables.phase_chart(optimizers),
         Chart("steps", what, "step", "ms", steps, linear_x=True),
         BarChart("memory", "Peak memory above the recording's start", "MB", peaks),
-        common.roofline_chart([(labels[trace.path], trace.ops[:10]) for trace in traces], ceilings, "float32"),
+        tables.roofline_chart([(labels[trace.path], trace.ops[:10]) for trace in traces], ceilings, "float32"),
     ]

@@ -11,6 +11,7 @@ UNEXPLAINED = "Python that no op or scope shows"
 
 
 def training_points(times: TrainingTimes) -> list[str]:
+    """Return the sentences on the optimizer's share of an iteration, and on other large parts."""
     if not times.iteration_ms or times.optimizer_ms is None:
         return [f"The script took {text.plural(times.steps_seen, 'step')}, and none was timed without a profiler."]
     share = times.optimizer_ms / times.iteration_ms
@@ -37,11 +38,13 @@ def training_points(times: TrainingTimes) -> list[str]:
 
 
 def _rest(times: TrainingTimes) -> list[tuple[str, float]]:
+    """Return the parts of what lies outside the passes, clipping and the optimizer, with their times."""
     named = [(part.name, part.ms) for part in times.other_parts]
     return [*named, (UNEXPLAINED, (times.other_ms or 0) - sum(ms for _, ms in named))]
 
 
 def iteration_section(times: TrainingTimes) -> Section:
+    """Return the table that divides an iteration into its parts."""
     whole_ms = times.iteration_ms
     if not whole_ms:
         return Section("The iteration", [])
@@ -52,7 +55,7 @@ def iteration_section(times: TrainingTimes) -> Section:
     rows = [row("forward", times.forward_ms), row("backward", times.backward_ms)]
     rows += [row("clipping", times.clipping_ms)] if times.clipping_ms else []
     rows.append(row("optimizer", times.optimizer_ms))
-    if times.other_ms is not None:  # a run stored by the first release has none
+    if times.other_ms is not None:
         rows.append(row("the rest", times.other_ms))
         rows += [row(f"of the rest: {name}", ms) for name, ms in _rest(times) if ms > SHOWN_SHARE * whole_ms]
     footer: list[Row] = [["iteration", time_cell(whole_ms), ""]]

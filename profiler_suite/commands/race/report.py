@@ -10,7 +10,8 @@ from profiler_suite.commands.race.schedule import MAX_MULTIPLE, STAND_IN_BATCHES
 from profiler_suite.config.overrides import describe_values
 from profiler_suite.config.schema import PYTHON_PROSE
 from profiler_suite.report.blocks import Block, Cell, Code, Name, Paragraph, Report, Row, Section, Table
-from profiler_suite.report.sections.tables import NONE, count_cell, environment_table, sentence, time_cell
+from profiler_suite.report.sections import tables
+from profiler_suite.report.sections.tables import NONE, count_cell, ratio_cell, ratio_interval, sentence, time_cell
 from profiler_suite.results.race import Choice, Race, Racer
 
 ALIKE = 0.1
@@ -18,23 +19,35 @@ CAVEAT = (
     "A small race does not predict a large one. Gains over AdamW tend to shrink as models grow, and the optimizer's "
     "share of an iteration changes with the batch and the device."
 )
+NO_VALIDATION_LOSS = (
+    f"The workload has no validation loss, so the race used its training loss, as the mean of {STAND_IN_BATCHES} "
+    "more calls in evaluation mode. That rewards memorizing; return a validation loss function too."
+)
 
 
 def race_report(run: Race) -> Report:
-    racers = sorted(run.optimizers, key=lambda racer: racer.seconds_to_target or float("inf"))
-    base = next((racer for racer in racers if racer.name == run.baseline), Racer(name=run.baseline))
-    others = [racer for racer in racers if racer is not base]
-    points = [_sentence(run, racer, base) for racer in [*others, base] if not run.interrupted or racer.error]
-    points += [sentence(f"{text.code(racer.name)}: {warning}") for racer in racers for warning in racer.warnings]
-    points += [_stand_in()] * (not run.has_validation_loss)
+    """Return the report, with the optimizers in the order that they reach the target."""
+    optimizers = sorted(run.optimizers, key=lambda optimizer: optimizer.seconds_to_target or float("inf"))
+    base = next((optimizer for optimizer in optimizers if optimizer.name == run.baseline), Racer(name=run.baseline))
+    others = [optimizer for optimizer in optimizers if optimizer is not base]
+    points = [
+        _sentence(run, optimizer, base) for optimizer in [*others, base] if not run.interrupted or optimizer.error
+    ]
+    points += [
+        sentence(f"{text.code(optimizer.name)}: {warning}")
+        for optimizer in optimizers
+        for warning in optimizer.warnings
+    ]
+    if not run.has_validation_loss:
+        points.append(NO_VALIDATION_LOSS)
     if run.reused_trials:
         points.append(f"{text.plural(run.reused_trials, 'trial')} came from an earlier call; --force runs all anew.")
     sections = [
-        Section("Time to the target", [] if run.interrupted else [_table(racers)], is_overview=True),
+        Section("Time to the target", [] if run.interrupted else [_table(optimizers)], is_overview=True),
         Section("Plots", [*race_charts(run)], in_terminal=False, is_overview=True),
         Section("Break-even", _break_even(run, others, base)),
-        Section("Tuning", [_tuning_table(run, racers), *_method(run)], in_terminal=False),
-        Section("Environment", [environment_table(run.environment)], in_terminal=False),
+        Section("Tuning", [_tuning_table(run, optimizers), *_method(run)], in_terminal=False),
+        Section("Environment", [tables.environment_table(run.environment)], in_terminal=False),
         Section("To use it", _to_paste(run)),
     ]
     answer, tone = _answer(run, others, base)
@@ -42,79 +55,81 @@ def race_report(run: Race) -> Report:
 
 
 def _answer(run: Race, others: list[Racer], base: Racer) -> tuple[str, str]:
+    """Return the answer and its tone."""
     baseline = text.code(run.baseline)
     if run.interrupted:
         trials = text.plural(len(run.trials), "trial")
         return f"The race was interrupted after {trials}; run the same command again to resume it.", "unsure"
     if base.verdict == "failed":
         return f"There is no result, since the baseline, {baseline}, failed.", "bad"
-    if faster := [racer for racer in others if racer.verdict == "faster"]:
-        names = text.listed([text.code(racer.name) for racer in faster])
+    if faster := [optimizer for optimizer in others if optimizer.verdict == "faster"]:
+        names = text.listed([text.code(optimizer.name) for optimizer in faster])
         verb = "reach" if faster[1:] else "reaches"
         return f"On this workload, {names} {verb} the loss of a tuned {baseline} sooner than it does.", "good"
     if not others:
         return f"Only the baseline, {baseline}, raced.", "neutral"
-    if any(racer.verdict == "inconclusive" for racer in others):
+    if any(optimizer.verdict == "inconclusive" for optimizer in others):
         return f"On this workload, nothing is clearly faster than a tuned {baseline}.", "unsure"
-    tone = "bad" if any(racer.verdict == "failed" for racer in others) else "neutral"
+    tone = "bad" if any(optimizer.verdict == "failed" for optimizer in others) else "neutral"
     return f"On this workload, nothing reaches the loss of a tuned {baseline} sooner than it does.", tone
 
 
-def _sentence(run: Race, racer: Racer, base: Racer) -> str:
-    name = text.code(racer.name)
+def _sentence(run: Race, optimizer: Racer, base: Racer) -> str:
+    name = text.code(optimizer.name)
     loss = f"{text.code(base.name)}'s loss"
-    if racer.verdict == "failed":
-        return sentence(f"{name} failed: {racer.error}")
+    if optimizer.verdict == "failed":
+        return sentence(f"{name} failed: {optimizer.error}")
     if base.verdict == "failed":
         return f"{name} had no target to reach."
-    name += "" if racer.tuned else ", untuned since it has no rate to set,"
-    if racer is base:
+    name += "" if optimizer.tuned else ", untuned since it has no rate to set,"
+    if optimizer is base:
         target = _loss(run.target_loss)
         length = text.plural(round(base.steps_to_target or 0), "step")
         return f"{name} is the baseline: it reaches {target} in {length} and {_seconds(base.seconds_to_target).text}."
     if not (
-        racer.speedup and racer.steps_to_target and racer.iteration_ms and base.steps_to_target and base.iteration_ms
+        optimizer.speedup
+        and optimizer.steps_to_target
+        and optimizer.iteration_ms
+        and base.steps_to_target
+        and base.iteration_ms
     ):
-        return f"{name} does not reach {loss}{_how_far(run, racer, base)}."
-    steps, time = racer.steps_to_target / base.steps_to_target, racer.iteration_ms / base.iteration_ms
-    outcome = _outcome(racer, racer.speedup)
+        return f"{name} does not reach {loss}{_how_far(run, optimizer, base)}."
+    steps = optimizer.steps_to_target / base.steps_to_target
+    time = optimizer.iteration_ms / base.iteration_ms
+    outcome = _outcome(optimizer, optimizer.speedup)
     return f"{name} reaches {loss} in {steps:.2f}× the steps, at {time:.2f}× the time a step: {outcome}."
 
 
-def _how_far(run: Race, racer: Racer, base: Racer) -> str:
-    if not racer.steps_by_seed:
+def _how_far(run: Race, optimizer: Racer, base: Racer) -> str:
+    """Say how long an optimizer that missed the target was trained."""
+    if not optimizer.steps_by_seed:
         return ""
     most = MAX_MULTIPLE * run.config.race.steps
-    missed = racer.steps_by_seed.count(None)
-    how_far = f" in {most:,} steps" + f" on {missed} of {len(racer.steps_by_seed)} seeds" * any(racer.steps_by_seed)
-    is_cheap = (
-        racer.iteration_ms and base.seconds_to_target and most * racer.iteration_ms / 1000 < base.seconds_to_target
-    )
-    return how_far + ", which still take less time than the baseline's; make it the baseline" * bool(is_cheap)
+    missed = optimizer.steps_by_seed.count(None)
+    how_far = f" in {most:,} steps"
+    if any(optimizer.steps_by_seed):
+        how_far += f" on {missed} of {len(optimizer.steps_by_seed)} seeds"
+    if optimizer.iteration_ms and most * optimizer.iteration_ms / 1000 < (base.seconds_to_target or 0):
+        how_far += ", which still take less time than the baseline's; make it the baseline"
+    return how_far
 
 
-def _outcome(racer: Racer, speedup: float) -> str:
-    if racer.speedup_ci is None:
-        if len(racer.steps_by_seed) > 1:
+def _outcome(optimizer: Racer, speedup: float) -> str:
+    if optimizer.speedup_ci is None:
+        if len(optimizer.steps_by_seed) > 1:
             return f"inconclusive, at {speedup:.2f}× the speed, for the reason below"
         return f"{speedup:.2f}× the speed, which one seed cannot confirm; raise `race.seeds`"
-    low, high = racer.speedup_ci
-    if missed := racer.steps_by_seed.count(None):
-        outcome = "slower" if racer.verdict == "slower" else "inconclusive"
-        return f"{outcome}, and it missed the target on {missed} of {len(racer.steps_by_seed)} seeds"
-    if racer.verdict == "faster":
-        return f"{speedup:.2f}× faster ({_ends(low, high)})"
-    if racer.verdict == "slower":
-        return f"{1 / speedup:.2f}× slower ({_ends(1 / high, 1 / low)})"
+    low, high = optimizer.speedup_ci
+    if missed := optimizer.steps_by_seed.count(None):
+        outcome = "slower" if optimizer.verdict == "slower" else "inconclusive"
+        return f"{outcome}, and it missed the target on {missed} of {len(optimizer.steps_by_seed)} seeds"
+    if optimizer.verdict == "faster":
+        return f"{speedup:.2f}× faster ({ratio_interval(low, high)})"
+    if optimizer.verdict == "slower":
+        return f"{1 / speedup:.2f}× slower ({ratio_interval(1 / high, 1 / low)})"
     if is_too_wide(low, high):
         return "inconclusive, since its runs or times differ too much; raise `race.seeds`, and stop other work"
-    return f"inconclusive, at {speedup:.2f}× the speed ({_ends(low, high)})"
-
-
-def _ends(low: float, high: float) -> str:
-    if not is_too_wide(low, high):
-        return f"{low:.2f} to {high:.2f}"
-    return f"at least {low:.2f}" if low > 1 else f"at most {high:.2f}" if high < 1 else "cannot tell"
+    return f"inconclusive, at {speedup:.2f}× the speed ({ratio_interval(low, high)})"
 
 
 def _loss(value: float | None) -> str:
@@ -125,39 +140,25 @@ def _seconds(seconds: float | None) -> Cell:
     return time_cell(None if seconds is None else 1000 * seconds)
 
 
-def _times(ratio: float | None) -> Cell:
-    return Cell(NONE if ratio is None else f"{ratio:.2f}×", ratio)
-
-
-def _stand_in() -> str:
-    return (
-        f"The workload has no validation loss, so the race used its training loss, as the mean of {STAND_IN_BATCHES} "
-        "more calls in evaluation mode. That rewards memorizing; return a validation loss function too."
-    )
-
-
-def _rate(racer: Racer) -> Cell:
-    if not racer.steps_by_seed:
+def _rate(optimizer: Racer) -> Cell:
+    if not optimizer.steps_by_seed:
         return Cell(NONE)
-    return Cell(f"{racer.lr:g}", racer.lr) if racer.tuned else Cell("untuned")
+    return Cell(f"{optimizer.lr:g}", optimizer.lr) if optimizer.tuned else Cell("untuned")
 
 
-def _table(racers: list[Racer]) -> Table:
-    def interval(racer: Racer) -> str:
-        return NONE if racer.speedup_ci is None or racer.verdict == "baseline" else _ends(*racer.speedup_ci)
-
+def _table(optimizers: list[Racer]) -> Table:
     rows: list[Row] = [
         [
-            Name(racer.name),
-            racer.verdict,
-            _rate(racer),
-            count_cell(round(racer.steps_to_target)) if racer.steps_to_target else NONE,
-            time_cell(racer.iteration_ms),
-            _seconds(racer.seconds_to_target),
-            _times(racer.speedup),
-            interval(racer),
+            Name(optimizer.name),
+            optimizer.verdict,
+            _rate(optimizer),
+            count_cell(round(optimizer.steps_to_target)) if optimizer.steps_to_target else NONE,
+            time_cell(optimizer.iteration_ms),
+            _seconds(optimizer.seconds_to_target),
+            ratio_cell(optimizer.speedup),
+            ratio_interval(*optimizer.speedup_ci) if optimizer.speedup_ci and optimizer.verdict != "baseline" else NONE,
         ]
-        for racer in racers
+        for optimizer in optimizers
     ]
     columns = ["Optimizer", "Verdict", "Rate", "Steps", "Iteration", "Time", "Speedup", "95% interval"]
     return Table("", columns, rows, expendable=("Rate", "Iteration"))
@@ -166,15 +167,15 @@ def _table(racers: list[Racer]) -> Table:
 def _break_even(run: Race, others: list[Racer], base: Racer) -> list[Block]:
     rows: list[Row] = [
         [
-            Name(racer.name),
-            time_cell(racer.step_ms),
-            _wins_when(racer, racer.steps_to_target / base.steps_to_target),
-            _cost(racer),
-            _times(racer.largest_cost.speedup_without if racer.largest_cost else None),
-            _times(base.steps_to_target / racer.steps_to_target),
+            Name(optimizer.name),
+            time_cell(optimizer.step_ms),
+            _wins_when(optimizer, optimizer.steps_to_target / base.steps_to_target),
+            _cost(optimizer),
+            ratio_cell(optimizer.largest_cost.speedup_without if optimizer.largest_cost else None),
+            ratio_cell(base.steps_to_target / optimizer.steps_to_target),
         ]
-        for racer in others
-        if racer.speedup and racer.steps_to_target and base.steps_to_target
+        for optimizer in others
+        if optimizer.speedup and optimizer.steps_to_target and base.steps_to_target
     ]
     title = (
         f"Forward and backward take {text.duration(run.forward_backward_ms)} here, and {text.code(base.name)}'s step "
@@ -184,39 +185,40 @@ def _break_even(run: Race, others: list[Racer], base: Racer) -> list[Block]:
     return [Table(title, columns, rows, expendable=("With long passes", "Step"))]
 
 
-def _wins_when(racer: Racer, steps_ratio: float) -> str:
-    if math.isclose(steps_ratio, 1, rel_tol=ALIKE) and racer.verdict == "inconclusive":
+def _wins_when(optimizer: Racer, steps_ratio: float) -> str:
+    """Say at which time of the passes it would beat the baseline."""
+    if math.isclose(steps_ratio, 1, rel_tol=ALIKE) and optimizer.verdict == "inconclusive":
         return "too close to say"
-    if racer.break_even_ms is None:
-        return "any time" if (racer.speedup or 0) > 1 else "never"
-    return f"{'over' if steps_ratio < 1 else 'under'} {text.duration(racer.break_even_ms)}"
+    if optimizer.break_even_ms is None:
+        return "any time" if (optimizer.speedup or 0) > 1 else "never"
+    return f"{'over' if steps_ratio < 1 else 'under'} {text.duration(optimizer.break_even_ms)}"
 
 
-def _cost(racer: Racer) -> str:
-    if (cost := racer.largest_cost) is None:
+def _cost(optimizer: Racer) -> str:
+    if (cost := optimizer.largest_cost) is None:
         return text.UNKNOWN
     what = {"phase": f"the {cost.name} phase", "op": text.code(cost.name), "outside": "time outside any op"}[cost.kind]
     return f"{what}, {text.duration(cost.ms)}"
 
 
-def _tuning_table(run: Race, racers: list[Racer]) -> Table:
-    def row(racer: Racer) -> Row:
-        tuning = run.trials_of(racer.name, "tune")
+def _tuning_table(run: Race, optimizers: list[Racer]) -> Table:
+    def row(optimizer: Racer) -> Row:
+        tuning = run.trials_of(optimizer.name, "tune")
         lost = Counter(trial.outcome for trial in tuning if trial.outcome != "finished")
         best = min((trial.loss for trial in tuning if trial.loss is not None), default=None)
         return [
-            Name(racer.name),
-            count_cell(len(run.trials_of(racer.name, "scout"))),
+            Name(optimizer.name),
+            count_cell(len(run.trials_of(optimizer.name, "scout"))),
             count_cell(len(tuning)),
             ", ".join(f"{count} {outcome}" for outcome, count in lost.items()) or NONE,
             Cell(NONE if best is None else _loss(best), best),
-            ", ".join("missed" if steps is None else f"{steps:.0f}" for steps in racer.steps_by_seed) or NONE,
-            _seconds(racer.tuning_s or None),
-            time_cell(racer.startup_ms or None),
+            ", ".join("missed" if steps is None else f"{steps:.0f}" for steps in optimizer.steps_by_seed) or NONE,
+            _seconds(optimizer.tuning_s or None),
+            time_cell(optimizer.startup_ms or None),
         ]
 
     columns = ["Optimizer", "Short trials", "Full trials", "Lost", "Best loss", "Steps by seed", "Tuning", "Compiling"]
-    return Table("Tuning and compiling are not part of the time to the target", columns, list(map(row, racers)))
+    return Table("Tuning and compiling are not part of the time to the target", columns, list(map(row, optimizers)))
 
 
 def _method(run: Race) -> list[Block]:
@@ -229,8 +231,9 @@ def _method(run: Race) -> list[Block]:
     ]
     if run.text and source:
         name = "the prose that ships with Python" if source == PYTHON_PROSE else text.code(source)
+        name = f"the start of {name}" if run.text.is_cut else name
         paragraphs.append(
-            f"The text is {'the start of ' * run.text.is_cut}{name}: {text.size(run.text.bytes)}, with a tenth held "
+            f"The text is {name}: {text.size(run.text.bytes)}, with a tenth held "
             f"out. Its SHA-256 begins with `{run.text.sha256[:16]}`."
         )
     return [Paragraph(paragraph) for paragraph in paragraphs]
@@ -244,11 +247,11 @@ def _to_paste(run: Race) -> list[Block]:
 def _remarks(run: Race, choice: Choice) -> list[str]:
     remarks = []
     entry = text.code(choice.entry)
-    values = {racer.name: text.code(describe_values(racer.values)) for racer in run.optimizers}
+    values = {optimizer.name: text.code(describe_values(optimizer.values)) for optimizer in run.optimizers}
     if choice.is_varied:
         ties = text.listed([values.get(name, name) for name in choice.ties_with])
-        doubt = f", but the race cannot tell that from {ties}" if ties else ""
-        remarks.append(f"{entry} gets there soonest with {values.get(choice.optimizer)}{doubt}.")
+        caveat = f", but the race cannot tell that from {ties}" if ties else ""
+        remarks.append(f"{entry} gets there soonest with {values.get(choice.optimizer)}{caveat}.")
     if choice.rate_scale:
         remarks.append(f"No option sets all the rates of {entry}; multiply each group's by {choice.rate_scale:.3g}.")
     return remarks

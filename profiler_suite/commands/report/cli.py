@@ -1,3 +1,5 @@
+"""The command line of `report`."""
+
 import click
 
 from profiler_suite.commands.options import output_options, top_k_option

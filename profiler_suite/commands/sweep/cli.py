@@ -1,22 +1,15 @@
+"""The command line of `sweep`."""
+
 import click
 
-from profiler_suite.commands.options import config_options, open_config, output_options
+from profiler_suite.commands.options import ConfigOptions, config_options, output_options
 
 
 @click.command("sweep")
 @config_options()
 @click.option("--vary", multiple=True, required=True, metavar="KEY=V1,V2,...", help="Values of one key. Repeatable.")
 @output_options("a new traces/NAME-sweep-TIME")
-def command(
-    config: str,
-    only: tuple[str, ...],
-    device: str | None,
-    settings: tuple[str, ...],
-    vary: tuple[str, ...],
-    out: str | None,
-    force: bool,
-    as_json: bool,
-) -> int:
+def command(config: ConfigOptions, vary: tuple[str, ...], out: str | None, force: bool, as_json: bool) -> int:
     """Cost against a setting or a size.
 
     It takes up to 1,000 points. An interrupted sweep resumes when the same command is run again.
@@ -31,8 +24,8 @@ def command(
     from profiler_suite.config.overrides import parse_vary
     from profiler_suite.report.publish import Destination
 
-    source, overrides = open_config(config, device, settings)
+    source, overrides = config.open()
     with progress_display() as progress:
-        published = run_sweep(source, parse_vary(vary), overrides, only, Destination(out, force), progress)
+        published = run_sweep(source, parse_vary(vary), overrides, config.only, Destination(out, force), progress)
     result = show(published, as_json)
     return measuring_exit_code(result.points, result.interrupted)

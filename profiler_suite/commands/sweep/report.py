@@ -9,20 +9,9 @@ from profiler_suite.analysis.findings.diagnose import BOTTLENECKS
 from profiler_suite.analysis.findings.guards import is_noisy
 from profiler_suite.commands.sweep.trends import alternatives, magnitude, pareto_front, series
 from profiler_suite.config.overrides import describe_values, label, short_keys
-from profiler_suite.report.blocks import (
-    Block,
-    Cell,
-    Chart,
-    Name,
-    Paragraph,
-    Report,
-    Row,
-    Section,
-    Series,
-    Shortened,
-    Table,
-)
-from profiler_suite.report.sections.tables import MAX_SERIES, NONE, interval, sentence, size_cell, time_cell
+from profiler_suite.report import blocks
+from profiler_suite.report.blocks import Block, Cell, Chart, Name, Paragraph, Report, Row, Section, Series, Table
+from profiler_suite.report.sections.tables import MAX_SERIES, NONE, failure, interval, sentence, size_cell, time_cell
 from profiler_suite.results.sweep import Sweep, SweepRow, Trend
 
 MAX_POINTS = 10
@@ -33,28 +22,25 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I | re.A)
 
 
 def sweep_report(run: Sweep) -> Report:
+    """Return the report: the range of the times, their trends, and every point."""
     measured = [(row.time.amortized_ms, row) for row in run.points if row.time]
     failed = [row for row in run.points if row.time is None]
     answer = "No point was measured."
     if measured:
-        (least, cheapest), (most, costliest) = (pick(measured, key=lambda pair: pair[0]) for pick in (min, max))
-        low, high = f"{text.duration(least)} ({_where(cheapest)})", f"{text.duration(most)} ({_where(costliest)})"
-        answer = f"A step takes from {low} to {high}."
-    points = ["The sweep was interrupted; run the same command again to resume it."] * run.interrupted
+        ends = (pick(measured, key=lambda pair: pair[0]) for pick in (min, max))
+        answer = f"A step takes from {' to '.join(f'{text.duration(ms)} ({_where(row)})' for ms, row in ends)}."
+    points = ["The sweep was interrupted; run the same command again to resume it."] if run.interrupted else []
     if run.reused_points:
         points.append(f"{text.plural(run.reused_points, 'point')} came from an earlier run; --force measures all anew.")
-    points += _doubts(run)
+    points += _noise_warning(run)
     points += [point for trend in run.trends if (point := _trend(run, trend))][:MAX_POINTS]
-    points += [
-        f"{_where(row)} {'failed' if row.status == 'failed' else 'is invalid'}: {row.error}"
-        for row in failed[:MAX_POINTS]
-    ]
+    points += [f"{_where(row)} {failure(row.status, row.error)}" for row in failed[:MAX_POINTS]]
     points += run.notes[:MAX_POINTS]
     front = _front(run)
     sections = [
         Section("Points", [_table(run, front)], is_overview=True),
         Section("Warnings", _warnings(run)),
-        Section("Plots", _charts(run, front), in_terminal=False, is_overview=True),
+        Section("Plots", [*_cost_charts(run), _pareto_chart(run, front)], in_terminal=False, is_overview=True),
     ]
     return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, "bad" if failed else "neutral")
 
@@ -77,14 +63,14 @@ def _trend(run: Sweep, trend: Trend) -> str:
 
 
 def _front(run: Sweep) -> set[int]:
-    """The ids of its rows; none where no workload has two settings. The first release stored one across workloads."""
+    """Return the ids of the rows on the Pareto front, or none if no workload has two settings."""
     has_choices = any(len(rows) > 1 for rows in alternatives(run.points).values())
     return set(map(id, pareto_front(run.points))) if has_choices else set()
 
 
 def _value_cell(value: object) -> Cell:
     shown = text.shorten(label(value), 40)
-    return Cell(shown if shown == label(value) else Shortened(shown, label(value)), magnitude(value))
+    return Cell(shown if shown == label(value) else blocks.Shortened(shown, label(value)), magnitude(value))
 
 
 def _table(run: Sweep, front: set[int]) -> Table:
@@ -93,25 +79,24 @@ def _table(run: Sweep, front: set[int]) -> Table:
             Name(row.optimizer),
             *map(_value_cell, row.values.values()),
             time_cell(row.time.amortized_ms) if row.time else row.status,
-            interval(row.time) + " (noisy)" * is_noisy(row.time) if row.time else NONE,
+            interval(row.time) + (" (noisy)" if is_noisy(row.time) else "") if row.time else NONE,
             size_cell(row.memory.state_bytes) if row.memory else NONE,
             _in_words(row.bottleneck or NONE),
-            *["yes" * (id(row) in front)] * bool(front),
+            "yes" if id(row) in front else "",
         ]
         for row in sorted(run.points, key=lambda row: row.optimizer)
     ]
-    columns = ["Optimizer", *short_keys(run.vary), "Amortized", "95% interval", "State"]
+    columns = ["Optimizer", *short_keys(run.vary), "Amortized", "95% interval", "State", "Bottleneck", "Pareto"]
     title = "A Pareto point is one that no other setting of its optimizer beats in both time and state, on its workload"
-    return Table(
-        title * bool(front), [*columns, "Bottleneck", *["Pareto"] * bool(front)], rows, expendable=("95% interval",)
-    )
+    return Table(title if front else "", columns, rows, expendable=("95% interval",), only_if={"Pareto": front})
 
 
 def _in_words(ids: str) -> str:
+    """Replace the ids of findings in a text by words."""
     return re.sub(r"\w+", lambda word: BOTTLENECKS.get(word[0], word[0]), ids)
 
 
-def _doubts(run: Sweep) -> list[str]:
+def _noise_warning(run: Sweep) -> list[str]:
     if not (noisy := [_where(row) for row in run.points if row.time and is_noisy(row.time)]):
         return []
     return [
@@ -123,12 +108,13 @@ def _doubts(run: Sweep) -> list[str]:
 
 def _warnings(run: Sweep) -> list[Block]:
     warnings = [f"{_where(row)}: {sentence(warning)}" for row in run.points for warning in row.warnings]
-    more = [f"results.json has {len(warnings) - MAX_WARNINGS:,} more."] * (len(warnings) > MAX_WARNINGS)
-    return [Paragraph(warning, warning=True) for warning in warnings[:MAX_WARNINGS] + more]
+    if len(warnings) > MAX_WARNINGS:
+        warnings[MAX_WARNINGS:] = [f"results.json has {len(warnings) - MAX_WARNINGS:,} more."]
+    return [Paragraph(warning, warning=True) for warning in warnings]
 
 
-def _charts(run: Sweep, front: set[int]) -> list[Block]:
-    charts: list[Block] = []
+def _cost_charts(run: Sweep) -> list[Chart]:
+    charts = []
     for index, (key, values) in enumerate(run.vary.items()):
         numeric = all(magnitude(value) for value in values)
         position = {label(value): magnitude(value) or 0 if numeric else n for n, value in enumerate(values)}
@@ -146,24 +132,30 @@ def _charts(run: Sweep, front: set[int]) -> list[Block]:
         if len(lines) > MAX_SERIES:
             title += f" ({MAX_SERIES} of {len(lines)} lines)"
         charts.append(Chart(f"cost-{index + 1}", title, key, "ms a step", lines[:MAX_SERIES], not numeric, ticks))
+    return charts
+
+
+def _pareto_chart(run: Sweep, front: set[int]) -> Chart:
     dots = []
     for (optimizer, workload), rows in list(alternatives(run.points).items())[: MAX_SERIES if front else 0]:
-        own = [(r.memory.state_bytes / 1e6, r.time.amortized_ms, r) for r in rows if r.time and r.memory]
-        own = sorted((point for point in own if point[0]), key=lambda point: point[:2])
-        best = [point for point in own if id(point[2]) in front]
+        costs = [(row.memory.state_bytes / 1e6, row.time.amortized_ms, row) for row in rows if row.time and row.memory]
+        if not (costs := sorted((cost for cost in costs if cost[0]), key=lambda cost: cost[:2])):
+            continue
+        best = [(mb, ms) for mb, ms, row in costs if id(row) in front]
         name = f"{optimizer} {workload}".strip()
-        if own:
-            differing = [key for key in run.vary if len({label(row.values[key]) for row in rows}) > 1]
-            notes = [", ".join(label(row.values[key]) for key in differing) for _, _, row in own]
-            dots.append(Series(name, [p[0] for p in own], [p[1] for p in own], "dots", notes=notes))
-            dots.append(Series("", [p[0] for p in best], [p[1] for p in best], colour_of=name))
+        differing = [key for key in run.vary if len({label(row.values[key]) for row in rows}) > 1]
+        notes = [", ".join(label(row.values[key]) for key in differing) for _, _, row in costs]
+        dots.append(Series(name, [mb for mb, _, _ in costs], [ms for _, ms, _ in costs], "dots", notes=notes))
+        dots.append(Series("", [mb for mb, _ in best], [ms for _, ms in best], colour_of=name))
     title = "Time against state; a line joins the Pareto front of one optimizer on one workload"
-    return [*charts, Chart("pareto", title, "MB of state", "ms a step", dots)]
+    return Chart("pareto", title, "MB of state", "ms a step", dots)
 
 
 def sweep_csv(run: Sweep) -> str:
+    """Return the sweep's flat rows as CSV."""
+
     def inert(value: str) -> str:
-        """A spreadsheet would run text that starts like a formula."""
+        """Quote text that starts like a formula, which a spreadsheet would run."""
         return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
     def cell(value: object) -> object:

@@ -25,6 +25,7 @@ NEEDS_INTERNET = (
 
 
 def serve(folder: Path, port: int, on_ready: Callable[[str], None]) -> None:
+    """Run TensorBoard on a folder until Ctrl-C. `on_ready` gets its address."""
     if not folder.is_dir():
         raise InputError(
             f"{folder} is not a folder; name the one that holds your runs, or run 'profsuite analyze' first"
@@ -55,7 +56,7 @@ def serve(folder: Path, port: int, on_ready: Callable[[str], None]) -> None:
 
 
 def oversized_traces(folder: Path) -> list[str]:
-    """A warning for each that the PyTorch Profiler tab would not manage to show."""
+    """Return a warning for each trace that the PyTorch Profiler tab would not manage to show."""
     sizes = {path: _unpacked_bytes(path) for path in sorted(folder.rglob("*.pt.trace.json*")) if path.is_file()}
     return [
         f"{path} holds {text.size(n_bytes)}, and the PyTorch Profiler tab's viewer fails above about "
@@ -66,7 +67,7 @@ def oversized_traces(folder: Path) -> list[str]:
 
 
 def _unpacked_bytes(path: Path) -> int:
-    """gzip ends with the size, but counts only up to 4 GiB."""
+    """Return a file's size once unpacked. gzip ends with that, but counts only up to 4 GiB."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         if path.suffix != ".gz":

@@ -18,21 +18,21 @@ _RENDERING = threading.Lock()  # matplotlib's settings are global
 
 
 def find_runs(logdir: Path) -> dict[str, Path]:
-    """By name, newest first. A request can only pick from these, so it cannot name a path."""
+    """Return the runs by name, newest first. A request can only pick from these, so it cannot name a path."""
     root = logdir.resolve()
-    found = []
+    runs = []
     for parent, folders, files in os.walk(root):
         folders[:] = [name for name in folders if not name.startswith(OURS)]
         if RESULTS in files and Path(parent, RESULTS).resolve().is_relative_to(root) and is_run(Path(parent)):
-            found.append(Path(parent))
+            runs.append(Path(parent))
     # A sweep comes before its points.
-    found.sort(key=lambda run: (run.parent.name == POINTS, -(run / RESULTS).stat().st_mtime))
-    return {root.name if run == root else run.relative_to(root).as_posix(): run for run in found}
+    runs.sort(key=lambda run: (run.parent.name == POINTS, -(run / RESULTS).stat().st_mtime))
+    return {root.name if run == root else run.relative_to(root).as_posix(): run for run in runs}
 
 
 @functools.lru_cache(maxsize=8)
 def _page(run: Path, _changed_ns: int) -> str:
-    """The stored page has the script of the release that wrote it, which TensorBoard would not let run."""
+    """Render a run's page anew: the stored one has another release's script, which TensorBoard would not let run."""
     from profiler_suite.report.compose import compose
     from profiler_suite.report.html import render_html
 
@@ -42,16 +42,18 @@ def _page(run: Path, _changed_ns: int) -> str:
 
 
 class ProfsuiteTab(base_plugin.TBPlugin):  # type: ignore[misc]
+    """The plugin, which TensorBoard finds by its entry point."""
+
     plugin_name = "profsuite"
 
     def __init__(self, context: Any) -> None:
         self._logdir = context.logdir
 
-    def _found(self) -> dict[str, Path]:
+    def _find_runs(self) -> dict[str, Path]:
         return find_runs(Path(self._logdir).expanduser()) if self._logdir else {}
 
     def is_active(self) -> bool:
-        return bool(self._found())
+        return bool(self._find_runs())
 
     def frontend_metadata(self) -> Any:
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="profsuite", disable_reload=True)
@@ -64,10 +66,10 @@ class ProfsuiteTab(base_plugin.TBPlugin):  # type: ignore[misc]
         return http_util.Respond(request, asset("tab.js"), "application/javascript")
 
     def _runs(self, request: Request) -> Any:
-        return http_util.Respond(request, list(self._found()), "application/json")
+        return http_util.Respond(request, list(self._find_runs()), "application/json")
 
     def _report(self, request: Request) -> Any:
-        run = self._found().get(request.args.get("run", ""))
+        run = self._find_runs().get(request.args.get("run", ""))
         if run is None:
             return http_util.Respond(request, "There is no such run under the log folder.", "text/plain", code=404)
         try:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 
 def asset(name: str) -> str:
+    """Return the text of a file in this folder."""
     return (Path(__file__).parent / name).read_text(encoding="utf-8")
 
 
 def script_hash() -> str:
-    """Of the page's only script. A content security policy names it by this."""
+    """Return the hash by which a content security policy names the page's only script."""
     return base64.b64encode(hashlib.sha256(asset("report.js").encode()).digest()).decode()

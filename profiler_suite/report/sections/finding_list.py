@@ -17,54 +17,53 @@ MAX_NAMED = 5
 
 @dataclass(frozen=True)
 class Owned:
+    """The findings about one optimizer or trace, with the source lines that they may point to."""
+
     owner: str
     findings: list[Finding]
     lines: list[Line]
 
 
 def finding_sentence(finding: Finding) -> str:
+    """Return a finding's message, with where to look."""
     return finding.message + (f" See {text.code(short_place(finding.location))}." if finding.location else "")
 
 
 def cause_sentence(step: Breakdown, findings: list[Finding]) -> str:
+    """Say what a step's time mostly goes to: by its main finding, or else by its ops."""
     if main := main_finding(findings):
-        return finding_sentence(main) + " Its ops do not add up to its timed step." * step.is_unreconciled
+        return finding_sentence(main) + (" Its ops do not add up to its timed step." if step.is_unreconciled else "")
     if not step.ops:
         return "Its bottleneck is unknown: there is no profile of its ops."
-    # A run stored by the first release may have no finding.
     return f"Its costliest op is {text.code(step.ops[0].name)}, with {text.percent(step.ops[0].share)}."
 
 
-def findings_block(owned: Sequence[Owned], per_step: bool = True) -> Findings:
-    """A straggler and the first owner's main finding lead, and the others follow by what they could save."""
-    items = [_item(one, finding, per_step) for one in owned for finding in one.findings]
-    lead = main_finding(owned[0].findings) if owned else None
+def findings_block(groups: Sequence[Owned], per_step: bool = True) -> Findings:
+    """List a straggler and the first group's main finding first, and the others by what they could save."""
+    items = [_item(group, finding, per_step) for group in groups for finding in group.findings]
+    lead = main_finding(groups[0].findings) if groups else None
     items.sort(
         key=lambda item: (item.finding.id != "straggler", item.finding is not lead, -(item.finding.saving_ms or 0))
     )
     return Findings(_with_repeats_merged(items))
 
 
-def _item(owned: Owned, finding: Finding, per_step: bool) -> FindingItem:
-    gains = [f"saves at most {text.duration(finding.saving_ms)}{' a step' * per_step}"] if finding.saving_ms else []
+def _item(group: Owned, finding: Finding, per_step: bool) -> FindingItem:
+    gains = (
+        [f"saves at most {text.duration(finding.saving_ms)}{' a step' if per_step else ''}"]
+        if finding.saving_ms
+        else []
+    )
     gains += [f"measured speedup {text.times(finding.measured_speedup)}"] if finding.measured_speedup else []
-    code = next((line.code for line in owned.lines if line.location == finding.location), None)
+    code = next((line.code for line in group.lines if line.location == finding.location), None)
     place = short_place(finding.location) if finding.location else None
-    return FindingItem(owned.owner, finding, "; ".join(gains), place, Name(code) if code else None)
+    return FindingItem(group.owner, finding, "; ".join(gains), place, Name(code) if code else None)
 
 
-def _noise(each: list[str]) -> str:
-    return f"The step times are uncertain: the interval's width is {text.listed(each, MAX_NAMED)}."
-
-
-def _distortion(each: list[str]) -> str:
-    return f"Under the profiler a step took this many times as long: {text.listed(each, MAX_NAMED)}."
-
-
-# These are about the measuring, so one remedy serves every optimizer that has them.
+# These are about the measuring, so one remedy serves every optimizer that has them: its words, evidence and format.
 _SHARED = {
-    "noisy": (_noise, "relative_width", text.percent),
-    "profiler_distortion": (_distortion, "ratio", text.number),
+    "noisy": ("The step times are uncertain: the interval's width is", "relative_width", text.percent),
+    "profiler_distortion": ("Under the profiler a step took this many times as long:", "ratio", text.number),
 }
 
 
@@ -76,6 +75,7 @@ def _with_repeats_merged(items: list[FindingItem]) -> list[FindingItem]:
 
 
 def _merged(group: list[FindingItem]) -> FindingItem:
-    sentence, key, as_text = _SHARED[group[0].finding.id]
+    opening, key, as_text = _SHARED[group[0].finding.id]
     each = [f"{as_text(item.finding.evidence.get(key, 0))} for {text.code(item.owner)}" for item in group]
-    return FindingItem("", msgspec.structs.replace(group[0].finding, message=sentence(each)), "")
+    message = f"{opening} {text.listed(each, MAX_NAMED)}."
+    return FindingItem("", msgspec.structs.replace(group[0].finding, message=message), "")

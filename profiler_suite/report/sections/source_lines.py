@@ -7,14 +7,15 @@ from profiler_suite.report.blocks import Block, Cell, Listing, Name, Paragraph, 
 from profiler_suite.report.sections.tables import NONE, sentence, share_cell, time_cell
 from profiler_suite.results.common import Breakdown, Function, Line
 
-MAX_PLACE_LENGTH, TABLE_PLACE_LENGTH = 50, 34
+MAX_PLACE_LENGTH = 50
+TABLE_PLACE_LENGTH = 34
 OPEN_LISTINGS = 2
 MAIN_OP_SHARE = 0.3  # of a line's time
 MIN_ANNOTATED_SHARE = 0.001
 
 
 def short_place(location: str, limit: int = MAX_PLACE_LENGTH) -> Name:
-    """An installed file goes by its package. A long path loses its start, since the end tells the file and line."""
+    """Shorten "file:line" from its start. An installed file goes by its package."""
     place = re.sub(r"^.*[/\\](site|dist)-packages[/\\]", "", location)
     while len(place) > limit and (rest := re.sub(r"^(…[/\\])?[^/\\]*[/\\](?=.)", "…/", place)) != place:
         place = rest
@@ -22,13 +23,13 @@ def short_place(location: str, limit: int = MAX_PLACE_LENGTH) -> Name:
 
 
 def lines_blocks(step: Breakdown, top_k: int) -> list[Block]:
-    knows_ops = any(line.ops for line in step.lines)
+    """Return the table of a step's costliest lines, and the listings of their functions."""
     rows: list[Row] = [
         [
             short_place(line.location, TABLE_PLACE_LENGTH),
             time_cell(line.ms),
             share_cell(line.share),
-            *([_main_op(line)] if knows_ops else []),
+            _main_op(line),
             Name(line.code) if line.code else "no source",
         ]
         for line in step.lines
@@ -40,11 +41,14 @@ def lines_blocks(step: Breakdown, top_k: int) -> list[Block]:
         Cell(text.percent(sum(line.share for line in others))),
     ]
     basis = "the kernels that they launch" if step.ranked_by == "device" else "the libraries that they call"
-    columns = ["Line", "Time", "Share", *["Mostly"] * knows_ops, "Code"]
+    columns = ["Line", "Time", "Share", "Mostly", "Code"]
+    knows_ops = any(line.ops for line in step.lines)
     title = f"Top lines, with the time of {basis}, per amortized step"
     return [
         Paragraph(sentence(step.lines_note) if step.lines_note else ""),
-        Table(title, columns, rows, top_k, rest if others else None, expendable=("Mostly",)),
+        Table(
+            title, columns, rows, top_k, rest if others else None, expendable=("Mostly",), only_if={"Mostly": knows_ops}
+        ),
         *(_listing(function, step.lines, rank < OPEN_LISTINGS) for rank, function in enumerate(step.functions)),
     ]
 

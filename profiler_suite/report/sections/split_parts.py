@@ -14,6 +14,8 @@ Split = tuple[str, Sequence[PartResult]]  # an optimizer's name, and its parts
 
 
 def parts_blocks(optimizers: Sequence[Split], with_times: bool = True) -> list[Block]:
+    """Return the table of the parts, and a sentence on the settings of each."""
+
     def known(value: int | None) -> Cell:
         return Cell(text.UNKNOWN) if value is None else count_cell(value)
 
@@ -24,16 +26,17 @@ def parts_blocks(optimizers: Sequence[Split], with_times: bool = True) -> list[B
             Name(part.optimizer),
             known(part.tensors),
             known(part.parameter_count),
-            *(_time_cells(part) if with_times else ()),
+            *_time_cells(part),
             size_cell(part.state_bytes),
         ]
         for owner, parts in optimizers
         for part in parts
     ]
-    times = ["Amortized", "Plain", "Refresh", "Period"] * with_times
+    times = ["Amortized", "Plain", "Refresh", "Period"]
     columns = ["Optimizer", "Part", "Runs", "Tensors", "Parameters", *times, "State"]
     details = [Paragraph(_details(owner, part)) for owner, parts in optimizers for part in parts]
-    return [Table("", columns, rows, expendable=("Runs", "Plain", "Refresh", "Parameters")), *details]
+    expendable = "Runs", "Plain", "Refresh", "Parameters"
+    return [Table("", columns, rows, expendable=expendable, only_if=dict.fromkeys(times, with_times)), *details]
 
 
 def _time_cells(part: PartResult) -> Row:

@@ -2,26 +2,31 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from profiler_suite import text
 from profiler_suite.analysis.events.shapes import describe_inputs
+from profiler_suite.analysis.ratios import is_too_wide
 from profiler_suite.report.blocks import Bar, BarChart, Cell, Chart, Name, Row, Series, Table
-from profiler_suite.results.common import Breakdown, Ceilings, Environment, Op, Rate, Timing
+from profiler_suite.results.common import Breakdown, Ceilings, Environment, Op, Rate, Status, Timing
 from profiler_suite.results.comparison import Change
 from profiler_suite.results.inspection import TraceOp
 
 SHOWN_REMAINDER = 0.005
+MAX_USEFUL_BOUND = 1.5  # of a ratio
 ROOFLINE_OPS = 3
 ROOFLINE_MIN_SHARE = 0.05
 MAX_SERIES = 12
 MAX_POINTS_IN_SERIES = 400
 NONE = "–"
-OPS_EXPENDABLE = ("Costliest inputs", "Rate (of ceiling)")
-TIMES_EXPENDABLE = ("Period", "95% interval", "Peak", "Of training step")
 
 
 def time_cell(ms: float | None) -> Cell:
     return Cell(NONE if ms is None else text.duration(ms), ms)
+
+
+def time_us_cell(us: float | None) -> Cell:
+    return time_cell(None if us is None else us / 1000)
 
 
 def size_cell(n_bytes: float | None) -> Cell:
@@ -37,92 +42,129 @@ def share_cell(share: float | None, phase: str | None = None) -> Cell:
 
 
 def interval(timing: Timing) -> str:
+    """Word the interval of an amortized step's time."""
     return f"{text.duration(timing.amortized_ci_ms[0])} to {text.duration(timing.amortized_ci_ms[1])}"
 
 
 def sentence(phrase: str) -> str:
+    """Give a phrase its capital and its full stop."""
     return phrase[:1].upper() + phrase[1:] + ("" if phrase.endswith((".", "?", ":")) else ".")
 
 
-def rate_cell(rate: Rate | None) -> Cell:
+def failure(status: Status, error: str | None) -> str:
+    """Say what became of an optimizer that has no time."""
+    return f"{'failed' if status == 'failed' else 'is invalid'}: {error}"
+
+
+def ratio_cell(ratio: float | None) -> Cell:
+    return Cell(NONE if ratio is None else f"{_ratio_digits(ratio)}×", ratio)
+
+
+def ratio_interval(low: float, high: float) -> str:
+    """Word a ratio's interval. Of one that is too wide to quote, give only an end that says something."""
+    if not is_too_wide(low, high):
+        return f"{_ratio_digits(low)} to {_ratio_digits(high)}"
+    if low > 1:
+        return f"at least {_ratio_digits(low)}"
+    return f"at most {_ratio_digits(high)}" if high < MAX_USEFUL_BOUND else "cannot tell"
+
+
+def _ratio_digits(ratio: float) -> str:
+    return text.number(ratio) if 0 < ratio < 0.1 else f"{ratio:.2f}"
+
+
+def _rate_cell(rate: Rate | None) -> Cell:
     if rate is None:
         return Cell(text.UNKNOWN)
-    value, unit = (rate.gflops, "GFLOP/s") if rate.bound == "compute" else (rate.gbps, "GB/s")
-    amount = f"{text.number(value)} {unit}"
+    is_compute = rate.bound == "compute"
+    value = rate.gflops if is_compute else rate.gbps
+    amount = f"{'≈ ' if rate.approximate else ''}{text.number(value)} {'GFLOP/s' if is_compute else 'GB/s'}"
     if rate.ceiling_share is not None:
         share = "≥100%" if rate.ceiling_share > 1 else text.percent(rate.ceiling_share)
-        amount += f" ({share}{' of cache' * rate.against_cache})"
-    by_unit_then_value = 50 * (rate.bound == "compute") + math.log1p(value)
-    return Cell(("≈ " if rate.approximate else "") + amount, by_unit_then_value)
+        amount += f" ({share}{' of cache' if rate.against_cache else ''})"
+    return Cell(amount, math.log1p(value) + (50 if is_compute else 0))  # it sorts by unit, and then by amount
+
+
+class RankedOp(NamedTuple):
+    """A row of a table of ops."""
+
+    name: str
+    calls: float
+    ms: float
+    share: float | None
+    inputs: str
+    rate: Rate | None
+    interval_ms: tuple[float, float] | None = None
+    phase: str | None = None
+    phase_share: float = 1.0
+
+    def row(self) -> Row:
+        phase = f"{self.phase} ({text.percent(self.phase_share)})" if self.phase_share <= 0.95 else self.phase
+        return [
+            Name(self.name),
+            count_cell(self.calls),
+            time_cell(self.ms),
+            Cell(text.duration_range(*self.interval_ms), self.interval_ms[0]) if self.interval_ms else NONE,
+            share_cell(self.share, self.phase),
+            Cell(phase or NONE, phase=self.phase),
+            self.inputs,
+            _rate_cell(self.rate),
+        ]
 
 
 def sum_row(label: str, ms: float, total_ms: float) -> Row:
-    return [label, "", time_cell(ms), Cell(text.percent(ms / total_ms if total_ms else None))]
+    """Return a row that goes below the ops of a table."""
+    return [label, "", time_cell(ms), "", text.percent(ms / total_ms if total_ms else None)]
 
 
-def other_ops_row(times_ms: list[float], total_ms: float) -> Row | None:
-    return sum_row(text.plural(len(times_ms), "other op"), sum(times_ms), total_ms) if times_ms else None
-
-
-def ops_table(step: Breakdown, top_k: int) -> Table:
-    ops = [op for op in step.ops if op.self_ms or step.ranked_by == "cpu"]
-    has_intervals = any(op.self_ci_ms for op in ops)
-    rows: list[Row] = [
-        [
-            Name(op.name),
-            count_cell(op.calls),
-            time_cell(op.self_ms),
-            *([_interval_cell(op.self_ci_ms)] if has_intervals else []),
-            share_cell(op.share, op.phase),
-            Cell(op.phase if op.phase_share > 0.95 else f"{op.phase} ({text.percent(op.phase_share)})", phase=op.phase),
-            describe_inputs(op.inputs[0].dims, op.inputs[0].types) if op.inputs else NONE,
-            rate_cell(op.rate),
-        ]
-        for op in ops
-    ]
-    total_ms = step.ranked_ms
-    on_device = step.ranked_by == "device"
-    rest = other_ops_row([op.self_ms for op in ops[top_k:]], total_ms)
-    footer = [sum_row("outside any op", step.outside_ops_ms, total_ms), sum_row("total", total_ms, total_ms)]
-    for row in (*footer, rest or []) if has_intervals else ():
-        row.insert(3, "")
-    if step.remainder_ms is not None and abs(step.remainder_ms) > SHOWN_REMAINDER * total_ms:
-        label = "device idle" if on_device and step.remainder_ms > 0 else "remainder, unexplained"
-        footer += [
-            [label, "", time_cell(step.remainder_ms)],
-            ["timed step", "", time_cell(total_ms + step.remainder_ms)],
-        ]
-    condition = " under the profiler" if step.remainder_ms is None else ""
+def ranked_ops_table(
+    title: str, ops: list[RankedOp], top_k: int, total_ms: float, footer: list[Row], has_rates: bool = True
+) -> Table:
+    """Return a table of the first `top_k` ops, with the sum of the others. Columns that no op fills are left out."""
+    others = ops[top_k:]
     return Table(
-        f"Top ops by self {'device' if on_device else 'CPU'} time, per amortized step{condition}",
-        [
-            "Op",
-            "Calls",
-            "Self time",
-            *["Interval"] * has_intervals,
-            "Share",
-            "Phase",
-            "Costliest inputs",
-            "Rate (of ceiling)",
-        ],
-        rows,
+        title,
+        ["Op", "Calls", "Self time", "Interval", "Share", "Phase", "Costliest inputs", "Rate (of ceiling)"],
+        [op.row() for op in ops],
         shown=top_k,
-        rest=rest,
+        rest=sum_row(text.plural(len(others), "other op"), sum(op.ms for op in others), total_ms) if others else None,
         footer=footer,
-        expendable=(*OPS_EXPENDABLE, "Phase", "Interval"),
+        expendable=("Costliest inputs", "Rate (of ceiling)", "Phase", "Interval"),
+        only_if={
+            "Interval": any(op.interval_ms for op in ops),
+            "Phase": any(op.phase for op in ops),
+            "Costliest inputs": has_rates,
+            "Rate (of ceiling)": has_rates,
+        },
     )
 
 
-def _interval_cell(ends_ms: tuple[float, float] | None) -> Cell:
-    return Cell(text.duration_range(*ends_ms), ends_ms[0]) if ends_ms else Cell(NONE)
+def ops_table(step: Breakdown, top_k: int) -> Table:
+    """Return the table of an amortized step's ops, which adds up to the timed step."""
+    on_device = step.ranked_by == "device"
+    ops = [_ranked(op) for op in step.ops if op.self_ms or not on_device]
+    total_ms = step.ranked_ms
+    footer = [sum_row("outside any op", step.outside_ops_ms, total_ms), sum_row("total", total_ms, total_ms)]
+    if step.remainder_ms is not None and abs(step.remainder_ms) > SHOWN_REMAINDER * total_ms:
+        label = "device idle" if on_device and step.remainder_ms > 0 else "remainder, unexplained"
+        footer.append([label, "", time_cell(step.remainder_ms)])
+        footer.append(["timed step", "", time_cell(total_ms + step.remainder_ms)])
+    condition = " under the profiler" if step.remainder_ms is None else ""
+    title = f"Top ops by self {'device' if on_device else 'CPU'} time, per amortized step{condition}"
+    return ranked_ops_table(title, ops, top_k, total_ms, footer)
+
+
+def _ranked(op: Op) -> RankedOp:
+    inputs = describe_inputs(op.inputs[0].dims, op.inputs[0].types) if op.inputs else NONE
+    return RankedOp(op.name, op.calls, op.self_ms, op.share, inputs, op.rate, op.self_ci_ms, op.phase, op.phase_share)
 
 
 def changes_table(title: str, changes: list[Change], shown: int, what: str = "Op") -> Table:
-    has_shapes = any(change.shapes for change in changes)
+    """Return a table of the ops or kernels that differ between two sides."""
     rows: list[Row] = [
         [
             Name(change.name),
-            *[change.shapes or NONE] * has_shapes,
+            change.shapes or NONE,
             change.change,
             f"{text.count(change.base_calls or 0)} → {text.count(change.new_calls or 0)}"
             if change.base_calls or change.new_calls
@@ -132,16 +174,22 @@ def changes_table(title: str, changes: list[Change], shown: int, what: str = "Op
         ]
         for change in changes
     ]
-    return Table(title, [what, *["Inputs"] * has_shapes, "Change", "Calls", "Base", "New"], rows, shown)
+    columns = [what, "Inputs", "Change", "Calls", "Base", "New"]
+    return Table(title, columns, rows, shown, only_if={"Inputs": any(change.shapes for change in changes)})
 
 
-def phases_table(step: Breakdown) -> Table:
-    rows: list[Row] = [[Cell(p.name, phase=p.name), time_cell(p.ms), share_cell(p.share, p.name)] for p in step.phases]
-    is_informative = any(phase.name != "other" for phase in step.phases)
-    return Table("Phases", ["Phase", "Time", "Share"], rows if is_informative else [], in_terminal=False)
+def phases_table(step: Breakdown, in_terminal: bool = False) -> Table:
+    """Return the table of a step's phases, which is empty if none has a name."""
+    phases = step.phases if any(phase.name != "other" for phase in step.phases) else []
+    rows: list[Row] = [
+        [Cell(phase.name, phase=phase.name), time_cell(phase.ms), share_cell(phase.share, phase.name)]
+        for phase in phases
+    ]
+    return Table("Phases", ["Phase", "Time", "Share"], rows, in_terminal=in_terminal)
 
 
 def phase_chart(steps: Sequence[tuple[str, float, Breakdown]]) -> BarChart:
+    """Chart the time of each named step, and its share by phase."""
     bars = [
         Bar(name, [ms], [text.duration(ms)], {phase.name: phase.share for phase in step.phases})
         for name, ms, step in steps
@@ -149,9 +197,10 @@ def phase_chart(steps: Sequence[tuple[str, float, Breakdown]]) -> BarChart:
     return BarChart("phases", "Amortized step time, and its share by phase", "ms a step", bars)
 
 
-def roofline_chart(owned: Sequence[tuple[str, Sequence[Op | TraceOp]]], ceilings: Ceilings, dtype: str) -> Chart:
+def roofline_chart(ops_by_owner: Sequence[tuple[str, Sequence[Op | TraceOp]]], ceilings: Ceilings, dtype: str) -> Chart:
+    """Chart the rates of the costliest ops against the ceilings."""
     series = []
-    for owner, ops in owned:
+    for owner, ops in ops_by_owner:
         rated = [(op.name, op.rate) for op in ops if op.rate and op.rate.gflops > 0 and _is_costly(op)][:ROOFLINE_OPS]
         if rated:
             x = [rate.gflops / rate.gbps for _, rate in rated]
@@ -160,8 +209,8 @@ def roofline_chart(owned: Sequence[tuple[str, Sequence[Op | TraceOp]]], ceilings
     peak = ceilings.matmul_gflops.get(dtype) or max(ceilings.matmul_gflops.values(), default=0)
     gbps = ceilings.memory_gbps
     if series and peak and gbps:
-        reach = [x for one in series for x in one.x]
-        x = [min(*reach, peak / gbps) / 2, peak / gbps, max(*reach, peak / gbps) * 3]
+        intensities = [x for dots in series for x in dots.x]
+        x = [min(*intensities, peak / gbps) / 2, peak / gbps, max(*intensities, peak / gbps) * 3]
         series.append(Series("ceiling", x, [min(peak, gbps * intensity) for intensity in x], "guide"))
     return Chart("roofline", "Roofline of the costliest ops", "FLOP per byte", "GFLOP/s", series)
 
@@ -171,7 +220,7 @@ def _is_costly(op: Op | TraceOp) -> bool:
 
 
 def thinned(points: list[tuple[float, float]]) -> tuple[list[float], list[float]]:
-    """Keeps each stretch's highest point, so that spikes survive."""
+    """Return the x and y of at most a few hundred points: the highest of each group, so that spikes survive."""
     stride = math.ceil(len(points) / MAX_POINTS_IN_SERIES) or 1
     kept = [max(points[start : start + stride], key=lambda point: point[1]) for start in range(0, len(points), stride)]
     return [x for x, _ in kept], [y for _, y in kept]

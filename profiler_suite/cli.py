@@ -20,7 +20,7 @@ from profiler_suite.commands.run import cli as run
 from profiler_suite.commands.sweep import cli as sweep
 from profiler_suite.commands.view import cli as view
 from profiler_suite.errors import BAD_INPUT, BUG, INTERRUPTED, InputError, ScriptInterrupt
-from profiler_suite.streams import outlive_readers
+from profiler_suite.files import ignore_broken_pipes
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -75,7 +75,7 @@ def main() -> NoReturn:
         for name in ("SIGTERM", "SIGHUP"):  # Windows has no SIGHUP, and nohup ignores it
             if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, signal.default_int_handler)
-        outlive_readers()
+        ignore_broken_pipes()
         allow_any_character()
     try:
         code = invoke()

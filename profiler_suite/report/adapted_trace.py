@@ -102,6 +102,10 @@ def _microseconds(ns: Any) -> Any:
     return np.rint(ns * 1.024) / 1024
 
 
+def _process(pid: int | str | None) -> int | str | None:
+    return int(pid) if isinstance(pid, str) and pid.isdecimal() else pid
+
+
 class _Adapter:
     """The events of one trace, as the plugin needs them."""
 
@@ -127,7 +131,7 @@ class _Adapter:
     def host_events(self) -> Iterator[dict[str, Any]]:
         trace = self._trace
         host = trace.host
-        threads = [(int(pid) if pid.isdecimal() else pid, self._thread(tid)) for pid, tid in trace.lanes]
+        threads = [{"pid": _process(pid), "tid": self._thread(tid)} for pid, tid in trace.lanes]
         start = _microseconds(host.start - self._origin)
         end = _microseconds(host.end - self._origin)
         columns = host.name, host.kind, host.lane, start, end - start, host.shape, host.link, self._ids
@@ -146,17 +150,7 @@ class _Adapter:
                     category = "user_annotation"
                 elif (inputs := trace.inputs(shape))[0] is not None:
                     args["Input Dims"], args["Input type"] = inputs
-                pid, tid = threads[thread]
-                yield {
-                    "ph": "X",
-                    "cat": category,
-                    "name": name,
-                    "pid": pid,
-                    "tid": tid,
-                    "ts": ts,
-                    "dur": dur,
-                    "args": args,
-                }
+                yield {"ph": "X", "cat": category, "name": name, **threads[thread], "ts": ts, "dur": dur, "args": args}
 
     def other_events(self, source: Source) -> Iterator[dict[str, Any]]:
         """Yield the device work, memory events, row names and launch arrows, with their own arguments."""
@@ -190,7 +184,7 @@ class _Adapter:
 
     def _adapt_memory(self, event: _RawEvent) -> dict[str, Any]:
         """Adapt a memory event, by a faster path, since there may be one for every other op."""
-        pid = int(event.pid) if isinstance(event.pid, str) and event.pid.isdecimal() else event.pid
+        pid = _process(event.pid)
         ts = float(_microseconds(exact_ns(str(event.ts or 0)) - self._origin))
         labels = {"ph": event.ph, "cat": event.cat, "name": event.name, "s": event.s or "t"}
         return labels | {"pid": pid, "tid": self._thread(event.tid), "ts": ts, "args": _decode_memory(event.args)}
@@ -209,6 +203,6 @@ class _Adapter:
             adapted["dur"] = float(str(event.dur or 0))
             args.pop("external id", None)
             args["External id"] = self._id_by_correlation.get(args.get("correlation"), 0)
-        if isinstance(event.pid, str) and event.pid.isdecimal():
-            adapted["pid"] = int(event.pid)
+        if event.pid is not None:
+            adapted["pid"] = _process(event.pid)
         return adapted

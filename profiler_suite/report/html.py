@@ -1,24 +1,70 @@
 """A report as one self-contained page, or as a fragment for a notebook."""
 
+import itertools
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jinja2
+import msgspec
 from markupsafe import Markup
 
 from profiler_suite.report.assets import asset, script_hash
-from profiler_suite.report.blocks import PHASE_COLOURS, Report, Shortened, Timelines, plain, spans
-from profiler_suite.report.html_rows import MAX_NAME_LENGTH, as_script_data, held_rows
+from profiler_suite.report.blocks import PHASE_COLOURS, Cell, Name, Report, Table, Timelines, plain, spans, whole
 from profiler_suite.report.plots import INK, NARROW, render_charts
 from profiler_suite.text import printable, shorten
 
 MAX_TIMELINE_BYTES = 1_500_000
 NAME_LIMIT = 100
+# The first rows of a table are markup, and later ones are data that the page's script draws.
+MAX_MARKUP_ROWS = 100
+MAX_MARKUP_ROWS_IN_ALL = 1500
+MAX_ROWS = 5000
+MAX_DATA_BYTES = 600_000
+MAX_NAME_LENGTH = 2000
+
+
+class HeldRows(NamedTuple):
+    """How many of a table's rows a page holds, and the JSON of those that are not markup."""
+
+    as_markup: int
+    in_all: int
+    data: Markup
+
+
+def _as_script_data(value: object) -> str:
+    """Return JSON that is safe inside a script element."""
+    return msgspec.json.encode(value).decode().replace("<", "\\u003c")
+
+
+def _held_rows(report: Report) -> dict[int, HeldRows]:
+    """Divide the page's room among its tables, by their ids. Short ones leave what they do not need to long ones."""
+    tables = [block for block in report.blocks() if isinstance(block, Table)]
+    held = {}
+    rows_left = MAX_MARKUP_ROWS_IN_ALL
+    bytes_left = MAX_DATA_BYTES
+    for done, table in enumerate(sorted(tables, key=lambda table: len(table.rows))):
+        sharing = len(tables) - done
+        shown = len(table.rows[: table.shown])
+        markup = min(len(table.rows), max(shown, min(MAX_MARKUP_ROWS, rows_left // sharing)))
+        encoded = [_as_script_data(list(map(_as_data, table.cells(row)))) for row in table.rows[markup:MAX_ROWS]]
+        sizes = list(itertools.accumulate((len(row.encode()) for row in encoded), initial=0))
+        kept = sum(size <= bytes_left // sharing for size in sizes) - 1
+        held[id(table)] = HeldRows(markup, markup + kept, Markup(f"[{','.join(encoded[:kept])}]" if kept else ""))
+        rows_left -= markup - shown
+        bytes_left -= sizes[kept]
+    return held
+
+
+def _as_data(cell: Cell) -> tuple[str, float | None, int]:
+    """Return a cell's text, the value to sort by, and whether it is code."""
+    text = plain(whole(cell.text))[:MAX_NAME_LENGTH]
+    return text, None if cell.value is None else float(f"{cell.value:.6g}"), int(isinstance(cell.text, Name))
 
 
 def _inline(content: str) -> Markup:
     def code(name: str) -> Markup:
-        full = printable(content.whole) if isinstance(content, Shortened) else name
+        full = printable(whole(content)) if isinstance(content, Name) else name
         if len(name) <= NAME_LIMIT and full == name:
             return Markup("<code>{}</code>").format(name)
         return Markup('<code title="{}">{}</code>').format(full[:MAX_NAME_LENGTH], shorten(name, NAME_LIMIT))
@@ -31,7 +77,7 @@ def _timeline_data(report: Report) -> dict[int, Markup]:
     data = {}
     n_bytes = 0
     for step in (step for block in report.blocks() if isinstance(block, Timelines) for step in block.steps):
-        encoded = as_script_data(step)
+        encoded = _as_script_data(step)
         if step.spans and n_bytes + len(encoded.encode()) <= MAX_TIMELINE_BYTES:
             data[id(step)] = Markup(encoded)
             n_bytes += len(encoded.encode())
@@ -57,7 +103,7 @@ def _render(template: str, report: Report, filters: dict[str, Callable[..., obje
 def render_html(report: Report, plots: dict[str, str] | None = None, created: str = "", folder: str = "") -> str:
     """Return the whole page. `plots` are its charts, if they are drawn already."""
     timelines = _timeline_data(report)
-    rows = held_rows(report)
+    rows = _held_rows(report)
     return _render(
         "report.html",
         report,

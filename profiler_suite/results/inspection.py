@@ -212,9 +212,6 @@ class TraceResult(Struct, kw_only=True):
     ceilings: Ceilings | None = None
     training: TrainingTimes | None = None
 
-    def step_times_ms(self) -> list[float]:
-        return [ms for _, ms in self.numbered_step_times()]
-
     def numbered_step_times(self) -> list[tuple[int, float]]:
         """Return each step's number and time: of a script's unprofiled optimizer steps, or else the profiled steps."""
         if self.training is None:

@@ -1,7 +1,5 @@
 """A race's plots. An optimizer has the same colour in each."""
 
-from collections.abc import Callable
-
 from profiler_suite.report.blocks import Chart, Series
 from profiler_suite.report.sections.tables import MAX_SERIES
 from profiler_suite.results.race import Race, Racer, RaceTrial
@@ -12,23 +10,13 @@ SHOWN_SHARE = 0.3  # of the way from the lowest loss up to the initial one
 def race_charts(run: Race) -> list[Chart]:
     """Chart the loss against steps, seconds and learning rate."""
     optimizers = [optimizer for optimizer in run.optimizers if run.trials_of(optimizer.name, "tune")][:MAX_SERIES]
-    return [
-        _against(run, optimizers, "steps", lambda optimizer: 1.0),
-        _against(
-            run, optimizers, "seconds", lambda optimizer: optimizer.iteration_ms and optimizer.iteration_ms / 1000
-        ),
-        _against_rate(run, optimizers),
-    ]
+    return [_against(run, optimizers, "steps"), _against(run, optimizers, "seconds"), _against_rate(run, optimizers)]
 
 
 def _drawn_finals(run: Race, optimizer: Racer) -> list[RaceTrial]:
     """Return the finished final trials on the first seed, the shortest first."""
-    trials = run.trials_of(optimizer.name, "final")
-    drawn = [
-        trial
-        for trial in trials
-        if trial.plan.validate_every and trial.plan.scale == optimizer.scale and trial.loss is not None
-    ]
+    finished = (trial for trial in run.trials_of(optimizer.name, "final") if trial.loss is not None)
+    drawn = (trial for trial in finished if trial.plan.validate_every and trial.plan.scale == optimizer.scale)
     return sorted(drawn, key=lambda trial: trial.plan.steps)
 
 
@@ -41,16 +29,15 @@ def drawn_trial(run: Race, optimizer: Racer) -> RaceTrial | None:
     """Return the shortest trial on the first seed that reached the target, or else the longest."""
     trials = _drawn_finals(run, optimizer)
     target = _drawn_target(run)
-    return next(
-        (trial for trial in trials if target is not None and trial.score <= target), trials[-1] if trials else None
-    )
+    reached = (trial for trial in trials if target is not None and trial.score <= target)
+    return next(reached, trials[-1] if trials else None)
 
 
-def _against(run: Race, optimizers: list[Racer], unit: str, per_step: Callable[[Racer], float | None]) -> Chart:
+def _against(run: Race, optimizers: list[Racer], unit: str) -> Chart:
     series = []
     for optimizer in optimizers:
         trial = drawn_trial(run, optimizer)
-        scale = per_step(optimizer) or 0
+        scale = 1.0 if unit == "steps" else (optimizer.iteration_ms or 0) / 1000
         curve = trial.validation_losses if trial and scale else []
         ends = _drawn_finals(run, optimizer) if scale else []
         series += [

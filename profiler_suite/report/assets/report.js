@@ -186,7 +186,7 @@ function setUpTimeline(box) {
     const us = start + (event.offsetX / canvas.clientWidth) * length;
     const slack = length / canvas.clientWidth;
     const row = tops.findIndex((top) => event.offsetY >= top && event.offsetY < top + ROW);
-    const span = spans.findLast(([at, from, length]) => at === row && from - slack <= us && us <= from + length + slack);
+    const span = spans.findLast(([at, ts, dur]) => at === row && ts - slack <= us && us <= ts + dur + slack);
     tip.hidden = !span;
     if (!span) return;
     const [name, shapes, phase] = labels[span[3]];

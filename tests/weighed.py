@@ -1,9 +1,8 @@
 """Optimizers whose memory or time is hard to tell from a sample. Configs name them as `weighed.Name`."""
 
-import time
-
 import torch
 from planted import Healthy
+from simulated import CLOCK
 
 
 class Late(Healthy):
@@ -86,25 +85,25 @@ class Pairwise(Healthy):
         self.gram = (flat[:, None] * flat).repeat(1, 1, 64)
 
 
-class Waits(Healthy):
-    """Its time jumps with the number of tensors, and no op shows that."""
+class PowerLaw(Healthy):
+    """Its simulated time is a power of the number of tensors, and no op shows that."""
 
     def before_step(self):
-        time.sleep(0.03 if len(self.param_groups[0]["params"]) > 8 else 0)
+        CLOCK.spend(len(self.param_groups[0]["params"]) ** self.settings["power"])
 
 
 class Hooks(Healthy):
     def __init__(self, model):
         super().__init__(list(model.parameters()))
-        self.seen = torch.zeros(())
-        layer = next(one for one in model.modules() if isinstance(one, torch.nn.Linear))
+        self.scale = torch.zeros(())
+        layer = next(layer for layer in model.modules() if isinstance(layer, torch.nn.Linear))
         layer.register_forward_hook(lambda layer, inputs, output: self.note(output))
 
     def note(self, output):
-        self.seen = output.detach().abs().mean()
+        self.scale = output.detach().abs().mean()
 
     def update(self, param, lr):
-        param.add_(param.grad * self.seen, alpha=-lr)
+        param.add_(param.grad * self.scale, alpha=-lr)
 
 
 def by_layer(named):
@@ -116,4 +115,7 @@ def by_layer(named):
 
 def by_attribute(model):
     table = model.tokens
-    return [torch.optim.Adagrad([table]), torch.optim.AdamW([one for one in model.parameters() if one is not table])]
+    return [
+        torch.optim.Adagrad([table]),
+        torch.optim.AdamW([param for param in model.parameters() if param is not table]),
+    ]

@@ -1,15 +1,14 @@
-"""One entry's optimizer, built on some tensors of its own and stepped under a tally."""
+"""One entry's optimizer, built on sample tensors and stepped while its ops and memory are counted."""
 
 import math
 import time
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from profiler_suite.commands.race.trainer import seed_everything
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
 from profiler_suite.measure.protocol import Job, OptimizerAssignment
@@ -20,6 +19,7 @@ from profiler_suite.worker.building import build_share
 from profiler_suite.worker.instruments.meta_device import OnMeta, RecordedValues
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
 from profiler_suite.worker.instruments.tally import OpCounter, StepWork
+from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.gradients import Workload
 from profiler_suite.worker.workloads.modules import count_hooks
@@ -30,12 +30,12 @@ MAX_RUN_S = 300
 
 
 class MemoryUnknown(ProfsuiteError):
-    """Why an optimizer's memory cannot be told."""
+    """Why an optimizer's memory cannot be estimated."""
 
 
 @dataclass
 class DryRunSetup:
-    """What the dry runs of one job share."""
+    """What all the dry runs of one job have in common."""
 
     job: Job
     device: torch.device  # for real tensors
@@ -44,8 +44,9 @@ class DryRunSetup:
 
     @cached_property
     def module(self) -> nn.Module | None:
-        wants_it = any(share.spec.receives == "model" for share in self.job.assignments)
-        return bare_module(self.job.config, self.device) if wants_it else None
+        """The model, if an optimizer receives it."""
+        is_needed = any(assignment.spec.receives == "model" for assignment in self.job.assignments)
+        return bare_module(self.job.config, self.device) if is_needed else None
 
     def workload(self, parameters: list[Parameter], device: torch.device) -> Workload:
         return noise_workload(parameters, device, self.job.config.seed, self.module)
@@ -53,11 +54,13 @@ class DryRunSetup:
 
 @dataclass(frozen=True)
 class DryRunMemory:
+    """The memory and the work that one dry run showed."""
+
     state_bytes: int
     kept_bytes: int  # work buffers, which stay between steps
-    passing_bytes: int
-    state_tensors: Counter[int]  # bytes, by each tensor's number of elements
-    steps: list[StepWork] = field(default_factory=list)
+    passing_bytes: int  # the peak of all other temporaries
+    state_by_elements: Counter[int]  # bytes, by each tensor's number of elements
+    steps: list[StepWork]
 
     @property
     def ops(self) -> int:
@@ -66,7 +69,7 @@ class DryRunMemory:
     @property
     def effort(self) -> int:
         """Bytes and flops in one sum, which is good only for comparing runs of one optimizer."""
-        return sum(work.moved_bytes + work.flops.total() for work in self.steps)
+        return self.flops + sum(work.moved_bytes for work in self.steps)
 
     @property
     def flops(self) -> int:
@@ -78,43 +81,45 @@ class DryRunMemory:
 
 
 class DryRun:
-    """On real tensors it notes the answers to `.item()`, and on the meta device it is given them."""
+    """An optimizer that is being counted. `.item()` is recorded on real tensors, and replayed on the meta device."""
 
     def __init__(
         self,
-        bench: DryRunSetup,
+        setup: DryRunSetup,
         spec: OptimizerSpec,
         parameters: list[Parameter],
-        answers: RecordedValues,
-        on_meta: bool,
+        values: RecordedValues,
+        *,
+        on_meta: bool = False,
         jumps: dict[int, int] | None = None,
     ) -> None:
         """`jumps` says after which of its steps the optimizer's counters move ahead, and by how much."""
         self.jumps = dict(jumps or {})
-        self._bench = bench
-        self._answers = answers
-        self.tally = OpCounter(OnMeta(answers).run) if on_meta else OpCounter(answers.record, bench.limit_bytes)
+        self._setup = setup
+        self._values = values
+        self.tally = OpCounter(OnMeta(values).run) if on_meta else OpCounter(values.record, setup.limit_bytes)
         self.steps: list[StepWork] = []
-        answers.step = 0
-        module = bench.module
-        seed_everything(bench.job.config.seed, bench.device)
+        values.step = 0
+        module = setup.module
+        seed_everything(setup.job.config.seed, setup.device)
         with self.tally:
-            self._workload = bench.workload(parameters, META if on_meta else bench.device)
-            self._fixed_bytes = self.tally.live_bytes
+            self._workload = setup.workload(parameters, META if on_meta else setup.device)
+            self._workload_bytes = self.tally.live_bytes
             hooks = count_hooks(module)
         self._earlier = live_tensors()
         with self.tally:
-            job = replace(bench.job, is_sample=spec.preconditioner is not None)
+            job = replace(setup.job, is_sample=spec.preconditioner is not None)
             self.parts = build_share(job, 0, OptimizerAssignment(spec, parameters), self._workload)
         if count_hooks(module) > hooks:
             raise MemoryUnknown("it hooks into the forward and backward pass, which an estimate does not run")
         self._is_sparse = any(isinstance(part.optimizer, torch.optim.SparseAdam) for part in self.parts)
 
     def step(self) -> None:
-        self._bench.heartbeat(self._bench.job.config.measure.timeout_s)
-        self._answers.step += 1
+        """Take one step on new gradients, and then any jump that is due."""
+        self._setup.heartbeat(self._setup.job.config.measure.timeout_s)
+        self._values.step += 1
         optimizers = [part.optimizer for part in self.parts]
-        jump = self.jumps.get(self._answers.step)
+        jump = self.jumps.get(self._values.step)
         earlier = counters.read_numbers(optimizers) if jump else {}
         with self.tally:
             self._workload.refill()
@@ -128,8 +133,8 @@ class DryRun:
         if jump:
             counters.advance(optimizers, earlier, jump)
 
-    def weigh(self, steps: int = 0) -> DryRunMemory:
-        """After so many steps in all."""
+    def measure(self, steps: int = 0) -> DryRunMemory:
+        """Step until so many steps have been taken in all, and return the memory."""
         while len(self.steps) < steps:
             began = time.monotonic()
             left = steps - len(self.steps) - 1
@@ -138,11 +143,12 @@ class DryRun:
                 raise MemoryUnknown(f"the {steps:,} steps to its first refresh would take {rough_duration(seconds)}")
         counter = StateCounter(self._workload.params, self._earlier, with_meta=True)
         state = sum(counter.by_optimizer([part.optimizer for part in self.parts]))
-        kept = counter.scratch_bytes
-        passing = max(0, self.tally.peak_bytes - self._fixed_bytes - state - kept)
-        return DryRunMemory(state, kept, passing, counter.by_elements, self.steps)
+        scratch = counter.scratch_bytes
+        transient = max(0, self.tally.peak_bytes - self._workload_bytes - state - scratch)
+        return DryRunMemory(state, scratch, transient, counter.by_elements, self.steps)
 
 
 def _first_row(param: Tensor) -> Tensor:
+    """Return a sparse gradient that touches only the first row."""
     index = torch.zeros(1, 1, dtype=torch.long, device=param.device)
     return torch.sparse_coo_tensor(index, torch.ones_like(param[:1]), param.shape, check_invariants=False)

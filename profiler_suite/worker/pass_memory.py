@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from profiler_suite.config.schema import Config
-from profiler_suite.measure.layers import ROOT, layer_of
 from profiler_suite.measure.protocol import PassSegment
+from profiler_suite.measure.selection import ROOT, layer_of
 from profiler_suite.text import one_line, size
-from profiler_suite.worker.instruments.fake_tensors import CPU, OnFakeTensors, is_view, kernels_as_on_cuda
+from profiler_suite.worker.instruments.fake_tensors import CPU, OnFakeTensors, kernels_as_on_cuda
+from profiler_suite.worker.instruments.meta_device import is_view
 from profiler_suite.worker.instruments.tally import OpCounter, tensors_in
 from profiler_suite.worker.workloads.modules import held_tensors
 from profiler_suite.worker.workloads.sources import build_training_task
@@ -33,20 +34,20 @@ Place = tuple[str, bool]  # a layer, and whether the pass is the backward one
 
 @dataclass(frozen=True)
 class _Timeline:
-    """An entry for each op that allocates."""
+    """The memory in use after each op that allocates."""
 
     places: list[Place]
     held: np.ndarray  # bytes that the passes have allocated and not freed
     gradients: np.ndarray  # of those: the parameters' finished gradients
 
     def segments(self) -> list[PassSegment]:
-        found = []
+        segments = []
         start = 0
         for place, ops in itertools.groupby(self.places):
-            own = slice(start, start := start + len(list(ops)))
-            activations = self.held[own] - self.gradients[own]
-            found.append(PassSegment(*place, int(activations.max()), int(self.held[own].max())))
-        return found
+            span = slice(start, start := start + len(list(ops)))
+            activations = self.held[span] - self.gradients[span]
+            segments.append(PassSegment(*place, int(activations.max()), int(self.held[span].max())))
+        return segments
 
 
 class PassCounter:
@@ -55,10 +56,10 @@ class PassCounter:
     def __init__(self, device_type: str) -> None:
         self._is_gpu = device_type == "cuda" or (device_type == "auto" and torch.cuda.is_available())
         self._fakes = OnFakeTensors()
-        self._timelines: dict[tuple[bool, int | None], _Timeline] = {}
+        self._timelines: dict[bool, dict[int | None, _Timeline]] = {False: {}, True: {}}  # by checkpointing and batch
 
     def count(self, config: Config) -> list[PassSegment] | str:
-        """The segments of both passes, or why they cannot be told."""
+        """Return the segments of both passes, or why they cannot be counted."""
         try:
             return self._timeline(config).segments()
         except _Uncountable as reason:
@@ -67,18 +68,17 @@ class PassCounter:
             return f"the passes cannot be followed without values ({one_line(error)}); measure one iteration instead"
 
     def _timeline(self, config: Config) -> _Timeline:
-        checkpointing, batch = key = config.workload.checkpointing, config.workload.batch_size
-        if key not in self._timelines and batch and batch > 1:  # a batch of one needs fewer copies
-            known = [
-                (n, line) for (alike, n), line in self._timelines.items() if alike == checkpointing and n and n > 1
-            ]
-            for (low, first), (high, second) in itertools.combinations(known, 2):
+        batch = config.workload.batch_size
+        by_batch = self._timelines[config.workload.checkpointing]
+        if batch in by_batch:
+            return by_batch[batch]
+        if batch and batch > 1:  # a batch of one needs fewer copies, so it is not on the line
+            for low, high in itertools.combinations([known for known in by_batch if known and known > 1], 2):
+                first, second = by_batch[low], by_batch[high]
                 if first.places == second.places:
-                    held = first.held + (second.held - first.held) * (batch - low) // (high - low)
-                    return _Timeline(first.places, held, first.gradients)
-        if key not in self._timelines:
-            self._timelines[key] = self._record(config)
-        return self._timelines[key]
+                    return replace(first, held=first.held + (second.held - first.held) * (batch - low) // (high - low))
+        by_batch[batch] = self._record(config)
+        return by_batch[batch]
 
     def _record(self, config: Config) -> _Timeline:
         with kernels_as_on_cuda() if self._is_gpu else contextlib.nullcontext():
@@ -88,7 +88,7 @@ class PassCounter:
             return self._largest(task.module, task.loss, TARGET_CALLS if config.workload.target else 1)
 
     def _largest(self, module: nn.Module, loss: Callable[[], Tensor], calls: int) -> _Timeline:
-        """Of several calls, since a user's loss may draw batches of several sizes."""
+        """Return the largest timeline of several calls, since a user's loss may draw batches of several sizes."""
         self._fakes.adopt(module)
         recorder = _Recorder(self._fakes, module, self._is_gpu)
         began = time.monotonic()
@@ -111,15 +111,21 @@ class _Uncountable(Exception):
 
 
 class _Recorder(OpCounter):
+    """Runs a loss and its backward pass, and notes the layer and the memory in use after each op."""
+
     def __init__(self, fakes: OnFakeTensors, module: nn.Module, is_gpu: bool) -> None:
         super().__init__(fakes.run)
         self._is_gpu = is_gpu
-        self._own = {id(storage): storage for *_, tensor in held_tensors(module) for storage in _storages(tensor)}
+        self._module_storages = {
+            id(storage): storage for *_, tensor in held_tensors(module) for storage in _storages(tensor)
+        }
         for name in {layer_of(name) for name, _ in module.named_parameters()} - {ROOT}:
-            module.get_submodule(name).register_forward_pre_hook(functools.partial(self._enter, name))
-            module.get_submodule(name).register_forward_hook(functools.partial(self._leave, name))
-        for param in (param for param in module.parameters() if param.requires_grad):
-            param.register_post_accumulate_grad_hook(self._add_gradient)
+            layer = module.get_submodule(name)
+            layer.register_forward_pre_hook(functools.partial(self._enter, name))
+            layer.register_forward_hook(functools.partial(self._leave, name))
+        for param in module.parameters():
+            if param.requires_grad:
+                param.register_post_accumulate_grad_hook(self._add_gradient)
 
     def record(self, loss: Callable[[], Tensor]) -> _Timeline:
         self.place: Place = ROOT, False
@@ -131,7 +137,8 @@ class _Recorder(OpCounter):
             self.place = ROOT, True
             value.backward()
         places, held, gradients = zip(*self._ops, strict=True)
-        return _Timeline(list(places), np.array(held) + sum(n for _, n in self._outside.values()), np.array(gradients))
+        outside_bytes = sum(n_bytes for _, n_bytes in self._outside.values())
+        return _Timeline(list(places), np.array(held) + outside_bytes, np.array(gradients))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default:  # most of the calls
@@ -149,9 +156,9 @@ class _Recorder(OpCounter):
         return result
 
     def _note_if_outside(self, tensor: Tensor) -> None:
-        """What the loss reads from outside the module, such as a teacher or data. A GPU needs only the part in use."""
+        """Count what the loss reads from outside the module, such as a teacher. A GPU needs only the part in use."""
         for storage in _storages(tensor):
-            if id(storage) not in self._own and id(storage) not in self._held:
+            if id(storage) not in self._module_storages and id(storage) not in self._held:
                 if self._is_gpu:
                     self._outside[id(storage), tensor.storage_offset()] = storage, min(tensor.nbytes, storage.nbytes())
                 else:
@@ -168,8 +175,7 @@ class _Recorder(OpCounter):
         def end_backward(_: Tensor) -> None:
             self.place = (ROOT, True) if self.place[0] == layer else self.place
 
-        for tensor in itertools.islice(filter(_has_gradient, tensors_in(inputs)), 1):
-            tensor.register_hook(end_backward)
+        _on_first_gradient(inputs, end_backward)
 
     def _leave(self, layer: str, _: nn.Module, inputs: Any, outputs: Any) -> None:
         if self.place[1]:
@@ -179,13 +185,16 @@ class _Recorder(OpCounter):
         def begin_backward(_: Tensor) -> None:
             self.place = layer, True
 
-        for tensor in itertools.islice(filter(_has_gradient, tensors_in(outputs)), 1):
-            tensor.register_hook(begin_backward)
+        _on_first_gradient(outputs, begin_backward)
 
 
 def _storages(tensor: Tensor) -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage()] if tensor.layout == torch.strided else []
 
 
-def _has_gradient(tensor: Tensor) -> bool:
-    return tensor.requires_grad
+def _on_first_gradient(tensors: Any, hook: Callable[[Tensor], None]) -> None:
+    """Call `hook` when the backward pass reaches the first of the tensors that needs a gradient."""
+    for tensor in tensors_in(tensors):
+        if tensor.requires_grad:
+            tensor.register_hook(hook)
+            return

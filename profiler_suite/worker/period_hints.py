@@ -15,7 +15,10 @@ def _numeric_settings(optimizer: Any) -> dict[str, int]:
 
 
 def hints(optimizer: Any) -> tuple[tuple[str, int], int]:
-    """Options whose names suggest a period or a late start. They only decide how long to watch."""
+    """Return the option that suggests the longest period, with its value, and the steps to allow for a late start.
+
+    They only decide how long to watch.
+    """
     settings = _numeric_settings(optimizer)
     starts = {name: value for name, value in settings.items() if START_OPTION.search(name)}
     periods = {name: value for name, value in settings.items() if PERIOD_OPTION.search(name) and name not in starts}

@@ -1,216 +1,229 @@
-"""What an optimizer shows on small real tensors, which says how it can be weighed on large ones."""
+"""Stepping an optimizer on small real tensors, to learn how its memory can be counted on large ones."""
 
 import contextlib
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 
 import msgspec
 
+from profiler_suite.analysis.timing.periods import SeenStep, find_periods
 from profiler_suite.config.schema import OptimizerSpec
-from profiler_suite.measure.block_counts import weight_bytes
 from profiler_suite.measure.protocol import OptimizerAssignment
-from profiler_suite.measure.selection import by_kind, count_tensors, first_tensors
+from profiler_suite.measure.selection import by_kind, count_tensors, first_tensors, weight_bytes
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.worker.counters import telling_steps
+from profiler_suite.worker.counters import candidate_steps
 from profiler_suite.worker.dry_run import DryRun, DryRunMemory, DryRunSetup, MemoryUnknown
 from profiler_suite.worker.instruments.meta_device import RecordedValues
-from profiler_suite.worker.parts import Part
+from profiler_suite.worker.instruments.tally import StepWork
 from profiler_suite.worker.period_hints import PERIOD_OPTION, START_OPTION, hints
 from profiler_suite.worker.workloads.targets import import_target, signature_of
 
 SMALL_AXIS = 16
-WATCHED_STEPS, WATCH_S = 260, 1.0  # with no option that hints at a period
-MIN_WATCHED_STEPS = 32
-HINTED_WATCH_S, UNHASTENED_WATCH_S = 8.0, 1.5  # the second, if its refresh can be brought forward
-HASTENED_PERIOD = 2
+WATCHED_STEPS = 260  # with no option that hints at a period
+MIN_WATCHED_STEPS = 32  # in their place, once WATCH_S has passed
+WATCH_S = 1.0
+MAX_WATCH_S = 8.0
+MAX_SHORTENABLE_WATCH_S = 1.5  # where the period can be shortened instead
+SHORT_PERIOD = 2
+SET_UP_STEPS = 2
 FEW_STEPS = 6
 MAX_TENSORS = 2000  # where a target refuses a part of its model
 COPIES = 8
 MAX_LATE_STATES = 32
 STEPS_AROUND = 3  # taken on each side of a step that is jumped to
+STEPS_PER_JUMP = 2 * STEPS_AROUND + 1
 WORK_TOLERANCE = 1.2
 
 
 @dataclass
 class SmallScaleRun:
-    spec: OptimizerSpec  # with its first refresh brought forward, where that leaves its state as it is
+    """What an optimizer showed on small tensors, and how to repeat that run on others."""
+
+    setup: DryRunSetup
+    spec: OptimizerSpec  # with a shorter period, where that leaves its state as it is
     steps: int  # after these, nothing new happens
     period: int  # of the entry as it was given
-    weight: DryRunMemory
-    answers: RecordedValues = field(default_factory=RecordedValues)
-    is_complete: bool = True  # it went past every refresh that its options hint at
-    is_growing: bool = False
-    watched_steps: int | None = None  # None: its code is known
+    state_bytes: int
+    values: RecordedValues
+    is_complete: bool  # it went past every refresh that its options hint at
+    is_growing: bool
+    watched_steps: int | None  # None: its code is known
     jumps: dict[int, int] = field(default_factory=dict)  # to the late steps at which it makes more state
     works_on_meta: bool = False
     takes_subsets: bool = True
     state_adds_up: bool = True
     work_adds_up: bool = True
-    passing_per_byte: float = 0.0  # of weights: temporaries that are made for all tensors at once, as foreach does
+    transient_per_byte: float = 0.0  # of weights: temporaries that are made for all tensors at once, as foreach does
     fixed_bytes: int = 0  # of state that it keeps once, whatever its tensors
+
+    def repeat(self, tensors: list[Parameter], *, on_meta: bool = False, record: bool = False) -> DryRunMemory:
+        """Take the same steps on other tensors. With `record`, their values replace those kept for the meta device."""
+        values = self.values if on_meta or record else RecordedValues()
+        return DryRun(self.setup, self.spec, tensors, values, on_meta=on_meta, jumps=self.jumps).measure(self.steps)
 
 
 def shrunk(parameter: Parameter) -> Parameter:
     return msgspec.structs.replace(parameter, shape=tuple(min(length, SMALL_AXIS) for length in parameter.shape))
 
 
-def run_at_small_scale(bench: DryRunSetup, share: OptimizerAssignment) -> SmallScaleRun:
-    small = list(map(shrunk, share.parameters))
-    alike = by_kind(small, by_name=False)
-    tensors = [first_tensors(group, 1)[0] for group in alike]
+def run_at_small_scale(setup: DryRunSetup, assignment: OptimizerAssignment) -> SmallScaleRun:
+    """Step an optimizer until its state stops growing, and find whether its costs add up over tensors."""
+    small = list(map(shrunk, assignment.parameters))
+    kinds = by_kind(small, by_name=False)
+    tensors = [first_tensors(kind, 1)[0] for kind in kinds]
     takes_subsets = True
     try:
-        found = _watch(bench, share.spec, tensors)
+        result = _watch(setup, assignment.spec, tensors)
     except MemoryUnknown:
         raise
     except Exception:
         tensors = first_tensors(small, MAX_TENSORS)
         takes_subsets = False
-        found = _watch(bench, share.spec, tensors)
-    if found.steps > FEW_STEPS or not found.is_complete:
+        result = _watch(setup, assignment.spec, tensors)
+    if result.steps > FEW_STEPS or not result.is_complete:
         with contextlib.suppress(Exception):  # it may refuse so short a period
-            found = _hastened(bench, found, tensors)
-    if not found.is_complete:
-        raise MemoryUnknown(f"its first refresh, after about {found.period:,} steps, is too far off to reach")
-    if found.is_growing:
-        raise MemoryUnknown(f"its state still grows after {found.steps:,} steps")
-    if found.watched_steps:
-        _add_late_state(bench, found, tensors)
+            result = _with_short_period(result, tensors)
+    if not result.is_complete:
+        raise MemoryUnknown(f"its first refresh, after about {result.period:,} steps, is too far off to reach")
+    if result.is_growing:
+        raise MemoryUnknown(f"its state still grows after {result.steps:,} steps")
+    if result.watched_steps:
+        _add_late_state(result, tensors)
     with contextlib.suppress(Exception):  # whatever stops it, real tensors are left
-        on_meta = DryRun(bench, found.spec, tensors, found.answers, True, found.jumps).weigh(found.steps)
-        found.works_on_meta = on_meta.state_bytes == found.weight.state_bytes
-    found.takes_subsets = takes_subsets
-    if takes_subsets and share.spec.target:
-        commonest = max(alike, key=lambda group: (count_tensors(group) > 1, len(group[0].shape), count_tensors(group)))
+        result.works_on_meta = result.repeat(tensors, on_meta=True).state_bytes == result.state_bytes
+    result.takes_subsets = takes_subsets
+    if takes_subsets and assignment.spec.target:
+        commonest = max(kinds, key=lambda kind: (count_tensors(kind) > 1, len(kind[0].shape), count_tensors(kind)))
         try:
-            _try_copies(bench, found, commonest)
+            _add_scaling(result, commonest)
         except Exception:
-            found.takes_subsets = False
-    return found
+            result.takes_subsets = False
+    return result
 
 
-def _watch(bench: DryRunSetup, spec: OptimizerSpec, tensors: list[Parameter], briefly: bool = False) -> SmallScaleRun:
-    answers = RecordedValues()
-    run = DryRun(bench, spec, tensors, answers, on_meta=False)
+def _watch(setup: DryRunSetup, spec: OptimizerSpec, tensors: list[Parameter], briefly: bool = False) -> SmallScaleRun:
+    """Step past the refreshes that the options hint at and, unless `briefly`, for long enough to see others."""
+    values = RecordedValues()
+    run = DryRun(setup, spec, tensors, values)
     hinted = [hints(part.optimizer) for part in run.parts]
     period = max(spec.period or 1, *(hint for (_, hint), _ in hinted))
-    needed = max(start for _, start in hinted) + 2 * period + 2
-    is_known = briefly or not any(part.needs_watching for part in run.parts)
-    limit_s = UNHASTENED_WATCH_S if _sooner(spec) else HINTED_WATCH_S
+    needed = max(start for _, start in hinted) + 2 * period + SET_UP_STEPS
+    unknown = [part.optimizer for part in run.parts if part.needs_watching]
+    limit_s = MAX_SHORTENABLE_WATCH_S if _short_period_options(spec) else MAX_WATCH_S
     began = time.monotonic()
-    seen = set[object]()
-    changes = list[int]()
-    grown = list[int]()
+    observed = set[object]()
+    last_change = 0
+    growths = list[int]()  # the steps that left more memory in use
     while (seconds := time.monotonic() - began) < limit_s or len(run.steps) < FEW_STEPS:
-        usual = 0 if is_known else WATCHED_STEPS if seconds < WATCH_S else MIN_WATCHED_STEPS
-        if len(run.steps) >= max(needed, usual, 2 * max(grown, default=0) * (len(run.steps) < WATCHED_STEPS)):
+        wanted = needed
+        if unknown and not briefly:
+            wanted = max(wanted, WATCHED_STEPS if seconds < WATCH_S else MIN_WATCHED_STEPS)
+        if growths:
+            wanted = max(wanted, min(2 * growths[-1], WATCHED_STEPS))
+        if len(run.steps) >= wanted:
             break
         live_bytes = run.tally.live_bytes
         run.step()
-        shown = {*run.steps[-1].names, ("peak", run.tally.peak_bytes), ("live", run.tally.live_bytes)}
-        if not shown <= seen:
-            changes.append(len(run.steps))
-            grown += [len(run.steps)] * (run.tally.live_bytes > live_bytes)
-        seen |= shown
+        latest = {*run.steps[-1].names, ("peak", run.tally.peak_bytes), ("live", run.tally.live_bytes)}
+        if not latest <= observed:
+            last_change = len(run.steps)
+            if run.tally.live_bytes > live_bytes:
+                growths.append(last_change)
+        observed |= latest
     watched = len(run.steps)
+    # torch's own optimizers, like ours, make all their state in their first step.
+    may_add_state = any(not type(optimizer).__module__.startswith("torch.optim.") for optimizer in unknown)
     return SmallScaleRun(
+        setup,
         spec,
-        steps=min(watched, changes[-1] + 1),
-        period=max(period, _period_shown(run)),
-        weight=run.weigh(),
-        answers=answers,
+        steps=min(watched, last_change + 1),
+        period=max(period, _period(run.steps[SET_UP_STEPS:])),
+        state_bytes=run.measure().state_bytes,
+        values=values,
         is_complete=watched >= needed,
-        watched_steps=watched if any(map(_may_add_state, run.parts)) else None,
-        is_growing=len(grown) > FEW_STEPS and 2 * grown[-1] - grown[-2] > watched,
+        is_growing=len(growths) > FEW_STEPS and 2 * growths[-1] - growths[-2] > watched,
+        watched_steps=watched if may_add_state else None,
     )
 
 
-def _may_add_state(part: Part) -> bool:
-    """torch's own optimizers, and ours, make all their state in their first step."""
-    return part.needs_watching and not type(part.optimizer).__module__.startswith("torch.optim.")
+def _period(steps: list[StepWork]) -> int:
+    """Return the period of the costliest refresh, or 1. Small steps have no useful time, so ops stand in for it."""
+    counted = [SeenStep(dict.fromkeys(work.names, 1) | {"all": work.ops}, ms=work.ops) for work in steps]
+    costliest = find_periods(counted).schedules[0]
+    return costliest.period if costliest.known else 1
 
 
-def _add_late_state(bench: DryRunSetup, found: SmallScaleRun, tensors: list[Parameter]) -> None:
+def _add_late_state(result: SmallScaleRun, tensors: list[Parameter]) -> None:
     """Jump to each step at which something new may begin, and keep the jumps after which the state is larger."""
-    run = DryRun(bench, found.spec, tensors, RecordedValues(), on_meta=False)
-    held = run.weigh(found.steps).state_bytes
-    counted = found.steps
+    run = DryRun(result.setup, result.spec, tensors, RecordedValues())
+    state_bytes = run.measure(result.steps).state_bytes
+    counted = result.steps
     late = list[int]()
-    pending = set(telling_steps([part.optimizer for part in run.parts], found.steps))
+    pending = set(candidate_steps([part.optimizer for part in run.parts], result.steps))
     while pending:
         pending.remove(step := min(pending))
         live_bytes = run.tally.live_bytes
-        run.jumps, counted = _jump(run.jumps, len(run.steps), counted, step)
+        run.jumps[len(run.steps) + 1], counted = _jump(counted, step)
         try:
-            for _ in range(2 * STEPS_AROUND + 1):
+            for _ in range(STEPS_PER_JUMP):
                 run.step()
         except Exception:  # it may refuse to go past its last step
             break
-        if run.tally.live_bytes > live_bytes and (state := run.weigh().state_bytes) > held:
-            held = state
+        if run.tally.live_bytes > live_bytes and (larger := run.measure().state_bytes) > state_bytes:
+            state_bytes = larger
             late.append(step)
             pending.add(step + late[0])  # it may do so at every multiple
         if len(late) > MAX_LATE_STATES:
             raise MemoryUnknown(f"its state still grows after {step:,} steps")
-    counted = found.steps
+    counted = result.steps
     for step in late:
-        found.jumps, counted = _jump(found.jumps, found.steps, counted, step)
-        found.steps += 2 * STEPS_AROUND + 1
+        result.jumps[result.steps + 1], counted = _jump(counted, step)
+        result.steps += STEPS_PER_JUMP
     if late:
-        found.weight = DryRun(bench, found.spec, tensors, found.answers, False, found.jumps).weigh(found.steps)
+        result.state_bytes = result.repeat(tensors, record=True).state_bytes
 
 
-def _jump(jumps: dict[int, int], taken: int, counted: int, step: int) -> tuple[dict[int, int], int]:
-    """The jumps with one more, which the next step makes, and the count once the steps around `step` are taken."""
+def _jump(counted: int, step: int) -> tuple[int, int]:
+    """Return how far to move a counter to land just before `step`, and its value once the steps around it are taken."""
     ahead = max(0, step - STEPS_AROUND - 1 - counted)
-    return jumps | {taken + 1: ahead}, counted + ahead + 2 * STEPS_AROUND + 1
+    return ahead, counted + ahead + STEPS_PER_JUMP
 
 
-def _period_shown(run: DryRun) -> int:
-    """Roughly: it only sizes the sample that is timed."""
-    ops = Counter(work.ops for work in run.steps[2:])
-    return max(1, ops.total() // ops[max(ops)]) if ops and ops[max(ops)] > 1 else 1
-
-
-def _sooner(spec: OptimizerSpec) -> dict[str, int]:
-    """Options that would bring its first refresh forward."""
+def _short_period_options(spec: OptimizerSpec) -> dict[str, int]:
+    """Return the options that would bring an optimizer's first refresh forward."""
     arguments = signature_of(import_target(spec.target)) if spec.target else None
     return {
-        name: HASTENED_PERIOD
-        for name, value in ({one.name: one.default for one in arguments or ()} | spec.options).items()
-        if type(value) is int and value > HASTENED_PERIOD and (PERIOD_OPTION.search(name) or START_OPTION.search(name))
+        name: SHORT_PERIOD
+        for name, value in ({argument.name: argument.default for argument in arguments or ()} | spec.options).items()
+        if type(value) is int and value > SHORT_PERIOD and (PERIOD_OPTION.search(name) or START_OPTION.search(name))
     }
 
 
-def _hastened(bench: DryRunSetup, slow: SmallScaleRun, tensors: list[Parameter]) -> SmallScaleRun:
-    if not (sooner := _sooner(slow.spec)):
+def _with_short_period(slow: SmallScaleRun, tensors: list[Parameter]) -> SmallScaleRun:
+    """Return a run that refreshes sooner, unless that changes the state."""
+    if not (options := _short_period_options(slow.spec)):
         return slow
-    spec = msgspec.structs.replace(slow.spec, options=slow.spec.options | sooner, period=None)
-    fast = _watch(bench, spec, tensors, briefly=True)
-    fast.period, fast.watched_steps = slow.period, slow.watched_steps
-    return fast if not slow.is_complete or fast.weight.state_bytes == slow.weight.state_bytes else slow
+    spec = msgspec.structs.replace(slow.spec, options=slow.spec.options | options, period=None)
+    fast = _watch(slow.setup, spec, tensors, briefly=True)
+    fast.period = slow.period
+    fast.watched_steps = slow.watched_steps
+    return fast if not slow.is_complete or fast.state_bytes == slow.state_bytes else slow
 
 
 def is_as_much_work(effort: int, expected: int) -> bool:
     return expected / WORK_TOLERANCE <= effort <= expected * WORK_TOLERANCE
 
 
-def _try_copies(bench: DryRunSetup, found: SmallScaleRun, alike: list[Parameter]) -> None:
-    """How the cost goes with the number of tensors."""
-
-    def weigh(tensors: list[Parameter]) -> DryRunMemory:
-        return DryRun(bench, found.spec, tensors, RecordedValues(), False, found.jumps).weigh(found.steps)
-
-    if (count := min(COPIES, count_tensors(alike))) < 2:
+def _add_scaling(result: SmallScaleRun, kind: list[Parameter]) -> None:
+    """Find how the state, the temporaries and the work grow with the number of tensors of one kind."""
+    if (count := min(COPIES, count_tensors(kind))) < 2:
         return
-    one, two, many = (weigh(first_tensors(alike, n)) for n in (1, 2, count))
-    found.state_adds_up = many.state_bytes - one.state_bytes == (count - 1) * (two.state_bytes - one.state_bytes)
-    if count > 2:
-        found.passing_per_byte = max(0, many.passing_bytes - two.passing_bytes) / weight_bytes(
-            first_tensors(alike, count - 2)
-        )
-    found.work_adds_up = is_as_much_work(many.effort, count * one.effort)
-    first, second = first_tensors(alike, 2)
+    alone, pair, many = (result.repeat(first_tensors(kind, n)) for n in (1, 2, count))
+    result.state_adds_up = many.state_bytes - alone.state_bytes == (count - 1) * (pair.state_bytes - alone.state_bytes)
+    result.work_adds_up = is_as_much_work(many.effort, count * alone.effort)
+    if further_bytes := weight_bytes(first_tensors(kind, count - 2)):
+        result.transient_per_byte = max(0, many.passing_bytes - pair.passing_bytes) / further_bytes
+    first, second = first_tensors(kind, 2)
     other = msgspec.structs.replace(second, shape=tuple(2 * length for length in second.shape))
-    found.fixed_bytes = one.state_bytes + weigh([other]).state_bytes - weigh([first, other]).state_bytes
+    apart = alone.state_bytes + result.repeat([other]).state_bytes
+    result.fixed_bytes = apart - result.repeat([first, other]).state_bytes

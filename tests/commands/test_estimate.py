@@ -1,23 +1,27 @@
 import json
 import math
+import os
 import shlex
+import subprocess
 from dataclasses import replace
 
 import pytest
-from helpers import QUICK, by_name, write_config
+from helpers import PROFSUITE, QUICK, TESTS, by_name, write_config
 from hypothesis import given
 from hypothesis import strategies as st
+from simulated import CLOCK
 
 from profiler_suite import estimate, text
-from profiler_suite.commands.estimate import extrapolation as pricing
 from profiler_suite.commands.estimate import sampling
-from profiler_suite.commands.estimate.rank_times import assign_blocks_to_ranks
-from profiler_suite.commands.estimate.sampling import choose_sample
+from profiler_suite.commands.estimate.extrapolation import add_time, assign_blocks_to_ranks, with_memory
+from profiler_suite.commands.estimate.fit import Cluster
+from profiler_suite.commands.estimate.sampling import Untimed, choose_sample, sample_job
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.declared import byte_count
 from profiler_suite.measure.jobs import job_for
+from profiler_suite.measure.measurement import Measurement
 from profiler_suite.results import store
-from profiler_suite.results.common import Timing
+from profiler_suite.results.common import Ceilings, Timing
 from profiler_suite.results.estimate import BlockCost
 from profiler_suite.worker.calls import WorkerSession
 
@@ -43,11 +47,11 @@ def test_a_samples_blocks_lie_in_memory_as_the_models_do(shape, measured):
     config = ConfigSource.open(document).resolve()
     job = job_for(config, config.optimizers[0], WorkerSession().describe_workload(config, with_ceilings=False))
     sample = choose_sample(replace(job, memory=[None]))
-    assert {tensor.shape: tensor.count for one in sample for tensor in one.tensors} == measured
-    assert {one.scale for one in sample} == {1}
+    assert {tensor.shape: tensor.count for group in sample for tensor in group.tensors} == measured
+    assert {group.scale for group in sample} == {1}
 
 
-def test_an_estimate_prices_a_model_that_could_never_be_allocated(cli, tmp_path):
+def test_an_estimate_covers_a_model_that_could_never_be_allocated(cli, tmp_path):
     blocks = 10**6 * 4
     config = write_config(
         tmp_path,
@@ -69,10 +73,10 @@ def test_an_estimate_prices_a_model_that_could_never_be_allocated(cli, tmp_path)
     assert all(phrase in report for phrase in ("is an estimate for this device", "leaves out"))
 
 
-def test_an_estimate_prices_each_setting_that_changes_an_optimizer(cli, tmp_path):
+def test_an_estimate_has_a_row_for_each_setting_that_changes_an_optimizer(cli, tmp_path):
     config = write_config(tmp_path, optimizers=["sgd", "root_inverse_shampoo"])
     outcome = cli("estimate", "--config", config, "--vary", "defaults.max_preconditioner_dim=8,16", "--json")
-    assert {one["name"]: one["memory"]["state_bytes"] / 4 for one in json.loads(outcome.out)["optimizers"]} == {
+    assert {row["name"]: row["memory"]["state_bytes"] / 4 for row in json.loads(outcome.out)["optimizers"]} == {
         "sgd": 256,
         "root_inverse_shampoo 8": 4 * (64 + 4 * 64),
         "root_inverse_shampoo 16": 256 + 4 * 256,
@@ -88,7 +92,7 @@ def test_an_estimate_says_when_noise_swamps_it(cli, tmp_path, monkeypatch, sprea
     assert ("uncertain" in printed, "too noisy" in printed) == (warns, warns)
 
 
-def test_an_estimate_prices_the_presets_part_by_part_with_exact_state(tmp_path):
+def test_an_estimate_gives_the_presets_part_by_part_with_exact_state(tmp_path):
     shapes = [{"shape": [16, 8], "count": 1000}, {"shape": [3, 8, 40], "count": 10}, [2**24]]
     config = {"device": "cpu", "workload": {"shapes": shapes}, "optimizers": ["muon", "soap"], "measure": QUICK}
     results = by_name(estimate(config, out=tmp_path, ranks=2).optimizers)
@@ -120,9 +124,9 @@ def test_memory_only_says_what_does_not_fit_and_how_many_ranks_it_needs(cli, tmp
     flags = "--memory-only", "--ranks", 4, "--shard", "STATE", "--device-memory", "112 gb"
     outcome = cli("estimate", "--config", config, *flags, "--out", "run")
     results = by_name(store.load(tmp_path / "run").optimizers)
-    held = {name: 2 * one.per_rank.parameter_bytes + one.memory.state_bytes for name, one in results.items()}
+    held = {name: 2 * row.per_rank.parameter_bytes + row.memory.state_bytes for name, row in results.items()}
     assert {name: round(n_bytes / 1e9, 1) for name, n_bytes in held.items()} == {"adamw": 128.5, "muon": 100.6}
-    assert [(one.fits, one.time) for one in (results["adamw"], results["muon"])] == [(False, None), (None, None)]
+    assert [(row.fits, row.time) for row in (results["adamw"], results["muon"])] == [(False, None), (None, None)]
     assert results["adamw"].fewest_ranks == {"none": None, "state": 6, "all": 2}
     assert results["muon"].room_bytes == 112 * 10**9 - results["muon"].per_rank.peak_bytes
     said = " ".join(outcome.out.split())
@@ -149,20 +153,57 @@ def test_a_size_is_read_in_decimal_or_binary_units(number, prefix, is_binary, ga
     assert byte_count(written) == number * (1024 if is_binary else 1000) ** " kMgT".index(prefix or " ")
 
 
-def test_a_foreign_optimizer_is_timed_from_a_sample_or_says_why_not(tmp_path, monkeypatch):
+MANY = {"shapes": [{"shape": [8, 8], "count": 200}]}
+
+
+def job_with_memory(entry):
+    config = ConfigSource.open({"device": "cpu", "workload": MANY, "optimizers": [entry]}).resolve()
+    info = WorkerSession().describe_workload(config, with_ceilings=False)
+    ceilings = Ceilings(memory_gbps=10, matmul_gflops={"float32": 100})
+    job = job_for(config, config.optimizers[0], replace(info, ceilings=ceilings))
+    return replace(job, memory=WorkerSession().estimate_memory(job, "cpu", 10**8))
+
+
+# A sample of 16 tensors predicts a quarter of its time for the check's 4, which take 4 ** (1 - power) times that.
+@pytest.mark.parametrize(("power", "ratio"), [(1, None), (0.8, None), (1.2, None), (0.7, "1.5"), (1.3, "0.66")])
+def test_a_sample_is_scaled_up_only_if_its_time_goes_with_its_size(monkeypatch, power, ratio):
     monkeypatch.setitem(sampling.SAMPLE_ELEMENTS, "diagonal", 16 * 64)
-    targets = "torch.optim.Adafactor", "weighed.Waits", "weighed.Pairwise", "planted.Raises"
-    workload = {"shapes": [{"shape": [8, 8], "count": 200}]}
-    config = {"device": "cpu", "workload": workload, "optimizers": [{"target": one} for one in targets]}
-    monkeypatch.setattr(pricing, "CHECK_TOLERANCE", 5)  # so that no noise can reach it
-    sampled = by_name(estimate(config | {"measure": QUICK}, out=tmp_path / "a", only=["Adafactor", "Waits"]).optimizers)
-    assert [(block.measured, block.count) for block in sampled["Adafactor"].blocks] == [(16, 200)]
-    assert (sampled["Waits"].time, "does not add up" in sampled["Waits"].unknown) == (None, True)
+    job = job_with_memory({"target": "weighed.PowerLaw", "options": {"power": power}})
+    sample = choose_sample(job)
+    session = WorkerSession(clock=CLOCK)
+    session.build(sampled := sample_job(job, sample))
+    measurement = Measurement(sampled, warm_up=session.warm_up())
+    measurement.turns = [session.turn().turn for _ in range(3)]
+    measurement.schedules = session.stepper.schedules
+    measurement.final_state = session.final_state()
+    result = with_memory(job)
+    if ratio:
+        with pytest.raises(Untimed, match=f"does not add up.* took {ratio}"):
+            add_time(result, job, sample, measurement, Cluster())
+        return
+    add_time(result, job, sample, measurement, Cluster())
+    assert [(block.measured, block.count) for block in result.blocks] == [(16, 200)]
+    assert result.time.amortized_ms == pytest.approx(200 / 16 * 16**power)
+
+
+def test_a_period_that_no_option_names_is_found_from_the_ops():
+    assert [
+        memory.period for memory in job_with_memory({"target": "planted.Periodic", "options": {"every": 7}}).memory
+    ] == [7]
+
+
+def test_a_foreign_optimizer_that_cannot_be_timed_says_why(tmp_path, monkeypatch):
+    monkeypatch.setitem(sampling.SAMPLE_ELEMENTS, "diagonal", 16 * 64)
     monkeypatch.setattr(sampling, "LIMIT_STEP_S", 0)
-    others = by_name(estimate(config, out=tmp_path / "b", only=["Pairwise", "Raises"]).optimizers)
-    assert (others["Pairwise"].time, "does not add up" in others["Pairwise"].unknown) == (None, True)
-    assert others["Pairwise"].memory.state_bytes == 4 * 200 * 200 * 4 * 64
-    assert (others["Raises"].status, "planted failure" in others["Raises"].error) == ("failed", True)
+    config = {
+        "device": "cpu",
+        "workload": MANY,
+        "optimizers": [{"target": "weighed.Pairwise"}, {"target": "planted.Raises"}],
+    }
+    results = by_name(estimate(config, out=tmp_path).optimizers)
+    assert (results["Pairwise"].time, "does not add up" in results["Pairwise"].unknown) == (None, True)
+    assert results["Pairwise"].memory.state_bytes == 4 * 200 * 200 * 4 * 64
+    assert (results["Raises"].status, "planted failure" in results["Raises"].error) == ("failed", True)
 
 
 def test_an_optimizer_that_refuses_some_tensors_gets_the_entry_that_splits_it(cli, tmp_path):
@@ -180,3 +221,40 @@ def test_analyze_refuses_with_estimates_figures_and_a_command_that_works(cli, tm
     (result,) = json.loads(cli(*command[1:], "--memory-only", "--json").out)["optimizers"]
     assert result["per_rank"]["parameter_bytes"] == 2 * 10**12
     assert f"needs {text.size(result['per_rank']['total_bytes'])} (" in refusal
+
+
+# As sitecustomize.py, this reaches every worker. torch itself keeps the modules, as it would after moving them.
+HIDE_FROM_PROFSUITE = """
+import builtins
+
+def hiding(name, globals=None, *args, real=builtins.__import__, **kwargs):
+    if name.startswith({hidden!r}) and (globals or {{}}).get("__name__", "").startswith("profiler_suite"):
+        raise ModuleNotFoundError(f"No module named {{name!r}}")
+    return real(name, globals, *args, **kwargs)
+
+builtins.__import__ = hiding
+"""
+
+
+def run_without(hidden, folder, *args):
+    """Run a command on a small model, as if torch had lost some modules, and return its exit code and result."""
+    (folder / "sitecustomize.py").write_text(HIDE_FROM_PROFSUITE.format(hidden=hidden))
+    config = write_config(folder, workload={"model": "mlp", "options": {"width": 8}}, optimizers=["adamw"])
+    path = os.pathsep.join([str(folder), str(TESTS.parent)])
+    command = [*PROFSUITE, *args, "--config", config, "--json"]
+    done = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": path}, capture_output=True, check=False)
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_without_fake_tensors_only_the_activations_are_unknown(tmp_path):
+    code, result = run_without(("torch._subclasses",), tmp_path, "estimate", "--memory-only")
+    assert (code, "torch._subclasses" in result["activations_unknown"]) == (0, True)
+    assert result["optimizers"][0]["memory"]["state_bytes"] > 0
+
+
+def test_analyze_works_without_the_private_modules_that_estimate_needs(tmp_path):
+    hidden = "torch._subclasses", "torch.utils._python_dispatch"
+    code, result = run_without(hidden, tmp_path, "analyze")
+    assert (code, result["optimizers"][0]["status"]) == (0, "ok")
+    code, result = run_without(hidden, tmp_path, "estimate", "--memory-only")
+    assert (code, "_python_dispatch" in result["optimizers"][0]["error"]) == (3, True)

@@ -41,7 +41,8 @@ def wide_batch(branches=False):
 
 
 def unusual(kind):
-    student, sizes = torch.nn.Linear(1000, 8), itertools.cycle([64, 8192])
+    student = torch.nn.Linear(1000, 8)
+    sizes = itertools.cycle([64, 8192])
     with torch.device("meta"):
         teacher = torch.nn.Linear(1000, 10**6).requires_grad_(False)
     recurrent = torch.nn.LSTM(8, 8)

@@ -5,7 +5,7 @@ from simulated import built
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.measure.jobs import job_for
 from profiler_suite.preconditioners.threads import unshared_refreshes
-from profiler_suite.worker import memory_estimate as weighing
+from profiler_suite.worker import memory_estimate
 from profiler_suite.worker.calls import WorkerSession
 
 SHAPES = {"shapes": [{"shape": [40, 24], "count": 9}, [24, 50], {"shape": [24], "count": 3}]}
@@ -17,11 +17,11 @@ HUGE = 10**5  # a matrix with sides so long takes 40 GB
 def _quick(monkeypatch):
     monkeypatch.setattr("profiler_suite.worker.small_scale_run.WATCHED_STEPS", 50)
     monkeypatch.setattr("profiler_suite.worker.small_scale_run.MIN_WATCHED_STEPS", 50)
-    monkeypatch.setattr("profiler_suite.worker.small_scale_run.UNHASTENED_WATCH_S", 0.5)
+    monkeypatch.setattr("profiler_suite.worker.small_scale_run.MAX_SHORTENABLE_WATCH_S", 0.5)
     monkeypatch.setattr("profiler_suite.worker.dry_run.live_tensors", list)  # slow in a process as full as this one
 
 
-def loads(entry, workload=SHAPES, device="cpu", limit_bytes=10**8):
+def estimates(entry, workload=SHAPES, device="cpu", limit_bytes=10**8):
     config = ConfigSource.open({"device": "cpu", "workload": workload, "optimizers": [entry]}).resolve()
     job = job_for(config, config.optimizers[0], WorkerSession().describe_workload(config, with_ceilings=False))
     return WorkerSession().estimate_memory(job, device, limit_bytes)
@@ -45,10 +45,10 @@ def real_state_bytes(entry, workload, steps=45):
     ],
 )
 def test_state_is_exactly_that_of_a_real_run(target, whole_ops, monkeypatch):
-    monkeypatch.setattr(weighing, "MAX_WHOLE_OPS", whole_ops)
-    (load,) = loads({"target": target})
-    assert load.state_bytes == real_state_bytes({"target": target}, SHAPES) > 0
-    assert load.state_adds_up == load.work_adds_up == (target != "weighed.Pairwise")
+    monkeypatch.setattr(memory_estimate, "MAX_WHOLE_OPS", whole_ops)
+    (memory,) = estimates({"target": target})
+    assert memory.state_bytes == real_state_bytes({"target": target}, SHAPES) > 0
+    assert memory.state_adds_up == memory.work_adds_up == (target != "weighed.Pairwise")
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,9 @@ def test_state_is_exactly_that_of_a_real_run(target, whole_ops, monkeypatch):
     ],
 )
 def test_targets_that_go_by_names_or_modules_and_splits_are_exact(entry):
-    assert sum(load.state_bytes for load in loads(entry, TRANSFORMER)) == real_state_bytes(entry, TRANSFORMER, 3)
+    assert sum(memory.state_bytes for memory in estimates(entry, TRANSFORMER)) == real_state_bytes(
+        entry, TRANSFORMER, 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,19 +75,19 @@ def test_targets_that_go_by_names_or_modules_and_splits_are_exact(entry):
     ],
 )
 def test_nothing_of_the_models_size_is_allocated(target, state_elements, is_whole):
-    (load,) = loads({"target": target}, {"shapes": [[HUGE, HUGE]]})
-    assert (load.state_bytes, load.tensors["shapes.0"].is_whole) == (4 * state_elements, is_whole)
+    (memory,) = estimates({"target": target}, {"shapes": [[HUGE, HUGE]]})
+    assert (memory.state_bytes, memory.tensors["shapes.0"].is_whole) == (4 * state_elements, is_whole)
 
 
 def test_late_snapshots_are_counted_up_to_their_limit():
-    (load,) = loads({"target": "weighed.Snapshots", "options": {"kept": 10}}, {"shapes": [[HUGE, HUGE]]})
-    assert load.state_bytes == 10 * 4 * HUGE**2
+    (memory,) = estimates({"target": "weighed.Snapshots", "options": {"kept": 10}}, {"shapes": [[HUGE, HUGE]]})
+    assert memory.state_bytes == 10 * 4 * HUGE**2
 
 
 @pytest.mark.parametrize(("options", "copies"), [({}, 1), ({"switch": 2_500_000}, 2)])
 def test_state_that_appears_thousands_of_steps_later_is_counted(options, copies):
-    (load,) = loads({"target": "weighed.VeryLate", "options": options}, {"shapes": [[HUGE, HUGE]]})
-    assert load.state_bytes == copies * 4 * HUGE**2 + 4
+    (memory,) = estimates({"target": "weighed.VeryLate", "options": options}, {"shapes": [[HUGE, HUGE]]})
+    assert memory.state_bytes == copies * 4 * HUGE**2 + 4
 
 
 @pytest.mark.parametrize(
@@ -97,8 +99,8 @@ def test_state_that_appears_thousands_of_steps_later_is_counted(options, copies)
         ({"target": "weighed.Hooks", "receives": "model"}, TRANSFORMER, "hooks into"),
     ],
 )
-def test_memory_that_cannot_be_told_is_not_guessed(entry, workload, reason):
-    assert reason in loads(entry, workload)[0]
+def test_memory_that_cannot_be_counted_is_not_guessed(entry, workload, reason):
+    assert reason in estimates(entry, workload)[0]
 
 
 @pytest.mark.parametrize("whole_ops", [0, 10**9], ids=["added up", "whole"])
@@ -106,9 +108,11 @@ def test_memory_that_cannot_be_told_is_not_guessed(entry, workload, reason):
     ("device", "options", "tensors"), [("cpu", {}, 3), ("cuda", {}, 20), ("cuda", {"fused": True}, 0)]
 )
 def test_temporaries_are_those_of_the_path_that_the_device_takes(device, options, tensors, whole_ops, monkeypatch):
-    monkeypatch.setattr(weighing, "MAX_WHOLE_OPS", whole_ops)
-    (load,) = loads({"name": "adamw", "options": options}, {"shapes": [{"shape": [1000, 250], "count": 20}]}, device)
-    assert load.passing_bytes == pytest.approx(tensors * 10**6, abs=10**5)
+    monkeypatch.setattr(memory_estimate, "MAX_WHOLE_OPS", whole_ops)
+    (memory,) = estimates(
+        {"name": "adamw", "options": options}, {"shapes": [{"shape": [1000, 250], "count": 20}]}, device
+    )
+    assert memory.passing_bytes == pytest.approx(tensors * 10**6, abs=10**5)
 
 
 @pytest.mark.parametrize("name", ["adagrad", "root_inverse_shampoo", "soap"])
@@ -116,12 +120,13 @@ def test_a_built_ins_temporaries_are_close_to_a_real_steps(name):
     entry = {"name": name, "options": {"max_preconditioner_dim": 32, "precondition_frequency": 2}}
     workload = {"shapes": [{"shape": [64, 100], "count": 6}]}
     session, _ = built(entry, workload)
-    session.stepper.step(), session.stepper.step(), session.stepper.step()
+    for _ in range(3):
+        session.stepper.step()
     with unshared_refreshes(), torch.profiler.profile(profile_memory=True) as profile:  # it sees one thread's memory
         session.stepper.parts[0].step()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     rise = torch.tensor([0] + [event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
-    (load,) = loads(entry, workload)
-    assert load.kept_bytes + load.passing_bytes == pytest.approx(
+    (memory,) = estimates(entry, workload)
+    assert memory.kept_bytes + memory.passing_bytes == pytest.approx(
         session.final_state().scratch_bytes + int(rise), rel=0.1
     )

@@ -1,5 +1,6 @@
 """`estimate`: the cost of optimizers on a model too large to run here."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from profiler_suite import text
 from profiler_suite.analysis.findings.guards import how_to_quieten, is_noisy
 from profiler_suite.commands.estimate.extrapolation import add_time, with_memory
 from profiler_suite.commands.estimate.fit import ActivationCounts, Cluster, add_fit
-from profiler_suite.commands.estimate.sampling import Sampled, Untimed, choose_sample, sample_job
+from profiler_suite.commands.estimate.sampling import SampleGroup, Untimed, choose_sample, sample_job
 from profiler_suite.commands.variants import idle_key_notes, make_variants, side_by_side
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
@@ -24,6 +25,7 @@ from profiler_suite.measure.jobs import job_for, workload_notes
 from profiler_suite.measure.optimizer_result import costliest_first
 from profiler_suite.measure.protocol import BadInput, Job, MemoryEstimate, WorkerFailure
 from profiler_suite.measure.rounds import describe_workload, measure
+from profiler_suite.measure.selection import count_elements
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
@@ -46,7 +48,7 @@ def estimate(
     memory_only: bool = False,
     force: bool = False,
 ) -> Estimate:
-    """Price a config's optimizers without allocating its model, and write a run folder.
+    """Estimate the memory and time of a config's optimizers without allocating its model, and write a run folder.
 
     `vary` maps dotted keys of optimizer options to the values to compare. `shard` says what the `ranks` divide:
     "none", "state" or "all". `device_memory` is a rank's, in bytes or as in "80GB", and is taken for a GPU's unless
@@ -59,6 +61,7 @@ def estimate(
 
 
 def checked_cluster(ranks: int | None, shard: str, device_memory: float | str | None) -> Cluster:
+    """Return the cluster that the options describe, or refuse them."""
     if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= MAX_RANKS):
         raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS:,}, not {ranks!r}")
     device_bytes = None if device_memory is None else byte_count(device_memory)
@@ -78,6 +81,7 @@ def run_estimate(
     destination: Destination,
     progress: Progress = SILENT,
 ) -> Published[Estimate]:
+    """Estimate every variant of a config, and write the run folder."""
     variants = make_variants(source, combinations(vary), overrides, only)
     config, _ = side_by_side(variants)
     with destination.claim(f"{config.name}-estimate") as output:
@@ -92,77 +96,82 @@ def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Pro
     is_for_gpu = config.device.startswith("cuda") or (cluster.device_bytes is not None and config.device != "cpu")
     here = msgspec.structs.replace(config, device="auto") if memory_only and config.device != "cpu" else config
     has_foreign = any(entry.target for spec in config.optimizers for entry in spec.chain())
-    with ActivationCounts(config, "cuda" if is_for_gpu else config.device, cluster.device_bytes is not None) as passes:
+    will_search = cluster.device_bytes is not None
+    with contextlib.closing(ActivationCounts(config, "cuda" if is_for_gpu else config.device, will_search)) as passes:
         workload_info = describe_workload(here, with_ceilings=has_foreign and not memory_only, with_passes=False)
         device_type = workload_info.environment.device_type
+        memory_for = "cuda" if is_for_gpu else device_type
         result = Estimate(
             created=store.now(),
             optimizers=[],
             config=config.as_stored(),
             environment=workload_info.environment,
-            parameter_count=sum(parameter.elements for parameter in workload_info.parameters),
+            parameter_count=count_elements(workload_info.parameters),
             ranks=cluster.ranks or 1,
             shard=cluster.shard,
             device_memory_bytes=cluster.device_bytes,
-            memory_for="cuda" if is_for_gpu else device_type,
+            memory_for=memory_for,
             memory_only=memory_only,
         )
         jobs = [job_for(here, spec, workload_info) for spec in config.optimizers]
-        weighed = []
+        estimated = []
         for index, job in enumerate(jobs):
             progress.part(0, 1 if memory_only else 4)("weighing", job.optimizer.name, index / len(jobs))
-            job, one = _weighed(job, result.memory_for or device_type)
-            result.optimizers.append(one)
-            weighed += [(job, one)] if job.memory else []
+            job, row = _estimate_memory(job, memory_for)
+            result.optimizers.append(row)
+            if job.memory:
+                estimated.append((job, row))
         progress("counting", "activations")
         result.activations_unknown = passes.unknown
-        for job, one in weighed:
-            add_fit(one, job, passes, cluster, result.memory_for or device_type)
+        for job, row in estimated:
+            add_fit(row, job, passes, cluster, memory_for)
     if not memory_only:
-        if result.memory_for != device_type:  # the sample is chosen by the paths that an optimizer takes here
-            weighed = [(_weighed(job, device_type)[0], one) for job, one in weighed]
-        _add_times(result, [(job, one) for job, one in weighed if job.memory], cluster, progress)
-    result.optimizers.sort(key=lambda one: (costliest_first(one), -(one.per_rank.peak_bytes if one.per_rank else 0)))
+        if memory_for != device_type:  # the sample is chosen by the paths that an optimizer takes here
+            estimated = [(_estimate_memory(job, device_type)[0], row) for job, row in estimated]
+        _add_times(result, [(job, row) for job, row in estimated if job.memory], cluster, progress)
+    result.optimizers.sort(key=lambda row: (costliest_first(row), -(row.per_rank.peak_bytes if row.per_rank else 0)))
     result.notes += workload_notes(config, workload_info)
     return result
 
 
-def _weighed(job: Job, device_type: str) -> tuple[Job, OptimizerEstimate]:
+def _estimate_memory(job: Job, device_type: str) -> tuple[Job, OptimizerEstimate]:
+    """Return the job with its memory, if that can be estimated, and its row of the result."""
     name = job.optimizer.name
     try:
-        loads = estimate_memory(job, device_type)
+        estimates = estimate_memory(job, device_type)
     except BadInput as failure:
         raise ConfigError(f"optimizer {name}: {failure}") from None
     except WorkerFailure as failure:
         return job, OptimizerEstimate(name=name, status="failed", error=str(failure))
-    if reason := next((load for load in loads if isinstance(load, str)), None):
+    if reason := next((memory for memory in estimates if isinstance(memory, str)), None):
         return job, OptimizerEstimate(name=name, unknown=f"{reason}. Analyze a model that fits")
-    job = replace(job, memory=[load for load in loads if isinstance(load, MemoryEstimate)])
+    job = replace(job, memory=[memory for memory in estimates if isinstance(memory, MemoryEstimate)])
     return job, with_memory(job)
 
 
 def _add_times(
-    result: Estimate, weighed: list[tuple[Job, OptimizerEstimate]], cluster: Cluster, progress: Progress
+    result: Estimate, estimated: list[tuple[Job, OptimizerEstimate]], cluster: Cluster, progress: Progress
 ) -> None:
-    timed: list[tuple[OptimizerEstimate, Job, list[Sampled]]] = []
-    for job, one in weighed:
+    """Time a sample of each job, in turns, and scale the times up."""
+    timed: list[tuple[OptimizerEstimate, Job, list[SampleGroup]]] = []
+    for job, row in estimated:
         try:
-            timed.append((one, job, choose_sample(job)))
+            timed.append((row, job, choose_sample(job)))
         except Untimed as reason:
-            one.unknown = str(reason)
+            row.unknown = str(reason)
     if not timed:
         return
     jobs = [sample_job(job, sample) for _, job, sample in timed]
     batch = measure(jobs, progress, limit_bytes=MAX_TOGETHER_BYTES, refuse_bad_input=False, keep_if_interrupted=True)
     result.interrupted = batch.interrupted
-    for (one, job, sample), measurement in zip(timed, batch.measurements, strict=True):
+    for (row, job, sample), measurement in zip(timed, batch.measurements, strict=True):
         try:
-            add_time(one, job, sample, measurement, cluster)
+            add_time(row, job, sample, measurement, cluster)
         except Untimed as reason:
-            one.unknown = str(reason)
+            row.unknown = str(reason)
 
     environment = result.environment
-    if noisy := [text.code(one.name) for one in result.optimizers if one.time and is_noisy(one.time)]:
+    if noisy := [text.code(row.name) for row in result.optimizers if row.time and is_noisy(row.time)]:
         rounds = max(len(measurement.turns) for measurement in batch.measurements)
         remedy = how_to_quieten(result.config.measure, environment.threads, rounds)
         result.notes.append(f"The machine was too noisy to trust the time of {', '.join(noisy)}. {remedy}")

@@ -1,111 +1,106 @@
-"""From an optimizer's weight and its sample's times to its estimate for the whole model."""
+"""From an optimizer's memory and its sample's times to its estimate for the whole model."""
 
 import statistics
-from typing import Any
+
+import numpy as np
 
 from profiler_suite import text
 from profiler_suite.analysis.timing.step_times import StepTimes, of_parts
 from profiler_suite.commands.estimate.fit import Cluster
-from profiler_suite.commands.estimate.rank_times import assign_blocks_to_ranks
-from profiler_suite.commands.estimate.sampling import Sampled, Untimed, depends_on_allocator
+from profiler_suite.commands.estimate.sampling import SampleGroup, Untimed, depends_on_allocator
 from profiler_suite.config.schema import last_name
-from profiler_suite.measure.block_counts import weight_bytes
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.optimizer_result import timed_result
 from profiler_suite.measure.part_results import fit_to_whole
 from profiler_suite.measure.protocol import Job
-from profiler_suite.measure.selection import count_tensors
-from profiler_suite.measure.sharding import gathered_bytes, step_memory
-from profiler_suite.results.common import Memory, PartResult
-from profiler_suite.results.estimate import BlockCost, OptimizerEstimate
+from profiler_suite.measure.selection import count_elements, count_tensors, weight_bytes
+from profiler_suite.measure.sharding import assign_greedily, estimates_of, needed_whole, step_memory
+from profiler_suite.results.common import Memory, PartResult, Timing
+from profiler_suite.results.estimate import BlockCost, OptimizerEstimate, RankEstimate
 
 CHECK_TOLERANCE = 1.4
+TICKS_PER_MS = 10**6  # blocks are assigned to ranks in whole numbers
 
 
 def with_memory(job: Job) -> OptimizerEstimate:
-    """An estimate that holds the optimizer's own memory, for the whole model on one device."""
+    """Return an estimate that holds the optimizer's own memory, for the whole model on one device."""
     assert job.memory is not None
-    weighed = list(zip(job.assignments, job.memory, strict=True))
-    names = [share.spec.name for share in job.assignments]
+    names = text.distinct_names([assignment.spec.name for assignment in job.assignments])
     parts = [
         PartResult(
             name=name,
-            tensors=count_tensors(share.parameters),
-            state_bytes=load.state_bytes,
-            optimizer=share.spec.preconditioner or last_name(share.spec.target or ""),
-            parameter_count=sum(parameter.elements for parameter in share.parameters),
-            parameters=[parameter.name for parameter in share.parameters],
+            tensors=count_tensors(assignment.parameters),
+            state_bytes=memory.state_bytes,
+            optimizer=assignment.spec.preconditioner or last_name(assignment.spec.target or ""),
+            parameter_count=count_elements(assignment.parameters),
+            parameters=[parameter.name for parameter in assignment.parameters],
         )
-        for name, (share, load) in zip(text.distinct_names(names), weighed, strict=True)
+        for name, (assignment, memory) in zip(names, estimates_of(job), strict=True)
     ]
-    alone = step_memory(weighed, "none", 1)
+    alone = step_memory(job, "none", 1)
     assert alone is not None
-    state = sum(load.state_bytes for load in job.memory)
+    state = sum(memory.state_bytes for memory in job.memory)
     return OptimizerEstimate(
         name=job.optimizer.name,
         memory=Memory(state_bytes=state, peak_bytes=state + alone.kept_bytes + int(alone.passing_bytes[0])),
         parts=parts if job.optimizer.parameters else [],
-        whole_matrix_bytes=gathered_bytes(weighed),
-        state_divides=all(load.state_adds_up for load in job.memory),
-        watched_steps=min((load.watched_steps for load in job.memory if load.watched_steps), default=None),
+        whole_matrix_bytes=weight_bytes(needed_whole(job)),
+        state_divides=all(memory.state_adds_up for memory in job.memory),
+        watched_steps=min((memory.watched_steps for memory in job.memory if memory.watched_steps), default=None),
     )
 
 
-class _SampleTimes:
-    def __init__(self, measurement: Measurement) -> None:
-        assert measurement.warm_up is not None
-        self._turns = measurement.turns
-        self._schedules = measurement.schedules
-        self._parts = measurement.warm_up.parts
-
-    def scaled(self, scales: dict[int, float]) -> StepTimes:
-        """By position in the sample. A target may have built several optimizers for one."""
-        by_part = {index: scales[part.share] for index, part in enumerate(self._parts) if part.share in scales}
-        return StepTimes(of_parts(self._turns, self._schedules, by_part), self._schedules)
-
-    def period(self, times: StepTimes) -> int:
-        costliest = times.costliest_refresh()
-        return 1 if costliest is None else self._schedules[costliest].period
-
-    def settings(self, position: int) -> dict[str, Any]:
-        return next(part.settings for part in self._parts if part.share == position)
-
-
 def add_time(
-    result: OptimizerEstimate, job: Job, sample: list[Sampled], measurement: Measurement, cluster: Cluster
+    result: OptimizerEstimate, job: Job, sample: list[SampleGroup], measurement: Measurement, cluster: Cluster
 ) -> None:
+    """Fill in the times of the whole model from those of its sample, or raise `Untimed` if they do not scale."""
     measured = timed_result(measurement)
-    result.status, result.error = measured.status, measured.error
+    result.status = measured.status
+    result.error = measured.error
     if measured.status != "ok":
         return
-    times = _SampleTimes(measurement)
-    scales = {position: one.scale for position, one in enumerate(sample) if not one.checks}
-    _check(sample, times)
+    assert measurement.warm_up is not None
+    _require_linear_cost(sample, measurement)
     result.warnings = list(dict.fromkeys(measured.warnings))
     if depends_on_allocator(job, sample):
         result.warnings.append(
             "it makes temporaries for all tensors at once. Its time assumes that the CPU's allocator keeps their "
             "pages; a process in which it does not can take twice as long"
         )
-    result.time = (whole := times.scaled(scales)).timing()
-    result.period = times.period(whole)
-    for share, part in enumerate(result.parts):
-        own = {position: scale for position, scale in scales.items() if sample[position].share == share}
-        part.time = (of_part := times.scaled(own)).timing()
-        part.period = times.period(of_part)
-        part.settings = times.settings(min(own))
+    scales = {position: group.scale for position, group in enumerate(sample) if not group.checks}
+    result.time, result.period = _time_and_period(measurement, scales)
+    for index, part in enumerate(result.parts):
+        of_part = {position: scale for position, scale in scales.items() if sample[position].assignment == index}
+        part.time, part.period = _time_and_period(measurement, of_part)
+        part.settings = next(info.settings for info in measurement.warm_up.parts if info.share == min(of_part))
     if result.parts:
         fit_to_whole(result.parts, result.time)
-    result.blocks = _blocks(result, sample, times)
+    result.blocks = _block_costs(result, sample, measurement)
     if cluster.ranks and cluster.shard != "none" and result.blocks:
         result.ranks = assign_blocks_to_ranks(result.blocks, cluster.ranks, weight_bytes(job.workload_info.parameters))
 
 
-def _check(sample: list[Sampled], times: _SampleTimes) -> None:
-    for position, one in enumerate(sample):
-        if one.checks:
-            rounds = zip(times.scaled({position: 1}).by_round(), times.scaled(one.checks).by_round(), strict=True)
-            ratio = statistics.median(taken / expected for taken, expected in rounds)
+def _scaled(measurement: Measurement, scales: dict[int, float]) -> StepTimes:
+    """Return the scaled times of some groups, by position in the sample. A target may build several parts for one."""
+    assert measurement.warm_up is not None
+    by_part = {
+        index: scales[part.share] for index, part in enumerate(measurement.warm_up.parts) if part.share in scales
+    }
+    return StepTimes(of_parts(measurement.turns, measurement.schedules, by_part), measurement.schedules)
+
+
+def _time_and_period(measurement: Measurement, scales: dict[int, float]) -> tuple[Timing, int]:
+    times = _scaled(measurement, scales)
+    costliest = times.costliest_refresh()
+    return times.timing(), 1 if costliest is None else measurement.schedules[costliest].period
+
+
+def _require_linear_cost(sample: list[SampleGroup], measurement: Measurement) -> None:
+    for position, group in enumerate(sample):
+        if group.checks:
+            taken = _scaled(measurement, {position: 1}).by_round()
+            expected = _scaled(measurement, group.checks).by_round()
+            ratio = statistics.median(ms / expected_ms for ms, expected_ms in zip(taken, expected, strict=True))
             if not 1 / CHECK_TOLERANCE <= ratio <= CHECK_TOLERANCE:
                 raise Untimed(
                     f"its cost does not add up over tensors. A smaller sample took {text.times(ratio)} the time that "
@@ -113,25 +108,44 @@ def _check(sample: list[Sampled], times: _SampleTimes) -> None:
                 )
 
 
-def _blocks(result: OptimizerEstimate, sample: list[Sampled], times: _SampleTimes) -> list[BlockCost]:
-    """None where an entry was stepped whole, which does not show the time of each shape."""
+def _block_costs(result: OptimizerEstimate, sample: list[SampleGroup], measurement: Measurement) -> list[BlockCost]:
+    """Return the cost of each shape, costliest first. There are none if an entry had to be stepped whole."""
     assert result.time is not None
-    if not all(one.piece or one.checks for one in sample):
+    if not all(group.piece or group.checks for group in sample):
         return []
     blocks = [
         BlockCost(
-            shape=one.piece[0],
-            count=one.count,
-            measured=count_tensors(one.tensors) * one.pieces_per_tensor,
-            amortized_ms=times.scaled({position: one.scale}).timing().amortized_ms,
-            state_bytes=one.count * one.state_bytes,
-            part=result.parts[one.share].name if result.parts else None,
+            shape=group.piece[0],
+            count=group.count,
+            measured=count_tensors(group.tensors) * group.pieces_per_tensor,
+            amortized_ms=_scaled(measurement, {position: group.scale}).timing().amortized_ms,
+            state_bytes=group.count * group.state_bytes,
+            part=result.parts[group.assignment].name if result.parts else None,
         )
-        for position, one in enumerate(sample)
-        if one.piece
+        for position, group in enumerate(sample)
+        if group.piece
     ]
     # Medians of blocks do not quite add up to the median of their sum.
     correction = result.time.amortized_ms / sum(block.amortized_ms for block in blocks)
     for block in blocks:
         block.amortized_ms *= correction
     return sorted(blocks, key=lambda block: -block.amortized_ms)
+
+
+def assign_blocks_to_ranks(blocks: list[BlockCost], ranks: int, update_bytes: int) -> RankEstimate:
+    """Give each block, costliest first, to the rank with the least work so far."""
+    ticks, state = np.zeros((2, ranks), np.int64)
+    ms = np.zeros(ranks)
+    for block in sorted(blocks, key=lambda block: -block.amortized_ms / block.count):
+        each = max(1, round(TICKS_PER_MS * block.amortized_ms / block.count))
+        taken = assign_greedily(ticks, each, block.count)
+        ticks += taken * each
+        ms += taken * (block.amortized_ms / block.count)
+        state += taken * (block.state_bytes // block.count)
+    return RankEstimate(
+        ranks=ranks,
+        slowest_ms=float(ms.max()),
+        slowest_state_bytes=int(state[ms == ms.max()].max()),
+        largest_state_bytes=int(state.max()),
+        gathered_bytes=update_bytes if ranks > 1 else 0,
+    )

@@ -5,8 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from types import TracebackType
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 import msgspec
 
@@ -21,6 +20,8 @@ SHARDS: tuple[Shard, ...] = get_args(Shard)  # each divides more than the one be
 
 @dataclass(frozen=True)
 class Cluster:
+    """The ranks that an estimate is for."""
+
     ranks: int | None = None
     shard: Shard = "state"
     device_bytes: int | None = None
@@ -30,7 +31,7 @@ Setting = tuple[int | None, bool]  # a batch, and whether there is checkpointing
 
 
 class ActivationCounts:
-    """A workload's passes at any batch, from a worker that counts them while the optimizers are being weighed."""
+    """A workload's passes at any batch. A worker counts them while others estimate the optimizers' memory."""
 
     def __init__(self, config: Config, device_type: str, will_search: bool) -> None:
         """`device_type` may be "auto". With `will_search`, it goes on to the counts that a search is likely to need."""
@@ -40,31 +41,28 @@ class ActivationCounts:
         self._asked = deque[Setting]()
         self._failure: str | None = None
         source = config.workload
-        self._own = source.batch_size, source.checkpointing
+        self._given = source.batch_size, source.checkpointing
         self._worker = Worker() if source.batch_size or source.target else None
         if self._worker is None:
-            remedy = "as `workload.batch` and `workload.sequence`"
-            remedy = (
-                remedy
-                if source.huggingface
-                else "which needs the model itself, as a `huggingface` or `target` workload"
-            )
-            self._failure = f"give a batch, {remedy}"
+            self._failure = "give a batch, which needs the model itself, as a `huggingface` or `target` workload"
+            if source.huggingface:
+                self._failure = "give a batch, as `workload.batch` and `workload.sequence`"
             return
         self._worker.call(WorkerCalls.enter, None)
         if batch := source.batch_size:  # not for a target, whose two copies must not build their data at once
-            self._ask(self._own)
+            self._ask(self._given)
             for checkpointing in (source.checkpointing, bool(source.huggingface)) if will_search else ():
                 for size in (max(2, batch), max(2, batch) + 1, 1):
                     self._ask((size, checkpointing))
 
     @property
     def unknown(self) -> str | None:
-        """Why the config's own passes cannot be told."""
-        return found if isinstance(found := self._count(self._own), str) else None
+        """Why the config's own passes cannot be counted, if so."""
+        return passes if isinstance(passes := self._count(self._given), str) else None
 
     def at(self, batch: int | None, checkpointing: bool) -> list[PassSegment] | None:
-        return None if self.unknown or isinstance(found := self._count((batch, checkpointing)), str) else found
+        """Return the passes with these settings, or None if they cannot be counted."""
+        return None if self.unknown or isinstance(passes := self._count((batch, checkpointing)), str) else passes
 
     def _ask(self, setting: Setting) -> None:
         if self._worker and not self._failure and setting not in (*self._counted, *self._asked):
@@ -83,10 +81,7 @@ class ActivationCounts:
                 self._failure = f"counting the passes failed: {failure}"
         return self._counted.get(setting) or str(self._failure)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def close(self) -> None:
         if self._worker:
             self._worker.close()
 
@@ -128,6 +123,8 @@ class _SetUp:
 
 @dataclass(frozen=True)
 class _Search:
+    """Finds set-ups in which one job fits one device."""
+
     job: Job
     passes: ActivationCounts
     device_type: str
@@ -144,7 +141,7 @@ class _Search:
         return (iteration := self._iteration(set_up)) is not None and iteration.fits(*limits)
 
     def largest_batch(self, set_up: _SetUp) -> int | None:
-        """None where the workload chooses its own batch."""
+        """Return the largest batch that fits, 0 if none does, or None if the workload chooses its own."""
         if set_up.batch is None:
             return None
         low = 0
@@ -156,7 +153,7 @@ class _Search:
         return low + bisect.bisect_left(between, True, key=lambda size: not self._fits(replace(set_up, batch=size)))
 
     def alternatives(self, given: _SetUp) -> Iterator[_SetUp]:
-        """Set-ups that fit, the nearest first: the same ranks before more, and fewer changed settings before more."""
+        """Yield set-ups that fit, nearest first: the same ranks before more, and fewer changes before more."""
         can_checkpoint = self.job.config.workload.huggingface is not None
         recomputing = list(dict.fromkeys([given, replace(given, checkpointing=can_checkpoint)]))
         shards = SHARDS[SHARDS.index(given.shard) :] if given.ranks > 1 else [given.shard]

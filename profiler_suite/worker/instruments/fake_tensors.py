@@ -6,13 +6,12 @@ The meta device would not do: autocast ignores it, and its attention keeps every
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from profiler_suite.worker.instruments.meta_device import blank_like, signature
+from profiler_suite.worker.instruments.meta_device import blank_like, is_view, replaced, signature
 from profiler_suite.worker.instruments.tally import tensors_in
 from profiler_suite.worker.workloads.modules import held_tensors
 
@@ -31,7 +30,7 @@ class OnFakeTensors:
         self._results: dict[object, Any] = {}
 
     def _fake(self, value: Any) -> Any:
-        """A fake tensor in place of each meta one."""
+        """Put a fake tensor in place of each meta one."""
         if isinstance(value, list | tuple):
             return type(value)(map(self._fake, value))
         is_meta = isinstance(value, Tensor) and not isinstance(value, FakeTensor) and value.is_meta
@@ -39,16 +38,18 @@ class OnFakeTensors:
 
     def adopt(self, module: nn.Module) -> None:
         """Replace the module's tensors with fake ones, keeping their ties. Real integers keep their values."""
-        fakes: dict[int, tuple[Tensor, Tensor]] = {}
-        for _, mapping, key, tensor in held_tensors(module):
-            if id(tensor) not in fakes and (tensor.is_meta or tensor.is_floating_point()):
+        fakes: dict[int, Tensor] = {}
+        for _, holder, key, tensor in held_tensors(module):
+            if not (tensor.is_meta or tensor.is_floating_point()):
+                continue
+            if id(tensor) not in fakes:
                 fake = self._fake(tensor.detach().to("meta"))
                 is_parameter = isinstance(tensor, nn.Parameter)
-                fakes[id(tensor)] = tensor, nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
-            mapping[key] = fakes[id(tensor)][1] if id(tensor) in fakes else tensor
+                fakes[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
+            setattr(holder, key, fakes[id(tensor)])
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Fake kernels are slow, so each is run once for its shapes."""
+        """Run one op. Fake kernels are slow, so each runs once per shape."""
         args = self._fake(args)
         is_for_meta = str(kwargs.get("device")) == "meta"
         kwargs = kwargs | {"device": CPU} if is_for_meta else kwargs
@@ -77,12 +78,8 @@ class OnFakeTensors:
         return view
 
 
-def is_view(op: Any) -> bool:
-    return bool(op.is_view) or op is aten._unsafe_view.default
-
-
 def _grouped_product(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The product of fused experts, whose fake kernel takes only bfloat16 although the real one takes any float."""
+    """Multiply fused experts. The fake kernel takes only bfloat16, although the real one takes any float."""
     return aten._grouped_mm(left.bfloat16(), right.bfloat16(), *args, **kwargs).to(left.dtype)
 
 
@@ -94,7 +91,7 @@ def _needs_values(op: Any, args: tuple[Any, ...]) -> bool:
 
 @contextlib.contextmanager
 def kernels_as_on_cuda() -> Iterator[None]:
-    """Meanwhile, attention, dropout and autocast keep for the backward pass what they would keep on a GPU."""
+    """Make attention, dropout and autocast keep for the backward pass what they would keep on a GPU."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("scaled_dot_product_attention", _fused_attention, "AutogradCPU")
     library.impl("dropout", _fused_dropout, "AutogradCPU")
@@ -102,7 +99,7 @@ def kernels_as_on_cuda() -> Iterator[None]:
         packet, _, overload = name.partition(".")
         library.impl(name, _in_float32(getattr(getattr(aten, packet), overload or "default")), "AutocastCPU")
     try:
-        with mock.patch.object(torch.autocast, "__init__", _autocast_on_cpu):
+        with replaced(torch.autocast, "__init__", _autocast_on_cpu):
             yield
     finally:
         library._destroy()
@@ -111,7 +108,7 @@ def kernels_as_on_cuda() -> Iterator[None]:
 def _autocast_on_cpu(
     self: Any, device_type: str, *args: Any, start: Any = torch.autocast.__init__, **kwargs: Any
 ) -> None:
-    """A loss that asks for CUDA's autocast gets the one that the fake tensors follow."""
+    """Start the CPU's autocast, which the fake tensors follow, where a loss asks for CUDA's."""
     start(self, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
 
 
@@ -122,15 +119,14 @@ def _fused_attention(
 
 
 class _FusedAttention(torch.autograd.Function):
-    """It keeps its inputs, its output and one number for each row of scores, with or without dropout."""
+    """A stand-in for a fused kernel, which keeps its inputs, its output and one number for each row of scores."""
 
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         # The kernels keep a token's heads together, so that joining them takes no copy.
         output = query.new_empty(*query.transpose(1, -2).shape[:-1], value.shape[-1]).transpose(1, -2)
-        context.save_for_backward(
-            query, key, value, mask, output, query.new_empty(query.shape[:-1], dtype=torch.float32)
-        )
+        row_sums = query.new_empty(query.shape[:-1], dtype=torch.float32)
+        context.save_for_backward(query, key, value, mask, output, row_sums)
         return output
 
     @staticmethod
@@ -140,19 +136,14 @@ class _FusedAttention(torch.autograd.Function):
 
 
 def _fused_dropout(tensor: Tensor, probability: float, is_training: bool) -> Any:
-    """Its mask takes a byte an element."""
+    """Apply dropout with a mask of one byte an element."""
     return aten.native_dropout(tensor, probability, True)[0] if is_training and probability else tensor
 
 
 def _in_float32(op: Any) -> Any:
     def widened(*args: Any, **kwargs: Any) -> Any:
+        halves = torch.bfloat16, torch.float16
         with torch.autocast("cpu", enabled=False):
-            return op(
-                *(
-                    arg.float() if getattr(arg, "dtype", None) in (torch.bfloat16, torch.float16) else arg
-                    for arg in args
-                ),
-                **kwargs,
-            )
+            return op(*(arg.float() if getattr(arg, "dtype", None) in halves else arg for arg in args), **kwargs)
 
     return widened

@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from profiler_suite.preconditioners import stacks
-from profiler_suite.worker.instruments.tally import tensors_in
+from profiler_suite.worker.instruments import tally
 
 MAX_REAL_ELEMENTS = 4096  # counters and small tables keep their values
-_NOT_THE_CALLER = (str(Path(__file__).parent), str(Path(torch.__file__).parent / "_"))
+_NOT_THE_CALLER = (__file__, tally.__file__, str(Path(torch.__file__).parent / "_"))
 
 
 class RecordedValues:
@@ -27,12 +26,14 @@ class RecordedValues:
         self._values: dict[object, Any] = {}
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an op, and keep its result if that is a value read from a tensor."""
         result = op(*args, **kwargs)
         if _reads_values(op):
             self._values[_caller(), self.step] = self._values[_caller()] = result
         return result
 
     def recall(self) -> Any:
+        """Return what the calling code read in this step, or else what it read last."""
         place = _caller()
         return self._values[(place, self.step) if (place, self.step) in self._values else place]
 
@@ -55,27 +56,31 @@ def _is_in_place(op: Any) -> bool:
     return name.endswith("_") and torch.Tag.inplace_view not in op.tags and not name.startswith(("resize", "set_"))
 
 
-class OnMeta:
-    """Most meta kernels are written in Python, so each is run once for its shapes, and in-place ones not at all."""
+def is_view(op: Any) -> bool:
+    return bool(op.is_view) or op is torch.ops.aten._unsafe_view.default
 
-    def __init__(self, answers: RecordedValues) -> None:
-        self._answers = answers
+
+class OnMeta:
+    """Runs ops on the meta device. Its kernels are slow, so each runs once per shape, and in-place ones never."""
+
+    def __init__(self, values: RecordedValues) -> None:
+        self._values = values
         self._results: dict[object, Any] = {}
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs = list(tensors_in([*args, *kwargs.values()]))
+        inputs = list(tally.tensors_in([*args, *kwargs.values()]))
         if not any(tensor.is_meta for tensor in inputs):
             is_large = not inputs and "device" in kwargs and _elements_made(op, args) > MAX_REAL_ELEMENTS
             return op(*args, **(kwargs | {"device": torch.device("meta")} if is_large else kwargs))
         if _reads_values(op):
-            return self._answers.recall()
+            return self._values.recall()
         if _is_in_place(op):
             return args[0] if op._schema.returns else None
-        if op.is_view or op._schema.is_mutable or op is torch.ops.aten._unsafe_view.default:
+        if is_view(op) or op._schema.is_mutable:
             return op(*args, **kwargs)
         key = op, signature(args), signature(list(kwargs.items()))
         if key not in self._results:
-            self._results[key] = blank_like(op(*map(_moved, args), **kwargs))
+            self._results[key] = blank_like(op(*map(_to_meta, args), **kwargs))
         return blank_like(self._results[key])
 
 
@@ -86,7 +91,7 @@ def _elements_made(op: Any, args: tuple[Any, ...]) -> int:
 
 
 def signature(value: Any) -> object:
-    """As much of an op's arguments as decides the shapes of its results."""
+    """Return as much of an op's arguments as decides the shapes of its results."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
@@ -94,14 +99,14 @@ def signature(value: Any) -> object:
     return float if isinstance(value, float) else value
 
 
-def _moved(value: Any) -> Any:
+def _to_meta(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_moved, value))
+        return list(map(_to_meta, value))
     return value.to("meta") if isinstance(value, Tensor) and value.ndim else value
 
 
 def blank_like(like: Any, device: str | None = None) -> Any:
-    """New, empty tensors with the layout of an op's results."""
+    """Return new, empty tensors with the layout of an op's results."""
     if isinstance(like, list | tuple):
         return type(like)(blank_like(item, device) for item in like)
     if isinstance(like, Tensor):
@@ -110,18 +115,27 @@ def blank_like(like: Any, device: str | None = None) -> Any:
 
 
 @contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute for a while. One that is missing is an error, since the replacement would do nothing."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
 def choosing_as_on(device_type: str) -> Iterator[None]:
-    """Whatever device the tensors are on, torch's optimizers and ours choose their paths as on this kind."""
-    anywhere = ["cpu", "cuda", "meta"]
-    is_gpu = device_type == "cuda"
-    limit = stacks.MAX_STACK_ELEMENTS.get(device_type, stacks.MAX_STACK_ELEMENTS_ON_DEVICE)
+    """Make torch's optimizers and ours take the code paths of this kind of device, wherever their tensors are."""
+    everywhere = ["cpu", "cuda", "meta"]
+    with_foreach = everywhere if device_type == "cuda" else []
+    stack_limit = stacks.MAX_STACK_ELEMENTS.get(device_type, stacks.MAX_STACK_ELEMENTS_ON_DEVICE)
+    torch_optimizer = sys.modules["torch.optim.optimizer"]
     with (
         torch.compiler.set_stance("force_eager"),
-        mock.patch.dict(stacks.MAX_STACK_ELEMENTS, dict.fromkeys(anywhere, limit)),
-        mock.patch.multiple(
-            sys.modules["torch.optim.optimizer"],
-            _get_foreach_kernels_supported_devices=lambda: anywhere * is_gpu,
-            _get_fused_kernels_supported_devices=lambda: anywhere,
-        ),
+        replaced(stacks, "MAX_STACK_ELEMENTS", dict.fromkeys(everywhere, stack_limit)),
+        replaced(torch_optimizer, "_get_foreach_kernels_supported_devices", lambda: with_foreach),
+        replaced(torch_optimizer, "_get_fused_kernels_supported_devices", lambda: everywhere),
     ):
         yield

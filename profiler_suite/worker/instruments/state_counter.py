@@ -35,12 +35,12 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def storages(arrays: Iterable[Tensor | np.ndarray], views_only: bool = False, with_meta: bool = False) -> Storages:
-    """Each storage once. With `views_only`, only the part that each tensor covers."""
-    found: Storages = {}
+    """Return the size of each storage, once. With `views_only`, only the part that each tensor covers."""
+    sizes: Storages = {}
     for array in arrays:
         if isinstance(array, np.ndarray):
             whole = array.base if isinstance(array.base, np.ndarray) and not views_only else array
-            found.setdefault(("cpu", whole.ctypes.data), whole.nbytes)
+            sizes.setdefault(("cpu", whole.ctypes.data), whole.nbytes)
             continue
         for tensor in _dense_parts(array):
             try:
@@ -48,26 +48,29 @@ def storages(arrays: Iterable[Tensor | np.ndarray], views_only: bool = False, wi
                 address = tensor.data_ptr() if views_only else storage.data_ptr()
             except RuntimeError:
                 continue  # a tracing stand-in, with no memory behind it
-            if address := id(storage) * with_meta if tensor.is_meta else address:
+            if tensor.is_meta:
+                address = id(storage) if with_meta else 0
+            if address:
                 size = min(tensor.nbytes, storage.nbytes()) if views_only else storage.nbytes()
-                found[str(tensor.device), address] = max(size, found.get((str(tensor.device), address), 0))
-    return found
+                sizes[str(tensor.device), address] = max(size, sizes.get((str(tensor.device), address), 0))
+    return sizes
 
 
 def live_tensors() -> list[Tensor]:
+    """Return every tensor that the garbage collector knows of."""
     return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), Tensor)]
 
 
 def _reachable(roots: list[Any], params: set[int], scratch: dict[int, Scratch] | None = None) -> Iterator[Any]:
-    """Tensors and arrays under the roots. Work buffers go to `scratch` instead, if that is given."""
+    """Yield the tensors and arrays under the roots. Work buffers go to `scratch` instead, if that is given."""
     pending = list(roots)
-    seen = set[int]()
-    while pending and len(seen) < MAX_OBJECTS:
+    visited = set[int]()
+    while pending and len(visited) < MAX_OBJECTS:
         item = pending.pop()
         kind = type(item)
-        if issubclass(kind, _LEAVES) or id(item) in seen:
+        if issubclass(kind, _LEAVES) or id(item) in visited:
             continue
-        seen.add(id(item))
+        visited.add(id(item))
         if issubclass(kind, Tensor | np.ndarray):
             yield item
             pending.extend(getattr(item, "__dict__", {}).values())
@@ -83,17 +86,17 @@ def _reachable(roots: list[Any], params: set[int], scratch: dict[int, Scratch] |
 
 
 def _shared_namespaces(optimizer: object) -> list[Any]:
-    """Class attributes and module globals, where state can hide as well."""
+    """Return the class attributes and module globals of an optimizer, where state can hide as well."""
     classes = [cls for cls in type(optimizer).__mro__ if cls.__module__.partition(".")[0] not in ("torch", "builtins")]
     spaces = [*map(vars, classes), *(getattr(sys.modules.get(cls.__module__), "__dict__", {}) for cls in classes)]
     # A class from a notebook arrives without its module, and its methods carry the globals that they use.
-    methods = [inspect.unwrap(one) for cls in classes for one in vars(cls).values() if inspect.isfunction(one)]
-    spaces += [getattr(one, "__globals__", {}) for one in methods if one.__module__ == "__main__"]
+    methods = [inspect.unwrap(method) for cls in classes for method in vars(cls).values() if inspect.isfunction(method)]
+    spaces += [getattr(method, "__globals__", {}) for method in methods if method.__module__ == "__main__"]
     return [value for space in spaces for name, value in space.items() if not name.startswith("__")]
 
 
 class StateCounter:
-    """Counts each storage once, for the first that is found to hold it.
+    """Counts the bytes of optimizers' state. A storage counts once, for the first optimizer that holds it.
 
     `earlier` lists the tensors that existed before the optimizers. Without it, globals are not searched.
     """
@@ -101,7 +104,7 @@ class StateCounter:
     def __init__(self, params: list[Tensor], earlier: list[Tensor] | None = None, with_meta: bool = False) -> None:
         self._ids = {id(param) for param in params}
         self._searches_globals = earlier is not None
-        not_state = [*params, *(p.grad for p in params if p.grad is not None), *(earlier or ())]
+        not_state = [*params, *(param.grad for param in params if param.grad is not None), *(earlier or ())]
         self._not_state = storages(not_state, with_meta=with_meta)
         self._with_meta = with_meta
         self.by_elements: Counter[int] = Counter()  # the bytes counted so far, by the size of their tensors
@@ -110,38 +113,39 @@ class StateCounter:
 
     @property
     def scratch_bytes(self) -> int:
-        """The work buffers met so far, which are not state."""
+        """The bytes of the work buffers met so far, which are not state."""
         return sum(buffers.nbytes for buffers in self._scratch.values())
 
     def by_optimizer(self, optimizers: Sequence[Any]) -> list[int]:
-        # Each one's own `state` goes first, since optimizers may refer to one another.
-        own = [self._claim([getattr(optimizer, "state", None)]) for optimizer in optimizers]
-        elsewhere = [
-            self._claim([one, *(_shared_namespaces(one) if self._searches_globals else ())]) for one in optimizers
-        ]
-        return [sum(both) for both in zip(own, elsewhere, strict=True)]
+        """Return the bytes of state that each optimizer holds."""
+        # Every `state` is counted first, since optimizers may refer to one another.
+        totals = [self._count([getattr(optimizer, "state", None)]) for optimizer in optimizers]
+        for index, optimizer in enumerate(optimizers):
+            shared = _shared_namespaces(optimizer) if self._searches_globals else []
+            totals[index] += self._count([optimizer, *shared])
+        return totals
 
-    def _claim(self, roots: list[Any]) -> int:
+    def _count(self, roots: list[Any]) -> int:
         before = self.by_elements.total()
         for array in _reachable(roots, self._ids, self._scratch):
-            found = storages([array], with_meta=self._with_meta)
-            self.by_elements[math.prod(array.shape)] += sum(n for key, n in found.items() if key not in self._counted)
-            self._counted.update(found)
+            sizes = storages([array], with_meta=self._with_meta)
+            self.by_elements[math.prod(array.shape)] += sum(sizes[key] for key in sizes if key not in self._counted)
+            self._counted.update(sizes)
         return self.by_elements.total() - before
 
     def of_tensor(self, entries: list[Any]) -> int:
-        """What one parameter's entries in `state` cover, even where they are views of a larger tensor."""
-        found = storages(_reachable(entries, self._ids), views_only=True)
-        return sum(size for key, size in found.items() if key not in self._not_state)
+        """Return the bytes that one parameter's entries in `state` cover, even as views of a larger tensor."""
+        sizes = storages(_reachable(entries, self._ids), views_only=True)
+        return sum(size for key, size in sizes.items() if key not in self._not_state)
 
 
 def fingerprint(params: Iterable[Tensor]) -> list[float]:
-    """Changes when a parameter does, and is finite only if they all are."""
+    """Return sums that change when a parameter does, and are finite only if all parameters are."""
     with torch.no_grad():
         return [_total(part) for param in params for part in _dense_parts(param)]
 
 
 def _total(tensor: Tensor) -> float:
-    """In pieces, since summing in float64 makes a float64 copy. Not every kind of device has that dtype."""
+    """Sum a tensor in pieces, since summing in float64 makes a float64 copy. Not every device has that dtype."""
     pieces = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).split(SUM_ELEMENTS)
     return sum(float((piece if piece.is_cuda else piece.cpu()).sum(dtype=torch.float64)) for piece in pieces)

@@ -9,10 +9,10 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.errors import ConfigError
-from profiler_suite.measure.layers import FrozenTensor
+from profiler_suite.measure.selection import FrozenTensor
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.worker.workloads.description import Description
-from profiler_suite.worker.workloads.roles import Named, find_roles
+from profiler_suite.worker.workloads.roles import TensorName, find_roles
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 USUAL_INDEX = "model.safetensors.index.json"
@@ -24,13 +24,11 @@ _QUANTIZATION = re.compile(r"[._](scales|(weight|input)_scale(_inv|_2)?|\w*absma
 
 
 class _Entry(msgspec.Struct):
+    """One tensor in a safetensors header."""
+
     dtype: str
     shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
     data_offsets: tuple[int, int]
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype.startswith(("F", "BF"))
 
     @property
     def n_bytes(self) -> int:
@@ -38,16 +36,13 @@ class _Entry(msgspec.Struct):
 
 
 class _Index(msgspec.Struct):
+    """A sharded checkpoint's index, which gives the file of each tensor."""
+
     weight_map: dict[str, str]
 
 
-class _ModelConfig(msgspec.Struct):
-    tie_word_embeddings: bool = False
-
-
 def describe_checkpoint(path: Path, dtype: str) -> Description:
-    """From one file, a sharded checkpoint's index, or a folder."""
-    found = Description([], "names")
+    """Describe the tensors in one file, a sharded checkpoint's index, or a folder."""
     try:
         files = _files(path)
         entries = {name: entry for file in files for name, entry in _entries(file).items()}
@@ -59,26 +54,27 @@ def describe_checkpoint(path: Path, dtype: str) -> Description:
         raise ConfigError(
             f"workload.checkpoint: {path} is not a safetensors file ({error}); convert it, or download it again"
         ) from None
-    if unread := sorted(set(path.glob("*.safetensors")) - set(files)) if path.is_dir() else []:
+    description = Description([], "names")
+    if path.is_dir() and (unread := sorted(set(path.glob("*.safetensors")) - set(files))):
         names = text.listed([text.code(file.name) for file in unread])
-        found.notes.append(f"Left out, as not among the model's shards: {names}.")
-    weights = _float_weights(entries, found.notes)
-    tensors = [Named(name, weights[name].shape) for name in sorted(weights, key=_in_number_order)]
+        description.notes.append(f"Left out, as not among the model's shards: {names}.")
+    weights = _float_weights(entries, description.notes)
+    tensors = [TensorName(name, weights[name].shape) for name in sorted(weights, key=_in_number_order)]
     roles = find_roles([[named] for named in tensors], from_modules=False)
-    found.parameters = [
+    description.parameters = [
         Parameter(name=named.name, shape=named.shape, role=role, is_stack=named.is_stack)
         for named, role in zip(tensors, roles, strict=True)
     ]
     if _ties_its_head(path if path.is_dir() else path.parent):
-        _tie_head(found)
-    found.frozen = [
+        _tie_head(description)
+    description.frozen = [
         FrozenTensor(name, entry.shape, entry.n_bytes, is_buffer=bool(_BUFFER.search(name)))
         for name, entry in entries.items()
         if name not in weights
     ]
-    found.use_dtype(dtype)
-    found.note_own_dtypes(dtype, (_DTYPES.get(entry.dtype, entry.dtype) for entry in weights.values()))
-    return found
+    description.use_dtype(dtype)
+    description.note_own_dtypes(dtype, (_DTYPES.get(entry.dtype, entry.dtype) for entry in weights.values()))
+    return description
 
 
 def _in_number_order(name: str) -> str:
@@ -86,6 +82,7 @@ def _in_number_order(name: str) -> str:
 
 
 def _files(path: Path) -> list[Path]:
+    """Return the files that hold the model."""
     if path.is_dir():
         indexes = sorted(path.glob("*.safetensors.index*.json"))
         if not indexes:
@@ -96,7 +93,7 @@ def _files(path: Path) -> list[Path]:
                     "convert the weights, or give the folder as workload.huggingface if it has a config.json"
                 )
             return [file for file in files if not file.name.startswith("consolidated")] or files
-        indexes = [one for one in indexes if one.name.endswith(".index.json")] or indexes  # not an fp16 variant's
+        indexes = [file for file in indexes if file.name.endswith(".index.json")] or indexes  # not a variant's
         if len(indexes) > 1 and path / USUAL_INDEX not in indexes:
             raise ConfigError(f"workload.checkpoint: {path} has several indexes; name one, such as {indexes[0]}")
         path = path / USUAL_INDEX if len(indexes) > 1 else indexes[0]
@@ -107,6 +104,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _entries(path: Path) -> dict[str, _Entry]:
+    """Read a file's header. Names that share their bytes count once."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if not 0 < length <= MAX_HEADER_BYTES:
@@ -122,33 +120,37 @@ def _entries(path: Path) -> dict[str, _Entry]:
 
 
 def _float_weights(entries: dict[str, _Entry], notes: list[str]) -> dict[str, _Entry]:
+    """Return the entries that could be trained, which leaves out buffers, packed weights and their scales."""
     entries = {name: entry for name, entry in entries.items() if not _BUFFER.search(name)}
-    integers = {name: one for name, one in entries.items() if not one.is_float and one.dtype != "BOOL"}
-    packed = {name: one for name, one in integers.items() if len(one.shape) > 1 and not _INTEGER_BUFFER.search(name)}
-    is_quantized = packed or any(one.is_float and one.dtype not in _DTYPES for one in entries.values())
+    floats = {name: entry for name, entry in entries.items() if entry.dtype.startswith(("F", "BF"))}
+    packed = {
+        name: entry.n_bytes
+        for name, entry in entries.items()
+        if name not in floats and entry.dtype != "BOOL" and len(entry.shape) > 1 and not _INTEGER_BUFFER.search(name)
+    }
     if packed:
-        sizes = {name: one.n_bytes for name, one in packed.items()}
         notes.append(
             f"The optimizers leave out {text.plural(len(packed), 'tensor')} of packed integer weights "
-            f"({text.size(sum(sizes.values()))}), such as {text.code(max(sizes, key=sizes.__getitem__))}, which "
+            f"({text.size(sum(packed.values()))}), such as {text.code(max(packed, key=packed.__getitem__))}, which "
             "count as frozen. To train the whole model, give its config as `workload.huggingface`."
         )
-    return {
-        name: one for name, one in entries.items() if one.is_float and not (is_quantized and _QUANTIZATION.search(name))
-    }
+    is_quantized = packed or any(entry.dtype not in _DTYPES for entry in floats.values())
+    return {name: entry for name, entry in floats.items() if not (is_quantized and _QUANTIZATION.search(name))}
 
 
 def _ties_its_head(folder: Path) -> bool:
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((folder / "config.json").read_bytes(), type=_ModelConfig).tie_word_embeddings
+        return msgspec.json.decode((folder / "config.json").read_bytes(), type=dict).get("tie_word_embeddings") is True
     return False
 
 
-def _tie_head(found: Description) -> None:
-    """Some checkpoints store a tied head as a copy."""
-    tables = {parameter.shape: parameter for parameter in found.parameters if parameter.role == "embedding"}
-    for head in [one for one in found.parameters if one.role == "head" and one.shape in tables]:
+def _tie_head(description: Description) -> None:
+    """Count a tied head once, where the checkpoint stores it as a copy."""
+    tables = {parameter.shape: parameter for parameter in description.parameters if parameter.role == "embedding"}
+    for head in [param for param in description.parameters if param.role == "head" and param.shape in tables]:
         table = tables[head.shape]
         table.tied_names = [*table.tied_names, head.name]
-        found.parameters.remove(head)
-        found.notes.append(f"`config.json` ties {text.code(head.name)} to {text.code(table.name)}, so it counts once.")
+        description.parameters.remove(head)
+        description.notes.append(
+            f"`config.json` ties {text.code(head.name)} to {text.code(table.name)}, so it counts once."
+        )

@@ -24,6 +24,8 @@ NOT_TEXT = (
 
 
 class Corpus:
+    """A text as windows of tokens, divided into training and held-out ones."""
+
     def __init__(self, source: str, sizes: Mapping[str, int], device: torch.device) -> None:
         text = _python_prose() if source == PYTHON_PROSE else _read(Path(source).expanduser())
         self._is_cut = len(text) > MAX_CHARACTERS
@@ -49,16 +51,17 @@ class Corpus:
         return TextFacts(sha256=hashlib.sha256(self._raw).hexdigest(), bytes=len(self._raw), is_cut=self._is_cut)
 
     def notes(self) -> list[str]:
-        """Any bytes can be learnt, but a race on an archive's would say nothing about text."""
+        """Return a note if the file is not text, since a race on an archive's bytes would mislead."""
         readable = self._raw.decode(errors="ignore").replace("\0", "").encode()
-        return [NOT_TEXT] * (len(readable) < MIN_READABLE_SHARE * len(self._raw))
+        return [NOT_TEXT] if len(readable) < MIN_READABLE_SHARE * len(self._raw) else []
 
     def batch(self, generator: torch.Generator) -> Tensor:
+        """Draw a batch of training windows."""
         starts = torch.randint(len(self._training), (self._batch,), generator=generator, device=generator.device)
         return self._training[starts].long()
 
     def held_out(self) -> tuple[Tensor, ...]:
-        """The same batches every time, spread over the whole text."""
+        """Return the same batches every time, spread over the whole text."""
         windows = len(self._held_out)
         count = min(windows, HELD_OUT_BATCHES * self._batch)
         return tuple(self._held_out[torch.arange(count) * windows // count].long().split(self._batch))

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from profiler_suite.measure.layers import FrozenTensor
+from profiler_suite.measure.selection import FrozenTensor
 from profiler_suite.results.analysis import Parameter, RolesFrom
 from profiler_suite.results.race import TextFacts
 
 
 @dataclass
 class Description:
+    """The trained and the frozen tensors of a workload, with notes for the report."""
+
     parameters: list[Parameter]
     roles_from: RolesFrom
     notes: list[str] = field(default_factory=list)
@@ -20,9 +22,9 @@ class Description:
         for parameter in self.parameters:
             parameter.dtype = dtype
 
-    def note_own_dtypes(self, dtype: str, own: Iterable[str]) -> None:
-        """Say so if the model's source gives other dtypes than the one in use."""
-        if (own := sorted(set(own))) and own != [dtype]:
+    def note_own_dtypes(self, dtype: str, stored: Iterable[str]) -> None:
+        """Add a note if the model's source gives other dtypes than the one in use."""
+        if (stored := sorted(set(stored))) and stored != [dtype]:
             self.notes.append(
-                f"The model's own dtype is {' and '.join(own)}, but every figure is for {dtype}; `dtype` sets that."
+                f"The model's own dtype is {' and '.join(stored)}, but every figure is for {dtype}; `dtype` sets that."
             )

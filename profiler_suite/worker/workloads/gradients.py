@@ -9,6 +9,8 @@ from torch.profiler import record_function
 
 
 class Workload(abc.ABC):
+    """The parameters that the optimizers step, and the source of their gradients."""
+
     has_passes = False
 
     def __init__(self, named: dict[str, Tensor], module: nn.Module | None) -> None:
@@ -19,22 +21,22 @@ class Workload(abc.ABC):
 
     @abc.abstractmethod
     def refill(self) -> None:
-        """Our own work before a step, which is neither timed nor profiled."""
+        """Prepare for the next step. This is neither timed nor profiled."""
 
     def drop_gradients(self) -> None:
         for param in self.params:
             param.grad = None
 
     def note_gradients(self) -> None:
-        """After the passes, and outside their time."""
+        """Update which parameters have never had a gradient. Call it after the passes, outside their time."""
         self.without_gradient = [name for name in self.without_gradient if self.named[name].grad is None]
 
     def forward_backward(self) -> None:  # noqa: B027
-        """The part of a training step that comes before the optimizer's."""
+        """Run the model's passes, if there are any."""
 
 
 class RandomGradients(Workload):
-    """New values at every step, since decompositions run faster on repeated or zero gradients."""
+    """Seeded noise. It is new at every step, since decompositions run faster on repeated or zero gradients."""
 
     def __init__(self, named: dict[str, Tensor], module: nn.Module | None, generator: torch.Generator) -> None:
         super().__init__(named, module)
@@ -52,7 +54,7 @@ class RandomGradients(Workload):
 
 
 class ModelGradients(Workload):
-    """A real forward and backward pass, always from the initial weights.
+    """Gradients from a real forward and backward pass, always from the initial weights.
 
     Every optimizer then sees the same gradients, and an untuned learning rate cannot make the model diverge.
     """

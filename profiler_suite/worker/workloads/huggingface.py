@@ -13,46 +13,52 @@ from profiler_suite.config.schema import Config, Lora, Workload
 from profiler_suite.errors import ConfigError
 from profiler_suite.text import code, one_line, shorten
 from profiler_suite.worker.workloads.description import Description
-from profiler_suite.worker.workloads.huggingface_options import Followed, check_layers, sub_configs, with_options
+from profiler_suite.worker.workloads.huggingface_options import check_layers, sub_configs, with_options
 from profiler_suite.worker.workloads.modules import describe_module, frozen_tensors
 
 META = torch.device("meta")
 
 
 def describe_architecture(config: Config) -> Description:
-    source = config.workload
-    followed = Followed()
-    model = build_architecture(config, META, followed)
-    found = Description(describe_module(model), "modules", frozen=frozen_tensors(model))
-    if followed:
-        changes = [code(key if isinstance(new, list | dict) else f"{key}: {new}") for key, (_, new) in followed.items()]
-        found.notes.append(f"Derived again from `workload.options`: {', '.join(changes)}. To keep one, set it too.")
-    own = getattr(model.config, "dtype", None) or getattr(model.config.get_text_config(), "dtype", None)
-    found.note_own_dtypes(config.model_dtype or "float32", [str(own).removeprefix("torch.")] if own else [])
+    """Describe the model's tensors, with notes on where it differs from the published one."""
+    derived = dict[str, Any]()
+    model = build_architecture(config, META, derived)
+    description = Description(describe_module(model), "modules", frozen=frozen_tensors(model))
+    if derived:
+        changes = [code(key if isinstance(new, list | dict) else f"{key}: {new}") for key, new in derived.items()]
+        description.notes.append(
+            f"Derived again from `workload.options`: {', '.join(changes)}. To keep one, set it too."
+        )
+    stored_dtype = getattr(model.config, "dtype", None) or getattr(model.config.get_text_config(), "dtype", None)
+    description.note_own_dtypes(
+        config.model_dtype or "float32", [str(stored_dtype).removeprefix("torch.")] if stored_dtype else []
+    )
     if getattr(model.config, "quantization_config", None):
-        found.notes.append("The model is published quantized; the figures are for its weights unpacked.")
+        description.notes.append("The model is published quantized; the figures are for its weights unpacked.")
     if not model.config.architectures:
-        found.notes.append(f"Its config names no architecture, so it was built as {code(type(model).__name__)}.")
-    if source.lora and config.model_dtype in ("bfloat16", "float16") and not config.has_master_weights:
-        found.notes.append("The LoRA adapters are float32, as peft makes them.")
-    return found
+        description.notes.append(f"Its config names no architecture, so it was built as {code(type(model).__name__)}.")
+    if config.workload.lora and config.model_dtype in ("bfloat16", "float16") and not config.has_master_weights:
+        description.notes.append("The LoRA adapters are float32, as peft makes them.")
+    return description
 
 
-def build_architecture(config: Config, device: torch.device, followed: Followed | None = None) -> Any:
-    """The model, ready to train. `followed` is filled with the values that changed along with the options."""
+def build_architecture(config: Config, device: torch.device, derived: dict[str, Any] | None = None) -> Any:
+    """Build the model, ready to train. `derived` is filled with the values that changed along with the options."""
     try:
         import transformers
     except ImportError:
         raise ConfigError("workload.huggingface needs the transformers package; pip install transformers") from None
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)  # its errors come back as ours
     source = config.workload
-    name = config.workload.huggingface
-    problem = f"workload.huggingface: cannot load {name!r} ({{}}); check the name, or give the path of its config.json"
+    name = source.huggingface
+    problem = f"workload.huggingface: cannot load {name!r}"
+    remedy = "check the name, or give the path of its config.json"
     try:
         settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if source.options:
-            problem = "workload.options: the model cannot be built with them ({}); set the values that go with them too"
-            settings = with_options(settings, source.options, "", Followed() if followed is None else followed)
+            problem = "workload.options: the model cannot be built with them"
+            remedy = "set the values that go with them too"
+            settings = with_options(settings, source.options, "", {} if derived is None else derived)
         check_layers(settings)
         with device, _default_dtype(config.model_dtype or "float32"):
             model = _model_class(transformers, settings, needs_loss=source.batch is not None)(settings)
@@ -67,7 +73,7 @@ def build_architecture(config: Config, device: torch.device, followed: Followed 
             f"workload.huggingface: {name!r} needs another package ({one_line(error)}); install it"
         ) from None
     except Exception as error:
-        raise ConfigError(problem.replace("({})", f"({one_line(error)})")) from None
+        raise ConfigError(f"{problem} ({one_line(error)}); {remedy}") from None
     if source.sequence:
         _check_sequence(model, source.sequence)
     if source.lora:
@@ -93,14 +99,14 @@ def _default_dtype(name: str) -> Iterator[None]:
 
 
 def _model_class(transformers: Any, settings: Any, needs_loss: bool) -> Any:
-    """The class that the config names. With none named, a model that must give a loss gets a language model's head."""
+    """Return the class that the config names. With none, a model that must give a loss gets a language model's head."""
     if named := getattr(transformers, next(iter(settings.architectures or ()), ""), None):
         return named
     heads = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     for classes in (*(heads if needs_loss else ()), transformers.MODEL_MAPPING):
         if type(settings) in classes:
-            found = classes[type(settings)]
-            return found[0] if isinstance(found, tuple | list) else found
+            mapped = classes[type(settings)]
+            return mapped[0] if isinstance(mapped, tuple | list) else mapped
     raise ConfigError("workload.huggingface: its config names no architecture that transformers has; add one to it")
 
 
@@ -140,7 +146,7 @@ def _with_lora(model: Any, lora: Lora, in_float32: bool) -> Any:
 
 
 def loss_on_random_tokens(model: Any, source: Workload, generator: torch.Generator) -> Callable[[], Tensor]:
-    """A function that gives the model's own loss on a new batch, with no padding."""
+    """Return a function that gives the model's own loss on a new batch, with no padding."""
     assert source.batch and source.sequence
     size = (source.batch, source.sequence)
     kind = type(model).__name__
@@ -165,6 +171,6 @@ def loss_on_random_tokens(model: Any, source: Workload, generator: torch.Generat
 
 
 def _untie_head(model: Any) -> None:
-    """transformers ties the head of every T5, and unties it only once it has loaded weights that differ."""
+    """Give the head its own weights. transformers ties every T5's until it has loaded weights that differ."""
     if isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
         head.weight = torch.nn.Parameter(head.weight.detach().clone())

@@ -1,5 +1,6 @@
 """A Hugging Face config with `workload.options` applied, so that the values that derive from them follow."""
 
+import contextlib
 import copy
 import itertools
 import re
@@ -9,10 +10,9 @@ from profiler_suite.errors import ConfigError
 from profiler_suite.text import suggestion
 
 MAX_LAYERS = 10_000
+_LABELS = {"id2label", "label2id"}  # `num_labels` is stored as these
 _PER_LAYER = re.compile(r"layers?_\w*types?$|_per_layer$|^no_rope_layers$")
 _LAYER_COUNT = re.compile(r"(n|num(_hidden|_decoder)?|encoder|decoder)_layers?")
-
-Followed = dict[str, tuple[Any, Any]]  # derived values that changed with the options, before and after
 
 
 def check_layers(config: Any) -> None:
@@ -36,53 +36,50 @@ def _check_option(place: str, key: str, value: Any, stored: Any) -> None:
         raise ConfigError(f"{place}: must not be negative; the model has {stored}")
 
 
-def with_options(config: Any, options: dict[str, Any], prefix: str, followed: Followed) -> Any:
-    """A new config, constructed with the options, so that whatever it derives from them follows."""
-    own, nested = _route(config, options, prefix)
+def with_options(config: Any, options: dict[str, Any], prefix: str, derived: dict[str, Any]) -> Any:
+    """Construct the config again with the options, and add to `derived` the values that changed along with them."""
+    direct, nested = _route(config, options, prefix)
     stored = config.to_dict()
     subs = sub_configs(config)
-    for key, value in own.items():
+    for key, value in direct.items():
         _check_option(f"workload.options.{prefix}{key}", key, value, stored.get(key))
-    changed = {key: with_options(subs[key], values, f"{prefix}{key}.", followed) for key, values in nested.items()}
-    underived = _without_derived(type(config), stored, keep={*own, *subs})
-    if "num_labels" in own:  # it is stored as the labels themselves
-        underived = {key: value for key, value in underived.items() if key not in ("id2label", "label2id")}
-    underived |= _resized_layer_lists(config, underived, own)
-    rebuilt = _construct(type(config), underived | own | {key: sub.to_dict() for key, sub in changed.items()})
-    for key, value in own.items():
-        if key in stored and _is_number(value) and getattr(rebuilt, key) != value:
+    changed = {key: with_options(subs[key], values, f"{prefix}{key}.", derived) for key, values in nested.items()}
+    underived = _without_derived(type(config), stored, keep={*direct, *subs})
+    if "num_labels" in direct:
+        underived = {key: value for key, value in underived.items() if key not in _LABELS}
+    underived |= _resized_layer_lists(config, underived, direct)
+    rebuilt = _construct(type(config), underived | direct | {key: sub.to_dict() for key, sub in changed.items()})
+    for key, value in direct.items():
+        if key in stored and type(value) in (int, float) and getattr(rebuilt, key) != value:
             raise ConfigError(
                 f"workload.options.{prefix}{key}: this model works it out from other keys, as {getattr(rebuilt, key)}; "
                 "set those instead"
             )
     after = rebuilt.to_dict()
-    for key in sorted(stored.keys() - own.keys() - subs.keys() - {"id2label", "label2id"}):
+    for key in sorted(stored.keys() - direct.keys() - subs.keys() - _LABELS):
         if after.get(key) != stored[key]:
-            followed[prefix + key] = stored[key], after.get(key)
+            derived[prefix + key] = after.get(key)
     return rebuilt
 
 
-def _resized_layer_lists(config: Any, stored: dict[str, Any], own: dict[str, Any]) -> dict[str, list[Any]]:
-    """Lists with an item for each layer, such as `layer_types`, cut or repeated to fit a new number of layers."""
+def _resized_layer_lists(config: Any, stored: dict[str, Any], direct: dict[str, Any]) -> dict[str, list[Any]]:
+    """Cut or repeat the lists with an item for each layer, such as `layer_types`, to fit a new number of layers."""
     key = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
-    if type(own.get(key)) is not int:
+    if type(direct.get(key)) is not int:
         return {}
     return {
-        name: list(itertools.islice(itertools.cycle(items), own[key]))
+        name: list(itertools.islice(itertools.cycle(items), direct[key]))
         for name, items in stored.items()
         if isinstance(items, list) and len(items) == stored.get(key) and _PER_LAYER.search(name)
     }
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
-
-
-def _construct(kind: Any, values: dict[str, Any]) -> Any:
-    return kind(**copy.deepcopy(values))  # constructors edit the mappings that they are given
+def _construct(config_class: Any, values: dict[str, Any]) -> Any:
+    return config_class(**copy.deepcopy(values))  # constructors edit the mappings that they are given
 
 
 def sub_configs(config: Any) -> dict[str, Any]:
+    """Return the configs inside a config, such as `text_config`, by their keys."""
     return {
         key: value
         for key, value in vars(config).items()
@@ -91,9 +88,9 @@ def sub_configs(config: Any) -> dict[str, Any]:
 
 
 def _route(config: Any, options: dict[str, Any], prefix: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """The options of the config itself, under the names that it stores, and those of each sub-config."""
+    """Divide the options into those of the config itself, under the names that it stores, and of each sub-config."""
     subs = sub_configs(config)
-    own = dict[str, Any]()
+    direct = dict[str, Any]()
     nested = dict[str, dict[str, Any]]()
     for key, value in options.items():
         first, _, rest = key.partition(".")
@@ -102,7 +99,7 @@ def _route(config: Any, options: dict[str, Any], prefix: str) -> tuple[dict[str,
         if first in subs and (rest or isinstance(value, dict)):
             nested.setdefault(first, {}).update({rest: value} if rest else value)
         elif stored_name in vars(config) or (hasattr(config, key) and not holders):
-            own[stored_name] = value
+            direct[stored_name] = value
         elif len(holders) == 1:
             nested.setdefault(holders[0], {})[key] = value
         elif holders:
@@ -113,17 +110,16 @@ def _route(config: Any, options: dict[str, Any], prefix: str) -> tuple[dict[str,
         else:
             known = [*config.to_dict(), *config.attribute_map]
             raise ConfigError(f"workload.options.{prefix}{key}: the model has no such key; {suggestion(key, known)}")
-    return own, nested
+    return direct, nested
 
 
-def _without_derived(kind: Any, stored: dict[str, Any], keep: set[str]) -> dict[str, Any]:
-    """A saved config holds derived values too. One is derived if leaving it out gives the same config."""
+def _without_derived(config_class: Any, stored: dict[str, Any], keep: set[str]) -> dict[str, Any]:
+    """Drop the derived values of a saved config: those without which the same config is constructed."""
     values = dict(stored)
-    expected = _construct(kind, stored).to_dict()
+    expected = _construct(config_class, stored).to_dict()
     for key in (key for key in reversed(stored) if key not in keep):  # derived values tend to come last
         others = {name: value for name, value in values.items() if name != key}
-        try:
-            values = others if _construct(kind, others).to_dict() == expected else values
-        except Exception:  # it is needed, whatever the constructor raises without it
-            continue
+        with contextlib.suppress(Exception):  # it is needed, whatever the constructor raises without it
+            if _construct(config_class, others).to_dict() == expected:
+                values = others
     return values

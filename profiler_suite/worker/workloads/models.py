@@ -11,13 +11,17 @@ EMBEDDING_STD = 0.02
 
 
 class Block(nn.Module):
+    """One layer of the transformer: causal attention and an MLP, each after a norm."""
+
     def __init__(self, width: int, heads: int, hidden: int) -> None:
         super().__init__()
         self.heads = heads
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attention_norm = nn.LayerNorm(width)
+        self.mlp_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.projection = nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
+        self.up = nn.Linear(width, hidden)
+        self.down = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -39,7 +43,7 @@ class Transformer(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def scale_embeddings_to_width(self) -> None:
-        """GPT-2's scale suits its own width. In a narrow model it holds AdamW back, which flatters every rival."""
+        """Rescale the embeddings, since in a narrow model GPT-2's scale holds AdamW back and flatters its rivals."""
         with torch.no_grad():
             for table in (self.tokens, self.positions):
                 table.mul_(table.shape[1] ** -0.5 / EMBEDDING_STD)
@@ -49,12 +53,14 @@ class Transformer(nn.Module):
         return self.loss_on(torch.randint(len(self.tokens), size, generator=generator, device=generator.device))
 
     def loss_on(self, text: Tensor) -> Tensor:
-        """Each row is one token longer than the context."""
+        """Return the loss of predicting each next token. A row is one token longer than the context."""
         states = self.norm(self.blocks(functional.embedding(text[:, :-1], self.tokens) + self.positions))
         return functional.cross_entropy(functional.linear(states, self.tokens).flatten(0, 1), text[:, 1:].flatten())
 
 
 class Classifier(nn.Module):
+    """A body and a linear head, whose forward pass gives the loss on random inputs and labels."""
+
     def __init__(self, body: Sequence[nn.Module], width: int, classes: int, input_shape: tuple[int, ...]) -> None:
         super().__init__()
         self.input_shape = input_shape

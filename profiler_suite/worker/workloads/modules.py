@@ -1,20 +1,20 @@
-"""What a module says about its parameters, and lending it other parameters or only some of its own."""
+"""What a module says about its parameters, and replacing or hiding some of them."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from profiler_suite.measure.layers import FrozenTensor
+from profiler_suite.measure.selection import FrozenTensor
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.worker.workloads.roles import Named, Owner, find_roles
+from profiler_suite.worker.workloads.roles import Owner, TensorName, find_roles
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def trainable(module: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters that an optimizer would step, by name."""
     return {name: param for name, param in module.named_parameters() if param.requires_grad and param.numel()}
 
 
@@ -23,14 +23,14 @@ def dtype_name(param: Tensor) -> str:
 
 
 def describe_module(module: nn.Module) -> list[Parameter]:
-    """Tied weights count once, under their first name. Frozen ones are left out, but help to tell the roles."""
+    """Describe the trainable parameters. Tied ones count once, and frozen ones only help to tell the roles."""
     declared = getattr(module, "get_output_embeddings", None)  # Hugging Face's models name their head
     head = declared() if callable(declared) else None
-    names: dict[int, list[Named]] = {}
+    names: dict[int, list[TensorName]] = {}
     for name, param in module.named_parameters(remove_duplicate=False):
         holder = module.get_submodule(name.rpartition(".")[0])
         owner = "head" if holder is head else _owner(holder)
-        names.setdefault(id(param), []).append(Named(name, tuple(param.shape), owner))
+        names.setdefault(id(param), []).append(TensorName(name, tuple(param.shape), owner))
     roles = dict(zip(names, find_roles(list(names.values()), from_modules=True), strict=True))
     return [
         Parameter(
@@ -46,25 +46,31 @@ def describe_module(module: nn.Module) -> list[Parameter]:
 
 
 def frozen_tensors(module: nn.Module) -> list[FrozenTensor]:
-    """Its frozen parameters, its buffers, and the tensors that it keeps as plain attributes, each once."""
-    found: dict[int, FrozenTensor] = {}
+    """Describe the frozen parameters, the buffers, and the tensors that are kept as plain attributes, each once."""
+    frozen: dict[int, FrozenTensor] = {}
     for name, _, _, tensor in held_tensors(module):
         is_parameter = isinstance(tensor, nn.Parameter)
         if not (is_parameter and tensor.requires_grad):
-            n_bytes = (
-                tensor.numel() * tensor.element_size() if tensor.layout == torch.strided else tensor._values().nbytes
+            values = (
+                tensor if tensor.layout == torch.strided else tensor._values() if tensor.is_sparse else tensor.values()
             )
-            found.setdefault(id(tensor), FrozenTensor(name, tuple(tensor.shape), n_bytes, not is_parameter))
-    return list(found.values())
+            n_bytes = values.numel() * values.element_size()
+            frozen.setdefault(id(tensor), FrozenTensor(name, tuple(tensor.shape), n_bytes, is_buffer=not is_parameter))
+    return list(frozen.values())
 
 
-def held_tensors(module: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, Tensor]]:
-    """Each tensor in the module with its full name, and the mapping and key under which it is kept."""
-    for prefix, holder in module.named_modules():
-        for mapping in (holder._parameters, holder._buffers, vars(holder)):
-            for key, value in list(mapping.items()):
-                if isinstance(value, Tensor):
-                    yield f"{prefix}.{key}".lstrip("."), mapping, key, value
+def held_tensors(module: nn.Module) -> list[tuple[str, nn.Module, str, Tensor]]:
+    """List each tensor in a module with its full name, the submodule that holds it, and its attribute there."""
+    return [
+        (f"{prefix}.{key}".lstrip("."), holder, key, value)
+        for prefix, holder in module.named_modules()
+        for key, value in (  # a subclass may override these methods without their options
+            *nn.Module.named_parameters(holder, recurse=False, remove_duplicate=False),
+            *nn.Module.named_buffers(holder, recurse=False, remove_duplicate=False),
+            *vars(holder).items(),
+        )
+        if isinstance(value, Tensor)
+    ]
 
 
 def _owner(holder: nn.Module) -> Owner:
@@ -78,34 +84,33 @@ def _owner(holder: nn.Module) -> Owner:
 
 
 def count_hooks(module: nn.Module | None) -> int:
+    """Count the hooks on a module's passes, to which an optimizer such as K-FAC adds."""
     layers = module.modules() if module else ()
-    return sum(len(one._forward_hooks) + len(one._forward_pre_hooks) + len(one._backward_hooks) for one in layers)
+    return sum(
+        len(layer._forward_hooks) + len(layer._forward_pre_hooks) + len(layer._backward_hooks) for layer in layers
+    )
 
 
-def _slots(module: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]]:
-    return [
-        (holder, name, param)
-        for holder in module.modules()
-        for name, param in holder.named_parameters(recurse=False, remove_duplicate=False)
-    ]
+def _set_parameters(module: nn.Module, values: Mapping[int, Tensor | None]) -> list[tuple[nn.Module, str, Tensor]]:
+    """Replace parameters by their ids, under all their names, and return what was replaced."""
+    slots = [(holder, key, param) for _, holder, key, param in held_tensors(module) if id(param) in values]
+    for holder, key, param in slots:
+        setattr(holder, key, values[id(param)])
+    return slots
 
 
 def materialize(module: nn.Module, named: dict[str, Tensor]) -> None:
     """Give a module these parameters in place of its own, keeping its ties."""
-    real = {id(param): named[name] for name, param in trainable(module).items() if name in named}
-    for holder, name, param in _slots(module):
-        setattr(holder, name, real.get(id(param), param))
+    _set_parameters(module, {id(param): named[name] for name, param in trainable(module).items() if name in named})
 
 
 @contextlib.contextmanager
 def showing_only(module: nn.Module, params: list[Tensor]) -> Iterator[None]:
-    """Meanwhile, the module's other trainable parameters are None, so that `parameters()` does not list them."""
-    shown = set(map(id, params))
-    others = [slot for slot in _slots(module) if slot[2].requires_grad and slot[2].numel() and id(slot[2]) not in shown]
-    for holder, name, _ in others:
-        setattr(holder, name, None)
+    """Set the module's other trainable parameters to None for a while, so that `parameters()` does not list them."""
+    others = set(map(id, trainable(module).values())) - set(map(id, params))
+    slots = _set_parameters(module, dict.fromkeys(others))
     try:
         yield
     finally:
-        for holder, name, param in others:
-            setattr(holder, name, param)
+        for holder, key, param in slots:
+            setattr(holder, key, param)

@@ -25,7 +25,7 @@ _BLOCK_LIST = re.compile(r"(\w+_)?(layers?|blocks?|stages?|experts)|h")
 
 
 @dataclass(frozen=True)
-class Named:
+class TensorName:
     """One name of a tensor. `owner` is the kind of module that holds it, where there are modules."""
 
     name: str
@@ -38,7 +38,7 @@ class Named:
 
     @property
     def is_matrix(self) -> bool:
-        """Kernels and stacks count; a vector that is padded with axes of length 1, or a stack of biases, does not."""
+        """Whether it is a matrix, a kernel or a stack. A vector padded with axes of 1, or a stack of biases, is not."""
         has_two_axes = len(self.shape) == 2 or sum(length > 1 for length in self.shape) >= 2
         return has_two_axes and self.owner != "norm" and not self.name.endswith("bias")
 
@@ -57,14 +57,14 @@ class Named:
         return "expert" in self.name.lower() or (len(self.shape) == 3 and self.shape[-1] > MAX_KERNEL_LENGTH)
 
 
-def find_roles(tensors: Sequence[Sequence[Named]], from_modules: bool) -> list[Role]:
-    """Each tensor comes with all its names, in the order of the model's definition."""
+def find_roles(tensors: Sequence[Sequence[TensorName]], from_modules: bool) -> list[Role]:
+    """Return the role of each tensor. Each comes with all its names, in the order of the model's definition."""
     names = [named for tensor in tensors for named in tensor]
     tables = [named for named in names if named.is_table]
-    tied = {named for tensor in tensors if any(one.is_table for one in tensor) for named in tensor}
+    tied = {named for tensor in tensors if any(alias.is_table for alias in tensor) for named in tensor}
     heads = _heads([named for named in names if named.is_matrix and not named.is_table], tables, tied, from_modules)
 
-    def role(tensor: Sequence[Named]) -> Role:
+    def role(tensor: Sequence[TensorName]) -> Role:
         if tensor[0] in tied:
             return "embedding"
         if not heads.isdisjoint(tensor):
@@ -74,24 +74,30 @@ def find_roles(tensors: Sequence[Sequence[Named]], from_modules: bool) -> list[R
     return [role(tensor) for tensor in tensors]
 
 
-def _heads(matrices: list[Named], tables: list[Named], tied: set[Named], from_modules: bool) -> set[Named]:
+def _heads(
+    matrices: list[TensorName], tables: list[TensorName], tied: set[TensorName], from_modules: bool
+) -> set[TensorName]:
+    """Return the output heads, by the surest sign that the model gives."""
     outside = _outside_blocks(matrices)
-    found = {one for one in matrices if one.owner == "head"} | {one for one in outside if _HEAD.fullmatch(one.path[-1])}
-    last_in_holder = {holder: one for one in outside if (holder := _head_holder(one))}
-    if found := found | set(last_in_holder.values()) | tied.intersection(matrices):
-        return found
+    last_in_holder = {holder: matrix for matrix in outside if (holder := _head_holder(matrix))}
+    heads = {matrix for matrix in matrices if matrix.owner == "head" or matrix in tied}
+    heads |= {matrix for matrix in outside if _HEAD.fullmatch(matrix.path[-1])}
+    heads |= set(last_in_holder.values())
+    if heads:
+        return heads
     if not from_modules:
-        return {one for one in outside if _LIKELY_HEAD.fullmatch(one.path[-1])}
+        return {matrix for matrix in outside if _LIKELY_HEAD.fullmatch(matrix.path[-1])}
     vocabulary = max(tables, key=lambda table: table.shape[0], default=None)
-    if like_the_table := [one for one in outside if vocabulary and one.shape == vocabulary.shape]:
+    if like_the_table := [matrix for matrix in outside if vocabulary and matrix.shape == vocabulary.shape]:
         return {like_the_table[-1]}
     # The last layer, unless it writes vectors of the embeddings' width, as a model with no head of its own does.
     widths = {table.shape[-1] for table in tables}
-    layers = [one for one in matrices if one.owner in ("linear", "convolution")]
-    return {one for one in layers[-1:] if one in outside and one.shape[0] not in widths}
+    layers = [matrix for matrix in matrices if matrix.owner in ("linear", "convolution")]
+    return {last for last in layers[-1:] if last in outside and last.shape[0] not in widths}
 
 
-def _head_holder(named: Named) -> tuple[str, ...] | None:
+def _head_holder(named: TensorName) -> tuple[str, ...] | None:
+    """Return the path of the module around a matrix, if that module is named like a head."""
     path = named.path
     if any(_BEFORE_HEAD.fullmatch(part) for part in path):
         return None
@@ -99,10 +105,10 @@ def _head_holder(named: Named) -> tuple[str, ...] | None:
     return next((holder for holder in holders if holder and _HEAD_HOLDER.fullmatch(holder[-1])), None)
 
 
-def _outside_blocks(matrices: list[Named]) -> list[Named]:
-    """A block is a numbered module with named layers, in a list of blocks or beside others like it."""
+def _outside_blocks(matrices: list[TensorName]) -> list[TensorName]:
+    """Return the matrices in no block: a numbered module with named layers, in a list or beside others like it."""
 
-    def blocks_around(named: Named) -> list[tuple[str, str]]:
+    def blocks_around(named: TensorName) -> list[tuple[str, str]]:
         path = named.path
         numbered = [n for n, part in enumerate(path) if part.isdecimal() and not "".join(path[n:]).isdecimal()]
         return [(".".join(path[:n]), ".".join(path[n + 1 :])) for n in numbered]

@@ -14,43 +14,48 @@ from profiler_suite.worker.workloads.checkpoint import describe_checkpoint
 from profiler_suite.worker.workloads.corpus import Corpus
 from profiler_suite.worker.workloads.description import Description
 from profiler_suite.worker.workloads.gradients import ModelGradients, RandomGradients, Workload
-from profiler_suite.worker.workloads.master_weights import with_master_weights
 from profiler_suite.worker.workloads.models import Transformer, build_model
 from profiler_suite.worker.workloads.modules import describe_module, dtype_name, frozen_tensors, materialize, trainable
-from profiler_suite.worker.workloads.roles import Named
-from profiler_suite.worker.workloads.task import Task, build_task, call_task
+from profiler_suite.worker.workloads.roles import TensorName
+from profiler_suite.worker.workloads.task import Task, build_task, call_task, with_master_weights
 
 WEIGHT_SCALE = 0.02
-CPU, META = torch.device("cpu"), torch.device("meta")
+CPU = torch.device("cpu")
+META = torch.device("meta")
 
 
 def describe(config: Config, device: torch.device) -> Description:
-    """The tensors that the optimizers step, and the frozen ones. Only a `target` can allocate anything here."""
+    """Describe the tensors that the optimizers step, and the frozen ones. Only a `target` allocates anything here."""
     source = config.workload
     dtype = config.model_dtype or "float32"
     if source.shapes is not None:
-        found = Description([_bare(index, entry, dtype) for index, entry in enumerate(source.shapes)], "shapes")
+        description = Description(
+            [_describe_shape(index, entry, dtype) for index, entry in enumerate(source.shapes)], "shapes"
+        )
     elif source.checkpoint is not None:
-        found = describe_checkpoint(Path(source.checkpoint), dtype)
+        description = describe_checkpoint(Path(source.checkpoint), dtype)
     elif source.huggingface is not None:
-        found = huggingface.describe_architecture(config)
+        description = huggingface.describe_architecture(config)
     elif source.model is not None:
-        found = Description(describe_module(bare_module(config, device)), "modules")
+        description = Description(describe_module(bare_module(config, device)), "modules")
         if source.text:
             corpus = Corpus(source.text, source.options, CPU)
-            found.text, found.notes = corpus.facts(), corpus.notes()
-        found.use_dtype(dtype)
+            description.text = corpus.facts()
+            description.notes = corpus.notes()
+        description.use_dtype(dtype)
     else:
-        found = _describe_target(config, device)
-    if not found.parameters:
-        raise ConfigError(" ".join(["workload: it has no trainable parameters; give it at least one.", *found.notes]))
+        description = _describe_target(config, device)
+    if not description.parameters:
+        raise ConfigError(
+            " ".join(["workload: it has no trainable parameters; give it at least one.", *description.notes])
+        )
     if config.has_master_weights:
-        found.use_dtype("float32")
-    return found
+        description.use_dtype("float32")
+    return description
 
 
 def bare_module(config: Config, device: torch.device) -> nn.Module:
-    """For its layers and names. Only a `target` can allocate anything here."""
+    """Build the module only for its layers and names. Only a `target` allocates anything here."""
     source = config.workload
     if source.huggingface is not None:
         module: nn.Module = huggingface.build_architecture(config, META)
@@ -62,8 +67,8 @@ def bare_module(config: Config, device: torch.device) -> nn.Module:
     return call_task(config, device)[0]
 
 
-def _bare(index: int, entry: ShapeCount, dtype: str) -> Parameter:
-    named = Named(f"shapes.{index}", entry.shape)
+def _describe_shape(index: int, entry: ShapeCount, dtype: str) -> Parameter:
+    named = TensorName(f"shapes.{index}", entry.shape)
     return Parameter(
         name=named.name,
         shape=entry.shape,
@@ -77,22 +82,22 @@ def _bare(index: int, entry: ShapeCount, dtype: str) -> Parameter:
 def _describe_target(config: Config, device: torch.device) -> Description:
     module = call_task(config, device)[0]
     dtype = config.model_dtype
-    own = list(map(dtype_name, trainable(module).values()))
+    stored_dtypes = list(map(dtype_name, trainable(module).values()))
     if dtype:
         module.to(getattr(torch, dtype))
-    found = Description(describe_module(module), "modules", frozen=frozen_tensors(module))
-    for parameter in found.parameters:
+    description = Description(describe_module(module), "modules", frozen=frozen_tensors(module))
+    for parameter in description.parameters:
         if parameter.dtype not in ITEM_BYTES:
             raise ConfigError(
                 f"workload.target: {parameter.name} is {parameter.dtype}; use one of: {', '.join(ITEM_BYTES)}"
             )
     if dtype and not config.has_master_weights:
-        found.note_own_dtypes(dtype, own)
-    return found
+        description.note_own_dtypes(dtype, stored_dtypes)
+    return description
 
 
 def build_training_task(config: Config, device: torch.device, on_meta: bool = False) -> Task | None:
-    """The module and its loss functions, in the config's precision. None for a source that has no passes to run."""
+    """Build the module and its loss functions in the config's precision, or return None if there are no passes."""
     source = config.workload
     generator = torch.Generator(device).manual_seed(config.seed)
     if source.model is not None:
@@ -101,31 +106,35 @@ def build_training_task(config: Config, device: torch.device, on_meta: bool = Fa
         task = build_task(config, device)
     elif source.batch is not None:
         model = huggingface.build_architecture(config, META if on_meta else device)
-        task = Task(model, huggingface.loss_on_random_tokens(model, source, generator), None)
+        task = Task(model, huggingface.loss_on_random_tokens(model, source, generator))
     else:
         return None
-    if config.mixed_precision != "autocast":
-        return task
-    autocast = torch.autocast(device.type, torch.bfloat16)
-    return Task(task.module, *(function and autocast(function) for function in task[1:]))
+    return task.wrapped(torch.autocast(device.type, torch.bfloat16)) if config.mixed_precision == "autocast" else task
 
 
 def _built_in_task(config: Config, generator: torch.Generator, on_meta: bool) -> Task:
-    source, device = config.workload, generator.device
+    source = config.workload
+    device = generator.device
     assert source.model is not None
     corpus = Corpus(source.text, source.options, device) if source.text else None
     with META if on_meta else contextlib.nullcontext():
         model = build_model(source.model, corpus.sizes if corpus else source.options)
     model.to(META if on_meta else device, getattr(torch, config.model_dtype or "float32"))
-    if corpus and isinstance(model, Transformer):
-        return _on_text(model, corpus, generator)
-    return Task(model, lambda: model(generator), None)
+    if not (corpus and isinstance(model, Transformer)):
+        return Task(model, lambda: model(generator))
+    model.scale_embeddings_to_width()
+
+    def validation_loss() -> float:
+        batches = corpus.held_out()
+        return sum(len(batch) * model.loss_on(batch).item() for batch in batches) / sum(map(len, batches))
+
+    return Task(model, lambda: model.loss_on(corpus.batch(generator)), validation_loss)
 
 
 def build_workload(
     config: Config, parameters: list[Parameter], device: torch.device, with_module: bool = False
 ) -> Workload:
-    """`with_module` asks for the module even where only its parameters' shapes are needed otherwise."""
+    """Allocate a config's workload. `with_module` builds the module even where only its shapes are needed."""
     torch.manual_seed(config.seed)
     if (task := build_training_task(config, device)) is None:
         module = bare_module(config, device) if with_module and config.workload.huggingface else None
@@ -141,6 +150,7 @@ def build_workload(
 
 
 def noise_workload(parameters: list[Parameter], device: torch.device, seed: int, module: nn.Module | None) -> Workload:
+    """Allocate random parameters with random gradients, and put them into `module` if there is one."""
     generator = torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
 
     def fresh(parameter: Parameter) -> Tensor:
@@ -151,13 +161,3 @@ def noise_workload(parameters: list[Parameter], device: torch.device, seed: int,
     if module is not None:
         materialize(module, named)
     return RandomGradients(named, module, generator)
-
-
-def _on_text(model: Transformer, corpus: Corpus, generator: torch.Generator) -> Task:
-    model.scale_embeddings_to_width()
-
-    def validation_loss() -> float:
-        batches = corpus.held_out()
-        return sum(len(batch) * model.loss_on(batch).item() for batch in batches) / sum(map(len, batches))
-
-    return Task(model, lambda: model.loss_on(corpus.batch(generator)), validation_loss)

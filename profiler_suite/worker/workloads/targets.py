@@ -12,17 +12,18 @@ from profiler_suite.text import one_line, suggestion
 
 
 def import_target(path: str) -> Any:
+    """Return the object at an import path, or the live object that stands for one."""
     if isinstance(path, Live):
         return path.value
     parts = re.split("[.:]", path)
-    found: Any = None
+    target: Any = None
     for depth, part in enumerate(parts):
         name = ".".join(parts[: depth + 1])
-        if depth and hasattr(found, part):
-            found = getattr(found, part)
+        if depth and hasattr(target, part):
+            target = getattr(target, part)
             continue
         try:
-            found = importlib.import_module(name)
+            target = importlib.import_module(name)
         except Exception as error:
             if not (isinstance(error, ModuleNotFoundError) and error.name == name):
                 raise ConfigError(f"importing {name} failed ({one_line(error)}); fix that module") from None
@@ -30,30 +31,31 @@ def import_target(path: str) -> Any:
                 raise ConfigError(
                     f"cannot import {path}: no module {part!r}; install it, or run from the folder that holds it"
                 ) from None
-            public = [attribute for attribute in dir(found) if not attribute.startswith("_")]
+            public = [attribute for attribute in dir(target) if not attribute.startswith("_")]
             remedy = suggestion(part, public)
             raise ConfigError(f"cannot import {path}: {parts[depth - 1]} has no {part!r}; {remedy}") from None
-    return found
+    return target
 
 
-def instantiate(value: Any) -> Any:
+def _instantiate(value: Any) -> Any:
     """Build every mapping that has a `_target_`, innermost first, as Hydra does."""
     if isinstance(value, list):
-        return [instantiate(item) for item in value]
+        return [_instantiate(item) for item in value]
     if not isinstance(value, dict):
         return unwrapped(value)
     if "_target_" not in value:
-        return {key: instantiate(item) for key, item in value.items()}
+        return {key: _instantiate(item) for key, item in value.items()}
     options = dict(value)
     path = options.pop("_target_")
-    args = instantiate(options.pop("_args_", []))
+    args = _instantiate(options.pop("_args_", []))
     path = path if isinstance(path, str) else str(path)
     if options.pop("_partial_", False):
-        return functools.partial(import_target(path), *args, **instantiate(options))
+        return functools.partial(import_target(path), *args, **_instantiate(options))
     return call_target(path, *args, options=options)
 
 
 def call_target(path: str, *args: Any, options: dict[str, Any]) -> Any:
+    """Call the object at an import path, after checking the options against its signature."""
     target = import_target(path)
     if not callable(target):
         raise ConfigError(f"{path} cannot be called; name a class or a function")
@@ -65,7 +67,7 @@ def call_target(path: str, *args: Any, options: dict[str, Any]) -> Any:
     for parameter in signature_of(target) or ():
         if parameter.name in options:
             _check_flag(path, parameter, options[parameter.name])
-    built = instantiate(options)
+    built = _instantiate(options)
     try:
         return target(*args, **built)
     except (TypeError, ValueError, AssertionError) as error:
@@ -86,7 +88,7 @@ def _check_flag(path: str, parameter: inspect.Parameter, value: Any) -> None:
 
 
 def signature_of(target: Any) -> list[inspect.Parameter] | None:
-    """None if the target does not tell."""
+    """Return a target's arguments, or None if it has no signature."""
     try:
         return list(inspect.signature(target).parameters.values())
     except (TypeError, ValueError):
@@ -94,7 +96,7 @@ def signature_of(target: Any) -> list[inspect.Parameter] | None:
 
 
 def accepted_options(target: Any) -> dict[str, Any] | None:
-    """Each keyword with its default, or None if the target takes any keyword."""
+    """Return each keyword with its default, or None if the target takes any keyword."""
     parameters = signature_of(target)
     if parameters is None or any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
         return None

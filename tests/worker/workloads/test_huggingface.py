@@ -8,7 +8,7 @@ from simulated import built
 from profiler_suite import ConfigError, analyze, estimate
 from profiler_suite.config.schema import Config, Workload
 from profiler_suite.worker.workloads import huggingface
-from profiler_suite.worker.workloads.roles import Named, find_roles
+from profiler_suite.worker.workloads.roles import TensorName, find_roles
 
 pytestmark = pytest.mark.heavy
 
@@ -38,15 +38,15 @@ def describe_architecture(name, options, dtype):
 
 
 def described_shapes(folder, options):
-    return {one.name: one.shape for one in describe_architecture(folder, options, "float32").parameters}
+    return {param.name: param.shape for param in describe_architecture(folder, options, "float32").parameters}
 
 
 def test_a_config_gives_the_architecture_without_weights_and_says_its_own_dtype(tmp_path):
     config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "torch_dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    found = describe_architecture(str(tmp_path / "config.json"), {}, "float32")
-    assert sum(parameter.elements for parameter in found.parameters) == 124_439_808
-    assert ["own dtype is bfloat16" in note for note in found.notes] == [True]
+    description = describe_architecture(str(tmp_path / "config.json"), {}, "float32")
+    assert sum(parameter.elements for parameter in description.parameters) == 124_439_808
+    assert ["own dtype is bfloat16" in note for note in description.notes] == [True]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_t5_has_a_head_of_its_own_if_it_is_published_so(tmp_path, published, o
     config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"], "tie_word_embeddings": published}
     (tmp_path / "config.json").write_text(json.dumps(config))
     parameters = describe_architecture(str(tmp_path), options, "float32").parameters
-    assert [one.role for one in parameters if one.shape == (32128, 512)] == ["embedding", *["head"] * heads]
+    assert [param.role for param in parameters if param.shape == (32128, 512)] == ["embedding", *["head"] * heads]
 
 
 @pytest.mark.parametrize("layers", [1, 5])
@@ -88,7 +88,8 @@ def test_a_models_own_layer_types_are_fitted_to_the_number_of_layers(transformer
 
 @pytest.mark.parametrize("options", [{"text_config": {"num_hidden_layers": 7}}, {"text_config.num_hidden_layers": 7}])
 def test_options_reach_a_sub_config_and_leave_the_rest_of_it(transformers, tmp_path, options):
-    architecture, vision = "Gemma3ForConditionalGeneration", {"num_hidden_layers": 1}
+    architecture = "Gemma3ForConditionalGeneration"
+    vision = {"num_hidden_layers": 1}
     folder = saved(transformers, tmp_path, architecture, text_config=SMALL, vision_config=vision)
     expected = shapes_of(transformers, architecture, text_config=SMALL | {"num_hidden_layers": 7}, vision_config=vision)
     assert described_shapes(folder, options) == expected
@@ -115,9 +116,9 @@ def test_options_reach_a_sub_config_and_leave_the_rest_of_it(transformers, tmp_p
 )
 def test_modules_and_names_agree_on_what_is_hidden(transformers, tmp_path, architecture, tables, heads):
     parameters = describe_architecture(saved(transformers, tmp_path, architecture), {}, "float32").parameters
-    roles = [one.role for one in parameters]
+    roles = [param.role for param in parameters]
     assert (roles.count("embedding"), roles.count("head")) == (tables, heads)
-    assert find_roles([[Named(one.name, one.shape)] for one in parameters], from_modules=False) == roles
+    assert find_roles([[TensorName(param.name, param.shape)] for param in parameters], from_modules=False) == roles
 
 
 def test_a_target_can_receive_the_model_with_real_tied_parameters(transformers, tmp_path):

@@ -5,7 +5,7 @@ from torch import nn
 
 from profiler_suite.worker.workloads.models import Block, build_model
 from profiler_suite.worker.workloads.modules import describe_module
-from profiler_suite.worker.workloads.roles import Named, find_roles
+from profiler_suite.worker.workloads.roles import TensorName, find_roles
 
 
 def model(**layers):
@@ -35,8 +35,10 @@ def blocks():
     ],
 )
 def test_tables_and_heads_are_found_from_the_modules(module, not_hidden):
-    matrices = [one for one in describe_module(module) if len(one.shape) > 1 and one.name.endswith("weight")]
-    assert {one.name.removesuffix(".weight"): one.role for one in matrices if one.role != "hidden"} == not_hidden
+    matrices = [param for param in describe_module(module) if len(param.shape) > 1 and param.name.endswith("weight")]
+    assert {
+        param.name.removesuffix(".weight"): param.role for param in matrices if param.role != "hidden"
+    } == not_hidden
 
 
 @pytest.mark.parametrize(
@@ -57,13 +59,15 @@ def test_tables_and_heads_are_found_from_the_modules(module, not_hidden):
     ],
 )
 def test_a_checkpoints_tensors_go_by_well_known_names(name, shape, role, is_stack):
-    named = Named(name, shape)
+    named = TensorName(name, shape)
     assert (find_roles([[named]], from_modules=False), named.is_stack) == ([role], is_stack)
 
 
 WORDS = st.sampled_from(["head", "classifier", "0", "1", "layers", "embed", "weight", "bias", "", "dense"])
 NAMED = st.builds(
-    Named, st.lists(WORDS, min_size=1, max_size=4).map(".".join), st.lists(st.integers(1, 3), max_size=4).map(tuple)
+    TensorName,
+    st.lists(WORDS, min_size=1, max_size=4).map(".".join),
+    st.lists(st.integers(1, 3), max_size=4).map(tuple),
 )
 
 

@@ -21,6 +21,14 @@ def test_tied_weights_count_once_and_frozen_ones_not_at_all():
     ]
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_buffer_counts_by_its_values(layout):
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("adjacency", torch.eye(100).to_sparse(layout=layout))
+    assert [tensor.n_bytes for tensor in describe(resolve({"target": model}), CPU).frozen] == [400]
+
+
 def test_a_checkpoint_gives_its_float_shapes(tmp_path):
     tensors = {"w": torch.zeros(3, 5).half(), "ids": torch.arange(4), "bn.running_mean": torch.zeros(3)}
     save_file(tensors, tmp_path / "m.safetensors", metadata={"format": "pt"})
@@ -43,27 +51,29 @@ def checkpoint(folder, **files):
 def test_a_consolidated_file_beside_its_shards_is_not_counted(tmp_path, has_index):
     matrix = (4, 4), torch.bfloat16
     if has_index:
-        index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
+        index = {"weight_map": {"a": "first.safetensors", "b": "second.safetensors"}}
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
-    found = checkpoint(tmp_path, one={"a": matrix}, two={"b": matrix}, consolidated={"x": matrix, "y": matrix})
-    assert [parameter.name for parameter in found.parameters] == ["a", "b"]
-    assert "`consolidated.safetensors`" in found.notes[0]
-    assert "own dtype is bfloat16, but every figure is for float32" in found.notes[1]
+    description = checkpoint(
+        tmp_path, first={"a": matrix}, second={"b": matrix}, consolidated={"x": matrix, "y": matrix}
+    )
+    assert [parameter.name for parameter in description.parameters] == ["a", "b"]
+    assert "`consolidated.safetensors`" in description.notes[0]
+    assert "own dtype is bfloat16, but every figure is for float32" in description.notes[1]
 
 
 def test_the_index_of_a_half_precision_variant_is_passed_over(tmp_path):
     for index, shard in (("index", "full"), ("index.fp16", "half")):
         weight_map = {"weight_map": {"w": f"{shard}.safetensors"}}
         (tmp_path / f"unet.safetensors.{index}.json").write_text(json.dumps(weight_map))
-    found = checkpoint(tmp_path, full={"gate_mask": ((4,), torch.float)}, half={"w": ((4,), torch.half)})
-    assert [parameter.name for parameter in found.parameters] == ["gate_mask"]
+    description = checkpoint(tmp_path, full={"gate_mask": ((4,), torch.float)}, half={"w": ((4,), torch.half)})
+    assert [parameter.name for parameter in description.parameters] == ["gate_mask"]
 
 
 def test_packed_integer_weights_are_left_out_with_their_scales_and_named(tmp_path):
     tensors = {"q.qweight": ((8, 4), torch.int32), "q.scales": ((2, 4), torch.half), "norm.weight": ((4,), torch.float)}
-    found = checkpoint(tmp_path, model=tensors | {"position_ids": ((1, 9), torch.long)})
-    assert [parameter.name for parameter in found.parameters] == ["norm.weight"]
-    (note,) = found.notes
+    description = checkpoint(tmp_path, model=tensors | {"position_ids": ((1, 9), torch.long)})
+    assert [parameter.name for parameter in description.parameters] == ["norm.weight"]
+    (note,) = description.notes
     assert "1 tensor of packed integer weights (128 B), such as `q.qweight`" in note
 
 
@@ -71,8 +81,8 @@ def test_packed_integer_weights_are_left_out_with_their_scales_and_named(tmp_pat
 def test_a_head_stored_as_a_copy_counts_once_if_the_config_ties_it(tmp_path, tied, roles):
     (tmp_path / "config.json").write_text(json.dumps({"tie_word_embeddings": tied}))
     table = (9, 4), torch.float
-    found = checkpoint(tmp_path, model={"model.embed_tokens.weight": table, "lm_head.weight": table})
-    assert [parameter.role for parameter in found.parameters] == roles
+    description = checkpoint(tmp_path, model={"model.embed_tokens.weight": table, "lm_head.weight": table})
+    assert [parameter.role for parameter in description.parameters] == roles
 
 
 @pytest.mark.parametrize(("dtype", "notes"), [(None, 0), ("float32", 0), ("bfloat16", 1)])
@@ -90,7 +100,8 @@ def test_casting_a_module_to_another_dtype_is_noted(dtype, notes):
     ids=lambda workload: workload.get("model", "shapes"),
 )
 def test_every_build_has_the_same_weights_and_fresh_but_equal_gradients(workload, dtype):
-    config, gradients = resolve(workload, dtype=dtype), []
+    config = resolve(workload, dtype=dtype)
+    gradients = []
     for _ in range(2):
         built = build_workload(config, describe(config, CPU).parameters, CPU)
         for _ in range(2):
@@ -105,7 +116,7 @@ def test_every_build_has_the_same_weights_and_fresh_but_equal_gradients(workload
 def test_a_loss_function_makes_its_tensors_on_the_models_device():
     config = ConfigSource.open({"workload": {"target": "planted.model_that_makes_its_batch"}}).resolve()
     model, loss, _ = build_task(config, torch.device("meta"))
-    seen = []
-    model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].device.type))
+    devices = []
+    model.register_forward_pre_hook(lambda module, inputs: devices.append(inputs[0].device.type))
     loss()
-    assert seen == ["meta"]
+    assert devices == ["meta"]

@@ -11,7 +11,7 @@ import numpy as np
 
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
-from profiler_suite.measure.layers import FrozenTensor
+from profiler_suite.measure.selection import FrozenTensor
 from profiler_suite.results.analysis import Parameter, RolesFrom, Schedule, Turn
 from profiler_suite.results.common import Ceilings, Environment
 from profiler_suite.results.race import TextFacts

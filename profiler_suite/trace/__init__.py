@@ -1,1 +1,1 @@
-"""Reading profiler traces: bytes, to events, to a tree, to figures. No torch."""
+"""Reading profiler traces: unpack, scan, repair and nest their events. No torch."""

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 
 class Kind(IntEnum):
-    """The order breaks ties between host events with equal times: the earlier kind is the parent."""
+    """The kinds of event. Of two host events with equal times, the earlier kind is the parent."""
 
     SCOPE = 0
     OP = 1
@@ -52,11 +52,12 @@ _NOT_OPS = {
     "aten::output_nr",
     "aten::_version",
 }
-_TORCHS_PLUMBING = re.compile(r"(^|[/\\])torch[/\\](?!optim[/\\](?!optimizer)|.*grad_scaler|.*clip_grad)")
+_TORCH_INTERNALS = re.compile(r"(^|[/\\])torch[/\\](?!optim[/\\](?!optimizer)|.*grad_scaler|.*clip_grad)")
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def classify(ph: str, category: str, name: str, pid: object) -> Kind:
+    """Return the kind of an event with these fields."""
     if ph != "X":
         return Kind.MEMORY if name == "[memory]" else Kind.UNKNOWN if ph == "B" else Kind.IGNORED
     category = category.lower()
@@ -71,8 +72,8 @@ def classify(ph: str, category: str, name: str, pid: object) -> Kind:
 
 
 def is_telling_frame(name: str) -> bool:
-    """One that a user would recognize as the caller of an op."""
-    return bool(FRAME.fullmatch(name)) and not _TORCHS_PLUMBING.search(name)
+    """Tell whether a user would recognize this Python frame as the caller of an op."""
+    return bool(FRAME.fullmatch(name)) and not _TORCH_INTERNALS.search(name)
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -1,4 +1,4 @@
-"""Decoded events to numpy columns, with every repeated string stored once."""
+"""Decoding events into numpy columns, with every repeated string stored once."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -19,12 +19,12 @@ Mask = NDArray[np.bool_]
 # Above this many microseconds a double cannot hold the nanosecond.
 EXACT_ABOVE_US = 2.0**43
 MAX_TIME_US = 4e15
-
-
 _ABSENT = msgspec.Raw(b"null")
 
 
 class _Args(msgspec.Struct, gc=False, frozen=True):
+    """The arguments of an event that are read. Raw ones are decoded later, once for each distinct value."""
+
     correlation: int = -1
     external_id: int = msgspec.field(default=0, name="External id")
     dims: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Dims")
@@ -42,7 +42,7 @@ class _Args(msgspec.Struct, gc=False, frozen=True):
 
 
 class Details(msgspec.Struct, frozen=True):
-    """What only a few events record."""
+    """The arguments that only collectives, and ops with a call stack, record."""
 
     collective: str = ""
     group: str = ""
@@ -52,10 +52,9 @@ class Details(msgspec.Struct, frozen=True):
     stack: str = ""
 
 
-_NO_ARGS = _Args()
-
-
 class _Event(msgspec.Struct, gc=False):
+    """An event in Chrome's trace format."""
+
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -63,10 +62,12 @@ class _Event(msgspec.Struct, gc=False):
     tid: int | str = ""
     ts: float = 0.0
     dur: float = 0.0
-    args: _Args = _NO_ARGS
+    args: _Args = _Args()
 
 
 class _ExactTime(msgspec.Struct, gc=False):
+    """An event's start, with all its digits."""
+
     ts: Any = 0
 
 
@@ -79,15 +80,12 @@ _SHAPES_AND_DETAILS = attrgetter("dims", "types", *Details.__struct_fields__)
 
 
 def _numbering() -> defaultdict[Any, int]:
+    """Return a dict that gives each new key the next number."""
     return defaultdict(itertools.count().__next__)
 
 
-def _column(values: Iterable[Any], dtype: type, length: int) -> Array:
-    return np.fromiter(values, dtype, length)
-
-
 class Columns:
-    """Grows chunk by chunk. `labels` and `shapes` map each distinct value to the number that the columns hold."""
+    """Events as chunks of arrays. `labels` and `shapes` map each distinct value to its number in the arrays."""
 
     def __init__(self) -> None:
         self.labels: dict[tuple[Kind, str, str, str], int] = {}  # kind, name, pid, tid
@@ -99,7 +97,7 @@ class Columns:
         self.known_events = 0
 
     def add_chunk(self, text: bytes) -> None:
-        """Raise ValueError, having added nothing, if the text is not a list of events."""
+        """Add a JSON list of events. Raise ValueError, having added nothing, if the text is anything else."""
         try:
             events = _decode_events(text)
         except msgspec.ValidationError:
@@ -112,20 +110,20 @@ class Columns:
 
     def _add(self, events: list[_Event], text: bytes) -> None:
         local = _numbering()
-        local_ids = _column(map(local.__getitem__, map(_LABEL, events)), np.int32, len(events))
+        local_ids = np.fromiter(map(local.__getitem__, map(_LABEL, events)), np.int32, len(events))
         local_kinds = [classify(ph, category, name, pid) for ph, category, name, pid, _ in local]
         kinds = np.array(local_kinds, np.int8)[local_ids]
-        start = _start_ns(_column([event.ts for event in events], np.float64, len(events)), text)
+        start = _start_ns(np.fromiter([event.ts for event in events], np.float64, len(events)), text)
 
         is_span = kinds < Kind.MEMORY
         is_memory = kinds == Kind.MEMORY
         spans = events if is_span.all() else list(itertools.compress(events, is_span.tolist()))
         args = [event.args for event in spans]
-        durations = _column([event.dur for event in spans], np.float64, len(spans))
+        durations = np.fromiter([event.dur for event in spans], np.float64, len(spans))
         if not (np.abs(durations) < MAX_TIME_US).all():
             raise ValueError("a duration is out of range")
         shapes = _numbering()
-        shape_ids = _column(map(shapes.__getitem__, map(b"\0".join, map(_SHAPES, args))), np.int32, len(spans))
+        shape_ids = np.fromiter(map(shapes.__getitem__, map(b"\0".join, map(_SHAPES, args))), np.int32, len(spans))
         has_stacks = any(map(_STACK, args))
         has_details = [
             (has_stacks and kind == Kind.OP) or may_describe_a_collective(kind, label[2])
@@ -134,12 +132,12 @@ class Columns:
         for row in np.flatnonzero(np.array(has_details, np.bool_)[local_ids[is_span]]).tolist():
             shape_ids[row] = shapes[b"\0".join(_SHAPES_AND_DETAILS(args[row]))]
         # One column serves both: an op's own number breaks ties, and the others link by correlation.
-        link = _column([arg.external_id for arg in args], np.int64, len(spans))
+        link = np.fromiter([arg.external_id for arg in args], np.int64, len(spans))
         if (linked := kinds[is_span] >= Kind.RUNTIME).any():
             link[linked] = [arg.correlation for arg in itertools.compress(args, linked.tolist())]
         memory_args = [events[row].args for row in np.flatnonzero(is_memory).tolist()]
         memory = {
-            name: _column(map(attrgetter(name), memory_args), np.int64, len(memory_args))
+            name: np.fromiter(map(attrgetter(name), memory_args), np.int64, len(memory_args))
             for name in ("bytes", "total", "device_type", "device_id")
         }
 
@@ -169,17 +167,18 @@ class Columns:
                 self.known_events += n
 
     def extend(self, later: "Columns") -> None:
-        labels, shapes = _renumber(later.labels, self.labels), _renumber(later.shapes, self.shapes)
-        for own, theirs in ((self.events, later.events), (self.memory, later.memory)):
-            for name, parts in theirs.items():
-                renumbered = {"label": labels, "shape": shapes}.get(name)
-                own[name].extend(parts if renumbered is None else [renumbered[part] for part in parts])
+        """Add the columns of the file's next part."""
+        numbers = {"label": _renumber(later.labels, self.labels), "shape": _renumber(later.shapes, self.shapes)}
+        for columns, later_columns in ((self.events, later.events), (self.memory, later.memory)):
+            for name, chunks in later_columns.items():
+                columns[name].extend([numbers[name][chunk] for chunk in chunks] if name in numbers else chunks)
         self.unknown += later.unknown
         self.total_events += later.total_events
         self.known_events += later.known_events
 
 
 def _renumber(values: Iterable[Hashable], numbers: dict[Any, int]) -> Array:
+    """Return each value's number in `numbers`, which gains the new ones."""
     return np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int32)
 
 
@@ -194,6 +193,7 @@ def _start_ns(microseconds: NDArray[np.float64], text: bytes) -> Array:
 
 
 def exact_ns(microseconds: int | str) -> int:
+    """Convert a time as the file spells it to nanoseconds, with no rounding through a float."""
     if isinstance(microseconds, int):
         return microseconds * 1000
     if microseconds[-4:-3] == "." and microseconds[-3:].isdigit():

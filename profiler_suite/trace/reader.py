@@ -1,4 +1,4 @@
-"""From a file to a `Trace`."""
+"""Reading a file into a `Trace`: scan it, in several processes if it is large, and sort its events."""
 
 import itertools
 from collections import defaultdict
@@ -22,23 +22,24 @@ MIN_PART_BYTES = 16 << 20
 MAX_PARTS = 4
 
 
-def read_trace(path: Path, chunk_bytes: int = CHUNK_BYTES, parts: int | None = None) -> Trace:
+def read_trace(path: Path, parts: int | None = None) -> Trace:
+    """Read the trace in a file, as `read_source` does."""
     with open_source(path) as source:
-        return read_source(source, chunk_bytes, parts)
+        return read_source(source, parts)
 
 
-def read_source(source: Source, chunk_bytes: int = CHUNK_BYTES, parts: int | None = None) -> Trace:
-    """A large plain file is read in `parts`, each by its own process."""
+def read_source(source: Source, parts: int | None = None) -> Trace:
+    """Read a trace. A plain file is read in `parts`, each by its own process; by default its size decides."""
     path = source.name
-    (columns, notes) = _read_columns(source, chunk_bytes, parts)
+    columns, notes = _read_columns(source, parts)
     if columns.total_events == 0:
         remedy = "record at least one step and export the trace again"
         if notes.skipped_events:
             raise NotATraceError(f"{path} is not a profiler trace: its list holds no events; {remedy}")
-        raise TraceError(
-            f"{path} {'is cut off before its first event' if notes.cut_off else 'has no events'}; {remedy}"
-        )
-    if columns.known_events == 0 and not columns.memory["start"][0].size and not _is_from_torch(notes, columns):
+        problem = "is cut off before its first event" if notes.cut_off else "has no events"
+        raise TraceError(f"{path} {problem}; {remedy}")
+    is_from_torch = columns.unknown and "schemaVersion" in notes.header
+    if columns.known_events == 0 and not columns.memory["start"][0].size and not is_from_torch:
         problem = "is cut off before its first operator" if notes.cut_off else "is not a PyTorch profiler trace"
         raise TraceError(f"{path} {problem}: it has no events for operators or kernels; record it with torch.profiler")
     trace = with_subclass_calls_once(without_set_up(_assemble(columns, notes)))
@@ -47,44 +48,41 @@ def read_source(source: Source, chunk_bytes: int = CHUNK_BYTES, parts: int | Non
     return trace
 
 
-def _is_from_torch(notes: Notes, columns: Columns) -> bool:
-    return bool(columns.unknown) and "schemaVersion" in notes.header
-
-
-def _read_part(path: Path, chunk_bytes: int, start: int, stop: int, bare_list: bool) -> tuple[Columns, Notes, bool]:
-    with open_source(path, start) as source:
-        return _scan(source, chunk_bytes, stop, bare_list)
-
-
-def _scan(source: Source, chunk_bytes: int, stop: int, bare_list: bool) -> tuple[Columns, Notes, bool]:
-    columns = Columns()
-    scanner = Scanner(source, chunk_bytes, stop)
-    for _ in scanner.chunks(columns.add_chunk, bare_list):
-        pass
-    return columns, scanner.notes, scanner.stopped
-
-
-def _read_columns(source: Source, chunk_bytes: int, parts: int | None) -> tuple[Columns, Notes]:
+def _read_columns(source: Source, parts: int | None) -> tuple[Columns, Notes]:
     path = source.file
     first = source.stream.head.lstrip()[:1]
-    if not (path and first and source.is_plain_utf8 and (starts := _part_starts(path, parts))):
-        return _scan(source, chunk_bytes, -1, False)[:2]
+    is_plain = not source.stream.layer and source.encoding == "utf-8"  # so offsets in the file are those in the text
+    if not (path and first and is_plain and (starts := _part_starts(path, parts))):
+        return _scan(source)
     bare_list = first == b"["
     with process_pool(len(starts)) as pool:
         later = [
-            pool.submit(_read_part, path, chunk_bytes, start, stop, bare_list)
-            for start, stop in itertools.pairwise([*starts, -1])
+            pool.submit(_scan_part, path, start, stop, bare_list) for start, stop in itertools.pairwise([*starts, -1])
         ]
-        columns, notes, stopped = _scan(source, chunk_bytes, starts[0], bare_list)
+        columns, notes = _scan(source, starts[0])
         # A part's start was a guess. Where it was wrong, the part before did not stop and has read the rest.
-        while stopped:
-            more, more_notes, stopped = later.pop(0).result()
-            columns.extend(more)
-            notes.add(more_notes)
+        while notes.stopped:
+            more_columns, more_notes = later.pop(0).result()
+            columns.extend(more_columns)
+            notes.extend(more_notes)
     return columns, notes
 
 
+def _scan_part(path: Path, start: int, stop: int, bare_list: bool) -> tuple[Columns, Notes]:
+    with open_source(path, start) as source:
+        return _scan(source, stop, bare_list)
+
+
+def _scan(source: Source, stop: int = -1, bare_list: bool = False) -> tuple[Columns, Notes]:
+    columns = Columns()
+    scanner = Scanner(source, stop)
+    for _ in scanner.chunks(columns.add_chunk, bare_list):
+        pass
+    return columns, scanner.notes
+
+
 def _part_starts(path: Path, parts: int | None) -> list[int]:
+    """Return the offsets at which the parts after the first seem to begin with an event."""
     size = path.stat().st_size
     parts = parts or min(usable_cores(), MAX_PARTS, size // MIN_PART_BYTES)
     starts = set()
@@ -97,6 +95,7 @@ def _part_starts(path: Path, parts: int | None) -> list[int]:
 
 
 def _joined(columns: defaultdict[str, list[Array]], name: str) -> Array:
+    """Join a column's chunks, and free them."""
     return np.concatenate(columns.pop(name))
 
 
@@ -104,12 +103,14 @@ def _assemble(columns: Columns, notes: Notes) -> Trace:
     # Numbered in sorted order, so that nothing depends on the order of the file's events.
     names = sorted({name for _, name, _, _ in columns.labels})
     lanes = sorted({(pid, tid) for _, _, pid, tid in columns.labels})
-    name_ids, lane_ids = {name: n for n, name in enumerate(names)}, {lane: n for n, lane in enumerate(lanes)}
+    name_ids = {name: n for n, name in enumerate(names)}
+    lane_ids = {lane: n for n, lane in enumerate(lanes)}
     kind_of = np.array([kind for kind, *_ in columns.labels], np.int8)
     name_of = np.array([name_ids[name] for _, name, _, _ in columns.labels], np.int32)
     lane_of = np.array([lane_ids[pid, tid] for _, _, pid, tid in columns.labels], np.int32)
 
-    label, start = _joined(columns.events, "label"), _joined(columns.events, "start")
+    label = _joined(columns.events, "label")
+    start = _joined(columns.events, "start")
     events = Events(
         name_of[label],
         kind_of[label],
@@ -148,6 +149,7 @@ def _assemble(columns: Columns, notes: Notes) -> Trace:
 
 
 def _nesting_order(events: Events) -> Array:
+    """Return the order that sorts events by thread and time, with each parent before its children."""
     order = np.lexsort((events.start, events.lane))
     same_start = np.flatnonzero(np.diff(events.start[order]) == 0)
     slots = np.union1d(same_start, same_start + 1)

@@ -26,12 +26,15 @@ class Malformed(Exception):
 
 
 class Repairer:
+    """Parses the value at the front of `data`, and notes each kind of repair that it makes."""
+
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.position = 0
         self.repairs: set[str] = set()
 
     def value(self, string_end: re.Pattern[bytes] = _END_IN_OBJECT) -> Any:
+        """Parse the next value. `string_end` matches the closing quote, should it be a string."""
         first = self._peek()
         if first == b'"':
             return self._string(string_end)
@@ -89,6 +92,7 @@ class Repairer:
             return text
 
     def _bare(self) -> Any:
+        """Parse a value without quotes or brackets. One that JSON lacks becomes None."""
         match = _BARE.match(self.data, self.position)
         assert match is not None
         if match.end() == len(self.data):

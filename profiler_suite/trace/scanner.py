@@ -40,31 +40,35 @@ class Notes:
     repairs: Counter[str] = field(default_factory=Counter)
     skipped_events: int = 0
     cut_off: str | None = None
+    stopped: bool = False  # at the scanner's `stop`, so another part goes on from there
 
-    def add(self, later: "Notes") -> None:
+    def extend(self, later: "Notes") -> None:
+        """Add the notes of the file's next part."""
         self.header |= later.header
         self.repairs += later.repairs
         self.skipped_events += later.skipped_events
         self.cut_off = later.cut_off
+        self.stopped = later.stopped
 
     def warnings(self) -> list[str]:
-        found = [f"repaired {what} in {plural(n, 'place')}" for what, n in sorted(self.repairs.items())]
+        warnings = [f"repaired {what} in {plural(n, 'place')}" for what, n in sorted(self.repairs.items())]
         if self.skipped_events:
-            found.append(f"skipped {plural(self.skipped_events, 'event')} beyond repair; the figures lack them")
+            warnings.append(f"skipped {plural(self.skipped_events, 'event')} beyond repair; the figures lack them")
         if self.cut_off:
-            found.append(f"partial trace: {self.cut_off}; the figures cover only what was read")
-        return found
+            warnings.append(f"partial trace: {self.cut_off}; the figures cover only what was read")
+        return warnings
 
 
 class Scanner:
-    """With `source.start`, reading begins at an event inside the list. With `stop`, it ends if one begins there."""
+    """Reads a source's events in chunks, and keeps `notes` on the rest.
 
-    def __init__(self, source: Source, chunk_bytes: int = CHUNK_BYTES, stop: int = -1) -> None:
+    With `source.start`, reading begins at an event inside the list. With `stop`, it ends if one begins there.
+    """
+
+    def __init__(self, source: Source, stop: int = -1) -> None:
         self.notes = Notes()
-        self.stopped = False
         self._source = source
         self._blocks = source.blocks()
-        self._chunk_bytes = chunk_bytes
         self._stop = stop
         self._buffer = b""
         self._position = 0
@@ -76,7 +80,7 @@ class Scanner:
             if not self._source.start:
                 bare_list = self._open()
             yield from self._events(decode, bare_list)
-            if self.stopped:
+            if self.notes.stopped:
                 return
             if not bare_list:
                 self._members()
@@ -91,22 +95,24 @@ class Scanner:
             else:
                 self.notes.repairs["stray text after the events"] += 1
         except RecursionError:
-            raise self._refusal("nests deeper than the limit of about 900 levels; export the trace again") from None
+            raise self._refusal("nests deeper than the limit of about 900 levels") from None
         self.notes.cut_off = self._source.stream.damage or self.notes.cut_off
 
     def _refusal(self, problem: str) -> TraceError:
-        return TraceError(f"{self._source.name} {problem}")
+        return TraceError(f"{self._source.name} {problem}; export the trace again")
 
     def _open(self) -> bool:
+        """Read up to the first event, and tell whether the file is a bare list."""
         first = self._peek()
         if not first:
-            raise self._refusal(f"is empty{_because(self._source.stream.damage)}; export the trace again")
+            damage = self._source.stream.damage
+            raise self._refusal(f"is empty ({damage})" if damage else "is empty")
         self._position += 1
         try:
             if first == b"[" or (first == b"{" and self._members()):
                 return first == b"["
         except Incomplete:
-            raise self._refusal("is cut off before its first event; export the trace again") from None
+            raise self._refusal("is cut off before its first event") from None
         except Malformed:
             pass
         raise NotATraceError(
@@ -128,22 +134,23 @@ class Scanner:
             if self._peek() == b"[" and key[1] == b"traceEvents":
                 self._position += 1
                 return True
-            self.notes.header[key[1].decode(errors="replace")] = msgspec.json.decode(self._value(_require_json)[0])
+            self.notes.header[key[1].decode(errors="replace")] = self._value(msgspec.json.decode)
         self._position += 1
         return False
 
     def _events(self, decode: Callable[[bytes], T], bare_list: bool) -> Iterator[T]:
-        size = self._chunk_bytes
+        """Yield the decoded chunks of the event list, up to its end or the stop."""
+        size = CHUNK_BYTES
         after_comma = False
         while (first := self._peek()) != b"]":
             to_stop = self._stop - self._buffer_offset - self._position
             if to_stop == 0:
-                self.stopped = True
+                self.notes.stopped = True
                 return
             if not first and bare_list:
                 return  # Chrome's format lets a bare list go unclosed
             if first == b",":
-                self._position = self._position + 1
+                self._position += 1
                 after_comma = True
                 continue
             wanted = min(size, max(0, to_stop - MIN_CHUNK_BYTES)) if to_stop > 0 else size
@@ -158,21 +165,21 @@ class Scanner:
                     pass
                 else:
                     self._position = cut.end()
-                    size = min(2 * size, self._chunk_bytes)
+                    size = min(2 * size, CHUNK_BYTES)
                     yield chunk
                     continue
             if size > MIN_CHUNK_BYTES:
                 size //= 8
             else:
                 after_comma = False
-                yield from self._one_event(decode)
+                yield from self._single_event(decode)
         self._position += 1
         if after_comma:
             self.notes.repairs["a trailing comma"] += 1
 
-    def _one_event(self, decode: Callable[[bytes], T]) -> Iterator[T]:
+    def _single_event(self, decode: Callable[[bytes], T]) -> Iterator[T]:
         try:
-            yield self._value(lambda text: decode(b"[" + text + b"]"))[1]
+            yield self._value(lambda text: decode(b"[" + text + b"]"))
         except TraceError:
             raise
         except ValueError:
@@ -185,8 +192,8 @@ class Scanner:
                 raise Incomplete from None
             self._position = following.end()
 
-    def _value(self, accept: Callable[[bytes], T]) -> tuple[bytes, T]:
-        """Take the next value, as valid JSON text and as what `accept` makes of that."""
+    def _value(self, accept: Callable[[bytes], T]) -> T:
+        """Take the next value, repaired if need be, and return what `accept` makes of its JSON text."""
         window = _LOOKAHEAD_BYTES
         while True:
             self._fill(window)
@@ -195,7 +202,7 @@ class Scanner:
             try:
                 end = _STRICT.raw_decode(data.decode("latin-1"))[1]
                 if end < len(data) or at_end:
-                    result = data[:end], accept(data[:end])
+                    result = accept(data[:end])
                     self._position += end
                     return result
             except ValueError as error:
@@ -203,14 +210,15 @@ class Scanner:
                     error.msg.startswith("Unterminated") or error.pos > len(data) - 16
                 )
                 if not unfinished and (text := self._repaired(data[:MAX_DAMAGED_EVENT_BYTES], at_end)):
-                    return text, accept(text)
+                    return accept(text)
                 if at_end:
                     raise Incomplete from None
             if window >= MAX_EVENT_BYTES:
-                raise self._refusal("has an event larger than the limit of 32 MiB; export the trace again")
+                raise self._refusal("has an event larger than the limit of 32 MiB")
             window = min(8 * window, MAX_EVENT_BYTES)
 
     def _repaired(self, data: bytes, at_end: bool) -> bytes | None:
+        """Take the value at the front of `data`, and return it as valid JSON, or None if more data is needed."""
         repairer = Repairer(data)
         try:
             value = repairer.value()
@@ -227,6 +235,7 @@ class Scanner:
         return _encode(value)
 
     def _fill(self, wanted: int) -> None:
+        """Read on until the buffer holds `wanted` bytes past the position, or the source ends."""
         held = len(self._buffer) - self._position
         if held >= wanted:
             return
@@ -242,19 +251,11 @@ class Scanner:
         """Skip white space and return the next byte, or nothing at the end."""
         began = self._buffer_offset + self._position
         while self._buffer_offset - began < MAX_EVENT_BYTES:
-            if found := _NOT_SPACE.search(self._buffer, self._position):
-                self._position = found.start()
-                return found[0]
+            if match := _NOT_SPACE.search(self._buffer, self._position):
+                self._position = match.start()
+                return match[0]
             self._position = len(self._buffer)
             self._fill(CHUNK_BYTES)
             if not self._buffer:
                 return b""
-        raise self._refusal("has more white space in one place than the limit of 32 MiB; export the trace again")
-
-
-def _require_json(text: bytes) -> None:
-    msgspec.json.decode(text)
-
-
-def _because(damage: str | None) -> str:
-    return f" ({damage})" if damage else ""
+        raise self._refusal("has more white space in one place than the limit of 32 MiB")

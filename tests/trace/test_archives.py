@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite import TraceError, inspect_trace
-from profiler_suite.trace import archives, unpacking
+from profiler_suite.trace import archives, source
 
 BASE = json.loads((DATA / "damaged/base.json").read_text())
 
@@ -49,7 +49,7 @@ COMPRESSIONS = {
     "gz": lambda content: gzip.compress(content, mtime=0),
     "bz2": bz2.compress,
     "xz": lzma.compress,
-    "zst": unpacking.zstd.compress,
+    "zst": source.zstd.compress,
 }
 ARCHIVES = {
     "tar": tar,
@@ -81,17 +81,22 @@ def plain(tmp_path_factory):
 def test_a_compressed_trace_reads_alike_in_a_folder_under_any_name_and_in_pieces(suffix, tmp_path, plain):
     pack = COMPRESSIONS[suffix]
     saved(tmp_path, {f"a.JSON.{suffix.upper()}": pack(rank(0)), "b.json": pack(rank(1)[:99]) + pack(rank(1)[99:])})
-    assert figures(found := inspect_trace(tmp_path)) == figures(plain)
-    assert found.warnings == []
+    assert figures(inspection := inspect_trace(tmp_path)) == figures(plain)
+    assert inspection.warnings == []
 
 
 @pytest.mark.parametrize("suffix", ARCHIVES)
 def test_an_archive_is_read_like_a_folder(suffix, tmp_path, plain):
     others = {"notes.txt": b"hi", "config.json": b'{"lr": 1}', "__MACOSX/job/._rank0.json": b"\0"}
-    found = inspect_trace(saved(tmp_path, {f"ranks.{suffix}": ARCHIVES[suffix](others | RANKS)}) / f"ranks.{suffix}")
-    assert (figures(found), len(found.ranks)) == (figures(plain), 2)
-    assert found.traces[0].path.endswith("/job/rank0.json")
-    assert [("config.json" in one, "notes.txt" in one) for one in found.warnings] == [(True, False), (False, True)]
+    inspection = inspect_trace(
+        saved(tmp_path, {f"ranks.{suffix}": ARCHIVES[suffix](others | RANKS)}) / f"ranks.{suffix}"
+    )
+    assert (figures(inspection), len(inspection.ranks)) == (figures(plain), 2)
+    assert inspection.traces[0].path.endswith("/job/rank0.json")
+    assert [("config.json" in line, "notes.txt" in line) for line in inspection.warnings] == [
+        (True, False),
+        (False, True),
+    ]
 
 
 @pytest.mark.parametrize("pack", [tar, zipped])
@@ -113,24 +118,52 @@ def test_a_link_in_an_archive_is_named_and_not_followed(tmp_path):
 
 
 def test_an_archived_run_gives_each_trace_once(five, tmp_path):
-    found = inspect_trace(shutil.make_archive(tmp_path / "run", "tar", five[1]))
-    assert (len(found.traces), found.warnings) == (5, [])
+    inspection = inspect_trace(shutil.make_archive(tmp_path / "run", "tar", five[1]))
+    assert (len(inspection.traces), inspection.warnings) == (5, [])
+
+
+def is_refused_or_flagged_or_whole(packed, path, plain):
+    path.write_bytes(packed)
+    try:
+        inspection = inspect_trace(path)
+    except TraceError as error:
+        return "; " in str(error)
+    return (
+        inspection.warnings
+        or any(trace.partial for trace in inspection.traces)
+        or figures(inspection) == figures(plain)
+    )
+
+
+# Neither a tar nor zstd, by default, has a checksum over the data, so no reader could notice a flipped bit there.
+@pytest.mark.parametrize("suffix", ["zip", "tar.gz", "tar.bz2", "tar.xz"])
+@given(place=st.floats(0, 1, exclude_max=True))
+def test_an_archive_with_a_flipped_bit_never_passes_for_other_figures(suffix, plain, tmp_path_factory, place):
+    packed = bytearray(ARCHIVES[suffix](RANKS))
+    packed[int(place * len(packed))] ^= 4
+    assert is_refused_or_flagged_or_whole(packed, tmp_path_factory.getbasetemp() / "damaged", plain)
 
 
 @pytest.mark.parametrize("suffix", ["zip", "tar", "tar.gz", "tar.bz2", "tar.xz", "tar.zst"])
-@given(place=st.floats(0, 1, exclude_max=True), is_cut=st.booleans())
-def test_a_damaged_archive_never_passes_for_other_figures(suffix, plain, tmp_path_factory, place, is_cut):
-    packed, path = bytearray(ARCHIVES[suffix](RANKS)), tmp_path_factory.getbasetemp() / "damaged"
-    at, has_checksum = int(place * len(packed)), suffix not in ("tar", "tar.zst")
-    packed[at:] = b"" if is_cut else bytes([packed[at] ^ 4]) + packed[at + 1 :]
-    path.write_bytes(packed)
-    try:
-        found = inspect_trace(path)
-    except TraceError as error:
-        assert "; " in str(error)
+@given(place=st.floats(0, 1, exclude_max=True))
+def test_a_cut_off_archive_never_passes_for_other_figures(suffix, plain, tmp_path_factory, place):
+    packed = ARCHIVES[suffix](RANKS)
+    path = tmp_path_factory.getbasetemp() / "cut"
+    assert is_refused_or_flagged_or_whole(packed[: int(place * len(packed))], path, plain)
+
+
+@pytest.mark.parametrize("damage", ["cut before it", "cut inside it", "a flipped bit"])
+def test_a_tar_with_a_damaged_header_is_called_damaged(damage, tmp_path):
+    """The lost rank brings a warning of its own, so only this one shows that the damage was noticed."""
+    packed = bytearray(tar(RANKS))
+    header = packed.index(b"job/rank1.json.gz")
+    if damage == "a flipped bit":
+        packed[header] ^= 4
     else:
-        is_noticed = found.warnings or any(trace.partial for trace in found.traces)
-        assert is_noticed or figures(found) == figures(plain) or not (is_cut or has_checksum)
+        del packed[header if damage == "cut before it" else header + 100 :]
+    inspection = inspect_trace(saved(tmp_path, {"ranks.tar": packed}) / "ranks.tar")
+    assert [trace.rank for trace in inspection.traces] == [0]
+    assert "the archive is damaged" in inspection.warnings[0]
 
 
 ENDLESS = b"[" + b'{"ph": "M"},' * 500_000
@@ -154,7 +187,7 @@ ENDLESS = b"[" + b'{"ph": "M"},' * 500_000
     ],
 )
 def test_an_archive_that_cannot_be_read_is_refused_for_its_real_cause(content, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(unpacking, "RATIO_EXEMPT_BYTES", 1 << 20)
+    monkeypatch.setattr(source, "RATIO_EXEMPT_BYTES", 1 << 20)
     monkeypatch.setattr(archives, "MAX_MEMBERS", 50)
     with pytest.raises(TraceError, match=expected):
         inspect_trace(saved(tmp_path, {"file": content()}) / "file")
@@ -207,10 +240,10 @@ def test_a_folders_links_are_followed_and_all_that_is_left_out_is_named(tmp_path
         return real(path)
 
     monkeypatch.setattr(os, "scandir", scandir)
-    found = inspect_trace(ranks)
-    assert [trace.rank for trace in found.traces] == [0, 1, 2]
+    inspection = inspect_trace(ranks)
+    assert [trace.rank for trace in inspection.traces] == [0, 1, 2]
     for name in ("locked", "4.json.lz", ".5.json", "twice.json", "up", "loop.json", "gone.json", "pipe.json"):
-        assert str(ranks / name) in " ".join(found.warnings)
-    assert "only 3 of 8 ranks" in found.warnings[-1]
-    assert "missing: 3, 4, 5, 6, 7" in found.warnings[-1]
+        assert str(ranks / name) in " ".join(inspection.warnings)
+    assert "only 3 of 8 ranks" in inspection.warnings[-1]
+    assert "missing: 3, 4, 5, 6, 7" in inspection.warnings[-1]
     assert inspect_trace(ranks / "0.json").warnings == []

@@ -1,6 +1,9 @@
+"""One trace file in every form, whole and damaged."""
+
 import gzip
 import json
 import random
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -11,7 +14,7 @@ from hypothesis import strategies as st
 
 from profiler_suite import TraceError, inspect_trace
 from profiler_suite.analysis.events.totals import total_figures
-from profiler_suite.trace import scanner, unpacking
+from profiler_suite.trace import scanner, source
 from profiler_suite.trace.event_arrays import nest
 from profiler_suite.trace.intervals import IntervalSet
 from profiler_suite.trace.metadata import recorded_in
@@ -65,6 +68,7 @@ def numbers_as_strings(value):
 FORMS = {
     "minified": lambda: json.dumps(BASE, separators=(",", ":")).encode(),
     "sorted keys, CRLF": lambda: json.dumps(BASE, sort_keys=True, indent="\t").replace("\n", "\r\n").encode(),
+    "utf-8 with a BOM": lambda: json.dumps(BASE).encode("utf-8-sig"),
     "utf-16": lambda: json.dumps(BASE).encode("utf-16"),
     "utf-16 without a BOM": lambda: json.dumps(BASE).encode("utf-16-be"),
     "gzip under a plain name": lambda: gzip.compress(json.dumps(BASE).encode()),
@@ -115,9 +119,10 @@ def test_chunk_size_and_event_order_do_not_change_the_answer(scratch, spans, chu
     ]
     expected = figures(write_trace(scratch, events))
     assert expected.warnings == []
-    assert {op.name for op in expected.ops} == {one["name"] for one in events}
+    assert {op.name for op in expected.ops} == {written["name"] for written in events}
     rng.shuffle(events)
-    assert figures(write_trace(scratch, events), chunk_bytes=chunk_bytes) == expected
+    with mock.patch.object(scanner, "CHUNK_BYTES", chunk_bytes):
+        assert figures(write_trace(scratch, events)) == expected
 
 
 @pytest.mark.parametrize("nested", [[], [{"ph": n} for n in range(200)]], ids=["true starts", "false starts"])
@@ -172,8 +177,8 @@ def test_a_damaged_name_is_read_as_it_was_written(scratch, name):
 def test_one_damaged_event_leaves_the_rest_on_the_fast_path(scratch, monkeypatch):
     events = [event("BAD" if n == 5000 else "op", n + 1, 1) for n in range(10_000)]
     scratch.write_text(json.dumps(events).replace("BAD", 'a"b'))
-    singly, original = [], scanner.Scanner._one_event
-    monkeypatch.setattr(scanner.Scanner, "_one_event", lambda *args: singly.append(1) or original(*args))
+    singly, original = [], scanner.Scanner._single_event
+    monkeypatch.setattr(scanner.Scanner, "_single_event", lambda *args: singly.append(1) or original(*args))
     assert sum(op.calls for op in figures(scratch).ops) == 10_000
     assert len(singly) < 30
 
@@ -198,7 +203,7 @@ def test_epoch_times_keep_their_nanoseconds(scratch):
 )
 def test_files_past_the_limits_are_refused(scratch, content, expected, monkeypatch):
     if expected == "unpacks past":
-        monkeypatch.setattr(unpacking, "RATIO_EXEMPT_BYTES", 1 << 20)
+        monkeypatch.setattr(source, "RATIO_EXEMPT_BYTES", 1 << 20)
     scratch.write_bytes(content())
     with pytest.raises(TraceError, match=expected):
         read_trace(scratch, parts=1)
@@ -207,4 +212,4 @@ def test_files_past_the_limits_are_refused(scratch, content, expected, monkeypat
 def test_our_own_note_is_read_with_its_numbers_as_strings(tmp_path):
     note = numbers_as_strings({"schedules": [{"period": 10, "refresh_share": 0.1}], "costliest": 0})
     (tmp_path / "t.json").write_text(json.dumps(BASE | {"profsuite": note}))
-    assert [one.period for one in recorded_in(read_trace(tmp_path / "t.json")).schedules] == [10]
+    assert [schedule.period for schedule in recorded_in(read_trace(tmp_path / "t.json")).schedules] == [10]

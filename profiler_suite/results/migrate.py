@@ -1,7 +1,10 @@
 """All that is known about the runs of earlier releases: the fields that they lack, and the files that they wrote.
 
 A migration only fills in what follows from the stored values, and changes none of them. What cannot be worked out
-stays null, which every report must take to mean unknown. The names here are those of the past, so they are spelt out.
+stays null, which reports take to mean unknown. In the first release's runs that is a trial's `same_results`, an
+iteration's `other_ms`, the `step` of two traces, `rank_steps` and `rank_clock`.
+
+File names are spelt out here, since they must not follow a later change to those in `store`.
 """
 
 import contextlib

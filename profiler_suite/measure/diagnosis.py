@@ -9,8 +9,8 @@ from profiler_suite.analysis.findings.diagnose import (
     assemble_findings,
     worth_reporting,
 )
-from profiler_suite.analysis.findings.drift import TimedStep, drift
 from profiler_suite.analysis.findings.evidence import Evidence
+from profiler_suite.analysis.findings.long_runs import TimedStep, drift
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
 from profiler_suite.analysis.timing.weights import is_plain
 from profiler_suite.measure.block_counts import weight_bytes

@@ -25,10 +25,10 @@ def calls(name, ms, count=1, dims=(BIG, BIG)):
 
 
 def findings_of(ops, outside_ms=0.0, optimizer="", lines=(), **settings):
-    total_ms = sum(one.self_ms for one in ops) + outside_ms
-    for one in ops:
-        one.share = one.self_ms / total_ms
-    ranked = sorted(ops, key=lambda one: -one.self_ms)
+    total_ms = sum(row.self_ms for row in ops) + outside_ms
+    for row in ops:
+        row.share = row.self_ms / total_ms
+    ranked = sorted(ops, key=lambda row: -row.self_ms)
     step = Breakdown(ranked_ms=total_ms, outside_ops_ms=outside_ms, remainder_ms=0, ops=ranked, lines=list(lines))
     evidence = Evidence(
         step,
@@ -51,7 +51,7 @@ def test_any_step_gets_a_finding_about_a_cost_near_its_largest(ops, outside_ms):
     costs_ms, main = [outside_ms, *(ms for ms, _ in ops.values())], main_finding(findings)
     assert main.remedy
     assert 1.5 * main.evidence["step_share"] >= max(costs_ms) / sum(costs_ms) - 1e-9
-    assert all(0 < one.saving_ms <= sum(costs_ms) * (1 + 1e-9) for one in findings)
+    assert all(0 < finding.saving_ms <= sum(costs_ms) * (1 + 1e-9) for finding in findings)
 
 
 def test_an_op_that_no_rule_knows_is_named_with_the_line_that_calls_it():
@@ -75,7 +75,7 @@ def test_muon_is_not_told_to_use_blocks(settings):
 @pytest.mark.parametrize("name", ["aten::_fused_adamw_", "## Call CompiledFxGraph abc ##"])
 def test_what_is_one_kernel_already_is_not_told_to_fuse_or_compile(name, outside_ms):
     ops = [calls(name, 2, dims=[[BIG]] * 4), calls("aten::add_", 0.7), calls("aten::view", 0.1, 200)]
-    remedies = " ".join(one.remedy for one in findings_of(ops, outside_ms, fused=True, foreach=None)).lower()
+    remedies = " ".join(finding.remedy for finding in findings_of(ops, outside_ms, fused=True, foreach=None)).lower()
     assert remedies
     assert not [word for word in ("fuse", "foreach", "torch.compile") if word in remedies]
 

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from profiler_suite.analysis.findings import diagnose as findings
-from profiler_suite.analysis.findings import guards
-from profiler_suite.analysis.findings.drift import TimedStep, drift
+from profiler_suite.analysis.findings import guards, remedies
+from profiler_suite.analysis.findings.diagnose import TIME_RULES, diagnose_optimizer
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.factors import oversized_factor
+from profiler_suite.analysis.findings.long_runs import TimedStep, drift
 from profiler_suite.analysis.op_work import work_of
 from profiler_suite.analysis.trace_result import TraceOptions, analyze_trace
 from profiler_suite.results.analysis import ParameterCost
@@ -69,6 +69,16 @@ def test_each_fault_raises_its_finding_and_no_other(tmp_path, calls, expected):
         )
 
 
+def test_a_new_rule_needs_only_to_be_listed(tmp_path, monkeypatch, cli):
+    def sorting(evidence):
+        share = evidence.share(sum(op.self_ms for op in evidence.step.ops if op.name == "aten::sort"))
+        return remedies.finding(evidence, "sorting", "It sorts.", remedies.Remedy("Use topk.", share), share, None)
+
+    monkeypatch.setitem(TIME_RULES, sorting, "sorting")
+    assert ids(diagnose(tmp_path, [("aten::sort", 9000, BIG)])) == {"sorting"}
+    assert "Use topk." in cli("inspect", tmp_path / "t.json").out
+
+
 def test_products_at_a_slow_dtypes_own_ceiling_are_still_slow(tmp_path):
     (finding,) = diagnose(tmp_path, [("aten::mm", 1_000_000, BIG, BIG)], dtype="c10::BFloat16").findings
     assert (finding.id, finding.evidence["slowdown"]) == ("slow_op", pytest.approx(50))
@@ -114,16 +124,15 @@ def test_host_sync_needs_a_wait_inside_the_step(tmp_path, waits):
     events += [op("aten::item", start, 900), event("cudaMemcpyAsync", start + 1, 880, "cuda_runtime")]
     trace = inspect_events(tmp_path, [*events, event("cudaStreamSynchronize", start + 885, 10, "cuda_runtime")])
     # The device works for 950 of the step's 1,000 µs, with or without the wait.
-    assert [(f.id, f.saving_ms) for f in trace.findings if f.id != "largest_cost"] == [
-        ("host_sync", pytest.approx(0.05))
-    ] * waits
+    savings = {finding.id: finding.saving_ms for finding in trace.findings if finding.id != "largest_cost"}
+    assert savings == ({"host_sync": pytest.approx(0.05)} if waits else {})
 
 
 @pytest.mark.parametrize(("name", "remedy"), [("aten::nonzero", "avoid"), ("aten::_linalg_eigh", "batched call")])
 def test_a_wait_that_a_decomposition_needs_gets_its_own_remedy(tmp_path, name, remedy):
     events = [scope("Optimizer.step#X.step", 10, 1000), op(name, 20, 900), *launch(22, 30, 500)]
     trace = inspect_events(tmp_path, [*events, event("cudaStreamSynchronize", 40, 500, "cuda_runtime")])
-    assert remedy in next(f.remedy for f in trace.findings if f.id == "host_sync")
+    assert remedy in next(finding.remedy for finding in trace.findings if finding.id == "host_sync")
 
 
 def test_our_own_set_up_on_a_device_is_left_out_of_every_figure(tmp_path):
@@ -135,8 +144,10 @@ def test_our_own_set_up_on_a_device_is_left_out_of_every_figure(tmp_path):
 
 
 def test_many_tiny_kernels_are_dispatch_bound(tmp_path):
-    events = [one for n in range(1, 100) for one in (op("aten::add_", 20 * n, 15), *launch(20 * n + 1, 20 * n + 5, 2))]
-    assert ids(inspect_events(tmp_path, [scope("Optimizer.step#X.step", 10, 2000), *events])) == {"dispatch_bound"}
+    events = [scope("Optimizer.step#X.step", 10, 2000)]
+    for start in range(20, 2000, 20):
+        events += [op("aten::add_", start, 15), *launch(start + 1, start + 5, 2)]
+    assert ids(inspect_events(tmp_path, events)) == {"dispatch_bound"}
 
 
 @pytest.mark.parametrize(("embedding_ms", "expected"), [(90, True), (1.5, False)])
@@ -186,7 +197,7 @@ def test_bytes_count_each_operand_and_the_result(name, dims, types, moved):
 
 
 def simulated_turns(rng, growth_per_step=0.0, leak_per_step=0):
-    """A machine whose speed wanders by nearly two times, with steps that are sometimes interrupted."""
+    """Simulate a machine whose speed wanders by nearly two times, with steps that are sometimes interrupted."""
     timed, memory, slowdown = [], [], 1.0
     for index in range(12):
         slowdown = min(1.85, max(1.0, slowdown * rng.lognormvariate(0, 0.02 if growth_per_step else 0.15)))
@@ -218,10 +229,10 @@ def test_growth_from_the_start_is_found_where_noise_hides_it_in_the_timed_steps(
     def ms(step):
         return 0.2 + 0.02 * min(step, levels_off_at)
 
-    watched = [TimedStep(n, ms(n)) for n in range(2, 258)]
+    warm_up = [TimedStep(n, ms(n)) for n in range(2, 258)]
     plain = [TimedStep(n, ms(n) * (1.8 if n < 330 else 1)) for n in range(258, 400)]
     assert drift(plain) is None
-    assert bool(drift(plain, watched=watched)) == expected
+    assert bool(drift(plain, warm_up=warm_up)) == expected
 
 
 def test_noise_and_distortion_are_reported_only_when_large():
@@ -237,9 +248,7 @@ def test_products_in_float64_are_named_where_the_parameters_are_narrower(tmp_pat
     events = [scope("Optimizer.step#X.step", 1, 50_000), op("aten::mm", 2, 49_000, *[[1000, 1000]] * 2, dtype="double")]
     trace = inspect_events(tmp_path, events)
     ceilings = Ceilings(matmul_gflops={"float32": 100, "float64": 50}, memory_gbps=20)
-    (finding,) = findings.diagnose_optimizer(
-        Evidence(trace.optimizer_steps[0], ceilings=ceilings, list_dtype=parameters)
-    )
+    (finding,) = diagnose_optimizer(Evidence(trace.optimizer_steps[0], ceilings=ceilings, list_dtype=parameters))
     assert (finding.id, "float32" in finding.remedy) == ("matmul_bound", advised)
     assert trace.ops[0].shapes == "1000×1000, 1000×1000 in float64"
 

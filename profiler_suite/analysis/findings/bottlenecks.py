@@ -5,9 +5,8 @@ import math
 from profiler_suite import text
 from profiler_suite.analysis.events.shapes import describe_inputs, list_shapes, tensor_shapes
 from profiler_suite.analysis.findings import remedies
-from profiler_suite.analysis.findings.evidence import Evidence, self_ms
-from profiler_suite.analysis.findings.overhead import SMALL_KERNEL_MS, is_overhead, work_ms
-from profiler_suite.analysis.findings.remedies import MOSTLY, finding
+from profiler_suite.analysis.findings.evidence import MOSTLY, SMALL_KERNEL_MS, Evidence, self_ms
+from profiler_suite.analysis.findings.remedies import finding
 from profiler_suite.analysis.findings.slow_ops import reference_gflops
 from profiler_suite.analysis.op_kinds import OpKind
 from profiler_suite.analysis.roofline import ideal_ms, modelled
@@ -23,129 +22,144 @@ COPY_SHARE_OF_OPS = 0.25
 COPY_SHARE_OF_STEP = 0.10
 
 
-def refresh_dominates(e: Evidence) -> Finding | None:
-    share = e.refresh_share
-    others = [phase.ms for phase in e.step.phases if phase.name != "refresh"]
+def refresh_dominates(evidence: Evidence) -> Finding | None:
+    """Detect a refresh that is a large part of the step, or larger than any other phase."""
+    share = evidence.refresh_share
+    others = [phase.ms for phase in evidence.step.phases if phase.name != "refresh"]
     if share <= min(LARGE_REFRESH_SHARE, (1 - share) * (max(others) / sum(others) if others else 1)):
         return None
-    how_often = {None: "as it fell in this window", 1: "run at every step"}.get(e.period, f"every {e.period} steps")
-    costliest = next((op for op in e.step.ops if op.phase == "refresh"), next(iter(e.ops(OpKind.DECOMPOSITION)), None))
-    message = f"The refresh, {how_often}, is {text.percent(share)} of {e.whole}"
-    message += f", led by {text.code(costliest.name)}." if costliest else "."
-    line = e.line_with_most(lambda line: line.refresh_ms) or e.line_calling([costliest] if costliest else [])
-    return finding(e, "refresh_dominates", message, remedies.cheaper_refresh(e, share), share, line, share=share)
+    period = evidence.period
+    how_often = {None: "as it fell in this window", 1: "run at every step"}.get(period, f"every {period} steps")
+    ops = [op for op in evidence.step.ops if op.phase == "refresh"] or evidence.ops(OpKind.DECOMPOSITION)
+    message = f"The refresh, {how_often}, is {text.percent(share)} of {evidence.whole}"
+    message += f", led by {text.code(ops[0].name)}." if ops else "."
+    line = evidence.line_with_most(lambda line: line.refresh_ms) or evidence.line_calling(ops[:1])
+    remedy = remedies.cheaper_refresh(evidence, share)
+    return finding(evidence, "refresh_dominates", message, remedy, share, line, share=share)
 
 
-def _ceiling_share(e: Evidence, ops: list[Op]) -> float | None:
+def _ceiling_share(evidence: Evidence, ops: list[Op]) -> float | None:
+    """Return how near these ops run to the machine's ceilings, or None if that is unknown."""
     ideal = spent = 0.0
-    for group in (group for op in ops for group in modelled(op, e.list_dtype) if group.is_leaf):
-        gflops = reference_gflops(e.ceilings, group.work.dtype, e.on_device)
-        if call_ms := ideal_ms(group.work, gflops, e.ceilings.memory_gbps):
-            ideal = ideal + call_ms * group.inputs.calls
-            spent = spent + group.inputs.total_ms
+    for group in (group for op in ops for group in modelled(op, evidence.list_dtype) if group.is_leaf):
+        gflops = reference_gflops(evidence.ceilings, group.work.dtype, evidence.on_device)
+        if call_ms := ideal_ms(group.work, gflops, evidence.ceilings.memory_gbps):
+            ideal += call_ms * group.inputs.calls
+            spent += group.inputs.total_ms
     return min(1.0, ideal / spent) if spent else None
 
 
-def matmul_bound(e: Evidence) -> Finding | None:
-    ops = e.ops(OpKind.PRODUCT)
-    share = e.share(self_ms(ops))
-    near = _ceiling_share(e, ops)
+def matmul_bound(evidence: Evidence) -> Finding | None:
+    """Detect a step that is mostly matrix products, running near the machine's ceiling."""
+    ops = evidence.ops(OpKind.PRODUCT)
+    share = evidence.share(self_ms(ops))
+    near = _ceiling_share(evidence, ops)
     if share < MOSTLY or near is None or near < NEAR_CEILING:
         return None
-    message = (
-        f"Matrix products are {text.percent(share)} of {e.whole}, at {text.percent(near)} of the machine's ceiling."
-    )
-    if in_double := remedies.float64_products_share(e):
+    message = f"Matrix products are {text.percent(share)} of {evidence.whole}, "
+    message += f"at {text.percent(near)} of the machine's ceiling."
+    if in_double := remedies.float64_products_share(evidence):
         message += f" Products in float64 alone are {text.percent(in_double)}."
-    remedy = remedies.less_arithmetic(e, share)
-    return finding(e, "matmul_bound", message, remedy, share, e.line_calling(ops), share=share, ceiling_share=near)
+    remedy = remedies.less_arithmetic(evidence, share)
+    line = evidence.line_calling(ops)
+    return finding(evidence, "matmul_bound", message, remedy, share, line, share=share, ceiling_share=near)
 
 
-def memory_bound(e: Evidence) -> Finding | None:
-    ops = e.ops(OpKind.ELEMENTWISE)
-    passes = [e.share(sum(i.self_ms for i in op.inputs if not is_overhead(e, op, i))) for op in ops]
+def memory_bound(evidence: Evidence) -> Finding | None:
+    """Detect a step that is mostly large elementwise passes, running near memory bandwidth."""
+    ops = evidence.ops(OpKind.ELEMENTWISE)
+    passes_ms = [sum(inputs.self_ms for inputs in op.inputs if not evidence.is_overhead(op, inputs)) for op in ops]
+    passes = list(map(evidence.share, passes_ms))
     share = sum(passes)
-    near = _ceiling_share(e, ops)
+    near = _ceiling_share(evidence, ops)
     if share < MOSTLY or near is None or near < NEAR_CEILING:
         return None
-    message = f"Elementwise passes are {text.percent(share)} of {e.whole}, at {text.percent(near)} of memory bandwidth."
-    remedy = remedies.fewer_passes(e, share, max(passes))
-    return finding(e, "memory_bound", message, remedy, share, e.line_calling(ops), share=share, ceiling_share=near)
+    message = f"Elementwise passes are {text.percent(share)} of {evidence.whole}, "
+    message += f"at {text.percent(near)} of memory bandwidth."
+    remedy = remedies.fewer_passes(evidence, share, max(passes))
+    line = evidence.line_calling(ops)
+    return finding(evidence, "memory_bound", message, remedy, share, line, share=share, ceiling_share=near)
 
 
-def _costliest_small_calls(e: Evidence) -> str:
-    """An op and a shape that point at the loop, where no line does."""
-    small = [(op, i) for op in e.step.ops for i in op.inputs if i.calls >= MANY_CALLS and is_overhead(e, op, i)]
-    if not small or e.step.lines:
+def _costliest_small_calls(evidence: Evidence) -> str:
+    """Name an op and a shape that point at the loop, where no line does."""
+    frequent = [(op, inputs) for op in evidence.step.ops for inputs in op.inputs if inputs.calls >= MANY_CALLS]
+    small = [(op, inputs) for op, inputs in frequent if evidence.is_overhead(op, inputs)]
+    if not small or evidence.step.lines:
         return ""
     op, inputs = max(small, key=lambda pair: pair[1].self_ms)
     shapes = f" on {describe_inputs(inputs.dims)}" if tensor_shapes(inputs.dims) else ""
     return f", such as {text.count(round(inputs.calls))} of {text.code(op.name)}{shapes}"
 
 
-def dispatch_bound(e: Evidence) -> Finding | None:
-    step = e.step
-    if e.on_device:
+def dispatch_bound(evidence: Evidence) -> Finding | None:
+    """Detect a step that goes on Python and dispatch, or in which the device idles between small kernels."""
+    step = evidence.step
+    if evidence.on_device:
         calls = step.launches
-        share = 1 - e.share(step.device_busy_ms or 0)
-        if e.launching_share_of_idle < MOSTLY:
+        share = 1 - evidence.share(step.device_busy_ms or 0)
+        if evidence.launching_share_of_idle < MOSTLY:
             return None
         if step.ranked_ms > SMALL_KERNEL_MS * calls and share < IDLE_AROUND_LARGE_KERNELS:
             return None
-        base = "" if e.timing else f" ({text.duration(e.step_ms)}, without time queued behind other kernels)"
-        message = (
-            f"The device idles for {text.percent(share)} of {e.whole}{base}, "
-            f"around {text.plural(round(calls, 1), 'kernel')} of {text.duration(step.ranked_ms / calls)} on average."
-        )
+        message = f"The device idles for {text.percent(share)} of {evidence.whole}"
+        if not evidence.timing:
+            message += f" ({text.duration(evidence.step_ms)}, without time queued behind other kernels)"
+        mean_ms = step.ranked_ms / calls
+        message += f", around {text.plural(round(calls, 1), 'kernel')} of {text.duration(mean_ms)} on average."
     else:
         # Where the profiler's cost is still in the ops, it has added to the overhead and not to the work.
-        share = 1 - sum(work_ms(e, op) for op in step.ops) / min(step.ranked_ms, e.step_ms)
-        share = share * e.share(step.ranked_ms)
+        share = 1 - sum(evidence.work_ms(op) for op in step.ops) / min(step.ranked_ms, evidence.step_ms)
+        share *= evidence.share(step.ranked_ms)
         calls = sum(op.calls for op in step.ops)
-        message = f"Python and dispatch are about {text.percent(share)} of {e.whole}, "
-        message += f"for {text.plural(round(calls), 'op call')}{_costliest_small_calls(e)}."
-    if (share < MOSTLY and not _leads_the_work(e, share)) or share * e.step_ms < STEP_CALL_MS:
+        message = f"Python and dispatch are about {text.percent(share)} of {evidence.whole}, "
+        message += f"for {text.plural(round(calls), 'op call')}{_costliest_small_calls(evidence)}."
+    if (share < MOSTLY and not _leads_the_work(evidence, share)) or share * evidence.step_ms < STEP_CALL_MS:
         return None
-    line = None if e.on_device else _line_with_most_overhead(e)
-    return finding(e, "dispatch_bound", message, remedies.fewer_calls(e, share), share, line, share=share, calls=calls)
+    line = None if evidence.on_device else _line_with_most_overhead(evidence)
+    remedy = remedies.fewer_calls(evidence, share)
+    return finding(evidence, "dispatch_bound", message, remedy, share, line, share=share, calls=calls)
 
 
-def _leads_the_work(e: Evidence, share: float) -> bool:
-    """Under half the step, it is trusted only where the profiler's cost has been removed."""
-    if e.on_device or not e.step.adds_up or share < LEADING_DISPATCH_SHARE:
+def _leads_the_work(evidence: Evidence, share: float) -> bool:
+    """Tell whether overhead exceeds every kind of work. That is trusted only with the profiler's cost removed."""
+    if evidence.on_device or not evidence.step.adds_up or share < LEADING_DISPATCH_SHARE:
         return False
-    return all(share > e.share(sum(work_ms(e, op) for op in e.ops(kind))) for kind in OpKind)
+    return all(share > evidence.share(sum(evidence.work_ms(op) for op in evidence.ops(kind))) for kind in OpKind)
 
 
-def _line_with_most_overhead(e: Evidence) -> Line | None:
-    work_share = {op.name: work_ms(e, op) / op.self_ms for op in e.step.ops if op.self_ms}
+def _line_with_most_overhead(evidence: Evidence) -> Line | None:
+    work_share = {op.name: evidence.work_ms(op) / op.self_ms for op in evidence.step.ops if op.self_ms}
 
     def overhead_ms(line: Line) -> float:
         if not line.ops:
             return line.ms - line.refresh_ms  # its ops may only be unknown, and a refresh is work
         return line.ms - sum(ms * work_share.get(name, 0) for name, ms in line.ops.items())
 
-    return e.line_with_most(overhead_ms)
+    return evidence.line_with_most(overhead_ms)
 
 
 def _moves_data(inputs: OpInputs) -> bool:
-    """Python numbers are wrapped and cast as tensors too, which is dispatch and not copying."""
+    """Tell whether the calls copy tensors. Wrapping and casting a Python number is dispatch, and not copying."""
     has_list = "TensorList" in inputs.types or list_shapes(inputs.dims)
     return inputs.dims is None or bool(has_list) or any(math.prod(shape) > 1 for shape in tensor_shapes(inputs.dims))
 
 
-def copy_overhead(e: Evidence) -> Finding | None:
-    by_op = {op.name: sum(i.self_ms for i in op.inputs if _moves_data(i)) for op in e.ops(OpKind.COPY, OpKind.INDEXING)}
+def copy_overhead(evidence: Evidence) -> Finding | None:
+    """Detect copies, casts and indexing that take a large part of the ops and of the step."""
+    ops = evidence.ops(OpKind.COPY, OpKind.INDEXING)
+    by_op = {op.name: sum(inputs.self_ms for inputs in op.inputs if _moves_data(inputs)) for op in ops}
     ms = sum(by_op.values())
-    indexing_ms = self_ms(e.ops(OpKind.INDEXING))
-    products_ms = self_ms(e.ops(OpKind.PRODUCT))
-    if not ms or ms < COPY_SHARE_OF_OPS * self_ms(e.step.ops) or e.share(ms) < COPY_SHARE_OF_STEP:
+    share = evidence.share(ms)
+    indexing_ms = self_ms(evidence.ops(OpKind.INDEXING))
+    products_ms = self_ms(evidence.ops(OpKind.PRODUCT))
+    if not ms or ms < COPY_SHARE_OF_OPS * self_ms(evidence.step.ops) or share < COPY_SHARE_OF_STEP:
         return None
     costliest = max(by_op, key=lambda name: by_op[name])
-    message = f"Copies, casts and indexing are {text.percent(e.share(ms))} of {e.whole}, led by {text.code(costliest)}."
+    message = f"Copies, casts and indexing are {text.percent(share)} of {evidence.whole}, "
+    message += f"led by {text.code(costliest)}."
     if indexing_ms > ms / 2 and products_ms:
         message += f" Indexing takes {text.times(indexing_ms / products_ms)} the time of the matrix products."
-    share = e.share(ms)
-    line = e.line_calling([op for op in e.step.ops if op.name == costliest])
-    remedy = remedies.fewer_copies(e, share, indexing_ms > ms / 2)
-    return finding(e, "copy_overhead", message, remedy, share, line, share=share, indexing_ms=indexing_ms)
+    line = evidence.line_calling([op for op in ops if op.name == costliest])
+    remedy = remedies.fewer_copies(evidence, share, indexing_ms > ms / 2)
+    return finding(evidence, "copy_overhead", message, remedy, share, line, share=share, indexing_ms=indexing_ms)

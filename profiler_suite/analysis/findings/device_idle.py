@@ -30,12 +30,13 @@ CAUSES: dict[IdleCause, tuple[str, str]] = {
 
 
 def launching_share(idle: Mapping[IdleCause, float]) -> float:
-    """Of the idle time, what fewer calls or waits could shorten."""
+    """Return the share of the idle time that fewer calls or waits could shorten."""
     total = sum(idle.values())
     return sum(idle.get(cause, 0) for cause in _SHRINKS_WITH_FEWER_CALLS) / total if total else 1.0
 
 
 def device_idle(trace: TraceResult) -> list[Finding]:
+    """Detect a device that idles much of the time while the host waits for data or allocates memory."""
     whole_us = trace.device_busy_us + trace.device_idle_us
     return [
         Finding(

@@ -1,4 +1,8 @@
-"""Apply the rules, and put what they find in order."""
+"""Apply the rules, and put what they find in order.
+
+To add a finding, write a function from `Evidence` to a finding or None, and list it in `TIME_RULES`. Most rules build
+theirs with `remedies.finding`; `bottlenecks.memory_bound` is a short example.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -27,6 +31,8 @@ TIME_RULES: dict[Rule, str] = {
     bottlenecks.memory_bound: "memory bandwidth",
 }
 BOTTLENECKS = {rule.__name__: words for rule, words in TIME_RULES.items()} | {"largest_cost": "no single cause"}
+# The rules about waits around an optimizer's step. Each yields any number of findings.
+NEARBY_RULES = (waits.nearby_sync, waits.earlier_collectives)
 GUARD_IDS = ("noisy", "drift", "leak")  # these findings put a figure in doubt
 
 
@@ -55,7 +61,7 @@ def diagnose_optimizer(evidence: Evidence) -> list[Finding]:
     else:
         findings = _apply(TIME_RULES, evidence)
         findings += filter(None, [largest_cost(evidence, max(map(_step_share, findings), default=0))])
-    return findings + waits.nearby_sync(evidence) + waits.earlier_collectives(evidence)
+    return findings + [finding for rule in NEARBY_RULES for finding in rule(evidence)]
 
 
 def main_finding(findings: Iterable[Finding]) -> Finding | None:

@@ -1,25 +1,36 @@
-"""What the rules may look at. A field is empty where that evidence does not exist."""
+"""What the rules look at, and the figures that several of them derive from it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from profiler_suite.analysis.events.shapes import tensor_shapes
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
-from profiler_suite.analysis.op_kinds import OpKind, op_kind
+from profiler_suite.analysis.op_kinds import OpKind, is_foreach, op_kind
+from profiler_suite.analysis.roofline import Calls, ideal_ms, modelled, peak_gflops
 from profiler_suite.results.analysis import ParameterCost
-from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, Timing
+from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, OpInputs, Timing
 from profiler_suite.results.inspection import NearbyWait, StepSplit
 
 TRIVIAL_SHARE = 0.05
+MOSTLY = 0.5
+NEARLY_ALL = 0.9
+SMALL_CALL_MS = 0.025
+SMALL_KERNEL_MS = 0.05
+DISPATCH_MS = 0.001  # of an op's own time, whatever its tensors' size
+TINY_ELEMENTS = 1024
 
 
 @dataclass
 class Evidence:
+    """All that is known of one step. A field is empty where that evidence does not exist."""
+
     step: Breakdown = field(default_factory=Breakdown)
     timing: Timing | None = None
     period: int | None = None
     ceilings: Ceilings = field(default_factory=Ceilings)
-    observed: Ceilings = field(default_factory=Ceilings)
-    list_dtype: str | None = None
+    observed: Ceilings = field(default_factory=Ceilings)  # the best rates in the trace itself
+    list_dtype: str | None = None  # of the tensors in foreach ops, which a trace does not record
     settings_for_cause: Callable[[Cause | None], CurrentSettings] = lambda cause: CurrentSettings()
     parameters: list[ParameterCost] = field(default_factory=list)
     parameter_bytes: int = 0
@@ -33,6 +44,7 @@ class Evidence:
 
     @property
     def step_ms(self) -> float:
+        """The time of an amortized step: without the profiler, where that is known."""
         if self.timing:
             return self.timing.amortized_ms
         return self.step.profiled_ms if self.step.remainder_ms is None else self.step.ranked_ms + self.step.remainder_ms
@@ -43,11 +55,11 @@ class Evidence:
 
     @property
     def unseen_ms(self) -> float:
-        """What the timed step takes on the CPU, and the profiled ones do not."""
+        """The CPU time that the timed steps take and the profiled ones lack."""
         return 0.0 if self.on_device else max(0.0, self.step.remainder_ms or 0)
 
     def share(self, profiled_ms: float) -> float:
-        """Of the whole step. On a device that includes its idle time, which the profiler would inflate."""
+        """Return a time's share of the whole step. On a device that includes its idle time, unprofiled."""
         whole = max(self.step_ms, self.step.ranked_ms) if self.on_device else self.step.ranked_ms + self.unseen_ms
         return profiled_ms / whole if whole else 0.0
 
@@ -66,15 +78,61 @@ class Evidence:
         return self.share(next(marked, self_ms(self.ops(OpKind.DECOMPOSITION))))
 
     def line_with_most(self, amount: Callable[[Line], float]) -> Line | None:
+        """Return the statement with the largest amount, if any has some."""
         statements = (line for line in self.step.lines if not line.is_entry)
         return max((line for line in statements if amount(line) > 0), key=amount, default=None)
 
     def line_calling(self, ops: list[Op]) -> Line | None:
-        """The one that spends most in these ops; or the costliest, if they lead and no line's ops are known."""
+        """Return the line that spends most in these ops; or the costliest, if they lead and no line's ops are known."""
         if ops and not any(line.ops for line in self.step.lines) and self.step.ops[0] in ops:
             return self.line_with_most(lambda line: line.ms)
         return self.line_with_most(lambda line: sum(line.ops.get(op.name, 0) for op in ops))
 
+    def is_overhead(self, op: Op, inputs: OpInputs) -> bool:
+        """Tell whether merging these calls on the CPU could save much of their time."""
+        if self.on_device or op_kind(op.name) is OpKind.COMMUNICATION:
+            return False
+        is_small = op_kind(op.name) is OpKind.BOOKKEEPING or inputs.self_ms < SMALL_CALL_MS * inputs.calls
+        return is_small or _only_calls_others(op, inputs)
+
+    def large_calls_ms(self, op: Op) -> float:
+        """Return the op's time in calls that are too large to gain from merging."""
+        if self.on_device:
+            return sum(inputs.self_ms for inputs in op.inputs if inputs.self_ms >= SMALL_KERNEL_MS * inputs.calls)
+        return sum(inputs.self_ms for inputs in op.inputs if not self.is_overhead(op, inputs))
+
+    def work_ms(self, op: Op) -> float:
+        """Return the op's time on the CPU without the overhead of calling it."""
+        if op_kind(op.name) is OpKind.BOOKKEEPING:
+            return 0.0
+        known = {id(group.inputs): group for group in modelled(op, self.list_dtype)}
+        small = [inputs for inputs in op.inputs if self.is_overhead(op, inputs) and not _only_calls_others(op, inputs)]
+        return self.large_calls_ms(op) + sum(self._small_work_ms(inputs, known.get(id(inputs))) for inputs in small)
+
+    def _small_work_ms(self, inputs: OpInputs, group: Calls | None) -> float:
+        """Return the calls' time beyond dispatch; or at the ceilings, while the profiler's cost is in them."""
+        call_ms = 0.0
+        if group and group.is_leaf:
+            call_ms = ideal_ms(group.work, peak_gflops(self.ceilings, group.work.dtype), self.ceilings.memory_gbps) or 0
+        shapes = tensor_shapes(inputs.dims)
+        is_tiny = inputs.dims is not None and all(math.prod(shape) < TINY_ELEMENTS for shape in shapes)
+        beyond_ms = 0 if is_tiny or self.step.remainder_ms is None else inputs.self_ms - DISPATCH_MS * inputs.calls
+        return min(inputs.self_ms, max(call_ms * inputs.calls, beyond_ms))
+
+
+def _only_calls_others(op: Op, inputs: OpInputs) -> bool:
+    # On the CPU a foreach op only loops over the ops inside it.
+    return is_foreach(op.name) and inputs.self_ms < NEARLY_ALL * inputs.total_ms
+
 
 def self_ms(ops: list[Op]) -> float:
     return sum(op.self_ms for op in ops)
+
+
+def total_ms(op: Op) -> float:
+    """Return the op's time with that of the ops inside it."""
+    return sum(inputs.total_ms for inputs in op.inputs)
+
+
+def is_in_refresh(op: Op) -> bool:
+    return op.phase == "refresh" and op.phase_share > MOSTLY

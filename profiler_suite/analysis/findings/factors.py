@@ -22,49 +22,50 @@ FACTOR_STATE_RATIO = 3.5  # elementwise state stays below this many times the pa
 _REMEDY = "Split them into smaller blocks, or give them a diagonal preconditioner."
 
 
-def oversized_factor(e: Evidence) -> Finding | None:
-    if e.parameters:
-        found = _few_parameters(e, "time", lambda cost: cost.ms) if e.computes_factors else None
-        return found or _few_parameters(e, "state", lambda cost: cost.state_bytes)
-    return _few_matrices(e)
+def oversized_factor(evidence: Evidence) -> Finding | None:
+    """Detect a few large parameters whose factors take most of the time, or most of the state."""
+    if not evidence.parameters:
+        return _few_matrices(evidence)
+    by_time = _few_parameters(evidence, "time", lambda cost: cost.ms or 0) if evidence.computes_factors else None
+    return by_time or _few_parameters(evidence, "state", lambda cost: cost.state_bytes or 0)
 
 
-def _few_parameters(e: Evidence, what: str, amount: Callable[[ParameterCost], float | None]) -> Finding | None:
-    tensors = sum(cost.count for cost in e.parameters)
-    total = sum(amount(cost) or 0 for cost in e.parameters)
+def _few_parameters(evidence: Evidence, what: str, amount: Callable[[ParameterCost], float]) -> Finding | None:
+    tensors = sum(cost.count for cost in evidence.parameters)
+    total = sum(map(amount, evidence.parameters))
     allowed = min(FEW_AT_MOST, max(1, int(FEW_SHARE * tensors)))
     if tensors < MIN_TENSORS or not total:
         return None
     few: list[ParameterCost] = []
-    for cost in sorted(e.parameters, key=lambda cost: -(amount(cost) or 0) / cost.count):
+    for cost in sorted(evidence.parameters, key=lambda cost: -amount(cost) / cost.count):
         few.append(cost)
-        share = sum(amount(cost) or 0 for cost in few) / total
+        share = sum(map(amount, few)) / total
         if share >= MOST:
             break
     count = sum(cost.count for cost in few)
-    weights = sum(math.prod(cost.shape) * cost.count for cost in few) * max(4, ITEM_BYTES[e.list_dtype or "float32"])
+    item_bytes = max(4, ITEM_BYTES[evidence.list_dtype or "float32"])
+    weight_bytes = item_bytes * sum(math.prod(cost.shape) * cost.count for cost in few)
     is_large = all(max(cost.shape, default=1) >= MIN_AXIS for cost in few)
-    if not is_large or count > allowed or (what == "state" and share * total < FACTOR_STATE_RATIO * weights):
+    if not is_large or count > allowed or (what == "state" and share * total < FACTOR_STATE_RATIO * weight_bytes):
         return None
     names = ", ".join(f"{text.code(cost.name)} ({text.shape(cost.shape)})" for cost in few[:3])
     names += f" and {more} more" if (more := sum(cost.count for cost in few[3:])) else ""
-    part = e.settings_for_cause("factors").part
+    part = evidence.settings_for_cause("factors").part
     message = f"{count} of {tensors:,} tensors {'take' if count > 1 else 'takes'} {text.percent(share)} of the {what}"
-    message += f" in its {text.code(part)} part: " if part else ": "
-    time_share = share if what == "time" and not part else e.share(sum(cost.ms or 0 for cost in few))
-    remedy = Remedy("factors", _REMEDY, True, time_share)
-    line = e.line_calling(e.ops(OpKind.DECOMPOSITION))
-    found = finding(e, "oversized_factor", f"{message}{names}.", remedy, time_share, line, share=share, tensors=count)
+    message += f" in its {text.code(part)} part: {names}." if part else f": {names}."
+    time_share = share if what == "time" and not part else evidence.share(sum(cost.ms or 0 for cost in few))
+    remedy = Remedy(_REMEDY, time_share, changes_results=True, cause="factors")
+    line = evidence.line_calling(evidence.ops(OpKind.DECOMPOSITION)) if what == "time" else None
+    result = finding(evidence, "oversized_factor", message, remedy, time_share, line, share=share, tensors=count)
     if what == "state":  # what it saves is memory
-        found.saving_ms = None
-        found.location = None
-        found.evidence["step_share"] = 0
-    return found
+        result.saving_ms = None
+        result.evidence["step_share"] = 0
+    return result
 
 
-def _few_matrices(e: Evidence) -> Finding | None:
-    """A trace has no parameter names, but its decompositions have sizes."""
-    ops = e.ops(OpKind.DECOMPOSITION)
+def _few_matrices(evidence: Evidence) -> Finding | None:
+    """Detect a few large factors in a trace, which names no parameters but sizes its decompositions."""
+    ops = evidence.ops(OpKind.DECOMPOSITION)
     ms: Counter[int] = Counter()
     matrices: Counter[int] = Counter()
     for inputs in (inputs for op in ops for inputs in op.inputs if inputs.self_ms > inputs.total_ms / 2):
@@ -82,6 +83,8 @@ def _few_matrices(e: Evidence) -> Finding | None:
         f"Factors of size {largest} are {text.percent(rarity)} of those decomposed, "
         f"and take {text.percent(share)} of the time to decompose them."
     )
-    remedy = Remedy("factors", _REMEDY, True, e.share(ms[largest] + self_ms(e.ops(OpKind.PRODUCT))))
-    line = e.line_calling(ops)
-    return finding(e, "oversized_factor", message, remedy, e.share(ms[largest]), line, share=share, size=largest)
+    step_share = evidence.share(ms[largest])
+    saved_share = evidence.share(ms[largest] + self_ms(evidence.ops(OpKind.PRODUCT)))
+    remedy = Remedy(_REMEDY, saved_share, changes_results=True, cause="factors")
+    line = evidence.line_calling(ops)
+    return finding(evidence, "oversized_factor", message, remedy, step_share, line, share=share, size=largest)

@@ -19,6 +19,8 @@ DISTORTION_RATIO = 1.5
 
 
 class MemoryReading(NamedTuple):
+    """The memory in use after a step."""
+
     step: int
     live_bytes: int
     resident_bytes: int = 0
@@ -26,6 +28,7 @@ class MemoryReading(NamedTuple):
 
 
 def non_finite(detail: str) -> Finding:
+    """Report NaN or infinity. `detail` says where it appeared."""
     return Finding(
         id="non_finite",
         message=f"{detail}, so the steps did not do their real work.",
@@ -38,6 +41,7 @@ def non_finite_by(step: int) -> Finding:
 
 
 def no_op_step(steps: int) -> Finding:
+    """Report steps that changed no parameter."""
     return Finding(
         id="no_op_step",
         message=f"{text.plural(steps, 'step')} changed no parameter, so there is no real work to time.",
@@ -56,7 +60,9 @@ def _keeps_growing(sizes: Sequence[int], min_bytes: int) -> bool:
 
 
 def leak(readings: Sequence[MemoryReading]) -> Finding | None:
-    live, resident = [one.live_bytes for one in readings], [one.resident_bytes for one in readings]
+    """Detect live tensors, or else the process's memory, that keep growing."""
+    live = [reading.live_bytes for reading in readings]
+    resident = [reading.resident_bytes for reading in readings]
     if len(readings) >= LEAK_MIN_READINGS and _keeps_growing(live, LEAK_MIN_BYTES):
         what = "Live tensors grow"
         growth = live[-1] - live[0]
@@ -81,13 +87,14 @@ def is_noisy(timing: Timing) -> bool:
 
 
 def how_to_quieten(measure: Measure, threads: int, rounds_taken: int) -> str:
-    """Only what would change something: more rounds are of no use to a run that ran out of seconds."""
+    """Advise on noise, with only what would help: more rounds are of no use to a run that ran out of seconds."""
     key = "rounds" if rounds_taken >= measure.rounds else "seconds"
     one_thread = "set `measure.threads: 1`, " if threads > 1 else ""
     return f"Stop other work on the machine, {one_thread}or raise `measure.{key}` above {getattr(measure, key):g}."
 
 
 def noisy(timing: Timing, remedy: str) -> Finding | None:
+    """Detect a step time whose interval is too wide to act on."""
     if not is_noisy(timing):
         return None
     low, high = timing.amortized_ci_ms
@@ -100,16 +107,14 @@ def noisy(timing: Timing, remedy: str) -> Finding | None:
 
 
 def profiler_distortion(ratio: float | None, is_removed: bool) -> Finding | None:
+    """Detect a step whose time under the profiler is far from its usual one. `ratio` is the first over the second."""
     if ratio is None or 1 / DISTORTION_RATIO <= ratio <= DISTORTION_RATIO or (is_removed and ratio < 1):
         return None
-    remedy = "The timeline and the traces hold this cost; the step time was taken without it."
-    if is_removed:
+    if ratio < 1:
+        remedy = "The profiled steps did less work, or the machine's speed changed; measure again."
+    elif is_removed:
         remedy = "Only the timeline and the traces hold this cost. It has been removed from the ops and phases."
-    return Finding(
-        id="profiler_distortion",
-        message=f"Under the profiler a step took {text.times(ratio)} its usual time.",
-        remedy=remedy
-        if ratio > 1
-        else "The profiled steps did less work, or the machine's speed changed; measure again.",
-        evidence={"ratio": ratio},
-    )
+    else:
+        remedy = "The timeline and the traces hold this cost; the step time was taken without it."
+    message = f"Under the profiler a step took {text.times(ratio)} its usual time."
+    return Finding(id="profiler_distortion", message=message, remedy=remedy, evidence={"ratio": ratio})

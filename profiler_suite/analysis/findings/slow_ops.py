@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from profiler_suite import text
 from profiler_suite.analysis.events.shapes import describe_inputs
-from profiler_suite.analysis.findings.evidence import Evidence
+from profiler_suite.analysis.findings.evidence import Evidence, total_ms
 from profiler_suite.analysis.findings.remedies import Remedy, finding
 from profiler_suite.analysis.op_kinds import OpKind, op_kind
 from profiler_suite.analysis.roofline import COMPUTE_FLOPS_PER_BYTE, ideal_ms, modelled, peak_gflops
@@ -18,12 +18,16 @@ SLOW_PASS = 80  # page faults on new memory alone can cost a healthy pass 50 tim
 SLOW_BACKWARD = 20
 MIN_CALL_MS = 0.2  # a shorter call is slow because of dispatch
 MIN_SHARE = 0.10
-MIN_SEEN, MIN_SEEN_AT_EVERY_STEP = 6, 3
+MIN_SEEN = 6
+MIN_SEEN_AT_EVERY_STEP = 3
+_FORWARD = "its forward op"
 _BACKWARD = re.compile(r"(?:aten::)?_?(\w+?)_?(?:dense_)?backward\d*", re.I)
 
 
 @dataclass(frozen=True)
-class _Slow:
+class _SlowOp:
+    """An op with its time, and the time that `equivalent` work takes."""
+
     op: Op
     ms: float
     ideal_ms: float
@@ -34,88 +38,88 @@ class _Slow:
 
 
 def reference_gflops(ceilings: Ceilings, dtype: str, on_device: bool) -> float | None:
-    """A narrow dtype should be no slower than float32, whatever its own kernels manage."""
-    own = peak_gflops(ceilings, dtype)
-    if dtype == "float64" and (own or on_device):
-        return own
-    return max(own or 0, ceilings.matmul_gflops.get("float32", 0)) or None
+    """Return the rate to expect. A narrow dtype should be no slower than float32, whatever its own kernels manage."""
+    peak = peak_gflops(ceilings, dtype)
+    if dtype == "float64" and (peak or on_device):
+        return peak
+    return max(peak or 0, ceilings.matmul_gflops.get("float32", 0)) or None
 
 
-def slow_op(e: Evidence) -> Finding | None:
-    candidates = [*filter(None, (_below_reference(e, op) for op in e.step.ops)), *_slow_backward(e)]
-    slow = sorted(candidates, key=lambda candidate: candidate.ideal_ms - candidate.ms)
+def slow_op(evidence: Evidence) -> Finding | None:
+    """Detect ops that run far slower than the machine can do such work, or than their own forward op."""
+    slow = [*filter(None, (_below_reference(evidence, op) for op in evidence.step.ops)), *_slow_backward(evidence)]
+    slow.sort(key=lambda candidate: candidate.ideal_ms - candidate.ms)
     if not slow:
         return None
     # Ops that share a cause are one finding. A backward node may contain another candidate, so it stands alone.
     worst = slow[0]
     alike = [worst] if worst.equivalent == _FORWARD else [other for other in slow if other.remedy == worst.remedy]
-    ms, ideal = sum(other.ms for other in alike), sum(other.ideal_ms for other in alike)
-    if e.share(ms - ideal) < MIN_SHARE:
+    ms = sum(other.ms for other in alike)
+    ideal = sum(other.ideal_ms for other in alike)
+    if evidence.share(ms - ideal) < MIN_SHARE:
         return None
     names = " and ".join(text.code(other.op.name) + other.detail for other in alike[:2])
     message = (
         f"{names} {'run' if len(alike) > 1 else 'runs'} {text.times(ms / ideal)} slower than "
-        f"{worst.equivalent}: {text.percent(e.share(ms))} of {e.whole}."
+        f"{worst.equivalent}: {text.percent(evidence.share(ms))} of {evidence.whole}."
     )
-    remedy = Remedy(None, worst.remedy, worst.changes_results, e.share(ms - ideal))
-    line = e.line_calling([other.op for other in alike])
-    return finding(e, "slow_op", message, remedy, e.share(ms), line, slowdown=ms / ideal, ms=ms)
+    remedy = Remedy(worst.remedy, evidence.share(ms - ideal), changes_results=worst.changes_results)
+    line = evidence.line_calling([other.op for other in alike])
+    return finding(evidence, "slow_op", message, remedy, evidence.share(ms), line, slowdown=ms / ideal, ms=ms)
 
 
-def _was_seen_enough(seen: int, e: Evidence) -> bool:
-    """A first call sets things up, and a few in a row can fall into one bad moment."""
-    return seen >= MIN_SEEN or seen >= e.step.steps_seen >= MIN_SEEN_AT_EVERY_STEP
+def _was_seen_enough(calls_seen: int, evidence: Evidence) -> bool:
+    """Tell whether there are enough calls: a first one sets things up, and a few can fall into one bad moment."""
+    return calls_seen >= MIN_SEEN or calls_seen >= evidence.step.steps_seen >= MIN_SEEN_AT_EVERY_STEP
 
 
-def _below_reference(e: Evidence, op: Op) -> _Slow | None:
+def _below_reference(evidence: Evidence, op: Op) -> _SlowOp | None:
+    """Return the op's calls that are far below the ceilings, or below the best rates in the trace."""
     kind = op_kind(op.name)
     # Decompositions are always far below a product's rate, and a device's copy may cross the bus.
-    if kind is OpKind.DECOMPOSITION or (kind is OpKind.COPY and e.on_device):
+    if kind is OpKind.DECOMPOSITION or (kind is OpKind.COPY and evidence.on_device):
         return None
-    known = e.ceilings if e.ceilings.matmul_gflops or e.ceilings.memory_gbps else e.observed
+    known = evidence.ceilings if evidence.ceilings.matmul_gflops or evidence.ceilings.memory_gbps else evidence.observed
     slow = []
-    for group in modelled(op, e.list_dtype):
+    for group in modelled(op, evidence.list_dtype):
         work = group.work
-        ideal = ideal_ms(work, reference_gflops(known, work.dtype, e.on_device), known.memory_gbps)
+        ideal = ideal_ms(work, reference_gflops(known, work.dtype, evidence.on_device), known.memory_gbps)
         is_dense = kind is OpKind.PRODUCT and work.flops > COMPUTE_FLOPS_PER_BYTE * work.bytes
         limit = SLOW_PRODUCT if is_dense else SLOW_PASS
-        is_evidence = group.is_leaf and _was_seen_enough(group.inputs.seen, e)
+        is_evidence = group.is_leaf and _was_seen_enough(group.inputs.seen, evidence)
         if ideal and is_evidence and group.inputs.fastest_ms > max(MIN_CALL_MS, limit * ideal):
             slow.append((group, ideal * group.inputs.calls))
     if not slow:
         return None
     first = slow[0][0]
     dtype = first.work.dtype
-    equivalent = "this machine can do such work" if known is e.ceilings else "like work elsewhere in the trace"
+    equivalent = "this machine can do such work" if known is evidence.ceilings else "like work elsewhere in the trace"
     remedy = "Check its inputs: strided layouts and denormal numbers take slow paths."
-    wrong_dtype = dtype not in ("float32", "float64") and not e.on_device
+    wrong_dtype = dtype not in ("float32", "float64") and not evidence.on_device
     if wrong_dtype:
         remedy = f"Do this work in float32: this CPU has no fast path for {dtype}."
-        if "dtype" in e.settings_for_cause("products").values:
+        if "dtype" in evidence.settings_for_cause("products").values:
             remedy += " Set `dtype: float32` in Muon's options."
-        equivalent = "float32 would" if known is e.ceilings else equivalent
+        equivalent = "float32 would" if known is evidence.ceilings else equivalent
     ms = sum(group.inputs.total_ms for group, _ in slow)
     ideal = sum(ideal for _, ideal in slow)
-    return _Slow(op, ms, ideal, f" ({dtype}, {describe_inputs(first.inputs.dims)})", equivalent, remedy, wrong_dtype)
+    return _SlowOp(op, ms, ideal, f" ({dtype}, {describe_inputs(first.inputs.dims)})", equivalent, remedy, wrong_dtype)
 
 
-_FORWARD = "its forward op"
-
-
-def _slow_backward(e: Evidence) -> Iterator[_Slow]:
-    """With no model for an op, its forward pass is the equivalent work."""
+def _slow_backward(evidence: Evidence) -> Iterator[_SlowOp]:
+    """Yield the backward ops that take far longer than their forward ops. That needs no model of their work."""
 
     def key(name: str) -> str:
         return name.removeprefix("aten::").replace("_", "").lower()
 
     def call_ms(op: Op) -> float:
-        return sum(inputs.total_ms for inputs in op.inputs) / op.calls if op.calls else 0.0
+        return total_ms(op) / op.calls if op.calls else 0.0
 
-    forward = {key(op.name): op for op in sorted(e.step.ops, key=call_ms)}
-    for op in (op for op in e.step.ops if _was_seen_enough(sum(inputs.seen for inputs in op.inputs), e)):
+    by_key = {key(op.name): op for op in sorted(evidence.step.ops, key=call_ms)}
+    for op in (op for op in evidence.step.ops if _was_seen_enough(sum(inputs.seen for inputs in op.inputs), evidence)):
         match = _BACKWARD.fullmatch(op.name)
-        twin = forward.get(key(match[1])) if match else None
+        forward = by_key.get(key(match[1])) if match else None
         least_ms = sum(inputs.fastest_ms * inputs.calls for inputs in op.inputs) / op.calls if op.calls else 0
-        if twin and call_ms(twin) and least_ms > max(MIN_CALL_MS, SLOW_BACKWARD * call_ms(twin)):
-            remedy = f"Write {text.code(twin.name)} with ops whose gradient is cheap, or give it a custom backward."
-            yield _Slow(op, call_ms(op) * op.calls, call_ms(twin) * op.calls, "", _FORWARD, remedy)
+        if forward and call_ms(forward) and least_ms > max(MIN_CALL_MS, SLOW_BACKWARD * call_ms(forward)):
+            remedy = f"Write {text.code(forward.name)} with ops whose gradient is cheap, or give it a custom backward."
+            yield _SlowOp(op, call_ms(op) * op.calls, call_ms(forward) * op.calls, "", _FORWARD, remedy)

@@ -16,8 +16,7 @@ from profiler_suite.analysis.events.retiming import TYPICAL_COST, EventCost, OpR
 from profiler_suite.analysis.events.unprofiled import Observations, remainder_warning
 from profiler_suite.analysis.findings import guards
 from profiler_suite.analysis.findings.diagnose import assemble_findings
-from profiler_suite.analysis.findings.drift import STRETCHES, TimedStep, drift
-from profiler_suite.analysis.findings.long_runs import late_slowdown, recompiles
+from profiler_suite.analysis.findings.long_runs import SEGMENTS, TimedStep, drift, late_slowdown, recompiles
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.analysis.timing.periodic_steps import rare_period
 from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace
@@ -222,7 +221,7 @@ def _with_whole_run(seen: Recorder, result: TraceResult, times: TrainingTimes) -
     again = recompiles(seen.totals.recompiles) if seen.totals.recompiles.steps >= MIN_RECOMPILING_STEPS else None
     found = (
         again,
-        (drift(steps) if len(steps) >= 3 * STRETCHES else None) or late_slowdown(stretches),
+        (drift(steps) if len(steps) >= 3 * SEGMENTS else None) or late_slowdown(stretches),
         guards.leak(seen.state_samples[1:]),
         guards.profiler_distortion(times.profiler_overhead, all(step.adds_up for step in result.optimizer_steps)),
     )

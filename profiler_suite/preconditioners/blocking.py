@@ -8,7 +8,6 @@ from profiler_suite.preconditioners.options import Options
 
 Shape = tuple[int, ...]
 
-# Names the profiler scope around each stack of equal blocks, as in "blocks 512x512".
 STACK_SCOPE_PREFIX = "blocks "
 SHARED_REFRESH = "profsuite::refresh_in_threads"  # an op whose own time is the wait for other threads
 PHASES = ("statistics", "refresh", "precondition", "graft", "update")
@@ -31,17 +30,18 @@ def merge_axes(shape: Shape, max_dim: int, keep_matrices: bool = False) -> Shape
 
 
 def block_slices(merged: Shape, max_dim: int) -> list[tuple[slice, ...]]:
+    """List each block's slices of the merged parameter."""
     cuts = [[slice(start, min(start + max_dim, length)) for start in range(0, length, max_dim)] for length in merged]
     return list(itertools.product(*cuts))
 
 
 def even_cuts(length: int, parts: int) -> list[tuple[int, int]]:
-    """Where each part starts and stops."""
+    """Cut a length into near-equal parts, and return the start and stop of each."""
     return list(itertools.pairwise(length * part // parts for part in range(parts + 1)))
 
 
 def count_blocks(shape: Shape, max_dim: int, keep_matrices: bool = False) -> Counter[Shape]:
-    """How many blocks of each shape a parameter has, without listing them."""
+    """Count a parameter's blocks of each shape, without listing them."""
     pieces = [
         [(piece, n) for piece, n in ((max_dim, length // max_dim), (length % max_dim, 1)) if piece and n]
         for length in merge_axes(shape, max_dim, keep_matrices)
@@ -52,11 +52,12 @@ def count_blocks(shape: Shape, max_dim: int, keep_matrices: bool = False) -> Cou
 
 
 def largest_tensor(block: Shape, has_factors: bool) -> int:
-    """The elements of the block, or of its largest factor."""
+    """Count the elements of the block or of its largest factor, whichever has more."""
     return max(math.prod(block), max(block) ** 2 if has_factors else 0)
 
 
 def block_state_bytes(preconditioner: str, options: Options, block: Shape, itemsize: int) -> int:
+    """Return the bytes of state that a built-in keeps for one block."""
     elements = math.prod(block)
     squares = sum(length * length for length in block)
     like_parameter = (options.betas[0] > 0) + (preconditioner == "adagrad")
@@ -70,4 +71,5 @@ def block_state_bytes(preconditioner: str, options: Options, block: Shape, items
 
 
 def stack_scope(block: Shape) -> str:
+    """Name the profiler scope around a stack of such blocks, as in "blocks 512x512"."""
     return STACK_SCOPE_PREFIX + "x".join(map(str, block))

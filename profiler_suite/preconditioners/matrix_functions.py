@@ -15,6 +15,7 @@ retries = Counter[str]()  # of decompositions that failed in this process; they 
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Return eigenvalues and eigenvectors. A single matrix that fails is retried in float64."""
     try:
         values, vectors = torch.linalg.eigh(matrices)
     except RuntimeError as error:
@@ -27,19 +28,20 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def inverse_root_of_eigenvalues(values: Tensor, root: int, epsilon: float) -> Tensor:
-    """The whole spectrum moves up when its minimum is below epsilon; nothing is clamped."""
+    """Raise eigenvalues to -1 / root. A spectrum that reaches below epsilon is shifted up whole, not clamped."""
     lowest = values.amin(dim=-1, keepdim=True)
     return torch.where(lowest < epsilon, (values - lowest) + epsilon, values).pow_(-1 / root)
 
 
 def inverse_root_by_eigh(matrices: Tensor, root: int, epsilon: float) -> Tensor:
-    """Overwrites `matrices`: touching new memory costs small blocks as much as their products."""
+    """Overwrite `matrices` with their inverse roots: new memory costs small blocks as much as their products."""
     values, vectors = eigh(matrices)
     half = vectors.mul_(inverse_root_of_eigenvalues(values, 2 * root, epsilon).unsqueeze(1))
     return torch.bmm(half, half.mT, out=matrices)
 
 
 def inverse_root_by_newton(matrices: Tensor, root: int) -> Tensor:
+    """Return the inverse roots, by the coupled Newton iteration."""
     identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
     scale = (root + 1) / (2 * torch.linalg.matrix_norm(matrices, keepdim=True))
     result: Tensor = scale.pow(1 / root) * identity
@@ -66,9 +68,9 @@ def inverse_root_by_newton(matrices: Tensor, root: int) -> Tensor:
 
 
 def refine_basis_by_qr(matrices: Tensor, bases: Tensor, buffers: Sequence[Tensor]) -> Tensor:
-    """One QR iteration, in three buffers. A diagonal matrix factors with U = I, so it is only sorted."""
-    (count, length) = bases.shape[:2]
-    (first, second, third) = buffers
+    """Improve the bases by one QR iteration, in three buffers. Those of a diagonal matrix are only sorted."""
+    count, length = bases.shape[:2]
+    first, second, third = buffers
     # LAPACK stores by columns, so everything here is computed transposed.
     rotated = torch.bmm(torch.bmm(matrices, bases, out=first).mT, bases, out=second)
     rotation, triangle = torch.linalg.qr(rotated.mT, out=(first.mT, third.mT))

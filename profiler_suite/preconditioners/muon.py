@@ -11,6 +11,8 @@ from profiler_suite.errors import ConfigError
 
 
 class Muon(torch.optim.Muon):
+    """Takes the steps of `torch.optim.Muon`, with products in float32 or bfloat16."""
+
     def __init__(self, params: Any, dtype: str | torch.dtype, **options: Any) -> None:
         name = str(dtype).lower().removeprefix("torch.")
         if name not in ("float32", "fp32", "bfloat16", "bf16"):
@@ -36,9 +38,9 @@ class Muon(torch.optim.Muon):
 
 
 def _orthogonalized(matrix: Tensor, group: dict[str, Any]) -> Tensor:
-    """By the Newton-Schulz iteration, on whichever side gives the smaller square."""
+    """Orthogonalize by the Newton-Schulz iteration, on whichever side gives the smaller square."""
     is_tall = matrix.shape[0] > matrix.shape[1]
-    (linear, cubic, quintic) = group["ns_coefficients"]
+    linear, cubic, quintic = group["ns_coefficients"]
     wide: Tensor = (matrix.mT if is_tall else matrix).to(group["dtype"])
     wide = wide / wide.norm().clamp(min=group["eps"])
     for _ in range(group["ns_steps"]):

@@ -10,23 +10,24 @@ from torch import Tensor
 
 from profiler_suite.declared import choose, plain_numbers
 from profiler_suite.errors import ConfigError
-from profiler_suite.preconditioners.adagrad import AdaGrad
-from profiler_suite.preconditioners.eigendecomposed import EigendecomposedShampoo
-from profiler_suite.preconditioners.eigenvalue_corrected import EigenvalueCorrectedShampoo
+from profiler_suite.preconditioners.base import AdaGrad, Preconditioner
 from profiler_suite.preconditioners.options import OPTION_NAMES, PRECONDITIONERS, Options, resolve_options
-from profiler_suite.preconditioners.root_inverse import RootInverseShampoo
 from profiler_suite.preconditioners.scratch import Scratch
-from profiler_suite.preconditioners.stacks import Blocked, Stack, build_stacks, cut_parameters
-from profiler_suite.preconditioners.state import addresses, check_origin, take_over
+from profiler_suite.preconditioners.shampoo_variants import (
+    EigendecomposedShampoo,
+    EigenvalueCorrectedShampoo,
+    RootInverseShampoo,
+)
+from profiler_suite.preconditioners.stacks import BlockedParameter, Stack, build_stacks, cut_parameters
+from profiler_suite.preconditioners.state import addresses, check_origin, move_into_stacks
 from profiler_suite.preconditioners.step import step_stack
 from profiler_suite.preconditioners.symmetric import fill_upper
-from profiler_suite.preconditioners.variant import Variant
 
-# Experts that are first routed to within so many steps keep their group's beat, and so stay batched. It barely changes
-# their bias correction.
-FORGIVEN_FIRST_STEPS = 10
-VARIANTS: dict[str, Variant] = {
-    "sgd": Variant(),
+# Experts that are first routed to within so many steps keep their group's step count, and so stay batched. It barely
+# changes their bias correction.
+GRACE_STEPS = 10
+_BY_NAME: dict[str, Preconditioner] = {
+    "sgd": Preconditioner(),
     "adagrad": AdaGrad(),
     "root_inverse_shampoo": RootInverseShampoo(),
     "eigendecomposed_shampoo": EigendecomposedShampoo(),
@@ -35,20 +36,23 @@ VARIANTS: dict[str, Variant] = {
 
 
 def build_optimizer(preconditioner: str, params: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
-    """One of the five built-in optimizers, for parameters or parameter groups."""
+    """Build one of the five built-in optimizers, for parameters or parameter groups."""
     return BlockedOptimizer(choose("preconditioner", preconditioner, PRECONDITIONERS), params, options)
 
 
 @dataclass
 class _Layout:
-    parameters: list[Blocked]
+    """One group's parameters, cut into blocks and stacked."""
+
+    parameters: list[BlockedParameter]
     stacks: list[Stack]
-    waiting: list[Blocked]  # for their first gradient
+    waiting: list[BlockedParameter]  # for their first gradient
 
 
 class BlockedOptimizer(torch.optim.Optimizer):
-    """State lives in stacks. `self.state` holds each block's view of them, so saved state ignores `batch_blocks`.
+    """Cuts parameters into blocks, and steps the blocks of equal shape together as a stack.
 
+    State lives in the stacks. `self.state` holds each block's view of them, so saved state ignores `batch_blocks`.
     Each group counts its steps. Where a parameter began later, the group's `steps_missed` says by how many.
     """
 
@@ -82,7 +86,7 @@ class BlockedOptimizer(torch.optim.Optimizer):
             raise
 
     def group_options(self, index: int) -> Options:
-        """Schedulers write to the groups, so they are read at every step and checked when they change."""
+        """Return a group's options. Schedulers write to it, so it is read at every step and checked when it changes."""
         group = self.param_groups[index]
         values = [plain_numbers(group.get(name)) for name in OPTION_NAMES]
         if index not in self._resolved or self._resolved[index][0] != values:
@@ -144,7 +148,7 @@ class BlockedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict if isinstance(state_dict, dict) else {})
 
     def _lay_out(self) -> None:
-        """Again, if the state is no longer what the stacks hold or a parameter was unfrozen."""
+        """Build each group's stacks if it has none, if its state was replaced, or if a parameter was unfrozen."""
         was_unfrozen = any(map(self._lacks_a_parameter, self._layouts))
         if was_unfrozen or self._addresses != addresses(self.state):
             self._forget_layout()
@@ -166,9 +170,9 @@ class BlockedOptimizer(torch.optim.Optimizer):
         group = self.param_groups[index]
         options = self.group_options(index)
         parameters = cut_parameters(self._trainable(group), options, self.merges_axes)
-        stacks = build_stacks(parameters, VARIANTS[self.preconditioner], options)
+        stacks = build_stacks(parameters, _BY_NAME[self.preconditioner], options)
         missed = dict(zip(group["params"], group.get("steps_missed", ()), strict=False))
-        fresh = take_over(self.state, stacks, self.preconditioner)
+        fresh = move_into_stacks(self.state, stacks, self.preconditioner)
         step = group["step"]
         for blocked in parameters:
             blocked.steps_missed = step if blocked in fresh else min(missed.get(blocked.param, 0), step)
@@ -193,7 +197,7 @@ class BlockedOptimizer(torch.optim.Optimizer):
             for stack in layout.stacks:
                 if stack.device not in self._scratch:
                     self._scratch[stack.device] = Scratch(stack.device)
-                step_stack(stack, VARIANTS[self.preconditioner], options, group["step"], self._scratch[stack.device])
+                step_stack(stack, _BY_NAME[self.preconditioner], options, group["step"], self._scratch[stack.device])
             for blocked in layout.parameters:
                 blocked.end_step()
         return loss
@@ -206,14 +210,15 @@ def _count_step(group: dict[str, Any], layout: _Layout) -> None:
     for blocked in layout.waiting:
         if not blocked.grads:
             blocked.steps_missed = group["step"]
-        elif blocked.steps_missed <= FORGIVEN_FIRST_STEPS:
+        elif blocked.steps_missed <= GRACE_STEPS:
             blocked.steps_missed = 0
     layout.waiting = [blocked for blocked in layout.waiting if not blocked.grads]
     _note_steps_missed(group, layout.parameters)
 
 
-def _note_steps_missed(group: dict[str, Any], parameters: list[Blocked]) -> None:
-    """Only where needed: torch's distributed checkpoints refuse a saved group that lacks a key."""
+def _note_steps_missed(group: dict[str, Any], parameters: list[BlockedParameter]) -> None:
+    """Store in the group how many steps each parameter missed, if any did."""
+    # torch's distributed checkpoints refuse a saved group that lacks a key, so it is not always there.
     if missed := {id(blocked.param): blocked.steps_missed for blocked in parameters if blocked.steps_missed}:
         group["steps_missed"] = [missed.get(id(param), 0) for param in group["params"]]
     else:

@@ -28,12 +28,16 @@ StartStep = Annotated[int, Meta(ge=-1, le=LARGEST_INT, description="a whole numb
 
 
 class Grafting(Struct, frozen=True, forbid_unknown_fields=True):
+    """The simpler optimizer from which each block's step takes its length."""
+
     type: Literal["none", "sgd", "adagrad", "adam"]
     beta2: BelowOne = 0.999
     epsilon: Positive = 1e-10
 
 
 class Options(Struct, frozen=True, forbid_unknown_fields=True):
+    """A built-in's options, which docs/config.md explains."""
+
     lr: NotNegative = 0.01
     betas: Betas = (0.9, 1.0)
     epsilon: Positive = 1e-12
@@ -59,6 +63,7 @@ OPTION_NAMES = Options.__struct_fields__
 
 
 def resolve_options(preconditioner: str, given: Mapping[str, Any]) -> Options:
+    """Check the options given for a built-in, and fill in the others."""
     methods = METHODS[preconditioner]
     values = known_keys("", given, OPTION_NAMES)
     if preconditioner == "adagrad":
@@ -79,7 +84,7 @@ def resolve_options(preconditioner: str, given: Mapping[str, Any]) -> Options:
 
 
 def _graft(value: Any) -> Mapping[str, Any] | None:
-    """A graft may be written as its type alone, and the type `none` is no graft."""
+    """Return a graft's settings, which may be written as its type alone. The type `none` is no graft."""
     settings = value if isinstance(value, Mapping) else {"type": value}
     if settings.get("type", "") is None:
         return None

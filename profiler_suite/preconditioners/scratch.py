@@ -25,6 +25,7 @@ class Scratch:
         return sum(buffer.nbytes for buffer in self._buffers.values())
 
     def get(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
+        """Return the named buffer in this shape. It holds whatever its last user left."""
         view = self._views.get((name, dtype, shape))
         if view is None:
             with _GROWING:
@@ -43,10 +44,11 @@ class Scratch:
         return self.get(name, tensor.shape, tensor.dtype)
 
     def cast(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the tensor in `dtype`: itself, or a copy in the named buffer."""
         return tensor if tensor.dtype == dtype else self.get(name, tensor.shape, dtype).copy_(tensor)
 
     def rows(self, stacked: Tensor) -> tuple[Tensor, ...]:
-        """The blocks of a long-lived stacked tensor. Making the views costs more than updating a small block."""
+        """Return a long-lived stacked tensor's blocks, cached: making the views costs more than a small update."""
         key = (stacked.data_ptr(), stacked.dtype, stacked.shape)
         if key not in self._rows:
             self._rows[key] = stacked.unbind()

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from profiler_suite.errors import PreconditionerValueError
+from profiler_suite.preconditioners.base import BlockBatch, Preconditioner
 from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.preconditioners.matrix_functions import retries
 from profiler_suite.preconditioners.scratch import Scratch
 from profiler_suite.preconditioners.symmetric import accumulate_lower, fill_upper, gains_from_panels
 from profiler_suite.preconditioners.threads import in_threads, one_torch_thread_if, threads_for
-from profiler_suite.preconditioners.variant import Batch, Variant
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,8 @@ def identities(count: int, length: int, dtype: torch.dtype, device: torch.device
     return torch.eye(length, dtype=factor_dtype(dtype), device=device).repeat(count, 1, 1)
 
 
-def per_axis(batch: Batch, name: str) -> list[Tensor]:
+def per_axis(batch: BlockBatch, name: str) -> list[Tensor]:
+    """Return the state tensors `name_0`, `name_1` and so on."""
     return [tensor for key, tensor in batch.state.items() if key.startswith(f"{name}_")]
 
 
@@ -37,8 +38,8 @@ def multiply_axes(blocks: Tensor, matrices: Sequence[Tensor], scratch: Scratch, 
 
     Each product consumes the first axis and appends it as the last, so after one round nothing needs permuting.
     """
-    count = blocks.shape[0]
     shape = blocks.shape
+    count = shape[0]
     dtype = matrices[0].dtype
     rest = math.prod(shape[1:])
     current = scratch.cast("widened", blocks, dtype)
@@ -53,12 +54,14 @@ def multiply_axes(blocks: Tensor, matrices: Sequence[Tensor], scratch: Scratch, 
     return scratch.get(out_name, shape, dtype)
 
 
-class Shampoo(Variant, ABC):
+class Shampoo(Preconditioner, ABC):
+    """Accumulates a factor for each axis of a block, and decomposes it at each refresh."""
+
     has_refresh = True
 
     @abstractmethod
-    def decompose(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> dict[str, Tensor]:
-        """New values of this axis's state tensors, from the regularised factors of the given blocks."""
+    def decompose(self, batch: BlockBatch, axis: int, matrices: Tensor, blocks: slice) -> dict[str, Tensor]:
+        """Return new values of this axis's state tensors, from the regularised factors of the given blocks."""
 
     def initial_state(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
         return {
@@ -66,7 +69,7 @@ class Shampoo(Variant, ABC):
             for axis, length in enumerate(shape[1:])
         }
 
-    def accumulate(self, batch: Batch, grad: Tensor) -> None:
+    def accumulate(self, batch: BlockBatch, grad: Tensor) -> None:
         beta2 = batch.options.betas[1]
         weight = 1 if beta2 == 1 else 1 - beta2
         for axis, factor in enumerate(per_axis(batch, "factor")):
@@ -79,24 +82,25 @@ class Shampoo(Variant, ABC):
                 product = torch.bmm(rows, columns, out=batch.scratch.get("product", factor.shape, rows.dtype))
                 factor.mul_(beta2).add_(batch.scratch.cast("widened", product, factor.dtype), alpha=weight)
 
-    def refresh(self, batch: Batch) -> set[int]:
+    def refresh(self, batch: BlockBatch) -> set[int]:
         failed = set[int]()
         factors = per_axis(batch, "factor")
         threads = threads_for(max(factors, key=Tensor.numel))
         with one_torch_thread_if(threads > 1):
             for axis, factor in enumerate(factors):
                 matrices = batch.scratch.like("regularised", factor)
-                failed.update(*in_threads(partial(self._refresh_share, batch, axis, matrices), matrices, threads))
+                failed.update(*in_threads(partial(self._refresh_slice, batch, axis, matrices), matrices, threads))
         return failed
 
-    def _refresh_share(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> set[int]:
+    def _refresh_slice(self, batch: BlockBatch, axis: int, matrices: Tensor, blocks: slice) -> set[int]:
         fill_upper(factor := batch.state[f"factor_{axis}"][blocks])
-        own = torch.div(factor, batch.bias_correction, out=matrices[blocks])
-        _require_finite(own, "a factor", batch.step)
-        own.diagonal(dim1=1, dim2=2).add_(batch.options.epsilon)
+        regularised = torch.div(factor, batch.bias_correction, out=matrices[blocks])
+        _require_finite(regularised, "a factor", batch.step)
+        regularised.diagonal(dim1=1, dim2=2).add_(batch.options.epsilon)
         return self._refresh_blocks(batch, axis, matrices, blocks)
 
-    def _refresh_blocks(self, batch: Batch, axis: int, matrices: Tensor, blocks: slice) -> set[int]:
+    def _refresh_blocks(self, batch: BlockBatch, axis: int, matrices: Tensor, blocks: slice) -> set[int]:
+        """Decompose and store these blocks, singly if the batch fails. Return those that still fail."""
         try:
             results = self.decompose(batch, axis, matrices[blocks], blocks)
         except torch.OutOfMemoryError:
@@ -116,7 +120,7 @@ class Shampoo(Variant, ABC):
 
 
 def _unfold(blocks: Tensor, axis: int, scratch: Scratch) -> tuple[Tensor, Tensor]:
-    """Each block as a matrix with one row for each index along `axis`, and its transpose."""
+    """Return each block as a matrix with one row for each index along `axis`, and its transpose."""
     count = blocks.shape[0]
     length = blocks.shape[axis]
     is_matrix = blocks.dim() == 3

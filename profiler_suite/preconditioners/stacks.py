@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from profiler_suite.preconditioners.base import Preconditioner
 from profiler_suite.preconditioners.blocking import Shape, block_slices, largest_tensor, merge_axes, stack_scope
 from profiler_suite.preconditioners.options import Options
-from profiler_suite.preconditioners.variant import Variant
 
 # Bounds one stacked tensor, and so every temporary, whatever the model's size.
 # A GPU needs larger batches to fill it; a CPU gains from staying near its cache.
@@ -18,7 +18,7 @@ MAX_STACK_ELEMENTS = {"cpu": 2**21}
 MAX_STACK_ELEMENTS_ON_DEVICE = 2**25
 
 
-class Blocked:
+class BlockedParameter:
     """One parameter, with its weights and its gradient cut into blocks."""
 
     def __init__(self, param: Tensor, merged: Shape, max_dim: int) -> None:
@@ -33,6 +33,7 @@ class Blocked:
         self.grads: list[Tensor] = []
 
     def begin_step(self) -> None:
+        """Cut the gradient into blocks, and the weights too if they have moved."""
         grad = self.param.grad
         if grad is None:
             self.grads = []
@@ -52,6 +53,7 @@ class Blocked:
                 self._address = self.param.data_ptr()
 
     def end_step(self) -> None:
+        """Let go of the gradient, and write back weights that were stepped as a contiguous copy."""
         self.grads = []
         if self._copy is not None:
             self.param.copy_(self._copy)
@@ -65,49 +67,51 @@ class Blocked:
 
 @dataclass
 class Stack:
+    """Blocks of one shape, dtype and device, with their state stacked along a first axis."""
+
     shape: Shape
     device: torch.device
     scope: str
-    members: list[tuple[Blocked, int]]
+    members: list[tuple[BlockedParameter, int]]  # each block's parameter, and its number there
     state: dict[str, Tensor]
     failures: list[int]  # each block's run of failed refreshes
 
     def active_runs(self) -> Iterator[tuple[range, int]]:
-        """Of blocks that have a gradient and missed as many steps. A run's state is a view, so is updated in place."""
+        """Yield each run of neighbouring blocks that have a gradient and missed as many steps, with that number."""
         start = 0
-        for missed, run in itertools.groupby([one.steps_missed if one.grads else None for one, _ in self.members]):
+        steps_missed = [blocked.steps_missed if blocked.grads else None for blocked, _ in self.members]
+        for missed, run in itertools.groupby(steps_missed):
             stop = start + len(list(run))
             if missed is not None:
                 yield range(start, stop), missed
             start = stop
 
 
-def cut_parameters(params: list[Tensor], options: Options, merge: bool) -> list[Blocked]:
-    max_dim, keep = options.max_preconditioner_dim, options.keep_matrices
-    return [Blocked(p, merge_axes(p.shape, max_dim, keep) if merge else tuple(p.shape), max_dim) for p in params]
+def cut_parameters(params: list[Tensor], options: Options, merge: bool) -> list[BlockedParameter]:
+    """Cut each parameter into blocks, with `merge` after joining its short axes."""
+    max_dim = options.max_preconditioner_dim
+    shapes = [merge_axes(p.shape, max_dim, options.keep_matrices) if merge else tuple(p.shape) for p in params]
+    return [BlockedParameter(param, shape, max_dim) for param, shape in zip(params, shapes, strict=True)]
 
 
-def build_stacks(parameters: list[Blocked], variant: Variant, options: Options) -> list[Stack]:
-    alike: dict[tuple[Shape, torch.dtype, torch.device], list[tuple[Blocked, int]]] = defaultdict(list)
+def build_stacks(parameters: list[BlockedParameter], preconditioner: Preconditioner, options: Options) -> list[Stack]:
+    """Group equal blocks into stacks of bounded size, with new state."""
+    alike: dict[tuple[Shape, torch.dtype, torch.device], list[tuple[BlockedParameter, int]]] = defaultdict(list)
     for blocked in parameters:
         for index, cut in enumerate(blocked.slices):
             shape = tuple(piece.stop - piece.start for piece in cut)
             alike[shape, blocked.param.dtype, blocked.param.device].append((blocked, index))
     stacks = []
     for (shape, dtype, device), members in alike.items():
-        height = _stack_height(shape, len(members), variant, device) if options.batch_blocks else 1
+        limit = MAX_STACK_ELEMENTS.get(device.type, MAX_STACK_ELEMENTS_ON_DEVICE)
+        height = max(1, limit // largest_tensor(shape, preconditioner.has_refresh)) if options.batch_blocks else 1
         for start in range(0, len(members), height):
             chunk = members[start : start + height]
             stacked = (len(chunk), *shape)
-            state = variant.initial_state(stacked, dtype, device)
+            state = preconditioner.initial_state(stacked, dtype, device)
             if options.betas[0] > 0:
                 state["momentum"] = torch.zeros(stacked, dtype=dtype, device=device)
             if options.grafting and options.grafting.type != "sgd":
                 state["graft_squares"] = torch.zeros(stacked, dtype=dtype, device=device)
             stacks.append(Stack(shape, device, stack_scope(shape), chunk, state, [0] * len(chunk)))
     return stacks
-
-
-def _stack_height(shape: Shape, blocks: int, variant: Variant, device: torch.device) -> int:
-    limit = MAX_STACK_ELEMENTS.get(device.type, MAX_STACK_ELEMENTS_ON_DEVICE)
-    return max(1, min(blocks, limit // largest_tensor(shape, variant.has_refresh)))

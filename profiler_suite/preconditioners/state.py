@@ -1,4 +1,4 @@
-"""Between the stacks and `optimizer.state`, which holds each block's view of them and which users may change."""
+"""Linking the stacks to `optimizer.state`, which holds each block's view of them and which users may change."""
 
 import itertools
 from collections import defaultdict
@@ -9,14 +9,14 @@ from torch import Tensor
 
 from profiler_suite.errors import ConfigError
 from profiler_suite.preconditioners.options import METHODS, OPTION_NAMES
-from profiler_suite.preconditioners.stacks import Blocked, Stack
+from profiler_suite.preconditioners.stacks import BlockedParameter, Stack
 
 _BLOCK = "block_"
 _OPTIONAL = (".momentum", ".graft_squares")  # a scheduler may have switched these off
 
 
 def addresses(state: Mapping[Tensor, Mapping[str, Any]]) -> list[int]:
-    """They change when an entry is replaced, removed, or given other `data`."""
+    """List the state tensors' addresses, which change when one is replaced, removed, or given other `data`."""
     values = [*itertools.chain.from_iterable(entry.values() for entry in state.values())]
     try:
         return list(map(Tensor.data_ptr, values))  # a loop in Python would be a tenth of a step on small tensors
@@ -24,28 +24,28 @@ def addresses(state: Mapping[Tensor, Mapping[str, Any]]) -> list[int]:
         return [value.data_ptr() for value in values if isinstance(value, Tensor)]
 
 
-def take_over(state: dict[Tensor, Any], stacks: list[Stack], preconditioner: str) -> set[Blocked]:
-    """Copy what `state` holds into the stacks, and point it at them. Returns the parameters that start afresh."""
-    views: dict[Blocked, dict[str, Tensor]] = defaultdict(dict)
+def move_into_stacks(state: dict[Tensor, Any], stacks: list[Stack], preconditioner: str) -> set[BlockedParameter]:
+    """Copy what `state` holds into the stacks, and point it at them. Return the parameters that start afresh."""
+    views: dict[BlockedParameter, dict[str, Tensor]] = defaultdict(dict)
     for stack in stacks:
         for name, stacked in stack.state.items():
             for (blocked, block), view in zip(stack.members, stacked.unbind(), strict=True):
                 views[blocked][f"{_BLOCK}{block}.{name}"] = view
     held = {blocked: state.get(blocked.param, {}) for stack in stacks for blocked, _ in stack.members}
     for blocked, saved in held.items():
-        if saved and (problem := _misfit(saved, views.get(blocked, {}))):
+        if saved and (problem := _mismatch(saved, views.get(blocked, {}))):
             raise ConfigError(
                 f"the state {problem}, so it is not that of {preconditioner} on these parameters; "
                 "load it into the optimizer that saved it"
             )
     fresh = {blocked for blocked in views if not held[blocked]}
-    for blocked, own in views.items():
+    for blocked, block_views in views.items():
         saved = state.setdefault(blocked.param, {})
-        saved.update({key: view.copy_(saved[key]) if saved else view for key, view in own.items()})
+        saved.update({key: view.copy_(saved[key]) if saved else view for key, view in block_views.items()})
     return fresh
 
 
-def _misfit(saved: Mapping[str, Any], views: dict[str, Tensor]) -> str | None:
+def _mismatch(saved: Mapping[str, Any], views: dict[str, Tensor]) -> str | None:
     for key, view in views.items():
         if getattr(saved.get(key), "shape", None) != view.shape:
             return f"has no fitting {key}"
@@ -54,7 +54,7 @@ def _misfit(saved: Mapping[str, Any], views: dict[str, Tensor]) -> str | None:
 
 
 def check_origin(state_dict: Mapping[str, Any], preconditioner: str) -> None:
-    """As far as its groups tell. `take_over` checks its tensors."""
+    """Refuse a state_dict whose groups are another optimizer's. `move_into_stacks` checks its tensors."""
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ConfigError("this is not an optimizer's state_dict: it lacks state or param_groups; pass that part alone")
     for group in state_dict["param_groups"]:

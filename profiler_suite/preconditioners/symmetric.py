@@ -1,4 +1,4 @@
-"""A factor is symmetric, so on the CPU only the blocks on and below its diagonal are accumulated between refreshes."""
+"""Accumulating only the panels on and below the diagonal of a factor, which is symmetric. It pays on the CPU."""
 
 from torch import Tensor, bmm
 
@@ -6,7 +6,9 @@ from profiler_suite.preconditioners.blocking import even_cuts
 from profiler_suite.preconditioners.scratch import Scratch
 
 PANELS = 4  # five eighths of the product
-MIN_LENGTH, MIN_DEPTH = 256, 64  # below these, the extra calls and the extra pass cost more than they save
+# Below these, the extra calls and the extra pass cost more than they save.
+MIN_LENGTH = 256
+MIN_DEPTH = 64
 
 
 def gains_from_panels(rows: Tensor) -> bool:
@@ -14,6 +16,7 @@ def gains_from_panels(rows: Tensor) -> bool:
 
 
 def accumulate_lower(factor: Tensor, rows: Tensor, columns: Tensor, beta: float, scratch: Scratch) -> None:
+    """Average `rows @ columns` into the lower panels, or with a `beta` of 1 add it."""
     for start, stop in reversed(even_cuts(factor.shape[1], PANELS)):  # the largest first, so that the buffer grows once
         panel = factor[:, start:stop, :stop]
         product = bmm(rows[:, start:stop], columns[:, :, :stop], out=scratch.like("direction", panel))
@@ -24,7 +27,7 @@ def accumulate_lower(factor: Tensor, rows: Tensor, columns: Tensor, beta: float,
 
 
 def fill_upper(factor: Tensor) -> None:
-    """On any device, since the state may have come from the CPU."""
+    """Mirror the lower panels into the upper ones, on any device: the state may have come from the CPU."""
     if (length := factor.shape[1]) >= MIN_LENGTH:
         for start, stop in even_cuts(length, PANELS)[1:]:
             factor[:, :start, start:stop].copy_(factor[:, start:stop, :start].mT)

@@ -1,4 +1,4 @@
-"""Refreshing a stack on the CPU. LAPACK takes one matrix after another, and gains little from threads within each."""
+"""Refreshing a stack in several threads: LAPACK takes its matrices in turn, and gains little from threads in each."""
 
 import contextlib
 import functools
@@ -7,11 +7,10 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._profiler import _RecordFunctionFast
 
 from profiler_suite.preconditioners.blocking import SHARED_REFRESH, even_cuts
 
@@ -20,12 +19,15 @@ T = TypeVar("T")
 MIN_ELEMENTS = 2**14  # less work is done before another thread wakes
 ROWS_PER_LAPACK_THREAD = 128
 
+# These names are private to torch. Without either, a refresh stays one call.
+_record_op: Any = getattr(getattr(torch._C, "_profiler", None), "_RecordFunctionFast", None)
+_dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _may_share = ContextVar("may_share", default=True)
 
 
 @contextlib.contextmanager
 def unshared_refreshes() -> Iterator[None]:
-    """For a trace that must hold all the work and all its memory: torch records either all threads or memory."""
+    """Keep refreshes on the calling thread, for a trace of all work and memory: torch records all threads or memory."""
     token = _may_share.set(False)
     try:
         yield
@@ -34,18 +36,18 @@ def unshared_refreshes() -> Iterator[None]:
 
 
 def threads_for(matrices: Tensor) -> int:
-    """1 where the batch should stay one call, as it must for anything that intercepts this thread's ops."""
-    if not matrices.is_cpu or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    """Return how many threads should share the batch. It is 1 whenever something intercepts this thread's ops."""
+    if not matrices.is_cpu or torch.compiler.is_compiling() or _dispatch_modes() or _record_op is None:
         return 1
     threads = torch.get_num_threads()
-    (count, length) = matrices.shape[:2]
+    count, length = matrices.shape[:2]
     is_worth_it = matrices.numel() >= MIN_ELEMENTS and count >= min(threads, length // ROWS_PER_LAPACK_THREAD)
     return min(threads, count) if is_worth_it else 1
 
 
 @contextlib.contextmanager
 def one_torch_thread_if(is_shared: bool) -> Iterator[None]:
-    """Across all of a stack's axes, since after each parallel op torch's idle threads spin on the cores."""
+    """Limit torch to one thread, across all of a stack's axes: after a parallel op its idle threads spin."""
     if not is_shared or not _may_share.get():
         yield
         return
@@ -58,21 +60,21 @@ def one_torch_thread_if(is_shared: bool) -> Iterator[None]:
 
 
 def in_threads(work: Callable[[slice], T], matrices: Tensor, threads: int) -> list[T]:
-    """Call `work` on a share of the batch in each thread. A profile of this thread alone sees one op around it all."""
-    shares = threads if _may_share.get() else 1
-    own, *others = itertools.starmap(slice, even_cuts(len(matrices), shares))
+    """Call `work` on a slice of the batch in each thread. A profile of this thread alone sees one op around it all."""
+    parts = threads if _may_share.get() else 1
+    first, *others = itertools.starmap(slice, even_cuts(len(matrices), parts))
     if threads == 1:
-        return [work(own)]
+        return [work(first)]
     is_inference = torch.is_inference_mode_enabled()
 
-    def work_as_the_caller(share: slice) -> T:
+    def work_as_the_caller(blocks: slice) -> T:
         with torch.inference_mode(is_inference), torch.no_grad():
-            return work(share)
+            return work(blocks)
 
-    with _RecordFunctionFast(SHARED_REFRESH, [matrices]):
-        pending = [_pool(os.getpid()).submit(work_as_the_caller, share) for share in others]
+    with _record_op(SHARED_REFRESH, [matrices]):
+        pending = [_pool(os.getpid()).submit(work_as_the_caller, blocks) for blocks in others]
         try:
-            result = work(own)
+            result = work(first)
         finally:
             wait(pending)
     return [result, *(future.result() for future in pending)]
@@ -80,5 +82,6 @@ def in_threads(work: Callable[[slice], T], matrices: Tensor, threads: int) -> li
 
 @functools.lru_cache(maxsize=1)
 def _pool(process: int) -> ThreadPoolExecutor:
-    """A forked child needs its own. A thread keeps the count of torch threads that it first reads, which is 1."""
+    """Return the pool of this process, since a forked child needs its own."""
+    # A thread keeps the count of torch threads that it first reads, which is 1.
     return ThreadPoolExecutor(os.cpu_count(), "profsuite-refresh", torch.get_num_threads)

@@ -233,7 +233,7 @@ def test_a_refused_group_is_not_added():
     assert len(optimizer.param_groups) == 1
 
 
-def test_a_parameter_that_misses_only_the_first_few_steps_keeps_its_groups_beat():
+def test_a_parameter_that_misses_only_the_first_few_steps_keeps_its_groups_step_count():
     optimizer = build("root_inverse_shampoo", params := [parameter(), parameter()])
     train(optimizer, params[:1], range(4))
     train(optimizer, params, range(4, 6))

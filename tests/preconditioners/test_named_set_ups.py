@@ -1,3 +1,5 @@
+"""What the presets need of the built-ins: matrices that stay matrices, and Muon in a chosen dtype."""
+
 import math
 
 import pytest

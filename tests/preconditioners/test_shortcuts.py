@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -55,7 +57,7 @@ def test_the_steps_and_the_saved_factors_are_those_of_the_plain_way(name, method
         torch.testing.assert_close(optimizer.state_dict()["state"][6][key], plain.state[expected[6]][key])
 
 
-def test_an_error_in_another_threads_share_is_raised_and_the_threads_come_back():
+def test_an_error_in_another_threads_slice_is_raised_and_the_threads_come_back():
     params, optimizer = trained("root_inverse_shampoo", [(64, 64)] * 6, steps=2)
     params[-1].grad.fill_(math.nan)
     with pytest.raises(PreconditionerValueError):
@@ -73,7 +75,7 @@ def test_anyones_profile_sees_an_op_with_the_whole_batch():
     _, optimizer = trained("root_inverse_shampoo", [(64, 64)] * 6, steps=2)
     with torch.profiler.profile(record_shapes=True) as profile:
         optimizer.step()
-    assert [one.input_shapes for one in profile.events() if "in_threads" in one.name] == [[[6, 64, 64]]] * 2
+    assert [event.input_shapes for event in profile.events() if "in_threads" in event.name] == [[[6, 64, 64]]] * 2
 
 
 def test_the_stored_trace_holds_every_decomposition_and_its_memory(tmp_path):
@@ -81,7 +83,25 @@ def test_the_stored_trace_holds_every_decomposition_and_its_memory(tmp_path):
     path = write_config(tmp_path, **config, optimizers=["root_inverse_shampoo"], measure={"rounds": 3, "threads": 2})
     (result,) = analyze(path, out=tmp_path / "run").optimizers
     events = json.loads((tmp_path / "run" / result.trace).read_bytes())["traceEvents"]
-    matrices = sum(one["args"]["Input Dims"][0][0] for one in events if one["name"] == "aten::_linalg_eigh")
-    assert matrices == 12 * sum(one["name"] == "refresh" for one in events) > 0
-    assert any(one["name"] == "[memory]" for one in events) and result.memory.allocations > 0
+    matrices = sum(event["args"]["Input Dims"][0][0] for event in events if event["name"] == "aten::_linalg_eigh")
+    assert matrices == 12 * sum(event["name"] == "refresh" for event in events) > 0
+    assert any(event["name"] == "[memory]" for event in events) and result.memory.allocations > 0
     assert by_name(result.ops)["aten::_linalg_eigh"].phase == "refresh"
+
+
+WITHOUT_PRIVATE_NAMES = """
+import torch, torch._dynamo
+del torch._C._profiler._RecordFunctionFast, torch.autograd._record_function_with_args_enter
+from profiler_suite import build_optimizer
+torch.set_num_threads(3)
+params = [torch.nn.Parameter(torch.zeros(64, 64)) for _ in range(6)]
+for param in params:
+    param.grad = torch.eye(64)
+with torch.profiler.profile() as profile:
+    build_optimizer("root_inverse_shampoo", params).step()
+assert all(param[0, 0] < 0 for param in params) and "refresh" in [event.name for event in profile.events()]
+"""
+
+
+def test_a_shampoo_steps_without_the_private_names_that_only_speed_it_up():
+    subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES], check=True)

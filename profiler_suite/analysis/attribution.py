@@ -1,4 +1,4 @@
-"""Which parameters the time and the state belong to."""
+"""Attribute a step's time and an optimizer's state to its parameters."""
 
 import math
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ MIN_ATTRIBUTED_SHARE = 0.5  # of a foreign optimizer's op time; with less, every
 def parameter_costs(
     parameters: list[Parameter], state_bytes: dict[str, int], step: Breakdown, options: Options | None
 ) -> list[ParameterCost]:
-    """`state_bytes` goes by each tensor's name, and `options` are a built-in's."""
+    """Return each parameter's time and state. `state_bytes` goes by tensor name, and `options` are a built-in's."""
     times = _by_blocks(parameters, step, options) if options else _by_shapes(parameters, step)
     held = [sum(state_bytes[name] for name in parameter.tensor_names()) for parameter in parameters]
     return [
@@ -32,23 +32,25 @@ def parameter_costs(
 
 
 def _by_blocks(parameters: list[Parameter], step: Breakdown, options: Options) -> list[float]:
-    """Equal blocks cost the same, so a stack's time is split by block count."""
+    """Split each stack's time by the number of blocks, since equal blocks cost the same."""
     if not step.block_ms:
         return []
     blocks = [
         count_blocks(parameter.shape, options.max_preconditioner_dim, options.keep_matrices) for parameter in parameters
     ]
     total: Counter[Shape] = Counter()
-    for parameter, own in zip(parameters, blocks, strict=True):
-        total.update({block: n * parameter.count for block, n in own.items()})
+    for parameter, counts in zip(parameters, blocks, strict=True):
+        total.update({block: n * parameter.count for block, n in counts.items()})
     return [
-        sum(step.block_ms.get(stack_scope(block), 0) * n * parameter.count / total[block] for block, n in own.items())
-        for parameter, own in zip(parameters, blocks, strict=True)
+        sum(
+            step.block_ms.get(stack_scope(block), 0) * n * parameter.count / total[block] for block, n in counts.items()
+        )
+        for parameter, counts in zip(parameters, blocks, strict=True)
     ]
 
 
 def _by_shapes(parameters: list[Parameter], step: Breakdown) -> list[float]:
-    """An op belongs to the parameters shaped like one of its inputs; a square input may be a factor of others too."""
+    """Give each op's time to the parameters shaped like one of its inputs. A square may also be a factor of others."""
     alike: dict[Shape, list[int]] = defaultdict(list)
     with_axis: dict[int, list[int]] = defaultdict(list)
     for index, parameter in enumerate(parameters):
@@ -62,7 +64,7 @@ def _by_shapes(parameters: list[Parameter], step: Breakdown) -> list[float]:
     ]
 
     def oblong_owners(shapes: list[Shape]) -> list[int]:
-        return next(filter(None, (alike.get(tuple(sorted(one))) for one in shapes if not _is_square(one))), [])
+        return next(filter(None, (alike.get(tuple(sorted(shape))) for shape in shapes if not _is_square(shape))), [])
 
     # A square that meets an oblong parameter in one op is its factor, as Muon's Gram matrix is.
     with_factor: dict[int, set[int]] = defaultdict(set)

@@ -15,6 +15,8 @@ _COMMUNICATION = (WAITING, "c10d::", "_c10d_functional::", "c10d_functional::", 
 
 
 class OpKind(Enum):
+    """The kinds of work that findings and rates tell apart."""
+
     PRODUCT = auto()
     DECOMPOSITION = auto()
     ELEMENTWISE = auto()
@@ -32,9 +34,10 @@ def _words(text: str) -> frozenset[str]:
 
 PRODUCTS = _words("mm bmm mv dot vdot matmul linear int_mm scaled_mm outer ger")
 ACCUMULATING_PRODUCTS = _words("addmm baddbmm addbmm addmv addr addmm_activation")
-UNARY = _words("abs neg sqrt rsqrt reciprocal square sign sgn exp log tanh sigmoid relu gelu silu round nan_to_num")
-BINARY = _words("add sub rsub mul div pow maximum minimum clamp_min clamp_max eq ne lt le gt ge copysign")
-TERNARY = _words("addcmul addcdiv lerp where clamp")
+_UNARY = _words("abs neg sqrt rsqrt reciprocal square sign sgn exp log tanh sigmoid relu gelu silu round nan_to_num")
+_BINARY = _words("add sub rsub mul div pow maximum minimum clamp_min clamp_max eq ne lt le gt ge copysign")
+_TERNARY = _words("addcmul addcdiv lerp where clamp")
+ARITY = {name: arity for arity, names in enumerate((_UNARY, _BINARY, _TERNARY), 1) for name in names}
 REDUCTIONS = _words("sum mean norm linalg_vector_norm amax amin max min all any var std")
 DECOMPOSITIONS = _words("eigh eigvalsh eig symeig qr geqrf svd svdvals cholesky inv inverse")
 FILLS = _words("fill zero")
@@ -53,9 +56,9 @@ _LINEAR_ALGEBRA = re.compile(r"linalg_(?!vector_norm|check_errors|cross).*|chole
 _ORDERING = re.compile(r"sort|topk|kthvalue|(nan)?median|fft_.*")
 _COMPILED = (COMPILED_GRAPH, "triton_")
 _ENTERS_COMPILED = ("Torch-Compiled Region", "TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher ")
-_FAMILIES = {
+_KINDS = {
     **dict.fromkeys(PRODUCTS | ACCUMULATING_PRODUCTS, OpKind.PRODUCT),
-    **dict.fromkeys(UNARY | BINARY | TERNARY | REDUCTIONS | FILLS | FUSED_OPTIMIZERS, OpKind.ELEMENTWISE),
+    **dict.fromkeys(ARITY.keys() | REDUCTIONS | FILLS | FUSED_OPTIMIZERS, OpKind.ELEMENTWISE),
     **dict.fromkeys(COPIES, OpKind.COPY),
     **dict.fromkeys(_INDEXING, OpKind.INDEXING),
     **dict.fromkeys(_BOOKKEEPING, OpKind.BOOKKEEPING),
@@ -64,7 +67,7 @@ _FAMILIES = {
 
 @functools.lru_cache(maxsize=4096)
 def base_name(op: str) -> str:
-    """`aten::_foreach_add_` is `add`."""
+    """Return an aten op's plain name, such as `add` for `aten::_foreach_add_`; for any other op, ""."""
     return op.removeprefix("aten::").strip("_").removeprefix("foreach_") if op.startswith("aten::") else ""
 
 
@@ -112,4 +115,4 @@ def op_kind(op: str) -> OpKind:
         return OpKind.COMMUNICATION
     if op.startswith(_ENTERS_COMPILED) or op == SUBCLASS_DISPATCH:
         return OpKind.BOOKKEEPING
-    return OpKind.DECOMPOSITION if is_decomposition(op) else _FAMILIES.get(base_name(op), OpKind.OTHER)
+    return OpKind.DECOMPOSITION if is_decomposition(op) else _KINDS.get(base_name(op), OpKind.OTHER)

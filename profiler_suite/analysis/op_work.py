@@ -6,14 +6,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from profiler_suite.analysis import op_kinds as families
 from profiler_suite.analysis.events.shapes import dtype_and_bytes, list_shapes, tensor_shapes
-from profiler_suite.analysis.op_kinds import OpKind, base_name, is_foreach, op_kind, routine_name
+from profiler_suite.analysis.op_kinds import (
+    ACCUMULATING_PRODUCTS,
+    ARITY,
+    FILLS,
+    FUSED_OPTIMIZERS,
+    REDUCTIONS,
+    OpKind,
+    base_name,
+    is_foreach,
+    op_kind,
+    routine_name,
+)
 from profiler_suite.config.schema import ITEM_BYTES
 
 
 @dataclass(frozen=True)
 class Work:
+    """What one call computes, and what it reads and writes."""
+
     flops: float
     bytes: float
     dtype: str
@@ -21,18 +33,21 @@ class Work:
 
 
 def work_of(op: str, dims: list[Any] | None, types: list[str], list_dtype: str | None = None) -> Work | None:
-    """None where there is no model, or too little was recorded. Tensor lists carry no dtype, hence `list_dtype`."""
+    """Return one call's work; None if it has no model, or too little was recorded.
+
+    A trace does not give the dtype of a list of tensors, so the caller may, as `list_dtype`.
+    """
     if not dims:
         return None
-    dtype, item = dtype_and_bytes(types)
-    if dtype is None or is_foreach(op) or base_name(op) in families.FUSED_OPTIMIZERS:
+    dtype, item_bytes = dtype_and_bytes(types)
+    guessed = False
+    if dtype is None or is_foreach(op) or base_name(op) in FUSED_OPTIMIZERS:
         dtype = list_dtype or "float32"
         guessed = list_dtype is None
-        item = ITEM_BYTES[dtype]
-    else:
-        guessed = False
+        item_bytes = ITEM_BYTES[dtype]
+    sizes = [dtype_and_bytes([name])[1] or item_bytes for name in types] or [item_bytes] * len(dims)
     try:
-        counted = _count(op, dims, [dtype_and_bytes([name])[1] or item for name in types] or [item] * len(dims), item)
+        counted = _count(op, dims, sizes, item_bytes)
     except (IndexError, TypeError, ValueError):
         return None  # an overload with other arguments
     if counted is None or counted[1] <= 0:
@@ -40,7 +55,8 @@ def work_of(op: str, dims: list[Any] | None, types: list[str], list_dtype: str |
     return Work(*counted, dtype, guessed or op_kind(op) is OpKind.DECOMPOSITION)
 
 
-def _count(op: str, dims: list[Any], sizes: list[int], item: int) -> tuple[float, float] | None:
+def _count(op: str, dims: list[Any], sizes: list[int], item_bytes: int) -> tuple[float, float] | None:
+    """Return the flops and bytes. `sizes` are the bytes of one element of each input."""
     name, kind = base_name(op), op_kind(op)
     if kind is OpKind.PRODUCT:
         flops, elements = _product(name, dims)
@@ -50,7 +66,7 @@ def _count(op: str, dims: list[Any], sizes: list[int], item: int) -> tuple[float
         grad, source, weight = dims[:3]
         flops = 4 * math.prod(grad) * math.prod(weight[1:])  # the gradients of both input and weight
         elements = math.prod(grad) + 2 * math.prod(source) + 2 * math.prod(weight)
-    elif name in families.FUSED_OPTIMIZERS:
+    elif name in FUSED_OPTIMIZERS:
         lists = [sum(map(math.prod, tensors)) for tensors in list_shapes(dims)]
         flops = 2 * sum(lists)
         elements = 2 * sum(lists) - lists[1]  # gradients are only read
@@ -60,16 +76,17 @@ def _count(op: str, dims: list[Any], sizes: list[int], item: int) -> tuple[float
         flops = 0
         elements = 2 * sum(map(math.prod, joined))
     elif is_foreach(op):
-        calls = [_elementwise(name, list(shapes), [item] * 3) for shapes in zip(*list_shapes(dims), strict=True)]
+        calls = [_elementwise(name, list(shapes), [item_bytes] * 3) for shapes in zip(*list_shapes(dims), strict=True)]
         counted = [call for call in calls if call]
         return (sum(flops for flops, _ in counted), sum(n for _, n in counted)) if counted else None
     else:
         return _elementwise(name, dims, sizes)
-    return flops, elements * item
+    return flops, elements * item_bytes
 
 
 def _product(name: str, dims: list[Any]) -> tuple[float, float]:
-    accumulates = name in families.ACCUMULATING_PRODUCTS
+    """Return the flops of a matrix product, and the elements that it reads and writes."""
+    accumulates = name in ACCUMULATING_PRODUCTS
     left, right = dims[1:3] if accumulates else dims[:2]
     if name in ("addr", "outer", "ger"):
         left = [*left, 1]
@@ -104,18 +121,15 @@ def decomposition_flops(op: str, shape: Sequence[int]) -> float:
 
 def _elementwise(name: str, dims: list[Any], sizes: list[int]) -> tuple[float, float] | None:
     first = math.prod(dims[0])
-    if name in families.FILLS:
+    if name in FILLS:
         return 0, first * sizes[0]
-    if name in families.REDUCTIONS:
+    if name in REDUCTIONS:
         return first * (2 if "norm" in name else 1), first * sizes[0]
     if name == "copy":
         return 0, first * sizes[0] + math.prod(dims[1]) * sizes[1]
     if name == "clone":
         return 0, 2 * first * sizes[0]
-    arity = next(
-        (n for n, names in enumerate((families.UNARY, families.BINARY, families.TERNARY), 1) if name in names), 0
-    )
-    if not arity:
+    if not (arity := ARITY.get(name)):
         return None
     # Anything after the operands is a scalar or `out`.
     operands = [(shape, size) for shape, size in zip(dims[:arity], sizes, strict=False) if shape]

@@ -1,4 +1,4 @@
-"""Traces as the ranks of one job."""
+"""Compare the traces of the ranks of one job, and find the rank that holds the others back."""
 
 import itertools
 import statistics
@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from profiler_suite import text
-from profiler_suite.analysis.events.communication import Arrivals, match_collectives
+from profiler_suite.analysis.events.communication import ArrivalsByKind, match_collectives
 from profiler_suite.analysis.events.rank_record import WHOLE, RankRecord
 from profiler_suite.analysis.findings.waits import READ_ALL_RANKS
 from profiler_suite.results.common import Finding
@@ -20,13 +20,14 @@ MAX_NAMED_RANKS = 20
 STRAGGLER_RATIO = 1.15
 STRAGGLER_MIN_SHARE = 0.05
 STRAGGLER_MIN_STEPS = 2  # in any one step, some rank is the last
-MAX_EXCESSES, MIN_EXCESS_SHARE = 3, 0.1
+MAX_EXCESSES = 3
+MIN_EXCESS_SHARE = 0.1
 
 
 def compare_ranks(
     inspection: Inspection, traces: list[TraceResult], records: dict[int, RankRecord], may_name_slowest: bool
 ) -> Finding | None:
-    """Fills in the ranks' figures, and returns the straggler, if there is one.
+    """Fill in the ranks' figures, and return the finding about a straggler, if there is one.
 
     Ranks wait for one another, so their steps last alike. The slow one is the one that waits least.
     """
@@ -35,61 +36,62 @@ def compare_ranks(
         np.array([getattr(record, name)[rows[rank]] for rank, record in records.items()]) / 1000
         for name in ("step_ns", "exposed_ns", "optimizer_ns")
     )
-    own = step - exposed
+    work_us = step - exposed
     steps = step.shape[1]
     paths = {trace.rank: trace.path for trace in traces}
-    met = match_collectives(
-        arrivals := {rank: _in_steps(record, rows[rank]) for rank, record in records.items()}, steps
-    )
-    times_slowest = (own > np.sort(own, axis=0)[-2]).sum(axis=1)
+    arrivals = {rank: _in_steps(record, rows[rank]) for rank, record in records.items()}
+    matched = match_collectives(arrivals, steps)
+    times_slowest = (work_us > np.sort(work_us, axis=0)[-2]).sum(axis=1)
     for n, rank in enumerate(records):
-        transfer_ns, waiting_ns = met.transfer_ns(rank), met.waiting_ns(rank)
+        transfer_ns, waiting_ns = matched.transfer_ns(rank), matched.waiting_ns(rank)
         inspection.ranks.append(
             RankRow(
                 rank=rank,
                 path=paths[rank],
                 step_us=float(step[n].mean()),
-                own_work_us=float(own[n].mean()),
+                own_work_us=float(work_us[n].mean()),
                 exposed_communication_us=float(exposed[n].mean()),
                 optimizer_us=float(optimizer[n].mean()),
                 transfer_us=None if transfer_ns is None else transfer_ns / steps / 1000,
                 waiting_us=None if waiting_ns is None else waiting_ns / steps / 1000,
-                unmatched_us=met.unmatched_ns(rank, arrivals[rank]) / steps / 1000,
+                unmatched_us=matched.unmatched_ns(rank, arrivals[rank]) / steps / 1000,
                 steps_slowest=int(times_slowest[n]),
             )
         )
     has_steps = all(record.step_numbers for record in records.values())
     inspection.rank_clock = "device" if all(record.on_device for record in records.values()) else "cpu"
-    inspection.rank_steps = steps * has_steps
-    inspection.rank_collectives = met.rows
+    inspection.rank_steps = steps if has_steps else 0
+    inspection.rank_collectives = matched.rows
     for finding in (finding for trace in traces for finding in trace.findings):
         finding.remedy = finding.remedy.removeprefix(READ_ALL_RANKS)
     if not may_name_slowest:
         return None
-    slow = int(own.mean(axis=1).argmax())
+    slow = int(work_us.mean(axis=1).argmax())
     inspection.slowest_rank = list(records)[slow]
     if has_steps or not any(record.step_numbers for record in records.values()):
         inspection.slowest_rank_excess = _excess(records, inspection.slowest_rank)
-    return _straggler(inspection, slow, own, step[slow])
+    return _straggler(inspection, slow, work_us, step[slow])
 
 
 def _common_steps(records: list[RankRecord]) -> list[list[int]]:
-    """For each rank, its rows for the steps that all recorded: by their numbers, or else in order."""
+    """Return each rank's rows for the steps that all recorded: by their numbers, or else in order."""
     shared = set.intersection(*(set(record.step_numbers) for record in records))
     if shared and all(len(set(record.step_numbers)) == len(record.step_numbers) for record in records):
         return [[row for row, number in enumerate(record.step_numbers) if number in shared] for record in records]
     return [list(range(min(len(record.step_numbers) for record in records))) or [WHOLE]] * len(records)
 
 
-def _in_steps(record: RankRecord, rows: list[int]) -> dict[tuple[str, str], Arrivals]:
+def _in_steps(record: RankRecord, rows: list[int]) -> ArrivalsByKind:
+    """Return a rank's collectives with their steps numbered among `rows`, as they are on every rank."""
     position = np.full(len(record.step_ns), 0 if rows == [WHOLE] else -1)
     position[rows] = np.arange(len(rows))
-    return {key: replace(own, step=position[own.step]) for key, own in record.arrivals.items()}
+    return {key: replace(arrivals, step=position[arrivals.step]) for key, arrivals in record.arrivals.items()}
 
 
 def _excess(records: dict[int, RankRecord], slowest: int) -> list[RestPart]:
-    slow = records[slowest].doing_ns
-    others = [record.doing_ns for rank, record in records.items() if rank != slowest]
+    """Return the places in which the slowest rank spends more than the median of the others."""
+    slow = records[slowest].activity_ns
+    others = [record.activity_ns for rank, record in records.items() if rank != slowest]
     more = {key: slow[key] - statistics.median(other[key] for other in others) for key in set(slow).union(*others)}
     by_place = Counter[str]()
     for (place, _), ns in sorted(more.items()):
@@ -103,35 +105,36 @@ def _excess(records: dict[int, RankRecord], slowest: int) -> list[RestPart]:
 
 
 def excess_sentence(parts: list[RestPart]) -> str:
+    """Word where the slowest rank spends more, to follow another sentence."""
     each = [f"{text.duration(part.ms)} more on {part.name}" for part in parts]
     return f" Beside the others, it spends {text.listed(each)}." if each else ""
 
 
-def _is_late(own_us: Array, usual_us: Array, step_us: Array) -> Array:
-    return np.asarray((own_us >= STRAGGLER_RATIO * usual_us) & (own_us - usual_us >= STRAGGLER_MIN_SHARE * step_us))
+def _is_late(work_us: Array, usual_us: Array, step_us: Array) -> Array:
+    return np.asarray((work_us >= STRAGGLER_RATIO * usual_us) & (work_us - usual_us >= STRAGGLER_MIN_SHARE * step_us))
 
 
-def _straggler(inspection: Inspection, slow: int, own: Array, step_us: Array) -> Finding | None:
-    usual = np.median(np.delete(own, slow, axis=0), axis=0)
-    late_steps = int(_is_late(own[slow], usual, step_us).sum())
-    usual_us = np.median(np.delete(own, slow, axis=0).mean(axis=1))  # ranks that are late in turn are all alike
-    if late_steps < STRAGGLER_MIN_STEPS or not _is_late(own[slow].mean(), usual_us, step_us.mean()):
+def _straggler(inspection: Inspection, slow: int, work_us: Array, step_us: Array) -> Finding | None:
+    usual = np.median(np.delete(work_us, slow, axis=0), axis=0)
+    late_steps = int(_is_late(work_us[slow], usual, step_us).sum())
+    usual_us = np.median(np.delete(work_us, slow, axis=0).mean(axis=1))  # ranks that are late in turn are all alike
+    if late_steps < STRAGGLER_MIN_STEPS or not _is_late(work_us[slow].mean(), usual_us, step_us.mean()):
         return None
     rank = inspection.ranks[slow].rank
-    own_ms = float(own[slow].mean()) / 1000
+    work_ms = float(work_us[slow].mean()) / 1000
     usual_ms = float(usual_us) / 1000
     return Finding(
         id="straggler",
         message=f"Rank {rank} holds the others back in {late_steps:,} of {len(usual):,} steps: it works for "
-        f"{text.duration(own_ms)} a step, against their median of {text.duration(usual_ms)}."
+        f"{text.duration(work_ms)} a step, against their median of {text.duration(usual_ms)}."
         + excess_sentence(inspection.slowest_rank_excess),
         remedy="Compare its ops with another rank's ('profsuite compare' takes two traces), and even out its data or "
         "its share of the blocks. This does not change the results.",
-        saving_ms=own_ms - usual_ms,
+        saving_ms=work_ms - usual_ms,
         changes_results=False,
         evidence={
             "rank": rank,
-            "own_work_ms": own_ms,
+            "own_work_ms": work_ms,
             "median_ms": usual_ms,
             "steps": late_steps,
             "of_steps": len(usual),
@@ -140,7 +143,7 @@ def _straggler(inspection: Inspection, slow: int, own: Array, step_us: Array) ->
 
 
 def missing_ranks(traces: list[TraceResult]) -> list[str]:
-    """A warning, or none."""
+    """Return a warning if some of the job's ranks were not read."""
     world = max(trace.world_size or 0 for trace in traces)
     read = {trace.rank for trace in traces}
     count = sum(rank is not None and rank < world for rank in read)

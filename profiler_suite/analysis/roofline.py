@@ -15,7 +15,7 @@ RELIABLE_CALL_MS = 0.05
 
 @dataclass(frozen=True)
 class Calls:
-    """One op on one set of shapes."""
+    """The calls of one op on one set of shapes, with the work of each."""
 
     op: Op
     inputs: OpInputs
@@ -31,6 +31,7 @@ class Calls:
 
 
 def modelled(op: Op, list_dtype: str | None) -> Iterator[Calls]:
+    """Yield the op's calls, by shapes, whose work is known."""
     for inputs in op.inputs:
         if inputs.calls and inputs.total_ms > 0 and (work := work_of(op.name, inputs.dims, inputs.types, list_dtype)):
             yield Calls(op, inputs, work)
@@ -41,13 +42,14 @@ def peak_gflops(ceilings: Ceilings, dtype: str) -> float | None:
 
 
 def ideal_ms(work: Work, gflops: float | None, gbps: float | None) -> float | None:
-    """The time at the ceilings, or None if the one that binds is unknown."""
+    """Return the time of the work at the ceilings, or None if the one that binds is unknown."""
     if not (gflops if work.flops > COMPUTE_FLOPS_PER_BYTE * work.bytes else gbps):
         return None
     return max(work.flops / gflops if gflops else 0, work.bytes / gbps if gbps else 0) / 1e6
 
 
 def rate_of(op: Op, ceilings: Ceilings, list_dtype: str | None) -> Rate | None:
+    """Return the rates that an op achieved and its share of the ceiling; None if too little of it has a model."""
     groups = list(modelled(op, list_dtype))
     ms = sum(group.inputs.total_ms for group in groups)
     if not groups or ms < MIN_MODELLED_SHARE * sum(inputs.total_ms for inputs in op.inputs):
@@ -77,14 +79,14 @@ def add_rates(step: Breakdown, ceilings: Ceilings, list_dtype: str | None) -> No
 
 
 def best_observed(step: Breakdown) -> Ceilings:
-    """What a trace itself proves that its machine can do. It is a floor for the ceilings, never a share's base."""
+    """Return the best rates in a trace. They are a floor for the machine's ceilings, never the base of a share."""
     best = Ceilings()
     for group in (group for op in step.ops for group in modelled(op, None)):
         if group.call_ms < RELIABLE_CALL_MS or group.work.approximate or not group.is_leaf:
             continue
         if op_kind(group.op.name) is OpKind.PRODUCT:
-            seen = best.matmul_gflops.get(group.work.dtype, 0)
-            best.matmul_gflops[group.work.dtype] = max(seen, group.work.flops / group.call_ms / 1e6)
+            so_far = best.matmul_gflops.get(group.work.dtype, 0)
+            best.matmul_gflops[group.work.dtype] = max(so_far, group.work.flops / group.call_ms / 1e6)
         elif op_kind(group.op.name) is OpKind.ELEMENTWISE:
             best.memory_gbps = max(best.memory_gbps or 0, group.work.bytes / group.call_ms / 1e6)
     return best

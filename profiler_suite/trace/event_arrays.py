@@ -6,7 +6,7 @@ from profiler_suite.trace.columns import Array, Mask
 
 
 def nest(thread: Array, start: Array, end: Array) -> Array:
-    """Parents of events sorted by thread, start and longest first; -1 for none.
+    """Return each event's parent. The events are sorted by thread, then start, then longest first.
 
     The parent is the nearest earlier event that ends after this one starts and no sooner than it ends. A candidate
     that fails is replaced by its own candidate, since everything between the two ends even sooner.
@@ -14,33 +14,33 @@ def nest(thread: Array, start: Array, end: Array) -> Array:
     parent = np.arange(-1, len(start) - 1, dtype=np.int32)
     parent[np.flatnonzero(np.diff(thread)) + 1] = -1
     must_reach = np.maximum(end, start + 1)
-    open_ = np.flatnonzero(parent >= 0)
-    while len(open_):
-        open_ = open_[end[parent[open_]] < must_reach[open_]]
-        parent[open_] = parent[parent[open_]]
-        open_ = open_[parent[open_] >= 0]
+    pending = np.flatnonzero(parent >= 0)
+    while len(pending):
+        pending = pending[end[parent[pending]] < must_reach[pending]]
+        parent[pending] = parent[parent[pending]]
+        pending = pending[parent[pending] >= 0]
     return parent
 
 
 def nearest(parent: Array, marked: Mask) -> Array:
-    """Each event itself if it is marked, else its nearest marked ancestor, else -1."""
+    """Return each event itself if it is marked, or else its nearest marked ancestor, or -1."""
     if not marked.any():
         return np.full(len(parent), -1, np.int32)
     # A last entry that points at itself stands for -1, so that each pass halves what is left of every path.
-    found = np.append(np.where(marked, np.arange(len(parent), dtype=np.int32), parent), np.int32(-1))
-    while not np.array_equal(further := found.take(found), found):
-        found = further
-    return found[:-1]
+    target = np.append(np.where(marked, np.arange(len(parent), dtype=np.int32), parent), np.int32(-1))
+    while not np.array_equal(further := target.take(target), target):
+        target = further
+    return target[:-1]
 
 
 def outermost(parent: Array, marked: Mask) -> Array:
-    """The marked events that have no marked ancestor."""
+    """Return the marked events that have no marked ancestor."""
     indices = np.flatnonzero(marked)
     return indices[lookup(nearest(parent, marked), parent[indices]) < 0] if len(indices) else indices
 
 
 def lookup(values: Array, indices: Array, missing: int = -1) -> Array:
-    """`values[indices]`, where index -1 gives `missing`."""
+    """Return `values[indices]`, where index -1 gives `missing`."""
     if len(values) == 0:
         return np.full(len(indices), missing)
     return np.where(indices >= 0, values[indices], missing)
@@ -52,11 +52,12 @@ def is_marked(marked: Mask, indices: Array) -> Mask:
 
 
 def sum_by(groups: Array, values: Array, length: int) -> Array:
-    """Sums for groups 0 to length - 1. Group -1 is left out."""
+    """Add up the values of each group from 0 to length - 1. Group -1 is left out."""
     return np.bincount(groups + 1, values, length + 1)[1:]
 
 
 def with_descendants(parent: Array, values: Array) -> Array:
+    """Return each event's value plus those of all its descendants."""
     totals = values.astype(np.float64)
     holders = np.flatnonzero(values)
     amounts: Array = totals[holders]
@@ -69,23 +70,24 @@ def with_descendants(parent: Array, values: Array) -> Array:
 
 
 def depths(parent: Array) -> Array:
+    """Return how many ancestors each event has."""
     depth = (parent >= 0).astype(np.int32)
     above = parent.copy()
-    while len(open_ := np.flatnonzero(above >= 0)):
-        depth[open_] += depth[above[open_]]
-        above[open_] = above[above[open_]]
+    while len(pending := np.flatnonzero(above >= 0)):
+        depth[pending] += depth[above[pending]]
+        above[pending] = above[above[pending]]
     return depth
 
 
 def innermost(lanes: Array, times: Array, lane: Array, start: Array, end: Array, parent: Array) -> Array:
-    """For each moment on a lane, the innermost of the nested events around it, or -1."""
+    """Return the innermost of the nested events around each moment, on its own thread; or -1."""
     event = np.full(len(times), -1)
-    for own in np.flatnonzero(np.bincount(lanes)):
-        first, last = np.searchsorted(lane, [own, own + 1])
-        slot = np.searchsorted(start[first:last], times[lanes == own], side="right") - 1
-        event[lanes == own] = np.where(slot >= 0, slot + first, -1)
-    open_ = np.flatnonzero(event >= 0)
-    while len(open_ := open_[end[event[open_]] < times[open_]]):
-        event[open_] = parent[event[open_]]
-        open_ = open_[event[open_] >= 0]
+    for track in np.flatnonzero(np.bincount(lanes)):
+        first, last = np.searchsorted(lane, [track, track + 1])
+        slot = np.searchsorted(start[first:last], times[lanes == track], side="right") - 1
+        event[lanes == track] = np.where(slot >= 0, slot + first, -1)
+    pending = np.flatnonzero(event >= 0)
+    while len(pending := pending[end[event[pending]] < times[pending]]):
+        event[pending] = parent[event[pending]]
+        pending = pending[event[pending] >= 0]
     return event

@@ -23,7 +23,8 @@ SUBCLASS_DISPATCH = "PythonSubclass"
 COMPILED_GRAPH = "## Call CompiledFxGraph"
 BACKWARD_NODE = "autograd::engine::evaluate_function: "
 PHASE_NAMES = (*PHASES, "other")
-OTHER, REFRESH = PHASE_NAMES.index("other"), PHASE_NAMES.index("refresh")
+OTHER = PHASE_NAMES.index("other")
+REFRESH = PHASE_NAMES.index("refresh")
 
 _SHAMPOO_SCOPE = re.compile(r"## (\w+):(\w+) ##")
 _SHAMPOO_METHODS = {
@@ -37,7 +38,7 @@ _SHAMPOO_METHODS = {
 _LEADING_LISTS = ("Shampoo", "SpectralDescent", "SignDescent")
 
 
-def phase_of_scope(name: str, leading_list: str) -> str | None:
+def _phase_of_scope(name: str, leading_list: str) -> str | None:
     if name in PHASES:
         return name
     scope = _SHAMPOO_SCOPE.fullmatch(name)
@@ -53,16 +54,16 @@ def _leading_list(names: list[str]) -> str:
 
 @once_per_trace
 def event_phases(trace: Trace) -> Array:
-    """Each host event's index into PHASE_NAMES. The innermost scope decides, so nothing counts twice."""
+    """Return each host event's index into PHASE_NAMES. The innermost scope decides, so nothing counts twice."""
     leading_list = _leading_list(trace.names)
-    by_name = [PHASE_NAMES.index(phase_of_scope(name, leading_list) or "other") for name in trace.names]
-    own = np.array(by_name, np.int8)[trace.host.name]
-    return lookup(own, nearest(trace.parent, (own != OTHER) & (trace.host.kind == Kind.SCOPE)), OTHER)
+    by_name = [PHASE_NAMES.index(_phase_of_scope(name, leading_list) or "other") for name in trace.names]
+    phase = np.array(by_name, np.int8)[trace.host.name]
+    return lookup(phase, nearest(trace.parent, (phase != OTHER) & (trace.host.kind == Kind.SCOPE)), OTHER)
 
 
 @once_per_trace
 def working_steps(trace: Trace) -> Array:
-    """The step markers, without the empty stub that a recording often ends with."""
+    """Return the step markers, without the empty stub that a recording often ends with."""
     markers, host = trace.step_markers, trace.host
     if len(markers) < 2:
         return markers
@@ -73,21 +74,21 @@ def working_steps(trace: Trace) -> Array:
 
 @once_per_trace
 def optimizer_steps(trace: Trace) -> dict[str, Array]:
-    """The calls of each optimizer, in time order. A step inside another, a subclass's or a wrapper's, is part of it."""
-    found = {}
+    """Return each optimizer's calls, in time order. A step inside another, as a subclass's is, is part of it."""
+    by_name = {}
     host = trace.host
     steps = outermost(trace.parent, trace.starting_with(OPTIMIZER_STEP))
     if EMPTY_STEP in trace.names:
         steps = np.delete(steps, np.setdiff1d(under(trace, steps)[trace.named(EMPTY_STEP.__eq__)], [-1]))
     for number in np.unique(host.name[steps]).tolist():
         calls = steps[host.name[steps] == number]
-        found[trace.names[number]] = calls[np.argsort(host.start[calls], kind="stable")]
+        by_name[trace.names[number]] = calls[np.argsort(host.start[calls], kind="stable")]
     whole = recorded_in(trace).whole_step
-    return {whole: found[whole]} if whole and whole in found else found
+    return {whole: by_name[whole]} if whole and whole in by_name else by_name
 
 
 def with_compiled_graphs_as_ops(trace: Trace) -> Trace:
-    """On the CPU a compiled graph's kernels have no events, so the time of its scope would pass for Python."""
+    """Count compiled graphs as ops. On the CPU their kernels have no events, so they would pass for Python."""
     if len(trace.device) or not any(name.startswith(COMPILED_GRAPH) for name in trace.names):
         return trace
     kind = np.where(trace.starting_with(COMPILED_GRAPH), Kind.OP, trace.host.kind)
@@ -95,7 +96,7 @@ def with_compiled_graphs_as_ops(trace: Trace) -> Trace:
 
 
 def with_subclass_calls_once(trace: Trace) -> Trace:
-    """An op on a DTensor calls itself on the local shard. The outer call, with the whole shape, is dispatch."""
+    """Rename the outer call of an op on a DTensor to dispatch, since it calls the same op on the local shard."""
     if SUBCLASS_DISPATCH not in trace.names:
         return trace
     name = trace.host.name.copy()
@@ -111,7 +112,7 @@ def activity_scope(activity: str) -> str:
 
 
 def scope_of(optimizer: object) -> str:
-    """As torch names it."""
+    """Return the name that torch gives the scope of this optimizer's step."""
     return f"{OPTIMIZER_STEP}{type(optimizer).__name__}.step"
 
 
@@ -121,24 +122,25 @@ def part_scope(position: int) -> str:
 
 @once_per_trace
 def backward_nodes(trace: Trace) -> Mask:
+    """Return which host events are nodes of the backward pass."""
     nodes = trace.starting_with(BACKWARD_NODE)
     # Before 2022 nothing wrapped the nodes.
     return nodes if nodes.any() else trace.named(re.compile(r"Backward\d*$|::AccumulateGrad$").search)
 
 
 def under(trace: Trace, roots: Array) -> Array:
-    """For each host event, the position in `roots` of the one that it is nested in, or -1."""
-    last_roots, found = trace.derived.get(under, (None, None))  # most callers in a row ask about the same
+    """Return, for each host event, the position in `roots` of the one that it is nested in, or -1."""
+    last_roots, root_of = trace.derived.get(under, (None, None))  # most callers in a row ask about the same
     if last_roots is None or not np.array_equal(last_roots, roots):
         position = np.full(len(trace.host), -1, np.int32)
         position[roots] = np.arange(len(roots))
-        found = lookup(position, nearest(trace.parent, position >= 0))
-        trace.derived[under] = roots.copy(), found
-    return np.array(found)
+        root_of = lookup(position, nearest(trace.parent, position >= 0))
+        trace.derived[under] = roots.copy(), root_of
+    return np.array(root_of)
 
 
 def during(trace: Trace, roots: Array) -> Array:
-    """Like `under`, with backward threads assigned by time, since nothing nests them under the caller."""
+    """Do as `under`, but assign backward threads by time, since nothing nests them under their caller."""
     host = trace.host
     position = under(trace, roots)
     elsewhere = np.isin(host.lane, np.setdiff1d(host.lane[backward_nodes(trace)], host.lane[roots]))
@@ -147,7 +149,7 @@ def during(trace: Trace, roots: Array) -> Array:
 
 
 def restrict(trace: Trace, scope: str, source: str) -> Trace:
-    """Only what ran in the scope, and the device work launched from it."""
+    """Keep only what ran in the scope, and the device work launched from it. `source` names the trace in an error."""
     roots = outermost(trace.parent, _matching(trace, scope, source))
     kept = during(trace, roots) >= 0
     launched = is_marked(kept, trace.launch)
@@ -162,6 +164,7 @@ def restrict(trace: Trace, scope: str, source: str) -> Trace:
 
 
 def without_set_up(trace: Trace) -> Trace:
+    """Count our own work between steps as the profiler's overhead, and drop its events."""
     if SET_UP not in trace.names:
         return trace
     roots = outermost(trace.parent, trace.named(SET_UP.__eq__))
@@ -177,6 +180,7 @@ def without_set_up(trace: Trace) -> Trace:
 
 
 def _matching(trace: Trace, scope: str, source: str) -> Mask:
+    """Return the events that `--within` means: by their name, else by their phase, else by a part of their name."""
     is_scope: Mask = trace.host.kind == Kind.SCOPE
     wanted = scope.lower()
     if (exact := trace.named(lambda name: wanted in (name.lower(), row_name(name).lower()))).any():

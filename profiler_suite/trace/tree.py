@@ -23,32 +23,37 @@ _NUMBERED_STEP = re.compile(rf"{STEP_MARKER}\d+")
 
 
 class _Table:
+    """A dataclass whose fields are columns of one length."""
+
     def take(self, rows: Array | Mask) -> Self:
-        return replace(self, **{f.name: getattr(self, f.name)[rows] for f in fields(self)})  # type: ignore[arg-type,type-var]
+        return replace(self, **{column.name: getattr(self, column.name)[rows] for column in fields(self)})  # type: ignore[arg-type,type-var]
 
 
 @dataclass
 class Events(_Table):
-    name: Array
+    """Events that have a duration, as columns."""
+
+    name: Array  # an index into the trace's `names`
     kind: Array
     lane: Array  # a thread, or a device's stream
     start: Array
     end: Array
-    shape: Array
-    link: Array
+    shape: Array  # an index into the trace's `raw_shapes`
+    link: Array  # the correlation that ties a kernel to its launch
 
     def __len__(self) -> int:
         return len(self.start)
 
     @classmethod
     def joined(cls, tables: "list[Events]") -> "Events":
-        return cls(*(np.concatenate([getattr(table, f.name) for table in tables]) for f in fields(cls)))
+        return cls(*(np.concatenate([getattr(table, column.name) for table in tables]) for column in fields(cls)))
 
     def in_nesting_order(self) -> "Events":
-        """For events that were in that order before some were moved or added."""
+        """Sort the events for nesting again, after some were moved or added. Ties keep their order."""
         return self.take(np.lexsort((-self.end, self.start, self.lane)))
 
     def when(self, rows: Array | Mask) -> IntervalSet:
+        """Return the time that these rows cover."""
         return IntervalSet.of(self.start[rows], self.end[rows])
 
     @property
@@ -58,13 +63,15 @@ class Events(_Table):
 
     @property
     def timed(self) -> Mask:
-        """The writer gives an event whose time it lost a start and a duration of zero."""
+        """Which events have a time. The writer gives one whose time it lost a start and a duration of zero."""
         timed: Mask = (self.start != 0) | (self.end != 0)
         return timed
 
 
 @dataclass
 class MemoryEvents(_Table):
+    """Allocations and frees, as columns."""
+
     lane: Array
     start: Array
     bytes: Array
@@ -75,6 +82,8 @@ class MemoryEvents(_Table):
 
 @dataclass
 class Trace:
+    """All the events of one recording, with what is derived from them on demand."""
+
     names: list[str]
     lanes: list[tuple[str, str]]  # pid, tid
     raw_shapes: list[bytes]
@@ -93,7 +102,7 @@ class Trace:
 
     @cached_property
     def derived(self) -> dict[object, Any]:
-        """Not a field, so a changed copy starts without it."""
+        """The cache of `once_per_trace`. It is not a field, so a changed copy starts without it."""
         return {}
 
     @cached_property
@@ -103,12 +112,12 @@ class Trace:
     @cached_property
     def self_ns(self) -> Array:
         duration = self.host.duration
-        own: Array = duration - sum_by(self.parent, duration, len(duration))
-        return own
+        self_ns: Array = duration - sum_by(self.parent, duration, len(duration))
+        return self_ns
 
     @cached_property
     def counted(self) -> Mask:
-        """False for an only child named like its parent, which `key_averages()` merges into it."""
+        """Which events count as calls: not an only child named like its parent, which `key_averages()` merges."""
         only_child = lookup(np.bincount(self.parent + 1, minlength=len(self.host) + 1)[1:], self.parent) == 1
         counted: Mask = ~(only_child & (lookup(self.host.name, self.parent) == self.host.name))
         return counted
@@ -125,8 +134,8 @@ class Trace:
         if len(calls) == 0:
             return np.full(len(self.device), -1)
         calls = calls[np.argsort(self.host.link[calls], kind="stable")]
-        found = calls[np.searchsorted(self.host.link[calls], self.device.link).clip(max=len(calls) - 1)]
-        return np.where(self.host.link[found] == self.device.link, found, -1)
+        nearest_call = calls[np.searchsorted(self.host.link[calls], self.device.link).clip(max=len(calls) - 1)]
+        return np.where(self.host.link[nearest_call] == self.device.link, nearest_call, -1)
 
     @cached_property
     def launching_op(self) -> Array:
@@ -134,21 +143,24 @@ class Trace:
 
     @cached_property
     def total_device_ns(self) -> Array:
+        """The device time that each host event and its descendants launched."""
         return with_descendants(self.parent, sum_by(self.launch, self.device.duration, len(self.host)))
 
     @cached_property
     def span_ns(self) -> int:
+        """The length of the recording without its pauses, or of the scope that it is restricted to."""
         return self.window.length if self.window else self.extent[1] - self.extent[0] - self.paused_ns
 
     @cached_property
     def extent(self) -> tuple[int, int]:
+        """The first start and the last end."""
         timed = [(events.start[events.timed], events.end[events.timed]) for events in (self.host, self.device)]
         ends = [(int(start.min()), int(end.max())) for start, end in timed if len(start)]
         return (min(first for first, _ in ends), max(last for _, last in ends)) if ends else (0, 0)
 
     @cached_property
     def all_device_work(self) -> Events:
-        """It begins with `device`."""
+        """The rows of `device`, followed by those of the work outside the trace's scope."""
         return self.device if self.other_device_work is None else Events.joined([self.device, self.other_device_work])
 
     @cached_property
@@ -156,10 +168,11 @@ class Trace:
         return self.by_device(self.device)
 
     def by_device(self, events: Events) -> dict[str, Array]:
+        """Return the rows of these device events, by device."""
         lanes: dict[str, list[int]] = {}
         for lane in np.flatnonzero(np.bincount(events.lane)).tolist():
             lanes.setdefault(self.lanes[lane][0], []).append(lane)
-        return {device: np.flatnonzero(np.isin(events.lane, own)) for device, own in lanes.items()}
+        return {device: np.flatnonzero(np.isin(events.lane, streams)) for device, streams in lanes.items()}
 
     @cached_property
     def step_markers(self) -> Array:
@@ -167,6 +180,7 @@ class Trace:
         return markers[np.argsort(self.host.start[markers], kind="stable")]
 
     def named(self, test: Callable[[str], object], events: Events | None = None) -> Mask:
+        """Return which events, by default the host's, have a name that passes the test."""
         matches = np.array([bool(test(name)) for name in self.names], np.bool_)
         names = (self.host if events is None else events).name
         return matches.take(names) if matches.any() else np.zeros(len(names), np.bool_)
@@ -176,7 +190,7 @@ class Trace:
         return self.named(lambda name: name.startswith(prefixes))
 
     def inputs(self, shape: int) -> tuple[list[Any] | None, list[str]]:
-        """An op's input dims, if they were recorded, and types. Each distinct text is decoded once."""
+        """Return an op's input dims, if they were recorded, and types. Each distinct text is decoded once."""
         if shape not in self._shapes:
             self._shapes[shape] = None, []
             with contextlib.suppress(ValueError, RecursionError):
@@ -188,16 +202,17 @@ class Trace:
         return self._shapes[shape]
 
     def details(self, shape: int) -> Details:
-        found = {}
+        """Return what else was recorded with an event's shapes: its stack, or a collective's message."""
+        values = {}
         for name, raw in zip(Details.__struct_fields__, self.raw_shapes[shape].split(b"\0")[2:], strict=False):
             with contextlib.suppress(ValueError, RecursionError):
                 value = msgspec.json.decode(raw, type=int if name.endswith("elements") else Any, strict=False)
-                found[name] = value if name.endswith("elements") else str(value or "")
-        return Details(**found)  # type: ignore[arg-type]
+                values[name] = value if name.endswith("elements") else str(value or "")
+        return Details(**values)  # type: ignore[arg-type]
 
 
 def once_per_trace(derive: Callable[[Trace], T]) -> Callable[[Trace], T]:
-    """Callers share the result, and must not change it."""
+    """Cache a function of a trace on that trace. Callers share the result, and must not change it."""
 
     @functools.wraps(derive)
     def cached(trace: Trace) -> T:
@@ -210,6 +225,7 @@ def once_per_trace(derive: Callable[[Trace], T]) -> Callable[[Trace], T]:
 
 
 def row_name(name: str) -> str:
+    """Return the name under which an event is added up: all step markers share one."""
     return "ProfilerStep*" if _NUMBERED_STEP.fullmatch(name) else name
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite import inspect_trace
-from profiler_suite.trace.intervals import IntervalSet
+from profiler_suite.trace.intervals import IntervalSet, gaps_between
 
 STEP = "Optimizer.step#Mine.step"
 INTERVALS = st.lists(st.tuples(st.integers(0, 50), st.integers(0, 15)), max_size=6)
@@ -31,14 +31,24 @@ def causes(trace):
 
 
 @given(INTERVALS, INTERVALS)
-def test_stretches_behave_as_sets(first, second):
-    def ticks(stretches):
-        return {tick for start, end in zip(stretches.start, stretches.end, strict=True) for tick in range(start, end)}
+def test_intervals_behave_as_sets(first, second):
+    def ticks(times):
+        return {tick for start, end in zip(times.start, times.end, strict=True) for tick in range(start, end)}
 
-    a, b = (IntervalSet.of([start for start, _ in own], [sum(one) for one in own]) for own in (first, second))
+    a, b = (IntervalSet.of([start for start, _ in pairs], list(map(sum, pairs))) for pairs in (first, second))
     assert ticks(a) == {tick for start, length in first for tick in range(start, start + length)}
     assert (ticks(a | b), ticks(a & b), ticks(a - b)) == (ticks(a) | ticks(b), ticks(a) & ticks(b), ticks(a) - ticks(b))
     assert a.inside(np.array([10]), np.array([30]))[0] == len(ticks(a) & set(range(10, 30)))
+
+
+@given(INTERVALS)
+def test_gaps_are_what_no_interval_covers_and_name_their_neighbours(pairs):
+    start = np.array([start for start, _ in pairs], np.int64)
+    end = np.array(list(map(sum, pairs)), np.int64)
+    gap_start, gap_end, before, after = gaps_between(start, end, (-5, 1000))
+    assert (gap_end - gap_start).sum() == 1005 - IntervalSet.of(start, end).length
+    assert np.array_equal(np.append(end, -5)[before], gap_start)
+    assert np.array_equal(np.append(start, 1000)[after], gap_end)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +88,7 @@ def test_a_sync_is_named_by_the_op_and_the_frame_that_the_user_wrote(tmp_path, i
     trace = inspect_events(tmp_path, events)
     (source,) = trace.idle_causes[0].sources
     assert (source.op, source.place, source.location) == ("aten::item", f"`{STEP}`", "opt.py:42")
-    assert next(one for one in trace.findings if one.id == "host_sync").location == "opt.py:42"
+    assert next(finding for finding in trace.findings if finding.id == "host_sync").location == "opt.py:42"
 
 
 def test_gaps_inside_a_replay_are_not_blamed_on_launching(tmp_path, cli):
@@ -150,7 +160,9 @@ def test_waits_for_loss_scaling_and_clipping_belong_to_the_optimizer(tmp_path, b
     ]
     trace = inspect_events(tmp_path, events)
     assert [wait.reason for wait in trace.optimizer_steps[0].nearby_waits] == reasons
-    assert all(any(reason in one.message for one in trace.findings if one.id == "host_sync") for reason in reasons)
+    assert all(
+        any(reason in finding.message for finding in trace.findings if finding.id == "host_sync") for reason in reasons
+    )
 
 
 def steps_with_kernels(has_kernel, has_launch=lambda n: True, steps=4):
@@ -233,4 +245,6 @@ def test_advice_on_eigh_follows_its_shapes_and_its_waits(tmp_path, dims, calls, 
     for n in range(calls * syncs):
         events += [op("aten::_linalg_eigh", 1000 * n + 20, 1000 * syncs - 5, dims)] * (n % syncs == 0)
         events += [*launch(1000 * n + 30, 1000 * n + 40, 800), call("cudaStreamSynchronize", 1000 * n + 40, 810)]
-    assert advice in next(one.remedy for one in inspect_events(tmp_path, events).findings if one.id == "host_sync")
+    assert advice in next(
+        finding.remedy for finding in inspect_events(tmp_path, events).findings if finding.id == "host_sync"
+    )

@@ -1,10 +1,12 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from profiler_suite.analysis.timing.periodic_steps import rare_period
 from profiler_suite.analysis.timing.periods import SeenStep, find_periods, schedule_of
 
 
@@ -23,18 +25,18 @@ def test_irregular_refreshes_are_weighted_as_observed():
 
 def periods_in(extras, steps=256, noise=0.0, seed=0, from_the_start=True):
     """Each extra is (period, offset, ms, its op or None). Returns the periods and offsets that are found."""
-    rng, seen = random.Random(seed), []
+    rng, observed = random.Random(seed), []
     for number in range(1, steps + 1):
         due = [(ms, op) for period, offset, ms, op in extras if number % period == offset]
         ms = (1 + sum(ms for ms, _ in due)) * rng.lognormvariate(0, noise)
-        seen.append(SeenStep(Counter(["a"] * 30 + [op for _, op in due if op]), ms))
-    return [(one.period, one.offset) for one in find_periods(seen, 1, from_the_start).schedules]
+        observed.append(SeenStep(Counter(["a"] * 30 + [op for _, op in due if op]), ms))
+    return [(schedule.period, schedule.offset) for schedule in find_periods(observed, 1, from_the_start).schedules]
 
 
-def test_only_spikes_on_a_beat_count_as_refreshes():
+def test_only_periodic_spikes_count_as_refreshes():
     assert periods_in([(6, 2, 4, None)], steps=40) == [(6, 2)]
-    off_the_beat = [SeenStep({"a": 1}, 5 if n in (2, 7, 15, 19, 30) else 1) for n in range(40)]
-    assert find_periods(off_the_beat, from_the_start=True).schedules[0].period == 1
+    aperiodic = [SeenStep({"a": 1}, 5 if n in (2, 7, 15, 19, 30) else 1) for n in range(40)]
+    assert find_periods(aperiodic, from_the_start=True).schedules[0].period == 1
 
 
 @pytest.mark.parametrize("from_the_start", [True, False], ids=["watched", "in a trace"])
@@ -69,7 +71,7 @@ def test_a_refresh_whose_calls_depend_on_the_data_is_one_refresh():
     assert (schedule.period, schedule.regular) == (8, True)
 
 
-def test_a_first_refresh_off_the_beat_and_late_set_up_do_not_hide_the_period():
+def test_an_early_first_refresh_and_late_set_up_do_not_hide_the_period():
     def step(n):
         return SeenStep(
             {"a": 9} | ({"b": 1} if n == 4 or n % 10 == 0 else {}) | ({"z": 5} if n == 2 else {}),
@@ -80,6 +82,18 @@ def test_a_first_refresh_off_the_beat_and_late_set_up_do_not_hide_the_period():
     assert (schedule.period, schedule.offset, schedule.regular) == (10, 0, True)
 
 
-def test_more_work_from_some_step_on_is_no_beat():
+def test_more_work_from_some_step_on_is_no_period():
     steps = [SeenStep({"a": 5 if n < 70 else 9}, 1 if n < 70 else 2) for n in range(100)]
-    assert [one.period for one in find_periods(steps, from_the_start=True).schedules] == [1]
+    assert [schedule.period for schedule in find_periods(steps, from_the_start=True).schedules] == [1]
+
+
+def test_spikes_smaller_than_the_machines_pauses_show_their_period():
+    steps = [SeenStep({"a": 1}, 1 + 3 * (n % 10 == 0) + 20 * (n in (7, 33, 58, 111, 164, 209))) for n in range(256)]
+    assert [schedule.period for schedule in find_periods(steps, from_the_start=True).schedules] == [10]
+
+
+def test_untimed_steps_do_not_pass_for_the_refreshes_of_a_shorter_period():
+    ms = np.ones(700)
+    ms[[49, 299]] = np.nan
+    ms[549] = 200
+    assert rare_period(ms, known_at=49) == range(49, 700, 500)

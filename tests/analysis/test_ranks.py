@@ -16,9 +16,9 @@ def test_a_step_is_split_into_compute_collectives_and_what_is_hidden(tmp_path, c
     trace = inspect_events(tmp_path, events)
     split = trace.optimizer_steps[0].split
     assert (split.compute_ms, split.collective_ms, split.hidden_ms) == (compute_us / 1000, 1, compute_us / 1000)
-    assert [(one.name, one.input_bytes, one.output_bytes) for one in split.collectives] == [("all_gather", 200, 1600)]
+    assert [(row.name, row.input_bytes, row.output_bytes) for row in split.collectives] == [("all_gather", 200, 1600)]
     assert ("communication_bound" in ids(trace)) == is_bound
-    assert not any("communication" in one.message for one in trace.findings if one.id == "largest_cost")
+    assert not any("communication" in finding.message for finding in trace.findings if finding.id == "largest_cost")
 
 
 def test_waiting_for_a_collective_of_the_backward_pass_is_shown_apart(tmp_path):
@@ -43,9 +43,9 @@ def test_a_generated_kernel_that_is_named_for_a_collective_computes(tmp_path):
 def test_the_muon_traces_give_their_independent_figures(name, muon, adam):
     trace = inspect_trace(SHARED_TRACES / f"muon/{name}.json.gz").traces[0]
     assert [step.communication_ms for step in trace.optimizer_steps] == pytest.approx([muon, adam], abs=0.01)
-    assert [one.id for one in trace.findings if not one.outside_optimizer] == ["communication_bound"] * 2
+    assert [finding.id for finding in trace.findings if not finding.outside_optimizer] == ["communication_bound"] * 2
     # After the change, Adam waits for the reduction that the backward pass starts.
-    assert any("started outside it" in one.message for one in trace.findings) == (name == "after")
+    assert any("started outside it" in finding.message for finding in trace.findings) == (name == "after")
 
 
 def write_job(folder, delays_us, skew_us=0, loads=False):
@@ -70,7 +70,7 @@ def test_waiting_for_a_late_rank_is_told_from_moving_data_whatever_the_clocks(tm
     assert [(row.transfer_us, row.waiting_us) for row in result.ranks] == [(200, 500), (200, 500), (200, 0)]
     assert [(row.step_us, row.own_work_us) for row in result.ranks] == [(1700, 1000), (1700, 1000), (1700, 1500)]
     assert (result.slowest_rank, result.rank_clock, result.rank_steps) == (2, "device", 3)
-    assert [(one.name, one.last_rank, one.times_last) for one in result.rank_collectives] == [("all_reduce", 2, 3)]
+    assert [(row.name, row.last_rank, row.times_last) for row in result.rank_collectives] == [("all_reduce", 2, 3)]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_waiting_for_a_late_rank_is_told_from_moving_data_whatever_the_clocks(tm
 )
 def test_a_straggler_is_named_with_its_steps_and_what_it_was_doing(tmp_path, loads, doing):
     result = inspect_trace(write_job(tmp_path, [(0, 900, 0), (0, 0, 0), (0, 900, 0)], loads=loads))
-    (finding,) = (one for trace in result.traces for one in trace.findings if one.id == "straggler")
+    (finding,) = (finding for trace in result.traces for finding in trace.findings if finding.id == "straggler")
     assert "Rank 1 holds the others back in 2 of 3 steps" in finding.message
     assert doing in finding.message
 

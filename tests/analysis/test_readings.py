@@ -35,25 +35,25 @@ def test_products_and_tiny_calls_each_get_what_they_cost_alone(products_ms, tiny
         {"mm": 3, "add": 1000 * tiny_ms},
         [1, 1.8, 0.95, 1, 1],
     )
-    settled = correct_times(
+    corrected = correct_times(
         readings(true_ms, events, speeds, miscalibration * EVENT_MS), timed(products_ms + tiny_ms, speeds)
     )
-    assert settled.is_reconciled
-    assert sum(settled.ms.values()) == pytest.approx(products_ms + tiny_ms)
-    assert settled.ms["mm"] == pytest.approx(products_ms, rel=0.1)
-    assert all(low <= settled.ms[row] <= high for row, (low, high) in settled.interval_ms.items())
+    assert corrected.is_reconciled
+    assert sum(corrected.ms.values()) == pytest.approx(products_ms + tiny_ms)
+    assert corrected.ms["mm"] == pytest.approx(products_ms, rel=0.1)
+    assert all(low <= corrected.ms[row] <= high for row, (low, high) in corrected.interval_ms.items())
 
 
 def test_windows_in_a_slow_spell_are_held_against_the_rounds_beside_them():
     true_ms, events = {"mm": 10, "add": 10}, {"mm": 1, "add": 10_000}
-    settled = correct_times(readings(true_ms, events, [1.5] * 3), timed(20, [1.5] * 3 + [1] * 9))
-    assert settled.ms == pytest.approx(true_ms)
+    corrected = correct_times(readings(true_ms, events, [1.5] * 3), timed(20, [1.5] * 3 + [1] * 9))
+    assert corrected.ms == pytest.approx(true_ms)
 
 
 @pytest.mark.parametrize("shown_ms", [30, 4])
 def test_a_step_that_differs_under_the_instrument_is_not_scaled_to_fit(shown_ms):
-    settled = correct_times(readings({"mm": shown_ms}, {"mm": 1}, [1, 1.05, 0.95]), timed(10, [1, 1.1, 0.9]))
-    assert (settled.is_reconciled, settled.ms["mm"]) == (False, pytest.approx(shown_ms, rel=0.01))
+    corrected = correct_times(readings({"mm": shown_ms}, {"mm": 1}, [1, 1.05, 0.95]), timed(10, [1, 1.1, 0.9]))
+    assert (corrected.is_reconciled, corrected.ms["mm"]) == (False, pytest.approx(shown_ms, rel=0.01))
 
 
 def test_one_round_gives_no_interval_and_an_interrupted_one_does_not_move_a_row():

@@ -42,7 +42,7 @@ def test_a_closure_that_runs_twice_leaves_the_optimizers_own_work(tmp_path, back
         events += [*backward(ts + 200, 200, tid=backward_thread), op("aten::add_", ts + 410, 60)]
     trace = inspect_events(tmp_path, events)
     (step,) = trace.optimizer_steps
-    assert ([(one.name, one.self_ms) for one in step.ops], step.total_cpu_us) == ([("aten::add_", 0.12)], 200)
+    assert ([(row.name, row.self_ms) for row in step.ops], step.total_cpu_us) == ([("aten::add_", 0.12)], 200)
     assert (step.step_share, by_name(trace.scopes)[STEP].total_cpu_us) == (0.1, 1000)
     assert "passes run inside" in trace.warnings[0]
 
@@ -91,9 +91,9 @@ def test_on_a_device_communication_is_the_collectives_kernels(tmp_path):
 @pytest.mark.parametrize(("first", "compiling", "is_found"), [(0, [0, 1], False), (0, [0, 3], True), (9, [0], True)])
 def test_compiling_is_a_finding_only_after_start_up(tmp_path, first, compiling, is_found):
     events = [
-        one
+        marker_or_op
         for n in range(5)
-        for one in (scope(f"ProfilerStep#{first + n}", 1 + 100 * n, 100), op("x", 90 + 100 * n, 5))
+        for marker_or_op in (scope(f"ProfilerStep#{first + n}", 1 + 100 * n, 100), op("x", 90 + 100 * n, 5))
     ]
     events += [op("entire_frame_compile", 10 + 100 * n, 50) for n in compiling]
     assert ("recompiles" in ids(inspect_events(tmp_path, events))) == is_found

@@ -48,7 +48,7 @@ def plain_and_refresh(scale=1):
 
 def break_down(folder, timed_ms, light_scale=1):
     trace, steps = read(folder, plain_and_refresh(light_scale))
-    light = [one for n in range(3) for one in read_steps(trace, steps, [(), (0,)], [n, n], COST)]
+    light = [reading for n in range(3) for reading in read_steps(trace, steps, [(), (0,)], [n, n], COST)]
     trace, steps = read(folder, plain_and_refresh(scale=3))  # the full window fell in a slow moment
     kinds = StepKinds(steps, [(), (0,)], [Schedule(period=10, refresh_share=0.1)], 10, "")
     timed = {kind: KindTime(ms, dict.fromkeys(range(3), ms)) for kind, ms in zip([(), (0,)], timed_ms, strict=True)}
@@ -58,10 +58,10 @@ def break_down(folder, timed_ms, light_scale=1):
 def test_times_come_from_the_light_windows_and_shapes_from_the_full_one(tmp_path):
     step = break_down(tmp_path, (7.052, 47.053))
     ops = by_name(step.ops)
-    assert {name: one.self_ms for name, one in ops.items()} == pytest.approx(
+    assert {name: row.self_ms for name, row in ops.items()} == pytest.approx(
         {"aten::mm": 5.05, "aten::_linalg_eigh": 4, "aten::add_": 1}, rel=0.002
     )
-    assert [(one.dims, one.self_ms) for one in ops["aten::mm"].inputs] == [
+    assert [(row.dims, row.self_ms) for row in ops["aten::mm"].inputs] == [
         ([[512, 512]], pytest.approx(5, rel=0.002)),
         ([[8, 8]], pytest.approx(0.05, rel=0.002)),
     ]
@@ -81,14 +81,16 @@ def test_ops_that_cannot_be_reconciled_keep_their_times_and_show_the_remainder(t
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 900), st.booleans()), min_size=1, max_size=12))
 def test_any_nesting_adds_up_to_the_timed_step_and_keeps_its_calls(tmp_path_factory, calls):
     events = step_of([(f"aten::{name}", us + 2) for name, us, _ in calls])
-    events += [op("aten::inner", e["ts"] + 1, 1) for e, (*_, nests) in zip(events[1:], calls, strict=True) if nests]
+    events += [
+        op("aten::inner", outer["ts"] + 1, 1) for outer, (*_, nests) in zip(events[1:], calls, strict=True) if nests
+    ]
     trace, steps = read(tmp_path_factory.getbasetemp(), events)
     ms = 0.95 * events[0]["dur"] / 1000
-    seen = Observations(ms, {(): KindTime(ms, {0: ms / 2, 1: ms})}, EventCost(100, 300, 300))
-    step, retimed = without_profiler(trace, StepKinds(steps, [()], [Schedule()], 1, ""), seen)
+    observed = Observations(ms, {(): KindTime(ms, {0: ms / 2, 1: ms})}, EventCost(100, 300, 300))
+    step, retimed = without_profiler(trace, StepKinds(steps, [()], [Schedule()], 1, ""), observed)
     assert np.array_equal(retimed.parent, trace.parent)
-    assert sum(one.self_ms for one in step.ops) + step.outside_ops_ms == pytest.approx(ms, rel=0.01)
-    assert sum(one.calls for one in step.ops) == len(events) - 1
+    assert sum(row.self_ms for row in step.ops) + step.outside_ops_ms == pytest.approx(ms, rel=0.01)
+    assert sum(row.calls for row in step.ops) == len(events) - 1
 
 
 def test_on_a_device_a_line_costs_what_its_kernels_do_whenever_they_run(tmp_path):
@@ -100,10 +102,10 @@ def test_on_a_device_a_line_costs_what_its_kernels_do_whenever_they_run(tmp_path
 
     ops_ms = {SourceLine("<cell>", number + 1, "step", 1, 3): ops for number, ops in by_mark.items()}
     reading = LineReading(0, (), {line: sum(ops.values()) for line, ops in ops_ms.items()}, {}, ops_ms=ops_ms)
-    seen = Observations(5, {(): KindTime(5, {0: 5})}, COST, lines=[reading])
+    observed = Observations(5, {(): KindTime(5, {0: 5})}, COST, lines=[reading])
     kinds = StepKinds(steps, [()], [Schedule()], 1, "")
-    step, _ = without_profiler(trace, kinds, seen)
-    add_lines(step, kinds, seen, Path.cwd())
+    step, _ = without_profiler(trace, kinds, observed)
+    add_lines(step, kinds, observed, Path.cwd())
     assert [(line.line, line.ms, line.share) for line in step.lines] == [(1, 3, 0.75), (3, 1, 0.25)]
     assert (step.ranked_ms, step.remainder_ms, remainder_warning(step)) == (4, 1, [])
     assert ops_table(step, 5).footer[-2][0] == "device idle"
@@ -112,7 +114,7 @@ def test_on_a_device_a_line_costs_what_its_kernels_do_whenever_they_run(tmp_path
 def test_steps_that_take_turns_between_shapes_keep_each_shapes_own_time(tmp_path):
     events = step_of([("aten::mm", 9000, [512, 512])]) + step_of([("aten::mm", 9, [8, 8])], 10**6)
     trace, steps = read(tmp_path, events)
-    seen = Observations(4.5, {(): KindTime(4.5, {0: 9, 1: 0.01})}, COST)
-    step, _ = without_profiler(trace, StepKinds(steps, [(), ()], [Schedule()], 1, ""), seen)
+    observed = Observations(4.5, {(): KindTime(4.5, {0: 9, 1: 0.01})}, COST)
+    step, _ = without_profiler(trace, StepKinds(steps, [(), ()], [Schedule()], 1, ""), observed)
     large, small = step.ops[0].inputs
     assert large.self_ms / small.self_ms == pytest.approx(900, rel=0.01)

@@ -9,12 +9,13 @@ from profiler_suite.trace.event_arrays import innermost, is_marked, lookup, sum_
 from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.tree import Trace
 
-CPU, CUDA = 0, 1
+CPU, CUDA = 0, 1  # torch's device types
 # These allocate on behalf of the op that called them.
 _ALLOCATORS = {"aten::empty", "aten::empty_strided", "aten::empty_like", "aten::new_empty", "aten::resize_"}
 
 
 def memory_use(trace: Trace) -> list[MemoryUse]:
+    """Return each device's peak and its allocations by op, the largest peak first."""
     memory = trace.memory
     uses = list[MemoryUse]()
     if len(memory.start) == 0:
@@ -41,6 +42,7 @@ def memory_use(trace: Trace) -> list[MemoryUse]:
 
 
 def _allocating_ops(trace: Trace) -> Array:
+    """Return the op that asked for each memory event, or -1."""
     host, memory = trace.host, trace.memory
     event = innermost(memory.lane, memory.start, host.lane, host.start, host.end, trace.parent)
     op = lookup(trace.op_of, event)
@@ -53,8 +55,9 @@ def _allocating_ops(trace: Trace) -> Array:
 
 
 def step_temporaries(trace: Trace, steps: Array, on_cuda: bool) -> tuple[Array, Array]:
-    """For each step: how far memory rose above its level at the step's start, and how many allocations it made."""
+    """Return, for each step, how far memory rose above its level at the start, and how many allocations it made."""
     memory = trace.memory.take(trace.memory.device_type == (CUDA if on_cuda else CPU))
     step_of = enclosing(memory.start, trace.host.start[steps], trace.host.end[steps])
     changes = [memory.bytes[step_of == step] for step in range(len(steps))]
-    return np.array([c.cumsum().max(initial=0) for c in changes]), np.array([(c > 0).sum() for c in changes])
+    rises = np.array([sizes.cumsum().max(initial=0) for sizes in changes])
+    return rises, np.array([(sizes > 0).sum() for sizes in changes])

@@ -4,7 +4,7 @@ import numpy as np
 
 from profiler_suite.analysis.events.calls import CallGroups
 from profiler_suite.analysis.events.runtime import syncs_in
-from profiler_suite.analysis.events.step_windows import turns_on_device
+from profiler_suite.analysis.events.step_windows import calls_on_device
 from profiler_suite.preconditioners.blocking import STACK_SCOPE_PREFIX
 from profiler_suite.results.common import Breakdown, Op, Phase, Wait
 from profiler_suite.trace.categories import Kind
@@ -18,20 +18,21 @@ _ROUND_OFF = 1e-9
 
 
 def break_down_steps(trace: Trace, steps: Array, weights: Array, refresh: Mask) -> Breakdown:
-    """`weights` and `refresh` have an entry for each step, and the weights add up to 1."""
+    """Break down an optimizer's amortized step. `weights`, which add up to 1, and `refresh` go by step."""
     trace = with_compiled_graphs_as_ops(trace)
     step_of = under(trace, steps)
-    tally = _Tally(trace, lookup(weights, step_of, 0), lookup(weights, lookup(step_of, trace.launch), 0))
+    device_step = lookup(step_of, trace.launch)
+    events = _WeightedEvents(trace, lookup(weights, step_of, 0), lookup(weights, device_step, 0))
     # With no scope to go by, the refresh is what a refresh step does beyond the others.
-    unmarked = refresh & (sum_by(step_of, tally.phase == REFRESH, len(steps)) == 0)
+    unmarked = refresh & (sum_by(step_of, events.phase == REFRESH, len(steps)) == 0)
     if unmarked.any() and weights[~unmarked].sum() > 0:
         per_other_step = weights[unmarked].sum() / weights[~unmarked].sum()
-        tally.excess = lookup(np.where(unmarked, 1, -per_other_step), step_of, 0)
-    result = tally.result(CallGroups(trace, Kind.OP, tally.weight), waits_outside_ops=True)
+        events.excess = lookup(np.where(unmarked, 1, -per_other_step), step_of, 0)
+    result = events.result(CallGroups(trace, Kind.OP, events.weight), waits_outside_ops=True)
     result.steps_seen = len(steps)
 
-    if tally.on_device:
-        busy, idle = _device_time(trace, steps, lookup(step_of, trace.launch))
+    if events.on_device:
+        busy, idle = _device_time(trace, steps, device_step)
         result.device_busy_ms = float(weights @ busy) / NS_PER_MS
         result.profiled_ms = float(weights @ (busy + idle)) / NS_PER_MS
     else:
@@ -40,7 +41,7 @@ def break_down_steps(trace: Trace, steps: Array, weights: Array, refresh: Mask) 
 
 
 def _device_time(trace: Trace, steps: Array, device_step: Array) -> tuple[Array, Array]:
-    """For each step: how long its own work kept the device busy, and how long the device had nothing at all to do.
+    """Return, for each step, how long its work kept the device busy, and how long the device had nothing to do.
 
     A step's kernels often queue behind the backward pass's, and that wait is not the step's cost.
     """
@@ -48,15 +49,15 @@ def _device_time(trace: Trace, steps: Array, device_step: Array) -> tuple[Array,
     timed = device.timed
     busy_ns = length_by_group(device_step[timed], device.start[timed], device.end[timed], len(steps))
     everything = trace.all_device_work
-    begin, finish = turns_on_device(trace, steps, device_step, everything.timed)
+    begin, finish = calls_on_device(trace, steps, device_step, everything.timed)
     working_ns = everything.when(everything.timed).inside(begin, finish)
     return busy_ns, finish - begin - working_ns
 
 
 def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> Breakdown:
-    """The whole recording, spread over its steps. `ops` are its unweighted ops, if they are at hand."""
-    tally = _Tally(trace, np.full(len(trace.host), 1 / steps), np.full(len(trace.device), 1 / steps))
-    result = tally.result(ops or CallGroups(trace, Kind.OP), waits_outside_ops=False, steps=steps)
+    """Break down the whole recording, spread over its steps. `ops` are its unweighted ops, if they are at hand."""
+    events = _WeightedEvents(trace, np.full(len(trace.host), 1 / steps), np.full(len(trace.device), 1 / steps))
+    result = events.result(ops or CallGroups(trace, Kind.OP), waits_outside_ops=False, steps=steps)
     result.profiled_ms = trace.span_ns / steps / NS_PER_MS
     result.steps_seen = steps
     if len(trace.device):
@@ -65,11 +66,15 @@ def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> B
 
 
 def break_down_weighted(trace: Trace, weight: Array, device_weight: Array) -> Breakdown:
-    """Each host and device event counts as many times as its weight says."""
-    return _Tally(trace, weight, device_weight).result(CallGroups(trace, Kind.OP, weight), waits_outside_ops=False)
+    """Break down a trace in which each host and device event counts as many times as its weight says."""
+    return _WeightedEvents(trace, weight, device_weight).result(
+        CallGroups(trace, Kind.OP, weight), waits_outside_ops=False
+    )
 
 
-class _Tally:
+class _WeightedEvents:
+    """A trace's events with their weights, ranked by device time if any kernel counts, and otherwise by the host's."""
+
     def __init__(self, trace: Trace, weight: Array, device_weight: Array) -> None:
         self.trace = trace
         self.weight = weight
@@ -109,7 +114,8 @@ class _Tally:
             by_phase[REFRESH] += max(0.0, float((self.self_ms * self.excess)[self.phase == OTHER].sum()))
         by_phase[OTHER] = max(0.0, round(self.ranked_ms - by_phase[:OTHER].sum(), 9))
         named = zip(PHASE_NAMES, by_phase.tolist(), strict=True)
-        return sorted((Phase(name=n, ms=ms, share=self._share(ms)) for n, ms in named if ms > 0), key=lambda p: -p.ms)
+        phases = [Phase(name=name, ms=ms, share=self._share(ms)) for name, ms in named if ms > 0]
+        return sorted(phases, key=lambda phase: -phase.ms)
 
     def _ops(self, groups: CallGroups, steps: int) -> list[Op]:
         by_phase = self._groups_by_phase(groups)
@@ -125,7 +131,7 @@ class _Tally:
         return sorted(ops, key=lambda op: (-op.self_ms, op.name))
 
     def _groups_by_phase(self, groups: CallGroups) -> Array:
-        """Self time, with a row for each phase and a column for each group."""
+        """Return self time, with a row for each phase and a column for each group."""
         self_ns, phase = self.self_ns[groups.events], self.phase[groups.events]
         by_phase = np.array([groups.sum(self_ns * (phase == index)) for index in range(len(PHASE_NAMES))])
         if self.excess is not None:
@@ -153,6 +159,7 @@ class _Tally:
         return sorted(waits.values(), key=lambda wait: (-wait.ms, wait.op))
 
     def _blocks(self) -> dict[str, float]:
+        """Return the time in each of a built-in optimizer's stacks of equal blocks."""
         trace = self.trace
         stacks = trace.starting_with(STACK_SCOPE_PREFIX)
         if not stacks.any():

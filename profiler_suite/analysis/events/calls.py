@@ -1,4 +1,4 @@
-"""Adding up host events by name and input shapes. Every table of ops, scopes or runtime calls comes from here."""
+"""Add up host events by name and input shapes. Every table of ops, scopes or runtime calls comes from here."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from profiler_suite.trace.tree import Trace, row_name
 
 
 @dataclass(frozen=True)
-class Clocked:
+class GroupTimes:
     """Weighted nanoseconds on one clock, the host's or the device's, for each group."""
 
     self_ns: Array
@@ -37,29 +37,29 @@ class CallGroups:
         for group, name in enumerate(self._names):
             self.by_name[name].append(group)
         self.calls = self.sum(self._counted)
-        self._seen = sum_by(self._group, self._counted, len(self._names))
-        self.host = self._clocked(trace.self_ns[self.events], host.end[self.events] - host.start[self.events])
+        self._unweighted_calls = sum_by(self._group, self._counted, len(self._names))
+        self.host = self._times(trace.self_ns[self.events], host.end[self.events] - host.start[self.events])
         nothing = np.zeros(len(self._names))
-        self.device = Clocked(nothing, nothing, nothing)
+        self.device = GroupTimes(nothing, nothing, nothing)
         if len(trace.device):
             launched_ns = sum_by(trace.launching_op, trace.device.duration, len(host))
-            self.device = self._clocked(launched_ns[self.events], trace.total_device_ns[self.events])
+            self.device = self._times(launched_ns[self.events], trace.total_device_ns[self.events])
 
     def sum(self, values: Array) -> Array:
-        """For each group, the weighted sum of `values`, which has an entry for each of `events`."""
+        """Return each group's weighted sum of `values`, which has an entry for each of `events`."""
         return sum_by(self._group, values * self._weight, len(self._names))
 
     def sum_inclusive(self, values: Array) -> Array:
-        """For values that include an event's children: one merged into its parent adds nothing."""
+        """Sum values that include an event's children, so that one merged into its parent adds nothing."""
         return self.sum(values * self._counted)
 
-    def _clocked(self, self_ns: Array, total_ns: Array) -> Clocked:
+    def _times(self, self_ns: Array, total_ns: Array) -> GroupTimes:
         fastest_ns = np.full(len(self._names), np.inf)
         np.minimum.at(fastest_ns, self._group, total_ns.astype(np.float64))
-        return Clocked(self.sum(self_ns), self.sum_inclusive(total_ns), fastest_ns)
+        return GroupTimes(self.sum(self_ns), self.sum_inclusive(total_ns), fastest_ns)
 
     def op(self, name: str, on_device: bool, steps: int = 1) -> Op:
-        """One name's groups on one clock, spread over `steps`. Its share and phase are left to the caller."""
+        """Return one name's groups on one clock, spread over `steps`. Its share and phase are left to the caller."""
         clock = self.device if on_device else self.host
         inputs = [
             OpInputs(
@@ -69,7 +69,7 @@ class CallGroups:
                 self_ms=float(clock.self_ns[group]) / steps / NS_PER_MS,
                 total_ms=float(clock.total_ns[group]) / steps / NS_PER_MS,
                 fastest_ms=float(clock.fastest_ns[group]) / NS_PER_MS,
-                seen=int(self._seen[group]),
+                seen=int(self._unweighted_calls[group]),
             )
             for group in self.by_name[name]
         ]
@@ -80,7 +80,7 @@ class CallGroups:
 
 
 def _group_events(trace: Trace, events: Array) -> tuple[Array, list[str], list[tuple[list[Any] | None, list[str]]]]:
-    """Each event's group, and each group's name and inputs."""
+    """Return each event's group, and each group's name and inputs."""
     grid = len(trace.names), max(1, len(trace.raw_shapes))
     cells, cell_of = np.unique(
         np.ravel_multi_index((trace.host.name[events], trace.host.shape[events]), grid), return_inverse=True

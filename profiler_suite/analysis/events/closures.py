@@ -1,13 +1,13 @@
-"""Taking the model's passes out of the optimizer steps that run them, as a closure does."""
+"""Take the model's passes out of the optimizer steps that run them, as a closure does."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from profiler_suite.analysis.timing.iterations import Activity
-from profiler_suite.trace.columns import Array
+from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, outermost
-from profiler_suite.trace.intervals import IntervalSet, enclosing
+from profiler_suite.trace.intervals import EMPTY, IntervalSet, enclosing
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, ZERO_GRAD, activity_scope, backward_nodes, under
 from profiler_suite.trace.tree import Trace
@@ -20,14 +20,17 @@ GUESSED_PASSES = (
 
 
 def with_passes_first(trace: Trace) -> Trace:
-    """Each step's passes move to its front, and its scope begins after them. Nothing else changes its length."""
+    """Move each step's passes to its front, and begin its scope after them. Nothing else changes its length."""
     host = trace.host
     is_step = trace.starting_with(OPTIMIZER_STEP)
     if not is_step.any():
         return trace
     steps = outermost(trace.parent, is_step)
     is_ours = recorded_in(trace).marks_iterations
-    passes = IntervalSet.of(*(_marked_passes(trace, steps) if is_ours else _guessed_passes(trace, steps)))
+    if is_ours:
+        passes = host.when(trace.named(_PASS_SCOPES.__contains__) & (under(trace, steps) >= 0))
+    else:
+        passes = _guessed_passes(trace, steps)
     if not passes.length:
         return trace
     step_of = under(trace, steps)
@@ -49,23 +52,19 @@ def with_passes_first(trace: Trace) -> Trace:
     return replace(trace, host=host.in_nesting_order(), asides=no_frames, warnings=warnings)
 
 
-def _marked_passes(trace: Trace, steps: Array) -> tuple[Array, Array]:
-    passes = trace.named(_PASS_SCOPES.__contains__) & (under(trace, steps) >= 0)
-    return trace.host.start[passes], trace.host.end[passes]
-
-
-def _guessed_passes(trace: Trace, steps: Array) -> tuple[Array, Array]:
-    """An optimizer that differentiates for itself, as for a Hessian, accumulates no gradient."""
+def _guessed_passes(trace: Trace, steps: Array) -> IntervalSet:
+    """Return the time from each step's start, or a zero_grad in it, to the end of the next backward pass."""
     host = trace.host
     step_start, step_end = host.start[steps], host.end[steps]
 
-    def inside_steps(events: Array) -> Array:
+    def inside_steps(marked: Mask) -> Array:
+        events = np.flatnonzero(marked)
         return events[enclosing(host.start[events], step_start, step_end) >= 0]
 
-    if not len(inside_steps(np.flatnonzero(trace.named(lambda name: name.endswith("::AccumulateGrad"))))):
-        return step_start[:0], step_end[:0]
-    nodes = inside_steps(np.flatnonzero(backward_nodes(trace)))
-    zeroings = inside_steps(np.flatnonzero(trace.starting_with(ZERO_GRAD)))
+    if not len(inside_steps(trace.named(lambda name: name.endswith("::AccumulateGrad")))):
+        return EMPTY  # an optimizer that differentiates for itself, as for a Hessian, accumulates no gradient
+    nodes = inside_steps(backward_nodes(trace))
+    zeroings = inside_steps(trace.starting_with(ZERO_GRAD))
     starts = np.sort(np.concatenate([step_start, host.start[zeroings]]))
     ends = starts.copy()
     np.maximum.at(ends, np.searchsorted(starts, host.start[nodes], side="right") - 1, host.end[nodes])
@@ -73,4 +72,4 @@ def _guessed_passes(trace: Trace, steps: Array) -> tuple[Array, Array]:
     # The first forward pass may come before its zero_grad, as it does under Lightning.
     step = enclosing(starts, step_start, step_end)
     is_first = np.diff(step, prepend=-1) != 0
-    return np.where(is_first, step_start[step], starts), np.minimum(ends, step_end[step])
+    return IntervalSet.of(np.where(is_first, step_start[step], starts), np.minimum(ends, step_end[step]))

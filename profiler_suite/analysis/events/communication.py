@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from profiler_suite.analysis.events.messages import Message, messages_of
-from profiler_suite.analysis.events.step_windows import turns_on_device
+from profiler_suite.analysis.events.step_windows import calls_on_device
 from profiler_suite.analysis.op_kinds import WAITING, is_communication, is_host_collective
 from profiler_suite.results.inspection import Collective, MatchedCollective, StepSplit
 from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
@@ -127,8 +127,8 @@ def split_step(trace: Trace, steps: Array, weights: Array) -> StepSplit | None:
         is_ours = computes[: len(trace.device)]
         kernels = trace.device.take(is_ours)
         compute_ns = length_by_group(kernel_owner[is_ours], kernels.start, kernels.end, len(steps))
-        begin, finish = turns_on_device(trace, steps, kernel_owner, computes)
-        idle_from, _ = turns_on_device(trace, steps, kernel_owner, work.timed)
+        begin, finish = calls_on_device(trace, steps, kernel_owner, computes)
+        idle_from, _ = calls_on_device(trace, steps, kernel_owner, work.timed)
         computing, communicating = work.when(computes), work.when(communicates)
     else:
         begin, finish = trace.host.start[steps], trace.host.end[steps]
@@ -281,13 +281,14 @@ def match_collectives(by_rank: Mapping[int, ArrivalsByKind], steps: int) -> Matc
 
 
 def _nearest(times: Array, among: Array) -> Array:
+    """Return the position of the nearest of the sorted `among` to each time."""
     after = np.searchsorted(among, times).clip(max=len(among) - 1)
     before = (after - 1).clip(0)
     return np.where(np.abs(among[before] - times) < np.abs(among[after] - times), before, after)
 
 
 def _partners(lead: Arrivals, other: Arrivals, offset: int) -> Array:
-    """For each of the lead's collectives, the other's that overlaps it and ends nearest, or -1."""
+    """Return, for each of the lead's collectives, the other's that overlaps it and ends nearest, or -1."""
     start, end = other.start - offset, other.end - offset
     nearest = _nearest(lead.end, end)
     is_mutual = _nearest(end, lead.end)[nearest] == np.arange(len(nearest))
@@ -295,16 +296,18 @@ def _partners(lead: Arrivals, other: Arrivals, offset: int) -> Array:
 
 
 def _clock_offset(lead: ArrivalsByKind, other: ArrivalsByKind) -> int:
-    """Machines' clocks differ. A step with as many collectives on both ranks shows by how much, unless it was cut."""
+    """Estimate how far the other rank's clock is ahead, from the steps with as many collectives on both.
+
+    Such a step misleads if the recording cut it, so an offset of 0 is tried too.
+    """
     pairs = [(lead[key], other[key]) for key in lead if key in other]
     differences = [np.zeros(0, np.int64)]
     for ours, theirs in pairs:
-        counts = [
-            np.bincount(one.step + 1, minlength=max(ours.step.max(), theirs.step.max()) + 2) for one in (ours, theirs)
-        ]
-        alike = (counts[0] == counts[1]) & (np.arange(len(counts[0])) > 0)
+        slots = max(ours.step.max(), theirs.step.max()) + 2
+        alike = np.bincount(ours.step + 1, minlength=slots) == np.bincount(theirs.step + 1, minlength=slots)
+        alike[0] = False  # outside the steps
         differences.append(theirs.end[alike[theirs.step + 1]] - ours.end[alike[ours.step + 1]])
-    if not len(seen := np.sort(np.concatenate(differences))):
+    if not len(offsets := np.sort(np.concatenate(differences))):
         return 0
 
     def misfit(offset: int) -> float:
@@ -313,4 +316,4 @@ def _clock_offset(lead: ArrivalsByKind, other: ArrivalsByKind) -> int:
         ]
         return float(np.median(np.concatenate(apart)))
 
-    return min(int(seen[len(seen) // 2]), 0, key=misfit)
+    return min(int(offsets[len(offsets) // 2]), 0, key=misfit)

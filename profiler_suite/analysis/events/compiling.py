@@ -14,11 +14,12 @@ _COMPILING = re.compile(r"entire_frame_compile|_compile(\.(<locals>\.)?compile_i
 
 
 def compilations(trace: Trace) -> Array:
+    """Return the outermost host events in which a frame is compiled."""
     return outermost(trace.parent, trace.named(_COMPILING.fullmatch))
 
 
 def is_mostly_compiling(trace: Trace, steps: Array) -> bool:
-    """Then their ops are the compiler's, and say nothing of a steady step. With no steps, of the whole recording."""
+    """Whether compiling fills most of these steps, so that their ops mislead. With no steps, of the recording."""
     events = compilations(trace)
     duration = trace.host.duration
     if len(steps) == 0:
@@ -27,7 +28,7 @@ def is_mostly_compiling(trace: Trace, steps: Array) -> bool:
 
 
 def recompiles_in(trace: Trace) -> Recompiles:
-    """Empty if only a script's first steps compile."""
+    """Count the steps that compile, and their time; empty if only a script's first steps do."""
     host = trace.host
     events = compilations(trace)
     if len(events) == 0:
@@ -41,8 +42,8 @@ def recompiles_in(trace: Trace) -> Recompiles:
 
 
 def _steps(trace: Trace) -> tuple[int, Array]:
-    """The first step's number, and when each ends. A compiled step has no scope, but its zero_grad has."""
+    """Return the first step's number, and when each ends. A compiled step has no scope, but its zero_grad has."""
     if len(markers := working_steps(trace)):
         return step_number(trace.names[trace.host.name[markers[0]]]), trace.host.end[markers]
-    name = next((n for start in (OPTIMIZER_STEP, ZERO_GRAD) for n in trace.names if n.startswith(start)), None)
+    name = next((name for start in (OPTIMIZER_STEP, ZERO_GRAD) for name in trace.names if name.startswith(start)), None)
     return 0, np.sort(trace.host.end[outermost(trace.parent, trace.named(lambda other: other == name))])

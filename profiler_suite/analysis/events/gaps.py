@@ -1,4 +1,4 @@
-"""A cause for every moment in which one device has nothing to do."""
+"""Find a cause for every moment in which one device has nothing to do."""
 
 import re
 
@@ -24,7 +24,7 @@ _QUEUE_FULL = "Command Buffer Full"  # and this, though it only shows that the h
 
 
 class Gaps:
-    """The gaps between `events`, which are one device's."""
+    """The gaps between one device's `events`. `unrecorded` are the host events whose kernels the trace lacks."""
 
     def __init__(self, trace: Trace, events: Array, syncs: Syncs, unrecorded: Array) -> None:
         self._trace = trace
@@ -40,9 +40,9 @@ class Gaps:
         self._launched_before = lookup(trace.host.start, lookup(trace.launch, self._before), trace.extent[0])
 
     def by_cause(self) -> dict[IdleCause, IntervalSet]:
-        """Where several causes hold, the first listed has the moment."""
+        """Divide the idle time among its causes. Where several hold, the first listed has the moment."""
         trace = self._trace
-        asides = self._trace.asides
+        asides = trace.asides
         late = self._until_launched()
         is_overhead = asides.kind == Kind.OVERHEAD
         loads = is_overhead & trace.named(_LOADS_KERNELS.search, asides)
@@ -50,8 +50,9 @@ class Gaps:
         stepping = trace.host.when(np.concatenate([working_steps(trace), *optimizer_steps(trace).values()]))
         is_elsewhere = trace.device.timed
         is_elsewhere[self._events] = False
-        left = self._whole(self.end > self.start)
-        layers: list[tuple[IdleCause, IntervalSet]] = [
+        syncing = IntervalSet.of(self._syncs.start, self._syncs.end)
+        left = IntervalSet.of(self.start, self.end)
+        causes: list[tuple[IdleCause, IntervalSet]] = [
             ("profiler", profiling | self._pauses()),
             ("missing_kernels", self._after_unrecorded()),
             ("graph_replay", self._whole(self._is_in_replay())),
@@ -59,27 +60,24 @@ class Gaps:
             ("waiting_for_data", late & (loading(trace) | self._uploads())),
             ("allocation", late & trace.host.when(calls_that(trace, runtime.ALLOCATES) & self._feeds_device)),
             ("recording_edges", self._whole((self._before < 0) | (self._after < 0)) - (late & stepping)),
-            (
-                "other_stream",
-                trace.device.when(is_elsewhere) & IntervalSet.of(self._syncs.start, self._syncs.end) & late,
-            ),
+            ("other_stream", late & syncing & trace.device.when(is_elsewhere)),
             ("synchronization", late & IntervalSet.of(*self.drained_by_syncs())),
             ("host_launch", late),
             ("other_stream", self._whole(self._waits_for_a_stream())),
             ("between_kernels", self._whole(self.end - self.start < LATENCY_NS)),
             ("unknown", left),
         ]
-        found: dict[IdleCause, IntervalSet] = {}
-        for cause, stretches in layers:
-            found[cause] = found.get(cause, EMPTY) | (left & stretches)
-            left = left - stretches
-        return found
+        by_cause: dict[IdleCause, IntervalSet] = {}
+        for cause, times in causes:
+            by_cause[cause] = by_cause.get(cause, EMPTY) | (left & times)
+            left = left - times
+        return by_cause
 
     def _whole(self, gaps: Mask) -> IntervalSet:
         return IntervalSet.of(self.start[gaps], self.end[gaps])
 
     def _until_launched(self) -> IntervalSet:
-        """The time in which the host had not yet handed over the next piece of work."""
+        """Return the idle time in which the host had not yet handed over the next piece of work."""
         host = self._trace.host
         has_launch = self._launch >= 0
         handed_over = np.where(has_launch, lookup(host.end, self._launch), self.start)
@@ -88,7 +86,7 @@ class Gaps:
         return IntervalSet.of(self.start, np.where(is_whole, self.end, handed_over))
 
     def drained_by_syncs(self) -> tuple[Array, Array]:
-        """For each sync, from its start to the end of the idle time that it explains.
+        """Return each sync's start, and the end of the idle time that it explains.
 
         Without it, the host would have come to its next launch earlier by just as long as it waited.
         """
@@ -105,7 +103,7 @@ class Gaps:
         return IntervalSet.of(host.end[markers[:-1]], host.start[markers[1:]])
 
     def _after_unrecorded(self) -> IntervalSet:
-        """A missing kernel ran somewhere between those that were launched before and after it."""
+        """Return when a missing kernel may have run: between those that were launched before and after it."""
         times = np.append(np.sort(self._trace.host.start[self._unrecorded]), np.iinfo(np.int64).max)
         first = times[np.searchsorted(times, self._launched_before)]
         is_between = first < np.where(self._launch >= 0, lookup(self._trace.host.start, self._launch), self.end)
@@ -113,7 +111,7 @@ class Gaps:
         return IntervalSet.of(np.maximum(self.start, first)[is_between], self.end[is_between])
 
     def _is_in_replay(self) -> Mask:
-        """All kernels of a replay share one correlation, even if its launch came before the recording."""
+        """Return which gaps lie in a graph's replay. Its kernels share one correlation, even with no launch."""
         device = self._trace.device
         events = self._events
         is_later = np.zeros(len(device), np.bool_)
@@ -124,16 +122,16 @@ class Gaps:
         return is_replay & is_marked(is_later, self._after)
 
     def _uploads(self) -> IntervalSet:
-        """A copy from pageable memory is staged by the host before the device sees it."""
+        """Return when the host stages a copy from pageable memory, before the device sees it."""
         trace = self._trace
         calls = trace.launch[trace.named(lambda name: "HtoD" in name or "H2D" in name, trace.device)]
         calls = calls[calls >= 0]
         return trace.host.when(calls[trace.host.duration[calls] > LATENCY_NS])
 
     def _waits_for_a_stream(self) -> Mask:
-        """The next kernel's stream was told to, or takes over from another just as that one ends."""
+        """Return the gaps whose next kernel's stream was told to wait, or takes over just as another ends."""
         trace = self._trace
-        lane = self._trace.device.lane
+        lane = trace.device.lane
         after = self._after
         previous = (after - 1).clip(-1)  # on its stream, if that has one
         earlier = np.where(lookup(lane, previous) == lookup(lane, after), lookup(trace.launch, previous), -1)

@@ -22,7 +22,7 @@ Origin = tuple[str, str | None, str | None]  # place, op, location
 
 
 class DeviceIdleTime:
-    """Of a whole recording that has device events."""
+    """The idle time of a whole recording that has device events, by cause and by where the host was."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -40,59 +40,60 @@ class DeviceIdleTime:
         return Places(self._trace)
 
     def causes(self, part: Trace) -> list[IdleTime]:
-        """They add up to the idle time of `part`: the recording, or what ran in one of its scopes."""
+        """Return causes that add up to the idle time of `part`: the recording, or what ran in one of its scopes."""
         devices = part.events_by_device
-        found = self.during(part.window, list(devices))
-        totals = Counter({cause: sum(sources.values()) for cause, sources in found.items()})
+        by_cause = self.during(part.window, list(devices))
+        totals = Counter({cause: sum(sources.values()) for cause, sources in by_cause.items()})
         rest = sum(part.span_ns - part.device.when(events).length for events in devices.values()) - totals.total()
         totals["outside_scope" if part.window else "unknown"] += max(0, rest)
         # The pauses of a long window are no part of its span.
         for cause in sorted(totals, key=lambda cause: (cause != "profiler", -totals[cause])):
             paused = min(totals[cause], max(0, -rest))
-            totals[cause] = totals[cause] - paused
-            rest = rest + paused
+            totals[cause] -= paused
+            rest += paused
         return [
-            IdleTime(cause=cause, us=ns / 1000, sources=_sources(found[cause], ns))
+            IdleTime(cause=cause, us=ns / 1000, sources=_sources(by_cause[cause], ns))
             for cause, ns in totals.most_common()
             if ns
         ]
 
     def during(self, window: IntervalSet | None, devices: list[str] | None = None) -> dict[IdleCause, Counter[Origin]]:
-        found: dict[IdleCause, Counter[Origin]] = defaultdict(Counter)
+        """Return the idle nanoseconds within the window, if there is one, by cause and origin."""
+        by_cause: dict[IdleCause, Counter[Origin]] = defaultdict(Counter)
         for device in self._gaps if devices is None else devices:
             for cause, whole in self._by_cause[device].items():
-                stretches = whole & window if window else whole
+                times = whole & window if window else whole
                 if cause == "synchronization":
-                    found[cause] += self._by_sync_source(self._by_sync(device, stretches))
-                elif cause in _HAVE_PLACES and stretches.length:
-                    found[cause].update({(place, None, None): ns for place, ns in self.places.split(stretches).items()})
+                    by_cause[cause] += self._by_sync_source(self._by_sync(device, times))
+                elif cause in _HAVE_PLACES and times.length:
+                    by_cause[cause].update({(place, None, None): ns for place, ns in self.places.split(times).items()})
                 else:
-                    found[cause]["", None, None] += stretches.length
-        return found
+                    by_cause[cause]["", None, None] += times.length
+        return by_cause
 
     def _by_sync(self, device: str, idle: IntervalSet) -> Array:
-        """A moment that several syncs explain goes to the first."""
+        """Return the idle time that each sync explains. A moment that several explain goes to the first."""
         start, end = self._gaps[device].drained_by_syncs()
         return idle.inside(starts_without_overlap(start, end), end)
 
     def _by_sync_source(self, ns: Array) -> Counter[Origin]:
-        found = Counter[Origin]()
+        sources = Counter[Origin]()
         syncs = np.flatnonzero(ns)
         names = self.places.names
         places = self.places.at(self._syncs.start[syncs])
         for sync, place in zip(syncs.tolist(), places.tolist(), strict=True):
-            found[self._reasons[sync] or names[place], self._op(sync), self._syncs.location(sync)] += int(ns[sync])
-        return found
+            sources[self._reasons[sync] or names[place], self._op(sync), self._syncs.location(sync)] += int(ns[sync])
+        return sources
 
     def _op(self, sync: int) -> str:
         return str(self._trace.names[self._trace.host.name[self._syncs.op[sync]]])
 
     def waits_near(self, optimizer: str, calls: int) -> list[NearbyWait]:
-        """For each of its calls."""
+        """Return the waits that belong to an optimizer but lie outside its step, for one of its calls."""
         trace = self._trace
         syncs = self._syncs
         waits = dict[tuple[str, str, str | None], NearbyWait]()
-        idle_ns = sum(self._by_sync(device, found["synchronization"]) for device, found in self._by_cause.items())
+        idle_ns = sum(self._by_sync(device, times["synchronization"]) for device, times in self._by_cause.items())
         for sync in np.flatnonzero(np.isin(self._owners, np.flatnonzero(trace.named(optimizer.__eq__)))).tolist():
             reason, op, location = key = self._reasons[sync], self._op(sync), self._syncs.location(sync)
             wait = waits.setdefault(key, NearbyWait(reason=reason, op=op, location=location, calls=0, ms=0))
@@ -102,9 +103,9 @@ class DeviceIdleTime:
         return sorted(waits.values(), key=lambda wait: -wait.ms)
 
 
-def _sources(found: Counter[Origin], total_ns: int) -> list[IdleSource]:
+def _sources(sources: Counter[Origin], total_ns: int) -> list[IdleSource]:
     return [
         IdleSource(place=place, op=op, location=location, us=min(ns, total_ns) / 1000)
-        for (place, op, location), ns in found.most_common(MAX_SOURCES)
+        for (place, op, location), ns in sources.most_common(MAX_SOURCES)
         if place
     ]

@@ -23,7 +23,7 @@ _NAMED = {
 
 
 def nearby_waits(trace: Trace, syncs: Syncs) -> tuple[Array, Array]:
-    """For each sync: its reason, or "", and the call of an optimizer that it belongs to."""
+    """Return each sync's reason, or "", and the call of an optimizer that it belongs to, or -1."""
     host = trace.host
     steps = outermost(trace.parent, trace.starting_with(OPTIMIZER_STEP))
     steps = steps[np.argsort(host.start[steps], kind="stable")]
@@ -65,7 +65,7 @@ def nearby_waits(trace: Trace, syncs: Syncs) -> tuple[Array, Array]:
 
 
 def _follows_scale_update(trace: Trace, syncs: Syncs) -> Mask:
-    """As `get_scale()` does."""
+    """Return which syncs come just after the loss scale's update, as that of `get_scale()` does."""
     ops = outermost(trace.parent, trace.starting_with("aten::"))
     before = lookup(ops, np.searchsorted(ops, syncs.op) - 1)
     return is_marked(trace.named(_UPDATE_SCALE.__eq__), before)

@@ -27,7 +27,7 @@ _USUALLY_REFRESHES = re.compile("shampoo|soap|kron|psgd|kfac", re.I)
 
 @dataclass
 class StepKinds:
-    """The steady calls of one optimizer."""
+    """The steady calls of one optimizer, and which refreshes each of them holds."""
 
     steps: Array
     kinds: list[StepKind]
@@ -48,11 +48,12 @@ class StepKinds:
 
 
 def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
+    """Classify the calls of the optimizer whose scope is `name`, leaving out its set-up and compilation."""
     turns = turns_of(trace, calls)
     first = _first_after_compiling(trace, calls, turns)
     calls = calls[turns >= first]
     turns = turns[turns >= first] - first
-    steps = _seen_steps(trace, calls, turns)
+    steps = _observed_steps(trace, calls, turns)
     periods = find_periods(steps, first_number=first + 1)
     if recorded := _recorded_kinds(trace, calls, periods):
         return recorded
@@ -60,31 +61,31 @@ def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
     turns = turns[turns >= periods.first] - periods.first
     result = StepKinds(calls, [periods.kinds[turn] for turn in turns], periods.schedules, None, "")
     result.turns = turns if len(calls) > len(periods.kinds) else None
-    schedule = periods.schedules[0]
-    refresh = result.refresh
-    window = plural(len(periods.kinds), "step")
-    unknown = f"this window of {window} cannot tell the period"
-    if schedule.period == 1:
-        does_its_work = refresh.any() or any(map(is_decomposition, steps[-1].ops)) or _is_diagonal(trace)
-        if len(periods.kinds) < MIN_STEPS_FOR_ALIKE or (_USUALLY_REFRESHES.search(name) and not does_its_work):
-            result.note = f"{unknown}; record more steps, or a refresh may be missing"
-        else:
-            result.period = 1
-            result.note = f"all {window} are alike; a longer period would be missed"
-    elif not schedule.known:
-        result.note = f"{unknown}: it holds one refresh, which is weighted as it fell; record two or more"
-    else:
-        result.period = schedule.period
-        result.note = (
-            f"{'a' if schedule.regular else 'on average, a'} refresh every {schedule.period} steps, in {window}"
-        )
-        others = [f"one every {one.period}" if one.known else "one that came once" for one in periods.schedules[1:]]
-        result.note += f"; besides, {listed(others)}, each weighted by its own period" if others else ""
+    does_its_work = result.refresh.any() or any(map(is_decomposition, steps[-1].ops)) or _is_diagonal(trace)
+    result.period, result.note = _period_and_note(periods, bool(_USUALLY_REFRESHES.search(name)) and not does_its_work)
     return result
 
 
+def _period_and_note(periods: Periods, lacks_usual_refresh: bool) -> tuple[int | None, str]:
+    """Return the costliest refresh's period, if the window tells it, and a note on how it is known."""
+    schedule, *others = periods.schedules
+    window = plural(len(periods.kinds), "step")
+    unknown = f"this window of {window} cannot tell the period"
+    if schedule.period == 1:
+        if len(periods.kinds) < MIN_STEPS_FOR_ALIKE or lacks_usual_refresh:
+            return None, f"{unknown}; record more steps, or a refresh may be missing"
+        return 1, f"all {window} are alike; a longer period would be missed"
+    if not schedule.known:
+        return None, f"{unknown}: it holds one refresh, which is weighted as it fell; record two or more"
+    note = f"{'a' if schedule.regular else 'on average, a'} refresh every {schedule.period} steps, in {window}"
+    if others:
+        each = [f"one every {other.period}" if other.known else "one that came once" for other in others]
+        note += f"; besides, {listed(each)}, each weighted by its own period"
+    return schedule.period, note
+
+
 def with_whole_calls(trace: Trace, kinds: StepKinds) -> StepKinds:
-    """Without the calls that lack kernels, for each kind of step that has others."""
+    """Drop the calls that lack kernels, from each kind of step that has others."""
     if len(lost := without_kernels(trace)) == 0:
         return kinds
     is_whole = sum_by(under(trace, kinds.steps)[lost], np.ones(len(lost)), len(kinds.steps)) == 0
@@ -95,7 +96,7 @@ def with_whole_calls(trace: Trace, kinds: StepKinds) -> StepKinds:
 
 
 def turns_of(trace: Trace, calls: Array) -> Array:
-    """Optimizers of one class share a scope. Their calls in one iteration are one turn, or they would look periodic."""
+    """Number each call by its iteration. Optimizers of one class share a scope, and would otherwise look periodic."""
     if not recorded_in(trace).marks_iterations:
         return np.arange(len(calls))
     iteration = np.searchsorted(trace.host.start[trace.step_markers], trace.host.start[calls], side="right")
@@ -103,7 +104,7 @@ def turns_of(trace: Trace, calls: Array) -> Array:
 
 
 def _first_after_compiling(trace: Trace, calls: Array, turns: Array) -> int:
-    """Compiling runs ops of its own. Where too few turns come after it, all are kept."""
+    """Return the first iteration after compiling, which runs ops of its own; 0 if too few would be left."""
     events = compilations(trace)
     compiling = lookup(turns, under(trace, calls)[events]) if len(events) else events
     first = int(compiling.max(initial=-1)) + 1
@@ -111,20 +112,21 @@ def _first_after_compiling(trace: Trace, calls: Array, turns: Array) -> int:
 
 
 def _is_diagonal(trace: Trace) -> bool:
-    """Distributed Shampoo keeps its name when it is configured as SGD or AdaGrad, which multiply no matrices."""
+    """Whether no matrices are multiplied. Distributed Shampoo keeps its name when it is set up as SGD or AdaGrad."""
     return not {"aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::baddbmm_"} & set(trace.names)
 
 
-def _recorded_kinds(trace: Trace, calls: Array, found: Periods) -> StepKinds | None:
+def _recorded_kinds(trace: Trace, calls: Array, periods: Periods) -> StepKinds | None:
+    """Classify the calls by the schedules that our own worker stored in the trace, if it did."""
     recorded = recorded_in(trace)
     if not recorded.schedules:
         return None
     kinds = recorded.kinds
+    odd = [False] * periods.first + [bool(kind) for kind in periods.kinds]
     if kinds is None or len(kinds) != len(calls):
-        kinds = [(0,) if kind else () for kind in [()] * found.first + found.kinds]
+        kinds = [(0,) if is_odd else () for is_odd in odd]
     elif irregular := {index for index, schedule in enumerate(recorded.schedules) if not schedule.regular}:
         # The worker told these by time, which the profiler distorts. Here the ops tell.
-        odd = [bool(kind) for kind in [()] * found.first + found.kinds]
         regular = [tuple(index for index in kind if index not in irregular) for kind in kinds]
         kinds = [kind or ((min(irregular),) if is_odd else ()) for kind, is_odd in zip(regular, odd, strict=True)]
     # Among so few steps, one that the machine interrupted would outweigh the rest.
@@ -138,7 +140,8 @@ def _recorded_kinds(trace: Trace, calls: Array, found: Periods) -> StepKinds | N
     )
 
 
-def _seen_steps(trace: Trace, calls: Array, turns: Array) -> list[SeenStep]:
+def _observed_steps(trace: Trace, calls: Array, turns: Array) -> list[SeenStep]:
+    """Count each iteration's ops by name, and take its time."""
     step_of = lookup(turns, under(trace, calls))
     count = int(turns[-1]) + 1
     ops = np.flatnonzero((step_of >= 0) & (trace.host.kind == Kind.OP) & ~trace.named(WAITING.__eq__))

@@ -12,7 +12,7 @@ from profiler_suite.trace.tree import NS_PER_MS, Trace, once_per_trace
 
 MIN_OVERLAP_SHARE = 0.005  # a dependent launch starts a kernel a moment before the last one ends
 MAX_MISSING_SHARE = 0.01  # of the kernels, for a figure to stand as it is
-MIN_SILENT_OPS = 5
+MIN_CUT_OFF_OPS = 5
 MIN_EARLIER_CALLS = 3
 
 NO_OPS = (
@@ -27,8 +27,8 @@ NO_OPTIMIZER = (
 
 
 @once_per_trace
-def launches(trace: Trace) -> tuple[Array, Array]:
-    """The calls that launch kernels, and those of them whose kernels the trace lacks."""
+def _launches(trace: Trace) -> tuple[Array, Array]:
+    """Return the calls that launch kernels, and those of them whose kernels the trace lacks."""
     host = trace.host
     calls = outermost(trace.parent, calls_that(trace, runtime.LAUNCHES))
     if len(calls) == 0:
@@ -48,8 +48,8 @@ def launches(trace: Trace) -> tuple[Array, Array]:
 
 
 @once_per_trace
-def silent_ops(trace: Trace) -> Array:
-    """Ops that always launched, until all runtime calls stopped. Kineto stops them when its buffers are full."""
+def _ops_after_recording_stopped(trace: Trace) -> Array:
+    """Return the ops that always launched, once all runtime calls stop, as they do when the buffers are full."""
     host = trace.host
     is_call = trace.host.kind == Kind.RUNTIME
     if not (trace.launch >= 0).any():
@@ -62,13 +62,17 @@ def silent_ops(trace: Trace) -> Array:
     calls, launching = (
         np.bincount(host.name[is_op & ~is_later & among], minlength=len(trace.names)) for among in (True, has_launched)
     )
-    silent = np.flatnonzero(is_op & is_later & ((calls >= MIN_EARLIER_CALLS) & (launching == calls))[host.name])
-    return silent if len(silent) >= MIN_SILENT_OPS else silent[:0]
+    cut_off = np.flatnonzero(is_op & is_later & ((calls >= MIN_EARLIER_CALLS) & (launching == calls))[host.name])
+    return cut_off if len(cut_off) >= MIN_CUT_OFF_OPS else cut_off[:0]
 
 
 def without_kernels(trace: Trace) -> Array:
-    """The host events whose device work is missing from a trace that has some."""
-    return np.concatenate([launches(trace)[1], silent_ops(trace)]) if len(trace.device) else trace.launch
+    """Return the host events whose device work is missing from a trace that has some."""
+    return (
+        np.concatenate([_launches(trace)[1], _ops_after_recording_stopped(trace)])
+        if len(trace.device)
+        else trace.launch
+    )
 
 
 def lacks_many_kernels(trace: Trace) -> bool:
@@ -76,18 +80,19 @@ def lacks_many_kernels(trace: Trace) -> bool:
 
 
 def device_warnings(trace: Trace) -> list[str]:
-    (calls, lost) = launches(trace)
-    silent = silent_ops(trace)
+    """Warn of kernels that are missing, or that overlap on one stream."""
+    calls, lost = _launches(trace)
+    cut_off = _ops_after_recording_stopped(trace)
     warnings = []
     if len(lost):
         outcome = "device times are too low and idle time too high; an optimizer's figures use its whole calls, if any"
         if not len(trace.device):
             outcome = "only the host's time is known; record the device's activity too"
         warnings.append(f"{len(lost):,} of {len(calls):,} launches have no kernel in the trace, so {outcome}")
-    if len(silent):
+    if len(cut_off):
         warnings.append(
             f"the device's recording stops early, as when the profiler's 128 MB of buffers are full: the last "
-            f"{len(silent):,} ops that launch kernels have none, so device times are too low; record fewer steps"
+            f"{len(cut_off):,} ops that launch kernels have none, so device times are too low; record fewer steps"
         )
     kernels = trace.device.take(trace.device.kind == Kind.KERNEL)
     streams = np.split(np.arange(len(kernels)), np.flatnonzero(np.diff(kernels.lane)) + 1)
@@ -102,11 +107,12 @@ def device_warnings(trace: Trace) -> list[str]:
 
 
 def recording_notes(trace: Trace, has_optimizer: bool) -> list[str]:
-    """What was not recorded, and how to record it."""
+    """Say what was not recorded, and how to record it."""
     ops = trace.host.kind == Kind.OP
     if not ops.any():
         could_have_one = not len(trace.device) or bool((trace.host.kind == Kind.SCOPE).any())
-        return [NO_OPS] * bool(len(trace.device)) + [NO_OPTIMIZER] * (could_have_one and not has_optimizer)
-    shapes = np.flatnonzero(np.bincount(trace.host.shape[ops])).tolist()
-    has_shapes = any(trace.inputs(shape)[0] is not None for shape in shapes)
-    return [NO_OPTIMIZER] * (not has_optimizer) + [NO_SHAPES] * (not has_shapes)
+        applies = {NO_OPS: bool(len(trace.device)), NO_OPTIMIZER: could_have_one and not has_optimizer}
+    else:
+        shapes = np.flatnonzero(np.bincount(trace.host.shape[ops])).tolist()
+        applies = {NO_OPTIMIZER: not has_optimizer, NO_SHAPES: all(trace.inputs(shape)[0] is None for shape in shapes)}
+    return [note for note in applies if applies[note]]

@@ -1,11 +1,11 @@
-"""The little of one rank's trace that comparing it with the others needs."""
+"""Reduce one rank's trace to what comparing it with the others needs."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
-from profiler_suite.analysis.events.communication import Arrivals, collectives_in, is_collective_kernel
+from profiler_suite.analysis.events.communication import Arrivals, ArrivalsByKind, collectives_in, is_collective_kernel
 from profiler_suite.analysis.events.idle_time import DeviceIdleTime
 from profiler_suite.analysis.events.places import Places
 from profiler_suite.analysis.events.quality import lacks_many_kernels
@@ -25,27 +25,31 @@ WHOLE = -1  # the row of the whole recording, after those of the steps
 
 @dataclass(frozen=True)
 class RankRecord:
+    """One rank's figures. Each array has an entry for each step, and a last one for the whole recording."""
+
     on_device: bool
     lacks_kernels: bool
     step_numbers: list[int]
     step_ns: Array
     exposed_ns: Array
     optimizer_ns: Array
-    doing_ns: Counter[tuple[str, str]]  # in a mean step, by place and what is done there
-    arrivals: dict[tuple[str, str], Arrivals]  # by kind and group
+    activity_ns: Counter[tuple[str, str]]  # in a mean step, by place and what is done there
+    arrivals: ArrivalsByKind
 
 
-def rank_record(trace: Trace, idleness: DeviceIdleTime | None) -> RankRecord:
+def rank_record(trace: Trace, idle: DeviceIdleTime | None) -> RankRecord:
+    """Take a rank's figures from its trace. `idle` is None if the trace has no device events."""
     steps = steps_in(trace)
     held = trace.window or IntervalSet.of([trace.extent[0]], [trace.extent[1]])
     start, end = np.append(steps.start, trace.extent[0]), np.append(steps.end, trace.extent[1])
     exposed = collectives_in(trace).exposed
     calls = np.concatenate([trace.step_markers[:0], *optimizer_steps(trace).values()])
-    in_optimizer = trace.host.when(calls)
     if len(trace.device):
         in_optimizer = trace.device.when(lookup(under(trace, calls), trace.launch) >= 0)
+    else:
+        in_optimizer = trace.host.when(calls)
     stepping = held & IntervalSet.of(steps.start, steps.end) if len(steps) else held
-    doing = _on_device(trace, stepping, idleness) if idleness else _on_host(trace, stepping, exposed)
+    activity = _on_device(trace, stepping, idle) if idle else _on_host(trace, stepping, exposed)
     return RankRecord(
         on_device=bool(len(trace.device)),
         lacks_kernels=lacks_many_kernels(trace),
@@ -53,44 +57,46 @@ def rank_record(trace: Trace, idleness: DeviceIdleTime | None) -> RankRecord:
         step_ns=held.inside(start, end),
         exposed_ns=(exposed & held).inside(start, end),
         optimizer_ns=in_optimizer.inside(start, end),
-        doing_ns=Counter({key: ns // max(1, len(steps)) for key, ns in doing.items()}),
+        activity_ns=Counter({key: ns // max(1, len(steps)) for key, ns in activity.items()}),
         arrivals=_arrivals(trace, steps),
     )
 
 
 def _by_place(trace: Trace, places: Places, times: Array, names: Array, ns: Array) -> Counter[tuple[str, str]]:
+    """Add up `ns` by the place of each time and by name."""
     width = len(trace.names)
     labels = places.names
     sums = np.bincount(places.at(times) * width + names, ns)
-    found = Counter[tuple[str, str]]()
+    activity = Counter[tuple[str, str]]()
     for cell in np.flatnonzero(sums).tolist():
-        found[labels[cell // width], code(trace.names[cell % width])] += int(sums[cell])
-    return found
+        activity[labels[cell // width], code(trace.names[cell % width])] += int(sums[cell])
+    return activity
 
 
-def _on_device(trace: Trace, stepping: IntervalSet, idleness: DeviceIdleTime) -> Counter[tuple[str, str]]:
+def _on_device(trace: Trace, stepping: IntervalSet, idle: DeviceIdleTime) -> Counter[tuple[str, str]]:
     host, device = trace.host, trace.device
-    own = stepping.holds(device.start) & ~is_collective_kernel(trace, device)
+    kept = stepping.holds(device.start) & ~is_collective_kernel(trace, device)
     names = np.where(trace.launching_op >= 0, lookup(host.name, trace.launching_op), device.name)
-    doing = _by_place(trace, idleness.places, lookup(host.start, trace.launch)[own], names[own], device.duration[own])
-    for cause, sources in idleness.during(stepping).items():
+    activity = _by_place(trace, idle.places, lookup(host.start, trace.launch)[kept], names[kept], device.duration[kept])
+    for cause, sources in idle.during(stepping).items():
         for (place, _, _), ns in sources.items():
-            doing[IDLE_DEVICE, cause.replace("_", " ") + f" in {place}" * bool(place)] += ns
-    return doing
+            activity[IDLE_DEVICE, cause.replace("_", " ") + (f" in {place}" if place else "")] += ns
+    return activity
 
 
 def _on_host(trace: Trace, stepping: IntervalSet, exposed: IntervalSet) -> Counter[tuple[str, str]]:
     host = trace.host
     places = Places(trace)
     is_op = trace.host.kind == Kind.OP
-    own = is_op & stepping.holds(host.start) & ~trace.named(is_communication)
-    doing = _by_place(trace, places, host.start[own], host.name[own], trace.self_ns[own])
-    for place, ns in places.split(stepping - host.when(own) - exposed).items():
-        doing[place, "time outside any op"] += ns
-    return doing
+    kept = is_op & stepping.holds(host.start) & ~trace.named(is_communication)
+    activity = _by_place(trace, places, host.start[kept], host.name[kept], trace.self_ns[kept])
+    for place, ns in places.split(stepping - host.when(kept) - exposed).items():
+        activity[place, "time outside any op"] += ns
+    return activity
 
 
-def _arrivals(trace: Trace, steps: Steps) -> dict[tuple[str, str], Arrivals]:
+def _arrivals(trace: Trace, steps: Steps) -> ArrivalsByKind:
+    """Group the collectives, with their times on the machine's clock where the trace gives its base."""
     collectives = collectives_in(trace)
     events = collectives.events
     members = defaultdict(list)
@@ -100,4 +106,6 @@ def _arrivals(trace: Trace, steps: Steps) -> dict[tuple[str, str], Arrivals]:
     step = enclosing(launched, steps.host_start, steps.host_end)
     base = trace.header.get("baseTimeNanoseconds")
     base = base if isinstance(base, int) and 0 < base < 2**62 else 0
-    return {key: Arrivals(step[own], events.start[own] + base, events.end[own] + base) for key, own in members.items()}
+    return {
+        key: Arrivals(step[rows], events.start[rows] + base, events.end[rows] + base) for key, rows in members.items()
+    }

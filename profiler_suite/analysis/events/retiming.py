@@ -1,4 +1,4 @@
-"""A trace whose steps have the times that they take without the profiler."""
+"""Read a trace's steps as times by op, and give a trace the times that it would have without the profiler."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ TYPICAL_COST = EventCost(inside_ns=300, op_ns=1000, scope_ns=3000)
 
 @dataclass(frozen=True)
 class OpReading(Reading[str]):
-    """Its rows are the names of ops and scopes."""
+    """One profiled step, whose rows are the names of its ops and scopes."""
 
     calls_ns: Mapping[str, Array]  # two rows, shown and cost, with a column a call
 
@@ -39,7 +39,7 @@ class OpReading(Reading[str]):
 
 
 def _events_by_name(trace: Trace, steps: Array) -> list[dict[str, Array]]:
-    """For each step."""
+    """Return each step's events, by name."""
     step_of = under(trace, steps)
     events = np.flatnonzero(step_of >= 0)
     # A step may or may not be wrapped in a scope of ours, so all such scopes are one row.
@@ -57,6 +57,7 @@ def _events_by_name(trace: Trace, steps: Array) -> list[dict[str, Array]]:
 def read_steps(
     trace: Trace, steps: Array, kinds: Sequence[StepKind], rounds: Sequence[int], cost: EventCost
 ) -> list[OpReading]:
+    """Return a reading of each step: its ops' self times, and the profiler's cost in them."""
     whole_ns = np.where(trace.host.kind == Kind.SCOPE, cost.scope_ns, cost.op_ns)
     cost_ns = cost.inside_ns + sum_by(trace.parent, np.maximum(whole_ns - cost.inside_ns, 0), len(whole_ns))
     readings = []
@@ -68,15 +69,15 @@ def read_steps(
 
 
 def mean_call(readings: Sequence[OpReading]) -> OpReading:
-    """Of the calls of one turn, which may be optimizers of very different sizes."""
+    """Average the calls of one iteration, which may be those of optimizers of very different sizes."""
     weights: dict[StepKind, float] = {(number,): 1 / len(readings) for number in range(len(readings))}
-    shown_ms = amortize(dict(zip(weights, (one.shown_ms for one in readings), strict=True)), weights)
-    cost_ms = amortize(dict(zip(weights, (one.cost_ms for one in readings), strict=True)), weights)
+    shown_ms = amortize(dict(zip(weights, (reading.shown_ms for reading in readings), strict=True)), weights)
+    cost_ms = amortize(dict(zip(weights, (reading.cost_ms for reading in readings), strict=True)), weights)
     return OpReading(readings[0].round, readings[0].kind, shown_ms, cost_ms, {})
 
 
 def device_readings(trace: Trace, steps: Array, kinds: Sequence[StepKind]) -> list[Reading[str]]:
-    """The profiler slows the host and not the kernels, so there is no cost to remove."""
+    """Return a reading of each step's kernels. The profiler does not slow them, so there is no cost to remove."""
     launched_ms = sum_by(trace.launching_op, trace.device.duration, len(trace.host)) / NS_PER_MS
     return [
         Reading(number, kind, {name: launched_ms[n].sum() for name, n in events.items()}, {})
@@ -89,32 +90,35 @@ def retimed(
     steps: Array,
     kinds: Sequence[StepKind],
     readings: Mapping[StepKind, Sequence[OpReading]],
-    settled: Mapping[StepKind, CorrectedTimes[str]],
+    corrected: Mapping[StepKind, CorrectedTimes[str]],
 ) -> Trace:
-    """The same tree and shapes. Each name gets its settled time, divided among its calls as the readings show."""
+    """Return the same tree and shapes, with the corrected time of each name divided among its calls."""
     self_ns = trace.self_ns.astype(np.float64)
-    for kind, own in settled.items():
-        by_step = _events_by_name(trace, steps[[one == kind for one in kinds]])
+    for kind, times in corrected.items():
+        by_step = _events_by_name(trace, steps[[other == kind for other in kinds]])
         for name in {name for events in by_step for name in events}:
             calls = [events.get(name, np.array([], np.int64)) for events in by_step]
             events = np.concatenate(calls)
-            parts = _usual_calls(trace, name, calls, readings[kind], own.cost_factor) + 1
-            self_ns[events] = parts / parts.sum() * len(by_step) * own.ms.get(name, 0) * NS_PER_MS
+            parts = _typical_call_ns(trace, name, calls, readings[kind], times.cost_factor) + 1
+            self_ns[events] = parts / parts.sum() * len(by_step) * times.ms.get(name, 0) * NS_PER_MS
     return _laid_out(trace, np.rint(self_ns).clip(min=1).astype(np.int64))
 
 
-def _usual_calls(trace: Trace, name: str, calls: list[Array], readings: Sequence[OpReading], factor: float) -> Array:
-    """`calls` are those of each step. Readings have no shapes, so they serve only where every step has the same."""
-    seen = (reading.calls_ns.get(name) for reading in readings)
-    matching = [one for one in seen if one is not None and one.shape[1] == len(calls[0])]
-    if not matching or any(not np.array_equal(trace.host.shape[one], trace.host.shape[calls[0]]) for one in calls):
+def _typical_call_ns(
+    trace: Trace, name: str, calls: list[Array], readings: Sequence[OpReading], factor: float
+) -> Array:
+    """Return the time of each of the `calls` of each step. Readings have no shapes, so serve only if steps match."""
+    tables = [reading.calls_ns[name] for reading in readings if name in reading.calls_ns]
+    matching = [table for table in tables if table.shape[1] == len(calls[0])]
+    shape = trace.host.shape
+    if not matching or any(not np.array_equal(shape[events], shape[calls[0]]) for events in calls):
         return np.asarray(trace.self_ns[np.concatenate(calls)], np.float64)
     shown, cost = np.median(matching, axis=0)
     return np.tile(without_cost(shown, cost, factor), len(calls))
 
 
 def _laid_out(trace: Trace, self_ns: Array) -> Trace:
-    """Parents come before their children, so each event starts when the own time of all earlier ones has passed."""
+    """Give the events these self times. Parents come first, so each starts after the self time of all earlier ones."""
     start = self_ns.cumsum() - self_ns + 1
     end = start + with_descendants(trace.parent, self_ns).astype(np.int64)
     return replace(trace, host=replace(trace.host, start=start, end=end))

@@ -1,4 +1,4 @@
-"""What the calls of a device's runtime do: launch, block, or allocate."""
+"""What the calls of a device's runtime do (launch, block or allocate), and where the host waits in them."""
 
 import re
 from dataclasses import dataclass
@@ -18,15 +18,18 @@ REPLAYS = re.compile(r"GraphLaunch")
 ALLOCATES = re.compile(r"Malloc|Alloc|Free|Mem(Create|Map|Unmap|SetAccess|Release)|HostRegister")
 ORDERS_STREAMS = re.compile(r"StreamWaitEvent|waitOnEvent|WaitOnEvents|EventsWaitWithBarrier")
 _TF32_KERNEL = re.compile(r"tf32|tensorop_s1688gemm_\d", re.I)
-BEGINS_CAPTURE, ENDS_CAPTURE = re.compile(r"BeginCapture"), re.compile(r"EndCapture")
+BEGINS_CAPTURE = re.compile(r"BeginCapture")
+ENDS_CAPTURE = re.compile(r"EndCapture")
 
 
 def calls_that(trace: Trace, does: re.Pattern[str]) -> Mask:
+    """Return which host events are runtime calls whose name matches."""
     is_call: Mask = trace.host.kind == Kind.RUNTIME
     return is_call & trace.named(does.search) if is_call.any() else is_call
 
 
 def runs_tf32(trace: Trace, calls: Array) -> bool:
+    """Whether any kernel that these calls launch is named as a TF32 one."""
     is_tf32 = trace.named(_TF32_KERNEL.search, trace.device)
     return bool(is_tf32.any() and (lookup(under(trace, calls), trace.launch[is_tf32]) >= 0).any())
 
@@ -49,6 +52,7 @@ class Syncs:
 
 @once_per_trace
 def syncs_in(trace: Trace) -> Syncs:
+    """Find the waits for the device, each with its op and its caller."""
     host = trace.host
     calls = outermost(trace.parent, calls_that(trace, BLOCKS))
     if len(calls) == 0:

@@ -1,4 +1,4 @@
-"""Recorded input shapes as people write them."""
+"""Read an op's recorded inputs, and write them as people do."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,12 +23,12 @@ NOT_RECORDED = "not recorded"
 
 
 def tensor_shapes(dims: list[Any] | None) -> list[list[int]]:
-    """The inputs that are single tensors with at least one axis."""
+    """Return the shapes of the inputs that are single tensors with at least one axis."""
     return [entry for entry in dims or () if entry and all(isinstance(length, int) for length in entry)]
 
 
 def list_shapes(dims: list[Any] | None) -> list[list[list[int]]]:
-    """The inputs that are lists of tensors."""
+    """Return the shapes of the inputs that are lists of tensors."""
     return [entry for entry in dims or () if entry and all(isinstance(item, list) for item in entry)]
 
 
@@ -47,7 +47,7 @@ def dtype_of(types: Sequence[str]) -> str | None:
 
 
 def describe_inputs(dims: list[Any] | None, types: Sequence[str] = ()) -> str:
-    """With `types`, a float dtype other than float32 is named."""
+    """Write the first few shapes. With `types`, name a float dtype other than float32."""
     if dims is None:
         return NOT_RECORDED
     parts = [

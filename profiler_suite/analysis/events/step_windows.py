@@ -25,12 +25,12 @@ class Steps:
         return len(self.start)
 
     def of_host_events(self, trace: Trace) -> Array:
-        """By time, since backward threads are nested in no step."""
+        """Return each host event's step, or -1. It goes by time, since backward threads are nested in no step."""
         return enclosing(trace.host.start, self.host_start, self.host_end)
 
 
 def steps_in(trace: Trace) -> Steps:
-    """With no step markers, a step runs from the end of one call of the optimizer to the end of the next."""
+    """Find the steps by their markers. With none, each runs from the end of one optimizer call to that of the next."""
     host = trace.host
     markers = working_steps(trace)
     if len(markers):
@@ -44,7 +44,7 @@ def steps_in(trace: Trace) -> Steps:
         host_end = host.end[calls[1:]]
         numbers = list(range(len(host_end)))
     owner = np.where(trace.launch >= 0, enclosing(lookup(host.start, trace.launch), host_start, host_end), -1)
-    first, done = first_and_done(trace, owner, host_end)
+    first, done = _first_and_done(trace, owner, host_end)
     done = np.maximum.accumulate(done)
     start = host_start.copy()
     if len(done):
@@ -53,8 +53,8 @@ def steps_in(trace: Trace) -> Steps:
     return Steps(numbers, host_start, host_end, start, done)
 
 
-def first_and_done(trace: Trace, owner: Array, host_end: Array) -> tuple[Array, Array]:
-    """When each step's first kernel starts, and when all its work is done. `owner` is each device event's step."""
+def _first_and_done(trace: Trace, owner: Array, host_end: Array) -> tuple[Array, Array]:
+    """Return when each step's first kernel starts and when its work is done. `owner` is each device event's step."""
     device = trace.device
     is_owned = (owner >= 0) & trace.device.timed
     done = host_end.copy()
@@ -64,11 +64,12 @@ def first_and_done(trace: Trace, owner: Array, host_end: Array) -> tuple[Array, 
     return first, done
 
 
-def turns_on_device(trace: Trace, calls: Array, owner: Array, ahead: Mask) -> tuple[Array, Array]:
-    """From when the last of the kernels `ahead` of each call's own has started, to when the call's work is done.
+def calls_on_device(trace: Trace, calls: Array, owner: Array, ahead: Mask) -> tuple[Array, Array]:
+    """Return when each of an optimizer's calls begins and ends on the device.
 
-    `ahead` selects from all the device's work.
+    It begins once the last of the kernels `ahead` of its own has started, and ends when its work is done. `ahead`
+    selects from all the device's work, and `owner` is each device event's call.
     """
-    first, done = first_and_done(trace, owner, trace.host.end[calls])
+    first, done = _first_and_done(trace, owner, trace.host.end[calls])
     starts = np.sort(trace.all_device_work.start[ahead])
     return np.maximum(trace.host.start[calls], lookup(starts, np.searchsorted(starts, first) - 1, 0)), done

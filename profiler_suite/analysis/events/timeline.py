@@ -1,4 +1,4 @@
-"""One step as a bounded number of spans."""
+"""Lay out one step as a timeline with a bounded number of spans."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ MERGE_BUCKETS = 300
 
 
 def timelines(trace: Trace, optimizers: list[StepKinds]) -> list[Timeline]:
-    """A typical plain and refresh step of the costliest optimizer; without one, a typical step, or everything."""
+    """Lay out a typical plain and refresh step of the first optimizer; with none, a typical step, or everything."""
     chosen: list[tuple[str, Mask]] = []
     for kinds in optimizers[:1]:
         for title, steps in (("Plain step", kinds.steps[~kinds.refresh]), ("Refresh step", kinds.steps[kinds.refresh])):
@@ -32,10 +32,12 @@ def timelines(trace: Trace, optimizers: list[StepKinds]) -> list[Timeline]:
 
 
 def _typical(trace: Trace, steps: Array) -> Array:
+    """Return the step of median length, as an array of one."""
     return steps[np.argsort(trace.host.duration[steps], kind="stable")][len(steps) // 2 :][:1]
 
 
 def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask) -> Timeline:
+    """Lay out these events, a row for each depth of each thread. Past MAX_SPANS, short ones merge into blocks."""
     host, device = trace.host.take(host_mask), trace.device.take(device_mask)
     name, shape, kind, start, end = (
         np.concatenate([getattr(host, column), getattr(device, column)])

@@ -20,15 +20,13 @@ from profiler_suite.trace.tree import Trace
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_ ]?(\d{1,6})(?!\d)", re.I)
 
-
 RateOf = Callable[[Op], Rate | None]
 
 
 def total_figures(
     trace: Trace, path: str, ops: CallGroups | None = None, rate_of: RateOf = lambda op: None
 ) -> TraceResult:
-    """`ops` are the trace's unweighted ops, if they are at hand."""
-    duration = trace.device.duration
+    """Add up a whole trace. `ops` are its unweighted ops, if they are at hand."""
     devices = _devices(trace)
     collectives = collectives_in(trace)
     backward = outermost(trace.parent, backward_nodes(trace))
@@ -42,8 +40,8 @@ def total_figures(
         span_us=trace.span_ns / 1000,
         device_busy_us=sum(device.busy_us for device in devices),
         device_idle_us=sum(device.idle_us for device in devices),
-        device_total_us=int(duration.sum()) / 1000,
-        unattributed_device_us=sum(trace.device.when(own).length for own in without_op) / 1000,
+        device_total_us=int(trace.device.duration.sum()) / 1000,
+        unattributed_device_us=sum(trace.device.when(events).length for events in without_op) / 1000,
         communication_us=sum(times.length for times in collectives.running_by_device.values()) / 1000,
         exposed_communication_us=sum(times.length for times in collectives.exposed_by_device.values()) / 1000,
         backward_us=trace.host.when(backward).length / 1000,
@@ -105,7 +103,7 @@ def _scope_rows(trace: Trace) -> list[TraceOp]:
 
 
 def _backward_device_ns(trace: Trace, scopes: Array) -> Array:
-    """What backward threads launched while each scope of the training loop was open, since nothing nests them."""
+    """Return what backward threads launched while each scope of the loop was open, since nothing nests them."""
     host = trace.host
     launched = trace.launch >= 0
     lane, time = host.lane[trace.launch[launched]], host.start[trace.launch[launched]]

@@ -1,4 +1,4 @@
-"""An optimizer's ops and lines in the step as it runs with no instrument on it. `analyze` and `run` both come here."""
+"""Estimate an optimizer's ops in the step as it runs with no instrument on it, for both `analyze` and `run`."""
 
 import itertools
 from collections import defaultdict
@@ -45,79 +45,82 @@ class Observations:
     ops: list[OpReading] = field(default_factory=list)
     lines: list[LineReading] = field(default_factory=list)
     why_no_lines: str | None = None
-    line_doubts: list[str] = field(default_factory=list)
     folder: Path = field(default_factory=Path)  # source files under it are named from there
 
 
-def by_kind(readings: Iterable[AnyReading], seen: Observations, kinds: StepKinds) -> dict[StepKind, list[AnyReading]]:
+def by_kind(
+    readings: Iterable[AnyReading], observed: Observations, kinds: StepKinds
+) -> dict[StepKind, list[AnyReading]]:
+    """Group readings by the kind of step that they turn out to be."""
     grouped = defaultdict(list)
     for reading in readings:
-        grouped[true_kind(reading, seen.timed, kinds.schedules) if reading.cost_ms else reading.kind].append(reading)
+        kind = true_kind(reading, observed.timed, kinds.schedules) if reading.cost_ms else reading.kind
+        grouped[kind].append(reading)
     return dict(grouped)
 
 
-def without_profiler(trace: Trace, kinds: StepKinds, seen: Observations) -> tuple[Breakdown, Trace]:
-    """The step's breakdown, and the trace with the times that it was made from."""
+def without_profiler(trace: Trace, kinds: StepKinds, observed: Observations) -> tuple[Breakdown, Trace]:
+    """Return the step's breakdown, and the trace with the times that it was made from."""
     raw = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
-    if seen.step_ms is None:
+    if observed.step_ms is None:
         return raw, trace
     if raw.ranked_by == "device":
         step = raw
-        grouped = by_kind(device_readings(trace, kinds.steps, kinds.kinds), seen, kinds)
-        settled = {kind: correct_times(readings, None) for kind, readings in grouped.items()}
-        step.remainder_ms = seen.step_ms - step.ranked_ms
+        grouped = by_kind(device_readings(trace, kinds.steps, kinds.kinds), observed, kinds)
+        corrected = {kind: correct_times(readings, None) for kind, readings in grouped.items()}
     else:
-        readings = _op_readings(trace, kinds, seen)
-        settled = {kind: correct_times(own, seen.timed.get(kind)) for kind, own in readings.items()}
-        trace = retimed(trace, kinds.steps, kinds.kinds, readings, settled)
+        grouped_ops = _op_readings(trace, kinds, observed)
+        corrected = {kind: correct_times(readings, observed.timed.get(kind)) for kind, readings in grouped_ops.items()}
+        trace = retimed(trace, kinds.steps, kinds.kinds, grouped_ops, corrected)
         step = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
         step.profiled_ms = raw.profiled_ms
-        step.remainder_ms = seen.step_ms - step.ranked_ms
-        _count_sightings(step, raw, seen.ops)
-    _add_intervals(step, settled, kinds)
+        _count_light_windows(step, raw, observed.ops)
+    step.remainder_ms = observed.step_ms - step.ranked_ms
+    _add_intervals(step, corrected, kinds)
     return step, trace
 
 
-def _op_readings(trace: Trace, kinds: StepKinds, seen: Observations) -> dict[StepKind, list[OpReading]]:
-    """The light windows' where they hold a kind, and otherwise the trace's own steps."""
-    light = by_kind(seen.ops, seen, kinds)
+def _op_readings(trace: Trace, kinds: StepKinds, observed: Observations) -> dict[StepKind, list[OpReading]]:
+    """Return each kind's readings: from the light windows where they hold it, and otherwise from the trace."""
+    light = by_kind(observed.ops, observed, kinds)
     lacking = [n for n, kind in enumerate(kinds.kinds) if kind not in light]
-    own = defaultdict(list)
+    from_trace = defaultdict(list)
     rounds = [UNPAIRED - int(n if kinds.turns is None else kinds.turns[n]) for n in lacking]
-    readings = read_steps(trace, kinds.steps[lacking], [kinds.kinds[n] for n in lacking], rounds, seen.trace_cost)
+    readings = read_steps(trace, kinds.steps[lacking], [kinds.kinds[n] for n in lacking], rounds, observed.trace_cost)
     if kinds.turns is not None:
-        readings = [mean_call(list(turn)) for _, turn in itertools.groupby(readings, lambda one: one.round)]
+        readings = [mean_call(list(turn)) for _, turn in itertools.groupby(readings, lambda reading: reading.round)]
     for reading in readings:
-        own[reading.kind].append(reading)
-    return {kind: light.get(kind) or own[kind] for kind in kinds.kinds}
+        from_trace[reading.kind].append(reading)
+    return {kind: light.get(kind) or from_trace[kind] for kind in kinds.kinds}
 
 
-def _count_sightings(step: Breakdown, raw: Breakdown, readings: Sequence[OpReading]) -> None:
-    """A call was seen in each light window, and was at least as fast as the full one shows it."""
+def _count_light_windows(step: Breakdown, raw: Breakdown, readings: Sequence[OpReading]) -> None:
+    """Count each call once for each light window, and keep the fastest time that the full one shows for it."""
     repeats = max(1, len({max(reading.round, UNPAIRED) for reading in readings}))
-    fastest_ms = {(op.name, one.signature): one.fastest_ms for op in raw.ops for one in op.inputs}
+    fastest_ms = {(op.name, inputs.signature): inputs.fastest_ms for op in raw.ops for inputs in op.inputs}
     step.steps_seen *= repeats
     for op in step.ops:
-        for one in op.inputs:
-            one.seen *= repeats
-            one.fastest_ms = min(one.fastest_ms, fastest_ms[op.name, one.signature])
+        for inputs in op.inputs:
+            inputs.seen *= repeats
+            inputs.fastest_ms = min(inputs.fastest_ms, fastest_ms[op.name, inputs.signature])
 
 
-def _add_intervals(step: Breakdown, settled: dict[StepKind, CorrectedTimes[str]], kinds: StepKinds) -> None:
-    if not all(one.interval_ms for one in settled.values()):
+def _add_intervals(step: Breakdown, corrected: dict[StepKind, CorrectedTimes[str]], kinds: StepKinds) -> None:
+    """Give each op an interval, if every kind of step was read in several rounds."""
+    if not all(times.interval_ms for times in corrected.values()):
         return
-    weights = kind_weights(settled, kinds.schedules)
+    weights = kind_weights(corrected, kinds.schedules)
+    intervals = {kind: times.interval_ms.items() for kind, times in corrected.items()}
     low, high = (
-        amortize(
-            {kind: {name: ends[n] for name, ends in one.interval_ms.items()} for kind, one in settled.items()}, weights
-        )
-        for n in (0, 1)
+        amortize({kind: {name: ends[side] for name, ends in rows} for kind, rows in intervals.items()}, weights)
+        for side in (0, 1)
     )
     for op in step.ops:
         op.self_ci_ms = min(low.get(op.name, 0), op.self_ms), max(high.get(op.name, 0), op.self_ms)
 
 
 def remainder_warning(step: Breakdown, remedy: str = "measure again on a quiet machine") -> list[str]:
+    """Return a warning if the ops do not add up to the timed step."""
     if step.remainder_ms is None or not step.is_unreconciled:
         return []
     return [

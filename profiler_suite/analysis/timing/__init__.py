@@ -1,1 +1,1 @@
-"""Arithmetic on timed steps: which ones refresh, how much each weighs, and what they cost."""
+"""Arithmetic on timed steps: which ones refresh, their weights in the amortized step, and what they cost."""

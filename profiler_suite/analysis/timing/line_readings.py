@@ -1,4 +1,4 @@
-"""What is seen of a step's source lines, as plain values."""
+"""What the line tracer records of a step, and how its marks tie a trace's ops to source lines."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ MARK = "profsuite line "  # a scope recorded as a traced line ends; its number i
 
 
 class SourceLine(NamedTuple):
+    """A line of source, with the function that holds it."""
+
     file: str
     line: int
     function: str
@@ -25,19 +27,21 @@ class SourceLine(NamedTuple):
     last: int
 
 
-NO_LINE = SourceLine("", 0, "", 0, 0)  # for time with no own code around it, as when a whole step is compiled
+NO_LINE = SourceLine(
+    "", 0, "", 0, 0
+)  # for time with none of the optimizer's code around it, as when a whole step is compiled
 
 
 @dataclass(frozen=True)
 class LineReading(Reading[SourceLine]):
-    """Where the profiler ran beside the tracer there are `ops`; on the CPU the lines then have no times."""
+    """One traced step. Where the profiler ran too there are `ops_ms`; on the CPU the lines then have no times."""
 
     compiled: frozenset[SourceLine] = frozenset()  # those that call compiled code
     ops_ms: Mapping[SourceLine, Mapping[str, float]] = field(default_factory=dict)
 
 
 def ops_by_mark(trace: Trace, on_device: bool) -> dict[int, dict[str, float]]:
-    """For each line, the milliseconds of each op that it called; on a device, of the kernels that it launched."""
+    """Return, for each line, the milliseconds of each op that it called; on a device, of that op's kernels."""
     trace = with_compiled_graphs_as_ops(trace)
     host = trace.host
     marks = np.flatnonzero(trace.starting_with(MARK))
@@ -54,9 +58,8 @@ def ops_by_mark(trace: Trace, on_device: bool) -> dict[int, dict[str, float]]:
     inside = following < len(marks)
     pairs = np.stack([host.name[marks][following[inside]], lookup(host.name, ops[inside])])
     distinct, pair_of = np.unique(pairs, axis=1, return_inverse=True)
-    found: dict[int, dict[str, float]] = defaultdict(dict)
-    for (mark, op), total in zip(distinct.T.tolist(), np.bincount(pair_of.ravel(), ns[inside]).tolist(), strict=True):
-        found[int(trace.names[mark].removeprefix(MARK))][trace.names[op] if op >= 0 else OUTSIDE_OPS] = (
-            total / NS_PER_MS
-        )
-    return dict(found)
+    total_ms = np.bincount(pair_of.ravel(), ns[inside]) / NS_PER_MS
+    by_mark: dict[int, dict[str, float]] = defaultdict(dict)
+    for (mark, op), ms in zip(distinct.T.tolist(), total_ms.tolist(), strict=True):
+        by_mark[int(trace.names[mark].removeprefix(MARK))][trace.names[op] if op >= 0 else OUTSIDE_OPS] = ms
+    return dict(by_mark)

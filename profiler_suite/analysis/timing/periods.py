@@ -1,4 +1,4 @@
-"""Telling refresh steps from plain ones, and finding their periods.
+"""Tell refresh steps from plain ones, and find their periods.
 
 The ops of a step tell which steps differ. Their time tells which differences are worth calling a refresh.
 """
@@ -7,11 +7,16 @@ import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from profiler_suite.analysis.op_kinds import is_decomposition
-from profiler_suite.analysis.timing.periodic_steps import PeriodicSteps, period_in_times, periods_in_calls
+from profiler_suite.analysis.timing.periodic_steps import (
+    MIN_SHARE_OF_MEAN_STEP,
+    PeriodicSteps,
+    period_in_times,
+    periods_in_calls,
+)
 from profiler_suite.analysis.timing.step_times import lower_quartile
 from profiler_suite.analysis.timing.weights import StepKind
 from profiler_suite.results.analysis import Schedule
@@ -20,17 +25,18 @@ PLAIN_MIN_FREQUENCY = 0.2
 MORE_CALLS_RATIO = 1.2
 LATE_SET_UP_STEPS = 2
 LATE_SET_UP_QUIET = 4  # times as many steps must have passed since, without another
-# Occasional work is a refresh if it decomposes, or adds this much to its own step or to the mean step.
+# Occasional work is a refresh if it decomposes, or adds this much to its own step, or enough to the mean step.
 MIN_EXTRA_MS = 0.1
 MIN_SHARE_OF_ITS_STEP = 0.5
-MIN_SHARE_OF_MEAN_STEP = 0.04
-MAX_BEATS_IN_TIME = 3
-# Two spikes this large are reason to watch on, until their beat is confirmed or broken.
+MAX_PERIODS_IN_TIMES = 3
+# Two spikes this large are reason to watch on, until their period is confirmed or broken.
 SUSPECT_RATIO, SUSPECT_MS = 3, 5
 
 
 @dataclass(frozen=True)
 class SeenStep:
+    """The ops and the time of one step."""
+
     ops: Mapping[str, int]  # calls, by name
     ms: float
     says_refresh: bool = False  # a profiler scope marks it as one
@@ -46,40 +52,42 @@ class SeenStep:
 
 @dataclass(frozen=True)
 class Periods:
-    """`kinds` covers the steady steps, which start at position `first`."""
+    """An optimizer's schedules, and the kind of each of its steady steps, which start at position `first`."""
 
     first: int
     kinds: list[StepKind]
     schedules: list[Schedule]  # costliest first; one of period 1 where nothing refreshes
-    suspects_more: bool = False
+    suspects_more: bool = False  # a few spikes hint at a longer period
 
 
 def find_periods(
     steps: Sequence[SeenStep], first_number: int = 1, from_the_start: bool = False, stated: int | None = None
 ) -> Periods:
-    """`from_the_start`: the optimizer was just built and runs alone, so early oddities and time are its own doing.
+    """Find the refreshes among consecutive steps, which are numbered from `first_number`.
 
-    A beat in time with the `stated` period needs fewer spikes than any other.
+    `from_the_start` says that the optimizer was just built and runs alone, so that early oddities and spikes in time
+    are its own doing. The `stated` period needs fewer spikes than any other.
     """
     first, odd = _odd_steps(steps, from_the_start)
     steady = steps[first:]
     odd = {position - first for position in odd if position >= first}
-    beats = _beats_in_ops(steady)
-    offbeat = odd.difference(*beats)
-    if from_the_start and 0 < len(offbeat) <= LATE_SET_UP_STEPS:
-        settled = first + max(offbeat) + 1
-        if len(steps) >= LATE_SET_UP_QUIET * (settled + first_number - 1):  # late set-up, or a recompilation
-            return _starting_at(settled, find_periods(steps[settled:], first_number + settled, from_the_start, stated))
+    periodic = _periods_in_ops(steady)
+    aperiodic = odd.difference(*periodic)
+    if from_the_start and 0 < len(aperiodic) <= LATE_SET_UP_STEPS:
+        set_up = first + max(aperiodic) + 1
+        if len(steps) >= LATE_SET_UP_QUIET * (set_up + first_number - 1):  # late set-up, or a recompilation
+            later = find_periods(steps[set_up:], first_number + set_up, from_the_start, stated)
+            return replace(later, first=set_up + later.first)
 
-    groups = [*beats, *_by_ops(offbeat, steady)]
+    groups = [*periodic, *_grouped_by_ops(aperiodic, steady)]
     costly = _costly(groups, steady)
-    refreshes = [group for group in costly if group in beats]
-    irregular = frozenset().union(*(group for group in costly if group not in beats))
+    refreshes = [group for group in costly if group in periodic]
+    irregular = frozenset().union(*(group for group in costly if group not in periodic))
     can_use_time = from_the_start and not irregular
-    by_time, suspects_more = _beats_in_time(steady, refreshes, stated) if can_use_time else ([], False)
-    refreshes += [*by_time, *([irregular] if irregular else [])]
-    added_ms = {one: _extra_ms(one, refreshes, steady) * len(one) for one in refreshes}
-    refreshes.sort(key=lambda one: -added_ms[one])
+    by_time, suspects_more = _periods_in_times(steady, refreshes, stated) if can_use_time else ([], False)
+    refreshes += [irregular] if irregular else by_time
+    added_ms = {refresh: _extra_ms(refresh, refreshes, steady) * len(refresh) for refresh in refreshes}
+    refreshes.sort(key=lambda refresh: -added_ms[refresh])
 
     schedules = []
     for refresh in refreshes or [PeriodicSteps()]:
@@ -88,23 +96,21 @@ def find_periods(
     return Periods(first, _kinds(len(steady), refreshes), schedules, suspects_more)
 
 
-def _starting_at(position: int, later: Periods) -> Periods:
-    return Periods(position + later.first, later.kinds, later.schedules, later.suspects_more)
-
-
 def _kinds(steps: int, groups: Sequence[PeriodicSteps]) -> list[StepKind]:
     return [tuple(index for index, group in enumerate(groups) if position in group) for position in range(steps)]
 
 
 def _odd_steps(steps: Sequence[SeenStep], from_the_start: bool) -> tuple[int, set[int]]:
-    """Where the optimizer's set-up has ended, and which steps do more than a plain one."""
+    """Return where the optimizer's set-up ends, and which steps do more than a plain one."""
     if marked := {position for position, step in enumerate(steps) if step.says_refresh}:
         return 0, marked
     calls: dict[frozenset[str], list[int]] = defaultdict(list)
     later = steps[len(steps) // 2 :] if len(steps) > 10 else steps
     for step in later:
         calls[step.names].append(step.calls)
-    common = [names for names, seen in calls.items() if len(seen) >= PLAIN_MIN_FREQUENCY * len(later)] or list(calls)
+    common = [names for names, counts in calls.items() if len(counts) >= PLAIN_MIN_FREQUENCY * len(later)] or list(
+        calls
+    )
     plain = min(common, key=lambda names: (statistics.median(calls[names]), -len(calls[names])))
     first = next(position for position, step in enumerate(steps) if step.names == plain)
     odd = {position for position, step in enumerate(steps) if not step.names <= plain}
@@ -124,20 +130,20 @@ def _decompositions(step: SeenStep) -> int:
     return sum(calls for op, calls in step.ops.items() if is_decomposition(op))
 
 
-def _beats_in_ops(steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
+def _periods_in_ops(steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
     series = {tuple(step.ops.get(op, 0) for step in steps) for op in {op for step in steps for op in step.ops}}
     series.add(tuple(int(step.says_refresh) for step in steps))
-    found = sorted(
-        {beat for calls in series for beat in periods_in_calls(calls)}, key=lambda beat: (-len(beat), min(beat))
+    candidates = sorted(
+        {group for calls in series for group in periods_in_calls(calls)}, key=lambda group: (-len(group), min(group))
     )
     # Ops of one refresh may differ in whether its first time had them.
-    beats: dict[tuple[int, ...], PeriodicSteps] = {}
-    for beat in found:
-        beats.setdefault(tuple(sorted(beat)[-2:]), beat)
-    return list(beats.values())
+    by_last_two: dict[tuple[int, ...], PeriodicSteps] = {}
+    for group in candidates:
+        by_last_two.setdefault(tuple(sorted(group)[-2:]), group)
+    return list(by_last_two.values())
 
 
-def _by_ops(positions: set[int], steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
+def _grouped_by_ops(positions: set[int], steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
     alike: dict[frozenset[str], set[int]] = defaultdict(set)
     for position in sorted(positions):
         alike[steps[position].names].add(position)
@@ -147,7 +153,7 @@ def _by_ops(positions: set[int], steps: Sequence[SeenStep]) -> list[PeriodicStep
 def _against_others(
     group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]
 ) -> list[tuple[SeenStep, SeenStep]]:
-    """Each step of the group, with a typical step outside it that is otherwise of the same kind."""
+    """Pair each step of the group with a typical step outside it that is otherwise of the same kind."""
     kinds = _kinds(len(steps), [other for other in groups if other != group])
     outside: dict[StepKind, list[SeenStep]] = defaultdict(list)
     for position, kind in enumerate(kinds):
@@ -164,7 +170,7 @@ def _extra_ms(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequ
 
 
 def _costly(groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
-    """Cheap groups are left out, the cheapest first, only while all of them together are cheap too."""
+    """Return the groups without the cheap ones, which are dropped, cheapest first, while their sum is cheap too."""
     cheap = [group for group in groups if not _is_costly(group, groups, steps)]
     extra_ms = {group: _extra_ms(group, groups, steps) for group in cheap}
     added_ms = {group: ms * len(group) if ms > MIN_EXTRA_MS else 0 for group, ms in extra_ms.items()}
@@ -190,31 +196,31 @@ def _is_costly(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Seq
     )
 
 
-def _beats_in_time(
+def _periods_in_times(
     steps: Sequence[SeenStep], known: list[PeriodicSteps], stated: int | None
 ) -> tuple[list[PeriodicSteps], bool]:
-    """Work that no op shows, such as numpy's, still shows in time. Also returns whether there may be a rarer one."""
+    """Find periodic work that no op shows, such as numpy's. Also return whether there may be a rarer one."""
     times = [step.ms for step in steps]
-    found = list[PeriodicSteps]()
-    while len(found) < MAX_BEATS_IN_TIME:
-        kinds = _kinds(len(steps), known + found)
-        # A little below the median, as half of a kind's steps may be on the beat that is sought.
+    groups = list[PeriodicSteps]()
+    while len(groups) < MAX_PERIODS_IN_TIMES:
+        kinds = _kinds(len(steps), known + groups)
+        # A little below the median, as half of a kind's steps may hold the refresh that is sought.
         by_kind = {
             kind: sorted(ms for ms, other in zip(times, kinds, strict=True) if other == kind) for kind in set(kinds)
         }
         expected = [by_kind[kind][2 * (len(by_kind[kind]) - 1) // 5] for kind in kinds]
-        beat = period_in_times(times, expected)
-        if beat is None and stated and not any(sorted(one)[-2] == max(one) - stated for one in known + found):
-            beat = period_in_times(times, expected, min_spikes=2, only_period=stated)
-        if beat is None or beat in known + found or not _is_costly(beat, [*known, *found, beat], steps):
-            suspect = period_in_times(times, expected, SUSPECT_RATIO, min_spikes=2) if beat is None else None
-            return found, bool(suspect and all(times[at] - expected[at] > SUSPECT_MS for at in suspect))
-        found.append(beat)
-    return found, False
+        group = period_in_times(times, expected)
+        if group is None and stated and not any(sorted(other)[-2] == max(other) - stated for other in known + groups):
+            group = period_in_times(times, expected, min_spikes=2, only_period=stated)
+        if group is None or group in known + groups or not _is_costly(group, [*known, *groups, group], steps):
+            suspect = period_in_times(times, expected, SUSPECT_RATIO, min_spikes=2) if group is None else None
+            return groups, bool(suspect and all(times[at] - expected[at] > SUSPECT_MS for at in suspect))
+        groups.append(group)
+    return groups, False
 
 
 def schedule_of(refresh: Sequence[bool], first_step: int = 1) -> Schedule:
-    """`refresh` covers steady steps only, numbered from `first_step`."""
+    """Return the schedule of a refresh. `refresh` flags the steady steps, which are numbered from `first_step`."""
     at = [first_step + index for index, flag in enumerate(refresh) if flag]
     schedule = Schedule(steady_from=first_step, watched_steps=first_step + len(refresh) - 1, refreshes_seen=len(at))
     if not at:

@@ -1,4 +1,4 @@
-"""From steps seen through an instrument to the step as it runs without one.
+"""Remove an instrument's cost from the times that it shows for the rows of a step: its ops, or its lines.
 
 A profiler or a tracer costs so much an event, whatever the event lasts, so that cost is taken from each row by its
 events. Only what is left, the machine's changing speed, is spread over all rows alike.
@@ -18,13 +18,15 @@ from profiler_suite.analysis.timing.weights import StepKind
 from profiler_suite.results.analysis import Schedule
 
 # How far each may be off. A gap between an observed step and a timed one is divided in the ratio of their squares.
-MIN_SPEED_DOUBT, COST_DOUBT = 0.03, 0.5
+MIN_SPEED_ERROR = 0.03
+COST_ERROR = 0.5
 # Within a real step, an event may cost much more than in a loop, whose code stays in the cache.
 COST_FACTORS = np.linspace(0.25, 4, 76)
 MAD_TO_DEVIATION = 1.48
 MIN_KEPT_SHARE = 0.02  # of what a row showed
 # The ranges of the observed and the timed rounds may be this far apart. Few rounds show little of the noise.
-MIN_GAP, ONE_MOMENT_GAP = 0.1, 0.45
+MIN_GAP = 0.1
+ONE_MOMENT_GAP = 0.45
 MAX_SCALE = 2  # however noisy the rounds are
 UNPAIRED = -1  # rounds from this one down number steps that were seen at one time, with no timed turn beside them
 
@@ -44,7 +46,7 @@ class Reading(Generic[Row]):
 
 @dataclass(frozen=True)
 class CorrectedTimes(Generic[Row]):
-    """One kind of step."""
+    """The rows of one kind of step, without the instrument's cost."""
 
     ms: dict[Row, float]
     interval_ms: dict[Row, tuple[float, float]]  # empty after a single round
@@ -53,12 +55,13 @@ class CorrectedTimes(Generic[Row]):
 
 
 def without_cost(shown: ArrayLike, cost: ArrayLike, factor: float) -> Times:
+    """Subtract `factor` times the calibrated cost, always leaving a little of what was shown."""
     kept: Times = np.maximum(shown - factor * np.asarray(cost), MIN_KEPT_SHARE * np.asarray(shown))
     return kept
 
 
 def correct_times(readings: Sequence[Reading[Row]], timed: KindTime | None) -> CorrectedTimes[Row]:
-    """The readings are of one kind. With no timed step to hold them against, only the calibrated cost is removed."""
+    """Correct readings of one kind to match the timed step. With none timed, only remove the calibrated cost."""
     rows = list(dict.fromkeys(row for reading in readings for row in reading.shown_ms))
     rounds = sorted({reading.round for reading in readings})
 
@@ -67,11 +70,11 @@ def correct_times(readings: Sequence[Reading[Row]], timed: KindTime | None) -> C
         positions[reading.round].append(position)
 
     def by_round(values: Iterable[Mapping[Row, float]]) -> Times:
-        table = np.array([[one.get(row, 0.0) for row in rows] for one in values])
+        table = np.array([[by_row.get(row, 0.0) for row in rows] for by_row in values])
         return np.array([_typical(table[positions[n]]) for n in rounds])
 
-    shown = by_round(one.shown_ms for one in readings)
-    cost = _typical(by_round(one.cost_ms for one in readings))
+    shown = by_round(reading.shown_ms for reading in readings)
+    cost = _typical(by_round(reading.cost_ms for reading in readings))
     factor = _cost_factor(_typical(shown), cost, timed, rounds) if timed else 1.0
     samples = without_cost(shown, cost, factor)
     typical = _typical(samples)
@@ -85,19 +88,20 @@ def correct_times(readings: Sequence[Reading[Row]], timed: KindTime | None) -> C
 
 
 def _typical(table: Times) -> Times:
-    """Each column's median; of two values the lower, since an interruption only adds."""
+    """Return each column's median; of two values the lower, since an interruption only adds."""
     typical: Times = table.min(axis=0) if len(table) == 2 else np.median(table, axis=0)
     return typical
 
 
 def _cost_factor(shown: Times, cost: Times, timed: KindTime, rounds: list[int]) -> float:
+    """Estimate how many times their calibrated cost the events took, from the gap to the timed step."""
     if not cost.any():
         return 1.0
     every_ms = np.array(list(timed.by_round.values()))
     beside_ms = float(_typical(np.array([timed.by_round[n] for n in rounds if n in timed.by_round] or every_ms)))
     spread = MAD_TO_DEVIATION * np.median(np.abs(every_ms / np.median(every_ms) - 1))
-    speed_variance = (max(MIN_SPEED_DOUBT, spread / math.sqrt(len(rounds))) * beside_ms) ** 2
-    cost_variance = (COST_DOUBT * cost.sum()) ** 2
+    speed_variance = (max(MIN_SPEED_ERROR, spread / math.sqrt(len(rounds))) * beside_ms) ** 2
+    cost_variance = (COST_ERROR * cost.sum()) ** 2
     gap_ms = without_cost(shown, cost, 1).sum() - beside_ms
     wanted_ms = beside_ms + gap_ms * speed_variance / (cost_variance + speed_variance)
     totals_ms = np.array([without_cost(shown, cost, factor).sum() for factor in COST_FACTORS])
@@ -105,12 +109,14 @@ def _cost_factor(shown: Times, cost: Times, timed: KindTime, rounds: list[int]) 
 
 
 def _ranges_meet(observed: Times, timed: KindTime, moments: int) -> bool:
+    """Whether the observed and the timed rounds are near enough for noise to explain the gap."""
     limit = 1 + max(MIN_GAP, ONE_MOMENT_GAP / moments)
     timed_ms = [timed.ms, *timed.by_round.values()]
     return bool(observed.min() <= limit * max(timed_ms) and min(timed_ms) <= limit * observed.max())
 
 
 def amortize(by_kind: Mapping[StepKind, Mapping[Row, float]], weights: Mapping[StepKind, float]) -> dict[Row, float]:
+    """Return each row's weighted sum over the kinds of step."""
     totals: dict[Row, float] = defaultdict(float)
     for kind, rows in by_kind.items():
         for row, ms in rows.items():
@@ -119,7 +125,7 @@ def amortize(by_kind: Mapping[StepKind, Mapping[Row, float]], weights: Mapping[S
 
 
 def true_kind(reading: Reading[Row], timed: Mapping[StepKind, KindTime], schedules: Sequence[Schedule]) -> StepKind:
-    """An irregular refresh is told by its time, so the instrument's cost must come off first."""
+    """Return a reading's kind. An irregular refresh is told by its time, so the instrument's cost comes off first."""
 
     def regular_part(kind: StepKind) -> StepKind:
         return tuple(index for index in kind if schedules[index].regular)

@@ -1,4 +1,4 @@
-"""From timed steps to a step time with an interval. Rounds are the samples: steps of one turn are not independent."""
+"""Estimate the step time and its interval. Rounds are the samples: steps of one turn are not independent."""
 
 import math
 import statistics
@@ -21,7 +21,7 @@ Typical = Callable[[list[float]], float]
 
 
 def lower_quartile(values: Sequence[float]) -> float:
-    """Other work on the machine only ever adds time, so the fast steps say most about the code."""
+    """Return the lower quartile. Other work only ever adds time, so the fast steps say most about the code."""
     return sorted(values)[len(values) // 4]
 
 
@@ -37,7 +37,7 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class KindTime:
-    """One kind of step, with no instrument on it."""
+    """The time of one kind of step, with no instrument on it."""
 
     ms: float
     by_round: dict[int, float]
@@ -69,7 +69,7 @@ class StepTimes:
         return sum(weight * times.get(kind, self._overall[kind]) for kind, weight in self._weights.items())
 
     def by_round(self) -> list[float]:
-        """Each round's amortized time."""
+        """Return each round's amortized time."""
         return [self._amortize(times) for times in self._rounds]
 
     def by_kind(self) -> dict[StepKind, KindTime]:
@@ -79,34 +79,35 @@ class StepTimes:
         }
 
     def extra_ms(self) -> dict[int, float]:
-        """What each refresh that was seen adds to its step, by its schedule's position."""
-        seen = sorted({index for kind in self._overall for index in kind if self._schedules[index].period > 1})
-        if not seen:
+        """Return what each refresh that was seen adds to its step, by its schedule's position."""
+        indices = sorted({index for kind in self._overall for index in kind if self._schedules[index].period > 1})
+        if not indices:
             return {}
-        holds = np.array([[index in kind for index in seen] for kind in self._overall], float)
+        holds = np.array([[index in kind for index in indices] for kind in self._overall], float)
         extras = np.linalg.lstsq(holds, np.array(list(self._overall.values())) - self._plain_ms, rcond=None)[0]
-        return dict(zip(seen, extras.tolist(), strict=True))
+        return dict(zip(indices, extras.tolist(), strict=True))
 
     def costliest_refresh(self) -> int | None:
-        """The position of the schedule that adds most to the amortized step."""
+        """Return the position of the schedule that adds most to the amortized step."""
         extra_ms = self.extra_ms()
         at_every_step = next((index for kind in self._overall for index in kind), None)
         return max(extra_ms, key=lambda n: extra_ms[n] * self._schedules[n].refresh_share, default=at_every_step)
 
     def timing(self, warm_up_ms: Sequence[float] = ()) -> Timing:
+        """Summarize the plain, refresh and amortized step, and the start-up that the warm-up steps show."""
         costliest = self.costliest_refresh()
         amortized = self._amortize(self._overall)
         usual_refresh = max(
             (kind for kind in self._overall if costliest in kind), key=self._weights.__getitem__, default=None
         )
         low, high = median_interval(self.by_round())
-        doubt = sum(_frequency_doubt(self._schedules[index]) * abs(ms) for index, ms in self.extra_ms().items())
+        error_ms = sum(_share_error(self._schedules[index]) * abs(ms) for index, ms in self.extra_ms().items())
         steady_limit = max(STARTUP_MIN_MS, STARTUP_RATIO * max(self._overall.values()))
         return Timing(
             plain_ms=self._plain_ms,
             refresh_ms=None if usual_refresh is None else self._overall[usual_refresh],
             amortized_ms=amortized,
-            amortized_ci_ms=(max(0.0, min(low, amortized) - doubt), max(high, amortized) + doubt),
+            amortized_ci_ms=(max(0.0, min(low, amortized) - error_ms), max(high, amortized) + error_ms),
             total_s=sum(sample.ms for turn in self._turns for sample in turn.samples) / 1000,
             first_step_ms=warm_up_ms[0] if warm_up_ms else None,
             startup_ms=sum(ms for ms in warm_up_ms if ms > steady_limit) if warm_up_ms else None,
@@ -121,19 +122,18 @@ def _by_kind_and_round(turns: Sequence[Turn]) -> dict[StepKind, dict[int, list[f
     return grouped
 
 
-def _frequency_doubt(schedule: Schedule) -> float:
-    """Two standard errors of a share that was counted, not known."""
+def _share_error(schedule: Schedule) -> float:
+    """Return two standard errors of a refresh's share of the steps; 0 if it is regular, and so known."""
     share = schedule.refresh_share
     return 0.0 if schedule.regular else 2 * share * math.sqrt((1 - share) / schedule.refreshes_seen)
 
 
 def of_parts(turns: Sequence[Turn], schedules: Sequence[Schedule], scales: dict[int, float]) -> list[Turn]:
-    """The turns as if only some parts had stepped, each taking `scales[part]` times as long."""
+    """Return the turns as if only some parts had stepped, each taking `scales[part]` times as long."""
 
     def restrict(sample: Sample) -> Sample:
         due = tuple(index for index in sample.due if schedules[index].part in scales)
-        return Sample(
-            sample.step, sum(sample.ms_of(part) * scale for part, scale in scales.items()), bool(due), due=due
-        )
+        ms = sum(sample.ms_of(part) * scale for part, scale in scales.items())
+        return Sample(sample.step, ms, bool(due), due=due)
 
     return [msgspec.structs.replace(turn, samples=list(map(restrict, turn.samples))) for turn in turns]

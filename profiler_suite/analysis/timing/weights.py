@@ -1,7 +1,7 @@
-"""How much each kind of step weighs in the amortized step.
+"""The weight of each kind of step in the amortized step.
 
-A step's kind is the schedules that refresh in it. A few steps of each kind are enough, since the weights come from
-the schedules and not from how often a kind was sampled. Refreshes that fall together are taken to add up.
+A step's kind is the schedules that refresh in it. A few steps of each kind are enough, since the weights come from the
+schedules and not from how often a kind was sampled. Refreshes that fall together are taken to add up.
 """
 
 import functools
@@ -18,17 +18,17 @@ _ROUND_OFF = 1e-9
 
 
 def is_plain(kind: StepKind, schedules: Sequence[Schedule]) -> bool:
-    """What is done at every step is no refresh."""
+    """Whether this kind of step holds no refresh. Work that is done at every step is none."""
     return all(schedules[index].period == 1 for index in kind)
 
 
 def kind_weights(kinds: Iterable[StepKind], schedules: Sequence[Schedule]) -> dict[StepKind, float]:
-    """They add up to 1, and those of the kinds that hold a refresh add up to its share. An unseen one is left out."""
+    """Return weights that add up to 1, and to each refresh's share over the kinds that hold it, if any do."""
     return _solve(frozenset(kinds), tuple(schedule.refresh_share for schedule in schedules))[0]
 
 
 def step_weights(kinds: Sequence[StepKind], schedules: Sequence[Schedule]) -> list[float]:
-    """A kind's weight is divided among its steps."""
+    """Return each step's weight: its kind's, divided among the steps of that kind."""
     weights = kind_weights(kinds, schedules)
     steps = Counter(kinds)
     return [weights[kind] / steps[kind] for kind in kinds]
@@ -38,13 +38,13 @@ def covers(kinds: Iterable[StepKind], schedules: Sequence[Schedule]) -> bool:
     """Whether these kinds hold every refresh, in enough combinations to give each its share."""
     distinct = frozenset(kinds)
     shares = tuple(schedule.refresh_share for schedule in schedules)
-    seen = {index for kind in distinct for index in kind}
-    return all(index in seen for index, share in enumerate(shares) if share) and _solve(distinct, shares)[1]
+    held = {index for kind in distinct for index in kind}
+    return all(index in held for index, share in enumerate(shares) if share) and _solve(distinct, shares)[1]
 
 
 @functools.lru_cache(maxsize=256)
 def _solve(distinct: frozenset[StepKind], shares: tuple[float, ...]) -> tuple[dict[StepKind, float], bool]:
-    """Of the weights that give every share, those nearest to how often the kinds would fall by chance."""
+    """Return the weights nearest to chance that give every refresh its share, and whether they do so exactly."""
     kinds = sorted(distinct)
     conditions = {(tuple(index in kind for kind in kinds), shares[index]) for kind in kinds for index in kind}
     rows = [((True,) * len(kinds), 1.0), *sorted(conditions)]

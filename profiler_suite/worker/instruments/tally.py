@@ -21,6 +21,7 @@ WORKSPACE_SQUARES = {"_linalg_eigh": 2, "_linalg_svd": 4}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Yield the tensors in a value, which may be nested lists and tuples."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple):
@@ -28,12 +29,14 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def run_as_usual(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_as_usual(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 
 @dataclass
 class StepWork:
+    """What the ops that were counted do, in all."""
+
     ops: int = 0
     moved_bytes: int = 0  # read and written
     flops: Counter[str] = field(default_factory=Counter)  # by dtype, of products and decompositions
@@ -43,7 +46,9 @@ class StepWork:
 
 
 class OpCounter(TorchDispatchMode):
-    def __init__(self, run: Run = run_as_usual, limit_bytes: float = math.inf) -> None:
+    """Counts live and peak bytes and the work of ops, which `run` executes. Past its limit it raises MemoryError."""
+
+    def __init__(self, run: Run = _run_as_usual, limit_bytes: float = math.inf) -> None:
         super().__init__()
         self._run = run
         self._limit_bytes = limit_bytes

@@ -8,6 +8,7 @@ from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.clock import Stopwatch
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.scopes import activity_scope
+from profiler_suite.worker.instruments.torch_internals import Internal, find
 
 STEADY_STREAK = 2  # a module that ran without gradients in so many iterations just before is a teacher, or the like
 MAX_MODULES = 1000  # that are remembered; a loop may make a new one in every iteration
@@ -37,10 +38,12 @@ _OPEN = {
 }
 _IN_A_SKIMMED_LOOP = frozenset((Activity.FORWARD, Activity.EVALUATION, Activity.COMPILED))
 _COMPILED, _FORWARD, _REST = Activity.COMPILED, Activity.FORWARD, Activity.REST  # looking a member up is slow
+_backward_task_id = find(Internal.BACKWARD_TASK_ID, lambda: -1)
+_autograd_nodes = find(Internal.AUTOGRAD_NODE_COUNT, lambda: 0)
 
 
 def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return bool(_backward_task_id() != -1)
 
 
 class Activities:
@@ -108,10 +111,6 @@ class Activities:
         self.ignores_modules = _FORWARD not in self.allows  # read at every module call
         if self.current is _COMPILED:
             self._nodes_before = _autograd_nodes()
-
-
-def _autograd_nodes() -> int:
-    return torch.autograd._get_sequence_nr()
 
 
 def _is_fixed(model: object) -> bool:

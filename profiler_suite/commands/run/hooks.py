@@ -12,11 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame
-from torch._dynamo.variables import nn_module as traced_modules
 from torch.compiler import is_dynamo_compiling
-from torch.nn.utils import clip_grad
-from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.listener import InlinedStep, Listener
@@ -25,9 +21,19 @@ from profiler_suite.commands.run.patches import Patches
 from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.worker.instruments.compiler import compiled_graphs, is_inlined, never_compiled, passed_over
 from profiler_suite.worker.instruments.profiler import is_compiled
+from profiler_suite.worker.instruments.torch_internals import Internal, find, missing
 
 Function = Callable[..., Any]
-_CLIPPING = ("clip_grad_norm_", "clip_grad_value_", "_get_total_norm", "_clip_grads_with_norm_")
+_CLIPPING = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_")
+_TIMED_METHODS = {
+    "torch.optim.Optimizer.zero_grad": Activity.ZERO_GRAD,
+    "torch.nn.Module.zero_grad": Activity.ZERO_GRAD,
+    "torch.utils.data.DataLoader.__iter__": Activity.DATA,
+    Internal.NEXT_BATCH: Activity.DATA,
+}
+# Every kind of torch's profilers passes one of these before it records.
+_PROFILER_STARTS = ("torch.profiler.profile.start", Internal.PREPARE_TRACE, Internal.ON_PROFILER_START)
+NO_COMPILED_HOOKS = "this release of torch lacks enter_exit_hooks, so compiled passes and steps may count as the rest"
 _LEFT_IN_PLACE: list["Hooks"] = []
 
 
@@ -57,13 +63,26 @@ class Hooks:
         self._activities = recorder.activities
         self._watched = None if watched is None else weakref.WeakValueDictionary()
         if not self._is_placed:
-            self._hook_modules()
-            self._hook_other_activities()
-            self._hook_compiled_functions()
-            self._hook_profilers()
+            self._place()
             self._is_placed = True
         for optimizer in watched or ():
             self._watch(optimizer)
+
+    def _place(self) -> None:
+        self._hook_modules()
+        self._hook_clipping()
+        self._hook_compiled_functions()
+        self._wrap(Internal.RUN_BACKWARD, self._around_backward)
+        for path, activity in _TIMED_METHODS.items():
+            self._wrap(path, functools.partial(self._around, activity=activity))
+        for path in _PROFILER_STARTS:
+            self._wrap(path, self._around_profiler_start)
+
+    def _wrap(self, path: str, wrap: Callable[[Function], Function]) -> None:
+        """Replace the function at a dotted path with its wrapper, if this release of torch has it."""
+        owner, _, name = path.rpartition(".")
+        if function := find(path):
+            self._patches.set(find(owner), name, wrap(function))
 
     def remove(self) -> None:
         """Code that was compiled with the hooks in it would be compiled again without them, so they then stay, idle."""
@@ -167,7 +186,8 @@ class Hooks:
     def _hook_modules(self) -> None:
         """torch's global module hooks cost far more, and make torch.compile warn and compile again."""
         call = torch.nn.Module.__call__
-        is_torchs = call is torch.nn.Module._wrapped_call_impl
+        may_bypass = call is find(Internal.MODULE_CALL)
+        may_bypass &= not missing([Internal.EAGER_MODULE_CALL, Internal.COMPILED_MODULE_CALL])
 
         @functools.wraps(call)
         @passed_over
@@ -175,7 +195,7 @@ class Hooks:
             if is_dynamo_compiling():
                 return call(module, *args, **kwargs)
             # In the place of torch's own frame, so that an inner module's call costs no more than it did.
-            run = (module._compiled_call_impl or module._call_impl) if is_torchs else types.MethodType(call, module)
+            run = (module._compiled_call_impl or module._call_impl) if may_bypass else types.MethodType(call, module)
             if (activities := self._activities).ignores_modules:
                 return run(*args, **kwargs)
             if activities.skims_here and torch.is_grad_enabled() and module.training:
@@ -192,12 +212,10 @@ class Hooks:
                 self.listener.end()
 
         self._patches.set(torch.nn.Module, "__call__", timed_call)
-        if getattr(traced_modules, "unpatched_nn_module_call", None) is call:
-            self._patches.set(traced_modules, "unpatched_nn_module_call", timed_call)  # it goes straight to `forward`
+        if find(Internal.TRACED_MODULE_CALL) is call:
+            self._wrap(Internal.TRACED_MODULE_CALL, lambda _: timed_call)  # the compiler then skips to `forward`
 
-    def _hook_other_activities(self) -> None:
-        run_backward = torch.autograd._engine_run_backward
-
+    def _around_backward(self, run_backward: Function) -> Function:
         @functools.wraps(run_backward)
         @passed_over
         def timed_backward(*args: Any, **kwargs: Any) -> Any:
@@ -209,24 +227,21 @@ class Hooks:
             finally:
                 self.listener.end_backward()
 
-        self._patches.set(torch.autograd, "_engine_run_backward", timed_backward)
-        for owner, name, activity in (
-            (torch.optim.Optimizer, "zero_grad", Activity.ZERO_GRAD),
-            (torch.nn.Module, "zero_grad", Activity.ZERO_GRAD),
-            (DataLoader, "__iter__", Activity.DATA),
-            (_BaseDataLoaderIter, "__next__", Activity.DATA),
-        ):
-            self._patches.set(owner, name, self._around(getattr(owner, name), activity))
-        # Inside their decorator, since scripts and libraries have imported these by name.
-        for cell in (cell for name in _CLIPPING for cell in getattr(clip_grad, name).__closure__ or ()):
+        return timed_backward
+
+    def _hook_clipping(self) -> None:
+        """Wrap the clipping functions inside their decorator, since scripts have imported them by name."""
+        for cell in (cell for name in _CLIPPING for cell in getattr(torch.nn.utils, name).__closure__ or ()):
             if inspect.isfunction(cell.cell_contents) and not is_inlined(cell.cell_contents):
                 self._patches.callback(setattr, cell, "cell_contents", cell.cell_contents)
                 cell.cell_contents = self._around(cell.cell_contents, Activity.CLIPPING)
 
     def _hook_compiled_functions(self) -> None:
         """Each has a context, whose hooks run around every call and outside the compiled code."""
+        if (context_type := find(Internal.COMPILE_CONTEXT)) is None:
+            return
         contexts = weakref.WeakKeyDictionary[Any, Function]()
-        wrap = eval_frame.OptimizeContext.__call__
+        wrap = context_type.__call__
 
         def hook(context: Any) -> None:
             function = weakref.ref(context)
@@ -236,7 +251,9 @@ class Hooks:
                     return functools.partial(self.listener.end_compiled, function(), self._follows)
                 return (lambda: None) if self.listener.is_active else self._forget_inlined
 
-            if context not in contexts:
+            if not hasattr(context, "enter_exit_hooks"):
+                self.listener.recorder.warn(NO_COMPILED_HOOKS)
+            elif context not in contexts:
                 contexts[context] = enter
                 context.enter_exit_hooks.append(enter)
 
@@ -250,9 +267,9 @@ class Hooks:
             return wrap(context, function)
 
         self._patches.callback(unhook)
-        self._patches.set(eval_frame.OptimizeContext, "__call__", wrap_and_hook)
+        self._patches.set(context_type, "__call__", wrap_and_hook)
         for earlier in gc.get_objects():
-            if type(earlier) is eval_frame.OptimizeContext:
+            if type(earlier) is context_type:
                 hook(earlier)
 
     @never_compiled
@@ -261,20 +278,10 @@ class Hooks:
         for note in self._inlined:
             note.take()
 
-    def _hook_profilers(self) -> None:
-        """Every kind of torch's profilers passes one of these before it records."""
+    def _around_profiler_start(self, start: Function) -> Function:
+        @functools.wraps(start)
+        def announce_and_start(*args: Any, **kwargs: Any) -> Any:
+            self.listener.before_other_profiler()
+            return start(*args, **kwargs)
 
-        def announced(start: Function) -> Function:
-            @functools.wraps(start)
-            def announce_and_start(*args: Any, **kwargs: Any) -> Any:
-                self.listener.before_other_profiler()
-                return start(*args, **kwargs)
-
-            return announce_and_start
-
-        for owner, name in (
-            (torch.profiler.profile, "start"),
-            (torch.autograd.profiler.profile, "_prepare_trace"),
-            (torch.autograd.profiler, "_run_on_profiler_start"),
-        ):
-            self._patches.set(owner, name, announced(getattr(owner, name)))
+        return announce_and_start

@@ -23,6 +23,7 @@ from profiler_suite.trace.scopes import EMPTY_STEP
 from profiler_suite.worker.instruments.compiler import never_compiled
 from profiler_suite.worker.instruments.line_probe import LineProbe
 from profiler_suite.worker.instruments.own_code import code_of
+from profiler_suite.worker.instruments.torch_internals import Internal, find
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -119,8 +120,8 @@ class Listener:
         self.deactivate()
         self.loop.ident = None
         self.loop.postponed = []
-        if self.recorder.window.is_recording:
-            torch.autograd._enable_record_function(False)  # its events would pile up unread
+        if self.recorder.window.is_recording and (enable_scopes := find(Internal.ENABLE_SCOPES)):
+            enable_scopes(False)  # its events would pile up unread
 
     def deactivate(self) -> None:
         self.is_active = False

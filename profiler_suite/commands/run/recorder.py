@@ -31,6 +31,7 @@ from profiler_suite.trace.scopes import SET_UP, optimizer_steps, scope_of
 from profiler_suite.worker.instruments.compiler import compiled_graphs, never_compiled
 from profiler_suite.worker.instruments.profiler import is_profiling
 from profiler_suite.worker.instruments.state_counter import fingerprint
+from profiler_suite.worker.instruments.torch_internals import SAFE_PROFILING, missing, timing_warnings
 
 STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
 # Timing every part costs about 0.4 ms an iteration, so most short ones are only skimmed, once enough have been timed.
@@ -74,7 +75,8 @@ class Recorder:
         self.probe: Probe | None = None  # while it traces a call
         self.fast_path: FastPath | None = None
         self._devices: set[torch.device] = set()
-        self._script_profiles = self._has_paused = self._has_compiled_loop = False
+        self._may_profile = True
+        self._has_paused = self._has_compiled_loop = False
         self._iterations_due = 0
         self._detours = ProfilePauser()
         self._may_skim = True
@@ -85,6 +87,9 @@ class Recorder:
         self._next_state_sample = 1
         self._before_window: list[float] | None = None
         self._unprofiled: IterationTotals | None = None  # as it was before the first profile
+        if cause := missing(SAFE_PROFILING):
+            self._may_profile = False
+            self.window.end(f"{cause}, so a profile might crash the script")
 
     @property
     def profiler_lingers(self) -> bool:
@@ -109,6 +114,8 @@ class Recorder:
         self.warnings += [warning] * (warning not in self.warnings)
 
     def add_optimizer(self, optimizer: Any) -> None:
+        if not self.by_scope:
+            self.warnings += timing_warnings()
         self.optimizers.add(optimizer)
         if scope_of(optimizer) not in self.by_scope:
             self.by_scope[scope_of(optimizer)] = OptimizerSteps(optimizer, self.plan.started_in)
@@ -144,7 +151,7 @@ class Recorder:
         scope = scope_of(optimizer)
         is_nested = not self.activities.is_idle or is_in_backward()
         self._may_skim &= not is_nested  # what is around such a step tells when it begins, or its iteration ends
-        may_profile = not is_nested and not self._script_profiles
+        may_profile = not is_nested and self._may_profile
         self.probe = self.by_scope[scope].probe_for_call(self.on_cuda, is_compiled, may_profile)
         if self.probe:
             self._is_timed = False
@@ -196,7 +203,7 @@ class Recorder:
         self._detours = self._detours if self.window.is_over else ProfilePauser()
         turns = {scope: one.end_turn(is_profiled) for scope, one in self.by_scope.items() if one.calls_in_turn}
         stopwatch = self.activities.stopwatch
-        is_timed = self._is_timed and is_single and stopwatch.is_accurate and not _is_recorded()
+        is_timed = self._is_timed and is_single and stopwatch.is_accurate and not self._is_recorded()
         stopwatch.end(EndedIteration(self.steps, turns, is_timed, self._has_compiled(), self.activities.is_skimming))
         self._detailed += is_timed and not self.activities.is_skimming
         if is_profiled and self.window.end_iteration(self.steps + 1):
@@ -208,10 +215,14 @@ class Recorder:
         if self.steps >= self.plan.skip and not (self.window.is_open or self.window.is_over):
             self._record()
         # Another rank may take longer over its trace, and the next iteration would wait for it.
-        self._is_timed = not _is_recorded() and not (self._has_paused and _is_distributed())
+        self._is_timed = not self._is_recorded() and not (self._has_paused and _is_distributed())
         self._has_paused = False
         self._choose_detail()
         stopwatch.lap(Activity.OURS)
+
+    def _is_recorded(self) -> bool:
+        """Return whether any profiler is recording: ours, or the script's on any thread."""
+        return self.window.is_recording or getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
 
     def _ends_later(self) -> bool:
         """A step inside a backward pass or a compiled function ends its iteration when that returns."""
@@ -259,7 +270,7 @@ class Recorder:
     def _record(self) -> None:
         window = self.window
         if not window.is_open:
-            if self._script_profiles or is_profiling():
+            if not self._may_profile or is_profiling():
                 self.stand_aside()
                 return
             if self.profiler_lingers:
@@ -274,7 +285,7 @@ class Recorder:
 
     def stand_aside(self) -> None:
         """The script is about to start a profiler. Two at once would crash the process."""
-        self._script_profiles = True
+        self._may_profile = False
         self._is_timed = False
         self.fast_path = None
         self.activities.close_scopes()
@@ -327,10 +338,6 @@ class Recorder:
         for name, calls in optimizer_steps(trace).items():
             if name in self.by_scope and self.by_scope[name].profiled == turns_of(trace, calls)[-1] + 1:
                 self.by_scope[name].learn(step_kinds(trace, name, calls).schedules)
-
-
-def _is_recorded() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
 
 
 def _is_distributed() -> bool:

@@ -20,6 +20,7 @@ import wrapt
 
 from profiler_suite.commands.run.session import WatchSession
 from profiler_suite.errors import InputError, ScriptInterrupt
+from profiler_suite.worker.instruments.torch_internals import Internal, missing
 
 _OUR_FOLDERS = (str(Path(__file__).parent), str(Path(__file__).parents[2] / "worker/instruments"))
 _BY_CTRL_C = "was interrupted"
@@ -58,6 +59,9 @@ def run_script(session: WatchSession, script: str, args: Sequence[str], is_modul
 
 def _follow_optimizers(base: Any, session: WatchSession) -> None:
     """torch's step hooks run inside the step's profiler scope, and the window must open and close outside it."""
+    if cause := missing([Internal.STEP_DECORATOR]):
+        session.problem = f"nothing could be recorded: {cause}; use profiler_suite.watch"
+        return
     add_scope = base.profile_hook_step
 
     def add_scope_and_hook(step: Callable[..., Any]) -> Any:

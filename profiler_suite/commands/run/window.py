@@ -149,7 +149,11 @@ class Window:
 def _end_open_scopes() -> None:
     """One of the script's that ended during a later profile would write to this one's freed memory."""
     for scope in gc.get_objects():
-        if type(scope) is record_function and scope.record is not None and scope.run_callbacks_on_exit:
+        if (
+            type(scope) is record_function
+            and getattr(scope, "record", None) is not None
+            and getattr(scope, "run_callbacks_on_exit", True)
+        ):
             scope.__exit__(None, None, None)
 
 
@@ -176,7 +180,7 @@ def _prepare_process(on_cuda: bool) -> None:
 def _without_native_warnings() -> Iterator[None]:
     """torch warns of each tensor that is older than the profile. It has no switch for that in Python."""
     level = ctypes.c_int()
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(AttributeError, ValueError):
         level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
     earlier = level.value
     level.value = max(level.value, _LOG_ONLY_ERRORS)

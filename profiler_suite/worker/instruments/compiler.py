@@ -1,4 +1,4 @@
-"""Keeping torch.compile away from our own code, where that runs inside a compiled function.
+"""Keeping torch.compile away from our own code, and asking what it has compiled.
 
 Unlike `torch.compiler.disable`, neither decorator breaks a graph: torch.compile can still trace through the function.
 """
@@ -6,33 +6,37 @@ Unlike `torch.compiler.disable`, neither decorator breaks a graph: torch.compile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch._dynamo.convert_frame import input_codes
-from torch._dynamo.eval_frame import _debug_get_cache_entry_list, set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._dynamo.utils import counters
+from profiler_suite.worker.instruments.torch_internals import FRAME_SKIPPING, Internal, find
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_counters = find(Internal.COMPILE_COUNTERS, {})
+_set_strategy, _Strategy, _Action = map(find, FRAME_SKIPPING)
+
 
 def never_compiled(function: Function) -> Function:
-    """Nor is anything that it calls."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    """Keep a function, and all that it calls, from being compiled."""
+    if _set_strategy and _Strategy and _Action:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
     return function
 
 
 def passed_over(function: Function) -> Function:
-    """What it calls is compiled as if it were not there."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+    """Keep a function from being compiled, while what it calls is compiled as if it were not there."""
+    if _set_strategy and _Strategy and _Action:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
     return function
 
 
 def compiled_graphs() -> int:
-    return counters["stats"]["unique_graphs"] if "stats" in counters else 0
+    """Count the graphs that this process has compiled."""
+    return _counters["stats"]["unique_graphs"] if "stats" in _counters else 0
 
 
 def is_inlined(function: Callable[..., Any]) -> bool:
-    """Whether compiled code holds it, and would be compiled again if it were replaced. A guard then names its code."""
-    codes = (code for reference in input_codes.seen if (code := reference()) is not None)
-    entries = (entry for code in codes for entry in _debug_get_cache_entry_list(code))
-    name = str(id(function.__code__))
-    return any(name in guard for entry in entries for guard in getattr(entry.guard_manager, "code_parts", ()))
+    """Return whether compiled code holds a function, and so would be compiled again if that were replaced."""
+    entries_of = find(Internal.CACHE_ENTRIES, lambda code: ())
+    codes = (code for reference in find(Internal.COMPILED_CODE, ()) if (code := reference()) is not None)
+    managers = (getattr(entry, "guard_manager", None) for code in codes for entry in entries_of(code))
+    code_id = str(id(function.__code__))  # a guard names the code of each function that was inlined
+    return any(code_id in guard for manager in managers for guard in getattr(manager, "code_parts", ()))

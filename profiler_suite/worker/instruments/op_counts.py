@@ -10,8 +10,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._C._profiler import RecordScope
-from torch.profiler import _ExperimentalConfig
+
+from profiler_suite.worker.instruments.torch_internals import Internal, find
+
+_LEGACY_PROFILER = (
+    Internal.START_LEGACY_PROFILER,
+    Internal.STOP_LEGACY_PROFILER,
+    Internal.PROFILER_CONFIG,
+    Internal.SCOPE_KIND,
+)
 
 
 @contextlib.contextmanager
@@ -19,18 +26,17 @@ def counting_ops() -> Iterator[Counter[str]]:
     """The counts are filled in at the end."""
     counts = Counter[str]()
     autograd: Any = torch.autograd
-    if not hasattr(autograd, "_enable_profiler_legacy"):  # it is deprecated
+    start, stop, config_type, scope_kind = map(find, _LEGACY_PROFILER)
+    if not (start and stop and config_type and scope_kind):  # it is deprecated
         with autograd.profiler.profile(use_kineto=True) as profile:
             yield counts
         counts.update(event.name for event in profile.function_events if "::" in event.name)
         return
     no_extras = [False] * 5  # shapes, memory, stacks, FLOPs, modules
-    autograd._enable_profiler_legacy(
-        autograd.ProfilerConfig(autograd.ProfilerState.CPU, *no_extras, _ExperimentalConfig())
-    )
+    start(autograd.ProfilerConfig(autograd.ProfilerState.CPU, *no_extras, config_type()))
     try:
         yield counts
     finally:
-        events = [event for thread in autograd._disable_profiler_legacy() for event in thread]
-    scope = int(RecordScope.USER_SCOPE.value)
+        events = [event for thread in stop() for event in thread]
+    scope = int(scope_kind.USER_SCOPE.value)
     counts.update(event.name() for event in events if event.kind() == "push" and event.scope() != scope)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile, record_function
+from torch.profiler import ProfilerActivity, profile, record_function
 
 from profiler_suite.errors import TraceError
 from profiler_suite.files import replacing
@@ -19,18 +19,20 @@ from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import SET_UP
 from profiler_suite.trace.tree import Trace
+from profiler_suite.worker.instruments.torch_internals import Internal, find
 
 # Once, since a change to the filters makes a training script's warnings show again.
 warnings.filterwarnings("ignore", message=".*Profiler clears events")
 
 SPARE_KERNELS = 8
 _sessions = itertools.count()
+_Config = find(Internal.PROFILER_CONFIG)
 
 
 def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
     # Where torch allows it, stopping skips building Python's events, which takes most of its time and memory.
-    quick = _ExperimentalConfig(trace_only=True) if hasattr(_ExperimentalConfig, "trace_only") else None
+    quick = _Config(trace_only=True) if hasattr(_Config, "trace_only") else None
     return profile(activities=activities, record_shapes=shapes, profile_memory=memory, experimental_config=quick)
 
 
@@ -64,7 +66,7 @@ def is_profiling() -> bool:
             return bool(getattr(one, "entered", False)) and one.kineto_results is None
         return type(one) is profile and getattr(one, "step_rec_fn", None) is not None
 
-    return torch.autograd._profiler_enabled() or any(map(is_under_way, gc.get_objects()))
+    return find(Internal.PROFILER_ENABLED)() or any(map(is_under_way, gc.get_objects()))
 
 
 def is_compiled(step: Callable[..., Any]) -> bool:

@@ -69,8 +69,8 @@ def traced(target, folder, ops=()):
     taken = session.turn()
     times = StepTimes([taken.turn], taken.schedules)
     readings = session.line_window(0, 1, with_ops=False) + (session.line_window(1, 1, with_ops=True) if ops else [])
-    seen = Observations(times.timing().amortized_ms, times.by_kind(), TYPICAL_COST, lines=readings)
-    add_lines(step := Breakdown(ops=list(ops)), StepKinds(None, [], taken.schedules, None, ""), seen, folder)
+    observations = Observations(times.timing().amortized_ms, times.by_kind(), TYPICAL_COST, lines=readings)
+    add_lines(step := Breakdown(ops=list(ops)), StepKinds(None, [], taken.schedules, None, ""), observations, folder)
     assert sys.gettrace() is None
     return step
 
@@ -85,7 +85,7 @@ def test_each_millisecond_belongs_to_one_line_of_own_code_amortized(tmp_path):
         ("mine.py:19", "sum(CLOCK.spend", pytest.approx(0.5), pytest.approx(0, abs=1e-6)),
     ]
     assert (sum(line.share for line in step.lines), step.lines_note) == (pytest.approx(1), None)
-    assert [(one.name, one.ms) for one in step.functions] == [
+    assert [(function.name, function.ms) for function in step.functions] == [
         ("Mine.step", pytest.approx(13.5)),
         ("work", pytest.approx(3)),
     ]
@@ -149,9 +149,9 @@ def test_torchs_optimizers_are_own_code_only_while_their_step_is_not_overridden(
             super().step()
 
     adam, wrappers = (importlib.import_module(f"torch.optim.{name}").__file__ for name in ("adam", "optimizer"))
-    for cls, holds_adam in ((torch.optim.AdamW, True), (Keeps, True), (Overrides, False)):
-        own = OwnCode(cls([torch.zeros(1)]), Path.cwd())
-        assert [own.holds(file) for file in (adam, wrappers, torch.__file__)] == [holds_adam, False, False]
+    for cls, contains_adam in ((torch.optim.AdamW, True), (Keeps, True), (Overrides, False)):
+        own_code = OwnCode(cls([torch.zeros(1)]), Path.cwd())
+        assert [own_code.contains(file) for file in (adam, wrappers, torch.__file__)] == [contains_adam, False, False]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ STARTUP_STEPS = 3
 
 
 class Activity(StrEnum):
-    """Any other label is an optimizer's scope."""
+    """A label for the time of a training loop. Any other label is an optimizer's scope."""
 
     FORWARD = "forward"
     BACKWARD = "backward"
@@ -25,6 +25,8 @@ class Activity(StrEnum):
 
 @dataclass
 class Recompiles:
+    """How many of the steps compiled again after start-up, and the time that those took."""
+
     steps: int = 0
     of_steps: int = 0
     ms: float = 0.0
@@ -40,6 +42,8 @@ class IterationGroup:
     fastest_ms: dict[str, float]  # of forward, backward, clipping, the optimizers and the rest
 
     def extend(self, later: "IterationGroup") -> "IterationGroup":
-        self.count, self.optimizer_ms = self.count + later.count, self.optimizer_ms + later.optimizer_ms
+        """Take in the iterations that follow, and return this group."""
+        self.count += later.count
+        self.optimizer_ms += later.optimizer_ms
         self.fastest_ms = {part: min(ms, later.fastest_ms[part]) for part, ms in self.fastest_ms.items()}
         return self

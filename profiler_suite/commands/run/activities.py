@@ -25,95 +25,107 @@ _MAY_BEGIN_IN: dict[Activity, frozenset[Activity]] = {
 }
 
 
-class _Open(NamedTuple):
+class _Frame(NamedTuple):
+    """An activity that is under way: the label of its time, and the activities that may begin in it."""
+
     activity: Activity
     label: str
     allows: frozenset[Activity]
 
 
 # A closure only lifts its time out of the step.
-_OPEN = {
-    one: _Open(one, Activity.REST if one is Activity.CLOSURE else one, _MAY_BEGIN_IN.get(one, frozenset()))
-    for one in Activity
+_FRAMES = {
+    kind: _Frame(kind, Activity.REST if kind is Activity.CLOSURE else kind, _MAY_BEGIN_IN.get(kind, frozenset()))
+    for kind in Activity
 }
-_IN_A_SKIMMED_LOOP = frozenset((Activity.FORWARD, Activity.EVALUATION, Activity.COMPILED))
-_COMPILED, _FORWARD, _REST = Activity.COMPILED, Activity.FORWARD, Activity.REST  # looking a member up is slow
+_IN_A_COARSE_ITERATION = frozenset((Activity.FORWARD, Activity.EVALUATION, Activity.COMPILED))
+# Looking a member up is slow.
+_COMPILED = Activity.COMPILED
+_FORWARD = Activity.FORWARD
+_REST = Activity.REST
 _backward_task_id = find(Internal.BACKWARD_TASK_ID, lambda: -1)
 _autograd_nodes = find(Internal.AUTOGRAD_NODE_COUNT, lambda: 0)
 
 
 def is_in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
     return bool(_backward_task_id() != -1)
 
 
 class Activities:
+    """The stack of activities under way. Each change is a lap of the stopwatch, and in a profile also a scope."""
+
     def __init__(self, stopwatch: Stopwatch) -> None:
         self.stopwatch = stopwatch
         self.has_scopes = False
-        self.is_skimming = False  # then only steps and evaluation are timed
+        self.is_coarse = False  # then only steps and evaluation are timed
         self.compiled_forwards = 0
-        self._stack = [_OPEN[Activity.REST]]
+        self._stack = [_FRAMES[Activity.REST]]
         self._scopes: dict[int, Scope] = {}  # by depth
         self._nodes_before = 0
-        self.note_current()
+        self.update_current()
 
     @property
     def is_idle(self) -> bool:
         return len(self._stack) == 1
 
     def is_in(self, activity: Activity) -> bool:
-        return _OPEN[activity] in self._stack
+        return _FRAMES[activity] in self._stack
 
     def begin(self, activity: Activity) -> None:
-        self._push(_OPEN[activity], activity_scope(activity) if self.has_scopes else None)
+        self._push(_FRAMES[activity], activity_scope(activity) if self.has_scopes else None)
 
     def begin_step(self, scope: str, needs_scope: bool) -> None:
-        """Mostly torch opens the scope."""
-        activity, _, allows = _OPEN[Activity.OPTIMIZER]
-        self._push(_Open(activity, scope, allows), scope if needs_scope and self.has_scopes else None)
+        """Begin an optimizer's step, whose profiler scope torch opens unless `needs_scope`."""
+        activity, _, allows = _FRAMES[Activity.OPTIMIZER]
+        self._push(_Frame(activity, scope, allows), scope if needs_scope and self.has_scopes else None)
 
-    def _push(self, opened: _Open, scope: str | None) -> None:
+    def _push(self, frame: _Frame, scope: str | None) -> None:
         self.lap()
-        self._stack.append(opened)
-        self.note_current()
+        self._stack.append(frame)
+        self.update_current()
         if scope:
             self._scopes.setdefault(len(self._stack), Scope(scope)).__enter__()
 
     def end(self, label: str | None = None) -> None:
+        """End the innermost activity. Its last lap goes to `label`, if that is given."""
         self.lap(label)
         if self._scopes and (scope := self._scopes.pop(len(self._stack), None)):
             scope.__exit__()
         self._stack.pop()
-        self.note_current()
+        self.update_current()
 
     def lap(self, label: str | None = None) -> None:
-        """Compiled code hides its modules. It ran a forward pass if it left something to differentiate."""
+        """Give the time since the last lap to `label`, or to the current activity."""
+        # Compiled code hides its modules. It ran a forward pass if it left something to differentiate.
         if self.current is _COMPILED and label is None and _autograd_nodes() != self._nodes_before:
             label = _FORWARD
-            self.compiled_forwards = self.compiled_forwards + 1
+            self.compiled_forwards += 1
         self.stopwatch.lap(label or self._label)
 
     def ignore_all(self) -> None:
-        self._stack = [_Open(_REST, Activity.OURS, frozenset())]
-        self.note_current()
+        """Let no further activity begin."""
+        self._stack = [_Frame(_REST, Activity.OURS, frozenset())]
+        self.update_current()
 
     def close_scopes(self) -> None:
-        """A scope must not outlive the profile that it began in."""
+        """End our open scopes, which must not outlive the profile that they began in."""
         self.has_scopes = False
         while self._scopes:
             self._scopes.popitem()[1].__exit__()
 
-    def note_current(self) -> None:
+    def update_current(self) -> None:
+        """Cache what the hooks read about the innermost activity."""
         self.current, self._label, self.allows = self._stack[-1]
-        self.skims_here = self.is_skimming and self._label is _REST
-        if self.skims_here:
-            self.allows = _IN_A_SKIMMED_LOOP
+        self.is_coarse_here = self.is_coarse and self._label is _REST
+        if self.is_coarse_here:
+            self.allows = _IN_A_COARSE_ITERATION
         self.ignores_modules = _FORWARD not in self.allows  # read at every module call
         if self.current is _COMPILED:
             self._nodes_before = _autograd_nodes()
 
 
-def _is_fixed(model: object) -> bool:
+def _is_parameterless_with_grad(model: object) -> bool:
     return isinstance(model, torch.nn.Module) and torch.is_grad_enabled() and next(model.parameters(), None) is None
 
 
@@ -127,8 +139,10 @@ class ModuleCalls:
         self._evaluating_in: int | None = None  # the iteration, if the last call evaluated
 
     def is_evaluation(self, model: object, iteration: int) -> bool:
-        """A loss or a metric may be outside the `no_grad` block of the evaluation that it belongs to."""
-        is_evaluation = self._evaluates(model, iteration) or (self._evaluating_in == iteration and _is_fixed(model))
+        """Note a call of a module or a compiled function, and return whether it is part of an evaluation."""
+        # A loss or a metric may be outside the `no_grad` block of the evaluation that it belongs to.
+        is_under_way = self._evaluating_in == iteration
+        is_evaluation = self._evaluates(model, iteration) or (is_under_way and _is_parameterless_with_grad(model))
         self._evaluating_in = iteration if is_evaluation else None
         return is_evaluation
 
@@ -144,11 +158,13 @@ class ModuleCalls:
             self._awaiting_backward[key] = is_training
             return is_switched_off
         last, streak = self._streaks.get(key, (iteration, 0))
-        streak = streak if last == iteration else streak + 1 if last == iteration - 1 else 0
+        if last != iteration:
+            streak = streak + 1 if last == iteration - 1 else 0
         self._streaks[key] = iteration, streak
         return is_switched_off or streak < min(STEADY_STREAK, iteration)
 
     def note_backward(self) -> None:
+        """Note that the modules called since the last backward pass are being trained."""
         self._trains_in_train_mode |= self._awaiting_backward
         self._awaiting_backward.clear()
         self._evaluating_in = None

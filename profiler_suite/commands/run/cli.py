@@ -1,3 +1,5 @@
+"""The `run` command."""
+
 import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -55,6 +57,7 @@ def command(
 
 
 def _show(streams: "Streams", as_json: bool, session: "WatchSession") -> None:
+    """Print the report, or why there is none, on the streams that the process started with."""
     from profiler_suite.text import printable
 
     with streams.ours():

@@ -1,4 +1,4 @@
-"""A stopwatch for a training loop, which sends each lap to the ledger."""
+"""Stopwatches for a training loop, one for each kind of device."""
 
 import time
 from collections import deque
@@ -15,12 +15,12 @@ MAX_PENDING_LAPS = 300
 
 
 class Stopwatch:
-    """For the CPU. Laps are added up in batches, which costs far less than one by one between cold caches."""
+    """Times laps on the CPU. It adds them to the totals in batches, which costs far less between cold caches."""
 
     is_accurate = True
 
     def __init__(self, totals: IterationTotals) -> None:
-        self._ledger = totals
+        self._totals = totals
         self._pending: deque[tuple[str | EndedIteration, Any]] = deque()
         self._last_read = self._mark()
 
@@ -28,29 +28,32 @@ class Stopwatch:
         return time.perf_counter()
 
     def _ms_until(self, mark: Any) -> float | None:
-        """None if the device has not come that far."""
+        """Return the time from the last mark that was read, or None if the device has not come that far."""
         return float(mark - self._last_read) * 1000
 
     def note(self, label: str) -> None:
+        """End a lap, and leave it pending."""
         self._pending.append((label, self._mark()))
 
     def lap(self, label: str) -> None:
+        """End a lap, and flush if many are pending."""
         self.note(label)
         if len(self._pending) > MAX_PENDING_LAPS:
             self.flush(wait=False)
             self.note(Activity.OURS)
 
     def end(self, ended: EndedIteration) -> None:
+        """End an iteration."""
         self._pending.append((ended, None))
 
     def flush(self, wait: bool) -> None:
-        """Passes on the laps that a device has finished, or with `wait` all of them."""
+        """Add the laps that the device has finished to the totals, or with `wait` all of them."""
         while self._pending:
             label, mark = self._pending[0]
             if isinstance(label, EndedIteration):
-                self._ledger.end(label)
+                self._totals.end(label)
             elif (ms := self._ms_until(mark)) is not None:
-                self._ledger.add(label, ms)
+                self._totals.add(label, ms)
                 self._last_read = mark
             else:
                 return
@@ -58,7 +61,7 @@ class Stopwatch:
 
 
 class EventStopwatch(Stopwatch):
-    """For one CUDA device. Its events are read when it has passed them, so the loop never waits for us."""
+    """Times one CUDA device with events. They are read once it has passed them, so the loop never waits."""
 
     def __init__(self, totals: IterationTotals, device: torch.device) -> None:
         self._device = device
@@ -80,7 +83,7 @@ class EventStopwatch(Stopwatch):
 
 
 class WaitingStopwatch(Stopwatch):
-    """For several devices, or one of another kind. Waiting slows the loop, so it stops after a while."""
+    """Times any other devices by waiting for them. That slows the loop, so it stops after a while."""
 
     def __init__(self, totals: IterationTotals, devices: set[torch.device]) -> None:
         self._devices = devices
@@ -99,6 +102,7 @@ class WaitingStopwatch(Stopwatch):
 
 
 def stopwatch_for(devices: set[torch.device], totals: IterationTotals) -> Stopwatch:
+    """Return the stopwatch that suits the devices of a loop's parameters."""
     devices = {device for device in devices if device.type not in ("cpu", "meta")}
     if not devices and torch.cuda.memory_allocated():  # an optimizer that is offloaded
         devices = {torch.device("cuda", torch.cuda.current_device())}

@@ -35,7 +35,7 @@ class FastPath:
         """Start to time a step. Return False if it is not the expected kind, and so needs the listener."""
         activities = self._activities
         is_expected = optimizer is self._optimizer() and closure is None and get_ident() == self._thread
-        if not is_expected or activities.ignores_modules or not activities.skims_here:
+        if not is_expected or activities.ignores_modules or not activities.is_coarse_here:
             return False
         activities.stopwatch.note(_REST)
         self.is_stepping = True
@@ -47,8 +47,8 @@ class FastPath:
         """End the step, and with it iteration number `step`."""
         activities = self._activities
         activities.stopwatch.note(self._scope)
-        activities.note_current()
+        activities.update_current()
         self._steps.turns += 1
         turns = {self._scope: (self._steps.turns, 1)}
-        activities.stopwatch.end(EndedIteration(step, turns, has_compiled=has_compiled, is_skimmed=True))
+        activities.stopwatch.end(EndedIteration(step, turns, has_compiled=has_compiled, is_coarse=True))
         self.is_stepping = False

@@ -16,10 +16,10 @@ from torch.compiler import is_dynamo_compiling
 
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.listener import InlinedStep, Listener
-from profiler_suite.commands.run.optimizer_wrappers import held_by
+from profiler_suite.commands.run.optimizer_wrappers import inner_optimizers
 from profiler_suite.commands.run.patches import Patches
 from profiler_suite.commands.run.recorder import Recorder
-from profiler_suite.worker.instruments.compiler import compiled_graphs, is_inlined, never_compiled, passed_over
+from profiler_suite.worker.instruments.compiler import compiled_graphs, is_inlined, never_compiled, skip_frame
 from profiler_suite.worker.instruments.profiler import is_compiled
 from profiler_suite.worker.instruments.torch_internals import Internal, find, missing
 
@@ -38,7 +38,7 @@ _LEFT_IN_PLACE: list["Hooks"] = []
 
 
 def hooks_for(recorder: Recorder, watched: Sequence[Any] | None) -> "Hooks":
-    """With no `watched`, every optimizer is followed whose step is given to `around_step`."""
+    """Place the hooks. With no `watched`, they follow every optimizer whose step is given to `around_step`."""
     hooks = _LEFT_IN_PLACE.pop() if _LEFT_IN_PLACE else Hooks()
     try:
         hooks.report_to(recorder, watched)
@@ -49,6 +49,8 @@ def hooks_for(recorder: Recorder, watched: Sequence[Any] | None) -> "Hooks":
 
 
 class Hooks:
+    """Wrappers around torch's module calls, backward pass, clipping, data loading, compiled calls and steps."""
+
     def __init__(self) -> None:
         self._inlined: list[InlinedStep] = []
         self._watched: weakref.WeakValueDictionary[int, Any] | None = None
@@ -56,9 +58,10 @@ class Hooks:
         self._instance_patches = Patches()
         self._graphs = compiled_graphs()
         self._hooked_classes: set[type] = set()
-        self._is_placed = self._stays = False
+        self._is_placed = self._must_stay = False
 
     def report_to(self, recorder: Recorder, watched: Sequence[Any] | None) -> None:
+        """Send all that the hooks see to a new recorder, and place them if they are not in place."""
         self.listener = Listener(recorder, self._hook_wrapper, self._inlined)
         self._activities = recorder.activities
         self._watched = None if watched is None else weakref.WeakValueDictionary()
@@ -85,24 +88,24 @@ class Hooks:
             self._patches.set(find(owner), name, wrap(function))
 
     def remove(self) -> None:
-        """Code that was compiled with the hooks in it would be compiled again without them, so they then stay, idle."""
+        """Remove the hooks. If code was compiled with them they stay, idle, or it would be compiled again."""
         self.listener.deactivate()
         self._watched = weakref.WeakValueDictionary()
         self._activities.ignore_all()
         self._instance_patches.close()
         self._forget_inlined()
-        self._stays |= compiled_graphs() != self._graphs
-        if self._stays:
+        self._must_stay |= compiled_graphs() != self._graphs
+        if self._must_stay:
             _LEFT_IN_PLACE.append(self)
         else:
             self._patches.close()
 
     def around_step(self, step: Function, has_scope: bool = True) -> Function:
-        """`step` takes the optimizer first."""
+        """Wrap a `step` that takes the optimizer first. `has_scope` says that torch opens a profiler scope in it."""
         self._inlined.append(inlined := InlinedStep())
 
         @functools.wraps(step)
-        @passed_over
+        @skip_frame
         def recorded_step(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 inlined.optimizer = optimizer
@@ -131,6 +134,7 @@ class Hooks:
 
     @never_compiled
     def _call_of(self, step: Function, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:
+        """Return the step as a call without arguments, with its closure timed, and its lines traced if that is due."""
         given = kwargs.get("closure", args[0] if args else None)
         closure = given if callable(given) and not isinstance(given, torch.nn.Module) else None
         if closure is not None and self.listener.times_closure(closure):
@@ -143,25 +147,26 @@ class Hooks:
         if self._watched is not None and id(optimizer) not in self._watched:
             self._watched[id(optimizer)] = optimizer
             self._hook_step_of(optimizer)
-            for inner in held_by(optimizer):
+            for inner in inner_optimizers(optimizer):
                 self._watch(inner)
 
     def _hook_wrapper(self, wrapper: Any) -> bool:
+        """Hook a wrapper that was found at its first step, and return whether it is followed from now on."""
         if self._watched is None:
             self._hook_step_of(wrapper)
         return self._watched is None
 
     def _hook_step_of(self, optimizer: Any) -> None:
-        """On its class where that will do, since an optimizer may be saved with all its attributes."""
+        """Hook `step` on the class where that will do, since an optimizer may be saved with all its attributes."""
         cls: Any = type(optimizer)
         has_scope = hasattr(getattr(cls, "step", None), "hooked") and not is_compiled(optimizer.step)
         if "step" in getattr(optimizer, "__dict__", {}) or not inspect.isfunction(getattr(cls, "step", None)):
-            own_step = optimizer.step
+            instance_step = optimizer.step
 
-            @functools.wraps(own_step)
-            @passed_over
+            @functools.wraps(instance_step)
+            @skip_frame
             def step(_: Any, /, *args: Any, **kwargs: Any) -> Any:
-                return own_step(*args, **kwargs)
+                return instance_step(*args, **kwargs)
 
             # A bound method, since a learning-rate scheduler that is made later looks for its __func__.
             hook = types.MethodType(self.around_step(step, has_scope), optimizer)
@@ -172,7 +177,7 @@ class Hooks:
 
     def _around(self, function: Function, activity: Activity) -> Function:
         @functools.wraps(function)
-        @passed_over
+        @skip_frame
         def timed(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or activity not in self._activities.allows or not self.listener.begin(activity):
                 return function(*args, **kwargs)
@@ -184,13 +189,13 @@ class Hooks:
         return timed
 
     def _hook_modules(self) -> None:
-        """torch's global module hooks cost far more, and make torch.compile warn and compile again."""
+        """Wrap `Module.__call__`. torch's global module hooks cost far more, and make torch.compile start again."""
         call = torch.nn.Module.__call__
         may_bypass = call is find(Internal.MODULE_CALL)
         may_bypass &= not missing([Internal.EAGER_MODULE_CALL, Internal.COMPILED_MODULE_CALL])
 
         @functools.wraps(call)
-        @passed_over
+        @skip_frame
         def timed_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return call(module, *args, **kwargs)
@@ -198,12 +203,12 @@ class Hooks:
             run = (module._compiled_call_impl or module._call_impl) if may_bypass else types.MethodType(call, module)
             if (activities := self._activities).ignores_modules:
                 return run(*args, **kwargs)
-            if activities.skims_here and torch.is_grad_enabled() and module.training:
+            if activities.is_coarse_here and torch.is_grad_enabled() and module.training:
                 activities.ignores_modules = True
                 try:
                     return run(*args, **kwargs)
                 finally:
-                    activities.note_current()
+                    activities.update_current()
             if not self.listener.begin_module(module):
                 return run(*args, **kwargs)
             try:
@@ -217,10 +222,10 @@ class Hooks:
 
     def _around_backward(self, run_backward: Function) -> Function:
         @functools.wraps(run_backward)
-        @passed_over
+        @skip_frame
         def timed_backward(*args: Any, **kwargs: Any) -> Any:
-            is_passed_by = is_dynamo_compiling() or self._activities.skims_here
-            if is_passed_by or not self.listener.begin_backward(kwargs.get("accumulate_grad", True)):
+            is_untimed = is_dynamo_compiling() or self._activities.is_coarse_here
+            if is_untimed or not self.listener.begin_backward(kwargs.get("accumulate_grad", True)):
                 return run_backward(*args, **kwargs)
             try:
                 return run_backward(*args, **kwargs)
@@ -237,7 +242,7 @@ class Hooks:
                 cell.cell_contents = self._around(cell.cell_contents, Activity.CLIPPING)
 
     def _hook_compiled_functions(self) -> None:
-        """Each has a context, whose hooks run around every call and outside the compiled code."""
+        """Hook the context of each compiled function. Its hooks run around every call, outside the compiled code."""
         if (context_type := find(Internal.COMPILE_CONTEXT)) is None:
             return
         contexts = weakref.WeakKeyDictionary[Any, Function]()
@@ -274,9 +279,9 @@ class Hooks:
 
     @never_compiled
     def _forget_inlined(self) -> None:
-        """Or idle hooks would keep an optimizer alive."""
-        for note in self._inlined:
-            note.take()
+        """Drop the optimizers that compiled steps have noted, or idle hooks would keep them alive."""
+        for inlined in self._inlined:
+            inlined.take()
 
     def _around_profiler_start(self, start: Function) -> Function:
         @functools.wraps(start)

@@ -1,4 +1,4 @@
-"""Where every hook arrives. Whatever goes wrong behind this point is a warning, and the training goes on."""
+"""Turning the calls of the hooks into activities and steps. An error here is a warning, and training goes on."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.activities import ModuleCalls, is_in_backward
 from profiler_suite.commands.run.optimizer_wrappers import calling_wrapper
 from profiler_suite.commands.run.recorder import Recorder
-from profiler_suite.commands.run.threads import Action, LoopThread
+from profiler_suite.commands.run.threads import Action, TrainingThread
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.scopes import EMPTY_STEP
 from profiler_suite.worker.instruments.compiler import never_compiled
@@ -31,6 +31,8 @@ INLINED = "the step is compiled into a function of the script's, so its time hol
 
 
 def _guarded(method: "Callable[Concatenate[Listener, P], T]") -> "Callable[Concatenate[Listener, P], T | None]":
+    """Make an error in a method stop the recording instead of the script. The method then returns None."""
+
     @functools.wraps(method)
     @never_compiled
     def guarded(self: "Listener", /, *args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -41,22 +43,27 @@ def _guarded(method: "Callable[Concatenate[Listener, P], T]") -> "Callable[Conca
         except Exception as error:
             if error is self._scripts_error:
                 raise
-            self._give_up(error)
+            self._stop_recording(error)
             return None
         finally:
             calls.depth -= 1
             if self.loop.postponed and self.loop.is_current and self._may_stop():
-                self.loop.catch_up()
+                self.loop.run_postponed()
 
     return guarded
 
 
 class _Calls(local):
+    """The state of the guarded calls on one thread."""
+
     depth = 0  # of guarded calls; above 1, our own work has reached a hook
 
 
 class InlinedStep:
-    """torch.compile repeats an assignment after each run of the code that it traced, with no break and no guard."""
+    """Holds the optimizer whose step has just run inside compiled code.
+
+    torch.compile repeats an assignment after each run of the code that it traced, with no break and no guard.
+    """
 
     optimizer: Any = None
 
@@ -68,6 +75,8 @@ class InlinedStep:
 
 @dataclass
 class _CompiledCall:
+    """What the compiled function that is running has done so far."""
+
     backwards: int = 0
     forwards_before: int = 0
     stepped: list[Any] = field(default_factory=list)
@@ -75,20 +84,24 @@ class _CompiledCall:
 
 @dataclass
 class _Step:
+    """The outermost optimizer step that is under way."""
+
     optimizer: Any
     is_compiled_call: bool = False
     inner_stepped: bool = False
 
 
 class Listener:
+    """Receives the calls of the hooks. Each `begin` method returns whether its `end` must be called."""
+
     def __init__(self, recorder: Recorder, hook_wrapper: Callable[[Any], bool], inlined: list[InlinedStep]) -> None:
-        """`hook_wrapper` is given one that no hook reports yet, and returns whether it is followed from now on."""
+        """`hook_wrapper` hooks a newly found wrapper, and returns whether it is followed from now on."""
         self.recorder = recorder
         self.activities = recorder.activities
         self._hook_wrapper = hook_wrapper
         self.is_active = True
         self._calls = _Calls()
-        self.loop = LoopThread(self.close_window)
+        self.loop = TrainingThread(self.close_window)
         self._inlined = inlined
         self._modules = ModuleCalls()
         self._scripts_error: BaseException | None = None
@@ -103,20 +116,21 @@ class Listener:
         return not self._calls.depth and not (self.recorder.is_profiling and is_inside)
 
     def when_safe(self, action: Action) -> None:
-        """Where the profile can be stopped, and the record read."""
+        """Run an action on the training thread, as soon as the profile can be stopped and the record read."""
         if self.loop.is_current and not self._may_stop():
             self.loop.postponed.append(action)
-        elif not self.loop.hand_over(action):
+        elif not self.loop.run_there(action):
             action()
 
     def interrupted(self, error: BaseException, frame: types.FrameType | None) -> None:
-        """By a signal handler of the script's, as for a timeout. Our own work may now be half done."""
+        """Stop recording if a signal handler of the script's has raised inside our work, and left it half done."""
         is_in_a_hook = frame is not None and Path(frame.f_code.co_filename).parent == Path(__file__).parent
         if self.is_active and (self._calls.depth or is_in_a_hook):
             self._scripts_error = error
-            self._give_up(error)
+            self._stop_recording(error)
 
     def leave_to_parent(self) -> None:
+        """Record nothing in a forked child."""
         self.deactivate()
         self.loop.ident = None
         self.loop.postponed = []
@@ -127,7 +141,7 @@ class Listener:
         self.is_active = False
         self.recorder.fast_path = None
 
-    def _give_up(self, error: BaseException) -> None:
+    def _stop_recording(self, error: BaseException) -> None:
         self.deactivate()
         self.recorder.warn(
             f"recording stopped after {text.plural(self.recorder.steps, 'step')}: {text.one_line(error)}"
@@ -135,13 +149,14 @@ class Listener:
         self.loop.postponed.append(self.close_window)
 
     def close_window(self) -> None:
+        """Stop our profiles, if that is safe on this thread just now."""
         if self.loop.is_current and not is_in_backward():
             with contextlib.suppress(Exception):  # the result then says that steps are missing
                 self.recorder.abandon_profiles()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For reading the record while the loop is under way."""
+        """Pause the window and the hooks, so that the record can be read while the loop is under way."""
         self._calls.depth += 1
         try:
             self.activities.lap()
@@ -152,8 +167,9 @@ class Listener:
         finally:
             self._calls.depth -= 1
 
-    def _is_the_loop(self) -> bool:
-        """On a device, the hooks of a backward pass run on another thread. A graph's capture is no real work."""
+    def _is_training_call(self) -> bool:
+        """Return whether this call is the loop's work: not another thread's, ours, or a CUDA graph's capture."""
+        # On a device, the hooks of a backward pass run on another thread.
         if get_ident() != self.loop.ident and not (self.activities.is_in(Activity.BACKWARD) and is_in_backward()):
             return False
         return self._calls.depth == 1 and not (self.recorder.on_cuda and torch.cuda.is_current_stream_capturing())
@@ -162,13 +178,13 @@ class Listener:
         if activity not in self.activities.allows:
             return False
         if not self.recorder.window.is_over:
-            self.recorder.before(activity)
+            self.recorder.before_activity(activity)
         self.activities.begin(activity)
         return True
 
     @_guarded
     def begin(self, activity: Activity) -> bool:
-        return self._is_the_loop() and self._begin(activity)
+        return self._is_training_call() and self._begin(activity)
 
     @_guarded
     def end(self) -> None:
@@ -176,7 +192,7 @@ class Listener:
 
     @_guarded
     def begin_module(self, module: object) -> bool:
-        if not self._is_the_loop():
+        if not self._is_training_call():
             return False
         if self._step and not torch.is_grad_enabled():
             # A learned optimizer's own network; or, in a closure, the passes of one that needs no gradients.
@@ -187,8 +203,9 @@ class Listener:
     @_guarded
     def begin_backward(self, accumulates: bool) -> bool:
         """Inside a step or a forward pass, `autograd.grad` is that one's own work."""
+        # Inside a step or a forward pass, `autograd.grad` is part of that.
         is_nested = self.activities.current in (Activity.OPTIMIZER, Activity.FORWARD)
-        if not self._is_the_loop() or (is_nested and not accumulates):
+        if not self._is_training_call() or (is_nested and not accumulates):
             return False
         self._modules.note_backward()
         return self._begin(Activity.BACKWARD)
@@ -203,7 +220,7 @@ class Listener:
 
     @_guarded
     def begin_step(self, optimizer: Any, has_scope: bool) -> bool:
-        if not self._is_the_loop() and not (self._moves_to_this_thread() and self._is_the_loop()):
+        if not self._is_training_call() and not (self._moves_to_this_thread() and self._is_training_call()):
             return False
         if self._compiled:
             self._compiled.stepped.append(optimizer)
@@ -223,7 +240,7 @@ class Listener:
         return True
 
     def _moves_to_this_thread(self) -> bool:
-        """The loop is wherever the steps are."""
+        """Make this thread, which is stepping, the training thread. Return False if another still is."""
         if self.loop.is_current or self.activities.is_in(Activity.BACKWARD):
             return False
         if (self.recorder.steps and self.loop.is_alive) or self.recorder.is_profiling:
@@ -240,14 +257,15 @@ class Listener:
 
     @_guarded
     def traced(self, take_step: Callable[[], Any], closure: Any) -> Callable[[], Any] | None:
-        """The step under the line tracer, if this call is to be traced."""
+        """Return the step under the line tracer, or None if this call is not to be traced."""
         if not (self._step and isinstance(probe := self.recorder.probe, LineProbe)):
             return None
         left_out = None if closure is None else code_of(closure) or code_of(type(closure).__call__)
-        return functools.partial(probe.trace, self.recorder.steps_of(self._step.optimizer).own, take_step, left_out)
+        own_code = self.recorder.steps_of(self._step.optimizer).own_code
+        return functools.partial(probe.trace, own_code, take_step, left_out)
 
     def times_closure(self, closure: Any) -> bool:
-        """Any other kind of callable may have attributes that the optimizer uses."""
+        """Return whether to wrap a closure. Other callables than functions may have attributes that the step uses."""
         return self._compiled is None and isinstance(closure, types.FunctionType | types.MethodType | functools.partial)
 
     @_guarded
@@ -268,7 +286,7 @@ class Listener:
 
     @_guarded
     def begin_compiled(self, function: Any) -> bool:
-        if self._compiled or not self._is_the_loop() or Activity.COMPILED not in self.activities.allows:
+        if self._compiled or not self._is_training_call() or Activity.COMPILED not in self.activities.allows:
             return False
         for note in self._inlined:
             note.take()  # from a call inside a step or a pass
@@ -285,18 +303,17 @@ class Listener:
             optimizer = self._expected[0]()
             after_backwards = self._expected[1]
             if optimizer is not None and self._compiled.backwards == after_backwards:
-                if optimizer not in self.recorder.optimizers:
-                    self.recorder.add_optimizer(optimizer)
+                self.recorder.add_optimizer(optimizer)
                 self._begin_step(_Step(optimizer, is_compiled_call=True), needs_scope=True)
 
     @_guarded
     def end_compiled(self, function: Any, is_followed: Callable[[Any], bool]) -> None:
-        """What a compiled function did this time tells where its step begins the next time."""
+        """End a compiled call, and learn from it where its step will begin the next time."""
         call = self._compiled
         noted = [note.take() for note in self._inlined]
         inlined = [optimizer for optimizer in noted if optimizer is not None and is_followed(optimizer)]
         assert call is not None
-        for optimizer in (one for one in inlined if one not in self.recorder.optimizers):
+        for optimizer in inlined:
             self.recorder.add_optimizer(optimizer)
         if self._step and self._step.is_compiled_call:
             self._step.inner_stepped |= bool(inlined)
@@ -314,9 +331,10 @@ class Listener:
 
     @_guarded
     def before_other_profiler(self) -> None:
+        """Stop our profiles, because the script is about to start one."""
         if self._calls.depth > 1:  # it is our own
             return
         if self.loop.is_current or not self.recorder.is_profiling:
-            self.recorder.stand_aside()
+            self.recorder.yield_to_script_profiler()
         else:
-            self.loop.hand_over(self.before_other_profiler)
+            self.loop.run_there(self.before_other_profiler)

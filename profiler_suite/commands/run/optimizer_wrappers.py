@@ -26,38 +26,44 @@ def _is_optimizer(candidate: Any) -> bool:
     return is_alike and not isinstance(candidate, torch.nn.Module)
 
 
-def _is_a_frameworks(wrapper: Any) -> bool:
+def _is_framework_wrapper(wrapper: Any) -> bool:
     return any(cls.__module__.partition(".")[0] in _FRAMEWORKS for cls in type(wrapper).__mro__)
 
 
-def held_by(wrapper: Any) -> list[Any]:
+def inner_optimizers(wrapper: Any) -> list[Any]:
+    """Return the optimizers that a wrapper holds in its attributes, or in lists and dicts there."""
     values = getattr(wrapper, "__dict__", {}).values()
     members = (value.values() if type(value) is dict else value if type(value) is list else [value] for value in values)
-    return [one for group in members for one in group if one is not wrapper and _is_optimizer(one)]
+    return [member for group in members for member in group if member is not wrapper and _is_optimizer(member)]
 
 
-def behind_frameworks(optimizer: Any) -> Any:
-    held = held_by(optimizer) if _is_a_frameworks(optimizer) else []
-    return behind_frameworks(held[0]) if held else optimizer
+def unwrap_framework(optimizer: Any) -> Any:
+    """Return the optimizer inside Accelerate's or Lightning's wrapper, and any other as it is."""
+    inner = inner_optimizers(optimizer) if _is_framework_wrapper(optimizer) else []
+    return unwrap_framework(inner[0]) if inner else optimizer
 
 
 def calling_wrapper(optimizer: Any) -> Any:
-    """One whose `step` is calling this optimizer's. torch knows nothing of a wrapper that skips its constructor."""
+    """Return the outermost wrapper whose `step` is calling this optimizer's, or None.
+
+    It searches the stack, since torch knows nothing of a wrapper that skips its constructor.
+    """
     frame: FrameType | None = sys._getframe()
     outermost = None
     while frame:
         caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
-        if caller is not optimizer and _is_optimizer(caller) and not _is_a_frameworks(caller):
+        if caller is not optimizer and _is_optimizer(caller) and not _is_framework_wrapper(caller):
             outermost = caller
         frame = frame.f_back
     return outermost
 
 
 class Accumulation:
-    """A wrapper that accumulates gradients lets the optimizer inside it step only now and then."""
+    """Tells the empty steps of a wrapper that accumulates gradients, whose inner optimizer steps only now and then."""
 
     def __init__(self) -> None:
-        self._calls, self._has_empty_steps = 0, False
+        self._calls = 0
+        self._has_empty_steps = False
         self._checked: list[torch.Tensor] = []
         self._before: list[float] = []
 
@@ -68,6 +74,7 @@ class Accumulation:
             self._before = fingerprint(self._checked)
 
     def was_empty(self, inner_stepped: bool) -> bool:
+        """Return whether the call that has just ended only accumulated gradients."""
         if self._checked and not inner_stepped:
             self._has_empty_steps = fingerprint(self._checked) == self._before
         self._checked = []
@@ -75,27 +82,29 @@ class Accumulation:
 
 
 class Optimizers:
-    """They are held weakly, or one that the script drops would keep its memory."""
+    """A loop's optimizers. They are held weakly, or one that the script drops would keep its memory."""
 
     def __init__(self) -> None:
         self._alive = weakref.WeakValueDictionary[int, Any]()
         self.accumulations: dict[int, Accumulation] = {}
-        self._lead = 0
-        self._since_lead = Counter[int]()
+        self._leader = 0
+        self._steps_since_leader = Counter[int]()
 
     def __contains__(self, optimizer: Any) -> bool:
         return id(optimizer) in self._alive
 
     def add(self, optimizer: Any) -> None:
         self._alive[id(optimizer)] = optimizer
-        self.accumulations = {key: one for key, one in self.accumulations.items() if key in self._alive}
+        self.accumulations = {
+            key: accumulation for key, accumulation in self.accumulations.items() if key in self._alive
+        }
         self.accumulations.pop(id(optimizer), None)
-        if held_by(optimizer):
+        if inner_optimizers(optimizer):
             self.accumulations[id(optimizer)] = Accumulation()
 
-    def only_one(self) -> Any:
-        """None if there are several, or it is a wrapper."""
-        return self._alive.get(self._lead) if len(self._alive) == 1 and not self.accumulations else None
+    def single_optimizer(self) -> Any:
+        """Return the loop's optimizer, or None if there are several or it is a wrapper."""
+        return self._alive.get(self._leader) if len(self._alive) == 1 and not self.accumulations else None
 
     def parameters(self) -> list[torch.Tensor]:
         return parameters_of(self._alive.values())
@@ -105,13 +114,13 @@ class Optimizers:
         return sum(StateCounter(parameters_of(alive)).by_optimizer(alive)) if alive else None
 
     def note_step(self, optimizer: Any) -> int:
-        """How many iterations this step ends. The first optimizer leads, until another steps twice without it."""
-        if (key := id(optimizer)) == self._lead and not self._since_lead:
+        """Return how many iterations a step ends. The first optimizer leads, until another steps twice without it."""
+        if (key := id(optimizer)) == self._leader and not self._steps_since_leader:
             return 1
-        self._since_lead[key] += 1
-        if key != self._lead and self._lead in self._alive and self._since_lead[key] == 1:
+        self._steps_since_leader[key] += 1
+        if key != self._leader and self._leader in self._alive and self._steps_since_leader[key] == 1:
             return 0
-        ended = self._since_lead[key]
-        self._lead = key
-        self._since_lead.clear()
+        ended = self._steps_since_leader[key]
+        self._leader = key
+        self._steps_since_leader.clear()
         return ended

@@ -7,6 +7,8 @@ _ABSENT = object()
 
 
 class Patches(contextlib.ExitStack):
+    """Replaced attributes, which `close` puts back."""
+
     def set(self, owner: Any, name: str, value: Any) -> None:
         self.callback(_restore, owner, name, value, vars(owner).get(name, _ABSENT))
         setattr(owner, name, value)

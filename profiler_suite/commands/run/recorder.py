@@ -34,7 +34,7 @@ from profiler_suite.worker.instruments.state_counter import fingerprint
 from profiler_suite.worker.instruments.torch_internals import SAFE_PROFILING, missing, timing_warnings
 
 STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
-# Timing every part costs about 0.4 ms an iteration, so most short ones are only skimmed, once enough have been timed.
+# Timing every part costs about 0.4 ms an iteration, so most short ones are coarse, once enough have been detailed.
 SHORT_ITERATION_S = 0.05
 DETAILED_AT_FIRST = 50
 DETAILED_EVERY = 13
@@ -45,6 +45,8 @@ OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
 
 @dataclass(frozen=True)
 class Plan:
+    """What was asked of `run` or `watch`."""
+
     skip: int
     steps: int
     top_k: int
@@ -55,10 +57,13 @@ class Plan:
 
     @property
     def trace(self) -> Path:
+        """The trace's path inside a run folder."""
         return Path(store.CHROME, "steps.trace.json" if self.rank is None else f"rank{self.rank}.trace.json")
 
 
 class Recorder:
+    """The record of a training loop, and the decisions on how each of its iterations is measured."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.totals = IterationTotals()
@@ -78,14 +83,14 @@ class Recorder:
         self._may_profile = True
         self._has_paused = self._has_compiled_loop = False
         self._iterations_due = 0
-        self._detours = ProfilePauser()
-        self._may_skim = True
-        self._detailed = 0
+        self._pauser = ProfilePauser()
+        self._may_be_coarse = True
+        self._detailed_iterations = 0
         self._chosen_at = (0, 0.0)
         self._is_timed = False  # the first iteration has no known beginning
         self._graphs = compiled_graphs()
         self._next_state_sample = 1
-        self._before_window: list[float] | None = None
+        self._weights_before: list[float] | None = None
         self._unprofiled: IterationTotals | None = None  # as it was before the first profile
         if cause := missing(SAFE_PROFILING):
             self._may_profile = False
@@ -93,14 +98,14 @@ class Recorder:
 
     @property
     def profiler_lingers(self) -> bool:
-        """CUPTI stays attached after a profile, and slows every launch."""
+        """Whether a profile slows all later work. CUPTI stays attached, and slows every launch."""
         return self.on_cuda
 
     @property
     def timing(self) -> IterationTotals:
-        """Where the profiler lingers, only the iterations before it, if they are enough and hold every refresh."""
+        """The totals to report: where the profiler lingers, those before it, if enough and with every refresh."""
         early = self._unprofiled
-        if early is None or sum(stretch.count for stretch in early.steady()[0]) < MIN_STEPS_BEFORE_PROFILER:
+        if early is None or sum(group.count for group in early.steady()[0]) < MIN_STEPS_BEFORE_PROFILER:
             return self.totals
         known = [(scope, steps) for scope, steps in self.by_scope.items() if steps.schedules is not None]
         is_whole = all(steps.amortized_ms(early.call_ms.get(scope, ())) for scope, steps in known)
@@ -111,9 +116,13 @@ class Recorder:
         return self.window.is_recording or self.probe is not None
 
     def warn(self, warning: str) -> None:
-        self.warnings += [warning] * (warning not in self.warnings)
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
     def add_optimizer(self, optimizer: Any) -> None:
+        """Follow an optimizer, if it is new, with a stopwatch that suits its devices."""
+        if optimizer in self.optimizers:
+            return
         if not self.by_scope:
             self.warnings += timing_warnings()
         self.optimizers.add(optimizer)
@@ -130,27 +139,29 @@ class Recorder:
     def steps_of(self, optimizer: Any) -> OptimizerSteps:
         return self.by_scope[scope_of(optimizer)]
 
-    def before(self, activity: Activity) -> None:
-        """A profile resumes only where nothing else is under way, and so no scope of an earlier one is open."""
+    def before_activity(self, activity: Activity) -> None:
+        """Open, pause or resume the window, as the activity that is about to begin requires."""
+        # A profile resumes only where nothing else is under way, and so no scope of an earlier one is open.
         if self.steps < self.plan.skip or not self.activities.is_idle or is_in_backward():
             return
         if self.window.is_recording:
-            if self._detours.pause_before(activity):
-                if self._detours.waits_for_step:
+            if self._pauser.pause_before(activity):
+                if self._pauser.waits_for_step:
                     self.warn(LONG_ITERATION)
                 self.pause_window()
-        elif self._detours.resume_before(activity):
+        elif self._pauser.resume_before(activity):
             self._record()
 
     def begin_step(self, optimizer: Any, needs_scope: bool, is_compiled: bool) -> None:
+        """Begin an optimizer's step, under a probe if one is due."""
         self.fast_path = None
         if not self.window.is_over:
-            self.before(Activity.OPTIMIZER)
-            if self._before_window is None and self.window.is_recording:
-                self._before_window = self._fingerprint()
+            self.before_activity(Activity.OPTIMIZER)
+            if self._weights_before is None and self.window.is_recording:
+                self._weights_before = self._fingerprint()
         scope = scope_of(optimizer)
         is_nested = not self.activities.is_idle or is_in_backward()
-        self._may_skim &= not is_nested  # what is around such a step tells when it begins, or its iteration ends
+        self._may_be_coarse &= not is_nested  # what is around such a step tells when it begins, or its iteration ends
         may_profile = not is_nested and self._may_profile
         self.probe = self.by_scope[scope].probe_for_call(self.on_cuda, is_compiled, may_profile)
         if self.probe:
@@ -162,6 +173,7 @@ class Recorder:
         self.activities.begin_step(scope, needs_scope)
 
     def end_step(self, optimizer: Any, is_empty: bool) -> None:
+        """End a step. An empty one, which only accumulated gradients, counts as the rest."""
         self.activities.end(Activity.REST if is_empty else None)
         if self.probe:
             self.activities.has_scopes = False
@@ -186,26 +198,29 @@ class Recorder:
         return self._graphs > earlier
 
     def count_step(self, optimizer: Any) -> None:
+        """Count a step, which may end an iteration."""
         self.fast_path = None
         self.steps_of(optimizer).calls_in_turn += 1
         self._iterations_due += self.optimizers.note_step(optimizer)
         self.end_iteration_if_due()
 
     def end_iteration_if_due(self) -> None:
+        """End the iteration, if its last step is over, and choose how to measure the next."""
         if not self._iterations_due or is_in_backward() or (not self.activities.is_idle and self._ends_later()):
             return
-        if self.window.is_open and self._detours.waits_for_step and not self.window.is_recording:
+        if self.window.is_open and self._pauser.waits_for_step and not self.window.is_recording:
             self.close_window("the profile cannot resume for a step inside a pass or a compiled function")
         is_single = self._iterations_due == 1
         is_profiled = self.window.is_recording
-        self.steps = self.steps + self._iterations_due
+        self.steps += self._iterations_due
         self._iterations_due = 0
-        self._detours = self._detours if self.window.is_over else ProfilePauser()
-        turns = {scope: one.end_turn(is_profiled) for scope, one in self.by_scope.items() if one.calls_in_turn}
+        if not self.window.is_over:
+            self._pauser = ProfilePauser()
+        turns = {scope: steps.end_turn(is_profiled) for scope, steps in self.by_scope.items() if steps.calls_in_turn}
         stopwatch = self.activities.stopwatch
         is_timed = self._is_timed and is_single and stopwatch.is_accurate and not self._is_recorded()
-        stopwatch.end(EndedIteration(self.steps, turns, is_timed, self._has_compiled(), self.activities.is_skimming))
-        self._detailed += is_timed and not self.activities.is_skimming
+        stopwatch.end(EndedIteration(self.steps, turns, is_timed, self._has_compiled(), self.activities.is_coarse))
+        self._detailed_iterations += is_timed and not self.activities.is_coarse
         if is_profiled and self.window.end_iteration(self.steps + 1):
             self.pause_window()
         elif self.steps >= self._next_state_sample:
@@ -225,7 +240,7 @@ class Recorder:
         return self.window.is_recording or getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
 
     def _ends_later(self) -> bool:
-        """A step inside a backward pass or a compiled function ends its iteration when that returns."""
+        """Return whether the step was in a backward pass or a compiled call, whose return ends the iteration."""
         if self.activities.is_in(Activity.BACKWARD):
             return True
         is_compiled = self.activities.is_in(Activity.COMPILED)
@@ -233,13 +248,15 @@ class Recorder:
         return is_compiled and not self._has_compiled_loop
 
     def _choose_detail(self) -> None:
-        (steps, began_s) = self._chosen_at
-        self._chosen_at = (self.steps, now_s := time.perf_counter())
-        is_sampled = self._detailed < DETAILED_AT_FIRST or self.steps % DETAILED_EVERY == 0
-        is_short = now_s - began_s < SHORT_ITERATION_S * (self.steps - steps) and self.totals.is_even
-        self.activities.is_skimming = self._may_skim and is_short and not is_sampled and not self.window.is_open
-        self.activities.note_current()
-        self.fast_path = self._next_fast_path() if self.activities.is_skimming else None
+        """Decide whether the next iteration is coarse: timed only as its steps, its evaluation and the rest."""
+        steps, began_s = self._chosen_at
+        now_s = time.perf_counter()
+        self._chosen_at = (self.steps, now_s)
+        is_sampled = self._detailed_iterations < DETAILED_AT_FIRST or self.steps % DETAILED_EVERY == 0
+        is_short = now_s - began_s < SHORT_ITERATION_S * (self.steps - steps) and self.totals.has_even_parts
+        self.activities.is_coarse = self._may_be_coarse and is_short and not is_sampled and not self.window.is_open
+        self.activities.update_current()
+        self.fast_path = self._next_fast_path() if self.activities.is_coarse else None
 
     def _next_fast_path(self) -> FastPath | None:
         """Return a fast path, if one may be taken. It stops before the next detailed iteration, or the window."""
@@ -248,19 +265,20 @@ class Recorder:
             last_step = min(last_step, self.plan.skip - 1)
         if last_step <= self.steps or not self._is_timed or type(self.activities.stopwatch) is not Stopwatch:
             return None
-        optimizer = self.optimizers.only_one()
-        if optimizer is None or (steps := self.steps_of(optimizer)).has_plans:
+        optimizer = self.optimizers.single_optimizer()
+        if optimizer is None or (steps := self.steps_of(optimizer)).has_probes_left:
             return None
         return FastPath(self.activities, optimizer, steps, last_step)
 
     def sample_state(self) -> None:
+        """Note the size of the optimizers' state."""
         self._next_state_sample = self.steps + max(STEPS_PER_STATE_SAMPLE, 3 * self.steps) if self.steps else 1
         if (size := self.optimizers.state_bytes()) is not None:
-            self.state_samples = [one for one in self.state_samples if one.step < self.steps]
+            self.state_samples = [sample for sample in self.state_samples if sample.step < self.steps]
             self.state_samples.append(MemoryReading(self.steps, size))
 
     def _fingerprint(self) -> list[float]:
-        """Empty if the parameters cannot be read."""
+        """Return a fingerprint of the parameters, which is empty if they cannot be read."""
         try:
             with Scope(SET_UP):
                 return fingerprint(self.optimizers.parameters())
@@ -268,23 +286,24 @@ class Recorder:
             return []
 
     def _record(self) -> None:
+        """Open or resume the window."""
         window = self.window
         if not window.is_open:
             if not self._may_profile or is_profiling():
-                self.stand_aside()
+                self.yield_to_script_profiler()
                 return
             if self.profiler_lingers:
                 self.activities.stopwatch.flush(wait=True)
                 self._unprofiled = copy.deepcopy(self.totals)
             self.sample_state()
-            self._before_window = self._fingerprint() if self.steps else None
+            self._weights_before = self._fingerprint() if self.steps else None
         self._is_timed = False
         with self.plan.uninterrupted():
             window.record(self.steps + 1, self.on_cuda if self._devices else torch.cuda.is_initialized())
             self.activities.has_scopes = True
 
-    def stand_aside(self) -> None:
-        """The script is about to start a profiler. Two at once would crash the process."""
+    def yield_to_script_profiler(self) -> None:
+        """Stop profiling for good, since ours and the script's profiler at once would crash the process."""
         self._may_profile = False
         self._is_timed = False
         self.fast_path = None
@@ -293,6 +312,7 @@ class Recorder:
         self.close_window(OWN_PROFILER)
 
     def abandon_profiles(self) -> None:
+        """Stop the probe's profile and close the window, wherever the loop is."""
         self.activities.close_scopes()
         self._close_probe_profile()
         if self.window.is_open or self.window.is_recording:
@@ -304,6 +324,7 @@ class Recorder:
                 self.probe.close_profile()
 
     def close_window(self, why_short: str | None = None) -> None:
+        """End the window for good. `why_short` says why it has fewer steps than were asked for."""
         was_open = self.window.is_open or self.window.is_recording
         if not self.window.is_over:
             self.window.end(why_short)
@@ -311,6 +332,7 @@ class Recorder:
             self.pause_window()
 
     def pause_window(self) -> None:
+        """Stop the window's profile and store its piece of the trace."""
         window = self.window
         self._has_paused = True
         self.activities.close_scopes()
@@ -322,11 +344,12 @@ class Recorder:
                 if window.is_over and window.profiled:
                     self._learn_from_window()
             except (InputError, OSError, RuntimeError) as error:
-                window.end(f"{'part of ' * bool(window.trace.size)}the trace was lost ({error})")
+                window.end(f"{'part of the' if window.trace.size else 'the'} trace was lost ({error})")
             _collect_garbage()
 
     def _learn_from_window(self) -> None:
-        before = self._before_window
+        """Check that the parameters changed and are finite, and read each optimizer's refresh periods."""
+        before = self._weights_before
         after = self._fingerprint()
         if before and after:
             self.moved = after != before
@@ -345,6 +368,6 @@ def _is_distributed() -> bool:
 
 
 def _collect_garbage() -> None:
-    """Ours, before it can fall into a timed step. A script that collects by hand is left to do so."""
+    """Collect our garbage before it can fall into a timed step, unless the script collects by hand."""
     if gc.isenabled():
         gc.collect()

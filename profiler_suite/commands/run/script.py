@@ -58,7 +58,10 @@ def run_script(session: WatchSession, script: str, args: Sequence[str], is_modul
 
 
 def _follow_optimizers(base: Any, session: WatchSession) -> None:
-    """torch's step hooks run inside the step's profiler scope, and the window must open and close outside it."""
+    """Hook every optimizer class's step, through the decorator with which torch gives it a profiler scope.
+
+    torch's step hooks run inside that scope, and the window must open and close outside it.
+    """
     if cause := missing([Internal.STEP_DECORATOR]):
         session.problem = f"nothing could be recorded: {cause}; use profiler_suite.watch"
         return
@@ -145,7 +148,7 @@ def _without_our_frames(traceback: types.TracebackType | None) -> types.Tracebac
 
 
 class Streams:
-    """The report goes to stderr, and JSON alone to stdout. The script may replace both with a log of its own."""
+    """Copies of stdout and stderr for the report, since the script may replace both with a log of its own."""
 
     def __init__(self, as_json: bool) -> None:
         self._stdout, self._stderr = sys.stdout, sys.stderr
@@ -157,6 +160,7 @@ class Streams:
 
     @contextlib.contextmanager
     def ours(self) -> Iterator[None]:
+        """Print to the copies: the report goes to stderr, and JSON alone to stdout."""
         for stream in (sys.stdout, self._stdout, self._stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from profiler_suite import text
 from profiler_suite.commands.run.destination import ScriptDestination
-from profiler_suite.commands.run.signals import Reactions, Signals
+from profiler_suite.commands.run.signals import Callbacks, Signals
 from profiler_suite.errors import InputError
 from profiler_suite.files import named_path
 from profiler_suite.results.inspection import ScriptRun
@@ -24,12 +24,15 @@ if TYPE_CHECKING:
 _SESSIONS = weakref.WeakSet["WatchSession"]()
 
 
-def launcher_rank() -> int | None:
-    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return int(rank) if rank.isdecimal() and world.isdecimal() else None
+def _launcher_rank() -> int | None:
+    rank = os.environ.get("RANK", "")
+    world_size = os.environ.get("WORLD_SIZE", "")
+    return int(rank) if rank.isdecimal() and world_size.isdecimal() else None
 
 
 class WatchSession:
+    """Owns the hooks, signal handlers and folders of one recording. `show` prints its outcome at the end."""
+
     def __init__(
         self,
         name: str,
@@ -42,7 +45,7 @@ class WatchSession:
     ) -> None:
         if skip < 0 or steps < 1:
             raise InputError("skip must be 0 or more, and steps 1 or more")
-        self.rank = launcher_rank()
+        self.rank = _launcher_rank()
         if self.rank is not None:
             if out is None:
                 raise InputError("the ranks of a distributed job need one folder to share; pass --out DIR")
@@ -57,22 +60,22 @@ class WatchSession:
         self._show = show
         self._has_ended = False
         self._hooks: Hooks | None = None
-        hurry = functools.partial(self.end, is_hurried=True)
-        self._signals = Signals(Reactions(self._when_safe, self._save_so_far, hurry, self._on_raise))
+        end_now = functools.partial(self.end, is_hurried=True)
+        self._signals = Signals(Callbacks(self._when_safe, self._save_so_far, end_now, self._on_raise))
         self._options = skip, steps, top_k
         self._started_in = Path.cwd()
         self._signals.install()
         _SESSIONS.add(self)
 
     def attach(self, watched: Sequence[Any] | None) -> "Hooks | None":
-        """None if the hooks could not be placed, as in a release of torch that has moved what they need."""
+        """Place the hooks, once, and return them. If they cannot be placed, set `problem` and return None."""
         if self._hooks is None and not self._has_ended and not self.problem:
-            with self._signals.held_back(), self._as_problem("nothing could be recorded"):
+            with self._signals.deferred(), self._as_problem("nothing could be recorded"):
                 from profiler_suite.commands.run.hooks import hooks_for
                 from profiler_suite.commands.run.recorder import Plan, Recorder
 
                 self._scratch = Path(tempfile.mkdtemp(prefix="profsuite-"))  # not before the script has set TMPDIR
-                plan = Plan(*self._options, self.rank, self._scratch, self._signals.held_back, self._started_in)
+                plan = Plan(*self._options, self.rank, self._scratch, self._signals.deferred, self._started_in)
                 self._hooks = hooks_for(Recorder(plan), watched)
         return self._hooks
 
@@ -96,23 +99,23 @@ class WatchSession:
             self._hooks.listener.interrupted(error, frame)
 
     def _save_so_far(self, ending: str) -> None:
-        """The script goes on, but may be killed at any moment."""
+        """Store the record while the script goes on, since it may be killed at any moment."""
         if self._hooks and not self._has_ended:
-            with self._signals.held_back(), self._as_problem("nothing was saved"), self._hooks.listener.paused():
+            with self._signals.deferred(), self._as_problem("nothing was saved"), self._hooks.listener.paused():
                 self._store(ending, is_hurried=True)
 
     def close_window(self) -> None:
-        """Only the thread that began a profile can stop it."""
+        """Close the window if this thread began its profile, since no other can stop it."""
         if self._hooks and not self._has_ended:
             self._hooks.listener.close_window()
 
     def _close_window_on_any_thread(self) -> None:
         listener = self._hooks.listener if self._hooks else None
-        if not (listener and listener.recorder.is_profiling and listener.loop.hand_over(self.close_window)):
+        if not (listener and listener.recorder.is_profiling and listener.loop.run_there(self.close_window)):
             self.close_window()
 
     def halt_daemons(self) -> None:
-        """For when the script is over. The thread that trains first closes its profile."""
+        """Halt the threads that outlive the script. The one that trains first closes its profile."""
         if self._hooks is None:
             return
         recorder = self._hooks.listener.recorder
@@ -124,10 +127,10 @@ class WatchSession:
             recorder.warn(f"daemon threads could not be halted: {text.one_line(error)}")
 
     def end(self, ending: str | None, is_hurried: bool = False) -> None:
-        """`ending` says how the script ended, if not normally."""
+        """Stop recording, store the result and show it. `ending` says how the script ended, if not normally."""
         if self._has_ended:
             return
-        with self._signals.held_back():
+        with self._signals.deferred():
             try:
                 self._close_window_on_any_thread()
                 self._has_ended = True
@@ -140,6 +143,7 @@ class WatchSession:
                 self.release()
 
     def release(self) -> None:
+        """Remove the temporary folder and our signal handlers."""
         self._has_ended = True
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)

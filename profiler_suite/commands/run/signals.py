@@ -1,4 +1,4 @@
-"""The script's signal handlers, which must not cut into our profiles, and the ends of a process that skip clean-up.
+"""Deferring the script's signal handlers during our work, and saving the record on SIGTERM and `os._exit`.
 
 The script must not see our handler: one that calls whichever it replaced, as Lightning's does, would be killed by it.
 """
@@ -20,8 +20,8 @@ def _nothing(*_: object) -> None:
     pass
 
 
-class Reactions(NamedTuple):
-    """`save` stores what there is so far, and `end` the final record. Both are told how the script ended."""
+class Callbacks(NamedTuple):
+    """What a session does on a signal. `save` stores what there is so far, and `end` the final record."""
 
     when_safe: Callable[[Callable[[], None]], None] = lambda action: action()
     save: Callable[[str], None] = _nothing
@@ -34,15 +34,17 @@ def _is_main_thread() -> bool:
 
 
 class Signals:
-    def __init__(self, reactions: Reactions) -> None:
-        self._react = reactions
+    """Puts our handler in front of each of the script's, and hides it from `signal.signal` and `signal.getsignal`."""
+
+    def __init__(self, callbacks: Callbacks) -> None:
+        self._callbacks = callbacks
         self._patches = Patches()
         self._signal = signal.signal
         self._getsignal = signal.getsignal
         self._exit = os._exit
         self._handlers: dict[int, Any] = {}
-        self._holders: list[threading.Thread] = []
-        self._waiting: list[int] = []
+        self._deferring: list[threading.Thread] = []
+        self._pending: list[int] = []
 
     def install(self) -> None:
         self._patches.set(os, "_exit", self._end_and_exit)
@@ -59,7 +61,7 @@ class Signals:
             if self._getsignal(number) == self._on_signal:
                 self._signal(number, self._handlers[number])
             del self._handlers[number]  # it holds the script's globals, whose files must close at exit
-        self._react = Reactions()
+        self._callbacks = Callbacks()
 
     def _is_wrapped(self, number: int, handler: Any) -> bool:
         is_followed = callable(handler) or (number, handler) == (signal.SIGTERM, signal.SIG_DFL)
@@ -78,15 +80,16 @@ class Signals:
         return earlier
 
     @contextlib.contextmanager
-    def held_back(self) -> Iterator[None]:
-        self._holders.append(thread := threading.current_thread())
+    def deferred(self) -> Iterator[None]:
+        """Delay the script's handlers until the block ends."""
+        self._deferring.append(thread := threading.current_thread())
         try:
             yield
         finally:
-            self._holders.remove(thread)
-            with contextlib.ExitStack() as each:  # even if one raises
-                while self._waiting and thread not in self._holders:
-                    each.callback(self._deliver, self._waiting.pop())
+            self._deferring.remove(thread)
+            with contextlib.ExitStack() as deliveries:  # even if one raises
+                while self._pending and thread not in self._deferring:
+                    deliveries.callback(self._deliver, self._pending.pop())
 
     def _deliver(self, number: int) -> None:
         if _is_main_thread():
@@ -94,37 +97,38 @@ class Signals:
         else:
             os.kill(os.getpid(), number)
 
-    def _is_held(self, number: int) -> bool:
-        if number == signal.SIGINT and number in self._waiting:
-            self._waiting.remove(number)
+    def _is_deferred(self, number: int) -> bool:
+        if number == signal.SIGINT and number in self._pending:
+            self._pending.remove(number)
             return False  # whoever presses Ctrl-C twice will not wait
-        return threading.main_thread() in self._holders or (number == signal.SIGTERM and bool(self._holders))
+        return threading.main_thread() in self._deferring or (number == signal.SIGTERM and bool(self._deferring))
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._is_held(number):
-            self._waiting += [number] * (number not in self._waiting)
-        elif callable(
-            handler := self._handlers.get(number, self._getsignal(number))
-        ):  # one may have waited past `remove`
+        if self._is_deferred(number):
+            if number not in self._pending:
+                self._pending.append(number)
+            return
+        handler = self._handlers.get(number, self._getsignal(number))  # a signal may have waited past `remove`
+        if callable(handler):
             try:
                 handler(number, frame)  # first, since its checkpoint matters more than our record
             except BaseException as error:
-                self._react.on_raise(error, frame)
+                self._callbacks.on_raise(error, frame)
                 raise
             if number == signal.SIGTERM:
-                self._react.when_safe(functools.partial(self._react.save, "got SIGTERM"))
+                self._callbacks.when_safe(functools.partial(self._callbacks.save, "got SIGTERM"))
         else:
             self._signal(signal.SIGTERM, signal.SIG_DFL)  # so a second one ends the process at once
-            self._react.when_safe(self._end_and_die)
+            self._callbacks.when_safe(self._end_and_die)
 
     def _end_and_die(self) -> None:
         try:
-            self._react.end("got SIGTERM")
+            self._callbacks.end("got SIGTERM")
         finally:
             os.kill(os.getpid(), signal.SIGTERM)
 
     def _end_and_exit(self, status: int) -> NoReturn:
         try:
-            self._react.end(f"exited with code {status}" if status else None)
+            self._callbacks.end(f"exited with code {status}" if status else None)
         finally:
             self._exit(status)

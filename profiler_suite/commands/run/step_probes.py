@@ -71,6 +71,12 @@ _REFRESH_PLAN = (
 
 
 class OpProbe:
+    """Times the ops of one step under a light profile, on the CPU.
+
+    Recording shapes keeps the allocator from reusing temporaries, so in the window an op that makes one can take ten
+    times as long. Here it does not.
+    """
+
     profiles = True
 
     def __init__(self) -> None:
@@ -88,6 +94,7 @@ class OpProbe:
             self._profiler.add_metadata_json(METADATA_KEY, metadata)
 
     def close(self, keep: bool = True) -> None:
+        """Stop the profile, and keep its step for the next reading if `keep`."""
         profiler = self._profiler
         self._profiler = None
         with contextlib.suppress(InputError, RuntimeError):  # a full disk; the window's ops then serve
@@ -99,6 +106,7 @@ class OpProbe:
         self.close(keep=False)
 
     def reading(self, round_: int, kind: StepKind) -> OpReading | None:
+        """Return the mean of the calls since the last reading, if there were any."""
         calls = self._calls
         self._calls = []
         return replace(calls[0] if len(calls) == 1 else mean_call(calls), round=round_, kind=kind) if calls else None
@@ -107,7 +115,7 @@ class OpProbe:
 Probe = LineProbe | OpProbe
 
 
-def _knobs_of(optimizer: Any) -> CurrentSettings:
+def _settings_of(optimizer: Any) -> CurrentSettings:
     groups = getattr(optimizer, "param_groups", None) or [{}]
     values = {name: groups[0][name] for name in (*REMEDY_OPTIONS, "batch_blocks", "keep_matrices") if name in groups[0]}
     shapes = Counter(tuple(param.shape) for group in groups for param in group.get("params", ()))
@@ -117,9 +125,11 @@ def _knobs_of(optimizer: Any) -> CurrentSettings:
 
 
 class OptimizerSteps:
+    """The turns of the optimizers that share one scope, and the readings of the probes on them."""
+
     def __init__(self, optimizer: Any, started_in: Path) -> None:
-        self.own = OwnCode(optimizer, started_in)
-        self.current_settings = _knobs_of(optimizer)
+        self.own_code = OwnCode(optimizer, started_in)
+        self.current_settings = _settings_of(optimizer)
         self.turns = self.calls_in_turn = self.profiled = self.before_window = 0
         self.schedules: Sequence[Schedule] | None = None  # None until the window has been read
         self._probe: Probe | None = None  # of the turn that is under way
@@ -128,29 +138,33 @@ class OptimizerSteps:
         self.light: list[OpReading] = []
         self._readings: list[LineReading] = []
         self._why_no_lines = TOO_SHORT
-        self._plans_end = 0
+        self._last_probed_turn = 0
 
     @property
-    def has_plans(self) -> bool:
-        return self.turns < self._plans_end
+    def has_probes_left(self) -> bool:
+        return self.turns < self._last_probed_turn
 
     def learn(self, schedules: Sequence[Schedule]) -> None:
+        """Take the refresh periods that the window shows, and start to probe."""
         self.schedules = schedules
-        self._plans_end = self.turns + len(_PLAIN_PLAN) * math.lcm(2, *(one.period for one in schedules))
+        self._last_probed_turn = self.turns + len(_PLAIN_PLAN) * math.lcm(
+            2, *(schedule.period for schedule in schedules)
+        )
 
     def kind_of(self, turn: int) -> StepKind:
-        """A refresh that cannot be foreseen passes for a plain step."""
+        """Return the schedules that refresh in a turn. A refresh that cannot be foreseen passes for a plain step."""
         return tuple(
             index
-            for index, one in enumerate(self.schedules or ())
-            if one.refresh_share
-            and one.regular
-            and one.known
-            and (turn - self.before_window) % one.period == one.offset
+            for index, schedule in enumerate(self.schedules or ())
+            if schedule.refresh_share
+            and schedule.regular
+            and schedule.known
+            and (turn - self.before_window) % schedule.period == schedule.offset
         )
 
     def probe_for_call(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
-        if self.calls_in_turn == 0 and self.has_plans:
+        """Return the probe for the call that is about to begin, or None if it is only timed."""
+        if self.calls_in_turn == 0 and self.has_probes_left:
             self._probe = self._planned_probe(on_cuda, is_compiled, may_profile)
         return self._probe if self._probe and (may_profile or not self._probe.profiles) else None
 
@@ -175,14 +189,14 @@ class OptimizerSteps:
         return None
 
     def end_turn(self, is_profiled: bool) -> tuple[int, int]:
-        """Returns the turn's number and its calls."""
+        """Take the probe's reading, and return the turn's number and its count of calls."""
         self.turns += 1
         calls = self.calls_in_turn
         self.calls_in_turn = 0
         if is_profiled:
             self.before_window = self.turns - 1 - self.profiled
-            self.profiled = self.profiled + 1
-        elif self.has_plans:
+            self.profiled += 1
+        elif self.has_probes_left:
             self._taken[kind := self.kind_of(self.turns)] += 1
             if isinstance(self._probe, LineProbe):
                 self._readings.append(self._probe.reading(UNPAIRED - self.turns, kind, calls))
@@ -192,19 +206,20 @@ class OptimizerSteps:
         return self.turns, calls
 
     def by_kind(self, call_ms: Sequence[float]) -> dict[StepKind, dict[int, float]]:
-        """Turns before the window may still be starting up, so they count only where there are no others."""
+        """Group the times of the timed turns by their kind."""
         timed: dict[StepKind, dict[int, float]] = defaultdict(dict)
         for turn, ms in enumerate(call_ms, 1):
             if not math.isnan(ms):
                 timed[self.kind_of(turn)][turn] = ms
+        # Turns before the window may still be starting up, so they count only where there are no others.
         return {
-            kind: {turn: ms for turn, ms in own.items() if turn > self.before_window}
-            or {0: statistics.median(own.values())}
-            for kind, own in timed.items()
+            kind: {turn: ms for turn, ms in by_turn.items() if turn > self.before_window}
+            or {0: statistics.median(by_turn.values())}
+            for kind, by_turn in timed.items()
         }
 
     def amortized_ms(self, call_ms: Sequence[float]) -> float | None:
-        """A call, with each refresh weighted by its period. None unless every one was foreseen and timed."""
+        """Return the mean call, with each refresh weighted by its period; None unless all were foreseen and timed."""
         timed = self.by_kind(call_ms)
         if not timed or self.schedules is None or not covers(timed, self.schedules):
             return None
@@ -212,13 +227,13 @@ class OptimizerSteps:
         return sum(weight * statistics.fmean(timed[kind].values()) for kind, weight in weights.items())
 
     def observations(self, call_ms: Sequence[float], kinds: StepKinds, cost: EventCost) -> Observations:
-        """There is a step time only if each kind that the window holds was timed."""
-        timed = {kind: _usual(own) for kind, own in self.by_kind(call_ms).items()}
+        """Return what was measured outside the window. It has a step time only if each kind there was timed."""
+        timed = {kind: _typical_time(by_turn) for kind, by_turn in self.by_kind(call_ms).items()}
         step_ms = self.amortized_ms(call_ms) if timed.keys() >= set(kinds.kinds) else None
         return Observations(step_ms, timed, cost, lines=self._readings, why_no_lines=self._why_no_lines)
 
 
-def _usual(by_turn: dict[int, float]) -> KindTime:
+def _typical_time(by_turn: dict[int, float]) -> KindTime:
     nearby = dict(list(by_turn.items())[:NEARBY_TURNS])
     limit_ms = UNUSUAL_RATIO * statistics.median(nearby.values())
     usual = {turn: ms for turn, ms in nearby.items() if ms <= limit_ms}

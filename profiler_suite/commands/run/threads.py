@@ -12,12 +12,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from profiler_suite.worker.instruments.compiler import never_compiled
 
 Action = Callable[[], object]
-HAND_OVER_S = 5
+RUN_THERE_TIMEOUT_S = 5
 
 
-class LoopThread:
+class TrainingThread:
+    """The thread that trains. A profile that is stopped on another, or outlives this one, crashes the process."""
+
     def __init__(self, at_end: Action) -> None:
-        """It begins as this thread. `at_end` is the last that a later one does."""
+        """Begin with this thread. A later one runs `at_end` just before it ends."""
         self.ident: int | None = threading.get_ident()  # None once it has ended, since idents are reused
         self.postponed: list[Action] = []
         self._thread = threading.current_thread()
@@ -32,6 +34,7 @@ class LoopThread:
         return self.ident is not None and self._thread.is_alive()
 
     def move_here(self) -> None:
+        """Make the current thread the one that trains."""
         thread: Any = threading.current_thread()
         self._thread = thread
         self.ident = threading.get_ident()
@@ -43,18 +46,21 @@ class LoopThread:
                 if self.is_current:
                     self._at_end()
                     self.ident = None
-                    self.catch_up()
+                    self.run_postponed()
             finally:
                 delete()
 
         thread._delete = end_and_delete  # Python has no hook for a thread's end
 
-    def catch_up(self) -> None:
+    def run_postponed(self) -> None:
         while self.postponed:
             self.postponed.pop(0)()
 
-    def hand_over(self, action: Action) -> bool:
-        """Whether it was done there. Not if that is this thread, or one that has ended or reaches no hook in time."""
+    def run_there(self, action: Action) -> bool:
+        """Have the training thread run an action at its next hook, and return whether it did.
+
+        It does not if it is the current thread, has ended, or reaches no hook in time.
+        """
         if self.is_current or not self.is_alive:
             return False
         done = threading.Event()
@@ -66,7 +72,7 @@ class LoopThread:
                 done.set()
 
         self.postponed.append(act)
-        if done.wait(HAND_OVER_S):
+        if done.wait(RUN_THERE_TIMEOUT_S):
             return True
         try:
             self.postponed.remove(act)
@@ -76,8 +82,13 @@ class LoopThread:
 
 
 def halt_other_threads(may_halt: Callable[[], bool]) -> None:
-    """For good, at their next module call or optimizer step, where they hold no lock that the report needs."""
-    this_thread, never = threading.get_ident(), threading.Event()
+    """Block other threads for good at their next module call or step, where they hold no lock that the report needs.
+
+    Python stops daemon threads at the script's end. During our report they would train on, and the process aborts if
+    one is inside torch when the interpreter then finalizes.
+    """
+    this_thread = threading.get_ident()
+    never = threading.Event()
 
     @never_compiled
     def halt(*_: object) -> None:

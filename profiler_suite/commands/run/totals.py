@@ -10,26 +10,29 @@ from typing import NamedTuple
 
 from profiler_suite.analysis.timing.iterations import STARTUP_STEPS, Activity, IterationGroup, Recompiles
 
-STARTUP_RATIO = 2  # one of those that took this much longer than the usual iteration is left out
-RECENT_DETAILED, PAUSE_RATIO = 4, 1.5
+STARTUP_RATIO = 2  # a start-up step that took this much longer than the usual iteration is left out
+RECENT_DETAILED = 4
+PAUSE_RATIO = 1.5
 MAX_UNPLACED_SHARE = 0.03
-MAX_STRETCHES = 1024
+MAX_GROUPS = 1024
 MAX_TURNS = 100_000  # of an optimizer that are kept one by one; later ones are only added up
 
-_OWN_PARTS = (Activity.FORWARD, Activity.BACKWARD, Activity.CLIPPING)
+_NAMED_PARTS = (Activity.FORWARD, Activity.BACKWARD, Activity.CLIPPING)
 _BETWEEN = frozenset((Activity.REST, Activity.DATA, Activity.ZERO_GRAD))
 
 
 class EndedIteration(NamedTuple):
+    """How an iteration was measured, and which optimizers stepped in it."""
+
     step: int
     turns: Mapping[str, tuple[int, int]]  # by scope: in how many iterations it has stepped, and its calls in this one
     is_timed: bool = True
     has_compiled: bool = False
-    is_skimmed: bool = False  # only its steps and its evaluation were told from the rest
+    is_coarse: bool = False  # only its steps and its evaluation were told from the rest
 
 
-def _one_iteration(ended: EndedIteration, by_label: Mapping[str, float]) -> IterationGroup:
-    parts: dict[str, float] = {part: by_label.get(part, 0.0) for part in _OWN_PARTS}
+def _group_of(ended: EndedIteration, by_label: Mapping[str, float]) -> IterationGroup:
+    parts: dict[str, float] = {part: by_label.get(part, 0.0) for part in _NAMED_PARTS}
     parts[Activity.OPTIMIZER] = sum(by_label.get(scope, 0.0) for scope in ended.turns)
     parts[Activity.REST] = sum(by_label.values()) - by_label.get(Activity.EVALUATION, 0.0) - sum(parts.values())
     return IterationGroup(ended.step, 1, parts[Activity.OPTIMIZER], parts)
@@ -37,9 +40,9 @@ def _one_iteration(ended: EndedIteration, by_label: Mapping[str, float]) -> Iter
 
 @dataclass
 class IterationTotals:
-    """Takes the laps of a stopwatch. Every timed iteration counts in the means, however rare its kind."""
+    """The sums of the laps of a stopwatch. Every timed iteration counts in the means, however rare its kind."""
 
-    stretches: list[IterationGroup] = field(default_factory=list)
+    groups: list[IterationGroup] = field(default_factory=list)
     call_ms: dict[str, "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))  # NaN: untimed
     recompiles: Recompiles = field(default_factory=Recompiles)
     _evaluations: dict[bool, tuple[int, float]] = field(default_factory=dict)  # calls and their time, by being timed
@@ -48,25 +51,26 @@ class IterationTotals:
     _startup: list[tuple[IterationGroup, dict[str, float]]] = field(default_factory=list)
     _detailed: deque[tuple[float, dict[str, float]]] = field(default_factory=lambda: deque(maxlen=RECENT_DETAILED))
     _others_ms: float = 0.0  # outside steps and evaluation
-    _unplaced_ms: float = 0.0  # of that, pauses in skimmed iterations, which go to the rest
-    _seen_pauses_ms: float = 0.0  # in detailed iterations
-    _seen_in_rest_ms: float = 0.0
-    _stretch_length: int = 1
+    _unplaced_ms: float = 0.0  # of that, pauses in coarse iterations, which go to the rest
+    _detailed_pauses_ms: float = 0.0  # in detailed iterations
+    _detailed_rest_pauses_ms: float = 0.0
+    _group_size: int = 1
     _current: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _between: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # since `_last`
     _last: str = Activity.REST
-    is_even: bool = True  # if not, skimming would give too much to the wrong part
+    has_even_parts: bool = True  # if not, coarse iterations would give too much to the wrong part
 
     def add(self, label: str, ms: float) -> None:
+        """Add a lap to the iteration under way."""
         if label in _BETWEEN:
             self._between[label] += ms
         elif label != Activity.OURS:
-            self._settle_between(label)
+            self._assign_between(label)
             self._current[label] += ms
             self._evaluation_calls += label == Activity.EVALUATION
 
-    def _settle_between(self, following: str) -> None:
-        """What lies between two batches of an evaluation belongs to it."""
+    def _assign_between(self, following: str) -> None:
+        """Label the laps between two activities. What lies between two batches of an evaluation belongs to it."""
         is_evaluating = self._last == following == Activity.EVALUATION
         is_loss = self._last == Activity.FORWARD and following == Activity.BACKWARD
         for label, ms in self._between.items():
@@ -76,25 +80,27 @@ class IterationTotals:
         self._last = following
 
     def end(self, ended: EndedIteration) -> None:
-        self._settle_between(Activity.REST)
+        """End the iteration under way, and add it to the totals if it was timed."""
+        self._assign_between(Activity.REST)
+        is_timed = ended.is_timed and not ended.has_compiled
         by_label = self._current
         self._current = defaultdict(float)
         if self._evaluation_calls:
-            calls, ms = self._evaluations.get(is_timed := ended.is_timed and not ended.has_compiled, (0, 0.0))
+            calls, ms = self._evaluations.get(is_timed, (0, 0.0))
             self._evaluations[is_timed] = calls + self._evaluation_calls, ms + by_label[Activity.EVALUATION]
             self._evaluation_calls = 0
         self.recompiles.of_steps = ended.step
         if ended.has_compiled and ended.step > STARTUP_STEPS:
             self.recompiles.steps += 1
             self.recompiles.ms += sum(by_label.values())
-        if not ended.is_timed or ended.has_compiled:
+        if not is_timed:
             return
         for scope, (turn, calls) in ended.turns.items():
             if turn <= MAX_TURNS:
                 series = self.call_ms[scope]
                 series.extend([math.nan] * (turn - 1 - len(series)) + [by_label[scope] / calls])
-        by_label = self._filled_in(ended, by_label)
-        iteration = _one_iteration(ended, by_label)
+        by_label = self._with_estimated_parts(ended, by_label)
+        iteration = _group_of(ended, by_label)
         if ended.step <= STARTUP_STEPS:
             self._startup.append((iteration, by_label))
             return
@@ -102,52 +108,52 @@ class IterationTotals:
             self._totals_ms[label] += ms
         self._keep(iteration)
 
-    def _filled_in(self, ended: EndedIteration, by_label: dict[str, float]) -> dict[str, float]:
-        """A skimmed iteration is divided like a recent detailed one. A pause, as for a checkpoint, is the rest."""
+    def _with_estimated_parts(self, ended: EndedIteration, by_label: dict[str, float]) -> dict[str, float]:
+        """Divide a coarse iteration like a recent detailed one. A pause, as for a checkpoint, goes to the rest."""
         known = {label: ms for label, ms in by_label.items() if label in ended.turns or label == Activity.EVALUATION}
         others_ms = sum(by_label.values()) - sum(known.values())
         self._others_ms += others_ms
-        in_rest = self._seen_in_rest_ms / self._seen_pauses_ms if self._seen_pauses_ms else 0.0
-        self.is_even = self._unplaced_ms * (1 - in_rest) <= MAX_UNPLACED_SHARE * self._others_ms
-        if not ended.is_skimmed:
+        in_rest = self._detailed_rest_pauses_ms / self._detailed_pauses_ms if self._detailed_pauses_ms else 0.0
+        self.has_even_parts = self._unplaced_ms * (1 - in_rest) <= MAX_UNPLACED_SHARE * self._others_ms
+        if not ended.is_coarse:
             self._note_pause(others_ms, by_label)
             self._detailed.append((others_ms, {label: ms for label, ms in by_label.items() if label not in known}))
             return by_label
-        like_ms, like = min(self._detailed, key=lambda one: abs(one[0] - others_ms), default=(0.0, {}))
-        scale = others_ms / like_ms if others_ms < PAUSE_RATIO * like_ms else 1.0
-        filled = {label: ms * scale for label, ms in like.items()} | known
-        self._unplaced_ms += (pause_ms := max(0.0, others_ms - like_ms * scale))
+        nearest_ms, nearest = min(self._detailed, key=lambda detailed: abs(detailed[0] - others_ms), default=(0.0, {}))
+        scale = others_ms / nearest_ms if others_ms < PAUSE_RATIO * nearest_ms else 1.0
+        filled = {label: ms * scale for label, ms in nearest.items()} | known
+        self._unplaced_ms += (pause_ms := max(0.0, others_ms - nearest_ms * scale))
         return filled | {Activity.REST: filled.get(Activity.REST, 0.0) + pause_ms}
 
     def _note_pause(self, others_ms: float, by_label: dict[str, float]) -> None:
-        usual_ms, usual = min(self._detailed, key=lambda one: one[0], default=(math.inf, {}))
+        usual_ms, usual = min(self._detailed, key=lambda detailed: detailed[0], default=(math.inf, {}))
         if others_ms > PAUSE_RATIO * usual_ms:
-            self._seen_pauses_ms += others_ms - usual_ms
-            self._seen_in_rest_ms += max(0.0, by_label.get(Activity.REST, 0.0) - usual.get(Activity.REST, 0.0))
+            self._detailed_pauses_ms += others_ms - usual_ms
+            self._detailed_rest_pauses_ms += max(0.0, by_label.get(Activity.REST, 0.0) - usual.get(Activity.REST, 0.0))
 
     def _keep(self, iteration: IterationGroup) -> None:
-        if self.stretches and self.stretches[-1].count < self._stretch_length:
-            self.stretches[-1].extend(iteration)
+        if self.groups and self.groups[-1].count < self._group_size:
+            self.groups[-1].extend(iteration)
             return
-        if len(self.stretches) == MAX_STRETCHES:
-            self.stretches = list(map(IterationGroup.extend, self.stretches[::2], self.stretches[1::2]))
-            self._stretch_length *= 2
-        self.stretches.append(iteration)
+        if len(self.groups) == MAX_GROUPS:
+            self.groups = list(map(IterationGroup.extend, self.groups[::2], self.groups[1::2]))
+            self._group_size *= 2
+        self.groups.append(iteration)
 
     def evaluation_ms(self) -> float:
-        """In the whole run. Evaluations are few, so those that were profiled count too, at the pace of the others."""
+        """Return the run's evaluation time. Evaluations are few, so profiled ones count, at the pace of the others."""
         timed_calls, timed_ms = self._evaluations.get(True, (0, 0.0))
         other_calls, other_ms = self._evaluations.get(False, (0, 0.0))
         after_last_step_ms = self._current.get(Activity.EVALUATION, 0.0)
         return timed_ms + (timed_ms / timed_calls * other_calls if timed_calls else other_ms) + after_last_step_ms
 
     def steady(self) -> tuple[list[IterationGroup], dict[str, float]]:
-        """The timed iterations without those that were starting up, and each label's mean over them."""
-        later_ms = [sum(one.fastest_ms.values()) for one in self.stretches]
+        """Return the timed iterations without those that were starting up, and each label's mean over them."""
+        later_ms = [sum(group.fastest_ms.values()) for group in self.groups]
         limit_ms = STARTUP_RATIO * statistics.median(later_ms) if later_ms else math.inf
-        early = [pair for pair in self._startup if sum(pair[0].fastest_ms.values()) <= limit_ms]
-        stretches = [one for one, _ in early] + self.stretches
+        early = [(group, ms) for group, ms in self._startup if sum(group.fastest_ms.values()) <= limit_ms]
+        groups = [group for group, _ in early] + self.groups
         totals = [self._totals_ms, *(ms for _, ms in early)]
-        count = sum(one.count for one in stretches)
+        count = sum(group.count for group in groups)
         labels = {label for by_label in totals for label in by_label}
-        return stretches, {label: sum(ms.get(label, 0.0) for ms in totals) / count for label in labels}
+        return groups, {label: sum(ms.get(label, 0.0) for ms in totals) / count for label in labels}

@@ -15,22 +15,25 @@ _LAST_EVENT = b'"Record Window End"'
 
 
 class JoinedTrace:
+    """A Chrome trace file that grows by whole exports."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.size = 0  # up to the end of its last event
         self._tail = b""
 
     def append(self, piece: bytes, note: Recorded, unfinished_marker: str | None = None) -> None:
-        """If the piece cannot be written, the earlier ones stay."""
+        """Add the events of an export, and replace the metadata. If the piece cannot be written, earlier ones stay."""
         if unfinished_marker:
             piece = piece.replace(msgspec.json.encode(unfinished_marker), msgspec.json.encode(UNFINISHED))
-        begin, last = _EVENTS_BEGIN.search(piece), piece.rfind(_LAST_EVENT)
+        begin = _EVENTS_BEGIN.search(piece)
+        last = piece.rfind(_LAST_EVENT)
         end = piece.find(b"]", last)
         if begin is None or min(last, end) < 0 or not piece[end:].rstrip().endswith(b"}"):
             raise TraceError("torch's export was cut off, as happens on a full disk")
         events = memoryview(piece)[begin.end() if self.size else piece.index(b"{") + 1 : end]
         try:
-            self._write(_head(note), [b"," * bool(self.size), events, piece[end:]])
+            self._write(_head(note), [b"," if self.size else b"", events, piece[end:]])
         except OSError:
             if self.size:
                 self._write(_head(note), [self._tail])
@@ -49,5 +52,5 @@ class JoinedTrace:
 
 
 def _head(note: Recorded) -> bytes:
-    """Padded, so that a later note fits in its place."""
+    """Return the start of the file, padded so that later metadata fits in its place."""
     return (msgspec.json.encode({METADATA_KEY: note})[:-1] + b",").ljust(HEAD_BYTES)

@@ -1,4 +1,4 @@
-"""A training loop's mean iteration, from its ledger and from what the window shows of the rest."""
+"""A training loop's mean iteration, from its totals and from what the window shows of the rest."""
 
 from collections.abc import Sequence
 
@@ -14,30 +14,32 @@ from profiler_suite.results.inspection import OptimizerStep, RestPart, TrainingT
 _TIMED_REST = (Activity.DATA, Activity.ZERO_GRAD, Activity.COMPILED)
 
 
-def training_times(seen: Recorder, rest: OtherTime | None, optimizers: list[OptimizerStep]) -> TrainingTimes:
-    """An optimizer whose ops are free of the profiler's cost also gets its share of the timed iteration."""
-    stretches, mean_ms = (timing := seen.timing).steady()
+def training_times(recorder: Recorder, rest: OtherTime | None, optimizers: list[OptimizerStep]) -> TrainingTimes:
+    """Return the mean iteration. Also set `step_share` of each optimizer whose ops are free of the profiler's cost."""
+    timing = recorder.timing
+    groups, mean_ms = timing.steady()
     times = TrainingTimes(
-        steps_seen=seen.steps,
-        steps_timed=sum(one.count for one in stretches),
-        steps_profiled=seen.window.profiled,
-        state_bytes=seen.state_samples[-1].live_bytes if seen.state_samples else None,
-        optimizer_samples_ms=[one.optimizer_ms / one.count for one in stretches],
-        sample_steps=[one.step for one in stretches],
+        steps_seen=recorder.steps,
+        steps_timed=sum(group.count for group in groups),
+        steps_profiled=recorder.window.profiled,
+        state_bytes=recorder.state_samples[-1].live_bytes if recorder.state_samples else None,
+        optimizer_samples_ms=[group.optimizer_ms / group.count for group in groups],
+        sample_steps=[group.step for group in groups],
     )
-    if not stretches:
+    if not groups:
         return times
     before_backward_ms = mean_ms.get(Activity.BEFORE_BACKWARD, 0.0)
     loss_ms = before_backward_ms * rest.loss_share if rest else 0.0
     forward_ms = mean_ms.get(Activity.FORWARD, 0.0) + loss_ms
     backward_ms = mean_ms.get(Activity.BACKWARD, 0.0)
     # With no module or no call of backward, there was nothing to hook.
-    times.forward_ms, times.backward_ms = forward_ms or None, backward_ms or None
+    times.forward_ms = forward_ms or None
+    times.backward_ms = backward_ms or None
     times.clipping_ms = mean_ms.get(Activity.CLIPPING, 0.0)
-    times.evaluation_ms = seen.totals.evaluation_ms() / seen.steps
+    times.evaluation_ms = recorder.totals.evaluation_ms() / recorder.steps
     by_scope_ms = {
-        scope: mean_ms.get(scope, 0.0) * _reweighting(steps, timing.call_ms.get(scope, ()))
-        for scope, steps in seen.by_scope.items()
+        scope: mean_ms.get(scope, 0.0) * _refresh_correction(steps, timing.call_ms.get(scope, ()))
+        for scope, steps in recorder.by_scope.items()
     }
     times.optimizer_ms = sum(by_scope_ms.values())
     unnamed_ms = mean_ms.get(Activity.REST, 0.0) + before_backward_ms - loss_ms
@@ -52,12 +54,13 @@ def training_times(seen: Recorder, rest: OtherTime | None, optimizers: list[Opti
         scale = unnamed_ms / max(unnamed_ms, sum(rest.parts_ms.values()), 1e-9)
         parts_ms |= {name: ms * scale for name, ms in rest.parts_ms.items()}
         times.backward_wait_share = rest.backward_wait_share or None
-    times.other_parts = sorted((RestPart(name=n, ms=ms) for n, ms in parts_ms.items() if ms), key=lambda one: -one.ms)
+    parts = (RestPart(name=name, ms=ms) for name, ms in parts_ms.items() if ms)
+    times.other_parts = sorted(parts, key=lambda part: -part.ms)
     return times
 
 
-def _reweighting(steps: OptimizerSteps, call_ms: Sequence[float]) -> float:
-    """The window and the traced steps take refreshes out of the timed ones, which then weigh too little or too much."""
+def _refresh_correction(steps: OptimizerSteps, call_ms: Sequence[float]) -> float:
+    """Return the factor that corrects the mean step for the refreshes that fell into profiled or traced steps."""
     has_refresh = any(schedule.period > 1 for schedule in steps.schedules or ())
     amortized_ms = steps.amortized_ms(call_ms) if has_refresh and steps.turns <= MAX_TURNS else None
     return amortized_ms / float(np.nanmean(call_ms)) if amortized_ms else 1.0

@@ -1,4 +1,4 @@
-"""`with profiler_suite.watch(optimizer):`"""
+"""`watch`, which records a block of the caller's own training loop."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from profiler_suite.commands.run.optimizer_wrappers import behind_frameworks
+from profiler_suite.commands.run.optimizer_wrappers import unwrap_framework
 from profiler_suite.commands.run.session import WatchSession
 from profiler_suite.errors import InputError
 from profiler_suite.report.compose import compose
@@ -17,10 +17,12 @@ from profiler_suite.results.inspection import Inspection
 from profiler_suite.results.store import HTML
 from profiler_suite.text import printable
 
+TOP_K = 10
+
 
 @dataclass
 class Watched:
-    """Both are set when the block ends, unless no optimizer stepped."""
+    """The result of a `watch` block, and its folder. Both are set when it ends, unless no optimizer stepped."""
 
     result: Inspection | None = None
     folder: Path | None = None
@@ -41,10 +43,10 @@ def watch(
     summary is printed to stderr.
     """
     given = optimizer if isinstance(optimizer, Sequence) and not hasattr(optimizer, "step") else [optimizer]
-    if not given or not all(callable(getattr(one, "step", None)) for one in given):
+    if not given or not all(callable(getattr(candidate, "step", None)) for candidate in given):
         raise InputError("watch needs an optimizer, or a list of them; give it what your loop calls step() on")
-    optimizers = list(map(behind_frameworks, given))
-    session = WatchSession(type(optimizers[0]).__name__, skip, steps, 10, out, force, _print_summary)
+    optimizers = list(map(unwrap_framework, given))
+    session = WatchSession(type(optimizers[0]).__name__, skip, steps, TOP_K, out, force, _print_summary)
     watched = Watched()
     ending = None
     try:
@@ -55,7 +57,8 @@ def watch(
         raise
     finally:
         session.end(ending)
-        watched.result, watched.folder = session.result, session.folder
+        watched.result = session.result
+        watched.folder = session.folder
 
 
 def _print_summary(session: WatchSession) -> None:

@@ -36,13 +36,14 @@ def _resident_bytes() -> int:
 
 
 class ProfilePauser:
-    """What an iteration does besides training, such as an evaluation, may be endless. The profile then pauses."""
+    """Decides where the profile pauses in one iteration, whose other work, such as an evaluation, may be endless."""
 
     def __init__(self) -> None:
         self._calls = self._evaluations = self._resident_before = 0
         self._has_paused = self.waits_for_step = False
 
     def pause_before(self, activity: Activity) -> bool:
+        """Return whether the running profile must pause before this activity."""
         self._calls += 1
         self._evaluations += activity is Activity.EVALUATION
         if activity is Activity.EVALUATION and self._evaluations > MAX_PROFILED_EVALUATIONS:
@@ -56,12 +57,15 @@ class ProfilePauser:
         return self.waits_for_step and activity is not Activity.OPTIMIZER
 
     def resume_before(self, activity: Activity) -> bool:
+        """Return whether the paused profile may resume before this activity."""
         if self.waits_for_step:
             return activity is Activity.OPTIMIZER
         return activity is not Activity.EVALUATION and not (self._has_paused and activity is Activity.DATA)
 
 
 class Window:
+    """The profile of `wanted` iterations. It is open from its first piece to its last, and recording during each."""
+
     def __init__(self, path: Path, wanted: int) -> None:
         self.wanted = wanted
         self.profiled = 0
@@ -75,7 +79,7 @@ class Window:
         self._resident_before = 0
         self._steps_that_fit = FIRST_PIECE_STEPS
         self._longest_piece = wanted
-        self._paused_ns, self._stopped_ns = 0, 0
+        self._paused_ns = self._stopped_ns = 0
         self._quiet = contextlib.ExitStack()
 
     @property
@@ -83,7 +87,7 @@ class Window:
         return self._profiler is not None
 
     def record(self, step: int, on_cuda: bool) -> None:
-        """From now on, as part of that step."""
+        """Start a piece of the profile, as part of iteration number `step`."""
         _prepare_process(on_cuda)
         self.is_open = True
         self._profiler = start_profile(on_cuda)
@@ -102,7 +106,7 @@ class Window:
         self._marker = None
 
     def end_iteration(self, next_step: int) -> bool:
-        """Returns whether the profile must now be paused."""
+        """Count a profiled iteration, and return whether the profile must now be paused."""
         self._end_marker()
         self.profiled += 1
         if self.profiled == self.wanted:
@@ -121,12 +125,13 @@ class Window:
         return self._piece_steps >= min(self._longest_piece, self._steps_that_fit)
 
     def end(self, why_short: str | None = None) -> None:
+        """Mark the window as over. A piece that is being recorded still needs `pause`."""
         self.is_open = False
         self.is_over = True
         self.why_short = why_short or self.why_short
 
     def pause(self) -> None:
-        """Keeps what was recorded. An iteration that is under way is not counted."""
+        """Stop the profile and add its piece to the trace. An iteration that is under way is not counted."""
         profiler = self._profiler
         self._profiler = None
         if profiler is None:
@@ -147,7 +152,7 @@ class Window:
 
 
 def _end_open_scopes() -> None:
-    """One of the script's that ended during a later profile would write to this one's freed memory."""
+    """End the script's open scopes. One that ended in a later profile would write to this one's freed memory."""
     for scope in gc.get_objects():
         if (
             type(scope) is record_function
@@ -159,7 +164,10 @@ def _end_open_scopes() -> None:
 
 @functools.cache
 def _prepare_process(on_cuda: bool) -> None:
-    """The first scope imports a module inside its own range. The first profile also reads how much to log."""
+    """Warm the profiler up, once, and keep it from logging and from hanging a forked child.
+
+    The first scope imports a module inside its own range, and the first profile reads how much to log.
+    """
     is_ours = "KINETO_LOG_LEVEL" not in os.environ
     os.environ.setdefault("KINETO_LOG_LEVEL", QUIET_PROFILER["KINETO_LOG_LEVEL"])
     try:
@@ -178,7 +186,7 @@ def _prepare_process(on_cuda: bool) -> None:
 
 @contextlib.contextmanager
 def _without_native_warnings() -> Iterator[None]:
-    """torch warns of each tensor that is older than the profile. It has no switch for that in Python."""
+    """Silence torch's warning of each tensor that is older than the profile. It has no switch for that in Python."""
     level = ctypes.c_int()
     with contextlib.suppress(AttributeError, ValueError):
         level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")

@@ -21,7 +21,7 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
-def passed_over(function: Function) -> Function:
+def skip_frame(function: Function) -> Function:
     """Keep a function from being compiled, while what it calls is compiled as if it were not there."""
     if _set_strategy and _Strategy and _Action:
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))

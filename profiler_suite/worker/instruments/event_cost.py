@@ -11,21 +11,22 @@ from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.categories import Kind
 from profiler_suite.worker.instruments.profiler import new_profile, stop_and_read
 
-TURNS, REPEATS = 15, 5
+LOOPS = 15
+REPEATS = 5
 _EMPTY_OP = "aten::to"  # to its own dtype, so all of its time is the profiler's
 
 
 @torch.no_grad()
 def measure_event_cost(full: bool) -> EventCost:
-    """`full`: with shapes and memory."""
+    """Measure what the profiler adds to an op and to a scope; if `full`, with shapes and memory."""
     tensor = torch.zeros(4, 4, device="cpu", dtype=torch.float32)
 
     def call_ops() -> None:
-        for _ in range(TURNS):
+        for _ in range(LOOPS):
             tensor.add_(tensor).to(torch.float32).t().mul(0.5)
 
     def open_scopes() -> None:
-        for _ in range(TURNS):
+        for _ in range(LOOPS):
             with Scope("calibration"):
                 pass
 
@@ -38,7 +39,7 @@ def measure_event_cost(full: bool) -> EventCost:
     return EventCost(
         inside_ns=float(np.median(trace.self_ns[is_empty])),
         op_ns=max(0.0, ops_ns) * REPEATS / int((trace.host.kind == Kind.OP).sum()),
-        scope_ns=max(0.0, scopes_ns) / TURNS,
+        scope_ns=max(0.0, scopes_ns) / LOOPS,
     )
 
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -19,9 +19,11 @@ from profiler_suite.worker.instruments.line_tracer import LineTally, LineTracer,
 from profiler_suite.worker.instruments.own_code import OwnCode
 from profiler_suite.worker.instruments.profiler import start_profile, stop_and_read
 
+_TracedLine = tuple[SourceLine, LineTally, dict[str, float]]  # with the time of each op that it called
+
 
 class LineProbe:
-    """`with_ops` joins lines to the ops that they call. On a device that also gives their cost: their kernels'.
+    """Times the lines of steps. `with_ops` joins them to their ops, whose kernels on a device give their cost.
 
     Keep one for many steps: while it meets code for the first time, it pushes the step's data out of the cache.
     """
@@ -32,34 +34,39 @@ class LineProbe:
         self._tracers: dict[tuple[OwnCode, CodeType | None], LineTracer] = {}
         self._tracer: LineTracer | None = None
         self._profiler: profile | None = None
-        self._ran: list[tuple[SourceLine, LineTally, dict[str, float]]] = []
+        self._traced_lines: list[_TracedLine] = []
 
-    def run(self, own: OwnCode, work: Callable[[], Any]) -> Any:
-        """Call it once for each part of the step, and then take the reading."""
+    def run(self, own_code: OwnCode, work: Callable[[], Any]) -> Any:
+        """Open, trace and close. Call it once for each part of the step, and then take the reading."""
         self.open()
         try:
-            return self.trace(own, work)
+            return self.trace(own_code, work)
         finally:
             self.close()
 
     def open(self) -> None:
+        """Start the profile, if this probe needs one."""
         with contextlib.suppress(RuntimeError):
             if self.profiles:
                 self._profiler = start_profile(self._on_cuda, shapes=False, memory=False)
 
-    def trace(self, own: OwnCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
-        if (own, left_out) not in self._tracers:
-            self._tracers[own, left_out] = LineTracer(own.holds, self.profiles, left_out)
-        self._tracer = self._tracers[own, left_out]
+    def trace(self, own_code: OwnCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
+        """Run `work` under the tracer. The time in the code `left_out` goes to no line."""
+        if (own_code, left_out) not in self._tracers:
+            self._tracers[own_code, left_out] = LineTracer(own_code.contains, self.profiles, left_out)
+        self._tracer = self._tracers[own_code, left_out]
         return self._tracer.run(work)
 
     def close(self, keep: bool = True) -> None:
+        """Stop the profile, and keep the traced lines for the next reading if `keep`."""
         by_mark = self.close_profile()
         tracer = self._tracer
         self._tracer = None
-        self._ran += _lines_of(tracer, by_mark) if tracer and keep else ()
+        if tracer and keep:
+            self._traced_lines += _lines_of(tracer, by_mark)
 
     def close_profile(self) -> dict[int, dict[str, float]]:
+        """Stop the profile, and return the time of each op by its line's mark."""
         profiler = self._profiler
         self._profiler = None
         # A full disk, or a step with no op: the lines then have none, and a script's training goes on.
@@ -69,12 +76,14 @@ class LineProbe:
         return {}
 
     def reading(self, round_: int, kind: StepKind, calls: int = 1) -> LineReading:
-        """Of the mean call, where what ran was several optimizers' steps."""
-        shown_ms, cost_ms = defaultdict[SourceLine, float](float), defaultdict[SourceLine, float](float)
+        """Return the lines traced since the last reading, as the mean of `calls` steps."""
+        shown_ms = defaultdict[SourceLine, float](float)
+        cost_ms = defaultdict[SourceLine, float](float)
         ops_ms = defaultdict[SourceLine, Counter[str]](Counter)
         compiled = set[SourceLine]()
-        for line, tally, ops in self._ran:
-            compiled |= {line} if tally.compiled else set()
+        for line, tally, ops in self._traced_lines:
+            if tally.compiled:
+                compiled.add(line)
             if ops:
                 ops_ms[line].update(ops)
             if self._on_cuda:
@@ -82,7 +91,7 @@ class LineProbe:
             elif not self.profiles:
                 shown_ms[line] += tally.ns / NS_PER_MS / calls
                 cost_ms[line] += tally.events * self._event_ms / calls
-        self._ran = []
+        self._traced_lines = []
         return LineReading(round_, kind, dict(shown_ms), dict(cost_ms), frozenset(compiled), dict(ops_ms))
 
     @functools.cached_property
@@ -90,11 +99,10 @@ class LineProbe:
         return event_cost_ns() / NS_PER_MS
 
 
-def _lines_of(
-    tracer: LineTracer, by_mark: dict[int, dict[str, float]]
-) -> Iterator[tuple[SourceLine, LineTally, dict[str, float]]]:
-    ran = [(number, line, copy.copy(one)) for number, (line, one) in enumerate(tracer.tallies.items()) if one.events]
+def _lines_of(tracer: LineTracer, by_mark: dict[int, dict[str, float]]) -> list[_TracedLine]:
+    lines = enumerate(tracer.tallies.items())
+    ran = [(number, line, copy.copy(tally)) for number, (line, tally) in lines if tally.events]
     # What torch wraps around `step` belongs to its first line, where the decorators are.
-    own = (line for _, line, _ in ran if line != NO_LINE)
-    entry = NO_LINE if tracer.tallies[NO_LINE].compiled else next(own, NO_LINE)
-    yield from ((entry if line == NO_LINE else line, tally, by_mark.get(n, {})) for n, line, tally in ran)
+    first = next((line for _, line, _ in ran if line != NO_LINE), NO_LINE)
+    entry = NO_LINE if tracer.tallies[NO_LINE].compiled else first
+    return [(entry if line == NO_LINE else line, tally, by_mark.get(number, {})) for number, line, tally in ran]

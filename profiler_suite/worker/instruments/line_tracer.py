@@ -13,14 +13,17 @@ from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.worker.instruments.compiler import never_compiled
 
 MIN_MARKED_NS = 1000  # under the profiler, a shorter line has called no op
-CALIBRATION_TURNS, CALIBRATION_REPEATS = 200, 5
-# They run inside one line, and tracing their every turn would only slow them.
+CALIBRATION_LOOPS = 200
+CALIBRATION_REPEATS = 5
+# They run inside one line, and tracing their every pass would only slow them.
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 _Tracer = Callable[[FrameType, str, Any], Any]
 
 
 class LineTally:
+    """One line's time and count of tracer events in a step."""
+
     __slots__ = ("compiled", "events", "mark", "ns")
 
     def __init__(self, number: int) -> None:
@@ -30,6 +33,8 @@ class LineTally:
 
 
 class _Function:
+    """How the tracer treats one code object, and the tallies of its lines."""
+
     def __init__(self, code: CodeType, is_own: bool, is_left_out: bool = False) -> None:
         self.code = code  # kept alive, since it is looked up by its id
         self.is_traced = is_own and code.co_name not in _COMPREHENSIONS
@@ -39,13 +44,13 @@ class _Function:
 
     def line(self, number: int) -> SourceLine:
         code = self.code
-        first = self.code.co_firstlineno
+        first = code.co_firstlineno
         last = max((line for *_, line in code.co_lines() if line), default=first)
         return SourceLine(code.co_filename, number or first, code.co_qualname, first, last)
 
 
 class LineTracer:
-    """Time goes to the innermost line of own code that is running, without the time in the tracer's functions.
+    """Gives time to the innermost running line of the optimizer's own code, without the tracer's own time.
 
     With `marks`, the end of each line is also recorded in the running profile, under its position in `tallies`.
     The time in a function whose code is `left_out` goes to no line.
@@ -59,15 +64,17 @@ class LineTracer:
         self.tallies: dict[SourceLine, LineTally] = {}
         self._functions: dict[int, _Function] = {}  # by the id of its code, which is slow to hash
         self._callers: list[tuple[_Function, LineTally]] = []
-        self._function = _Function(self.run.__code__, False)
+        self._function = _Function(self.run.__code__, is_own=False)
         self._current = LineTally(-1)
         self._since = 0
 
     def run(self, work: Callable[[], Any]) -> Any:
+        """Reset the tallies, run `work` under the tracer, and return its result."""
         for tally in self.tallies.values():
             tally.ns = tally.events = 0
         self._current = self.tallies.setdefault(NO_LINE, LineTally(len(self.tallies)))
-        earlier, self._since = sys.gettrace(), self._clock_ns()
+        earlier = sys.gettrace()
+        self._since = self._clock_ns()
         sys.settrace(self._on_call)
         try:
             return work()
@@ -121,19 +128,19 @@ class LineTracer:
 
 
 def event_cost_ns() -> float:
-    """What one of the tracer's events adds to a line."""
+    """Measure what one of the tracer's events adds to a line."""
 
     def work() -> None:
         total = 0
-        for turn in range(CALIBRATION_TURNS):
-            total += copy.copy(turn)  # a call into a library
-            total -= turn
+        for number in range(CALIBRATION_LOOPS):
+            total += copy.copy(number)  # a call into a library
+            total -= number
 
     def traced() -> tuple[int, int]:
         tracer = LineTracer(__file__.__eq__)
         tracer.run(work)
-        own = [tally for line, tally in tracer.tallies.items() if line.file]
-        return sum(tally.ns for tally in own), sum(tally.events for tally in own)
+        tallies = [tally for line, tally in tracer.tallies.items() if line.file]
+        return sum(tally.ns for tally in tallies), sum(tally.events for tally in tallies)
 
     def plain_ns() -> int:
         began = time.perf_counter_ns()

@@ -23,7 +23,7 @@ _LEGACY_PROFILER = (
 
 @contextlib.contextmanager
 def counting_ops() -> Iterator[Counter[str]]:
-    """The counts are filled in at the end."""
+    """Count the calls of each op in a block. The counter is filled in when the block ends."""
     counts = Counter[str]()
     autograd: Any = torch.autograd
     start, stop, config_type, scope_kind = map(find, _LEGACY_PROFILER)

@@ -20,7 +20,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
 class OwnCode:
-    """The installed packages that define the optimizer's classes, or the projects that do.
+    """The files of the installed packages, or of the projects, that define an optimizer's classes.
 
     A class that overrides the step of one of torch's calls torch as a library.
     """
@@ -33,13 +33,13 @@ class OwnCode:
         self._projects = {_project_of(path) for path in paths if not _installed_in(path)}
         if not all((started_in / file).is_file() for file in self._defining):
             self._projects.add(started_in.resolve())  # a notebook's modules lie beside it
-        self.holds = functools.cache(self._holds)
+        self.contains = functools.cache(self._contains)
 
-    def _holds(self, file: str) -> bool:
+    def _contains(self, file: str) -> bool:
         if file.startswith("<"):
             return file in self._defining or file.startswith("<ipython")
         path = (self._started_in / file).resolve()
-        if path in _TORCH_WRAPPERS or _is_our_harness(path):
+        if path in _TORCH_WRAPPERS or _is_profsuite_code(path):
             return False
         if package := _package_of(path):
             return package in self._packages
@@ -47,7 +47,7 @@ class OwnCode:
 
 
 def code_of(function: Any) -> CodeType | None:
-    """Of the Python function behind any decorators, methods and partial applications."""
+    """Return the code of the Python function behind any decorators, methods and partial applications."""
     while isinstance(function, functools.partial | MethodType | staticmethod | classmethod):
         function = function.func if isinstance(function, functools.partial) else function.__func__
     inner = inspect.unwrap(function) if inspect.isfunction(function) else None
@@ -67,7 +67,7 @@ def _defining_files(optimizer: Any) -> Iterator[str]:
             yield from filter(None, map(_file_of, vars(cls).values()))
 
 
-def _is_our_harness(path: Path) -> bool:
+def _is_profsuite_code(path: Path) -> bool:
     return path.is_relative_to(_PROFSUITE) and path.parent.name != "preconditioners"
 
 
@@ -77,12 +77,12 @@ def _is_install_folder(folder: Path) -> bool:
 
 
 def _installed_in(path: Path) -> Path | None:
-    """The top-level package or module that holds an installed file."""
+    """Return the top-level package or module that holds a file, if that is installed."""
     return next((top for top in (path, *path.parents) if _is_install_folder(top.parent)), None)
 
 
 def _package_of(path: Path) -> Path | None:
-    """Of torch, only the folder counts: its other parts are libraries to an optimizer."""
+    """Return a file's installed package. In torch that is its folder, since the rest is a library to an optimizer."""
     if path.is_relative_to(_TORCH):
         return _TORCH_OPTIM if path.is_relative_to(_TORCH_OPTIM) else path.parent
     return _installed_in(path)

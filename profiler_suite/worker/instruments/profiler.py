@@ -30,6 +30,7 @@ _Config = find(Internal.PROFILER_CONFIG)
 
 
 def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
+    """Return a profile that has not started."""
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
     # Where torch allows it, stopping skips building Python's events, which takes most of its time and memory.
     quick = _Config(trace_only=True) if hasattr(_Config, "trace_only") else None
@@ -37,7 +38,7 @@ def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> prof
 
 
 def start_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
-    """CUPTI 12.6 to 13.0 loses a session's first kernels, one more each time, so it is given some to lose."""
+    """Start a profile. CUPTI 12.6 to 13.0 loses the first kernels, one more each time, so it is given some to lose."""
     profiler = new_profile(on_cuda, shapes, memory)
     earlier_sessions = next(_sessions)
     profiler.start()
@@ -59,18 +60,18 @@ def start_light_profile() -> profile:
 
 
 def is_profiling() -> bool:
-    """A scheduled profiler counts while it waits or warms up too: starting another would crash the process later."""
+    """Return whether a profiler is in use. One that only waits or warms up counts: a second would crash the process."""
 
-    def is_under_way(one: Any) -> bool:
-        if type(one) is torch.autograd.profiler.profile:
-            return bool(getattr(one, "entered", False)) and one.kineto_results is None
-        return type(one) is profile and getattr(one, "step_rec_fn", None) is not None
+    def is_under_way(candidate: Any) -> bool:
+        if type(candidate) is torch.autograd.profiler.profile:
+            return bool(getattr(candidate, "entered", False)) and candidate.kineto_results is None
+        return type(candidate) is profile and getattr(candidate, "step_rec_fn", None) is not None
 
     return find(Internal.PROFILER_ENABLED)() or any(map(is_under_way, gc.get_objects()))
 
 
 def is_compiled(step: Callable[..., Any]) -> bool:
-    """`torch.compile` drops the scope that torch puts around a step, so it then needs one of ours."""
+    """Return whether `torch.compile` made this step, which then lacks torch's scope and needs one of ours."""
     return hasattr(step, "_torchdynamo_orig_callable")
 
 
@@ -80,21 +81,21 @@ def _exported(profiler: profile) -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
             profiler.export_chrome_trace(str(path := Path(scratch, "window.json")))
-            profiler.profiler = (
-                None  # or its events would wait for the garbage collector, which may run in a timed step
-            )
+            # Otherwise its events would wait for the garbage collector, which may run in a timed step.
+            profiler.profiler = None
             yield path
     except (OSError, RuntimeError) as error:
         raise TraceError(f"a window could not be written: {error}") from None
 
 
 def stop_to_bytes(profiler: profile) -> bytes:
+    """Stop a profile and return its Chrome trace."""
     with _exported(profiler) as path:
         return path.read_bytes()
 
 
 def stop_and_read(profiler: profile) -> Trace:
-    """For a window that is not kept."""
+    """Stop a profile and read its trace, without keeping a file."""
     with _exported(profiler) as path:
         trace = read_trace(path, parts=1)
     if trace.partial:
@@ -103,6 +104,7 @@ def stop_and_read(profiler: profile) -> Trace:
 
 
 def stop_and_export(profiler: profile, path: Path) -> None:
+    """Stop a profile and write its Chrome trace to `path`, whole or not at all."""
     profiler.stop()
     # Kineto copies the path into the file unescaped, so it gets a plain name inside the folder.
     with replacing(path) as temporary, contextlib.chdir(temporary.parent):
@@ -121,6 +123,7 @@ def stop_and_export(profiler: profile, path: Path) -> None:
 
 @contextlib.contextmanager
 def unrecorded(profiler: profile, on_cuda: bool) -> Iterator[None]:
+    """Keep the work of a block out of the figures of a running profile."""
     if on_cuda:  # pausing the CPU side alone puts kernels on the wrong rows
         with record_function(SET_UP):
             yield
@@ -133,5 +136,5 @@ def unrecorded(profiler: profile, on_cuda: bool) -> Iterator[None]:
 
 
 def set_recording(profiler: profile, on: bool) -> None:
-    """On the CPU only."""
+    """Pause or resume a profile of the CPU."""
     profiler.toggle_collection_dynamic(on, [ProfilerActivity.CPU])

@@ -81,7 +81,7 @@ def slowly(items, ms):
     yield from items
 
 
-@pytest.mark.parametrize("count", [40, 200], ids=["each in detail", "most skimmed"])
+@pytest.mark.parametrize("count", [40, 200], ids=["each in detail", "most coarse"])
 def test_each_part_gets_its_own_time_and_evaluation_stays_apart(watched, count):
     optimizer, teacher = Optimizer((model := Model()).parameters()), Model()
     batches = torch.utils.data.DataLoader([0], collate_fn=lambda _: CLOCK.spend(1))
@@ -246,7 +246,7 @@ def test_a_steady_loop_may_change_at_any_step(watched, change):
     assert trace.steps[0].name == f"ProfilerStep#{111 if change == 'the window' else 3}"
 
 
-def test_passes_that_come_now_and_then_are_not_lost_by_skimming(watched):
+def test_passes_that_come_now_and_then_are_not_lost_in_coarse_iterations(watched):
     optimizer = Optimizer((model := Model()).parameters())
 
     def iteration(number):
@@ -308,4 +308,4 @@ def test_a_devices_laps_are_read_only_once_it_has_passed_them(monkeypatch):
         stopwatch.lap(Activity.FORWARD)
         stopwatch.end(EndedIteration(step, {}))
     stopwatch.flush(wait=False)
-    assert (len(totals.stretches), totals.steady()[1]) == (2, {Activity.FORWARD: pytest.approx(10)})
+    assert (len(totals.groups), totals.steady()[1]) == (2, {Activity.FORWARD: pytest.approx(10)})

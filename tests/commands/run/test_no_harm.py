@@ -156,8 +156,10 @@ OWN_PROFILERS = {
 }
 
 
-@pytest.mark.parametrize(("options", "before"), [*((one, 0) for one in OWN_PROFILERS.values()), ("", 9), ("", 30)])
-def test_we_stand_aside_for_the_scripts_own_profiler(tmp_path, options, before):
+@pytest.mark.parametrize(
+    ("options", "before"), [*((options, 0) for options in OWN_PROFILERS.values()), ("", 9), ("", 30)]
+)
+def test_the_window_yields_to_the_scripts_own_profiler(tmp_path, options, before):
     script = f"""
         with torch.profiler.record_function("begun in our window"):
             train({before} // 2)

@@ -29,11 +29,11 @@ def test_what_a_handler_raises_inside_our_work_reaches_the_script(tmp_path, plac
     script = f"""
 import itertools, profiler_suite.commands.run.activities
 signal.signal(signal.SIGINT, signal.default_int_handler)
-def struck(*args, real={owner}.{function}, calls=itertools.count(1), **kwargs):
+def interrupted(*args, real={owner}.{function}, calls=itertools.count(1), **kwargs):
     if next(calls) == {call}:
         signal.raise_signal(signal.{name})
     return real(*args, **kwargs)
-{owner}.{function} = struck
+{owner}.{function} = interrupted
 try:
     train(45)
 except {error}:
@@ -51,7 +51,7 @@ print("events", len(own.events()))
 THREADS = {
     "ends": "thread = threading.Thread(target=train, args=[12]); thread.start(); thread.join()",
     "waits in a pool": "pool = futures.ThreadPoolExecutor(1); pool.submit(train, 12).result()",
-    "has a successor": "for _ in range(2): (one := threading.Thread(target=train, args=[6])).start(); one.join()",
+    "has a successor": "for _ in range(2): (t := threading.Thread(target=train, args=[6])).start(); t.join()",
 }
 
 

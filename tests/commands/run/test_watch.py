@@ -36,11 +36,11 @@ def test_watch_profiles_a_block_and_leaves_no_hook(tmp_path, skip):
     model, before = torch.nn.Linear(8, 1), hooked()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
-    own_step = optimizer.step
+    instance_step = optimizer.step
     with watch(optimizer, skip=skip, steps=3, out=tmp_path) as watched:
         train(optimizer, model, 8, scheduler)
     assert watched.result.traces[0].optimizer_steps[0].calls == 3
-    assert (optimizer.step, hooked()) == (own_step, before)
+    assert (optimizer.step, hooked()) == (instance_step, before)
 
 
 def test_watch_keeps_its_record_when_the_block_raises(tmp_path):
@@ -141,13 +141,16 @@ def test_watch_keeps_the_ops_of_a_compiled_step_and_says_that_it_has_no_lines(tm
 
 def test_work_that_the_window_missed_is_a_remainder_and_not_given_to_its_ops(tmp_path, simulated_clock, monkeypatch):
     monkeypatch.setattr(
-        "profiler_suite.analysis.optimizer_profile.without_profiler", lambda *args: seen.append(args[2]) or real(*args)
+        "profiler_suite.analysis.optimizer_profile.without_profiler",
+        lambda *args: observations.append(args[2]) or real(*args),
     )
-    model, seen, real = torch.nn.Linear(8, 1), [], without_profiler
+    model, observations, real = torch.nn.Linear(8, 1), [], without_profiler
     with watch(optimizer := Refreshing(model.parameters(), period=20), skip=1, steps=3, out=tmp_path) as watched:
         train(optimizer, model, 50)
     (trace,) = watched.result.traces
-    assert (seen[0].timed[()].ms, seen[0].step_ms) == pytest.approx((2, 2 + 80 / trace.training.steps_timed))
+    assert (observations[0].timed[()].ms, observations[0].step_ms) == pytest.approx(
+        (2, 2 + 80 / trace.training.steps_timed)
+    )
     assert sum(line.ms for line in trace.optimizer_steps[0].lines) == pytest.approx(2)
     assert any("raise --steps" in warning for warning in trace.warnings)
 

@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 
-import profiler_suite
-
 _TORCH = Path(torch.__file__).resolve().parent
 _TORCH_OPTIM = Path(torch.optim.__file__).resolve().parent
 _TORCH_WRAPPERS = _TORCH_OPTIM / "optimizer.py", _TORCH_OPTIM / "lr_scheduler.py"
-_PROFSUITE = Path(profiler_suite.__file__).resolve().parent
+_PROFSUITE = Path(__file__).resolve().parents[2]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 

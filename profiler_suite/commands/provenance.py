@@ -72,7 +72,6 @@ def what_changed(stored: Analysis | Race, folder: Path, workload_info: WorkloadI
 
 
 def digests_in(folder: Path) -> dict[str, str]:
-    """Return the stored digest of each file that a run depends on."""
     return provenance.files if (provenance := _load(folder)) else {}
 
 

@@ -45,7 +45,6 @@ def make_variants(
     only: Iterable[str] = (),
     to_race: bool = False,
 ) -> list[ConfigVariant]:
-    """Resolve the config once for each set of values in the grid."""
     variants = []
     only = only if isinstance(only, str) else list(only)
     for values in grid:
@@ -70,10 +69,7 @@ def idle_key_notes(variants: Sequence[ConfigVariant]) -> list[str]:
 
 
 def side_by_side(variants: Sequence[ConfigVariant]) -> tuple[Config, dict[str, Origin]]:
-    """Merge variants into one config, with a copy of an optimizer for each variant that changes it.
-
-    Also return each copy's origin, by its name.
-    """
+    """Return one config, with a copy of an optimizer for each variant that changes it, and the copies' origins."""
     configs = [variant.config for variant in variants]
     merged = msgspec.structs.replace(configs[0], optimizers=[])
     if any(msgspec.structs.replace(config, optimizers=[]) != merged for config in configs):

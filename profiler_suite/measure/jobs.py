@@ -17,7 +17,6 @@ SHOWN_NAMES = 8
 
 
 def job_for(config: Config, spec: OptimizerSpec, workload_info: WorkloadInfo, tree: SourceTree | None = None) -> Job:
-    """Return the job that measures one of a config's optimizers."""
     if any(entry.receives == "model" for entry in spec.chain()) and workload_info.roles_from != "modules":
         raise ConfigError(
             f"optimizer {spec.name}: receives: model, but shapes and checkpoints have none; "

@@ -43,22 +43,25 @@ class Measurement:
         )
 
 
+@dataclass
 class RunningJob:
     """A job in its worker. A failure is recorded in its measurement, and later calls then do nothing."""
 
-    def __init__(self, measurement: Measurement, worker: Worker) -> None:
-        self.measurement = measurement
-        self._worker = worker
-        self.name = measurement.job.optimizer.name
-        self._turn_seconds = list[float]()
-        self._light_seconds = list[float]()
-        self._line_seconds = list[float]()
+    measurement: Measurement
+    worker: Worker
+    _turn_seconds: list[float] = field(default_factory=list)
+    _light_seconds: list[float] = field(default_factory=list)
+    _line_seconds: list[float] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.measurement.job.optimizer.name
 
     def call(self, function: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
         """Return the worker's reply, or None once the job has failed."""
         if self.measurement.failure is None:
             try:
-                return self._worker.call(function, *args, **kwargs)
+                return self.worker.call(function, *args, **kwargs)
             except WorkerFailure as failure:
                 self.measurement.failure = failure
         return None
@@ -83,10 +86,7 @@ class RunningJob:
             self.measurement.turns.append(taken.turn)
 
     def take_windows(self, optimizers: int) -> None:
-        """Record the light and line windows that are due after a turn.
-
-        Not on CUDA, where a profile slows every later launch, and kernels take the same time under it anyway.
-        """
+        """Record the windows that are due. Not on CUDA, where a profile slows later launches, but not kernels."""
         measurement = self.measurement
         job = measurement.job
         if not (measurement.with_windows and self.is_healthy and job.workload_info.environment.device == "cpu"):
@@ -115,9 +115,6 @@ class RunningJob:
         if measurement.profiled and measurement.with_windows and events <= pacing.MAX_MARKED_EVENTS:
             round_ = len(measurement.turns)
             measurement.line_readings += self.call(WorkerCalls.line_window, round_, step_ms, with_ops=True) or []
-
-    def close(self) -> None:
-        self._worker.close()
 
 
 @contextlib.contextmanager

@@ -53,7 +53,6 @@ def _plain_ms(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> list[
 
 
 def turn_plain_steps(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> int:
-    """Return how many plain steps a turn should have."""
     return 2 if min(_plain_ms(samples, schedules), default=0) > SLOW_STEP_MS else TURN_PLAIN_STEPS
 
 
@@ -94,7 +93,6 @@ def parts_to_skip(samples: Sequence[Sample], schedules: Sequence[Schedule], afte
 
 
 def window_plain_steps(schedules: Sequence[Schedule], tensors: int, step_ms: float) -> int:
-    """Return how many plain steps a profiled window should have."""
     wanted = WINDOW_PLAIN_STEPS
     if tensors > MANY_TENSORS:
         wanted = 1 if step_ms > LONG_STEP_MS else 2
@@ -128,10 +126,7 @@ def is_worth_observing(step: int, samples: Sequence[Sample], schedules: Sequence
 
 @dataclass(frozen=True)
 class WindowPlan:
-    """How many windows of one kind to record.
-
-    The first few come in every round. The rest keep up with the turns, so that both span the same moments.
-    """
+    """How many windows to record: a few in the first rounds, and the rest spread over the same time as the turns."""
 
     least: int
     least_within_budgets: float

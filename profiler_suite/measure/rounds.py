@@ -107,7 +107,6 @@ def measure(
 
 @contextlib.contextmanager
 def _built(measurements: list[Measurement], progress: Progress, refuse_bad_input: bool) -> Iterator[list[RunningJob]]:
-    """Build each job in a worker of its own, and end the workers afterwards."""
     with contextlib.ExitStack() as workers:
         running = []
         for measurement in measurements:
@@ -157,4 +156,4 @@ def _take_turns(running: list[RunningJob], progress: Progress) -> None:
         if job.measurement.trace_path and job.is_healthy:
             progress("profiling", job.name, PROFILING_FROM + (1 - PROFILING_FROM) * index / len(running))
             job.profile()
-        job.close()  # the next worker may need this one's memory for its trace
+        job.worker.close()  # the next worker may need this one's memory for its trace

@@ -141,7 +141,6 @@ class Worker:
         return PENDING
 
     def close(self) -> None:
-        """Kill the worker and its children."""
         if self._process.is_alive():
             kill_tree(self._process.pid)
         self._process.join(5)

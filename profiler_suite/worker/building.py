@@ -13,8 +13,7 @@ from profiler_suite.measure.protocol import Job, OptimizerAssignment
 from profiler_suite.preconditioners.muon import Muon
 from profiler_suite.preconditioners.optimizer import BlockedOptimizer
 from profiler_suite.text import distinct_names
-from profiler_suite.worker.matrix_views import MatrixViews
-from profiler_suite.worker.parts import BuiltInPart, ForeignPart, Part
+from profiler_suite.worker.parts import BuiltInPart, ForeignPart, MatrixViews, Part
 from profiler_suite.worker.workloads.gradients import Workload
 from profiler_suite.worker.workloads.modules import showing_only
 from profiler_suite.worker.workloads.targets import call_target, import_target
@@ -27,7 +26,6 @@ class _OnBlocks(BlockedOptimizer):
 
 
 def build_parts(job: Job, workload: Workload) -> list[Part]:
-    """Build all of a job's optimizers, in the order in which they step."""
     parts = []
     for position, assignment in enumerate(job.assignments):
         parts += build_share(job, position, assignment, workload)

@@ -77,7 +77,6 @@ class WorkerSession:
 
     @property
     def built(self) -> Stepper:
-        """The stepper of the job, which must have been built."""
         assert self.stepper is not None
         return self.stepper
 
@@ -92,10 +91,7 @@ class WorkerSession:
     def describe_workload(
         self, config: Config, with_ceilings: bool, with_passes: bool = False, probe_batches: int = 0
     ) -> WorkloadInfo:
-        """Build the workload, and describe it and the machine.
-
-        With `probe_batches`, also record what would show a change in the workload's data.
-        """
+        """Describe the workload and the machine; with `probe_batches`, also what shows a change in its data."""
         device = _set_up(config)
         with files_read(is_wanted=probe_batches > 0) as data_files:
             description = describe(config, device)
@@ -137,10 +133,7 @@ class WorkerSession:
             return self._pass_counter.count(config)
 
     def estimate_memory(self, job: Job, device_type: str, limit_bytes: int) -> list[MemoryEstimate | str]:
-        """Return each assignment's memory on such a device, or why it cannot be told.
-
-        Real tensors stay within `limit_bytes`.
-        """
+        """Return each assignment's memory, or why it cannot be told. Real tensors stay within the limit."""
         from profiler_suite.worker.dry_run import DryRunSetup
         from profiler_suite.worker.instruments.meta_device import choosing_as_on
         from profiler_suite.worker.memory_estimate import estimate_assignment, refusal_of
@@ -154,7 +147,6 @@ class WorkerSession:
                 raise _explained(self.failure(error), refusal_of(setup), job) from None
 
     def replay(self, job: Job, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
-        """Step a new optimizer on seeded gradients, and return its updates."""
         from profiler_suite.worker.replay import replay
 
         device = _set_up(job.config)
@@ -162,7 +154,6 @@ class WorkerSession:
             return replay(job, _workload_of(job, device), plan, inputs, device, self._heartbeat)
 
     def build(self, job: Job) -> None:
-        """Build the job's workload and optimizers."""
         device = _set_up(job.config)
         if job.keeps_freed_memory:
             keep_freed_memory()
@@ -175,7 +166,6 @@ class WorkerSession:
         self.stepper = Stepper(job, workload, parts, device, self._heartbeat, self._clock)
 
     def warm_up(self) -> WarmUp:
-        """Step until every part is steady, and find when each refreshes."""
         with self.explaining_refusals():
             warmed = warm_up(self.built)
         self._retries_in_warm_up = _refresh_retries()
@@ -196,14 +186,10 @@ class WorkerSession:
             raise (WorkerFailure(refusal) if refusal else failure) from None
 
     def turn(self) -> TurnResult:
-        """Time a few steps of each kind."""
         return TurnResult(take_turn(self.built), self.built.schedules)
 
     def light_window(self, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
-        """Time the ops of a few steps of each kind, under a light profile.
-
-        With no time to plan it by, the window is a single step, which shows how many events a step has.
-        """
+        """Time the ops of a window. With no time to plan by, it is one step, which shows how many events one has."""
         with self.built.excluding_memory_growth():
             readings = light_window(self.built, round_, unprofiled_ms)
             if sum(reading.events for reading in readings) > RELEASE_ABOVE_EVENTS:
@@ -211,7 +197,6 @@ class WorkerSession:
         return readings
 
     def line_window(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]:
-        """Time the source lines of a few steps of each kind, and note their ops if `with_ops`."""
         with self.built.excluding_memory_growth():
             return self._line_windows.take(round_, unprofiled_ms, with_ops)
 
@@ -228,7 +213,6 @@ class WorkerSession:
         return None
 
     def final_state(self) -> FinalState:
-        """Count the optimizer's state, and list what was imported."""
         workload = self.built.workload
         parts = self.built.parts
         counter = StateCounter(workload.params, self._earlier_tensors)
@@ -247,7 +231,6 @@ class WorkerSession:
         )
 
     def failure(self, error: BaseException) -> WorkerFailure:
-        """Return the failure to send to the planner for an error."""
         if isinstance(error, WorkerFailure):
             return error
         if isinstance(error, InputError):
@@ -279,7 +262,6 @@ def _where_raised(error: BaseException) -> str:
 
 
 def _set_up(config: Config) -> torch.device:
-    """Apply the config's threads and precision, and return its device."""
     if config.measure.threads:
         torch.set_num_threads(config.measure.threads)
     elif "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
@@ -291,10 +273,7 @@ def _set_up(config: Config) -> torch.device:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Silence logs and prints.
-
-    An optimizer that is built dozens of times would repeat itself, and name settings that the user never gave.
-    """
+    """Silence an optimizer that is built dozens of times: it would repeat itself, and name settings never given."""
     logging.disable(logging.ERROR)
     try:
         with Path(os.devnull).open("w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):

@@ -40,10 +40,7 @@ def _counterpart(path: str, tree: SourceTree) -> Path:
 
 
 class _Redirect:
-    """An import hook that sends imports of the other tree's files to this tree.
-
-    Editable installs find packages through their own hooks, which point at the user's checkout.
-    """
+    """Sends imports to this tree, since an editable install's own import hook points at the user's checkout."""
 
     def __init__(self, tree: SourceTree) -> None:
         self._tree = tree
@@ -81,10 +78,7 @@ def _imported() -> dict[str, str]:
 
 
 def module_files() -> list[str]:
-    """Return the files of the imported modules.
-
-    Left out are those that torch writes as it runs, and the standard library, which Python's version stands for.
-    """
+    """List the imported files, except those that torch writes and the standard library, which has a version."""
     standard = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
     return [
         file

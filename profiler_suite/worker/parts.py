@@ -5,25 +5,64 @@ import contextlib
 import dataclasses
 import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
+from torch import Tensor
 
 from profiler_suite.config.schema import REMEDY_OPTIONS, OptimizerSpec
 from profiler_suite.measure.protocol import PartInfo
 from profiler_suite.preconditioners.options import Options
-from profiler_suite.results.analysis import Schedule
+from profiler_suite.results.analysis import Parameter, Schedule
 from profiler_suite.text import printable, shorten
-from profiler_suite.worker.matrix_views import MatrixViews
 from profiler_suite.worker.period_hints import PERIOD_OPTION
 from profiler_suite.worker.workloads.targets import accepted_options, import_target
 
 _NEVER_REFRESH = (torch.optim.AdamW, torch.optim.Muon)
 MAX_SETTING_ITEMS = 16
 CLEAR_REFRESH_RATIO = 3  # of the threshold that tells a refresh, to the fastest step
+
+
+class MatrixViews:
+    """Kernels and fused experts as matrices that share their memory, since torch's Muon takes matrices only."""
+
+    def __init__(self, tensors: Sequence[tuple[Tensor, Parameter]]) -> None:
+        self._viewed = [
+            (param, described, _as_matrices(param.detach(), param, described))
+            for param, described in tensors
+            if param.ndim > 2
+        ]
+        self._views = {id(param): views for param, _, views in self._viewed}
+
+    def of(self, param: Tensor) -> list[Tensor]:
+        """Return a parameter's views, or the parameter itself if it needs none."""
+        return self._views.get(id(param), [param])
+
+    def attach_gradients(self) -> None:
+        for param, described, views in self._viewed:
+            if param.grad is not None:
+                for view, grad in zip(views, _as_matrices(param.grad, param, described), strict=True):
+                    view.grad = grad
+
+    def drop_gradients(self) -> None:
+        """Drop the views' gradients, which would keep the last step's alive beside the next's."""
+        for views in self._views.values():
+            for view in views:
+                view.grad = None
+
+
+def _as_matrices(tensor: Tensor, param: Tensor, described: Parameter) -> list[Tensor]:
+    if described.is_stack:
+        matrices = [tensor]
+        while matrices[0].ndim > 2:
+            matrices = [inner for stack in matrices for inner in torch.unbind(stack)]
+        return matrices
+    # A channels-last kernel can be viewed flat only in the order of its memory. The order of columns is immaterial.
+    columns = sorted(range(1, param.ndim), key=param.stride().__getitem__, reverse=True)
+    return [tensor.permute(0, *columns).flatten(1)]
 
 
 class Part(abc.ABC):
@@ -56,7 +95,6 @@ class Part(abc.ABC):
         """Refine any irregular schedules from a turn: the number of each step, and the time that it took."""
 
     def state_of(self, param: torch.Tensor) -> list[Any]:
-        """Return the optimizer's state entries for a parameter."""
         return [getattr(self.optimizer, "state", {}).get(param)]
 
     @contextlib.contextmanager

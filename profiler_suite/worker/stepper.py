@@ -129,7 +129,6 @@ class Stepper:
         return tuple(due)
 
     def resident_bytes(self) -> int:
-        """Return the process's resident memory, without what profiles have added."""
         return int(psutil.Process().memory_info().rss) - self._excluded_bytes
 
     @contextlib.contextmanager

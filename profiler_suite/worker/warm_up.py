@@ -108,7 +108,6 @@ class _PeriodWatch:
         return self._cached_periods[len(self.steps)]
 
     def is_done(self, seconds: float) -> bool:
-        """Return whether enough steps have been watched, after so many seconds."""
         watched = len(self.steps)
         stated = self._stated
         if seconds > pacing.MAX_WATCH_S and not (stated and watched <= self._start + stated):
@@ -180,10 +179,7 @@ class _PeriodWatch:
         schedule.regular = schedule.known = True
 
     def _calibrate_by_time(self, stepper: Stepper, periods: Periods, index: int) -> None:
-        """Set the time above which a step counts as an irregular refresh.
-
-        Timed steps run with no profiler, so nothing else can tell one.
-        """
+        """Set the time that tells an irregular refresh, since timed steps have no profiler to show it."""
         steady = list(zip(self.steps[periods.first :], periods.kinds, strict=True))
         plain_ms = statistics.median([step.ms for step, kind in steady if not kind] or [0])
         refresh_ms = min(step.ms for step, kind in steady if index in kind)

@@ -52,10 +52,7 @@ def _plain_wanted(stepper: Stepper, unprofiled_ms: float) -> int:
 def _observed_steps(
     stepper: Stepper, observer: Observer, plain_wanted: int, every_step: bool = False
 ) -> Iterator[Sample]:
-    """Step through one window, and yield the observed steps' samples.
-
-    Unless `every_step` is wanted, those that only lead up to a refresh go unobserved.
-    """
+    """Yield a window's observed steps. Unless `every_step`, those that only lead up to a refresh go unobserved."""
     samples = list[Sample]()
     schedules = stepper.schedules
     while not pacing.window_is_complete(samples, schedules, plain_wanted):
@@ -195,10 +192,7 @@ def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
 
 
 def _whole_scope(stepper: Stepper) -> str | None:
-    """Return a name for a scope around the whole step, or None if torch adds one.
-
-    It does so only for a single optimizer that ran its constructor, which wrappers often do not.
-    """
+    """Name a scope for the whole step, unless torch adds one, as for a single optimizer that ran its constructor."""
     if len(stepper.parts) > 1:
         return f"{OPTIMIZER_STEP}{slug(stepper.job.optimizer.name)}.step"
     optimizer = stepper.parts[0].optimizer

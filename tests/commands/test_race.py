@@ -11,8 +11,8 @@ from helpers import DATA, HOSTILE, QUICK, TESTS, by_name, write_config
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import profiler_suite
-from profiler_suite.commands.race.messages import RaceSetup
-from profiler_suite.commands.race.pool import PreparedJob, TrialPool, trial_devices
+from profiler_suite.commands.race.schedule import RaceSetup
+from profiler_suite.commands.race.trials import PreparedJob, TrialPool, trial_devices
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.measure.jobs import job_for
 from profiler_suite.measure.protocol import WorkloadInfo

@@ -7,9 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite.commands.race.final_trials import next_length, reach_targets, set_targets, steps_to_reach
 from profiler_suite.commands.race.schedule import RaceSchedule, curve_steps, rate_factor, should_stop_early
-from profiler_suite.commands.race.tuning import SMOOTH_UNCERTAINTY, tune
+from profiler_suite.commands.race.searches import (
+    SMOOTH_UNCERTAINTY,
+    next_length,
+    reach_targets,
+    set_targets,
+    steps_to_reach,
+    tune,
+)
 from profiler_suite.results.race import RaceTrial
 
 SCHEDULE, INITIAL, CONFIGURED = RaceSchedule(steps=300, seed=0, fresh_seeds=3), 5.0, 1e-3

@@ -6,13 +6,13 @@ from helpers import RELEASED, write_config
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from profiler_suite.commands.sweep import points as sweep_points
+from profiler_suite.commands.sweep import api as sweep_api
 from profiler_suite.commands.sweep.report import sweep_csv
 from profiler_suite.results import store
 
 
 def test_a_sweep_survives_a_failed_point_and_resumes_after_an_interruption(cli, tmp_path, monkeypatch):
-    config, measured, real = write_config(tmp_path, optimizers=["adagrad"]), [], sweep_points.measure_config
+    config, measured, real = write_config(tmp_path, optimizers=["adagrad"]), [], sweep_api.measure_config
 
     def interrupt_once(config, *rest, **options):
         measured.append(config.workload.shapes[0].shape[0])
@@ -20,7 +20,7 @@ def test_a_sweep_survives_a_failed_point_and_resumes_after_an_interruption(cli, 
             raise KeyboardInterrupt
         return real(config, *rest, **options)
 
-    monkeypatch.setattr(sweep_points, "measure_config", interrupt_once)
+    monkeypatch.setattr(sweep_api, "measure_config", interrupt_once)
     command = "sweep", "--config", config, "--vary", "workload.shapes.0.size=8,0,32,9999999"
     assert cli(*command).code == 130
     assert cli(*command).code == 3
@@ -85,12 +85,12 @@ def test_a_sweep_that_replaces_a_run_resumes_beside_it(cli, tmp_path, monkeypatc
     command = "sweep", "--config", write_config(tmp_path, optimizers=["sgd"]), "--vary", "seed=1,2", "--out", "run"
     with monkeypatch.context() as patch:
 
-        def interrupt_the_second(config, *rest, real=sweep_points.measure_config, **options):
+        def interrupt_the_second(config, *rest, real=sweep_api.measure_config, **options):
             if config.seed == 2:
                 raise KeyboardInterrupt
             return real(config, *rest, **options)
 
-        patch.setattr(sweep_points, "measure_config", interrupt_the_second)
+        patch.setattr(sweep_api, "measure_config", interrupt_the_second)
         assert (cli(*command, "--force").code, store.load(tmp_path / "run")) == (130, earlier)
     assert cli(*command).code == 0
     assert (store.load(tmp_path / "run").reused_points, len(store.load(tmp_path / "run").points)) == (1, 2)

@@ -8,9 +8,8 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.analysis.timing.step_times import StepTimes
-from profiler_suite.commands.race.final_trials import StepsToTarget
-from profiler_suite.commands.race.pool import PreparedJob
 from profiler_suite.commands.race.schedule import RaceSchedule, halfway_loss, has_moved
+from profiler_suite.commands.race.searches import StepsToTarget, Tuning
 from profiler_suite.commands.race.speedups import (
     Rounds,
     Side,
@@ -20,7 +19,7 @@ from profiler_suite.commands.race.speedups import (
     speedup_interval,
     typical_steps,
 )
-from profiler_suite.commands.race.tuning import Tuning
+from profiler_suite.commands.race.trials import PreparedJob
 from profiler_suite.config.written import config_lines
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.side_by_side import Measured
@@ -76,10 +75,7 @@ class Outcomes:
         racer.lr = racer.configured_lr and float(f"{racer.configured_lr * tuning.scale:.{PASTED_DIGITS}g}")
 
     def _non_finite(self, name: str) -> str | None:
-        """Return a warning if NaN or infinity is why an optimizer learnt nothing.
-
-        That is so if no full trial finished, or only those whose rate was too low to matter.
-        """
+        """Blame NaN or infinity if no full trial finished, or only those whose rate was too low to matter."""
         trials = self._race.trials_of(name, "tune")
         initial = self._prepared[name].setup.initial_loss
         diverged = sum(trial.outcome == "diverged" for trial in trials)
@@ -125,10 +121,7 @@ class Outcomes:
         self._widen_if_saturated()
 
     def _widen_if_saturated(self) -> None:
-        """Warn of a baseline that had its loss early or overfits, and widen the intervals if early.
-
-        Where the loss has stopped falling, many rates tie, and each gets there at another time.
-        """
+        """Warn of a baseline that overfits or had its loss early; then many rates tie, so widen the intervals."""
         baseline = self.racers[self._race.baseline]
         full = self._schedule.steps
         if not baseline.steps_to_target:
@@ -264,7 +257,6 @@ def _slow_ops(result: OptimizerResult) -> list[str]:
 
 
 def _largest_cost(result: OptimizerResult) -> LargestCost | None:
-    """Return the costliest of the phases, the top op and the time outside ops."""
     if result.time is None or not result.ranked_ms:
         return None
     costs = [

@@ -1,12 +1,13 @@
-"""What is the same for every optimizer: seeds, trial lengths, the rate schedule, and early stopping."""
+"""What a race and its workers share: their messages, the seeds and lengths, the rate schedule and early stopping."""
 
 import math
 import statistics
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from profiler_suite.commands.race.messages import TrialRequest
+import msgspec
+
+from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.measure.protocol import derive_seed
 from profiler_suite.results.race import RaceTrial, Stage, TrialPlan
 
@@ -27,9 +28,61 @@ AVERAGED_POINTS = 3
 STOPPING_GAP = 0.1  # of all that the best trial gained
 
 
-T = TypeVar("T")
-# A search yields lists of trials that may run together, is sent their results, and returns what it found.
-Search = Generator[list[TrialRequest], list[RaceTrial], T]
+@dataclass(frozen=True)
+class Rates:
+    """An optimizer's learning rates as the config has them. A race scales them all by one factor."""
+
+    options: list[tuple[str, float] | None]  # for each entry of its chain, the option that sets its rate
+    groups: list[float]  # the rate of each parameter group, once it is built
+    options_suffice: bool = True  # scaling the options scales every group
+
+    @property
+    def reference_rate(self) -> float | None:
+        """The rate that is placed on the search grid, or None if there is none to set."""
+        return next(filter(None, [*self.groups, *(option[1] for option in self.options if option)]), None)
+
+    @property
+    def configured(self) -> float | None:
+        """The rate to report, which is that of the first entry's option if it has one."""
+        return (self.options[0][1] if self.options[0] else None) or self.reference_rate
+
+    def scaled(self, spec: OptimizerSpec, scale: float, digits: int = 17, depth: int = 0) -> OptimizerSpec:
+        """Return the spec with the rate option of each entry multiplied by `scale`, and rounded to `digits`."""
+        if depth == len(self.options):
+            return spec
+        option = self.options[depth]
+        return msgspec.structs.replace(
+            spec,
+            options=spec.options | ({option[0]: float(f"{option[1] * scale:.{digits}g}")} if option else {}),
+            rest=spec.rest and self.scaled(spec.rest, scale, digits, depth + 1),
+        )
+
+
+@dataclass(frozen=True)
+class RaceSetup:
+    """What a race must know of an optimizer and its workload before the first trial."""
+
+    rates: Rates
+    initial_loss: float
+    has_validation_loss: bool
+    resident_bytes: int  # of its process, with the activations
+    module_files: list[str]
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    """A trial to run. `best_curve` is the training curve of the same optimizer's best trial so far."""
+
+    plan: TrialPlan
+    best_curve: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """A finished trial, and the files of the modules that it imported."""
+
+    trial: RaceTrial
+    module_files: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -57,7 +110,6 @@ class RaceSchedule:
         return sorted({max(1, round(self.steps * MAX_MULTIPLE ** (index / LONGER_LENGTHS))) for index in indices})
 
     def plan(self, stage: Stage, scale: float, steps: int, seed: int | None = None) -> TrialPlan:
-        """Return the plan of one trial, on the tuning seed unless another is given."""
         validate_every = math.ceil(steps / 2) if stage == "tune" else None
         if stage == "final" and seed == self.seeds[0]:  # the plots show it
             validate_every = max(1, self.steps // VALIDATIONS)
@@ -80,7 +132,6 @@ def rate_factor(plan: TrialPlan, step: int) -> float:
 
 
 def curve_steps(steps: int) -> list[int]:
-    """Return the steps at which a trial records its training loss."""
     return sorted({math.ceil(steps * point / CURVE_POINTS) for point in range(1, CURVE_POINTS + 1)})
 
 

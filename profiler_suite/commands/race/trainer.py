@@ -8,8 +8,16 @@ from dataclasses import replace
 
 import torch
 
-from profiler_suite.commands.race.messages import RaceSetup, Rates, TrialRequest, TrialResult
-from profiler_suite.commands.race.schedule import STAND_IN_BATCHES, curve_steps, rate_factor, should_stop_early
+from profiler_suite.commands.race.schedule import (
+    STAND_IN_BATCHES,
+    RaceSetup,
+    Rates,
+    TrialRequest,
+    TrialResult,
+    curve_steps,
+    rate_factor,
+    should_stop_early,
+)
 from profiler_suite.config.schema import SOMETHING_TO_LEARN, OptimizerSpec
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.measure.protocol import RATE_NAMES, BadInput, Job, derive_seed
@@ -113,7 +121,6 @@ class _Trainer:
         return value
 
     def _evaluate(self) -> float:
-        """Return the validation loss, with the optimizers in evaluation mode."""
         with contextlib.ExitStack() as modes:
             for part in self._stepper.parts:
                 modes.enter_context(part.evaluating())
@@ -153,7 +160,6 @@ def _find_rates(job: Job, workload: Workload, parts: Sequence[Part]) -> Rates:
 
 
 def _rate_option(spec: OptimizerSpec) -> tuple[str, float] | None:
-    """Return the name and value of the option that sets an entry's rate, if there is one."""
     if built_in := spec.built_in_options():
         return "lr", built_in.lr
     assert spec.target is not None

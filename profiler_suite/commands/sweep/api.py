@@ -2,23 +2,33 @@
 
 import contextlib
 import os
+import shutil
+import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
+from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import GUARD_IDS, main_finding
+from profiler_suite.commands.provenance import changed_file, save_provenance, what_changed
 from profiler_suite.commands.resuming import claim_to_resume
-from profiler_suite.commands.sweep.points import Points
 from profiler_suite.commands.sweep.trends import pareto_front, trends
 from profiler_suite.commands.variants import ConfigVariant, idle_key_notes, make_variants
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
-from profiler_suite.errors import ConfigError
+from profiler_suite.errors import ConfigError, InputError
+from profiler_suite.measure.protocol import WorkloadInfo
+from profiler_suite.measure.rounds import describe_workload
+from profiler_suite.measure.side_by_side import measure_config
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.sweep import Sweep, SweepRow
+
+PROBE_BATCHES = 16
 
 
 def sweep(
@@ -55,7 +65,7 @@ def run_sweep(
         output.clear()
         if not claim.is_under_way:
             store.save(result, output.folder)
-        points = Points(output.folder, claim.earlier)
+        points = _Points(output.folder, claim.earlier)
         refusals = _add_points(result, variants, points, progress)
         if len(refusals) == len(variants):
             if not claim.is_under_way:
@@ -69,7 +79,9 @@ def run_sweep(
         return output.publish(result)
 
 
-def _add_points(result: Sweep, variants: list[ConfigVariant], points: Points, progress: Progress) -> list[ConfigError]:
+def _add_points(
+    result: Sweep, variants: list[ConfigVariant], points: "_Points", progress: Progress
+) -> list[ConfigError]:
     """Add each variant's rows to the result, and return the errors of those whose config was refused."""
     refusals = []
     with contextlib.suppress(KeyboardInterrupt):
@@ -107,3 +119,69 @@ def _rows(values: dict[str, Any], analysis: Analysis, run: str) -> list[SweepRow
         )
         for result in sorted(analysis.optimizers, key=lambda result: order.index(result.name))
     ]
+
+
+class _Points:
+    """Measures a sweep's points into `folder`, or reuses them from the `earlier` folders of the same sweep."""
+
+    def __init__(self, folder: Path, earlier: list[Path]) -> None:
+        self._folder = folder
+        self._earlier = earlier
+        self._runs: list[str] = []
+        self._measured_again = Counter[str]()  # by reason
+        self.reused = 0
+
+    def get(self, variant: ConfigVariant, run: str, progress: Progress) -> Analysis:
+        """Return a variant's analysis, which is kept in the subfolder `run`."""
+        workload_info = describe_workload(variant.config, probe_batches=PROBE_BATCHES)
+        changes = []
+        self._runs.append(run)
+        for folder in self._earlier:
+            if not (stored := _stored_point(variant.config, folder / run)):
+                continue
+            if change := what_changed(stored, folder / run, workload_info):
+                changes.append(change)
+                continue
+            if folder != self._folder:
+                store.copy_measurements(stored, folder / run, self._folder / run)
+                shutil.copyfile(folder / run / store.PROVENANCE, self._folder / run / store.PROVENANCE)
+            self.reused += 1
+            return stored
+        analysis = _measure(variant.config, workload_info, self._folder / run, progress)
+        self._measured_again.update(changes[:1])
+        return analysis
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"{text.plural(count, 'stored point')} had to be measured again: {change}."
+            for change, count in self._measured_again.items()
+        ]
+        if change := next(filter(None, (changed_file(self._folder / run) for run in self._runs)), None):
+            notes.append(f"{change} during the sweep, so its points may be of different code or data; run it again.")
+        return notes
+
+
+def _stored_point(config: Config, folder: Path) -> Analysis | None:
+    """Return an earlier measurement of this config, if the folder holds a complete one."""
+    try:
+        stored = store.load(folder)
+    except InputError:
+        return None
+    if not isinstance(stored, Analysis) or not store.same_when_stored(stored.config, config):
+        return None
+    return None if any(optimizer.status == "failed" for optimizer in stored.optimizers) else stored
+
+
+def _measure(config: Config, workload_info: WorkloadInfo, folder: Path, progress: Progress) -> Analysis:
+    began_s = time.time()
+    with Destination(folder, force=True).claim() as output:
+        measured = measure_config(config, output.folder, progress, workload_info, on_accepted=output.clear)
+        if measured.analysis.interrupted:
+            raise KeyboardInterrupt
+        final_states = filter(None, (measurement.final_state for _, measurement in measured.optimizers))
+        files = (file for final_state in final_states for file in final_state.module_files)
+        save_provenance(config, workload_info, files, began_s, output.folder)
+        store.save_timelines(measured.timelines, output.folder)
+        store.save(measured.analysis, output.folder)
+        output.swap()
+    return measured.analysis

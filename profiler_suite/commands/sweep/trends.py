@@ -45,7 +45,6 @@ def series(points: list[SweepRow], key: str) -> dict[tuple[str, str], list[Sweep
 
 
 def trends(points: list[SweepRow], vary: dict[str, list[Any]]) -> list[Trend]:
-    """Return the trend of every series, along every varied key."""
     return [_trend(rows, key) for key in vary for rows in series(points, key).values()]
 
 

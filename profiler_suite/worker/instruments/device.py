@@ -40,7 +40,6 @@ def select_device(name: str) -> torch.device:
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait for the device to finish its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     elif device.type != "cpu" and device.type == getattr(torch.accelerator.current_accelerator(), "type", None):
@@ -56,7 +55,6 @@ def release_cached_memory(device: torch.device) -> None:
 
 
 def time_ms(work: Callable[[], object], device: torch.device, clock: Clock = time.perf_counter) -> float:
-    """Time some work, waiting for the device before and after."""
     synchronize(device)
     start = clock()
     work()
@@ -163,6 +161,5 @@ class SpeedProbe:
 
 
 def cache_flusher(device: torch.device, cache_bytes: int) -> Callable[[], object]:
-    """Return a function that evicts everything from the last-level cache."""
     # Twice the cache, since replacement is not strictly oldest-first. Reading leaves no dirty lines to write back.
     return torch.ones(2 * cache_bytes // 4, dtype=torch.float32, device=device).sum

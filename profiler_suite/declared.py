@@ -34,6 +34,7 @@ FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False
 
 
 def choose(key: str, value: object, choices: tuple[str, ...]) -> str:
+    """Return the choice that `value` names, in any letter case and with hyphens for underscores."""
     name = str(value).strip().lower().replace("-", "_")
     if name not in choices:
         raise OptionError(key, f"unknown name {value!r}; {suggestion(value, choices)}")
@@ -41,23 +42,24 @@ def choose(key: str, value: object, choices: tuple[str, ...]) -> str:
 
 
 def known_keys(key: str, value: Any, known: Iterable[str], keep_empty: Iterable[str] = ()) -> dict[str, Any]:
-    """A mapping with its keys in lower case. A key left empty counts as absent."""
+    """Return a mapping with its keys in lower case, and refuse unknown ones. A key left empty counts as absent."""
     if value is None:
         return {}
     if not isinstance(value, Mapping):
         raise OptionError(key or "config", f"must be a mapping of keys to values, not {type(value).__name__}")
-    found: dict[str, Any] = {}
+    items: dict[str, Any] = {}
     for spelling, item in value.items():
         name = str(spelling).strip().lower()
         if name not in known:
             raise OptionError(_join(key, name), f"unknown key; {suggestion(name, known)}")
-        if name in found:
+        if name in items:
             raise OptionError(_join(key, name), "duplicate key in another letter case; keep one")
-        found[name] = item
-    return {name: item for name, item in found.items() if item is not None or name in keep_empty}
+        items[name] = item
+    return {name: item for name, item in items.items() if item is not None or name in keep_empty}
 
 
 def read(kind: type[S], value: Any, key: str = "") -> S:
+    """Build a struct from a mapping as people type it. `key` is its dotted place, for errors."""
     fields = _fields(kind)
     given = known_keys(key, value, fields)
     for name, field in fields.items():
@@ -88,7 +90,7 @@ def _read_value(declared: Any, value: Any, key: str) -> Any:
 
 
 def plain_numbers(value: Any) -> Any:
-    """A tensor's or an array's, as Python's own."""
+    """Convert tensors and arrays, alone or in a list or tuple, to Python's own numbers."""
     if type(value) in (list, tuple):
         return type(value)(map(plain_numbers, value))
     if not hasattr(value, "tolist"):
@@ -97,6 +99,7 @@ def plain_numbers(value: Any) -> Any:
 
 
 def _as_meant(value: Any, kind: Any) -> Any:
+    """Convert the spellings that msgspec would refuse, such as `yes` for true or 1e3 for a whole number."""
     if kind is bool:
         return FLAG_WORDS.get(str(value).lower())
     if kind is str and not isinstance(value, dict | list):
@@ -123,7 +126,10 @@ def _join(key: str, name: str) -> str:
 
 
 def byte_count(size: float | str) -> int:
+    """Read a size such as 500MB or 2GiB."""
     match = re.fullmatch(r"(\d{1,18}\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if match is None:
         raise InputError(f"{size!r} is not a size; write it like 500MB or 2GiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    number, prefix, is_binary = match.groups()
+    power = (None, "k", "m", "g", "t").index(prefix)
+    return int(float(number) * (1024 if is_binary else 1000) ** power)

@@ -2,7 +2,12 @@
 
 from typing import Any
 
-REGRESSION, BAD_INPUT, FAILED, BUG, INTERRUPTED = 1, 2, 3, 70, 130  # exit codes
+# Exit codes.
+REGRESSION = 1
+BAD_INPUT = 2
+FAILED = 3
+BUG = 70
+INTERRUPTED = 130
 
 
 class ProfsuiteError(Exception):
@@ -18,7 +23,7 @@ class ConfigError(InputError):
 
 
 class OptionError(ConfigError):
-    """Carries the dotted key, so that a config can say on which line it stands."""
+    """One value is wrong. The error carries its dotted key, so that a config can say on which line it stands."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
@@ -30,7 +35,7 @@ class OptionError(ConfigError):
 
 
 class TooLargeError(ConfigError):
-    """Carries its cause, so that the command line can give its own remedy."""
+    """A workload does not fit in memory. The cause is kept apart, for the command line to add its own remedy."""
 
     def __init__(self, cause: str, remedy: str = "estimate, with the same config") -> None:
         super().__init__(cause, remedy)

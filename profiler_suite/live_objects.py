@@ -12,7 +12,7 @@ from profiler_suite.text import encodable
 
 
 class Live(str):
-    """It reads, and is stored, as its object's name. Workers get a copy of the object itself."""
+    """A Python object in a config. It reads, and is stored, as its name; workers get a copy of the object."""
 
     value: Any
 
@@ -53,7 +53,7 @@ def _name_of(value: Any) -> str:
 
 
 def wrapped(value: Any) -> Any:
-    """A copy of nested plain values, in which everything else is a `Live`. No such object is copied."""
+    """Copy nested plain values, and wrap everything else in a `Live` without copying it."""
     if value is None or type(value) in (bool, int, float, str, Live):
         return value
     if isinstance(value, Mapping):
@@ -68,18 +68,20 @@ def wrapped(value: Any) -> Any:
 
 
 def unwrapped(value: Any) -> Any:
+    """Return the object of a `Live`, also inside tuples, and any other value as it is."""
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(map(unwrapped, value))
     return value.value if isinstance(value, Live) else value
 
 
 def holds_live(value: Any) -> bool:
+    """Tell whether there is a `Live` anywhere in nested values."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return isinstance(value, Live) or any(map(holds_live, items))
 
 
 def stored_json(value: Any) -> bytes:
-    """With each live object as its name."""
+    """Encode as JSON, with each live object as its name."""
     try:
         return msgspec.json.encode(value, enc_hook=str)
     except UnicodeEncodeError:  # a path or a message holds bytes that the locale could not read

@@ -12,13 +12,14 @@ _HALF_A_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # the surrogate
 
 
 def number(value: float) -> str:
-    """Three significant digits, without an exponent."""
+    """Format with three significant digits, without an exponent."""
     if value == 0 or not math.isfinite(value):
         return f"{value:g}"
     return f"{value:,.{min(6, max(0, 2 - math.floor(math.log10(abs(value) * 1.0005))))}f}"
 
 
 def count(value: float) -> str:
+    """Format a count, which may be a mean, without trailing zeros."""
     digits = f"{round(value):,}" if abs(value - round(value)) < 1e-6 else number(value)
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
@@ -40,13 +41,14 @@ def duration_us(microseconds: float) -> str:
 
 
 def rough_duration(seconds: float) -> str:
+    """Format a time that someone has to wait, in steps of 5 s or coarser."""
     if seconds < 90:
         return f"{max(5, 5 * round(seconds / 5))} s"
     return f"{round(seconds / 60)} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def duration_range(low_ms: float, high_ms: float) -> str:
-    """With the unit once, where both ends have the same."""
+    """Format as "1.00 to 2.00 ms", with the unit once if both ends have the same."""
     low, high = duration(low_ms), duration(high_ms)
     return f"{low.removesuffix(' ' + high.split()[-1])} to {high}"
 
@@ -75,16 +77,17 @@ def shape(dims: Sequence[int]) -> str:
 
 
 def printable(text: str) -> str:
-    """One line with no control characters, which could steer a terminal or break a table."""
+    """Return the text as one line with no control characters, which could steer a terminal or break a table."""
     return _UNPRINTABLE.sub(" ", encodable(text))
 
 
 def encodable(text: str) -> str:
-    """A file's name or an argument, as text that can be stored. It may hold bytes that the locale could not read."""
+    """Make a file's name or an argument storable, though it may hold bytes that the locale could not read."""
     return _HALF_A_CHARACTER.sub("\ufffd", text).encode(errors="surrogateescape").decode(errors="replace")
 
 
 def shorten(text: str, limit: int = 80) -> str:
+    """Cut text to `limit` characters, with an ellipsis."""
     if len(text) > limit:
         # C++ kernel names start alike; what tells them apart comes after the namespaces.
         text = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", text)
@@ -92,45 +95,47 @@ def shorten(text: str, limit: int = 80) -> str:
 
 
 def code(name: str) -> str:
-    """A name inside a sentence. Reports show what stands between backticks as code."""
+    """Quote a name inside a sentence. Reports show what stands between backticks as code."""
     return "`" + shorten(printable(name)).replace("`", "ˋ") + "`"
 
 
 def listed(items: Sequence[str], limit: int = 3) -> str:
-    """As in "a, b and c", or "a, b, c and 4 more"."""
+    """Join items as in "a, b and c", or "a, b, c and 4 more"."""
     shown = [*items[:limit], *([f"{len(items) - limit:,} more"] if len(items) > limit else [])]
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def one_line(error: BaseException) -> str:
+    """Return an error's type and message as one short line."""
     return shorten(" ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":"), 500)
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
+    """Return the remedy for an unknown word: the closest known one, or else all of them."""
     choices = {choice.lower(): choice for choice in sorted(known)}
     close = difflib.get_close_matches(str(word).lower(), choices, n=1, cutoff=0.55)
-    return (
-        f"did you mean '{choices[close[0]]}'?" if close else shorten(f"use one of: {', '.join(choices.values())}", 300)
-    )
+    if close:
+        return f"did you mean '{choices[close[0]]}'?"
+    return shorten(f"use one of: {', '.join(choices.values())}", 300)
 
 
 def distinct_names(names: Iterable[str]) -> list[str]:
-    """A name that comes again gets its number, as in "AdamW 2"."""
+    """Number each name that comes again, as in "AdamW 2"."""
     taken: list[str] = []
     for name in names:
         numbered = (name if number == 1 else f"{name} {number}" for number in itertools.count(1))
-        taken.append(next(one for one in numbered if one not in taken))
+        taken.append(next(candidate for candidate in numbered if candidate not in taken))
     return taken
 
 
 def slug(name: str) -> str:
-    """A file name that is safe on every system and cannot leave its folder."""
+    """Return a file name that is safe on every system and cannot leave its folder."""
     safe = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:60] or "unnamed"
     return f"{safe}_" if re.fullmatch(r"(?i)con|prn|aux|nul|(com|lpt)\d", safe) else safe
 
 
 def unique_slugs(names: Iterable[str]) -> list[str]:
-    """Slugs that differ even on a file system that ignores letter case."""
+    """Return slugs that differ even on a file system that ignores letter case."""
     taken: dict[str, str] = {}
     for name in names:
         candidate = slug(name)

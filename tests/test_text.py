@@ -1,3 +1,5 @@
+"""Whatever is printed must read back as the value that it stands for."""
+
 import re
 
 import pytest
@@ -6,9 +8,6 @@ from hypothesis import strategies as st
 
 from profiler_suite import text
 from profiler_suite.text import unique_slugs
-
-"""Whatever is printed must read back as the value that it stands for."""
-
 
 VALUES = st.floats(1e-3, 1e15) | st.integers(1, 10**6).map(lambda n: n - 0.4)
 UNITS = {"µs": 1e-3, "ms": 1, "s": 1e3, "B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12, "PB": 1e15}

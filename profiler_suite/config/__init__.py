@@ -1,1 +1,1 @@
-"""From a YAML file and command-line overrides to a checked `Config`."""
+"""Reading a YAML file and command-line overrides into a checked `Config`."""

@@ -1,4 +1,4 @@
-"""From plain values to a `Config`: the rules that span several keys. Every problem is an `OptionError`."""
+"""Building a `Config` from plain values, by the rules that span several keys. Every problem is an `OptionError`."""
 
 import re
 from typing import Any, cast, get_args
@@ -28,6 +28,7 @@ _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp6
 
 
 def check_config(document: Any, default_name: str, default_optimizers: list[str], to_race: bool = False) -> Config:
+    """Check a config as written, and return it with every default filled in."""
     given = known_keys("", document, WrittenConfig.__struct_fields__)
     written = read(WrittenConfig, given | {"workload": _with_live_target(given.get("workload"))})
     entries = written.optimizers or default_optimizers
@@ -64,7 +65,7 @@ def _mixed_precision(name: str | None, config: Config) -> MixedPrecision | None:
 
 
 def _add_baseline(config: Config, defaults: dict[str, Any]) -> None:
-    """One of our own names need not be listed."""
+    """Put a race's baseline first among the optimizers, if it is a built-in or a preset that is not listed."""
     names = {spec.name.lower(): spec.name for spec in config.optimizers}
     wanted = config.race.baseline.lower()
     if wanted not in names:
@@ -76,29 +77,35 @@ def _add_baseline(config: Config, defaults: dict[str, Any]) -> None:
 
 
 def _text_to_learn(workload: Workload) -> str | None:
+    """Return the text that a race trains on, if any. Refuse a workload with nothing to learn."""
     if workload.model == "transformer":
         return workload.text or PYTHON_PROSE
-    if workload.target is None:
-        source = next(name for name in WORKLOAD_SOURCES if getattr(workload, name) is not None)
-        noise = f"{workload.model} has random labels" if workload.model else f"a {source} workload has noise gradients"
-        noise = "a huggingface workload has random tokens" if workload.batch else noise
-        raise OptionError("workload", f"{noise}, so there is nothing to learn; {SOMETHING_TO_LEARN}")
-    return None
+    if workload.target:
+        return None
+    if workload.model:
+        noise = f"{workload.model} has random labels"
+    elif workload.batch:
+        noise = "a huggingface workload has random tokens"
+    else:
+        noise = f"a {_sources(workload)[0]} workload has noise gradients"
+    raise OptionError("workload", f"{noise}, so there is nothing to learn; {SOMETHING_TO_LEARN}")
 
 
 def _with_live_target(workload: Any) -> Any:
-    """A module, alone or with its loss functions, may stand as the workload, as its `model` or as its `target`."""
-
-    def as_one(value: Any) -> Live | None:
-        is_pair = isinstance(value, list | tuple) and value and all(isinstance(item, Live) for item in value)
-        return Live.of(tuple(map(unwrapped, value))) if is_pair else value if isinstance(value, Live) else None
-
+    """Move a live module to `target`, whether it stands there, as `model` or as the whole workload."""
     if not isinstance(workload, dict):
-        return {"target": live} if (live := as_one(workload)) else workload
+        return {"target": live} if (live := _single_live(workload)) else workload
     for key in ("model", "target"):
-        if live := as_one(workload.get(key)):
+        if live := _single_live(workload.get(key)):
             return {name: value for name, value in workload.items() if name != key} | {"target": live}
     return workload
+
+
+def _single_live(value: Any) -> Live | None:
+    """Return a live object as it is, and a module with its loss functions as one. Anything else gives None."""
+    if isinstance(value, list | tuple) and value and all(isinstance(item, Live) for item in value):
+        return Live.of(tuple(map(unwrapped, value)))
+    return value if isinstance(value, Live) else None
 
 
 def _device(name: str) -> str:
@@ -111,19 +118,26 @@ def _dtype(name: str) -> str:
     return choose("dtype", _DTYPE_ALIASES.get(name, name), tuple(ITEM_BYTES))
 
 
+def _sources(workload: Workload | WrittenWorkload) -> list[str]:
+    return [source for source in WORKLOAD_SOURCES if getattr(workload, source) is not None]
+
+
 def _workload(written: WrittenWorkload) -> Workload:
-    sources = [source for source in WORKLOAD_SOURCES if getattr(written, source) is not None]
+    sources = _sources(written)
     if len(sources) != 1:
-        found = " and ".join(sources) or "no source"
-        raise OptionError("workload", f"has {found}; give exactly one of: {', '.join(WORKLOAD_SOURCES)}")
+        given = " and ".join(sources) or "no source"
+        raise OptionError("workload", f"has {given}; give exactly one of: {', '.join(WORKLOAD_SOURCES)}")
     model = written.model and choose("workload.model", written.model, tuple(MODEL_SIZES))
     if written.text and model != "transformer":
         raise OptionError("workload.text", "only model: transformer reads it; remove it, or use that model")
     if written.huggingface:
         return _hugging_face(written)
     for key in (key for key in _HUGGING_FACE_KEYS if getattr(written, key)):
-        size = {"batch": "batch", "sequence": "context" * (model == "transformer")}.get(key) if model else None
-        remedy = f"set workload.options.{size} instead" if size else "remove it, or use such a workload"
+        remedy = "remove it, or use such a workload"
+        if model and key == "batch":
+            remedy = "set workload.options.batch instead"
+        elif model == "transformer" and key == "sequence":
+            remedy = "set workload.options.context instead"
         raise OptionError(f"workload.{key}", f"is for a huggingface workload; {remedy}")
     if model:
         return Workload(model=model, text=written.text, options=_model_sizes(model, written.options))

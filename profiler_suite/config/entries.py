@@ -1,4 +1,4 @@
-"""From the entries under `optimizers` to specs, with the config's `defaults` merged in."""
+"""Resolving the entries under `optimizers` into specs, with the config's `defaults` merged in."""
 
 import copy
 from typing import Any
@@ -16,6 +16,7 @@ NAMES = (*PRECONDITIONERS, *PRESETS)
 
 
 def resolve_entries(entries: list[Any], written_defaults: dict[str, Any]) -> list[OptimizerSpec]:
+    """Check each entry, and return its spec. Names must differ."""
     defaults = _defaults(written_defaults)
     specs: dict[str, OptimizerSpec] = {}
     for index, entry in enumerate(entries):
@@ -43,14 +44,14 @@ def _defaults(written: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shared_defaults(defaults: dict[str, Any]) -> dict[str, Any]:
-    """As numbers, since torch's optimizers do not read text as the built-ins do."""
+    """Return the defaults that reach torch's optimizers too, as numbers: those do not read text."""
     shared = {key: defaults[key] for key in SHARED_OPTIONS if key in defaults}
     resolved = resolve_options("sgd", shared)
     return {key: getattr(resolved, key) for key in shared}
 
 
 def _entry(place: str, value: Any, defaults: dict[str, Any], unnamed: str | None = None) -> OptimizerSpec:
-    """`unnamed` is what an entry with no name, preconditioner or target stands for."""
+    """Resolve one entry and its rest. One with no name, preconditioner or target stands for `unnamed`."""
     if not isinstance(value, dict):
         value = {"target": value} if isinstance(value, Live) else {"preconditioner": choose(place, value, NAMES)}
     entry = read(WrittenEntry, value, place)
@@ -87,26 +88,27 @@ def _entry(place: str, value: Any, defaults: dict[str, Any], unnamed: str | None
 
 def _patterns(place: str, value: Any) -> str | list[str]:
     written = list(value) if isinstance(value, list | tuple) else [value]
-    if not written or not all(type(one) is str and one.strip().removeprefix("!") for one in written):
+    if not written or not all(type(glob) is str and glob.strip().removeprefix("!") for glob in written):
         example = '["blocks.*.weight", "!*norm*"]'
         raise OptionError(place, f"must be hidden, or quoted patterns such as {example}, not {shorten(repr(value))}")
-    patterns = [one.strip() for one in written]
-    patterns = [one.lower() if one.lower().removeprefix("!") == HIDDEN else one for one in patterns]
+    patterns = [glob.strip() for glob in written]
+    patterns = [glob.lower() if glob.lower().removeprefix("!") == HIDDEN else glob for glob in patterns]
     return patterns if isinstance(value, list | tuple) else patterns[0]
 
 
 def _built_in_options(
     place: str, spec: OptimizerSpec, defaults: dict[str, Any], written: dict[str, Any]
 ) -> dict[str, Any]:
-    """A preset's options give way to the config's defaults, and those to the entry's own."""
-    own = _option_keys(place, written)
+    """Merge a built-in's options: a preset's give way to the config's defaults, and those to the entry's."""
+    given = _option_keys(place, written)
     preconditioner = spec.preconditioner
     assert preconditioner is not None
-    options = spec.options | {k: v for k, v in defaults.items() if k != "method" or v in METHODS[preconditioner]} | own
+    usable = {key: value for key, value in defaults.items() if key != "method" or value in METHODS[preconditioner]}
+    options = spec.options | usable | given
     try:
         resolved = resolve_options(preconditioner, options)
     except OptionError as error:
-        holder = place if error.key.partition(".")[0] in own else "defaults"
+        holder = place if error.key.partition(".")[0] in given else "defaults"
         raise OptionError(f"{holder}.{error.key}", error.problem) from None
     quoted = [key for key, value in options.items() if isinstance(value, str) and key != "grafting"]
     return options | {key: getattr(resolved, key) for key in quoted}

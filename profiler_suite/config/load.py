@@ -1,5 +1,6 @@
 """Finding a config file and turning it, with overrides, into a `Config`."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -23,14 +24,30 @@ BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def find_config(name: str | os.PathLike[str]) -> Path:
+    """Look for a config, with or without `.yaml`, as given, then in ./configs, then among the bundled ones."""
     if not (text := os.fspath(name)).strip():
         raise ConfigError(f"--config {EMPTY}")
-    for folder in (Path(), Path("configs"), BUNDLED):
+    folders = (Path(), Path("configs"), BUNDLED)
+    for folder in folders:
         for candidate in (folder / text, folder / f"{text}.yaml"):
             if os.path.exists(candidate) and not candidate.is_dir():  # noqa: PTH110 (it accepts overlong names)
                 return candidate
-    known = {path.name for folder in (Path(), Path("configs"), BUNDLED) for path in folder.glob("*.y*ml")}
+    known = {path.name for folder in folders for path in folder.glob("*.y*ml")}
     raise ConfigError(f"no config {text!r} here, in ./configs or bundled; {suggestion(Path(text).name, known)}")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_CONFIG_BYTES + 1)
+        if len(raw) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path} is larger than 1 MB; write equal tensors as {{shape: [64, 64], count: 200}}")
+        return raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
 
 
 @dataclass
@@ -43,16 +60,13 @@ class ConfigSource:
 
     @classmethod
     def open(cls, config: str | os.PathLike[str] | Mapping[str, Any]) -> "ConfigSource":
+        """Read a config from a file, or take it from a mapping. Nothing in it is checked yet."""
         if isinstance(config, Mapping):
             return cls(wrapped(config))
         if not isinstance(config, str | os.PathLike):
             raise ConfigError(f"a config is a file's path or a mapping, not {type(config).__name__}; put it in one")
         path = find_config(config)
-        try:
-            with path.open("rb") as file:
-                document, lines = parse_yaml(file.read(MAX_CONFIG_BYTES + 1), str(path))
-        except OSError as error:
-            raise ConfigError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+        document, lines = parse_yaml(_read_text(path), str(path))
         if not isinstance(document, dict):
             problem = "is empty" if document is None else "is not a mapping of keys to values"
             raise ConfigError(f"{path} {problem}; it needs a workload, as in the file that 'profsuite init' writes")
@@ -61,7 +75,10 @@ class ConfigSource:
     def resolve(
         self, overrides: Mapping[str, Any] | None = None, only: Iterable[str] = (), to_race: bool = False
     ) -> Config:
-        """A config to race has its baseline, whatever `only` says, and something to learn."""
+        """Apply the overrides, check the whole config, and keep the optimizers that `only` names, or all.
+
+        A config to race has its baseline, whatever `only` says, and something to learn.
+        """
         document = wrapped(self.document)
         wanted = {encodable(name).lower() for name in ([only] if isinstance(only, str) else only)}
         unlisted = [*PRECONDITIONERS, *(name for name in PRESETS if name in wanted)]
@@ -84,13 +101,16 @@ class ConfigSource:
         return config
 
     def _place(self, key: str) -> str:
+        """Return the file and line of a key, or of the nearest key above it, as the start of a message."""
         place = tuple(key.split("."))
         while place and place not in self.lines:
             place = place[:-1]
-        return "" if self.path is None else f"{self.path}{f':{self.lines[place]}' if place else ''}: "
+        if self.path is None:
+            return ""
+        return f"{self.path}:{self.lines[place]}: " if place else f"{self.path}: "
 
     def _locate(self, name: str | None) -> str | None:
-        """A relative path is looked for in the current folder, then beside the config."""
+        """Look for a relative path in the current folder, then beside the config."""
         if name and self.path and not Path(name).exists() and (self.path.parent / name).exists():
             return str(self.path.parent / name)
         return name

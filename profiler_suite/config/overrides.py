@@ -10,7 +10,6 @@ from profiler_suite.config.schema import last_name
 from profiler_suite.config.yaml_text import parse_yaml
 from profiler_suite.errors import ConfigError
 from profiler_suite.live_objects import Live, wrapped
-from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.text import encodable, suggestion
 
 MAX_POINTS = 1000
@@ -18,16 +17,18 @@ _REPLACES = {"target": "preconditioner", "preconditioner": "target"}  # an entry
 
 
 def parse_assignment(text: str, flag: str, many: bool = False) -> tuple[str, Any]:
+    """Split KEY=VALUE, and read the value as YAML. With `many` it is a list, written without brackets."""
     key, equals, value = text.partition("=")
     if not equals or not all(key.strip().split(".")) or not value.strip():
         example = "defaults.precondition_frequency=" + ("1,10,100" if many else "20")
         raise ConfigError(f"{flag} {text!r} is not KEY=VALUE; write it like {flag} {example}")
     key = encodable(key.strip())
-    raw = encodable(f"[{value}]" if many else value).encode()
-    return key, parse_yaml(raw, f"{flag} {key}", tuple(key.lower().split(".")))[0]
+    value = encodable(f"[{value}]" if many else value)
+    return key, parse_yaml(value, f"{flag} {key}", tuple(key.lower().split(".")))[0]
 
 
 def parse_vary(texts: Sequence[str]) -> dict[str, list[Any]]:
+    """Return the values of each key, from the arguments of `--vary`."""
     varied = dict(parse_assignment(text, "--vary", many=True) for text in texts)
     if len(varied) < len(texts) or not all(varied.values()):
         raise ConfigError("--vary names a key twice, or with no value; give each key once, with all its values")
@@ -35,7 +36,7 @@ def parse_vary(texts: Sequence[str]) -> dict[str, list[Any]]:
 
 
 def checked_vary(vary: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
-    """As a Python caller gives it."""
+    """Return the values of each key as a list, from a Python caller's `vary`."""
     varied = {}
     for key, values in vary.items():
         is_several = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
@@ -46,12 +47,13 @@ def checked_vary(vary: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
 
 
 def combinations(vary: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    """List the overrides of every point of the grid."""
     if math.prod(map(len, vary.values())) > MAX_POINTS:
         raise ConfigError(f"--vary gives more than {MAX_POINTS:,} points; vary fewer values")
     return [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
 
 
-def assign(document: dict[str, Any], key: str, value: Any, unlisted: Sequence[str] = PRECONDITIONERS) -> None:
+def assign(document: dict[str, Any], key: str, value: Any, unlisted: Sequence[str]) -> None:
     """Set one value in an unchecked config. A list item goes by its number, an optimizer by its name too.
 
     `unlisted` are the optimizers of a config that lists none.
@@ -85,7 +87,7 @@ def _is_entry(path: list[str]) -> bool:
 
 
 def _long_form(value: Any, path: list[str], following: str) -> Any:
-    """A value that is absent or written in short, as the mapping that it stands for."""
+    """Expand a value that is absent or written in short into the mapping that it stands for."""
     if value is None:
         return {}
     if _is_entry(path) and isinstance(value, str):
@@ -96,15 +98,15 @@ def _long_form(value: Any, path: list[str], following: str) -> Any:
     return value
 
 
-def _slot(holder: dict[str, Any] | list[Any], part: str, key: str) -> Any:
-    return _index(holder, part, key) if isinstance(holder, list) else _spelling(holder, part)
-
-
 def _spelling(mapping: dict[str, Any], key: str) -> str:
+    """Return the key in the letter case in which the mapping has it, if it does."""
     return key if key in mapping else next((known for known in mapping if known.lower() == key.lower()), key)
 
 
-def _index(items: list[Any], part: str, key: str) -> int:
+def _slot(items: dict[str, Any] | list[Any], part: str, key: str) -> Any:
+    """Return the key or index that one part of a dotted key stands for."""
+    if isinstance(items, dict):
+        return _spelling(items, part)
     if part.isdecimal() and int(part) < len(items):
         return int(part)
     names = [_name_of(item) for item in items]
@@ -124,14 +126,16 @@ def _name_of(item: Any) -> str:
 
 
 def label(value: Any) -> str:
+    """Write a varied value as reports show it."""
     return str(value) if isinstance(value, str) else json.dumps(value)
 
 
 def short_keys(keys: Collection[str]) -> list[str]:
-    """The last part of each, unless two share it."""
+    """Shorten each dotted key to its last part, unless two share it."""
     ends = [key.rpartition(".")[2] for key in keys]
     return [key if ends.count(end) > 1 else end for key, end in zip(keys, ends, strict=True)]
 
 
 def describe_values(values: dict[str, Any]) -> str:
+    """Describe a point, as in "lr=0.1, method=qr"."""
     return ", ".join(f"{key}={label(value)}" for key, value in zip(short_keys(values), values.values(), strict=True))

@@ -16,7 +16,8 @@ MAX_BATCH = 1_000_000
 HIDDEN = "hidden"  # among `parameters`: every matrix except embedding tables and the output head
 PYTHON_PROSE = "<pydoc_data>"  # as `workload.text`: the prose that ships with Python
 SOMETHING_TO_LEARN = "race on model: transformer, or on a target that returns (module, loss function, validation loss)"
-ADAMW, MUON = "torch.optim.AdamW", "torch.optim.Muon"
+ADAMW = "torch.optim.AdamW"
+MUON = "torch.optim.Muon"
 
 Receives = Literal["params", "named_parameters", "model"]
 MixedPrecision = Literal["autocast", "master_weights"]
@@ -26,16 +27,22 @@ Lengths = Annotated[tuple[Count, ...], Meta(max_length=MAX_AXES, description=_SH
 
 
 class ShapeCount(Struct, frozen=True, forbid_unknown_fields=True):
+    """`count` parameters of one shape."""
+
     shape: Lengths
     count: Count = 1
 
 
 class Lora(Struct, omit_defaults=True):
+    """The LoRA adapters to add to a Hugging Face model."""
+
     rank: int
     modules: list[str] | None = None  # None: those that peft chooses for the architecture
 
 
 class Workload(Struct, omit_defaults=True):
+    """Where the parameters and their gradients come from. Exactly one of the first five fields is set."""
+
     shapes: list[ShapeCount] | None = None
     model: str | None = None
     target: str | None = None
@@ -59,6 +66,8 @@ class Workload(Struct, omit_defaults=True):
 
 
 class Measure(Struct, forbid_unknown_fields=True):
+    """How steps are timed."""
+
     cache: Literal["warm", "cold"] = "warm"
     threads: Count | None = None
     rounds: Annotated[int, Meta(ge=3, le=LARGEST_INT, description="a whole number from 3 up")] = 20
@@ -67,6 +76,8 @@ class Measure(Struct, forbid_unknown_fields=True):
 
 
 class RaceRules(Struct, forbid_unknown_fields=True):
+    """The settings that only `race` reads."""
+
     baseline: Text = "adamw"
     steps: Annotated[int, Meta(ge=10, le=10**7, description="a whole number from 10 to 10,000,000")] = 300
     seeds: Annotated[int, Meta(ge=1, le=100, description="a whole number from 1 to 100")] = 3
@@ -92,7 +103,7 @@ class OptimizerSpec(Struct, omit_defaults=True):
         return [self.parameters] if isinstance(self.parameters, str) else self.parameters or []
 
     def chain(self) -> "list[OptimizerSpec]":
-        """This entry, its rest, the rest of that, and so on."""
+        """List this entry, its rest, the rest of that, and so on."""
         return [self, *(self.rest.chain() if self.rest else ())]
 
     def built_in_options(self) -> Options | None:
@@ -100,6 +111,8 @@ class OptimizerSpec(Struct, omit_defaults=True):
 
 
 class Config(Struct):
+    """A workload, and the optimizers to measure on it. docs/config.md explains each key."""
+
     name: str
     workload: Workload
     optimizers: list[OptimizerSpec]
@@ -122,10 +135,10 @@ class Config(Struct):
         return "bfloat16" if self.has_master_weights and self.dtype != "float16" else self.dtype
 
     def as_stored(self) -> "Config":
-        """With each live object replaced by its name, so that a result does not keep the user's model alive."""
+        """Return a copy with names for live objects, so that a result does not keep the user's model alive."""
         return msgspec.json.decode(stored_json(self), type=Config)
 
 
 def last_name(target: str) -> str:
-    """`torch.optim.AdamW` and `torch.optim:AdamW` are both `AdamW`."""
+    """Return the last name of an import path: `AdamW`, for `torch.optim.AdamW` or `torch.optim:AdamW`."""
     return target.replace(":", ".").rpartition(".")[2]

@@ -19,7 +19,9 @@ Shapes = Annotated[list[Any], Meta(min_length=1, description="a list of shapes, 
 Entries = Annotated[list[Any], Meta(min_length=1, description="a list with at least one entry, such as [sgd, adagrad]")]
 
 
-class TransformerSizes(Struct, forbid_unknown_fields=True):
+class TransformerSizes(Struct):
+    """The `options` of `model: transformer`."""
+
     width: Count = 128
     layers: Layers = 2
     heads: Count = 4
@@ -29,7 +31,9 @@ class TransformerSizes(Struct, forbid_unknown_fields=True):
     batch: Count = 8
 
 
-class MlpSizes(Struct, forbid_unknown_fields=True):
+class MlpSizes(Struct):
+    """The `options` of `model: mlp`."""
+
     width: Count = 256
     layers: Layers = 3
     inputs: Count = 128
@@ -37,7 +41,9 @@ class MlpSizes(Struct, forbid_unknown_fields=True):
     batch: Count = 64
 
 
-class ConvnetSizes(Struct, forbid_unknown_fields=True):
+class ConvnetSizes(Struct):
+    """The `options` of `model: convnet`."""
+
     width: Count = 32
     layers: Layers = 3
     image: Count = 32
@@ -48,12 +54,16 @@ class ConvnetSizes(Struct, forbid_unknown_fields=True):
 MODEL_SIZES: dict[str, type[Struct]] = {"transformer": TransformerSizes, "mlp": MlpSizes, "convnet": ConvnetSizes}
 
 
-class WrittenLora(Struct, forbid_unknown_fields=True):
+class WrittenLora(Struct):
+    """The keys of `workload.lora`."""
+
     rank: Count
     modules: Any = None  # one name, or a list of them
 
 
-class WrittenWorkload(Struct, forbid_unknown_fields=True):
+class WrittenWorkload(Struct):
+    """The keys of `workload`."""
+
     shapes: Shapes | None = None
     model: Text | None = None
     target: ImportPath | None = None
@@ -67,7 +77,9 @@ class WrittenWorkload(Struct, forbid_unknown_fields=True):
     lora: WrittenLora | None = None
 
 
-class WrittenEntry(Struct, forbid_unknown_fields=True):
+class WrittenEntry(Struct):
+    """The keys of an entry under `optimizers`."""
+
     name: Text | None = None
     preconditioner: Text | None = None
     target: ImportPath | None = None
@@ -78,7 +90,9 @@ class WrittenEntry(Struct, forbid_unknown_fields=True):
     rest: Any = None  # another entry
 
 
-class WrittenConfig(Struct, forbid_unknown_fields=True):
+class WrittenConfig(Struct):
+    """The keys at the top of a config."""
+
     workload: Annotated[WrittenWorkload, Meta(description="a mapping, such as workload: {shapes: [[512, 512]]}")]
     name: Text | None = None
     optimizers: Entries | None = None
@@ -94,15 +108,15 @@ class WrittenConfig(Struct, forbid_unknown_fields=True):
 
 
 def as_written(value: Any) -> Any:
-    """A resolved config, or a piece of one, as plain values that resolve to it again. Defaults are left out."""
+    """Turn a resolved config, or a piece of one, into plain values that resolve to it, without the defaults."""
     if isinstance(value, Struct):
-        changed = ((one.name, getattr(value, one.name), one.default) for one in structs.fields(value))
+        changed = ((info.name, getattr(value, info.name), info.default) for info in structs.fields(value))
         return {name: as_written(item) for name, item, default in changed if item != default and item != {}}
     return [as_written(item) for item in value] if type(value) is list else value
 
 
 def config_lines(specs: Iterable[OptimizerSpec]) -> str:
-    """The `optimizers` section, to paste into a config."""
+    """Write the `optimizers` section, to paste into a config."""
     entries = (
         "\n    ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in as_written(spec).items())
         for spec in specs

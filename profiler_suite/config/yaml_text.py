@@ -1,7 +1,6 @@
-"""YAML to plain values, with the line of every key and a bound on what aliases expand to."""
+"""Parsing YAML into plain values, with the line of every key and a bound on what aliases expand to."""
 
 import io
-import json
 import re
 import warnings
 from typing import Any
@@ -14,44 +13,39 @@ from profiler_suite.errors import ConfigError
 from profiler_suite.text import printable, shorten
 
 MAX_CONFIG_BYTES = 1_000_000
-_BARE_PATTERN = re.compile(rb"(^|[\s\[,])[*!]")  # YAML takes it for an alias or a tag
-Place = tuple[str, ...]
+_BARE_PATTERN = re.compile(r"(^|[\s\[,])[*!]")  # YAML takes it for an alias or a tag
+Place = tuple[str, ...]  # the keys that lead to a value
 
 
-def parse_yaml(raw: bytes, source: str, place: Place = ()) -> tuple[Any, dict[Place, int]]:
-    """The values, and the line of each key. `place` is where in a config they belong."""
-    if len(raw) > MAX_CONFIG_BYTES:
-        raise ConfigError(f"{source} is larger than 1 MB; write equal tensors as {{shape: [64, 64], count: 200}}")
+def parse_yaml(text: str, source: str, place: Place = ()) -> tuple[Any, dict[Place, int]]:
+    """Return the values, and the line of each key. `place` is where in a config they belong."""
     try:
         # Only text the user wrote is read here, so ruamel's advice on style is noise.
         with warnings.catch_warnings(action="ignore"):
             yaml = YAML(typ="safe", pure=True)
-            root = yaml.compose(raw.decode(json.detect_encoding(raw)).replace("\xa0", " "))  # as pasted from a page
+            root = yaml.compose(text.replace("\xa0", " "))  # as pasted from a page
             if root is None:
                 return None, {}
             if _expanded_size(root, {}) > MAX_CONFIG_BYTES:
                 raise ConfigError(f"{source} expands past 1 MB through its aliases; use count: for repeated shapes")
             lines: dict[Place, int] = {}
-            _note_lines(root, (), lines, source)
-            _resolve_words(root, "options" in place, source)
+            _visit(root, place, lines, source)
             return _plain(yaml.constructor.construct_document(root)), lines
     except ConfigError:
         raise
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{source}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
     except RecursionError:
         raise ConfigError(f"{source} nests too deeply, or an alias refers to itself; flatten it") from None
     except (YAMLError, ValueError, TypeError, KeyError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = shorten(printable(str(getattr(error, "problem", None) or error)), 200)
         remedy = "indent with spaces, not tabs" if "'\\t'" in problem else "check the indentation, quotes and brackets"
-        if mark and _BARE_PATTERN.search(b"".join(raw.splitlines()[mark.line : mark.line + 1])):
+        if mark and _BARE_PATTERN.search("".join(text.splitlines()[mark.line : mark.line + 1])):
             remedy = 'put a pattern that starts with * or ! in quotes, as in ["*.weight", "!*norm*"]'
         raise ConfigError(f"{source}{f':{mark.line + 1}' if mark else ''}: invalid YAML: {problem}; {remedy}") from None
 
 
 def _expanded_size(node: Node, known: dict[int, int]) -> int:
+    """Count the characters of a node with its aliases written out."""
     if id(node) not in known:
         if isinstance(node, MappingNode):
             size = sum(_expanded_size(part, known) for pair in node.value for part in pair)
@@ -63,35 +57,26 @@ def _expanded_size(node: Node, known: dict[int, int]) -> int:
     return known[id(node)]
 
 
-def _note_lines(node: Node, place: Place, lines: dict[Place, int], source: str) -> None:
+def _visit(node: Node, place: Place, lines: dict[Place, int], source: str) -> None:
+    """Note the line of each key, refuse duplicates, and retag the bare words among options."""
     if isinstance(node, SequenceNode):
         for index, item in enumerate(node.value):
             lines[(*place, str(index))] = item.start_mark.line + 1
-            _note_lines(item, (*place, str(index)), lines, source)
+            _visit(item, (*place, str(index)), lines, source)
     elif isinstance(node, MappingNode):
-        seen: dict[str, int] = {}
+        first: dict[str, int] = {}
         for key, value in node.value:
             name = str(key.value)
             line = key.start_mark.line + 1
-            if name in seen:
-                raise ConfigError(f"{source}:{line}: duplicate key {name!r}, first set on line {seen[name]}; keep one")
-            seen[name] = lines[(*place, name.lower())] = line
-            _note_lines(value, (*place, name.lower()), lines, source)
-
-
-def _resolve_words(node: Node, is_option: bool, source: str) -> None:
-    """Read a bare yes, no, on, off or None among options as people mean it. As text, each would count as true."""
-    if isinstance(node, MappingNode):
-        for key, value in node.value:
-            _resolve_words(value, is_option or str(key.value).lower() == "options", source)
-    elif isinstance(node, SequenceNode):
-        for item in node.value:
-            _resolve_words(item, is_option, source)
-    elif is_option and isinstance(node, ScalarNode) and not node.style:
+            if name in first:
+                raise ConfigError(f"{source}:{line}: duplicate key {name!r}, first set on line {first[name]}; keep one")
+            first[name] = lines[(*place, name.lower())] = line
+            _visit(value, (*place, name.lower()), lines, source)
+    elif "options" in place and isinstance(node, ScalarNode) and not node.style:
+        # As text, a bare no, off or None would count as true.
         if re.match(r"\([-+.\d]", node.value):  # between braces, YAML would cut it at the comma
-            raise ConfigError(
-                f"{source}:{node.start_mark.line + 1}: YAML has no tuples; write a list, as in [0.9, 0.99]"
-            )
+            line = node.start_mark.line + 1
+            raise ConfigError(f"{source}:{line}: YAML has no tuples; write a list, as in [0.9, 0.99]")
         if node.value == "None":
             node.tag = "tag:yaml.org,2002:null"
         elif node.value.lower() in FLAG_WORDS:
@@ -99,7 +84,7 @@ def _resolve_words(node: Node, is_option: bool, source: str) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """JSON's types only, and no object shared between aliases, so that an override changes one place."""
+    """Copy into JSON's types, with no object shared between aliases, so that an override changes one place."""
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -108,7 +93,7 @@ def _plain(value: Any) -> Any:
 
 
 def as_flow(value: Any) -> str:
-    """Plain values as one line of YAML."""
+    """Write plain values as one line of YAML."""
     yaml = YAML(typ="safe", pure=True)
     line = io.StringIO()
     yaml.default_flow_style = True

@@ -1,3 +1,5 @@
+"""Configs as people write them, with overrides, and what a wrong one is told."""
+
 import pytest
 from helpers import write_config
 from hypothesis import given
@@ -62,6 +64,8 @@ def test_encoding_line_ends_and_letter_case_do_not_matter(tmp_path, encoding):
         ("workload: !!python/object/apply:os.getcwd []", "invalid YAML"),
         ("a: &a [*a]", "refers to itself"),
         ("", "is empty"),
+        ((WORKLOAD + "name: café").encode("cp1252"), "c.yaml:2: this is not UTF-8"),
+        ((WORKLOAD + "a: [*.weight]").encode("utf-16"), "c.yaml:2: .*in quotes"),
         ("seed: 1", "workload: is missing"),
         pytest.param("#" * 1_000_001, "larger than 1 MB", id="large"),
         pytest.param(
@@ -164,7 +168,7 @@ def test_any_document_gives_a_config_or_a_one_line_error(document, key, value):
 @given(st.text("ab:-[]{},&*!|>'\"#%? \n\t1e.", max_size=30))
 def test_any_text_parses_or_gives_a_one_line_error(text):
     try:
-        assert isinstance(parse_yaml(text.encode(), "c.yaml")[1], dict)
+        assert isinstance(parse_yaml(text, "c.yaml")[1], dict)
     except ConfigError as error:
         assert "\n" not in str(error)
 
@@ -186,8 +190,8 @@ def test_an_override_finds_a_target_that_is_written_with_a_colon():
 
 def test_the_default_learning_rate_reaches_every_part_of_a_named_set_up_and_no_other_target():
     document = {"workload": {"model": "mlp"}, "optimizers": ["muon", {"target": "torch.optim.AdamW"}]}
-    muon, own = ConfigSource.open(document | {"defaults": {"lr": "5e-2", "epsilon": 1}}).resolve().optimizers
-    assert (muon.options["lr"], muon.rest.options, own.options) == (0.05, {"lr": 0.05, "weight_decay": 0.01}, {})
+    muon, target = ConfigSource.open(document | {"defaults": {"lr": "5e-2", "epsilon": 1}}).resolve().optimizers
+    assert (muon.options["lr"], muon.rest.options, target.options) == (0.05, {"lr": 0.05, "weight_decay": 0.01}, {})
 
 
 @pytest.mark.parametrize("value", ["*.up.weight", "[hidden,!*.up.weight]"])

@@ -67,10 +67,14 @@ _MODULES = {
     "watch": "commands.run.watch",
 }
 
-# One kind at a time, since start-up is a third of `inspect` on a large trace.
-presentations.class_for_kind = lambda kind: (
-    importlib.import_module(f"{__name__}.commands.{kind}.presentation").PRESENTATION
-)
+
+def _presentation(kind: str) -> Any:
+    # One kind at a time, since start-up is a third of `inspect` on a large trace.
+    command = {"gate": "compare", "run": "inspect"}.get(kind, kind)
+    return importlib.import_module(f"{__name__}.commands.{command}.report").PRESENTATION
+
+
+presentations.of_kind = _presentation
 
 
 def __getattr__(name: str) -> Any:

@@ -7,5 +7,4 @@ That code lives with the document's command, above `results` and `report`, which
 from collections.abc import Callable
 from typing import Any
 
-# From a document's kind to its subclass of `Presentation`.
-class_for_kind: Callable[[str], Any]
+of_kind: Callable[[str], Any]  # returns a `Presentation`

@@ -122,7 +122,6 @@ def config_options() -> Callable[[F], F]:
 
 
 def verdict_options() -> Callable[[F], F]:
-    """Add the limits that `compare` and `gate` judge by."""
     return _together(
         click.option("--time-tolerance", default="10%", show_default=True, callback=_tolerance, metavar="PCT"),
         click.option("--memory-tolerance", default="5%", show_default=True, callback=_tolerance, metavar="PCT"),

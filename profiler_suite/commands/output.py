@@ -8,7 +8,7 @@ import click
 
 from profiler_suite.errors import FAILED, INTERRUPTED, REGRESSION
 from profiler_suite.progress import Progress
-from profiler_suite.report.compose import D, presentation_of
+from profiler_suite.report.compose import D, compose, presentation_of
 from profiler_suite.report.publish import Published
 from profiler_suite.report.terminal import make_console, print_report
 from profiler_suite.results import store
@@ -52,14 +52,13 @@ def warn(warnings: Iterable[str]) -> None:
 
 def show(published: Published[D], as_json: bool) -> D:
     """Print a result with its warnings and its folder, and return its document."""
-    presentation = presentation_of(published.document)
-    warn(presentation.warnings())
+    warn(presentation_of(published.document).warnings(published.document))
     if as_json:
         sys.stdout.flush()
         sys.stdout.buffer.write(store.to_json(published.document))
         sys.stdout.buffer.flush()
     else:
-        print_report(presentation.report({}), make_console())
+        print_report(compose(published.document), make_console())
     warn(published.warnings)
     if published.folder is not None:
         page = printable(str(published.folder / store.HTML))
@@ -81,5 +80,4 @@ def measuring_exit_code(
 
 
 def verdict_exit_code(comparison: Comparison, strict: bool) -> int:
-    """Return the exit code of `compare` or `gate`."""
     return REGRESSION if comparison.verdict == "regressed" or (strict and comparison.verdict == "inconclusive") else 0

@@ -41,7 +41,6 @@ class Shortened(Name):
 
 
 def whole(text: str) -> str:
-    """Return a name with any part that was cut from it."""
     return Name(text.whole) if isinstance(text, Shortened) else text
 
 
@@ -98,12 +97,10 @@ class Table:
         return [self.cells(row) for row in rows]
 
     def cells(self, row: Row) -> list[Cell]:
-        """Return a row as cells, one for each column."""
         padded = [*row, *[""] * (len(self.columns) - len(row))]
         return [cell if isinstance(cell, Cell) else Cell(cell) for cell in padded]
 
     def numeric(self) -> list[bool]:
-        """Tell for each column whether it holds numbers."""
         rows = [self.cells(row) for row in self.rows]
         return [any(row[column].value is not None for row in rows) for column in range(len(self.columns))]
 

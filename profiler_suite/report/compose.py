@@ -1,22 +1,21 @@
-"""The interface behind which each command keeps all that is particular to showing its documents.
+"""The interface behind which each command shows its documents, as `PRESENTATION` in its `report.py`."""
 
-A document's kind is the name of its command. `commands/KIND/presentation.py` holds its subclass, as `PRESENTATION`.
-"""
-
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
+from profiler_suite import presentations
+from profiler_suite.config.overrides import label
 from profiler_suite.report.blocks import Report, plain
-from profiler_suite.report.records import Record
 from profiler_suite.results import AnyDocument
+from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.store import Timelines
 from profiler_suite.text import shorten
 
 D = TypeVar("D", bound=AnyDocument)
 REPR_LIMIT = 180
+Record = dict[str, Any]
 
 
 class File(NamedTuple):
@@ -36,46 +35,52 @@ class Rendering:
     is_new: bool  # just measured, and not rendered again by `report`
 
 
-@dataclass
-class Presentation(ABC, Generic[D]):
-    """How one document is shown: as a report, as flat rows, and in any files besides the report's."""
+@dataclass(frozen=True)
+class Presentation(Generic[D]):
+    """The functions that show one kind of document."""
 
-    document: D
-    markdown_has_plots = True
+    report: Callable[[D, Timelines], Report]
+    records: Callable[[D], list[Record]]  # the main table as flat rows, all with the same keys
+    extra_files: Callable[[D, Rendering], Iterable[File]] = lambda *_: ()  # besides the report and the plots
+    warnings: Callable[[D], list[str]] = lambda _: []  # for stderr, even with --json
+    set_top_k: Callable[[D, int], None] = lambda *_: None
+    markdown_has_plots: bool = True
 
-    @abstractmethod
-    def report(self, timelines: Timelines) -> Report:
-        """Return what the report says."""
+    def short_repr(self, document: D) -> str:
+        return f"<{type(document).__name__}: {shorten(plain(self.report(document, {}).answer), REPR_LIMIT)}>"
 
-    @abstractmethod
-    def records(self) -> list[Record]:
-        """Return the main table as flat rows, all with the same keys."""
-
-    def extra_files(self, rendering: Rendering) -> Iterable[File]:
-        """Yield the files that its run has besides the report and the plots."""
-        return ()
-
-    def warnings(self) -> list[str]:
-        """Return the warnings that go to stderr, even with `--json`."""
-        return []
-
-    def set_top_k(self, top_k: int) -> None:
-        """Change how many rows each ranking shows, if the report has rankings."""
-
-    def short_repr(self) -> str:
-        return f"<{type(self.document).__name__}: {shorten(plain(self.report({}).answer), REPR_LIMIT)}>"
-
-    def html_fragment(self) -> str:
+    def html_fragment(self, document: D) -> str:
         from profiler_suite.report.html import render_fragment  # it takes a second to import
 
-        return render_fragment(self.report({}))
+        return render_fragment(self.report(document, {}))
 
 
 def presentation_of(document: D) -> Presentation[D]:
-    presentation: Presentation[D] = document._presentation()
-    return presentation
+    return cast(Presentation[D], presentations.of_kind(document.kind))
 
 
 def compose(document: AnyDocument, timelines: Timelines | None = None) -> Report:
-    """Return the report on a document of any kind."""
-    return presentation_of(document).report(timelines or {})
+    return presentation_of(document).report(document, timelines or {})
+
+
+def flat(value: Any) -> Any:
+    """Return a config's value as a number, a string or None."""
+    return value if value is None or type(value) in (bool, int, float) else label(value)
+
+
+def fields(source: object, *names: str) -> Record:
+    """Return the named attributes, or None for each if there is no source."""
+    return {name: None if source is None else getattr(source, name) for name in names}
+
+
+def interval_fields(ends: tuple[float, float] | None, low: str, high: str) -> Record:
+    return dict(zip((low, high), ends or (None, None), strict=True))
+
+
+def cost_fields(time: Timing | None, memory: Memory | None) -> Record:
+    return (
+        fields(time, "amortized_ms")
+        | interval_fields(time.amortized_ci_ms if time else None, "ci_low_ms", "ci_high_ms")
+        | fields(time, "plain_ms", "refresh_ms")
+        | fields(memory, "state_bytes", "peak_bytes")
+    )

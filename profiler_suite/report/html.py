@@ -119,7 +119,6 @@ def render_html(report: Report, plots: dict[str, str] | None = None, created: st
 
 
 def render_fragment(report: Report) -> str:
-    """Return the report as HTML for a notebook, without scripts."""
     # matplotlib's one style rule would apply to the whole page.
     plots = {name: re.sub(r"<style.*?</style>", "", svg, flags=re.S) for name, svg in render_charts(report).items()}
     return _render("notebook.html", report, {}, plots=_in_text_colour(plots))

@@ -12,7 +12,6 @@ _SPECIAL = re.compile(r"[\\`*\[\]<>|$&~#@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 
 
 def _inline(content: str) -> str:
-    """Escape text, and mark its code."""
     parts = []
     for part, is_code in spans(content):
         if is_code:
@@ -23,7 +22,6 @@ def _inline(content: str) -> str:
 
 
 def render_markdown(report: Report, with_plots: bool = True) -> str:
-    """Return the report as markdown. Its plots are links to the files beside it."""
     parts = [f"# {_inline(report.title)}", f"**{_inline(report.answer)}**"]
     parts.append("\n".join(f"- {_inline(point)}" for point in report.points))
     for section in report.sections:

@@ -24,14 +24,14 @@ def rendered_files(
     from profiler_suite.report.plots import render_charts
 
     presentation = presentation_of(document)
-    report = presentation.report(timelines)
+    report = presentation.report(document, timelines)
     plots = render_charts(report)
     # The page goes first: if the disk fills up before the manifest, it shows that the markdown is ours too.
     yield File(Path(store.HTML), render_html(report, plots, document.created))
     yield File(Path(store.MARKDOWN), render_markdown(report, with_plots=presentation.markdown_has_plots))
     for name, svg in plots.items():
         yield File(Path(store.PLOTS, f"{name}.svg"), svg)
-    yield from presentation.extra_files(Rendering(report, folder, traces, is_new))
+    yield from presentation.extra_files(document, Rendering(report, folder, traces, is_new))
 
 
 def render(

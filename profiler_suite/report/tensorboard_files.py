@@ -53,7 +53,6 @@ def events_file(
 
 
 def trace_file(run: str, worker: str, trace: Path) -> File:
-    """Return the adapted copy of a trace, as one worker of a TensorBoard run."""
     return File(Path(TENSORBOARD, run, f"{worker}{ADAPTED_SUFFIX}"), trace)
 
 

@@ -5,7 +5,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from profiler_suite.report.blocks import PHASE_COLOURS, Block, Cell, Code, Findings, Paragraph, Report, Table, spans
+from profiler_suite.report import blocks
+from profiler_suite.report.blocks import PHASE_COLOURS, Block, Code, Findings, Paragraph, Report, Table, spans
 from profiler_suite.text import printable, shorten
 
 PIPE_WIDTH = 132
@@ -28,7 +29,6 @@ def _text(content: str, style: str = "") -> Text:
 
 
 def print_report(report: Report, console: Console) -> None:
-    """Print the parts of a report that are meant for the terminal."""
     console.print(_text(report.answer, _TONES.get(report.tone, "bold")))
     _print_list(console, [_text(point) for point in report.points])
     for section in report.sections:
@@ -53,29 +53,25 @@ def _print_block(console: Console, block: Block) -> None:
     elif isinstance(block, Code):
         console.print(Text("\n".join(map(printable, block.text.split("\n"))), "green"), soft_wrap=True)
     elif isinstance(block, Findings):
-        _print_list(
-            console,
-            [
-                Text.assemble(
-                    (printable(f"{owner}: ") if owner else "", "cyan"),
-                    (printable(finding.id), "bold"),
-                    (f" ({gain})" if gain else "", "dim"),
-                    "\n",
-                    _text(f"{finding.message} {finding.remedy}"),
-                    (f"\n{printable(place)}" if place else "", "cyan"),
-                    (f"  {shorten(printable(code), CODE_LIMIT)}" if code else "", "dim"),
-                )
-                for owner, finding, gain, place, code in block.items
-            ],
-        )
+        _print_list(console, list(map(_finding, block.items)))
     elif isinstance(block, Table):
         if block.title:
             console.print(_text(block.title, "dim"))
         console.print(_table(block, console.width))
 
 
-def _cell(cell: Cell) -> Text:
-    """Return a cell's text, in its phase's colour unless that is meant for a bar."""
+def _finding(item: blocks.FindingItem) -> Text:
+    return Text.assemble(
+        (printable(f"{item.owner}: ") if item.owner else "", "cyan"),
+        (printable(item.finding.id), "bold"),
+        (f" ({item.gain})\n" if item.gain else "\n", "dim"),
+        _text(f"{item.finding.message} {item.finding.remedy}"),
+        (f"\n{printable(item.place)}" if item.place else "", "cyan"),
+        (f"  {shorten(printable(item.code), CODE_LIMIT)}" if item.code else "", "dim"),
+    )
+
+
+def _cell(cell: blocks.Cell) -> Text:
     return _text(cell.text, "" if cell.bar else PHASE_COLOURS.get(cell.phase or "", ""))
 
 

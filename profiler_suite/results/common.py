@@ -271,16 +271,13 @@ class Document(Struct, kw_only=True, tag_field="kind"):
 
     def to_records(self) -> list[dict[str, Any]]:
         """Return its main table as flat rows, as `pandas.DataFrame` takes them."""
-        return list(self._presentation().records())
+        return list(presentations.of_kind(self.kind).records(self))
 
     def __repr__(self) -> str:
-        return str(self._presentation().short_repr())
+        return str(presentations.of_kind(self.kind).short_repr(self))
 
     def _repr_html_(self) -> str:
-        return str(self._presentation().html_fragment())
-
-    def _presentation(self) -> Any:
-        return presentations.class_for_kind(self.kind)(self)
+        return str(presentations.of_kind(self.kind).html_fragment(self))
 
 
 class Timeline(Struct, kw_only=True):

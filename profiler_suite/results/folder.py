@@ -6,6 +6,7 @@ import errno
 import itertools
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
@@ -94,12 +95,15 @@ def default_folder(name: str) -> Path:
     return DEFAULT_PARENT / f"{slug(name)}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
 
 
+def numbered(first: Path) -> Iterator[Path]:
+    """Yield NAME, NAME-2, NAME-3 and so on."""
+    return (Path(f"{first}-{number}") if number > 1 else first for number in itertools.count(1))
+
+
 def _new_default_folder(name: str) -> Path:
-    path = first = default_folder(name)
     DEFAULT_PARENT.mkdir(exist_ok=True)
-    copies = itertools.count(2)
+    paths = numbered(default_folder(name))
     while True:
         with contextlib.suppress(FileExistsError):
-            path.mkdir()
+            (path := next(paths)).mkdir()
             return path
-        path = Path(f"{first}-{next(copies)}")

@@ -122,5 +122,4 @@ class Race(Document, kw_only=True, tag="race"):
     notes: list[str] = []
 
     def trials_of(self, name: str, *stages: Stage) -> list[RaceTrial]:
-        """Return one optimizer's trials in the given stages."""
         return [trial for trial in self.trials if trial.optimizer == name and trial.plan.stage in stages]

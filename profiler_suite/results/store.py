@@ -67,7 +67,6 @@ class _Manifest(msgspec.Struct):
 
 
 def now() -> str:
-    """Return the time, as a document's `created` holds it."""
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
@@ -76,7 +75,6 @@ def to_json(document: Document) -> bytes:
 
 
 def same_when_stored(first: object, second: object) -> bool:
-    """Tell whether two values would be stored as the same JSON."""
     return stored_json(first) == stored_json(second)
 
 
@@ -112,7 +110,6 @@ def parse(raw: bytes, path: str) -> AnyDocument:
 
 
 def is_run(folder: Path) -> bool:
-    """Tell whether a folder holds profsuite's results, of any release."""
     swap.finish_interrupted_swap(folder)
     try:
         msgspec.json.decode((folder / RESULTS).read_bytes(), type=_Header)

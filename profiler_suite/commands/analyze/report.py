@@ -1,15 +1,24 @@
-"""The report of `analyze`."""
+"""How the result of `analyze` is shown: its report, its flat rows, and a TensorBoard run for each optimizer."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.settings import as_yaml
+from profiler_suite.config.overrides import label
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section
+from profiler_suite.report.compose import File, Presentation, Record, Rendering, cost_fields, fields
+from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import Owned, cause_sentence, findings_block
-from profiler_suite.report.sections.results_check import results_cell, results_phrase
 from profiler_suite.report.sections.source_lines import lines_blocks
 from profiler_suite.report.sections.split_parts import parts_blocks
-from profiler_suite.report.sections.tables import NONE, share_cell, size_cell, time_cell
+from profiler_suite.report.sections.tables import NONE, results_cell, results_phrase, share_cell, size_cell, time_cell
 from profiler_suite.results.analysis import Analysis, OptimizerResult, Trial
 from profiler_suite.results.common import Timing
 from profiler_suite.results.store import Timelines
@@ -19,7 +28,6 @@ MAX_REFRESHES = 6
 
 
 def analysis_report(run: Analysis, timelines: Timelines) -> Report:
-    """Return the report: the costliest optimizer first in words, and the cheapest first in tables."""
     measured = [(result, result.time) for result in run.optimizers if result.time]
     measured.sort(key=lambda pair: pair[1].amortized_ms)
     broken = [result for result in run.optimizers if result.time is None]
@@ -278,3 +286,73 @@ def _method(run: Analysis) -> list[Block]:
             "A rate marked ≈ rests on a textbook count or an assumed dtype."
         ),
     ]
+
+
+def _records(run: Analysis) -> list[Record]:
+    return [
+        fields(result, "name", "status", "period")
+        | cost_fields(result.time, result.memory)
+        | fields(result, "training_step_share", "gpu_utilization", "error")
+        for result in run.optimizers
+    ]
+
+
+def _extra_files(run: Analysis, rendering: Rendering) -> Iterator[File]:
+    texts = _texts(run, rendering.report)
+    return tensorboard_runs(run, texts, rendering.traces, defers_large_traces=rendering.is_new)
+
+
+def _set_top_k(run: Analysis, top_k: int) -> None:
+    run.config.top_k = top_k
+
+
+def tensorboard_runs(
+    run: Analysis,
+    texts: Mapping[str, str],
+    traces: Mapping[str, Path],
+    varied: dict[str, Any] | None = None,
+    defers_large_traces: bool = False,
+) -> Iterator[File]:
+    """Yield each optimizer's files for TensorBoard. A trace that is deferred is adapted only by `report`."""
+    from profiler_suite.report.tensorboard_files import events_file, is_slow_to_adapt, summary_scalars, trace_file
+
+    results = {result.name: result for result in run.optimizers}
+    specs = run.config.optimizers
+    for spec, slug in zip(specs, text.unique_slugs(spec.name for spec in specs), strict=True):
+        result = results.get(spec.name)
+        if result is None or result.time is None:
+            continue
+        options = msgspec.structs.asdict(built_in) if (built_in := spec.built_in_options()) else spec.options
+        context = {"optimizer": spec.name, "config": run.config.name, "device": run.environment.device}
+        settings = {
+            key: value if isinstance(value, bool | int | float) else label(getattr(value, "type", value))
+            for key, value in (options | context | (varied or {})).items()
+        }
+        figures = summary_scalars(result.time, "amortized_ms", "plain_ms", "refresh_ms")
+        figures += summary_scalars(result.memory, "state_bytes", "peak_bytes")
+        trial_id = f"{run.config.name}/{spec.name}/{run.created}/{varied}"
+        yield events_file(slug, figures, texts.get(spec.name, ""), settings, trial_id)
+        # In a run of their own, or HParams would show the last sample as if it were the optimizer's figure.
+        samples = [("step_ms", sample.step, sample.ms) for turn in result.turns for sample in turn.samples]
+        yield events_file(f"{slug}.steps", samples)
+        if result.trace and result.trace in traces and not (defers_large_traces and is_slow_to_adapt(result)):
+            yield trace_file(slug, slug, traces[result.trace])
+
+
+def _texts(run: Analysis, report: Report) -> dict[str, str]:
+    """Split the report by optimizer: each gets its own section, and the costliest the shared ones too."""
+    texts: dict[str, str] = {}
+    for name in (result.name for result in run.optimizers if result.time):
+        sections = [
+            section for section in report.sections if not isinstance(section.title, Name) or section.title == name
+        ]
+        part = replace(report, sections=sections)
+        if texts:
+            points = [point for point in report.points if point.startswith(text.code(name))]
+            sections = [section for section in sections if isinstance(section.title, Name)]
+            part = replace(report, answer=next(iter(points), ""), points=points[1:], sections=sections)
+        texts[name] = render_markdown(part, with_plots=False)
+    return texts
+
+
+PRESENTATION = Presentation(analysis_report, _records, _extra_files, set_top_k=_set_top_k)

@@ -1,26 +1,36 @@
-"""The report of `compare` and `gate`. It is short enough to post on a pull request."""
+"""How the results of `compare` and `gate` are shown. The report is short enough to post on a pull request."""
 
 import math
 
 from profiler_suite import text
 from profiler_suite.analysis.ratios import MAX_TELLING_WIDTH, RUN_TO_RUN_MARGIN, is_too_wide
-from profiler_suite.commands.compare.trace_report import trace_comparison_report
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
-from profiler_suite.report.sections.results_check import results_cell, results_phrase
-from profiler_suite.report.sections.tables import NONE, changes_table, ratio_cell, ratio_interval, sentence, time_cell
-from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison
+from profiler_suite.report.compose import Presentation, Record, fields, interval_fields
+from profiler_suite.report.sections.tables import (
+    NONE,
+    changes_table,
+    ratio_cell,
+    ratio_interval,
+    results_cell,
+    results_phrase,
+    sentence,
+    time_cell,
+)
+from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison, StepChange
+from profiler_suite.results.store import Timelines
+from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
 SHOWN_CHANGES = 5
 MAX_EXPLAINED = 5
 TIME_ALONE_WEIGHT = 0.25  # a profile holds a few steps, so a change with equal calls is often noise
 _TONES = {"regressed": "bad", "improved": "good", "unchanged": "good", "inconclusive": "unsure"}
+SHOWN_TRACE_CHANGES = 10
 
 
-def comparison_report(run: Comparison) -> Report:
-    """Return the report on two runs, two source trees or two traces."""
+def comparison_report(run: Comparison, _: Timelines) -> Report:
     title = f"{text.code(run.new)} against {text.code(run.base)}"
     if run.verdict is None:
-        return trace_comparison_report(run, title)
+        return _trace_report(run, title)
     points = []
     for optimizer in run.optimizers:
         if phrase := results_phrase(optimizer):
@@ -170,7 +180,6 @@ def _explanation(optimizer: OptimizerComparison) -> list[Block]:
 
 
 def _weight(change: Change) -> float:
-    """Return how much a change matters."""
     in_time_alone = change.base_calls is not None and math.isclose(change.base_calls, change.new_calls or 0)
     return abs(change.new_ms - change.base_ms) * (TIME_ALONE_WEIGHT if in_time_alone else 1)
 
@@ -185,3 +194,106 @@ def _method(run: Comparison) -> str:
         f"The sides took turns in up to {text.plural(pairs, 'fresh pair')} of processes; intervals are 99%. {rule} "
         f"They imported {files} files from their own trees, and none from each other's."
     )
+
+
+def _trace_report(run: Comparison, title: str) -> Report:
+    steps = [*filter(None, [run.step]), *run.optimizer_steps]
+    sections = [
+        Section("The step, and a call of each optimizer", [_steps_table(steps)], is_overview=True),
+        Section("Ranks", [_steps_table(run.ranks)]),
+        Section("Ops", [changes_table("", run.ops, SHOWN_TRACE_CHANGES)], is_overview=True),
+        Section("Kernels", [changes_table("", run.kernels, SHOWN_TRACE_CHANGES, "Kernel")]),
+    ]
+    is_unsure = any(step.caveats for step in run.optimizer_steps)
+    points = []
+    if step := run.step:
+        caveat = " The two recordings may not be alike." if is_unsure else ""
+        points.append(f"The {step.name} went {_from_to(step.base_ms, step.new_ms)}{_change(step)}.{caveat}")
+        for call in run.optimizer_steps:
+            points.append(_optimizer_point(call) + (f" Take care: {'; '.join(call.caveats)}." if call.caveats else ""))
+        points += _communication_point(step)
+    points += [_largest_difference(run.ops), *run.notes]
+    return Report(title, points[0], points[1:], sections, "unsure" if is_unsure else "neutral")
+
+
+def _largest_difference(ops: list[Change]) -> str:
+    if not ops:
+        return "No op differs much between the traces."
+    top = ops[0]
+    return f"The largest difference in an op: {text.code(top.name)} {top.change}, {_from_to(top.base_ms, top.new_ms)}."
+
+
+def _from_to(base_ms: float | None, new_ms: float | None) -> str:
+    return f"from {text.duration(base_ms)} to {text.duration(new_ms)}"
+
+
+def _change(step: StepChange) -> str:
+    return f" ({step.new_ms / step.base_ms - 1:+z.1%})" if step.base_ms and step.new_ms is not None else ""
+
+
+def _label(name: str) -> str:
+    return name.removeprefix(OPTIMIZER_STEP)
+
+
+def _optimizer_point(step: StepChange) -> str:
+    name = text.code(_label(step.name))
+    if step.base_ms is None or step.new_ms is None:
+        side = "new" if step.base_ms is None else "base"
+        return f"{name} is only in the {side} trace, with {text.duration(step.base_ms or step.new_ms or 0)} a call."
+    name += f", in place of {text.code(_label(step.base_name))}," if step.base_name else ""
+    point = f"A call of {name} went {_from_to(step.base_ms, step.new_ms)}{_change(step)}"
+    if step.communication_ms and any(step.communication_ms):
+        point += f", and its communication {_from_to(*step.communication_ms)}"
+    if not step.moved_out_ms:
+        return f"{point}."
+    what = text.listed(list(map(text.code, step.moved)))
+    ms = text.duration(abs(step.moved_out_ms))
+    if step.moved_out_ms > 0:
+        return f"{point}. But {ms} of work only moved out of `step()` ({what}), which is no gain in itself."
+    return f"{point}. But {ms} of work only moved into `step()` ({what}), which is no loss in itself."
+
+
+def _communication_point(step: StepChange) -> list[str]:
+    if not (step.communication_ms and step.exposed_communication_ms and any(step.communication_ms)):
+        return []
+    return [
+        f"All communication in the {step.name} went {_from_to(*step.communication_ms)}, and the part that compute "
+        f"does not hide {_from_to(*step.exposed_communication_ms)}."
+    ]
+
+
+def _steps_table(steps: list[StepChange]) -> Table:
+    pairs = {
+        "Host": [step.host_ms for step in steps],
+        "Device busy": [step.busy_ms for step in steps],
+        "Communication": [step.communication_ms for step in steps],
+        "Exposed": [step.exposed_communication_ms for step in steps],
+    }
+    pairs = {column: each for column, each in pairs.items() if any(pair and any(pair) for pair in each)}
+    rows: list[Row] = [
+        [
+            Name(_label(step.name)) if step.name.startswith(OPTIMIZER_STEP) else step.name,
+            time_cell(step.base_ms),
+            time_cell(step.new_ms),
+            *(" → ".join(map(text.duration, each[n] or ())) or NONE for each in pairs.values()),
+        ]
+        for n, step in enumerate(steps)
+    ]
+    return Table("", ["What", "Base", "New", *pairs], rows, expendable=("Device busy", "Host"))
+
+
+def _records(run: Comparison) -> list[Record]:
+    if run.verdict is None:
+        names = "name", "shapes", "change", "base_ms", "new_ms", "base_calls", "new_calls"
+        return [fields(op, *names) for op in run.ops]
+    return [
+        fields(optimizer, "name", "verdict", "base_ms", "new_ms", "time_ratio")
+        | interval_fields(optimizer.time_ratio_ci, "time_ratio_low", "time_ratio_high")
+        | {"memory_ratio": optimizer.memory_ratio, "reasons": "; ".join(optimizer.reasons)}
+        | (fields(optimizer, "same_results", "update_error") if isinstance(run, Gate) else {})
+        for optimizer in run.optimizers
+    ]
+
+
+# A pull request comment cannot show plots that lie beside it.
+PRESENTATION = Presentation(comparison_report, _records, markdown_has_plots=False)

@@ -1,16 +1,27 @@
-"""The report of `inspect` and `run`."""
+"""How the results of `inspect` and `run` are shown: the report, a flat row for each op, and TensorBoard's files."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from profiler_suite import text
 from profiler_suite.analysis.events.communication import is_communication
 from profiler_suite.analysis.findings.diagnose import main_finding
-from profiler_suite.commands.inspect.device_report import collectives_table, device_points, idle_table, split_blocks
-from profiler_suite.commands.inspect.rank_report import ranks_answer, ranks_blocks, ranks_points
-from profiler_suite.commands.inspect.training_report import iteration_section, training_points
+from profiler_suite.commands.inspect.report_sections import (
+    collectives_table,
+    device_points,
+    idle_table,
+    iteration_section,
+    ranks_answer,
+    ranks_blocks,
+    ranks_points,
+    split_blocks,
+    training_points,
+)
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
+from profiler_suite.report.compose import File, Presentation, Record, Rendering, fields
+from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import Owned, finding_sentence, findings_block
 from profiler_suite.report.sections.source_lines import lines_blocks
@@ -18,7 +29,7 @@ from profiler_suite.report.sections.tables import RankedOp, count_cell, share_ce
 from profiler_suite.results.common import Ceilings
 from profiler_suite.results.inspection import Inspection, Kernel, OptimizerStep, TraceOp, TraceResult
 from profiler_suite.results.store import Timelines
-from profiler_suite.text import duration_us
+from profiler_suite.text import duration_us, unique_slugs
 from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
 MAX_DETAILED_TRACES = 6
@@ -29,7 +40,6 @@ OVERLAPPING_RATIO = 1.05
 
 
 def inspection_report(run: Inspection, timelines: Timelines) -> Report:
-    """Return the report on one trace, several, or the ranks of a job, with the slowest rank first."""
     labels = _labels(run.traces)
     compared = {row.path for row in run.ranks}
     shown = [trace for trace in run.traces if not compared or trace.path in compared or trace.rank is None]
@@ -215,7 +225,6 @@ def _whole_recording(trace: TraceResult, top_k: int) -> list[Block]:
 
 
 def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
-    """Rank the whole recording's ops by their self time, on the device or on the host."""
 
     def self_us(op: TraceOp) -> float:
         return op.self_device_us if on_device else op.self_cpu_us
@@ -290,3 +299,38 @@ def _charts(traces: list[TraceResult], labels: dict[str, str]) -> list[Block]:
         BarChart("memory", "Peak memory above the recording's start", "MB", peaks),
         tables.roofline_chart([(labels[trace.path], trace.ops[:10]) for trace in traces], ceilings, "float32"),
     ]
+
+
+def _records(run: Inspection) -> list[Record]:
+    names = "name", "calls", "self_cpu_us", "total_cpu_us", "self_device_us", "total_device_us", "shapes"
+    return [fields(trace, "path", "rank") | fields(op, *names) for trace in run.traces for op in trace.ops]
+
+
+def _extra_files(run: Inspection, rendering: Rendering) -> Iterator[File]:
+    """Yield the files for TensorBoard. Ranks are the workers of one of its runs; any other trace has its own."""
+    from profiler_suite.report.tensorboard_files import events_file, trace_file
+
+    traces = run.traces
+    slugs = unique_slugs(Path(trace.path).name.split(".json")[0].removesuffix(".trace") for trace in traces)
+    for trace, slug in zip(traces, slugs, strict=True):
+        folder = "ranks" if run.ranks else slug
+        steps = [("step_ms", step, ms) for step, ms in trace.numbered_step_times()]
+        if trace is traces[0]:
+            yield events_file(folder, steps, render_markdown(rendering.report, with_plots=False))
+        elif not run.ranks:
+            yield events_file(folder, steps)
+        if trace.path in rendering.traces:
+            yield trace_file(folder, slug, rendering.traces[trace.path])
+
+
+def _warnings(run: Inspection) -> list[str]:
+    return run.warnings + [
+        f"{trace.path}: {warning}" if trace.path else warning for trace in run.traces for warning in trace.warnings
+    ]
+
+
+def _set_top_k(run: Inspection, top_k: int) -> None:
+    run.top_k = top_k
+
+
+PRESENTATION = Presentation(inspection_report, _records, _extra_files, _warnings, _set_top_k)

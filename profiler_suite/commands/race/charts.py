@@ -8,7 +8,6 @@ SHOWN_SHARE = 0.3  # of the way from the lowest loss up to the initial one
 
 
 def race_charts(run: Race) -> list[Chart]:
-    """Chart the loss against steps, seconds and learning rate."""
     optimizers = [optimizer for optimizer in run.optimizers if run.trials_of(optimizer.name, "tune")][:MAX_SERIES]
     return [_against(run, optimizers, "steps"), _against(run, optimizers, "seconds"), _against_rate(run, optimizers)]
 

@@ -1,18 +1,23 @@
-"""The report of `race`."""
+"""How the result of `race` is shown: its report, its flat rows, and its loss curves in TensorBoard."""
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 from profiler_suite import text
 from profiler_suite.analysis.ratios import is_too_wide
-from profiler_suite.commands.race.charts import race_charts
+from profiler_suite.commands.race.charts import drawn_trial, race_charts
 from profiler_suite.commands.race.schedule import MAX_MULTIPLE, STAND_IN_BATCHES
-from profiler_suite.config.overrides import describe_values
+from profiler_suite.config.overrides import describe_values, label
 from profiler_suite.config.schema import PYTHON_PROSE
 from profiler_suite.report.blocks import Block, Cell, Code, Name, Paragraph, Report, Row, Section, Table
+from profiler_suite.report.compose import File, Presentation, Record, Rendering, fields, flat, interval_fields
+from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.tables import NONE, count_cell, ratio_cell, ratio_interval, sentence, time_cell
 from profiler_suite.results.race import Choice, Race, Racer
+from profiler_suite.results.store import Timelines
+from profiler_suite.text import unique_slugs
 
 ALIKE = 0.1
 CAVEAT = (
@@ -25,8 +30,7 @@ NO_VALIDATION_LOSS = (
 )
 
 
-def race_report(run: Race) -> Report:
-    """Return the report, with the optimizers in the order that they reach the target."""
+def race_report(run: Race, _: Timelines) -> Report:
     optimizers = sorted(run.optimizers, key=lambda optimizer: optimizer.seconds_to_target or float("inf"))
     base = next((optimizer for optimizer in optimizers if optimizer.name == run.baseline), Racer(name=run.baseline))
     others = [optimizer for optimizer in optimizers if optimizer is not base]
@@ -101,7 +105,6 @@ def _sentence(run: Race, optimizer: Racer, base: Racer) -> str:
 
 
 def _how_far(run: Race, optimizer: Racer, base: Racer) -> str:
-    """Say how long an optimizer that missed the target was trained."""
     if not optimizer.steps_by_seed:
         return ""
     most = MAX_MULTIPLE * run.config.race.steps
@@ -186,7 +189,6 @@ def _break_even(run: Race, others: list[Racer], base: Racer) -> list[Block]:
 
 
 def _wins_when(optimizer: Racer, steps_ratio: float) -> str:
-    """Say at which time of the passes it would beat the baseline."""
     if math.isclose(steps_ratio, 1, rel_tol=ALIKE) and optimizer.verdict == "inconclusive":
         return "too close to say"
     if optimizer.break_even_ms is None:
@@ -255,3 +257,35 @@ def _remarks(run: Race, choice: Choice) -> list[str]:
     if choice.rate_scale:
         remarks.append(f"No option sets all the rates of {entry}; multiply each group's by {choice.rate_scale:.3g}.")
     return remarks
+
+
+def _records(run: Race) -> list[Record]:
+    return [
+        fields(optimizer, "name", "verdict", "lr", "steps_to_target", "iteration_ms", "seconds_to_target", "speedup")
+        | interval_fields(optimizer.speedup_ci, "speedup_low", "speedup_high")
+        | {key: flat(optimizer.values.get(key)) for key in run.vary}
+        | {"error": optimizer.error}
+        for optimizer in run.optimizers
+    ]
+
+
+def _extra_files(run: Race, rendering: Rendering) -> Iterator[File]:
+    from profiler_suite.report.tensorboard_files import events_file, summary_scalars
+
+    markdown = render_markdown(rendering.report, with_plots=False)
+    optimizers = {optimizer.name: optimizer for optimizer in run.optimizers}
+    names = [spec.name for spec in run.config.optimizers]
+    for name, slug in zip(names, unique_slugs(names), strict=True):
+        if (optimizer := optimizers.get(name)) is None or (trial := drawn_trial(run, optimizer)) is None:
+            continue
+        settings = {"optimizer": name, "config": run.config.name} | ({"lr": optimizer.lr} if optimizer.lr else {})
+        settings |= {key: label(value) for key, value in optimizer.values.items()}
+        scalars = summary_scalars(optimizer, "steps_to_target", "seconds_to_target", "speedup")
+        scalars += [("loss/training", step, loss) for step, loss in trial.training_losses]
+        scalars += [("loss/validation", step, loss) for step, loss in trial.validation_losses]
+        trial_id = f"{run.config.name}/{name}/{run.created}"
+        yield events_file(slug, scalars, markdown, settings, trial_id, step_s=(optimizer.iteration_ms or 0) / 1000)
+        markdown = ""  # only the first run holds the report
+
+
+PRESENTATION = Presentation(race_report, _records, _extra_files)

@@ -18,14 +18,10 @@ def run_report(run: str, top_k: int | None, destination: Destination) -> Publish
     document = store.load(path)
     results = path / store.RESULTS if path.is_dir() else path
     if destination.out is None or real(named_path(destination.out, "--out")) == real(results.parent):
-        return _in_place(_with_top_k(document, top_k), results, destination.force)
+        if top_k:
+            presentation_of(document).set_top_k(document, top_k)
+        return _in_place(document, results, destination.force)
     return _in_a_copy(document, top_k, results, destination)
-
-
-def _with_top_k(document: AnyDocument, top_k: int | None) -> AnyDocument:
-    if top_k:
-        presentation_of(document).set_top_k(top_k)
-    return document
 
 
 def _in_place(document: AnyDocument, results: Path, force: bool) -> Published[AnyDocument]:
@@ -77,7 +73,9 @@ def _in_a_copy(
             with contextlib.suppress(InputError):  # the sweep's own table does not need it
                 links += store.copy_measurements(store.load(source / point), source / point, output.folder / point)
         links += store.copy_measurements(document, source, output.folder)
-        render(_with_top_k(document, top_k), output.folder, store.load_timelines(source))
+        if top_k:  # only now, so that the copy keeps the stored value
+            presentation_of(document).set_top_k(document, top_k)
+        render(document, output.folder, store.load_timelines(source))
         output.swap()
         warnings = tuple(f"{link} is behind a link, so it was not copied" for link in links)
         return Published(document, output.folder, warnings)

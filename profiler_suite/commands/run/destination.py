@@ -6,7 +6,6 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING
 from profiler_suite.errors import BusyError, InputError, UnwritableError
 from profiler_suite.files import named_path, real, replacing
 from profiler_suite.results import store
-from profiler_suite.results.folder import RunFolder, default_folder
+from profiler_suite.results.folder import RunFolder, default_folder, numbered
 from profiler_suite.results.inspection import ScriptRun
 
 if TYPE_CHECKING:
@@ -26,7 +25,6 @@ Stamps = dict[Path, tuple[int, int, int]]  # each file's inode, size and time, o
 
 
 def _stamps(folder: Path) -> Stamps:
-    """Return the stamps of the files that a run might replace."""
     statuses = ((path, path.lstat()) for path in store.in_the_way(folder))
     return {path: (status.st_ino, status.st_size, status.st_mtime_ns) for path, status in statuses}
 
@@ -88,17 +86,12 @@ class ScriptDestination:
 
     def _claim(self, result: ScriptRun, trace: Path) -> RunFolder:
         """Claim the first folder that is free, and that no other run is writing to."""
-        for folder in self._candidates():
+        fallbacks = numbered(self._out if self._is_default else self._out / SUBFOLDER)
+        for folder in itertools.chain([self._out], fallbacks):
             if self._is_free(folder, result, trace):
                 with contextlib.suppress(BusyError):
                     return RunFolder(folder, force=True)
         raise AssertionError("the candidates are endless")
-
-    def _candidates(self) -> Iterator[Path]:
-        yield self._out
-        first = self._out if self._is_default else self._out / SUBFOLDER
-        yield first
-        yield from (Path(f"{first}-{number}") for number in itertools.count(2))
 
     def _is_free(self, folder: Path, result: ScriptRun, trace: Path) -> bool:
         """Tell whether storing here would replace nothing but a run that `force`, or our own last call, gave up."""

@@ -1,17 +1,27 @@
-"""The report of `sweep`, and its CSV."""
+"""How the result of `sweep` is shown: its report, its CSV, and TensorBoard's runs in each point's folder."""
 
+import contextlib
 import csv
 import io
 import re
+from collections.abc import Iterator
+from pathlib import Path
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import BOTTLENECKS
 from profiler_suite.analysis.findings.guards import is_noisy
+from profiler_suite.commands.analyze.report import tensorboard_runs
 from profiler_suite.commands.sweep.trends import alternatives, magnitude, pareto_front, series
 from profiler_suite.config.overrides import describe_values, label, short_keys
+from profiler_suite.errors import InputError
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Block, Cell, Chart, Name, Paragraph, Report, Row, Section, Series, Table
+from profiler_suite.report.compose import File, Presentation, Record, Rendering, cost_fields, fields, flat
+from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.sections.tables import MAX_SERIES, NONE, failure, interval, sentence, size_cell, time_cell
+from profiler_suite.results import store
+from profiler_suite.results.analysis import Analysis
+from profiler_suite.results.store import Timelines
 from profiler_suite.results.sweep import Sweep, SweepRow, Trend
 
 MAX_POINTS = 10
@@ -21,8 +31,7 @@ _FORMULA = re.compile(r"[\t\r\n]|[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I | re.A)
 
 
-def sweep_report(run: Sweep) -> Report:
-    """Return the report: the range of the times, their trends, and every point."""
+def sweep_report(run: Sweep, _: Timelines) -> Report:
     measured = [(row.time.amortized_ms, row) for row in run.points if row.time]
     failed = [row for row in run.points if row.time is None]
     answer = "No point was measured."
@@ -152,7 +161,6 @@ def _pareto_chart(run: Sweep, front: set[int]) -> Chart:
 
 
 def sweep_csv(run: Sweep) -> str:
-    """Return the sweep's flat rows as CSV."""
 
     def inert(value: str) -> str:
         """Quote text that starts like a formula, which a spreadsheet would run."""
@@ -162,6 +170,35 @@ def sweep_csv(run: Sweep) -> str:
         return label(value) if isinstance(value, bool) else inert(value) if isinstance(value, str) else value
 
     output = io.StringIO()
-    rows = run.to_records()
+    rows = _records(run)
     csv.writer(output).writerows([map(cell, row) for row in [*rows[:1], *(row.values() for row in rows)]])
     return output.getvalue()
+
+
+def _records(run: Sweep) -> list[Record]:
+    return [
+        {"optimizer": row.optimizer}
+        | {key: label(value) if value is None else flat(value) for key, value in row.values.items()}
+        | {"status": row.status}
+        | cost_fields(row.time, row.memory)
+        | fields(row, "bottleneck", "pareto", "error")
+        for row in run.points
+    ]
+
+
+def _extra_files(run: Sweep, rendering: Rendering) -> Iterator[File]:
+    yield File(Path(store.CSV), sweep_csv(run))
+    if not rendering.is_new:
+        return
+    markdown = render_markdown(rendering.report, with_plots=False)
+    texts = {spec.name: markdown for spec in run.config.optimizers[:1]}
+    for point_folder, values in {row.run: row.values for row in run.points if row.run}.items():
+        with contextlib.suppress(InputError):  # the sweep's own table does not need the point
+            if isinstance(point := store.load(rendering.folder / point_folder), Analysis):
+                traces = store.stored_traces(point, rendering.folder / point_folder)
+                for path, content in tensorboard_runs(point, texts, traces, values):
+                    yield File(point_folder / path, content)
+                texts = {}  # only the first point holds the report
+
+
+PRESENTATION = Presentation(sweep_report, _records, _extra_files)

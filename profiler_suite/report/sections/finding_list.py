@@ -25,7 +25,6 @@ class Owned:
 
 
 def finding_sentence(finding: Finding) -> str:
-    """Return a finding's message, with where to look."""
     return finding.message + (f" See {text.code(short_place(finding.location))}." if finding.location else "")
 
 

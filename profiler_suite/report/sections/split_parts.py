@@ -14,7 +14,6 @@ Split = tuple[str, Sequence[PartResult]]  # an optimizer's name, and its parts
 
 
 def parts_blocks(optimizers: Sequence[Split], with_times: bool = True) -> list[Block]:
-    """Return the table of the parts, and a sentence on the settings of each."""
 
     def known(value: int | None) -> Cell:
         return Cell(text.UNKNOWN) if value is None else count_cell(value)

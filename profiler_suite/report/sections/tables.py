@@ -1,4 +1,4 @@
-"""Cells, tables and charts that several reports share."""
+"""Cells, phrases, tables and charts that several reports share."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from profiler_suite import text
 from profiler_suite.analysis.events.shapes import describe_inputs
 from profiler_suite.analysis.ratios import is_too_wide
 from profiler_suite.report.blocks import Bar, BarChart, Cell, Chart, Name, Row, Series, Table
-from profiler_suite.results.common import Breakdown, Ceilings, Environment, Op, Rate, Status, Timing
+from profiler_suite.results.common import Breakdown, Ceilings, Environment, Op, Rate, Sameness, Status, Timing
 from profiler_suite.results.comparison import Change
 from profiler_suite.results.inspection import TraceOp
 
@@ -42,7 +42,6 @@ def share_cell(share: float | None, phase: str | None = None) -> Cell:
 
 
 def interval(timing: Timing) -> str:
-    """Word the interval of an amortized step's time."""
     return f"{text.duration(timing.amortized_ci_ms[0])} to {text.duration(timing.amortized_ci_ms[1])}"
 
 
@@ -52,7 +51,6 @@ def sentence(phrase: str) -> str:
 
 
 def failure(status: Status, error: str | None) -> str:
-    """Say what became of an optimizer that has no time."""
     return f"{'failed' if status == 'failed' else 'is invalid'}: {error}"
 
 
@@ -113,7 +111,6 @@ class RankedOp(NamedTuple):
 
 
 def sum_row(label: str, ms: float, total_ms: float) -> Row:
-    """Return a row that goes below the ops of a table."""
     return [label, "", time_cell(ms), "", text.percent(ms / total_ms if total_ms else None)]
 
 
@@ -160,7 +157,6 @@ def _ranked(op: Op) -> RankedOp:
 
 
 def changes_table(title: str, changes: list[Change], shown: int, what: str = "Op") -> Table:
-    """Return a table of the ops or kernels that differ between two sides."""
     rows: list[Row] = [
         [
             Name(change.name),
@@ -189,7 +185,6 @@ def phases_table(step: Breakdown, in_terminal: bool = False) -> Table:
 
 
 def phase_chart(steps: Sequence[tuple[str, float, Breakdown]]) -> BarChart:
-    """Chart the time of each named step, and its share by phase."""
     bars = [
         Bar(name, [ms], [text.duration(ms)], {phase.name: phase.share for phase in step.phases})
         for name, ms, step in steps
@@ -198,7 +193,6 @@ def phase_chart(steps: Sequence[tuple[str, float, Breakdown]]) -> BarChart:
 
 
 def roofline_chart(ops_by_owner: Sequence[tuple[str, Sequence[Op | TraceOp]]], ceilings: Ceilings, dtype: str) -> Chart:
-    """Chart the rates of the costliest ops against the ceilings."""
     series = []
     for owner, ops in ops_by_owner:
         rated = [(op.name, op.rate) for op in ops if op.rate and op.rate.gflops > 0 and _is_costly(op)][:ROOFLINE_OPS]
@@ -237,3 +231,32 @@ def environment_table(environment: Environment, ceilings: Ceilings | None = None
         bandwidth = f"memory {text.number(ceilings.memory_gbps or 0)}, cache {text.number(ceilings.cache_gbps or 0)}"
         rows += [["Matmul ceiling, GFLOP/s", peaks], ["Bandwidth ceiling, GB/s", bandwidth]]
     return Table("", ["Item", "Value"], rows)
+
+
+def _amount(error: float) -> str:
+    return f"{text.number(100 * error)}%" if error >= 1e-3 else f"{error:.0e}".replace("e-0", "e-")
+
+
+def results_cell(check: Sameness) -> Cell:
+    if check.same_results is None:
+        return Cell("cannot tell" if check.results_note else NONE)
+    if check.same_results:
+        closeness = f"the same, to {_amount(check.update_error)}," if check.update_error else "identical"
+        return Cell(f"{closeness} over {check.steps_compared or 0:,} steps", 0)
+    return Cell(f"changed by {_amount(check.update_error)}" if check.update_error else "changed", check.update_error)
+
+
+def results_phrase(check: Sameness) -> str | None:
+    """Say how the results changed, or why that cannot be told. Return None where the cell says it all."""
+    note = f"; {check.results_note}" if check.results_note else ""
+    if check.same_results is None:
+        return f"whether its results changed cannot be told: {check.results_note}" if note else None
+    if check.same_results is False and not check.first_difference:
+        return f"its results changed: {check.results_note}"
+    if not (first := check.first_difference):
+        return f"its results are the same as far as they show{note}" if note else None
+    phrase = f"its results changed, first at step {first.step:,} in {text.code(first.tensor)}"
+    if check.update_error:
+        phrase += f". A tensor's updates differ by up to {_amount(check.update_error)}"
+        phrase += f", where rounding moves them by {_amount(check.rounding_error)}" if check.rounding_error else ""
+    return phrase + note

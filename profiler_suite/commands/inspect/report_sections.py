@@ -1,0 +1,259 @@
+"""The parts of a trace's report that only some traces have: a device, collectives, ranks, and a timed iteration."""
+
+from profiler_suite import text
+from profiler_suite.analysis.events.places import ELSEWHERE
+from profiler_suite.analysis.findings.device_idle import CAUSES
+from profiler_suite.analysis.ranks import STRAGGLER_MIN_STEPS, excess_sentence
+from profiler_suite.report.blocks import Block, Cell, Name, Row, Section, Table
+from profiler_suite.report.sections.source_lines import short_place
+from profiler_suite.report.sections.tables import NONE, count_cell, share_cell, size_cell, time_cell, time_us_cell
+from profiler_suite.results.inspection import (
+    Collective,
+    IdleSource,
+    IdleTime,
+    Inspection,
+    OptimizerStep,
+    RankRow,
+    TraceResult,
+    TrainingTimes,
+)
+from profiler_suite.text import duration_us
+
+SHOWN_SOURCES = 3
+SECOND_CAUSE_SHARE = 0.2
+MIN_SOURCE_SHARE = 0.01
+SHOWN_RANKS = 32
+ALIKE_RATIO = 0.99
+MIN_UNMATCHED_SHARE = 0.05
+NOTABLE_SHARE = 0.1
+SHOWN_SHARE = 0.01
+UNEXPLAINED = "Python that no op or scope shows"
+
+
+def _source(source: IdleSource) -> str:
+    words = [text.code(source.op)] if source.op else []
+    if not source.op or source.place != ELSEWHERE:
+        words.append(f"in {source.place}")
+    return " ".join(words) + (f", {text.code(short_place(source.location))}" if source.location else "")
+
+
+def _cause(idle: IdleTime, share: float) -> str:
+    cause = f"{text.percent(share)} is {CAUSES[idle.cause][0]}"
+    if idle.sources and (idle.sources[0].op or idle.sources[0].place != ELSEWHERE):
+        cause += f", most of all {_source(idle.sources[0])}"
+    return cause
+
+
+def device_points(trace: TraceResult) -> list[str]:
+    points = []
+    if trace.device_total_us:
+        busy = trace.device_busy_us / (trace.device_busy_us + trace.device_idle_us)
+        subject = f"Added up, the {len(trace.devices)} devices are" if len(trace.devices) > 1 else "The device is"
+        point = f"{subject} busy for {duration_us(trace.device_busy_us)} ({text.percent(busy)})"
+        if no_op_us := trace.unattributed_device_us:
+            point += f", {'all' if no_op_us >= trace.device_busy_us else duration_us(no_op_us)} of it with no op,"
+        point += f" and idle for {duration_us(trace.device_idle_us)}."
+        if shares := [(idle, idle.us / trace.device_idle_us) for idle in trace.idle_causes[:2]]:
+            leading = shares if shares[-1][1] > SECOND_CAUSE_SHARE else shares[:1]
+            point += f" Of that, {'; '.join(_cause(idle, share) for idle, share in leading)}."
+        points.append(point)
+    for kernel in trace.kernels[:1]:
+        share = text.percent(kernel.total_us / (trace.device_total_us or 1))
+        points.append(
+            f"The costliest kernel is {text.code(kernel.name)}: {duration_us(kernel.total_us)} in "
+            f"{text.plural(kernel.calls, 'call')}, {share} of all kernels' and copies' time."
+        )
+    if trace.communication_us:
+        hidden = text.percent(1 - trace.exposed_communication_us / trace.communication_us)
+        points.append(
+            f"Communication takes {duration_us(trace.communication_us)}; compute hides {hidden} of it, which leaves "
+            f"{duration_us(trace.exposed_communication_us)} exposed."
+            + "".join(f" {text.code(lead.name)} leads." for lead in trace.collectives[:1])
+        )
+    return points
+
+
+def idle_table(trace: TraceResult) -> Table:
+    rows: list[Row] = []
+    for idle in trace.idle_causes:
+        phrase, advice = CAUSES[idle.cause]
+        label = phrase.partition(",")[0].removeprefix("a ").removeprefix("an ")
+        rows.append([label, time_us_cell(idle.us), share_cell(idle.us / trace.device_idle_us), advice])
+        rows += [
+            [f"· {_source(source)}", time_us_cell(source.us)]
+            for source in idle.sources[:SHOWN_SOURCES]
+            if source.us > MIN_SOURCE_SHARE * trace.device_idle_us
+        ]
+    columns = ["Cause", "Idle", "Share", "What to do"]
+    return Table("Why the device is idle, under the profiler", columns, rows, expendable=("What to do",))
+
+
+def collectives_table(title: str, collectives: list[Collective]) -> Table:
+    is_partly_sized = any(0 < collective.sized_calls < collective.calls for collective in collectives)
+    rows: list[Row] = [
+        [
+            Name(collective.name),
+            count_cell(collective.calls),
+            time_cell(collective.ms),
+            time_cell(collective.hidden_ms),
+            *(
+                size_cell(size) if size is not None else NONE
+                for size in (collective.input_bytes, collective.output_bytes)
+            ),
+            f"{text.count(collective.sized_calls)} calls",
+        ]
+        for collective in collectives
+    ]
+    columns = ["Collective", "Calls", "Time", "Hidden by compute", "Bytes in", "Bytes out", "Bytes known for"]
+    return Table(title, columns, rows, only_if={"Bytes known for": is_partly_sized})
+
+
+def split_blocks(step: OptimizerStep) -> list[Block]:
+    """Return the tables that divide an optimizer's call into compute, collectives and waiting."""
+    if (split := step.split) is None:
+        return []
+    parts = {
+        "its compute": split.compute_ms,
+        "its collectives, exposed": split.exposed_ms,
+        "its collectives, hidden by compute": split.hidden_ms,
+        "waiting for collectives started outside it": split.earlier_collective_ms,
+        "device idle" if step.ranked_by == "device" else "outside any op": split.idle_ms,
+    }
+    rows: list[Row] = [[name, time_cell(ms)] for name, ms in parts.items()]
+    return [
+        Table("Compute, collectives and waiting in a call, under the profiler", ["Part", "Time"], rows),
+        collectives_table("Its collectives in a call; their time includes waiting for other ranks", split.collectives),
+    ]
+
+
+def ranks_answer(run: Inspection) -> str:
+    row = next(row for row in run.ranks if row.rank == run.slowest_rank)
+    if run.rank_steps and min(other.own_work_us for other in run.ranks) > ALIKE_RATIO * row.own_work_us:
+        return (
+            f"Over {text.plural(run.rank_steps, 'step')}, the {len(run.ranks):,} ranks work alike: for about "
+            f"{text.duration_us(row.own_work_us)} in a step of {text.duration_us(row.step_us)}."
+        )
+    answer = (
+        f"Of {len(run.ranks):,} ranks, rank {row.rank} is the slowest: {text.duration_us(row.own_work_us)} of its "
+        f"own work in a {'recording' if run.rank_steps == 0 else 'step'} of {text.duration_us(row.step_us)}."
+    )
+    return answer if run.rank_steps is None else f"{answer} {_evidence(row, run.rank_steps)}"
+
+
+def _evidence(slowest: RankRow, steps: int) -> str:
+    if steps < STRAGGLER_MIN_STEPS:
+        return f"That rests on {'only 1 step' if steps else 'no steps at all'}, so it may be chance; record several."
+    return f"It is the slowest in {slowest.steps_slowest:,} of {steps:,} steps."
+
+
+def ranks_points(run: Inspection) -> list[str]:
+    points = []
+    if matched := [row for row in run.ranks if row.transfer_us is not None]:
+        transfer_us = sum(row.transfer_us or 0 for row in matched) / len(matched)
+        waits = max(matched, key=lambda row: row.waiting_us or 0)
+        point = f"Collectives move data for {text.duration_us(transfer_us)}{' a step' if run.rank_steps else ''}."
+        if waits.waiting_us:
+            point += f" Rank {waits.rank} waits longest in them: {text.duration_us(waits.waiting_us)}."
+        if (unmatched_us := max(row.unmatched_us for row in run.ranks)) > MIN_UNMATCHED_SHARE * transfer_us:
+            point += f" Both are lower bounds: up to {text.duration_us(unmatched_us)} more could not be matched."
+        points.append(point)
+    elif any(row.unmatched_us for row in run.ranks):
+        points.append("No collective could be matched across ranks, so moving data is not told from waiting.")
+    if run.slowest_rank_excess:
+        points.append(excess_sentence(run.slowest_rank_excess).strip().replace(" it ", f" rank {run.slowest_rank} ", 1))
+    return points
+
+
+def ranks_blocks(run: Inspection) -> list[Block]:
+    ordered = run.ranks if len(run.ranks) <= SHOWN_RANKS else sorted(run.ranks, key=lambda row: -row.own_work_us)
+    rows: list[Row] = [
+        [
+            Cell(f"{row.rank} (slowest)" if row.rank == run.slowest_rank else str(row.rank), row.rank),
+            *map(time_us_cell, (row.step_us, row.own_work_us, row.exposed_communication_us, row.optimizer_us)),
+            *map(time_us_cell, (row.transfer_us, row.waiting_us, row.unmatched_us)),
+        ]
+        for row in ordered
+    ]
+    columns = ["Rank", "Step", "Own work", "Exposed communication", "Optimizer"]
+    matched_columns = ["Moving data", "Waiting for a rank", "Unmatched"]
+    basis = "Per step" if run.rank_steps != 0 else "For the whole recording"
+    basis += {"device": ", on the device's clock", "cpu": ", on the host's clock", None: ""}[run.rank_clock]
+    has_groups = len({kind.group for kind in run.rank_collectives}) > 1
+    kinds: list[Row] = [
+        [
+            Name(f"{kind.name} {kind.group}" if has_groups else kind.name),
+            count_cell(kind.calls),
+            time_us_cell(kind.transfer_us),
+            time_us_cell(kind.waiting_us),
+            f"rank {kind.last_rank}, in {kind.times_last:,} of {kind.calls:,}" if kind.waiting_us else NONE,
+        ]
+        for kind in run.rank_collectives
+    ]
+    return [
+        Table(
+            f"{basis}. Exposed communication is what compute does not hide",
+            columns + matched_columns,
+            rows,
+            SHOWN_RANKS,
+            [f"{len(run.ranks) - SHOWN_RANKS:,} faster ranks"] if len(run.ranks) > SHOWN_RANKS else None,
+            only_if=dict.fromkeys(matched_columns, run.rank_collectives),
+        ),
+        Table(
+            f"{basis}: the collectives found on several ranks, hidden or not",
+            ["Collective", "Found", "Moving data", "Mean wait", "Last to arrive"],
+            kinds,
+        ),
+    ]
+
+
+def training_points(times: TrainingTimes) -> list[str]:
+    if not times.iteration_ms or times.optimizer_ms is None:
+        return [f"The script took {text.plural(times.steps_seen, 'step')}, and none was timed without a profiler."]
+    share = times.optimizer_ms / times.iteration_ms
+    points = [
+        f"The optimizer takes {text.duration(times.optimizer_ms)} of an iteration's "
+        f"{text.duration(times.iteration_ms)} ({text.percent(share)})."
+    ]
+    if share < 1:
+        points[0] += f" If it were free, training would be {1 / (1 - share):.2f}× as fast"
+        points[0] += ", leaving evaluation aside." if times.evaluation_ms else "."
+    if (times.clipping_ms or 0) > times.optimizer_ms:
+        points.append(f"Clipping the gradients costs more than the optimizer: {text.duration(times.clipping_ms)}.")
+    if (times.other_ms or 0) > NOTABLE_SHARE * times.iteration_ms:
+        name, ms = max(_rest(times), key=lambda part: part[1])
+        points.append(
+            f"{text.duration(times.other_ms)} of an iteration lies outside the passes, clipping and the optimizer. "
+            f"It is led by {name}, with {text.duration(ms)}."
+        )
+    if (times.backward_wait_share or 0) > NOTABLE_SHARE:
+        points.append(
+            f"{text.percent(times.backward_wait_share)} of the profiled backward passes waits for other ranks."
+        )
+    return points
+
+
+def _rest(times: TrainingTimes) -> list[tuple[str, float]]:
+    """Return the parts of what lies outside the passes, clipping and the optimizer, with their times."""
+    named = [(part.name, part.ms) for part in times.other_parts]
+    return [*named, (UNEXPLAINED, (times.other_ms or 0) - sum(ms for _, ms in named))]
+
+
+def iteration_section(times: TrainingTimes) -> Section:
+    whole_ms = times.iteration_ms
+    if not whole_ms:
+        return Section("The iteration", [])
+
+    def row(name: str, ms: float | None) -> Row:
+        return [name, time_cell(ms), share_cell(ms / whole_ms)] if ms is not None else [name, text.UNKNOWN, ""]
+
+    rows = [row("forward", times.forward_ms), row("backward", times.backward_ms)]
+    rows += [row("clipping", times.clipping_ms)] if times.clipping_ms else []
+    rows.append(row("optimizer", times.optimizer_ms))
+    if times.other_ms is not None:
+        rows.append(row("the rest", times.other_ms))
+        rows += [row(f"of the rest: {name}", ms) for name, ms in _rest(times) if ms > SHOWN_SHARE * whole_ms]
+    footer: list[Row] = [["iteration", time_cell(whole_ms), ""]]
+    footer += [["evaluation, besides", time_cell(times.evaluation_ms), ""]] if times.evaluation_ms else []
+    title = f"Means of {text.plural(times.steps_timed, 'unprofiled iteration')}"
+    title += f". The optimizer's state is {text.size(times.state_bytes)}" if times.state_bytes else ""
+    return Section("The iteration", [Table(title, ["Part", "Time", "Share"], rows, footer=footer)], is_overview=True)

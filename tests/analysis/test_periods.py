@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite.analysis.timing.periodic_steps import rare_period
-from profiler_suite.analysis.timing.periods import SeenStep, find_periods, schedule_of
+from profiler_suite.analysis.timing.periods import SeenStep, find_periods, rare_period, schedule_of
 
 
 @given(st.integers(2, 12), st.integers(0, 11), st.booleans())

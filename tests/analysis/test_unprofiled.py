@@ -10,9 +10,14 @@ from hypothesis import strategies as st
 
 from profiler_suite.analysis.events.line_times import add_lines
 from profiler_suite.analysis.events.optimizer_steps import StepKinds
-from profiler_suite.analysis.events.retiming import EventCost, read_steps
-from profiler_suite.analysis.events.unprofiled import Observations, remainder_warning, without_profiler
-from profiler_suite.analysis.timing.line_readings import MARK, LineReading, SourceLine, ops_by_mark
+from profiler_suite.analysis.events.unprofiled import (
+    EventCost,
+    Observations,
+    read_steps,
+    remainder_warning,
+    without_profiler,
+)
+from profiler_suite.analysis.timing.readings import MARK, LineReading, SourceLine, ops_by_mark
 from profiler_suite.analysis.timing.step_times import KindTime
 from profiler_suite.report.sections.tables import ops_table
 from profiler_suite.results.analysis import Schedule

@@ -1,24 +1,154 @@
-"""Why a trace's devices are idle, and where the host was meanwhile."""
+"""Find a cause for every moment in which a device has nothing to do, and where the host was meanwhile."""
 
+import re
 from collections import Counter, defaultdict
 from functools import cached_property
 
 import numpy as np
 
-from profiler_suite.analysis.events.gaps import Gaps
-from profiler_suite.analysis.events.nearby_waits import nearby_waits
-from profiler_suite.analysis.events.places import Places
+from profiler_suite.analysis.events import runtime
+from profiler_suite.analysis.events.places import Places, loading
 from profiler_suite.analysis.events.quality import without_kernels
-from profiler_suite.analysis.events.runtime import syncs_in
+from profiler_suite.analysis.events.runtime import Syncs, calls_that, nearby_waits, syncs_in
+from profiler_suite.analysis.events.step_windows import compilations
 from profiler_suite.results.inspection import IdleCause, IdleSource, IdleTime, NearbyWait
-from profiler_suite.trace.columns import Array
-from profiler_suite.trace.intervals import IntervalSet, starts_without_overlap
+from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.columns import Array, Mask
+from profiler_suite.trace.event_arrays import is_marked, lookup
+from profiler_suite.trace.intervals import EMPTY, IntervalSet, any_inside, gaps_between, starts_without_overlap
+from profiler_suite.trace.metadata import recorded_in
+from profiler_suite.trace.scopes import optimizer_steps, working_steps
 from profiler_suite.trace.tree import NS_PER_MS, Trace
+
+LATENCY_NS = 30_000  # the most that a kernel takes to start, once it is launched and the device is free
+MAX_HANDOVER_NS = 1_000_000
+_LOADS_KERNELS = re.compile(r"Loading|Compiler")  # CUPTI files these under its own overhead
+_QUEUE_FULL = "Command Buffer Full"  # and this, though it only shows that the host is far ahead
 
 MAX_SOURCES = 10
 _HAVE_PLACES = ("host_launch", "allocation", "compiling")
 
 Origin = tuple[str, str | None, str | None]  # place, op, location
+
+
+class Gaps:
+    """The gaps between one device's `events`. `unrecorded` are the host events whose kernels the trace lacks."""
+
+    def __init__(self, trace: Trace, events: Array, syncs: Syncs, unrecorded: Array) -> None:
+        self._trace = trace
+        self._syncs = syncs
+        self._unrecorded = unrecorded
+        device = trace.device
+        self._events = events = events[np.argsort(device.start[events], kind="stable")]
+        self.start, self.end, before, after = gaps_between(device.start[events], device.end[events], trace.extent)
+        self._before, self._after = lookup(events, before), lookup(events, after)
+        self._launch = lookup(trace.launch, self._after)
+        launching = np.bincount(lookup(trace.host.lane, trace.launch[events]) + 1, minlength=len(trace.lanes) + 1)[1:]
+        self._feeds_device = launching[trace.host.lane] > 0  # other threads may block without holding it up
+        self._launched_before = lookup(trace.host.start, lookup(trace.launch, self._before), trace.extent[0])
+
+    def by_cause(self) -> dict[IdleCause, IntervalSet]:
+        """Divide the idle time among its causes. Where several hold, the first listed has the moment."""
+        trace = self._trace
+        asides = trace.asides
+        late = self._until_launched()
+        is_overhead = asides.kind == Kind.OVERHEAD
+        loads = is_overhead & trace.named(_LOADS_KERNELS.search, asides)
+        profiling = asides.when(is_overhead & ~loads & ~trace.named(_QUEUE_FULL.__eq__, asides))
+        stepping = trace.host.when(np.concatenate([working_steps(trace), *optimizer_steps(trace).values()]))
+        is_elsewhere = trace.device.timed
+        is_elsewhere[self._events] = False
+        syncing = IntervalSet.of(self._syncs.start, self._syncs.end)
+        left = IntervalSet.of(self.start, self.end)
+        causes: list[tuple[IdleCause, IntervalSet]] = [
+            ("profiler", profiling | self._pauses()),
+            ("missing_kernels", self._after_unrecorded()),
+            ("graph_replay", self._whole(self._is_in_replay())),
+            ("compiling", late & (trace.host.when(compilations(trace)) | asides.when(loads))),
+            ("waiting_for_data", late & (loading(trace) | self._uploads())),
+            ("allocation", late & trace.host.when(calls_that(trace, runtime.ALLOCATES) & self._feeds_device)),
+            ("recording_edges", self._whole((self._before < 0) | (self._after < 0)) - (late & stepping)),
+            ("other_stream", late & syncing & trace.device.when(is_elsewhere)),
+            ("synchronization", late & IntervalSet.of(*self.drained_by_syncs())),
+            ("host_launch", late),
+            ("other_stream", self._whole(self._waits_for_a_stream())),
+            ("between_kernels", self._whole(self.end - self.start < LATENCY_NS)),
+            ("unknown", left),
+        ]
+        by_cause: dict[IdleCause, IntervalSet] = {}
+        for cause, times in causes:
+            by_cause[cause] = by_cause.get(cause, EMPTY) | (left & times)
+            left = left - times
+        return by_cause
+
+    def _whole(self, gaps: Mask) -> IntervalSet:
+        return IntervalSet.of(self.start[gaps], self.end[gaps])
+
+    def _until_launched(self) -> IntervalSet:
+        """Return the idle time in which the host had not yet handed over the next piece of work."""
+        host = self._trace.host
+        has_launch = self._launch >= 0
+        handed_over = np.where(has_launch, lookup(host.end, self._launch), self.start)
+        is_whole = (handed_over > self.start) & (self.end - handed_over < LATENCY_NS)
+        is_whole |= (self._after < 0) & bool((self._trace.launch >= 0).any())
+        return IntervalSet.of(self.start, np.where(is_whole, self.end, handed_over))
+
+    def drained_by_syncs(self) -> tuple[Array, Array]:
+        """Return each sync's start, and the end of the idle time that it explains.
+
+        Without it, the host would have come to its next launch earlier by just as long as it waited.
+        """
+        syncs = self._syncs
+        gap = np.searchsorted(self.start, syncs.end + LATENCY_NS // 10, side="right") - 1  # the clocks differ a little
+        ran_dry = np.maximum(lookup(self.start, gap), syncs.start)
+        end = np.minimum(ran_dry + syncs.end - syncs.start, lookup(self.end, gap))
+        return syncs.start, np.where(self._feeds_device[syncs.call], np.maximum(end, syncs.start), syncs.start)
+
+    def _pauses(self) -> IntervalSet:
+        if not recorded_in(self._trace).paused_ns:
+            return EMPTY
+        markers, host = self._trace.step_markers, self._trace.host
+        return IntervalSet.of(host.end[markers[:-1]], host.start[markers[1:]])
+
+    def _after_unrecorded(self) -> IntervalSet:
+        """Return when a missing kernel may have run: between those that were launched before and after it."""
+        times = np.append(np.sort(self._trace.host.start[self._unrecorded]), np.iinfo(np.int64).max)
+        first = times[np.searchsorted(times, self._launched_before)]
+        is_between = first < np.where(self._launch >= 0, lookup(self._trace.host.start, self._launch), self.end)
+        is_between &= (self._launch >= 0) | (self._after < 0)
+        return IntervalSet.of(np.maximum(self.start, first)[is_between], self.end[is_between])
+
+    def _is_in_replay(self) -> Mask:
+        """Return which gaps lie in a graph's replay. Its kernels share one correlation, even with no launch."""
+        device = self._trace.device
+        events = self._events
+        is_later = np.zeros(len(device), np.bool_)
+        is_later[events] = device.link[events] > 0
+        is_later[events[np.unique(device.link[events], return_index=True)[1]]] = False
+        is_replay = is_marked(calls_that(self._trace, runtime.REPLAYS), self._launch)
+        is_replay |= (self._launch < 0) & (lookup(device.kind, self._after) == Kind.KERNEL)
+        return is_replay & is_marked(is_later, self._after)
+
+    def _uploads(self) -> IntervalSet:
+        """Return when the host stages a copy from pageable memory, before the device sees it."""
+        trace = self._trace
+        calls = trace.launch[trace.named(lambda name: "HtoD" in name or "H2D" in name, trace.device)]
+        calls = calls[calls >= 0]
+        return trace.host.when(calls[trace.host.duration[calls] > LATENCY_NS])
+
+    def _waits_for_a_stream(self) -> Mask:
+        """Return the gaps whose next kernel's stream was told to wait, or takes over just as another ends."""
+        trace = self._trace
+        lane = trace.device.lane
+        after = self._after
+        previous = (after - 1).clip(-1)  # on its stream, if that has one
+        earlier = np.where(lookup(lane, previous) == lookup(lane, after), lookup(trace.launch, previous), -1)
+        since, until = (lookup(trace.host.start, call, trace.extent[0]) for call in (earlier, self._launch))
+        was_told = any_inside(trace.host.start[calls_that(trace, runtime.ORDERS_STREAMS)], since, until)
+        length = self.end - self.start
+        takes_over = lookup(lane, self._before) != lookup(lane, after)
+        waits = np.where(takes_over, was_told | (length < MAX_HANDOVER_NS), was_told & (length >= LATENCY_NS))
+        return np.asarray(waits & (self._launch >= 0) & (self._before >= 0))
 
 
 class DeviceIdleTime:

@@ -7,9 +7,8 @@ from pathlib import Path
 from profiler_suite import text
 from profiler_suite.analysis.events.optimizer_steps import StepKinds
 from profiler_suite.analysis.events.unprofiled import Observations, by_kind
-from profiler_suite.analysis.timing.line_readings import NO_LINE, LineReading, SourceLine
-from profiler_suite.analysis.timing.readings import amortize, correct_times
-from profiler_suite.analysis.timing.weights import StepKind, covers, is_plain, kind_weights
+from profiler_suite.analysis.timing.readings import NO_LINE, LineReading, SourceLine, amortize, correct_times
+from profiler_suite.analysis.timing.step_times import StepKind, covers, is_plain, kind_weights
 from profiler_suite.results.common import MAX_REMAINDER, Breakdown, Function, Line
 
 OPS_PER_LINE = 8

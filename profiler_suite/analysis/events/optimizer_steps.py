@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from profiler_suite.analysis.events.compiling import compilations
 from profiler_suite.analysis.events.quality import without_kernels
+from profiler_suite.analysis.events.step_windows import compilations
 from profiler_suite.analysis.op_kinds import WAITING, is_decomposition
 from profiler_suite.analysis.timing.periods import Periods, SeenStep, find_periods
-from profiler_suite.analysis.timing.weights import StepKind, step_weights
+from profiler_suite.analysis.timing.step_times import StepKind, step_weights
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.text import listed, plural
 from profiler_suite.trace.categories import Kind

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from profiler_suite.analysis.events.allocations import memory_use
-from profiler_suite.analysis.events.calls import CallGroups
+from profiler_suite.analysis.events.breakdown import CallGroups
 from profiler_suite.analysis.events.communication import collectives_in
 from profiler_suite.analysis.events.shapes import describe_inputs
 from profiler_suite.results.common import Op, Rate

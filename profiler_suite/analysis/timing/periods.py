@@ -1,6 +1,10 @@
 """Tell refresh steps from plain ones, and find their periods.
 
 The ops of a step tell which steps differ. Their time tells which differences are worth calling a refresh.
+
+There are two searches in times, since each fails at the other's job. `_period_in_times` tries every period on a few
+hundred steps, and so finds spikes smaller than the machine's pauses. `rare_period` tries only distances between spikes:
+its run may have 100,000 steps, and a shorter period whose other steps are all untimed would pass too.
 """
 
 import itertools
@@ -10,15 +14,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from profiler_suite.analysis.op_kinds import is_decomposition
-from profiler_suite.analysis.timing.periodic_steps import (
-    MIN_SHARE_OF_MEAN_STEP,
-    PeriodicSteps,
-    period_in_times,
-    periods_in_calls,
-)
-from profiler_suite.analysis.timing.step_times import lower_quartile
-from profiler_suite.analysis.timing.weights import StepKind
+from profiler_suite.analysis.timing.step_times import StepKind, lower_quartile
 from profiler_suite.results.analysis import Schedule
 
 PLAIN_MIN_FREQUENCY = 0.2
@@ -31,6 +30,18 @@ MIN_SHARE_OF_ITS_STEP = 0.5
 MAX_PERIODS_IN_TIMES = 3
 # Two spikes this large are reason to watch on, until their period is confirmed or broken.
 SUSPECT_RATIO, SUSPECT_MS = 3, 5
+
+PeriodicSteps = frozenset[int]  # their positions
+
+MAX_PERIODS_IN_CALLS = 6  # of one op; more would fit any series
+MIN_AMONG_SEVERAL = 3  # two steps make a period only if they are all there is
+MIN_SHARE_OF_MEAN_STEP = 0.04  # what periodic work must add, to matter
+SPIKE_RATIO = 1.5
+MIN_SPIKES = 4
+SPIKES_BEYOND_CHANCE = 12  # so many periodic ones need only stand above the other steps' median
+RARE_SPIKE_RATIO = 3
+RARE_ANCHORS = 5  # how many of the largest spikes are tried
+RARE_PERIODS = 100  # and how many distances from each
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,7 @@ def find_periods(
     first, odd = _odd_steps(steps, from_the_start)
     steady = steps[first:]
     odd = {position - first for position in odd if position >= first}
-    periodic = _periods_in_ops(steady)
+    periodic = _periodic_in_ops(steady)
     aperiodic = odd.difference(*periodic)
     if from_the_start and 0 < len(aperiodic) <= LATE_SET_UP_STEPS:
         set_up = first + max(aperiodic) + 1
@@ -84,7 +95,7 @@ def find_periods(
     refreshes = [group for group in costly if group in periodic]
     irregular = frozenset().union(*(group for group in costly if group not in periodic))
     can_use_time = from_the_start and not irregular
-    by_time, suspects_more = _periods_in_times(steady, refreshes, stated) if can_use_time else ([], False)
+    by_time, suspects_more = _refreshes_in_times(steady, refreshes, stated) if can_use_time else ([], False)
     refreshes += [irregular] if irregular else by_time
     added_ms = {refresh: _extra_ms(refresh, refreshes, steady) * len(refresh) for refresh in refreshes}
     refreshes.sort(key=lambda refresh: -added_ms[refresh])
@@ -130,11 +141,11 @@ def _decompositions(step: SeenStep) -> int:
     return sum(calls for op, calls in step.ops.items() if is_decomposition(op))
 
 
-def _periods_in_ops(steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
+def _periodic_in_ops(steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
     series = {tuple(step.ops.get(op, 0) for step in steps) for op in {op for step in steps for op in step.ops}}
     series.add(tuple(int(step.says_refresh) for step in steps))
     candidates = sorted(
-        {group for calls in series for group in periods_in_calls(calls)}, key=lambda group: (-len(group), min(group))
+        {group for calls in series for group in _periods_in_calls(calls)}, key=lambda group: (-len(group), min(group))
     )
     # Ops of one refresh may differ in whether its first time had them.
     by_last_two: dict[tuple[int, ...], PeriodicSteps] = {}
@@ -196,7 +207,7 @@ def _is_costly(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Seq
     )
 
 
-def _periods_in_times(
+def _refreshes_in_times(
     steps: Sequence[SeenStep], known: list[PeriodicSteps], stated: int | None
 ) -> tuple[list[PeriodicSteps], bool]:
     """Find periodic work that no op shows, such as numpy's. Also return whether there may be a rarer one."""
@@ -209,11 +220,11 @@ def _periods_in_times(
             kind: sorted(ms for ms, other in zip(times, kinds, strict=True) if other == kind) for kind in set(kinds)
         }
         expected = [by_kind[kind][2 * (len(by_kind[kind]) - 1) // 5] for kind in kinds]
-        group = period_in_times(times, expected)
+        group = _period_in_times(times, expected)
         if group is None and stated and not any(sorted(other)[-2] == max(other) - stated for other in known + groups):
-            group = period_in_times(times, expected, min_spikes=2, only_period=stated)
+            group = _period_in_times(times, expected, min_spikes=2, only_period=stated)
         if group is None or group in known + groups or not _is_costly(group, [*known, *groups, group], steps):
-            suspect = period_in_times(times, expected, SUSPECT_RATIO, min_spikes=2) if group is None else None
+            suspect = _period_in_times(times, expected, SUSPECT_RATIO, min_spikes=2) if group is None else None
             return groups, bool(suspect and all(times[at] - expected[at] > SUSPECT_MS for at in suspect))
         groups.append(group)
     return groups, False
@@ -234,3 +245,90 @@ def schedule_of(refresh: Sequence[bool], first_step: int = 1) -> Schedule:
     schedule.period = max(1 if all(refresh) else 2, round(1 / schedule.refresh_share))
     schedule.offset = at[-1] % schedule.period
     return schedule
+
+
+def _periods_in_calls(calls: Sequence[int]) -> list[PeriodicSteps]:
+    """Return the periods that together explain every call beyond the usual number; empty if none do."""
+    excess = (np.array(calls) - min(calls[len(calls) // 2 :])).clip(min=0)
+    at = np.flatnonzero(excess)
+    if len(at) < 2 or len(at) == len(calls) - at[0]:  # more calls from some step on are a new phase
+        return []
+    # The number of calls may depend on the data, as an iteration's does. Then only the steps must be explained.
+    if periods := _explain(excess, exactly=True) or _explain(excess, exactly=False):
+        return periods
+    # The first refresh often has a rule of its own.
+    excess[at[0]] = 0
+    later = _explain(excess, exactly=False)
+    return [later[0] | {int(at[0])}] if len(later) == 1 and len(later[0]) >= MIN_AMONG_SEVERAL else []
+
+
+def _explain(excess: np.ndarray, exactly: bool) -> list[PeriodicSteps]:
+    """Cover the steps that have excess calls with periods. With `exactly`, their calls must add up too."""
+    left = excess.copy()
+    allowed = left if exactly else excess
+    periods = list[PeriodicSteps]()
+    while left.any():
+        first = int(np.flatnonzero(left)[0])
+        distances = (step - first for step in np.flatnonzero(allowed).tolist() if step > first + 1)
+        period = next((distance for distance in distances if allowed[first::distance].all()), None)
+        if period is None or len(periods) == MAX_PERIODS_IN_CALLS:
+            return []
+        left[first::period] = left[first::period] - left[first::period].min() if exactly else 0
+        periods.append(frozenset(range(first, len(excess), period)))
+    return periods if len(periods) == 1 or all(len(steps) >= MIN_AMONG_SEVERAL for steps in periods) else []
+
+
+def slowest_offset(ms: np.ndarray, period: int) -> int:
+    """Return the offset, within the period, at which even the fastest step is slowest."""
+    padded = np.pad(ms, (0, -len(ms) % period), constant_values=np.inf)
+    return int(padded.reshape(-1, period).min(axis=0)[: len(ms)].argmax())
+
+
+def _period_in_times(
+    times: Sequence[float],
+    expected: Sequence[float],
+    ratio: float = SPIKE_RATIO,
+    min_spikes: int = MIN_SPIKES,
+    only_period: int | None = None,
+) -> PeriodicSteps | None:
+    """Return the steps of the shortest period at which steps take far longer than `expected`. Noise has no period."""
+    ms = np.array(times)
+    usual_ms = np.array(expected).clip(min=1e-9)
+    slowdown = ms / usual_ms
+    extra_ms = ms - usual_ms
+    for period in range(2, len(ms) // min_spikes + 1):
+        if only_period not in (None, period):
+            continue
+        is_due = np.arange(len(ms)) % period == slowest_offset(extra_ms, period)
+        if extra_ms[is_due].min() <= 0:
+            continue
+        others = np.quantile(slowdown[~is_due], 0.5 if is_due.sum() >= SPIKES_BEYOND_CHANCE else 0.75, method="lower")
+        limit = ratio * others
+        # Work that falls on another refresh adds as much time as ever, but a smaller share of it.
+        if extra_ms[is_due].min() > (limit - 1) * usual_ms.min() and (slowdown[is_due] > limit).sum() >= min_spikes:
+            return frozenset(np.flatnonzero(is_due).tolist())
+    return None
+
+
+def rare_period(ms: np.ndarray, known_at: int | None = None) -> range | None:
+    """Return the periodic spikes of a long run, whose untimed steps are NaN. The ops may show one, `known_at`."""
+    if np.isnan(ms).all():
+        return None
+    usual_ms = np.nanmedian(ms)
+    extra_ms = ms - usual_ms
+    spikes = np.flatnonzero(ms > RARE_SPIKE_RATIO * usual_ms)
+    largest = spikes[np.argsort(-ms[spikes], kind="stable")]
+    for anchor in largest[:RARE_ANCHORS].tolist() if known_at is None else [known_at]:
+        for period in np.unique(np.abs(spikes - anchor))[:RARE_PERIODS].tolist():
+            due = range(anchor % period, len(ms), period) if period > 1 else range(0)
+            timed = np.flatnonzero(~np.isnan(ms[due])) * due.step + due.start
+            if not len(timed) or not np.isin(timed, spikes).all():
+                continue
+            # A few spikes are periodic by chance, unless no other step comes near them.
+            stands_alone = extra_ms[timed].min() > RARE_SPIKE_RATIO * np.nanmax(np.delete(extra_ms, due), initial=0)
+            enough = MIN_AMONG_SEVERAL if stands_alone else MIN_SPIKES + 1
+            if known_at is not None:
+                enough -= 2
+            if len(timed) >= enough and extra_ms[timed].min() > MIN_SHARE_OF_MEAN_STEP * usual_ms * period:
+                return due
+    return None

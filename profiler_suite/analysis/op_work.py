@@ -58,7 +58,7 @@ def work_of(op: str, dims: list[Any] | None, types: list[str], list_dtype: str |
         return None  # an overload with other arguments
     if counted is None or counted[1] <= 0:
         return None
-    return Work(*counted, dtype, guessed or op_kind(op) is OpKind.DECOMPOSITION)
+    return Work(*counted, dtype, approximate=guessed or op_kind(op) is OpKind.DECOMPOSITION)
 
 
 def _count(op: str, dims: list[Any], sizes: list[int], item_bytes: int) -> tuple[float, float] | None:

@@ -23,7 +23,6 @@ from profiler_suite.analysis.findings.waits import READ_ALL_RANKS
 from profiler_suite.analysis.op_kinds import is_communication
 from profiler_suite.results.common import Finding
 from profiler_suite.results.inspection import Inspection, RankRow, RestPart, TraceResult
-from profiler_suite.text import code
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup
@@ -82,13 +81,12 @@ def rank_record(trace: Trace, idle: DeviceIdleTime | None) -> RankRecord:
 
 
 def _by_place(trace: Trace, places: Places, times: Array, names: Array, ns: Array) -> Counter[tuple[str, str]]:
-    """Add up `ns` by the place of each time and by name."""
     width = len(trace.names)
     labels = places.names
     sums = np.bincount(places.at(times) * width + names, ns)
     activity = Counter[tuple[str, str]]()
     for cell in np.flatnonzero(sums).tolist():
-        activity[labels[cell // width], code(trace.names[cell % width])] += int(sums[cell])
+        activity[labels[cell // width], text.code(trace.names[cell % width])] += int(sums[cell])
     return activity
 
 
@@ -211,7 +209,6 @@ def _excess(records: dict[int, RankRecord], slowest: int) -> list[RestPart]:
 
 
 def excess_sentence(parts: list[RestPart]) -> str:
-    """Word where the slowest rank spends more, to follow another sentence."""
     each = [f"{text.duration(part.ms)} more on {part.name}" for part in parts]
     return f" Beside the others, it spends {text.listed(each)}." if each else ""
 

@@ -70,7 +70,6 @@ def with_descendants(parent: Array, values: Array) -> Array:
 
 
 def depths(parent: Array) -> Array:
-    """Return how many ancestors each event has."""
     depth = (parent >= 0).astype(np.int32)
     above = parent.copy()
     while len(pending := np.flatnonzero(above >= 0)):

@@ -122,7 +122,6 @@ def part_scope(position: int) -> str:
 
 @once_per_trace
 def backward_nodes(trace: Trace) -> Mask:
-    """Return which host events are nodes of the backward pass."""
     nodes = trace.starting_with(BACKWARD_NODE)
     # Before 2022 nothing wrapped the nodes.
     return nodes if nodes.any() else trace.named(re.compile(r"Backward\d*$|::AccumulateGrad$").search)

@@ -58,14 +58,12 @@ class Events(_Table):
 
     @property
     def duration(self) -> Array:
-        duration: Array = self.end - self.start
-        return duration
+        return np.asarray(self.end - self.start)
 
     @property
     def timed(self) -> Mask:
         """Which events have a time. The writer gives one whose time it lost a start and a duration of zero."""
-        timed: Mask = (self.start != 0) | (self.end != 0)
-        return timed
+        return np.asarray((self.start != 0) | (self.end != 0))
 
 
 @dataclass
@@ -112,15 +110,13 @@ class Trace:
     @cached_property
     def self_ns(self) -> Array:
         duration = self.host.duration
-        self_ns: Array = duration - sum_by(self.parent, duration, len(duration))
-        return self_ns
+        return np.asarray(duration - sum_by(self.parent, duration, len(duration)))
 
     @cached_property
     def counted(self) -> Mask:
         """Which events count as calls: not an only child named like its parent, which `key_averages()` merges."""
         only_child = lookup(np.bincount(self.parent + 1, minlength=len(self.host) + 1)[1:], self.parent) == 1
-        counted: Mask = ~(only_child & (lookup(self.host.name, self.parent) == self.host.name))
-        return counted
+        return np.asarray(~(only_child & (lookup(self.host.name, self.parent) == self.host.name)))
 
     @cached_property
     def op_of(self) -> Array:
@@ -153,7 +149,6 @@ class Trace:
 
     @cached_property
     def extent(self) -> tuple[int, int]:
-        """The first start and the last end."""
         timed = [(events.start[events.timed], events.end[events.timed]) for events in (self.host, self.device)]
         ends = [(int(start.min()), int(end.max())) for start, end in timed if len(start)]
         return (min(first for first, _ in ends), max(last for _, last in ends)) if ends else (0, 0)
@@ -168,7 +163,6 @@ class Trace:
         return self.by_device(self.device)
 
     def by_device(self, events: Events) -> dict[str, Array]:
-        """Return the rows of these device events, by device."""
         lanes: dict[str, list[int]] = {}
         for lane in np.flatnonzero(np.bincount(events.lane)).tolist():
             lanes.setdefault(self.lanes[lane][0], []).append(lane)
@@ -185,8 +179,10 @@ class Trace:
         names = (self.host if events is None else events).name
         return matches.take(names) if matches.any() else np.zeros(len(names), np.bool_)
 
+    def host_name(self, event: int) -> str:
+        return self.names[int(self.host.name[event])]
+
     def starting_with(self, *prefixes: str) -> Mask:
-        """Return which host events have a name that starts with one of the prefixes."""
         return self.named(lambda name: name.startswith(prefixes))
 
     def inputs(self, shape: int) -> tuple[list[Any] | None, list[str]]:

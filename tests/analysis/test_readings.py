@@ -38,7 +38,6 @@ def test_products_and_tiny_calls_each_get_what_they_cost_alone(products_ms, tiny
     corrected = correct_times(
         readings(true_ms, events, speeds, miscalibration * EVENT_MS), timed(products_ms + tiny_ms, speeds)
     )
-    assert corrected.is_reconciled
     assert sum(corrected.ms.values()) == pytest.approx(products_ms + tiny_ms)
     assert corrected.ms["mm"] == pytest.approx(products_ms, rel=0.1)
     assert all(low <= corrected.ms[row] <= high for row, (low, high) in corrected.interval_ms.items())
@@ -53,7 +52,7 @@ def test_windows_in_a_slow_spell_are_held_against_the_rounds_beside_them():
 @pytest.mark.parametrize("shown_ms", [30, 4])
 def test_a_step_that_differs_under_the_instrument_is_not_scaled_to_fit(shown_ms):
     corrected = correct_times(readings({"mm": shown_ms}, {"mm": 1}, [1, 1.05, 0.95]), timed(10, [1, 1.1, 0.9]))
-    assert (corrected.is_reconciled, corrected.ms["mm"]) == (False, pytest.approx(shown_ms, rel=0.01))
+    assert corrected.ms["mm"] == pytest.approx(shown_ms, rel=0.01)
 
 
 def test_one_round_gives_no_interval_and_an_interrupted_one_does_not_move_a_row():

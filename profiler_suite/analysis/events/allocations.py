@@ -42,7 +42,6 @@ def memory_use(trace: Trace) -> list[MemoryUse]:
 
 
 def _allocating_ops(trace: Trace) -> Array:
-    """Return the op that asked for each memory event, or -1."""
     host, memory = trace.host, trace.memory
     event = innermost(memory.lane, memory.start, host.lane, host.start, host.end, trace.parent)
     op = lookup(trace.op_of, event)

@@ -237,15 +237,14 @@ class _WeightedEvents:
         wait_ns = syncs.end - syncs.start
         for sync in counted[np.argsort(-wait_ns[counted], kind="stable")].tolist():  # the longest gives the location
             call = syncs.call[sync]
-            name = trace.names[trace.host.name[trace.op_of[call] if trace.op_of[call] >= 0 else call]]
+            name = trace.host_name(trace.op_of[call] if trace.op_of[call] >= 0 else call)
             wait = waits.setdefault(name, Wait(op=name, calls=0, ms=0, location=syncs.location(sync)))
-            wait.inside = wait.inside or trace.names[trace.host.name[syncs.op[sync]]]
+            wait.inside = wait.inside or trace.host_name(syncs.op[sync])
             wait.calls += float(self.weight[call])
             wait.ms += float(self.weight[call] * wait_ns[sync]) / NS_PER_MS
         return sorted(waits.values(), key=lambda wait: (-wait.ms, wait.op))
 
     def _blocks(self) -> dict[str, float]:
-        """Return the time in each of a built-in optimizer's stacks of equal blocks."""
         trace = self.trace
         stacks = trace.starting_with(STACK_SCOPE_PREFIX)
         if not stacks.any():

@@ -212,11 +212,12 @@ class DeviceIdleTime:
         names = self.places.names
         places = self.places.at(self._syncs.start[syncs])
         for sync, place in zip(syncs.tolist(), places.tolist(), strict=True):
-            sources[self._reasons[sync] or names[place], self._op(sync), self._syncs.location(sync)] += int(ns[sync])
+            sources[
+                self._reasons[sync] or names[place],
+                self._trace.host_name(self._syncs.op[sync]),
+                self._syncs.location(sync),
+            ] += int(ns[sync])
         return sources
-
-    def _op(self, sync: int) -> str:
-        return str(self._trace.names[self._trace.host.name[self._syncs.op[sync]]])
 
     def waits_near(self, optimizer: str, calls: int) -> list[NearbyWait]:
         """Return the waits that belong to an optimizer but lie outside its step, for one of its calls."""
@@ -225,7 +226,11 @@ class DeviceIdleTime:
         waits = dict[tuple[str, str, str | None], NearbyWait]()
         idle_ns = sum(self._by_sync(device, times["synchronization"]) for device, times in self._by_cause.items())
         for sync in np.flatnonzero(np.isin(self._owners, np.flatnonzero(trace.named(optimizer.__eq__)))).tolist():
-            reason, op, location = key = self._reasons[sync], self._op(sync), self._syncs.location(sync)
+            reason, op, location = key = (
+                self._reasons[sync],
+                self._trace.host_name(self._syncs.op[sync]),
+                self._syncs.location(sync),
+            )
             wait = waits.setdefault(key, NearbyWait(reason=reason, op=op, location=location, calls=0, ms=0))
             wait.calls += 1 / calls
             wait.ms += int(syncs.end[sync] - syncs.start[sync]) / calls / NS_PER_MS

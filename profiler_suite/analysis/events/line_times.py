@@ -94,7 +94,6 @@ def _ops_by_line(step: Breakdown, kinds: StepKinds, observed: Observations) -> d
 
 
 def _hot_functions(ms: dict[SourceLine, float], folder: Path) -> list[Function]:
-    """Return the costliest functions, with the source to show of each."""
     members: dict[SourceLine, list[SourceLine]] = defaultdict(list)
     for line in ms.keys() - {NO_LINE}:
         members[line._replace(line=0)].append(line)

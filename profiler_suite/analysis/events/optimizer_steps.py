@@ -67,7 +67,6 @@ def step_kinds(trace: Trace, name: str, calls: Array) -> StepKinds:
 
 
 def _period_and_note(periods: Periods, lacks_usual_refresh: bool) -> tuple[int | None, str]:
-    """Return the costliest refresh's period, if the window tells it, and a note on how it is known."""
     schedule, *others = periods.schedules
     window = plural(len(periods.kinds), "step")
     unknown = f"this window of {window} cannot tell the period"
@@ -141,7 +140,6 @@ def _recorded_kinds(trace: Trace, calls: Array, periods: Periods) -> StepKinds |
 
 
 def _observed_steps(trace: Trace, calls: Array, turns: Array) -> list[SeenStep]:
-    """Count each iteration's ops by name, and take its time."""
     step_of = lookup(turns, under(trace, calls))
     count = int(turns[-1]) + 1
     ops = np.flatnonzero((step_of >= 0) & (trace.host.kind == Kind.OP) & ~trace.named(WAITING.__eq__))

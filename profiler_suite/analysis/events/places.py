@@ -20,7 +20,6 @@ MAX_BETWEEN_NODES_NS = 200_000
 
 
 def loading(trace: Trace) -> IntervalSet:
-    """Return when the host is in a data loader."""
     return trace.host.when(trace.named(lambda name: "DataLoader" in name or name == activity_scope(Activity.DATA)))
 
 

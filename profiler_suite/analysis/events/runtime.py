@@ -25,7 +25,8 @@ ENDS_CAPTURE = re.compile(r"EndCapture")
 LOSS_SCALING = "loss scaling"
 CLIPPING = "clipping"
 EITHER = "loss scaling or clipping"
-_UNSCALE, _UPDATE_SCALE = "aten::_amp_foreach_non_finite_check_and_unscale_", "aten::_amp_update_scale_"
+_UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"
+_UPDATE_SCALE = "aten::_amp_update_scale_"
 _NORMS = {"aten::_foreach_norm", "aten::linalg_vector_norm", "aten::norm", "aten::linalg_norm"}
 _NAMED = {
     LOSS_SCALING: re.compile(r"grad_?scaler|loss_?scal", re.I),
@@ -34,7 +35,6 @@ _NAMED = {
 
 
 def calls_that(trace: Trace, does: re.Pattern[str]) -> Mask:
-    """Return which host events are runtime calls whose name matches."""
     is_call: Mask = trace.host.kind == Kind.RUNTIME
     return is_call & trace.named(does.search) if is_call.any() else is_call
 
@@ -63,7 +63,6 @@ class Syncs:
 
 @once_per_trace
 def syncs_in(trace: Trace) -> Syncs:
-    """Find the waits for the device, each with its op and its caller."""
     host = trace.host
     calls = outermost(trace.parent, calls_that(trace, BLOCKS))
     if len(calls) == 0:

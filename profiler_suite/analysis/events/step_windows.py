@@ -80,7 +80,6 @@ def calls_on_device(trace: Trace, calls: Array, owner: Array, ahead: Mask) -> tu
 
 
 def compilations(trace: Trace) -> Array:
-    """Return the outermost host events in which a frame is compiled."""
     return outermost(trace.parent, trace.named(_COMPILING.fullmatch))
 
 
@@ -110,6 +109,6 @@ def recompiles_in(trace: Trace) -> Recompiles:
 def _step_ends(trace: Trace) -> tuple[int, Array]:
     """Return the first step's number, and when each ends. A compiled step has no scope, but its zero_grad has."""
     if len(markers := working_steps(trace)):
-        return step_number(trace.names[trace.host.name[markers[0]]]), trace.host.end[markers]
+        return step_number(trace.host_name(markers[0])), trace.host.end[markers]
     name = next((name for start in (OPTIMIZER_STEP, ZERO_GRAD) for name in trace.names if name.startswith(start)), None)
     return 0, np.sort(trace.host.end[outermost(trace.parent, trace.named(lambda other: other == name))])

@@ -138,10 +138,6 @@ def _steps(trace: Trace) -> list[Step]:
     step = enclosing(lookup(host.start, trace.launch), host.start[markers], host.end[markers])
     device_ns = sum_by(step, trace.device.duration, len(markers))
     return [
-        Step(
-            name=trace.names[host.name[marker]],
-            total_cpu_us=int(host.end[marker] - host.start[marker]) / 1000,
-            device_us=float(ns) / 1000,
-        )
-        for marker, ns in zip(markers, device_ns, strict=True)
+        Step(name=trace.host_name(marker), total_cpu_us=int(cpu_ns) / 1000, device_us=float(ns) / 1000)
+        for marker, cpu_ns, ns in zip(markers, host.end[markers] - host.start[markers], device_ns, strict=True)
     ]

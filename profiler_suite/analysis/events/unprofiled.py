@@ -58,7 +58,6 @@ class OpReading(Reading[str]):
 
 
 def _events_by_name(trace: Trace, steps: Array) -> list[dict[str, Array]]:
-    """Return each step's events, by name."""
     step_of = under(trace, steps)
     events = np.flatnonzero(step_of >= 0)
     # A step may or may not be wrapped in a scope of ours, so all such scopes are one row.
@@ -159,7 +158,6 @@ class Observations:
 def by_kind(
     readings: Iterable[AnyReading], observed: Observations, kinds: StepKinds
 ) -> dict[StepKind, list[AnyReading]]:
-    """Group readings by the kind of step that they turn out to be."""
     grouped = defaultdict(list)
     for reading in readings:
         kind = true_kind(reading, observed.timed, kinds.schedules) if reading.cost_ms else reading.kind
@@ -192,14 +190,13 @@ def _op_readings(trace: Trace, kinds: StepKinds, observed: Observations) -> dict
     """Return each kind's readings: from the light windows where they hold it, and otherwise from the trace."""
     light = by_kind(observed.ops, observed, kinds)
     lacking = [n for n, kind in enumerate(kinds.kinds) if kind not in light]
-    from_trace = defaultdict(list)
     rounds = [UNPAIRED - int(n if kinds.turns is None else kinds.turns[n]) for n in lacking]
     readings = read_steps(trace, kinds.steps[lacking], [kinds.kinds[n] for n in lacking], rounds, observed.trace_cost)
     if kinds.turns is not None:
         readings = [mean_call(list(turn)) for _, turn in itertools.groupby(readings, lambda reading: reading.round)]
-    for reading in readings:
-        from_trace[reading.kind].append(reading)
-    return {kind: light.get(kind) or from_trace[kind] for kind in kinds.kinds}
+    return {
+        kind: light.get(kind) or [read for read in readings if read.kind == kind] for kind in dict.fromkeys(kinds.kinds)
+    }
 
 
 def _count_light_windows(step: Breakdown, raw: Breakdown, readings: Sequence[OpReading]) -> None:
@@ -228,7 +225,6 @@ def _add_intervals(step: Breakdown, corrected: dict[StepKind, CorrectedTimes[str
 
 
 def remainder_warning(step: Breakdown, remedy: str = "measure again on a quiet machine") -> list[str]:
-    """Return a warning if the ops do not add up to the timed step."""
     if step.remainder_ms is None or not step.is_unreconciled:
         return []
     return [

@@ -29,7 +29,8 @@ MIN_EXTRA_MS = 0.1
 MIN_SHARE_OF_ITS_STEP = 0.5
 MAX_PERIODS_IN_TIMES = 3
 # Two spikes this large are reason to watch on, until their period is confirmed or broken.
-SUSPECT_RATIO, SUSPECT_MS = 3, 5
+SUSPECT_RATIO = 3
+SUSPECT_MS = 5
 
 PeriodicSteps = frozenset[int]  # their positions
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from profiler_suite.analysis.timing.step_times import KindTime, StepKind, median_interval
 from profiler_suite.results.analysis import Schedule
@@ -57,46 +57,38 @@ class CorrectedTimes(Generic[Row]):
     ms: dict[Row, float]
     interval_ms: dict[Row, tuple[float, float]]  # empty after a single round
     cost_factor: float
-    is_reconciled: bool  # if so, the rows add up to the timed step
 
 
-def without_cost(shown: ArrayLike, cost: ArrayLike, factor: float) -> Times:
-    """Subtract `factor` times the calibrated cost, always leaving a little of what was shown."""
-    kept: Times = np.maximum(shown - factor * np.asarray(cost), MIN_KEPT_SHARE * np.asarray(shown))
-    return kept
+def without_cost(shown: Times, cost: Times, factor: float) -> Times:
+    return np.maximum(shown - factor * cost, MIN_KEPT_SHARE * shown)
 
 
 def correct_times(readings: Sequence[Reading[Row]], timed: KindTime | None) -> CorrectedTimes[Row]:
     """Correct readings of one kind to match the timed step. With none timed, only remove the calibrated cost."""
     rows = list(dict.fromkeys(row for reading in readings for row in reading.shown_ms))
     rounds = sorted({reading.round for reading in readings})
-
-    positions = defaultdict(list)
-    for position, reading in enumerate(readings):
-        positions[reading.round].append(position)
+    round_of = np.array([reading.round for reading in readings])
 
     def by_round(values: Iterable[Mapping[Row, float]]) -> Times:
         table = np.array([[by_row.get(row, 0.0) for row in rows] for by_row in values])
-        return np.array([_typical(table[positions[n]]) for n in rounds])
+        return np.array([_typical(table[round_of == n]) for n in rounds])
 
     shown = by_round(reading.shown_ms for reading in readings)
     cost = _typical(by_round(reading.cost_ms for reading in readings))
     factor = _cost_factor(_typical(shown), cost, timed, rounds) if timed else 1.0
     samples = without_cost(shown, cost, factor)
     typical = _typical(samples)
-    moments = len({max(n, UNPAIRED) for n in rounds})
-    is_near = bool(timed and timed.ms / MAX_SCALE < typical.sum() < timed.ms * MAX_SCALE)
-    is_reconciled = bool(timed and is_near and _ranges_meet(samples.sum(axis=1), timed, moments))
-    scale = timed.ms / typical.sum() if timed and is_reconciled else 1.0
+    scale = 1.0  # unless the rows can be reconciled with the timed step, and so are made to add up to it
+    if timed and _is_near(typical.sum(), samples.sum(axis=1), timed, rounds):
+        scale = timed.ms / typical.sum()
     intervals = [median_interval(column) for column in (scale * samples).T.tolist()] if len(rounds) > 1 else []
     ms = dict(zip(rows, (scale * typical).tolist(), strict=True))
-    return CorrectedTimes(ms, dict(zip(rows, intervals, strict=False)), factor, is_reconciled)
+    return CorrectedTimes(ms, dict(zip(rows, intervals, strict=False)), factor)
 
 
 def _typical(table: Times) -> Times:
     """Return each column's median; of two values the lower, since an interruption only adds."""
-    typical: Times = table.min(axis=0) if len(table) == 2 else np.median(table, axis=0)
-    return typical
+    return np.asarray(table.min(axis=0) if len(table) == 2 else np.median(table, axis=0))
 
 
 def _cost_factor(shown: Times, cost: Times, timed: KindTime, rounds: list[int]) -> float:
@@ -114,11 +106,13 @@ def _cost_factor(shown: Times, cost: Times, timed: KindTime, rounds: list[int]) 
     return float(np.interp(-wanted_ms, -totals_ms, COST_FACTORS))
 
 
-def _ranges_meet(observed: Times, timed: KindTime, moments: int) -> bool:
+def _is_near(typical_ms: float, rounds_ms: Times, timed: KindTime, rounds: list[int]) -> bool:
     """Whether the observed and the timed rounds are near enough for noise to explain the gap."""
+    moments = len({max(n, UNPAIRED) for n in rounds})
     limit = 1 + max(MIN_GAP, ONE_MOMENT_GAP / moments)
     timed_ms = [timed.ms, *timed.by_round.values()]
-    return bool(observed.min() <= limit * max(timed_ms) and min(timed_ms) <= limit * observed.max())
+    ranges_meet = rounds_ms.min() <= limit * max(timed_ms) and min(timed_ms) <= limit * rounds_ms.max()
+    return bool(ranges_meet) and timed.ms / MAX_SCALE < typical_ms < timed.ms * MAX_SCALE
 
 
 def amortize(by_kind: Mapping[StepKind, Mapping[Row, float]], weights: Mapping[StepKind, float]) -> dict[Row, float]:

@@ -144,7 +144,6 @@ class StepTimes:
         return max(extra_ms, key=lambda n: extra_ms[n] * self._schedules[n].refresh_share, default=at_every_step)
 
     def timing(self, warm_up_ms: Sequence[float] = ()) -> Timing:
-        """Summarize the plain, refresh and amortized step, and the start-up that the warm-up steps show."""
         costliest = self.costliest_refresh()
         amortized = self._amortize(self._overall)
         usual_refresh = max(

@@ -21,7 +21,6 @@ WORKSPACE_SQUARES = {"_linalg_eigh": 2, "_linalg_svd": 4}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Yield the tensors in a value, which may be nested lists and tuples."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple):

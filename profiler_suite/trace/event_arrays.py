@@ -81,10 +81,10 @@ def depths(parent: Array) -> Array:
 def innermost(lanes: Array, times: Array, lane: Array, start: Array, end: Array, parent: Array) -> Array:
     """Return the innermost of the nested events around each moment, on its own thread; or -1."""
     event = np.full(len(times), -1)
-    for track in np.flatnonzero(np.bincount(lanes)):
-        first, last = np.searchsorted(lane, [track, track + 1])
-        slot = np.searchsorted(start[first:last], times[lanes == track], side="right") - 1
-        event[lanes == track] = np.where(slot >= 0, slot + first, -1)
+    for number in np.flatnonzero(np.bincount(lanes)):
+        first, last = np.searchsorted(lane, [number, number + 1])
+        slot = np.searchsorted(start[first:last], times[lanes == number], side="right") - 1
+        event[lanes == number] = np.where(slot >= 0, slot + first, -1)
     pending = np.flatnonzero(event >= 0)
     while len(pending := pending[end[event[pending]] < times[pending]]):
         event[pending] = parent[event[pending]]

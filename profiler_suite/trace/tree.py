@@ -85,7 +85,7 @@ class Trace:
     names: list[str]
     lanes: list[tuple[str, str]]  # pid, tid
     raw_shapes: list[bytes]
-    host: Events  # by lane, then start, then longest first
+    host: Events  # by thread, then start, then longest first
     device: Events
     asides: Events  # Python frames and the profiler's own work: they explain time, and are no part of any sum
     memory: MemoryEvents  # by time

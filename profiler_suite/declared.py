@@ -126,7 +126,6 @@ def _join(key: str, name: str) -> str:
 
 
 def byte_count(size: float | str) -> int:
-    """Read a size such as 500MB or 2GiB."""
     match = re.fullmatch(r"(\d{1,18}\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if match is None:
         raise InputError(f"{size!r} is not a size; write it like 500MB or 2GiB")

@@ -75,7 +75,6 @@ def unwrapped(value: Any) -> Any:
 
 
 def holds_live(value: Any) -> bool:
-    """Tell whether there is a `Live` anywhere in nested values."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return isinstance(value, Live) or any(map(holds_live, items))
 

@@ -65,7 +65,6 @@ def cores_allowed() -> float:
 
 
 def usable_cores() -> int:
-    """Count the cores that this process's affinity and quota leave it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return int(min(cores, cores_allowed()))
 
@@ -114,7 +113,6 @@ def follow_parent() -> None:
 
 
 def kill_tree(pid: int) -> None:
-    """Kill a process and all its descendants."""
     import psutil
 
     with contextlib.suppress(psutil.Error):

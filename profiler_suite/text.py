@@ -87,7 +87,6 @@ def encodable(text: str) -> str:
 
 
 def shorten(text: str, limit: int = 80) -> str:
-    """Cut text to `limit` characters, with an ellipsis."""
     if len(text) > limit:
         # C++ kernel names start alike; what tells them apart comes after the namespaces.
         text = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", text)
@@ -106,7 +105,6 @@ def listed(items: Sequence[str], limit: int = 3) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """Return an error's type and message as one short line."""
     return shorten(" ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":"), 500)
 
 
@@ -137,11 +135,8 @@ def slug(name: str) -> str:
 def unique_slugs(names: Iterable[str]) -> list[str]:
     """Return slugs that differ even on a file system that ignores letter case."""
     taken: dict[str, str] = {}
-    for name in names:
-        candidate = slug(name)
-        copies = 1
-        while candidate.lower() in taken:
-            copies += 1
-            candidate = f"{slug(name)}-{copies}"
-        taken[candidate.lower()] = candidate
+    for name in map(slug, names):
+        numbered = (name if number == 1 else f"{name}-{number}" for number in itertools.count(1))
+        free = next(candidate for candidate in numbered if candidate.lower() not in taken)
+        taken[free.lower()] = free
     return list(taken.values())

@@ -1,43 +1,59 @@
 """Building a `Config` from plain values, by the rules that span several keys. Every problem is an `OptionError`."""
 
+import copy
 import re
 from typing import Any, cast, get_args
 
 import msgspec
 
-from profiler_suite.config.entries import NAMES, resolve_entries
+from profiler_suite.config.presets import DEFAULT_REST, PRESETS, SHARED_OPTIONS
 from profiler_suite.config.schema import (
+    HIDDEN,
     ITEM_BYTES,
     PYTHON_PROSE,
     SOMETHING_TO_LEARN,
     Config,
     Lora,
     MixedPrecision,
+    OptimizerSpec,
     ShapeCount,
     Workload,
+    last_name,
 )
-from profiler_suite.config.written import MODEL_SIZES, TransformerSizes, WrittenConfig, WrittenLora, WrittenWorkload
+from profiler_suite.config.written import (
+    MODEL_SIZES,
+    TransformerSizes,
+    WrittenConfig,
+    WrittenEntry,
+    WrittenLora,
+    WrittenWorkload,
+)
 from profiler_suite.declared import choose, known_keys, read
 from profiler_suite.errors import OptionError
 from profiler_suite.live_objects import Live, unwrapped
-from profiler_suite.text import encodable, suggestion
+from profiler_suite.preconditioners.options import METHODS, OPTION_NAMES, PRECONDITIONERS, resolve_options
+from profiler_suite.text import encodable, shorten, suggestion
 
 WORKLOAD_SOURCES = ("shapes", "model", "target", "huggingface", "checkpoint")
 _HUGGING_FACE_KEYS = ("batch", "sequence", "checkpointing", "lora")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+NAMES = (*PRECONDITIONERS, *PRESETS)
 
 
 def check_config(document: Any, default_name: str, default_optimizers: list[str], to_race: bool = False) -> Config:
     """Check a config as written, and return it with every default filled in."""
     given = known_keys("", document, WrittenConfig.__struct_fields__)
     written = read(WrittenConfig, given | {"workload": _with_live_target(given.get("workload"))})
-    entries = written.optimizers or default_optimizers
+    device = written.device.lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", device):
+        raise OptionError("device", f"unknown device {device!r}; {suggestion(device, ('auto', 'cpu', 'cuda'))}")
+    dtype = written.dtype and written.dtype.lower().removeprefix("torch.")
     config = Config(
         name=written.name or encodable(default_name.strip()),
         workload=_workload(written.workload),
-        optimizers=resolve_entries(entries, written.defaults),
-        device=_device(written.device.lower()),
-        dtype=written.dtype and _dtype(written.dtype.lower().removeprefix("torch.")),
+        optimizers=_entries(written.optimizers or default_optimizers, written.defaults),
+        device=device,
+        dtype=dtype and choose("dtype", _DTYPE_ALIASES.get(dtype, dtype), tuple(ITEM_BYTES)),
         tf32=written.tf32,
         seed=written.seed,
         top_k=written.top_k,
@@ -72,7 +88,7 @@ def _add_baseline(config: Config, defaults: dict[str, Any]) -> None:
         if wanted not in NAMES:
             remedy = suggestion(wanted, [*names.values(), *NAMES])
             raise OptionError("race.baseline", f"the config has no optimizer {config.race.baseline!r}; {remedy}")
-        config.optimizers[:0] = resolve_entries([wanted], defaults)
+        config.optimizers[:0] = _entries([wanted], defaults)
     config.race.baseline = names.get(wanted, wanted)
 
 
@@ -108,16 +124,6 @@ def _single_live(value: Any) -> Live | None:
     return value if isinstance(value, Live) else None
 
 
-def _device(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name):
-        raise OptionError("device", f"unknown device {name!r}; {suggestion(name, ('auto', 'cpu', 'cuda'))}")
-    return name
-
-
-def _dtype(name: str) -> str:
-    return choose("dtype", _DTYPE_ALIASES.get(name, name), tuple(ITEM_BYTES))
-
-
 def _sources(workload: Workload | WrittenWorkload) -> list[str]:
     return [source for source in WORKLOAD_SOURCES if getattr(workload, source) is not None]
 
@@ -131,7 +137,12 @@ def _workload(written: WrittenWorkload) -> Workload:
     if written.text and model != "transformer":
         raise OptionError("workload.text", "only model: transformer reads it; remove it, or use that model")
     if written.huggingface:
-        return _hugging_face(written)
+        if (written.batch is None) != (written.sequence is None):
+            given, missing = ("batch", "sequence") if written.batch else ("sequence", "batch")
+            raise OptionError(f"workload.{given}", f"needs workload.{missing} too, as in batch: 4, sequence: 2048")
+        fields = msgspec.structs.asdict(written)
+        fields["lora"] = written.lora and _lora(written.lora)
+        return Workload(**fields)
     for key in (key for key in _HUGGING_FACE_KEYS if getattr(written, key)):
         remedy = "remove it, or use such a workload"
         if model and key == "batch":
@@ -151,20 +162,6 @@ def _workload(written: WrittenWorkload) -> Workload:
     return Workload(shapes=[read(ShapeCount, entry, f"workload.shapes.{n}") for n, entry in enumerate(entries)])
 
 
-def _hugging_face(written: WrittenWorkload) -> Workload:
-    if (written.batch is None) != (written.sequence is None):
-        given, missing = ("batch", "sequence") if written.batch else ("sequence", "batch")
-        raise OptionError(f"workload.{given}", f"needs workload.{missing} too, as in batch: 4, sequence: 2048")
-    return Workload(
-        huggingface=written.huggingface,
-        options=written.options,
-        batch=written.batch,
-        sequence=written.sequence,
-        checkpointing=written.checkpointing,
-        lora=_lora(written.lora) if written.lora else None,
-    )
-
-
 def _lora(written: WrittenLora) -> Lora:
     if written.modules is None:
         return Lora(written.rank)
@@ -181,3 +178,102 @@ def _model_sizes(model: str, options: dict[str, Any]) -> dict[str, Any]:
         if sizes.width % sizes.heads:
             raise OptionError("workload.options.width", f"must be a multiple of heads ({sizes.heads})")
     return msgspec.structs.asdict(sizes)
+
+
+def _entries(entries: list[Any], written_defaults: dict[str, Any]) -> list[OptimizerSpec]:
+    """Resolve the entries under `optimizers`, with the config's `defaults` merged in."""
+    defaults = _defaults(written_defaults)
+    specs: dict[str, OptimizerSpec] = {}
+    for index, entry in enumerate(entries):
+        spec = _entry(f"optimizers.{index}", entry, defaults)
+        if specs.setdefault(spec.name.lower(), spec) is not spec:
+            raise OptionError(f"optimizers.{index}", f"duplicate name {spec.name!r}; give each optimizer its own name")
+    return list(specs.values())
+
+
+def _option_keys(place: str, options: dict[str, Any]) -> dict[str, Any]:
+    return known_keys(place, options, OPTION_NAMES, keep_empty=["grafting"])  # an empty graft switches one off
+
+
+def _defaults(written: dict[str, Any]) -> dict[str, Any]:
+    defaults = _option_keys("defaults", written)
+    if "method" in defaults:
+        every_method = tuple(sorted({method for methods in METHODS.values() for method in methods}))
+        defaults["method"] = choose("defaults.method", defaults["method"], every_method)
+    for key in defaults.keys() - {"method"}:
+        try:
+            resolve_options("sgd", {key: defaults[key]})
+        except OptionError as error:
+            raise OptionError(f"defaults.{error.key}", error.problem) from None
+    return defaults
+
+
+def _shared_defaults(defaults: dict[str, Any]) -> dict[str, Any]:
+    """Return the defaults that reach torch's optimizers too, as numbers: those do not read text."""
+    shared = {key: defaults[key] for key in SHARED_OPTIONS if key in defaults}
+    resolved = resolve_options("sgd", shared)
+    return {key: getattr(resolved, key) for key in shared}
+
+
+def _entry(place: str, value: Any, defaults: dict[str, Any], unnamed: str | None = None) -> OptimizerSpec:
+    """Resolve one entry and its rest. One with no name, preconditioner or target stands for `unnamed`."""
+    if not isinstance(value, dict):
+        value = {"target": value} if isinstance(value, Live) else {"preconditioner": choose(place, value, NAMES)}
+    entry = read(WrittenEntry, value, place)
+    if isinstance(entry.target, Live) and not callable(entry.target.value):
+        raise OptionError(place, "needs an optimizer's class, or a function that builds one, not a built optimizer")
+    if entry.target and entry.preconditioner:
+        raise OptionError(place, "has both a preconditioner and a target; keep one")
+    if entry.target:
+        spec = OptimizerSpec(last_name(entry.target), target=entry.target)
+    elif known := entry.preconditioner or entry.name or unnamed:
+        name = choose(f"{place}.{'preconditioner' if entry.preconditioner else 'name'}", known, NAMES)
+        spec = OptimizerSpec(name, **copy.deepcopy(PRESETS.get(name, {"preconditioner": name})))
+    else:
+        raise OptionError(place, "needs a preconditioner or a target")
+    spec.name = entry.name or spec.name
+    if spec.preconditioner:
+        if entry.period:
+            raise OptionError(f"{place}.period", "is for targets; a built-in takes options.precondition_frequency")
+        if entry.receives not in (None, "params"):
+            raise OptionError(f"{place}.receives", "is for targets; remove it")
+        spec.options = _built_in_options(f"{place}.options", spec, defaults, entry.options)
+    else:
+        spec.options = spec.options | ({} if entry.target else _shared_defaults(defaults)) | entry.options
+        spec.period = entry.period
+        spec.receives = entry.receives or "params"
+    if entry.parameters is not None:
+        spec.parameters = _patterns(f"{place}.parameters", entry.parameters)
+    if spec.parameters is not None:
+        spec.rest = _entry(f"{place}.rest", {} if entry.rest is None else entry.rest, defaults, DEFAULT_REST)
+    elif entry.rest is not None:
+        raise OptionError(f"{place}.rest", "nothing is left for it; say what comes first, as in parameters: hidden")
+    return spec
+
+
+def _patterns(place: str, value: Any) -> str | list[str]:
+    written = list(value) if isinstance(value, list | tuple) else [value]
+    if not written or not all(type(glob) is str and glob.strip().removeprefix("!") for glob in written):
+        example = '["blocks.*.weight", "!*norm*"]'
+        raise OptionError(place, f"must be hidden, or quoted patterns such as {example}, not {shorten(repr(value))}")
+    patterns = [glob.strip() for glob in written]
+    patterns = [glob.lower() if glob.lower().removeprefix("!") == HIDDEN else glob for glob in patterns]
+    return patterns if isinstance(value, list | tuple) else patterns[0]
+
+
+def _built_in_options(
+    place: str, spec: OptimizerSpec, defaults: dict[str, Any], written: dict[str, Any]
+) -> dict[str, Any]:
+    """Merge a built-in's options: a preset's give way to the config's defaults, and those to the entry's."""
+    given = _option_keys(place, written)
+    preconditioner = spec.preconditioner
+    assert preconditioner is not None
+    usable = {key: value for key, value in defaults.items() if key != "method" or value in METHODS[preconditioner]}
+    options = spec.options | usable | given
+    try:
+        resolved = resolve_options(preconditioner, options)
+    except OptionError as error:
+        holder = place if error.key.partition(".")[0] in given else "defaults"
+        raise OptionError(f"{holder}.{error.key}", error.problem) from None
+    quoted = [key for key, value in options.items() if isinstance(value, str) and key != "grafting"]
+    return options | {key: getattr(resolved, key) for key in quoted}

@@ -28,7 +28,6 @@ def parse_assignment(text: str, flag: str, many: bool = False) -> tuple[str, Any
 
 
 def parse_vary(texts: Sequence[str]) -> dict[str, list[Any]]:
-    """Return the values of each key, from the arguments of `--vary`."""
     varied = dict(parse_assignment(text, "--vary", many=True) for text in texts)
     if len(varied) < len(texts) or not all(varied.values()):
         raise ConfigError("--vary names a key twice, or with no value; give each key once, with all its values")
@@ -47,7 +46,6 @@ def checked_vary(vary: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
 
 
 def combinations(vary: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    """List the overrides of every point of the grid."""
     if math.prod(map(len, vary.values())) > MAX_POINTS:
         raise ConfigError(f"--vary gives more than {MAX_POINTS:,} points; vary fewer values")
     return [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]

@@ -30,7 +30,6 @@ def merge_axes(shape: Shape, max_dim: int, keep_matrices: bool = False) -> Shape
 
 
 def block_slices(merged: Shape, max_dim: int) -> list[tuple[slice, ...]]:
-    """List each block's slices of the merged parameter."""
     cuts = [[slice(start, min(start + max_dim, length)) for start in range(0, length, max_dim)] for length in merged]
     return list(itertools.product(*cuts))
 
@@ -57,7 +56,6 @@ def largest_tensor(block: Shape, has_factors: bool) -> int:
 
 
 def block_state_bytes(preconditioner: str, options: Options, block: Shape, itemsize: int) -> int:
-    """Return the bytes of state that a built-in keeps for one block."""
     elements = math.prod(block)
     squares = sum(length * length for length in block)
     like_parameter = (options.betas[0] > 0) + (preconditioner == "adagrad")

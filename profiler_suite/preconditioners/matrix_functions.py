@@ -1,4 +1,4 @@
-"""What a refresh computes, for a batch of symmetric matrices."""
+"""Arithmetic on batches of symmetric matrices: accumulating half of each, and what a refresh computes."""
 
 import logging
 from collections import Counter
@@ -7,11 +7,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from profiler_suite.preconditioners.blocking import even_cuts
+from profiler_suite.preconditioners.scratch import Scratch
+
 NEWTON_TOLERANCE = 1e-6
 NEWTON_MAX_ROUNDS = 100
 
 logger = logging.getLogger(__name__)
 retries = Counter[str]()  # of decompositions that failed in this process; they make a refresh cost more
+# A factor is symmetric, so on the CPU only its panels on and below the diagonal are accumulated between refreshes.
+PANELS = 4  # five eighths of the product
+# Below these, the extra calls and the extra pass cost more than they save.
+MIN_LENGTH = 256
+MIN_DEPTH = 64
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,7 +49,6 @@ def inverse_root_by_eigh(matrices: Tensor, root: int, epsilon: float) -> Tensor:
 
 
 def inverse_root_by_newton(matrices: Tensor, root: int) -> Tensor:
-    """Return the inverse roots, by the coupled Newton iteration."""
     identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
     scale = (root + 1) / (2 * torch.linalg.matrix_norm(matrices, keepdim=True))
     result: Tensor = scale.pow(1 / root) * identity
@@ -78,3 +85,25 @@ def refine_basis_by_qr(matrices: Tensor, bases: Tensor, buffers: Sequence[Tensor
     order += torch.arange(0, count * length, length, device=order.device).unsqueeze(1)
     torch.index_select(rotation.mT.reshape(-1, length), 0, order.flatten(), out=third.view(-1, length))
     return torch.bmm(third, bases.mT, out=second).mT
+
+
+def gains_from_panels(rows: Tensor) -> bool:
+    return rows.is_cpu and rows.shape[1] >= MIN_LENGTH and rows.shape[2] >= MIN_DEPTH
+
+
+def accumulate_lower(factor: Tensor, rows: Tensor, columns: Tensor, beta: float, scratch: Scratch) -> None:
+    """Average `rows @ columns` into the lower panels, or with a `beta` of 1 add it."""
+    for start, stop in reversed(even_cuts(factor.shape[1], PANELS)):  # the largest first, so that the buffer grows once
+        panel = factor[:, start:stop, :stop]
+        product = torch.bmm(rows[:, start:stop], columns[:, :, :stop], out=scratch.like("direction", panel))
+        if beta == 1:
+            panel.add_(product)
+        else:
+            panel.lerp_(product, 1 - beta)
+
+
+def fill_upper(factor: Tensor) -> None:
+    """Mirror the lower panels into the upper ones, on any device: the state may have come from the CPU."""
+    if (length := factor.shape[1]) >= MIN_LENGTH:
+        for start, stop in even_cuts(length, PANELS)[1:]:
+            factor[:, :start, start:stop].copy_(factor[:, start:stop, :start].mT)

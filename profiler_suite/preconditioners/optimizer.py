@@ -11,17 +11,23 @@ from torch import Tensor
 from profiler_suite.declared import choose, plain_numbers
 from profiler_suite.errors import ConfigError
 from profiler_suite.preconditioners.base import AdaGrad, Preconditioner
+from profiler_suite.preconditioners.matrix_functions import fill_upper
 from profiler_suite.preconditioners.options import OPTION_NAMES, PRECONDITIONERS, Options, resolve_options
 from profiler_suite.preconditioners.scratch import Scratch
-from profiler_suite.preconditioners.shampoo_variants import (
+from profiler_suite.preconditioners.shampoo import (
     EigendecomposedShampoo,
     EigenvalueCorrectedShampoo,
     RootInverseShampoo,
 )
-from profiler_suite.preconditioners.stacks import BlockedParameter, Stack, build_stacks, cut_parameters
-from profiler_suite.preconditioners.state import addresses, check_origin, move_into_stacks
+from profiler_suite.preconditioners.stacks import (
+    BlockedParameter,
+    Stack,
+    addresses,
+    build_stacks,
+    check_origin,
+    move_into_stacks,
+)
 from profiler_suite.preconditioners.step import step_stack
-from profiler_suite.preconditioners.symmetric import fill_upper
 
 # Experts that are first routed to within so many steps keep their group's step count, and so stay batched. It barely
 # changes their bias correction.
@@ -169,7 +175,7 @@ class BlockedOptimizer(torch.optim.Optimizer):
     def _new_layout(self, index: int, was_unfrozen: bool) -> _Layout:
         group = self.param_groups[index]
         options = self.group_options(index)
-        parameters = cut_parameters(self._trainable(group), options, self.merges_axes)
+        parameters = [BlockedParameter(param, options, self.merges_axes) for param in self._trainable(group)]
         stacks = build_stacks(parameters, _BY_NAME[self.preconditioner], options)
         missed = dict(zip(group["params"], group.get("steps_missed", ()), strict=False))
         fresh = move_into_stacks(self.state, stacks, self.preconditioner)

@@ -63,7 +63,6 @@ OPTION_NAMES = Options.__struct_fields__
 
 
 def resolve_options(preconditioner: str, given: Mapping[str, Any]) -> Options:
-    """Check the options given for a built-in, and fill in the others."""
     methods = METHODS[preconditioner]
     values = known_keys("", given, OPTION_NAMES)
     if preconditioner == "adagrad":

@@ -17,11 +17,10 @@ def step_stack(stack: Stack, preconditioner: Preconditioner, options: Options, s
     """Step every block of the stack that has a gradient. `step` is the count of its group."""
     with Scope(stack.scope):
         for run, missed in stack.active_runs():
-            if len(run) == len(stack.members):
-                _step_run(BlockBatch(stack.state, options, step - missed, scratch), preconditioner, stack, run)
-            else:
-                state = {name: tensor[run.start : run.stop] for name, tensor in stack.state.items()}  # views
-                _step_run(BlockBatch(state, options, step - missed, scratch), preconditioner, stack, run)
+            is_whole = len(run) == len(stack.members)
+            state = stack.state if is_whole else {name: t[run.start : run.stop] for name, t in stack.state.items()}
+            _step_run(BlockBatch(state, options, step - missed, scratch), preconditioner, stack, run)
+            if not is_whole:
                 scratch.forget_rows()  # runs change from step to step, so their views would pile up
 
 

@@ -57,7 +57,6 @@ _TORCH_INTERNALS = re.compile(r"(^|[/\\])torch[/\\](?!optim[/\\](?!optimizer)|.*
 
 @functools.lru_cache(maxsize=1 << 14)
 def classify(ph: str, category: str, name: str, pid: object) -> Kind:
-    """Return the kind of an event with these fields."""
     if ph != "X":
         return Kind.MEMORY if name == "[memory]" else Kind.UNKNOWN if ph == "B" else Kind.IGNORED
     category = category.lower()

@@ -53,7 +53,6 @@ def why_not_read(path: PurePath) -> str | None:
 
 
 def left_out_warnings(left_out: Iterable[LeftOut]) -> list[str]:
-    """Return one warning for each reason, with the names of its files."""
     by_reason = defaultdict(list)
     for file in left_out:
         by_reason[file.reason].append(file.name)
@@ -86,7 +85,6 @@ def trace_files(paths: Iterable[str | os.PathLike[str]]) -> Found:
 
 
 def no_trace_in(name: str, left_out: list[LeftOut]) -> TraceError:
-    """Return the error for a folder or an archive with nothing to read."""
     example = f" ({left_out[0].name}: {left_out[0].reason})" if left_out else ""
     return TraceError(f"{name} holds no trace{example}; name a trace file, or a folder or an archive of them")
 

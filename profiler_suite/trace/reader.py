@@ -23,7 +23,6 @@ MAX_PARTS = 4
 
 
 def read_trace(path: Path, parts: int | None = None) -> Trace:
-    """Read the trace in a file, as `read_source` does."""
     with open_source(path) as source:
         return read_source(source, parts)
 

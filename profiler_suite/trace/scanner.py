@@ -139,7 +139,6 @@ class Scanner:
         return False
 
     def _events(self, decode: Callable[[bytes], T], bare_list: bool) -> Iterator[T]:
-        """Yield the decoded chunks of the event list, up to its end or the stop."""
         size = CHUNK_BYTES
         after_comma = False
         while (first := self._peek()) != b"]":

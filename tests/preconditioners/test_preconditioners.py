@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from profiler_suite import ConfigError, PreconditionerValueError, build_optimizer, inspect_trace
-from profiler_suite.preconditioners import shampoo_variants, stacks
+from profiler_suite.preconditioners import shampoo, stacks
 from profiler_suite.preconditioners.blocking import block_slices, block_state_bytes, count_blocks, merge_axes
 from profiler_suite.preconditioners.options import PRECONDITIONERS, resolve_options
 
@@ -96,7 +96,7 @@ def test_momentum_in_the_eigenbasis_gives_the_same_steps(method, dtype, toleranc
         optimizer = build_optimizer("eigenvalue_corrected_shampoo", params, **OPTIONS, method=method)
         take_steps(optimizer, params, range(60), lambda step, index: (step + index) % 7 > 0)
         results.append(params)
-        monkeypatch.setattr(shampoo_variants, "_filters_in_eigenbasis", lambda batch: False)
+        monkeypatch.setattr(shampoo, "_filters_in_eigenbasis", lambda batch: False)
     torch.testing.assert_close(*results, rtol=0, atol=tolerance)
 
 

@@ -10,7 +10,7 @@ import torch
 from helpers import by_name, write_config
 
 from profiler_suite import PreconditionerValueError, analyze, build_optimizer
-from profiler_suite.preconditioners import shampoo, symmetric
+from profiler_suite.preconditioners import matrix_functions, shampoo
 
 VARIANTS = [
     ("root_inverse_shampoo", "eigh"),
@@ -44,8 +44,8 @@ def trained(name, shapes, steps=7, **options):
 @pytest.mark.parametrize("beta2", [1.0, 0.9])
 @pytest.mark.parametrize(("name", "method"), VARIANTS)
 def test_the_steps_and_the_saved_factors_are_those_of_the_plain_way(name, method, beta2, monkeypatch):
-    monkeypatch.setattr(symmetric, "MIN_LENGTH", 30)
-    monkeypatch.setattr(symmetric, "MIN_DEPTH", 30)
+    monkeypatch.setattr(matrix_functions, "MIN_LENGTH", 30)
+    monkeypatch.setattr(matrix_functions, "MIN_DEPTH", 30)
     shapes, options = [(61, 45)] * 7, {"method": method, "betas": (0.9, beta2)}
     params, optimizer = trained(name, shapes, **options)
     assert torch.get_num_threads() == 3

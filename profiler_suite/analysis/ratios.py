@@ -52,14 +52,14 @@ class Ratio:
         return "below" if self.high < 1 else "inconclusive"
 
 
-def paired_ratio(ratios: Sequence[float], confidence: float = GATE_CONFIDENCE) -> Ratio:
-    """Student's interval over at least two independent ratios."""
-    return _interval(ratios, len(ratios), confidence)
+def paired_ratio(ratios: Sequence[float], confidence: float = GATE_CONFIDENCE, pairs: int | None = None) -> Ratio:
+    """Return the geometric mean of two or more independent ratios, with Student's interval.
 
-
-def _interval(ratios: Sequence[float], pairs: int, confidence: float) -> Ratio:
+    With `pairs`, the interval is the one that so many ratios of this mean and spread would give.
+    """
     from scipy.special import stdtrit
 
+    pairs = pairs or len(ratios)
     logs = [math.log(ratio) for ratio in ratios]
     deviation = max(statistics.stdev(logs), MIN_PAIR_DEVIATION)
     quantile = float(stdtrit(pairs - 1, (1 + confidence) / 2))
@@ -69,11 +69,11 @@ def _interval(ratios: Sequence[float], pairs: int, confidence: float) -> Ratio:
 
 
 def pairs_to_tell(ratios: Sequence[float], tolerance: float) -> int | None:
-    """How many would give a verdict, if they had the mean and the spread of these."""
-    counts = range(len(ratios) + 1, max(MAX_FORESEEN_PAIRS, 3 * len(ratios)) + 1)
-    return next(
-        (n for n in counts if time_verdict(_interval(ratios, n, GATE_CONFIDENCE), tolerance) != "inconclusive"), None
-    )
+    """Return how many pairs would give a verdict, if they had the mean and the spread of these."""
+    for pairs in range(len(ratios) + 1, max(MAX_FORESEEN_PAIRS, 3 * len(ratios)) + 1):
+        if paired_ratio(ratios, pairs=pairs).direction(tolerance) != "inconclusive":
+            return pairs
+    return None
 
 
 def is_too_wide(low: float, high: float) -> bool:
@@ -99,12 +99,13 @@ class Conditions:
 
 
 def stored_ratio(base: Timing, new: Timing, then: Conditions, now: Conditions) -> Ratio:
-    """The ratio corrected by the probe. Its interval spans three readings, which agree on a quiet machine.
+    """Return the ratio corrected by the probe. Its interval spans three readings, which agree on a quiet machine.
 
     The probe is a matrix product and the optimizer is not: a busy machine may slow the optimizer not at all, or twice
     as much. And a load that comes and goes can miss the probe, but spares the fastest step.
     """
-    measured, probe = math.log(new.amortized_ms / base.amortized_ms), math.log(now.probe_ms / then.probe_ms)
+    measured = math.log(new.amortized_ms / base.amortized_ms)
+    probe = math.log(now.probe_ms / then.probe_ms)
     at_best = math.log(now.fastest_share / then.fastest_share) - math.log(now.fastest_probe_ms / then.fastest_probe_ms)
     readings = measured, measured - 2 * probe, measured + at_best
     within = [

@@ -4,7 +4,6 @@ from collections import Counter
 
 from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.measure.protocol import OptimizerAssignment
-from profiler_suite.measure.selection import weight_bytes as weight_bytes  # until diagnosis.py takes it from there
 from profiler_suite.preconditioners.blocking import Shape, block_state_bytes, count_blocks, merge_axes
 from profiler_suite.results.analysis import Parameter
 

@@ -1,6 +1,9 @@
-"""Build an optimizer's result from what its worker measured."""
+"""Build an optimizer's result, with its findings, from what its worker measured."""
 
+import functools
+import itertools
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,16 +17,21 @@ from profiler_suite.analysis.events.retiming import TYPICAL_COST
 from profiler_suite.analysis.events.timeline import timelines
 from profiler_suite.analysis.events.unprofiled import Observations, remainder_warning
 from profiler_suite.analysis.findings import guards
+from profiler_suite.analysis.findings.diagnose import assemble_findings, worth_reporting
+from profiler_suite.analysis.findings.evidence import Evidence
+from profiler_suite.analysis.findings.long_runs import TimedStep, drift
+from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
 from profiler_suite.analysis.optimizer_profile import OptimizerProfile, profile_optimizer
 from profiler_suite.analysis.timing.step_times import StepTimes
-from profiler_suite.analysis.timing.weights import covers
+from profiler_suite.analysis.timing.weights import covers, is_plain
 from profiler_suite.errors import TraceError
-from profiler_suite.measure.diagnosis import common_dtype, findings_of
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.part_results import is_split, parameter_costs_of, part_results, refreshes_of
-from profiler_suite.measure.protocol import NonFinite
+from profiler_suite.measure.protocol import Job, NonFinite
+from profiler_suite.measure.selection import weight_bytes
+from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.results.analysis import OptimizerResult
-from profiler_suite.results.common import Breakdown, Finding, Memory, Timeline
+from profiler_suite.results.common import Breakdown, Ceilings, Finding, Memory, Timeline
 from profiler_suite.results.estimate import OptimizerEstimate
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import optimizer_steps
@@ -82,13 +90,13 @@ def full_result(measurement: Measurement, run: Path | None = None) -> tuple[Opti
         trace = None
     if trace is None:
         result.parameters = parameter_costs_of(measurement, None)
-        result.findings = findings_of(result, measurement)
+        result.findings = assemble_findings([], _guard_findings(result, measurement))
         return result, []
 
     profile = _profile(trace, result, measurement)
     result = _with_profile(result, measurement, trace, profile)
     training_step = None if result.forward_backward_ms is None else break_down_all(trace, profile.step.calls)
-    result.findings = findings_of(result, measurement, profile.ceilings, training_step)
+    result.findings = _findings(result, measurement, profile.ceilings, training_step)
     return result, timelines(trace, [profile.kinds]) if run else []
 
 
@@ -122,7 +130,7 @@ def _profile(trace: Trace, timed: OptimizerResult, measurement: Measurement) -> 
     calls = optimizer_steps(trace)
     name = max(calls, key=lambda name: trace.host.duration[calls[name]].sum())
     ceilings = job.workload_info.ceilings.with_tf32() if timed.tf32 else job.workload_info.ceilings
-    return profile_optimizer(trace, name, lambda _, __, kinds: (kinds, observations), ceilings, common_dtype(job))
+    return profile_optimizer(trace, name, lambda _, __, kinds: (kinds, observations), ceilings, _common_dtype(job))
 
 
 def _with_profile(
@@ -181,11 +189,96 @@ def _why_invalid(measurement: Measurement) -> Finding | None:
         return guards.non_finite(f"NaN or infinity appeared ({measurement.failure})")
     if diverged := next((turn for turn in turns if not turn.finite), None):
         return guards.non_finite_by(diverged.samples[-1].step)
-    still = [turn for turn in turns if not turn.moved]
-    if still and (not turns[-1].moved or 2 * len(still) >= len(turns)):
-        return guards.no_op_step(sum(len(turn.samples) for turn in still))
+    unmoved = [turn for turn in turns if not turn.moved]
+    if unmoved and (not turns[-1].moved or 2 * len(unmoved) >= len(turns)):
+        return guards.no_op_step(sum(len(turn.samples) for turn in unmoved))
     return None
 
 
+def _findings(
+    result: OptimizerResult, measurement: Measurement, ceilings: Ceilings, training_step: Breakdown | None
+) -> list[Finding]:
+    """Diagnose a profiled optimizer. `ceilings` are its profile's."""
+    assert measurement.warm_up and measurement.final_state
+    workload = measurement.job.workload_info
+    unused = set(measurement.final_state.without_gradient)
+    costliest = _costliest_part(result)
+    costs = result.parameters
+    if len(result.parts) > 1:  # beside the vectors of another part, every matrix would seem oversized
+        names = set(result.parts[costliest].parameters)
+        costs = [cost for cost in costs if cost.name in names]
+    evidence = Evidence(
+        step=result,
+        timing=result.time,
+        period=result.period,
+        ceilings=ceilings,
+        list_dtype=_common_dtype(measurement.job),
+        torch_version=workload.environment.torch,
+        settings_for_cause=functools.partial(settings_for_cause, result, measurement),
+        parameters=costs,
+        parameter_bytes=weight_bytes([parameter for parameter in workload.parameters if parameter.name not in unused]),
+        optimizer=measurement.warm_up.parts[costliest].optimizer,
+    )
+    around = Evidence(training_step, ceilings=ceilings, whole="the training step") if training_step else None
+    return assemble_findings([evidence], _guard_findings(result, measurement), around, [result])
+
+
+def _common_dtype(job: Job) -> str | None:
+    """Return the dtype that all the parameters have, if there is one. A trace does not record that of a list."""
+    dtypes = {parameter.dtype for parameter in job.workload_info.parameters}
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def _costliest_part(result: OptimizerResult) -> int:
+    times = [part.time.amortized_ms if part.time else 0 for part in result.parts] or [0]
+    return times.index(max(times))
+
+
+def _guard_findings(result: OptimizerResult, measurement: Measurement) -> list[Finding]:
+    assert result.time and measurement.warm_up
+    job = measurement.job
+    turns = measurement.turns
+    step_ms = result.time.amortized_ms
+    plain = [
+        TimedStep(sample.step, sample.ms, turn.probe_ms)
+        for turn in turns
+        for sample in turn.samples
+        if is_plain(sample.due, measurement.schedules)
+    ]
+    steady_from = max(schedule.steady_from for schedule in measurement.schedules)
+    warm_up = [TimedStep(step, ms) for step, ms in enumerate(measurement.warm_up.step_ms, 1) if step > steady_from]
+    memory = [
+        guards.MemoryReading(turn.samples[-1].step, turn.live_bytes, turn.resident_bytes, timed_steps)
+        for turn, timed_steps in zip(turns, itertools.accumulate(len(turn.samples) for turn in turns), strict=True)
+    ]
+    noise_advice = guards.how_to_quieten(job.config.measure, job.workload_info.environment.threads, len(turns))
+    findings = (
+        drift(plain, step_ms, warm_up),
+        guards.leak(memory),
+        guards.noisy(result.time, noise_advice),
+        guards.profiler_distortion(result.profiler_overhead, result.adds_up),
+    )
+    return worth_reporting(findings, step_ms)
+
+
+def settings_for_cause(result: OptimizerResult, measurement: Measurement, cause: Cause | None) -> CurrentSettings:
+    """Return the settings of the part that a cause lies in: the one that refreshes, or else the costliest."""
+    assert result.schedule is not None
+    is_about_refresh = cause == "refresh" and result.schedule.refresh_share
+    return settings_of_part(measurement, result.schedule.part if is_about_refresh else _costliest_part(result))
+
+
+def settings_of_part(measurement: Measurement, position: int) -> CurrentSettings:
+    assert measurement.warm_up is not None
+    part = measurement.warm_up.parts[position]
+    assignment = measurement.job.assignments[part.share]
+    shapes = Counter[Shape]()
+    for parameter in assignment.parameters:
+        shapes[parameter.shape] += parameter.count
+    name = part.name if len(measurement.warm_up.parts) > 1 else None
+    return CurrentSettings(part.remedy_settings, assignment.spec.preconditioner, dict(shapes), name, part.share)
+
+
 def costliest_first(result: OptimizerResult | OptimizerEstimate) -> float:
+    """A sort key that puts the slowest step first, and optimizers without a time last."""
     return -result.time.amortized_ms if result.time else 0

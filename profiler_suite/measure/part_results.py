@@ -17,14 +17,15 @@ from profiler_suite.trace.scopes import part_scope, under
 
 
 def is_split(measurement: Measurement) -> bool:
+    """Tell whether the optimizer has several parts, or steps only some parameters."""
     assert measurement.warm_up is not None
     return measurement.job.optimizer.parameters is not None or len(measurement.warm_up.parts) > 1
 
 
-def parameters_of(part: PartInfo, measurement: Measurement) -> list[Parameter]:
-    """Where `count` equal tensors are divided among parts, they go with the first of them."""
+def _parameters_of(part: PartInfo, measurement: Measurement) -> list[Parameter]:
+    """Return a part's parameters. Where equal tensors are divided among parts, they go with the first of them."""
     held = set(part.tensors or ())
-    return [one for one in measurement.job.workload_info.parameters if one.tensor_names()[0] in held]
+    return [parameter for parameter in measurement.job.workload_info.parameters if parameter.tensor_names()[0] in held]
 
 
 def _times_of(position: int, measurement: Measurement) -> StepTimes:
@@ -32,26 +33,26 @@ def _times_of(position: int, measurement: Measurement) -> StepTimes:
 
 
 def part_results(measurement: Measurement, whole: Timing) -> list[PartResult]:
+    """Return each part's figures, with times that add up to `whole`."""
     assert measurement.warm_up and measurement.final_state
-    elements = {
-        name: math.prod(one.shape) for one in measurement.job.workload_info.parameters for name in one.tensor_names()
-    }
+    parameters = measurement.job.workload_info.parameters
+    elements = {name: math.prod(parameter.shape) for parameter in parameters for name in parameter.tensor_names()}
     parts = []
-    for position, facts in enumerate(measurement.warm_up.parts):
+    for position, part in enumerate(measurement.warm_up.parts):
         times = _times_of(position, measurement)
-        held = facts.tensors
+        held = part.tensors
         costliest = times.costliest_refresh()
         parts.append(
             PartResult(
-                name=facts.name,
+                name=part.name,
                 tensors=None if held is None else len(held),
                 state_bytes=measurement.final_state.by_part[position],
-                optimizer=facts.optimizer,
+                optimizer=part.optimizer,
                 parameter_count=None if held is None else sum(elements[name] for name in held),
-                parameters=[one.name for one in parameters_of(facts, measurement)],
+                parameters=[parameter.name for parameter in _parameters_of(part, measurement)],
                 period=1 if costliest is None else measurement.schedules[costliest].period,
                 time=times.timing(),
-                settings=facts.settings,
+                settings=part.settings,
             )
         )
     fit_to_whole(parts, whole)
@@ -59,7 +60,7 @@ def part_results(measurement: Measurement, whole: Timing) -> list[PartResult]:
 
 
 def fit_to_whole(parts: list[PartResult], whole: Timing) -> None:
-    """Medians of parts do not quite add up to the median of their sum, so all are scaled alike until they do."""
+    """Scale the parts' times alike until they add up to the whole, as their medians do not quite."""
     scale = whole.amortized_ms / sum(part.time.amortized_ms for part in parts if part.time)
     for part in parts:
         if time := part.time:
@@ -73,19 +74,19 @@ def fit_to_whole(parts: list[PartResult], whole: Timing) -> None:
 
 
 def refreshes_of(measurement: Measurement) -> list[Refresh]:
-    """Costliest first, by what each adds to the amortized step."""
+    """Return the refreshes, costliest first by what each adds to the amortized step."""
     assert measurement.warm_up is not None
-    found = [
+    refreshes = [
         Refresh(
             period=measurement.schedules[index].period,
             extra_ms=ms,
             regular=measurement.schedules[index].regular,
-            part=facts.name if is_split(measurement) else None,
+            part=part.name if is_split(measurement) else None,
         )
-        for position, facts in enumerate(measurement.warm_up.parts)
+        for position, part in enumerate(measurement.warm_up.parts)
         for index, ms in _times_of(position, measurement).extra_ms().items()
     ]
-    return sorted(found, key=lambda refresh: -refresh.extra_ms / refresh.period)
+    return sorted(refreshes, key=lambda refresh: -refresh.extra_ms / refresh.period)
 
 
 def parameter_costs_of(measurement: Measurement, profile: OptimizerProfile | None) -> list[ParameterCost]:
@@ -99,14 +100,15 @@ def parameter_costs_of(measurement: Measurement, profile: OptimizerProfile | Non
         step: Breakdown = profile.step if profile else Breakdown()
         if profile and len(measurement.warm_up.parts) > 1:
             step = _break_down_part(profile, position)
-        stepped = [parameter for parameter in parameters_of(part, measurement) if parameter.name not in unused]
+        stepped = [parameter for parameter in _parameters_of(part, measurement) if parameter.name not in unused]
         for cost in parameter_costs(stepped, state_bytes, step, job.assignments[part.share].spec.built_in_options()):
             costs.setdefault(cost.name, cost)
     for parameter in job.workload_info.parameters:
         name = parameter.name
         cost = costs.setdefault(name, ParameterCost(name=name, shape=parameter.shape, count=parameter.count))
         if name in unused:
-            cost.ms, cost.state_bytes = 0, state_bytes[name]
+            cost.ms = 0
+            cost.state_bytes = state_bytes[name]
     return sorted(costs.values(), key=lambda cost: (-(cost.ms or 0), -(cost.state_bytes or 0)))
 
 

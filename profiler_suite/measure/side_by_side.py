@@ -17,6 +17,8 @@ from profiler_suite.results.analysis import Analysis, OptimizerResult
 
 @dataclass
 class Measured:
+    """A config's analysis, with the measurements that it came from."""
+
     analysis: Analysis
     timelines: store.Timelines
     optimizers: list[tuple[OptimizerResult, Measurement]]  # in the config's order
@@ -31,7 +33,7 @@ def measure_config(
     on_accepted: Callable[[], None] = lambda: None,
     with_windows: bool = True,
 ) -> Measured:
-    """The traces go into the folder `run`. After Ctrl-C, what was finished is kept and marked as interrupted."""
+    """Measure every optimizer, with traces in `run`. After Ctrl-C, what is finished is kept and marked."""
     workload_info = workload_info or describe_workload(config)
     batch = measure(
         [job_for(config, spec, workload_info) for spec in config.optimizers],

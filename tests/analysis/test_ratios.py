@@ -31,7 +31,7 @@ def simulated_gates(true_ratio, deviation, runs=400):
 
 
 @pytest.mark.parametrize("deviation", [0.02, 0.08])
-def test_a_gate_that_looks_after_every_pair_neither_cries_wolf_nor_sleeps(deviation):
+def test_a_gate_that_looks_after_every_pair_has_few_false_alarms_and_few_misses(deviation):
     assert simulated_gates(1.0, deviation)["regressed"] == 0
     assert simulated_gates(1.10, deviation)["regressed"] < 0.05
     assert simulated_gates(1.2, deviation)["regressed"] > 0.97

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from profiler_suite.analysis.findings import guards, remedies
+from profiler_suite.analysis.findings.bottlenecks import oversized_factor
 from profiler_suite.analysis.findings.diagnose import TIME_RULES, diagnose_optimizer
 from profiler_suite.analysis.findings.evidence import Evidence
-from profiler_suite.analysis.findings.factors import oversized_factor
 from profiler_suite.analysis.findings.long_runs import TimedStep, drift
 from profiler_suite.analysis.op_work import work_of
 from profiler_suite.analysis.trace_result import TraceOptions, analyze_trace

@@ -69,7 +69,7 @@ def test_split_optimizers_are_reported_part_by_part(cli, tmp_path):
     assert [part.period for part in results["two"].parts] == [1000, 4]
     # Matrices decomposed in a step: two for each of the 4 hidden tensors; and two tables, and 10 vectors.
     eigh = by_name(results["two"].ops)["aten::_linalg_eigh"]
-    assert sum(one.calls * one.dims[0][0] for one in eigh.inputs) == pytest.approx(8 / 1000 + (2 + 1 + 10) / 4)
+    assert sum(inputs.calls * inputs.dims[0][0] for inputs in eigh.inputs) == pytest.approx(8 / 1000 + (2 + 1 + 10) / 4)
     assert by_name(results["muon"].ops)["aten::addmm"].calls == 4 * 10
     assert all(
         phrase in " ".join(outcome.out.split())

@@ -17,11 +17,13 @@ def loop(steps, inside=lambda n: {"adam": 1000}, outside=lambda n: {"gemm": 3000
         began = now
         for is_inside, kernels in enumerate((outside(n), inside(n))):
             length = sum(kernels.values())
-            events += [scope(name, now, length)] * bool(is_inside and kernels)
+            if is_inside and kernels:
+                events.append(scope(name, now, length))
             for kernel, us in kernels.items():
                 events += [op(kernel, now, us), *launch(now + 1, now, us, kernel)]
                 now += us
-        events += [scope(f"ProfilerStep#{n}", began, now - began)] * markers
+        if markers:
+            events.append(scope(f"ProfilerStep#{n}", began, now - began))
     return events
 
 

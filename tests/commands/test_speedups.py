@@ -19,10 +19,10 @@ def interval(steps, step_ms=1.0, baseline_steps=(300, 300, 300)):
 
 
 def test_the_interval_covers_the_true_speedup_under_luck_of_seeds_and_of_tuning():
-    chance, covered = random.Random(0), 0
+    rng, covered = random.Random(0), 0
     for _ in range(1000):
-        tuning = chance.lognormvariate(0, 0.02)
-        low, high = interval([200 * tuning * chance.lognormvariate(0, 0.05) for _ in range(3)], step_ms=4)
+        tuning = rng.lognormvariate(0, 0.02)
+        low, high = interval([200 * tuning * rng.lognormvariate(0, 0.05) for _ in range(3)], step_ms=4)
         covered += low <= (300 * 11) / (200 * 14) <= high
     assert 930 < covered < 995
 
@@ -30,7 +30,7 @@ def test_the_interval_covers_the_true_speedup_under_luck_of_seeds_and_of_tuning(
 @given(st.floats(0.9, 1.1), st.floats(0.8, 1.2), st.floats(0.01, 100))
 def test_a_twin_is_never_faster_for_its_process_being_luckier(step_luck, passes_luck, step_ms):
     pace = paces({"base": rounds(step_ms), "twin": rounds(step_ms * step_luck, 10 * passes_luck)})
-    base, twin = (Side([300] * 3, 0.03, one) for one in pace.values())
+    base, twin = (Side([300] * 3, 0.03, iteration) for iteration in pace.values())
     assert race_verdict(speedup_interval(base, twin, 900, took_turns=True)) == "inconclusive"
 
 
@@ -40,7 +40,7 @@ def test_a_twin_is_not_faster_for_the_baseline_being_stalled_in_most_rounds(stal
     pace = paces(
         {"base": Rounds(stalled_ms, passes, 37, False), "twin": Rounds([0.5] * len(passes), passes, 0.5, False)}
     )
-    base, twin = (Side([300] * 3, 0.03, one) for one in pace.values())
+    base, twin = (Side([300] * 3, 0.03, iteration) for iteration in pace.values())
     assert {race_verdict(speedup_interval(*pair, 900, True)) for pair in ((base, twin), (twin, base))} == {
         "inconclusive"
     }
@@ -48,7 +48,7 @@ def test_a_twin_is_not_faster_for_the_baseline_being_stalled_in_most_rounds(stal
 
 def test_the_passes_are_pooled_unless_an_optimizer_slows_them():
     pace = paces({"a": rounds(1, 10), "b": rounds(2, 11), "c": rounds(2, 12), "hooks": rounds(2, 14, has_model=True)})
-    assert [one.iteration_ms for one in pace.values()] == [12, 13, 13, 16]
+    assert [iteration.iteration_ms for iteration in pace.values()] == [12, 13, 13, 16]
 
 
 @pytest.mark.parametrize(

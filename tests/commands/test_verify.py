@@ -19,7 +19,7 @@ def test_verify_measures_each_remedy_and_its_lines_can_be_pasted(cli, tmp_path):
     (result,) = store.load(tmp_path / "run").optimizers
     (trial,) = result.trials
     assert (trial.settings, trial.changes_results, trial.state_bytes_change) == ({"batch_blocks": True}, False, 0)
-    assert next(f for f in result.findings if f.id == "dispatch_bound").measured_speedup == trial.speedup
+    assert {finding.id: finding.measured_speedup for finding in result.findings}["dispatch_bound"] == trial.speedup
     assert trial.outcome in outcome.out
     assert (trial.same_results, trial.update_error < 1e-4) == (True, True)
     config.write_text("workload: {shapes: [[4]]}\n" + trial.config_lines)

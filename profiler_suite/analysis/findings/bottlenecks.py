@@ -1,15 +1,20 @@
 """Rules about where a step's time goes."""
 
 import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from profiler_suite import text
 from profiler_suite.analysis.events.shapes import describe_inputs, list_shapes, tensor_shapes
 from profiler_suite.analysis.findings import remedies
 from profiler_suite.analysis.findings.evidence import MOSTLY, SMALL_KERNEL_MS, Evidence, self_ms
-from profiler_suite.analysis.findings.remedies import finding
+from profiler_suite.analysis.findings.remedies import Remedy, finding
 from profiler_suite.analysis.findings.slow_ops import reference_gflops
-from profiler_suite.analysis.op_kinds import OpKind
+from profiler_suite.analysis.op_kinds import OpKind, op_kind
 from profiler_suite.analysis.roofline import ideal_ms, modelled
+from profiler_suite.config.schema import ITEM_BYTES
+from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Finding, Line, Op, OpInputs
 
 NEAR_CEILING = 0.3
@@ -20,6 +25,24 @@ LARGE_REFRESH_SHARE = 0.4  # with no scopes, all the rest of a step is one phase
 LEADING_DISPATCH_SHARE = 0.35
 COPY_SHARE_OF_OPS = 0.25
 COPY_SHARE_OF_STEP = 0.10
+OVERSIZED_SHARE = 0.7  # of the time or the state, taken by a few factors
+FEW_SHARE = 0.25
+FEW_AT_MOST = 5
+MIN_TENSORS = 3
+MIN_AXIS = 128  # the factor of a shorter axis costs little more than its dispatch
+FACTOR_STATE_RATIO = 3.5  # elementwise state stays below this many times the parameter
+_FACTOR_REMEDY = "Split them into smaller blocks, or give them a diagonal preconditioner."
+MINOR_RATIO = 1.5  # a finding about a cost this many times smaller than the largest does not name the bottleneck
+MISLEADING_RATIO = 2
+_KIND_NAMES = {
+    OpKind.PRODUCT: "matrix products",
+    OpKind.DECOMPOSITION: "decompositions",
+    OpKind.ELEMENTWISE: "elementwise passes",
+    OpKind.COPY: "copies",
+    OpKind.INDEXING: "indexing",
+    OpKind.COMPILED: "compiled kernels",
+    OpKind.COMMUNICATION: "communication",
+}
 
 
 def refresh_dominates(evidence: Evidence) -> Finding | None:
@@ -163,3 +186,135 @@ def copy_overhead(evidence: Evidence) -> Finding | None:
     line = evidence.line_calling([op for op in ops if op.name == costliest])
     remedy = remedies.fewer_copies(evidence, share, indexing_ms > ms / 2)
     return finding(evidence, "copy_overhead", message, remedy, share, line, share=share, indexing_ms=indexing_ms)
+
+
+def oversized_factor(evidence: Evidence) -> Finding | None:
+    """Detect a few large parameters whose factors take most of the time, or most of the state."""
+    if not evidence.parameters:
+        return _few_matrices(evidence)
+    by_time = _few_parameters(evidence, "time", lambda cost: cost.ms or 0) if evidence.computes_factors else None
+    return by_time or _few_parameters(evidence, "state", lambda cost: cost.state_bytes or 0)
+
+
+def _few_parameters(evidence: Evidence, what: str, amount: Callable[[ParameterCost], float]) -> Finding | None:
+    tensors = sum(cost.count for cost in evidence.parameters)
+    total = sum(map(amount, evidence.parameters))
+    allowed = min(FEW_AT_MOST, max(1, int(FEW_SHARE * tensors)))
+    if tensors < MIN_TENSORS or not total:
+        return None
+    few: list[ParameterCost] = []
+    for cost in sorted(evidence.parameters, key=lambda cost: -amount(cost) / cost.count):
+        few.append(cost)
+        share = sum(map(amount, few)) / total
+        if share >= OVERSIZED_SHARE:
+            break
+    count = sum(cost.count for cost in few)
+    item_bytes = max(4, ITEM_BYTES[evidence.list_dtype or "float32"])
+    weight_bytes = item_bytes * sum(math.prod(cost.shape) * cost.count for cost in few)
+    is_large = all(max(cost.shape, default=1) >= MIN_AXIS for cost in few)
+    if not is_large or count > allowed or (what == "state" and share * total < FACTOR_STATE_RATIO * weight_bytes):
+        return None
+    names = ", ".join(f"{text.code(cost.name)} ({text.shape(cost.shape)})" for cost in few[:3])
+    names += f" and {more} more" if (more := sum(cost.count for cost in few[3:])) else ""
+    part = evidence.settings_for_cause("factors").part
+    message = f"{count} of {tensors:,} tensors {'take' if count > 1 else 'takes'} {text.percent(share)} of the {what}"
+    message += f" in its {text.code(part)} part: {names}." if part else f": {names}."
+    time_share = share if what == "time" and not part else evidence.share(sum(cost.ms or 0 for cost in few))
+    remedy = Remedy(_FACTOR_REMEDY, time_share, changes_results=True, cause="factors")
+    line = evidence.line_calling(evidence.ops(OpKind.DECOMPOSITION)) if what == "time" else None
+    result = finding(evidence, "oversized_factor", message, remedy, time_share, line, share=share, tensors=count)
+    if what == "state":  # what it saves is memory
+        result.saving_ms = None
+        result.evidence["step_share"] = 0
+    return result
+
+
+def _few_matrices(evidence: Evidence) -> Finding | None:
+    """Detect a few large factors in a trace, which names no parameters but sizes its decompositions."""
+    ops = evidence.ops(OpKind.DECOMPOSITION)
+    ms: Counter[int] = Counter()
+    matrices: Counter[int] = Counter()
+    for inputs in (inputs for op in ops for inputs in op.inputs if inputs.self_ms > inputs.total_ms / 2):
+        for shape in tensor_shapes(inputs.dims)[:1]:
+            ms.update({shape[-1]: inputs.self_ms})
+            matrices.update({shape[-1]: inputs.calls * math.prod(shape[:-2])})
+    if not ms:
+        return None
+    largest = max(ms)
+    share = ms[largest] / self_ms(ops)
+    rarity = matrices[largest] / matrices.total()
+    if share < OVERSIZED_SHARE or rarity > FEW_SHARE:
+        return None
+    message = (
+        f"Factors of size {largest} are {text.percent(rarity)} of those decomposed, "
+        f"and take {text.percent(share)} of the time to decompose them."
+    )
+    step_share = evidence.share(ms[largest])
+    saved_share = evidence.share(ms[largest] + self_ms(evidence.ops(OpKind.PRODUCT)))
+    remedy = Remedy(_FACTOR_REMEDY, saved_share, changes_results=True, cause="factors")
+    line = evidence.line_calling(ops)
+    return finding(evidence, "oversized_factor", message, remedy, step_share, line, share=share, size=largest)
+
+
+def largest_cost(evidence: Evidence, named_share: float) -> Finding | None:
+    """Name the largest cost, unless other findings are about nearly as much: `named_share` of the step."""
+    step = evidence.step
+    python_ms = 0 if evidence.on_device else step.outside_ops_ms
+    if evidence.unseen_ms > step.ranked_ms:
+        return _unseen(evidence)
+    ops = step.ops
+    if evidence.split and evidence.on_device:  # hidden collectives cost nothing, and the rest have their own rule
+        ops = [op for op in ops if op_kind(op.name) is not OpKind.COMMUNICATION]
+    if evidence.share(max(python_ms, self_ms(ops[:1]))) <= MINOR_RATIO * named_share:
+        return None
+    groups: dict[str, list[Op]] = defaultdict(list)
+    for op in ops:
+        groups[_KIND_NAMES.get(op_kind(op.name), text.code(op.name))].append(op)
+    what = max(groups, key=lambda label: self_ms(groups[label]), default="")
+    share = evidence.share(max(python_ms, self_ms(groups[what])))
+    if groups[what] and self_ms(groups[what]) >= python_ms:
+        remedy = remedies.for_ops(evidence, groups[what])
+        line = evidence.line_calling(groups[what])
+    else:
+        what = "Python outside any op"
+        remedy = remedies.fewer_calls(evidence, share)
+        line = evidence.line_with_most(lambda line: line.ms - sum(line.ops.values()))
+    line = line or next(iter(step.lines), None)
+    message = f"The largest cost is {what}, at {text.percent(share)} of {evidence.whole}."
+    message += _leaders(evidence, what, line)
+    return finding(evidence, "largest_cost", message, remedy, share, line, share=share)
+
+
+def costliest_line(evidence: Evidence) -> Finding | None:
+    """Detect a step that does other work under the profiler, and name its costliest line instead of its ops."""
+    step = evidence.step
+    if evidence.on_device or step.remainder_ms is None or step.ranked_ms <= MISLEADING_RATIO * evidence.step_ms:
+        return None
+    if not (line := evidence.line_with_most(lambda line: line.ms)):
+        return None
+    message = f"Its costliest line takes {text.percent(line.share)} of {evidence.whole}. Its ops are no guide, "
+    message += f"since they take {text.times(step.ranked_ms / evidence.step_ms)} as long under the profiler."
+    remedy = Remedy("Do that line's work less often, or on less data.", line.share)
+    return finding(evidence, "largest_cost", message, remedy, line.share, line, share=line.share)
+
+
+def _unseen(evidence: Evidence) -> Finding:
+    share = evidence.share(evidence.unseen_ms)
+    message = f"Its largest cost is unknown: {text.percent(share)} of {evidence.whole} "
+    message += "is time that the profiled steps lack."
+    advice = "If some steps do rare work, profile more of them (`--steps`), or state the `period` in the config."
+    return finding(evidence, "largest_cost", message, Remedy(advice, share), share, None, share=share)
+
+
+def _leaders(evidence: Evidence, what: str, located: Line | None) -> str:
+    """Name the costliest phase, op and line, where the finding does not name them already."""
+    step = evidence.step
+    leaders = []
+    if step.phases and step.phases[0].name != "other":
+        leaders.append((f"phase is {step.phases[0].name}", evidence.share(step.phases[0].ms)))
+    if step.ops and (name := text.code(step.ops[0].name)) != what:
+        leaders.append((f"op is {name}", evidence.share(step.ops[0].self_ms)))
+    if (line := evidence.line_with_most(lambda line: line.ms)) and line is not located:
+        leaders.append(("line is " + text.code(re.split(r"[/\\]", line.location)[-1]), line.share))
+    each = [f"the costliest {leader} ({text.percent(share)})" for leader, share in leaders]
+    return f" T{text.listed(each)[1:]}." if each else ""

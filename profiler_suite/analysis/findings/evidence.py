@@ -78,7 +78,6 @@ class Evidence:
         return self.share(next(marked, self_ms(self.ops(OpKind.DECOMPOSITION))))
 
     def line_with_most(self, amount: Callable[[Line], float]) -> Line | None:
-        """Return the statement with the largest amount, if any has some."""
         statements = (line for line in self.step.lines if not line.is_entry)
         return max((line for line in statements if amount(line) > 0), key=amount, default=None)
 

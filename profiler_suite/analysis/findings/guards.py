@@ -41,7 +41,6 @@ def non_finite_by(step: int) -> Finding:
 
 
 def no_op_step(steps: int) -> Finding:
-    """Report steps that changed no parameter."""
     return Finding(
         id="no_op_step",
         message=f"{text.plural(steps, 'step')} changed no parameter, so there is no real work to time.",

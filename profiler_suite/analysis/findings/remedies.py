@@ -85,7 +85,6 @@ def _saved_by(evidence: Evidence, setting: Setting) -> float:
 
 
 def _unavoidable_share(evidence: Evidence) -> float:
-    """Return the share of the step that its unavoidable memory traffic takes."""
     gbps = max(evidence.ceilings.cache_gbps or 0, evidence.ceilings.memory_gbps or 0)
     return min(1.0, evidence.share(MIN_PASSES * evidence.parameter_bytes / gbps / 1e6)) if gbps else 0.0
 
@@ -117,7 +116,6 @@ def _is_compiled(evidence: Evidence) -> bool:
 
 
 def fewer_calls(evidence: Evidence, share: float) -> Remedy:
-    """Return the remedy for the cost of Python, dispatch and kernel launches."""
     calls = max(evidence.step.launches, sum(op.calls for op in evidence.step.ops))
     merged_share = max(share, _mergeable_share(evidence))
     if _is_compiled(evidence):
@@ -151,7 +149,6 @@ def fewer_calls(evidence: Evidence, share: float) -> Remedy:
 
 
 def fewer_passes(evidence: Evidence, share: float, largest_pass_share: float) -> Remedy:
-    """Return the remedy for elementwise passes over memory."""
     if _is_one_kernel(evidence) or _is_compiled(evidence):
         return Remedy("Only fewer bytes help: keep the state in half precision.", share, changes_results=True)
     if largest_pass_share > NEARLY_ALL * share:
@@ -163,7 +160,6 @@ def fewer_passes(evidence: Evidence, share: float, largest_pass_share: float) ->
 
 
 def fewer_copies(evidence: Evidence, share: float, mostly_indexing: bool) -> Remedy:
-    """Return the remedy for copies, casts and indexing."""
     saved_share = share + _around_ops_share(evidence)
     if not mostly_indexing:
         advice = "Keep each tensor in the dtype and layout in which it is used, and update it in place."
@@ -188,7 +184,6 @@ def _ms_in_dtype(ops: list[Op], dtype: str) -> float:
 
 
 def less_arithmetic(evidence: Evidence, share: float) -> Remedy:
-    """Return the remedy for matrix products."""
     beside_share = evidence.share(self_ms(evidence.ops(OpKind.COPY))) + _around_ops_share(evidence)
     if in_double := float64_products_share(evidence):
         advice = "Multiply in float32, where the precision allows."
@@ -212,7 +207,6 @@ def less_arithmetic(evidence: Evidence, share: float) -> Remedy:
 
 
 def cheaper_refresh(evidence: Evidence, share: float) -> Remedy:
-    """Return the remedy for the refresh."""
     advice = "Refresh less often, or split the parameters into smaller blocks."
     if evidence.period == 1:
         advice = "Do this work every few steps and reuse its result, or do it on smaller matrices."

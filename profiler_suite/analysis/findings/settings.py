@@ -43,7 +43,6 @@ class Setting:
 
 
 def as_yaml(options: dict[str, Any]) -> str:
-    """Write options as they would stand in a config."""
     return ", ".join(f"{key}: {str(value).lower()}" for key, value in options.items())
 
 
@@ -53,7 +52,6 @@ def all_settings(current: CurrentSettings) -> list[tuple[Setting, tuple[Cause, .
 
 
 def settings_for(cause: Cause | None, current: CurrentSettings) -> list[Setting]:
-    """Return the settings that apply and remedy this cause."""
     return [setting for propose, causes in _PROPOSALS.items() if cause in causes and (setting := propose(current))]
 
 

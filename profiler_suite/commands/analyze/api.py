@@ -10,7 +10,7 @@ from profiler_suite.commands.analyze.verify import verify_remedies
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError
-from profiler_suite.measure.side_by_side import Measured, measure_config
+from profiler_suite.measure.side_by_side import measure_config
 from profiler_suite.measure.worker_process import start_fork_server
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
@@ -48,21 +48,18 @@ def run_analyze(
         if verify and not analysis.interrupted:
             with contextlib.suppress(InputError):  # in case verifying is killed; `publish` deals with a full disk
                 store.save(analysis, output.folder)
-            _verify(measured, progress.part(1, 2, "verify"))
+            verifying = progress.part(1, 2, "verify")
+            try:
+                for index, (result, measurement) in enumerate(measured.optimizers):
+                    verify_remedies(result, measurement, verifying.part(index, len(measured.optimizers)))
+            except KeyboardInterrupt:
+                analysis.interrupted = True
         progress("writing", "the report", 1)
         return output.publish(analysis, measured.timelines, make_room=lambda: _drop_traces(analysis, output.folder))
 
 
-def _verify(measured: Measured, progress: Progress) -> None:
-    try:
-        for index, (result, measurement) in enumerate(measured.optimizers):
-            verify_remedies(result, measurement, progress.part(index, len(measured.optimizers)))
-    except KeyboardInterrupt:
-        measured.analysis.interrupted = True
-
-
 def _drop_traces(analysis: Analysis, folder: Path) -> None:
-    """They may have filled the disk, and the results hold what was learnt from them."""
+    """Delete the traces, which may have filled the disk. The results hold what was learnt from them."""
     for result in analysis.optimizers:
         if result.trace:
             (folder / result.trace).unlink(missing_ok=True)

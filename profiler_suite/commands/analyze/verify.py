@@ -4,15 +4,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from profiler_suite.analysis.findings.settings import Setting, all_settings, as_yaml
+from profiler_suite.analysis.findings.settings import all_settings, as_yaml
 from profiler_suite.analysis.ratios import Ratio
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.commands.variants import make_variants, side_by_side
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.written import as_written, config_lines
 from profiler_suite.errors import ConfigError
-from profiler_suite.measure.diagnosis import settings_for_cause, settings_of_part
 from profiler_suite.measure.measurement import Measurement
+from profiler_suite.measure.optimizer_result import settings_for_cause, settings_of_part
 from profiler_suite.measure.same_results import Replays, compare_results
 from profiler_suite.measure.side_by_side import measure_config
 from profiler_suite.progress import Progress
@@ -24,6 +24,7 @@ Side = tuple[OptimizerResult, Measurement]
 
 
 def verify_remedies(result: OptimizerResult, original: Measurement, progress: Progress) -> None:
+    """Measure each setting that could help, and add the trials to `result`."""
     if result.status != "ok":
         return
     if not (planned := plan_trials(result, original)):
@@ -33,7 +34,8 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
     trials = [trial for trial, _ in planned]
     source = ConfigSource(as_written(job.config) | {"optimizers": [as_written(job.optimizer)]})
     unchanged, *variants = make_variants(source, [{}, *(values for _, values in planned)])
-    config, origins = side_by_side([unchanged, *(one for one in variants if not isinstance(one.outcome, ConfigError))])
+    valid = [variant for variant in variants if not isinstance(variant.outcome, ConfigError)]
+    config, origins = side_by_side([unchanged, *valid])
     with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
         measured = measure_config(
             config, Path(scratch), progress, job.workload_info, refuse_bad_input=False, with_windows=False
@@ -57,36 +59,36 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
         result.warnings.append("its remedies could not share the device, so they were not measured in turns")
     result.trials = sorted(trials, key=lambda trial: -(trial.speedup or 0))
     for finding in result.findings:
-        finding.measured_speedup = next((one.speedup for one in result.trials if finding.id in one.findings), None)
+        finding.measured_speedup = next(
+            (trial.speedup for trial in result.trials if finding.id in trial.findings), None
+        )
 
 
 def plan_trials(result: OptimizerResult, original: Measurement) -> list[tuple[Trial, dict[str, Any]]]:
-    """A trial for every setting that applies to any part, with the dotted keys that make it."""
+    """Return a trial for every setting that applies to any part, with the dotted keys that make it."""
     assert original.warm_up is not None
     planned: dict[str, tuple[Trial, dict[str, Any]]] = {}
-    for current_settings in (settings_of_part(original, position) for position in range(len(original.warm_up.parts))):
-        for setting, causes in all_settings(current_settings):
-            remedied = [
-                cause for cause in causes if settings_for_cause(result, original, cause).depth == current_settings.depth
-            ]
+    for position in range(len(original.warm_up.parts)):
+        current = settings_of_part(original, position)
+        for setting, causes in all_settings(current):
+            remedied = [cause for cause in causes if settings_for_cause(result, original, cause).depth == current.depth]
             trial = Trial(
                 findings=[finding.id for finding in result.findings if finding.cause in remedied],
                 settings=setting.options,
                 changes_results=setting.changes_results,
                 config_lines="",
-                part=current_settings.part,
+                part=current.part,
             )
-            values = _dotted("optimizers.0" + ".rest" * current_settings.depth, setting)
+            entry = "optimizers.0" + ".rest" * current.depth
+            values = {f"{entry}.options.{key}": value for key, value in setting.options.items()}
+            if setting.reach == "refresh" and "method" not in setting.options:
+                values[f"{entry}.period"] = None  # a stated period no longer holds
             planned.setdefault(as_yaml(values), (trial, values))
     return list(planned.values())
 
 
-def _dotted(entry: str, setting: Setting) -> dict[str, Any]:
-    outdated = {f"{entry}.period": None} if setting.reach == "refresh" and "method" not in setting.options else {}
-    return {f"{entry}.options.{key}": value for key, value in setting.options.items()} | outdated
-
-
 def judge_trial(trial: Trial, baseline: Side, tried: Side) -> None:
+    """Fill in a trial's speedup, change in memory and outcome."""
     before, after = baseline[0], tried[0]
     if not (before.time and before.memory and after.time and after.memory):
         trial.error = after.error or before.error

@@ -31,7 +31,6 @@ def are_timed_alike(base: Breakdown, new: Breakdown) -> bool:
 
 
 def phase_changes(base: Breakdown, new: Breakdown, new_scale: float) -> list[Change]:
-    """List the phases that changed, as `op_changes` does the ops."""
     if not are_timed_alike(base, new):
         return []
     return changes(

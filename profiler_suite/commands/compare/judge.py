@@ -111,7 +111,6 @@ def judge(
 
 
 def _judge_time(result: OptimizerComparison, ratio: Ratio | None, tolerance: float) -> _Judgement:
-    """Judge the time ratio, and record it in `result`."""
     if ratio is None:
         return "inconclusive", "time was not judged"
     result.time_ratio = ratio.value
@@ -129,7 +128,6 @@ def _judge_time(result: OptimizerComparison, ratio: Ratio | None, tolerance: flo
 
 
 def _judge_memory(result: OptimizerComparison, base: Memory, new: Memory, tolerance: float) -> list[_Judgement]:
-    """Judge state and peak memory, and record their ratio in `result`."""
     judged: list[_Judgement] = []
     ratios = []
     for what, before, after in (

@@ -1,10 +1,12 @@
 """`gate`: a verdict on two source trees, measured in turns over fresh pairs of processes."""
 
+import contextlib
 import math
 import os
+import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,14 @@ from profiler_suite import text
 from profiler_suite.analysis.ratios import Ratio, paired_ratio, pairs_to_tell, time_verdict
 from profiler_suite.analysis.timing.step_times import StepTimes, lower_quartile
 from profiler_suite.commands.compare.judge import Limits, judge, overall, workload_difference
-from profiler_suite.commands.gate.source_trees import source_trees
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError, InputError
+from profiler_suite.files import named_path
 from profiler_suite.measure.jobs import job_for, workload_notes
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.optimizer_result import full_result, timed_result
-from profiler_suite.measure.protocol import BadInput, Job, WrongTree
+from profiler_suite.measure.protocol import BadInput, Job, SourceTree, WrongTree
 from profiler_suite.measure.rounds import describe_workload, measure
 from profiler_suite.measure.same_results import REPLAY_LIMIT_S, Replays, compare_results
 from profiler_suite.progress import SILENT, Progress
@@ -74,7 +76,7 @@ def _gate(config: Config, base: str, limits: Limits, budget_s: float, progress: 
     for key in ("checkpoint", "huggingface"):  # data, not code: both sides read the same file
         if (name := getattr(config.workload, key)) and Path(name).exists():
             config.workload = msgspec.structs.replace(config.workload, **{key: str(Path(name).resolve())})
-    with source_trees(base) as (base_tree, new_tree, base_name):
+    with _source_trees(base) as (base_tree, new_tree, base_name):
         progress("loading", "torch")
         new_workload = describe_workload(config, new_tree, with_ceilings=False)
         base_workload = new_workload
@@ -190,3 +192,49 @@ def _check_sides(result: Gate, name: str, first: list[Measurement]) -> None:
         result.notes.append(f"{text.code(name)} uses no code from either tree, so both sides ran the same code.")
     for side, files in zip(("base", "new"), imported, strict=True):
         result.imported[side] = sorted({*result.imported[side], *(files or ())})
+
+
+def _git(*args: str, cwd: Path, index: Path | None = None) -> str | None:
+    """Run git and return its output, or None if it fails or is not installed."""
+    environment = os.environ | ({"GIT_INDEX_FILE": str(index)} if index else {})
+    try:
+        done = subprocess.run(["git", *args], cwd=cwd, env=environment, capture_output=True, check=False)
+    except FileNotFoundError:
+        return None
+    return os.fsdecode(done.stdout).strip() if done.returncode == 0 else None
+
+
+@contextlib.contextmanager
+def _source_trees(base: str) -> Iterator[tuple[SourceTree, SourceTree, str]]:
+    """Yield the base's tree, the working tree, and a name for the base. The user's repository is not written to."""
+    named_path(base, "--base")
+    here = Path.cwd().resolve()
+    root = Path(_git("rev-parse", "--show-toplevel", cwd=here) or here).resolve()
+    commit = _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{base}^{{commit}}", cwd=here)
+    if os.path.isdir(base):  # noqa: PTH112 (it accepts overlong names)
+        if commit:
+            raise InputError(f"--base {base} is both a folder and a revision; write ./{base}, or {base}^0")
+        folder = Path(base).resolve()
+        # The folder stands for the whole repository if it has the current folder's counterpart, else for that alone.
+        yield *_tree_pair(folder, root if (folder / here.relative_to(root)).is_dir() else here, here), base
+        return
+    if not commit:
+        raise InputError(
+            f"--base {base} is neither a folder nor a git revision here; check it, and in a shallow clone fetch it"
+        )
+    with tempfile.TemporaryDirectory(prefix="profsuite-base-") as scratch:
+        # A private index checks the revision out without registering a worktree; `git archive` may leave files out.
+        folder = Path(scratch).resolve() / "tree"
+        index = Path(scratch) / "index"
+        (folder / here.relative_to(root)).mkdir(parents=True)
+        plain = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
+        for command in (("read-tree", commit), ("checkout-index", "--all", f"--prefix={folder.as_posix()}/")):
+            if _git(*plain, *command, cwd=root, index=index) is None:
+                raise InputError(f"git could not check out {base} into {scratch}; check the disk, or give a folder")
+        yield *_tree_pair(folder, root, here), base if commit.startswith(base) else f"{base} ({commit[:10]})"
+
+
+def _tree_pair(base_root: Path, root: Path, here: Path) -> tuple[SourceTree, SourceTree]:
+    if base_root == root:  # a tree against itself, which shows the gate's own noise
+        return SourceTree(root, None, here), SourceTree(root, None, here)
+    return SourceTree(base_root, root, base_root / here.relative_to(root)), SourceTree(root, base_root, here)

@@ -30,7 +30,6 @@ def inspect_trace(
 def run_inspect(
     paths: Iterable[str], options: TraceOptions, top_k: int, destination: Destination
 ) -> Published[Inspection]:
-    """Analyze the traces and publish the result."""
     inputs = trace_files(paths)
     with destination.claim() as output, contextlib.ExitStack() as cleanup:
         if output.would_remove(filter(None, inputs.files)):

@@ -24,11 +24,13 @@ class Rounds:
 
 
 @dataclass(frozen=True)
-class Pace:
+class IterationTime:
+    """The time of one optimizer's training iteration."""
+
     passes_ms: float  # the same for all
     step_ms: float  # all that the optimizer adds
     by_round: Sequence[float]  # the whole iteration
-    own_ms: float  # how much of the iteration was measured in its process alone
+    unpooled_ms: float  # how much of the iteration was measured in its process alone
 
     @property
     def iteration_ms(self) -> float:
@@ -37,17 +39,19 @@ class Pace:
 
 @dataclass(frozen=True)
 class Side:
+    """One optimizer's steps to the target, and the time of each."""
+
     steps: Sequence[float]  # by seed; a miss is infinite
-    doubt: float  # in the steps, from tuning
-    pace: Pace
+    tuning_margin: float  # the steps' uncertainty from tuning
+    pace: IterationTime
 
     @property
     def seconds(self) -> float:
         return typical_steps(self.steps) * self.pace.iteration_ms / 1000
 
 
-def paces(timed: Mapping[str, Rounds]) -> dict[str, Pace]:
-    """The forward and backward pass is the same work for all, so it is pooled, unless an optimizer clearly slows it."""
+def paces(timed: Mapping[str, Rounds]) -> dict[str, IterationTime]:
+    """Return each optimizer's iteration. The passes are pooled, unless an optimizer clearly slows them."""
     quickest = min(timed.values(), key=lambda rounds: statistics.median(rounds.passes_ms))
 
     def slows_passes(rounds: Rounds) -> bool:
@@ -58,26 +62,28 @@ def paces(timed: Mapping[str, Rounds]) -> dict[str, Pace]:
     pooled = [statistics.median(round_) for round_ in zip(*alike, strict=False)]
     shared_ms = statistics.median(pooled)
 
-    def pace(rounds: Rounds) -> Pace:
+    def iteration_time(rounds: Rounds) -> IterationTime:
         passes = rounds.passes_ms if slows_passes(rounds) else pooled
         step_ms = rounds.amortized_ms + max(0.0, statistics.median(passes) - shared_ms)
-        by_round = [one + step for one, step in zip(passes, rounds.step_ms, strict=False)]
-        return Pace(shared_ms, step_ms, by_round, step_ms + (0 if passes is pooled else shared_ms))
+        by_round = [ms + step for ms, step in zip(passes, rounds.step_ms, strict=False)]
+        return IterationTime(shared_ms, step_ms, by_round, step_ms + (0 if passes is pooled else shared_ms))
 
-    return {name: pace(rounds) for name, rounds in timed.items()}
+    return {name: iteration_time(rounds) for name, rounds in timed.items()}
 
 
 def typical_steps(steps: Sequence[float]) -> float:
+    """Return the geometric mean over seeds, or the median if any missed the target."""
     return statistics.median(steps) if math.inf in steps else statistics.geometric_mean(steps)
 
 
 def speedup_interval(base: Side, side: Side, max_steps: int, took_turns: bool) -> tuple[float, float] | None:
-    """From the seeds, the tuning and the timing together. One seed says nothing of luck, and so gives none."""
+    """Return the interval from seeds, tuning and timing together. One seed says nothing of luck, and gives none."""
     if len(side.steps) < 2:
         return None
-    ratios = [min(theirs, max_steps) / min(own, max_steps) for theirs, own in zip(base.steps, side.steps, strict=True)]
-    by_seeds = paired_ratio(ratios, CONFIDENCE)
-    tuning = 0.0 if list(base.steps) == list(side.steps) else math.hypot(base.doubt, side.doubt)  # or it trains alike
+    pairs = zip(base.steps, side.steps, strict=True)
+    by_seeds = paired_ratio([min(before, max_steps) / min(after, max_steps) for before, after in pairs], CONFIDENCE)
+    trains_alike = list(base.steps) == list(side.steps)
+    tuning = 0.0 if trains_alike else math.hypot(base.tuning_margin, side.tuning_margin)
     by_time = _time_margins(base.pace, side.pace, took_turns)
     below, above = (math.hypot(math.log(by_seeds.high / by_seeds.value), tuning, margin) for margin in by_time)
     centre = by_seeds.value * base.pace.iteration_ms / side.pace.iteration_ms
@@ -86,14 +92,13 @@ def speedup_interval(base: Side, side: Side, max_steps: int, took_turns: bool) -
     return low, math.inf if math.inf in base.steps else max(centre * math.exp(above), speedup)
 
 
-def _time_margins(base: Pace, pace: Pace, took_turns: bool) -> tuple[float, float]:
+def _time_margins(base: IterationTime, other: IterationTime, took_turns: bool) -> tuple[float, float]:
     """Return the log margins below and above. They differ, since a busy machine may stall one side in most rounds."""
-    ratio = Ratio.by_round(base.by_round, pace.by_round, base.iteration_ms / pace.iteration_ms)
+    ratio = Ratio.by_round(base.by_round, other.by_round, base.iteration_ms / other.iteration_ms)
     margin = PROCESS_MARGIN if took_turns else RUN_TO_RUN_MARGIN
-    processes = math.hypot(*(margin * side.own_ms / side.iteration_ms for side in (base, pace)))
-    return math.hypot(math.log(ratio.value / ratio.low), processes), math.hypot(
-        math.log(ratio.high / ratio.value), processes
-    )
+    processes = math.hypot(*(margin * side.unpooled_ms / side.iteration_ms for side in (base, other)))
+    below, above = math.log(ratio.value / ratio.low), math.log(ratio.high / ratio.value)
+    return math.hypot(below, processes), math.hypot(above, processes)
 
 
 def race_verdict(interval: tuple[float, float] | None) -> RaceVerdict:
@@ -103,7 +108,7 @@ def race_verdict(interval: tuple[float, float] | None) -> RaceVerdict:
 
 
 def break_even_ms(steps_ratio: float, step_ms: float, baseline_step_ms: float) -> float | None:
-    """The forward and backward time at which the two tie. None where the same one wins at any."""
+    """Return the forward and backward time at which the two tie, or None if the same one always wins."""
     if math.isclose(steps_ratio, 1):
         return None
     passes_ms = (steps_ratio * step_ms - baseline_step_ms) / (1 - steps_ratio)

@@ -1,4 +1,4 @@
-"""From what was seen of a training loop to its result."""
+"""From what was recorded of a training loop to its result."""
 
 import contextlib
 import functools
@@ -42,81 +42,84 @@ SLOW_WINDOW_RATIO = 1.3
 _LONGER_WINDOW = "raise --steps if some steps do work that the window missed"
 
 
-def summarize_script(seen: Recorder, ending: str | None, is_hurried: bool) -> tuple[ScriptRun, store.Timelines]:
-    """In a hurry nothing more is measured, and laps that a device has not finished are left out."""
-    path = seen.plan.trace.as_posix()
-    warnings = list(seen.warnings)
-    seen.activities.stopwatch.flush(wait=not is_hurried)
-    seen.sample_state()
-    examined = AnalyzedTrace(TraceResult(path=""))
-    rest = None
+def summarize_script(recorder: Recorder, ending: str | None, is_hurried: bool) -> tuple[ScriptRun, store.Timelines]:
+    """Build the run's result. In a hurry nothing more is measured, and times that a device still owes are left out."""
+    path = recorder.plan.trace.as_posix()
+    warnings = list(recorder.warnings)
+    recorder.activities.stopwatch.flush(wait=not is_hurried)
+    recorder.sample_state()
+    analyzed = AnalyzedTrace(TraceResult(path=""))
+    other_time = None
     try:
-        if seen.window.trace.size and seen.window.profiled:
-            examined, rest = _examine_window(seen, path, may_measure=not is_hurried and not is_profiling())
+        if recorder.window.trace.size and recorder.window.profiled:
+            analyzed, other_time = _analyze_window(recorder, path, may_measure=not is_hurried and not is_profiling())
     except Exception as error:  # the times are still worth having
         warnings.append(f"the window could not be analyzed: {text.one_line(error)}")
-    result = examined.result
-    result.rank = seen.plan.rank
-    result.partial = result.partial or seen.window.profiled < seen.window.wanted
-    result.notes = _lingering_profiler(seen)  # in place of those on how to record a trace
-    result.training = training_times(seen, rest, result.optimizer_steps)
-    result.training.profiler_overhead = _profiler_overhead(seen, result)
-    result.warnings += warnings + _window_warnings(seen, ending) + _doubts(seen, result, result.training)
-    result.findings = _invalid(seen) + assemble_findings([], _with_whole_run(seen, result, result.training))
-    return ScriptRun(created=store.now(), traces=[result], top_k=seen.plan.top_k), {path: examined.timelines}
+    result = analyzed.result
+    result.rank = recorder.plan.rank
+    result.partial = result.partial or recorder.window.profiled < recorder.window.wanted
+    result.notes = _profiler_notes(recorder)  # in place of those on how to record a trace
+    times = result.training = training_times(recorder, other_time, result.optimizer_steps)
+    times.profiler_overhead = _profiler_overhead(recorder, result)
+    result.warnings += warnings + _window_warnings(recorder, ending) + _quality_warnings(recorder, result, times)
+    result.findings = _invalid_findings(recorder) + assemble_findings([], _with_whole_run(recorder, result, times))
+    return ScriptRun(created=store.now(), traces=[result], top_k=recorder.plan.top_k), {path: analyzed.timelines}
 
 
-def _examine_window(seen: Recorder, path: str, may_measure: bool) -> tuple[AnalyzedTrace, OtherTime]:
-    trace = read_trace(seen.window.trace.path, parts=1)
+def _analyze_window(recorder: Recorder, path: str, may_measure: bool) -> tuple[AnalyzedTrace, OtherTime]:
+    trace = read_trace(recorder.window.trace.path, parts=1)
+    cost = TYPICAL_COST
+    if may_measure and recorder.device.type == "cpu":
+        with contextlib.suppress(TraceError, RuntimeError):
+            cost = measure_event_cost(full=True)
     options = TraceOptions(
-        observe=functools.partial(_observe, seen, _event_cost(seen) if may_measure else TYPICAL_COST),
-        ceilings=_ceilings(seen) if may_measure else None,
-        current_settings={name: steps.current_settings for name, steps in seen.by_scope.items()},
+        observe=functools.partial(_observe, recorder, cost),
+        ceilings=_ceilings(recorder) if may_measure else None,
+        current_settings={name: steps.current_settings for name, steps in recorder.by_scope.items()},
         torch_version=torch.__version__,
         with_timelines=True,
     )
     return analyze_trace(trace, path, options), other_time_in(with_waits_as_ops(trace))
 
 
-def _event_cost(seen: Recorder) -> EventCost:
-    if seen.device.type == "cpu":
-        with contextlib.suppress(TraceError, RuntimeError):
-            return measure_event_cost(full=True)
-    return TYPICAL_COST
-
-
-def _ceilings(seen: Recorder) -> Ceilings | None:
-    if seen.plan.rank is not None or seen.device.type not in ("cpu", "cuda"):
+def _ceilings(recorder: Recorder) -> Ceilings | None:
+    if recorder.plan.rank is not None or recorder.device.type not in ("cpu", "cuda"):
         return None  # other ranks are using the machine
     try:
-        with torch.random.fork_rng([seen.device] if seen.device.type == "cuda" else []):  # the caller may train on
-            return machine_ceilings(seen.device, describe_environment(seen.device))
+        with torch.random.fork_rng(
+            [recorder.device] if recorder.device.type == "cuda" else []
+        ):  # the caller may train on
+            return machine_ceilings(recorder.device, describe_environment(recorder.device))
     except RuntimeError:
         return None  # the model may have left too little memory
 
 
 def _observe(
-    seen: Recorder, cost: EventCost, trace: Trace, name: str, kinds: StepKinds
+    recorder: Recorder, cost: EventCost, trace: Trace, name: str, kinds: StepKinds
 ) -> tuple[StepKinds, Observations]:
     """Return what the whole run showed of an optimizer's steps, beyond the window's trace."""
     observations = Observations(None, {}, cost, why_no_lines="it was not watched")
-    if steps := seen.by_scope.get(name):
-        kinds = _with_rare_refresh(kinds, steps, np.asarray(seen.totals.call_ms.get(name, ())), seen.window.wanted)
-        observations = steps.observations(seen.timing.call_ms.get(name, ()), kinds, cost)
+    if steps := recorder.by_scope.get(name):
+        kinds = _with_rare_refresh(
+            kinds, steps, np.asarray(recorder.totals.call_ms.get(name, ())), recorder.window.wanted
+        )
+        observations = steps.observations(recorder.timing.call_ms.get(name, ()), kinds, cost)
         observations.ops = _where_window_is_slow(steps.light, trace, kinds)
-        observations.folder = seen.plan.started_in
-    if seen.device.type != "cpu" and not len(trace.device):
+        observations.folder = recorder.plan.started_in
+    if recorder.device.type != "cpu" and not len(trace.device):
         observations = Observations(None, {}, cost, why_no_lines="no kernels were recorded, so lines have no cost")
     return kinds, observations
 
 
 def _where_window_is_slow(light: list[OpReading], trace: Trace, kinds: StepKinds) -> list[OpReading]:
-    """Elsewhere the window's many steps are the better sample."""
+    """Keep the light profile's readings only where the window is slow. Elsewhere it is the better sample."""
     kept = []
     for kind in {reading.kind for reading in light} & set(kinds.kinds):
-        own = [reading for reading in light if reading.kind == kind]
-        window_ms = trace.host.duration[kinds.steps[[one == kind for one in kinds.kinds]]].mean() / NS_PER_MS
-        kept += own if window_ms > SLOW_WINDOW_RATIO * statistics.median(sum(r.shown_ms.values()) for r in own) else []
+        readings = [reading for reading in light if reading.kind == kind]
+        light_ms = statistics.median(sum(reading.shown_ms.values()) for reading in readings)
+        window_ms = trace.host.duration[kinds.steps[[other == kind for other in kinds.kinds]]].mean() / NS_PER_MS
+        if window_ms > SLOW_WINDOW_RATIO * light_ms:
+            kept += readings
     return kept
 
 
@@ -145,10 +148,10 @@ def _with_rare_refresh(kinds: StepKinds, steps: OptimizerSteps, call_ms: Array, 
     return replace(kinds, period=period, note=note, unprofiled_refresh_ms=float(np.nanmean(call_ms[refreshes])))
 
 
-def _lingering_profiler(seen: Recorder) -> list[str]:
-    if not (seen.profiler_lingers and seen.window.profiled):
+def _profiler_notes(recorder: Recorder) -> list[str]:
+    if not (recorder.profiler_lingers and recorder.window.profiled):
         return []
-    if seen.timing is not seen.totals:
+    if recorder.timing is not recorder.totals:
         return ["The times are those before the window, since the profiler slows every later launch on CUDA."]
     return [
         "Most timed iterations came after the window, where the profiler still slows each launch, by a reported "
@@ -156,12 +159,12 @@ def _lingering_profiler(seen: Recorder) -> list[str]:
     ]
 
 
-def _lacks_kernels(seen: Recorder, result: TraceResult) -> bool:
-    return seen.device.type != "cpu" and not result.device_total_us
+def _lacks_kernels(recorder: Recorder, result: TraceResult) -> bool:
+    return recorder.device.type != "cpu" and not result.device_total_us
 
 
-def _profiler_overhead(seen: Recorder, result: TraceResult) -> float | None:
-    if len(result.optimizer_steps) != 1 or _lacks_kernels(seen, result):
+def _profiler_overhead(recorder: Recorder, result: TraceResult) -> float | None:
+    if len(result.optimizer_steps) != 1 or _lacks_kernels(recorder, result):
         return None
     (step,) = result.optimizer_steps
     if step.remainder_ms is None or step.ranked_ms + step.remainder_ms <= 0 or _lacks_its_refresh(step):
@@ -173,56 +176,58 @@ def _lacks_its_refresh(step: OptimizerStep) -> bool:
     return (step.period or 1) > 1 and not any(phase.name == "refresh" for phase in step.phases)
 
 
-def _window_warnings(seen: Recorder, ending: str | None) -> list[str]:
-    window = seen.window
-    steps = text.plural(seen.steps, "step")
+def _window_warnings(recorder: Recorder, ending: str | None) -> list[str]:
+    window = recorder.window
+    steps = text.plural(recorder.steps, "step")
     profiled = f"{window.profiled} of {window.wanted} were profiled"
     if window.why_short:
-        return [f"{window.why_short}: of the steps, {profiled}", *[f"the script {ending} after {steps}"] * bool(ending)]
+        short = f"{window.why_short}: of the steps, {profiled}"
+        return [short, f"the script {ending} after {steps}"] if ending else [short]
     if window.profiled < window.wanted:
         return [
             f"the script {ending or 'ended early'} after {steps}, so {profiled}; "
-            f"the window opens after {seen.plan.skip} (--skip, --steps)"
+            f"the window opens after {recorder.plan.skip} (--skip, --steps)"
         ]
     return [f"the script {ending} after {steps}; the window was complete"] if ending else []
 
 
-def _doubts(seen: Recorder, result: TraceResult, times: TrainingTimes) -> list[str]:
-    doubts = []
+def _quality_warnings(recorder: Recorder, result: TraceResult, times: TrainingTimes) -> list[str]:
+    warnings = []
     for step in result.optimizer_steps:
-        is_missed = _lacks_its_refresh(step)
-        doubts += [step.period_note] if is_missed else remainder_warning(step, _LONGER_WINDOW)
+        warnings += [step.period_note] if _lacks_its_refresh(step) else remainder_warning(step, _LONGER_WINDOW)
         if (step.period or 1) > 1 and step.remainder_ms is None and times.steps_timed:
-            doubts.append(
+            warnings.append(
                 "no refresh is known to lie among the timed steps, so their mean may lack it; train for longer"
             )
-    if result.ops and _lacks_kernels(seen, result):
-        doubts.append(f"the profiler recorded no kernels on {seen.device}, so ops are ranked by host time")
+    if result.ops and _lacks_kernels(recorder, result):
+        warnings.append(f"the profiler recorded no kernels on {recorder.device}, so ops are ranked by host time")
     if times.steps_timed and times.forward_ms is None:
-        doubts.append("the forward time is unknown, and counts as the rest: no module or compiled function was called")
-    return doubts
+        warnings.append(
+            "the forward time is unknown, and counts as the rest: no module or compiled function was called"
+        )
+    return warnings
 
 
-def _invalid(seen: Recorder) -> list[Finding]:
-    profiled = seen.window.profiled
-    if profiled and not seen.finite:
-        return [guards.non_finite_by(seen.plan.skip + profiled)]
-    return [guards.no_op_step(profiled)] if profiled and not seen.moved else []
+def _invalid_findings(recorder: Recorder) -> list[Finding]:
+    profiled = recorder.window.profiled
+    if profiled and not recorder.finite:
+        return [guards.non_finite_by(recorder.plan.skip + profiled)]
+    return [guards.no_op_step(profiled)] if profiled and not recorder.moved else []
 
 
-def _with_whole_run(seen: Recorder, result: TraceResult, times: TrainingTimes) -> list[Finding | None]:
-    """The window's findings, and those that only the whole run can give."""
-    stretches, _ = seen.totals.steady()
-    # The rest of the iteration serves as the probe.
-    steps = [
-        TimedStep(one.step, ms := one.fastest_ms[Activity.OPTIMIZER], max(1e-6, sum(one.fastest_ms.values()) - ms))
-        for one in stretches
-    ]
-    again = recompiles(seen.totals.recompiles) if seen.totals.recompiles.steps >= MIN_RECOMPILING_STEPS else None
-    found = (
-        again,
-        (drift(steps) if len(steps) >= 3 * SEGMENTS else None) or late_slowdown(stretches),
-        guards.leak(seen.state_samples[1:]),
+def _with_whole_run(recorder: Recorder, result: TraceResult, times: TrainingTimes) -> list[Finding | None]:
+    """Return the window's findings, and those that only the whole run can give."""
+    groups, _ = recorder.totals.steady()
+    steps = []
+    for group in groups:
+        ms = group.fastest_ms[Activity.OPTIMIZER]
+        steps.append(TimedStep(group.step, ms, probe_ms=max(1e-6, sum(group.fastest_ms.values()) - ms)))
+    compiled = recorder.totals.recompiles
+    recompiling = recompiles(compiled) if compiled.steps >= MIN_RECOMPILING_STEPS else None
+    return [
+        *(finding for finding in result.findings if not (recompiling and finding.id == recompiling.id)),
+        recompiling,
+        (drift(steps) if len(steps) >= 3 * SEGMENTS else None) or late_slowdown(groups),
+        guards.leak(recorder.state_samples[1:]),
         guards.profiler_distortion(times.profiler_overhead, all(step.adds_up for step in result.optimizer_steps)),
-    )
-    return [one for one in result.findings if not (again and one.id == again.id)] + list(found)
+    ]

@@ -35,7 +35,6 @@ def available_bytes() -> int:
 
 
 def available_to(job: Job) -> int:
-    """Return the free memory of the job's device."""
     on_device = job.workload_info.free_device_bytes
     return available_bytes() if on_device is None else on_device
 
@@ -62,7 +61,6 @@ def accepted(jobs: list[Job]) -> list[Job]:
 
 
 def _host_bytes_beside_device(job: Job) -> int:
-    """Return what a job on a GPU needs of the host's memory."""
     if job.workload_info.free_device_bytes is None:
         return 0
     if job.config.workload.model is None or job.is_sample:

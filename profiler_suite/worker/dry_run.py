@@ -1,10 +1,18 @@
-"""One entry's optimizer, built on sample tensors and stepped while its ops and memory are counted."""
+"""One entry's optimizer, stepped on sample tensors while its ops and memory are counted.
 
+Its step counters can be moved ahead, to see late steps without waiting for them.
+"""
+
+import inspect
 import math
+import sys
 import time
+import types
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +22,6 @@ from profiler_suite.errors import ProfsuiteError
 from profiler_suite.measure.protocol import Job, OptimizerAssignment
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.text import rough_duration
-from profiler_suite.worker import counters
 from profiler_suite.worker.building import build_share
 from profiler_suite.worker.instruments.meta_device import OnMeta, RecordedValues
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
@@ -27,10 +34,16 @@ from profiler_suite.worker.workloads.sources import bare_module, noise_workload
 
 META = torch.device("meta")
 MAX_RUN_S = 300
+MAX_STEP = 10**7
+ROUND_STEPS = (*(digit * 10**power for power in (2, 3, 4, 5) for digit in (1, 2, 5)), 10**6)
+MAX_NAMED_STEPS = 100
+_LEAVES = (Tensor, types.ModuleType, type, types.FunctionType)
+
+Place = tuple[int, Any]  # a mapping's identity, and a key in it
 
 
 class MemoryUnknown(ProfsuiteError):
-    """Why an optimizer's memory cannot be estimated."""
+    """Why the memory of a step or of the passes cannot be counted."""
 
 
 @dataclass
@@ -44,7 +57,6 @@ class DryRunSetup:
 
     @cached_property
     def module(self) -> nn.Module | None:
-        """The model, if an optimizer receives it."""
         is_needed = any(assignment.spec.receives == "model" for assignment in self.job.assignments)
         return bare_module(self.job.config, self.device) if is_needed else None
 
@@ -61,10 +73,6 @@ class DryRunMemory:
     passing_bytes: int  # the peak of all other temporaries
     state_by_elements: Counter[int]  # bytes, by each tensor's number of elements
     steps: list[StepWork]
-
-    @property
-    def ops(self) -> int:
-        return sum(work.ops for work in self.steps)
 
     @property
     def effort(self) -> int:
@@ -115,12 +123,11 @@ class DryRun:
         self._is_sparse = any(isinstance(part.optimizer, torch.optim.SparseAdam) for part in self.parts)
 
     def step(self) -> None:
-        """Take one step on new gradients, and then any jump that is due."""
         self._setup.heartbeat(self._setup.job.config.measure.timeout_s)
         self._values.step += 1
         optimizers = [part.optimizer for part in self.parts]
         jump = self.jumps.get(self._values.step)
-        earlier = counters.read_numbers(optimizers) if jump else {}
+        earlier = _read_numbers(optimizers) if jump else {}
         with self.tally:
             self._workload.refill()
             for param in self._workload.params if self._is_sparse else ():
@@ -131,7 +138,7 @@ class DryRun:
                 part.step()
             self.tally.work = StepWork()
         if jump:
-            counters.advance(optimizers, earlier, jump)
+            _advance(optimizers, earlier, jump)
 
     def measure(self, steps: int = 0) -> DryRunMemory:
         """Step until so many steps have been taken in all, and return the memory."""
@@ -149,6 +156,76 @@ class DryRun:
 
 
 def _first_row(param: Tensor) -> Tensor:
-    """Return a sparse gradient that touches only the first row."""
     index = torch.zeros(1, 1, dtype=torch.long, device=param.device)
     return torch.sparse_coo_tensor(index, torch.ones_like(param[:1]), param.shape, check_invariants=False)
+
+
+def _mappings(optimizers: list[Any]) -> Iterator[dict[Any, Any]]:
+    """Yield the dicts in which the optimizers, and any inside them, keep their settings and state."""
+    # Modules are not searched, unless the optimizer is one itself.
+    pending = [vars(optimizer) if hasattr(optimizer, "forward") else optimizer for optimizer in optimizers]
+    visited = set[int]()
+    while pending:
+        if id(item := pending.pop()) in visited:
+            continue
+        visited.add(id(item))
+        if isinstance(item, dict):
+            yield item
+            pending += item.values()
+        elif isinstance(item, list | tuple):
+            pending += item
+        elif hasattr(item, "__dict__") and not isinstance(item, _LEAVES) and not hasattr(item, "forward"):
+            pending.append(vars(item))
+
+
+def _number(value: Any) -> float | None:
+    if type(value) is Tensor and value.numel() == 1 and not value.is_meta and not value.is_complex():
+        return float(value.item())
+    return value if type(value) in (int, float) else None
+
+
+def _read_numbers(optimizers: list[Any]) -> dict[Place, float]:
+    """Return every number that the optimizers keep, any of which may be a counter."""
+    return {
+        (id(mapping), key): number
+        for mapping in _mappings(optimizers)
+        for key, value in mapping.items()
+        if (number := _number(value)) is not None
+    }
+
+
+def _advance(optimizers: list[Any], earlier: dict[Place, float], steps: int) -> None:
+    """Move on by `steps` every number that has risen or fallen by one since `earlier`, which was read a step ago."""
+    for mapping in list(_mappings(optimizers)):
+        for key, value in list(mapping.items()):
+            before = earlier.get((id(mapping), key))
+            for direction in (1, -1):
+                if before is not None and _number(value) == before + direction:
+                    mapping[key] += direction * steps
+                    break
+
+
+def candidate_steps(optimizers: list[Any], after: int) -> list[int]:
+    """Return the steps at which new state may appear: round numbers, and those in the optimizers' settings and code."""
+    values: list[Any] = []
+    for optimizer in optimizers:
+        numbers = set(_read_numbers([optimizer]).values())
+        counts = [number for number in numbers if after < number < MAX_STEP]
+        fractions = [number for number in numbers if 0 < number < 1]
+        values += [*numbers, *_constants(type(optimizer))]
+        values += [count + after for count in counts]  # it may have been falling since the start
+        values += [int(count * fraction) for count in counts for fraction in fractions]  # as a warm-up is often given
+    named = {
+        int(value) for value in values if type(value) in (int, float) and after < value <= MAX_STEP and value % 1 == 0
+    }
+    return sorted({*sorted(named)[:MAX_NAMED_STEPS], *(step for step in ROUND_STEPS if step > after)})
+
+
+def _constants(optimizer_class: type) -> Iterator[Any]:
+    """Yield the values in a class, its bases outside torch, their modules, and the code of their functions."""
+    for cls in optimizer_class.__mro__:
+        if cls.__module__.partition(".")[0] != "torch":
+            for member in [*vars(cls).values(), *getattr(sys.modules.get(cls.__module__), "__dict__", {}).values()]:
+                yield member
+                if inspect.isfunction(member) and inspect.isfunction(function := inspect.unwrap(member)):
+                    yield from function.__code__.co_consts

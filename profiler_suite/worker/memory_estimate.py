@@ -122,7 +122,7 @@ def _foreign(setup: DryRunSetup, assignment: OptimizerAssignment) -> MemoryEstim
     if not (kinds := _measure_kinds(run, by_kind(parameters, knows_names)) if run.takes_subsets else []):
         return _divided_by_size(run, parameters)
     estimate = _added_up(run, kinds)
-    ops = sum(count_tensors(kind.parameters) * kind.alone.ops for kind in kinds)
+    ops = sum(count_tensors(kind.parameters) * work.ops for kind in kinds for work in kind.alone.steps)
     is_quick = ops <= MAX_WHOLE_OPS and (run.works_on_meta or weight_bytes(parameters) <= MAX_WHOLE_REAL_BYTES)
     if not is_quick and run.state_adds_up and not knows_names:
         return estimate
@@ -150,7 +150,6 @@ def _measure_kinds(run: SmallScaleRun, kinds: list[list[Parameter]]) -> list[_Ki
 
 
 def _added_up(run: SmallScaleRun, kinds: list[_KindMemory]) -> MemoryEstimate:
-    """Return the memory of an optimizer whose state is a sum over its tensors."""
     tensors = dict[str, TensorMemory]()
     state = run.fixed_bytes
     for kind in kinds:
@@ -174,7 +173,6 @@ def _added_up(run: SmallScaleRun, kinds: list[_KindMemory]) -> MemoryEstimate:
 
 
 def _tensor_memory(run: SmallScaleRun, kind: _KindMemory) -> TensorMemory:
-    """Return what one more tensor of a kind costs."""
     parameters, alone, pair = kind
     shape = parameters[0].shape
     is_stack = parameters[0].is_stack

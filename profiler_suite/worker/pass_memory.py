@@ -1,35 +1,170 @@
-"""The memory of a workload's forward and backward pass, op by op, without allocating it."""
+"""The memory of a workload's forward and backward pass, counted op by op on fake tensors, which have no memory.
+
+The meta device would not do: autocast ignores it, and its attention keeps every score.
+"""
 
 import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 from profiler_suite.config.schema import Config
 from profiler_suite.measure.protocol import PassSegment
 from profiler_suite.measure.selection import ROOT, layer_of
 from profiler_suite.text import one_line, size
-from profiler_suite.worker.instruments.fake_tensors import CPU, OnFakeTensors, kernels_as_on_cuda
-from profiler_suite.worker.instruments.meta_device import is_view
+from profiler_suite.worker.dry_run import MemoryUnknown
+from profiler_suite.worker.instruments.meta_device import blank_like, is_view, replaced, signature
 from profiler_suite.worker.instruments.tally import OpCounter, tensors_in
 from profiler_suite.worker.workloads.modules import held_tensors
 from profiler_suite.worker.workloads.sources import build_training_task
 
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+MAX_REAL_ELEMENTS = 2**24
+# CUDA's autocast runs these in float32 and the CPU's does not. The rest of its list is rare in models.
+FLOAT32_ON_CUDA = ("exp", "group_norm", "layer_norm", "log", "log_softmax.int", "pow.Tensor_Scalar", "softmax.int")
 MAX_OPS = 100_000  # about twenty seconds
 TARGET_CALLS = 16
 MIN_CALLS = 3
 CALLS_S = 3.0
 MAX_SPREAD = 1.1
-_PICKS_ROWS = (torch.ops.aten.index.Tensor, torch.ops.aten.index_select.default)  # of data that may stay on the host
+_PICKS_ROWS = (aten.index.Tensor, aten.index_select.default)  # of data that may stay on the host
 
 Place = tuple[str, bool]  # a layer, and whether the pass is the backward one
+
+
+class _OnFakeTensors:
+    """Runs ops without their values. Small results of real tensors stay real, as models branch on masks and tokens."""
+
+    def __init__(self) -> None:
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._results: dict[object, Any] = {}
+
+    def _fake(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._fake, value))
+        is_meta = isinstance(value, Tensor) and not isinstance(value, FakeTensor) and value.is_meta
+        return FakeTensor(self._mode, value.detach(), CPU) if is_meta else value
+
+    def adopt(self, module: nn.Module) -> None:
+        """Replace the module's tensors with fake ones, keeping their ties. Real integers keep their values."""
+        fakes: dict[int, Tensor] = {}
+        for _, holder, key, tensor in held_tensors(module):
+            if not (tensor.is_meta or tensor.is_floating_point()):
+                continue
+            if id(tensor) not in fakes:
+                fake = self._fake(tensor.detach().to("meta"))
+                is_parameter = isinstance(tensor, nn.Parameter)
+                fakes[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if is_parameter else fake
+            setattr(holder, key, fakes[id(tensor)])
+
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one op. Fake kernels are slow, so each runs once per shape."""
+        args = self._fake(args)
+        is_for_meta = str(kwargs.get("device")) == "meta"
+        kwargs = kwargs | {"device": CPU} if is_for_meta else kwargs
+        is_real = not is_for_meta and not any(isinstance(tensor, FakeTensor) for tensor in tensors_in(args))
+        if op is aten._local_scalar_dense.default and not is_real and args[0].is_floating_point():
+            return 1.0  # a loss that is logged
+        if op._schema.is_mutable or (is_real and (is_view(op) or _needs_values(op, args))):
+            return op(*args, **kwargs)
+        key = op, signature(args), signature(list(kwargs.items()))
+        if is_view(op):
+            return self._view(key, op, args, kwargs)
+        if key not in self._results:
+            with self._mode:
+                result = _grouped_product(*args, **kwargs) if op is aten._grouped_mm.default else op(*args, **kwargs)
+            self._results[key] = blank_like(result, "meta")
+        if is_real and all(tensor.numel() <= MAX_REAL_ELEMENTS for tensor in tensors_in(self._results[key])):
+            return op(*args, **kwargs)
+        return self._fake(blank_like(self._results[key], "meta"))
+
+    def _view(self, key: object, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (key := (key, args[0].storage_offset())) in self._results:
+            dtype, *layout = self._results[key]
+            return self._fake(torch.empty(0, dtype=dtype, device="meta").set_(args[0].untyped_storage(), *layout))
+        if isinstance(view := op(*args, **kwargs), FakeTensor):
+            self._results[key] = view.dtype, view.storage_offset(), view.shape, view.stride()
+        return view
+
+
+def _grouped_product(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Multiply fused experts. The fake kernel takes only bfloat16, although the real one takes any float."""
+    return aten._grouped_mm(left.bfloat16(), right.bfloat16(), *args, **kwargs).to(left.dtype)
+
+
+def _needs_values(op: Any, args: tuple[Any, ...]) -> bool:
+    if op is aten.index.Tensor:  # only a mask's values decide its shape
+        return any(index.dtype == torch.bool for index in tensors_in(args[1]))
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+@contextlib.contextmanager
+def _kernels_as_on_cuda() -> Iterator[None]:
+    """Make attention, dropout and autocast keep for the backward pass what they would keep on a GPU."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("scaled_dot_product_attention", _fused_attention, "AutogradCPU")
+    library.impl("dropout", _fused_dropout, "AutogradCPU")
+    for name in FLOAT32_ON_CUDA:
+        packet, _, overload = name.partition(".")
+        library.impl(name, _in_float32(getattr(getattr(aten, packet), overload or "default")), "AutocastCPU")
+    try:
+        with replaced(torch.autocast, "__init__", _autocast_on_cpu):
+            yield
+    finally:
+        library._destroy()
+
+
+def _autocast_on_cpu(
+    self: Any, device_type: str, *args: Any, start: Any = torch.autocast.__init__, **kwargs: Any
+) -> None:
+    """Start the CPU's autocast, which the fake tensors follow, where a loss asks for CUDA's."""
+    start(self, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
+
+
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any
+) -> Any:
+    return _FusedAttention.apply(query, key, value, None if attn_mask is None else attn_mask.to(query.dtype))
+
+
+class _FusedAttention(torch.autograd.Function):
+    """A stand-in for a fused kernel, which keeps its inputs, its output and one number for each row of scores."""
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        # The kernels keep a token's heads together, so that joining them takes no copy.
+        output = query.new_empty(*query.transpose(1, -2).shape[:-1], value.shape[-1]).transpose(1, -2)
+        row_sums = query.new_empty(query.shape[:-1], dtype=torch.float32)
+        context.save_for_backward(query, key, value, mask, output, row_sums)
+        return output
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> Any:
+        inputs = zip(context.saved_tensors, context.needs_input_grad, strict=False)
+        return tuple(torch.empty_like(tensor) if is_wanted else None for tensor, is_wanted in inputs)
+
+
+def _fused_dropout(tensor: Tensor, probability: float, is_training: bool) -> Any:
+    """Apply dropout with a mask of one byte an element."""
+    return aten.native_dropout(tensor, probability, True)[0] if is_training and probability else tensor
+
+
+def _in_float32(op: Any) -> Any:
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        halves = torch.bfloat16, torch.float16
+        with torch.autocast("cpu", enabled=False):
+            return op(*(arg.float() if getattr(arg, "dtype", None) in halves else arg for arg in args), **kwargs)
+
+    return widened
 
 
 @dataclass(frozen=True)
@@ -55,14 +190,14 @@ class PassCounter:
 
     def __init__(self, device_type: str) -> None:
         self._is_gpu = device_type == "cuda" or (device_type == "auto" and torch.cuda.is_available())
-        self._fakes = OnFakeTensors()
+        self._fakes = _OnFakeTensors()
         self._timelines: dict[bool, dict[int | None, _Timeline]] = {False: {}, True: {}}  # by checkpointing and batch
 
     def count(self, config: Config) -> list[PassSegment] | str:
         """Return the segments of both passes, or why they cannot be counted."""
         try:
             return self._timeline(config).segments()
-        except _Uncountable as reason:
+        except MemoryUnknown as reason:
             return str(reason)
         except Exception as error:
             return f"the passes cannot be followed without values ({one_line(error)}); measure one iteration instead"
@@ -81,10 +216,10 @@ class PassCounter:
         return by_batch[batch]
 
     def _record(self, config: Config) -> _Timeline:
-        with kernels_as_on_cuda() if self._is_gpu else contextlib.nullcontext():
+        with _kernels_as_on_cuda() if self._is_gpu else contextlib.nullcontext():
             task = build_training_task(config, CPU, on_meta=True)
             if task is None or task.loss is None:
-                raise _Uncountable("give a batch, by letting the `target` return (module, loss function)")
+                raise MemoryUnknown("give a batch, by letting the `target` return (module, loss function)")
             return self._largest(task.module, task.loss, TARGET_CALLS if config.workload.target else 1)
 
     def _largest(self, module: nn.Module, loss: Callable[[], Tensor], calls: int) -> _Timeline:
@@ -99,21 +234,17 @@ class PassCounter:
                 timelines.append(recorder.record(loss))
         peaks = [int(timeline.held.max()) for timeline in timelines]
         if max(peaks) > MAX_SPREAD * min(peaks):
-            raise _Uncountable(
+            raise MemoryUnknown(
                 f"its passes took from {size(min(peaks))} to {size(max(peaks))} in {len(peaks)} calls, so a later "
                 "one may take more; give a loss that always uses the largest batch"
             )
         return timelines[peaks.index(max(peaks))]
 
 
-class _Uncountable(Exception):
-    """Why the passes cannot be counted."""
-
-
 class _Recorder(OpCounter):
     """Runs a loss and its backward pass, and notes the layer and the memory in use after each op."""
 
-    def __init__(self, fakes: OnFakeTensors, module: nn.Module, is_gpu: bool) -> None:
+    def __init__(self, fakes: _OnFakeTensors, module: nn.Module, is_gpu: bool) -> None:
         super().__init__(fakes.run)
         self._is_gpu = is_gpu
         self._module_storages = {
@@ -146,9 +277,9 @@ class _Recorder(OpCounter):
         if is_view(op) or op._schema.is_mutable:
             return self._run(op, args, kwargs or {})  # or the weights and data that they refer to would count
         if "rnn" in op.__name__:
-            raise _Uncountable("torch does not tell the workspace of a recurrent layer; measure one iteration instead")
+            raise MemoryUnknown("torch does not tell the workspace of a recurrent layer; measure one iteration instead")
         if len(self._ops) > MAX_OPS:
-            raise _Uncountable(f"the passes have over {MAX_OPS:,} ops, too many to count; shorten the sequence")
+            raise MemoryUnknown(f"the passes have over {MAX_OPS:,} ops, too many to count; shorten the sequence")
         for tensor in tensors_in(args[1:] if self._is_gpu and op in _PICKS_ROWS else args):
             self._note_if_outside(tensor)
         result = super().__torch_dispatch__(op, types, args, kwargs)
@@ -193,7 +324,6 @@ def _storages(tensor: Tensor) -> list[torch.UntypedStorage]:
 
 
 def _on_first_gradient(tensors: Any, hook: Callable[[Tensor], None]) -> None:
-    """Call `hook` when the backward pass reaches the first of the tensors that needs a gradient."""
     for tensor in tensors_in(tensors):
         if tensor.requires_grad:
             tensor.register_hook(hook)

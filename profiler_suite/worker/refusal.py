@@ -75,7 +75,6 @@ def receives_hint(job: Job) -> str | None:
 def _error_on(
     job: Job, assignment: OptimizerAssignment, workload: Workload, grads: dict[str, Tensor], steps: int
 ) -> BaseException | None:
-    """Build and step the optimizer on one parameter, and return what it raises."""
     try:
         parts = build_share(job, 0, assignment, workload)
         for _ in range(steps):

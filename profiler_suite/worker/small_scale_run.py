@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -11,8 +11,7 @@ from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.measure.protocol import OptimizerAssignment
 from profiler_suite.measure.selection import by_kind, count_tensors, first_tensors, weight_bytes
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.worker.counters import candidate_steps
-from profiler_suite.worker.dry_run import DryRun, DryRunMemory, DryRunSetup, MemoryUnknown
+from profiler_suite.worker.dry_run import DryRun, DryRunMemory, DryRunSetup, MemoryUnknown, candidate_steps
 from profiler_suite.worker.instruments.meta_device import RecordedValues
 from profiler_suite.worker.instruments.tally import StepWork
 from profiler_suite.worker.period_hints import PERIOD_OPTION, START_OPTION, hints
@@ -71,15 +70,13 @@ def run_at_small_scale(setup: DryRunSetup, assignment: OptimizerAssignment) -> S
     small = list(map(shrunk, assignment.parameters))
     kinds = by_kind(small, by_name=False)
     tensors = [first_tensors(kind, 1)[0] for kind in kinds]
-    takes_subsets = True
     try:
         result = _watch(setup, assignment.spec, tensors)
     except MemoryUnknown:
         raise
     except Exception:
         tensors = first_tensors(small, MAX_TENSORS)
-        takes_subsets = False
-        result = _watch(setup, assignment.spec, tensors)
+        result = replace(_watch(setup, assignment.spec, tensors), takes_subsets=False)
     if result.steps > FEW_STEPS or not result.is_complete:
         with contextlib.suppress(Exception):  # it may refuse so short a period
             result = _with_short_period(result, tensors)
@@ -91,8 +88,7 @@ def run_at_small_scale(setup: DryRunSetup, assignment: OptimizerAssignment) -> S
         _add_late_state(result, tensors)
     with contextlib.suppress(Exception):  # whatever stops it, real tensors are left
         result.works_on_meta = result.repeat(tensors, on_meta=True).state_bytes == result.state_bytes
-    result.takes_subsets = takes_subsets
-    if takes_subsets and assignment.spec.target:
+    if result.takes_subsets and assignment.spec.target:
         commonest = max(kinds, key=lambda kind: (count_tensors(kind) > 1, len(kind[0].shape), count_tensors(kind)))
         try:
             _add_scaling(result, commonest)
@@ -190,7 +186,6 @@ def _jump(counted: int, step: int) -> tuple[int, int]:
 
 
 def _short_period_options(spec: OptimizerSpec) -> dict[str, int]:
-    """Return the options that would bring an optimizer's first refresh forward."""
     arguments = signature_of(import_target(spec.target)) if spec.target else None
     return {
         name: SHORT_PERIOD
@@ -205,8 +200,7 @@ def _with_short_period(slow: SmallScaleRun, tensors: list[Parameter]) -> SmallSc
         return slow
     spec = msgspec.structs.replace(slow.spec, options=slow.spec.options | options, period=None)
     fast = _watch(slow.setup, spec, tensors, briefly=True)
-    fast.period = slow.period
-    fast.watched_steps = slow.watched_steps
+    fast = replace(fast, period=slow.period, watched_steps=slow.watched_steps, takes_subsets=slow.takes_subsets)
     return fast if not slow.is_complete or fast.state_bytes == slow.state_bytes else slow
 
 

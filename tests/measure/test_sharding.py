@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite.config.schema import Config, OptimizerSpec, Workload
-from profiler_suite.measure.iteration_memory import Iteration
+from profiler_suite.measure.iteration_memory import Iteration, assign_greedily
 from profiler_suite.measure.protocol import (
     Job,
     MemoryEstimate,
@@ -17,7 +17,6 @@ from profiler_suite.measure.protocol import (
     TensorMemory,
     WorkloadInfo,
 )
-from profiler_suite.measure.sharding import assign_greedily
 from profiler_suite.results.analysis import Parameter
 
 KINDS = st.lists(st.tuples(st.integers(1, 30), st.integers(1, 9), st.integers(1, 12)), min_size=1, max_size=5)

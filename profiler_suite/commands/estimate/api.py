@@ -61,7 +61,6 @@ def estimate(
 
 
 def checked_cluster(ranks: int | None, shard: str, device_memory: float | str | None) -> Cluster:
-    """Return the cluster that the options describe, or refuse them."""
     if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= MAX_RANKS):
         raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS:,}, not {ranks!r}")
     device_bytes = None if device_memory is None else byte_count(device_memory)
@@ -81,7 +80,6 @@ def run_estimate(
     destination: Destination,
     progress: Progress = SILENT,
 ) -> Published[Estimate]:
-    """Estimate every variant of a config, and write the run folder."""
     variants = make_variants(source, combinations(vary), overrides, only)
     config, _ = side_by_side(variants)
     with destination.claim(f"{config.name}-estimate") as output:
@@ -152,7 +150,6 @@ def _estimate_memory(job: Job, device_type: str) -> tuple[Job, OptimizerEstimate
 def _add_times(
     result: Estimate, estimated: list[tuple[Job, OptimizerEstimate]], cluster: Cluster, progress: Progress
 ) -> None:
-    """Time a sample of each job, in turns, and scale the times up."""
     timed: list[tuple[OptimizerEstimate, Job, list[SampleGroup]]] = []
     for job, row in estimated:
         try:

@@ -9,12 +9,12 @@ from profiler_suite.analysis.timing.step_times import StepTimes, of_parts
 from profiler_suite.commands.estimate.fit import Cluster
 from profiler_suite.commands.estimate.sampling import SampleGroup, Untimed, depends_on_allocator
 from profiler_suite.config.schema import last_name
+from profiler_suite.measure.iteration_memory import assign_greedily, estimates_of, needed_whole, step_memory
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.optimizer_result import timed_result
 from profiler_suite.measure.part_results import fit_to_whole
 from profiler_suite.measure.protocol import Job
 from profiler_suite.measure.selection import count_elements, count_tensors, weight_bytes
-from profiler_suite.measure.sharding import assign_greedily, estimates_of, needed_whole, step_memory
 from profiler_suite.results.common import Memory, PartResult, Timing
 from profiler_suite.results.estimate import BlockCost, OptimizerEstimate, RankEstimate
 

@@ -61,7 +61,6 @@ class ActivationCounts:
         return passes if isinstance(passes := self._count(self._given), str) else None
 
     def at(self, batch: int | None, checkpointing: bool) -> list[PassSegment] | None:
-        """Return the passes with these settings, or None if they cannot be counted."""
         return None if self.unknown or isinstance(passes := self._count((batch, checkpointing)), str) else passes
 
     def _ask(self, setting: Setting) -> None:

@@ -10,9 +10,9 @@ from profiler_suite.config.schema import ADAMW, ITEM_BYTES, MUON
 from profiler_suite.errors import ProfsuiteError
 from profiler_suite.measure.block_counts import Piece, count_pieces, count_side_by_side
 from profiler_suite.measure.capacity import USABLE_SHARE, available_to
+from profiler_suite.measure.iteration_memory import estimates_of
 from profiler_suite.measure.protocol import Job, MemoryEstimate, OptimizerAssignment, WorkloadInfo
 from profiler_suite.measure.selection import by_kind, count_elements, count_tensors, first_tensors, weight_bytes
-from profiler_suite.measure.sharding import estimates_of
 from profiler_suite.preconditioners.blocking import block_state_bytes
 from profiler_suite.results.analysis import Parameter
 
@@ -22,7 +22,7 @@ DEVICE_SAMPLE_FACTOR = 16
 DEVICE_BYTES_PER_ELEMENT = 64  # about three times what a sample needs
 MAX_SAMPLE_BLOCKS = 512
 MIN_SAMPLE_BLOCKS = 2  # one alone would skip the gathering that a stack needs
-# A larger tensor that need not be whole is priced by this share of the sample. Like the tensor, that is past the 32 MiB
+# A larger tensor that need not be whole is timed on this share of the sample. Like the tensor, that is past the 32 MiB
 # from which the C allocator maps fresh pages for every temporary.
 LARGEST_TENSOR_SHARE = 0.3
 # A foreign sample also goes by the time that its ops would take at the machine's ceilings.

@@ -57,7 +57,6 @@ def storages(arrays: Iterable[Tensor | np.ndarray], views_only: bool = False, wi
 
 
 def live_tensors() -> list[Tensor]:
-    """Return every tensor that the garbage collector knows of."""
     return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), Tensor)]
 
 
@@ -117,7 +116,6 @@ class StateCounter:
         return sum(buffers.nbytes for buffers in self._scratch.values())
 
     def by_optimizer(self, optimizers: Sequence[Any]) -> list[int]:
-        """Return the bytes of state that each optimizer holds."""
         # Every `state` is counted first, since optimizers may refer to one another.
         totals = [self._count([getattr(optimizer, "state", None)]) for optimizer in optimizers]
         for index, optimizer in enumerate(optimizers):

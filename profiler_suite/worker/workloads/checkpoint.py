@@ -11,8 +11,7 @@ from profiler_suite import text
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure.selection import FrozenTensor
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.worker.workloads.description import Description
-from profiler_suite.worker.workloads.roles import TensorName, find_roles
+from profiler_suite.worker.workloads.description import Description, TensorName, find_roles
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 USUAL_INDEX = "model.safetensors.index.json"
@@ -82,7 +81,6 @@ def _in_number_order(name: str) -> str:
 
 
 def _files(path: Path) -> list[Path]:
-    """Return the files that hold the model."""
     if path.is_dir():
         indexes = sorted(path.glob("*.safetensors.index*.json"))
         if not indexes:

@@ -1,7 +1,10 @@
-"""A Hugging Face architecture with new weights, its LoRA adapters and its loss. Only its config is fetched."""
+"""A Hugging Face architecture with new weights, its options, LoRA adapters and loss. Only its config is fetched."""
 
 import contextlib
+import copy
 import inspect
+import itertools
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,12 +14,15 @@ from torch import Tensor
 
 from profiler_suite.config.schema import Config, Lora, Workload
 from profiler_suite.errors import ConfigError
-from profiler_suite.text import code, one_line, shorten
+from profiler_suite.text import code, one_line, shorten, suggestion
 from profiler_suite.worker.workloads.description import Description
-from profiler_suite.worker.workloads.huggingface_options import check_layers, sub_configs, with_options
 from profiler_suite.worker.workloads.modules import describe_module, frozen_tensors
 
 META = torch.device("meta")
+MAX_LAYERS = 10_000
+_LABELS = {"id2label", "label2id"}  # `num_labels` is stored as these
+_PER_LAYER = re.compile(r"layers?_\w*types?$|_per_layer$|^no_rope_layers$")
+_LAYER_COUNT = re.compile(r"(n|num(_hidden|_decoder)?|encoder|decoder)_layers?")
 
 
 def describe_architecture(config: Config) -> Description:
@@ -58,13 +64,13 @@ def build_architecture(config: Config, device: torch.device, derived: dict[str, 
         if source.options:
             problem = "workload.options: the model cannot be built with them"
             remedy = "set the values that go with them too"
-            settings = with_options(settings, source.options, "", {} if derived is None else derived)
-        check_layers(settings)
+            settings = _with_options(settings, source.options, "", {} if derived is None else derived)
+        _check_layers(settings)
         with device, _default_dtype(config.model_dtype or "float32"):
             model = _model_class(transformers, settings, needs_loss=source.batch is not None)(settings)
             model.tie_weights()
             published = transformers.PretrainedConfig.get_config_dict(name)[0]
-            if (published | source.options).get("tie_word_embeddings") is False and not sub_configs(settings):
+            if (published | source.options).get("tie_word_embeddings") is False and not _sub_configs(settings):
                 _untie_head(model)
     except ConfigError:
         raise
@@ -174,3 +180,112 @@ def _untie_head(model: Any) -> None:
     """Give the head its own weights. transformers ties every T5's until it has loaded weights that differ."""
     if isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
+
+
+def _check_layers(config: Any) -> None:
+    """Refuse a number of layers that transformers would take for none, or would never finish building."""
+    for key, value in vars(config).items():
+        _check_layer_count(f"workload.huggingface: its {key}", key, value)
+    for sub in _sub_configs(config).values():
+        _check_layers(sub)
+
+
+def _check_layer_count(place: str, key: str, value: Any) -> None:
+    if _LAYER_COUNT.fullmatch(key) and type(value) is int and not 1 <= value <= MAX_LAYERS:
+        raise ConfigError(f"{place} must be a whole number from 1 to {MAX_LAYERS:,}, not {value}")
+
+
+def _check_option(place: str, key: str, value: Any, stored: Any) -> None:
+    _check_layer_count(f"{place}:", key, value)
+    if type(stored) is bool and isinstance(value, str):
+        raise ConfigError(f"{place}: must be true or false, not {value!r}")
+    if type(stored) is int and stored > 0 and type(value) is int and value < 0 and not key.endswith(("_id", "_index")):
+        raise ConfigError(f"{place}: must not be negative; the model has {stored}")
+
+
+def _with_options(config: Any, options: dict[str, Any], prefix: str, derived: dict[str, Any]) -> Any:
+    """Construct the config again with the options, and add to `derived` the values that changed along with them."""
+    direct, nested = _route(config, options, prefix)
+    stored = config.to_dict()
+    subs = _sub_configs(config)
+    for key, value in direct.items():
+        _check_option(f"workload.options.{prefix}{key}", key, value, stored.get(key))
+    changed = {key: _with_options(subs[key], values, f"{prefix}{key}.", derived) for key, values in nested.items()}
+    underived = _without_derived(type(config), stored, keep={*direct, *subs})
+    if "num_labels" in direct:
+        underived = {key: value for key, value in underived.items() if key not in _LABELS}
+    underived |= _resized_layer_lists(config, underived, direct)
+    rebuilt = _construct(type(config), underived | direct | {key: sub.to_dict() for key, sub in changed.items()})
+    for key, value in direct.items():
+        if key in stored and type(value) in (int, float) and getattr(rebuilt, key) != value:
+            raise ConfigError(
+                f"workload.options.{prefix}{key}: this model works it out from other keys, as {getattr(rebuilt, key)}; "
+                "set those instead"
+            )
+    after = rebuilt.to_dict()
+    for key in sorted(stored.keys() - direct.keys() - subs.keys() - _LABELS):
+        if after.get(key) != stored[key]:
+            derived[prefix + key] = after.get(key)
+    return rebuilt
+
+
+def _resized_layer_lists(config: Any, stored: dict[str, Any], direct: dict[str, Any]) -> dict[str, list[Any]]:
+    """Cut or repeat the lists with an item for each layer, such as `layer_types`, to fit a new number of layers."""
+    key = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    if type(direct.get(key)) is not int:
+        return {}
+    return {
+        name: list(itertools.islice(itertools.cycle(items), direct[key]))
+        for name, items in stored.items()
+        if isinstance(items, list) and len(items) == stored.get(key) and _PER_LAYER.search(name)
+    }
+
+
+def _construct(config_class: Any, values: dict[str, Any]) -> Any:
+    return config_class(**copy.deepcopy(values))  # constructors edit the mappings that they are given
+
+
+def _sub_configs(config: Any) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in vars(config).items()
+        if hasattr(value, "to_dict") and hasattr(value, "attribute_map")
+    }
+
+
+def _route(config: Any, options: dict[str, Any], prefix: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """Divide the options into those of the config itself, under the names that it stores, and of each sub-config."""
+    subs = _sub_configs(config)
+    direct = dict[str, Any]()
+    nested = dict[str, dict[str, Any]]()
+    for key, value in options.items():
+        first, _, rest = key.partition(".")
+        stored_name = config.attribute_map.get(key, key)
+        holders = [name for name, sub in subs.items() if hasattr(sub, key)]
+        if first in subs and (rest or isinstance(value, dict)):
+            nested.setdefault(first, {}).update({rest: value} if rest else value)
+        elif stored_name in vars(config) or (hasattr(config, key) and not holders):
+            direct[stored_name] = value
+        elif len(holders) == 1:
+            nested.setdefault(holders[0], {})[key] = value
+        elif holders:
+            raise ConfigError(
+                f"workload.options.{prefix}{key}: {' and '.join(holders)} each have one; "
+                f"say which, as in {holders[0]}: {{{key}: {value}}}"
+            )
+        else:
+            known = [*config.to_dict(), *config.attribute_map]
+            raise ConfigError(f"workload.options.{prefix}{key}: the model has no such key; {suggestion(key, known)}")
+    return direct, nested
+
+
+def _without_derived(config_class: Any, stored: dict[str, Any], keep: set[str]) -> dict[str, Any]:
+    """Drop the derived values of a saved config: those without which the same config is constructed."""
+    values = dict(stored)
+    expected = _construct(config_class, stored).to_dict()
+    for key in (key for key in reversed(stored) if key not in keep):  # derived values tend to come last
+        others = {name: value for name, value in values.items() if name != key}
+        with contextlib.suppress(Exception):  # it is needed, whatever the constructor raises without it
+            if _construct(config_class, others).to_dict() == expected:
+                values = others
+    return values

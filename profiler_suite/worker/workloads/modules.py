@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from profiler_suite.measure.selection import FrozenTensor
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.worker.workloads.roles import Owner, TensorName, find_roles
+from profiler_suite.worker.workloads.description import Owner, TensorName, find_roles
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def trainable(module: nn.Module) -> dict[str, Tensor]:
-    """Return the parameters that an optimizer would step, by name."""
     return {name: param for name, param in module.named_parameters() if param.requires_grad and param.numel()}
 
 

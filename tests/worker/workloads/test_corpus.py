@@ -5,8 +5,8 @@ import torch
 
 from profiler_suite import ConfigError
 from profiler_suite.config.schema import PYTHON_PROSE
-from profiler_suite.worker.workloads import corpus
-from profiler_suite.worker.workloads.corpus import Corpus
+from profiler_suite.worker.workloads import models
+from profiler_suite.worker.workloads.models import Corpus
 
 SIZES = {"batch": 64, "context": 7, "vocab": 256}
 CPU = torch.device("cpu")
@@ -39,7 +39,7 @@ def test_a_file_that_is_not_text_gets_a_note(tmp_path):
 
 
 def test_only_the_start_of_a_long_text_is_used(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(models, "MAX_CHARACTERS", 100)
     facts = corpus_of(tmp_path / "t", b"ab" * 100).facts()
     assert (facts.bytes, facts.is_cut) == (100, True)
 

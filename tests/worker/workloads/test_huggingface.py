@@ -8,7 +8,7 @@ from simulated import built
 from profiler_suite import ConfigError, analyze, estimate
 from profiler_suite.config.schema import Config, Workload
 from profiler_suite.worker.workloads import huggingface
-from profiler_suite.worker.workloads.roles import TensorName, find_roles
+from profiler_suite.worker.workloads.description import TensorName, find_roles
 
 pytestmark = pytest.mark.heavy
 

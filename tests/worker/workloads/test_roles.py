@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from profiler_suite.worker.workloads.description import TensorName, find_roles
 from profiler_suite.worker.workloads.models import Block, build_model
 from profiler_suite.worker.workloads.modules import describe_module
-from profiler_suite.worker.workloads.roles import TensorName, find_roles
 
 
 def model(**layers):

@@ -5,8 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.worker.workloads.sources import build_workload, describe
-from profiler_suite.worker.workloads.task import build_task
+from profiler_suite.worker.workloads.sources import build_task, build_workload, describe
 
 CPU = torch.device("cpu")
 

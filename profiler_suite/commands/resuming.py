@@ -10,9 +10,8 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError
 from profiler_suite.files import named_path
 from profiler_suite.live_objects import holds_live, wrapped
-from profiler_suite.report.publish import Destination, Output
+from profiler_suite.report.publish import DEFAULT_PARENT, Destination, RunFolder
 from profiler_suite.results import store
-from profiler_suite.results.folder import DEFAULT_PARENT, RunFolder
 from profiler_suite.results.race import Race
 from profiler_suite.results.sweep import Sweep
 
@@ -21,7 +20,7 @@ from profiler_suite.results.sweep import Sweep
 class Claim:
     """A claimed folder, and where earlier calls of the same command left their work."""
 
-    output: Output
+    output: RunFolder
     earlier: list[Path]  # the latest first
 
     @property
@@ -57,7 +56,8 @@ def claim_to_resume(
     with RunFolder(out, f"{config.name}-{command}", force=bool(destination.force or stored or unfinished)) as run:
         if stored and stored.interrupted and not unfinished:
             run.builds_beside = False  # there is no finished run to keep
-        earlier = [run.work] if unfinished and run.builds_beside else []
+        earlier = [run.folder] if unfinished and run.builds_beside else []
         if stored:
             earlier.append(run.path)
-        yield Claim(Output(run, is_cleared=run.work in earlier), earlier)
+        run.is_cleared = run.folder in earlier
+        yield Claim(run, earlier)

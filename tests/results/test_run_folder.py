@@ -9,8 +9,8 @@ from helpers import DATA, write_config
 
 from profiler_suite import InputError
 from profiler_suite.files import write_file
+from profiler_suite.report.publish import RunFolder
 from profiler_suite.results import store
-from profiler_suite.results.folder import RunFolder
 
 
 def test_a_folder_that_is_taken_or_unwritable_is_refused(cli, tmp_path, five):
@@ -51,7 +51,7 @@ def test_a_report_never_replaces_its_own_input(cli, tmp_path):
 
 
 def test_the_lock_of_a_killed_run_does_not_hold_the_folder(tmp_path):
-    claim = "import os; from profiler_suite.results.folder import RunFolder; "
+    claim = "import os; from profiler_suite.report.publish import RunFolder; "
     claim += f"held = RunFolder({str(tmp_path)!r}, ''); os._exit(9)"
     assert subprocess.run([sys.executable, "-c", claim], check=False).returncode == 9
     assert list(tmp_path.iterdir())

@@ -6,10 +6,9 @@ from pathlib import Path
 from profiler_suite.errors import InputError, UnwritableError
 from profiler_suite.files import named_path, real
 from profiler_suite.report.compose import presentation_of
-from profiler_suite.report.publish import Destination, Published
+from profiler_suite.report.publish import Destination, Published, RunFolder
 from profiler_suite.report.render import render
 from profiler_suite.results import AnyDocument, store
-from profiler_suite.results.folder import RunFolder
 
 
 def run_report(run: str, top_k: int | None, destination: Destination) -> Published[AnyDocument]:
@@ -39,7 +38,7 @@ def _in_place(document: AnyDocument, results: Path, force: bool) -> Published[An
             claim.builds_beside = True
             claim.clear()
             traces = store.stored_traces(document, folder)
-            written = render(document, claim.work, store.load_timelines(folder), traces, kept=earlier)
+            written = render(document, claim.folder, store.load_timelines(folder), traces, kept=earlier)
             claim.swap(earlier & written)
     except UnwritableError as error:
         return Published(document, None, (f"nothing was written: {error}",))

@@ -8,16 +8,13 @@ import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from profiler_suite.errors import BusyError, InputError, UnwritableError
 from profiler_suite.files import named_path, real, replacing
+from profiler_suite.report.publish import Published, RunFolder, default_folder, numbered
+from profiler_suite.report.render import rendered_files
 from profiler_suite.results import store
-from profiler_suite.results.folder import RunFolder, default_folder, numbered
 from profiler_suite.results.inspection import ScriptRun
-
-if TYPE_CHECKING:
-    from profiler_suite.report.publish import Published
 
 SUBFOLDER = "profsuite"  # for the run, where the script's own files have the same names as ours
 
@@ -62,12 +59,9 @@ class ScriptDestination:
 
     def publish(
         self, result: ScriptRun, timelines: store.Timelines, trace: Path, is_unfinished: bool
-    ) -> "Published[ScriptRun]":
+    ) -> Published[ScriptRun]:
         """Store the result with a copy of its trace. A later call replaces it, unless the script has done so."""
-        from profiler_suite.report.publish import Output
-
-        with self._claim(result, trace) as claim:
-            output = Output(claim)
+        with self._claim(result, trace) as output:
             output.clear()
             if trace.exists():
                 try:
@@ -75,11 +69,11 @@ class ScriptDestination:
                         shutil.copyfile(trace, copy)
                 except InputError as error:  # the results may still fit
                     result.traces[0].warnings.append(f"the trace was not kept: {error}")
-            published = output.publish(result, timelines, is_unfinished=is_unfinished and claim.path != self._written)
-            if published.folder == claim.path:
-                self._written = claim.path
-                self._replaceable |= _stamps(claim.path)
-            if claim.path != self._out and not self._is_default:
+            published = output.publish(result, timelines, is_unfinished=is_unfinished and output.path != self._written)
+            if published.folder == output.path:
+                self._written = output.path
+                self._replaceable |= _stamps(output.path)
+            if output.path != self._out and not self._is_default:
                 moved = f"the run went into a subfolder, so as to replace none of the files in {self._out}"
                 return replace(published, warnings=(*published.warnings, moved))
             return published
@@ -95,8 +89,6 @@ class ScriptDestination:
 
     def _is_free(self, folder: Path, result: ScriptRun, trace: Path) -> bool:
         """Tell whether storing here would replace nothing but a run that `force`, or our own last call, gave up."""
-        from profiler_suite.report.render import rendered_files
-
         if os.path.lexists(folder) and not folder.is_dir() and folder != self._out:
             return False
         if not (stamps := _stamps(folder)):

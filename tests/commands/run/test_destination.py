@@ -5,8 +5,8 @@ import torch
 
 import profiler_suite
 from profiler_suite import InputError
+from profiler_suite.report.publish import RunFolder
 from profiler_suite.results import store
-from profiler_suite.results.folder import RunFolder
 
 
 def watched(out, meanwhile=lambda: None, **options):

@@ -1,6 +1,5 @@
 """The results of `inspect` and `run`."""
 
-import itertools
 from typing import Literal
 
 from msgspec import Struct
@@ -216,8 +215,7 @@ class TraceResult(Struct, kw_only=True):
         """Return each step's number and time: of a script's unprofiled optimizer steps, or else the profiled steps."""
         if self.training is None:
             return list(enumerate((step.total_cpu_us / 1000 for step in self.steps), 1))
-        steps = self.training.sample_steps or itertools.count(1)
-        return list(zip(steps, self.training.optimizer_samples_ms, strict=False))
+        return list(zip(self.training.sample_steps, self.training.optimizer_samples_ms, strict=False))
 
 
 class RankRow(Struct, kw_only=True):

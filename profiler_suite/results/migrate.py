@@ -1,24 +1,26 @@
 """All that is known about the runs of earlier releases: the fields that they lack, and the files that they wrote.
 
-A migration only fills in what follows from the stored values, and changes none of them. What cannot be worked out
-stays null, which reports take to mean unknown. In the first release's runs that is a trial's `same_results`, an
-iteration's `other_ms`, the `step` of two traces, `rank_steps` and `rank_clock`.
+A migration only adds what follows from the stored values, and changes none of them. What cannot be worked out stays
+null, which reports take to mean unknown, as they do for a current run. So it is with the first release's `other_ms`,
+since that release did not tell clipping and evaluation from the rest of an iteration.
 
 File names are spelt out here, since they must not follow a later change to those in `store`.
 """
 
 import contextlib
+import math
 import re
 from pathlib import Path
 
 from profiler_suite.results import AnyDocument
-from profiler_suite.results.analysis import Analysis
+from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.common import Finding
+from profiler_suite.results.comparison import Comparison, StepChange
 from profiler_suite.results.estimate import Estimate
 from profiler_suite.results.inspection import Inspection
 from profiler_suite.results.race import Race
-from profiler_suite.results.sweep import Sweep
-from profiler_suite.text import unique_slugs
+from profiler_suite.results.sweep import Sweep, SweepRow
+from profiler_suite.text import code, percent, unique_slugs
 
 _PLOT_NAME = re.compile(
     r"phases|steps|memory|roofline|times|ratios|pareto|per-rank|cost-\d+|loss-by-(steps|seconds|rate)"
@@ -27,6 +29,10 @@ _PLOT_NAME = re.compile(
 _IN_OUR_HTML = b"img-src data:; style-src 'unsafe-inline'; script-src 'sha256-"
 _IN_OUR_PLOTS = b"stroke: #7d8590"
 _SEARCHED_BYTES = 1_000_000
+# The first release's findings that name a bottleneck, and the one that stands in for them.
+_BOTTLENECK = re.compile(
+    r"refresh_dominates|slow_op|oversized_factor|host_sync|copy_overhead|(dispatch|matmul|memory)_bound|largest_cost"
+)
 
 
 def upgrade(document: AnyDocument) -> None:
@@ -34,9 +40,20 @@ def upgrade(document: AnyDocument) -> None:
     if isinstance(document, Estimate):
         _add_peaks(document)
     elif isinstance(document, Analysis):
-        _mark_outside_optimizer([finding for result in document.optimizers for finding in result.findings])
+        for result in document.optimizers:
+            _mark_outside_optimizer(result.findings)
+            _add_bottleneck(result)
+            _note_expected_results(result)
     elif isinstance(document, Inspection):
-        _mark_outside_optimizer([finding for trace in document.traces for finding in trace.findings])
+        for trace in document.traces:
+            _mark_outside_optimizer(trace.findings)
+            if (times := trace.training) and not times.sample_steps:  # they were plotted by their positions
+                times.sample_steps = list(range(1, len(times.optimizer_samples_ms) + 1))
+        _add_basis_of_ranks(document)
+    elif isinstance(document, Comparison) and document.verdict is None:
+        document.step = document.step or StepChange(name="recording", base_ms=None, new_ms=None)
+    elif isinstance(document, Sweep):
+        _note_missing_marks(document)
 
 
 def _add_peaks(estimate: Estimate) -> None:
@@ -50,6 +67,49 @@ def _add_peaks(estimate: Estimate) -> None:
 def _mark_outside_optimizer(findings: list[Finding]) -> None:
     for finding in findings:
         finding.outside_optimizer |= finding.message.startswith("Outside the optimizer, ")
+
+
+def _add_bottleneck(result: OptimizerResult) -> None:
+    """Name the costliest op where no rule found a cause."""
+    ids = (finding.id for finding in result.findings if not finding.outside_optimizer)
+    if result.ops and result.remainder_ms is None and not any(map(_BOTTLENECK.fullmatch, ids)):
+        message = f"Its costliest op is {code(result.ops[0].name)}, with {percent(result.ops[0].share)}."
+        result.findings.append(Finding(id="largest_cost", message=message, remedy="Analyze it again for a remedy."))
+
+
+def _note_expected_results(result: OptimizerResult) -> None:
+    for trial in result.trials:
+        if trial.same_results is None and not (trial.results_note or trial.error):
+            expected = "change" if trial.changes_results else "keep"
+            trial.results_note = f"this run did not compare them, but the setting is expected to {expected} them"
+
+
+def _add_basis_of_ranks(inspection: Inspection) -> None:
+    """Each rank was a mean over all its steps, if every rank had some. With a device, the clocks were mixed."""
+    traces = {trace.path: trace for trace in inspection.traces}
+    ranks = {row.rank: traces[row.path] for row in inspection.ranks if row.path in traces}
+    if inspection.rank_steps is None and inspection.slowest_rank in ranks:
+        has_steps = all(trace.steps for trace in ranks.values())
+        inspection.rank_steps = len(ranks[inspection.slowest_rank].steps) if has_steps else 0
+        if not any(trace.device_total_us for trace in ranks.values()):
+            inspection.rank_clock = "cpu"
+
+
+def _note_missing_marks(sweep: Sweep) -> None:
+    """Say so if a point lacks its Pareto mark only because a point of another workload beat it."""
+
+    def group(row: SweepRow) -> str:
+        settings = "defaults", "optimizers", "tf32"
+        return repr([row.optimizer, *(row.values[key] for key in row.values if not key.lower().startswith(settings))])
+
+    costs = [(row.memory.state_bytes, row.time.amortized_ms, row) for row in sweep.points if row.time and row.memory]
+    lowest_ms: dict[str, float] = {}
+    note = "This run marked only the Pareto points that no point of any workload beats; sweep again for the others."
+    for _, ms, row in sorted(costs, key=lambda cost: cost[:2]):
+        if ms < lowest_ms.get(group(row), math.inf):
+            lowest_ms[group(row)] = ms
+            if not row.pareto and note not in sweep.notes:
+                sweep.notes.append(note)
 
 
 def rendered_files(document: AnyDocument, folder: Path) -> set[Path]:

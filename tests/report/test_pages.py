@@ -180,6 +180,7 @@ def test_a_sweep_keeps_its_noise_explains_its_bottlenecks_and_draws_a_front_for_
             template
             | {"values": dict(zip(document["vary"], (count, lr), strict=True)), "bottleneck": "dispatch_bound"}
             | {"time": template["time"] | {"amortized_ms": count * lr, "amortized_ci_ms": [count * lr, count**2 * lr]}}
+            | {"pareto": lr == 1}
             | {"memory": {"state_bytes": 1000 * count}, "warnings": ["its steps drift"] * (count == lr)}
             for count, lr in itertools.product(*document["vary"].values())
         ],

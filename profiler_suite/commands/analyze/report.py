@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from profiler_suite import text
+from profiler_suite.analysis.findings.diagnose import main_finding
 from profiler_suite.analysis.findings.settings import as_yaml
 from profiler_suite.config.overrides import label
 from profiler_suite.report import blocks
@@ -15,11 +16,11 @@ from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code
 from profiler_suite.report.compose import File, Presentation, Record, Rendering, cost_fields, fields
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.sections import tables
-from profiler_suite.report.sections.finding_list import Owned, cause_sentence, findings_block
+from profiler_suite.report.sections.finding_list import Owned, finding_sentence, findings_block
 from profiler_suite.report.sections.source_lines import lines_blocks
 from profiler_suite.report.sections.split_parts import parts_blocks
 from profiler_suite.report.sections.tables import NONE, results_cell, results_phrase, share_cell, size_cell, time_cell
-from profiler_suite.results.analysis import Analysis, OptimizerResult, Trial
+from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.common import Timing
 from profiler_suite.results.store import Timelines
 
@@ -32,8 +33,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     measured.sort(key=lambda pair: pair[1].amortized_ms)
     broken = [result for result in run.optimizers if result.time is None]
     points = [
-        f"{text.code(result.name)} {_cost(measured, timing)} {cause_sentence(result, result.findings)}"
-        for result, timing in reversed(measured)
+        f"{text.code(result.name)} {_cost(measured, timing)} {_cause(result)}" for result, timing in reversed(measured)
     ]
     points += [f"{text.code(result.name)} {tables.failure(result.status, result.error)}" for result in broken]
     if run.interrupted:
@@ -85,6 +85,12 @@ def _cost(measured: Measured, timing: Timing) -> str:
         return f"{cost}, the cheapest." if len(measured) > 1 else f"{cost}."
     caveat = ", within the noise" if timing.amortized_ci_ms[0] <= least.amortized_ci_ms[1] else ""
     return f"{cost}, {text.times(timing.amortized_ms / least.amortized_ms)} the cheapest{caveat}."
+
+
+def _cause(result: OptimizerResult) -> str:
+    if (main := main_finding(result.findings)) is None:
+        return "Its bottleneck is unknown: there is no profile of its ops."
+    return finding_sentence(main) + (" Its ops do not add up to its timed step." if result.is_unreconciled else "")
 
 
 def _summary(run: Analysis, measured: Measured) -> blocks.Table:
@@ -226,7 +232,7 @@ def _advice(run: Analysis) -> list[Block]:
             " to ".join(map(text.times, trial.speedup_ci)) if trial.speedup_ci else NONE,
             change(trial.state_bytes_change),
             change(trial.peak_bytes_change),
-            _results(trial),
+            results_cell(trial),
         ]
         for name, trial in trials
     ]
@@ -246,22 +252,15 @@ def _advice(run: Analysis) -> list[Block]:
     return advice
 
 
-def _results(trial: Trial) -> Cell:
-    """Say what comparing the trial's results showed or, without a comparison, what its setting is expected to do."""
-    if trial.same_results is not None or trial.results_note or trial.error:
-        return results_cell(trial)
-    return Cell("changed" if trial.changes_results else "the same")
-
-
 def _how_ops_were_timed(run: Analysis) -> str:
-    if all(result.remainder_ms is None for result in run.optimizers):
-        return "Ops and phases come from a second pass of a few steps under `torch.profiler`, weighted the same way."
     if run.environment.device != "cpu":
-        return "Ops, phases and lines are the times of their kernels under `torch.profiler`, weighted the same way."
+        return "Ops, phases and lines are the times of their kernels under `torch.profiler`, weighted the same way. "
+    if all(result.remainder_ms is None for result in run.optimizers):  # as when none could be profiled
+        return ""
     return (
         "Ops, phases and lines come from other steps between the timed ones, under `torch.profiler` or a line tracer. "
         "The cost of each recorded event is removed, and what differs from the timed step after that is spread evenly, "
-        "if noise can explain it. The timelines are of steps under the profiler."
+        "if noise can explain it. The timelines are of steps under the profiler. "
     )
 
 
@@ -281,7 +280,7 @@ def _method(run: Analysis) -> list[Block]:
             "refreshes closer together than they are."
         ),
         Paragraph(
-            f"{_how_ops_were_timed(run)} "
+            f"{_how_ops_were_timed(run)}"
             "Peak memory is state, work buffers and temporaries, without parameters and gradients. "
             "A rate marked ≈ rests on a textbook count or an assumed dtype."
         ),

@@ -31,10 +31,7 @@ def comparison_report(run: Comparison, _: Timelines) -> Report:
     title = f"{text.code(run.new)} against {text.code(run.base)}"
     if run.verdict is None:
         return _trace_report(run, title)
-    points = []
-    for optimizer in run.optimizers:
-        if phrase := results_phrase(optimizer):
-            points.append(f"For {text.code(optimizer.name)}, {phrase}.")
+    points = [f"For {text.code(row.name)}, {phrase}." for row in run.optimizers if (phrase := results_phrase(row))]
     for optimizer in run.optimizers:
         if optimizer.reasons:
             points.append(f"{text.code(optimizer.name)}, {optimizer.verdict}: {'; '.join(optimizer.reasons)}.")
@@ -197,23 +194,23 @@ def _method(run: Comparison) -> str:
 
 
 def _trace_report(run: Comparison, title: str) -> Report:
-    steps = [*filter(None, [run.step]), *run.optimizer_steps]
+    assert run.step is not None
+    step = run.step
+    calls = run.optimizer_steps
     sections = [
-        Section("The step, and a call of each optimizer", [_steps_table(steps)], is_overview=True),
+        Section("The step, and a call of each optimizer", [_steps_table([step, *calls])], is_overview=True),
         Section("Ranks", [_steps_table(run.ranks)]),
         Section("Ops", [changes_table("", run.ops, SHOWN_TRACE_CHANGES)], is_overview=True),
         Section("Kernels", [changes_table("", run.kernels, SHOWN_TRACE_CHANGES, "Kernel")]),
     ]
-    is_unsure = any(step.caveats for step in run.optimizer_steps)
-    points = []
-    if step := run.step:
-        caveat = " The two recordings may not be alike." if is_unsure else ""
-        points.append(f"The {step.name} went {_from_to(step.base_ms, step.new_ms)}{_change(step)}.{caveat}")
-        for call in run.optimizer_steps:
-            points.append(_optimizer_point(call) + (f" Take care: {'; '.join(call.caveats)}." if call.caveats else ""))
-        points += _communication_point(step)
-    points += [_largest_difference(run.ops), *run.notes]
-    return Report(title, points[0], points[1:], sections, "unsure" if is_unsure else "neutral")
+    is_unsure = any(call.caveats for call in calls)
+    caveat = " The two recordings may not be alike." if is_unsure else ""
+    answer = f"The {step.name} went {_from_to(step.base_ms, step.new_ms)}{_change(step)}.{caveat}"
+    points = [
+        _optimizer_point(call) + (f" Take care: {'; '.join(call.caveats)}." if call.caveats else "") for call in calls
+    ]
+    points += [*_communication_point(step), _largest_difference(run.ops), *run.notes]
+    return Report(title, answer, points, sections, "unsure" if is_unsure else "neutral")
 
 
 def _largest_difference(ops: list[Change]) -> str:

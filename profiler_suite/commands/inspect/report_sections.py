@@ -133,16 +133,18 @@ def ranks_answer(run: Inspection) -> str:
             f"Over {text.plural(run.rank_steps, 'step')}, the {len(run.ranks):,} ranks work alike: for about "
             f"{text.duration_us(row.own_work_us)} in a step of {text.duration_us(row.step_us)}."
         )
-    answer = (
+    return (
         f"Of {len(run.ranks):,} ranks, rank {row.rank} is the slowest: {text.duration_us(row.own_work_us)} of its "
-        f"own work in a {'recording' if run.rank_steps == 0 else 'step'} of {text.duration_us(row.step_us)}."
+        f"own work in a {'step' if run.rank_steps else 'recording'} of {text.duration_us(row.step_us)}. "
+        + _evidence(row, run.rank_steps or 0)
     )
-    return answer if run.rank_steps is None else f"{answer} {_evidence(row, run.rank_steps)}"
 
 
 def _evidence(slowest: RankRow, steps: int) -> str:
     if steps < STRAGGLER_MIN_STEPS:
         return f"That rests on {'only 1 step' if steps else 'no steps at all'}, so it may be chance; record several."
+    if not slowest.steps_slowest:
+        return f"That is only a mean over {steps:,} steps."
     return f"It is the slowest in {slowest.steps_slowest:,} of {steps:,} steps."
 
 
@@ -176,7 +178,7 @@ def ranks_blocks(run: Inspection) -> list[Block]:
     ]
     columns = ["Rank", "Step", "Own work", "Exposed communication", "Optimizer"]
     matched_columns = ["Moving data", "Waiting for a rank", "Unmatched"]
-    basis = "Per step" if run.rank_steps != 0 else "For the whole recording"
+    basis = "Per step" if run.rank_steps else "For the whole recording"
     basis += {"device": ", on the device's clock", "cpu": ", on the host's clock", None: ""}[run.rank_clock]
     has_groups = len({kind.group for kind in run.rank_collectives}) > 1
     kinds: list[Row] = [
@@ -248,10 +250,8 @@ def iteration_section(times: TrainingTimes) -> Section:
 
     rows = [row("forward", times.forward_ms), row("backward", times.backward_ms)]
     rows += [row("clipping", times.clipping_ms)] if times.clipping_ms else []
-    rows.append(row("optimizer", times.optimizer_ms))
-    if times.other_ms is not None:
-        rows.append(row("the rest", times.other_ms))
-        rows += [row(f"of the rest: {name}", ms) for name, ms in _rest(times) if ms > SHOWN_SHARE * whole_ms]
+    rows += [row("optimizer", times.optimizer_ms), row("the rest", times.other_ms)]
+    rows += [row(f"of the rest: {name}", ms) for name, ms in _rest(times) if ms > SHOWN_SHARE * whole_ms]
     footer: list[Row] = [["iteration", time_cell(whole_ms), ""]]
     footer += [["evaluation, besides", time_cell(times.evaluation_ms), ""]] if times.evaluation_ms else []
     title = f"Means of {text.plural(times.steps_timed, 'unprofiled iteration')}"

@@ -11,7 +11,7 @@ from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import BOTTLENECKS
 from profiler_suite.analysis.findings.guards import is_noisy
 from profiler_suite.commands.analyze.report import tensorboard_runs
-from profiler_suite.commands.sweep.trends import alternatives, magnitude, pareto_front, series
+from profiler_suite.commands.sweep.trends import alternatives, magnitude, series
 from profiler_suite.config.overrides import describe_values, label, short_keys
 from profiler_suite.errors import InputError
 from profiler_suite.report import blocks
@@ -45,11 +45,11 @@ def sweep_report(run: Sweep, _: Timelines) -> Report:
     points += [point for trend in run.trends if (point := _trend(run, trend))][:MAX_POINTS]
     points += [f"{_where(row)} {failure(row.status, row.error)}" for row in failed[:MAX_POINTS]]
     points += run.notes[:MAX_POINTS]
-    front = _front(run)
+    has_front = any(len(rows) > 1 for rows in alternatives(run.points).values())  # a workload has two settings
     sections = [
-        Section("Points", [_table(run, front)], is_overview=True),
+        Section("Points", [_table(run, has_front)], is_overview=True),
         Section("Warnings", _warnings(run)),
-        Section("Plots", [*_cost_charts(run), _pareto_chart(run, front)], in_terminal=False, is_overview=True),
+        Section("Plots", [*_cost_charts(run), _pareto_chart(run, has_front)], in_terminal=False, is_overview=True),
     ]
     return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, "bad" if failed else "neutral")
 
@@ -71,18 +71,12 @@ def _trend(run: Sweep, trend: Trend) -> str:
     return f"{text.code(trend.optimizer)}{fixed}: {'; '.join(parts)}." if parts else ""
 
 
-def _front(run: Sweep) -> set[int]:
-    """Return the ids of the rows on the Pareto front, or none if no workload has two settings."""
-    has_choices = any(len(rows) > 1 for rows in alternatives(run.points).values())
-    return set(map(id, pareto_front(run.points))) if has_choices else set()
-
-
 def _value_cell(value: object) -> Cell:
     shown = text.shorten(label(value), 40)
     return Cell(shown if shown == label(value) else blocks.Shortened(shown, label(value)), magnitude(value))
 
 
-def _table(run: Sweep, front: set[int]) -> Table:
+def _table(run: Sweep, has_front: bool) -> Table:
     rows: list[Row] = [
         [
             Name(row.optimizer),
@@ -91,13 +85,13 @@ def _table(run: Sweep, front: set[int]) -> Table:
             interval(row.time) + (" (noisy)" if is_noisy(row.time) else "") if row.time else NONE,
             size_cell(row.memory.state_bytes) if row.memory else NONE,
             _in_words(row.bottleneck or NONE),
-            "yes" if id(row) in front else "",
+            "yes" if row.pareto else "",
         ]
         for row in sorted(run.points, key=lambda row: row.optimizer)
     ]
     columns = ["Optimizer", *short_keys(run.vary), "Amortized", "95% interval", "State", "Bottleneck", "Pareto"]
     title = "A Pareto point is one that no other setting of its optimizer beats in both time and state, on its workload"
-    return Table(title if front else "", columns, rows, expendable=("95% interval",), only_if={"Pareto": front})
+    return Table(title if has_front else "", columns, rows, expendable=("95% interval",), only_if={"Pareto": has_front})
 
 
 def _in_words(ids: str) -> str:
@@ -144,13 +138,13 @@ def _cost_charts(run: Sweep) -> list[Chart]:
     return charts
 
 
-def _pareto_chart(run: Sweep, front: set[int]) -> Chart:
+def _pareto_chart(run: Sweep, has_front: bool) -> Chart:
     dots = []
-    for (optimizer, workload), rows in list(alternatives(run.points).items())[: MAX_SERIES if front else 0]:
+    for (optimizer, workload), rows in list(alternatives(run.points).items())[: MAX_SERIES if has_front else 0]:
         costs = [(row.memory.state_bytes / 1e6, row.time.amortized_ms, row) for row in rows if row.time and row.memory]
         if not (costs := sorted((cost for cost in costs if cost[0]), key=lambda cost: cost[:2])):
             continue
-        best = [(mb, ms) for mb, ms, row in costs if id(row) in front]
+        best = [(mb, ms) for mb, ms, row in costs if row.pareto]
         name = f"{optimizer} {workload}".strip()
         differing = [key for key in run.vary if len({label(row.values[key]) for row in rows}) > 1]
         notes = [", ".join(label(row.values[key]) for key in differing) for _, _, row in costs]

@@ -1,4 +1,4 @@
-"""The findings of a report, and the sentence that gives each optimizer's cause."""
+"""The findings of a report."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import main_finding
 from profiler_suite.report.blocks import FindingItem, Findings, Name
 from profiler_suite.report.sections.source_lines import short_place
-from profiler_suite.results.common import Breakdown, Finding, Line
+from profiler_suite.results.common import Finding, Line
 
 MAX_NAMED = 5
 
@@ -28,15 +28,6 @@ def finding_sentence(finding: Finding) -> str:
     return finding.message + (f" See {text.code(short_place(finding.location))}." if finding.location else "")
 
 
-def cause_sentence(step: Breakdown, findings: list[Finding]) -> str:
-    """Say what a step's time mostly goes to: by its main finding, or else by its ops."""
-    if main := main_finding(findings):
-        return finding_sentence(main) + (" Its ops do not add up to its timed step." if step.is_unreconciled else "")
-    if not step.ops:
-        return "Its bottleneck is unknown: there is no profile of its ops."
-    return f"Its costliest op is {text.code(step.ops[0].name)}, with {text.percent(step.ops[0].share)}."
-
-
 def findings_block(groups: Sequence[Owned], per_step: bool = True) -> Findings:
     """List a straggler and the first group's main finding first, and the others by what they could save."""
     items = [_item(group, finding, per_step) for group in groups for finding in group.findings]
@@ -48,11 +39,8 @@ def findings_block(groups: Sequence[Owned], per_step: bool = True) -> Findings:
 
 
 def _item(group: Owned, finding: Finding, per_step: bool) -> FindingItem:
-    gains = (
-        [f"saves at most {text.duration(finding.saving_ms)}{' a step' if per_step else ''}"]
-        if finding.saving_ms
-        else []
-    )
+    unit = " a step" if per_step else ""
+    gains = [f"saves at most {text.duration(finding.saving_ms)}{unit}"] if finding.saving_ms else []
     gains += [f"measured speedup {text.times(finding.measured_speedup)}"] if finding.measured_speedup else []
     code = next((line.code for line in group.lines if line.location == finding.location), None)
     place = short_place(finding.location) if finding.location else None

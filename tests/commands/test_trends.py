@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +19,11 @@ def timing(ms, spread=0.02):
 def test_a_power_law_gives_its_exponent(exponent, scale):
     sizes = [16, 64, 256]
     assert fit_exponent(sizes, [scale * size**exponent for size in sizes])[0] == pytest.approx(exponent, abs=1e-9)
+
+
+def test_a_fit_has_its_r_squared_without_the_slow_import_of_scipy_stats(monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy.stats", None)
+    assert fit_exponent([1, 2, 4], [1, 4, 4]) == pytest.approx((1, 0.75))
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), unique=True))

@@ -1,3 +1,7 @@
+import json
+import subprocess
+import sys
+
 from helpers import by_name, write_config
 
 from profiler_suite import analyze
@@ -34,3 +38,21 @@ def test_optimizers_that_do_not_fit_together_run_in_sequence(tmp_path, monkeypat
     analysis = analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")
     assert [result.status for result in analysis.optimizers] == ["ok", "ok"]
     assert "did not fit in memory together" in (tmp_path / "run/report.md").read_text()
+
+
+SAYS_WHAT_IS_NOT_PRELOADED = """
+import json, sys
+from profiler_suite.worker.preload import OPTIONAL_MODULES
+preloaded = set(sys.modules)
+import profiler_suite.commands.race.trainer
+print(json.dumps([sorted(set(OPTIONAL_MODULES) - preloaded), sorted(set(sys.modules) - preloaded)]))
+"""
+
+
+def test_the_fork_server_loads_every_module_that_it_names_and_all_that_a_races_trainer_needs():
+    printed = subprocess.check_output([sys.executable, "-c", SAYS_WHAT_IS_NOT_PRELOADED], text=True)
+    stale, left_for_the_trainer = json.loads(printed)
+    assert stale == []
+    # If another command started the fork server, every trial imports these.
+    trainer = ["commands", "commands.race", "commands.race.schedule", "commands.race.trainer"]
+    assert left_for_the_trainer == [f"profiler_suite.{module}" for module in trainer]

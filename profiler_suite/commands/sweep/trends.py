@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections import defaultdict
 from typing import Any
 
@@ -28,11 +29,12 @@ def fit_exponent(sizes: list[float], costs: list[float]) -> tuple[float | None, 
     """Return the slope of log cost against log size and, from three points up, the R² of that fit."""
     if len(set(sizes)) < 2:
         return None, None
-    from scipy.stats import linregress
-
+    log_sizes = [math.log(size) for size in sizes]
     log_costs = [math.log(cost) for cost in costs]
-    fit = linregress([math.log(size) for size in sizes], log_costs)
-    return float(fit.slope), float(fit.rvalue**2) if len(sizes) > 2 and len(set(log_costs)) > 1 else None
+    r_squared = (
+        statistics.correlation(log_sizes, log_costs) ** 2 if len(sizes) > 2 and len(set(log_costs)) > 1 else None
+    )
+    return statistics.linear_regression(log_sizes, log_costs).slope, r_squared
 
 
 def series(points: list[SweepRow], key: str) -> dict[tuple[str, str], list[SweepRow]]:

@@ -47,8 +47,7 @@ def describe_workload(
     """Build the workload in a worker, and describe it and the machine. See `WorkerSession.describe_workload`."""
     bare = msgspec.structs.replace(config, optimizers=[])
     try:
-        with Worker() as worker:
-            worker.call(WorkerCalls.enter, tree)
+        with Worker(tree) as worker:
             return worker.call(WorkerCalls.describe_workload, bare, with_ceilings, with_passes, probe_batches)
     except BadInput as failure:
         raise ConfigError(str(failure)) from None
@@ -111,9 +110,8 @@ def _built(measurements: list[Measurement], progress: Progress, refuse_bad_input
         running = []
         for measurement in measurements:
             progress("building", measurement.job.optimizer.name)
-            job = RunningJob(measurement, workers.enter_context(Worker()))
+            job = RunningJob(measurement, workers.enter_context(Worker(measurement.job.tree)))
             running.append(job)
-            job.call(WorkerCalls.enter, measurement.job.tree)
             job.call(WorkerCalls.build, measurement.job)
             if len(running) > 1 and _DEVICE_IS_TAKEN in str(measurement.failure):
                 raise _DeviceIsExclusive

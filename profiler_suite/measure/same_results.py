@@ -43,8 +43,7 @@ class Replays:
         return self._done[plan, inputs]
 
     def replay(self, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
-        with Worker() as worker:
-            worker.call(WorkerCalls.enter, self.job.tree)
+        with Worker(self.job.tree) as worker:
             return worker.call(WorkerCalls.replay, self.job, plan, inputs)
 
 

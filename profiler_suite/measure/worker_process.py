@@ -9,13 +9,20 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
-from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import cloudpickle
 
 from profiler_suite.files import ignore_broken_pipes
-from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat, Hung, WorkerCalls, WorkerFailure
+from profiler_suite.measure.protocol import (
+    SETUP_TIMEOUT_S,
+    BadInput,
+    Heartbeat,
+    Hung,
+    SourceTree,
+    WorkerCalls,
+    WorkerFailure,
+)
 from profiler_suite.processes import QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
 from profiler_suite.text import one_line
 
@@ -53,7 +60,7 @@ def start_fork_server(*modules: str) -> None:
             forkserver.ensure_running()
 
 
-def _run_child(connection: Connection, environment: dict[str, str]) -> None:
+def _run_child(connection: Connection, environment: dict[str, str], tree: SourceTree | None) -> None:
     follow_parent()
     multiprocessing.set_start_method(None, force=True)  # a DataLoader's workers start as they would in a script
     os.environ.pop("PYTHONSAFEPATH", None)
@@ -64,20 +71,21 @@ def _run_child(connection: Connection, environment: dict[str, str]) -> None:
     # A spawned worker must import all of torch before the user's folder goes on the path.
     importlib.import_module(PRELOAD)
     with contextlib.suppress(EOFError, ConnectionError):  # the planner has gone
-        importlib.import_module(SERVING).serve(connection)
+        importlib.import_module(SERVING).serve(connection, tree)
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """A child process that runs one call at a time on its `WorkerSession`. Any failure ends the process.
 
-    Name the function as `WorkerCalls.turn`, or through another `Remote`. The first call must be `WorkerCalls.enter`.
+    Name the function as `WorkerCalls.turn`, or through another `Remote`.
+    Users' code is imported from a gate's `tree`, or else from the current folder.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tree: SourceTree | None = None) -> None:
         start_fork_server()
         context: Any = multiprocessing.get_context(START_METHOD)
         self.connection, child_end = context.Pipe()
-        self._process = context.Process(target=_run_child, args=(child_end, dict(os.environ)))
+        self._process = context.Process(target=_run_child, args=(child_end, dict(os.environ), tree))
         with _start_environment():
             self._process.start()
         child_end.close()
@@ -146,10 +154,7 @@ class Worker:
         self._process.join(5)
         self.connection.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
 

@@ -63,7 +63,7 @@ _WRAPPING_FOLDERS = (("worker", "instruments"), ("worker", "memory"))  # their f
 class WorkerSession:
     """What a worker holds between calls. The planner names its methods through `WorkerCalls`.
 
-    After `enter` comes one of the methods above `build`, or `build` and then those below it.
+    A worker runs one of the methods above `build`, or `build` and then those below it.
     """
 
     def __init__(self, heartbeat: SendHeartbeat = lambda limit_s: None, clock: Clock = time.perf_counter) -> None:

@@ -39,6 +39,14 @@ def files_read(is_wanted: bool) -> Iterator[list[str]]:
             files.append(path)
 
 
+def seeded_passes(workload: ModelGradients, seed: int, step: int, device: torch.device) -> float:
+    """Run both passes on the batch and dropout of this seed and step, whatever was drawn before. Return the loss."""
+    seed_everything(derive_seed(seed, step), device)
+    workload.drop_gradients()
+    (loss := workload.loss()).backward()
+    return float(loss.item())
+
+
 def first_losses(config: Config, device: torch.device, batches: int, heartbeat: SendHeartbeat) -> list[float]:
     """Return the loss and the gradient's size on a target's first batches, and then its validation loss.
 
@@ -55,11 +63,8 @@ def first_losses(config: Config, device: torch.device, batches: int, heartbeat: 
     with contextlib.suppress(Exception):  # measuring it will say why
         for step in range(batches):
             heartbeat(config.measure.timeout_s)
-            seed_everything(derive_seed(config.seed, step), device)
-            workload.drop_gradients()
-            (loss := workload.loss()).backward()
-            gradients = [param.grad for param in workload.params if param.grad is not None]
-            values += [float(loss.item()), sum(float(grad.abs().sum()) for grad in gradients)]
+            values.append(seeded_passes(workload, config.seed, step, device))
+            values.append(sum(float(param.grad.abs().sum()) for param in workload.params if param.grad is not None))
         heartbeat(None)
         if workload.validation_loss:
             with torch.no_grad():

@@ -2,10 +2,10 @@
 
 import abc
 import contextlib
-import dataclasses
 import enum
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import msgspec
@@ -65,22 +65,18 @@ def _as_matrices(tensor: Tensor, param: Tensor, described: Parameter) -> list[Te
     return [tensor.permute(0, *columns).flatten(1)]
 
 
+@dataclass(eq=False)
 class Part(abc.ABC):
     """One optimizer of a job, with its tensors and its refresh schedules."""
 
-    needs_watching: bool  # only its steps can tell its schedule
-    replaces_state: bool  # it may free tensors that an earlier step made
-
-    def __init__(
-        self, name: str, assignment_index: int, spec: OptimizerSpec, optimizer: Any, tensors: list[str] | None
-    ) -> None:
-        self.name = name
-        self.assignment_index = assignment_index  # in the job
-        self.spec = spec
-        self.optimizer = optimizer
-        self.tensors = tensors
-        self.schedules = [Schedule(source="options")]
-        self.unwatched_period = 0
+    name: str
+    assignment_index: int  # in the job
+    spec: OptimizerSpec
+    optimizer: Any
+    tensors: list[str] | None
+    needs_watching: bool = field(default=False, init=False)  # only its steps can tell its schedule
+    unwatched_period: int = field(default=0, init=False)
+    schedules: list[Schedule] = field(default_factory=lambda: [Schedule(source="options")], init=False)
 
     def step(self) -> None:
         self.optimizer.step()
@@ -131,83 +127,66 @@ class Part(abc.ABC):
         """Return the options that a remedy could change, with their present values."""
 
 
+@dataclass(eq=False)
 class BuiltInPart(Part):
     """One of profsuite's own optimizers. Its options give its schedule, and its step count can be set."""
 
-    needs_watching = replaces_state = False
+    options: Options
 
-    def __init__(
-        self,
-        name: str,
-        assignment_index: int,
-        spec: OptimizerSpec,
-        optimizer: Any,
-        tensors: list[str],
-        options: Options,
-    ) -> None:
-        super().__init__(name, assignment_index, spec, optimizer, tensors)
-        self._options = options
+    def __post_init__(self) -> None:
+        options = self.options
         period = options.precondition_frequency
-        optimizer.counts_from_first_gradient = False  # so that all its parameters refresh in the steps that we expect
+        self.optimizer.counts_from_first_gradient = False  # so all its parameters refresh in the steps that we expect
         if options.method:
             self.schedules = [
                 Schedule(period=period, refresh_share=1 / period, steady_from=options.start_step, source="options")
             ]
 
     def settings(self) -> dict[str, Any]:
-        return dict(msgspec.json.decode(msgspec.json.encode(self._options)))
+        return dict(msgspec.json.decode(msgspec.json.encode(self.options)))
 
     def refreshed(self, step: int, ms: float) -> list[int]:
-        return [0] if self._options.method and self._options.refreshes_at(self.optimizer.steps_taken) else []
+        return [0] if self.options.method and self.options.refreshes_at(self.optimizer.steps_taken) else []
 
     def skip_to(self, step: int) -> None:
         self.optimizer.steps_taken = step - 1
 
     def skip_to_refresh(self, plain_steps: int = 0) -> None:
-        options = self._options
+        options = self.options
         following = self.optimizer.steps_taken + 1
         has_started = following > options.start_step
         until = -following % options.precondition_frequency if has_started else options.start_step - following
         self.optimizer.steps_taken += max(0, until - plain_steps)
 
     def remedy_settings(self, device: torch.device) -> dict[str, Any]:
-        options = self._options
+        options = self.options
         return msgspec.structs.asdict(options) if options.method else {"batch_blocks": options.batch_blocks}
 
 
+@dataclass(eq=False)
 class ForeignPart(Part):
     """Any other optimizer. Its schedule is found by watching it."""
 
-    replaces_state = True
+    views: MatrixViews | None = None
+    refresh_above_ms: float = math.inf  # tells irregular refreshes by their time
 
-    def __init__(
-        self,
-        name: str,
-        assignment_index: int,
-        spec: OptimizerSpec,
-        optimizer: Any,
-        tensors: list[str] | None,
-        views: MatrixViews | None = None,
-    ) -> None:
-        super().__init__(name, assignment_index, spec, optimizer, tensors)
-        assert spec.target is not None
-        self._target = import_target(spec.target)
-        self._views = views
-        self.needs_watching = bool(spec.period) or self._target not in _NEVER_REFRESH
-        self.refresh_above_ms = math.inf  # tells irregular refreshes by their time
-        if callable(getattr(optimizer, "train", None)):
-            optimizer.train()  # schedule-free optimizers refuse to step otherwise
+    def __post_init__(self) -> None:
+        assert self.spec.target is not None
+        self._target = import_target(self.spec.target)
+        self.needs_watching = bool(self.spec.period) or self._target not in _NEVER_REFRESH
+        if callable(getattr(self.optimizer, "train", None)):
+            self.optimizer.train()  # schedule-free optimizers refuse to step otherwise
 
     def step(self) -> None:
-        if self._views is None:
+        if self.views is None:
             self.optimizer.step()
             return
-        self._views.attach_gradients()
+        self.views.attach_gradients()
         self.optimizer.step()
-        self._views.drop_gradients()
+        self.views.drop_gradients()
 
     def state_of(self, param: torch.Tensor) -> list[Any]:
-        tensors = self._views.of(param) if self._views else [param]
+        tensors = self.views.of(param) if self.views else [param]
         return [entry for tensor in tensors for entry in Part.state_of(self, tensor)]
 
     def settings(self) -> dict[str, Any]:
@@ -269,8 +248,8 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, str | float | enum.Enum | torch.dtype):
         return shorten(printable(str(value)))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):  # as Distributed Shampoo's configs are
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        scalars = {name: _plain(item) for name, item in fields.items() if isinstance(item, int | float | str)}
+    if is_dataclass(value) and not isinstance(value, type):  # as Distributed Shampoo's configs are
+        items = {member.name: getattr(value, member.name) for member in fields(value)}
+        scalars = {name: _plain(item) for name, item in items.items() if isinstance(item, int | float | str)}
         return {"type": type(value).__name__} | scalars
     return getattr(value, "__name__", type(value).__name__)

@@ -7,7 +7,7 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat
+from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat, SourceTree
 from profiler_suite.text import one_line
 from profiler_suite.worker.calls import WorkerSession
 from profiler_suite.worker.instruments.device import release_cached_memory
@@ -39,9 +39,10 @@ def _unpickle(message: bytes) -> Any:
         ) from None
 
 
-def serve(connection: Connection) -> None:
+def serve(connection: Connection, tree: SourceTree | None) -> None:
     """Run the planner's calls on one session, until the pipe closes."""
     session = WorkerSession(heartbeat := _HeartbeatSender(connection))
+    session.enter(tree)
     while True:
         message = connection.recv_bytes()
         heartbeat.last = None

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,29 +37,23 @@ class Observer:
 UNOBSERVED = Observer()
 
 
+@dataclass(eq=False)
 class Stepper:
     """Takes and times the steps of one job's optimizers on its workload."""
 
-    def __init__(
-        self,
-        job: Job,
-        workload: Workload,
-        parts: Sequence[Part],
-        device: torch.device,
-        heartbeat: SendHeartbeat = lambda limit_s: None,
-        clock: Clock = time.perf_counter,
-    ) -> None:
-        self.job = job
-        self.workload = workload
-        self.parts = parts
-        self.device = device
-        self.heartbeat = heartbeat
-        self.clock = clock
-        self.steps = 0
-        self.probe = SpeedProbe(device)
-        is_cold = job.config.measure.cache == "cold"
-        self._flush = cache_flusher(device, job.workload_info.environment.cache_bytes) if is_cold else None
-        self._fingerprint = fingerprint(workload.params)
+    job: Job
+    workload: Workload
+    parts: Sequence[Part]
+    device: torch.device
+    heartbeat: SendHeartbeat
+    clock: Clock
+    steps: int = 0
+
+    def __post_init__(self) -> None:
+        self.probe = SpeedProbe(self.device)
+        is_cold = self.job.config.measure.cache == "cold"
+        self._flush = cache_flusher(self.device, self.job.workload_info.environment.cache_bytes) if is_cold else None
+        self._fingerprint = fingerprint(self.workload.params)
         self._moved = False
         self._finite = True
         self._excluded_bytes = 0

@@ -35,7 +35,7 @@ from profiler_suite.worker.instruments.profiler import (
     stop_and_read,
     unrecorded,
 )
-from profiler_suite.worker.parts import Part
+from profiler_suite.worker.parts import ForeignPart, Part
 from profiler_suite.worker.stepper import Observer, Stepper
 
 WHOLE_STEP = f"{OPTIMIZER_STEP}profsuite"
@@ -180,7 +180,7 @@ def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:
     """
     with new_profile(on_cuda), record_function("warm-up"):
         stepper.probe()
-    schedules = [schedule for part in stepper.parts if part.replaces_state for schedule in part.schedules]
+    schedules = [schedule for part in stepper.parts if isinstance(part, ForeignPart) for schedule in part.schedules]
     longest = max(schedules, key=lambda schedule: schedule.period, default=None)
     remaining = longest.period if longest else 0
     if longest and longest.regular and longest.period > 1:

@@ -21,9 +21,8 @@ from profiler_suite.commands.race.trials import (
     RaceProgress,
     TrialLog,
     TrialPool,
-    TrialRunner,
     prepare_job,
-    trial_devices,
+    run_searches,
     with_trial_threads,
 )
 from profiler_suite.commands.resuming import claim_to_resume
@@ -106,13 +105,13 @@ def race_config(
             interrupted=True,
             notes=idle_key_notes(variants) + _varied_rate_notes(vary) + workload_notes(config, workload_info),
         )
-        prepared_jobs = _prepare_jobs(result, config, workload_info, progress)
+        jobs = _prepare_jobs(result, config, workload_info, progress)
         files = _reuse_trials(result, claim.earlier, workload_info)
         output.clear()
         log = TrialLog(result, config, workload_info, output.folder, began_s)
-        log.begin([*files, *(file for prepared in prepared_jobs for file in prepared.setup.module_files)])
+        log.begin([*files, *(file for prepared in jobs.values() for file in prepared.setup.module_files)])
         with contextlib.suppress(KeyboardInterrupt):
-            _run_stages(log, prepared_jobs, entries, progress)
+            _run_stages(log, jobs, entries, progress)
             result.interrupted = False
         if change := changed_file(output.folder):
             result.notes.append(
@@ -151,10 +150,12 @@ def _reuse_trials(result: Race, earlier: list[Path], workload_info: WorkloadInfo
     return ()
 
 
-def _prepare_jobs(race: Race, config: Config, workload_info: WorkloadInfo, progress: Progress) -> list[PreparedJob]:
+def _prepare_jobs(
+    race: Race, config: Config, workload_info: WorkloadInfo, progress: Progress
+) -> dict[str, PreparedJob]:
     """Build every optimizer once, and return those that can race. Bad input raises; other failures are recorded."""
     jobs = accepted([job_for(config, spec, workload_info) for spec in config.optimizers])
-    prepared_jobs = []
+    prepared_jobs = {}
     for job, racer in zip(jobs, race.optimizers, strict=True):
         progress("building", racer.name)
         try:
@@ -166,7 +167,7 @@ def _prepare_jobs(race: Race, config: Config, workload_info: WorkloadInfo, progr
             racer.verdict = "failed"
             racer.error = str(failure)
         else:
-            prepared_jobs.append(prepared)
+            prepared_jobs[racer.name] = prepared
             racer.configured_lr = prepared.setup.rates.configured
             if racer.name == race.baseline:
                 race.initial_loss = prepared.setup.initial_loss
@@ -174,23 +175,20 @@ def _prepare_jobs(race: Race, config: Config, workload_info: WorkloadInfo, progr
     return prepared_jobs
 
 
-def _run_stages(
-    log: TrialLog, prepared_jobs: list[PreparedJob], entries: Mapping[str, str], progress: Progress
-) -> None:
+def _run_stages(log: TrialLog, jobs: dict[str, PreparedJob], entries: Mapping[str, str], progress: Progress) -> None:
     """Run the trials that the race lacks, and fill in its results. `entries` names each optimizer's config entry."""
     race = log.race
     config = log.config
     if race.initial_loss is None:  # the baseline could not be built
         return
-    jobs = {prepared.name: prepared for prepared in prepared_jobs}
     schedule = RaceSchedule(config.race.steps, config.seed, config.race.seeds)
     timing_s = TIMING_BUDGETS * config.measure.seconds * len(jobs)
     race_progress = RaceProgress(race, jobs, progress.part(0, 1 / TRIALS_SHARE), timing_s)
     outcomes = Outcomes(race, schedule, jobs)
     progress("racing, 0% done")
-    with TrialPool(trial_devices(prepared_jobs)) as pool:
-        runner = TrialRunner(pool, jobs, log, race_progress)
-        tuned = runner.run({name: _tune(schedule, jobs[name].setup, name == race.baseline) for name in jobs})
+    with TrialPool(jobs) as pool:
+        tuning_searches = {name: _tune(schedule, jobs[name].setup, name == race.baseline) for name in jobs}
+        tuned = run_searches(tuning_searches, pool, log, race_progress)
         tunings = {name: tuning for name, (tuning, _) in tuned.items()}
         baseline, targets = tuned[race.baseline]
         outcomes.add_tunings(tunings, targets)
@@ -199,7 +197,7 @@ def _run_stages(
             for name, tuning in tunings.items()
             if targets and tuning.has_learnt
         }
-        finals = runner.run(searches, are_last=True)
+        finals = run_searches(searches, pool, log, race_progress, are_last=True)
     outcomes.add_finals(finals)
     if to_time := [jobs[name] for name in jobs if targets and outcomes.racers[name].verdict != "failed"]:
         rest = progress.part(TRIALS_SHARE / (1 - TRIALS_SHARE), 1 / (1 - TRIALS_SHARE), "timing the iteration")

@@ -18,11 +18,11 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError
 from profiler_suite.measure.capacity import copies_that_fit
 from profiler_suite.measure.jobs import job_for
-from profiler_suite.measure.protocol import Hung, Job, NonFinite, Remote, WorkerCalls, WorkerFailure, WorkloadInfo
+from profiler_suite.measure.protocol import Hung, Job, NonFinite, Remote, WorkerFailure, WorkloadInfo
 from profiler_suite.measure.worker_process import Worker, wait_for
 from profiler_suite.progress import Progress
 from profiler_suite.results import store
-from profiler_suite.results.race import Race, RaceTrial, TrialPlan
+from profiler_suite.results.race import Race, RaceTrial
 
 TRAINER = "profiler_suite.commands.race.trainer"  # it imports torch, so only workers load it
 if TYPE_CHECKING:
@@ -62,7 +62,6 @@ def prepare_job(job: Job) -> PreparedJob:
     """Build the job in a worker, to find its rates and its initial loss."""
     job = replace(job, config=with_trial_threads(job.config))
     with Worker() as worker:
-        worker.call(WorkerCalls.enter, None)
         return PreparedJob(job, worker.call(trainer.prepare, job))
 
 
@@ -87,25 +86,23 @@ class _RunningTrial:
 
 
 class TrialPool(contextlib.AbstractContextManager["TrialPool"]):
-    """A queue of trials, which runs one on each of the devices at a time."""
+    """A queue of trials, which runs one on each of their devices at a time."""
 
-    def __init__(self, devices: Sequence[str]) -> None:
-        self._free_devices = list(devices)
-        self._waiting = deque[tuple[PreparedJob, TrialRequest]]()
+    def __init__(self, jobs: Mapping[str, PreparedJob]) -> None:
+        self._jobs = jobs
+        self._free_devices = trial_devices(list(jobs.values()))
+        self.waiting = deque[tuple[str, TrialRequest]]()  # with the optimizer's name
         self._running: dict[Worker, _RunningTrial] = {}
         self._hangs: dict[str, list[WorkerFailure]] = defaultdict(list)  # of each optimizer, since its last reply
-
-    def submit(self, prepared: PreparedJob, request: TrialRequest) -> None:
-        self._waiting.append((prepared, request))
 
     def next_finished(self, while_waiting: Callable[[], None]) -> TrialResult:
         """Start trials as devices come free, and return the first that ends."""
         while True:
-            while self._free_devices and self._waiting:
-                prepared, request = self._waiting.popleft()
-                if len(hangs := self._hangs[prepared.name]) >= MAX_HANGS_IN_A_ROW:
-                    return _failed_trial(prepared.name, request, hangs[-1])
-                self._start(prepared, request, self._free_devices.pop())
+            while self._free_devices and self.waiting:
+                name, request = self.waiting.popleft()
+                if len(hangs := self._hangs[name]) >= MAX_HANGS_IN_A_ROW:
+                    return _failed_trial(name, request, hangs[-1])
+                self._start(self._jobs[name], request, self._free_devices.pop())
             waited_s = wait_for(self._running)
             for worker, running in self._running.items():
                 if finished := self._outcome(worker, running, waited_s):
@@ -121,7 +118,6 @@ class TrialPool(contextlib.AbstractContextManager["TrialPool"]):
         config = msgspec.structs.replace(job.config, seed=request.plan.seed, device=device)
         scaled = job_for(config, rates.scaled(job.optimizer, request.plan.scale), job.workload_info)
         self._running[worker := Worker()] = _RunningTrial(prepared.name, request, device, time.monotonic())
-        worker.ask(WorkerCalls.enter, None)
         worker.ask(trainer.run_trial, scaled, rates, request)
 
     def _outcome(self, worker: Worker, running: _RunningTrial, waited_s: float) -> TrialResult | None:
@@ -131,7 +127,7 @@ class TrialPool(contextlib.AbstractContextManager["TrialPool"]):
             if isinstance(failure, Hung):
                 self._hangs[running.name].append(failure)
             return _failed_trial(running.name, running.request, failure)
-        if not isinstance(reply, TrialResult):  # it is still at work, or has only entered
+        if not isinstance(reply, TrialResult):  # it is still at work
             return None
         self._hangs[running.name].clear()
         return reply
@@ -181,80 +177,70 @@ class RaceProgress:
     """How much of a race is done, and the time left at the speed so far. `after_s` follow the last trial."""
 
     def __init__(self, race: Race, names: Iterable[str], progress: Progress, after_s: float) -> None:
-        self._rules = race.config.race
+        self._race = race
         self.unfinished = set(names)
         self._progress = progress
         self._after_s = after_s
-        self._steps = Counter[str]()
-        for trial in race.trials:
-            self._steps[trial.optimizer] += trial.plan.steps
-        self._steps_before = self._steps.total()
-        self._trials = 0
-        self._began = self._last_finished = self._shown = time.monotonic()
+        self._began = self.last_finished = self._shown = time.monotonic()
         self._done = 0.0
-
-    def count(self, name: str, plan: TrialPlan) -> None:
-        self._steps[name] += plan.steps
-        self._trials += 1
-        self._last_finished = time.monotonic()
-        self.show()
 
     def show(self) -> None:
         now = time.monotonic()
         if now - self._shown < SHOW_EVERY_S:
             return
-        steps = self._rules.steps
-        usual = steps * (USUAL_TUNING + USUAL_SEED * self._rules.seeds)
-        left = sum(max(usual - self._steps[name], steps) for name in self.unfinished)
         self._shown = now
-        self._done = max(self._done, self._steps.total() / (self._steps.total() + left + 1))
-        detail = f"({text.plural(self._trials, 'trial')} run"
-        if taken := self._steps.total() - self._steps_before:
-            left_s = left * (self._last_finished - self._began) / taken - (now - self._last_finished)
+        trials = self._race.trials
+        rules = self._race.config.race
+        steps = Counter[str]()
+        for trial in trials:
+            steps[trial.optimizer] += trial.plan.steps
+        usual = rules.steps * (USUAL_TUNING + USUAL_SEED * rules.seeds)
+        left = sum(max(usual - steps[name], rules.steps) for name in self.unfinished)
+        self._done = max(self._done, steps.total() / (steps.total() + left + 1))
+        new_trials = trials[self._race.reused_trials :]
+        detail = f"({text.plural(len(new_trials), 'trial')} run"
+        if taken := sum(trial.plan.steps for trial in new_trials):
+            left_s = left * (self.last_finished - self._began) / taken - (now - self.last_finished)
             detail += f", about {text.rough_duration(max(0.0, left_s) + self._after_s)} left"
         self._progress(f"racing, {10 * int(10 * self._done)}% done", f"{detail})", self._done)
 
 
-@dataclass
-class TrialRunner:
-    """Gives searches the trials that they ask for, from the stored ones or else from the pool."""
+def run_searches(
+    searches: Mapping[str, Search[T]], pool: TrialPool, log: TrialLog, progress: RaceProgress, are_last: bool = False
+) -> dict[str, T]:
+    """Give each optimizer's search the trials that it asks for, from the stored ones or else from the pool.
 
-    pool: TrialPool
-    jobs: Mapping[str, PreparedJob]
-    log: TrialLog
-    race_progress: RaceProgress
+    Return what each found. The order in which trials finish changes nothing.
+    """
+    known = {(trial.optimizer, trial.plan): trial for trial in log.race.trials}
+    results: dict[str, T] = {}
+    asked: dict[str, list[TrialRequest]] = {}
 
-    def run(self, searches: Mapping[str, Search[T]], are_last: bool = False) -> dict[str, T]:
-        """Return each search's result by its optimizer's name. The order in which trials finish changes none."""
-        known = {(trial.optimizer, trial.plan): trial for trial in self.log.race.trials}
-        results: dict[str, T] = {}
-        asked: dict[str, list[TrialRequest]] = {}
+    def missing(name: str) -> list[TrialRequest]:
+        return [request for request in asked[name] if (name, request.plan) not in known]
 
-        def missing(name: str) -> list[TrialRequest]:
-            return [request for request in asked[name] if (name, request.plan) not in known]
+    def advance(name: str) -> None:
+        try:
+            if name not in asked:
+                asked[name] = next(searches[name])
+            while not missing(name):
+                asked[name] = searches[name].send([known[name, request.plan] for request in asked[name]])
+        except StopIteration as stop:
+            results[name] = stop.value
+            if are_last:
+                progress.unfinished.remove(name)
+        else:
+            pool.waiting.extend((name, request) for request in missing(name))
 
-        def advance(name: str) -> None:
-            try:
-                if name not in asked:
-                    asked[name] = next(searches[name])
-                while not missing(name):
-                    asked[name] = searches[name].send([known[name, request.plan] for request in asked[name]])
-            except StopIteration as stop:
-                results[name] = stop.value
-                if are_last:
-                    self.race_progress.unfinished.remove(name)
-            else:
-                for request in missing(name):
-                    self.pool.submit(self.jobs[name], request)
-
-        for name in searches:
-            advance(name)
-        while len(results) < len(searches):
-            finished = self.pool.next_finished(self.race_progress.show)
-            trial = finished.trial
-            known[trial.optimizer, trial.plan] = trial
-            self.log.keep(finished)
-            self.race_progress.count(trial.optimizer, trial.plan)
-            if not missing(trial.optimizer):
-                advance(trial.optimizer)
-        return results
+    for name in searches:
+        advance(name)
+    while len(results) < len(searches):
+        finished = pool.next_finished(progress.show)
+        trial = finished.trial
+        known[trial.optimizer, trial.plan] = trial
+        log.keep(finished)
+        progress.last_finished = time.monotonic()
+        progress.show()
+        if not missing(trial.optimizer):
+            advance(trial.optimizer)
+    return results

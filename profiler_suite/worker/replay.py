@@ -28,8 +28,7 @@ from profiler_suite.measure.protocol import (
 from profiler_suite.measure.selection import count_tensors, first_tensors
 from profiler_suite.text import rough_duration
 from profiler_suite.worker.building import build_parts
-from profiler_suite.worker.learning_rates import LearningRates
-from profiler_suite.worker.parts import Part
+from profiler_suite.worker.parts import LearningRates, Part
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.gradients import Workload

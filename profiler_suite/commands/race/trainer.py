@@ -26,8 +26,7 @@ from profiler_suite.worker import isolation
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.calls import WorkerSession
 from profiler_suite.worker.data_probe import seeded_passes
-from profiler_suite.worker.learning_rates import LearningRates, is_rate
-from profiler_suite.worker.parts import Part
+from profiler_suite.worker.parts import LearningRates, Part, is_rate
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import Stepper
 from profiler_suite.worker.workloads.gradients import ModelGradients, Workload

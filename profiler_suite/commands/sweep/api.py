@@ -6,6 +6,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -65,42 +66,20 @@ def run_sweep(
         output.clear()
         if not claim.is_under_way:
             store.save(result, output.folder)
-        points = _Points(output.folder, claim.earlier)
-        refusals = _add_points(result, variants, points, progress)
-        if len(refusals) == len(variants):
+        points = _Points(result, output.folder, claim.earlier)
+        with contextlib.suppress(KeyboardInterrupt):
+            for index, variant in enumerate(variants):
+                points.add(variant, progress.part(index, len(variants), f"point {index + 1} of {len(variants)}"))
+            result.interrupted = False
+        if len(points.refusals) == len(variants):
             if not claim.is_under_way:
                 (output.folder / store.RESULTS).unlink()
-            raise refusals[0]
-        result.reused_points = points.reused
+            raise points.refusals[0]
         result.notes = points.notes() + result.notes
         for row in pareto_front(result.points):
             row.pareto = True
         result.trends = trends(result.points, vary)
         return output.publish(result)
-
-
-def _add_points(
-    result: Sweep, variants: list[ConfigVariant], points: "_Points", progress: Progress
-) -> list[ConfigError]:
-    """Add each variant's rows to the result, and return the errors of those whose config was refused."""
-    refusals = []
-    with contextlib.suppress(KeyboardInterrupt):
-        for index, variant in enumerate(variants):
-            run = f"{store.POINTS}/{index:03d}"
-            point_progress = progress.part(index, len(variants), f"point {index + 1} of {len(variants)}")
-            try:
-                analysis = points.get(variant, run, point_progress)
-            except ConfigError as error:
-                refusals.append(error)
-                result.points += [
-                    SweepRow(values=variant.values, optimizer=spec.name, status="failed", error=str(error))
-                    for spec in result.config.optimizers
-                ]
-            else:
-                result.notes += [note for note in analysis.notes if note not in result.notes]
-                result.points += _rows(variant.values, analysis, run)
-        result.interrupted = False
-    return refusals
 
 
 def _rows(values: dict[str, Any], analysis: Analysis, run: str) -> list[SweepRow]:
@@ -121,33 +100,46 @@ def _rows(values: dict[str, Any], analysis: Analysis, run: str) -> list[SweepRow
     ]
 
 
+@dataclass
 class _Points:
-    """Measures a sweep's points into `folder`, or reuses them from the `earlier` folders of the same sweep."""
+    """Adds points to a sweep: measured into `folder`, or reused from the `earlier` folders of the same sweep."""
 
-    def __init__(self, folder: Path, earlier: list[Path]) -> None:
-        self._folder = folder
-        self._earlier = earlier
-        self._runs: list[str] = []
-        self._measured_again = Counter[str]()  # by reason
-        self.reused = 0
+    result: Sweep
+    folder: Path
+    earlier: list[Path]
+    refusals: list[ConfigError] = field(default_factory=list)
+    _runs: list[str] = field(default_factory=list)  # each point's subfolder
+    _measured_again: Counter[str] = field(default_factory=Counter)  # by reason
 
-    def get(self, variant: ConfigVariant, run: str, progress: Progress) -> Analysis:
-        """Return a variant's analysis, which is kept in the subfolder `run`."""
-        workload_info = describe_workload(variant.config, probe_batches=PROBE_BATCHES)
+    def add(self, variant: ConfigVariant, progress: Progress) -> None:
+        self._runs.append(run := f"{store.POINTS}/{len(self._runs):03d}")
+        try:
+            analysis = self._analysis(variant.config, run, progress)
+        except ConfigError as error:
+            self.refusals.append(error)
+            self.result.points += [
+                SweepRow(values=variant.values, optimizer=spec.name, status="failed", error=str(error))
+                for spec in self.result.config.optimizers
+            ]
+        else:
+            self.result.notes += [note for note in analysis.notes if note not in self.result.notes]
+            self.result.points += _rows(variant.values, analysis, run)
+
+    def _analysis(self, config: Config, run: str, progress: Progress) -> Analysis:
+        workload_info = describe_workload(config, probe_batches=PROBE_BATCHES)
         changes = []
-        self._runs.append(run)
-        for folder in self._earlier:
-            if not (stored := _stored_point(variant.config, folder / run)):
+        for folder in self.earlier:
+            if not (stored := _stored_point(config, folder / run)):
                 continue
             if change := what_changed(stored, folder / run, workload_info):
                 changes.append(change)
                 continue
-            if folder != self._folder:
-                store.copy_measurements(stored, folder / run, self._folder / run)
-                shutil.copyfile(folder / run / store.PROVENANCE, self._folder / run / store.PROVENANCE)
-            self.reused += 1
+            if folder != self.folder:
+                store.copy_measurements(stored, folder / run, self.folder / run)
+                shutil.copyfile(folder / run / store.PROVENANCE, self.folder / run / store.PROVENANCE)
+            self.result.reused_points += 1
             return stored
-        analysis = _measure(variant.config, workload_info, self._folder / run, progress)
+        analysis = _measure(config, workload_info, self.folder / run, progress)
         self._measured_again.update(changes[:1])
         return analysis
 
@@ -156,7 +148,7 @@ class _Points:
             f"{text.plural(count, 'stored point')} had to be measured again: {change}."
             for change, count in self._measured_again.items()
         ]
-        if change := next(filter(None, (changed_file(self._folder / run) for run in self._runs)), None):
+        if change := next(filter(None, (changed_file(self.folder / run) for run in self._runs)), None):
             notes.append(f"{change} during the sweep, so its points may be of different code or data; run it again.")
         return notes
 

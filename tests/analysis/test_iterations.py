@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from profiler_suite.analysis.findings.long_runs import late_slowdown
 from profiler_suite.analysis.timing.iterations import STARTUP_STEPS, Activity
 from profiler_suite.analysis.timing.periodic_steps import rare_period
-from profiler_suite.commands.run.totals import EndedIteration, IterationTotals
+from profiler_suite.commands.run.stopwatch import EndedIteration, IterationTotals
 
 STEP = "Optimizer.step#SGD.step"
 LABELS = [STEP, Activity.FORWARD, Activity.BACKWARD, Activity.EVALUATION, Activity.DATA, Activity.REST]
@@ -25,7 +25,7 @@ def totals_of(iterations, is_coarse=lambda step: False):
 @given(st.lists(LAPS, min_size=1, max_size=40), st.integers(1, 5))
 def test_no_time_is_lost_or_made_up_however_iterations_are_coarsened_and_merged(iterations, every):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("profiler_suite.commands.run.totals.MAX_GROUPS", 4)
+        patch.setattr("profiler_suite.commands.run.stopwatch.MAX_GROUPS", 4)
         groups, mean_ms = totals_of(iterations, lambda step: step % every > 0).steady()
     laps = [lap for iteration in iterations for lap in iteration]
     assert (len(groups) <= 4, sum(group.count for group in groups)) == (True, len(iterations))

@@ -57,7 +57,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), str(installed), *sys.path])
     clock = types.SimpleNamespace(perf_counter_ns=lambda: round(CLOCK.seconds * 1e9))
-    monkeypatch.setattr("profiler_suite.worker.instruments.line_tracer.time", clock)
+    monkeypatch.setattr("profiler_suite.worker.instruments.line_probe.time", clock)
     yield
     for name in ("mine", "helper", "library"):
         sys.modules.pop(name, None)

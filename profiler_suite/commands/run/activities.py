@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from profiler_suite.analysis.timing.iterations import Activity
-from profiler_suite.commands.run.clock import Stopwatch
+from profiler_suite.commands.run.stopwatch import Stopwatch
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.scopes import activity_scope
 from profiler_suite.worker.instruments.torch_internals import Internal, find
@@ -48,7 +48,6 @@ _autograd_nodes = find(Internal.AUTOGRAD_NODE_COUNT, lambda: 0)
 
 
 def is_in_backward() -> bool:
-    """Return whether this thread is running a backward pass."""
     return bool(_backward_task_id() != -1)
 
 
@@ -104,7 +103,6 @@ class Activities:
         self.stopwatch.lap(label or self._label)
 
     def ignore_all(self) -> None:
-        """Let no further activity begin."""
         self._stack = [_Frame(_REST, Activity.OURS, frozenset())]
         self.update_current()
 
@@ -164,7 +162,6 @@ class ModuleCalls:
         return is_switched_off or streak < min(STEADY_STREAK, iteration)
 
     def note_backward(self) -> None:
-        """Note that the modules called since the last backward pass are being trained."""
         self._trains_in_train_mode |= self._awaiting_backward
         self._awaiting_backward.clear()
         self._evaluating_in = None

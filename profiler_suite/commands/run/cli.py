@@ -1,18 +1,12 @@
 """The `run` command."""
 
-import functools
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from profiler_suite.commands.options import allow_any_character, output_options, top_k_option
+from profiler_suite.commands.options import output_options, top_k_option
 from profiler_suite.errors import BAD_INPUT
 from profiler_suite.files import named_path
-
-if TYPE_CHECKING:
-    from profiler_suite.commands.run.script import Streams
-    from profiler_suite.commands.run.session import WatchSession
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -51,23 +45,6 @@ def command(
 
     named_path(script, "SCRIPT")
     check_script(script, is_module)
-    show = functools.partial(_show, Streams(as_json), as_json)
+    show = Streams(as_json).show
     session = WatchSession(script if is_module else Path(script).stem, skip, steps, top_k, out, force, show)
     return run_script(session, script, args, is_module) or (BAD_INPUT if session.never_stepped else 0)
-
-
-def _show(streams: "Streams", as_json: bool, session: "WatchSession") -> None:
-    """Print the report, or why there is none, on the streams that the process started with."""
-    from profiler_suite.text import printable
-
-    with streams.ours():
-        allow_any_character()
-        if session.problem:
-            click.echo(printable(f"{'Error' if session.never_stepped else 'Warning'}: {session.problem}"), err=True)
-        if session.result and session.rank in (None, 0):
-            from profiler_suite.commands.output import show
-            from profiler_suite.report.publish import Published
-
-            show(Published(session.result, None if session.problem else session.folder, session.warnings), as_json)
-        if session.result and session.rank == 0 and not session.problem:
-            click.echo("This is rank 0. To join the ranks, run 'profsuite inspect' on the --out folder.", err=True)

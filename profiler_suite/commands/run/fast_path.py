@@ -11,7 +11,7 @@ from typing import Any
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.activities import Activities
 from profiler_suite.commands.run.step_probes import OptimizerSteps
-from profiler_suite.commands.run.totals import EndedIteration
+from profiler_suite.commands.run.stopwatch import EndedIteration
 from profiler_suite.trace.scopes import scope_of
 from profiler_suite.worker.instruments.compiler import never_compiled
 
@@ -44,7 +44,6 @@ class FastPath:
         return True
 
     def end_step(self, step: int, has_compiled: bool) -> None:
-        """End the step, and with it iteration number `step`."""
         activities = self._activities
         activities.stopwatch.note(self._scope)
         activities.update_current()

@@ -61,28 +61,23 @@ class Hooks:
         self._is_placed = self._must_stay = False
 
     def report_to(self, recorder: Recorder, watched: Sequence[Any] | None) -> None:
-        """Send all that the hooks see to a new recorder, and place them if they are not in place."""
         self.listener = Listener(recorder, self._hook_wrapper, self._inlined)
         self._activities = recorder.activities
         self._watched = None if watched is None else weakref.WeakValueDictionary()
         if not self._is_placed:
-            self._place()
+            self._hook_modules()
+            self._hook_clipping()
+            self._hook_compiled_functions()
+            self._wrap(Internal.RUN_BACKWARD, self._around_backward)
+            for path, activity in _TIMED_METHODS.items():
+                self._wrap(path, functools.partial(self._around, activity=activity))
+            for path in _PROFILER_STARTS:
+                self._wrap(path, self._around_profiler_start)
             self._is_placed = True
         for optimizer in watched or ():
             self._watch(optimizer)
 
-    def _place(self) -> None:
-        self._hook_modules()
-        self._hook_clipping()
-        self._hook_compiled_functions()
-        self._wrap(Internal.RUN_BACKWARD, self._around_backward)
-        for path, activity in _TIMED_METHODS.items():
-            self._wrap(path, functools.partial(self._around, activity=activity))
-        for path in _PROFILER_STARTS:
-            self._wrap(path, self._around_profiler_start)
-
     def _wrap(self, path: str, wrap: Callable[[Function], Function]) -> None:
-        """Replace the function at a dotted path with its wrapper, if this release of torch has it."""
         owner, _, name = path.rpartition(".")
         if function := find(path):
             self._patches.set(find(owner), name, wrap(function))
@@ -151,7 +146,6 @@ class Hooks:
                 self._watch(inner)
 
     def _hook_wrapper(self, wrapper: Any) -> bool:
-        """Hook a wrapper that was found at its first step, and return whether it is followed from now on."""
         if self._watched is None:
             self._hook_step_of(wrapper)
         return self._watched is None

@@ -130,7 +130,6 @@ class Listener:
             self._stop_recording(error)
 
     def leave_to_parent(self) -> None:
-        """Record nothing in a forked child."""
         self.deactivate()
         self.loop.ident = None
         self.loop.postponed = []
@@ -149,7 +148,6 @@ class Listener:
         self.loop.postponed.append(self.close_window)
 
     def close_window(self) -> None:
-        """Stop our profiles, if that is safe on this thread just now."""
         if self.loop.is_current and not is_in_backward():
             with contextlib.suppress(Exception):  # the result then says that steps are missing
                 self.recorder.abandon_profiles()
@@ -202,7 +200,6 @@ class Listener:
 
     @_guarded
     def begin_backward(self, accumulates: bool) -> bool:
-        """Inside a step or a forward pass, `autograd.grad` is that one's own work."""
         # Inside a step or a forward pass, `autograd.grad` is part of that.
         is_nested = self.activities.current in (Activity.OPTIMIZER, Activity.FORWARD)
         if not self._is_training_call() or (is_nested and not accumulates):
@@ -331,7 +328,6 @@ class Listener:
 
     @_guarded
     def before_other_profiler(self) -> None:
-        """Stop our profiles, because the script is about to start one."""
         if self._calls.depth > 1:  # it is our own
             return
         if self.loop.is_current or not self.recorder.is_profiling:

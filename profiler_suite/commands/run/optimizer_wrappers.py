@@ -74,7 +74,6 @@ class Accumulation:
             self._before = fingerprint(self._checked)
 
     def was_empty(self, inner_stepped: bool) -> bool:
-        """Return whether the call that has just ended only accumulated gradients."""
         if self._checked and not inner_stepped:
             self._has_empty_steps = fingerprint(self._checked) == self._before
         self._checked = []

@@ -17,11 +17,10 @@ from profiler_suite.analysis.events.optimizer_steps import step_kinds, turns_of
 from profiler_suite.analysis.findings.guards import MemoryReading
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.activities import Activities, is_in_backward
-from profiler_suite.commands.run.clock import Stopwatch, stopwatch_for
 from profiler_suite.commands.run.fast_path import FastPath
 from profiler_suite.commands.run.optimizer_wrappers import Optimizers, parameters_of
 from profiler_suite.commands.run.step_probes import OptimizerSteps, Probe
-from profiler_suite.commands.run.totals import EndedIteration, IterationTotals
+from profiler_suite.commands.run.stopwatch import EndedIteration, IterationTotals, Stopwatch, stopwatch_for
 from profiler_suite.commands.run.window import ProfilePauser, Window
 from profiler_suite.errors import InputError
 from profiler_suite.preconditioners.scope import Scope
@@ -120,7 +119,6 @@ class Recorder:
             self.warnings.append(warning)
 
     def add_optimizer(self, optimizer: Any) -> None:
-        """Follow an optimizer, if it is new, with a stopwatch that suits its devices."""
         if optimizer in self.optimizers:
             return
         if not self.by_scope:
@@ -153,7 +151,6 @@ class Recorder:
             self._record()
 
     def begin_step(self, optimizer: Any, needs_scope: bool, is_compiled: bool) -> None:
-        """Begin an optimizer's step, under a probe if one is due."""
         self.fast_path = None
         if not self.window.is_over:
             self.before_activity(Activity.OPTIMIZER)
@@ -185,7 +182,6 @@ class Recorder:
 
     @never_compiled
     def end_fast_step(self, fast_path: FastPath) -> None:
-        """End a step that began on the fast path, and its iteration."""
         self.steps += 1
         fast_path.end_step(self.steps, self._has_compiled())
         if self.steps >= fast_path.last_step:
@@ -198,7 +194,6 @@ class Recorder:
         return self._graphs > earlier
 
     def count_step(self, optimizer: Any) -> None:
-        """Count a step, which may end an iteration."""
         self.fast_path = None
         self.steps_of(optimizer).calls_in_turn += 1
         self._iterations_due += self.optimizers.note_step(optimizer)
@@ -230,13 +225,13 @@ class Recorder:
         if self.steps >= self.plan.skip and not (self.window.is_open or self.window.is_over):
             self._record()
         # Another rank may take longer over its trace, and the next iteration would wait for it.
-        self._is_timed = not self._is_recorded() and not (self._has_paused and _is_distributed())
+        waits_for_rank = self._has_paused and torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._is_timed = not self._is_recorded() and not waits_for_rank
         self._has_paused = False
         self._choose_detail()
         stopwatch.lap(Activity.OURS)
 
     def _is_recorded(self) -> bool:
-        """Return whether any profiler is recording: ours, or the script's on any thread."""
         return self.window.is_recording or getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
 
     def _ends_later(self) -> bool:
@@ -271,7 +266,6 @@ class Recorder:
         return FastPath(self.activities, optimizer, steps, last_step)
 
     def sample_state(self) -> None:
-        """Note the size of the optimizers' state."""
         self._next_state_sample = self.steps + max(STEPS_PER_STATE_SAMPLE, 3 * self.steps) if self.steps else 1
         if (size := self.optimizers.state_bytes()) is not None:
             self.state_samples = [sample for sample in self.state_samples if sample.step < self.steps]
@@ -312,7 +306,6 @@ class Recorder:
         self.close_window(OWN_PROFILER)
 
     def abandon_profiles(self) -> None:
-        """Stop the probe's profile and close the window, wherever the loop is."""
         self.activities.close_scopes()
         self._close_probe_profile()
         if self.window.is_open or self.window.is_recording:
@@ -332,7 +325,6 @@ class Recorder:
             self.pause_window()
 
     def pause_window(self) -> None:
-        """Stop the window's profile and store its piece of the trace."""
         window = self.window
         self._has_paused = True
         self.activities.close_scopes()
@@ -361,10 +353,6 @@ class Recorder:
         for name, calls in optimizer_steps(trace).items():
             if name in self.by_scope and self.by_scope[name].profiled == turns_of(trace, calls)[-1] + 1:
                 self.by_scope[name].learn(step_kinds(trace, name, calls).schedules)
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _collect_garbage() -> None:

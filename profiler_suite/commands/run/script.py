@@ -12,14 +12,17 @@ import pkgutil
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import click
 import wrapt
 
+from profiler_suite.commands.options import allow_any_character
 from profiler_suite.commands.run.session import WatchSession
 from profiler_suite.errors import InputError, ScriptInterrupt
+from profiler_suite.text import printable
 from profiler_suite.worker.instruments.torch_internals import Internal, missing
 
 _OUR_FOLDERS = (str(Path(__file__).parent), str(Path(__file__).parents[2] / "worker/instruments"))
@@ -31,7 +34,6 @@ class _NoModuleError(Exception):
 
 
 def check_script(script: str, is_module: bool) -> None:
-    """Refuse what is not a file or, after -m, not a module's name."""
     if is_module and (script.endswith(".py") or not all(map(str.isidentifier, script.replace("-", "_").split(".")))):
         raise InputError(f"{script!r} is not a module's name; give one such as package.train, or leave out -m")
     if not is_module and not Path(script).is_file():
@@ -151,6 +153,7 @@ class Streams:
     """Copies of stdout and stderr for the report, since the script may replace both with a log of its own."""
 
     def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
         self._stdout, self._stderr = sys.stdout, sys.stderr
         self._real_stdout = os.dup(1) if as_json else None
         self._real_stderr = os.dup(2)
@@ -158,9 +161,8 @@ class Streams:
         if as_json:
             os.dup2(2, 1)
 
-    @contextlib.contextmanager
-    def ours(self) -> Iterator[None]:
-        """Print to the copies: the report goes to stderr, and JSON alone to stdout."""
+    def show(self, session: WatchSession) -> None:
+        """Print the report, or why there is none, to stderr. JSON alone goes to stdout."""
         for stream in (sys.stdout, self._stdout, self._stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
@@ -171,4 +173,14 @@ class Streams:
             contextlib.redirect_stdout(stdout),
             contextlib.redirect_stderr(stderr),
         ):
-            yield
+            allow_any_character()
+            if session.problem:
+                click.echo(printable(f"{'Error' if session.never_stepped else 'Warning'}: {session.problem}"), err=True)
+            if session.result and session.rank in (None, 0):
+                from profiler_suite.commands.output import show
+                from profiler_suite.report.publish import Published
+
+                folder = None if session.problem else session.folder
+                show(Published(session.result, folder, session.warnings), self._as_json)
+            if session.result and session.rank == 0 and not session.problem:
+                click.echo("This is rank 0. To join the ranks, run 'profsuite inspect' on the --out folder.", err=True)

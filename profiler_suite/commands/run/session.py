@@ -24,12 +24,6 @@ if TYPE_CHECKING:
 _SESSIONS = weakref.WeakSet["WatchSession"]()
 
 
-def _launcher_rank() -> int | None:
-    rank = os.environ.get("RANK", "")
-    world_size = os.environ.get("WORLD_SIZE", "")
-    return int(rank) if rank.isdecimal() and world_size.isdecimal() else None
-
-
 class WatchSession:
     """Owns the hooks, signal handlers and folders of one recording. `show` prints its outcome at the end."""
 
@@ -45,7 +39,8 @@ class WatchSession:
     ) -> None:
         if skip < 0 or steps < 1:
             raise InputError("skip must be 0 or more, and steps 1 or more")
-        self.rank = _launcher_rank()
+        rank = os.environ.get("RANK", "")
+        self.rank = int(rank) if rank.isdecimal() and os.environ.get("WORLD_SIZE", "").isdecimal() else None
         if self.rank is not None:
             if out is None:
                 raise InputError("the ranks of a distributed job need one folder to share; pass --out DIR")
@@ -143,7 +138,6 @@ class WatchSession:
                 self.release()
 
     def release(self) -> None:
-        """Remove the temporary folder and our signal handlers."""
         self._has_ended = True
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)

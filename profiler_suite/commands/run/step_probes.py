@@ -94,7 +94,6 @@ class OpProbe:
             self._profiler.add_metadata_json(METADATA_KEY, metadata)
 
     def close(self, keep: bool = True) -> None:
-        """Stop the profile, and keep its step for the next reading if `keep`."""
         profiler = self._profiler
         self._profiler = None
         with contextlib.suppress(InputError, RuntimeError):  # a full disk; the window's ops then serve
@@ -106,7 +105,6 @@ class OpProbe:
         self.close(keep=False)
 
     def reading(self, round_: int, kind: StepKind) -> OpReading | None:
-        """Return the mean of the calls since the last reading, if there were any."""
         calls = self._calls
         self._calls = []
         return replace(calls[0] if len(calls) == 1 else mean_call(calls), round=round_, kind=kind) if calls else None
@@ -163,7 +161,6 @@ class OptimizerSteps:
         )
 
     def probe_for_call(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
-        """Return the probe for the call that is about to begin, or None if it is only timed."""
         if self.calls_in_turn == 0 and self.has_probes_left:
             self._probe = self._planned_probe(on_cuda, is_compiled, may_profile)
         return self._probe if self._probe and (may_profile or not self._probe.profiles) else None
@@ -206,7 +203,6 @@ class OptimizerSteps:
         return self.turns, calls
 
     def by_kind(self, call_ms: Sequence[float]) -> dict[StepKind, dict[int, float]]:
-        """Group the times of the timed turns by their kind."""
         timed: dict[StepKind, dict[int, float]] = defaultdict(dict)
         for turn, ms in enumerate(call_ms, 1):
             if not math.isnan(ms):

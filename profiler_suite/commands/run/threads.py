@@ -34,7 +34,6 @@ class TrainingThread:
         return self.ident is not None and self._thread.is_alive()
 
     def move_here(self) -> None:
-        """Make the current thread the one that trains."""
         thread: Any = threading.current_thread()
         self._thread = thread
         self.ident = threading.get_ident()

@@ -8,7 +8,7 @@ from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.other_time import OtherTime
 from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.commands.run.step_probes import OptimizerSteps
-from profiler_suite.commands.run.totals import MAX_TURNS
+from profiler_suite.commands.run.stopwatch import MAX_TURNS
 from profiler_suite.results.inspection import OptimizerStep, RestPart, TrainingTimes
 
 _TIMED_REST = (Activity.DATA, Activity.ZERO_GRAD, Activity.COMPILED)

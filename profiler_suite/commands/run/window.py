@@ -43,7 +43,6 @@ class ProfilePauser:
         self._has_paused = self.waits_for_step = False
 
     def pause_before(self, activity: Activity) -> bool:
-        """Return whether the running profile must pause before this activity."""
         self._calls += 1
         self._evaluations += activity is Activity.EVALUATION
         if activity is Activity.EVALUATION and self._evaluations > MAX_PROFILED_EVALUATIONS:
@@ -57,7 +56,6 @@ class ProfilePauser:
         return self.waits_for_step and activity is not Activity.OPTIMIZER
 
     def resume_before(self, activity: Activity) -> bool:
-        """Return whether the paused profile may resume before this activity."""
         if self.waits_for_step:
             return activity is Activity.OPTIMIZER
         return activity is not Activity.EVALUATION and not (self._has_paused and activity is Activity.DATA)

@@ -29,7 +29,6 @@ def skip_frame(function: Function) -> Function:
 
 
 def compiled_graphs() -> int:
-    """Count the graphs that this process has compiled."""
     return _counters["stats"]["unique_graphs"] if "stats" in _counters else 0
 
 

@@ -1,25 +1,164 @@
-"""One step under the line tracer, with or without the profiler beside it."""
+"""Timing each line of the optimizer's own code with `sys.settrace`, with or without the profiler beside it."""
 
 import contextlib
 import copy
 import functools
+import sys
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch.profiler import profile
 
 from profiler_suite.analysis.events.calls import NS_PER_MS
-from profiler_suite.analysis.events.marks import ops_by_mark
+from profiler_suite.analysis.events.marks import MARK, ops_by_mark
 from profiler_suite.analysis.timing.line_readings import NO_LINE, LineReading, SourceLine
 from profiler_suite.analysis.timing.weights import StepKind
 from profiler_suite.errors import InputError
-from profiler_suite.worker.instruments.line_tracer import LineTally, LineTracer, event_cost_ns
+from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.worker.instruments.compiler import never_compiled
 from profiler_suite.worker.instruments.own_code import OwnCode
 from profiler_suite.worker.instruments.profiler import start_profile, stop_and_read
 
-_TracedLine = tuple[SourceLine, LineTally, dict[str, float]]  # with the time of each op that it called
+MIN_MARKED_NS = 1000  # under the profiler, a shorter line has called no op
+CALIBRATION_LOOPS = 200
+CALIBRATION_REPEATS = 5
+# They run inside one line, and tracing their every pass would only slow them.
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+_Tracer = Callable[[FrameType, str, Any], Any]
+_TracedLine = tuple[SourceLine, "LineTally", dict[str, float]]  # with the time of each op that it called
+
+
+class LineTally:
+    """One line's time and count of tracer events in a step."""
+
+    __slots__ = ("compiled", "events", "mark", "ns")
+
+    def __init__(self, number: int) -> None:
+        self.ns = self.events = 0
+        self.mark = f"{MARK}{number}"
+        self.compiled = False
+
+
+class _Function:
+    """How the tracer treats one code object, and the tallies of its lines."""
+
+    def __init__(self, code: CodeType, is_own: bool, is_left_out: bool = False) -> None:
+        self.code = code  # kept alive, since it is looked up by its id
+        self.is_traced = is_own and code.co_name not in _COMPREHENSIONS
+        self.enters_compiled = code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename
+        self.is_opaque = self.enters_compiled or is_left_out
+        self.tallies: dict[int, LineTally] = {}
+
+    def line(self, number: int) -> SourceLine:
+        code = self.code
+        first = code.co_firstlineno
+        last = max((line for *_, line in code.co_lines() if line), default=first)
+        return SourceLine(code.co_filename, number or first, code.co_qualname, first, last)
+
+
+class LineTracer:
+    """Gives time to the innermost running line of the optimizer's own code, without the tracer's own time.
+
+    With `marks`, the end of each line is also recorded in the running profile, under its position in `tallies`.
+    The time in a function whose code is `left_out` goes to no line.
+    """
+
+    def __init__(self, is_own: Callable[[str], bool], marks: bool = False, left_out: CodeType | None = None) -> None:
+        self._left_out = left_out
+        self._is_own = is_own
+        self._marks = marks
+        self._clock_ns = time.perf_counter_ns
+        self.tallies: dict[SourceLine, LineTally] = {}
+        self._functions: dict[int, _Function] = {}  # by the id of its code, which is slow to hash
+        self._callers: list[tuple[_Function, LineTally]] = []
+        self._function = _Function(self.run.__code__, is_own=False)
+        self._current = LineTally(-1)
+        self._since = 0
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        for tally in self.tallies.values():
+            tally.ns = tally.events = 0
+        self._current = self.tallies.setdefault(NO_LINE, LineTally(len(self.tallies)))
+        earlier = sys.gettrace()
+        self._since = self._clock_ns()
+        sys.settrace(self._on_call)
+        try:
+            return work()
+        finally:
+            sys.settrace(earlier)
+            self._charge(self._clock_ns())
+
+    def _charge(self, now: int) -> None:
+        self._current.ns += now - self._since
+        self._current.events += 1
+        if self._marks and now - self._since > MIN_MARKED_NS:
+            with Scope(self._current.mark):
+                pass
+
+    def _move_to(self, number: int) -> None:
+        tallies = self._function.tallies
+        if number not in tallies:
+            tallies[number] = self.tallies.setdefault(self._function.line(number), LineTally(len(self.tallies)))
+        self._current = tallies[number]
+
+    @never_compiled
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> _Tracer | None:
+        self._charge(self._clock_ns())
+        code = frame.f_code
+        tracer = None
+        if id(code) not in self._functions:
+            self._functions[id(code)] = _Function(code, self._is_own(code.co_filename), code is self._left_out)
+        function = self._functions[id(code)]
+        if (function.is_traced or function.is_opaque) and not self._function.is_opaque:
+            self._callers.append((self._function, self._current))
+            self._function = function
+            tracer = self._on_line
+            frame.f_trace_lines = not function.is_opaque
+            if function.enters_compiled:  # the lines inside no longer run as they are written
+                self._current.compiled = True
+            elif function.is_opaque:
+                self._current = LineTally(-1)
+            else:
+                self._move_to(frame.f_lineno)
+        self._since = self._clock_ns()
+        return tracer
+
+    @never_compiled
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
+        self._charge(self._clock_ns())
+        if event == "line":
+            self._move_to(frame.f_lineno)
+        elif event == "return" and self._callers:
+            self._function, self._current = self._callers.pop()
+        self._since = self._clock_ns()
+
+
+def event_cost_ns() -> float:
+    """Measure what one of the tracer's events adds to a line."""
+
+    def work() -> None:
+        total = 0
+        for number in range(CALIBRATION_LOOPS):
+            total += copy.copy(number)  # a call into a library
+            total -= number
+
+    def traced() -> tuple[int, int]:
+        tracer = LineTracer(__file__.__eq__)
+        tracer.run(work)
+        tallies = [tally for line, tally in tracer.tallies.items() if line.file]
+        return sum(tally.ns for tally in tallies), sum(tally.events for tally in tallies)
+
+    def plain_ns() -> int:
+        began = time.perf_counter_ns()
+        work()
+        return time.perf_counter_ns() - began
+
+    ns, events = min(traced() for _ in range(CALIBRATION_REPEATS))
+    return max(0, ns - min(plain_ns() for _ in range(CALIBRATION_REPEATS))) / events
 
 
 class LineProbe:
@@ -45,13 +184,11 @@ class LineProbe:
             self.close()
 
     def open(self) -> None:
-        """Start the profile, if this probe needs one."""
         with contextlib.suppress(RuntimeError):
             if self.profiles:
                 self._profiler = start_profile(self._on_cuda, shapes=False, memory=False)
 
     def trace(self, own_code: OwnCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
-        """Run `work` under the tracer. The time in the code `left_out` goes to no line."""
         if (own_code, left_out) not in self._tracers:
             self._tracers[own_code, left_out] = LineTracer(own_code.contains, self.profiles, left_out)
         self._tracer = self._tracers[own_code, left_out]

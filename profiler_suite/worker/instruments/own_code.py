@@ -3,7 +3,6 @@
 import functools
 import inspect
 import sysconfig
-from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, MethodType
 from typing import Any
@@ -24,7 +23,7 @@ class OwnCode:
     """
 
     def __init__(self, optimizer: Any, started_in: Path) -> None:
-        self._defining = set(_defining_files(optimizer))
+        self._defining = _defining_files(optimizer)
         self._started_in = started_in
         paths = [(started_in / file).resolve() for file in self._defining if not file.startswith("<")]
         self._packages = {_package_of(path) for path in paths}
@@ -37,7 +36,7 @@ class OwnCode:
         if file.startswith("<"):
             return file in self._defining or file.startswith("<ipython")
         path = (self._started_in / file).resolve()
-        if path in _TORCH_WRAPPERS or _is_profsuite_code(path):
+        if path in _TORCH_WRAPPERS or (path.is_relative_to(_PROFSUITE) and path.parent.name != "preconditioners"):
             return False
         if package := _package_of(path):
             return package in self._packages
@@ -52,21 +51,12 @@ def code_of(function: Any) -> CodeType | None:
     return code_of(inner) if inner is not None and inner is not function else getattr(inner, "__code__", None)
 
 
-def _file_of(function: Any) -> str | None:
-    return code.co_filename if (code := code_of(function)) else None
-
-
-def _defining_files(optimizer: Any) -> Iterator[str]:
-    for step in (getattr(type(optimizer), "step", None), optimizer.step):
-        if file := _file_of(step):
-            yield file
+def _defining_files(optimizer: Any) -> set[str]:
+    functions = [getattr(type(optimizer), "step", None), optimizer.step]
     for cls in type(optimizer).__mro__:
         if cls.__module__.partition(".")[0] not in ("torch", "abc", "typing"):
-            yield from filter(None, map(_file_of, vars(cls).values()))
-
-
-def _is_profsuite_code(path: Path) -> bool:
-    return path.is_relative_to(_PROFSUITE) and path.parent.name != "preconditioners"
+            functions += vars(cls).values()
+    return {code.co_filename for code in map(code_of, functions) if code and code.co_filename}
 
 
 @functools.cache

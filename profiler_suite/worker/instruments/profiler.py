@@ -30,7 +30,6 @@ _Config = find(Internal.PROFILER_CONFIG)
 
 
 def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
-    """Return a profile that has not started."""
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
     # Where torch allows it, stopping skips building Python's events, which takes most of its time and memory.
     quick = _Config(trace_only=True) if hasattr(_Config, "trace_only") else None
@@ -89,13 +88,11 @@ def _exported(profiler: profile) -> Iterator[Path]:
 
 
 def stop_to_bytes(profiler: profile) -> bytes:
-    """Stop a profile and return its Chrome trace."""
     with _exported(profiler) as path:
         return path.read_bytes()
 
 
 def stop_and_read(profiler: profile) -> Trace:
-    """Stop a profile and read its trace, without keeping a file."""
     with _exported(profiler) as path:
         trace = read_trace(path, parts=1)
     if trace.partial:

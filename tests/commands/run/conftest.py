@@ -8,7 +8,7 @@ from simulated import CLOCK
 @pytest.fixture
 def simulated_clock(monkeypatch, request):
     clock = types.SimpleNamespace(perf_counter=CLOCK, perf_counter_ns=lambda: round(CLOCK.seconds * 1e9))
-    for module in ("worker.instruments.line_tracer", "commands.run.clock", "commands.run.recorder"):
+    for module in ("worker.instruments.line_probe", "commands.run.stopwatch", "commands.run.recorder"):
         monkeypatch.setattr(f"profiler_suite.{module}.time", clock)
     # The clock's own module lies in this project too, and would have all the time.
     monkeypatch.setattr(

@@ -12,8 +12,7 @@ from torch.nn.utils import clip_grad_norm_
 
 from profiler_suite import InputError, inspect_trace, watch
 from profiler_suite.analysis.timing.iterations import Activity
-from profiler_suite.commands.run.clock import EventStopwatch
-from profiler_suite.commands.run.totals import EndedIteration, IterationTotals
+from profiler_suite.commands.run.stopwatch import EndedIteration, EventStopwatch, IterationTotals
 
 pytestmark = pytest.mark.usefixtures("simulated_clock", "no_files")
 PARTS = ("forward", "backward", "clipping", "optimizer", "other", "evaluation")

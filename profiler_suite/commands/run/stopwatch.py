@@ -1,14 +1,18 @@
-"""Adding up a training run's iterations, in memory that does not grow with the run."""
+"""Timing a training loop: stopwatches, and the totals of their laps, in memory that does not grow with the run."""
 
 import math
 import statistics
+import time
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from profiler_suite.analysis.timing.iterations import STARTUP_STEPS, Activity, IterationGroup, Recompiles
+from profiler_suite.worker.instruments.device import synchronize
 
 STARTUP_RATIO = 2  # a start-up step that took this much longer than the usual iteration is left out
 RECENT_DETAILED = 4
@@ -19,6 +23,8 @@ MAX_TURNS = 100_000  # of an optimizer that are kept one by one; later ones are 
 
 _NAMED_PARTS = (Activity.FORWARD, Activity.BACKWARD, Activity.CLIPPING)
 _BETWEEN = frozenset((Activity.REST, Activity.DATA, Activity.ZERO_GRAD))
+MAX_SYNCHRONIZED_STEPS = 300
+MAX_PENDING_LAPS = 300
 
 
 class EndedIteration(NamedTuple):
@@ -61,7 +67,6 @@ class IterationTotals:
     has_even_parts: bool = True  # if not, coarse iterations would give too much to the wrong part
 
     def add(self, label: str, ms: float) -> None:
-        """Add a lap to the iteration under way."""
         if label in _BETWEEN:
             self._between[label] += ms
         elif label != Activity.OURS:
@@ -80,7 +85,6 @@ class IterationTotals:
         self._last = following
 
     def end(self, ended: EndedIteration) -> None:
-        """End the iteration under way, and add it to the totals if it was timed."""
         self._assign_between(Activity.REST)
         is_timed = ended.is_timed and not ended.has_compiled
         by_label = self._current
@@ -157,3 +161,99 @@ class IterationTotals:
         count = sum(group.count for group in groups)
         labels = {label for by_label in totals for label in by_label}
         return groups, {label: sum(ms.get(label, 0.0) for ms in totals) / count for label in labels}
+
+
+class Stopwatch:
+    """Times laps on the CPU. It adds them to the totals in batches, which costs far less between cold caches."""
+
+    is_accurate = True
+
+    def __init__(self, totals: IterationTotals) -> None:
+        self._totals = totals
+        self._pending: deque[tuple[str | EndedIteration, Any]] = deque()
+        self._last_read = self._mark()
+
+    def _mark(self) -> Any:
+        return time.perf_counter()
+
+    def _ms_until(self, mark: Any) -> float | None:
+        """Return the time from the last mark that was read, or None if the device has not come that far."""
+        return float(mark - self._last_read) * 1000
+
+    def note(self, label: str) -> None:
+        """End a lap, and leave it pending."""
+        self._pending.append((label, self._mark()))
+
+    def lap(self, label: str) -> None:
+        """End a lap, and flush if many are pending."""
+        self.note(label)
+        if len(self._pending) > MAX_PENDING_LAPS:
+            self.flush(wait=False)
+            self.note(Activity.OURS)
+
+    def end(self, ended: EndedIteration) -> None:
+        self._pending.append((ended, None))
+
+    def flush(self, wait: bool) -> None:
+        """Add the laps that the device has finished to the totals, or with `wait` all of them."""
+        while self._pending:
+            label, mark = self._pending[0]
+            if isinstance(label, EndedIteration):
+                self._totals.end(label)
+            elif (ms := self._ms_until(mark)) is not None:
+                self._totals.add(label, ms)
+                self._last_read = mark
+            else:
+                return
+            self._pending.popleft()
+
+
+class EventStopwatch(Stopwatch):
+    """Times one CUDA device with events. They are read once it has passed them, so the loop never waits."""
+
+    def __init__(self, totals: IterationTotals, device: torch.device) -> None:
+        self._device = device
+        super().__init__(totals)
+
+    def _mark(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def _ms_until(self, mark: Any) -> float | None:
+        is_passed = mark.query() and self._last_read.query()
+        return max(0.0, float(self._last_read.elapsed_time(mark))) if is_passed else None  # a stream may overtake
+
+    def flush(self, wait: bool) -> None:
+        if wait:
+            synchronize(self._device)
+        super().flush(wait)
+
+
+class WaitingStopwatch(Stopwatch):
+    """Times any other devices by waiting for them. That slows the loop, so it stops after a while."""
+
+    def __init__(self, totals: IterationTotals, devices: set[torch.device]) -> None:
+        self._devices = devices
+        self._timed = 0
+        super().__init__(totals)
+
+    def _mark(self) -> Any:
+        for device in self._devices if self.is_accurate else ():
+            synchronize(device)
+        return super()._mark()
+
+    def end(self, ended: EndedIteration) -> None:
+        super().end(ended)
+        self._timed += ended.is_timed
+        self.is_accurate = self._timed < MAX_SYNCHRONIZED_STEPS
+
+
+def stopwatch_for(devices: set[torch.device], totals: IterationTotals) -> Stopwatch:
+    devices = {device for device in devices if device.type not in ("cpu", "meta")}
+    if not devices and torch.cuda.memory_allocated():  # an optimizer that is offloaded
+        devices = {torch.device("cuda", torch.cuda.current_device())}
+    if not devices:
+        return Stopwatch(totals)
+    is_one_gpu = len(devices) == 1 and next(iter(devices)).type == "cuda"
+    return EventStopwatch(totals, *devices) if is_one_gpu else WaitingStopwatch(totals, devices)

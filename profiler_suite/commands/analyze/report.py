@@ -18,7 +18,6 @@ from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import Owned, finding_sentence, findings_block
 from profiler_suite.report.sections.source_lines import lines_blocks
-from profiler_suite.report.sections.split_parts import parts_blocks
 from profiler_suite.report.sections.tables import NONE, results_cell, results_phrase, share_cell, size_cell, time_cell
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.common import Timing
@@ -54,7 +53,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
         Section("Findings", [findings_block(findings)]),
         Section("Measured advice", _advice(run), is_overview=True),
         Section("Comparison", [_summary(run, measured), _batching(run), phases], is_overview=True),
-        Section("Parts", parts_blocks([(result.name, result.parts) for result, _ in measured])),
+        Section("Parts", tables.parts_blocks([(result.name, result.parts) for result, _ in measured])),
         *(Section(Name(result.name), _details(run, result, timing, timelines)) for result, timing in measured[::-1]),
         Section("Over the run", _detail_charts(run, [result for result, _ in measured]), in_terminal=False),
         Section("Environment", [tables.environment_table(run.environment, run.ceilings)], in_terminal=False),

@@ -9,7 +9,6 @@ from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Parag
 from profiler_suite.report.compose import Presentation, Record, cost_fields, fields
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import MAX_NAMED
-from profiler_suite.report.sections.split_parts import parts_blocks
 from profiler_suite.report.sections.tables import NONE, count_cell, sentence, size_cell, time_cell
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.estimate import Estimate, OptimizerEstimate, RankMemory, Shard
@@ -33,7 +32,7 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
     sections = [
         Section("On one device", [] if run.memory_only else _on_one_device(run, timed, untimed), is_overview=True),
         Section("Memory", _memory_blocks(run), is_overview=True),
-        Section("Parts", parts_blocks(parts, with_times=not run.memory_only)),
+        Section("Parts", tables.parts_blocks(parts, with_times=not run.memory_only)),
         Section("Spread over ranks", [_ranks(run)], is_overview=True),
         *(Section(Name(optimizer.name), [_blocks(optimizer)], in_terminal=False) for optimizer, _, _ in timed[::-1]),
         Section("Environment", [tables.environment_table(run.environment)], in_terminal=False),

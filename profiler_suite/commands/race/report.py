@@ -6,20 +6,20 @@ from collections.abc import Iterator
 
 from profiler_suite import text
 from profiler_suite.analysis.ratios import is_too_wide
-from profiler_suite.commands.race.charts import drawn_trial, race_charts
 from profiler_suite.commands.race.schedule import MAX_MULTIPLE, STAND_IN_BATCHES
 from profiler_suite.config.overrides import describe_values, label
 from profiler_suite.config.schema import PYTHON_PROSE
-from profiler_suite.report.blocks import Block, Cell, Code, Name, Paragraph, Report, Row, Section, Table
+from profiler_suite.report.blocks import Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section, Series, Table
 from profiler_suite.report.compose import File, Presentation, Record, Rendering, fields, flat, interval_fields
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.tables import NONE, count_cell, ratio_cell, ratio_interval, sentence, time_cell
-from profiler_suite.results.race import Choice, Race, Racer
+from profiler_suite.results.race import Choice, Race, Racer, RaceTrial
 from profiler_suite.results.store import Timelines
 from profiler_suite.text import unique_slugs
 
 ALIKE = 0.1
+SHOWN_SHARE = 0.3  # of the way from the lowest loss up to the initial one
 CAVEAT = (
     "A small race does not predict a large one. Gains over AdamW tend to shrink as models grow, and the optimizer's "
     "share of an iteration changes with the batch and the device."
@@ -48,7 +48,7 @@ def race_report(run: Race, _: Timelines) -> Report:
         points.append(f"{text.plural(run.reused_trials, 'trial')} came from an earlier call; --force runs all anew.")
     sections = [
         Section("Time to the target", [] if run.interrupted else [_table(optimizers)], is_overview=True),
-        Section("Plots", [*race_charts(run)], in_terminal=False, is_overview=True),
+        Section("Plots", _charts(run), in_terminal=False, is_overview=True),
         Section("Break-even", _break_even(run, others, base)),
         Section("Tuning", [_tuning_table(run, optimizers), *_method(run)], in_terminal=False),
         Section("Environment", [tables.environment_table(run.environment)], in_terminal=False),
@@ -259,6 +259,75 @@ def _remarks(run: Race, choice: Choice) -> list[str]:
     return remarks
 
 
+def _charts(run: Race) -> list[Block]:
+    """Return the plots. An optimizer has the same colour in each."""
+    drawn = [optimizer for optimizer in run.optimizers if run.trials_of(optimizer.name, "tune")][: tables.MAX_SERIES]
+    return [_against(run, drawn, "steps"), _against(run, drawn, "seconds"), _against_rate(run, drawn)]
+
+
+def _drawn_finals(run: Race, optimizer: Racer) -> list[RaceTrial]:
+    """Return the finished final trials on the first seed, the shortest first."""
+    finished = (trial for trial in run.trials_of(optimizer.name, "final") if trial.loss is not None)
+    drawn = (trial for trial in finished if trial.plan.validate_every and trial.plan.scale == optimizer.scale)
+    return sorted(drawn, key=lambda trial: trial.plan.steps)
+
+
+def _drawn_target(run: Race) -> float | None:
+    seeds = {trial.plan.seed for trial in run.trials if trial.plan.validate_every and trial.plan.stage == "final"}
+    return next((loss for seed, loss in run.targets if seed in seeds), None)
+
+
+def _drawn_trial(run: Race, optimizer: Racer) -> RaceTrial | None:
+    """Return the shortest trial on the first seed that reached the target, or else the longest."""
+    trials = _drawn_finals(run, optimizer)
+    target = _drawn_target(run)
+    reached = (trial for trial in trials if target is not None and trial.score <= target)
+    return next(reached, trials[-1] if trials else None)
+
+
+def _against(run: Race, optimizers: list[Racer], unit: str) -> Chart:
+    series = []
+    for optimizer in optimizers:
+        trial = _drawn_trial(run, optimizer)
+        scale = 1.0 if unit == "steps" else (optimizer.iteration_ms or 0) / 1000
+        curve = trial.validation_losses if trial and scale else []
+        ends = _drawn_finals(run, optimizer) if scale else []
+        series += [
+            Series(optimizer.name, [step * scale for step, _ in curve], [loss for _, loss in curve]),
+            Series("", [end.plan.steps * scale for end in ends], [end.score for end in ends], "dots", optimizer.name),
+        ]
+    if (target := _drawn_target(run)) is not None and (reach := [x for line in series for x in line.x]):
+        series.append(Series("target", [0, max(reach)], [target, target], "guide"))
+    title = f"Loss against {unit}, on the first seed; each dot ends a cooled run"
+    return _chart(run, f"loss-by-{unit}", title, unit, series, linear_x=True)
+
+
+def _against_rate(run: Race, optimizers: list[Racer]) -> Chart:
+    series = []
+    for optimizer in optimizers:
+        tried = [trial for trial in run.trials_of(optimizer.name, "tune") if trial.loss is not None]
+        rate = optimizer.configured_lr if optimizer.tuned or run.interrupted else None
+        points = sorted((rate * trial.plan.scale, trial.score) for trial in tried) if rate else []
+        name = optimizer.name if rate else f"{optimizer.name} (untuned)"
+        series.append(Series(name, [x for x, _ in points], [y for _, y in points], "marked"))
+    title = f"Loss after {run.config.race.steps:,} steps against learning rate, on the tuning seed"
+    return _chart(run, "loss-by-rate", title, "learning rate", series)
+
+
+def _chart(run: Race, name: str, title: str, x_label: str, series: list[Series], linear_x: bool = False) -> Chart:
+    """Return a chart without the highest losses: the first steps, or a rate that nearly diverged, would flatten it."""
+    losses = [loss for line in series for loss in line.y]
+    if not losses:
+        return Chart(name, title, x_label, "", [])
+    low = min(losses)
+    bests = [min(line.y) for line in series if line.y]
+    ceiling = low + SHOWN_SHARE * ((run.initial_loss or 0) - low)
+    high = min(max(losses), max(ceiling, *(loss for loss in bests if loss < (run.initial_loss or 0)), low))
+    margin = 0.06 * (high - low) or 0.06 * abs(low) or 1
+    y_label = "validation loss" if run.has_validation_loss else "loss on new batches"
+    return Chart(name, title, x_label, y_label, series, linear_x, linear_y=(low - margin, high + margin))
+
+
 def _records(run: Race) -> list[Record]:
     return [
         fields(optimizer, "name", "verdict", "lr", "steps_to_target", "iteration_ms", "seconds_to_target", "speedup")
@@ -276,7 +345,7 @@ def _extra_files(run: Race, rendering: Rendering) -> Iterator[File]:
     optimizers = {optimizer.name: optimizer for optimizer in run.optimizers}
     names = [spec.name for spec in run.config.optimizers]
     for name, slug in zip(names, unique_slugs(names), strict=True):
-        if (optimizer := optimizers.get(name)) is None or (trial := drawn_trial(run, optimizer)) is None:
+        if (optimizer := optimizers.get(name)) is None or (trial := _drawn_trial(run, optimizer)) is None:
             continue
         settings = {"optimizer": name, "config": run.config.name} | ({"lr": optimizer.lr} if optimizer.lr else {})
         settings |= {key: label(value) for key, value in optimizer.values.items()}

@@ -14,14 +14,7 @@ def command(folder: str, port: int) -> None:
       profsuite view
       profsuite view traces/shampoo-20260101-120000 --port 0
     """
-    from profiler_suite.commands.output import warn
-    from profiler_suite.commands.view.server import NEEDS_INTERNET, oversized_traces, serve
+    from profiler_suite.commands.view.server import serve
     from profiler_suite.files import named_path
 
-    path = named_path(folder, "DIR")
-
-    def announce(url: str) -> None:
-        warn(oversized_traces(path))
-        click.echo(f"TensorBoard is at {url}#profsuite (Ctrl-C stops it)\n{NEEDS_INTERNET}")
-
-    serve(path, port, announce)
+    serve(named_path(folder, "DIR"), port)

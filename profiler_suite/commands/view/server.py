@@ -7,10 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
+import click
+
 from profiler_suite import text
+from profiler_suite.commands.output import warn
 from profiler_suite.errors import InputError
 from profiler_suite.processes import kill_tree
 from profiler_suite.results.store import RESULTS
@@ -24,8 +26,8 @@ NEEDS_INTERNET = (
 )
 
 
-def serve(folder: Path, port: int, on_ready: Callable[[str], None]) -> None:
-    """Run TensorBoard on a folder until Ctrl-C. `on_ready` gets its address."""
+def serve(folder: Path, port: int) -> None:
+    """Run TensorBoard on a folder until Ctrl-C."""
     if not folder.is_dir():
         raise InputError(
             f"{folder} is not a folder; name the one that holds your runs, or run 'profsuite analyze' first"
@@ -43,7 +45,8 @@ def serve(folder: Path, port: int, on_ready: Callable[[str], None]) -> None:
         server = subprocess.Popen([sys.executable, "-P", "-m", "tensorboard.main", *flags], stdout=log, stderr=log)
         try:
             if _wait_until_listening(server, port):
-                on_ready(f"http://{HOST}:{port}/")
+                warn(oversized_traces(folder))
+                click.echo(f"TensorBoard is at http://{HOST}:{port}/#profsuite (Ctrl-C stops it)\n{NEEDS_INTERNET}")
                 server.wait()
             log.seek(0)
             last_line = (log.read().decode(errors="replace").strip().splitlines() or ["it printed nothing"])[-1]

@@ -1,14 +1,26 @@
 """Cells, phrases, tables and charts that several reports share."""
 
+import json
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from profiler_suite import text
 from profiler_suite.analysis.events.shapes import describe_inputs
 from profiler_suite.analysis.ratios import is_too_wide
-from profiler_suite.report.blocks import Bar, BarChart, Cell, Chart, Name, Row, Series, Table
-from profiler_suite.results.common import Breakdown, Ceilings, Environment, Op, Rate, Sameness, Status, Timing
+from profiler_suite.preconditioners.options import PRECONDITIONERS
+from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Name, Paragraph, Row, Series, Table
+from profiler_suite.results.common import (
+    Breakdown,
+    Ceilings,
+    Environment,
+    Op,
+    PartResult,
+    Rate,
+    Sameness,
+    Status,
+    Timing,
+)
 from profiler_suite.results.comparison import Change
 from profiler_suite.results.inspection import TraceOp
 
@@ -260,3 +272,53 @@ def results_phrase(check: Sameness) -> str | None:
         phrase += f". A tensor's updates differ by up to {_amount(check.update_error)}"
         phrase += f", where rounding moves them by {_amount(check.rounding_error)}" if check.rounding_error else ""
     return phrase + note
+
+
+def parts_blocks(optimizers: Sequence[tuple[str, Sequence[PartResult]]], with_times: bool = True) -> list[Block]:
+    """Return the table of the parts of each split optimizer, and a sentence on each part's settings."""
+
+    def known(value: int | None) -> Cell:
+        return Cell(text.UNKNOWN) if value is None else count_cell(value)
+
+    rows: list[Row] = [
+        [
+            Name(owner),
+            Name(part.name),
+            Name(part.optimizer),
+            known(part.tensors),
+            known(part.parameter_count),
+            time_cell(part.time.amortized_ms) if part.time else Cell(text.UNKNOWN),
+            time_cell(part.time.plain_ms) if part.time else NONE,
+            time_cell(part.time.refresh_ms) if part.time else NONE,
+            count_cell(part.period) if part.period else NONE,
+            size_cell(part.state_bytes),
+        ]
+        for owner, parts in optimizers
+        for part in parts
+    ]
+    times = ["Amortized", "Plain", "Refresh", "Period"]
+    columns = ["Optimizer", "Part", "Runs", "Tensors", "Parameters", *times, "State"]
+    details = [Paragraph(_part_details(owner, part)) for owner, parts in optimizers for part in parts]
+    expendable = "Runs", "Plain", "Refresh", "Parameters"
+    return [Table("", columns, rows, expendable=expendable, only_if=dict.fromkeys(times, with_times)), *details]
+
+
+def _part_details(owner: str, part: PartResult) -> str:
+    names = f" steps {text.listed([text.code(name) for name in part.parameters], 2)}" if part.parameters else ""
+    # A class has many switches that are off unless asked for. A built-in's are on.
+    hides_off = part.optimizer not in PRECONDITIONERS
+    settings = [
+        text.code(f"{key}: {_setting(value)}")
+        for key, value in part.settings.items()
+        if value is not None and not (hides_off and value is False)
+    ]
+    in_force = f"{',' if names else ' runs'} with {', '.join(settings)}" if settings else ""
+    return f"In {text.code(owner)}, {text.code(part.name)}{names}{in_force}." if names or settings else ""
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, dict) and "by_group" in value:
+        return " or ".join(dict.fromkeys(map(_setting, value["by_group"])))
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_setting(item)}" for key, item in value.items()) + "}"
+    return value if isinstance(value, str) else json.dumps(value)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import msgspec
 from common import PROFSUITE, Table, run_process
 
-from profiler_suite.commands.estimate.extrapolation import add_time, with_memory
+from profiler_suite.commands.estimate.extrapolation import add_time, memory_result
 from profiler_suite.commands.estimate.fit import Cluster
 from profiler_suite.commands.estimate.sampling import choose_sample, sample_job
 from profiler_suite.config.load import ConfigSource
@@ -60,7 +60,7 @@ def main(wanted: str) -> int:
         job = replace(job, memory=estimate_memory(job, "cpu"))
         # The real run has every tensor, with seeded gradients in place of the model's own.
         without_passes = replace(job, config=msgspec.structs.replace(job.config, workload=Workload(shapes=[])))
-        sample, estimate = choose_sample(job), with_memory(job)
+        sample, estimate = choose_sample(job), memory_result(job)
         whole, sampled = measure([without_passes, sample_job(job, sample)]).measurements
         real = timed_result(whole)
         add_time(estimate, job, sample, sampled, Cluster())

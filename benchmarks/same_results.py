@@ -16,7 +16,7 @@ from profiler_suite.config.load import ConfigSource
 from profiler_suite.measure.jobs import job_for
 from profiler_suite.measure.rounds import describe_workload, measure
 from profiler_suite.measure.same_results import Replays, compare_results
-from profiler_suite.results.common import Sameness
+from profiler_suite.results.common import ResultsCheck
 
 WORKLOADS = {
     "Transformer": {"workload": {"model": "transformer", "options": {"width": 48, "layers": 1, "vocab": 96}}},
@@ -25,7 +25,7 @@ WORKLOADS = {
 ANSWERS = {True: "same", False: "changed", None: "cannot tell"}
 
 
-def compared(rewrite: Rewrite, settings: dict) -> tuple[Sameness, float]:
+def compared(rewrite: Rewrite, settings: dict) -> tuple[ResultsCheck, float]:
     entries = [rewrite.base | {"name": "base"}, rewrite.new | {"name": "new"}]
     config = ConfigSource.open(settings | {"optimizers": entries, "measure": {"rounds": 3}}).resolve()
     workload_info = describe_workload(config, with_ceilings=False)

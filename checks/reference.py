@@ -82,8 +82,8 @@ def steps(device: torch.device, spec: dict) -> dict:
         statistics.fmean(step(held[0]) for _ in range(period)) for _ in range(max(PERIODS, 40 // period))
     )
     held.clear()
-    kept_bytes, peak_bytes = allocated_by(lambda: two_periods(build()), device)
-    return {"amortized_ms": amortized_ms, "kept_bytes": kept_bytes, "peak_bytes": peak_bytes}
+    scratch_bytes, peak_bytes = allocated_by(lambda: two_periods(build()), device)
+    return {"amortized_ms": amortized_ms, "kept_bytes": scratch_bytes, "peak_bytes": peak_bytes}
 
 
 def train(device: torch.device, spec: dict) -> dict:

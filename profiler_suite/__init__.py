@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from profiler_suite import presentations
 from profiler_suite.errors import ConfigError, InputError, PreconditionerValueError, ProfsuiteError, TraceError
+from profiler_suite.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from profiler_suite.commands.analyze.api import analyze
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
     from profiler_suite.results.common import Finding
     from profiler_suite.results.comparison import Comparison
     from profiler_suite.results.inspection import Inspection, TraceResult
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Analysis",

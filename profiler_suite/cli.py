@@ -6,7 +6,6 @@ from typing import NoReturn
 
 import click
 
-from profiler_suite import __version__
 from profiler_suite.commands import init
 from profiler_suite.commands.analyze import cli as analyze
 from profiler_suite.commands.compare import cli as compare
@@ -21,6 +20,7 @@ from profiler_suite.commands.sweep import cli as sweep
 from profiler_suite.commands.view import cli as view
 from profiler_suite.errors import BAD_INPUT, BUG, INTERRUPTED, InputError, ScriptInterrupt
 from profiler_suite.files import ignore_broken_pipes
+from profiler_suite.version import __version__
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -6,22 +6,20 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.communication import communication_ms, split_step
 from profiler_suite.analysis.events.line_times import add_lines
-from profiler_suite.analysis.events.optimizer_steps import StepKinds, step_kinds, with_whole_calls
 from profiler_suite.analysis.events.quality import MAX_MISSING_SHARE, lacks_many_kernels, without_kernels
-from profiler_suite.analysis.events.retiming import TYPICAL_COST
 from profiler_suite.analysis.events.runtime import runs_tf32
-from profiler_suite.analysis.events.unprofiled import Observations, without_profiler
-from profiler_suite.analysis.roofline import add_rates
+from profiler_suite.analysis.events.step_kinds import StepKinds, step_kinds, with_whole_calls
+from profiler_suite.analysis.events.unprofiled import TYPICAL_COST, Observations, without_profiler
+from profiler_suite.analysis.ops.work import add_rates
 from profiler_suite.results.common import Ceilings
 from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup
 from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.scopes import optimizer_steps, under
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 # Given an optimizer's scope and the kinds of step that the trace shows, it returns what else is known of those steps.
 Observe = Callable[[Trace, str, StepKinds], tuple[StepKinds, Observations]]

@@ -20,9 +20,9 @@ from profiler_suite.analysis.events.places import Places
 from profiler_suite.analysis.events.quality import lacks_many_kernels
 from profiler_suite.analysis.events.step_windows import Steps, steps_in
 from profiler_suite.analysis.findings.waits import READ_ALL_RANKS
-from profiler_suite.analysis.op_kinds import is_communication
+from profiler_suite.analysis.ops.kinds import is_communication
 from profiler_suite.results.common import Finding
-from profiler_suite.results.inspection import Inspection, RankRow, RestPart, TraceResult
+from profiler_suite.results.inspection import Inspection, NamedTime, RankRow, TraceResult
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup
@@ -192,7 +192,7 @@ def _in_steps(record: RankRecord, rows: list[int]) -> ArrivalsByKind:
     return {key: replace(arrivals, step=position[arrivals.step]) for key, arrivals in record.arrivals.items()}
 
 
-def _excess(records: dict[int, RankRecord], slowest: int) -> list[RestPart]:
+def _excess(records: dict[int, RankRecord], slowest: int) -> list[NamedTime]:
     """Return the places in which the slowest rank spends more than the median of the others."""
     slow = records[slowest].activity_ns
     others = [record.activity_ns for rank, record in records.items() if rank != slowest]
@@ -204,11 +204,11 @@ def _excess(records: dict[int, RankRecord], slowest: int) -> list[RestPart]:
     for place, ns in by_place.most_common(MAX_EXCESSES):
         if ns > MIN_EXCESS_SHARE * (+by_place).total():
             what = max(sorted(key for key in more if key[0] == place), key=more.__getitem__)[1]
-            parts.append(RestPart(name=f"{place} (most of all {what})", ms=ns / NS_PER_MS))
+            parts.append(NamedTime(name=f"{place} (most of all {what})", ms=ns / NS_PER_MS))
     return parts
 
 
-def excess_sentence(parts: list[RestPart]) -> str:
+def excess_sentence(parts: list[NamedTime]) -> str:
     each = [f"{text.duration(part.ms)} more on {part.name}" for part in parts]
     return f" Beside the others, it spends {text.listed(each)}." if each else ""
 

@@ -5,14 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from profiler_suite import text
-from profiler_suite.analysis.events.breakdown import break_down_all
-from profiler_suite.analysis.events.calls import CallGroups
+from profiler_suite.analysis.events.breakdown import CallGroups, break_down_all
 from profiler_suite.analysis.events.closures import with_passes_first
 from profiler_suite.analysis.events.communication import with_waits_as_ops
-from profiler_suite.analysis.events.compiling import is_mostly_compiling, recompiles_in
 from profiler_suite.analysis.events.idle_time import DeviceIdleTime
 from profiler_suite.analysis.events.quality import device_warnings, lacks_many_kernels, recording_notes
-from profiler_suite.analysis.events.rank_record import RankRecord, rank_record
+from profiler_suite.analysis.events.step_windows import is_mostly_compiling, recompiles_in
 from profiler_suite.analysis.events.timeline import timelines
 from profiler_suite.analysis.events.totals import total_figures
 from profiler_suite.analysis.findings.device_idle import device_idle, launching_share
@@ -20,8 +18,9 @@ from profiler_suite.analysis.findings.diagnose import assemble_findings
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.long_runs import recompiles
 from profiler_suite.analysis.findings.settings import CurrentSettings
+from profiler_suite.analysis.ops.work import best_observed, rate_of
 from profiler_suite.analysis.optimizer_profile import Observe, OptimizerProfile, profile_optimizer, trace_only
-from profiler_suite.analysis.roofline import best_observed, rate_of
+from profiler_suite.analysis.ranks import RankRecord, rank_record
 from profiler_suite.results.common import Ceilings, Timeline
 from profiler_suite.results.inspection import TraceResult
 from profiler_suite.trace.categories import Kind

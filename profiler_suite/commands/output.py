@@ -8,14 +8,14 @@ import click
 
 from profiler_suite.errors import FAILED, INTERRUPTED, REGRESSION
 from profiler_suite.progress import Progress
-from profiler_suite.report.compose import D, compose, presentation_of
+from profiler_suite.report.presentation import D, compose, presentation_of
 from profiler_suite.report.publish import Published
 from profiler_suite.report.terminal import make_console, print_report
 from profiler_suite.results import store
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.comparison import Comparison
 from profiler_suite.results.estimate import OptimizerEstimate
-from profiler_suite.results.race import Racer
+from profiler_suite.results.race import OptimizerRace
 from profiler_suite.results.sweep import SweepRow
 from profiler_suite.text import printable
 
@@ -67,7 +67,7 @@ def show(published: Published[D], as_json: bool) -> D:
 
 
 def measuring_exit_code(
-    results: Iterable[OptimizerResult | OptimizerEstimate | SweepRow | Racer], interrupted: bool
+    results: Iterable[OptimizerResult | OptimizerEstimate | SweepRow | OptimizerRace], interrupted: bool
 ) -> int:
     """Say which optimizers failed, and return the exit code of a command that measures them."""
     if interrupted:

@@ -55,7 +55,7 @@ def make_variants(
     return variants
 
 
-def idle_key_notes(variants: Sequence[ConfigVariant]) -> list[str]:
+def ineffective_key_notes(variants: Sequence[ConfigVariant]) -> list[str]:
     """Return a note for each varied key that changes nothing, such as a default that no optimizer takes."""
     notes = []
     for key in variants[0].values:
@@ -68,7 +68,7 @@ def idle_key_notes(variants: Sequence[ConfigVariant]) -> list[str]:
     return notes
 
 
-def side_by_side(variants: Sequence[ConfigVariant]) -> tuple[Config, dict[str, Origin]]:
+def merge_variants(variants: Sequence[ConfigVariant]) -> tuple[Config, dict[str, Origin]]:
     """Return one config, with a copy of an optimizer for each variant that changes it, and the copies' origins."""
     configs = [variant.config for variant in variants]
     merged = msgspec.structs.replace(configs[0], optimizers=[])

@@ -37,7 +37,7 @@ def count_side_by_side(assignment: OptimizerAssignment) -> Counter[Piece]:
     )
 
 
-def flattened(assignment: OptimizerAssignment) -> list[Parameter]:
+def flattened_matrices(assignment: OptimizerAssignment) -> list[Parameter]:
     """Return the matrices that a built-in Shampoo preconditions as one long vector."""
     if not ((options := assignment.spec.built_in_options()) and options.method):
         return []

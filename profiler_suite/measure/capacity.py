@@ -10,9 +10,9 @@ from profiler_suite.config.schema import ADAMW, ITEM_BYTES, MUON
 from profiler_suite.errors import TooLargeError
 from profiler_suite.measure.block_counts import count_pieces, state_bytes
 from profiler_suite.measure.iteration_memory import Iteration
-from profiler_suite.measure.protocol import Job, MemoryEstimate, WorkerCalls, WorkerFailure
-from profiler_suite.measure.selection import count_elements, count_tensors, weight_bytes
-from profiler_suite.measure.worker_process import Worker
+from profiler_suite.measure.parameters import count_elements, count_tensors, weight_bytes
+from profiler_suite.measure.protocol import Job, MemoryEstimate, WorkerFailure
+from profiler_suite.measure.worker_process import Worker, WorkerCalls
 from profiler_suite.preconditioners.blocking import largest_tensor
 from profiler_suite.processes import memory_left
 from profiler_suite.results.estimate import RankMemory
@@ -41,12 +41,11 @@ def available_to(job: Job) -> int:
 
 def estimate_memory(job: Job, device_type: str) -> list[MemoryEstimate | str]:
     """Ask a new worker for each assignment's memory on such a device, or for why it is unknown."""
-    with Worker() as worker:
-        worker.call(WorkerCalls.enter, job.tree)
+    with Worker(job.tree) as worker:
         return worker.call(WorkerCalls.estimate_memory, job, device_type, int(USABLE_SHARE * available_to(job)))
 
 
-def accepted(jobs: list[Job]) -> list[Job]:
+def check_capacity(jobs: list[Job]) -> list[Job]:
     """Refuse a job that cannot run even alone. Return the jobs, the large ones with their memory estimated."""
     checked = []
     for job in map(_estimated_if_large, jobs):

@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 
 from profiler_suite.config.schema import ITEM_BYTES
+from profiler_suite.measure.parameters import ROOT, count_elements, count_tensors, layer_of, tensor_bytes
 from profiler_suite.measure.protocol import Job, MemoryEstimate, OptimizerAssignment, PassSegment, TensorMemory
-from profiler_suite.measure.selection import ROOT, count_elements, count_tensors, layer_of, tensor_bytes
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.results.estimate import RankMemory, Shard
 
@@ -28,8 +28,8 @@ class StepMemory:
     """What the optimizer holds. Each array has an item for every rank that may differ from the others."""
 
     state_bytes: np.ndarray
-    kept_bytes: int  # work buffers, which stay between steps
-    passing_bytes: np.ndarray  # the peak of all other temporaries
+    scratch_bytes: int  # work buffers, which stay between steps
+    transient_bytes: np.ndarray  # the peak of all other temporaries
     stepped_elements: np.ndarray  # of the weights that the rank updates
     gathered_bytes: int = 0  # one tensor that is gathered whole, to be stepped
 
@@ -59,11 +59,11 @@ def step_memory(job: Job, shard: Shard, ranks: int) -> StepMemory | None:
     """Return what the optimizer holds on each rank. None if its state must be divided, and is not per tensor."""
     assert job.memory is not None
     parameters = [parameter for assignment in job.assignments for parameter in assignment.parameters]
-    scratch = sum(estimate.kept_bytes for estimate in job.memory)
+    scratch = sum(estimate.scratch_bytes for estimate in job.memory)
     if shard == "none" or ranks == 1:
         # Floats, since a model that is only estimated may pass 2**63 bytes.
         state = np.array([sum(estimate.state_bytes for estimate in job.memory)], float)
-        transient = np.array([max(estimate.passing_bytes for estimate in job.memory)], float)
+        transient = np.array([max(estimate.transient_bytes for estimate in job.memory)], float)
         return StepMemory(state, scratch, transient, np.array([count_elements(parameters)], float))
     if not all(estimate.state_adds_up for estimate in job.memory):
         return None
@@ -111,10 +111,10 @@ def _by_rank(
         transient = np.maximum(transient, _transient_on_rows(tensor, shape, row_ranks))
     for tensor, held in owned.items():
         of_tensor = np.select([held > 1, held == 1], [tensor.beside_another_bytes, tensor.alone_bytes])
-        transient = np.maximum(transient, np.minimum(of_tensor, estimate.passing_bytes))
+        transient = np.maximum(transient, np.minimum(of_tensor, estimate.transient_bytes))
     # Where temporaries are made for all tensors at once, as foreach does, they go with a rank's fraction of the model.
     fraction = elements / elements.sum() if row_ranks == 1 else 1 / row_ranks
-    transient = np.maximum(transient, fraction * estimate.passing_bytes)
+    transient = np.maximum(transient, fraction * estimate.transient_bytes)
     return state + max(0, everywhere), transient.astype(np.int64), elements
 
 
@@ -166,12 +166,12 @@ class Iteration:
         buckets = weights if ranks > 1 and row_ranks == 1 else 0
         in_passes, gathered = self._sharded_passes(weights) if row_ranks > 1 else (self._whole_passes(), 0)
         masters = step.stepped_elements * (ITEM_BYTES["float32"] if self.job.config.has_master_weights else 0)
-        transient = step.passing_bytes + masters // 2  # a master's float32 gradient replaces its weight's half one
-        lasting = weights + frozen + buckets + step.kept_bytes + masters + step.state_bytes
+        transient = step.transient_bytes + masters // 2  # a master's float32 gradient replaces its weight's half one
+        lasting = weights + frozen + buckets + step.scratch_bytes + masters + step.state_bytes
         peaks = lasting + np.maximum(in_passes, weights + transient + step.gathered_bytes)
         rank = int(np.argmax(peaks))
         state = int(step.state_bytes[rank])
-        temporary = step.kept_bytes + int(transient[rank])
+        temporary = step.scratch_bytes + int(transient[rank])
         activations = self.passes and max(segment.activation_bytes for segment in self.passes)
         accumulating = max(peaks[rank], lasting[rank] + weights + gathered + (activations or 0))
         return RankMemory(

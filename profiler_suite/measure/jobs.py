@@ -8,9 +8,9 @@ import msgspec
 from profiler_suite import text
 from profiler_suite.config.schema import HIDDEN, Config, OptimizerSpec
 from profiler_suite.errors import ConfigError
-from profiler_suite.measure.block_counts import flattened
+from profiler_suite.measure.block_counts import flattened_matrices
+from profiler_suite.measure.parameters import count_tensors, is_picked, matches
 from profiler_suite.measure.protocol import Job, OptimizerAssignment, SourceTree, WorkloadInfo
-from profiler_suite.measure.selection import count_tensors, is_picked, matches
 from profiler_suite.results.analysis import Parameter
 
 SHOWN_NAMES = 8
@@ -79,7 +79,9 @@ def workload_notes(config: Config, workload_info: WorkloadInfo) -> list[str]:
 
 def _flattening(config: Config, workload_info: WorkloadInfo) -> list[str]:
     by_optimizer = {
-        spec.name: [matrix for assignment in divide(spec, workload_info.parameters) for matrix in flattened(assignment)]
+        spec.name: [
+            matrix for assignment in divide(spec, workload_info.parameters) for matrix in flattened_matrices(assignment)
+        ]
         for spec in config.optimizers
     }
     if not (matrices := {matrix.name: matrix for flat in by_optimizer.values() for matrix in flat}):

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from profiler_suite.analysis.events.retiming import OpReading
-from profiler_suite.analysis.timing.line_readings import LineReading
+from profiler_suite.analysis.events.unprofiled import OpReading
+from profiler_suite.analysis.timing.readings import LineReading
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.measure import pacing
-from profiler_suite.measure.protocol import FinalState, Job, WarmUp, WorkerCalls, WorkerFailure
-from profiler_suite.measure.worker_process import Worker
+from profiler_suite.measure.protocol import FinalState, Job, WarmUp, WorkerFailure
+from profiler_suite.measure.worker_process import Worker, WorkerCalls
 from profiler_suite.results.analysis import Schedule, Turn
 
 P = ParamSpec("P")

@@ -13,22 +13,20 @@ from profiler_suite import text
 from profiler_suite.analysis.events.allocations import step_temporaries
 from profiler_suite.analysis.events.breakdown import break_down_all
 from profiler_suite.analysis.events.quality import device_warnings
-from profiler_suite.analysis.events.retiming import TYPICAL_COST
 from profiler_suite.analysis.events.timeline import timelines
-from profiler_suite.analysis.events.unprofiled import Observations, remainder_warning
+from profiler_suite.analysis.events.unprofiled import TYPICAL_COST, Observations, remainder_warning
 from profiler_suite.analysis.findings import guards
 from profiler_suite.analysis.findings.diagnose import assemble_findings, worth_reporting
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.long_runs import TimedStep, drift
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
 from profiler_suite.analysis.optimizer_profile import OptimizerProfile, profile_optimizer
-from profiler_suite.analysis.timing.step_times import StepTimes
-from profiler_suite.analysis.timing.weights import covers, is_plain
+from profiler_suite.analysis.timing.step_times import StepTimes, covers, is_plain
 from profiler_suite.errors import TraceError
 from profiler_suite.measure.measurement import Measurement
+from profiler_suite.measure.parameters import weight_bytes
 from profiler_suite.measure.part_results import is_split, parameter_costs_of, part_results, refreshes_of
 from profiler_suite.measure.protocol import Job, NonFinite
-from profiler_suite.measure.selection import weight_bytes
 from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.common import Breakdown, Ceilings, Finding, Memory, Timeline
@@ -271,12 +269,14 @@ def settings_for_cause(result: OptimizerResult, measurement: Measurement, cause:
 def settings_of_part(measurement: Measurement, position: int) -> CurrentSettings:
     assert measurement.warm_up is not None
     part = measurement.warm_up.parts[position]
-    assignment = measurement.job.assignments[part.share]
+    assignment = measurement.job.assignments[part.assignment_index]
     shapes = Counter[Shape]()
     for parameter in assignment.parameters:
         shapes[parameter.shape] += parameter.count
     name = part.name if len(measurement.warm_up.parts) > 1 else None
-    return CurrentSettings(part.remedy_settings, assignment.spec.preconditioner, dict(shapes), name, part.share)
+    return CurrentSettings(
+        part.remedy_settings, assignment.spec.preconditioner, dict(shapes), name, part.assignment_index
+    )
 
 
 def costliest_first(result: OptimizerResult | OptimizerEstimate) -> float:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from profiler_suite.analysis.timing.weights import covers, is_plain
+from profiler_suite.analysis.timing.step_times import covers, is_plain
 from profiler_suite.results.analysis import Sample, Schedule
 
 Clock = Callable[[], float]  # in seconds

@@ -5,8 +5,8 @@ import math
 import msgspec
 import numpy as np
 
-from profiler_suite.analysis.attribution import parameter_costs
 from profiler_suite.analysis.events.breakdown import break_down_steps
+from profiler_suite.analysis.ops.attribution import parameter_costs
 from profiler_suite.analysis.optimizer_profile import OptimizerProfile
 from profiler_suite.analysis.timing.step_times import StepTimes, of_parts
 from profiler_suite.measure.measurement import Measurement
@@ -101,7 +101,9 @@ def parameter_costs_of(measurement: Measurement, profile: OptimizerProfile | Non
         if profile and len(measurement.warm_up.parts) > 1:
             step = _break_down_part(profile, position)
         stepped = [parameter for parameter in _parameters_of(part, measurement) if parameter.name not in unused]
-        for cost in parameter_costs(stepped, state_bytes, step, job.assignments[part.share].spec.built_in_options()):
+        for cost in parameter_costs(
+            stepped, state_bytes, step, job.assignments[part.assignment_index].spec.built_in_options()
+        ):
             costs.setdefault(cost.name, cost)
     for parameter in job.workload_info.parameters:
         name = parameter.name

@@ -5,44 +5,22 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
-from profiler_suite.measure.selection import FrozenTensor
+from profiler_suite.measure.parameters import FrozenTensor
 from profiler_suite.results.analysis import Parameter, RolesFrom, Schedule, Turn
 from profiler_suite.results.common import Ceilings, Environment
-from profiler_suite.results.race import TextFacts
+from profiler_suite.results.race import CorpusInfo
 
 # Importing, building a model and exporting a trace are not steps, so a short step limit does not apply to them.
 SETUP_TIMEOUT_S = 600.0
 SHRUNK_LENGTHS = 8, 12, 16
 LESS_SHRUNK_LENGTHS = 128, 136, 144  # Adafactor's factoring and 8-bit states begin by such sizes
 RATE_NAMES = ("lr", "learning_rate")
-
-
-class Remote:
-    """Stands in for a module or class that imports torch, so that the planner can name its functions.
-
-    Each attribute is a function's import path, for `Worker.call`. The function takes the `WorkerSession` first.
-    Bind the real thing to the same name under TYPE_CHECKING, and the calls are type-checked.
-    """
-
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
-
-    def __getattr__(self, name: str) -> str:
-        return self._prefix + name
-
-
-if TYPE_CHECKING:
-    from profiler_suite.worker.calls import WorkerSession
-
-    WorkerCalls = WorkerSession
-else:
-    WorkerCalls = Remote("profiler_suite.worker.calls:WorkerSession.")
 
 
 def derive_seed(*parts: object) -> int:
@@ -79,7 +57,7 @@ class WorkloadInfo:
     free_device_bytes: int | None
     roles_from: RolesFrom = "shapes"
     notes: list[str] = field(default_factory=list)  # where the workload differs from its source
-    text: TextFacts | None = None
+    text: CorpusInfo | None = None
     gpus: int = 0
     frozen: list[FrozenTensor] = field(default_factory=list)
     passes: list[PassSegment] | None = None  # counted only where they may be too large to run
@@ -114,8 +92,8 @@ class MemoryEstimate:
     """What one entry's optimizer holds in a step."""
 
     state_bytes: int
-    kept_bytes: int  # work buffers, which stay between steps
-    passing_bytes: int  # the peak of all other temporaries
+    scratch_bytes: int  # work buffers, which stay between steps
+    transient_bytes: int  # the peak of all other temporaries
     tensors: dict[str, TensorMemory]  # by parameter
     state_adds_up: bool = True
     work_adds_up: bool | None = True  # None: it cannot be built on a part of the model
@@ -125,7 +103,7 @@ class MemoryEstimate:
     @property
     def takes_all_at_once(self) -> bool:
         """Whether its temporaries grow with the model, as foreach's do, and not with one tensor."""
-        return self.passing_bytes > 1.5 * max(tensor.beside_another_bytes for tensor in self.tensors.values())
+        return self.transient_bytes > 1.5 * max(tensor.beside_another_bytes for tensor in self.tensors.values())
 
 
 @dataclass(frozen=True)
@@ -148,7 +126,7 @@ class PartInfo:
     """One of the optimizers that a job steps in order."""
 
     name: str
-    share: int  # the position of its assignment in the job
+    assignment_index: int  # in the job
     optimizer: str
     tensors: list[str] | None  # None: it does not say which it holds
     settings: dict[str, Any]

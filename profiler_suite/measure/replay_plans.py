@@ -79,7 +79,7 @@ def _last_named_step(sides: Sequence[Measurement]) -> int:
     ]
     for side in sides:
         parts = side.warm_up.parts if side.warm_up else []
-        settings += [part.settings for part in parts if side.job.assignments[part.share].spec.target]
+        settings += [part.settings for part in parts if side.job.assignments[part.assignment_index].spec.target]
     named = [value for options in settings for name, value in options.items() if _STEP_OPTION.search(name.lower())]
     return max((value for value in named if type(value) is int and value <= MAX_NAMED_STEP), default=0)
 

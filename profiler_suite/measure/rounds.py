@@ -11,10 +11,10 @@ import msgspec
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure import pacing
-from profiler_suite.measure.capacity import accepted, fit_together
+from profiler_suite.measure.capacity import check_capacity, fit_together
 from profiler_suite.measure.measurement import Measurement, RunningJob
-from profiler_suite.measure.protocol import BadInput, Job, SourceTree, WorkerCalls, WorkerFailure, WorkloadInfo
-from profiler_suite.measure.worker_process import Worker
+from profiler_suite.measure.protocol import BadInput, Job, SourceTree, WorkerFailure, WorkloadInfo
+from profiler_suite.measure.worker_process import Worker, WorkerCalls
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.text import unique_slugs
 
@@ -72,7 +72,7 @@ def measure(
     Without windows between the turns, ops are timed by the trace alone, and there are no lines.
     `on_accepted` is called once every optimizer has accepted its options, before anything is timed.
     """
-    jobs = accepted(jobs)
+    jobs = check_capacity(jobs)
     slugs = unique_slugs(job.optimizer.name for job in jobs)
     measurements = [
         Measurement(job, traces and traces / f"{slug}.trace.json", with_windows and traces is not None)

@@ -10,12 +10,12 @@ import numpy as np
 from profiler_suite import text
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.measure.measurement import Measurement
-from profiler_suite.measure.protocol import Hung, ReplayInputs, ReplayPlan, TooSlow, Updates, WorkerCalls, WorkerFailure
+from profiler_suite.measure.parameters import count_tensors
+from profiler_suite.measure.protocol import Hung, ReplayInputs, ReplayPlan, TooSlow, Updates, WorkerFailure
 from profiler_suite.measure.replay_plans import long_plans, paired_tensors, steps_for
-from profiler_suite.measure.selection import count_tensors
 from profiler_suite.measure.update_errors import ReplayPair, differing
-from profiler_suite.measure.worker_process import Worker
-from profiler_suite.results.common import Difference, Sameness
+from profiler_suite.measure.worker_process import Worker, WorkerCalls
+from profiler_suite.results.common import Difference, ResultsCheck
 
 # Large gradients reach an optimizer's clipping. Small ones show its epsilon, which also conditions its factors.
 USUAL = ReplayInputs(gradient_scale=1.0)
@@ -47,7 +47,7 @@ class Replays:
             return worker.call(WorkerCalls.replay, self.job, plan, inputs)
 
 
-def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S) -> Sameness:
+def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S) -> ResultsCheck:
     """Replay both sides briefly on the real tensors, and then at length. `limit_s` is for one replay."""
     sides = [base.measurement, new.measurement]
     wanted = steps_for(sides)
@@ -71,7 +71,7 @@ def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S
             break
     if long.same_results is None:
         note = f"the first {len(steps):,} steps agree, but in a longer replay {long.results_note}"
-        return Sameness(steps_compared=len(steps), results_note=note)
+        return ResultsCheck(steps_compared=len(steps), results_note=note)
     if not long.same_results:
         return long
     notes = [sameness.results_note or long.results_note]
@@ -101,7 +101,7 @@ class _ReplayComparison:
         self.conditioning: dict[str, Any] = {}  # the last that the usual inputs needed
         self._limitation: str | None = None  # what only the new side cannot take
 
-    def run(self, all_inputs: list[ReplayInputs]) -> Sameness:
+    def run(self, all_inputs: list[ReplayInputs]) -> ResultsCheck:
         """Replay both sides on each of the inputs, until one shows a change."""
         pairs = list[ReplayPair]()
         problem = None
@@ -114,13 +114,13 @@ class _ReplayComparison:
                         pairs.append(pair)
             except _NewSideFailed as failure:
                 note = f"it fails where the base does not, on the replay's gradients and settings: {failure}"
-                return Sameness(same_results=False, results_note=note)
+                return ResultsCheck(same_results=False, results_note=note)
             except WorkerFailure as failure:
                 if not usual.magnifies:
                     is_slow = isinstance(failure, TooSlow)
                     problem = str(failure) if is_slow else f"a side failed on the seeded gradients: {failure}"
                 break
-        sameness = self._unchanged(pairs) if pairs else Sameness()
+        sameness = self._unchanged(pairs) if pairs else ResultsCheck()
         sameness.results_note = "; ".join(filter(None, [sameness.results_note, self._limitation])) or None
         if problem:
             sameness.same_results = None
@@ -196,7 +196,7 @@ class _ReplayComparison:
         repeated = self._sides[0].replay(self._plans[0], inputs)
         return differing([replace(pair, repeated=repeated), again])
 
-    def _changed(self, pair: ReplayPair, cells: np.ndarray, inputs: ReplayInputs) -> Sameness:
+    def _changed(self, pair: ReplayPair, cells: np.ndarray, inputs: ReplayInputs) -> ResultsCheck:
         """Describe a confirmed difference, and the inputs on which it shows."""
         step, first = np.argwhere(cells)[0]
         sameness = self._worst(pair.errors(cells), pair.rounding(cells), np.asarray(cells.any(axis=0)))
@@ -218,7 +218,7 @@ class _ReplayComparison:
         sameness.results_note = "; ".join(notes) or None
         return sameness
 
-    def _unchanged(self, pairs: list[ReplayPair]) -> Sameness:
+    def _unchanged(self, pairs: list[ReplayPair]) -> ResultsCheck:
         """Judge each tensor by its largest error among the inputs on which rounding does not hide it."""
         agrees = np.array([pair.agrees() for pair in pairs])
         is_informative = np.array([pair.is_informative() for pair in pairs])
@@ -241,7 +241,7 @@ class _ReplayComparison:
                 "conditioned ones; raise its epsilon, or seed any generator that it makes for itself"
             )
         else:
-            sameness = Sameness(results_note="on the seeded gradients, the base stood still or turned to NaN")
+            sameness = ResultsCheck(results_note="on the seeded gradients, the base stood still or turned to NaN")
         return sameness
 
     def _enough_agree(self, hidden: set[str]) -> bool:
@@ -254,9 +254,9 @@ class _ReplayComparison:
                 return False
         return True
 
-    def _worst(self, errors: np.ndarray, rounding: np.ndarray, among: np.ndarray) -> Sameness:
+    def _worst(self, errors: np.ndarray, rounding: np.ndarray, among: np.ndarray) -> ResultsCheck:
         worst = np.flatnonzero(among)[errors[among].argmax()]
         error, rounding_error = (
             float(value) if np.isfinite(value) else None for value in (errors[worst], rounding[worst])
         )
-        return Sameness(update_error=error, rounding_error=rounding_error or None, steps_compared=len(self._steps))
+        return ResultsCheck(update_error=error, rounding_error=rounding_error or None, steps_compared=len(self._steps))

@@ -9,20 +9,12 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 import cloudpickle
 
 from profiler_suite.files import ignore_broken_pipes
-from profiler_suite.measure.protocol import (
-    SETUP_TIMEOUT_S,
-    BadInput,
-    Heartbeat,
-    Hung,
-    SourceTree,
-    WorkerCalls,
-    WorkerFailure,
-)
+from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat, Hung, SourceTree, WorkerFailure
 from profiler_suite.processes import QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
 from profiler_suite.text import one_line
 
@@ -35,6 +27,28 @@ START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 PRELOAD, SERVING = "profiler_suite.worker.preload", "profiler_suite.worker.serving"
 POLL_S = 0.25
 PENDING: Any = object()  # in place of a reply
+
+
+class Remote:
+    """Stands in for a module or class that imports torch, so that the planner can name its functions.
+
+    Each attribute is a function's import path, for `Worker.call`. The function takes the `WorkerSession` first.
+    Bind the real thing to the same name under TYPE_CHECKING, and the calls are type-checked.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def __getattr__(self, name: str) -> str:
+        return self._prefix + name
+
+
+if TYPE_CHECKING:
+    from profiler_suite.worker.calls import WorkerSession
+
+    WorkerCalls = WorkerSession
+else:
+    WorkerCalls = Remote("profiler_suite.worker.calls:WorkerSession.")
 
 
 @contextlib.contextmanager

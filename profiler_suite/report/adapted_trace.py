@@ -131,10 +131,10 @@ class _Adapter:
     def host_events(self) -> Iterator[dict[str, Any]]:
         trace = self._trace
         host = trace.host
-        threads = [{"pid": _process(pid), "tid": self._thread(tid)} for pid, tid in trace.lanes]
+        threads = [{"pid": _process(pid), "tid": self._thread(tid)} for pid, tid in trace.tracks]
         start = _microseconds(host.start - self._origin)
         end = _microseconds(host.end - self._origin)
-        columns = host.name, host.kind, host.lane, start, end - start, host.shape, host.link, self._ids
+        columns = host.name, host.kind, host.track, start, end - start, host.shape, host.link, self._ids
         timed = np.flatnonzero(host.timed)
         for rows in np.array_split(timed, len(timed) // _BATCH + 1):
             for number, kind, thread, ts, dur, shape, link, external_id in zip(

@@ -13,7 +13,7 @@ from typing import Generic, Self
 
 from profiler_suite.errors import BusyError, InputError, UnwritableError, UnwrittenError
 from profiler_suite.files import named_path, real
-from profiler_suite.report.compose import D
+from profiler_suite.report.presentation import D
 from profiler_suite.report.render import render
 from profiler_suite.results import AnyDocument, store, swap
 from profiler_suite.text import slug

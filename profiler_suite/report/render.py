@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from profiler_suite.files import write_file
-from profiler_suite.report.compose import File, Rendering, presentation_of
 from profiler_suite.report.markdown import render_markdown
+from profiler_suite.report.presentation import File, Rendering, presentation_of
 from profiler_suite.results import AnyDocument, store
 
 

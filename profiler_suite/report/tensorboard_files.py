@@ -12,7 +12,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from profiler_suite.report.compose import File
+from profiler_suite.report.presentation import File
 from profiler_suite.results.common import Breakdown
 from profiler_suite.results.store import ADAPTED_SUFFIX, EVENTS, TENSORBOARD
 

@@ -14,7 +14,7 @@ from profiler_suite.results.common import (
     Finding,
     Memory,
     PartResult,
-    Sameness,
+    ResultsCheck,
     Status,
     Timing,
 )
@@ -101,7 +101,7 @@ class ParameterCost(Struct, kw_only=True):
     state_bytes: int | None = None
 
 
-class Trial(Sameness, kw_only=True):
+class Trial(ResultsCheck, kw_only=True):
     """A remedy, measured in turns with the original."""
 
     findings: list[str]

@@ -201,7 +201,7 @@ class Difference(Struct, kw_only=True):
     tensor: str
 
 
-class Sameness(Struct, kw_only=True):
+class ResultsCheck(Struct, kw_only=True):
     """Whether two optimizers make the same updates from the same gradients."""
 
     same_results: bool | None = None
@@ -211,8 +211,8 @@ class Sameness(Struct, kw_only=True):
     steps_compared: int | None = None
     results_note: str | None = None
 
-    def take_sameness(self, source: "Sameness") -> None:
-        for name in Sameness.__struct_fields__:
+    def copy_results_check(self, source: "ResultsCheck") -> None:
+        for name in ResultsCheck.__struct_fields__:
             setattr(self, name, getattr(source, name))
 
 

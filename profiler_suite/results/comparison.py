@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from profiler_suite.results.common import Document, Memory, Sameness
+from profiler_suite.results.common import Document, Memory, ResultsCheck
 
 Verdict = Literal["regressed", "improved", "unchanged", "inconclusive"]
 
@@ -38,7 +38,7 @@ class StepChange(Struct, kw_only=True):
     caveats: list[str] = []  # why the two figures may not be alike
 
 
-class OptimizerComparison(Sameness, kw_only=True):
+class OptimizerComparison(ResultsCheck, kw_only=True):
     """One optimizer on both sides, with its verdict."""
 
     name: str

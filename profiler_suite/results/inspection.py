@@ -149,7 +149,7 @@ class OptimizerStep(Breakdown, kw_only=True):
     is_lower_bound: bool = False  # even the calls that its device times come from lack kernels
 
 
-class RestPart(Struct, kw_only=True):
+class NamedTime(Struct, kw_only=True):
     """A named part of a longer time."""
 
     name: str
@@ -169,7 +169,7 @@ class TrainingTimes(Struct, kw_only=True):
     clipping_ms: float | None = None
     other_ms: float | None = None
     evaluation_ms: float | None = None
-    other_parts: list[RestPart] = []  # what is known of `other_ms`, costliest first
+    other_parts: list[NamedTime] = []  # what is known of `other_ms`, costliest first
     backward_wait_share: float | None = None  # of the profiled backward passes, spent waiting for other ranks
     optimizer_samples_ms: list[float] = []  # in a long run, each is the mean of many iterations
     sample_steps: list[int] = []
@@ -254,7 +254,7 @@ class Inspection(Document, kw_only=True, tag="inspect"):
     rank_clock: Literal["cpu", "device"] | None = None
     rank_steps: int | None = None  # how many steps the ranks were compared over
     rank_collectives: list[MatchedCollective] = []
-    slowest_rank_excess: list[RestPart] = []  # what it spends longer on than the others, in a step
+    slowest_rank_excess: list[NamedTime] = []  # what it spends longer on than the others, in a step
     within: str | None = None
     top_k: int = 10
     warnings: list[str] = []

@@ -56,6 +56,15 @@ def upgrade(document: AnyDocument) -> None:
         _note_missing_marks(document)
 
 
+def upgrade_trace_note(note: object) -> object:
+    """Turn the one schedule that the first release noted in its traces into a list of them."""
+    if not (isinstance(note, dict) and note.get("schedule")):
+        return note
+    flags = note.get("refresh")
+    kinds = [(0,) if flag else () for flag in flags] if flags and isinstance(flags, list) else None
+    return note | {"schedules": [note["schedule"]], "kinds": kinds}
+
+
 def _add_peaks(estimate: Estimate) -> None:
     """Take a rank's total as the floor of its peak, where only the step was counted."""
     for optimizer in estimate.optimizers:

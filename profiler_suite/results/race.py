@@ -14,7 +14,7 @@ Stage = Literal["scout", "unscheduled", "tune", "final"]
 Curve = list[tuple[int, float]]  # loss by step
 
 
-class TextFacts(Struct, kw_only=True):
+class CorpusInfo(Struct, kw_only=True):
     """The text that a race trained on."""
 
     sha256: str
@@ -60,7 +60,7 @@ class LargestCost(Struct, kw_only=True):
     speedup_without: float | None = None
 
 
-class Racer(Struct, kw_only=True):
+class OptimizerRace(Struct, kw_only=True):
     """How one optimizer did in a race."""
 
     name: str
@@ -89,7 +89,7 @@ class Racer(Struct, kw_only=True):
         return "failed" if self.verdict == "failed" else "ok"
 
 
-class Choice(Struct, kw_only=True):
+class BestSetting(Struct, kw_only=True):
     """The best setting of one of the config's entries."""
 
     entry: str
@@ -104,15 +104,15 @@ class Race(Document, kw_only=True, tag="race"):
 
     baseline: str
     target_loss: float | None = None
-    optimizers: list[Racer] = []
+    optimizers: list[OptimizerRace] = []
     forward_backward_ms: float | None = None
-    choices: list[Choice] = []
+    choices: list[BestSetting] = []
     config_lines: str = ""
     config: Config
     vary: dict[str, list[Any]] = {}
     environment: Environment
     parameters: list[Parameter]
-    text: TextFacts | None = None
+    text: CorpusInfo | None = None
     initial_loss: float | None = None
     has_validation_loss: bool = True
     targets: list[tuple[int, float]] = []  # the baseline's loss, by seed

@@ -26,7 +26,7 @@ class LeftOut:
 
 
 @dataclass
-class Found:
+class TraceFiles:
     """The files to read, and those left out."""
 
     # Whether each was named outright: one only found in a folder may prove not to be a trace. None is standard input.
@@ -64,9 +64,9 @@ def path_or_input(given: str | os.PathLike[str], what: str) -> Path | None:
     return None if given == "-" else named_path(given, what)
 
 
-def trace_files(paths: Iterable[str | os.PathLike[str]]) -> Found:
+def trace_files(paths: Iterable[str | os.PathLike[str]]) -> TraceFiles:
     """List the named files and those in the named folders, each once."""
-    listing = Found()
+    listing = TraceFiles()
     visited = dict[Path, Path]()  # from a real path to the name under which it was first met
     for path in [path_or_input(given, "a trace's path") for given in paths]:
         is_folder = path is not None and os.path.isdir(path)  # noqa: PTH112 (it accepts overlong names)

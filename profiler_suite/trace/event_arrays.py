@@ -78,13 +78,13 @@ def depths(parent: Array) -> Array:
     return depth
 
 
-def innermost(lanes: Array, times: Array, lane: Array, start: Array, end: Array, parent: Array) -> Array:
+def innermost(tracks: Array, times: Array, track: Array, start: Array, end: Array, parent: Array) -> Array:
     """Return the innermost of the nested events around each moment, on its own thread; or -1."""
     event = np.full(len(times), -1)
-    for number in np.flatnonzero(np.bincount(lanes)):
-        first, last = np.searchsorted(lane, [number, number + 1])
-        slot = np.searchsorted(start[first:last], times[lanes == number], side="right") - 1
-        event[lanes == number] = np.where(slot >= 0, slot + first, -1)
+    for number in np.flatnonzero(np.bincount(tracks)):
+        first, last = np.searchsorted(track, [number, number + 1])
+        slot = np.searchsorted(start[first:last], times[tracks == number], side="right") - 1
+        event[tracks == number] = np.where(slot >= 0, slot + first, -1)
     pending = np.flatnonzero(event >= 0)
     while len(pending := pending[end[event[pending]] < times[pending]]):
         event[pending] = parent[event[pending]]

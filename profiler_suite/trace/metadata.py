@@ -4,12 +4,15 @@ import msgspec
 
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.results.common import Ceilings
+from profiler_suite.results.migrate import upgrade_trace_note
 from profiler_suite.trace.tree import Trace
 
 METADATA_KEY = "profsuite"
 
 
 class Recorded(msgspec.Struct, omit_defaults=True):
+    """The note that profsuite puts in the header of a trace."""
+
     schedules: list[Schedule] = []
     kinds: list[tuple[int, ...]] | None = None  # for each step, the schedules that refresh in it
     costliest: int = 0  # of the schedules
@@ -17,20 +20,14 @@ class Recorded(msgspec.Struct, omit_defaults=True):
     ceilings: Ceilings | None = None
     marks_iterations: bool = False  # a training loop's: each step marker is one iteration, and its passes have scopes
     paused_ns: int = 0  # between the pieces of a long window
-    # As format version 1 noted its one schedule.
-    schedule: Schedule | None = None
-    refresh: list[bool] | None = None
 
 
 def recorded_in(trace: Trace) -> Recorded:
-    """Empty for anyone else's trace, and where the note is damaged."""
+    """Return profsuite's note in a trace. It is empty for anyone else's trace, and where the note is damaged."""
     try:
-        note = msgspec.convert(trace.header.get(METADATA_KEY), Recorded, strict=False)
+        note = msgspec.convert(upgrade_trace_note(trace.header.get(METADATA_KEY)), Recorded, strict=False)
     except msgspec.ValidationError:
         return Recorded()
-    if note.schedule:
-        note.schedules = [note.schedule]
-        note.kinds = [(0,) if flag else () for flag in note.refresh] if note.refresh else None
     has_shares = all(0 <= schedule.refresh_share <= 1 for schedule in note.schedules)
     named = [*([note.costliest] if note.schedules else ()), *(index for kind in note.kinds or () for index in kind)]
     has_schedules = all(0 <= index < len(note.schedules) for index in named)

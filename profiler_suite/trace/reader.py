@@ -13,7 +13,7 @@ from profiler_suite.text import plural
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Columns
 from profiler_suite.trace.metadata import recorded_in
-from profiler_suite.trace.scanner import BOUNDARY, CHUNK_BYTES, Notes, Scanner
+from profiler_suite.trace.scanner import BOUNDARY, CHUNK_BYTES, Scanner, ScanNotes
 from profiler_suite.trace.scopes import with_subclass_calls_once, without_set_up
 from profiler_suite.trace.source import Source, open_source
 from profiler_suite.trace.tree import Events, MemoryEvents, Trace
@@ -47,7 +47,7 @@ def read_source(source: Source, parts: int | None = None) -> Trace:
     return trace
 
 
-def _read_columns(source: Source, parts: int | None) -> tuple[Columns, Notes]:
+def _read_columns(source: Source, parts: int | None) -> tuple[Columns, ScanNotes]:
     path = source.file
     first = source.stream.head.lstrip()[:1]
     is_plain = not source.stream.layer and source.encoding == "utf-8"  # so offsets in the file are those in the text
@@ -67,12 +67,12 @@ def _read_columns(source: Source, parts: int | None) -> tuple[Columns, Notes]:
     return columns, notes
 
 
-def _scan_part(path: Path, start: int, stop: int, bare_list: bool) -> tuple[Columns, Notes]:
+def _scan_part(path: Path, start: int, stop: int, bare_list: bool) -> tuple[Columns, ScanNotes]:
     with open_source(path, start) as source:
         return _scan(source, stop, bare_list)
 
 
-def _scan(source: Source, stop: int = -1, bare_list: bool = False) -> tuple[Columns, Notes]:
+def _scan(source: Source, stop: int = -1, bare_list: bool = False) -> tuple[Columns, ScanNotes]:
     columns = Columns()
     scanner = Scanner(source, stop)
     for _ in scanner.chunks(columns.add_chunk, bare_list):
@@ -98,22 +98,22 @@ def _joined(columns: defaultdict[str, list[Array]], name: str) -> Array:
     return np.concatenate(columns.pop(name))
 
 
-def _assemble(columns: Columns, notes: Notes) -> Trace:
+def _assemble(columns: Columns, notes: ScanNotes) -> Trace:
     # Numbered in sorted order, so that nothing depends on the order of the file's events.
     names = sorted({name for _, name, _, _ in columns.labels})
-    lanes = sorted({(pid, tid) for _, _, pid, tid in columns.labels})
+    tracks = sorted({(pid, tid) for _, _, pid, tid in columns.labels})
     name_ids = {name: n for n, name in enumerate(names)}
-    lane_ids = {lane: n for n, lane in enumerate(lanes)}
+    track_ids = {track: n for n, track in enumerate(tracks)}
     kind_of = np.array([kind for kind, *_ in columns.labels], np.int8)
     name_of = np.array([name_ids[name] for _, name, _, _ in columns.labels], np.int32)
-    lane_of = np.array([lane_ids[pid, tid] for _, _, pid, tid in columns.labels], np.int32)
+    track_of = np.array([track_ids[pid, tid] for _, _, pid, tid in columns.labels], np.int32)
 
     label = _joined(columns.events, "label")
     start = _joined(columns.events, "start")
     events = Events(
         name_of[label],
         kind_of[label],
-        lane_of[label],
+        track_of[label],
         start,
         start + _joined(columns.events, "duration"),
         _joined(columns.events, "shape"),
@@ -121,7 +121,7 @@ def _assemble(columns: Columns, notes: Notes) -> Trace:
     )
     del label, start
     memory = MemoryEvents(
-        lane=lane_of[_joined(columns.memory, "label")],
+        track=track_of[_joined(columns.memory, "label")],
         **{name: _joined(columns.memory, name) for name in list(columns.memory)},
     )
     warnings = notes.warnings()
@@ -134,11 +134,11 @@ def _assemble(columns: Columns, notes: Notes) -> Trace:
     kind = events.kind[order]
     return Trace(
         names=names,
-        lanes=lanes,
+        tracks=tracks,
         raw_shapes=list(columns.shapes),
         host=events.take(order[kind <= Kind.RUNTIME]),
         device=events.take(order[(kind == Kind.KERNEL) | (kind == Kind.TRANSFER)]),
-        asides=events.take(order[kind >= Kind.FRAME]),
+        auxiliary=events.take(order[kind >= Kind.FRAME]),
         memory=memory.take(np.lexsort((memory.bytes, memory.start))),
         header=notes.header,
         warnings=warnings,
@@ -149,10 +149,10 @@ def _assemble(columns: Columns, notes: Notes) -> Trace:
 
 def _nesting_order(events: Events) -> Array:
     """Return the order that sorts events by thread and time, with each parent before its children."""
-    order = np.lexsort((events.start, events.lane))
+    order = np.lexsort((events.start, events.track))
     same_start = np.flatnonzero(np.diff(events.start[order]) == 0)
     slots = np.union1d(same_start, same_start + 1)
     tied = events.take(order[slots])
     # torch numbers ops as they begin, so of two with equal times the lower number is the parent.
-    order[slots] = order[slots][np.lexsort((tied.name, tied.link, tied.kind, -tied.end, tied.start, tied.lane))]
+    order[slots] = order[slots][np.lexsort((tied.name, tied.link, tied.kind, -tied.end, tied.start, tied.track))]
     return order

@@ -33,7 +33,7 @@ _encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 @dataclass
-class Notes:
+class ScanNotes:
     """What the file holds besides its events, and what was wrong with it."""
 
     header: dict[str, Any] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Notes:
     cut_off: str | None = None
     stopped: bool = False  # at the scanner's `stop`, so another part goes on from there
 
-    def extend(self, later: "Notes") -> None:
+    def extend(self, later: "ScanNotes") -> None:
         """Add the notes of the file's next part."""
         self.header |= later.header
         self.repairs += later.repairs
@@ -66,7 +66,7 @@ class Scanner:
     """
 
     def __init__(self, source: Source, stop: int = -1) -> None:
-        self.notes = Notes()
+        self.notes = ScanNotes()
         self._source = source
         self._blocks = source.blocks()
         self._stop = stop

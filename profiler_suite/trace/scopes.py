@@ -142,7 +142,7 @@ def during(trace: Trace, roots: Array) -> Array:
     """Do as `under`, but assign backward threads by time, since nothing nests them under their caller."""
     host = trace.host
     position = under(trace, roots)
-    elsewhere = np.isin(host.lane, np.setdiff1d(host.lane[backward_nodes(trace)], host.lane[roots]))
+    elsewhere = np.isin(host.track, np.setdiff1d(host.track[backward_nodes(trace)], host.track[roots]))
     position[elsewhere] = enclosing(host.start[elsewhere], host.start[roots], host.end[roots])
     return position
 
@@ -156,7 +156,7 @@ def restrict(trace: Trace, scope: str, source: str) -> Trace:
     device = trace.device.take(launched)
     others = trace.device.take(~launched)
     start, end = trace.host.start[roots], trace.host.end[roots]
-    in_scope = (enclosing(trace.memory.start, start, end) >= 0) & np.isin(trace.memory.lane, host.lane)
+    in_scope = (enclosing(trace.memory.start, start, end) >= 0) & np.isin(trace.memory.track, host.track)
     window = trace.host.when(roots) | device.when(device.timed)
     memory = trace.memory.take(in_scope)
     return replace(trace, host=host, device=device, memory=memory, window=window, other_device_work=others)
@@ -172,7 +172,7 @@ def without_set_up(trace: Trace) -> Trace:
     return replace(
         trace,
         host=trace.host.take(~ours),
-        asides=Events.joined([trace.asides, overhead]),
+        auxiliary=Events.joined([trace.auxiliary, overhead]),
         device=trace.device.take(~is_marked(ours, trace.launch)),
         memory=trace.memory.take(enclosing(trace.memory.start, trace.host.start[roots], trace.host.end[roots]) < 0),
     )

@@ -35,7 +35,7 @@ class Events(_Table):
 
     name: Array  # an index into the trace's `names`
     kind: Array
-    lane: Array  # a thread, or a device's stream
+    track: Array  # a thread, or a device's stream
     start: Array
     end: Array
     shape: Array  # an index into the trace's `raw_shapes`
@@ -50,7 +50,7 @@ class Events(_Table):
 
     def in_nesting_order(self) -> "Events":
         """Sort the events for nesting again, after some were moved or added. Ties keep their order."""
-        return self.take(np.lexsort((-self.end, self.start, self.lane)))
+        return self.take(np.lexsort((-self.end, self.start, self.track)))
 
     def when(self, rows: Array | Mask) -> IntervalSet:
         """Return the time that these rows cover."""
@@ -70,7 +70,7 @@ class Events(_Table):
 class MemoryEvents(_Table):
     """Allocations and frees, as columns."""
 
-    lane: Array
+    track: Array
     start: Array
     bytes: Array
     total: Array
@@ -83,11 +83,11 @@ class Trace:
     """All the events of one recording, with what is derived from them on demand."""
 
     names: list[str]
-    lanes: list[tuple[str, str]]  # pid, tid
+    tracks: list[tuple[str, str]]  # pid, tid
     raw_shapes: list[bytes]
     host: Events  # by thread, then start, then longest first
     device: Events
-    asides: Events  # Python frames and the profiler's own work: they explain time, and are no part of any sum
+    auxiliary: Events  # Python frames and the profiler's own work: they explain time, and are no part of any sum
     memory: MemoryEvents  # by time
     header: dict[str, Any]
     warnings: list[str]
@@ -105,7 +105,7 @@ class Trace:
 
     @cached_property
     def parent(self) -> Array:
-        return nest(self.host.lane, self.host.start, self.host.end)
+        return nest(self.host.track, self.host.start, self.host.end)
 
     @cached_property
     def self_ns(self) -> Array:
@@ -163,10 +163,10 @@ class Trace:
         return self.by_device(self.device)
 
     def by_device(self, events: Events) -> dict[str, Array]:
-        lanes: dict[str, list[int]] = {}
-        for lane in np.flatnonzero(np.bincount(events.lane)).tolist():
-            lanes.setdefault(self.lanes[lane][0], []).append(lane)
-        return {device: np.flatnonzero(np.isin(events.lane, streams)) for device, streams in lanes.items()}
+        tracks: dict[str, list[int]] = {}
+        for track in np.flatnonzero(np.bincount(events.track)).tolist():
+            tracks.setdefault(self.tracks[track][0], []).append(track)
+        return {device: np.flatnonzero(np.isin(events.track, streams)) for device, streams in tracks.items()}
 
     @cached_property
     def step_markers(self) -> Array:

@@ -28,13 +28,13 @@ class _OnBlocks(BlockedOptimizer):
 def build_parts(job: Job, workload: Workload) -> list[Part]:
     parts = []
     for position, assignment in enumerate(job.assignments):
-        parts += build_share(job, position, assignment, workload)
+        parts += build_assignment(job, position, assignment, workload)
     for part, name in zip(parts, distinct_names(part.name for part in parts), strict=True):
         part.name = name
     return parts
 
 
-def build_share(job: Job, position: int, assignment: OptimizerAssignment, workload: Workload) -> list[Part]:
+def build_assignment(job: Job, position: int, assignment: OptimizerAssignment, workload: Workload) -> list[Part]:
     """Build the optimizer of one assignment, or the several that its target returns."""
     spec = assignment.spec
     described = {name: tensor for tensor in assignment.parameters for name in tensor.tensor_names()}

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from profiler_suite.analysis.events.retiming import OpReading
-from profiler_suite.analysis.timing.line_readings import LineReading
+from profiler_suite.analysis.events.unprofiled import OpReading
+from profiler_suite.analysis.timing.readings import LineReading
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError, PreconditionerValueError
 from profiler_suite.measure.pacing import Clock
@@ -54,7 +54,7 @@ from profiler_suite.worker.workloads.targets import import_target
 
 # The modules that need private parts of torch are imported by the calls that use them, and by preload.py.
 if TYPE_CHECKING:
-    from profiler_suite.worker.pass_memory import PassCounter
+    from profiler_suite.worker.memory.pass_memory import PassCounter
 
 RELEASE_ABOVE_EVENTS = 50_000
 _WRAPPING_FOLDERS = (("worker", "instruments"), ("worker", "memory"))  # their frames only pass an error on
@@ -125,7 +125,7 @@ class WorkerSession:
     def count_passes(self, config: Config, device_type: str) -> list[PassSegment] | str:
         """Return what the forward and backward pass hold on such a device, or why that cannot be told."""
         try:
-            from profiler_suite.worker.pass_memory import PassCounter
+            from profiler_suite.worker.memory.pass_memory import PassCounter
         except ImportError as error:
             return f"counting the passes needs a part of torch that this version lacks ({one_line(error)})"
         self._pass_counter = self._pass_counter or PassCounter(device_type)
@@ -134,17 +134,17 @@ class WorkerSession:
 
     def estimate_memory(self, job: Job, device_type: str, limit_bytes: int) -> list[MemoryEstimate | str]:
         """Return each assignment's memory, or why it cannot be told. Real tensors stay within the limit."""
-        from profiler_suite.worker.dry_run import DryRunSetup
-        from profiler_suite.worker.instruments.meta_device import choosing_as_on
-        from profiler_suite.worker.memory_estimate import estimate_assignment, refusal_of
+        from profiler_suite.worker.memory.dry_run import DryRunSetup
+        from profiler_suite.worker.memory.meta_device import code_paths_of
+        from profiler_suite.worker.memory.optimizer_memory import estimate_assignment, explain_failure
 
         setup = DryRunSetup(job, _set_up(job.config), self._heartbeat, limit_bytes)
         _import_targets(job)
-        with choosing_as_on(device_type), _quietly():
+        with code_paths_of(device_type), _quietly():
             try:
                 return [estimate_assignment(setup, assignment) for assignment in job.assignments]
             except Exception as error:
-                raise _explained(self.failure(error), refusal_of(setup), job) from None
+                raise _explained(self.failure(error), explain_failure(setup), job) from None
 
     def replay(self, job: Job, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
         from profiler_suite.worker.replay import replay
@@ -224,7 +224,7 @@ class WorkerSession:
             },
             scratch_bytes=counter.scratch_bytes,
             without_gradient=list(workload.without_gradient),
-            imported=isolation.prove(self._tree) if self._tree else [],
+            imported=isolation.check_imports(self._tree) if self._tree else [],
             module_files=isolation.module_files(),
             tf32=uses_tf32(self.built.device),
             refresh_retries=_refresh_retries() - self._retries_in_warm_up,

@@ -10,7 +10,6 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-import profiler_suite
 from profiler_suite.measure.protocol import SourceTree, WrongTree
 
 _BUILT_INS = "profiler_suite.preconditioners"
@@ -67,7 +66,7 @@ def enter(tree: SourceTree) -> None:
     sys.meta_path.insert(0, _Redirect(tree))
     if (tree.root / "profiler_suite/preconditioners").is_dir():
         # The tree is profsuite itself. Its preconditioners are the subject; the measuring code stays the same.
-        profiler_suite.__path__.insert(0, str(tree.root / "profiler_suite"))
+        sys.modules["profiler_suite"].__path__.insert(0, str(tree.root / "profiler_suite"))
         for name in [name for name in sys.modules if name.startswith(_BUILT_INS)]:
             del sys.modules[name]
 
@@ -89,7 +88,7 @@ def module_files() -> list[str]:
     ]
 
 
-def prove(tree: SourceTree) -> list[str]:
+def check_imports(tree: SourceTree) -> list[str]:
     """Return the files imported from the tree. Raise `WrongTree` if any came from the other tree."""
     files = []
     for name, file in _imported().items():

@@ -107,7 +107,7 @@ class Part(abc.ABC):
     def describe(self, device: torch.device) -> PartInfo:
         return PartInfo(
             name=self.name,
-            share=self.assignment_index,
+            assignment_index=self.assignment_index,
             optimizer=self.spec.preconditioner or type(self.optimizer).__name__,
             tensors=self.tensors,
             settings=self.settings(),

@@ -12,8 +12,8 @@ import signal
 OPTIONAL_MODULES = (
     "torch._dynamo",  # the first optimizer and the first profile import these two
     "torch._inductor.config",
-    "profiler_suite.worker.memory_estimate",  # imported later, these would bind the built-ins of a gate's tree
-    "profiler_suite.worker.pass_memory",
+    "profiler_suite.worker.memory.optimizer_memory",  # imported later, these would bind the built-ins of a gate's tree
+    "profiler_suite.worker.memory.pass_memory",
     "profiler_suite.worker.replay",
 )
 

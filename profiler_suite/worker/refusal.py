@@ -13,10 +13,10 @@ from profiler_suite.config.schema import HIDDEN, Receives
 from profiler_suite.config.written import as_written
 from profiler_suite.config.yaml_text import as_flow
 from profiler_suite.errors import ConfigError
+from profiler_suite.measure.parameters import LAYER_NUMBER, count_tensors, is_picked, matches
 from profiler_suite.measure.protocol import Job, OptimizerAssignment
-from profiler_suite.measure.selection import LAYER_NUMBER, count_tensors, is_picked, matches
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.worker.building import build_share, takes_matrices_only
+from profiler_suite.worker.building import build_assignment, takes_matrices_only
 from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.gradients import Workload
 from profiler_suite.worker.workloads.targets import import_target, signature_of
@@ -76,7 +76,7 @@ def _error_on(
     job: Job, assignment: OptimizerAssignment, workload: Workload, grads: dict[str, Tensor], steps: int
 ) -> BaseException | None:
     try:
-        parts = build_share(job, 0, assignment, workload)
+        parts = build_assignment(job, 0, assignment, workload)
         for _ in range(steps):
             for name in assignment.parameters[0].tensor_names():
                 workload.named[name].grad = grads[name].clone() if name in grads else None

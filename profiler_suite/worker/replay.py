@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from profiler_suite.measure.parameters import count_tensors, first_tensors
 from profiler_suite.measure.protocol import (
     SHRUNK_LENGTHS,
     Job,
@@ -25,7 +26,6 @@ from profiler_suite.measure.protocol import (
     TooSlow,
     Updates,
 )
-from profiler_suite.measure.selection import count_tensors, first_tensors
 from profiler_suite.text import rough_duration
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.parts import LearningRates, Part

@@ -3,8 +3,10 @@
 import statistics
 from collections import Counter
 
+import numpy as np
+
 from profiler_suite import text
-from profiler_suite.analysis.timing.periods import Periods, SeenStep, find_periods
+from profiler_suite.analysis.timing.periods import ObservedStep, Periods, find_periods, slowest_offset
 from profiler_suite.measure import pacing
 from profiler_suite.measure.protocol import WarmUp
 from profiler_suite.results.analysis import Schedule
@@ -68,7 +70,7 @@ def _watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
         if isinstance(part, ForeignPart) and part in watches:
             with counting_ops() as ops:
                 ms = time_ms(part.step, stepper.device, stepper.clock)
-            watches[part].steps.append(SeenStep(ops, ms))
+            watches[part].steps.append(ObservedStep(ops, ms))
         else:
             ms = time_ms(part.step, stepper.device, stepper.clock)
         step_ms[-1] += ms
@@ -98,7 +100,7 @@ class _PeriodWatch:
         self._stated = part.spec.period
         (self._hint_name, self._hint), self._start = hints(part.optimizer)
         self._wanted = self._start + 2 * (self._stated or self._hint) + 2
-        self.steps: list[SeenStep] = []
+        self.steps: list[ObservedStep] = []
         self._cached_periods: dict[int, Periods] = {}  # by the number of steps
 
     def _periods(self) -> Periods:
@@ -168,10 +170,8 @@ class _PeriodWatch:
         numbered = list(enumerate(self.steps, FIRST_WATCHED_STEP))[periods.first :]
         refresh_steps = [number for (number, _), kind in zip(numbered, periods.kinds, strict=True) if 0 in kind]
         if not refresh_steps:
-            by_offset = [
-                [step.ms for number, step in numbered if number % period == offset] for offset in range(period)
-            ]
-            refresh_steps = [max(range(period), key=lambda offset: min(by_offset[offset], default=0))]
+            position = slowest_offset(np.array([step.ms for _, step in numbered]), period)
+            refresh_steps = [numbered[position][0]]
         schedule.period = period
         schedule.offset = refresh_steps[-1] % period
         schedule.source = "stated"

@@ -11,8 +11,8 @@ import msgspec
 import torch
 from torch.profiler import profile, record_function
 
-from profiler_suite.analysis.events.retiming import OpReading, read_steps
-from profiler_suite.analysis.timing.line_readings import LineReading
+from profiler_suite.analysis.events.unprofiled import OpReading, read_steps
+from profiler_suite.analysis.timing.readings import LineReading
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.errors import InputError
 from profiler_suite.measure import pacing
@@ -24,7 +24,7 @@ from profiler_suite.trace.metadata import METADATA_KEY, Recorded
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, part_scope, scope_of
 from profiler_suite.worker.instruments.event_cost import measure_event_cost
 from profiler_suite.worker.instruments.line_probe import LineProbe
-from profiler_suite.worker.instruments.own_code import OwnCode
+from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
 from profiler_suite.worker.instruments.profiler import (
     is_compiled,
     new_profile,
@@ -110,7 +110,7 @@ class LineWindows:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
         on_cuda = stepper.device.type == "cuda"
-        self._own_code = {part: OwnCode(part.optimizer, Path.cwd()) for part in stepper.parts}
+        self._own_code = {part: OptimizerCode(part.optimizer, Path.cwd()) for part in stepper.parts}
         self._probes = {with_ops: LineProbe(with_ops, on_cuda) for with_ops in (False, True)}
 
     def take(self, round_: int, unprofiled_ms: float, with_ops: bool) -> list[LineReading]:

@@ -1,6 +1,6 @@
 import pytest
 
-from profiler_suite.analysis.attribution import parameter_costs
+from profiler_suite.analysis.ops.attribution import parameter_costs
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.results.common import Breakdown, Op, OpInputs
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from profiler_suite.analysis.findings.long_runs import late_slowdown
 from profiler_suite.analysis.timing.iterations import STARTUP_STEPS, Activity
-from profiler_suite.analysis.timing.periodic_steps import rare_period
+from profiler_suite.analysis.timing.periods import rare_period
 from profiler_suite.commands.run.stopwatch import EndedIteration, IterationTotals
 
 STEP = "Optimizer.step#SGD.step"

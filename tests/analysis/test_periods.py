@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite.analysis.timing.periods import SeenStep, find_periods, rare_period, schedule_of
+from profiler_suite.analysis.timing.periods import ObservedStep, find_periods, rare_period, schedule_of
 
 
 @given(st.integers(2, 12), st.integers(0, 11), st.booleans())
 def test_period_and_offset_are_found_from_the_ops(period, offset, same_ops):
-    plain, refresh = SeenStep({"a": 5, "b": 5}, 1), SeenStep({"a": 5, "b" if same_ops else "c": 25}, 9)
+    plain, refresh = ObservedStep({"a": 5, "b": 5}, 1), ObservedStep({"a": 5, "b" if same_ops else "c": 25}, 9)
     later = [refresh if n % period == offset % period else plain for n in range(2, 70)]
-    (schedule,) = find_periods([SeenStep({"a": 5, "b": 5, "z": 40}, 9), *later]).schedules
+    (schedule,) = find_periods([ObservedStep({"a": 5, "b": 5, "z": 40}, 9), *later]).schedules
     assert (schedule.period, schedule.offset, schedule.regular) == (period, offset % period, True)
 
 
@@ -28,13 +28,13 @@ def periods_in(extras, steps=256, noise=0.0, seed=0, from_the_start=True):
     for number in range(1, steps + 1):
         due = [(ms, op) for period, offset, ms, op in extras if number % period == offset]
         ms = (1 + sum(ms for ms, _ in due)) * rng.lognormvariate(0, noise)
-        observed.append(SeenStep(Counter(["a"] * 30 + [op for _, op in due if op]), ms))
+        observed.append(ObservedStep(Counter(["a"] * 30 + [op for _, op in due if op]), ms))
     return [(schedule.period, schedule.offset) for schedule in find_periods(observed, 1, from_the_start).schedules]
 
 
 def test_only_periodic_spikes_count_as_refreshes():
     assert periods_in([(6, 2, 4, None)], steps=40) == [(6, 2)]
-    aperiodic = [SeenStep({"a": 1}, 5 if n in (2, 7, 15, 19, 30) else 1) for n in range(40)]
+    aperiodic = [ObservedStep({"a": 1}, 5 if n in (2, 7, 15, 19, 30) else 1) for n in range(40)]
     assert find_periods(aperiodic, from_the_start=True).schedules[0].period == 1
 
 
@@ -66,13 +66,13 @@ def test_noise_alone_shows_no_period():
 def test_a_refresh_whose_calls_depend_on_the_data_is_one_refresh():
     rng = random.Random(0)
     rounds = [rng.randint(20, 30) * (n % 8 == 0) for n in range(1, 200)]
-    (schedule,) = find_periods([SeenStep({"mm": 4 + n}, 1 + n) for n in rounds], from_the_start=True).schedules
+    (schedule,) = find_periods([ObservedStep({"mm": 4 + n}, 1 + n) for n in rounds], from_the_start=True).schedules
     assert (schedule.period, schedule.regular) == (8, True)
 
 
 def test_an_early_first_refresh_and_late_set_up_do_not_hide_the_period():
     def step(n):
-        return SeenStep(
+        return ObservedStep(
             {"a": 9} | ({"b": 1} if n == 4 or n % 10 == 0 else {}) | ({"z": 5} if n == 2 else {}),
             9 if n in (2, 4) or n % 10 == 0 else 1,
         )
@@ -82,12 +82,12 @@ def test_an_early_first_refresh_and_late_set_up_do_not_hide_the_period():
 
 
 def test_more_work_from_some_step_on_is_no_period():
-    steps = [SeenStep({"a": 5 if n < 70 else 9}, 1 if n < 70 else 2) for n in range(100)]
+    steps = [ObservedStep({"a": 5 if n < 70 else 9}, 1 if n < 70 else 2) for n in range(100)]
     assert [schedule.period for schedule in find_periods(steps, from_the_start=True).schedules] == [1]
 
 
 def test_spikes_smaller_than_the_machines_pauses_show_their_period():
-    steps = [SeenStep({"a": 1}, 1 + 3 * (n % 10 == 0) + 20 * (n in (7, 33, 58, 111, 164, 209))) for n in range(256)]
+    steps = [ObservedStep({"a": 1}, 1 + 3 * (n % 10 == 0) + 20 * (n in (7, 33, 58, 111, 164, 209))) for n in range(256)]
     assert [schedule.period for schedule in find_periods(steps, from_the_start=True).schedules] == [10]
 
 

@@ -10,7 +10,7 @@ from profiler_suite.analysis.findings.diagnose import diagnose_optimizer, main_f
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.settings import CurrentSettings, all_settings, settings_for
 from profiler_suite.config.schema import Measure
-from profiler_suite.report.sections.finding_list import Owned, findings_block
+from profiler_suite.report.sections.finding_list import FindingGroup, findings_block
 from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, OpInputs, Timing
 
 CEILINGS = Ceilings(matmul_gflops={"float32": 100}, memory_gbps=20, cache_gbps=100)
@@ -141,7 +141,7 @@ def test_the_bound_on_smaller_blocks_knows_that_a_small_matrix_was_merged_into_a
 def test_noise_is_reported_once_with_only_the_advice_that_would_change_something():
     timing = Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(0.5, 2), total_s=1)
     remedy = guards.how_to_quieten(Measure(threads=1, rounds=7), threads=1, rounds_taken=7)
-    (item,) = findings_block([Owned(name, [guards.noisy(timing, remedy)], []) for name in "ab"]).items
+    (item,) = findings_block([FindingGroup(name, [guards.noisy(timing, remedy)], []) for name in "ab"]).items
     assert all(f"`{name}`" in item.finding.message for name in "ab")
     assert item.finding.remedy == "Stop other work on the machine, or raise `measure.rounds` above 7."
     assert "threads: 1`, or raise `measure.seconds`" in guards.how_to_quieten(Measure(), threads=2, rounds_taken=7)

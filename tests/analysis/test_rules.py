@@ -14,7 +14,7 @@ from profiler_suite.analysis.findings.bottlenecks import oversized_factor
 from profiler_suite.analysis.findings.diagnose import TIME_RULES, diagnose_optimizer
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.long_runs import TimedStep, drift
-from profiler_suite.analysis.op_work import work_of
+from profiler_suite.analysis.ops.work import work_of
 from profiler_suite.analysis.trace_result import TraceOptions, analyze_trace
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Breakdown, Ceilings, Phase, Timing

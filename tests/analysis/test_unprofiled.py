@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite.analysis.events.line_times import add_lines
-from profiler_suite.analysis.events.optimizer_steps import StepKinds
+from profiler_suite.analysis.events.step_kinds import StepKinds
 from profiler_suite.analysis.events.unprofiled import (
     EventCost,
     Observations,

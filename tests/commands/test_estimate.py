@@ -13,7 +13,7 @@ from simulated import CLOCK
 
 from profiler_suite import estimate, text
 from profiler_suite.commands.estimate import sampling
-from profiler_suite.commands.estimate.extrapolation import add_time, assign_blocks_to_ranks, with_memory
+from profiler_suite.commands.estimate.extrapolation import add_time, assign_blocks_to_ranks, memory_result
 from profiler_suite.commands.estimate.fit import Cluster
 from profiler_suite.commands.estimate.sampling import Untimed, choose_sample, sample_job
 from profiler_suite.config.load import ConfigSource
@@ -168,7 +168,7 @@ def job_with_memory(entry):
 @pytest.mark.parametrize(("power", "ratio"), [(1, None), (0.8, None), (1.2, None), (0.7, "1.5"), (1.3, "0.66")])
 def test_a_sample_is_scaled_up_only_if_its_time_goes_with_its_size(monkeypatch, power, ratio):
     monkeypatch.setitem(sampling.SAMPLE_ELEMENTS, "diagonal", 16 * 64)
-    job = job_with_memory({"target": "weighed.PowerLaw", "options": {"power": power}})
+    job = job_with_memory({"target": "hard_to_estimate.PowerLaw", "options": {"power": power}})
     sample = choose_sample(job)
     session = WorkerSession(clock=CLOCK)
     session.build(sampled := sample_job(job, sample))
@@ -176,7 +176,7 @@ def test_a_sample_is_scaled_up_only_if_its_time_goes_with_its_size(monkeypatch, 
     measurement.turns = [session.turn().turn for _ in range(3)]
     measurement.schedules = session.stepper.schedules
     measurement.final_state = session.final_state()
-    result = with_memory(job)
+    result = memory_result(job)
     if ratio:
         with pytest.raises(Untimed, match=f"does not add up.* took {ratio}"):
             add_time(result, job, sample, measurement, Cluster())
@@ -198,7 +198,7 @@ def test_a_foreign_optimizer_that_cannot_be_timed_says_why(tmp_path, monkeypatch
     config = {
         "device": "cpu",
         "workload": MANY,
-        "optimizers": [{"target": "weighed.Pairwise"}, {"target": "planted.Raises"}],
+        "optimizers": [{"target": "hard_to_estimate.Pairwise"}, {"target": "planted.Raises"}],
     }
     results = by_name(estimate(config, out=tmp_path).optimizers)
     assert (results["Pairwise"].time, "does not add up" in results["Pairwise"].unknown) == (None, True)

@@ -136,7 +136,7 @@ def test_the_smallest_change_works_as_it_is_printed(cli, tmp_path, device_memory
 
 @pytest.mark.parametrize(
     ("optimizer", "gathered", "temporary"),
-    [("muon", 0, 5_242_880), ({"target": "weighed.Flattens"}, 4 * 4 * 8 * 512 * 1024, None)],
+    [("muon", 0, 5_242_880), ({"target": "hard_to_estimate.Flattens"}, 4 * 4 * 8 * 512 * 1024, None)],
 )
 def test_fused_experts_are_gathered_only_if_the_step_mixes_them(estimated, optimizer, gathered, temporary):
     result = estimated({"shapes": [{"shape": [8, 512, 1024], "count": 4}]}, optimizer, ranks=4, shard="all")

@@ -68,7 +68,7 @@ sys.meta_path.append(Editable())
 tree = protocol.SourceTree(Path({str(base)!r}), Path({str(repository)!r}), Path({str(base)!r}))
 isolation.enter(tree)
 import mine
-print(isolation.prove(tree), importlib.util.find_spec("mine.core"))
+print(isolation.check_imports(tree), importlib.util.find_spec("mine.core"))
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=TESTS, capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "['lib/mine/__init__.py'] None"

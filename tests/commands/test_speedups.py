@@ -5,17 +5,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite.commands.race.speedups import Rounds, Side, break_even_ms, paces, race_verdict, speedup_interval
+from profiler_suite.commands.race.speedups import (
+    RoundTimes,
+    TimeToTarget,
+    break_even_ms,
+    iteration_times,
+    race_verdict,
+    speedup_interval,
+)
 
 
 def rounds(step_ms, passes_ms=10.0, has_model=False):
-    return Rounds([step_ms] * 10, [passes_ms] * 10, step_ms, has_model)
+    return RoundTimes([step_ms] * 10, [passes_ms] * 10, step_ms, has_model)
 
 
 def interval(steps, step_ms=1.0, baseline_steps=(300, 300, 300)):
-    pace = paces({"base": rounds(1.0), "other": rounds(step_ms)})
-    base = Side(baseline_steps[: len(steps)], 0.03, pace["base"])
-    return speedup_interval(base, Side(steps, 0.03, pace["other"]), 900, took_turns=True)
+    iteration = iteration_times({"base": rounds(1.0), "other": rounds(step_ms)})
+    base = TimeToTarget(baseline_steps[: len(steps)], 0.03, iteration["base"])
+    return speedup_interval(base, TimeToTarget(steps, 0.03, iteration["other"]), 900, took_turns=True)
 
 
 def test_the_interval_covers_the_true_speedup_under_luck_of_seeds_and_of_tuning():
@@ -29,26 +36,28 @@ def test_the_interval_covers_the_true_speedup_under_luck_of_seeds_and_of_tuning(
 
 @given(st.floats(0.9, 1.1), st.floats(0.8, 1.2), st.floats(0.01, 100))
 def test_a_twin_is_never_faster_for_its_process_being_luckier(step_luck, passes_luck, step_ms):
-    pace = paces({"base": rounds(step_ms), "twin": rounds(step_ms * step_luck, 10 * passes_luck)})
-    base, twin = (Side([300] * 3, 0.03, iteration) for iteration in pace.values())
+    iteration = iteration_times({"base": rounds(step_ms), "twin": rounds(step_ms * step_luck, 10 * passes_luck)})
+    base, twin = (TimeToTarget([300] * 3, 0.03, iteration) for iteration in iteration.values())
     assert race_verdict(speedup_interval(base, twin, 900, took_turns=True)) == "inconclusive"
 
 
 @pytest.mark.parametrize("stalled_ms", [[37, 0.5, 45], [0.5, 37, 8, 45, 37]])
 def test_a_twin_is_not_faster_for_the_baseline_being_stalled_in_most_rounds(stalled_ms):
     passes = [1.0] * len(stalled_ms)
-    pace = paces(
-        {"base": Rounds(stalled_ms, passes, 37, False), "twin": Rounds([0.5] * len(passes), passes, 0.5, False)}
+    iteration = iteration_times(
+        {"base": RoundTimes(stalled_ms, passes, 37, False), "twin": RoundTimes([0.5] * len(passes), passes, 0.5, False)}
     )
-    base, twin = (Side([300] * 3, 0.03, iteration) for iteration in pace.values())
+    base, twin = (TimeToTarget([300] * 3, 0.03, iteration) for iteration in iteration.values())
     assert {race_verdict(speedup_interval(*pair, 900, True)) for pair in ((base, twin), (twin, base))} == {
         "inconclusive"
     }
 
 
 def test_the_passes_are_pooled_unless_an_optimizer_slows_them():
-    pace = paces({"a": rounds(1, 10), "b": rounds(2, 11), "c": rounds(2, 12), "hooks": rounds(2, 14, has_model=True)})
-    assert [iteration.iteration_ms for iteration in pace.values()] == [12, 13, 13, 16]
+    iteration = iteration_times(
+        {"a": rounds(1, 10), "b": rounds(2, 11), "c": rounds(2, 12), "hooks": rounds(2, 14, has_model=True)}
+    )
+    assert [iteration.iteration_ms for iteration in iteration.values()] == [12, 13, 13, 16]
 
 
 @pytest.mark.parametrize(

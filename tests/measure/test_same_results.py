@@ -75,7 +75,7 @@ SPARSE_SPLIT = entry("torch.optim.SparseAdam") | {"parameters": "0.weight"}
         (entry("Noisy"), entry("Noisy"), MATRICES),
         (entry("CountsInItsClass"), entry("CountsInItsClass"), MATRICES),
         (SPARSE_SPLIT, SPARSE_SPLIT, SPARSE),
-        (*[entry("weighed.Hooks") | {"receives": "model"}] * 2, MLP),
+        (*[entry("hard_to_estimate.Hooks") | {"receives": "model"}] * 2, MLP),
     ],
 )
 def test_harmless_rewrites_are_the_same(base, new, workload):

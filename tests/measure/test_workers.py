@@ -6,8 +6,7 @@ from helpers import by_name, write_config
 
 from profiler_suite import analyze
 from profiler_suite.measure import capacity, worker_process
-from profiler_suite.measure.protocol import WorkerCalls
-from profiler_suite.measure.worker_process import Worker
+from profiler_suite.measure.worker_process import Worker, WorkerCalls
 
 
 def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):

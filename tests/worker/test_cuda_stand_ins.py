@@ -13,8 +13,8 @@ from profiler_suite import analyze, inspect_trace, watch
 from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.errors import TooLargeError
 from profiler_suite.measure import capacity
-from profiler_suite.measure.protocol import WorkerCalls, WorkerFailure
-from profiler_suite.measure.worker_process import Worker
+from profiler_suite.measure.protocol import WorkerFailure
+from profiler_suite.measure.worker_process import Worker, WorkerCalls
 from profiler_suite.worker import windows
 from profiler_suite.worker.instruments import device, profiler
 from profiler_suite.worker.instruments.op_counts import counting_ops
@@ -96,7 +96,7 @@ def test_jobs_take_turns_if_both_the_device_and_the_host_hold_them(monkeypatch, 
 def test_a_job_that_the_host_cannot_hold_is_refused_on_cuda_too(monkeypatch):
     monkeypatch.setattr(capacity, "available_bytes", lambda: GB // 2)
     with pytest.raises(TooLargeError, match="on the host"):
-        capacity.accepted([on_gpu(80 * GB)])
+        capacity.check_capacity([on_gpu(80 * GB)])
 
 
 def test_on_an_exclusive_device_the_optimizers_run_one_after_another(tmp_path, monkeypatch):
@@ -151,7 +151,7 @@ def test_products_in_tf32_are_held_against_its_ceiling_and_others_are_offered_it
 
 @pytest.mark.parametrize(("skip", "most_timed", "note"), [(25, 25, "before the window"), (3, 60, "raise `--skip`")])
 def test_where_the_profiler_lingers_a_loop_is_timed_before_it_or_says_so(tmp_path, monkeypatch, skip, most_timed, note):
-    monkeypatch.setattr(Recorder, "profiler_lingers", True)
+    monkeypatch.setattr(Recorder, "profiler_slows_later_work", True)
     model = torch.nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with watch(optimizer, skip=skip, steps=3, out=tmp_path / "run") as watched:

@@ -11,16 +11,15 @@ from helpers import HOSTILE
 from simulated import CLOCK, built
 
 from profiler_suite.analysis.events.line_times import add_lines
-from profiler_suite.analysis.events.optimizer_steps import StepKinds
-from profiler_suite.analysis.events.retiming import TYPICAL_COST
-from profiler_suite.analysis.events.unprofiled import Observations
+from profiler_suite.analysis.events.step_kinds import StepKinds
+from profiler_suite.analysis.events.unprofiled import TYPICAL_COST, Observations
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.report.blocks import Report, Section
 from profiler_suite.report.html import render_html
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.sections.source_lines import lines_blocks, short_place
 from profiler_suite.results.common import Breakdown, Op
-from profiler_suite.worker.instruments.own_code import OwnCode
+from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
 
 OPTIMIZER = f"""
 import sys, torch
@@ -150,7 +149,7 @@ def test_torchs_optimizers_are_own_code_only_while_their_step_is_not_overridden(
 
     adam, wrappers = (importlib.import_module(f"torch.optim.{name}").__file__ for name in ("adam", "optimizer"))
     for cls, contains_adam in ((torch.optim.AdamW, True), (Keeps, True), (Overrides, False)):
-        own_code = OwnCode(cls([torch.zeros(1)]), Path.cwd())
+        own_code = OptimizerCode(cls([torch.zeros(1)]), Path.cwd())
         assert [own_code.contains(file) for file in (adam, wrappers, torch.__file__)] == [contains_adam, False, False]
 
 

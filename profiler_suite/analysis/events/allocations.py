@@ -43,7 +43,7 @@ def memory_use(trace: Trace) -> list[MemoryUse]:
 
 def _allocating_ops(trace: Trace) -> Array:
     host, memory = trace.host, trace.memory
-    event = innermost(memory.lane, memory.start, host.lane, host.start, host.end, trace.parent)
+    event = innermost(memory.track, memory.start, host.track, host.start, host.end, trace.parent)
     op = lookup(trace.op_of, event)
     is_allocator = trace.named(_ALLOCATORS.__contains__)
     while True:

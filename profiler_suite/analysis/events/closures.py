@@ -48,8 +48,8 @@ def with_passes_first(trace: Trace) -> Trace:
 
     warnings = trace.warnings if is_ours else [*trace.warnings, GUESSED_PASSES]
     host = replace(host, start=moved(host.start), end=moved(host.end))
-    no_frames = trace.asides.take(steps[:0])  # left where they are, they would name the wrong callers
-    return replace(trace, host=host.in_nesting_order(), asides=no_frames, warnings=warnings)
+    no_frames = trace.auxiliary.take(steps[:0])  # left where they are, they would name the wrong callers
+    return replace(trace, host=host.in_nesting_order(), auxiliary=no_frames, warnings=warnings)
 
 
 def _guessed_passes(trace: Trace, steps: Array) -> IntervalSet:

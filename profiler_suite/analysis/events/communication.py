@@ -16,7 +16,7 @@ import numpy as np
 
 from profiler_suite.analysis.events.messages import Message, messages_of
 from profiler_suite.analysis.events.step_windows import calls_on_device
-from profiler_suite.analysis.op_kinds import WAITING, is_communication, is_host_collective
+from profiler_suite.analysis.ops.kinds import WAITING, is_communication, is_host_collective
 from profiler_suite.results.inspection import Collective, MatchedCollective, StepSplit
 from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
 from profiler_suite.trace.columns import Array, Mask
@@ -174,8 +174,8 @@ def with_waits_as_ops(trace: Trace) -> Trace:
     running = host.when(is_collective)
     names = [*trace.names, WAITING]
     tables = [host]
-    for lane in np.setdiff1d(host.lane[trace.named(is_communication)], host.lane[is_collective]).tolist():
-        start, end = _gaps_between_ops(host.take(host.lane == lane))
+    for track in np.setdiff1d(host.track[trace.named(is_communication)], host.track[is_collective]).tolist():
+        start, end = _gaps_between_ops(host.take(host.track == track))
         waited_ns = running.inside(start, end)
         is_wait = waited_ns >= MIN_WAIT_NS
         count = int(is_wait.sum())
@@ -183,7 +183,7 @@ def with_waits_as_ops(trace: Trace) -> Trace:
             Events(
                 name=np.full(count, names.index(WAITING), np.int32),
                 kind=np.full(count, Kind.OP, np.int8),
-                lane=np.full(count, lane, np.int32),
+                track=np.full(count, track, np.int32),
                 start=start[is_wait],
                 end=(start + waited_ns)[is_wait],
                 shape=np.full(count, len(trace.raw_shapes), np.int32),

@@ -43,18 +43,18 @@ class Gaps:
         self.start, self.end, before, after = gaps_between(device.start[events], device.end[events], trace.extent)
         self._before, self._after = lookup(events, before), lookup(events, after)
         self._launch = lookup(trace.launch, self._after)
-        launching = np.bincount(lookup(trace.host.lane, trace.launch[events]) + 1, minlength=len(trace.lanes) + 1)[1:]
-        self._feeds_device = launching[trace.host.lane] > 0  # other threads may block without holding it up
+        launching = np.bincount(lookup(trace.host.track, trace.launch[events]) + 1, minlength=len(trace.tracks) + 1)[1:]
+        self._feeds_device = launching[trace.host.track] > 0  # other threads may block without holding it up
         self._launched_before = lookup(trace.host.start, lookup(trace.launch, self._before), trace.extent[0])
 
     def by_cause(self) -> dict[IdleCause, IntervalSet]:
         """Divide the idle time among its causes. Where several hold, the first listed has the moment."""
         trace = self._trace
-        asides = trace.asides
+        auxiliary = trace.auxiliary
         late = self._until_launched()
-        is_overhead = asides.kind == Kind.OVERHEAD
-        loads = is_overhead & trace.named(_LOADS_KERNELS.search, asides)
-        profiling = asides.when(is_overhead & ~loads & ~trace.named(_QUEUE_FULL.__eq__, asides))
+        is_overhead = auxiliary.kind == Kind.OVERHEAD
+        loads = is_overhead & trace.named(_LOADS_KERNELS.search, auxiliary)
+        profiling = auxiliary.when(is_overhead & ~loads & ~trace.named(_QUEUE_FULL.__eq__, auxiliary))
         stepping = trace.host.when(np.concatenate([working_steps(trace), *optimizer_steps(trace).values()]))
         is_elsewhere = trace.device.timed
         is_elsewhere[self._events] = False
@@ -64,7 +64,7 @@ class Gaps:
             ("profiler", profiling | self._pauses()),
             ("missing_kernels", self._after_unrecorded()),
             ("graph_replay", self._whole(self._is_in_replay())),
-            ("compiling", late & (trace.host.when(compilations(trace)) | asides.when(loads))),
+            ("compiling", late & (trace.host.when(compilations(trace)) | auxiliary.when(loads))),
             ("waiting_for_data", late & (loading(trace) | self._uploads())),
             ("allocation", late & trace.host.when(calls_that(trace, runtime.ALLOCATES) & self._feeds_device)),
             ("recording_edges", self._whole((self._before < 0) | (self._after < 0)) - (late & stepping)),
@@ -139,14 +139,14 @@ class Gaps:
     def _waits_for_a_stream(self) -> Mask:
         """Return the gaps whose next kernel's stream was told to wait, or takes over just as another ends."""
         trace = self._trace
-        lane = trace.device.lane
+        track = trace.device.track
         after = self._after
         previous = (after - 1).clip(-1)  # on its stream, if that has one
-        earlier = np.where(lookup(lane, previous) == lookup(lane, after), lookup(trace.launch, previous), -1)
+        earlier = np.where(lookup(track, previous) == lookup(track, after), lookup(trace.launch, previous), -1)
         since, until = (lookup(trace.host.start, call, trace.extent[0]) for call in (earlier, self._launch))
         was_told = any_inside(trace.host.start[calls_that(trace, runtime.ORDERS_STREAMS)], since, until)
         length = self.end - self.start
-        takes_over = lookup(lane, self._before) != lookup(lane, after)
+        takes_over = lookup(track, self._before) != lookup(track, after)
         waits = np.where(takes_over, was_told | (length < MAX_HANDOVER_NS), was_told & (length >= LATENCY_NS))
         return np.asarray(waits & (self._launch >= 0) & (self._before >= 0))
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from profiler_suite import text
-from profiler_suite.analysis.events.optimizer_steps import StepKinds
+from profiler_suite.analysis.events.step_kinds import StepKinds
 from profiler_suite.analysis.events.unprofiled import Observations, by_kind
 from profiler_suite.analysis.timing.readings import NO_LINE, LineReading, SourceLine, amortize, correct_times
 from profiler_suite.analysis.timing.step_times import StepKind, covers, is_plain, kind_weights

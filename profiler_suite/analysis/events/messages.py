@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profiler_suite.analysis.events.shapes import dtype_and_bytes, tensor_shapes
-from profiler_suite.analysis.op_kinds import COLLECTIVE_SCOPES
+from profiler_suite.analysis.ops.kinds import COLLECTIVE_SCOPES
+from profiler_suite.analysis.ops.shapes import dtype_and_bytes, tensor_shapes
 from profiler_suite.results.inspection import Collective
 from profiler_suite.trace.categories import COLLECTIVE_RECORD
 from profiler_suite.trace.columns import Array

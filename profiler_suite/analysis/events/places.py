@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profiler_suite.analysis.op_kinds import COLLECTIVE_SCOPES
+from profiler_suite.analysis.ops.kinds import COLLECTIVE_SCOPES
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.text import code
 from profiler_suite.trace.categories import STEP_MARKER, Kind

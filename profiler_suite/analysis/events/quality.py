@@ -95,7 +95,7 @@ def device_warnings(trace: Trace) -> list[str]:
             f"{len(cut_off):,} ops that launch kernels have none, so device times are too low; record fewer steps"
         )
     kernels = trace.device.take(trace.device.kind == Kind.KERNEL)
-    streams = np.split(np.arange(len(kernels)), np.flatnonzero(np.diff(kernels.lane)) + 1)
+    streams = np.split(np.arange(len(kernels)), np.flatnonzero(np.diff(kernels.track)) + 1)
     total = int(kernels.duration.sum())
     overlap = total - sum(kernels.when(stream).length for stream in streams)
     if overlap > MIN_OVERLAP_SHARE * total:

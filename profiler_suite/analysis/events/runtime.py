@@ -81,10 +81,10 @@ def syncs_in(trace: Trace) -> Syncs:
 
 def _callers(trace: Trace, events: Array) -> list[str | None]:
     """Return the Python frame around each of these host events. Old traces give each op a stack of its own."""
-    frames = trace.asides.take(trace.asides.kind == Kind.FRAME)
+    frames = trace.auxiliary.take(trace.auxiliary.kind == Kind.FRAME)
     host = trace.host
-    parent = nest(frames.lane, frames.start, frames.end)
-    around = innermost(host.lane[events], host.start[events], frames.lane, frames.start, frames.end, parent)
+    parent = nest(frames.track, frames.start, frames.end)
+    around = innermost(host.track[events], host.start[events], frames.track, frames.start, frames.end, parent)
     shapes = host.shape[events].tolist()
     stacks = {shape: trace.details(shape).stack.split(";") for shape in set(shapes)}
     from_stack = {shape: next(filter(is_telling_frame, stack), None) for shape, stack in stacks.items()}
@@ -106,7 +106,7 @@ def nearby_waits(trace: Trace, syncs: Syncs) -> tuple[Array, Array]:
     step = steps[following.clip(max=len(steps) - 1)]
     step_of = under(trace, steps)
     nodes = backward_nodes(trace)
-    is_outside = (step_of[syncs.call] < 0) & (host.lane[syncs.call] == host.lane[step])
+    is_outside = (step_of[syncs.call] < 0) & (host.track[syncs.call] == host.track[step])
 
     # Between the gradients and the step, the ops just before a wait tell what it is for.
     edges = np.sort(np.concatenate([host.end[nodes], host.end[steps], host.start[trace.step_markers]]))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from profiler_suite.analysis.events.optimizer_steps import StepKinds
-from profiler_suite.analysis.events.shapes import describe_inputs
+from profiler_suite.analysis.events.step_kinds import StepKinds
+from profiler_suite.analysis.ops.shapes import describe_inputs
 from profiler_suite.results.common import Timeline
 from profiler_suite.text import duration, shorten
 from profiler_suite.trace.categories import Kind
@@ -48,8 +48,8 @@ def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask) -> T
     phases = event_phases(trace)
     phase = np.concatenate([phases[host_mask], lookup(phases, trace.launch[device_mask], OTHER)])
     depth = np.concatenate([depths(trace.parent)[host_mask], np.zeros(len(device), np.int32)])
-    lane = np.concatenate([host.lane, device.lane + len(trace.lanes)]).astype(np.int64)
-    row_keys, row = np.unique(lane * 2**31 + depth, return_inverse=True)
+    track = np.concatenate([host.track, device.track + len(trace.tracks)]).astype(np.int64)
+    row_keys, row = np.unique(track * 2**31 + depth, return_inverse=True)
     # With too many rows, the busiest stay.
     shown_rows = np.sort(np.argsort(-np.bincount(row, end - start), kind="stable")[:MAX_ROWS])
     shown = np.isin(row, shown_rows)
@@ -85,8 +85,8 @@ def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask) -> T
     return Timeline(title=title, rows=rows, labels=list(labels), spans=merged + spans, note=" ".join(notes))
 
 
-def _row_name(trace: Trace, lane: int) -> str:
-    pid, tid = trace.lanes[lane % len(trace.lanes)]
+def _row_name(trace: Trace, track: int) -> str:
+    pid, tid = trace.tracks[track % len(trace.tracks)]
     return shorten(
-        f"device {pid}, stream {tid.removeprefix('stream ')}" if lane >= len(trace.lanes) else f"thread {tid}"
+        f"device {pid}, stream {tid.removeprefix('stream ')}" if track >= len(trace.tracks) else f"thread {tid}"
     )

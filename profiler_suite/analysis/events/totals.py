@@ -8,7 +8,7 @@ import numpy as np
 from profiler_suite.analysis.events.allocations import memory_use
 from profiler_suite.analysis.events.breakdown import CallGroups
 from profiler_suite.analysis.events.communication import collectives_in
-from profiler_suite.analysis.events.shapes import describe_inputs
+from profiler_suite.analysis.ops.shapes import describe_inputs
 from profiler_suite.results.common import Op, Rate
 from profiler_suite.results.inspection import DeviceUse, Kernel, Step, TraceOp, TraceResult
 from profiler_suite.trace.categories import Kind
@@ -106,14 +106,14 @@ def _backward_device_ns(trace: Trace, scopes: Array) -> Array:
     """Return what backward threads launched while each scope of the loop was open, since nothing nests them."""
     host = trace.host
     launched = trace.launch >= 0
-    lane, time = host.lane[trace.launch[launched]], host.start[trace.launch[launched]]
-    backward = np.setdiff1d(host.lane[backward_nodes(trace)], host.lane[trace.step_markers])
-    loop = host.lane[trace.step_markers] if len(trace.step_markers) else np.setdiff1d(lane, backward)
-    theirs = np.flatnonzero(np.isin(lane, backward))
+    track, time = host.track[trace.launch[launched]], host.start[trace.launch[launched]]
+    backward = np.setdiff1d(host.track[backward_nodes(trace)], host.track[trace.step_markers])
+    loop = host.track[trace.step_markers] if len(trace.step_markers) else np.setdiff1d(track, backward)
+    theirs = np.flatnonzero(np.isin(track, backward))
     theirs = theirs[np.argsort(time[theirs], kind="stable")]
     so_far = np.concatenate([[0], trace.device.duration[launched][theirs].cumsum()])
     before, after = (so_far[np.searchsorted(time[theirs], edge[scopes])] for edge in (host.start, host.end))
-    return np.where(np.isin(host.lane[scopes], loop), after - before, 0)
+    return np.where(np.isin(host.track[scopes], loop), after - before, 0)
 
 
 def _device_rows(trace: Trace, kind: Kind) -> list[Kernel]:

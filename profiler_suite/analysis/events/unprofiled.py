@@ -11,7 +11,7 @@ import numpy as np
 
 from profiler_suite import text
 from profiler_suite.analysis.events.breakdown import break_down_steps
-from profiler_suite.analysis.events.optimizer_steps import StepKinds
+from profiler_suite.analysis.events.step_kinds import StepKinds
 from profiler_suite.analysis.timing.readings import (
     UNPAIRED,
     CorrectedTimes,

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from profiler_suite import text
-from profiler_suite.analysis.events.shapes import describe_inputs, list_shapes, tensor_shapes
 from profiler_suite.analysis.findings import remedies
 from profiler_suite.analysis.findings.evidence import MOSTLY, SMALL_KERNEL_MS, Evidence, self_ms
 from profiler_suite.analysis.findings.remedies import Remedy, finding
 from profiler_suite.analysis.findings.slow_ops import reference_gflops
-from profiler_suite.analysis.op_kinds import OpKind, op_kind
-from profiler_suite.analysis.roofline import ideal_ms, modelled
+from profiler_suite.analysis.ops.kinds import OpKind, op_kind
+from profiler_suite.analysis.ops.shapes import describe_inputs, list_shapes, tensor_shapes
+from profiler_suite.analysis.ops.work import ideal_ms, modelled_calls
 from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Finding, Line, Op, OpInputs
@@ -64,7 +64,7 @@ def refresh_dominates(evidence: Evidence) -> Finding | None:
 def _ceiling_share(evidence: Evidence, ops: list[Op]) -> float | None:
     """Return how near these ops run to the machine's ceilings, or None if that is unknown."""
     ideal = spent = 0.0
-    for group in (group for op in ops for group in modelled(op, evidence.list_dtype) if group.is_leaf):
+    for group in (group for op in ops for group in modelled_calls(op, evidence.list_dtype) if group.is_leaf):
         gflops = reference_gflops(evidence.ceilings, group.work.dtype, evidence.on_device)
         if call_ms := ideal_ms(group.work, gflops, evidence.ceilings.memory_gbps):
             ideal += call_ms * group.inputs.calls

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from profiler_suite.analysis.events.shapes import tensor_shapes
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
-from profiler_suite.analysis.op_kinds import OpKind, is_foreach, op_kind
-from profiler_suite.analysis.roofline import Calls, ideal_ms, modelled, peak_gflops
+from profiler_suite.analysis.ops.kinds import OpKind, is_foreach, op_kind
+from profiler_suite.analysis.ops.shapes import tensor_shapes
+from profiler_suite.analysis.ops.work import ModelledCalls, ideal_ms, modelled_calls, peak_gflops
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, OpInputs, Timing
 from profiler_suite.results.inspection import NearbyWait, StepSplit
@@ -104,11 +104,11 @@ class Evidence:
         """Return the op's time on the CPU without the overhead of calling it."""
         if op_kind(op.name) is OpKind.BOOKKEEPING:
             return 0.0
-        known = {id(group.inputs): group for group in modelled(op, self.list_dtype)}
+        known = {id(group.inputs): group for group in modelled_calls(op, self.list_dtype)}
         small = [inputs for inputs in op.inputs if self.is_overhead(op, inputs) and not _only_calls_others(op, inputs)]
         return self.large_calls_ms(op) + sum(self._small_work_ms(inputs, known.get(id(inputs))) for inputs in small)
 
-    def _small_work_ms(self, inputs: OpInputs, group: Calls | None) -> float:
+    def _small_work_ms(self, inputs: OpInputs, group: ModelledCalls | None) -> float:
         """Return the calls' time beyond dispatch; or at the ceilings, while the profiler's cost is in them."""
         call_ms = 0.0
         if group and group.is_leaf:

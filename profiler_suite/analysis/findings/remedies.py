@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from profiler_suite import text
-from profiler_suite.analysis.events.shapes import dtype_of
 from profiler_suite.analysis.findings.evidence import MOSTLY, NEARLY_ALL, Evidence, is_in_refresh, self_ms, total_ms
 from profiler_suite.analysis.findings.settings import Cause, Setting, as_yaml, settings_for
-from profiler_suite.analysis.op_kinds import FUSED_OPTIMIZERS, OpKind, base_name, is_foreach, op_kind
+from profiler_suite.analysis.ops.kinds import FUSED_OPTIMIZERS, OpKind, base_name, is_foreach, op_kind
+from profiler_suite.analysis.ops.shapes import dtype_of
 from profiler_suite.results.common import TF32, Finding, Line, Op
 
 FLOAT64_SHARE_OF_PRODUCTS = 0.25

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from profiler_suite import text
-from profiler_suite.analysis.events.shapes import describe_inputs
 from profiler_suite.analysis.findings.evidence import Evidence, total_ms
 from profiler_suite.analysis.findings.remedies import Remedy, finding
-from profiler_suite.analysis.op_kinds import OpKind, op_kind
-from profiler_suite.analysis.roofline import COMPUTE_FLOPS_PER_BYTE, ideal_ms, modelled, peak_gflops
+from profiler_suite.analysis.ops.kinds import OpKind, op_kind
+from profiler_suite.analysis.ops.shapes import describe_inputs
+from profiler_suite.analysis.ops.work import COMPUTE_FLOPS_PER_BYTE, ideal_ms, modelled_calls, peak_gflops
 from profiler_suite.results.common import Ceilings, Finding, Op
 
 # Even the fastest call must be this many times slower, since noise can slow any single one.
@@ -81,7 +81,7 @@ def _below_reference(evidence: Evidence, op: Op) -> _SlowOp | None:
         return None
     known = evidence.ceilings if evidence.ceilings.matmul_gflops or evidence.ceilings.memory_gbps else evidence.observed
     slow = []
-    for group in modelled(op, evidence.list_dtype):
+    for group in modelled_calls(op, evidence.list_dtype):
         work = group.work
         ideal = ideal_ms(work, reference_gflops(known, work.dtype, evidence.on_device), known.memory_gbps)
         is_dense = kind is OpKind.PRODUCT and work.flops > COMPUTE_FLOPS_PER_BYTE * work.bytes

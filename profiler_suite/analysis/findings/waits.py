@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 
 from profiler_suite import text
-from profiler_suite.analysis.events.nearby_waits import EITHER, LOSS_SCALING
-from profiler_suite.analysis.events.shapes import tensor_shapes
+from profiler_suite.analysis.events.runtime import EITHER, LOSS_SCALING
 from profiler_suite.analysis.findings.evidence import MOSTLY, TRIVIAL_SHARE, Evidence, is_in_refresh, self_ms
 from profiler_suite.analysis.findings.remedies import Remedy, finding
-from profiler_suite.analysis.op_kinds import OpKind, op_kind
+from profiler_suite.analysis.ops.kinds import OpKind, op_kind
+from profiler_suite.analysis.ops.shapes import tensor_shapes
 from profiler_suite.results.common import Finding, Wait
 
 READ_ALL_RANKS = "Run 'profsuite inspect' on all ranks' traces. "

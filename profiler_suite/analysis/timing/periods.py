@@ -16,7 +16,7 @@ from functools import cached_property
 
 import numpy as np
 
-from profiler_suite.analysis.op_kinds import is_decomposition
+from profiler_suite.analysis.ops.kinds import is_decomposition
 from profiler_suite.analysis.timing.step_times import StepKind, lower_quartile
 from profiler_suite.results.analysis import Schedule
 
@@ -46,7 +46,7 @@ RARE_PERIODS = 100  # and how many distances from each
 
 
 @dataclass(frozen=True)
-class SeenStep:
+class ObservedStep:
     """The ops and the time of one step."""
 
     ops: Mapping[str, int]  # calls, by name
@@ -73,7 +73,7 @@ class Periods:
 
 
 def find_periods(
-    steps: Sequence[SeenStep], first_number: int = 1, from_the_start: bool = False, stated: int | None = None
+    steps: Sequence[ObservedStep], first_number: int = 1, from_the_start: bool = False, stated: int | None = None
 ) -> Periods:
     """Find the refreshes among consecutive steps, which are numbered from `first_number`.
 
@@ -112,7 +112,7 @@ def _kinds(steps: int, groups: Sequence[PeriodicSteps]) -> list[StepKind]:
     return [tuple(index for index, group in enumerate(groups) if position in group) for position in range(steps)]
 
 
-def _odd_steps(steps: Sequence[SeenStep], from_the_start: bool) -> tuple[int, set[int]]:
+def _odd_steps(steps: Sequence[ObservedStep], from_the_start: bool) -> tuple[int, set[int]]:
     """Return where the optimizer's set-up ends, and which steps do more than a plain one."""
     if marked := {position for position, step in enumerate(steps) if step.says_refresh}:
         return 0, marked
@@ -138,11 +138,11 @@ def _odd_steps(steps: Sequence[SeenStep], from_the_start: bool) -> tuple[int, se
     return first, odd
 
 
-def _decompositions(step: SeenStep) -> int:
+def _decompositions(step: ObservedStep) -> int:
     return sum(calls for op, calls in step.ops.items() if is_decomposition(op))
 
 
-def _periodic_in_ops(steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
+def _periodic_in_ops(steps: Sequence[ObservedStep]) -> list[PeriodicSteps]:
     series = {tuple(step.ops.get(op, 0) for step in steps) for op in {op for step in steps for op in step.ops}}
     series.add(tuple(int(step.says_refresh) for step in steps))
     candidates = sorted(
@@ -155,7 +155,7 @@ def _periodic_in_ops(steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
     return list(by_last_two.values())
 
 
-def _grouped_by_ops(positions: set[int], steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
+def _grouped_by_ops(positions: set[int], steps: Sequence[ObservedStep]) -> list[PeriodicSteps]:
     alike: dict[frozenset[str], set[int]] = defaultdict(set)
     for position in sorted(positions):
         alike[steps[position].names].add(position)
@@ -163,11 +163,11 @@ def _grouped_by_ops(positions: set[int], steps: Sequence[SeenStep]) -> list[Peri
 
 
 def _against_others(
-    group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]
-) -> list[tuple[SeenStep, SeenStep]]:
+    group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequence[ObservedStep]
+) -> list[tuple[ObservedStep, ObservedStep]]:
     """Pair each step of the group with a typical step outside it that is otherwise of the same kind."""
     kinds = _kinds(len(steps), [other for other in groups if other != group])
-    outside: dict[StepKind, list[SeenStep]] = defaultdict(list)
+    outside: dict[StepKind, list[ObservedStep]] = defaultdict(list)
     for position, kind in enumerate(kinds):
         if position not in group:
             outside[kind].append(steps[position])
@@ -177,11 +177,11 @@ def _against_others(
     return matched or [(steps[position], fastest) for position in group]
 
 
-def _extra_ms(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]) -> float:
+def _extra_ms(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequence[ObservedStep]) -> float:
     return lower_quartile([step.ms - other.ms for step, other in _against_others(group, groups, steps)])
 
 
-def _costly(groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]) -> list[PeriodicSteps]:
+def _costly(groups: Sequence[PeriodicSteps], steps: Sequence[ObservedStep]) -> list[PeriodicSteps]:
     """Return the groups without the cheap ones, which are dropped, cheapest first, while their sum is cheap too."""
     cheap = [group for group in groups if not _is_costly(group, groups, steps)]
     extra_ms = {group: _extra_ms(group, groups, steps) for group in cheap}
@@ -193,7 +193,7 @@ def _costly(groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]) -> list[
     return [group for group in groups if group not in left_out]
 
 
-def _is_costly(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequence[SeenStep]) -> bool:
+def _is_costly(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Sequence[ObservedStep]) -> bool:
     pairs = _against_others(group, groups, steps)
     is_marked = all(step.says_refresh for step, _ in pairs) and (
         len(group) == len(steps) or not pairs[0][1].says_refresh
@@ -209,7 +209,7 @@ def _is_costly(group: PeriodicSteps, groups: Sequence[PeriodicSteps], steps: Seq
 
 
 def _refreshes_in_times(
-    steps: Sequence[SeenStep], known: list[PeriodicSteps], stated: int | None
+    steps: Sequence[ObservedStep], known: list[PeriodicSteps], stated: int | None
 ) -> tuple[list[PeriodicSteps], bool]:
     """Find periodic work that no op shows, such as numpy's. Also return whether there may be a rarer one."""
     times = [step.ms for step in steps]

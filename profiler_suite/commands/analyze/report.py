@@ -13,10 +13,10 @@ from profiler_suite.analysis.findings.settings import as_yaml
 from profiler_suite.config.overrides import label
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section
-from profiler_suite.report.compose import File, Presentation, Record, Rendering, cost_fields, fields
 from profiler_suite.report.markdown import render_markdown
+from profiler_suite.report.presentation import File, Presentation, Record, Rendering, cost_fields, fields
 from profiler_suite.report.sections import tables
-from profiler_suite.report.sections.finding_list import Owned, finding_sentence, findings_block
+from profiler_suite.report.sections.finding_list import FindingGroup, finding_sentence, findings_block
 from profiler_suite.report.sections.source_lines import lines_blocks
 from profiler_suite.report.sections.tables import NONE, results_cell, results_phrase, share_cell, size_cell, time_cell
 from profiler_suite.results.analysis import Analysis, OptimizerResult
@@ -48,7 +48,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
         )
     points += run.notes
     phases = tables.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in measured])
-    findings = [Owned(result.name, result.findings, result.lines) for result in run.optimizers]
+    findings = [FindingGroup(result.name, result.findings, result.lines) for result in run.optimizers]
     sections = [
         Section("Findings", [findings_block(findings)]),
         Section("Measured advice", _advice(run), is_overview=True),

@@ -7,7 +7,7 @@ from typing import Any
 from profiler_suite.analysis.findings.settings import all_settings, as_yaml
 from profiler_suite.analysis.ratios import Ratio
 from profiler_suite.analysis.timing.step_times import StepTimes
-from profiler_suite.commands.variants import make_variants, side_by_side
+from profiler_suite.commands.variants import make_variants, merge_variants
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.written import as_written, config_lines
 from profiler_suite.errors import ConfigError
@@ -35,7 +35,7 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
     source = ConfigSource(as_written(job.config) | {"optimizers": [as_written(job.optimizer)]})
     unchanged, *variants = make_variants(source, [{}, *(values for _, values in planned)])
     valid = [variant for variant in variants if not isinstance(variant.outcome, ConfigError)]
-    config, origins = side_by_side([unchanged, *valid])
+    config, origins = merge_variants([unchanged, *valid])
     with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
         measured = measure_config(
             config, Path(scratch), progress, job.workload_info, refuse_bad_input=False, with_windows=False
@@ -53,7 +53,7 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
         judge_trial(trial, baseline, side)
         if trial.speedup:
             progress("comparing results", side[0].name, 1)
-            trial.take_sameness(compare_results(original_replays, Replays(side[1])))
+            trial.copy_results_check(compare_results(original_replays, Replays(side[1])))
             trial.changes_results = trial.changes_results if trial.same_results is None else not trial.same_results
     if not measured.analysis.took_turns:
         result.warnings.append("its remedies could not share the device, so they were not measured in turns")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from profiler_suite.analysis.events.shapes import describe_inputs
+from profiler_suite.analysis.ops.shapes import describe_inputs
 from profiler_suite.results.common import OUTSIDE_OPS, Breakdown
 from profiler_suite.results.comparison import Change
 

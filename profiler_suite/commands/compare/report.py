@@ -5,7 +5,7 @@ import math
 from profiler_suite import text
 from profiler_suite.analysis.ratios import MAX_TELLING_WIDTH, RUN_TO_RUN_MARGIN, is_too_wide
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
-from profiler_suite.report.compose import Presentation, Record, fields, interval_fields
+from profiler_suite.report.presentation import Presentation, Record, fields, interval_fields
 from profiler_suite.report.sections.tables import (
     NONE,
     changes_table,

@@ -8,20 +8,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from profiler_suite.analysis.events.breakdown import break_down_weighted
-from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.communication import Collectives, collectives_in
-from profiler_suite.analysis.events.compiling import compilations
 from profiler_suite.analysis.events.quality import without_kernels
-from profiler_suite.analysis.events.shapes import NOT_RECORDED
-from profiler_suite.analysis.events.step_windows import Steps, steps_in
-from profiler_suite.analysis.op_kinds import is_host_collective
+from profiler_suite.analysis.events.step_windows import Steps, compilations, steps_in
+from profiler_suite.analysis.ops.kinds import is_host_collective
+from profiler_suite.analysis.ops.shapes import NOT_RECORDED
 from profiler_suite.analysis.optimizer_profile import OptimizerProfile
 from profiler_suite.commands.compare.changes import Costs, op_costs, summed
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup
 from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.scopes import optimizer_steps, under
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 _NUMBERING = (
     (re.compile(r"^(?:graph_\d+_)?((?:triton|cpp_fused)\w*?|\w+_kernel)(_\d+|_?(\d+[a-z]{1,2}){2,})+(\.kd)?$"), r"\1"),

@@ -10,10 +10,10 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.guards import how_to_quieten, is_noisy
-from profiler_suite.commands.estimate.extrapolation import add_time, with_memory
+from profiler_suite.commands.estimate.extrapolation import add_time, memory_result
 from profiler_suite.commands.estimate.fit import ActivationCounts, Cluster, add_fit
 from profiler_suite.commands.estimate.sampling import SampleGroup, Untimed, choose_sample, sample_job
-from profiler_suite.commands.variants import idle_key_notes, make_variants, side_by_side
+from profiler_suite.commands.variants import ineffective_key_notes, make_variants, merge_variants
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
@@ -23,9 +23,9 @@ from profiler_suite.measure.capacity import estimate_memory
 from profiler_suite.measure.iteration_memory import MAX_RANKS
 from profiler_suite.measure.jobs import job_for, workload_notes
 from profiler_suite.measure.optimizer_result import costliest_first
+from profiler_suite.measure.parameters import count_elements
 from profiler_suite.measure.protocol import BadInput, Job, MemoryEstimate, WorkerFailure
 from profiler_suite.measure.rounds import describe_workload, measure
-from profiler_suite.measure.selection import count_elements
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
@@ -81,10 +81,10 @@ def run_estimate(
     progress: Progress = SILENT,
 ) -> Published[Estimate]:
     variants = make_variants(source, combinations(vary), overrides, only)
-    config, _ = side_by_side(variants)
+    config, _ = merge_variants(variants)
     with destination.claim(f"{config.name}-estimate") as output:
         result = _estimate(config, cluster, memory_only, progress)
-        result.notes += idle_key_notes(variants)
+        result.notes += ineffective_key_notes(variants)
         return output.publish(result)
 
 
@@ -114,7 +114,7 @@ def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Pro
         jobs = [job_for(here, spec, workload_info) for spec in config.optimizers]
         estimated = []
         for index, job in enumerate(jobs):
-            progress.part(0, 1 if memory_only else 4)("weighing", job.optimizer.name, index / len(jobs))
+            progress.part(0, 1 if memory_only else 4)("counting the memory of", job.optimizer.name, index / len(jobs))
             job, row = _estimate_memory(job, memory_for)
             result.optimizers.append(row)
             if job.memory:
@@ -144,7 +144,7 @@ def _estimate_memory(job: Job, device_type: str) -> tuple[Job, OptimizerEstimate
     if reason := next((memory for memory in estimates if isinstance(memory, str)), None):
         return job, OptimizerEstimate(name=name, unknown=f"{reason}. Analyze a model that fits")
     job = replace(job, memory=[memory for memory in estimates if isinstance(memory, MemoryEstimate)])
-    return job, with_memory(job)
+    return job, memory_result(job)
 
 
 def _add_times(

@@ -12,9 +12,9 @@ from profiler_suite.config.schema import last_name
 from profiler_suite.measure.iteration_memory import assign_greedily, estimates_of, needed_whole, step_memory
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.optimizer_result import timed_result
+from profiler_suite.measure.parameters import count_elements, count_tensors, weight_bytes
 from profiler_suite.measure.part_results import fit_to_whole
 from profiler_suite.measure.protocol import Job
-from profiler_suite.measure.selection import count_elements, count_tensors, weight_bytes
 from profiler_suite.results.common import Memory, PartResult, Timing
 from profiler_suite.results.estimate import BlockCost, OptimizerEstimate, RankEstimate
 
@@ -22,7 +22,7 @@ CHECK_TOLERANCE = 1.4
 TICKS_PER_MS = 10**6  # blocks are assigned to ranks in whole numbers
 
 
-def with_memory(job: Job) -> OptimizerEstimate:
+def memory_result(job: Job) -> OptimizerEstimate:
     """Return an estimate that holds the optimizer's own memory, for the whole model on one device."""
     assert job.memory is not None
     names = text.distinct_names([assignment.spec.name for assignment in job.assignments])
@@ -42,7 +42,7 @@ def with_memory(job: Job) -> OptimizerEstimate:
     state = sum(memory.state_bytes for memory in job.memory)
     return OptimizerEstimate(
         name=job.optimizer.name,
-        memory=Memory(state_bytes=state, peak_bytes=state + alone.kept_bytes + int(alone.passing_bytes[0])),
+        memory=Memory(state_bytes=state, peak_bytes=state + alone.scratch_bytes + int(alone.transient_bytes[0])),
         parts=parts if job.optimizer.parameters else [],
         whole_matrix_bytes=weight_bytes(needed_whole(job)),
         state_divides=all(memory.state_adds_up for memory in job.memory),
@@ -72,7 +72,9 @@ def add_time(
     for index, part in enumerate(result.parts):
         of_part = {position: scale for position, scale in scales.items() if sample[position].assignment == index}
         part.time, part.period = _time_and_period(measurement, of_part)
-        part.settings = next(info.settings for info in measurement.warm_up.parts if info.share == min(of_part))
+        part.settings = next(
+            info.settings for info in measurement.warm_up.parts if info.assignment_index == min(of_part)
+        )
     if result.parts:
         fit_to_whole(result.parts, result.time)
     result.blocks = _block_costs(result, sample, measurement)
@@ -84,7 +86,9 @@ def _scaled(measurement: Measurement, scales: dict[int, float]) -> StepTimes:
     """Return the scaled times of some groups, by position in the sample. A target may build several parts for one."""
     assert measurement.warm_up is not None
     by_part = {
-        index: scales[part.share] for index, part in enumerate(measurement.warm_up.parts) if part.share in scales
+        index: scales[part.assignment_index]
+        for index, part in enumerate(measurement.warm_up.parts)
+        if part.assignment_index in scales
     }
     return StepTimes(of_parts(measurement.turns, measurement.schedules, by_part), measurement.schedules)
 

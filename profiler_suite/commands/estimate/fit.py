@@ -11,8 +11,8 @@ import msgspec
 
 from profiler_suite.config.schema import MAX_BATCH, Config
 from profiler_suite.measure.iteration_memory import Iteration
-from profiler_suite.measure.protocol import Job, PassSegment, WorkerCalls, WorkerFailure
-from profiler_suite.measure.worker_process import Worker
+from profiler_suite.measure.protocol import Job, PassSegment, WorkerFailure
+from profiler_suite.measure.worker_process import Worker, WorkerCalls
 from profiler_suite.results.estimate import OptimizerEstimate, Shard
 
 SHARDS: tuple[Shard, ...] = get_args(Shard)  # each divides more than the one before
@@ -48,7 +48,6 @@ class ActivationCounts:
             if source.huggingface:
                 self._failure = "give a batch, as `workload.batch` and `workload.sequence`"
             return
-        self._worker.call(WorkerCalls.enter, None)
         if batch := source.batch_size:  # not for a target, whose two copies must not build their data at once
             self._ask(self._given)
             for checkpointing in (source.checkpointing, bool(source.huggingface)) if will_search else ():

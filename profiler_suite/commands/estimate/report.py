@@ -6,7 +6,7 @@ from profiler_suite import text
 from profiler_suite.analysis.findings.guards import is_noisy
 from profiler_suite.measure.iteration_memory import ALLOCATOR_SHARE, CONTEXT_BYTES
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
-from profiler_suite.report.compose import Presentation, Record, cost_fields, fields
+from profiler_suite.report.presentation import Presentation, Record, cost_fields, fields
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import MAX_NAMED
 from profiler_suite.report.sections.tables import NONE, count_cell, sentence, size_cell, time_cell

@@ -11,8 +11,8 @@ from profiler_suite.errors import ProfsuiteError
 from profiler_suite.measure.block_counts import Piece, count_pieces, count_side_by_side
 from profiler_suite.measure.capacity import USABLE_SHARE, available_to
 from profiler_suite.measure.iteration_memory import estimates_of
+from profiler_suite.measure.parameters import by_kind, count_elements, count_tensors, first_tensors, weight_bytes
 from profiler_suite.measure.protocol import Job, MemoryEstimate, OptimizerAssignment, WorkloadInfo
-from profiler_suite.measure.selection import by_kind, count_elements, count_tensors, first_tensors, weight_bytes
 from profiler_suite.preconditioners.blocking import block_state_bytes
 from profiler_suite.results.analysis import Parameter
 
@@ -117,7 +117,7 @@ def _sample_tensors(
         cause = (
             "it takes only the whole model" if memory.work_adds_up is None else "its work does not add up over tensors"
         )
-        needed = 2 * weight_bytes(parameters) + memory.state_bytes + memory.kept_bytes + memory.passing_bytes
+        needed = 2 * weight_bytes(parameters) + memory.state_bytes + memory.scratch_bytes + memory.transient_bytes
         _require_room(f"{cause}, and all of them", seconds, needed, memory.period, job)
         return [SampleGroup(position, parameters)]
 

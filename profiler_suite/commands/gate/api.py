@@ -149,7 +149,7 @@ def _gate_optimizer(
     comparison.pair_ratios = ratios
     progress("comparing results", name, 1)
     base_replays, new_replays = map(Replays, first.measurements)
-    comparison.take_sameness(compare_results(base_replays, new_replays, max(budget_s, REPLAY_LIMIT_S)))
+    comparison.copy_results_check(compare_results(base_replays, new_replays, max(budget_s, REPLAY_LIMIT_S)))
     if limits.same_results and not comparison.same_results:
         changed = comparison.same_results is False
         comparison.verdict = overall([comparison.verdict, "regressed" if changed else "inconclusive"])

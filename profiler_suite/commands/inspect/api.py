@@ -16,7 +16,7 @@ from profiler_suite.errors import InputError
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
 from profiler_suite.results.inspection import Inspection
-from profiler_suite.trace.discovery import Found, trace_files
+from profiler_suite.trace.discovery import TraceFiles, trace_files
 
 
 def inspect_trace(
@@ -47,7 +47,7 @@ def run_inspect(
 
 
 def _inspect(
-    inputs: Found, options: TraceOptions, scratch: Path | None = None
+    inputs: TraceFiles, options: TraceOptions, scratch: Path | None = None
 ) -> tuple[Inspection, list[AnalyzedTrace]]:
     files = analyze_files(inputs, replace(options, as_rank=True), scratch)
     results = [trace.result for trace in files.traces]

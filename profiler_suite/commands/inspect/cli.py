@@ -31,7 +31,7 @@ def command(
       ssh node0 tar -cz ranks | profsuite inspect -
       profsuite inspect ranks/ --peak-gflops 989000 --peak-gbps 3350 --json
     """
-    from profiler_suite.analysis.roofline import ANY_DTYPE
+    from profiler_suite.analysis.ops.work import ANY_DTYPE
     from profiler_suite.analysis.trace_result import TraceOptions
     from profiler_suite.commands.inspect.api import run_inspect
     from profiler_suite.commands.output import show

@@ -14,7 +14,7 @@ from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, an
 from profiler_suite.errors import TraceError
 from profiler_suite.processes import map_over_files
 from profiler_suite.trace.archives import DAMAGED, contents
-from profiler_suite.trace.discovery import Found, LeftOut, left_out_warnings, no_trace_in
+from profiler_suite.trace.discovery import LeftOut, TraceFiles, left_out_warnings, no_trace_in
 from profiler_suite.trace.reader import read_source
 from profiler_suite.trace.source import STANDARD_INPUT, Source, is_on_disk
 from profiler_suite.trace.tree import Trace, step_number
@@ -34,7 +34,7 @@ class AnalyzedFiles:
 
 
 def analyze_files(
-    inputs: Found, options: TraceOptions, scratch: Path | None = None, read: Callable[..., Trace] = read_source
+    inputs: TraceFiles, options: TraceOptions, scratch: Path | None = None, read: Callable[..., Trace] = read_source
 ) -> AnalyzedFiles:
     """Analyze every trace in the files. A file that was named outright must hold one.
 

@@ -20,10 +20,10 @@ from profiler_suite.commands.inspect.report_sections import (
 )
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
-from profiler_suite.report.compose import File, Presentation, Record, Rendering, fields
 from profiler_suite.report.markdown import render_markdown
+from profiler_suite.report.presentation import File, Presentation, Record, Rendering, fields
 from profiler_suite.report.sections import tables
-from profiler_suite.report.sections.finding_list import Owned, finding_sentence, findings_block
+from profiler_suite.report.sections.finding_list import FindingGroup, finding_sentence, findings_block
 from profiler_suite.report.sections.source_lines import lines_blocks
 from profiler_suite.report.sections.tables import RankedOp, count_cell, share_cell, size_cell, time_us_cell
 from profiler_suite.results.common import Ceilings
@@ -62,7 +62,9 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
         points.append(f"{len(detailed)} of {len(run.traces)} traces are shown in detail; the JSON has them all.")
     owners = {path: label if many else "" for path, label in labels.items()}
     findings = [
-        Owned(owners[trace.path], trace.findings, [line for step in trace.optimizer_steps for line in step.lines])
+        FindingGroup(
+            owners[trace.path], trace.findings, [line for step in trace.optimizer_steps for line in step.lines]
+        )
         for trace in detailed
     ]
     per_step = all(trace.steps or trace.optimizer_steps for trace in detailed)

@@ -26,12 +26,12 @@ from profiler_suite.commands.race.trials import (
     with_trial_threads,
 )
 from profiler_suite.commands.resuming import claim_to_resume
-from profiler_suite.commands.variants import idle_key_notes, make_variants, side_by_side
+from profiler_suite.commands.variants import ineffective_key_notes, make_variants, merge_variants
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
-from profiler_suite.measure.capacity import accepted
+from profiler_suite.measure.capacity import check_capacity
 from profiler_suite.measure.jobs import job_for, workload_notes
 from profiler_suite.measure.protocol import RATE_NAMES, BadInput, WorkerFailure, WorkloadInfo
 from profiler_suite.measure.rounds import describe_workload
@@ -40,7 +40,7 @@ from profiler_suite.measure.worker_process import start_fork_server
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
-from profiler_suite.results.race import Race, Racer
+from profiler_suite.results.race import OptimizerRace, Race
 
 MAX_PROBE_BATCHES = 1000
 
@@ -85,7 +85,7 @@ def race_config(
 ) -> Published[Race]:
     """Run a race on a config that is already open, resuming it if it was begun, and publish its report."""
     variants = make_variants(source, combinations(vary), overrides, only, to_race=True)
-    config, origins = side_by_side(variants)
+    config, origins = merge_variants(variants)
     entries = {name: origin.entry for name, origin in origins.items()}
     with claim_to_resume(Race, config, vary, destination, [source.document, overrides]) as claim:
         progress("loading", "torch")
@@ -96,14 +96,14 @@ def race_config(
         result = Race(
             created=store.now(),
             baseline=next(name for name, entry in entries.items() if entry == config.race.baseline),
-            optimizers=[Racer(name=name, values=origin.values) for name, origin in origins.items()],
+            optimizers=[OptimizerRace(name=name, values=origin.values) for name, origin in origins.items()],
             config=config.as_stored(),
             vary=vary,
             environment=workload_info.environment,
             parameters=workload_info.parameters,
             text=workload_info.text,
             interrupted=True,
-            notes=idle_key_notes(variants) + _varied_rate_notes(vary) + workload_notes(config, workload_info),
+            notes=ineffective_key_notes(variants) + _varied_rate_notes(vary) + workload_notes(config, workload_info),
         )
         jobs = _prepare_jobs(result, config, workload_info, progress)
         files = _reuse_trials(result, claim.earlier, workload_info)
@@ -154,7 +154,7 @@ def _prepare_jobs(
     race: Race, config: Config, workload_info: WorkloadInfo, progress: Progress
 ) -> dict[str, PreparedJob]:
     """Build every optimizer once, and return those that can race. Bad input raises; other failures are recorded."""
-    jobs = accepted([job_for(config, spec, workload_info) for spec in config.optimizers])
+    jobs = check_capacity([job_for(config, spec, workload_info) for spec in config.optimizers])
     prepared_jobs = {}
     for job, racer in zip(jobs, race.optimizers, strict=True):
         progress("building", racer.name)

@@ -11,10 +11,10 @@ from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.commands.race.schedule import RaceSchedule, halfway_loss, has_moved
 from profiler_suite.commands.race.searches import StepsToTarget, Tuning
 from profiler_suite.commands.race.speedups import (
-    Rounds,
-    Side,
+    RoundTimes,
+    TimeToTarget,
     break_even_ms,
-    paces,
+    iteration_times,
     race_verdict,
     speedup_interval,
     typical_steps,
@@ -24,7 +24,7 @@ from profiler_suite.config.written import config_lines
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.side_by_side import Measured
 from profiler_suite.results.analysis import OptimizerResult
-from profiler_suite.results.race import Choice, LargestCost, Race, Racer, RaceTrial
+from profiler_suite.results.race import BestSetting, LargestCost, OptimizerRace, Race, RaceTrial
 
 SATURATED_BELOW = 0.8  # of `race.steps`: the baseline had its loss this early
 PASTED_DIGITS = 3
@@ -39,7 +39,7 @@ class Outcomes:
         self._prepared = prepared_jobs
         self.racers = {racer.name: racer for racer in race.optimizers}
         self._finals: Mapping[str, StepsToTarget] = {}
-        self._sides: dict[str, Side] = {}
+        self._sides: dict[str, TimeToTarget] = {}
         self._took_turns = True
         self._is_stalled = False
         self._saturation = 0.0  # how much earlier than `race.steps` the baseline had its loss, as a logarithm
@@ -69,7 +69,7 @@ class Outcomes:
             elif tuning.is_tuned and not tuning.is_scheduled:
                 racer.warnings.append("it ignores changes to its groups' `lr`, so it had no warm-up or cool-down")
 
-    def _set_rate(self, racer: Racer, tuning: Tuning) -> None:
+    def _set_rate(self, racer: OptimizerRace, tuning: Tuning) -> None:
         racer.tuned = tuning.is_tuned
         racer.scale = tuning.scale
         racer.lr = racer.configured_lr and float(f"{racer.configured_lr * tuning.scale:.{PASTED_DIGITS}g}")
@@ -149,7 +149,7 @@ class Outcomes:
         timed = {
             result.name: _round_times(result, measurement) for result, measurement in measured.optimizers if result.time
         }
-        for name, iteration in (paces(timed) if timed else {}).items():
+        for name, iteration in (iteration_times(timed) if timed else {}).items():
             racer = self.racers[name]
             result = results[name]
             self._race.forward_backward_ms = iteration.passes_ms
@@ -161,7 +161,7 @@ class Outcomes:
             if racer.steps_to_target:
                 final = self._finals[name]
                 uncertainty = max(final.tuning.uncertainty, self._saturation if name == self._race.baseline else 0)
-                self._sides[name] = Side(list(final.steps.values()), uncertainty, iteration)
+                self._sides[name] = TimeToTarget(list(final.steps.values()), uncertainty, iteration)
                 racer.seconds_to_target = self._sides[name].seconds
         for racer in (self.racers[name] for name in results.keys() - timed.keys()):
             if racer.steps_to_target:
@@ -180,7 +180,7 @@ class Outcomes:
             return None
         return speedup_interval(self._sides[base], self._sides[name], self._schedule.lengths[-1], self._took_turns)
 
-    def _set_verdict(self, racer: Racer, side: Side, base: Side) -> None:
+    def _set_verdict(self, racer: OptimizerRace, side: TimeToTarget, base: TimeToTarget) -> None:
         if side is base:
             racer.verdict = "baseline"
             racer.speedup = 1.0
@@ -191,9 +191,9 @@ class Outcomes:
         racer.verdict = race_verdict(interval)
         racer.speedup_ci = interval if interval and interval[1] < math.inf else None
         steps_ratio = typical_steps(side.steps) / typical_steps(base.steps)
-        racer.break_even_ms = break_even_ms(steps_ratio, side.pace.step_ms, base.pace.step_ms)
+        racer.break_even_ms = break_even_ms(steps_ratio, side.iteration.step_ms, base.iteration.step_ms)
         if cost := racer.largest_cost:
-            cost.speedup_without = racer.speedup * side.pace.iteration_ms / (side.pace.iteration_ms - cost.ms)
+            cost.speedup_without = racer.speedup * side.iteration.iteration_ms / (side.iteration.iteration_ms - cost.ms)
 
     def _choose_settings(self, entries: Mapping[str, str]) -> None:
         """Choose each entry's setting that reached the target soonest, and write its config lines."""
@@ -215,7 +215,9 @@ class Outcomes:
                 specs.append(msgspec.structs.replace(spec, name=entry))
                 rate_scale = None if is_pasted else scale
                 race.choices.append(
-                    Choice(entry=entry, optimizer=best, is_varied=len(names) > 1, ties_with=ties, rate_scale=rate_scale)
+                    BestSetting(
+                        entry=entry, optimizer=best, is_varied=len(names) > 1, ties_with=ties, rate_scale=rate_scale
+                    )
                 )
         reminders = [
             f"# multiply the rate of every group of {choice.entry!r} by {choice.rate_scale:.{PASTED_DIGITS}g}"
@@ -239,10 +241,10 @@ def _overfits(trial: RaceTrial, best: RaceTrial) -> bool:
     return halfway_loss(trial) < trial.score < math.inf and trial.training_losses[-1] < best.training_losses[-1]
 
 
-def _round_times(result: OptimizerResult, measurement: Measurement) -> Rounds:
+def _round_times(result: OptimizerResult, measurement: Measurement) -> RoundTimes:
     assert result.time is not None
     turns = measurement.turns
-    return Rounds(
+    return RoundTimes(
         step_ms=StepTimes(turns, measurement.schedules).by_round(),
         passes_ms=[statistics.median(sample.forward_backward_ms or 0 for sample in turn.samples) for turn in turns],
         amortized_ms=result.time.amortized_ms,

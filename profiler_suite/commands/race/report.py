@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 from profiler_suite import text
 from profiler_suite.analysis.ratios import is_too_wide
-from profiler_suite.commands.race.schedule import MAX_MULTIPLE, STAND_IN_BATCHES
+from profiler_suite.commands.race.schedule import FALLBACK_VALIDATION_BATCHES, MAX_MULTIPLE
 from profiler_suite.config.overrides import describe_values, label
 from profiler_suite.config.schema import PYTHON_PROSE
 from profiler_suite.report.blocks import Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section, Series, Table
-from profiler_suite.report.compose import File, Presentation, Record, Rendering, fields, flat, interval_fields
 from profiler_suite.report.markdown import render_markdown
+from profiler_suite.report.presentation import File, Presentation, Record, Rendering, fields, flat, interval_fields
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.tables import NONE, count_cell, ratio_cell, ratio_interval, sentence, time_cell
-from profiler_suite.results.race import Choice, Race, Racer, RaceTrial
+from profiler_suite.results.race import BestSetting, OptimizerRace, Race, RaceTrial
 from profiler_suite.results.store import Timelines
 from profiler_suite.text import unique_slugs
 
@@ -25,14 +25,17 @@ CAVEAT = (
     "share of an iteration changes with the batch and the device."
 )
 NO_VALIDATION_LOSS = (
-    f"The workload has no validation loss, so the race used its training loss, as the mean of {STAND_IN_BATCHES} "
-    "more calls in evaluation mode. That rewards memorizing; return a validation loss function too."
+    "The workload has no validation loss, so the race used its training loss, as the mean of "
+    f"{FALLBACK_VALIDATION_BATCHES} more calls in evaluation mode. "
+    "That rewards memorizing; return a validation loss function too."
 )
 
 
 def race_report(run: Race, _: Timelines) -> Report:
     optimizers = sorted(run.optimizers, key=lambda optimizer: optimizer.seconds_to_target or float("inf"))
-    base = next((optimizer for optimizer in optimizers if optimizer.name == run.baseline), Racer(name=run.baseline))
+    base = next(
+        (optimizer for optimizer in optimizers if optimizer.name == run.baseline), OptimizerRace(name=run.baseline)
+    )
     others = [optimizer for optimizer in optimizers if optimizer is not base]
     points = [
         _sentence(run, optimizer, base) for optimizer in [*others, base] if not run.interrupted or optimizer.error
@@ -58,7 +61,7 @@ def race_report(run: Race, _: Timelines) -> Report:
     return Report(f"Race: {text.code(run.config.name)}", answer, [*points, *run.notes, CAVEAT], sections, tone)
 
 
-def _answer(run: Race, others: list[Racer], base: Racer) -> tuple[str, str]:
+def _answer(run: Race, others: list[OptimizerRace], base: OptimizerRace) -> tuple[str, str]:
     """Return the answer and its tone."""
     baseline = text.code(run.baseline)
     if run.interrupted:
@@ -78,7 +81,7 @@ def _answer(run: Race, others: list[Racer], base: Racer) -> tuple[str, str]:
     return f"On this workload, nothing reaches the loss of a tuned {baseline} sooner than it does.", tone
 
 
-def _sentence(run: Race, optimizer: Racer, base: Racer) -> str:
+def _sentence(run: Race, optimizer: OptimizerRace, base: OptimizerRace) -> str:
     name = text.code(optimizer.name)
     loss = f"{text.code(base.name)}'s loss"
     if optimizer.verdict == "failed":
@@ -104,7 +107,7 @@ def _sentence(run: Race, optimizer: Racer, base: Racer) -> str:
     return f"{name} reaches {loss} in {steps:.2f}× the steps, at {time:.2f}× the time a step: {outcome}."
 
 
-def _how_far(run: Race, optimizer: Racer, base: Racer) -> str:
+def _how_far(run: Race, optimizer: OptimizerRace, base: OptimizerRace) -> str:
     if not optimizer.steps_by_seed:
         return ""
     most = MAX_MULTIPLE * run.config.race.steps
@@ -117,7 +120,7 @@ def _how_far(run: Race, optimizer: Racer, base: Racer) -> str:
     return how_far
 
 
-def _outcome(optimizer: Racer, speedup: float) -> str:
+def _outcome(optimizer: OptimizerRace, speedup: float) -> str:
     if optimizer.speedup_ci is None:
         if len(optimizer.steps_by_seed) > 1:
             return f"inconclusive, at {speedup:.2f}× the speed, for the reason below"
@@ -143,13 +146,13 @@ def _seconds(seconds: float | None) -> Cell:
     return time_cell(None if seconds is None else 1000 * seconds)
 
 
-def _rate(optimizer: Racer) -> Cell:
+def _rate(optimizer: OptimizerRace) -> Cell:
     if not optimizer.steps_by_seed:
         return Cell(NONE)
     return Cell(f"{optimizer.lr:g}", optimizer.lr) if optimizer.tuned else Cell("untuned")
 
 
-def _table(optimizers: list[Racer]) -> Table:
+def _table(optimizers: list[OptimizerRace]) -> Table:
     rows: list[Row] = [
         [
             Name(optimizer.name),
@@ -167,7 +170,7 @@ def _table(optimizers: list[Racer]) -> Table:
     return Table("", columns, rows, expendable=("Rate", "Iteration"))
 
 
-def _break_even(run: Race, others: list[Racer], base: Racer) -> list[Block]:
+def _break_even(run: Race, others: list[OptimizerRace], base: OptimizerRace) -> list[Block]:
     rows: list[Row] = [
         [
             Name(optimizer.name),
@@ -188,7 +191,7 @@ def _break_even(run: Race, others: list[Racer], base: Racer) -> list[Block]:
     return [Table(title, columns, rows, expendable=("With long passes", "Step"))]
 
 
-def _wins_when(optimizer: Racer, steps_ratio: float) -> str:
+def _wins_when(optimizer: OptimizerRace, steps_ratio: float) -> str:
     if math.isclose(steps_ratio, 1, rel_tol=ALIKE) and optimizer.verdict == "inconclusive":
         return "too close to say"
     if optimizer.break_even_ms is None:
@@ -196,15 +199,15 @@ def _wins_when(optimizer: Racer, steps_ratio: float) -> str:
     return f"{'over' if steps_ratio < 1 else 'under'} {text.duration(optimizer.break_even_ms)}"
 
 
-def _cost(optimizer: Racer) -> str:
+def _cost(optimizer: OptimizerRace) -> str:
     if (cost := optimizer.largest_cost) is None:
         return text.UNKNOWN
     what = {"phase": f"the {cost.name} phase", "op": text.code(cost.name), "outside": "time outside any op"}[cost.kind]
     return f"{what}, {text.duration(cost.ms)}"
 
 
-def _tuning_table(run: Race, optimizers: list[Racer]) -> Table:
-    def row(optimizer: Racer) -> Row:
+def _tuning_table(run: Race, optimizers: list[OptimizerRace]) -> Table:
+    def row(optimizer: OptimizerRace) -> Row:
         tuning = run.trials_of(optimizer.name, "tune")
         lost = Counter(trial.outcome for trial in tuning if trial.outcome != "finished")
         best = min((trial.loss for trial in tuning if trial.loss is not None), default=None)
@@ -246,7 +249,7 @@ def _to_paste(run: Race) -> list[Block]:
     return [*map(Paragraph, remarks), Code(run.config_lines, in_terminal=bool(run.vary))] if run.choices else []
 
 
-def _remarks(run: Race, choice: Choice) -> list[str]:
+def _remarks(run: Race, choice: BestSetting) -> list[str]:
     remarks = []
     entry = text.code(choice.entry)
     values = {optimizer.name: text.code(describe_values(optimizer.values)) for optimizer in run.optimizers}
@@ -265,7 +268,7 @@ def _charts(run: Race) -> list[Block]:
     return [_against(run, drawn, "steps"), _against(run, drawn, "seconds"), _against_rate(run, drawn)]
 
 
-def _drawn_finals(run: Race, optimizer: Racer) -> list[RaceTrial]:
+def _drawn_finals(run: Race, optimizer: OptimizerRace) -> list[RaceTrial]:
     """Return the finished final trials on the first seed, the shortest first."""
     finished = (trial for trial in run.trials_of(optimizer.name, "final") if trial.loss is not None)
     drawn = (trial for trial in finished if trial.plan.validate_every and trial.plan.scale == optimizer.scale)
@@ -277,7 +280,7 @@ def _drawn_target(run: Race) -> float | None:
     return next((loss for seed, loss in run.targets if seed in seeds), None)
 
 
-def _drawn_trial(run: Race, optimizer: Racer) -> RaceTrial | None:
+def _drawn_trial(run: Race, optimizer: OptimizerRace) -> RaceTrial | None:
     """Return the shortest trial on the first seed that reached the target, or else the longest."""
     trials = _drawn_finals(run, optimizer)
     target = _drawn_target(run)
@@ -285,7 +288,7 @@ def _drawn_trial(run: Race, optimizer: Racer) -> RaceTrial | None:
     return next(reached, trials[-1] if trials else None)
 
 
-def _against(run: Race, optimizers: list[Racer], unit: str) -> Chart:
+def _against(run: Race, optimizers: list[OptimizerRace], unit: str) -> Chart:
     series = []
     for optimizer in optimizers:
         trial = _drawn_trial(run, optimizer)
@@ -302,7 +305,7 @@ def _against(run: Race, optimizers: list[Racer], unit: str) -> Chart:
     return _chart(run, f"loss-by-{unit}", title, unit, series, linear_x=True)
 
 
-def _against_rate(run: Race, optimizers: list[Racer]) -> Chart:
+def _against_rate(run: Race, optimizers: list[OptimizerRace]) -> Chart:
     series = []
     for optimizer in optimizers:
         tried = [trial for trial in run.trials_of(optimizer.name, "tune") if trial.loss is not None]

@@ -20,7 +20,7 @@ LONGER_LENGTHS = 5  # than `race.steps`, so that neighbouring lengths are a quar
 SHORTER_LENGTHS = 15
 CURVE_POINTS = 30
 VALIDATIONS = 10
-STAND_IN_BATCHES = 32  # of the training loss, where there is no validation loss
+FALLBACK_VALIDATION_BATCHES = 32  # of the training loss, where there is no validation loss
 LOSS_TOLERANCE = 1e-4  # of the initial loss
 
 STOPPABLE_FROM, STOPPABLE_UNTIL = 0.3, 0.7  # of a trial; later, the cool-down is about to decide

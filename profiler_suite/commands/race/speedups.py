@@ -14,7 +14,7 @@ SLOWED_PASSES_RATIO = 1.25
 
 
 @dataclass(frozen=True)
-class Rounds:
+class RoundTimes:
     """One optimizer's times in each round."""
 
     step_ms: Sequence[float]
@@ -38,23 +38,23 @@ class IterationTime:
 
 
 @dataclass(frozen=True)
-class Side:
+class TimeToTarget:
     """One optimizer's steps to the target, and the time of each."""
 
     steps: Sequence[float]  # by seed; a miss is infinite
     tuning_margin: float  # the steps' uncertainty from tuning
-    pace: IterationTime
+    iteration: IterationTime
 
     @property
     def seconds(self) -> float:
-        return typical_steps(self.steps) * self.pace.iteration_ms / 1000
+        return typical_steps(self.steps) * self.iteration.iteration_ms / 1000
 
 
-def paces(timed: Mapping[str, Rounds]) -> dict[str, IterationTime]:
+def iteration_times(timed: Mapping[str, RoundTimes]) -> dict[str, IterationTime]:
     """Return each optimizer's iteration. The passes are pooled, unless an optimizer clearly slows them."""
     quickest = min(timed.values(), key=lambda rounds: statistics.median(rounds.passes_ms))
 
-    def slows_passes(rounds: Rounds) -> bool:
+    def slows_passes(rounds: RoundTimes) -> bool:
         ratio = Ratio.by_round(rounds.passes_ms, quickest.passes_ms)
         return ratio.low > (1 + PROCESS_MARGIN if rounds.has_model else SLOWED_PASSES_RATIO)
 
@@ -62,7 +62,7 @@ def paces(timed: Mapping[str, Rounds]) -> dict[str, IterationTime]:
     pooled = [statistics.median(round_) for round_ in zip(*alike, strict=False)]
     shared_ms = statistics.median(pooled)
 
-    def iteration_time(rounds: Rounds) -> IterationTime:
+    def iteration_time(rounds: RoundTimes) -> IterationTime:
         passes = rounds.passes_ms if slows_passes(rounds) else pooled
         step_ms = rounds.amortized_ms + max(0.0, statistics.median(passes) - shared_ms)
         by_round = [ms + step for ms, step in zip(passes, rounds.step_ms, strict=False)]
@@ -76,7 +76,9 @@ def typical_steps(steps: Sequence[float]) -> float:
     return statistics.median(steps) if math.inf in steps else statistics.geometric_mean(steps)
 
 
-def speedup_interval(base: Side, side: Side, max_steps: int, took_turns: bool) -> tuple[float, float] | None:
+def speedup_interval(
+    base: TimeToTarget, side: TimeToTarget, max_steps: int, took_turns: bool
+) -> tuple[float, float] | None:
     """Return the interval from seeds, tuning and timing together. One seed says nothing of luck, and gives none."""
     if len(side.steps) < 2:
         return None
@@ -84,9 +86,9 @@ def speedup_interval(base: Side, side: Side, max_steps: int, took_turns: bool) -
     by_seeds = paired_ratio([min(before, max_steps) / min(after, max_steps) for before, after in pairs], CONFIDENCE)
     trains_alike = list(base.steps) == list(side.steps)
     tuning = 0.0 if trains_alike else math.hypot(base.tuning_margin, side.tuning_margin)
-    by_time = _time_margins(base.pace, side.pace, took_turns)
+    by_time = _time_margins(base.iteration, side.iteration, took_turns)
     below, above = (math.hypot(math.log(by_seeds.high / by_seeds.value), tuning, margin) for margin in by_time)
-    centre = by_seeds.value * base.pace.iteration_ms / side.pace.iteration_ms
+    centre = by_seeds.value * base.iteration.iteration_ms / side.iteration.iteration_ms
     speedup = base.seconds / side.seconds
     low = 0.0 if math.inf in side.steps else min(centre * math.exp(-below), speedup)
     return low, math.inf if math.inf in base.steps else max(centre * math.exp(above), speedup)

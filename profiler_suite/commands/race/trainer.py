@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from profiler_suite.commands.race.schedule import (
-    STAND_IN_BATCHES,
+    FALLBACK_VALIDATION_BATCHES,
     RaceSetup,
     Rates,
     TrialRequest,
@@ -120,7 +120,7 @@ def _validate(stepper: Stepper) -> float:
         with torch.no_grad():
             loss = workload.validation_loss()
     else:  # with gradients, which a training loss may need
-        loss = statistics.mean(float(workload.loss().item()) for _ in range(STAND_IN_BATCHES))
+        loss = statistics.mean(float(workload.loss().item()) for _ in range(FALLBACK_VALIDATION_BATCHES))
     for submodule, was_training in modes:  # parents come first, and some children are kept in evaluation mode
         submodule.train(was_training)
     return loss

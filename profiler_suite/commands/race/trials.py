@@ -18,8 +18,8 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError
 from profiler_suite.measure.capacity import copies_that_fit
 from profiler_suite.measure.jobs import job_for
-from profiler_suite.measure.protocol import Hung, Job, NonFinite, Remote, WorkerFailure, WorkloadInfo
-from profiler_suite.measure.worker_process import Worker, wait_for
+from profiler_suite.measure.protocol import Hung, Job, NonFinite, WorkerFailure, WorkloadInfo
+from profiler_suite.measure.worker_process import Remote, Worker, wait_for
 from profiler_suite.progress import Progress
 from profiler_suite.results import store
 from profiler_suite.results.race import Race, RaceTrial

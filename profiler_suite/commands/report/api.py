@@ -5,7 +5,7 @@ from pathlib import Path
 
 from profiler_suite.errors import InputError, UnwritableError
 from profiler_suite.files import named_path, real
-from profiler_suite.report.compose import presentation_of
+from profiler_suite.report.presentation import presentation_of
 from profiler_suite.report.publish import Destination, Published, RunFolder
 from profiler_suite.report.render import render
 from profiler_suite.results import AnyDocument, store

@@ -22,7 +22,7 @@ from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.scopes import EMPTY_STEP
 from profiler_suite.worker.instruments.compiler import never_compiled
 from profiler_suite.worker.instruments.line_probe import LineProbe
-from profiler_suite.worker.instruments.own_code import code_of
+from profiler_suite.worker.instruments.optimizer_code import code_of
 from profiler_suite.worker.instruments.torch_internals import Internal, find
 
 P = ParamSpec("P")

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profiler_suite.analysis.events.calls import NS_PER_MS
-from profiler_suite.analysis.op_kinds import WAITING, is_communication
+from profiler_suite.analysis.ops.kinds import WAITING, is_communication
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.text import code
 from profiler_suite.trace.categories import Kind
@@ -14,7 +13,7 @@ from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, nearest, sum_by
 from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, activity_scope, under
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 READING_VALUES = "reading values with `.item()`, as logging does"
 OTHER_OPS = "ops outside the model"

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from profiler_suite.analysis.events.closures import with_passes_first
-from profiler_suite.analysis.events.optimizer_steps import step_kinds, turns_of
+from profiler_suite.analysis.events.step_kinds import step_kinds, turns_of
 from profiler_suite.analysis.findings.guards import MemoryReading
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.activities import Activities, is_in_backward
@@ -69,11 +69,11 @@ class Recorder:
         self.optimizers = Optimizers()
         self.activities = Activities(Stopwatch(self.totals))
         self.window = Window(plan.folder / plan.trace, plan.steps)
-        self.by_scope: dict[str, OptimizerSteps] = {}
+        self.steps_by_scope: dict[str, OptimizerSteps] = {}
         self.steps = 0
         self.device = torch.device("cpu")
         self.on_cuda = False
-        self.moved = self.finite = True
+        self.weights_changed = self.weights_are_finite = True
         self.state_samples: list[MemoryReading] = []
         self.warnings: list[str] = []
         self.probe: Probe | None = None  # while it traces a call
@@ -96,17 +96,17 @@ class Recorder:
             self.window.end(f"{cause}, so a profile might crash the script")
 
     @property
-    def profiler_lingers(self) -> bool:
+    def profiler_slows_later_work(self) -> bool:
         """Whether a profile slows all later work. CUPTI stays attached, and slows every launch."""
         return self.on_cuda
 
     @property
-    def timing(self) -> IterationTotals:
+    def reported_totals(self) -> IterationTotals:
         """The totals to report: where the profiler lingers, those before it, if enough and with every refresh."""
         early = self._unprofiled
         if early is None or sum(group.count for group in early.steady()[0]) < MIN_STEPS_BEFORE_PROFILER:
             return self.totals
-        known = [(scope, steps) for scope, steps in self.by_scope.items() if steps.schedules is not None]
+        known = [(scope, steps) for scope, steps in self.steps_by_scope.items() if steps.schedules is not None]
         is_whole = all(steps.amortized_ms(early.call_ms.get(scope, ())) for scope, steps in known)
         return early if is_whole else self.totals
 
@@ -121,11 +121,11 @@ class Recorder:
     def add_optimizer(self, optimizer: Any) -> None:
         if optimizer in self.optimizers:
             return
-        if not self.by_scope:
+        if not self.steps_by_scope:
             self.warnings += timing_warnings()
         self.optimizers.add(optimizer)
-        if scope_of(optimizer) not in self.by_scope:
-            self.by_scope[scope_of(optimizer)] = OptimizerSteps(optimizer, self.plan.started_in)
+        if scope_of(optimizer) not in self.steps_by_scope:
+            self.steps_by_scope[scope_of(optimizer)] = OptimizerSteps(optimizer, self.plan.started_in)
         if not (devices := {param.device for param in parameters_of([optimizer])}) <= self._devices:
             self._devices |= devices
             self.device = min(self._devices, key=lambda device: (device.type == "cpu", str(device)))
@@ -135,7 +135,7 @@ class Recorder:
             self._is_timed = False
 
     def steps_of(self, optimizer: Any) -> OptimizerSteps:
-        return self.by_scope[scope_of(optimizer)]
+        return self.steps_by_scope[scope_of(optimizer)]
 
     def before_activity(self, activity: Activity) -> None:
         """Open, pause or resume the window, as the activity that is about to begin requires."""
@@ -160,7 +160,7 @@ class Recorder:
         is_nested = not self.activities.is_idle or is_in_backward()
         self._may_be_coarse &= not is_nested  # what is around such a step tells when it begins, or its iteration ends
         may_profile = not is_nested and self._may_profile
-        self.probe = self.by_scope[scope].probe_for_call(self.on_cuda, is_compiled, may_profile)
+        self.probe = self.steps_by_scope[scope].probe_for_call(self.on_cuda, is_compiled, may_profile)
         if self.probe:
             self._is_timed = False
             self._has_paused = self._has_paused or self.probe.profiles
@@ -211,7 +211,9 @@ class Recorder:
         self._iterations_due = 0
         if not self.window.is_over:
             self._pauser = ProfilePauser()
-        turns = {scope: steps.end_turn(is_profiled) for scope, steps in self.by_scope.items() if steps.calls_in_turn}
+        turns = {
+            scope: steps.end_turn(is_profiled) for scope, steps in self.steps_by_scope.items() if steps.calls_in_turn
+        }
         stopwatch = self.activities.stopwatch
         is_timed = self._is_timed and is_single and stopwatch.is_accurate and not self._is_recorded()
         stopwatch.end(EndedIteration(self.steps, turns, is_timed, self._has_compiled(), self.activities.is_coarse))
@@ -286,7 +288,7 @@ class Recorder:
             if not self._may_profile or is_profiling():
                 self.yield_to_script_profiler()
                 return
-            if self.profiler_lingers:
+            if self.profiler_slows_later_work:
                 self.activities.stopwatch.flush(wait=True)
                 self._unprofiled = copy.deepcopy(self.totals)
             self.sample_state()
@@ -344,15 +346,15 @@ class Recorder:
         before = self._weights_before
         after = self._fingerprint()
         if before and after:
-            self.moved = after != before
-            self.finite = all(map(math.isfinite, after))
+            self.weights_changed = after != before
+            self.weights_are_finite = all(map(math.isfinite, after))
         elif self.optimizers.state_bytes() is not None:
             self.warn("the parameters could not be read, so it is unknown whether the steps changed them")
         self.sample_state()
         trace = with_passes_first(read_trace(self.window.trace.path, parts=1))
         for name, calls in optimizer_steps(trace).items():
-            if name in self.by_scope and self.by_scope[name].profiled == turns_of(trace, calls)[-1] + 1:
-                self.by_scope[name].learn(step_kinds(trace, name, calls).schedules)
+            if name in self.steps_by_scope and self.steps_by_scope[name].profiled == turns_of(trace, calls)[-1] + 1:
+                self.steps_by_scope[name].learn(step_kinds(trace, name, calls).schedules)
 
 
 def _collect_garbage() -> None:

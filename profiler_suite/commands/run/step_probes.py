@@ -23,14 +23,11 @@ from torch.profiler import profile
 from profiler_suite.analysis.events.closures import with_passes_first
 from profiler_suite.analysis.events.communication import with_waits_as_ops
 from profiler_suite.analysis.events.line_times import COMPILED_STEP
-from profiler_suite.analysis.events.optimizer_steps import StepKinds
-from profiler_suite.analysis.events.retiming import EventCost, OpReading, mean_call, read_steps
-from profiler_suite.analysis.events.unprofiled import Observations
+from profiler_suite.analysis.events.step_kinds import StepKinds
+from profiler_suite.analysis.events.unprofiled import EventCost, Observations, OpReading, mean_call, read_steps
 from profiler_suite.analysis.findings.settings import CurrentSettings
-from profiler_suite.analysis.timing.line_readings import LineReading
-from profiler_suite.analysis.timing.readings import UNPAIRED
-from profiler_suite.analysis.timing.step_times import KindTime
-from profiler_suite.analysis.timing.weights import StepKind, covers, kind_weights
+from profiler_suite.analysis.timing.readings import UNPAIRED, LineReading
+from profiler_suite.analysis.timing.step_times import KindTime, StepKind, covers, kind_weights
 from profiler_suite.config.schema import REMEDY_OPTIONS
 from profiler_suite.errors import InputError
 from profiler_suite.results.analysis import Schedule
@@ -38,7 +35,7 @@ from profiler_suite.trace.metadata import METADATA_KEY, Recorded
 from profiler_suite.trace.scopes import optimizer_steps
 from profiler_suite.worker.instruments.event_cost import measure_event_cost
 from profiler_suite.worker.instruments.line_probe import LineProbe
-from profiler_suite.worker.instruments.own_code import OwnCode
+from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
 from profiler_suite.worker.instruments.profiler import start_light_profile, stop_and_read
 
 UNUSUAL_RATIO = 2  # a step this much slower than the median holds something that the window did not
@@ -126,14 +123,14 @@ class OptimizerSteps:
     """The turns of the optimizers that share one scope, and the readings of the probes on them."""
 
     def __init__(self, optimizer: Any, started_in: Path) -> None:
-        self.own_code = OwnCode(optimizer, started_in)
+        self.own_code = OptimizerCode(optimizer, started_in)
         self.current_settings = _settings_of(optimizer)
-        self.turns = self.calls_in_turn = self.profiled = self.before_window = 0
+        self.turns = self.calls_in_turn = self.profiled = self.turns_before_window = 0
         self.schedules: Sequence[Schedule] | None = None  # None until the window has been read
         self._probe: Probe | None = None  # of the turn that is under way
         self._probes: dict[Measure, Probe] = {}
         self._taken: Counter[StepKind] = Counter()
-        self.light: list[OpReading] = []
+        self.light_readings: list[OpReading] = []
         self._readings: list[LineReading] = []
         self._why_no_lines = TOO_SHORT
         self._last_probed_turn = 0
@@ -157,7 +154,7 @@ class OptimizerSteps:
             if schedule.refresh_share
             and schedule.regular
             and schedule.known
-            and (turn - self.before_window) % schedule.period == schedule.offset
+            and (turn - self.turns_before_window) % schedule.period == schedule.offset
         )
 
     def probe_for_call(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
@@ -191,14 +188,14 @@ class OptimizerSteps:
         calls = self.calls_in_turn
         self.calls_in_turn = 0
         if is_profiled:
-            self.before_window = self.turns - 1 - self.profiled
+            self.turns_before_window = self.turns - 1 - self.profiled
             self.profiled += 1
         elif self.has_probes_left:
             self._taken[kind := self.kind_of(self.turns)] += 1
             if isinstance(self._probe, LineProbe):
                 self._readings.append(self._probe.reading(UNPAIRED - self.turns, kind, calls))
             elif self._probe and (reading := self._probe.reading(UNPAIRED - self.turns, kind)):
-                self.light.append(reading)
+                self.light_readings.append(reading)
         self._probe = None
         return self.turns, calls
 
@@ -209,7 +206,7 @@ class OptimizerSteps:
                 timed[self.kind_of(turn)][turn] = ms
         # Turns before the window may still be starting up, so they count only where there are no others.
         return {
-            kind: {turn: ms for turn, ms in by_turn.items() if turn > self.before_window}
+            kind: {turn: ms for turn, ms in by_turn.items() if turn > self.turns_before_window}
             or {0: statistics.median(by_turn.values())}
             for kind, by_turn in timed.items()
         }

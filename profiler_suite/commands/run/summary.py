@@ -9,16 +9,20 @@ import numpy as np
 import torch
 
 from profiler_suite import text
-from profiler_suite.analysis.events.calls import NS_PER_MS
 from profiler_suite.analysis.events.communication import with_waits_as_ops
-from profiler_suite.analysis.events.optimizer_steps import StepKinds
-from profiler_suite.analysis.events.retiming import TYPICAL_COST, EventCost, OpReading
-from profiler_suite.analysis.events.unprofiled import Observations, remainder_warning
+from profiler_suite.analysis.events.step_kinds import StepKinds
+from profiler_suite.analysis.events.unprofiled import (
+    TYPICAL_COST,
+    EventCost,
+    Observations,
+    OpReading,
+    remainder_warning,
+)
 from profiler_suite.analysis.findings import guards
 from profiler_suite.analysis.findings.diagnose import assemble_findings
 from profiler_suite.analysis.findings.long_runs import SEGMENTS, TimedStep, drift, late_slowdown, recompiles
 from profiler_suite.analysis.timing.iterations import Activity
-from profiler_suite.analysis.timing.periodic_steps import rare_period
+from profiler_suite.analysis.timing.periods import rare_period
 from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace
 from profiler_suite.commands.run.other_time import OtherTime, other_time_in
 from profiler_suite.commands.run.recorder import Recorder
@@ -31,7 +35,7 @@ from profiler_suite.results.common import Ceilings, Finding
 from profiler_suite.results.inspection import OptimizerStep, ScriptRun, TraceResult, TrainingTimes
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.reader import read_trace
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.tree import NS_PER_MS, Trace
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
 from profiler_suite.worker.instruments.device import describe_environment
 from profiler_suite.worker.instruments.event_cost import measure_event_cost
@@ -57,7 +61,7 @@ def summarize_script(recorder: Recorder, ending: str | None, is_hurried: bool) -
         warnings.append(f"the window could not be analyzed: {text.one_line(error)}")
     result = analyzed.result
     result.rank = recorder.plan.rank
-    result.partial = result.partial or recorder.window.profiled < recorder.window.wanted
+    result.partial = result.partial or recorder.window.profiled < recorder.window.steps_wanted
     result.notes = _profiler_notes(recorder)  # in place of those on how to record a trace
     times = result.training = training_times(recorder, other_time, result.optimizer_steps)
     times.profiler_overhead = _profiler_overhead(recorder, result)
@@ -75,7 +79,7 @@ def _analyze_window(recorder: Recorder, path: str, may_measure: bool) -> tuple[A
     options = TraceOptions(
         observe=functools.partial(_observe, recorder, cost),
         ceilings=_ceilings(recorder) if may_measure else None,
-        current_settings={name: steps.current_settings for name, steps in recorder.by_scope.items()},
+        current_settings={name: steps.current_settings for name, steps in recorder.steps_by_scope.items()},
         torch_version=torch.__version__,
         with_timelines=True,
     )
@@ -99,12 +103,12 @@ def _observe(
 ) -> tuple[StepKinds, Observations]:
     """Return what the whole run showed of an optimizer's steps, beyond the window's trace."""
     observations = Observations(None, {}, cost, why_no_lines="it was not watched")
-    if steps := recorder.by_scope.get(name):
+    if steps := recorder.steps_by_scope.get(name):
         kinds = _with_rare_refresh(
-            kinds, steps, np.asarray(recorder.totals.call_ms.get(name, ())), recorder.window.wanted
+            kinds, steps, np.asarray(recorder.totals.call_ms.get(name, ())), recorder.window.steps_wanted
         )
-        observations = steps.observations(recorder.timing.call_ms.get(name, ()), kinds, cost)
-        observations.ops = _where_window_is_slow(steps.light, trace, kinds)
+        observations = steps.observations(recorder.reported_totals.call_ms.get(name, ()), kinds, cost)
+        observations.ops = _where_window_is_slow(steps.light_readings, trace, kinds)
         observations.folder = recorder.plan.started_in
     if recorder.device.type != "cpu" and not len(trace.device):
         observations = Observations(None, {}, cost, why_no_lines="no kernels were recorded, so lines have no cost")
@@ -131,11 +135,11 @@ def _with_rare_refresh(kinds: StepKinds, steps: OptimizerSteps, call_ms: Array, 
     if schedule.known and schedule.period > 1:
         return kinds
     in_window = schedule.steady_from + kinds.kinds.index((0,)) if not schedule.known and kinds.turns is None else None
-    refreshes = rare_period(call_ms, None if in_window is None else steps.before_window + in_window - 1)
+    refreshes = rare_period(call_ms, None if in_window is None else steps.turns_before_window + in_window - 1)
     if refreshes is None or (in_window is None and kinds.refresh.any()):
         return kinds
     period = refreshes.step
-    offset = (refreshes.start + 1 - steps.before_window) % period
+    offset = (refreshes.start + 1 - steps.turns_before_window) % period
     steps.schedules = [Schedule(period=period, offset=offset, refresh_share=1 / period, source="time")]
     if in_window is not None:
         note = f"a refresh every {period:,} steps, as the whole run's times show; the window holds one"
@@ -149,9 +153,9 @@ def _with_rare_refresh(kinds: StepKinds, steps: OptimizerSteps, call_ms: Array, 
 
 
 def _profiler_notes(recorder: Recorder) -> list[str]:
-    if not (recorder.profiler_lingers and recorder.window.profiled):
+    if not (recorder.profiler_slows_later_work and recorder.window.profiled):
         return []
-    if recorder.timing is not recorder.totals:
+    if recorder.reported_totals is not recorder.totals:
         return ["The times are those before the window, since the profiler slows every later launch on CUDA."]
     return [
         "Most timed iterations came after the window, where the profiler still slows each launch, by a reported "
@@ -179,11 +183,11 @@ def _lacks_its_refresh(step: OptimizerStep) -> bool:
 def _window_warnings(recorder: Recorder, ending: str | None) -> list[str]:
     window = recorder.window
     steps = text.plural(recorder.steps, "step")
-    profiled = f"{window.profiled} of {window.wanted} were profiled"
+    profiled = f"{window.profiled} of {window.steps_wanted} were profiled"
     if window.why_short:
         short = f"{window.why_short}: of the steps, {profiled}"
         return [short, f"the script {ending} after {steps}"] if ending else [short]
-    if window.profiled < window.wanted:
+    if window.profiled < window.steps_wanted:
         return [
             f"the script {ending or 'ended early'} after {steps}, so {profiled}; "
             f"the window opens after {recorder.plan.skip} (--skip, --steps)"
@@ -210,9 +214,9 @@ def _quality_warnings(recorder: Recorder, result: TraceResult, times: TrainingTi
 
 def _invalid_findings(recorder: Recorder) -> list[Finding]:
     profiled = recorder.window.profiled
-    if profiled and not recorder.finite:
+    if profiled and not recorder.weights_are_finite:
         return [guards.non_finite_by(recorder.plan.skip + profiled)]
-    return [guards.no_op_step(profiled)] if profiled and not recorder.moved else []
+    return [guards.no_op_step(profiled)] if profiled and not recorder.weights_changed else []
 
 
 def _with_whole_run(recorder: Recorder, result: TraceResult, times: TrainingTimes) -> list[Finding | None]:

@@ -9,14 +9,14 @@ from profiler_suite.commands.run.other_time import OtherTime
 from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.commands.run.step_probes import OptimizerSteps
 from profiler_suite.commands.run.stopwatch import MAX_TURNS
-from profiler_suite.results.inspection import OptimizerStep, RestPart, TrainingTimes
+from profiler_suite.results.inspection import NamedTime, OptimizerStep, TrainingTimes
 
 _TIMED_REST = (Activity.DATA, Activity.ZERO_GRAD, Activity.COMPILED)
 
 
 def training_times(recorder: Recorder, rest: OtherTime | None, optimizers: list[OptimizerStep]) -> TrainingTimes:
     """Return the mean iteration. Also set `step_share` of each optimizer whose ops are free of the profiler's cost."""
-    timing = recorder.timing
+    timing = recorder.reported_totals
     groups, mean_ms = timing.steady()
     times = TrainingTimes(
         steps_seen=recorder.steps,
@@ -39,7 +39,7 @@ def training_times(recorder: Recorder, rest: OtherTime | None, optimizers: list[
     times.evaluation_ms = recorder.totals.evaluation_ms() / recorder.steps
     by_scope_ms = {
         scope: mean_ms.get(scope, 0.0) * _refresh_correction(steps, timing.call_ms.get(scope, ()))
-        for scope, steps in recorder.by_scope.items()
+        for scope, steps in recorder.steps_by_scope.items()
     }
     times.optimizer_ms = sum(by_scope_ms.values())
     unnamed_ms = mean_ms.get(Activity.REST, 0.0) + before_backward_ms - loss_ms
@@ -54,7 +54,7 @@ def training_times(recorder: Recorder, rest: OtherTime | None, optimizers: list[
         scale = unnamed_ms / max(unnamed_ms, sum(rest.parts_ms.values()), 1e-9)
         parts_ms |= {name: ms * scale for name, ms in rest.parts_ms.items()}
         times.backward_wait_share = rest.backward_wait_share or None
-    parts = (RestPart(name=name, ms=ms) for name, ms in parts_ms.items() if ms)
+    parts = (NamedTime(name=name, ms=ms) for name, ms in parts_ms.items() if ms)
     times.other_parts = sorted(parts, key=lambda part: -part.ms)
     return times
 

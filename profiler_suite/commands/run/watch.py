@@ -11,7 +11,7 @@ import torch
 from profiler_suite.commands.run.optimizer_wrappers import unwrap_framework
 from profiler_suite.commands.run.session import WatchSession
 from profiler_suite.errors import InputError
-from profiler_suite.report.compose import compose
+from profiler_suite.report.presentation import compose
 from profiler_suite.report.terminal import make_console, print_report
 from profiler_suite.results.inspection import Inspection
 from profiler_suite.results.store import HTML

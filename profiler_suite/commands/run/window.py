@@ -65,7 +65,7 @@ class Window:
     """The profile of `wanted` iterations. It is open from its first piece to its last, and recording during each."""
 
     def __init__(self, path: Path, wanted: int) -> None:
-        self.wanted = wanted
+        self.steps_wanted = wanted
         self.profiled = 0
         self.is_open = self.is_over = False
         self.trace = JoinedTrace(path)
@@ -107,7 +107,7 @@ class Window:
         """Count a profiled iteration, and return whether the profile must now be paused."""
         self._end_marker()
         self.profiled += 1
-        if self.profiled == self.wanted:
+        if self.profiled == self.steps_wanted:
             self.end()
         self._piece_steps += 1
         if self.is_open and not self._is_piece_full():

@@ -15,7 +15,7 @@ from profiler_suite.analysis.findings.diagnose import GUARD_IDS, main_finding
 from profiler_suite.commands.provenance import changed_file, save_provenance, what_changed
 from profiler_suite.commands.resuming import claim_to_resume
 from profiler_suite.commands.sweep.trends import pareto_front, trends
-from profiler_suite.commands.variants import ConfigVariant, idle_key_notes, make_variants
+from profiler_suite.commands.variants import ConfigVariant, ineffective_key_notes, make_variants
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
@@ -60,7 +60,7 @@ def run_sweep(
     variants = make_variants(source, combinations(vary), overrides, only)
     config = next((variant for variant in variants if isinstance(variant.outcome, Config)), variants[0]).config
     result = Sweep(created=store.now(), config=config.as_stored(), vary=vary, interrupted=True)
-    result.notes += idle_key_notes(variants)
+    result.notes += ineffective_key_notes(variants)
     with claim_to_resume(Sweep, config, vary, destination, [source.document, overrides]) as claim:
         output = claim.output
         output.clear()

@@ -16,8 +16,8 @@ from profiler_suite.config.overrides import describe_values, label, short_keys
 from profiler_suite.errors import InputError
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Block, Cell, Chart, Name, Paragraph, Report, Row, Section, Series, Table
-from profiler_suite.report.compose import File, Presentation, Record, Rendering, cost_fields, fields, flat
 from profiler_suite.report.markdown import render_markdown
+from profiler_suite.report.presentation import File, Presentation, Record, Rendering, cost_fields, fields, flat
 from profiler_suite.report.sections.tables import MAX_SERIES, NONE, failure, interval, sentence, size_cell, time_cell
 from profiler_suite.results import store
 from profiler_suite.results.analysis import Analysis

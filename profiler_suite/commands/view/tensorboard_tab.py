@@ -33,8 +33,8 @@ def find_runs(logdir: Path) -> dict[str, Path]:
 @functools.lru_cache(maxsize=8)
 def _page(run: Path, _changed_ns: int) -> str:
     """Render a run's page anew: the stored one has another release's script, which TensorBoard would not let run."""
-    from profiler_suite.report.compose import compose
     from profiler_suite.report.html import render_html
+    from profiler_suite.report.presentation import compose
 
     document = load(run)
     with _RENDERING:

@@ -16,7 +16,7 @@ MAX_NAMED = 5
 
 
 @dataclass(frozen=True)
-class Owned:
+class FindingGroup:
     """The findings about one optimizer or trace, with the source lines that they may point to."""
 
     owner: str
@@ -28,7 +28,7 @@ def finding_sentence(finding: Finding) -> str:
     return finding.message + (f" See {text.code(short_place(finding.location))}." if finding.location else "")
 
 
-def findings_block(groups: Sequence[Owned], per_step: bool = True) -> Findings:
+def findings_block(groups: Sequence[FindingGroup], per_step: bool = True) -> Findings:
     """List a straggler and the first group's main finding first, and the others by what they could save."""
     items = [_item(group, finding, per_step) for group in groups for finding in group.findings]
     lead = main_finding(groups[0].findings) if groups else None
@@ -38,7 +38,7 @@ def findings_block(groups: Sequence[Owned], per_step: bool = True) -> Findings:
     return Findings(_with_repeats_merged(items))
 
 
-def _item(group: Owned, finding: Finding, per_step: bool) -> FindingItem:
+def _item(group: FindingGroup, finding: Finding, per_step: bool) -> FindingItem:
     unit = " a step" if per_step else ""
     gains = [f"saves at most {text.duration(finding.saving_ms)}{unit}"] if finding.saving_ms else []
     gains += [f"measured speedup {text.times(finding.measured_speedup)}"] if finding.measured_speedup else []

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from profiler_suite import text
-from profiler_suite.analysis.events.shapes import describe_inputs
+from profiler_suite.analysis.ops.shapes import describe_inputs
 from profiler_suite.analysis.ratios import is_too_wide
 from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Name, Paragraph, Row, Series, Table
@@ -17,7 +17,7 @@ from profiler_suite.results.common import (
     Op,
     PartResult,
     Rate,
-    Sameness,
+    ResultsCheck,
     Status,
     Timing,
 )
@@ -249,7 +249,7 @@ def _amount(error: float) -> str:
     return f"{text.number(100 * error)}%" if error >= 1e-3 else f"{error:.0e}".replace("e-0", "e-")
 
 
-def results_cell(check: Sameness) -> Cell:
+def results_cell(check: ResultsCheck) -> Cell:
     if check.same_results is None:
         return Cell("cannot tell" if check.results_note else NONE)
     if check.same_results:
@@ -258,7 +258,7 @@ def results_cell(check: Sameness) -> Cell:
     return Cell(f"changed by {_amount(check.update_error)}" if check.update_error else "changed", check.update_error)
 
 
-def results_phrase(check: Sameness) -> str | None:
+def results_phrase(check: ResultsCheck) -> str | None:
     """Say how the results changed, or why that cannot be told. Return None where the cell says it all."""
     note = f"; {check.results_note}" if check.results_note else ""
     if check.same_results is None:

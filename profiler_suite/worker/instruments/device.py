@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from profiler_suite import __version__
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure.pacing import Clock
 from profiler_suite.processes import usable_cores
 from profiler_suite.results.common import Environment
+from profiler_suite.version import __version__
 
 # Where the system does not tell: larger than most last-level caches.
 ASSUMED_CACHE_BYTES = 128 << 20

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from profiler_suite.analysis.events.retiming import EventCost
+from profiler_suite.analysis.events.unprofiled import EventCost
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.categories import Kind
 from profiler_suite.worker.instruments.profiler import new_profile, stop_and_read

@@ -12,14 +12,13 @@ from typing import Any
 
 from torch.profiler import profile
 
-from profiler_suite.analysis.events.calls import NS_PER_MS
-from profiler_suite.analysis.events.marks import MARK, ops_by_mark
-from profiler_suite.analysis.timing.line_readings import NO_LINE, LineReading, SourceLine
-from profiler_suite.analysis.timing.weights import StepKind
+from profiler_suite.analysis.timing.readings import MARK, NO_LINE, LineReading, SourceLine, ops_by_mark
+from profiler_suite.analysis.timing.step_times import StepKind
 from profiler_suite.errors import InputError
 from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.trace.tree import NS_PER_MS
 from profiler_suite.worker.instruments.compiler import never_compiled
-from profiler_suite.worker.instruments.own_code import OwnCode
+from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
 from profiler_suite.worker.instruments.profiler import start_profile, stop_and_read
 
 MIN_MARKED_NS = 1000  # under the profiler, a shorter line has called no op
@@ -170,12 +169,12 @@ class LineProbe:
     def __init__(self, with_ops: bool, on_cuda: bool) -> None:
         self.profiles = with_ops or on_cuda
         self._on_cuda = on_cuda
-        self._tracers: dict[tuple[OwnCode, CodeType | None], LineTracer] = {}
+        self._tracers: dict[tuple[OptimizerCode, CodeType | None], LineTracer] = {}
         self._tracer: LineTracer | None = None
         self._profiler: profile | None = None
         self._traced_lines: list[_TracedLine] = []
 
-    def run(self, own_code: OwnCode, work: Callable[[], Any]) -> Any:
+    def run(self, own_code: OptimizerCode, work: Callable[[], Any]) -> Any:
         """Open, trace and close. Call it once for each part of the step, and then take the reading."""
         self.open()
         try:
@@ -188,7 +187,7 @@ class LineProbe:
             if self.profiles:
                 self._profiler = start_profile(self._on_cuda, shapes=False, memory=False)
 
-    def trace(self, own_code: OwnCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
+    def trace(self, own_code: OptimizerCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
         if (own_code, left_out) not in self._tracers:
             self._tracers[own_code, left_out] = LineTracer(own_code.contains, self.profiles, left_out)
         self._tracer = self._tracers[own_code, left_out]

@@ -9,7 +9,7 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.errors import ConfigError
-from profiler_suite.measure.selection import FrozenTensor
+from profiler_suite.measure.parameters import FrozenTensor
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.worker.workloads.description import Description, TensorName, find_roles
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from profiler_suite.measure.selection import FrozenTensor
+from profiler_suite.measure.parameters import FrozenTensor
 from profiler_suite.results.analysis import Parameter, Role, RolesFrom
-from profiler_suite.results.race import TextFacts
+from profiler_suite.results.race import CorpusInfo
 
 Owner = Literal["embedding", "head", "linear", "convolution", "norm", "unknown"]
 
@@ -33,7 +33,7 @@ class Description:
     parameters: list[Parameter]
     roles_from: RolesFrom
     notes: list[str] = field(default_factory=list)
-    text: TextFacts | None = None
+    text: CorpusInfo | None = None
     frozen: list[FrozenTensor] = field(default_factory=list)
 
     def use_dtype(self, dtype: str) -> None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from profiler_suite.config.schema import PYTHON_PROSE
 from profiler_suite.errors import ConfigError
-from profiler_suite.results.race import TextFacts
+from profiler_suite.results.race import CorpusInfo
 
 EMBEDDING_STD = 0.02
 MAX_CHARACTERS = 32_000_000
@@ -134,8 +134,8 @@ class Corpus:
         self._training = pieces[~is_held_out].flatten().unfold(0, self._window, 1)
         self._held_out = pieces[is_held_out].unfold(1, self._window, self._window).flatten(0, 1)
 
-    def facts(self) -> TextFacts:
-        return TextFacts(sha256=hashlib.sha256(self._raw).hexdigest(), bytes=len(self._raw), is_cut=self._is_cut)
+    def facts(self) -> CorpusInfo:
+        return CorpusInfo(sha256=hashlib.sha256(self._raw).hexdigest(), bytes=len(self._raw), is_cut=self._is_cut)
 
     def notes(self) -> list[str]:
         """Return a note if the file is not text, since a race on an archive's bytes would mislead."""

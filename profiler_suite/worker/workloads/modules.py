@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from profiler_suite.measure.selection import FrozenTensor
+from profiler_suite.measure.parameters import FrozenTensor
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.worker.workloads.description import Owner, TensorName, find_roles
 

@@ -12,7 +12,7 @@ def simulated_clock(monkeypatch, request):
         monkeypatch.setattr(f"profiler_suite.{module}.time", clock)
     # The clock's own module lies in this project too, and would have all the time.
     monkeypatch.setattr(
-        "profiler_suite.commands.run.step_probes.OwnCode", lambda *_: Mock(contains=str(request.path).__eq__)
+        "profiler_suite.commands.run.step_probes.OptimizerCode", lambda *_: Mock(contains=str(request.path).__eq__)
     )
 
 

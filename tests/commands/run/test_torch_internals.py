@@ -136,7 +136,7 @@ def test_this_torch_has_every_name():
 
 def test_no_private_name_bypasses_the_table():
     package = Path(profiler_suite.__file__).parent
-    instruments = ("profiler", "compiler", "line_probe", "own_code", "event_cost", "op_counts")
+    instruments = ("profiler", "compiler", "line_probe", "optimizer_code", "event_cost", "op_counts")
     files = [*package.glob("commands/run/*.py"), *(package / f"worker/instruments/{name}.py" for name in instruments)]
     paths = set()
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))):

@@ -9,21 +9,21 @@ import torch
 
 from profiler_suite import text
 from profiler_suite.measure.block_counts import count_pieces, count_side_by_side, state_bytes
+from profiler_suite.measure.parameters import by_kind, count_tensors, first_tensors, tensor_bytes, weight_bytes
 from profiler_suite.measure.protocol import MemoryEstimate, OptimizerAssignment, TensorMemory
-from profiler_suite.measure.selection import by_kind, count_tensors, first_tensors, tensor_bytes, weight_bytes
 from profiler_suite.preconditioners import stacks
 from profiler_suite.preconditioners.blocking import largest_tensor
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.worker.dry_run import DryRunMemory, DryRunSetup, MemoryUnknown
-from profiler_suite.worker.instruments.tally import StepWork
-from profiler_suite.worker.refusal import explain_refusal
-from profiler_suite.worker.small_scale_run import (
+from profiler_suite.worker.memory.dry_run import DryRunMemory, DryRunSetup, MemoryUnknown
+from profiler_suite.worker.memory.op_counter import StepWork
+from profiler_suite.worker.memory.small_scale_run import (
     SHORT_PERIOD,
     SmallScaleRun,
     is_as_much_work,
     run_at_small_scale,
     shrunk,
 )
+from profiler_suite.worker.refusal import explain_refusal
 
 MAX_WHOLE_OPS = 120_000  # about five seconds on the meta device
 MAX_WHOLE_REAL_BYTES = 32_000_000
@@ -50,7 +50,7 @@ def estimate_assignment(setup: DryRunSetup, assignment: OptimizerAssignment) -> 
         return str(reason)
 
 
-def refusal_of(setup: DryRunSetup) -> str | None:
+def explain_failure(setup: DryRunSetup) -> str | None:
     """Explain a failed estimate, if the cause is that the optimizer refuses some of its tensors."""
     parameters = setup.job.workload_info.parameters
     if count_tensors(parameters) > MAX_WHOLE_TENSORS:
@@ -80,7 +80,9 @@ def _measure(run: SmallScaleRun, tensors: list[Parameter]) -> DryRunMemory:
 
 def _measure_whole(run: SmallScaleRun, parameters: list[Parameter]) -> DryRunMemory:
     if count_tensors(parameters) > MAX_WHOLE_TENSORS:
-        raise MemoryUnknown(f"it must be weighed on all its tensors at once, and they are over {MAX_WHOLE_TENSORS:,}")
+        raise MemoryUnknown(
+            f"its memory must be counted on all its tensors at once, and they are over {MAX_WHOLE_TENSORS:,}"
+        )
     return _measure(run, parameters)
 
 
@@ -104,8 +106,8 @@ def _built_in(setup: DryRunSetup, assignment: OptimizerAssignment) -> MemoryEsti
         model_stack = max(model_stack, height * largest)
         sample_stack = max(sample_stack, blocks * largest)
     memory = _measure(run_at_small_scale(setup, OptimizerAssignment(spec, sample)), sample)
-    scratch = memory.kept_bytes * model_stack // sample_stack
-    transient = memory.passing_bytes * model_stack // sample_stack
+    scratch = memory.scratch_bytes * model_stack // sample_stack
+    transient = memory.transient_bytes * model_stack // sample_stack
     tensors: dict[str, TensorMemory] = {}
     for kind in by_kind(assignment.parameters, by_name=False):
         state = state_bytes(OptimizerAssignment(spec, first_tensors(kind, 1))) or 0
@@ -131,7 +133,7 @@ def _foreign(setup: DryRunSetup, assignment: OptimizerAssignment) -> MemoryEstim
     return replace(
         estimate,
         state_bytes=whole.state_bytes,
-        passing_bytes=whole.passing_bytes,
+        transient_bytes=whole.transient_bytes,
         state_adds_up=abs(whole.state_bytes - estimate.state_bytes) <= STATE_TOLERANCE * whole.state_bytes,
         work_adds_up=is_as_much_work(whole.effort, effort),
     )
@@ -162,8 +164,8 @@ def _added_up(run: SmallScaleRun, kinds: list[_KindMemory]) -> MemoryEstimate:
     other_weights = all_weights - max(tensor_bytes(kind.parameters[0]) for kind in kinds)
     return MemoryEstimate(
         state_bytes=state,
-        kept_bytes=max(kind.alone.kept_bytes for kind in kinds),
-        passing_bytes=largest + max(left_over, round(run.transient_per_byte * other_weights)),
+        scratch_bytes=max(kind.alone.scratch_bytes for kind in kinds),
+        transient_bytes=largest + max(left_over, round(run.transient_per_byte * other_weights)),
         tensors=tensors,
         state_adds_up=run.state_adds_up,
         work_adds_up=run.work_adds_up,
@@ -186,8 +188,8 @@ def _tensor_memory(run: SmallScaleRun, kind: _KindMemory) -> TensorMemory:
         state_bytes=state,
         row_bytes=row_bytes if one_row_bytes is None else state - scalar_bytes,
         scalar_bytes=scalar_bytes,
-        alone_bytes=alone.passing_bytes,
-        beside_another_bytes=(pair or alone).passing_bytes,
+        alone_bytes=alone.transient_bytes,
+        beside_another_bytes=(pair or alone).transient_bytes,
         is_whole=alone.mixes_rows,
         period_s=_period_seconds(run, alone.steps),
         one_row_bytes=one_row_bytes,
@@ -202,7 +204,7 @@ def _one_matrix_bytes(run: SmallScaleRun, kind: _KindMemory) -> int | None:
         cut = _measure(run, [msgspec.structs.replace(tensor, shape=(1, *matrix)) for tensor in tensors])
     except Exception:  # it is then taken to need the whole stack
         return None
-    return cut.passing_bytes if rows * cut.flops == len(tensors) * kind.alone.flops else None
+    return cut.transient_bytes if rows * cut.flops == len(tensors) * kind.alone.flops else None
 
 
 def _divided_by_size(run: SmallScaleRun, parameters: list[Parameter]) -> MemoryEstimate:
@@ -210,7 +212,7 @@ def _divided_by_size(run: SmallScaleRun, parameters: list[Parameter]) -> MemoryE
     whole = _measure_whole(run, parameters)
     total_bytes = weight_bytes(parameters)
     seconds = _period_seconds(run, whole.steps)
-    transient = whole.passing_bytes
+    transient = whole.transient_bytes
     tensors = {}
     for parameter in parameters:
         fraction = tensor_bytes(parameter) / total_bytes
@@ -221,8 +223,8 @@ def _divided_by_size(run: SmallScaleRun, parameters: list[Parameter]) -> MemoryE
     like_weights = sum(whole.state_by_elements[elements] for elements in sizes)
     return MemoryEstimate(
         state_bytes=whole.state_bytes,
-        kept_bytes=whole.kept_bytes,
-        passing_bytes=transient,
+        scratch_bytes=whole.scratch_bytes,
+        transient_bytes=transient,
         tensors=tensors,
         state_adds_up=like_weights >= (1 - STATE_TOLERANCE) * whole.state_bytes,
         work_adds_up=None,

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 from profiler_suite.config.schema import Config
+from profiler_suite.measure.parameters import ROOT, layer_of
 from profiler_suite.measure.protocol import PassSegment
-from profiler_suite.measure.selection import ROOT, layer_of
 from profiler_suite.text import one_line, size
-from profiler_suite.worker.dry_run import MemoryUnknown
-from profiler_suite.worker.instruments.meta_device import blank_like, is_view, replaced, signature
-from profiler_suite.worker.instruments.tally import OpCounter, tensors_in
+from profiler_suite.worker.memory.dry_run import MemoryUnknown
+from profiler_suite.worker.memory.meta_device import blank_like, is_view, replaced, signature
+from profiler_suite.worker.memory.op_counter import OpCounter, tensors_in
 from profiler_suite.worker.workloads.modules import held_tensors
 from profiler_suite.worker.workloads.sources import build_training_task
 

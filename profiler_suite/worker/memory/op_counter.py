@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from profiler_suite.analysis.op_kinds import OpKind, is_linear_algebra, is_ordering, op_kind
-from profiler_suite.analysis.op_work import decomposition_flops, work_of
+from profiler_suite.analysis.ops.kinds import OpKind, is_linear_algebra, is_ordering, op_kind
+from profiler_suite.analysis.ops.work import decomposition_flops, work_of
 
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 

@@ -16,7 +16,7 @@ _PROFSUITE = Path(__file__).resolve().parents[2]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
-class OwnCode:
+class OptimizerCode:
     """The files of the installed packages, or of the projects, that define an optimizer's classes.
 
     A class that overrides the step of one of torch's calls torch as a library.

@@ -1,4 +1,4 @@
-"""Optimizers whose memory or time is hard to tell from a sample. Configs name them as `weighed.Name`."""
+"""Optimizers whose memory or time is hard to tell from a sample. Configs name them as `hard_to_estimate.Name`."""
 
 import torch
 from planted import Healthy

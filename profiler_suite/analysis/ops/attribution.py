@@ -3,8 +3,8 @@
 import math
 from collections import Counter, defaultdict
 
-from profiler_suite.analysis.events.shapes import tensor_shapes
-from profiler_suite.analysis.op_kinds import is_decomposition
+from profiler_suite.analysis.ops.kinds import is_decomposition
+from profiler_suite.analysis.ops.shapes import tensor_shapes
 from profiler_suite.preconditioners.blocking import Shape, count_blocks, stack_scope
 from profiler_suite.preconditioners.options import Options
 from profiler_suite.results.analysis import Parameter, ParameterCost

@@ -22,10 +22,10 @@ from profiler_suite.errors import ProfsuiteError
 from profiler_suite.measure.protocol import Job, OptimizerAssignment
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.text import rough_duration
-from profiler_suite.worker.building import build_share
-from profiler_suite.worker.instruments.meta_device import OnMeta, RecordedValues
+from profiler_suite.worker.building import build_assignment
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
-from profiler_suite.worker.instruments.tally import OpCounter, StepWork
+from profiler_suite.worker.memory.meta_device import OnMeta, RecordedValues
+from profiler_suite.worker.memory.op_counter import OpCounter, StepWork
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.gradients import Workload
@@ -69,8 +69,8 @@ class DryRunMemory:
     """The memory and the work that one dry run showed."""
 
     state_bytes: int
-    kept_bytes: int  # work buffers, which stay between steps
-    passing_bytes: int  # the peak of all other temporaries
+    scratch_bytes: int  # work buffers, which stay between steps
+    transient_bytes: int  # the peak of all other temporaries
     state_by_elements: Counter[int]  # bytes, by each tensor's number of elements
     steps: list[StepWork]
 
@@ -117,7 +117,7 @@ class DryRun:
         self._earlier = live_tensors()
         with self.tally:
             job = replace(setup.job, is_sample=spec.preconditioner is not None)
-            self.parts = build_share(job, 0, OptimizerAssignment(spec, parameters), self._workload)
+            self.parts = build_assignment(job, 0, OptimizerAssignment(spec, parameters), self._workload)
         if count_hooks(module) > hooks:
             raise MemoryUnknown("it hooks into the forward and backward pass, which an estimate does not run")
         self._is_sparse = any(isinstance(part.optimizer, torch.optim.SparseAdam) for part in self.parts)

@@ -8,8 +8,8 @@ import numpy as np
 
 from profiler_suite.analysis.events.quality import without_kernels
 from profiler_suite.analysis.events.step_windows import compilations
-from profiler_suite.analysis.op_kinds import WAITING, is_decomposition
-from profiler_suite.analysis.timing.periods import Periods, SeenStep, find_periods
+from profiler_suite.analysis.ops.kinds import WAITING, is_decomposition
+from profiler_suite.analysis.timing.periods import ObservedStep, Periods, find_periods
 from profiler_suite.analysis.timing.step_times import StepKind, step_weights
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.text import listed, plural
@@ -139,7 +139,7 @@ def _recorded_kinds(trace: Trace, calls: Array, periods: Periods) -> StepKinds |
     )
 
 
-def _observed_steps(trace: Trace, calls: Array, turns: Array) -> list[SeenStep]:
+def _observed_steps(trace: Trace, calls: Array, turns: Array) -> list[ObservedStep]:
     step_of = lookup(turns, under(trace, calls))
     count = int(turns[-1]) + 1
     ops = np.flatnonzero((step_of >= 0) & (trace.host.kind == Kind.OP) & ~trace.named(WAITING.__eq__))
@@ -152,4 +152,4 @@ def _observed_steps(trace: Trace, calls: Array, turns: Array) -> list[SeenStep]:
     # On a device, a refresh may take the host no longer than a plain step.
     ns = np.maximum(trace.host.duration[calls], trace.total_device_ns[calls] if len(trace.device) else 0)
     ms = sum_by(turns, ns, count) / NS_PER_MS
-    return [SeenStep(*step) for step in zip(by_step, ms.tolist(), marked.tolist(), strict=True)]
+    return [ObservedStep(*step) for step in zip(by_step, ms.tolist(), marked.tolist(), strict=True)]

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from profiler_suite.analysis.timing.periods import SeenStep, find_periods
+from profiler_suite.analysis.timing.periods import ObservedStep, find_periods
 from profiler_suite.config.schema import OptimizerSpec
+from profiler_suite.measure.parameters import by_kind, count_tensors, first_tensors, weight_bytes
 from profiler_suite.measure.protocol import OptimizerAssignment
-from profiler_suite.measure.selection import by_kind, count_tensors, first_tensors, weight_bytes
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.worker.dry_run import DryRun, DryRunMemory, DryRunSetup, MemoryUnknown, candidate_steps
-from profiler_suite.worker.instruments.meta_device import RecordedValues
-from profiler_suite.worker.instruments.tally import StepWork
+from profiler_suite.worker.memory.dry_run import DryRun, DryRunMemory, DryRunSetup, MemoryUnknown, candidate_steps
+from profiler_suite.worker.memory.meta_device import RecordedValues
+from profiler_suite.worker.memory.op_counter import StepWork
 from profiler_suite.worker.period_hints import PERIOD_OPTION, START_OPTION, hints
 from profiler_suite.worker.workloads.targets import import_target, signature_of
 
@@ -144,7 +144,7 @@ def _watch(setup: DryRunSetup, spec: OptimizerSpec, tensors: list[Parameter], br
 
 def _period(steps: list[StepWork]) -> int:
     """Return the period of the costliest refresh, or 1. Small steps have no useful time, so ops stand in for it."""
-    counted = [SeenStep(dict.fromkeys(work.names, 1) | {"all": work.ops}, ms=work.ops) for work in steps]
+    counted = [ObservedStep(dict.fromkeys(work.names, 1) | {"all": work.ops}, ms=work.ops) for work in steps]
     costliest = find_periods(counted).schedules[0]
     return costliest.period if costliest.known else 1
 
@@ -216,7 +216,7 @@ def _add_scaling(result: SmallScaleRun, kind: list[Parameter]) -> None:
     result.state_adds_up = many.state_bytes - alone.state_bytes == (count - 1) * (pair.state_bytes - alone.state_bytes)
     result.work_adds_up = is_as_much_work(many.effort, count * alone.effort)
     if further_bytes := weight_bytes(first_tensors(kind, count - 2)):
-        result.transient_per_byte = max(0, many.passing_bytes - pair.passing_bytes) / further_bytes
+        result.transient_per_byte = max(0, many.transient_bytes - pair.transient_bytes) / further_bytes
     first, second = first_tensors(kind, 2)
     other = msgspec.structs.replace(second, shape=tuple(2 * length for length in second.shape))
     apart = alone.state_bytes + result.repeat([other]).state_bytes

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from profiler_suite.analysis.events.shapes import dtype_and_bytes, list_shapes, tensor_shapes
-from profiler_suite.analysis.op_kinds import (
+from profiler_suite.analysis.ops.kinds import (
     ACCUMULATING_PRODUCTS,
     ARITY,
     FILLS,
@@ -19,6 +18,7 @@ from profiler_suite.analysis.op_kinds import (
     op_kind,
     routine_name,
 )
+from profiler_suite.analysis.ops.shapes import dtype_and_bytes, list_shapes, tensor_shapes
 from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.results.common import Breakdown, Ceilings, Op, OpInputs, Rate
 
@@ -149,7 +149,7 @@ def _broadcast(shapes: list[list[int]]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Calls:
+class ModelledCalls:
     """The calls of one op on one set of shapes, with the work of each."""
 
     op: Op
@@ -165,11 +165,11 @@ class Calls:
         return self.inputs.self_ms > self.inputs.total_ms / 2
 
 
-def modelled(op: Op, list_dtype: str | None) -> Iterator[Calls]:
+def modelled_calls(op: Op, list_dtype: str | None) -> Iterator[ModelledCalls]:
     """Yield the op's calls, by shapes, whose work is known."""
     for inputs in op.inputs:
         if inputs.calls and inputs.total_ms > 0 and (work := work_of(op.name, inputs.dims, inputs.types, list_dtype)):
-            yield Calls(op, inputs, work)
+            yield ModelledCalls(op, inputs, work)
 
 
 def peak_gflops(ceilings: Ceilings, dtype: str) -> float | None:
@@ -185,7 +185,7 @@ def ideal_ms(work: Work, gflops: float | None, gbps: float | None) -> float | No
 
 def rate_of(op: Op, ceilings: Ceilings, list_dtype: str | None) -> Rate | None:
     """Return the rates that an op achieved and its share of the ceiling; None if too little of it has a model."""
-    groups = list(modelled(op, list_dtype))
+    groups = list(modelled_calls(op, list_dtype))
     ms = sum(group.inputs.total_ms for group in groups)
     if not groups or ms < MIN_MODELLED_SHARE * sum(inputs.total_ms for inputs in op.inputs):
         return None
@@ -216,7 +216,7 @@ def add_rates(step: Breakdown, ceilings: Ceilings, list_dtype: str | None) -> No
 def best_observed(step: Breakdown) -> Ceilings:
     """Return the best rates in a trace. They are a floor for the machine's ceilings, never the base of a share."""
     best = Ceilings()
-    for group in (group for op in step.ops for group in modelled(op, None)):
+    for group in (group for op in step.ops for group in modelled_calls(op, None)):
         if group.call_ms < RELIABLE_CALL_MS or group.work.approximate or not group.is_leaf:
             continue
         if op_kind(group.op.name) is OpKind.PRODUCT:

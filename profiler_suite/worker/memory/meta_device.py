@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from profiler_suite.preconditioners import stacks
-from profiler_suite.worker.instruments import tally
+from profiler_suite.worker.memory import op_counter
 
 MAX_REAL_ELEMENTS = 4096  # counters and small tables keep their values
-_NOT_THE_CALLER = (__file__, tally.__file__, str(Path(torch.__file__).parent / "_"))
+_NOT_THE_CALLER = (__file__, op_counter.__file__, str(Path(torch.__file__).parent / "_"))
 
 
 class RecordedValues:
@@ -68,7 +68,7 @@ class OnMeta:
         self._results: dict[object, Any] = {}
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs = list(tally.tensors_in([*args, *kwargs.values()]))
+        inputs = list(op_counter.tensors_in([*args, *kwargs.values()]))
         if not any(tensor.is_meta for tensor in inputs):
             is_large = not inputs and "device" in kwargs and _elements_made(op, args) > MAX_REAL_ELEMENTS
             return op(*args, **(kwargs | {"device": torch.device("meta")} if is_large else kwargs))
@@ -126,7 +126,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def choosing_as_on(device_type: str) -> Iterator[None]:
+def code_paths_of(device_type: str) -> Iterator[None]:
     """Make torch's optimizers and ours take the code paths of this kind of device, wherever their tensors are."""
     everywhere = ["cpu", "cuda", "meta"]
     with_foreach = everywhere if device_type == "cuda" else []

@@ -50,6 +50,10 @@ class TraceError(InputError):
     """A file is not a readable profiler trace."""
 
 
+class CutOffError(TraceError):
+    """A trace ends before it holds anything to analyze."""
+
+
 class NotATraceError(TraceError):
     """The file is readable, but holds something else."""
 

@@ -48,7 +48,7 @@ def profile_optimizer(
     kinds, observations = observe(trace, name, step_kinds(trace, name, calls))
     kinds = with_whole_calls(trace, kinds)
     breakdown, timed_trace = without_profiler(trace, kinds, observations)
-    add_lines(breakdown, kinds, observations, observations.folder)
+    add_lines(breakdown, kinds, observations)
     tf32 = runs_tf32(trace, kinds.steps)
     ceilings = ceilings.with_tf32() if tf32 else ceilings
     add_rates(breakdown, ceilings, list_dtype)

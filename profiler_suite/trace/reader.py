@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from profiler_suite.errors import NotATraceError, TraceError
+from profiler_suite.errors import CutOffError, NotATraceError, TraceError
 from profiler_suite.processes import process_pool, usable_cores
 from profiler_suite.text import plural
 from profiler_suite.trace.categories import Kind
@@ -31,16 +31,17 @@ def read_source(source: Source, parts: int | None = None) -> Trace:
     """Read a trace. A plain file is read in `parts`, each by its own process; by default its size decides."""
     path = source.name
     columns, notes = _read_columns(source, parts)
+    error = CutOffError if notes.cut_off else TraceError
     if columns.total_events == 0:
         remedy = "record at least one step and export the trace again"
         if notes.skipped_events:
             raise NotATraceError(f"{path} is not a profiler trace: its list holds no events; {remedy}")
         problem = "is cut off before its first event" if notes.cut_off else "has no events"
-        raise TraceError(f"{path} {problem}; {remedy}")
+        raise error(f"{path} {problem}; {remedy}")
     is_from_torch = columns.unknown and "schemaVersion" in notes.header
     if columns.known_events == 0 and not columns.memory["start"][0].size and not is_from_torch:
         problem = "is cut off before its first operator" if notes.cut_off else "is not a PyTorch profiler trace"
-        raise TraceError(f"{path} {problem}: it has no events for operators or kernels; record it with torch.profiler")
+        raise error(f"{path} {problem}: it has no events for operators or kernels; record it with torch.profiler")
     trace = with_subclass_calls_once(without_set_up(_assemble(columns, notes)))
     if 0 < (paused_ns := recorded_in(trace).paused_ns) < trace.span_ns:
         return replace(trace, paused_ns=paused_ns)

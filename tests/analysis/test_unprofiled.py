@@ -1,7 +1,5 @@
 """From synthetic traces to the step as it runs without the profiler. Times in the events are microseconds."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from helpers import by_name, launch, op, scope, write_trace
@@ -110,7 +108,7 @@ def test_on_a_device_a_line_costs_what_its_kernels_do_whenever_they_run(tmp_path
     observed = Observations(5, {(): KindTime(5, {0: 5})}, COST, lines=[reading])
     kinds = StepKinds(steps, [()], [Schedule()], 1, "")
     step, _ = without_profiler(trace, kinds, observed)
-    add_lines(step, kinds, observed, Path.cwd())
+    add_lines(step, kinds, observed)
     assert [(line.line, line.ms, line.share) for line in step.lines] == [(1, 3, 0.75), (3, 1, 0.25)]
     assert (step.ranked_ms, step.remainder_ms, remainder_warning(step)) == (4, 1, [])
     assert ops_table(step, 5).footer[-2][0] == "device idle"

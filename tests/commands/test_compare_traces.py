@@ -146,6 +146,13 @@ def test_a_side_that_is_cut_off_is_refused_as_that(cli, ranks, tmp_path, packing
     assert "cut off" in refusal or "damaged" in refusal
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_rank_that_is_cut_off_before_its_first_event_is_not_left_out(cli, ranks, tmp_path, is_packed):
+    cut = shutil.copytree(ranks, tmp_path / "cut")
+    (cut / "rank1.json").write_bytes((ranks / "rank1.json").read_bytes()[:30])
+    assert "cut off" in cli("compare", ranks, shutil.make_archive(cut, "tar", cut) if is_packed else cut).refusal()
+
+
 @pytest.mark.parametrize("packing", [None, "zip"])
 def test_what_is_left_out_of_a_folder_or_an_archive_is_noted(ranks, packing):
     write_trace(ranks / "rank1.json", [])

@@ -68,8 +68,10 @@ def traced(target, folder, ops=()):
     taken = session.turn()
     times = StepTimes([taken.turn], taken.schedules)
     readings = session.line_window(0, 1, with_ops=False) + (session.line_window(1, 1, with_ops=True) if ops else [])
-    observations = Observations(times.timing().amortized_ms, times.by_kind(), TYPICAL_COST, lines=readings)
-    add_lines(step := Breakdown(ops=list(ops)), StepKinds(None, [], taken.schedules, None, ""), observations, folder)
+    observations = Observations(
+        times.timing().amortized_ms, times.by_kind(), TYPICAL_COST, lines=readings, folder=folder
+    )
+    add_lines(step := Breakdown(ops=list(ops)), StepKinds(None, [], taken.schedules, None, ""), observations)
     assert sys.gettrace() is None
     return step
 

@@ -23,8 +23,8 @@ COMPILED_STEP = (
 )
 
 
-def add_lines(step: Breakdown, kinds: StepKinds, observed: Observations, folder: Path) -> None:
-    """Fill in the step's lines, its hot functions and their note. Files under `folder` are named from there."""
+def add_lines(step: Breakdown, kinds: StepKinds, observed: Observations) -> None:
+    """Fill in the step's lines, its hot functions and their note."""
     timed = by_kind((reading for reading in observed.lines if reading.shown_ms), observed, kinds)
     if not timed:
         step.lines_note = observed.why_no_lines
@@ -36,19 +36,19 @@ def add_lines(step: Breakdown, kinds: StepKinds, observed: Observations, folder:
     compiled = {line for reading in observed.lines for line in reading.compiled}
     ops = _ops_by_line(step, kinds, observed)
     for file in {line.file for line in ms}:
-        linecache.checkcache(_openable(file, folder))
+        linecache.checkcache(_openable(file, observed.folder))
     total_ms = sum(ms.values())
     # A lambda shares its line with the function around it.
     rows: dict[tuple[str, int], Line] = {}
     for line in sorted((line for line in ms if line != NO_LINE and ms[line] > 0), key=lambda line: -ms[line]):
-        row = rows.setdefault(line[:2], _empty_row(line, folder))
+        row = rows.setdefault(line[:2], _empty_row(line, observed.folder))
         row.ms += ms[line]
         row.share += ms[line] / total_ms
         row.refresh_ms += max(0.0, ms[line] - plain.get(line, 0))
         row.ops = dict((Counter(row.ops) + ops[line]).most_common(OPS_PER_LINE))
         row.compiled |= line in compiled
     step.lines = sorted(rows.values(), key=lambda row: -row.ms)
-    step.functions = _hot_functions(ms, folder)
+    step.functions = _hot_functions(ms, observed.folder)
     step.lines_note = "; ".join(_caveats(step, ms, list(corrected), kinds, observed)) or None
 
 

@@ -79,7 +79,9 @@ def worth_reporting(findings: Iterable[Finding | None], step_ms: float) -> list[
 
 
 def _apply(rules: Iterable[Rule], evidence: Evidence) -> list[Finding]:
-    return worth_reporting((rule(evidence) for rule in rules if evidence.step.ranked_ms), evidence.step_ms)
+    findings = {rule.__name__: rule(evidence) for rule in rules if evidence.step.ranked_ms}
+    assert all(name == finding.id for name, finding in findings.items() if finding), "name a rule as its finding's id"
+    return worth_reporting(findings.values(), evidence.step_ms)
 
 
 def _outside(training_step: Evidence, steps_inside: Sequence[Breakdown]) -> list[Finding]:

@@ -127,10 +127,8 @@ def _read_traces(path: str | os.PathLike[str], notes: list[str]) -> list[Analyze
     inputs = trace_files([path])
     read = _read_unless_result if any(inputs.files.values()) else read_source  # not for a folder's files
     files = analyze_files(inputs, TraceOptions(extract=comparable_costs), read=read)
-    if damaged := next(iter(files.damaged_archives), None):
-        raise TraceError(f"{damaged.name.removesuffix('/…')}: {damaged.reason}")
-    if cut_off := next((trace.result.path for trace in files.traces if trace.result.partial), None):
-        raise TraceError(f"{cut_off} is cut off, so its steps may lack events; copy or record it again")
+    if files.incomplete:
+        raise TraceError(files.incomplete[0])
     notes += [f"{text.code(os.fspath(path))}: {warning}." for warning in files.warnings]
     return files.traces
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from profiler_suite import text
 from profiler_suite.analysis.ranks import missing_ranks
 from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace
-from profiler_suite.errors import TraceError
+from profiler_suite.errors import CutOffError, TraceError
 from profiler_suite.processes import map_over_files
 from profiler_suite.trace.archives import DAMAGED, contents
 from profiler_suite.trace.discovery import LeftOut, TraceFiles, left_out_warnings, no_trace_in
@@ -30,7 +30,7 @@ class AnalyzedFiles:
 
     traces: list[AnalyzedTrace]  # at least one, in the order of their ranks
     warnings: list[str]
-    damaged_archives: list[LeftOut]
+    incomplete: list[str]  # why, for each file that is damaged or cut off
 
 
 def analyze_files(
@@ -60,8 +60,16 @@ def analyze_files(
     named = [text.encodable(str(path or STANDARD_INPUT)) for path, is_named in inputs.files.items() if is_named]
     if len(traces) > 1 or traces[0].result.path not in named:  # one rank may be asked for on its own
         warnings += missing_ranks([trace.result for trace in traces])
-    damaged = [file for file in left_out if file.reason.startswith(DAMAGED)]
-    return AnalyzedFiles(traces, list(map(text.encodable, warnings)), damaged)
+    incomplete = [
+        f"{file.name.removesuffix('/…')}: {file.reason}" for file in left_out if file.reason.startswith(DAMAGED)
+    ]
+    incomplete += [str(outcome) for outcome in outcomes if isinstance(outcome, CutOffError)]
+    incomplete += [
+        f"{trace.result.path} is cut off, so its steps may lack events; copy or record it again"
+        for trace in traces
+        if trace.result.partial
+    ]
+    return AnalyzedFiles(traces, list(map(text.encodable, warnings)), incomplete)
 
 
 def _require_a_trace(outcomes: list[_Outcome], name: str) -> None:

@@ -6,7 +6,7 @@ The names in `__all__` are the public API. They load on first use, so importing 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from profiler_suite import presentations
+from profiler_suite import presentation_hook
 from profiler_suite.errors import ConfigError, InputError, PreconditionerValueError, ProfsuiteError, TraceError
 from profiler_suite.version import __version__ as __version__
 
@@ -73,7 +73,7 @@ def _presentation(kind: str) -> Any:
     return importlib.import_module(f"{__name__}.commands.{command}.report").PRESENTATION
 
 
-presentations.of_kind = _presentation
+presentation_hook.of_kind = _presentation
 
 
 def __getattr__(name: str) -> Any:

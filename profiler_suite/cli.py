@@ -8,11 +8,11 @@ import click
 
 from profiler_suite.commands import init
 from profiler_suite.commands.analyze import cli as analyze
+from profiler_suite.commands.cli_options import allow_any_character
 from profiler_suite.commands.compare import cli as compare
 from profiler_suite.commands.estimate import cli as estimate
 from profiler_suite.commands.gate import cli as gate
 from profiler_suite.commands.inspect import cli as inspect
-from profiler_suite.commands.options import allow_any_character
 from profiler_suite.commands.race import cli as race
 from profiler_suite.commands.report import cli as report
 from profiler_suite.commands.run import cli as run

@@ -23,7 +23,7 @@ class ConfigError(InputError):
 
 
 class OptionError(ConfigError):
-    """One value is wrong. The error carries its dotted key, so that a config can say on which line it stands."""
+    """Raised for an invalid value. It carries its dotted key, so that a config can say on which line it stands."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)

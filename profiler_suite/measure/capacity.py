@@ -12,7 +12,7 @@ from profiler_suite.measure.block_counts import count_pieces, state_bytes
 from profiler_suite.measure.iteration_memory import Iteration
 from profiler_suite.measure.parameters import count_elements, count_tensors, weight_bytes
 from profiler_suite.measure.protocol import Job, MemoryEstimate, WorkerFailure
-from profiler_suite.measure.worker_process import Worker, WorkerCalls
+from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.preconditioners.blocking import largest_tensor
 from profiler_suite.processes import memory_left
 from profiler_suite.results.estimate import RankMemory
@@ -42,7 +42,7 @@ def available_to(job: Job) -> int:
 def estimate_memory(job: Job, device_type: str) -> list[MemoryEstimate | str]:
     """Ask a new worker for each assignment's memory on such a device, or for why it is unknown."""
     with Worker(job.tree) as worker:
-        return worker.call(WorkerCalls.estimate_memory, job, device_type, int(USABLE_SHARE * available_to(job)))
+        return worker.call(WorkerSession.estimate_memory, job, device_type, int(USABLE_SHARE * available_to(job)))
 
 
 def check_capacity(jobs: list[Job]) -> list[Job]:

@@ -1,4 +1,4 @@
-"""Dividing a workload's parameters among an optimizer's entries."""
+"""Build each optimizer's `Job` by dividing the parameters among its entries, and word the notes on a workload."""
 
 import math
 import re

@@ -12,7 +12,7 @@ from profiler_suite.analysis.timing.readings import LineReading
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.measure import pacing
 from profiler_suite.measure.protocol import FinalState, Job, WarmUp, WorkerFailure
-from profiler_suite.measure.worker_process import Worker, WorkerCalls
+from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.results.analysis import Schedule, Turn
 
 P = ParamSpec("P")
@@ -57,7 +57,7 @@ class RunningJob:
     def name(self) -> str:
         return self.measurement.job.optimizer.name
 
-    def call(self, function: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
+    def call(self, function: Callable[Concatenate[WorkerSession, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
         """Return the worker's reply, or None once the job has failed."""
         if self.measurement.failure is None:
             try:
@@ -80,7 +80,7 @@ class RunningJob:
 
     def take_turn(self) -> None:
         with _timed(self._turn_seconds):
-            taken = self.call(WorkerCalls.turn)
+            taken = self.call(WorkerSession.turn)
         if taken:
             self.measurement.schedules = taken.schedules
             self.measurement.turns.append(taken.turn)
@@ -95,13 +95,13 @@ class RunningJob:
         step_ms = self._step_ms()
         limits = sum(self._turn_seconds), job.config.measure.seconds, optimizers
         if round_ == 0 and step_ms > pacing.MIN_TINY_OPS_STEP_MS:
-            measurement.op_readings += self.call(WorkerCalls.light_window, round_, None) or []
+            measurement.op_readings += self.call(WorkerSession.light_window, round_, None) or []
         if pacing.LIGHT_WINDOWS.wants_another(self._light_seconds, *limits) and not measurement.has_many_tiny_ops:
             with _timed(self._light_seconds):
-                measurement.op_readings += self.call(WorkerCalls.light_window, round_, step_ms) or []
+                measurement.op_readings += self.call(WorkerSession.light_window, round_, step_ms) or []
         if pacing.LINE_WINDOWS.wants_another(self._line_seconds, *limits):
             with _timed(self._line_seconds):
-                measurement.line_readings += self.call(WorkerCalls.line_window, round_, step_ms, with_ops=False) or []
+                measurement.line_readings += self.call(WorkerSession.line_window, round_, step_ms, with_ops=False) or []
 
     def profile(self) -> None:
         """Record the stored trace, and then which ops each source line calls."""
@@ -109,12 +109,12 @@ class RunningJob:
         step_ms = self._step_ms()
         assert measurement.trace_path is not None
         path = measurement.trace_path.resolve()
-        measurement.trace_problem = self.call(WorkerCalls.profile, path, step_ms, not measurement.has_many_tiny_ops)
+        measurement.trace_problem = self.call(WorkerSession.profile, path, step_ms, not measurement.has_many_tiny_ops)
         measurement.profiled = measurement.failure is None and measurement.trace_problem is None
         events = max((reading.events for reading in measurement.op_readings), default=0)
         if measurement.profiled and measurement.with_windows and events <= pacing.MAX_MARKED_EVENTS:
             round_ = len(measurement.turns)
-            measurement.line_readings += self.call(WorkerCalls.line_window, round_, step_ms, with_ops=True) or []
+            measurement.line_readings += self.call(WorkerSession.line_window, round_, step_ms, with_ops=True) or []
 
 
 @contextlib.contextmanager

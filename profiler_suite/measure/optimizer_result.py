@@ -74,13 +74,13 @@ def timed_result(measurement: Measurement) -> OptimizerResult:
     )
 
 
-def full_result(measurement: Measurement, run: Path | None = None) -> tuple[OptimizerResult, list[Timeline]]:
-    """Return the result with its profile and findings. `run` keeps the trace; without one there are no timelines."""
+def full_result(measurement: Measurement, run_folder: Path | None = None) -> tuple[OptimizerResult, list[Timeline]]:
+    """Return the result with its profile and findings. Timelines are made only for a `run_folder`."""
     result = timed_result(measurement)
     if result.status != "ok":
         return result, []
-    if run and measurement.trace_path and measurement.profiled:
-        result.trace = measurement.trace_path.relative_to(run).as_posix()
+    if run_folder and measurement.trace_path and measurement.profiled:
+        result.trace = measurement.trace_path.relative_to(run_folder).as_posix()
     try:
         trace = _read_trace(measurement)
     except TraceError as error:
@@ -95,7 +95,7 @@ def full_result(measurement: Measurement, run: Path | None = None) -> tuple[Opti
     result = _with_profile(result, measurement, trace, profile)
     training_step = None if result.forward_backward_ms is None else break_down_all(trace, profile.step.calls)
     result.findings = _findings(result, measurement, profile.ceilings, training_step)
-    return result, timelines(trace, [profile.kinds]) if run else []
+    return result, timelines(trace, [profile.kinds]) if run_folder else []
 
 
 def _read_trace(measurement: Measurement) -> Trace | None:

@@ -1,4 +1,4 @@
-"""What the planner, which is the command's own process, and a worker send each other."""
+"""What a command's process and its workers send each other."""
 
 import math
 import zlib
@@ -49,7 +49,7 @@ class PassSegment:
 
 @dataclass(frozen=True)
 class WorkloadInfo:
-    """A workload and its machine, as a first worker found them, so that the planner needs no torch."""
+    """A workload and its machine, as a first worker found them, so that the command needs no torch."""
 
     environment: Environment
     parameters: list[Parameter]

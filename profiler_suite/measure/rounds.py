@@ -14,8 +14,9 @@ from profiler_suite.measure import pacing
 from profiler_suite.measure.capacity import check_capacity, fit_together
 from profiler_suite.measure.measurement import Measurement, RunningJob
 from profiler_suite.measure.protocol import BadInput, Job, SourceTree, WorkerFailure, WorkloadInfo
-from profiler_suite.measure.worker_process import Worker, WorkerCalls
+from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.progress import SILENT, Progress
+from profiler_suite.results.store import TRACE_SUFFIX
 from profiler_suite.text import unique_slugs
 
 # Where timing and profiling begin on the progress bar.
@@ -48,7 +49,7 @@ def describe_workload(
     bare = msgspec.structs.replace(config, optimizers=[])
     try:
         with Worker(tree) as worker:
-            return worker.call(WorkerCalls.describe_workload, bare, with_ceilings, with_passes, probe_batches)
+            return worker.call(WorkerSession.describe_workload, bare, with_ceilings, with_passes, probe_batches)
     except BadInput as failure:
         raise ConfigError(str(failure)) from None
     except WorkerFailure as failure:
@@ -69,13 +70,13 @@ def measure(
     """Time the jobs: in turns if they can share the device, and else one after another.
 
     With `traces`, each is also profiled into that folder.
-    Without windows between the turns, ops are timed by the trace alone, and there are no lines.
+    `with_windows` takes profiled steps between the turns. Without them, no source line is timed.
     `on_accepted` is called once every optimizer has accepted its options, before anything is timed.
     """
     jobs = check_capacity(jobs)
     slugs = unique_slugs(job.optimizer.name for job in jobs)
     measurements = [
-        Measurement(job, traces and traces / f"{slug}.trace.json", with_windows and traces is not None)
+        Measurement(job, traces and traces / f"{slug}{TRACE_SUFFIX}", with_windows and traces is not None)
         for job, slug in zip(jobs, slugs, strict=True)
     ]
     result = Measurements(measurements, fit_together(jobs, limit_bytes))
@@ -112,7 +113,7 @@ def _built(measurements: list[Measurement], progress: Progress, refuse_bad_input
             progress("building", measurement.job.optimizer.name)
             job = RunningJob(measurement, workers.enter_context(Worker(measurement.job.tree)))
             running.append(job)
-            job.call(WorkerCalls.build, measurement.job)
+            job.call(WorkerSession.build, measurement.job)
             if len(running) > 1 and _DEVICE_IS_TAKEN in str(measurement.failure):
                 raise _DeviceIsExclusive
             if refuse_bad_input and isinstance(measurement.failure, BadInput):
@@ -132,8 +133,8 @@ def _take_turns(running: list[RunningJob], progress: Progress) -> None:
     """Warm the jobs up, time them in rounds of alternating order, and then profile each."""
     for index, job in enumerate(running):
         progress("warming up", job.name, TIMING_FROM * index / len(running))
-        job.measurement.warm_up = job.call(WorkerCalls.warm_up)
-        job.measurement.final_state = job.call(WorkerCalls.final_state)
+        job.measurement.warm_up = job.call(WorkerSession.warm_up)
+        job.measurement.final_state = job.call(WorkerSession.final_state)
 
     settings = running[0].measurement.job.config.measure
     began = time.monotonic()
@@ -150,7 +151,7 @@ def _take_turns(running: list[RunningJob], progress: Progress) -> None:
                 job.take_windows(len(running))
 
     for index, job in enumerate(running):
-        job.measurement.final_state = job.call(WorkerCalls.final_state)
+        job.measurement.final_state = job.call(WorkerSession.final_state)
         if job.measurement.trace_path and job.is_healthy:
             progress("profiling", job.name, PROFILING_FROM + (1 - PROFILING_FROM) * index / len(running))
             job.profile()

@@ -14,7 +14,7 @@ from profiler_suite.measure.parameters import count_tensors
 from profiler_suite.measure.protocol import Hung, ReplayInputs, ReplayPlan, TooSlow, Updates, WorkerFailure
 from profiler_suite.measure.replay_plans import long_plans, paired_tensors, steps_for
 from profiler_suite.measure.update_errors import ReplayPair, differing
-from profiler_suite.measure.worker_process import Worker, WorkerCalls
+from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.results.common import Difference, ResultsCheck
 
 # Large gradients reach an optimizer's clipping. Small ones show its epsilon, which also conditions its factors.
@@ -44,7 +44,7 @@ class Replays:
 
     def replay(self, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
         with Worker(self.job.tree) as worker:
-            return worker.call(WorkerCalls.replay, self.job, plan, inputs)
+            return worker.call(WorkerSession.replay, self.job, plan, inputs)
 
 
 def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S) -> ResultsCheck:

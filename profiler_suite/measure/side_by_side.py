@@ -16,7 +16,7 @@ from profiler_suite.results.analysis import Analysis, OptimizerResult
 
 
 @dataclass
-class Measured:
+class MeasuredConfig:
     """A config's analysis, with the measurements that it came from."""
 
     analysis: Analysis
@@ -26,19 +26,19 @@ class Measured:
 
 def measure_config(
     config: Config,
-    run: Path,
+    run_folder: Path,
     progress: Progress = SILENT,
     workload_info: WorkloadInfo | None = None,
     refuse_bad_input: bool = True,
     on_accepted: Callable[[], None] = lambda: None,
     with_windows: bool = True,
-) -> Measured:
-    """Measure every optimizer, with traces in `run`. After Ctrl-C, what is finished is kept and marked."""
+) -> MeasuredConfig:
+    """Measure every optimizer, with traces in `run_folder`. After Ctrl-C, what is finished is kept and marked."""
     workload_info = workload_info or describe_workload(config)
     batch = measure(
         [job_for(config, spec, workload_info) for spec in config.optimizers],
         progress,
-        traces=run / store.CHROME,
+        traces=run_folder / store.CHROME,
         with_windows=with_windows,
         refuse_bad_input=refuse_bad_input,
         keep_if_interrupted=True,
@@ -47,7 +47,7 @@ def measure_config(
     optimizers = []
     timelines = store.Timelines()
     for measurement in batch.measurements:
-        result, timelines[measurement.job.optimizer.name] = full_result(measurement, run)
+        result, timelines[measurement.job.optimizer.name] = full_result(measurement, run_folder)
         optimizers.append((result, measurement))
     analysis = Analysis(
         created=store.now(),
@@ -60,4 +60,4 @@ def measure_config(
         interrupted=batch.interrupted,
         notes=workload_notes(config, workload_info),
     )
-    return Measured(analysis, timelines, optimizers)
+    return MeasuredConfig(analysis, timelines, optimizers)

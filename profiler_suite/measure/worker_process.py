@@ -30,7 +30,7 @@ PENDING: Any = object()  # in place of a reply
 
 
 class Remote:
-    """Stands in for a module or class that imports torch, so that the planner can name its functions.
+    """Stands in for a module or class that imports torch, so that the command can name its functions.
 
     Each attribute is a function's import path, for `Worker.call`. The function takes the `WorkerSession` first.
     Bind the real thing to the same name under TYPE_CHECKING, and the calls are type-checked.
@@ -44,11 +44,9 @@ class Remote:
 
 
 if TYPE_CHECKING:
-    from profiler_suite.worker.calls import WorkerSession
-
-    WorkerCalls = WorkerSession
+    from profiler_suite.worker.calls import WorkerSession as WorkerSession
 else:
-    WorkerCalls = Remote("profiler_suite.worker.calls:WorkerSession.")
+    WorkerSession = Remote("profiler_suite.worker.calls:WorkerSession.")
 
 
 @contextlib.contextmanager
@@ -84,14 +82,14 @@ def _run_child(connection: Connection, environment: dict[str, str], tree: Source
     sys.stdout = sys.stderr
     # A spawned worker must import all of torch before the user's folder goes on the path.
     importlib.import_module(PRELOAD)
-    with contextlib.suppress(EOFError, ConnectionError):  # the planner has gone
+    with contextlib.suppress(EOFError, ConnectionError):  # the command has gone
         importlib.import_module(SERVING).serve(connection, tree)
 
 
 class Worker(contextlib.AbstractContextManager["Worker"]):
     """A child process that runs one call at a time on its `WorkerSession`. Any failure ends the process.
 
-    Name the function as `WorkerCalls.turn`, or through another `Remote`.
+    Name the function as `WorkerSession.turn`, or through another `Remote`.
     Users' code is imported from a gate's `tree`, or else from the current folder.
     """
 
@@ -106,7 +104,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self._limit_s = SETUP_TIMEOUT_S
         self._silent_s = 0.0
 
-    def call(self, function: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+    def call(self, function: Callable[Concatenate[WorkerSession, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a function in the worker, and return its result."""
         self.ask(function, *args, **kwargs)
         return cast(R, self.wait())
@@ -117,7 +115,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             pass
         return reply
 
-    def ask(self, function: Callable[Concatenate[WorkerCalls, P], R], *args: P.args, **kwargs: P.kwargs) -> None:
+    def ask(self, function: Callable[Concatenate[WorkerSession, P], R], *args: P.args, **kwargs: P.kwargs) -> None:
         """Start a function in the worker. `wait` or `reply` gives its result."""
         try:
             # Not multiprocessing's pickler: it cannot send a class from a notebook's cell, and it would move the

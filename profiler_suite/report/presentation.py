@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from profiler_suite import presentations
+from profiler_suite import presentation_hook
 from profiler_suite.config.overrides import label
 from profiler_suite.report.blocks import Report, plain
 from profiler_suite.results import AnyDocument
@@ -56,7 +56,7 @@ class Presentation(Generic[D]):
 
 
 def presentation_of(document: D) -> Presentation[D]:
-    return cast(Presentation[D], presentations.of_kind(document.kind))
+    return cast(Presentation[D], presentation_hook.of_kind(document.kind))
 
 
 def compose(document: AnyDocument, timelines: Timelines | None = None) -> Report:

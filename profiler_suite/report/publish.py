@@ -40,7 +40,7 @@ class Published(Generic[D]):
     folder: Path | None  # None where nothing was written
     warnings: tuple[str, ...] = ()
 
-    def finished(self) -> D:
+    def document_or_raise(self) -> D:
         """Return the document to a Python caller, or pass on the interruption now that its results are stored."""
         if _is_interrupted(self.document):
             raise KeyboardInterrupt

@@ -101,7 +101,7 @@ class ParameterCost(Struct, kw_only=True):
     state_bytes: int | None = None
 
 
-class Trial(ResultsCheck, kw_only=True):
+class RemedyTrial(ResultsCheck, kw_only=True):
     """A remedy, measured in turns with the original."""
 
     findings: list[str]
@@ -144,7 +144,7 @@ class OptimizerResult(Breakdown, kw_only=True):
     forward_backward_ms: float | None = None
     training_step_share: float | None = None
     parameters: list[ParameterCost] = []
-    trials: list[Trial] = []
+    trials: list[RemedyTrial] = []
     warnings: list[str] = []
     turns: list[Turn] = []
     parts: list[PartResult] = []

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct
 
-from profiler_suite import presentations
+from profiler_suite import presentation_hook
 from profiler_suite.live_objects import stored_json
 
 SCHEMA_VERSION = 1
@@ -47,7 +47,7 @@ class Ceilings(Struct, kw_only=True):
 
 
 class Rate(Struct, kw_only=True):
-    """What an op achieved, counting the time of the ops inside it."""
+    """An op's achieved FLOP and byte rates, timed with the ops inside it."""
 
     bound: Literal["compute", "memory"]
     gflops: float
@@ -271,13 +271,13 @@ class Document(Struct, kw_only=True, tag_field="kind"):
 
     def to_records(self) -> list[dict[str, Any]]:
         """Return its main table as flat rows, as `pandas.DataFrame` takes them."""
-        return list(presentations.of_kind(self.kind).records(self))
+        return list(presentation_hook.of_kind(self.kind).records(self))
 
     def __repr__(self) -> str:
-        return str(presentations.of_kind(self.kind).short_repr(self))
+        return str(presentation_hook.of_kind(self.kind).short_repr(self))
 
     def _repr_html_(self) -> str:
-        return str(presentations.of_kind(self.kind).html_fragment(self))
+        return str(presentation_hook.of_kind(self.kind).html_fragment(self))
 
 
 class Timeline(Struct, kw_only=True):

@@ -32,6 +32,7 @@ TENSORBOARD = "tensorboard"
 PLOTS = "plots"
 POINTS = "points"
 EVENTS = "events.out.tfevents.*.profsuite"  # with the time of writing
+TRACE_SUFFIX = ".trace.json"
 ADAPTED_SUFFIX = ".1.pt.trace.json.gz"  # TensorBoard's plugin looks for <worker>.<digits>.pt.trace.json.gz
 OURS = swap.OURS
 UNFINISHED = f"{OURS}.new"
@@ -44,9 +45,9 @@ FILE_PATTERNS = (
     f"{TENSORBOARD}/*/{EVENTS}",
 )
 _ALL_PATTERNS = [
-    prefix + pattern for prefix in ("", f"{POINTS}/*/") for pattern in (*FILE_PATTERNS, f"{CHROME}/*.trace.json")
+    prefix + pattern for prefix in ("", f"{POINTS}/*/") for pattern in (*FILE_PATTERNS, f"{CHROME}/*{TRACE_SUFFIX}")
 ]
-_TRACE = re.compile(rf"{CHROME}/[\w-]+\.trace\.json")
+_TRACE = re.compile(rf"{CHROME}/[\w-]+{re.escape(TRACE_SUFFIX)}")
 
 Timelines = dict[str, list[Timeline]]  # by the optimizer's name, or the trace's path
 

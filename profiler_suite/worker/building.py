@@ -14,7 +14,7 @@ from profiler_suite.preconditioners.muon import Muon
 from profiler_suite.preconditioners.optimizer import BlockedOptimizer
 from profiler_suite.text import distinct_names
 from profiler_suite.worker.parts import BuiltInPart, ForeignPart, MatrixViews, Part
-from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.gradients import BuiltWorkload
 from profiler_suite.worker.workloads.modules import showing_only
 from profiler_suite.worker.workloads.targets import call_target, import_target
 
@@ -25,7 +25,7 @@ class _OnBlocks(BlockedOptimizer):
     merges_axes = False
 
 
-def build_parts(job: Job, workload: Workload) -> list[Part]:
+def build_parts(job: Job, workload: BuiltWorkload) -> list[Part]:
     parts = []
     for position, assignment in enumerate(job.assignments):
         parts += build_assignment(job, position, assignment, workload)
@@ -34,7 +34,7 @@ def build_parts(job: Job, workload: Workload) -> list[Part]:
     return parts
 
 
-def build_assignment(job: Job, position: int, assignment: OptimizerAssignment, workload: Workload) -> list[Part]:
+def build_assignment(job: Job, position: int, assignment: OptimizerAssignment, workload: BuiltWorkload) -> list[Part]:
     """Build the optimizer of one assignment, or the several that its target returns."""
     spec = assignment.spec
     described = {name: tensor for tensor in assignment.parameters for name in tensor.tensor_names()}
@@ -71,7 +71,7 @@ def takes_matrices_only(spec: OptimizerSpec) -> bool:
     return isinstance(target, type) and issubclass(target, torch.optim.Muon)
 
 
-def _call(spec: OptimizerSpec, named: dict[str, Tensor], views: MatrixViews | None, workload: Workload) -> Any:
+def _call(spec: OptimizerSpec, named: dict[str, Tensor], views: MatrixViews | None, workload: BuiltWorkload) -> Any:
     assert spec.target is not None
     if spec.receives == "model":
         assert workload.module is not None
@@ -84,7 +84,7 @@ def _call(spec: OptimizerSpec, named: dict[str, Tensor], views: MatrixViews | No
     return call_target(spec.target, given, options=spec.options)
 
 
-def _held(optimizer: Any, workload: Workload) -> list[str] | None:
+def _held(optimizer: Any, workload: BuiltWorkload) -> list[str] | None:
     """Name the workload's tensors in an optimizer's groups; None if it has no groups, or they hold copies or others."""
     names = {id(param): name for name, param in workload.named.items()}
     held = [param for group in getattr(optimizer, "param_groups", ()) for param in group.get("params", ())]

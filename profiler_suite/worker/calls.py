@@ -1,4 +1,4 @@
-"""Inside a worker process: one optimizer, and the calls that the planner makes on it."""
+"""Inside a worker process: one optimizer, and the calls that the command makes on it."""
 
 import contextlib
 import functools
@@ -48,7 +48,7 @@ from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat, Stepper, take_turn
 from profiler_suite.worker.warm_up import warm_up
 from profiler_suite.worker.windows import LineWindows, light_window, record_trace
-from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.gradients import BuiltWorkload
 from profiler_suite.worker.workloads.sources import bare_module, build_workload, describe, noise_workload
 from profiler_suite.worker.workloads.targets import import_target
 
@@ -61,7 +61,7 @@ _WRAPPING_FOLDERS = (("worker", "instruments"), ("worker", "memory"))  # their f
 
 
 class WorkerSession:
-    """What a worker holds between calls. The planner names its methods through `WorkerCalls`.
+    """What a worker holds between calls. A command names its methods through a `Remote` of the same name.
 
     A worker runs one of the methods above `build`, or `build` and then those below it.
     """
@@ -154,6 +154,7 @@ class WorkerSession:
             return replay(job, _workload_of(job, device), plan, inputs, device, self._heartbeat)
 
     def build(self, job: Job) -> None:
+        """Build the job's workload and optimizers, ready to step."""
         device = _set_up(job.config)
         if job.keeps_freed_memory:
             keep_freed_memory()
@@ -295,7 +296,7 @@ def _import_targets(job: Job) -> None:
             import_target(assignment.spec.target)
 
 
-def _workload_of(job: Job, device: torch.device) -> Workload:
+def _workload_of(job: Job, device: torch.device) -> BuiltWorkload:
     _import_targets(job)
     seed_everything(job.config.seed, device)
     with_module = any(assignment.spec.receives == "model" for assignment in job.assignments)

@@ -18,7 +18,7 @@ from profiler_suite.measure.protocol import Job, OptimizerAssignment
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.worker.building import build_assignment, takes_matrices_only
 from profiler_suite.worker.stepper import SendHeartbeat
-from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.gradients import BuiltWorkload
 from profiler_suite.worker.workloads.targets import import_target, signature_of
 
 MAX_TRIED_STEPS = 32
@@ -28,7 +28,7 @@ _RECEIVES_BY_ARGUMENT = {"module": "model", "named_params": "named_parameters"} 
 }
 
 
-def explain_refusal(job: Job, workload: Workload, steps: int, heartbeat: SendHeartbeat) -> str | None:
+def explain_refusal(job: Job, workload: BuiltWorkload, steps: int, heartbeat: SendHeartbeat) -> str | None:
     """Try each foreign entry on one tensor of each shape, for the `steps` that it took to fail, and suggest a split."""
     if steps > MAX_TRIED_STEPS or job.is_sample:
         return None
@@ -73,7 +73,7 @@ def receives_hint(job: Job) -> str | None:
 
 
 def _error_on(
-    job: Job, assignment: OptimizerAssignment, workload: Workload, grads: dict[str, Tensor], steps: int
+    job: Job, assignment: OptimizerAssignment, workload: BuiltWorkload, grads: dict[str, Tensor], steps: int
 ) -> BaseException | None:
     try:
         parts = build_assignment(job, 0, assignment, workload)

@@ -31,7 +31,7 @@ from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.parts import LearningRates, Part
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
-from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.gradients import BuiltWorkload
 from profiler_suite.worker.workloads.modules import count_hooks
 from profiler_suite.worker.workloads.sources import WEIGHT_SCALE
 
@@ -74,7 +74,12 @@ aten = torch.ops.aten
 
 
 def replay(
-    job: Job, workload: Workload, plan: ReplayPlan, inputs: ReplayInputs, device: torch.device, heartbeat: SendHeartbeat
+    job: Job,
+    workload: BuiltWorkload,
+    plan: ReplayPlan,
+    inputs: ReplayInputs,
+    device: torch.device,
+    heartbeat: SendHeartbeat,
 ) -> Updates:
     """Build the job's optimizers, take the plan's steps on these inputs, and return a sketch of each update."""
     params = [workload.named[name] for name in plan.tensors]
@@ -185,7 +190,7 @@ class Sketcher:
 class SeededGradients:
     """Sets the initial weights, and then each step's gradients. Equal workloads get equal ones."""
 
-    def __init__(self, workload: Workload, params: list[Tensor], inputs: ReplayInputs, plan: ReplayPlan) -> None:
+    def __init__(self, workload: BuiltWorkload, params: list[Tensor], inputs: ReplayInputs, plan: ReplayPlan) -> None:
         device = params[0].device
         self._params = params
         self._inputs = inputs

@@ -14,7 +14,7 @@ from profiler_suite.worker.instruments.device import release_cached_memory
 
 
 class _HeartbeatSender:
-    """Sends heartbeats, but rarely, since each wakes the planner while a step is being timed."""
+    """Sends heartbeats, but rarely, since each wakes the command while a step is being timed."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -40,7 +40,7 @@ def _unpickle(message: bytes) -> Any:
 
 
 def serve(connection: Connection, tree: SourceTree | None) -> None:
-    """Run the planner's calls on one session, until the pipe closes."""
+    """Run the command's calls on one session, until the pipe closes."""
     session = WorkerSession(heartbeat := _HeartbeatSender(connection))
     session.enter(tree)
     while True:

@@ -17,7 +17,7 @@ from profiler_suite.results.analysis import Sample, Schedule, Turn
 from profiler_suite.worker.instruments.device import LapTimer, SpeedProbe, cache_flusher, time_ms
 from profiler_suite.worker.instruments.state_counter import fingerprint, live_tensors, storages
 from profiler_suite.worker.parts import Part
-from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.gradients import BuiltWorkload
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
 SendHeartbeat = Callable[[float | None], None]  # with the seconds until the next; None for set-up
@@ -42,7 +42,7 @@ class Stepper:
     """Takes and times the steps of one job's optimizers on its workload."""
 
     job: Job
-    workload: Workload
+    workload: BuiltWorkload
     parts: Sequence[Part]
     device: torch.device
     heartbeat: SendHeartbeat

@@ -9,7 +9,7 @@ from profiler_suite.commands.analyze.verify import judge_trial, plan_trials
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.measure.optimizer_result import timed_result
 from profiler_suite.results import store
-from profiler_suite.results.analysis import Trial
+from profiler_suite.results.analysis import RemedyTrial
 
 
 def test_verify_measures_each_remedy_and_its_lines_can_be_pasted(cli, tmp_path):
@@ -39,7 +39,7 @@ def test_a_trial_helped_only_if_every_round_agrees(rounds_ms, outcome, interval)
     for turn, ms in zip(tried.turns, rounds_ms, strict=True):
         for sample in turn.samples:
             sample.ms = ms
-    trial = Trial(findings=[], settings={}, changes_results=False, config_lines="")
+    trial = RemedyTrial(findings=[], settings={}, changes_results=False, config_lines="")
     judge_trial(trial, baseline, (timed_result(tried), tried))
     assert (trial.outcome, trial.speedup_ci) == (outcome, pytest.approx(interval))
 

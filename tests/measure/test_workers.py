@@ -6,14 +6,14 @@ from helpers import by_name, write_config
 
 from profiler_suite import analyze
 from profiler_suite.measure import capacity, worker_process
-from profiler_suite.measure.worker_process import Worker, WorkerCalls
+from profiler_suite.measure.worker_process import Worker, WorkerSession
 
 
 def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):
     turns, call = [], Worker.call
 
     def noting_turns(worker, function, *args, **kwargs):
-        if function == WorkerCalls.turn:
+        if function == WorkerSession.turn:
             turns.append(id(worker))
         return call(worker, function, *args, **kwargs)
 

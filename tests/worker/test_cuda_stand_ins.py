@@ -14,7 +14,7 @@ from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.errors import TooLargeError
 from profiler_suite.measure import capacity
 from profiler_suite.measure.protocol import WorkerFailure
-from profiler_suite.measure.worker_process import Worker, WorkerCalls
+from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.worker import windows
 from profiler_suite.worker.instruments import device, profiler
 from profiler_suite.worker.instruments.op_counts import counting_ops
@@ -103,7 +103,7 @@ def test_on_an_exclusive_device_the_optimizers_run_one_after_another(tmp_path, m
     holders, call = [], Worker.call
 
     def exclusive(worker, function, *args, **kwargs):
-        if function == WorkerCalls.build:
+        if function == WorkerSession.build:
             if any(not holder.connection.closed for holder in holders):
                 raise WorkerFailure("AcceleratorError: CUDA error: CUDA-capable device(s) is/are busy or unavailable")
             holders.append(worker)

@@ -31,7 +31,7 @@ TIME_RULES: dict[Rule, str] = {
 BOTTLENECKS = {rule.__name__: words for rule, words in TIME_RULES.items()} | {"largest_cost": "no single cause"}
 # The rules about waits around an optimizer's step. Each yields any number of findings.
 NEARBY_RULES = (waits.nearby_sync, waits.earlier_collectives)
-GUARD_IDS = ("noisy", "drift", "leak")  # these findings put a figure in doubt
+UNRELIABLE_FIGURE_IDS = ("noisy", "drift", "leak")  # these findings put a figure in doubt
 
 
 def assemble_findings(

@@ -86,7 +86,7 @@ def _blocks(current: CurrentSettings, limit: int) -> Counter[Shape]:
 
 
 def _work(blocks: Counter[Shape]) -> tuple[int, int, int]:
-    """Return figures in proportion to the decompositions, the products and the passes over factors."""
+    """Return the relative costs of the decompositions, the products and the passes over factors."""
     return (
         sum(count * size**3 for shape, count in blocks.items() for size in shape),
         sum(count * math.prod(shape) * sum(shape) for shape, count in blocks.items()),

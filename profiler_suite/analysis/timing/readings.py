@@ -42,7 +42,7 @@ MARK = "profsuite line "  # a scope recorded as a traced line ends; its number i
 
 @dataclass(frozen=True)
 class Reading(Generic[Row]):
-    """One step: what each row showed, and what the instrument's events in that row cost in a calibration."""
+    """One step's measured time for each op or line, and the instrument's calibrated cost within it."""
 
     round: int
     kind: StepKind

@@ -33,12 +33,13 @@ def analyze(
     `overrides` maps dotted keys to values. An optimizer that fails has that status in the result; nothing is raised.
     """
     resolved = ConfigSource.open(config).resolve(overrides, only)
-    return run_analyze(resolved, verify, Destination(out, force)).finished()
+    return run_analyze(resolved, verify, Destination(out, force)).document_or_raise()
 
 
 def run_analyze(
     config: Config, verify: bool, destination: Destination, progress: Progress = SILENT
 ) -> Published[Analysis]:
+    """Measure a resolved config, verify its remedies if asked, and publish the run."""
     with destination.claim(config.name) as output:
         progress("loading", "torch")
         start_fork_server()

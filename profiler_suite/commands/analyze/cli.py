@@ -2,7 +2,7 @@
 
 import click
 
-from profiler_suite.commands.options import ConfigOptions, config_options, output_options, top_k_option
+from profiler_suite.commands.cli_options import ConfigOptions, config_options, output_options, top_k_option
 
 
 @click.command("analyze")

@@ -23,7 +23,7 @@ from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.common import Timing
 from profiler_suite.results.store import Timelines
 
-Measured = list[tuple[OptimizerResult, Timing]]
+TimedResults = list[tuple[OptimizerResult, Timing]]
 MAX_REFRESHES = 6
 
 
@@ -63,7 +63,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     return Report(title, _answer(run, measured), points, sections, "bad" if broken else "neutral")
 
 
-def _answer(run: Analysis, measured: Measured) -> str:
+def _answer(run: Analysis, measured: TimedResults) -> str:
     if not measured:
         return "No optimizer could be measured."
     cheapest, least = measured[0]
@@ -77,7 +77,7 @@ def _answer(run: Analysis, measured: Measured) -> str:
     return f"{setting} takes from {first} to {text.duration(most.amortized_ms)} with {text.code(costliest.name)}."
 
 
-def _cost(measured: Measured, timing: Timing) -> str:
+def _cost(measured: TimedResults, timing: Timing) -> str:
     least = measured[0][1]
     cost = f"takes {text.duration(timing.amortized_ms)}"
     if timing is least:
@@ -92,7 +92,7 @@ def _cause(result: OptimizerResult) -> str:
     return finding_sentence(main) + (" Its ops do not add up to its timed step." if result.is_unreconciled else "")
 
 
-def _summary(run: Analysis, measured: Measured) -> blocks.Table:
+def _summary(run: Analysis, measured: TimedResults) -> blocks.Table:
     columns = ["Optimizer", "Amortized", "95% interval", "Plain", "Refresh", "Period", "State", "Peak"]
     rows: list[Row] = [
         [

@@ -16,7 +16,7 @@ from profiler_suite.measure.optimizer_result import settings_for_cause, settings
 from profiler_suite.measure.same_results import Replays, compare_results
 from profiler_suite.measure.side_by_side import measure_config
 from profiler_suite.progress import Progress
-from profiler_suite.results.analysis import OptimizerResult, Trial
+from profiler_suite.results.analysis import OptimizerResult, RemedyTrial
 
 MIN_USEFUL_SPEEDUP = 1.05
 
@@ -64,15 +64,15 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
         )
 
 
-def plan_trials(result: OptimizerResult, original: Measurement) -> list[tuple[Trial, dict[str, Any]]]:
+def plan_trials(result: OptimizerResult, original: Measurement) -> list[tuple[RemedyTrial, dict[str, Any]]]:
     """Return a trial for every setting that applies to any part, with the dotted keys that make it."""
     assert original.warm_up is not None
-    planned: dict[str, tuple[Trial, dict[str, Any]]] = {}
+    planned: dict[str, tuple[RemedyTrial, dict[str, Any]]] = {}
     for position in range(len(original.warm_up.parts)):
         current = settings_of_part(original, position)
         for setting, causes in all_settings(current):
             remedied = [cause for cause in causes if settings_for_cause(result, original, cause).depth == current.depth]
-            trial = Trial(
+            trial = RemedyTrial(
                 findings=[finding.id for finding in result.findings if finding.cause in remedied],
                 settings=setting.options,
                 changes_results=setting.changes_results,
@@ -87,7 +87,7 @@ def plan_trials(result: OptimizerResult, original: Measurement) -> list[tuple[Tr
     return list(planned.values())
 
 
-def judge_trial(trial: Trial, baseline: Side, tried: Side) -> None:
+def judge_trial(trial: RemedyTrial, baseline: Side, tried: Side) -> None:
     """Fill in a trial's speedup, change in memory and outcome."""
     before, after = baseline[0], tried[0]
     if not (before.time and before.memory and after.time and after.memory):

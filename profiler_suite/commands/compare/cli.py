@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from profiler_suite.commands.options import output_options, verdict_options
+from profiler_suite.commands.cli_options import output_options, verdict_options
 
 
 @click.command("compare")

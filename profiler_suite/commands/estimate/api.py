@@ -57,7 +57,9 @@ def estimate(
     cluster = checked_cluster(ranks, shard, device_memory)
     source = ConfigSource.open(config)
     varied = checked_vary(vary or {})
-    return run_estimate(source, varied, overrides or {}, only, cluster, memory_only, Destination(out, force)).finished()
+    return run_estimate(
+        source, varied, overrides or {}, only, cluster, memory_only, Destination(out, force)
+    ).document_or_raise()
 
 
 def checked_cluster(ranks: int | None, shard: str, device_memory: float | str | None) -> Cluster:

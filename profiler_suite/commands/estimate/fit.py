@@ -12,7 +12,7 @@ import msgspec
 from profiler_suite.config.schema import MAX_BATCH, Config
 from profiler_suite.measure.iteration_memory import Iteration
 from profiler_suite.measure.protocol import Job, PassSegment, WorkerFailure
-from profiler_suite.measure.worker_process import Worker, WorkerCalls
+from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.results.estimate import OptimizerEstimate, Shard
 
 SHARDS: tuple[Shard, ...] = get_args(Shard)  # each divides more than the one before
@@ -67,7 +67,7 @@ class ActivationCounts:
             batch, checkpointing = setting
             source = msgspec.structs.replace(self._config.workload, checkpointing=checkpointing)
             config = msgspec.structs.replace(self._config, workload=source.with_batch(batch) if batch else source)
-            self._worker.ask(WorkerCalls.count_passes, config, self._device_type)
+            self._worker.ask(WorkerSession.count_passes, config, self._device_type)
             self._asked.append(setting)
 
     def _count(self, setting: Setting) -> list[PassSegment] | str:

@@ -60,7 +60,7 @@ def gate(
         raise InputError("budget must be above 0; give the seconds for each optimizer")
     resolved = ConfigSource.open(config).resolve(overrides, only)
     limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes, same_results)
-    return run_gate(resolved, os.fspath(base), limits, budget, Destination(out, force)).finished()
+    return run_gate(resolved, os.fspath(base), limits, budget, Destination(out, force)).document_or_raise()
 
 
 def run_gate(

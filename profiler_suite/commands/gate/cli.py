@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from profiler_suite.commands.options import POSITIVE, ConfigOptions, config_options, output_options, verdict_options
+from profiler_suite.commands.cli_options import POSITIVE, ConfigOptions, config_options, output_options, verdict_options
 
 
 @click.command("gate")

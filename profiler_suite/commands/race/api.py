@@ -35,7 +35,7 @@ from profiler_suite.measure.capacity import check_capacity
 from profiler_suite.measure.jobs import job_for, workload_notes
 from profiler_suite.measure.protocol import RATE_NAMES, BadInput, WorkerFailure, WorkloadInfo
 from profiler_suite.measure.rounds import describe_workload
-from profiler_suite.measure.side_by_side import Measured, measure_config
+from profiler_suite.measure.side_by_side import MeasuredConfig, measure_config
 from profiler_suite.measure.worker_process import start_fork_server
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
@@ -72,10 +72,10 @@ def race(
     """
     source = ConfigSource.open(config)
     varied = checked_vary(vary or {})
-    return race_config(source, varied, overrides or {}, only, Destination(out, force)).finished()
+    return run_race(source, varied, overrides or {}, only, Destination(out, force)).document_or_raise()
 
 
-def race_config(
+def run_race(
     source: ConfigSource,
     vary: dict[str, list[Any]],
     overrides: Mapping[str, Any],
@@ -222,7 +222,7 @@ def _tune(schedule: RaceSchedule, setup: RaceSetup, is_baseline: bool) -> Search
 
 def _time_iterations(
     config: Config, prepared_jobs: list[PreparedJob], finals: Mapping[str, StepsToTarget], progress: Progress
-) -> Measured:
+) -> MeasuredConfig:
     """Time the optimizers in turns, as `analyze` does, at the rates of their final trials."""
     scales = {name: final.tuning.scale for name, final in finals.items()}
     specs = [
@@ -237,7 +237,7 @@ def _time_iterations(
     return measured
 
 
-def _stalled_ms(race: Race, measured: Measured) -> float | None:
+def _stalled_ms(race: Race, measured: MeasuredConfig) -> float | None:
     """Return the time of an iteration that took far longer than in the trials, despite their start-up, if any."""
     for result, _ in measured.optimizers:
         finished = [trial for trial in race.trials_of(result.name, "tune", "final") if trial.loss is not None]

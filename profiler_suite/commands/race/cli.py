@@ -2,7 +2,7 @@
 
 import click
 
-from profiler_suite.commands.options import ConfigOptions, config_options, output_options
+from profiler_suite.commands.cli_options import ConfigOptions, config_options, output_options
 
 
 @click.command("race")
@@ -21,12 +21,12 @@ def command(config: ConfigOptions, vary: tuple[str, ...], out: str | None, force
       profsuite race --config race.yaml --only soap --vary defaults.precondition_frequency=3,10,30
     """
     from profiler_suite.commands.output import measuring_exit_code, progress_display, show
-    from profiler_suite.commands.race.api import race_config
+    from profiler_suite.commands.race.api import run_race
     from profiler_suite.config.overrides import parse_vary
     from profiler_suite.report.publish import Destination
 
     source, overrides = config.open()
     with progress_display() as progress:
-        published = race_config(source, parse_vary(vary), overrides, config.only, Destination(out, force), progress)
+        published = run_race(source, parse_vary(vary), overrides, config.only, Destination(out, force), progress)
     result = show(published, as_json)
     return measuring_exit_code(result.optimizers, result.interrupted)

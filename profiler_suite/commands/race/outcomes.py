@@ -22,7 +22,7 @@ from profiler_suite.commands.race.speedups import (
 from profiler_suite.commands.race.trials import PreparedJob
 from profiler_suite.config.written import config_lines
 from profiler_suite.measure.measurement import Measurement
-from profiler_suite.measure.side_by_side import Measured
+from profiler_suite.measure.side_by_side import MeasuredConfig
 from profiler_suite.results.analysis import OptimizerResult
 from profiler_suite.results.race import BestSetting, LargestCost, OptimizerRace, Race, RaceTrial
 
@@ -141,7 +141,7 @@ class Outcomes:
                 "give it more data"
             )
 
-    def add_times(self, measured: Measured, entries: Mapping[str, str], is_stalled: bool) -> None:
+    def add_times(self, measured: MeasuredConfig, entries: Mapping[str, str], is_stalled: bool) -> None:
         """Record the iterations' times, and with them the speedups, the verdicts and the chosen settings."""
         self._took_turns = measured.analysis.took_turns
         self._is_stalled = is_stalled

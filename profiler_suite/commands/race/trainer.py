@@ -29,7 +29,7 @@ from profiler_suite.worker.data_probe import seeded_passes
 from profiler_suite.worker.parts import LearningRates, Part, is_rate
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import Stepper
-from profiler_suite.worker.workloads.gradients import ModelGradients, Workload
+from profiler_suite.worker.workloads.gradients import BuiltWorkload, ModelGradients
 from profiler_suite.worker.workloads.targets import import_target, signature_of
 
 
@@ -126,7 +126,7 @@ def _validate(stepper: Stepper) -> float:
     return loss
 
 
-def _find_rates(job: Job, workload: Workload, parts: Sequence[Part]) -> Rates:
+def _find_rates(job: Job, workload: BuiltWorkload, parts: Sequence[Part]) -> Rates:
     """Read the optimizer's rates, and build it again at half of them to see whether its options set them all."""
     rates = Rates([_rate_option(assignment.spec) for assignment in job.assignments], LearningRates(parts).read())
     specs = rates.scaled(job.optimizer, 1 / 2).chain()

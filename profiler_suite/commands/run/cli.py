@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from profiler_suite.commands.options import output_options, top_k_option
+from profiler_suite.commands.cli_options import output_options, top_k_option
 from profiler_suite.errors import BAD_INPUT
 from profiler_suite.files import named_path
 

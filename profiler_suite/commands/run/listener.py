@@ -15,9 +15,9 @@ import torch
 from profiler_suite import text
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.activities import ModuleCalls, is_in_backward
+from profiler_suite.commands.run.loop_threads import Action, TrainingThread
 from profiler_suite.commands.run.optimizer_wrappers import calling_wrapper
 from profiler_suite.commands.run.recorder import Recorder
-from profiler_suite.commands.run.threads import Action, TrainingThread
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.scopes import EMPTY_STEP
 from profiler_suite.worker.instruments.compiler import never_compiled

@@ -57,7 +57,7 @@ class Plan:
     @property
     def trace(self) -> Path:
         """The trace's path inside a run folder."""
-        return Path(store.CHROME, "steps.trace.json" if self.rank is None else f"rank{self.rank}.trace.json")
+        return Path(store.CHROME, ("steps" if self.rank is None else f"rank{self.rank}") + store.TRACE_SUFFIX)
 
 
 class Recorder:

@@ -19,7 +19,7 @@ from typing import Any
 import click
 import wrapt
 
-from profiler_suite.commands.options import allow_any_character
+from profiler_suite.commands.cli_options import allow_any_character
 from profiler_suite.commands.run.session import WatchSession
 from profiler_suite.errors import InputError, ScriptInterrupt
 from profiler_suite.text import printable

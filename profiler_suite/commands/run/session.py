@@ -115,7 +115,7 @@ class WatchSession:
             return
         recorder = self._hooks.listener.recorder
         try:
-            from profiler_suite.commands.run.threads import halt_other_threads
+            from profiler_suite.commands.run.loop_threads import halt_other_threads
 
             halt_other_threads(may_halt=lambda: self._has_ended or not recorder.is_profiling)
         except Exception as error:  # the report is still worth having

@@ -43,7 +43,7 @@ NEARBY_TURNS = 300  # of a kind; later ones may no longer be like those in the w
 TOO_SHORT = "no step was left after the window to trace its lines; lower --skip or --steps, or train for longer"
 
 
-class Measure(Enum):
+class ProbeMode(Enum):
     """What is measured in a turn after the window."""
 
     TIME = auto()
@@ -54,16 +54,16 @@ class Measure(Enum):
 
 # For the first turns of each kind after the window. Later ones are only timed.
 _PLAIN_PLAN = (
-    *(Measure.TIME, Measure.LINES) * 2,
-    *(Measure.TIME, Measure.LINES_WITH_OPS),
-    *(Measure.TIME, Measure.OPS) * 3,
-    Measure.LINES,
+    *(ProbeMode.TIME, ProbeMode.LINES) * 2,
+    *(ProbeMode.TIME, ProbeMode.LINES_WITH_OPS),
+    *(ProbeMode.TIME, ProbeMode.OPS) * 3,
+    ProbeMode.LINES,
 )
 _REFRESH_PLAN = (
-    *(Measure.TIME, Measure.LINES),
-    *(Measure.TIME, Measure.LINES_WITH_OPS),
-    *(Measure.TIME, Measure.OPS),
-    *(Measure.TIME, Measure.LINES),
+    *(ProbeMode.TIME, ProbeMode.LINES),
+    *(ProbeMode.TIME, ProbeMode.LINES_WITH_OPS),
+    *(ProbeMode.TIME, ProbeMode.OPS),
+    *(ProbeMode.TIME, ProbeMode.LINES),
 )
 
 
@@ -128,7 +128,7 @@ class OptimizerSteps:
         self.turns = self.calls_in_turn = self.profiled = self.turns_before_window = 0
         self.schedules: Sequence[Schedule] | None = None  # None until the window has been read
         self._probe: Probe | None = None  # of the turn that is under way
-        self._probes: dict[Measure, Probe] = {}
+        self._probes: dict[ProbeMode, Probe] = {}
         self._taken: Counter[StepKind] = Counter()
         self.light_readings: list[OpReading] = []
         self._readings: list[LineReading] = []
@@ -166,11 +166,11 @@ class OptimizerSteps:
         kind = self.kind_of(self.turns + 1)
         taken = self._taken[kind]
         plan = _REFRESH_PLAN if kind else _PLAIN_PLAN
-        measure = plan[taken] if taken < len(plan) else Measure.TIME
-        with_ops = measure is Measure.LINES_WITH_OPS
-        if measure is Measure.TIME:
+        measure = plan[taken] if taken < len(plan) else ProbeMode.TIME
+        with_ops = measure is ProbeMode.LINES_WITH_OPS
+        if measure is ProbeMode.TIME:
             return None
-        if measure is Measure.OPS:
+        if measure is ProbeMode.OPS:
             return self._probes.setdefault(measure, OpProbe()) if may_profile and not on_cuda else None
         if is_compiled:
             self._why_no_lines = COMPILED_STEP

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from profiler_suite import text
-from profiler_suite.analysis.findings.diagnose import GUARD_IDS, main_finding
+from profiler_suite.analysis.findings.diagnose import UNRELIABLE_FIGURE_IDS, main_finding
 from profiler_suite.commands.provenance import changed_file, save_provenance, what_changed
 from profiler_suite.commands.resuming import claim_to_resume
 from profiler_suite.commands.sweep.trends import pareto_front, trends
@@ -45,7 +45,7 @@ def sweep(
     if not vary:
         raise ConfigError("vary is empty; give a dotted key and its values, as in {'defaults.lr': [0.01, 0.1]}")
     source = ConfigSource.open(config)
-    return run_sweep(source, checked_vary(vary), overrides or {}, only, Destination(out, force)).finished()
+    return run_sweep(source, checked_vary(vary), overrides or {}, only, Destination(out, force)).document_or_raise()
 
 
 def run_sweep(
@@ -94,7 +94,8 @@ def _rows(values: dict[str, Any], analysis: Analysis, run: str) -> list[SweepRow
             memory=result.memory,
             bottleneck=main.id if (main := main_finding(result.findings)) else None,
             run=run,
-            warnings=result.warnings + [finding.message for finding in result.findings if finding.id in GUARD_IDS],
+            warnings=result.warnings
+            + [finding.message for finding in result.findings if finding.id in UNRELIABLE_FIGURE_IDS],
         )
         for result in sorted(analysis.optimizers, key=lambda result: order.index(result.name))
     ]

@@ -1,4 +1,4 @@
-"""What the profiler costs an event, on this machine and just now."""
+"""Measure the profiler's cost for each event, on this machine and just now."""
 
 import time
 from collections.abc import Callable

@@ -28,7 +28,7 @@ from profiler_suite.worker.memory.meta_device import OnMeta, RecordedValues
 from profiler_suite.worker.memory.op_counter import OpCounter, StepWork
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
-from profiler_suite.worker.workloads.gradients import Workload
+from profiler_suite.worker.workloads.gradients import BuiltWorkload
 from profiler_suite.worker.workloads.modules import count_hooks
 from profiler_suite.worker.workloads.sources import bare_module, noise_workload
 
@@ -60,7 +60,7 @@ class DryRunSetup:
         is_needed = any(assignment.spec.receives == "model" for assignment in self.job.assignments)
         return bare_module(self.job.config, self.device) if is_needed else None
 
-    def workload(self, parameters: list[Parameter], device: torch.device) -> Workload:
+    def workload(self, parameters: list[Parameter], device: torch.device) -> BuiltWorkload:
         return noise_workload(parameters, device, self.job.config.seed, self.module)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 
-class Workload(abc.ABC):
+class BuiltWorkload(abc.ABC):
     """The parameters that the optimizers step, and the source of their gradients."""
 
     has_passes = False
@@ -35,7 +35,7 @@ class Workload(abc.ABC):
         """Run the model's passes, if there are any."""
 
 
-class RandomGradients(Workload):
+class RandomGradients(BuiltWorkload):
     """Seeded noise. It is new at every step, since decompositions run faster on repeated or zero gradients."""
 
     def __init__(self, named: dict[str, Tensor], module: nn.Module | None, generator: torch.Generator) -> None:
@@ -53,7 +53,7 @@ class RandomGradients(Workload):
             param.grad = buffer.normal_(generator=self._generator)
 
 
-class ModelGradients(Workload):
+class ModelGradients(BuiltWorkload):
     """Gradients from a real forward and backward pass, always from the initial weights.
 
     Every optimizer then sees the same gradients, and an untuned learning rate cannot make the model diverge.

@@ -19,7 +19,7 @@ from profiler_suite.results.analysis import Parameter
 from profiler_suite.worker.workloads import huggingface
 from profiler_suite.worker.workloads.checkpoint import describe_checkpoint
 from profiler_suite.worker.workloads.description import Description, TensorName
-from profiler_suite.worker.workloads.gradients import ModelGradients, RandomGradients, Workload
+from profiler_suite.worker.workloads.gradients import BuiltWorkload, ModelGradients, RandomGradients
 from profiler_suite.worker.workloads.models import Corpus, Transformer, build_model
 from profiler_suite.worker.workloads.modules import describe_module, dtype_name, frozen_tensors, materialize, trainable
 from profiler_suite.worker.workloads.targets import call_target
@@ -249,7 +249,7 @@ def _built_in_task(config: Config, generator: torch.Generator, on_meta: bool) ->
 
 def build_workload(
     config: Config, parameters: list[Parameter], device: torch.device, with_module: bool = False
-) -> Workload:
+) -> BuiltWorkload:
     """Allocate a config's workload. `with_module` builds the module even where only its shapes are needed."""
     torch.manual_seed(config.seed)
     if (task := build_training_task(config, device)) is None:
@@ -265,7 +265,9 @@ def build_workload(
     return ModelGradients(named, task.module, task.loss, task.validation_loss)
 
 
-def noise_workload(parameters: list[Parameter], device: torch.device, seed: int, module: nn.Module | None) -> Workload:
+def noise_workload(
+    parameters: list[Parameter], device: torch.device, seed: int, module: nn.Module | None
+) -> BuiltWorkload:
     """Allocate random parameters with random gradients, and put them into `module` if there is one."""
     generator = torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
 

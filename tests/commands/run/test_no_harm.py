@@ -316,7 +316,7 @@ FAULTS = {
     "resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))",
     "a bug in the summary": "import profiler_suite.commands.run.summary as summary\nsummary.analyze_trace = None",
     "a bug in the window": "import profiler_suite.commands.run.window as window\nwindow.Window.end_iteration = None",
-    "a bug in halting daemons": "import profiler_suite.commands.run.threads as threads\nthreads.set_stance = None",
+    "a bug in halting daemons": "import profiler_suite.commands.run.loop_threads as threads\nthreads.set_stance = None",
 }
 
 

@@ -2,9 +2,11 @@
 
 import difflib
 import itertools
+import json
 import math
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 UNKNOWN = "unknown"
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ufffe\uffff]")
@@ -140,3 +142,8 @@ def unique_slugs(names: Iterable[str]) -> list[str]:
         free = next(candidate for candidate in numbered if candidate.lower() not in taken)
         taken[free.lower()] = free
     return list(taken.values())
+
+
+def label(value: Any) -> str:
+    """Write a varied value as reports show it."""
+    return str(value) if isinstance(value, str) else json.dumps(value)

@@ -8,10 +8,9 @@ from typing import Any
 import msgspec
 
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.config.overrides import label
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ConfigError
-from profiler_suite.text import code
+from profiler_suite.text import code, label
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Dotted keys, as `--set` and `--vary` take them."""
 
 import itertools
-import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from profiler_suite.config.schema import last_name
 from profiler_suite.config.yaml_text import parse_yaml
 from profiler_suite.errors import ConfigError
 from profiler_suite.live_objects import Live, wrapped
-from profiler_suite.text import encodable, suggestion
+from profiler_suite.text import encodable, label, suggestion
 
 MAX_POINTS = 1000
 _REPLACES = {"target": "preconditioner", "preconditioner": "target"}  # an entry has one or the other
@@ -121,11 +120,6 @@ def _name_of(item: Any) -> str:
     if isinstance(item, Live):
         item = last_name(item)
     return item.lower() if isinstance(item, str) else ""
-
-
-def label(value: Any) -> str:
-    """Write a varied value as reports show it."""
-    return str(value) if isinstance(value, str) else json.dumps(value)
 
 
 def short_keys(keys: Collection[str]) -> list[str]:

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from profiler_suite import presentation_hook
-from profiler_suite.config.overrides import label
 from profiler_suite.report.blocks import Report, plain
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.store import Timelines
-from profiler_suite.text import shorten
+from profiler_suite.text import label, shorten
 
 D = TypeVar("D", bound=AnyDocument)
 REPR_LIMIT = 180

@@ -25,7 +25,10 @@ def test_commands_that_need_no_torch_do_not_import_it(args, tmp_path):
     ("args", "unneeded"),
     [
         (["--help"], ["msgspec", "profiler_suite.results"]),
-        (["inspect", DATA / "damaged/base.json"], ["tensorboard", "matplotlib", "profiler_suite.commands.race.report"]),
+        (
+            ["inspect", DATA / "damaged/base.json"],
+            ["tensorboard", "matplotlib", "ruamel.yaml", "profiler_suite.commands.race.report"],
+        ),
     ],
     ids=["help", "inspect"],
 )

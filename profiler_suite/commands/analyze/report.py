@@ -10,7 +10,6 @@ import msgspec
 from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import main_finding
 from profiler_suite.analysis.findings.settings import as_yaml
-from profiler_suite.config.overrides import label
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section
 from profiler_suite.report.markdown import render_markdown
@@ -22,6 +21,7 @@ from profiler_suite.report.sections.tables import NONE, results_cell, results_ph
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.common import Timing
 from profiler_suite.results.store import Timelines
+from profiler_suite.text import label
 
 TimedResults = list[tuple[OptimizerResult, Timing]]
 MAX_REFRESHES = 6

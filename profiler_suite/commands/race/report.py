@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from profiler_suite import text
 from profiler_suite.analysis.ratios import is_too_wide
 from profiler_suite.commands.race.schedule import FALLBACK_VALIDATION_BATCHES, MAX_MULTIPLE
-from profiler_suite.config.overrides import describe_values, label
+from profiler_suite.config.overrides import describe_values
 from profiler_suite.config.schema import PYTHON_PROSE
 from profiler_suite.report.blocks import Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section, Series, Table
 from profiler_suite.report.markdown import render_markdown
@@ -16,7 +16,7 @@ from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.tables import NONE, count_cell, ratio_cell, ratio_interval, sentence, time_cell
 from profiler_suite.results.race import BestSetting, OptimizerRace, Race, RaceTrial
 from profiler_suite.results.store import Timelines
-from profiler_suite.text import unique_slugs
+from profiler_suite.text import label, unique_slugs
 
 ALIKE = 0.1
 SHOWN_SHARE = 0.3  # of the way from the lowest loss up to the initial one

@@ -12,7 +12,7 @@ from profiler_suite.analysis.findings.diagnose import BOTTLENECKS
 from profiler_suite.analysis.findings.guards import is_noisy
 from profiler_suite.commands.analyze.report import tensorboard_runs
 from profiler_suite.commands.sweep.trends import alternatives, magnitude, series
-from profiler_suite.config.overrides import describe_values, label, short_keys
+from profiler_suite.config.overrides import describe_values, short_keys
 from profiler_suite.errors import InputError
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Block, Cell, Chart, Name, Paragraph, Report, Row, Section, Series, Table
@@ -23,6 +23,7 @@ from profiler_suite.results import store
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.store import Timelines
 from profiler_suite.results.sweep import Sweep, SweepRow, Trend
+from profiler_suite.text import label
 
 MAX_POINTS = 10
 MAX_WARNINGS = 20

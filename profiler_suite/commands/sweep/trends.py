@@ -6,8 +6,9 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from profiler_suite.config.overrides import describe_values, label
+from profiler_suite.config.overrides import describe_values
 from profiler_suite.results.sweep import SweepRow, Trend
+from profiler_suite.text import label
 
 _SETTINGS = ("defaults", "optimizers", "tf32")
 

@@ -60,8 +60,7 @@ def profile_optimizer(
     cost_ns = trace.total_device_ns if breakdown.ranked_by == "device" else timed_trace.host.duration
     step_ms = lookup(cost_ns, kinds.steps) / NS_PER_MS
     split = split_step(trace, kinds.steps, kinds.weights)
-    lost = without_kernels(trace)
-    lost_per_step = lookup(kinds.weights, under(trace, kinds.steps)[lost], 0).sum()
+    incomplete_calls, missing_per_step = _missing_kernels(trace, calls, kinds)
     step = OptimizerStep(
         **msgspec.structs.asdict(breakdown),
         name=name,
@@ -77,10 +76,18 @@ def profile_optimizer(
         communication_ms=communication_ms(timed_trace, kinds.steps, kinds.weights, split),
         split=split,
         tf32=tf32,
-        calls_missing_kernels=len(np.setdiff1d(under(trace, calls)[lost], [-1])),
-        is_lower_bound=bool(lost_per_step > MAX_MISSING_SHARE * breakdown.launches),
+        calls_missing_kernels=incomplete_calls,
+        is_lower_bound=missing_per_step > MAX_MISSING_SHARE * breakdown.launches,
     )
     return OptimizerProfile(step, kinds, timed_trace, ceilings)
+
+
+def _missing_kernels(trace: Trace, calls: Array, kinds: StepKinds) -> tuple[int, float]:
+    """Count the calls that lack kernels, and the launches that lack them in an amortized step."""
+    if len(lost := without_kernels(trace)) == 0:  # as is usual, and `under` passes over all events
+        return 0, 0.0
+    per_step = lookup(kinds.weights, under(trace, kinds.steps)[lost], 0).sum()
+    return len(np.setdiff1d(under(trace, calls)[lost], [-1])), float(per_step)
 
 
 def _share_of_training_steps(trace: Trace, calls: Array) -> float | None:

@@ -22,7 +22,8 @@ from profiler_suite.analysis.events.step_windows import Steps, steps_in
 from profiler_suite.analysis.findings.waits import READ_ALL_RANKS
 from profiler_suite.analysis.ops.kinds import is_communication
 from profiler_suite.results.common import Finding
-from profiler_suite.results.inspection import Inspection, NamedTime, RankRow, TraceResult
+from profiler_suite.results.inspection import Inspection, RankRow, TraceResult
+from profiler_suite.results.training import NamedTime
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup

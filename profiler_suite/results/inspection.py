@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from profiler_suite.results.common import Breakdown, Ceilings, Document, Finding, Rate, Wait
+from profiler_suite.results.training import NamedTime, TrainingTimes
 
 IdleCause = Literal[
     "host_launch",
@@ -147,34 +148,6 @@ class OptimizerStep(Breakdown, kw_only=True):
     tf32: bool = False  # going by the names of its kernels
     calls_missing_kernels: int = 0
     is_lower_bound: bool = False  # even the calls that its device times come from lack kernels
-
-
-class NamedTime(Struct, kw_only=True):
-    """A named part of a longer time."""
-
-    name: str
-    ms: float
-
-
-class TrainingTimes(Struct, kw_only=True):
-    """Means over a script's unprofiled iterations. Evaluation is no part of an iteration."""
-
-    steps_seen: int
-    steps_timed: int
-    steps_profiled: int
-    iteration_ms: float | None = None
-    forward_ms: float | None = None
-    backward_ms: float | None = None
-    optimizer_ms: float | None = None
-    clipping_ms: float | None = None
-    other_ms: float | None = None
-    evaluation_ms: float | None = None
-    other_parts: list[NamedTime] = []  # what is known of `other_ms`, costliest first
-    backward_wait_share: float | None = None  # of the profiled backward passes, spent waiting for other ranks
-    optimizer_samples_ms: list[float] = []  # in a long run, each is the mean of many iterations
-    sample_steps: list[int] = []
-    state_bytes: int | None = None
-    profiler_overhead: float | None = None
 
 
 class TraceResult(Struct, kw_only=True):

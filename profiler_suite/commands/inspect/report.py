@@ -11,13 +11,12 @@ from profiler_suite.commands.inspect.report_sections import (
     collectives_table,
     device_points,
     idle_table,
-    iteration_section,
     ranks_answer,
     ranks_blocks,
     ranks_points,
     split_blocks,
-    training_points,
 )
+from profiler_suite.commands.inspect.report_training import iteration_section, training_points
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
 from profiler_suite.report.markdown import render_markdown

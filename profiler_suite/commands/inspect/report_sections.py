@@ -1,10 +1,10 @@
-"""The parts of a trace's report that only some traces have: a device, collectives, ranks, and a timed iteration."""
+"""The parts of a trace's report that only some traces have: a device, collectives and ranks."""
 
 from profiler_suite import text
 from profiler_suite.analysis.events.places import ELSEWHERE
 from profiler_suite.analysis.findings.device_idle import CAUSES
 from profiler_suite.analysis.ranks import STRAGGLER_MIN_STEPS, excess_sentence
-from profiler_suite.report.blocks import Block, Cell, Name, Row, Section, Table
+from profiler_suite.report.blocks import Block, Cell, Name, Row, Table
 from profiler_suite.report.sections.source_lines import short_place
 from profiler_suite.report.sections.tables import NONE, count_cell, share_cell, size_cell, time_cell, time_us_cell
 from profiler_suite.results.inspection import (
@@ -15,7 +15,6 @@ from profiler_suite.results.inspection import (
     OptimizerStep,
     RankRow,
     TraceResult,
-    TrainingTimes,
 )
 from profiler_suite.text import duration_us
 
@@ -25,9 +24,6 @@ MIN_SOURCE_SHARE = 0.01
 SHOWN_RANKS = 32
 ALIKE_RATIO = 0.99
 MIN_UNMATCHED_SHARE = 0.05
-NOTABLE_SHARE = 0.1
-SHOWN_SHARE = 0.01
-UNEXPLAINED = "Python that no op or scope shows"
 
 
 def _source(source: IdleSource) -> str:
@@ -206,54 +202,3 @@ def ranks_blocks(run: Inspection) -> list[Block]:
             kinds,
         ),
     ]
-
-
-def training_points(times: TrainingTimes) -> list[str]:
-    if not times.iteration_ms or times.optimizer_ms is None:
-        return [f"The script took {text.plural(times.steps_seen, 'step')}, and none was timed without a profiler."]
-    share = times.optimizer_ms / times.iteration_ms
-    points = [
-        f"The optimizer takes {text.duration(times.optimizer_ms)} of an iteration's "
-        f"{text.duration(times.iteration_ms)} ({text.percent(share)})."
-    ]
-    if share < 1:
-        points[0] += f" If it were free, training would be {1 / (1 - share):.2f}× as fast"
-        points[0] += ", leaving evaluation aside." if times.evaluation_ms else "."
-    if (times.clipping_ms or 0) > times.optimizer_ms:
-        points.append(f"Clipping the gradients costs more than the optimizer: {text.duration(times.clipping_ms)}.")
-    if (times.other_ms or 0) > NOTABLE_SHARE * times.iteration_ms:
-        name, ms = max(_rest(times), key=lambda part: part[1])
-        points.append(
-            f"{text.duration(times.other_ms)} of an iteration lies outside the passes, clipping and the optimizer. "
-            f"It is led by {name}, with {text.duration(ms)}."
-        )
-    if (times.backward_wait_share or 0) > NOTABLE_SHARE:
-        points.append(
-            f"{text.percent(times.backward_wait_share)} of the profiled backward passes waits for other ranks."
-        )
-    return points
-
-
-def _rest(times: TrainingTimes) -> list[tuple[str, float]]:
-    """Return the parts of what lies outside the passes, clipping and the optimizer, with their times."""
-    named = [(part.name, part.ms) for part in times.other_parts]
-    return [*named, (UNEXPLAINED, (times.other_ms or 0) - sum(ms for _, ms in named))]
-
-
-def iteration_section(times: TrainingTimes) -> Section:
-    whole_ms = times.iteration_ms
-    if not whole_ms:
-        return Section("The iteration", [])
-
-    def row(name: str, ms: float | None) -> Row:
-        return [name, time_cell(ms), share_cell(ms / whole_ms)] if ms is not None else [name, text.UNKNOWN, ""]
-
-    rows = [row("forward", times.forward_ms), row("backward", times.backward_ms)]
-    rows += [row("clipping", times.clipping_ms)] if times.clipping_ms else []
-    rows += [row("optimizer", times.optimizer_ms), row("the rest", times.other_ms)]
-    rows += [row(f"of the rest: {name}", ms) for name, ms in _rest(times) if ms > SHOWN_SHARE * whole_ms]
-    footer: list[Row] = [["iteration", time_cell(whole_ms), ""]]
-    footer += [["evaluation, besides", time_cell(times.evaluation_ms), ""]] if times.evaluation_ms else []
-    title = f"Means of {text.plural(times.steps_timed, 'unprofiled iteration')}"
-    title += f". The optimizer's state is {text.size(times.state_bytes)}" if times.state_bytes else ""
-    return Section("The iteration", [Table(title, ["Part", "Time", "Share"], rows, footer=footer)], is_overview=True)

@@ -32,7 +32,8 @@ from profiler_suite.errors import TraceError
 from profiler_suite.results import store
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.results.common import Ceilings, Finding
-from profiler_suite.results.inspection import OptimizerStep, ScriptRun, TraceResult, TrainingTimes
+from profiler_suite.results.inspection import OptimizerStep, ScriptRun, TraceResult
+from profiler_suite.results.training import TrainingTimes
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.tree import NS_PER_MS, Trace

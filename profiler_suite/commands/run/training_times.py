@@ -9,7 +9,8 @@ from profiler_suite.commands.run.other_time import OtherTime
 from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.commands.run.step_probes import OptimizerSteps
 from profiler_suite.commands.run.stopwatch import MAX_TURNS
-from profiler_suite.results.inspection import NamedTime, OptimizerStep, TrainingTimes
+from profiler_suite.results.inspection import OptimizerStep
+from profiler_suite.results.training import NamedTime, TrainingTimes
 
 _TIMED_REST = (Activity.DATA, Activity.ZERO_GRAD, Activity.COMPILED)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from profiler_suite.analysis.timing.step_times import median_interval
+from profiler_suite.analysis.timing.confidence import median_interval
 from profiler_suite.results.analysis import Turn
 from profiler_suite.results.common import Timing
 from profiler_suite.results.comparison import Verdict

@@ -1,17 +1,20 @@
 """One job in its worker, and what has been measured of it."""
 
 import contextlib
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from profiler_suite.analysis.events.unprofiled import OpReading
+from profiler_suite.analysis.timing.annealing import STRETCH_STARTS, Annealing, has_changed
 from profiler_suite.analysis.timing.readings import LineReading
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.measure import pacing
-from profiler_suite.measure.protocol import FinalState, Job, WarmUp, WorkerFailure
+from profiler_suite.measure.protocol import FinalState, Job, ProfiledSteps, WarmUp, WorkerFailure
 from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.results.analysis import Schedule, Turn
 
@@ -27,14 +30,30 @@ class Measurement:
     trace_path: Path | None = None
     with_windows: bool = False
     warm_up: WarmUp | None = None
+    annealing: Annealing | None = None
     schedules: list[Schedule] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     op_readings: list[OpReading] = field(default_factory=list)
     line_readings: list[LineReading] = field(default_factory=list)
     final_state: FinalState | None = None
-    profiled: bool = False
-    trace_problem: str | None = None
+    profile: ProfiledSteps | None = None
     failure: WorkerFailure | None = None
+
+    @property
+    def profiled(self) -> bool:
+        return self.profile is not None and self.profile.problem is None
+
+    @property
+    def profile_waited_share(self) -> float:
+        """The wait for a core in the stored trace's worst kind of step, of those that no undisturbed window holds."""
+        if self.profile is None or self.job.workload_info.environment.device != "cpu":
+            return 0.0  # kernels take no longer for it
+        calm = {reading.kind for reading in self.op_readings if not reading.is_disturbed}
+        shares = defaultdict(list)
+        for sample in self.profile.samples:
+            if sample.due not in calm:
+                shares[sample.due].append(sample.waited_ms / sample.ms if sample.is_disturbed else 0.0)
+        return max(map(statistics.median, shares.values()), default=0.0)
 
     @property
     def has_many_tiny_ops(self) -> bool:
@@ -74,9 +93,40 @@ class RunningJob:
     def seconds_in_windows(self) -> float:
         return sum(self._light_seconds + self._line_seconds)
 
+    @property
+    def needs_retake(self) -> bool:
+        """Whether other work has disturbed too many of its timed steps, or all profiled ones of some kind."""
+        measurement = self.measurement
+        if not self.is_healthy or not measurement.turns:
+            return False
+        return StepTimes(measurement.turns, measurement.schedules).timing().is_busy or self._calm_windows() is None
+
+    def _calm_windows(self) -> int | None:
+        """Count the light windows in which the worst kind of step was undisturbed. Return None if it never was."""
+        readings = self.measurement.op_readings
+        rounds = {(reading.kind, reading.round) for reading in readings if not reading.is_disturbed}
+        counts = [sum(kind == other for other, _ in rounds) for kind in {reading.kind for reading in readings}]
+        return None if 0 in counts else min(counts, default=0)
+
     def _step_ms(self) -> float:
         recent = self.measurement.turns[-pacing.USUAL_MIN_ROUNDS :]
         return StepTimes(recent, self.measurement.schedules).timing().amortized_ms
+
+    def warm_up(self) -> None:
+        """Bring the optimizer to its steady state: past any annealing of its refreshes, if that is near enough."""
+        measurement = self.measurement
+        job = measurement.job
+        measurement.warm_up = first = self.call(WorkerSession.warm_up)
+        stretches = []
+        if first and first.may_anneal and job.looks_ahead:
+            with contextlib.suppress(WorkerFailure), Worker(job.tree) as worker:  # it may not take a tiny tensor
+                stretches = worker.call(WorkerSession.look_ahead, job, pacing.LOOK_AHEAD_S)
+        if first and len(stretches) > 1 and has_changed(stretches[0], stretches[-1]):
+            settled = self.call(WorkerSession.settle, first, pacing.MAX_SETTLING_S)
+            measurement.warm_up, by_step, early_ms = settled or (first, STRETCH_STARTS[len(stretches) - 1], None)
+            is_falling = sum(map(sum, stretches[-1])) < sum(map(sum, stretches[0]))
+            measurement.annealing = Annealing(is_falling, by_step, early_ms)
+        measurement.final_state = self.call(WorkerSession.final_state)
 
     def take_turn(self) -> None:
         with _timed(self._turn_seconds):
@@ -96,25 +146,28 @@ class RunningJob:
         limits = sum(self._turn_seconds), job.config.measure.seconds, optimizers
         if round_ == 0 and step_ms > pacing.MIN_TINY_OPS_STEP_MS:
             measurement.op_readings += self.call(WorkerSession.light_window, round_, None) or []
-        if pacing.LIGHT_WINDOWS.wants_another(self._light_seconds, *limits) and not measurement.has_many_tiny_ops:
+        is_wanted = pacing.LIGHT_WINDOWS.wants_another(self._calm_windows() or 0, sum(self._light_seconds), *limits)
+        if is_wanted and not measurement.has_many_tiny_ops:
             with _timed(self._light_seconds):
                 measurement.op_readings += self.call(WorkerSession.light_window, round_, step_ms) or []
-        if pacing.LINE_WINDOWS.wants_another(self._line_seconds, *limits):
-            with _timed(self._line_seconds):
-                measurement.line_readings += self.call(WorkerSession.line_window, round_, step_ms, with_ops=False) or []
+        if pacing.LINE_WINDOWS.wants_another(len(self._line_seconds), sum(self._line_seconds), *limits):
+            self._take_line_window(round_, step_ms)
+
+    def _take_line_window(self, round_: int, step_ms: float) -> None:
+        measurement = self.measurement
+        with_ops = all(reading.events <= pacing.MAX_MARKED_EVENTS for reading in measurement.op_readings)
+        with _timed(self._line_seconds):
+            measurement.line_readings += self.call(WorkerSession.line_window, round_, step_ms, with_ops) or []
 
     def profile(self) -> None:
-        """Record the stored trace, and then which ops each source line calls."""
+        """Record the stored trace. On CUDA, the source lines follow it."""
         measurement = self.measurement
         step_ms = self._step_ms()
         assert measurement.trace_path is not None
         path = measurement.trace_path.resolve()
-        measurement.trace_problem = self.call(WorkerSession.profile, path, step_ms, not measurement.has_many_tiny_ops)
-        measurement.profiled = measurement.failure is None and measurement.trace_problem is None
-        events = max((reading.events for reading in measurement.op_readings), default=0)
-        if measurement.profiled and measurement.with_windows and events <= pacing.MAX_MARKED_EVENTS:
-            round_ = len(measurement.turns)
-            measurement.line_readings += self.call(WorkerSession.line_window, round_, step_ms, with_ops=True) or []
+        measurement.profile = self.call(WorkerSession.profile, path, step_ms, not measurement.has_many_tiny_ops)
+        if measurement.profiled and measurement.with_windows and not self._line_seconds:
+            self._take_line_window(len(measurement.turns), step_ms)
 
 
 @contextlib.contextmanager

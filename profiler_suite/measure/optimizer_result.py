@@ -29,7 +29,7 @@ from profiler_suite.measure.part_results import is_split, parameter_costs_of, pa
 from profiler_suite.measure.protocol import Job, NonFinite
 from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.results.analysis import OptimizerResult
-from profiler_suite.results.common import Breakdown, Ceilings, Finding, Memory, Timeline
+from profiler_suite.results.common import BUSY_SHARE, Breakdown, Ceilings, Finding, Memory, Timeline
 from profiler_suite.results.estimate import OptimizerEstimate
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import optimizer_steps
@@ -86,16 +86,34 @@ def full_result(measurement: Measurement, run_folder: Path | None = None) -> tup
     except TraceError as error:
         result.warnings.append(str(error))
         trace = None
+    busy = _busy_machine(result, measurement)
     if trace is None:
         result.parameters = parameter_costs_of(measurement, None)
         result.findings = assemble_findings([], _guard_findings(result, measurement))
+        result.findings = guards.without_causes(busy, result.findings) if busy else result.findings
         return result, []
 
     profile = _profile(trace, result, measurement)
     result = _with_profile(result, measurement, trace, profile)
     training_step = None if result.forward_backward_ms is None else break_down_all(trace, profile.step.calls)
     result.findings = _findings(result, measurement, profile.ceilings, training_step)
+    if busy:
+        result.findings = guards.without_causes(busy, result.findings)
+        guards.withhold_times(result)
+        result.parameters = parameter_costs_of(measurement, None)
+        result.profiler_overhead = result.gpu_utilization = None
+        return result, []
+    result.warnings += remainder_warning(result)
     return result, timelines(trace, [profile.kinds]) if run_folder else []
+
+
+def _busy_machine(result: OptimizerResult, measurement: Measurement) -> Finding | None:
+    assert result.time is not None
+    threads = measurement.job.workload_info.environment.threads
+    if result.time.is_busy:
+        return guards.busy_machine(result.time.waited_share, threads)
+    share = measurement.profile_waited_share
+    return guards.busy_machine(share, threads, times_hold=True) if share > BUSY_SHARE else None
 
 
 def _read_trace(measurement: Measurement) -> Trace | None:
@@ -103,7 +121,7 @@ def _read_trace(measurement: Measurement) -> Trace | None:
     if measurement.trace_path is None:
         return None
     if not measurement.profiled:
-        cause = measurement.trace_problem or "the run was interrupted before it was profiled"
+        cause = measurement.profile.problem if measurement.profile else "the run was interrupted before it was profiled"
         raise TraceError(f"ops and peak memory are unknown: {cause}")
     try:
         trace = read_trace(measurement.trace_path)
@@ -121,7 +139,7 @@ def _profile(trace: Trace, timed: OptimizerResult, measurement: Measurement) -> 
         timed.time.amortized_ms,
         StepTimes(measurement.turns, measurement.schedules).by_kind(),
         TYPICAL_COST,
-        measurement.op_readings,
+        [reading for reading in measurement.op_readings if not reading.is_disturbed],
         measurement.line_readings,
         folder=job.tree.folder if job.tree else Path.cwd(),
     )
@@ -139,7 +157,7 @@ def _with_profile(
     on_cuda = measurement.job.workload_info.environment.device != "cpu"
     rises, allocations = step_temporaries(trace, kinds.steps, on_cuda)
     lacks_refresh = timed.period != 1 and not kinds.refresh.any()
-    warnings = timed.warnings + trace.warnings + device_warnings(trace) + remainder_warning(step)
+    warnings = timed.warnings + trace.warnings + device_warnings(trace)
     if measurement.has_many_tiny_ops:
         warnings.append(
             "its steps make so many small calls that their shapes were not recorded, so rates are unknown; "
@@ -218,7 +236,12 @@ def _findings(
         optimizer=measurement.warm_up.parts[costliest].optimizer,
     )
     around = Evidence(training_step, ceilings=ceilings, whole="the training step") if training_step else None
-    return assemble_findings([evidence], _guard_findings(result, measurement), around, [result])
+    findings = assemble_findings([evidence], _guard_findings(result, measurement), around, [result])
+    if (annealing := measurement.annealing) and annealing.is_falling and annealing.early_ms is None:
+        for finding in (finding for finding in findings if finding.id == "refresh_dominates"):
+            finding.remedy = "It refreshes less often later on by itself, so this matters only in a short run."
+            finding.saving_ms = finding.changes_results = finding.cause = None
+    return findings
 
 
 def _common_dtype(job: Job) -> str | None:
@@ -251,7 +274,7 @@ def _guard_findings(result: OptimizerResult, measurement: Measurement) -> list[F
     ]
     noise_advice = guards.how_to_quieten(job.config.measure, job.workload_info.environment.threads, len(turns))
     findings = (
-        drift(plain, step_ms, warm_up),
+        guards.annealed(measurement.annealing, step_ms) if measurement.annealing else drift(plain, step_ms, warm_up),
         guards.leak(memory),
         guards.noisy(result.time, noise_advice),
         guards.profiler_distortion(result.profiler_overhead, result.adds_up),

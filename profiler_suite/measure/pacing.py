@@ -14,6 +14,8 @@ Clock = Callable[[], float]  # in seconds
 USUAL_MIN_ROUNDS = 5
 MIN_ROUNDS = 3
 SLOW_RUN_FACTOR = 4  # past this many time budgets, MIN_ROUNDS will do
+MAX_RETAKES = 8  # rounds more, for optimizers that other work has disturbed
+RETAKE_BUDGETS = 1.0
 
 TURN_PLAIN_STEPS = 5
 SLOW_STEP_MS = 150  # above this, two plain steps are enough
@@ -40,6 +42,8 @@ COMPILING_STEPS = 2  # the slowest steps do not count as time spent watching
 REGULAR_REFRESHES = 3
 IRREGULAR_REFRESHES = 20
 WATCH_EXTENSION = 1.25
+LOOK_AHEAD_S = 2.0
+MAX_SETTLING_S = 120.0  # at the pace of the first steps; it is far less if they get cheaper
 
 
 def rounds_are_enough(completed: int, budgets_spent: float, of_them_free: float = 0) -> bool:
@@ -106,8 +110,9 @@ def window_is_complete(samples: Sequence[Sample], schedules: Sequence[Schedule],
     if all(schedule.regular for schedule in schedules):
         return _has_every_kind(samples, schedules, plain_wanted)
     # The profiler slows plain steps, so only a step that stands out from the others here is surely a refresh.
-    times = [sample.ms for sample in samples]
-    refreshed = {index for sample in samples for index in sample.due}
+    later = samples[1:]  # the first is slow for being the first
+    times = [sample.ms - sample.waited_ms for sample in later]
+    refreshed = {index for sample in later for index in sample.due}
     saw_each = all(index in refreshed for index, schedule in enumerate(schedules) if schedule.refresh_share)
     return len(times) > plain_wanted and saw_each and max(times) > STANDS_OUT_RATIO * min(times)
 
@@ -134,9 +139,7 @@ class WindowPlan:
     share_of_turns: float
     budgets_for_all: float  # one optimizer's, divided among those that take turns
 
-    def wants_another(self, window_seconds: Sequence[float], turns_s: float, budget_s: float, optimizers: int) -> bool:
-        taken = len(window_seconds)
-        spent_s = sum(window_seconds)
+    def wants_another(self, taken: int, spent_s: float, turns_s: float, budget_s: float, optimizers: int) -> bool:
         if taken < self.least:
             return spent_s < self.least_within_budgets * budget_s
         allowed_s = min(self.share_of_turns * turns_s, self.budgets_for_all * budget_s / optimizers)
@@ -144,7 +147,7 @@ class WindowPlan:
 
 
 LIGHT_WINDOWS = WindowPlan(least=2, least_within_budgets=2.0, most=12, share_of_turns=1.0, budgets_for_all=2.0)
-LINE_WINDOWS = WindowPlan(least=2, least_within_budgets=0.2, most=6, share_of_turns=0.5, budgets_for_all=1.0)
+LINE_WINDOWS = WindowPlan(least=3, least_within_budgets=0.2, most=6, share_of_turns=0.5, budgets_for_all=1.0)
 
 
 def has_many_tiny_ops(events: int, ms: float) -> bool:

@@ -85,6 +85,7 @@ def refreshes_of(measurement: Measurement) -> list[Refresh]:
         )
         for position, part in enumerate(measurement.warm_up.parts)
         for index, ms in _times_of(position, measurement).extra_ms().items()
+        if ms > 0
     ]
     return sorted(refreshes, key=lambda refresh: -refresh.extra_ms / refresh.period)
 

@@ -12,7 +12,7 @@ import numpy as np
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
 from profiler_suite.measure.parameters import FrozenTensor
-from profiler_suite.results.analysis import Parameter, RolesFrom, Schedule, Turn
+from profiler_suite.results.analysis import Parameter, RolesFrom, Sample, Schedule, Turn
 from profiler_suite.results.common import Ceilings, Environment
 from profiler_suite.results.race import CorpusInfo
 
@@ -118,6 +118,7 @@ class Job:
     schedules: list[Schedule] | None = None  # known from an earlier process, so there is no need to watch again
     is_sample: bool = False  # its parameters stand for a model's, and a built-in's are blocks already
     keeps_freed_memory: bool = False
+    looks_ahead: bool = True  # for refreshes that change over thousands of steps, which are then timed as they end up
     memory: list[MemoryEstimate] | None = None  # of each assignment, once it is estimated
 
 
@@ -141,6 +142,7 @@ class WarmUp:
     step_ms: list[float]
     warnings: list[str]
     parts: list[PartInfo]
+    may_anneal: bool = False  # a watched part works on matrices, and has no stated period
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,14 @@ class TurnResult:
 
     turn: Turn
     schedules: list[Schedule]  # each turn refines the frequency of an irregular refresh
+
+
+@dataclass
+class ProfiledSteps:
+    """The steps in the stored trace, or why it could not be written. The timings hold all the same."""
+
+    samples: list[Sample] = field(default_factory=list)
+    problem: str | None = None
 
 
 @dataclass(frozen=True)

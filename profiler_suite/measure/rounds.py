@@ -133,8 +133,7 @@ def _take_turns(running: list[RunningJob], progress: Progress) -> None:
     """Warm the jobs up, time them in rounds of alternating order, and then profile each."""
     for index, job in enumerate(running):
         progress("warming up", job.name, TIMING_FROM * index / len(running))
-        job.measurement.warm_up = job.call(WorkerSession.warm_up)
-        job.measurement.final_state = job.call(WorkerSession.final_state)
+        job.warm_up()
 
     settings = running[0].measurement.job.config.measure
     began = time.monotonic()
@@ -147,6 +146,14 @@ def _take_turns(running: list[RunningJob], progress: Progress) -> None:
         for job in reversed(running) if completed % 2 else running:
             if job.is_healthy:
                 progress("timing", f"{job.name}, round {completed + 1}", done)
+                job.take_turn()
+                job.take_windows(len(running))
+
+    deadline = time.monotonic() + pacing.RETAKE_BUDGETS * budget_s
+    for _ in range(pacing.MAX_RETAKES):
+        for job in running:
+            if time.monotonic() < deadline and job.needs_retake:
+                progress("timing again, since the machine is busy:", job.name, PROFILING_FROM)
                 job.take_turn()
                 job.take_windows(len(running))
 

@@ -1,7 +1,7 @@
 """Measuring every optimizer of a config side by side."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from profiler_suite.config.schema import Config
@@ -32,11 +32,12 @@ def measure_config(
     refuse_bad_input: bool = True,
     on_accepted: Callable[[], None] = lambda: None,
     with_windows: bool = True,
+    looks_ahead: bool = True,
 ) -> MeasuredConfig:
     """Measure every optimizer, with traces in `run_folder`. After Ctrl-C, what is finished is kept and marked."""
     workload_info = workload_info or describe_workload(config)
     batch = measure(
-        [job_for(config, spec, workload_info) for spec in config.optimizers],
+        [replace(job_for(config, spec, workload_info), looks_ahead=looks_ahead) for spec in config.optimizers],
         progress,
         traces=run_folder / store.CHROME,
         with_windows=with_windows,

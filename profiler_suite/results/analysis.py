@@ -1,6 +1,7 @@
 """The result of `analyze`."""
 
 import math
+from collections.abc import Collection
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -17,6 +18,7 @@ from profiler_suite.results.common import (
     ResultsCheck,
     Status,
     Timing,
+    is_disturbed,
 )
 
 Role = Literal["hidden", "embedding", "head", "other"]
@@ -32,10 +34,19 @@ class Sample(Struct, array_like=True):
     forward_backward_ms: float | None = None
     part_ms: list[float] | None = None  # for an optimizer of several parts
     due: tuple[int, ...] = ()  # the schedules that refreshed at this step, by position
+    waited_ms: float = 0.0  # for a core
+
+    @property
+    def is_disturbed(self) -> bool:
+        return is_disturbed(self.ms, self.waited_ms)
 
     def ms_of(self, part: int) -> float:
         """Return the time of one part of a split optimizer, or the whole time of any other."""
         return self.part_ms[part] if self.part_ms else self.ms
+
+    def running_ms_of(self, part: int) -> float:
+        """Return that time without its share of the wait for a core, which could pass for a refresh."""
+        return self.ms_of(part) * (1 - self.waited_ms / self.ms) if self.waited_ms else self.ms_of(part)
 
 
 class Turn(Struct, kw_only=True):
@@ -62,6 +73,10 @@ class Schedule(Struct, kw_only=True):
     refreshes_seen: int = 0
     known: bool = True  # False: too few refreshes were seen to tell the period
     part: int = 0
+    ops: list[str] = []  # of an irregular refresh: those that no plain step calls
+
+    def is_shown_by(self, called: Collection[str]) -> bool:
+        return any(op in called for op in self.ops)
 
 
 class Parameter(Struct, kw_only=True):

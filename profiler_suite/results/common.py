@@ -12,8 +12,15 @@ SCHEMA_VERSION = 1
 OUTSIDE_OPS = "(outside any op)"  # stands for an op's name
 TF32 = "tf32"  # among the dtypes of the ceilings
 MAX_REMAINDER = 0.05  # of the timed step
+DISTURBED_SHARE = 0.05  # of a step, spent waiting for a core
+DISTURBED_MS = 0.25  # other work takes a core for longer than this; shorter waits are the system's own
+BUSY_SHARE = 0.1  # of a figure, after disturbed steps were dropped where they could be
 
 Status = Literal["ok", "failed", "invalid"]
+
+
+def is_disturbed(ms: float, waited_ms: float) -> bool:
+    return waited_ms > max(DISTURBED_MS, DISTURBED_SHARE * ms)
 
 
 class Finding(Struct, kw_only=True):
@@ -184,6 +191,12 @@ class Timing(Struct, kw_only=True):
     total_s: float | None
     first_step_ms: float | None = None
     startup_ms: float | None = None  # early steps that took far longer than steady ones, as compiling does
+    waited_share: float = 0.0  # of `amortized_ms`, spent waiting for a core
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether other work on the machine has lengthened these times."""
+        return self.waited_share > BUSY_SHARE
 
 
 class Memory(Struct, kw_only=True):

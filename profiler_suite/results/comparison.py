@@ -54,6 +54,7 @@ class OptimizerComparison(ResultsCheck, kw_only=True):
     base_memory: Memory | None = None
     new_memory: Memory | None = None
     op_calls: tuple[float, float] | None = None
+    waited_share: float = 0.0  # for a core, on the side that waited longer
     pair_ratios: list[float] = []
     phases: list[Change] = []
     ops: list[Change] = []

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from profiler_suite.config.schema import Config
 from profiler_suite.results.analysis import Parameter
-from profiler_suite.results.common import Document, Environment, Status
+from profiler_suite.results.common import Document, Environment, Finding, Status
 
 RaceVerdict = Literal["baseline", "faster", "slower", "inconclusive", "not reached", "failed"]
 Stage = Literal["scout", "unscheduled", "tune", "final"]
@@ -119,6 +119,7 @@ class Race(Document, kw_only=True, tag="race"):
     trials: list[RaceTrial] = []
     reused_trials: int = 0
     interrupted: bool = False
+    findings: list[Finding] = []  # `busy_machine`, if its iterations could not be timed
     notes: list[str] = []
 
     def trials_of(self, name: str, *stages: Stage) -> list[RaceTrial]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from profiler_suite.analysis.events.unprofiled import OpReading
+from profiler_suite.analysis.timing.annealing import WorkByStep
 from profiler_suite.analysis.timing.readings import LineReading
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import InputError, PreconditionerValueError
@@ -25,6 +26,7 @@ from profiler_suite.measure.protocol import (
     MemoryEstimate,
     NonFinite,
     PassSegment,
+    ProfiledSteps,
     ReplayInputs,
     ReplayPlan,
     SourceTree,
@@ -43,10 +45,11 @@ from profiler_suite.worker.data_probe import files_read, first_losses
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
 from profiler_suite.worker.instruments.device import describe_environment, select_device, uses_tf32
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
+from profiler_suite.worker.look_ahead import look_ahead
 from profiler_suite.worker.refusal import explain_refusal, receives_hint
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat, Stepper, take_turn
-from profiler_suite.worker.warm_up import warm_up
+from profiler_suite.worker.warm_up import settle, warm_up
 from profiler_suite.worker.windows import LineWindows, light_window, record_trace
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
 from profiler_suite.worker.workloads.sources import bare_module, build_workload, describe, noise_workload
@@ -153,6 +156,10 @@ class WorkerSession:
         with _quietly():
             return replay(job, _workload_of(job, device), plan, inputs, device, self._heartbeat)
 
+    def look_ahead(self, job: Job, limit_s: float) -> list[WorkByStep]:
+        with _quietly():
+            return look_ahead(job, limit_s)
+
     def build(self, job: Job) -> None:
         """Build the job's workload and optimizers, ready to step."""
         device = _set_up(job.config)
@@ -171,6 +178,9 @@ class WorkerSession:
             warmed = warm_up(self.built)
         self._retries_in_warm_up = _refresh_retries()
         return warmed
+
+    def settle(self, first: WarmUp, limit_s: float) -> tuple[WarmUp, int, float] | None:
+        return settle(self.built, first, limit_s)
 
     @contextlib.contextmanager
     def explaining_refusals(self) -> Iterator[None]:
@@ -205,13 +215,8 @@ class WorkerSession:
     def _line_windows(self) -> LineWindows:
         return LineWindows(self.built)
 
-    def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> str | None:
-        """Write the stored trace, or return why it could not be written. The timings hold all the same."""
-        try:
-            record_trace(self.built, path, unprofiled_ms, shapes)
-        except InputError as error:
-            return None if path.exists() else str(error)  # an earlier window may have been written
-        return None
+    def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> ProfiledSteps:
+        return record_trace(self.built, path, unprofiled_ms, shapes)
 
     def final_state(self) -> FinalState:
         workload = self.built.workload

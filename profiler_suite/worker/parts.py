@@ -77,6 +77,7 @@ class Part(abc.ABC):
     tensors: list[str] | None
     needs_watching: bool = field(default=False, init=False)  # only its steps can tell its schedule
     unwatched_period: int = field(default=0, init=False)
+    may_anneal: bool = field(default=False, init=False)
     schedules: list[Schedule] = field(default_factory=lambda: [Schedule(source="options")], init=False)
 
     def step(self) -> None:

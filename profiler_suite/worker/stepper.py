@@ -14,6 +14,7 @@ import torch
 from profiler_suite.measure.pacing import Clock, parts_to_skip, turn_is_over, turn_plain_steps
 from profiler_suite.measure.protocol import Job
 from profiler_suite.results.analysis import Sample, Schedule, Turn
+from profiler_suite.worker.instruments.core_wait import CoreWait
 from profiler_suite.worker.instruments.device import LapTimer, SpeedProbe, cache_flusher, time_ms
 from profiler_suite.worker.instruments.state_counter import fingerprint, live_tensors, storages
 from profiler_suite.worker.parts import Part
@@ -54,6 +55,7 @@ class Stepper:
         is_cold = self.job.config.measure.cache == "cold"
         self._flush = cache_flusher(self.device, self.job.workload_info.environment.cache_bytes) if is_cold else None
         self._fingerprint = fingerprint(self.workload.params)
+        self._core_wait = CoreWait()
         self._moved = False
         self._finite = True
         self._excluded_bytes = 0
@@ -83,13 +85,17 @@ class Stepper:
                 if self._flush:
                     with observer.set_up():
                         self._flush()
+            self._core_wait.lap_ms()
             ms, part_ms = self._time_parts(observer)
+            waited_ms = min(ms, self._core_wait.lap_ms())
         if workload.has_passes:
             with observer.set_up():
                 self._compare_parameters()  # before the next refill restores them
         self.steps += 1
-        due = self._due(part_ms or [ms])
-        return Sample(self.steps, ms, bool(due), forward_backward_ms, part_ms, due)
+        sample = Sample(self.steps, ms, False, forward_backward_ms, part_ms, waited_ms=waited_ms)
+        sample.due = self._due(sample)
+        sample.refresh = bool(sample.due)
+        return sample
 
     def _time_parts(self, observer: Observer) -> tuple[float, list[float] | None]:
         """Step every part. Return the whole time and, if there are several parts, each one's."""
@@ -112,12 +118,12 @@ class Stepper:
 
         return time_ms(observed if observer.step else work, self.device, self.clock), laps.lengths_ms() or None
 
-    def _due(self, part_ms: list[float]) -> tuple[int, ...]:
+    def _due(self, sample: Sample) -> tuple[int, ...]:
         """Return the positions of the schedules that refreshed in the step just taken."""
         due = list[int]()
         earlier = 0
-        for part, ms in zip(self.parts, part_ms, strict=True):
-            due += [earlier + index for index in part.refreshed(self.steps, ms)]
+        for position, part in enumerate(self.parts):
+            due += [earlier + index for index in part.refreshed(self.steps, sample.running_ms_of(position))]
             earlier += len(part.schedules)
         return tuple(due)
 
@@ -159,7 +165,7 @@ def take_turn(stepper: Stepper) -> Turn:
         samples.append(stepper.step())
     probe_ms = (probe_ms + stepper.probe()) / 2
     for position, part in enumerate(stepper.parts):
-        part.learn_from([(sample.step, sample.ms_of(position)) for sample in samples])
+        part.learn_from([(sample.step, sample.running_ms_of(position)) for sample in samples])
     moved, finite = stepper.check_parameters()
     return Turn(
         samples=samples,

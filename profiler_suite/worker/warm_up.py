@@ -6,11 +6,13 @@ from collections import Counter
 import numpy as np
 
 from profiler_suite import text
+from profiler_suite.analysis.timing.annealing import SETTLED_STEP, matrix_work
 from profiler_suite.analysis.timing.periods import ObservedStep, Periods, find_periods, slowest_offset
 from profiler_suite.measure import pacing
 from profiler_suite.measure.protocol import WarmUp
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.text import code
+from profiler_suite.worker.instruments.core_wait import CoreWait
 from profiler_suite.worker.instruments.device import time_ms
 from profiler_suite.worker.instruments.op_counts import counting_ops
 from profiler_suite.worker.parts import ForeignPart, Part
@@ -18,8 +20,8 @@ from profiler_suite.worker.period_hints import hints
 from profiler_suite.worker.stepper import Observer, Stepper
 
 STEPS_TO_FIRST_REFRESH = 2
-FIRST_WATCHED_STEP = 2
 CALIBRATION_STEPS = 8
+EARLY_STEPS = 30
 
 
 def warm_up(stepper: Stepper) -> WarmUp:
@@ -42,8 +44,31 @@ def warm_up(stepper: Stepper) -> WarmUp:
         watched_ms, warnings = _watch_parts(stepper)
         step_ms += watched_ms
     stepper.check_parameters()
+    return _warmed_up(stepper, step_ms, warnings)
+
+
+def settle(stepper: Stepper, first: WarmUp, limit_s: float) -> tuple[WarmUp, int, float] | None:
+    """Step on to where annealed refreshes have settled, and watch again.
+
+    Also return the step that was reached, and the early steps' mean time. Return None, with few steps taken, if
+    that would take over `limit_s`.
+    """
+    began = stepper.clock()
+    early = [stepper.step() for _ in range(min(EARLY_STEPS, len(first.step_ms)))]
+    if (stepper.clock() - began) / len(early) * (SETTLED_STEP - stepper.steps) > limit_s:
+        return None
+    while stepper.steps < SETTLED_STEP and stepper.clock() - began < limit_s:
+        stepper.step()
+    reached = stepper.steps
+    _, warnings = _watch_parts(stepper)
+    early_ms = statistics.fmean(sample.ms - sample.waited_ms for sample in early)
+    return _warmed_up(stepper, first.step_ms, warnings), reached, early_ms
+
+
+def _warmed_up(stepper: Stepper, step_ms: list[float], warnings: list[str]) -> WarmUp:
+    parts = [part.describe(stepper.device) for part in stepper.parts]
     return WarmUp(
-        step_ms, warnings + _coverage_warnings(stepper), [part.describe(stepper.device) for part in stepper.parts]
+        step_ms, warnings + _coverage_warnings(stepper), parts, any(part.may_anneal for part in stepper.parts)
     )
 
 
@@ -61,16 +86,20 @@ def _coverage_warnings(stepper: Stepper) -> list[str]:
 def _watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
     """Step until the foreign parts' schedules are known, and set them. Return each step's time, and warnings."""
     watches = {
-        part: _PeriodWatch(part) for part in stepper.parts if isinstance(part, ForeignPart) and part.needs_watching
+        part: _PeriodWatch(part, stepper.steps + 1)
+        for part in stepper.parts
+        if isinstance(part, ForeignPart) and part.needs_watching
     }
     step_ms = list[float]()
     seconds = list[float]()
+    core_wait = CoreWait()
 
     def step_part(part: Part) -> None:
         if isinstance(part, ForeignPart) and part in watches:
+            core_wait.lap_ms()
             with counting_ops() as ops:
                 ms = time_ms(part.step, stepper.device, stepper.clock)
-            watches[part].steps.append(ObservedStep(ops, ms))
+            watches[part].steps.append(ObservedStep(ops, ms - min(ms, core_wait.lap_ms())))
         else:
             ms = time_ms(part.step, stepper.device, stepper.clock)
         step_ms[-1] += ms
@@ -95,8 +124,9 @@ def _watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
 class _PeriodWatch:
     """The watched steps of one foreign part, and the periods that they show."""
 
-    def __init__(self, part: ForeignPart) -> None:
+    def __init__(self, part: ForeignPart, first_step: int) -> None:
         self._part = part
+        self._first_step = first_step
         self._stated = part.spec.period
         (self._hint_name, self._hint), self._start = hints(part.optimizer)
         self._wanted = self._start + 2 * (self._stated or self._hint) + 2
@@ -105,7 +135,7 @@ class _PeriodWatch:
 
     def _periods(self) -> Periods:
         if len(self.steps) not in self._cached_periods:
-            periods = find_periods(self.steps, FIRST_WATCHED_STEP, from_the_start=True, stated=self._stated)
+            periods = find_periods(self.steps, self._first_step, from_the_start=True, stated=self._stated)
             self._cached_periods = {len(self.steps): periods}
         return self._cached_periods[len(self.steps)]
 
@@ -160,6 +190,7 @@ class _PeriodWatch:
         if not all(schedule.known for schedule in schedules):
             warning = f"only one refresh in {costliest.watched_steps} steps, so the period is a guess; state period:"
         self._part.schedules = schedules
+        self._part.may_anneal = not self._stated and any(any(matrix_work(step.ops)) for step in self.steps)
         for index, schedule in enumerate(schedules):
             if not schedule.regular:
                 self._calibrate_by_time(stepper, periods, index)
@@ -167,7 +198,7 @@ class _PeriodWatch:
 
     def _impose_period(self, schedule: Schedule, period: int, periods: Periods) -> None:
         """Give a schedule the stated period, at the offset of its last refresh or its slowest steps."""
-        numbered = list(enumerate(self.steps, FIRST_WATCHED_STEP))[periods.first :]
+        numbered = list(enumerate(self.steps, self._first_step))[periods.first :]
         refresh_steps = [number for (number, _), kind in zip(numbered, periods.kinds, strict=True) if 0 in kind]
         if not refresh_steps:
             position = slowest_offset(np.array([step.ms for _, step in numbered]), period)
@@ -185,5 +216,5 @@ class _PeriodWatch:
         refresh_ms = min(step.ms for step, kind in steady if index in kind)
         position = stepper.parts.index(self._part)
         samples = [stepper.step() for _ in range(CALIBRATION_STEPS)]
-        unprofiled_ms = min(sample.ms_of(position) for sample in samples)
+        unprofiled_ms = min(sample.running_ms_of(position) for sample in samples)
         self._part.refresh_above_ms = unprofiled_ms + max(0.0, refresh_ms - plain_ms) / 2

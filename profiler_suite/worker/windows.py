@@ -16,11 +16,13 @@ from profiler_suite.analysis.timing.readings import LineReading
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.errors import InputError
 from profiler_suite.measure import pacing
+from profiler_suite.measure.protocol import ProfiledSteps
 from profiler_suite.preconditioners.scope import Scope
-from profiler_suite.results.analysis import Sample, Turn
+from profiler_suite.results.analysis import Sample, Schedule, Turn
 from profiler_suite.text import slug
 from profiler_suite.trace.categories import STEP_MARKER
 from profiler_suite.trace.metadata import METADATA_KEY, Recorded
+from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, part_scope, scope_of
 from profiler_suite.worker.instruments.event_cost import measure_event_cost
 from profiler_suite.worker.instruments.line_probe import LineProbe
@@ -90,18 +92,22 @@ def light_window(stepper: Stepper, round_: int, unprofiled_ms: float | None) -> 
         set_recording(profiler, False)
         observer = _with_part_scopes(stepper, Observer(step=recorded))
         if unprofiled_ms:
-            kinds = [sample.due for sample in _observed_steps(stepper, observer, _plain_wanted(stepper, unprofiled_ms))]
+            samples = list(_observed_steps(stepper, observer, _plain_wanted(stepper, unprofiled_ms)))
         else:
-            kinds = [stepper.step(observer).due]
+            samples = [stepper.step(observer)]
         stepper.heartbeat(None)
         set_recording(profiler, True)
         trace = stop_and_read(profiler)
     except InputError:  # a full disk
         return []
     steps = optimizer_steps(trace).get(WHOLE_STEP)
-    if steps is None or len(steps) != len(kinds):  # the optimizer has used the profiler itself
+    if steps is None or len(steps) != len(samples):  # the optimizer has used the profiler itself
         return []
-    return read_steps(trace, steps, kinds, [round_] * len(kinds), cost)
+    readings = read_steps(trace, steps, [sample.due for sample in samples], [round_] * len(samples), cost)
+    return [
+        dataclasses.replace(reading, is_disturbed=sample.is_disturbed)
+        for reading, sample in zip(readings, samples, strict=True)
+    ]
 
 
 class LineWindows:
@@ -120,19 +126,23 @@ class LineWindows:
         observer = Observer(
             step_part=lambda part: probe.run(self._own_code[part], part.step), timeout_factor=TRACED_TIMEOUT_FACTOR
         )
-        return [probe.reading(round_, sample.due) for sample in _observed_steps(self._stepper, observer, plain_wanted)]
+        return [
+            dataclasses.replace(probe.reading(round_, sample.due), is_disturbed=on_cpu and sample.is_disturbed)
+            for sample in _observed_steps(self._stepper, observer, plain_wanted)
+        ]
 
 
-def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: bool) -> None:
+def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: bool) -> ProfiledSteps:
     """Write the stored trace: a few steps of each kind, with memory and, if wanted, shapes.
 
-    A window that a noisy moment has slowed is recorded again, if that is cheap, and the fastest is kept.
-    Not on CUDA, where noise does not slow kernels, and every session risks losing some.
+    A window that lacks an irregular refresh is recorded again. So is one that a noisy moment has slowed, if that is
+    cheap, and the fastest is kept. But not on CUDA, where noise does not slow kernels and a session may lose some.
     """
     began = stepper.clock()
     best_ms = math.inf
     schedules = stepper.schedules
-    for _ in range(MAX_WINDOWS if stepper.device.type == "cpu" else 1):
+    profiled = ProfiledSteps()
+    for _ in range(MAX_WINDOWS):
         profiler, samples = _record_window(stepper, unprofiled_ms, shapes)
         times = StepTimes([Turn(samples=samples, probe_ms=0)], schedules)
         (window_ms,) = times.by_round()
@@ -146,12 +156,27 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: boo
                 ceilings=stepper.job.workload_info.ceilings,
             )
             profiler.add_metadata_json(METADATA_KEY, msgspec.json.encode(recorded).decode())
-            stop_and_export(profiler, path)
+            try:
+                stop_and_export(profiler, path)
+            except InputError as error:
+                return profiled if path.exists() else ProfiledSteps(problem=str(error))
+            profiled.samples = samples
+            if _lacks_irregular_refresh(path, schedules):
+                continue
             best_ms = window_ms
         else:
             profiler.stop()
-        if best_ms < RETRY_ABOVE_RATIO * unprofiled_ms or stepper.clock() - began > RETRY_WITHIN_S:
-            return
+        may_improve = stepper.device.type == "cpu" and all(schedule.regular for schedule in schedules)
+        if not may_improve or best_ms < RETRY_ABOVE_RATIO * unprofiled_ms or stepper.clock() - began > RETRY_WITHIN_S:
+            break
+    return profiled
+
+
+def _lacks_irregular_refresh(path: Path, schedules: list[Schedule]) -> bool:
+    if not any(schedule.ops for schedule in schedules):
+        return False
+    names = read_trace(path, parts=1).names
+    return any(schedule.ops and not schedule.is_shown_by(names) for schedule in schedules)
 
 
 def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tuple[profile, list[Sample]]:

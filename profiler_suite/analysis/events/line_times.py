@@ -1,15 +1,23 @@
-"""Rank an optimizer's source lines by their time in the traced steps."""
+"""Divide a step's time among the optimizer's source lines.
 
-import linecache
+Traced steps give only proportions: each op's time goes to the lines that call it, and the time outside ops goes to the
+lines whose Python takes it. So lines and ops are the same milliseconds.
+"""
+
+import functools
 from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from profiler_suite import text
+from profiler_suite.analysis.events.statements import SourceFile
 from profiler_suite.analysis.events.step_kinds import StepKinds
 from profiler_suite.analysis.events.unprofiled import Observations, by_kind
-from profiler_suite.analysis.timing.readings import NO_LINE, LineReading, SourceLine, amortize, correct_times
+from profiler_suite.analysis.timing.readings import NO_LINE, LineReading, SourceLine, amortize, fitted_to, typical_rows
 from profiler_suite.analysis.timing.step_times import StepKind, covers, is_plain, kind_weights
-from profiler_suite.results.common import MAX_REMAINDER, Breakdown, Function, Line
+from profiler_suite.results.common import MAX_REMAINDER, OUTSIDE_OPS, Breakdown, Function, Line
+
+Cell = tuple[SourceLine, str]  # a line and an op that it calls, or OUTSIDE_OPS
 
 OPS_PER_LINE = 8
 MAX_CODE_LENGTH = 300
@@ -25,43 +33,82 @@ COMPILED_STEP = (
 
 def add_lines(step: Breakdown, kinds: StepKinds, observed: Observations) -> None:
     """Fill in the step's lines, its hot functions and their note."""
-    timed = by_kind((reading for reading in observed.lines if reading.shown_ms), observed, kinds)
-    if not timed:
+    readings = _best_readings(by_kind(observed.lines, observed, kinds))
+    if not readings:
         step.lines_note = observed.why_no_lines
         return
-    step_times = {} if step.ranked_by == "device" else observed.timed  # kernels do not add up to the timed step
-    corrected = {kind: correct_times(readings, step_times.get(kind)).ms for kind, readings in timed.items()}
-    ms = amortize(corrected, kind_weights(corrected, kinds.schedules))
-    plain = next((rows for kind, rows in corrected.items() if is_plain(kind, kinds.schedules)), ms)
+    is_whole = covers(readings, kinds.schedules)
+    shown = {kind: typical_rows([_cells(reading) for reading in alike]) for kind, alike in readings.items()}
+    weights = kind_weights(readings, kinds.schedules)
+    costs = {kind: typical_rows([reading.cost_ms for reading in alike]) for kind, alike in readings.items()}
+    mean = amortize(shown, weights)
+    cells = _fitted(step, mean, amortize(costs, weights), is_whole)
+    plain = next((rows for kind, rows in shown.items() if is_plain(kind, kinds.schedules)), mean)
     compiled = {line for reading in observed.lines for line in reading.compiled}
-    ops = _ops_by_line(step, kinds, observed)
-    for file in {line.file for line in ms}:
-        linecache.checkcache(_openable(file, observed.folder))
-    total_ms = sum(ms.values())
-    # A lambda shares its line with the function around it.
-    rows: dict[tuple[str, int], Line] = {}
-    for line in sorted((line for line in ms if line != NO_LINE and ms[line] > 0), key=lambda line: -ms[line]):
-        row = rows.setdefault(line[:2], _empty_row(line, observed.folder))
-        row.ms += ms[line]
-        row.share += ms[line] / total_ms
-        row.refresh_ms += max(0.0, ms[line] - plain.get(line, 0))
-        row.ops = dict((Counter(row.ops) + ops[line]).most_common(OPS_PER_LINE))
+    source_of = functools.cache(lambda file: SourceFile(file, observed.folder))
+
+    ms = defaultdict[SourceLine, float](float)
+    rows: dict[tuple[str, int], Line] = {}  # a lambda shares its row with the function around it
+    for (line, op), cell_ms in sorted(cells.items(), key=lambda item: -item[1]):
+        first = line._replace(line=source_of(line.file).span(line.line)[0]) if line.file else line
+        ms[first] += cell_ms
+        if line == NO_LINE or cell_ms <= 0:
+            continue
+        row = rows.setdefault(first[:2], _empty_row(first, source_of(line.file), observed.folder))
+        row.ms += cell_ms
+        row.share += cell_ms / step.ranked_ms
+        row.refresh_ms += cell_ms * max(0.0, 1 - plain.get((line, op), 0) / mean[line, op])
         row.compiled |= line in compiled
+        if op != OUTSIDE_OPS:
+            row.ops[op] = row.ops.get(op, 0) + cell_ms
+    for row in rows.values():
+        row.ops = dict(Counter(row.ops).most_common(OPS_PER_LINE))
     step.lines = sorted(rows.values(), key=lambda row: -row.ms)
-    step.functions = _hot_functions(ms, observed.folder)
-    step.lines_note = "; ".join(_caveats(step, ms, list(corrected), kinds, observed)) or None
+    step.functions = _hot_functions(ms, source_of, observed.folder)
+    step.lines_note = "; ".join(_caveats(step, ms, is_whole, observed)) or None
 
 
-def _empty_row(line: SourceLine, folder: Path) -> Line:
-    code = text.shorten(linecache.getline(_openable(line.file, folder), line.line).strip(), MAX_CODE_LENGTH)
+def _best_readings(readings: Mapping[StepKind, list[LineReading]]) -> dict[StepKind, list[LineReading]]:
+    """Keep the readings that tell each line's ops, if every kind of step has one; and of those, the undisturbed."""
+    with_ops = {kind: [reading for reading in alike if reading.ops_ms] for kind, alike in readings.items()}
+    return {
+        kind: [reading for reading in alike if not reading.is_disturbed] or alike
+        for kind, alike in (with_ops if all(with_ops.values()) else readings).items()
+    }
+
+
+def _cells(reading: LineReading) -> dict[Cell, float]:
+    cells = {(line, op): ms for line, ops in reading.ops_ms.items() for op, ms in ops.items()}
+    for line, ms in reading.shown_ms.items():
+        in_ops_ms = sum(ms for op, ms in reading.ops_ms.get(line, {}).items() if op != OUTSIDE_OPS)
+        cells[line, OUTSIDE_OPS] = max(0.0, ms - in_ops_ms)
+    return cells
+
+
+def _fitted(
+    step: Breakdown, shown: Mapping[Cell, float], cost_ms: Mapping[SourceLine, float], is_whole: bool
+) -> dict[Cell, float]:
+    """Scale each op's cells to its time in the step, and the cells outside ops to what is left."""
+    shown_by_op = defaultdict[str, float](float)
+    for (_, op), ms in shown.items():
+        shown_by_op[op] += ms
+    scales = {op.name: op.self_ms / shown_by_op[op.name] for op in step.ops if shown_by_op[op.name]}
+    cells = {(line, op): ms * scales[op] for (line, op), ms in shown.items() if op in scales}
+    outside = {line: ms for (line, op), ms in shown.items() if op == OUTSIDE_OPS}
+    # An op that no traced step shows is in its line's own time, as a wait is; or else in a refresh that they lack.
+    left_ms = step.ranked_ms - sum(cells.values())
+    if step.ranked_by == "device" or (scales and not is_whole):
+        left_ms = step.outside_ops_ms
+    elif not is_whole:
+        left_ms -= sum(phase.ms for phase in step.phases if phase.name == "refresh")
+    return cells | {(line, OUTSIDE_OPS): ms for line, ms in fitted_to(max(0.0, left_ms), outside, cost_ms).items()}
+
+
+def _empty_row(line: SourceLine, source: SourceFile, folder: Path) -> Line:
+    code = text.shorten(source.statement(line.line), MAX_CODE_LENGTH)
     return Line(
         file=_named(line.file, folder), line=line.line, code=code or None, ms=0, share=0, function=line.function
     )
-
-
-def _openable(file: str, folder: Path) -> str:
-    """Return the name to read a file by. A script's is relative to `folder`; a notebook's cell has only its name."""
-    return file if file.startswith("<") else str(folder / file)
 
 
 def _named(file: str, folder: Path) -> str:
@@ -70,30 +117,7 @@ def _named(file: str, folder: Path) -> str:
     return text.encodable(name)
 
 
-def _ops_by_line(step: Breakdown, kinds: StepKinds, observed: Observations) -> dict[SourceLine, Counter[str]]:
-    """Divide each op's time among the lines that call it.
-
-    The tracer and the profiler together slow a step, so such readings give only the proportions.
-    """
-    marked: dict[StepKind, list[LineReading]] = defaultdict(list)
-    for reading in observed.lines:
-        if reading.ops_ms:
-            marked[reading.kind].append(reading)
-    shown: dict[str, dict[SourceLine, float]] = defaultdict(lambda: defaultdict(float))
-    for kind, readings in marked.items():
-        weight = kind_weights(marked, kinds.schedules)[kind] / len(readings)
-        for line, ops in (pair for reading in readings for pair in reading.ops_ms.items()):
-            for name, ms in ops.items():
-                shown[name][line] += weight * ms
-    by_line: dict[SourceLine, Counter[str]] = defaultdict(Counter)
-    for op in step.ops:
-        if total := sum(shown[op.name].values()):
-            for line, ms in shown[op.name].items():
-                by_line[line][op.name] = op.self_ms * ms / total  # type: ignore[assignment]
-    return by_line
-
-
-def _hot_functions(ms: dict[SourceLine, float], folder: Path) -> list[Function]:
+def _hot_functions(ms: dict[SourceLine, float], source_of: Callable[[str], SourceFile], folder: Path) -> list[Function]:
     members: dict[SourceLine, list[SourceLine]] = defaultdict(list)
     for line in ms.keys() - {NO_LINE}:
         members[line._replace(line=0)].append(line)
@@ -102,13 +126,12 @@ def _hot_functions(ms: dict[SourceLine, float], folder: Path) -> list[Function]:
     for function, lines in members.items():
         numbers = range(function.first, function.last + 1)
         function_ms = sum(ms[line] for line in lines)
-        hot = [function.first, *(line.line for line in lines if ms[line] >= HOT_LINE_SHARE * total)]
+        file = source_of(function.file)
+        hot = [n for line in lines if ms[line] >= HOT_LINE_SHARE * total for n in file.span(line.line)]
+        hot.append(function.first)
         is_short = len(numbers) <= WHOLE_FUNCTION_LINES
         kept = [n for n in numbers if is_short or any(abs(n - line) <= CONTEXT_LINES for line in hot)]
-        source = [
-            (n, linecache.getline(_openable(function.file, folder), n).rstrip().expandtabs(4)[:MAX_CODE_LENGTH])
-            for n in kept
-        ]
+        source = [(n, file.line(n).expandtabs(4)[:MAX_CODE_LENGTH]) for n in kept]
         if function_ms >= HOT_FUNCTION_SHARE * total and any(code for _, code in source):
             functions.append(
                 Function(file=_named(function.file, folder), name=function.function, ms=function_ms, source=source)
@@ -116,20 +139,16 @@ def _hot_functions(ms: dict[SourceLine, float], folder: Path) -> list[Function]:
     return sorted(functions, key=lambda function: -function.ms)[:MAX_FUNCTIONS]
 
 
-def _caveats(
-    step: Breakdown, ms: dict[SourceLine, float], traced: list[StepKind], kinds: StepKinds, observed: Observations
-) -> list[str]:
+def _caveats(step: Breakdown, ms: dict[SourceLine, float], is_whole: bool, observed: Observations) -> list[str]:
     if not step.lines:
         is_compiled = any(NO_LINE in reading.compiled for reading in observed.lines)
         return [COMPILED_STEP if is_compiled else "the step runs no Python code of its own, so it has no source lines"]
     caveats = []
     total = sum(ms.values())
-    wanted = step.ranked_ms if step.ranked_by == "device" else observed.step_ms
-    if not covers(traced, kinds.schedules):
+    if not is_whole:
         caveats.append("not every refresh fell among the traced steps, so the lines lack that work")
-    elif wanted and abs(total - wanted) > MAX_REMAINDER * wanted:
-        sums = f"the lines add up to {text.duration(total)}, and not to the step's {text.duration(wanted)}"
-        caveats.append(f"{sums}; trust their order more than their times")
+    elif (missing := 1 - total / step.ranked_ms) > MAX_REMAINDER:
+        caveats.append(f"{text.percent(missing)} of the step is in ops that the traced steps did not call")
     if (unplaced := ms.get(NO_LINE, 0) / total) >= HOT_FUNCTION_SHARE:
         caveats.append(f"{text.percent(unplaced)} of the step is compiled as a whole, and has no lines")
     if compiled := sum(line.share for line in step.lines if line.compiled):

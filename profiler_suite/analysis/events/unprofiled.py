@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -51,6 +51,10 @@ class OpReading(Reading[str]):
     """One profiled step, whose rows are the names of its ops and scopes."""
 
     calls_ns: Mapping[str, Array]  # two rows, shown and cost, with a column a call
+
+    @property
+    def ops(self) -> Collection[str]:
+        return self.shown_ms.keys()
 
     @property
     def events(self) -> int:

@@ -2,20 +2,25 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from profiler_suite import text
+from profiler_suite.analysis.timing.annealing import Annealing
 from profiler_suite.config.schema import Measure
-from profiler_suite.results.common import Finding, Timing
+from profiler_suite.results.common import Breakdown, Finding, Timing
 
 LEAK_MIN_READINGS = 3
 LEAK_GROWING_SHARE = 0.8
 LEAK_MIN_BYTES = 10_000
 RESIDENT_LEAK_MIN_READINGS = 5
 RESIDENT_LEAK_MIN_BYTES = 16_000_000  # allocators hold on to less than this for their own reasons
-NOISY_INTERVAL_SHARE = 0.4
+NOISY_INTERVAL_SHARE = 0.7
 DISTORTION_RATIO = 1.5
+BUSY_MACHINE = "busy_machine"
+_UNTIMED_IDS = ("non_finite", "no_op_step", "leak", "large_temporary", "not_compiled", "recompiles")
 
 
 class MemoryReading(NamedTuple):
@@ -79,6 +84,53 @@ def leak(readings: Sequence[MemoryReading]) -> Finding | None:
         changes_results=False,
         evidence={"bytes_per_step": growth / steps},
     )
+
+
+def busy_machine(waited_share: float, threads: int, times_hold: bool = False) -> Finding:
+    """Report threads that waited for a core. With `times_hold`, only the profiled steps did."""
+    waited = f"waited for a core for {text.percent(waited_share)} of"
+    message = f"The machine was busy. Threads {waited} the time, so the times are too long."
+    if times_hold:
+        message = f"The machine was busy. The profiled steps {waited} their time. The step's time holds, "
+        message += "but its ops and its cause are unknown."
+    fewer_threads = ", or use fewer threads than there are free cores" if threads > 1 else ""
+    return Finding(
+        id=BUSY_MACHINE,
+        message=message,
+        remedy=f"Stop other work on the machine{fewer_threads}, and measure again.",
+        evidence={"waited_share": waited_share},
+    )
+
+
+def busy_times(timings: Iterable[Timing | None], threads: int) -> Finding | None:
+    """Detect a busy machine in any of several optimizers' times, and give the longest wait."""
+    shares = [timing.waited_share for timing in timings if timing and timing.is_busy]
+    return busy_machine(max(shares), threads) if shares else None
+
+
+def withhold_times(step: Breakdown) -> None:
+    """Empty a disturbed step's rankings. A wait falls on whichever op needs every thread, and not on all alike."""
+    for name, value in msgspec.structs.asdict(Breakdown(ranked_by=step.ranked_by)).items():
+        setattr(step, name, value)
+
+
+def without_causes(busy: Finding, findings: Iterable[Finding]) -> list[Finding]:
+    """Return the finding of a busy machine, and after it those that rest on no time."""
+    kept = (finding for finding in findings if finding.id in _UNTIMED_IDS)
+    return [busy, *(msgspec.structs.replace(finding, saving_ms=None) for finding in kept)]
+
+
+def annealed(annealing: Annealing, step_ms: float) -> Finding:
+    """Report refreshes whose frequency changes as training goes on. `step_ms` is the step as it was timed."""
+    message = f"Its refreshes become {'rarer' if annealing.is_falling else 'more frequent'} as it goes on"
+    if annealing.early_ms is None:
+        message += f", as a tiny copy showed by step {annealing.by_step:,}. The figures hold only for its first steps."
+        remedy = "To see a later step's cost, set its schedule's options to the value that they end at."
+        return Finding(id="drift", message=message, remedy=remedy)
+    message += f": a step takes {text.duration(annealing.early_ms)} at first. "
+    message += f"The figures are those after step {annealing.by_step:,}."
+    evidence = {"early_ms": annealing.early_ms, "growth": step_ms / annealing.early_ms}
+    return Finding(id="drift", message=message, remedy="In a short run, expect the early cost.", evidence=evidence)
 
 
 def is_noisy(timing: Timing) -> bool:

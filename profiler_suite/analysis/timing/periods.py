@@ -8,6 +8,7 @@ its run may have 100,000 steps, and a shorter period whose other steps are all u
 """
 
 import itertools
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -39,6 +40,8 @@ MIN_AMONG_SEVERAL = 3  # two steps make a period only if they are all there is
 MIN_SHARE_OF_MEAN_STEP = 0.04  # what periodic work must add, to matter
 SPIKE_RATIO = 1.5
 MIN_SPIKES = 4
+MAX_CHANCE = 1e-3
+STATED_CHANCE = 0.1
 SPIKES_BEYOND_CHANCE = 12  # so many periodic ones need only stand above the other steps' median
 RARE_SPIKE_RATIO = 3
 RARE_ANCHORS = 5  # how many of the largest spikes are tried
@@ -105,6 +108,9 @@ def find_periods(
     for refresh in refreshes or [PeriodicSteps()]:
         schedules.append(schedule_of([position in refresh for position in range(len(steady))], first + first_number))
         schedules[-1].source = "time" if refresh in by_time else "ops"
+        if not schedules[-1].regular:
+            plain = [step.names for position, step in enumerate(steady) if position not in refresh]
+            schedules[-1].ops = sorted(frozenset().union(*(steady[at].names for at in refresh)).difference(*plain))
     return Periods(first, _kinds(len(steady), refreshes), schedules, suspects_more)
 
 
@@ -223,9 +229,9 @@ def _refreshes_in_times(
         expected = [by_kind[kind][2 * (len(by_kind[kind]) - 1) // 5] for kind in kinds]
         group = _period_in_times(times, expected)
         if group is None and stated and not any(sorted(other)[-2] == max(other) - stated for other in known + groups):
-            group = _period_in_times(times, expected, min_spikes=2, only_period=stated)
+            group = _period_in_times(times, expected, min_spikes=2, only_period=stated, max_chance=STATED_CHANCE)
         if group is None or group in known + groups or not _is_costly(group, [*known, *groups, group], steps):
-            suspect = _period_in_times(times, expected, SUSPECT_RATIO, min_spikes=2) if group is None else None
+            suspect = not group and _period_in_times(times, expected, SUSPECT_RATIO, min_spikes=2, max_chance=math.inf)
             return groups, bool(suspect and all(times[at] - expected[at] > SUSPECT_MS for at in suspect))
         groups.append(group)
     return groups, False
@@ -291,6 +297,7 @@ def _period_in_times(
     ratio: float = SPIKE_RATIO,
     min_spikes: int = MIN_SPIKES,
     only_period: int | None = None,
+    max_chance: float = MAX_CHANCE,
 ) -> PeriodicSteps | None:
     """Return the steps of the shortest period at which steps take far longer than `expected`. Noise has no period."""
     ms = np.array(times)
@@ -306,9 +313,18 @@ def _period_in_times(
         others = np.quantile(slowdown[~is_due], 0.5 if is_due.sum() >= SPIKES_BEYOND_CHANCE else 0.75, method="lower")
         limit = ratio * others
         # Work that falls on another refresh adds as much time as ever, but a smaller share of it.
-        if extra_ms[is_due].min() > (limit - 1) * usual_ms.min() and (slowdown[is_due] > limit).sum() >= min_spikes:
+        if extra_ms[is_due].min() <= (limit - 1) * usual_ms.min() or (slowdown[is_due] > limit).sum() < min_spikes:
+            continue
+        if _chance(extra_ms, is_due, period if only_period else period**2) < max_chance:
             return frozenset(np.flatnonzero(is_due).tolist())
     return None
+
+
+def _chance(extra_ms: np.ndarray, is_due: np.ndarray, tried: int) -> float:
+    """Return how likely noise is to put such spikes on all due steps, for one of so many periods and offsets."""
+    others = extra_ms[~is_due]
+    as_high = np.count_nonzero(others >= extra_ms[is_due].min() / 2)
+    return float(tried * ((as_high + 1) / (len(others) + 1)) ** np.count_nonzero(is_due))
 
 
 def rare_period(ms: np.ndarray, known_at: int | None = None) -> range | None:

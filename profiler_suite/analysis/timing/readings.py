@@ -6,14 +6,15 @@ events. Only what is left, the machine's changing speed, is spread over all rows
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from profiler_suite.analysis.timing.step_times import KindTime, StepKind, median_interval
+from profiler_suite.analysis.timing.confidence import MAD_TO_DEVIATION, next_run_interval
+from profiler_suite.analysis.timing.step_times import KindTime, StepKind
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.results.common import OUTSIDE_OPS
 from profiler_suite.trace.categories import Kind
@@ -26,7 +27,6 @@ MIN_SPEED_ERROR = 0.03
 COST_ERROR = 0.5
 # Within a real step, an event may cost much more than in a loop, whose code stays in the cache.
 COST_FACTORS = np.linspace(0.25, 4, 76)
-MAD_TO_DEVIATION = 1.48
 MIN_KEPT_SHARE = 0.02  # of what a row showed
 # The ranges of the observed and the timed rounds may be this far apart. Few rounds show little of the noise.
 MIN_GAP = 0.1
@@ -48,6 +48,12 @@ class Reading(Generic[Row]):
     kind: StepKind
     shown_ms: Mapping[Row, float]
     cost_ms: Mapping[Row, float]
+    is_disturbed: bool = field(default=False, kw_only=True)  # the step waited for a core
+
+    @property
+    def ops(self) -> Collection[str] | None:
+        """The names of the ops that the step called, if they are known."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -81,9 +87,25 @@ def correct_times(readings: Sequence[Reading[Row]], timed: KindTime | None) -> C
     scale = 1.0  # unless the rows can be reconciled with the timed step, and so are made to add up to it
     if timed and _is_near(typical.sum(), samples.sum(axis=1), timed, rounds):
         scale = timed.ms / typical.sum()
-    intervals = [median_interval(column) for column in (scale * samples).T.tolist()] if len(rounds) > 1 else []
     ms = dict(zip(rows, (scale * typical).tolist(), strict=True))
+    intervals = map(next_run_interval, ms.values(), samples.T.tolist()) if len(rounds) > 1 else ()
     return CorrectedTimes(ms, dict(zip(rows, intervals, strict=False)), factor)
+
+
+def typical_rows(tables: Sequence[Mapping[Row, float]]) -> dict[Row, float]:
+    """Return each row's typical value over several readings. One that lacks a row has 0 there."""
+    rows = list(dict.fromkeys(row for table in tables for row in table))
+    typical = _typical(np.array([[table.get(row, 0.0) for row in rows] for table in tables]))
+    return dict(zip(rows, typical.tolist(), strict=True))
+
+
+def fitted_to(total_ms: float, shown_ms: Mapping[Row, float], cost_ms: Mapping[Row, float]) -> dict[Row, float]:
+    """Return the rows without the instrument's cost, scaled to add up to a known time."""
+    shown, cost = (np.array([table.get(row, 0.0) for row in shown_ms]) for table in (shown_ms, cost_ms))
+    if not total_ms or not shown.any():
+        return {}
+    kept = without_cost(shown, cost, _cost_factor(shown, cost, KindTime(total_ms, {0: total_ms}), [0]))
+    return dict(zip(shown_ms, (kept * total_ms / kept.sum()).tolist(), strict=True))
 
 
 def _typical(table: Times) -> Times:
@@ -125,11 +147,16 @@ def amortize(by_kind: Mapping[StepKind, Mapping[Row, float]], weights: Mapping[S
 
 
 def true_kind(reading: Reading[Row], timed: Mapping[StepKind, KindTime], schedules: Sequence[Schedule]) -> StepKind:
-    """Return a reading's kind. An irregular refresh is told by its time, so the instrument's cost comes off first."""
+    """Return a reading's kind. An irregular refresh is told by its ops, or else by its time without the cost."""
 
     def regular_part(kind: StepKind) -> StepKind:
         return tuple(index for index in kind if schedules[index].regular)
 
+    irregular = {index: schedule for index, schedule in enumerate(schedules) if not schedule.regular}
+    if not irregular:
+        return reading.kind
+    if (called := reading.ops) and all(schedule.ops for schedule in irregular.values()):
+        return regular_part(reading.kind) or tuple(n for n, other in irregular.items() if other.is_shown_by(called))
     ms = sum(reading.shown_ms.values()) - sum(reading.cost_ms.values())
     alike = [kind for kind in timed if regular_part(kind) == regular_part(reading.kind)]
     return min(alike, key=lambda kind: abs(timed[kind].ms - ms), default=reading.kind)
@@ -152,10 +179,14 @@ NO_LINE = SourceLine(
 
 @dataclass(frozen=True)
 class LineReading(Reading[SourceLine]):
-    """One traced step. Where the profiler ran too there are `ops_ms`; on the CPU the lines then have no times."""
+    """One traced step. Where the profiler ran too there are `ops_ms`, which are part of the lines' times."""
 
     compiled: frozenset[SourceLine] = frozenset()  # those that call compiled code
     ops_ms: Mapping[SourceLine, Mapping[str, float]] = field(default_factory=dict)
+
+    @property
+    def ops(self) -> Collection[str] | None:
+        return {op for ops in self.ops_ms.values() for op in ops} or None
 
 
 def ops_by_mark(trace: Trace, on_device: bool) -> dict[int, dict[str, float]]:

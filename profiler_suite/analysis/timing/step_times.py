@@ -2,7 +2,7 @@
 
 A step's kind is the schedules that refresh in it. A few steps of each kind are enough, since a kind's weight comes from
 the schedules and not from how often it was sampled. Refreshes that fall together are taken to add up. Rounds are the
-samples, since the steps of one turn are not independent.
+samples, since the steps of one turn are not independent. Steps that waited for a core are left out, if enough remain.
 """
 
 import functools
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
+from profiler_suite.analysis.timing.confidence import next_run_interval
 from profiler_suite.results.analysis import Sample, Schedule, Turn
 from profiler_suite.results.common import Timing
 
@@ -22,11 +23,12 @@ StepKind = tuple[int, ...]
 
 _ROUND_OFF = 1e-9
 
-CONFIDENCE = 0.95
+MIN_CALM_ROUNDS = 3
 STARTUP_MIN_MS = 100
 STARTUP_RATIO = 5
 
 Typical = Callable[[list[float]], float]
+ByRound = dict[int, list[Sample]]
 
 
 def is_plain(kind: StepKind, schedules: Sequence[Schedule]) -> bool:
@@ -75,16 +77,6 @@ def lower_quartile(values: Sequence[float]) -> float:
     return sorted(values)[len(values) // 4]
 
 
-def median_interval(values: Sequence[float]) -> tuple[float, float]:
-    """Return the median's interval from order statistics, which suit any noise. Below six values it is their range."""
-    from scipy.special import bdtr  # slow to import, and `inspect` never needs it
-
-    ordered = sorted(values)
-    at_most_below = bdtr(np.arange(1, len(ordered) // 2 + 1), len(ordered), 0.5)
-    dropped = int(np.count_nonzero(at_most_below <= (1 - CONFIDENCE) / 2))
-    return ordered[dropped], ordered[-1 - dropped]
-
-
 @dataclass(frozen=True)
 class KindTime:
     """The time of one kind of step, with no instrument on it."""
@@ -101,7 +93,12 @@ class StepTimes:
         self._schedules = schedules
         self._rounds: list[dict[StepKind, float]] = [{} for _ in turns]
         self._overall: dict[StepKind, float] = {}
-        for kind, by_round in _by_kind_and_round(turns).items():
+        self._waited_ms: dict[StepKind, float] = {}
+        for kind, samples in _by_kind_and_round(turns).items():
+            samples = _undisturbed(samples, min(MIN_CALM_ROUNDS, len(samples))) or samples
+            by_round = {number: [sample.ms for sample in alike] for number, alike in samples.items()}
+            waits = [sample.waited_ms * sample.is_disturbed for alike in samples.values() for sample in alike]
+            self._waited_ms[kind] = statistics.median(waits)
             # Irregular refreshes may be of several sizes, and a median would drop the rare large ones.
             is_regular = all(schedules[index].regular for index in kind)
             for number, values in by_round.items():
@@ -149,32 +146,41 @@ class StepTimes:
         usual_refresh = max(
             (kind for kind in self._overall if costliest in kind), key=self._weights.__getitem__, default=None
         )
-        low, high = median_interval(self.by_round())
+        ends = {kind: next_run_interval(time.ms, list(time.by_round.values())) for kind, time in self.by_kind().items()}
+        low, high = (self._amortize({kind: both[side] for kind, both in ends.items()}) for side in (0, 1))
         error_ms = sum(_share_error(self._schedules[index]) * abs(ms) for index, ms in self.extra_ms().items())
         steady_limit = max(STARTUP_MIN_MS, STARTUP_RATIO * max(self._overall.values()))
         return Timing(
             plain_ms=self._plain_ms,
             refresh_ms=None if usual_refresh is None else self._overall[usual_refresh],
             amortized_ms=amortized,
-            amortized_ci_ms=(max(0.0, min(low, amortized) - error_ms), max(high, amortized) + error_ms),
+            amortized_ci_ms=(max(0.0, low - error_ms), high + error_ms),
             total_s=sum(sample.ms for turn in self._turns for sample in turn.samples) / 1000,
             first_step_ms=warm_up_ms[0] if warm_up_ms else None,
             startup_ms=sum(ms for ms in warm_up_ms if ms > steady_limit) if warm_up_ms else None,
+            waited_share=min(1.0, self._amortize(self._waited_ms) / amortized) if amortized else 0.0,
         )
 
 
-def _by_kind_and_round(turns: Sequence[Turn]) -> dict[StepKind, dict[int, list[float]]]:
-    grouped: dict[StepKind, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+def _by_kind_and_round(turns: Sequence[Turn]) -> dict[StepKind, ByRound]:
+    grouped: dict[StepKind, ByRound] = defaultdict(lambda: defaultdict(list))
     for number, turn in enumerate(turns):
         for sample in turn.samples:
-            grouped[sample.due][number].append(sample.ms)
+            grouped[sample.due][number].append(sample)
     return grouped
 
 
+def _undisturbed(samples: ByRound, min_rounds: int) -> ByRound | None:
+    """Return the samples that did not wait for a core, or None if too few rounds have any."""
+    kept = {number: [sample for sample in alike if not sample.is_disturbed] for number, alike in samples.items()}
+    kept = {number: alike for number, alike in kept.items() if alike}
+    return kept if len(kept) >= min_rounds else None
+
+
 def _share_error(schedule: Schedule) -> float:
-    """Return two standard errors of a refresh's share of the steps; 0 if it is regular, and so known."""
+    """Return how far another run's share of refresh steps may be from this one's; 0 if they are regular."""
     share = schedule.refresh_share
-    return 0.0 if schedule.regular else 2 * share * math.sqrt((1 - share) / schedule.refreshes_seen)
+    return 0.0 if schedule.regular else 2 * share * math.sqrt(2 * (1 - share) / schedule.refreshes_seen)
 
 
 def of_parts(turns: Sequence[Turn], schedules: Sequence[Schedule], scales: dict[int, float]) -> list[Turn]:
@@ -183,6 +189,6 @@ def of_parts(turns: Sequence[Turn], schedules: Sequence[Schedule], scales: dict[
     def restrict(sample: Sample) -> Sample:
         due = tuple(index for index in sample.due if schedules[index].part in scales)
         ms = sum(sample.ms_of(part) * scale for part, scale in scales.items())
-        return Sample(sample.step, ms, bool(due), due=due)
+        return Sample(sample.step, ms, bool(due), due=due, waited_ms=sample.waited_ms * ms / (sample.ms or 1))
 
     return [msgspec.structs.replace(turn, samples=list(map(restrict, turn.samples))) for turn in turns]

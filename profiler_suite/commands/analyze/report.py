@@ -9,6 +9,7 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import main_finding
+from profiler_suite.analysis.findings.guards import BUSY_MACHINE, busy_times
 from profiler_suite.analysis.findings.settings import as_yaml
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section
@@ -29,11 +30,11 @@ MAX_REFRESHES = 6
 
 def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     measured = [(result, result.time) for result in run.optimizers if result.time]
-    measured.sort(key=lambda pair: pair[1].amortized_ms)
+    order = [spec.name for spec in run.config.optimizers]
+    measured.sort(key=lambda pair: (1, order.index(pair[0].name)) if pair[1].is_busy else (0, pair[1].amortized_ms))
+    ranked = [(result, timing) for result, timing in measured if not timing.is_busy]
     broken = [result for result in run.optimizers if result.time is None]
-    points = [
-        f"{text.code(result.name)} {_cost(measured, timing)} {_cause(result)}" for result, timing in reversed(measured)
-    ]
+    points = [f"{text.code(result.name)} {_cost(ranked, timing)} {_cause(result)}" for result, timing in ranked[::-1]]
     points += [f"{text.code(result.name)} {tables.failure(result.status, result.error)}" for result in broken]
     if run.interrupted:
         points.insert(0, "The run was interrupted; this is what had been measured.")
@@ -47,8 +48,11 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
             f"Products of float32 ran in TF32, and are held against its ceiling, in {text.listed(with_tf32)}."
         )
     points += run.notes
-    phases = tables.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in measured])
-    findings = [FindingGroup(result.name, result.findings, result.lines) for result in run.optimizers]
+    phases = tables.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in ranked])
+    findings = [
+        FindingGroup(result.name, [found for found in result.findings if found.id != BUSY_MACHINE], result.lines)
+        for result in run.optimizers
+    ]
     sections = [
         Section("Findings", [findings_block(findings)]),
         Section("Measured advice", _advice(run), is_overview=True),
@@ -60,6 +64,10 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
         Section("Method", _method(run), in_terminal=False),
     ]
     title = f"Optimizer step cost: {text.code(run.config.name)}"
+    if busy := busy_times((timing for _, timing in measured), run.environment.threads):
+        names = text.listed([text.code(result.name) for result, timing in measured if timing.is_busy])
+        withheld = f"{names} {'is' if len(measured) - len(ranked) == 1 else 'are'} not ranked, and no cause is named."
+        return Report(title, tables.busy_answer(busy, withheld), points, sections, "bad" if broken else "unsure")
     return Report(title, _answer(run, measured), points, sections, "bad" if broken else "neutral")
 
 
@@ -77,19 +85,23 @@ def _answer(run: Analysis, measured: TimedResults) -> str:
     return f"{setting} takes from {first} to {text.duration(most.amortized_ms)} with {text.code(costliest.name)}."
 
 
-def _cost(measured: TimedResults, timing: Timing) -> str:
-    least = measured[0][1]
+def _cost(ranked: TimedResults, timing: Timing) -> str:
+    least = ranked[0][1]
     cost = f"takes {text.duration(timing.amortized_ms)}"
     if timing is least:
-        return f"{cost}, the cheapest." if len(measured) > 1 else f"{cost}."
+        return f"{cost}, the cheapest." if len(ranked) > 1 else f"{cost}."
     caveat = ", within the noise" if timing.amortized_ci_ms[0] <= least.amortized_ci_ms[1] else ""
     return f"{cost}, {text.times(timing.amortized_ms / least.amortized_ms)} the cheapest{caveat}."
 
 
 def _cause(result: OptimizerResult) -> str:
+    if result.findings and result.findings[0].id == BUSY_MACHINE:
+        return tables.busy_answer(result.findings[0])
     if (main := main_finding(result.findings)) is None:
         return "Its bottleneck is unknown: there is no profile of its ops."
-    return finding_sentence(main) + (" Its ops do not add up to its timed step." if result.is_unreconciled else "")
+    caveats = [finding.message for finding in result.findings if finding.id == "drift"]
+    caveats += ["Its ops do not add up to its timed step."] if result.is_unreconciled else []
+    return " ".join([finding_sentence(main), *caveats])
 
 
 def _summary(run: Analysis, measured: TimedResults) -> blocks.Table:
@@ -97,14 +109,11 @@ def _summary(run: Analysis, measured: TimedResults) -> blocks.Table:
     rows: list[Row] = [
         [
             Name(result.name),
-            time_cell(timing.amortized_ms),
-            Cell(tables.interval(timing), timing.amortized_ci_ms[0]),
-            time_cell(timing.plain_ms),
-            time_cell(timing.refresh_ms),
-            tables.count_cell(result.period or 1),
+            *_time_cells(timing),
+            _period_cell(result),
             size_cell(result.memory.state_bytes if result.memory else None),
             size_cell(result.memory.peak_bytes if result.memory else None),
-            share_cell(result.training_step_share),
+            NONE if timing.is_busy else share_cell(result.training_step_share),
             share_cell(result.gpu_utilization),
         ]
         for result, timing in measured
@@ -116,6 +125,19 @@ def _summary(run: Analysis, measured: TimedResults) -> blocks.Table:
     }
     expendable = "Period", "95% interval", "Peak", "Of training step"
     return blocks.Table("", [*columns, *optional], rows, expendable=expendable, only_if=optional)
+
+
+def _time_cells(timing: Timing) -> Row:
+    if timing.is_busy:
+        return [f"under {text.duration(timing.amortized_ms)}", "busy machine", NONE, NONE]
+    interval = Cell(tables.interval(timing), timing.amortized_ci_ms[0])
+    return [time_cell(timing.amortized_ms), interval, time_cell(timing.plain_ms), time_cell(timing.refresh_ms)]
+
+
+def _period_cell(result: OptimizerResult) -> Cell:
+    if result.schedule and not result.schedule.regular:
+        return Cell(f"none; {text.percent(result.schedule.refresh_share)} of steps", result.period)
+    return tables.count_cell(result.period or 1)
 
 
 def _batching(run: Analysis) -> Paragraph:
@@ -163,10 +185,10 @@ def _details(run: Analysis, result: OptimizerResult, timing: Timing, timelines: 
     columns = ["Parameter", "Shape", "Time", "State"]
     return [
         *(Paragraph(tables.sentence(warning), warning=True) for warning in result.warnings),
-        Paragraph(_several_refreshes(result, timing)),
+        Paragraph("" if timing.is_busy else _several_refreshes(result, timing)),
         Paragraph(_facts(result, timing), in_terminal=result.batch_blocks is None),
         tables.phases_table(result),
-        tables.ops_table(result, top_k),
+        *([tables.ops_table(result, top_k)] if result.ranked_ms else []),
         *lines_blocks(result, top_k),
         blocks.Table(f"Costliest parameters, attributed {basis}", columns, parameters, top_k, in_terminal=False),
         blocks.Timelines(timelines.get(result.name, [])),
@@ -192,11 +214,13 @@ def _facts(result: OptimizerResult, timing: Timing) -> str:
     facts = []
     schedule = result.schedule
     if schedule and schedule.source != "options":
-        watched = f"{schedule.watched_steps:,} steps were watched"
+        watched = f"It was watched up to step {schedule.watched_steps:,}"
         if schedule.source == "stated":
-            facts.append(f"The period of {schedule.period} was stated; {watched} to find where the refresh falls.")
+            facts.append(f"The period of {schedule.period} was stated. {watched}, to find its refresh.")
         elif schedule.period == 1:
-            facts.append(f"{watched} and all were alike; a longer period would be missed, so state it as `period:`.")
+            facts.append(
+                f"{watched}, and all steps were alike; a longer period would be missed, so state it as `period:`."
+            )
         elif schedule.regular:
             facts.append(
                 f"{watched}: it refreshes where the step number modulo {schedule.period} is {schedule.offset}."
@@ -204,9 +228,11 @@ def _facts(result: OptimizerResult, timing: Timing) -> str:
         else:
             share = text.percent(schedule.refresh_share)
             facts.append(f"{watched}: its refreshes are irregular, and are weighted as observed, at {share} of steps.")
-    steps = sum(len(turn.samples) for turn in result.turns)
+    samples = [sample for turn in result.turns for sample in turn.samples]
     total = text.duration(1000 * (timing.total_s or 0))
-    facts.append(f"{steps:,} steps were timed in {len(result.turns)} rounds, {total} in all.")
+    facts.append(f"{len(samples):,} steps were timed in {len(result.turns)} rounds, {total} in all.")
+    if waited := sum(sample.is_disturbed for sample in samples):
+        facts.append(f"{waited:,} of them waited for a core.")
     facts.append(f"The first step took {text.duration(timing.first_step_ms)}.")
     if timing.startup_ms:
         facts.append(f"Start-up and compilation took {text.duration(timing.startup_ms)}, kept out of the figures.")
@@ -275,7 +301,7 @@ def _method(run: Analysis) -> list[Block]:
         ),
         Paragraph(
             "Amortized time is ((period − 1) × plain + refresh) / period, from medians over rounds; the interval is "
-            "that of the median round. A built-in's step counter is moved on to each refresh, so the step plot shows "
+            "where another run's figure should fall. A built-in's step counter is moved on to each refresh, so the step plot shows "
             "refreshes closer together than they are."
         ),
         Paragraph(

@@ -192,7 +192,8 @@ def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limit
         old, current = before.get(name), after.get(name)
         ratio = None
         new_scale = 1.0
-        if old and current and old.time and current.time and (judge_time or not differences):
+        is_busy = any(side and side.time and side.time.is_busy for side in (old, current))
+        if old and current and old.time and current.time and (judge_time or not differences) and not is_busy:
             # TF32 speeds the probe up too, which would pass for a faster machine.
             has_probes = old.turns and current.turns and bool(old.tf32) == bool(current.tf32)
             then, now = (Conditions.of(side.turns if has_probes else ()) for side in (old, current))

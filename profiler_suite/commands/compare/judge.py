@@ -84,6 +84,7 @@ def judge(
         else:
             result.reasons.append("it did not work in the base either")
         return result
+    result.waited_share = max(side.time.waited_share for side in (base, new) if side and side.time)
     result.new_ms = new.time.amortized_ms
     result.new_ci_ms = new.time.amortized_ci_ms
     result.new_memory = new.memory
@@ -149,7 +150,7 @@ def _judge_memory(result: OptimizerComparison, base: Memory, new: Memory, tolera
 def _judge_budgets(time: Timing, memory: Memory, limits: Limits) -> list[_Judgement]:
     judged: list[_Judgement] = []
     if limits.max_step_ms is not None and time.amortized_ci_ms[1] > limits.max_step_ms:
-        is_over = time.amortized_ci_ms[0] > limits.max_step_ms
+        is_over = time.amortized_ci_ms[0] > limits.max_step_ms and not time.is_busy
         reason = f"a step of {text.duration(time.amortized_ms)} {'is' if is_over else 'may be'} over the budget"
         judged.append(("regressed" if is_over else "inconclusive", f"{reason} of {text.duration(limits.max_step_ms)}"))
     used = max(memory.state_bytes, memory.peak_bytes or 0)

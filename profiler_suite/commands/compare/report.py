@@ -16,6 +16,7 @@ from profiler_suite.report.sections.tables import (
     sentence,
     time_cell,
 )
+from profiler_suite.results.common import BUSY_SHARE
 from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison, StepChange
 from profiler_suite.results.store import Timelines
 from profiler_suite.trace.scopes import OPTIMIZER_STEP
@@ -54,7 +55,19 @@ def comparison_report(run: Comparison, _: Timelines) -> Report:
     tone = _TONES[run.verdict]
     if run.verdict != "regressed" and any(optimizer.same_results is False for optimizer in run.optimizers):
         tone = "unsure"
-    return Report(title, answer + _on_results(run.optimizers), points, sections, tone)
+    return Report(title, _on_busy_machine(run) + answer + _on_results(run.optimizers), points, sections, tone)
+
+
+def _on_busy_machine(run: Comparison) -> str:
+    if not (busy := {text.code(row.name): row.waited_share for row in run.optimizers if row.waited_share > BUSY_SHARE}):
+        return ""
+    outcome = (
+        "the times are too long, and only their ratio is judged" if isinstance(run, Gate) else "time is not judged"
+    )
+    return (
+        f"`busy_machine`: The machine was busy for {text.listed(list(busy))}: threads waited for a core for up to "
+        f"{text.percent(max(busy.values()))} of the time, so {outcome}. "
+    )
 
 
 def _on_results(rows: list[OptimizerComparison]) -> str:

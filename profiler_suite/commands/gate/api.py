@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import statistics
 import subprocess
 import tempfile
 import time
@@ -14,7 +15,7 @@ from typing import Any
 import msgspec
 
 from profiler_suite import text
-from profiler_suite.analysis.ratios import Ratio, paired_ratio, pairs_to_tell, time_verdict
+from profiler_suite.analysis.ratios import paired_ratio, pairs_to_tell, time_verdict
 from profiler_suite.analysis.timing.step_times import StepTimes, lower_quartile
 from profiler_suite.commands.compare.judge import Limits, judge, overall, workload_difference
 from profiler_suite.config.load import ConfigSource
@@ -98,6 +99,7 @@ def _gate(config: Config, base: str, limits: Limits, budget_s: float, progress: 
             result.notes.append("The base is the working tree itself, so this shows only the gate's own noise.")
         for index, spec in enumerate(config.optimizers):
             jobs = [job_for(config, spec, base_workload, base_tree), job_for(config, spec, new_workload, new_tree)]
+            jobs = [replace(job, looks_ahead=False) for job in jobs]  # each pair would pay for it again
             its_progress = progress.part(index, len(config.optimizers))
             result.optimizers.append(_gate_optimizer(result, jobs, limits, budget_s, its_progress))
     result.verdict = overall(optimizer.verdict for optimizer in result.optimizers)
@@ -176,7 +178,7 @@ def inconclusive_advice(ratios: list[float], tolerance: float, spent_s: float, t
 def _pair_ratio(pair: list[Measurement]) -> float:
     """Return one time ratio for a pair, since the steps of one process share its luck with memory layout and cores."""
     base, new = (StepTimes(side.turns, side.schedules, lower_quartile).by_round() for side in pair)
-    return Ratio.by_round(new, base).value
+    return statistics.median(after / before for before, after in zip(base, new, strict=False))
 
 
 def _check_sides(result: Gate, name: str, first: list[Measurement]) -> None:

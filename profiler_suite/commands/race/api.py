@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from profiler_suite import text
+from profiler_suite.analysis.findings.guards import busy_times
 from profiler_suite.commands.provenance import changed_file, digests_in, what_changed
 from profiler_suite.commands.race.outcomes import Outcomes, have_same_start
 from profiler_suite.commands.race.schedule import RaceSchedule, RaceSetup, has_moved
@@ -40,6 +41,7 @@ from profiler_suite.measure.worker_process import start_fork_server
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
+from profiler_suite.results.common import Finding
 from profiler_suite.results.race import OptimizerRace, Race
 
 MAX_PROBE_BATCHES = 1000
@@ -48,8 +50,7 @@ TRIALS_SHARE = 0.9  # of the progress bar
 TIMING_BUDGETS = 2.5  # how many times `measure.seconds` it usually takes to time and profile one optimizer
 STALLED_RATIO = 3
 ON_ONE_THREAD = (
-    "With {threads} threads an iteration took far longer than in the trials, as happens on a busy machine, so it was "
-    "timed on one thread."
+    "With {threads} threads an iteration was held up, as happens on a busy machine, so it was timed on one thread."
 )
 STALLED = (
     "An iteration was timed at {time}, far longer than in the trials, so there is no verdict. Stop other work, and "
@@ -202,13 +203,15 @@ def _run_stages(log: TrialLog, jobs: dict[str, PreparedJob], entries: Mapping[st
     if to_time := [jobs[name] for name in jobs if targets and outcomes.racers[name].verdict != "failed"]:
         rest = progress.part(TRIALS_SHARE / (1 - TRIALS_SHARE), 1 / (1 - TRIALS_SHARE), "timing the iteration")
         measured = _time_iterations(config, to_time, finals, rest)
-        if config.measure.threads is None and race.environment.threads > 1 and _stalled_ms(race, measured):
+        is_disturbed = _busy(measured) or _stalled_ms(race, measured)
+        if config.measure.threads is None and race.environment.threads > 1 and is_disturbed:
             race.notes.append(ON_ONE_THREAD.format(threads=race.environment.threads))
             race.environment = msgspec.structs.replace(race.environment, threads=1)
             measured = _time_iterations(with_trial_threads(config), to_time, finals, rest)
-        if stalled_ms := _stalled_ms(race, measured):
+        race.findings = list(filter(None, [_busy(measured)]))
+        if (stalled_ms := _stalled_ms(race, measured)) and not race.findings:
             race.notes.append(STALLED.format(time=text.duration(stalled_ms)))
-        outcomes.add_times(measured, entries, is_stalled=bool(stalled_ms))
+        outcomes.add_times(measured, entries, is_stalled=bool(stalled_ms or race.findings))
     race.notes += _notes(race)
 
 
@@ -231,10 +234,16 @@ def _time_iterations(
     workload_info = prepared_jobs[0].job.workload_info
     with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
         timed = msgspec.structs.replace(config, optimizers=specs)
-        measured = measure_config(timed, Path(scratch), progress, workload_info, refuse_bad_input=False)
+        measured = measure_config(
+            timed, Path(scratch), progress, workload_info, refuse_bad_input=False, looks_ahead=False
+        )
     if measured.analysis.interrupted:
         raise KeyboardInterrupt
     return measured
+
+
+def _busy(measured: MeasuredConfig) -> Finding | None:
+    return busy_times((result.time for result, _ in measured.optimizers), measured.analysis.environment.threads)
 
 
 def _stalled_ms(race: Race, measured: MeasuredConfig) -> float | None:

@@ -13,7 +13,15 @@ from profiler_suite.report.blocks import Block, Cell, Chart, Code, Name, Paragra
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, fields, flat, interval_fields
 from profiler_suite.report.sections import tables
-from profiler_suite.report.sections.tables import NONE, count_cell, ratio_cell, ratio_interval, sentence, time_cell
+from profiler_suite.report.sections.tables import (
+    NONE,
+    busy_answer,
+    count_cell,
+    ratio_cell,
+    ratio_interval,
+    sentence,
+    time_cell,
+)
 from profiler_suite.results.race import BestSetting, OptimizerRace, Race, RaceTrial
 from profiler_suite.results.store import Timelines
 from profiler_suite.text import label, unique_slugs
@@ -67,6 +75,8 @@ def _answer(run: Race, others: list[OptimizerRace], base: OptimizerRace) -> tupl
     if run.interrupted:
         trials = text.plural(len(run.trials), "trial")
         return f"The race was interrupted after {trials}; run the same command again to resume it.", "unsure"
+    if run.findings:
+        return busy_answer(run.findings[0], "There is no verdict, but the same --out keeps the trials."), "unsure"
     if base.verdict == "failed":
         return f"There is no result, since the baseline, {baseline}, failed.", "bad"
     if faster := [optimizer for optimizer in others if optimizer.verdict == "faster"]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from profiler_suite.analysis.ratios import RUN_TO_RUN_MARGIN, Direction, Ratio, paired_ratio
-from profiler_suite.analysis.timing.step_times import CONFIDENCE
+from profiler_suite.analysis.timing.confidence import CONFIDENCE
 from profiler_suite.results.race import RaceVerdict
 
 PROCESS_MARGIN = 0.1  # between the times of two processes that run equal code, in turns

@@ -4,7 +4,7 @@ import re
 
 from profiler_suite import text
 from profiler_suite.report.blocks import Block, Cell, Listing, Name, Paragraph, Row, Shortened, SourceRow, Table
-from profiler_suite.report.sections.tables import NONE, sentence, share_cell, time_cell
+from profiler_suite.report.sections.tables import sentence, share_cell, time_cell
 from profiler_suite.results.common import Breakdown, Function, Line
 
 MAX_PLACE_LENGTH = 50
@@ -61,7 +61,7 @@ def _main_op(line: Line) -> str:
     name = max(line.ops, key=line.ops.__getitem__, default=None)
     if name and line.ops[name] >= MAIN_OP_SHARE * line.ms:
         return Name(name)
-    return "Python or a library" if sum(line.ops.values()) < line.ms / 2 else NONE
+    return "Python or a library" if sum(line.ops.values()) < line.ms / 2 else "several ops"
 
 
 def _listing(function: Function, lines: list[Line], is_open: bool) -> Listing:

@@ -14,6 +14,7 @@ from profiler_suite.results.common import (
     Breakdown,
     Ceilings,
     Environment,
+    Finding,
     Op,
     PartResult,
     Rate,
@@ -60,6 +61,11 @@ def interval(timing: Timing) -> str:
 def sentence(phrase: str) -> str:
     """Give a phrase its capital and its full stop."""
     return phrase[:1].upper() + phrase[1:] + ("" if phrase.endswith((".", "?", ":")) else ".")
+
+
+def busy_answer(busy: Finding, consequence: str = "") -> str:
+    """Word what a report leads with when the machine was busy."""
+    return " ".join(filter(None, (f"`{busy.id}`:", busy.message, consequence, busy.remedy)))
 
 
 def failure(status: Status, error: str | None) -> str:

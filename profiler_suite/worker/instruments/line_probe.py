@@ -224,7 +224,7 @@ class LineProbe:
                 ops_ms[line].update(ops)
             if self._on_cuda:
                 shown_ms[line] += sum(ops.values()) / calls
-            elif not self.profiles:
+            else:
                 shown_ms[line] += tally.ns / NS_PER_MS / calls
                 cost_ms[line] += tally.events * self._event_ms / calls
         self._traced_lines = []

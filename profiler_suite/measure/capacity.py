@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from dataclasses import replace
 
 import psutil
@@ -27,6 +28,7 @@ ASSUMED_MULTIPLES = {ADAMW: 3, MUON: 2}
 ASSUMED_OTHERWISE = 6
 ESTIMATED_FROM = 0.1  # of the memory. An estimate takes a second or two, so smaller jobs go by what is assumed
 USABLE_SHARE = 0.85
+MAX_WORKERS = 24  # alive at once in a sweep
 
 
 def available_bytes() -> int:
@@ -123,12 +125,18 @@ def copies_that_fit(job: Job, resident_bytes: int) -> int:
 
 
 def fit_together(jobs: list[Job], limit_bytes: int | None = None) -> bool:
-    """Return whether the jobs can all be alive at once. `limit_bytes` applies only on the CPU."""
-    total = sum(_assumed_bytes(job) + PROCESS_BYTES[job.workload_info.environment.device_type] for job in jobs)
-    if jobs[0].workload_info.free_device_bytes is not None:
-        on_host = sum(map(_host_bytes_beside_device, jobs))
-        return total <= USABLE_SHARE * available_to(jobs[0]) and on_host <= USABLE_SHARE * available_bytes()
-    return total <= min(USABLE_SHARE * available_to(jobs[0]), limit_bytes or math.inf)
+    """Return whether the jobs, on any devices, can all be alive at once. `limit_bytes` applies only on the CPU."""
+    needed = Counter[str]()  # by device
+    for job in jobs:
+        environment = job.workload_info.environment
+        needed[environment.device] += _assumed_bytes(job) + PROCESS_BYTES[environment.device_type]
+    free = {job.workload_info.environment.device: job.workload_info.free_device_bytes for job in jobs}
+    on_cpu = sum(needed[device] for device, room in free.items() if room is None)
+    return (
+        all(room is None or needed[device] <= USABLE_SHARE * room for device, room in free.items())
+        and on_cpu + sum(map(_host_bytes_beside_device, jobs)) <= USABLE_SHARE * available_bytes()
+        and on_cpu <= (limit_bytes or math.inf)
+    )
 
 
 def _describe_need(job: Job, available: int) -> str:

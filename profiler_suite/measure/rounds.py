@@ -73,36 +73,49 @@ def measure(
     `with_windows` takes profiled steps between the turns. Without them, no source line is timed.
     `on_accepted` is called once every optimizer has accepted its options, before anything is timed.
     """
-    jobs = check_capacity(jobs)
-    slugs = unique_slugs(job.optimizer.name for job in jobs)
-    measurements = [
-        Measurement(job, traces and traces / f"{slug}{TRACE_SUFFIX}", with_windows and traces is not None)
-        for job, slug in zip(jobs, slugs, strict=True)
-    ]
-    result = Measurements(measurements, fit_together(jobs, limit_bytes))
+    measurements = prepare(jobs, traces, with_windows)
+    result = Measurements(measurements, fit_together([measurement.job for measurement in measurements], limit_bytes))
     try:
-        try:
-            if result.took_turns:
-                with _built(measurements, progress, refuse_bad_input) as running:
-                    on_accepted()
-                    _take_turns(running, progress)
-        except _DeviceIsExclusive:
-            result.took_turns = False
-            for measurement in measurements:
-                measurement.failure = None
-        if not result.took_turns:
-            if refuse_bad_input:
-                _check_targets(measurements, progress)
-            on_accepted()
-            for index, measurement in enumerate(measurements):
-                job_progress = progress.part(index, len(measurements))
-                with _built([measurement], job_progress, refuse_bad_input=False) as running:
-                    _take_turns(running, job_progress)
+        measure_prepared(result, progress, refuse_bad_input, on_accepted)
     except KeyboardInterrupt:
         if not (keep_if_interrupted and any(measurement.turns for measurement in measurements)):
             raise
         result.interrupted = True
     return result
+
+
+def prepare(jobs: list[Job], traces: Path | None, with_windows: bool = True) -> list[Measurement]:
+    """Return an empty measurement for each job. Refuse one that does not fit in memory."""
+    jobs = check_capacity(jobs)
+    slugs = unique_slugs(job.optimizer.name for job in jobs)
+    return [
+        Measurement(job, traces and traces / f"{slug}{TRACE_SUFFIX}", with_windows and traces is not None)
+        for job, slug in zip(jobs, slugs, strict=True)
+    ]
+
+
+def measure_prepared(
+    result: Measurements, progress: Progress, refuse_bad_input: bool, on_accepted: Callable[[], None]
+) -> None:
+    """Fill the measurements in: in turns if `result` says so and the device allows it, and else one after another."""
+    measurements = result.measurements
+    try:
+        if result.took_turns:
+            with _built(measurements, progress, refuse_bad_input) as running:
+                on_accepted()
+                _take_turns(running, progress)
+    except _DeviceIsExclusive:
+        result.took_turns = False
+        for measurement in measurements:
+            measurement.failure = None
+    if not result.took_turns:
+        if refuse_bad_input:
+            _check_targets(measurements, progress)
+        on_accepted()
+        for index, measurement in enumerate(measurements):
+            job_progress = progress.part(index, len(measurements))
+            with _built([measurement], job_progress, refuse_bad_input=False) as running:
+                _take_turns(running, job_progress)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from profiler_suite.measure.jobs import job_for, workload_notes
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.optimizer_result import costliest_first, full_result
 from profiler_suite.measure.protocol import WorkloadInfo
-from profiler_suite.measure.rounds import describe_workload, measure
+from profiler_suite.measure.rounds import Measurements, describe_workload, measure
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.results import store
 from profiler_suite.results.analysis import Analysis, OptimizerResult
@@ -45,6 +45,13 @@ def measure_config(
         keep_if_interrupted=True,
         on_accepted=on_accepted,
     )
+    return measured_config(config, workload_info, batch, run_folder)
+
+
+def measured_config(
+    config: Config, workload_info: WorkloadInfo, batch: Measurements, run_folder: Path
+) -> MeasuredConfig:
+    """Build a config's analysis from its optimizers' measurements."""
     optimizers = []
     timelines = store.Timelines()
     for measurement in batch.measurements:

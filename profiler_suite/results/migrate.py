@@ -52,7 +52,7 @@ def upgrade(document: AnyDocument) -> None:
         _add_basis_of_ranks(document)
     elif isinstance(document, Comparison) and document.verdict is None:
         document.step = document.step or StepChange(name="recording", base_ms=None, new_ms=None)
-    elif isinstance(document, Sweep):
+    elif isinstance(document, Sweep) and not any(row.turn_group for row in document.points):
         _note_missing_marks(document)
 
 

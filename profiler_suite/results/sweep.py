@@ -21,6 +21,8 @@ class SweepRow(Struct, kw_only=True):
     pareto: bool = False
     run: str | None = None
     warnings: list[str] = []
+    busy_machine: bool = False
+    turn_group: int | None = None  # rows with the same number took turns; None: it took turns with no other point
 
     @property
     def name(self) -> str:
@@ -35,6 +37,7 @@ class Trend(Struct, kw_only=True):
     fixed: dict[str, Any]
     exponent: float | None
     r_squared: float | None
+    exponent_ci: tuple[float, float] | None = None
     bottleneck_changes: list[str] = []
 
 

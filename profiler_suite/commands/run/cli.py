@@ -17,6 +17,7 @@ from profiler_suite.files import named_path
 @top_k_option(10)
 @output_options("a new traces/SCRIPT-TIME")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module's name, as after 'python -m'.")
+@click.option("--launched-rank", type=click.IntRange(0), hidden=True)
 @click.argument("script")
 @click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
 def command(
@@ -27,6 +28,7 @@ def command(
     force: bool,
     as_json: bool,
     is_module: bool,
+    launched_rank: int | None,
     script: str,
     args: tuple[str, ...],
 ) -> int:
@@ -40,11 +42,17 @@ def command(
       profsuite run --skip 100 --steps 30 -m package.train
       torchrun --nproc-per-node 2 -m profiler_suite run --out ranks train.py
     """
+    from profiler_suite.commands.run.launchers import LaunchedRanks
     from profiler_suite.commands.run.script import Streams, check_script, run_script
     from profiler_suite.commands.run.session import WatchSession
 
     named_path(script, "SCRIPT")
     check_script(script, is_module)
-    show = Streams(as_json).show
-    session = WatchSession(script if is_module else Path(script).stem, skip, steps, top_k, out, force, show)
-    return run_script(session, script, args, is_module) or (BAD_INPUT if session.never_stepped else 0)
+    is_launched = launched_rank is not None
+    show = Streams(as_json, is_launched).show
+    name = script if is_module else Path(script).stem
+    session = WatchSession(name, skip, steps, top_k, out, force, show, launched_rank)
+    ranks = LaunchedRanks(session, [f"--skip={skip}", f"--steps={steps}", f"--top-k={top_k}", *["--force"] * force])
+    code = run_script(session, ranks, script, args, is_module)
+    # Lightning kills every rank when one that it started fails.
+    return code or (BAD_INPUT if session.never_stepped and not is_launched else 0)

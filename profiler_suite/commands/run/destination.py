@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import shutil
 import tempfile
 from dataclasses import replace
@@ -16,6 +17,7 @@ from profiler_suite.report.render import rendered_files
 from profiler_suite.results import store
 from profiler_suite.results.inspection import ScriptRun
 
+_RANK = re.compile(r"rank(\d+)")
 SUBFOLDER = "profsuite"  # for the run, where the script's own files have the same names as ours
 
 Stamps = dict[Path, tuple[int, int, int]]  # each file's inode, size and time, one of which any write would change
@@ -35,6 +37,14 @@ def _try_writing(folder: Path) -> None:
             (nearest / name).lstat()  # a name may be too long
 
 
+def rank_folder(shared: Path, rank: int) -> Path:
+    return shared / f"rank{rank}"
+
+
+def _rank_folders(shared: Path) -> dict[int, Path]:
+    return {int(match[1]): path for path in sorted(shared.glob("rank*")) if (match := _RANK.fullmatch(path.name))}
+
+
 class ScriptDestination:
     """The folder for a script's run: `out`, or a subfolder of it if the script's own files would be replaced."""
 
@@ -50,12 +60,33 @@ class ScriptDestination:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # there may be room by the end
                 raise UnwritableError(f"cannot write to {shown}: {cause}; pick another --out") from None
         self._replaceable = Stamps()
-        for folder in () if out is None else (shown, shown / SUBFOLDER):
+        for folder in () if out is None else (shown, shown / SUBFOLDER, *_rank_folders(shown).values()):
             if store.is_run(folder):
                 if not force:
                     raise InputError(f"{folder} already holds a run; pass --force to replace it, or pick another --out")
                 self._replaceable |= _stamps(real(folder))
         self._written: Path | None = None
+        self._superseded: list[Path] = []
+
+    def share(self, rank: int, world_size: int) -> Path:
+        """Store into a rank's subfolder from now on. Return the folder that the ranks share."""
+        shared = self._out
+        for shared in numbered(self._out) if self._is_default else ():
+            with contextlib.suppress(FileExistsError):  # another run began in the same second
+                shared.mkdir(parents=True)
+                break
+        self._out, self._is_default = rank_folder(shared, rank), False
+        # `inspect` would take an earlier run's traces for more ranks.
+        self._superseded = [shared, *(path for other, path in _rank_folders(shared).items() if other >= world_size)]
+        return shared
+
+    def _remove_superseded(self) -> None:
+        """Remove the runs that `force` gave up and that no rank replaces, unless the script has written over them."""
+        for folder in self._superseded:
+            stamps = _stamps(folder)
+            for path in (folder / file for file in store.run_files(folder)):
+                if path in stamps and self._replaceable.get(path) == stamps[path]:
+                    path.unlink(missing_ok=True)
 
     def publish(
         self, result: ScriptRun, timelines: store.Timelines, trace: Path, is_unfinished: bool
@@ -73,6 +104,7 @@ class ScriptDestination:
             if published.folder == output.path:
                 self._written = output.path
                 self._replaceable |= _stamps(output.path)
+                self._remove_superseded()
             if output.path != self._out and not self._is_default:
                 moved = f"the run went into a subfolder, so as to replace none of the files in {self._out}"
                 return replace(published, warnings=(*published.warnings, moved))

@@ -9,6 +9,7 @@ import importlib.machinery
 import importlib.util
 import os
 import pkgutil
+import shlex
 import sys
 import threading
 import types
@@ -20,6 +21,7 @@ import click
 import wrapt
 
 from profiler_suite.commands.cli_options import allow_any_character
+from profiler_suite.commands.run.launchers import LaunchedRanks
 from profiler_suite.commands.run.session import WatchSession
 from profiler_suite.errors import InputError, ScriptInterrupt
 from profiler_suite.text import printable
@@ -42,11 +44,12 @@ def check_script(script: str, is_module: bool) -> None:
         )
 
 
-def run_script(session: WatchSession, script: str, args: Sequence[str], is_module: bool) -> int:
+def run_script(session: WatchSession, ranks: LaunchedRanks, script: str, args: Sequence[str], is_module: bool) -> int:
     """Run the script, its threads and its exit handlers, and return its exit code. Raise if Ctrl-C ended it."""
     # torch is the script's to import: it reads variables that the script may set first, such as OMP_NUM_THREADS.
     wrapt.register_post_import_hook(lambda torch: _follow_optimizers(torch.optim.Optimizer, session), "torch")
     code, ending = _execute(script, args, is_module, session)
+    ranks.take_over()
     session.close_window()
     # As the interpreter would at its end, so that a checkpoint never waits for our report.
     with contextlib.suppress(KeyboardInterrupt):
@@ -152,7 +155,8 @@ def _without_our_frames(traceback: types.TracebackType | None) -> types.Tracebac
 class Streams:
     """Copies of stdout and stderr for the report, since the script may replace both with a log of its own."""
 
-    def __init__(self, as_json: bool) -> None:
+    def __init__(self, as_json: bool, is_launched: bool) -> None:
+        self._is_launched = is_launched  # by the script of another rank, which tells if nothing stepped
         self._as_json = as_json
         self._stdout, self._stderr = sys.stdout, sys.stderr
         self._real_stdout = os.dup(1) if as_json else None
@@ -174,7 +178,7 @@ class Streams:
             contextlib.redirect_stderr(stderr),
         ):
             allow_any_character()
-            if session.problem:
+            if session.problem and not (session.rank and session.never_stepped and self._is_launched):
                 click.echo(printable(f"{'Error' if session.never_stepped else 'Warning'}: {session.problem}"), err=True)
             if session.result and session.rank in (None, 0):
                 from profiler_suite.commands.output import show
@@ -183,4 +187,5 @@ class Streams:
                 folder = None if session.problem else session.folder
                 show(Published(session.result, folder, session.warnings), self._as_json)
             if session.result and session.rank == 0 and not session.problem:
-                click.echo("This is rank 0. To join the ranks, run 'profsuite inspect' on the --out folder.", err=True)
+                ranks = shlex.quote(str(session.ranks_folder))
+                click.echo(printable(f"This is rank 0. To compare the ranks, run: profsuite inspect {ranks}"), err=True)

@@ -7,12 +7,13 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from profiler_suite import text
-from profiler_suite.commands.run.destination import ScriptDestination
+from profiler_suite.commands.run.destination import ScriptDestination, rank_folder
 from profiler_suite.commands.run.signals import Callbacks, Signals
 from profiler_suite.errors import InputError
 from profiler_suite.files import named_path
@@ -36,15 +37,22 @@ class WatchSession:
         out: str | os.PathLike[str] | None,
         force: bool,
         show: "Callable[[WatchSession], None]",
+        rank: int | None = None,
     ) -> None:
         if skip < 0 or steps < 1:
             raise InputError("skip must be 0 or more, and steps 1 or more")
-        rank = os.environ.get("RANK", "")
-        self.rank = int(rank) if rank.isdecimal() and os.environ.get("WORLD_SIZE", "").isdecimal() else None
-        if self.rank is not None:
+        given = os.environ.get("RANK", "")
+        if rank is None and given.isdecimal() and os.environ.get("WORLD_SIZE", "").isdecimal():
+            rank = int(given)
+        self.rank = rank
+        self.ranks_folder: Path | None = None  # the one that the ranks share
+        if rank is not None:
             if out is None:
                 raise InputError("the ranks of a distributed job need one folder to share; pass --out DIR")
-            out = named_path(out, "--out") / f"rank{self.rank}"
+            self.ranks_folder = named_path(out, "--out")
+            out = rank_folder(self.ranks_folder, rank)
+        self.if_never_stepped = "it must call step() on a torch.optim.Optimizer, in this process"
+        self.after_end: Callable[[str | None], None] = lambda ending: None
         self.result: ScriptRun | None = None
         self.problem: str | None = None  # why there is no result, or why it was not written
         self.warnings: tuple[str, ...] = ()
@@ -61,6 +69,16 @@ class WatchSession:
         self._started_in = Path.cwd()
         self._signals.install()
         _SESSIONS.add(self)
+
+    def become_rank(self, rank: int, world_size: int) -> Path:
+        """Record as one rank of several, which the script is about to start. Return the folder that they share."""
+        if self.ranks_folder is None:
+            self.ranks_folder = self._destination.share(rank, world_size)
+            self.rank = rank
+            if self._hooks:
+                recorder = self._hooks.listener.recorder
+                recorder.plan = replace(recorder.plan, rank=rank)
+        return self.ranks_folder
 
     def attach(self, watched: Sequence[Any] | None) -> "Hooks | None":
         """Place the hooks, once, and return them. If they cannot be placed, set `problem` and return None."""
@@ -136,6 +154,7 @@ class WatchSession:
                     self._show(self)
             finally:
                 self.release()
+        self.after_end(ending)
 
     def release(self) -> None:
         self._has_ended = True
@@ -151,7 +170,7 @@ class WatchSession:
             self.never_stepped = not failure
             self.problem = failure or (
                 f"the script {ending or 'ended'} before any optimizer step, so nothing was recorded; "
-                "it must call step() on a torch.optim.Optimizer, in this process"
+                + self.if_never_stepped
             )
             return
         with self._as_problem("the record could not be summed up"):

@@ -11,7 +11,7 @@ from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import BOTTLENECKS
 from profiler_suite.analysis.findings.guards import is_noisy
 from profiler_suite.commands.analyze.report import tensorboard_runs
-from profiler_suite.commands.sweep.trends import alternatives, magnitude, series
+from profiler_suite.commands.sweep.trends import alternatives, magnitude, series, trends, turn_group
 from profiler_suite.config.overrides import describe_values, short_keys
 from profiler_suite.errors import InputError
 from profiler_suite.report import blocks
@@ -28,27 +28,37 @@ from profiler_suite.text import label
 MAX_POINTS = 10
 MAX_WARNINGS = 20
 POOR_FIT = 0.9
+MAX_EXPONENT_WIDTH = 1.0  # a wider interval cannot tell linear from quadratic
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are their full-width forms
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I | re.A)
 
 
 def sweep_report(run: Sweep, _: Timelines) -> Report:
-    measured = [(row.time.amortized_ms, row) for row in run.points if row.time]
+    measured = [(row.time.amortized_ms, row) for row in _quiet(run) if row.time]
     failed = [row for row in run.points if row.time is None]
     answer = "No point was measured."
     if measured:
         ends = (pick(measured, key=lambda pair: pair[0]) for pick in (min, max))
         answer = f"A step takes from {' to '.join(f'{text.duration(ms)} ({_where(row)})' for ms, row in ends)}."
     points = ["The sweep was interrupted; run the same command again to resume it."] if run.interrupted else []
+    if busy := sum(row.busy_machine for row in run.points):
+        points += [f"At the others, a{answer[1:]}"] if measured else []
+        answer = (
+            f"The machine was busy at {busy:,} of {text.plural(len(run.points), 'point')}, so those times are too "
+            "long, and give no exponent, bottleneck or Pareto mark. Stop other work, and sweep again."
+        )
     if run.reused_points:
         points.append(f"{text.plural(run.reused_points, 'point')} came from an earlier run; --force measures all anew.")
+    if has_groups := len({turn_group(row) for row in run.points if row.time}) > 1:
+        points.append(_turns_warning(run))
     points += _noise_warning(run)
-    points += [point for trend in run.trends if (point := _trend(run, trend))][:MAX_POINTS]
+    # Not the stored trends: an earlier release's have no interval, and may rest on two points.
+    points += [point for trend in trends(run.points, run.vary) if (point := _trend(run, trend))][:MAX_POINTS]
     points += [f"{_where(row)} {failure(row.status, row.error)}" for row in failed[:MAX_POINTS]]
     points += run.notes[:MAX_POINTS]
     has_front = any(len(rows) > 1 for rows in alternatives(run.points).values())  # a workload has two settings
     sections = [
-        Section("Points", [_table(run, has_front)], is_overview=True),
+        Section("Points", [_table(run, has_front, has_groups)], is_overview=True),
         Section("Warnings", _warnings(run)),
         Section("Plots", [*_cost_charts(run), _pareto_chart(run, has_front)], in_terminal=False, is_overview=True),
     ]
@@ -61,12 +71,18 @@ def _where(row: SweepRow) -> str:
 
 def _trend(run: Sweep, trend: Trend) -> str:
     parts = []
-    if trend.exponent is not None:
-        variable = "the elements of " if isinstance(run.vary[trend.key][0], list | dict) else ""
-        fit = (
-            "" if trend.r_squared is None or trend.r_squared >= POOR_FIT else f" (a poor fit: R² {trend.r_squared:.2f})"
+    if trend.exponent is not None and trend.exponent_ci:
+        low, high = trend.exponent_ci
+        variable = ("the elements of " if isinstance(run.vary[trend.key][0], list | dict) else "") + text.code(
+            trend.key
         )
-        parts.append(f"time goes as {variable}{text.code(trend.key)} to the power {trend.exponent:.2f}{fit}")
+        is_poor = trend.r_squared is not None and trend.r_squared < POOR_FIT and not low <= 0 <= high
+        fit = f"; a poor fit: R² {trend.r_squared:.2f}" if is_poor else ""
+        parts.append(
+            f"the times are too uncertain for an exponent of {variable}"
+            if high - low > MAX_EXPONENT_WIDTH
+            else f"time goes as {variable} to the power {trend.exponent:z.2f} ({low:z.2f} to {high:z.2f}{fit})"
+        )
     parts += [f"the bottleneck is {_in_words(change)}" for change in trend.bottleneck_changes]
     fixed = f" at {text.code(describe_values(trend.fixed))}" if trend.fixed else ""
     return f"{text.code(trend.optimizer)}{fixed}: {'; '.join(parts)}." if parts else ""
@@ -77,22 +93,35 @@ def _value_cell(value: object) -> Cell:
     return Cell(shown if shown == label(value) else blocks.Shortened(shown, label(value)), magnitude(value))
 
 
-def _table(run: Sweep, has_front: bool) -> Table:
+def _table(run: Sweep, has_front: bool, has_groups: bool) -> Table:
+    knows_turns = any(row.turn_group for row in run.points)
     rows: list[Row] = [
         [
             Name(row.optimizer),
             *map(_value_cell, row.values.values()),
             time_cell(row.time.amortized_ms) if row.time else row.status,
-            interval(row.time) + (" (noisy)" if is_noisy(row.time) else "") if row.time else NONE,
+            interval(row.time) + (" (noisy)" if _is_noisy(row) else "") if row.time else NONE,
             size_cell(row.memory.state_bytes) if row.memory else NONE,
-            _in_words(row.bottleneck or NONE),
+            "unknown: busy machine" if row.busy_machine else _in_words(row.bottleneck or NONE),
+            str(row.turn_group) if row.time else NONE,
             "yes" if row.pareto else "",
         ]
         for row in sorted(run.points, key=lambda row: row.optimizer)
     ]
-    columns = ["Optimizer", *short_keys(run.vary), "Amortized", "95% interval", "State", "Bottleneck", "Pareto"]
+    columns = [
+        "Optimizer",
+        *short_keys(run.vary),
+        "Amortized",
+        "95% interval",
+        "State",
+        "Bottleneck",
+        "Group",
+        "Pareto",
+    ]
     title = "A Pareto point is one that no other setting of its optimizer beats in both time and state, on its workload"
-    return Table(title if has_front else "", columns, rows, expendable=("95% interval",), only_if={"Pareto": has_front})
+    title += ". Times that cannot be told apart count as equal" if knows_turns else ""
+    only_if = {"Pareto": has_front, "Group": has_groups and knows_turns}
+    return Table(title if has_front else "", columns, rows, expendable=("95% interval",), only_if=only_if)
 
 
 def _in_words(ids: str) -> str:
@@ -100,8 +129,19 @@ def _in_words(ids: str) -> str:
     return re.sub(r"\w+", lambda word: BOTTLENECKS.get(word[0], word[0]), ids)
 
 
+def _turns_warning(run: Sweep) -> str:
+    risk = "a change in the machine's speed can look like a difference between"
+    if any(row.turn_group for row in run.points):
+        return f"Only points of the same group in the table took turns, so {risk} groups."
+    return f"The points were measured one after another, so {risk} them."
+
+
+def _is_noisy(row: SweepRow) -> bool:
+    return row.time is not None and is_noisy(row.time) and not row.busy_machine
+
+
 def _noise_warning(run: Sweep) -> list[str]:
-    if not (noisy := [_where(row) for row in run.points if row.time and is_noisy(row.time)]):
+    if not (noisy := [_where(row) for row in run.points if _is_noisy(row)]):
         return []
     return [
         f"The times of {len(noisy):,} of {text.plural(len(run.points), 'point')} are noisy, so trends and the Pareto "
@@ -117,6 +157,10 @@ def _warnings(run: Sweep) -> list[Block]:
     return [Paragraph(warning, warning=True) for warning in warnings]
 
 
+def _quiet(run: Sweep) -> list[SweepRow]:
+    return [row for row in run.points if not row.busy_machine]
+
+
 def _cost_charts(run: Sweep) -> list[Chart]:
     charts = []
     for index, (key, values) in enumerate(run.vary.items()):
@@ -129,7 +173,7 @@ def _cost_charts(run: Sweep) -> list[Chart]:
                 [row.time.amortized_ms for row in rows if row.time],
                 "marked",
             )
-            for (optimizer, others), rows in series(run.points, key).items()
+            for (optimizer, others), rows in series(_quiet(run), key).items()
         ]
         ticks = {x: text.shorten(name, 16) for name, x in position.items()}
         title = f"Amortized step time against {key}"
@@ -141,7 +185,7 @@ def _cost_charts(run: Sweep) -> list[Chart]:
 
 def _pareto_chart(run: Sweep, has_front: bool) -> Chart:
     dots = []
-    for (optimizer, workload), rows in list(alternatives(run.points).items())[: MAX_SERIES if has_front else 0]:
+    for (optimizer, workload), rows in list(alternatives(_quiet(run)).items())[: MAX_SERIES if has_front else 0]:
         costs = [(row.memory.state_bytes / 1e6, row.time.amortized_ms, row) for row in rows if row.time and row.memory]
         if not (costs := sorted((cost for cost in costs if cost[0]), key=lambda cost: cost[:2])):
             continue
@@ -176,7 +220,7 @@ def _records(run: Sweep) -> list[Record]:
         | {key: label(value) if value is None else flat(value) for key, value in row.values.items()}
         | {"status": row.status}
         | cost_fields(row.time, row.memory)
-        | fields(row, "bottleneck", "pareto", "error")
+        | fields(row, "bottleneck", "pareto", "error", "busy_machine", "turn_group")
         for row in run.points
     ]
 

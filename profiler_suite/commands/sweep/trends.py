@@ -6,10 +6,13 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
+from profiler_suite.analysis.ratios import RUN_TO_RUN_MARGIN
 from profiler_suite.config.overrides import describe_values
+from profiler_suite.results.common import Timing
 from profiler_suite.results.sweep import SweepRow, Trend
 from profiler_suite.text import label
 
+MIN_SIZES = 3  # a line goes through any two points
 _SETTINGS = ("defaults", "optimizers", "tf32")
 
 
@@ -26,16 +29,38 @@ def magnitude(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and value > 0 else None
 
 
-def fit_exponent(sizes: list[float], costs: list[float]) -> tuple[float | None, float | None]:
-    """Return the slope of log cost against log size and, from three points up, the R² of that fit."""
-    if len(set(sizes)) < 2:
-        return None, None
-    log_sizes = [math.log(size) for size in sizes]
-    log_costs = [math.log(cost) for cost in costs]
-    r_squared = (
-        statistics.correlation(log_sizes, log_costs) ** 2 if len(sizes) > 2 and len(set(log_costs)) > 1 else None
-    )
-    return statistics.linear_regression(log_sizes, log_costs).slope, r_squared
+def turn_group(row: SweepRow) -> object:
+    """Return a value that is equal for rows that took turns."""
+    return row.turn_group or repr(row.values)
+
+
+def _log_margin(time: Timing) -> float:
+    """Return the longer arm of a time's interval, as a logarithm."""
+    low, high = time.amortized_ci_ms
+    return math.log(max(high / time.amortized_ms, time.amortized_ms / max(low, 1e-3 * time.amortized_ms)))
+
+
+def fit_exponent(rows: list[SweepRow], key: str) -> tuple[float | None, float | None, tuple[float, float] | None]:
+    """Return the slope of log time against log size, the R² of that fit, and the slope's interval.
+
+    The interval carries those of the times, and a change in the machine's speed between groups that took no turns.
+    """
+    sized = [(math.log(size), row.time, row) for row in rows if row.time and (size := magnitude(row.values[key]))]
+    sizes = [size for size, _, _ in sized]
+    if len(set(sizes)) < MIN_SIZES:
+        return None, None, None
+    costs = [math.log(time.amortized_ms) for _, time, _ in sized]
+    mean, squares = statistics.fmean(sizes), len(sizes) * statistics.pvariance(sizes)
+    errors = []
+    by_group: dict[object, float] = defaultdict(float)  # one group's weights sum to 0: a common change has no slope
+    for size, time, row in sized:
+        weight = (size - mean) / squares
+        errors.append(weight * _log_margin(time))
+        by_group[turn_group(row)] += weight * RUN_TO_RUN_MARGIN / math.sqrt(2)  # that margin is of a pair
+    margin = math.hypot(*errors, *by_group.values())
+    slope = statistics.linear_regression(sizes, costs).slope
+    r_squared = statistics.correlation(sizes, costs) ** 2 if len(set(costs)) > 1 else None
+    return slope, r_squared, (slope - margin, slope + margin)
 
 
 def series(points: list[SweepRow], key: str) -> dict[tuple[str, str], list[SweepRow]]:
@@ -52,17 +77,18 @@ def trends(points: list[SweepRow], vary: dict[str, list[Any]]) -> list[Trend]:
 
 
 def _trend(rows: list[SweepRow], key: str) -> Trend:
-    sized = [(size, row.time.amortized_ms) for row in rows if row.time and (size := magnitude(row.values[key]))]
-    exponent, r_squared = fit_exponent([size for size, _ in sized], [ms for _, ms in sized])
+    quiet = [row for row in rows if not row.busy_machine]
+    exponent, r_squared, exponent_ci = fit_exponent(quiet, key)
     return Trend(
         optimizer=rows[0].optimizer,
         key=key,
         fixed={name: value for name, value in rows[0].values.items() if name != key},
         exponent=exponent,
         r_squared=r_squared,
+        exponent_ci=exponent_ci,
         bottleneck_changes=[
             ", then ".join(f"{row.bottleneck or 'unclear'} at {label(row.values[key])}" for row in pair)
-            for pair in itertools.pairwise(rows)
+            for pair in itertools.pairwise(quiet)
             if pair[0].bottleneck != pair[1].bottleneck
         ],
     )
@@ -78,14 +104,28 @@ def alternatives(points: list[SweepRow]) -> dict[tuple[str, str], list[SweepRow]
     return groups
 
 
+def _is_faster(row: SweepRow, other: SweepRow) -> bool:
+    """Return whether a row is faster beyond both intervals, and beyond a change of speed if they took no turns."""
+    assert row.time and other.time
+    margin = 0 if turn_group(row) == turn_group(other) else RUN_TO_RUN_MARGIN
+    return row.time.amortized_ci_ms[1] * math.exp(margin) < other.time.amortized_ci_ms[0]
+
+
 def pareto_front(points: list[SweepRow]) -> list[SweepRow]:
-    """Return the points that none of their alternatives beats in both time and state."""
+    """Return the points that no alternative beats in both time and state. Times that cannot be told apart are equal.
+
+    A point from a busy machine may beat any that has as much state, so those are not returned either.
+    """
     front = []
     for rows in alternatives(points).values():
-        lowest = math.inf
-        costs = [(row.memory.state_bytes, row.time.amortized_ms, row) for row in rows if row.time and row.memory]
-        for _, ms, row in sorted(costs, key=lambda cost: cost[:2]):
-            if ms < lowest:
-                front.append(row)
-                lowest = ms
+        states = [(row.memory.state_bytes, row) for row in rows if row.memory]
+        front += [
+            row
+            for state, row in states
+            if not any(
+                other.busy_machine or (_is_faster(other, row) if less == state else not _is_faster(row, other))
+                for less, other in states
+                if less <= state
+            )
+        ]
     return front

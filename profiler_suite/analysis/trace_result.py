@@ -126,6 +126,7 @@ def _optimizer_evidence(
         training_step,
         step=step,
         period=step.period,
+        is_regular=profile.kinds.schedules[profile.kinds.costliest].regular,
         ceilings=profile.ceilings,
         settings_for_cause=lambda cause: options.current_settings.get(step.name, CurrentSettings()),
         communication_ms=step.communication_ms or 0.0,

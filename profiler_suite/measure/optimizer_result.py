@@ -227,6 +227,8 @@ def _findings(
         step=result,
         timing=result.time,
         period=result.period,
+        is_regular=result.schedule is None or result.schedule.regular,
+        has_config=True,
         ceilings=ceilings,
         list_dtype=_common_dtype(measurement.job),
         torch_version=workload.environment.torch,
@@ -235,7 +237,7 @@ def _findings(
         parameter_bytes=weight_bytes([parameter for parameter in workload.parameters if parameter.name not in unused]),
         optimizer=measurement.warm_up.parts[costliest].optimizer,
     )
-    around = Evidence(training_step, ceilings=ceilings, whole="the training step") if training_step else None
+    around = training_step and Evidence(training_step, ceilings=ceilings, whole="the training step", has_config=True)
     findings = assemble_findings([evidence], _guard_findings(result, measurement), around, [result])
     if (annealing := measurement.annealing) and annealing.is_falling and annealing.early_ms is None:
         for finding in (finding for finding in findings if finding.id == "refresh_dominates"):

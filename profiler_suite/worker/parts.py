@@ -232,10 +232,11 @@ class ForeignPart(Part):
         }
         if self._target is torch.optim.Muon and device.type == "cpu" and "dtype" not in self.spec.options:
             values["dtype"] = "bfloat16"
-        periods = {schedule.period for schedule in self.schedules if schedule.period > 1}
+        periods = {schedule.period for schedule in self.schedules if schedule.period > 1} or {1}
         for name, value in ((accepted or {}) | self.spec.options).items():
             value = given.get(name, value)
-            if type(value) is int and value in periods and PERIOD_OPTION.search(name) and "start" not in name:
+            is_period = type(value) is int and value in periods and (value > 1 or "precond" in name)
+            if is_period and PERIOD_OPTION.search(name) and "start" not in name:
                 return values | {name: value, "period_option": name}
         return values
 

@@ -11,6 +11,7 @@ import msgspec
 
 from profiler_suite.analysis.findings import bottlenecks, waits
 from profiler_suite.analysis.findings.evidence import TRIVIAL_SHARE, Evidence
+from profiler_suite.analysis.findings.largest_cost import costliest_line, largest_cost
 from profiler_suite.analysis.findings.slow_ops import slow_op
 from profiler_suite.results.common import Breakdown, Finding
 
@@ -54,11 +55,11 @@ def assemble_findings(
 
 def diagnose_optimizer(evidence: Evidence) -> list[Finding]:
     """Apply the rules to one optimizer's step. Wherever there is a profile, one finding names its largest cost."""
-    if by_line := bottlenecks.costliest_line(evidence):
+    if by_line := costliest_line(evidence):
         findings = [by_line]
     else:
         findings = _apply(TIME_RULES, evidence)
-        findings += filter(None, [bottlenecks.largest_cost(evidence, max(map(_step_share, findings), default=0))])
+        findings += filter(None, [largest_cost(evidence, max(map(_step_share, findings), default=0))])
     return findings + [finding for rule in NEARBY_RULES for finding in rule(evidence)]
 
 

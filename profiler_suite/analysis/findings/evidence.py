@@ -1,15 +1,17 @@
 """What the rules look at, and the figures that several of them derive from it."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from profiler_suite import text
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
 from profiler_suite.analysis.ops.kinds import OpKind, is_foreach, op_kind
-from profiler_suite.analysis.ops.shapes import tensor_shapes
+from profiler_suite.analysis.ops.shapes import dtype_of, tensor_shapes
 from profiler_suite.analysis.ops.work import ModelledCalls, ideal_ms, modelled_calls, peak_gflops
 from profiler_suite.results.analysis import ParameterCost
-from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, OpInputs, Timing
+from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, OpInputs, Phase, Timing
 from profiler_suite.results.inspection import NearbyWait, StepSplit
 
 TRIVIAL_SHARE = 0.05
@@ -19,6 +21,8 @@ SMALL_CALL_MS = 0.025
 SMALL_KERNEL_MS = 0.05
 DISPATCH_MS = 0.001  # of an op's own time, whatever its tensors' size
 TINY_ELEMENTS = 1024
+MIN_LINE_SHARE = 0.1  # of the cost that a finding names
+_CALLS_CLOSURE = re.compile(r"closure\w*\(")
 
 
 @dataclass
@@ -28,6 +32,7 @@ class Evidence:
     step: Breakdown = field(default_factory=Breakdown)
     timing: Timing | None = None
     period: int | None = None
+    is_regular: bool = True  # False: the period is only the mean gap between refreshes
     ceilings: Ceilings = field(default_factory=Ceilings)
     observed: Ceilings = field(default_factory=Ceilings)  # the best rates in the trace itself
     list_dtype: str | None = None  # of the tensors in foreach ops, which a trace does not record
@@ -41,6 +46,7 @@ class Evidence:
     torch_version: str | None = None
     optimizer: str = ""  # its class or the built-in's name; of the costliest part
     whole: str = "the step"  # what the shares are shares of, as messages name it
+    has_config: bool = False  # its options are set in profsuite's config, and not in a script
 
     @property
     def step_ms(self) -> float:
@@ -55,37 +61,74 @@ class Evidence:
 
     @property
     def unseen_ms(self) -> float:
-        """The CPU time that the timed steps take and the profiled ones lack."""
-        return 0.0 if self.on_device else max(0.0, self.step.remainder_ms or 0)
+        """The CPU time that the timed steps take and the profiled ones lack, where the two do not add up."""
+        return max(0.0, self.step.remainder_ms or 0) if self.step.is_unreconciled else 0.0
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(cost.state_bytes or 0 for cost in self.parameters)
 
     def share(self, profiled_ms: float) -> float:
         """Return a time's share of the whole step. On a device that includes its idle time, unprofiled."""
         whole = max(self.step_ms, self.step.ranked_ms) if self.on_device else self.step.ranked_ms + self.unseen_ms
         return profiled_ms / whole if whole else 0.0
 
+    def table_share(self, profiled_ms: float) -> float:
+        """Return a time's share as the tables of ops and phases give it."""
+        return profiled_ms / self.step.ranked_ms if self.step.ranked_ms else 0.0
+
+    @property
+    def table_whole(self) -> str:
+        """The words for what the tables' shares are shares of."""
+        part = "the device time in " if self.on_device else "the profiled part of " if self.unseen_ms else ""
+        return part + self.whole
+
+    def share_text(self, profiled_ms: float) -> str:
+        return f"{text.percent(self.table_share(profiled_ms))} of {self.table_whole}"
+
     def ops(self, *kinds: OpKind) -> list[Op]:
         return [op for op in self.step.ops if op_kind(op.name) in kinds]
 
     @property
     def computes_factors(self) -> bool:
-        return bool(self.ops(OpKind.DECOMPOSITION)) or any(phase.name == "refresh" for phase in self.step.phases)
+        return bool(self.ops(OpKind.DECOMPOSITION) or self.refresh_phase)
+
+    @property
+    def refresh_phase(self) -> Phase | None:
+        return next((phase for phase in self.step.phases if phase.name == "refresh"), None)
+
+    @property
+    def is_refresh_timed(self) -> bool:
+        return bool(self.timing and self.timing.refresh_ms is not None and self.period != 1)
+
+    @property
+    def refresh_ms(self) -> float:
+        """The refresh's time in the profile."""
+        return self.refresh_phase.ms if self.refresh_phase else self_ms(self.ops(OpKind.DECOMPOSITION))
 
     @property
     def refresh_share(self) -> float:
-        if self.timing and self.timing.refresh_ms is not None and self.period != 1:
+        if self.timing and self.is_refresh_timed:
             return 1 - self.timing.plain_ms / self.timing.amortized_ms
-        marked = (phase.ms for phase in self.step.phases if phase.name == "refresh")
-        return self.share(next(marked, self_ms(self.ops(OpKind.DECOMPOSITION))))
+        return self.share(self.refresh_ms)
 
-    def line_with_most(self, amount: Callable[[Line], float]) -> Line | None:
-        statements = (line for line in self.step.lines if not line.is_entry)
-        return max((line for line in statements if amount(line) > 0), key=amount, default=None)
+    @property
+    def entry_lines(self) -> list[Line]:
+        """The lines that hold the cost of calling the step itself."""
+        return [line for line in self.step.lines if line.is_entry and line.function.rpartition(".")[2] == "step"]
+
+    def line_with_most(self, amount: Callable[[Line], float], of_ms: float = 0.0) -> Line | None:
+        """Return the statement with most of a cost, unless it holds a trivial part of it, or of `of_ms`."""
+        least = MIN_LINE_SHARE * max(of_ms, sum(max(0.0, amount(line)) for line in self.step.lines))
+        # A closure's own time is left out, so the line that calls it holds only our hooks around it.
+        lines = (line for line in self.step.lines if not line.is_entry and not _CALLS_CLOSURE.search(line.code or ""))
+        return max((line for line in lines if amount(line) > least), key=amount, default=None)
 
     def line_calling(self, ops: list[Op]) -> Line | None:
         """Return the line that spends most in these ops; or the costliest, if they lead and no line's ops are known."""
         if ops and not any(line.ops for line in self.step.lines) and self.step.ops[0] in ops:
             return self.line_with_most(lambda line: line.ms)
-        return self.line_with_most(lambda line: sum(line.ops.get(op.name, 0) for op in ops))
+        return self.line_with_most(lambda line: sum(line.ops.get(op.name, 0) for op in ops), self_ms(ops))
 
     def is_overhead(self, op: Op, inputs: OpInputs) -> bool:
         """Tell whether merging these calls on the CPU could save much of their time."""
@@ -94,11 +137,12 @@ class Evidence:
         is_small = op_kind(op.name) is OpKind.BOOKKEEPING or inputs.self_ms < SMALL_CALL_MS * inputs.calls
         return is_small or _only_calls_others(op, inputs)
 
+    def is_small(self, op: Op, inputs: OpInputs) -> bool:
+        """Tell whether these calls, or on a device their kernels, are small enough to gain from merging."""
+        return inputs.self_ms < SMALL_KERNEL_MS * inputs.calls if self.on_device else self.is_overhead(op, inputs)
+
     def large_calls_ms(self, op: Op) -> float:
-        """Return the op's time in calls that are too large to gain from merging."""
-        if self.on_device:
-            return sum(inputs.self_ms for inputs in op.inputs if inputs.self_ms >= SMALL_KERNEL_MS * inputs.calls)
-        return sum(inputs.self_ms for inputs in op.inputs if not self.is_overhead(op, inputs))
+        return sum(inputs.self_ms for inputs in op.inputs if not self.is_small(op, inputs))
 
     def work_ms(self, op: Op) -> float:
         """Return the op's time on the CPU without the overhead of calling it."""
@@ -131,6 +175,10 @@ def self_ms(ops: list[Op]) -> float:
 def total_ms(op: Op) -> float:
     """Return the op's time with that of the ops inside it."""
     return sum(inputs.total_ms for inputs in op.inputs)
+
+
+def ms_in_dtype(ops: list[Op], dtype: str) -> float:
+    return sum(inputs.self_ms for op in ops for inputs in op.inputs if dtype_of(inputs.types) == dtype)
 
 
 def is_in_refresh(op: Op) -> bool:

@@ -107,7 +107,7 @@ def drift(
         message=f"Steps get slower by {text.duration(per_step)} each: from {text.duration(first.ms)} at step "
         f"{first.step} to {text.duration(last.ms)} at step {last.step}. The figures hold only for these steps.",
         remedy="Look for a list, a cache or an autograd graph that grows with every step.",
-        saving_ms=min(last.ms - first.ms, step_ms or last.ms),
+        saving_ms=min(last.ms, step_ms or statistics.fmean(step.ms for step in plain)) * (1 - first.ms / last.ms),
         changes_results=False,
         evidence={"ms_per_step": per_step, "growth": last.ms / first.ms},
     )
@@ -144,9 +144,9 @@ def _slowdown(part: Activity, levels: dict[Activity, list[float]], steps: list[i
         id="drift",
         message=f"{_PARTS[part]} slows down from about step {steps[onset]:,}: from {text.duration(before[part])} "
         f"to {text.duration(after[part])} at the end.",
-        remedy=f"Profile the slow steps with `--skip {steps[-margin]}`. Look for work that starts late, for something "
-        "that grows with every step, or on a CPU for denormal numbers.",
-        saving_ms=added_ms,
+        remedy=f"To profile the slow steps, skip the first {steps[-margin]}. Look for work that starts late, for "
+        "something that grows with every step, or on a CPU for denormal numbers.",
+        saving_ms=sum(ms - before[part] for ms in times[onset:]) / len(times),  # over the whole run, as its means are
         evidence={
             "from_step": steps[onset],
             "growth": growth,
@@ -167,7 +167,6 @@ def recompiles(compiled: Recompiles) -> Finding | None:
         "At its limit of recompilations it stops compiling that function.",
         remedy="Run with `TORCH_LOGS=recompiles` to see what changes. Make a learning rate or a beta that a schedule "
         "sets a tensor, and pad inputs to a few shapes or compile with `dynamic=True`.",
-        saving_ms=compiled.ms / compiled.of_steps,
         changes_results=False,
         evidence={"steps": compiled.steps, "of_steps": compiled.of_steps, "total_ms": compiled.ms},
     )

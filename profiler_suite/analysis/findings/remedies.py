@@ -1,32 +1,43 @@
-"""What to do about each cause, given what the optimizer does already, and the most that it could save.
-
-A bound covers all the time that its remedy can touch, which is often more than the cost that the finding names:
-one fused kernel also does away with the calls, the temporaries and the copies around the passes.
-"""
+"""What to do about each cause, given what the optimizer does already."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from profiler_suite import text
-from profiler_suite.analysis.findings.evidence import MOSTLY, NEARLY_ALL, Evidence, is_in_refresh, self_ms, total_ms
-from profiler_suite.analysis.findings.settings import Cause, Setting, as_yaml, settings_for
+from profiler_suite.analysis.findings import savings
+from profiler_suite.analysis.findings.evidence import (
+    MOSTLY,
+    NEARLY_ALL,
+    Evidence,
+    is_in_refresh,
+    ms_in_dtype,
+    self_ms,
+    total_ms,
+)
+from profiler_suite.analysis.findings.settings import (
+    MODEL_SLACK,
+    RARER_REFRESH,
+    Cause,
+    Setting,
+    as_keywords,
+    as_yaml,
+    settings_for,
+)
 from profiler_suite.analysis.ops.kinds import FUSED_OPTIMIZERS, OpKind, base_name, is_foreach, op_kind
-from profiler_suite.analysis.ops.shapes import dtype_of
 from profiler_suite.results.common import TF32, Finding, Line, Op
 
 FLOAT64_SHARE_OF_PRODUCTS = 0.25
 PYTHON_PER_CALL_MS = 0.2
+COMPILED_PER_CALL_MS = 20  # its guards check every tensor
 TF32_GAIN = 1.5
 FEW_CALLS = 5
 ITEM_SHARE_OF_CALLS = 0.2
 COMPILED_SHARE = 0.3
-MIN_PASSES = 3  # any step reads the gradients, and reads and writes the parameters
 _EFFECT_ON_RESULTS = {
     True: " This changes the results, so check convergence.",
     False: " This does not change the results, beyond round-off.",
     None: "",
 }
-_MERGEABLE = (OpKind.ELEMENTWISE, OpKind.COPY, OpKind.INDEXING, OpKind.BOOKKEEPING, OpKind.COMPILED)
 
 
 @dataclass(frozen=True)
@@ -34,9 +45,10 @@ class Remedy:
     """Advice, and the most that following it could save."""
 
     advice: str
-    saved_share: float  # of the step, at most
+    saved_share: float  # of the step: all that it can touch
     _: KW_ONLY
     changes_results: bool | None = None  # None: it depends
+    kept_share: float = 0.0  # the least of `saved_share`, and of the finding's line, that remains
     cause: Cause | None = None  # whose settings take the advice's place, where the optimizer has any
 
 
@@ -51,21 +63,24 @@ def finding(
     changes_results = remedy.changes_results
     current = evidence.settings_for_cause(remedy.cause)
     settings = settings_for(remedy.cause, current)
-    # One line may run several ops, and a change to it can do away with them all. On a device they may only be hidden.
+    # One line may run several ops, and a change to it can touch them all. On a device they may only be hidden.
     saved_share = max(remedy.saved_share, line.share if line and not evidence.on_device else 0)
+    saved_share *= 1 - remedy.kept_share
     if advised := [setting for setting in settings if not setting.needs_trial and _fits(evidence, setting)]:
-        choices = " or ".join(f"`{as_yaml(setting.options)}`" for setting in advised)
+        spelled = as_yaml if evidence.has_config else as_keywords
+        choices = " or ".join(f"`{spelled(setting.options)}`" for setting in advised)
         where = f" in its {text.code(current.part)} part" if current.part else ""
-        advice = f"Set {choices}{where}."
+        advice = f"Set {choices}{where}." if evidence.has_config else f"Build the optimizer with {choices}."
         changes_results = advised[0].changes_results
-        saved_share = max(saved_share, *(_saved_by(evidence, setting) for setting in settings))
+        saved_share = max(savings.saved_by(evidence, setting) for setting in settings)
+    saved_share = max(0.0, min(saved_share, 1 - savings.call_share(evidence)))
     return Finding(
         id=id,
         message=message,
         remedy=advice + _EFFECT_ON_RESULTS[changes_results],
-        saving_ms=min(1.0, saved_share) * evidence.step_ms,
+        saving_ms=saved_share * evidence.step_ms,
         changes_results=changes_results,
-        evidence={"step_share": step_share, **figures},
+        evidence={"step_share": step_share, "saving_share": saved_share, **figures},
         location=line.location if line else None,
         cause=remedy.cause if advised else None,
     )
@@ -76,28 +91,6 @@ def _fits(evidence: Evidence, setting: Setting) -> bool:
     if setting.options.get("foreach"):
         return not any(is_foreach(op.name) for op in evidence.step.ops)
     return "max_preconditioner_dim" not in setting.options or evidence.computes_factors
-
-
-def _saved_by(evidence: Evidence, setting: Setting) -> float:
-    if setting.reach == "step":
-        return (1 - _unavoidable_share(evidence)) * (1 - setting.kept_share)
-    return _mergeable_share(evidence) if setting.reach == "calls" else evidence.refresh_share
-
-
-def _unavoidable_share(evidence: Evidence) -> float:
-    gbps = max(evidence.ceilings.cache_gbps or 0, evidence.ceilings.memory_gbps or 0)
-    return min(1.0, evidence.share(MIN_PASSES * evidence.parameter_bytes / gbps / 1e6)) if gbps else 0.0
-
-
-def _mergeable_share(evidence: Evidence) -> float:
-    """Return the share that merging calls can touch, which is all but the large products and decompositions."""
-    kept_ms = sum(evidence.large_calls_ms(op) for op in evidence.step.ops if op_kind(op.name) not in _MERGEABLE)
-    return 1 - max(evidence.share(kept_ms + evidence.unseen_ms), _unavoidable_share(evidence))
-
-
-def _around_ops_share(evidence: Evidence) -> float:
-    """Return the share of allocations and Python, which go with whatever work is removed."""
-    return evidence.share(evidence.step.outside_ops_ms + self_ms(evidence.ops(OpKind.BOOKKEEPING)))
 
 
 def _leads(evidence: Evidence, is_meant: Callable[[Op], bool]) -> bool:
@@ -117,50 +110,62 @@ def _is_compiled(evidence: Evidence) -> bool:
 
 def fewer_calls(evidence: Evidence, share: float) -> Remedy:
     calls = max(evidence.step.launches, sum(op.calls for op in evidence.step.ops))
-    merged_share = max(share, _mergeable_share(evidence))
-    if _is_compiled(evidence):
+    own_share = max(0.0, share - savings.call_share(evidence))
+    merged_share = max(own_share, savings.mergeable_share(evidence))
+    if sum(line.share for line in evidence.entry_lines) > MOSTLY * share:
+        return Remedy("Most of that is the fixed cost of calling `step`, which no change inside it removes.", own_share)
+    if _is_compiled(evidence) and share * evidence.step_ms < COMPILED_PER_CALL_MS * calls:
         advice = (
             "It is compiled already: enter compiled code once a step, with few tensors and little Python around it."
         )
         return Remedy(advice, merged_share, changes_results=False)
+    if calls < FEW_CALLS and share * evidence.step_ms < PYTHON_PER_CALL_MS * FEW_CALLS:
+        return Remedy("There are few calls to merge, so this is mostly the fixed cost of a step.", own_share)
     if share * evidence.step_ms > PYTHON_PER_CALL_MS * calls:
         advice = "That is more than dispatch explains: see what the host does, in the timeline or with py-spy."
         if evidence.step.lines and not evidence.on_device:
             advice = "That is plain Python, another library or a wait: do it once, less often, or with torch's ops."
-        return Remedy(advice, share)
+        return Remedy(advice, own_share)
     if _is_one_kernel(evidence):
         advice = "The update is one kernel already, so only fewer, larger tensors shrink the work around it."
-        return Remedy(advice, share)
+        return Remedy(advice, own_share)
     if evidence.settings_for_cause("calls").values.get("batch_blocks"):
         advice = "Equal shapes are batched already, so only fewer tensors, of fewer distinct shapes, make fewer calls."
-        return Remedy(advice, share)
+        return Remedy(advice, own_share)
     if evidence.on_device and _leads(evidence, lambda op: op_kind(op.name) is OpKind.DECOMPOSITION):
-        advice = "The decompositions launch these kernels themselves, so refresh less often or use fewer factors."
+        advice = "The decompositions launch these kernels themselves, so make fewer of them."
         return Remedy(advice, share, changes_results=True, cause="refresh")
-    if calls < FEW_CALLS:
-        return Remedy("There are few calls to merge, so this is mostly the fixed cost of a step.", share, cause="calls")
     if sum(op.calls for op in evidence.step.ops if op.name == "aten::item") > ITEM_SHARE_OF_CALLS * calls:
         advice = "Work on whole tensors, and do not read their elements one by one with `.item()`."
-    elif _leads(evidence, lambda op: is_foreach(op.name)):
-        advice = "Make fewer, larger calls: stack equal shapes, or use a fused kernel or `torch.compile`."
+    elif not evidence.optimizer:
+        advice = f"Make fewer, larger calls, with `torch.compile`{' or CUDA graphs' if evidence.on_device else ''}."
+    elif evidence.ops(OpKind.PRODUCT) or any(is_foreach(op.name) for op in evidence.step.ops):
+        advice = "Make fewer, larger calls: stack tensors of equal shape, or `torch.compile` the step."
     else:
-        advice = "Make fewer, larger calls: stack equal shapes, or use foreach ops, a fused kernel or `torch.compile`."
+        advice = "Make fewer, larger calls: rewrite the loop with `torch._foreach_*` ops, or `torch.compile` the step."
     return Remedy(advice, merged_share, changes_results=False, cause="calls")
 
 
-def fewer_passes(evidence: Evidence, share: float, largest_pass_share: float) -> Remedy:
-    if _is_one_kernel(evidence) or _is_compiled(evidence):
-        return Remedy("Only fewer bytes help: keep the state in half precision.", share, changes_results=True)
-    if largest_pass_share > NEARLY_ALL * share:
-        advice = "Make fewer passes over the data, or keep the state in half precision."
-        return Remedy(advice, share + _around_ops_share(evidence), changes_results=True, cause="passes")
-    advice = "Fuse the passes into one, with a fused kernel or `torch.compile`."
-    saved_share = max(share - _unavoidable_share(evidence), _mergeable_share(evidence))
+def fewer_passes(evidence: Evidence, share: float, passes: list[Op]) -> Remedy:
+    """Return the remedy for elementwise `passes`, costliest first."""
+    has_state = evidence.state_bytes >= evidence.parameter_bytes > 0 or "ada" in base_name(passes[0].name)
+    narrower = f"store the {'state or the ' if has_state else ''}parameters in a narrower dtype"
+    is_one_op = passes[0].self_ms > NEARLY_ALL * self_ms(passes) and passes[0].name.endswith("_")
+    tensors = sum(evidence.settings_for_cause(None).shapes.values())
+    if _is_one_kernel(evidence) or _is_compiled(evidence) or (is_one_op and passes[0].calls <= tensors):
+        advice = f"Its passes cannot be merged further, so only fewer bytes help: {narrower}."
+        cause: Cause | None = "passes" if share < NEARLY_ALL else None  # a fused kernel still saves the calls
+        return Remedy(advice, share, changes_results=True, kept_share=MODEL_SLACK / 2, cause=cause)
+    saved_share = savings.mergeable_share(evidence)
+    if is_one_op and not tensors:
+        advice = "If it passes over a tensor several times, merge those passes, which keeps the results. "
+        return Remedy(f"{advice}Otherwise {narrower}, which changes them.", max(share, saved_share))
+    advice = "Fuse the passes into one: `torch.compile` the step, or write one kernel for it."
     return Remedy(advice, saved_share, changes_results=False, cause="passes")
 
 
 def fewer_copies(evidence: Evidence, share: float, mostly_indexing: bool) -> Remedy:
-    saved_share = share + _around_ops_share(evidence)
+    saved_share = min(savings.with_calls(evidence, share), max(share, savings.mergeable_share(evidence)))
     if not mostly_indexing:
         advice = "Keep each tensor in the dtype and layout in which it is used, and update it in place."
         return Remedy(advice, saved_share, changes_results=False, cause="copies")
@@ -171,49 +176,39 @@ def fewer_copies(evidence: Evidence, share: float, mostly_indexing: bool) -> Rem
     return Remedy(advice, saved_share, changes_results=False)
 
 
-def float64_products_share(evidence: Evidence) -> float:
-    """Return the share of products in float64; or zero, if they are few or the parameters need them."""
+def float64_products_ms(evidence: Evidence) -> float:
+    """Return the time of the products in float64; or zero, if they are few or the parameters need them."""
     ops = evidence.ops(OpKind.PRODUCT)
-    ms = _ms_in_dtype(ops, "float64")
+    ms = ms_in_dtype(ops, "float64")
     is_avoidable = ms > FLOAT64_SHARE_OF_PRODUCTS * self_ms(ops) and evidence.list_dtype != "float64"
-    return evidence.share(ms) if is_avoidable else 0.0
-
-
-def _ms_in_dtype(ops: list[Op], dtype: str) -> float:
-    return sum(inputs.self_ms for op in ops for inputs in op.inputs if dtype_of(inputs.types) == dtype)
+    return ms if is_avoidable else 0.0
 
 
 def less_arithmetic(evidence: Evidence, share: float) -> Remedy:
-    beside_share = evidence.share(self_ms(evidence.ops(OpKind.COPY))) + _around_ops_share(evidence)
-    if in_double := float64_products_share(evidence):
+    beside_share = savings.with_calls(evidence, evidence.share(self_ms(evidence.ops(OpKind.COPY))))
+    if in_double := evidence.share(float64_products_ms(evidence)):
         advice = "Multiply in float32, where the precision allows."
         return Remedy(advice, in_double + beside_share, changes_results=True)
     gflops = evidence.ceilings.matmul_gflops
     ops = evidence.ops(OpKind.PRODUCT)
-    single_ms = _ms_in_dtype(ops, "float32")
+    single_ms = ms_in_dtype(ops, "float32")
     if gflops.get(TF32, 0) > TF32_GAIN * gflops.get("float32", 0) > 0 and single_ms > MOSTLY * self_ms(ops):
-        advice = "Let the tensor cores multiply, with fewer digits: `tf32: true`."
-        return Remedy(advice, evidence.share(single_ms), changes_results=True)
-    if "muon" in evidence.optimizer.lower():
-        advice = "Take fewer Newton-Schulz steps, or orthogonalize fewer or smaller matrices."
-    elif evidence.computes_factors:
-        advice = "Do less arithmetic: blocks of half the size need half of it."
-    else:
-        advice = (
-            "Do less arithmetic. It is safe to reuse products that do not change, and to skip entries that go unused. "
-            "Beyond that, multiply fewer or smaller matrices."
-        )
-    return Remedy(advice, share + beside_share, changes_results=True, cause="products")
+        switch = "tf32: true" if evidence.has_config else 'torch.set_float32_matmul_precision("high")'
+        advice = f"Let the tensor cores multiply, with fewer digits: `{switch}`."
+        kept_share = MODEL_SLACK * gflops["float32"] / gflops[TF32]
+        return Remedy(advice, evidence.share(single_ms), changes_results=True, kept_share=kept_share)
+    advice = "Do less arithmetic. Reusing a product that does not change, or skipping entries that go unused, keeps "
+    advice += "the results. Multiplying fewer or smaller matrices changes them, so check convergence."
+    return Remedy(advice, share + beside_share, cause="products")
 
 
 def cheaper_refresh(evidence: Evidence, share: float) -> Remedy:
-    advice = "Refresh less often, or split the parameters into smaller blocks."
-    if evidence.period == 1:
-        advice = "Do this work every few steps and reuse its result, or do it on smaller matrices."
-    elif not evidence.ops(OpKind.DECOMPOSITION, OpKind.PRODUCT):
-        advice = "Do the periodic work less often, or on less data."
-    around = _around_ops_share(evidence) if evidence.period == 1 else 0
-    return Remedy(advice, max(share, evidence.refresh_share) + around, changes_results=True, cause="refresh")
+    saved_share = max(share, savings.refresh_share(evidence))
+    if evidence.period in (None, 1):
+        advice = "If its result changes slowly, reuse it for more steps. Otherwise use a cheaper method."
+        return Remedy(advice, saved_share, changes_results=True, cause="refresh")
+    advice = f"Refresh less often, with {RARER_REFRESH} times as many steps in between."
+    return Remedy(advice, saved_share, changes_results=True, kept_share=MODEL_SLACK / RARER_REFRESH, cause="refresh")
 
 
 def for_ops(evidence: Evidence, ops: list[Op]) -> Remedy:
@@ -227,13 +222,13 @@ def for_ops(evidence: Evidence, ops: list[Op]) -> Remedy:
     if kind is OpKind.PRODUCT:
         return less_arithmetic(evidence, share)
     if kind is OpKind.ELEMENTWISE:
-        return fewer_passes(evidence, share, evidence.share(ops[0].self_ms))
+        return fewer_passes(evidence, share, ops)
     if kind in (OpKind.COPY, OpKind.INDEXING):
         both_share = evidence.share(self_ms(evidence.ops(OpKind.COPY, OpKind.INDEXING)))
         return fewer_copies(evidence, both_share, mostly_indexing=kind is OpKind.INDEXING)
-    advice = "Do this work less often or on less data, or find a cheaper op that gives what is needed."
+    advice = "Find a cheaper op that gives what is needed, or else do this work less often or on less data."
     if kind is OpKind.COMPILED:
-        advice = "Profile it uncompiled to see what this work is; then do less of it, or keep the state in fewer bytes."
+        advice = "Profile it uncompiled to see what this work is."
     # It may be one of several ops inside the one that the author calls.
     with_children = evidence.share(max(map(total_ms, evidence.step.ops)))
-    return Remedy(advice, max(with_children, share) + _around_ops_share(evidence))
+    return Remedy(advice, savings.with_calls(evidence, max(with_children, share)))

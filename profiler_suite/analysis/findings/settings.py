@@ -34,16 +34,20 @@ class Setting:
 
     options: dict[str, Any]
     reach: Literal["calls", "refresh", "step"]  # the time that it can shorten
-    kept_share: float = 0.0  # where that is the whole step, the least of it that remains
+    kept_share: float = 0.0  # the least of that time that remains
     needs_trial: bool = False  # it is as likely to harm as to help, so only `--verify` may recommend it
 
     @property
     def changes_results(self) -> bool:
-        return self.reach != "calls"  # merging calls keeps the arithmetic
+        return self.reach != "calls" and "dtype" not in self.options  # these change only the round-off
 
 
 def as_yaml(options: dict[str, Any]) -> str:
     return ", ".join(f"{key}: {str(value).lower()}" for key, value in options.items())
+
+
+def as_keywords(options: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value!r}" for key, value in options.items())
 
 
 def all_settings(current: CurrentSettings) -> list[tuple[Setting, tuple[Cause, ...]]]:
@@ -62,7 +66,7 @@ def _rarer_refresh(current: CurrentSettings) -> Setting | None:
     options = {name: max(10, RARER_REFRESH * period)}
     if -1 < current.values.get("start_preconditioning_step", -1) < options[name]:
         options["start_preconditioning_step"] = options[name]
-    return Setting(options, "refresh")
+    return Setting(options, "refresh", MODEL_SLACK * period / options[name])
 
 
 def _smaller_blocks(current: CurrentSettings) -> Setting | None:
@@ -128,13 +132,14 @@ def _fused(current: CurrentSettings) -> Setting | None:
     return Setting({"fused": True, "foreach": False} if current.values.get("foreach") else {"fused": True}, "calls")
 
 
+# Those that keep the results come first.
 _PROPOSALS: dict[Callable[[CurrentSettings], Setting | None], tuple[Cause, ...]] = {
+    _batching: ("calls", "copies"),
+    _foreach: ("calls",),
+    _fused: ("calls", "passes", "copies"),
+    _muon_in_float32: ("products",),
     _rarer_refresh: ("refresh",),
     _smaller_blocks: ("refresh", "factors", "products"),
     _other_method: ("refresh",),
     _fewer_newton_schulz_steps: ("products",),
-    _muon_in_float32: ("products",),
-    _batching: ("calls", "copies"),
-    _foreach: ("calls",),
-    _fused: ("calls", "passes", "copies"),
 }

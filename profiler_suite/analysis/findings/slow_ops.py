@@ -1,12 +1,14 @@
 """The rule for an op that is far slower than equivalent work."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from profiler_suite import text
-from profiler_suite.analysis.findings.evidence import Evidence, total_ms
+from profiler_suite.analysis.findings.evidence import TRIVIAL_SHARE, Evidence, ms_in_dtype, self_ms, total_ms
 from profiler_suite.analysis.findings.remedies import Remedy, finding
+from profiler_suite.analysis.findings.settings import MODEL_SLACK
 from profiler_suite.analysis.ops.kinds import OpKind, op_kind
 from profiler_suite.analysis.ops.shapes import describe_inputs
 from profiler_suite.analysis.ops.work import COMPUTE_FLOPS_PER_BYTE, ideal_ms, modelled_calls, peak_gflops
@@ -29,12 +31,12 @@ class _SlowOp:
     """An op with its time, and the time that `equivalent` work takes."""
 
     op: Op
-    ms: float
+    ms: float  # with the ops inside it
     ideal_ms: float
     detail: str
     equivalent: str
     remedy: str
-    changes_results: bool = False
+    wrong_dtype: str | None = None  # its remedy then speeds up all the work in that dtype
 
 
 def reference_gflops(ceilings: Ceilings, dtype: str, on_device: bool) -> float | None:
@@ -59,11 +61,18 @@ def slow_op(evidence: Evidence) -> Finding | None:
     if evidence.share(ms - ideal) < MIN_SHARE:
         return None
     names = " and ".join(text.code(other.op.name) + other.detail for other in alike[:2])
-    message = (
-        f"{names} {'run' if len(alike) > 1 else 'runs'} {text.times(ms / ideal)} slower than "
-        f"{worst.equivalent}: {text.percent(evidence.share(ms))} of {evidence.whole}."
-    )
-    remedy = Remedy(worst.remedy, evidence.share(ms - ideal), changes_results=worst.changes_results)
+    # The table of ops gives each op's self time, in all its calls.
+    table_ms = self_ms([other.op for other in alike])
+    names += f" and {text.plural(len(alike) - 2, 'other op')}" if len(alike) > 2 else ""
+    message = f"{names} {'run' if len(alike) > 1 else 'runs'} {text.times(ms / ideal)} slower than {worst.equivalent}"
+    if math.isclose(ms, table_ms, rel_tol=TRIVIAL_SHARE):
+        message += f": {evidence.share_text(table_ms)}."
+    else:
+        which = "With the ops inside them, these" if ms > table_ms else "These slow"
+        message += f". {which} calls take {text.duration(ms)} of {evidence.whole}."
+    kept_share = MODEL_SLACK * ideal / ms
+    touched_ms = max(ms, ms_in_dtype(evidence.step.ops, worst.wrong_dtype) if worst.wrong_dtype else 0)
+    remedy = Remedy(worst.remedy, evidence.share(touched_ms), changes_results=False, kept_share=kept_share)
     line = evidence.line_calling([other.op for other in alike])
     return finding(evidence, "slow_op", message, remedy, evidence.share(ms), line, slowdown=ms / ideal, ms=ms)
 
@@ -95,11 +104,11 @@ def _below_reference(evidence: Evidence, op: Op) -> _SlowOp | None:
     dtype = first.work.dtype
     equivalent = "this machine can do such work" if known is evidence.ceilings else "like work elsewhere in the trace"
     remedy = "Check its inputs: strided layouts and denormal numbers take slow paths."
-    wrong_dtype = dtype not in ("float32", "float64") and not evidence.on_device
+    wrong_dtype = None if dtype in ("float32", "float64") or evidence.on_device else dtype
     if wrong_dtype:
         remedy = f"Do this work in float32: this CPU has no fast path for {dtype}."
-        if "dtype" in evidence.settings_for_cause("products").values:
-            remedy += " Set `dtype: float32` in Muon's options."
+        if evidence.has_config and "dtype" in evidence.settings_for_cause("products").values:
+            remedy = f"Set `dtype: float32` in Muon's options: this CPU has no fast path for {dtype}."
         equivalent = "float32 would" if known is evidence.ceilings else equivalent
     ms = sum(group.inputs.total_ms for group, _ in slow)
     ideal = sum(ideal for _, ideal in slow)

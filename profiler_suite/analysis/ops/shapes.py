@@ -32,6 +32,11 @@ def list_shapes(dims: list[Any] | None) -> list[list[list[int]]]:
     return [entry for entry in dims or () if entry and all(isinstance(item, list) for item in entry)]
 
 
+def first_operand(dims: list[Any] | None) -> list[list[int]]:
+    """Return the shapes in the first list of tensors, or else the shape of the first tensor."""
+    return next(iter(list_shapes(dims)), tensor_shapes(dims)[:1])
+
+
 def dtype_and_bytes(types: Sequence[str]) -> tuple[str | None, int]:
     """Return the dtype of the first input that is a tensor, and the bytes of one element; or None and 0."""
     for name in (name.lower().removeprefix("c10::") for name in types):

@@ -57,11 +57,16 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
             trial.changes_results = trial.changes_results if trial.same_results is None else not trial.same_results
     if not measured.analysis.took_turns:
         result.warnings.append("its remedies could not share the device, so they were not measured in turns")
-    result.trials = sorted(trials, key=lambda trial: -(trial.speedup or 0))
+    result.trials = sorted(trials, key=_best_first)
     for finding in result.findings:
         finding.measured_speedup = next(
             (trial.speedup for trial in result.trials if finding.id in trial.findings), None
         )
+
+
+def _best_first(trial: RemedyTrial) -> tuple[bool, float]:
+    """A sort key that puts first the trials that helped and kept the results, and then goes by speedup."""
+    return trial.outcome != "helped" or trial.changes_results, -(trial.speedup or 0)
 
 
 def plan_trials(result: OptimizerResult, original: Measurement) -> list[tuple[RemedyTrial, dict[str, Any]]]:

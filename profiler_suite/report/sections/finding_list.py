@@ -8,11 +8,13 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import main_finding
+from profiler_suite.analysis.findings.evidence import NEARLY_ALL
 from profiler_suite.report.blocks import FindingItem, Findings, Name
 from profiler_suite.report.sections.source_lines import short_place
 from profiler_suite.results.common import Finding, Line
 
 MAX_NAMED = 5
+_FIRST = ("straggler", "recompiles")  # their cost lies outside the step that the others divide
 
 
 @dataclass(frozen=True)
@@ -29,18 +31,19 @@ def finding_sentence(finding: Finding) -> str:
 
 
 def findings_block(groups: Sequence[FindingGroup], per_step: bool = True) -> Findings:
-    """List a straggler and the first group's main finding first, and the others by what they could save."""
+    """List the findings: the first group's main one early, and the others by what they could save."""
     items = [_item(group, finding, per_step) for group in groups for finding in group.findings]
     lead = main_finding(groups[0].findings) if groups else None
     items.sort(
-        key=lambda item: (item.finding.id != "straggler", item.finding is not lead, -(item.finding.saving_ms or 0))
+        key=lambda item: (item.finding.id not in _FIRST, item.finding is not lead, -(item.finding.saving_ms or 0))
     )
     return Findings(_with_repeats_merged(items))
 
 
 def _item(group: FindingGroup, finding: Finding, per_step: bool) -> FindingItem:
     unit = " a step" if per_step else ""
-    gains = [f"saves at most {text.duration(finding.saving_ms)}{unit}"] if finding.saving_ms else []
+    is_telling = finding.saving_ms and finding.evidence.get("saving_share", 0) < NEARLY_ALL
+    gains = [f"saves at most {text.duration(finding.saving_ms)}{unit}"] if is_telling else []
     gains += [f"measured speedup {text.times(finding.measured_speedup)}"] if finding.measured_speedup else []
     code = next((line.code for line in group.lines if line.location == finding.location), None)
     place = short_place(finding.location) if finding.location else None

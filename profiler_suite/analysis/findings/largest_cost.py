@@ -1,0 +1,87 @@
+"""Name a step's largest cost where no rule does."""
+
+from collections import defaultdict
+
+from profiler_suite import text
+from profiler_suite.analysis.findings import remedies
+from profiler_suite.analysis.findings.evidence import Evidence, self_ms
+from profiler_suite.analysis.findings.remedies import Remedy, finding
+from profiler_suite.analysis.ops.kinds import OpKind, op_kind
+from profiler_suite.results.common import Finding, Op
+
+MINOR_RATIO = 1.5  # a finding about a cost this many times smaller than the largest does not name the bottleneck
+MISLEADING_RATIO = 2
+_KIND_NAMES = {
+    OpKind.PRODUCT: "matrix products",
+    OpKind.DECOMPOSITION: "decompositions",
+    OpKind.ELEMENTWISE: "elementwise passes",
+    OpKind.COPY: "copies",
+    OpKind.INDEXING: "indexing",
+    OpKind.COMPILED: "compiled kernels",
+    OpKind.COMMUNICATION: "communication",
+}
+
+
+def largest_cost(evidence: Evidence, named_share: float) -> Finding | None:
+    """Name the largest cost, unless other findings are about nearly as much: `named_share` of the step."""
+    step = evidence.step
+    python_ms = 0 if evidence.on_device else step.outside_ops_ms
+    if evidence.unseen_ms > step.ranked_ms:
+        return _unseen(evidence)
+    ops = step.ops
+    if evidence.split and evidence.on_device:  # hidden collectives cost nothing, and the rest have their own rule
+        ops = [op for op in ops if op_kind(op.name) is not OpKind.COMMUNICATION]
+    if evidence.share(max(python_ms, self_ms(ops[:1]))) <= MINOR_RATIO * named_share:
+        return None
+    groups: dict[str, list[Op]] = defaultdict(list)
+    for op in ops:
+        groups[_KIND_NAMES.get(op_kind(op.name), text.code(op.name))].append(op)
+    what = max(groups, key=lambda label: self_ms(groups[label]), default="")
+    ms = max(python_ms, self_ms(groups[what]))
+    share = evidence.share(ms)
+    if groups[what] and self_ms(groups[what]) >= python_ms:
+        remedy = remedies.for_ops(evidence, groups[what])
+        line = evidence.line_calling(groups[what])
+    else:
+        what = "Python outside any op"
+        remedy = remedies.fewer_calls(evidence, share)
+        line = evidence.line_with_most(lambda line: line.ms - sum(line.ops.values()), ms)
+    message = f"The largest cost is {what}, at {evidence.share_text(ms)}.{_leaders(evidence, what)}"
+    return finding(evidence, "largest_cost", message, remedy, share, line, share=evidence.table_share(ms))
+
+
+def costliest_line(evidence: Evidence) -> Finding | None:
+    """Detect a step that does other work under the profiler, and name its costliest line instead of its ops."""
+    step = evidence.step
+    if evidence.on_device or step.remainder_ms is None or step.ranked_ms <= MISLEADING_RATIO * evidence.step_ms:
+        return None
+    if not (line := evidence.line_with_most(lambda line: line.ms)):
+        return None
+    message = f"Its costliest line takes {text.percent(line.share)} of {evidence.whole}. Its ops are no guide, "
+    message += f"since they take {text.times(step.ranked_ms / evidence.step_ms)} as long under the profiler."
+    remedy = Remedy("Do that line's work less often, or on less data.", line.share)
+    return finding(evidence, "largest_cost", message, remedy, line.share, line, share=line.share)
+
+
+def _unseen(evidence: Evidence) -> Finding:
+    share = evidence.share(evidence.unseen_ms)
+    message = f"Its largest cost is unknown: {text.percent(share)} of {evidence.whole} "
+    message += "is time that the profiled steps lack."
+    advice = "Measure again on a quiet machine."
+    if not evidence.has_config:
+        advice += " If some steps do rare work, profile more steps."
+    elif not evidence.settings_for_cause(None).preconditioner:  # a built-in's period is known
+        advice += " If some steps do rare work, state its `period` in the config."
+    return finding(evidence, "largest_cost", message, Remedy(advice, share), share, None, share=share)
+
+
+def _leaders(evidence: Evidence, what: str) -> str:
+    """Name the costliest phase and op, where the finding does not name them already."""
+    step = evidence.step
+    leaders = []
+    if step.phases and step.phases[0].name != "other":
+        leaders.append((f"phase is {step.phases[0].name}", step.phases[0].ms))
+    if step.ops and (name := text.code(step.ops[0].name)) != what:
+        leaders.append((f"op is {name}", step.ops[0].self_ms))
+    each = [f"the costliest {leader} ({text.percent(evidence.table_share(ms))})" for leader, ms in leaders]
+    return f" T{text.listed(each)[1:]}." if each else ""

@@ -11,14 +11,15 @@ from profiler_suite.analysis.events.line_times import add_lines
 from profiler_suite.analysis.events.quality import MAX_MISSING_SHARE, lacks_many_kernels, without_kernels
 from profiler_suite.analysis.events.runtime import runs_tf32
 from profiler_suite.analysis.events.step_kinds import StepKinds, step_kinds, with_whole_calls
+from profiler_suite.analysis.events.subclasses import dispatch_name, rename_dispatch
 from profiler_suite.analysis.events.unprofiled import TYPICAL_COST, Observations, without_profiler
 from profiler_suite.analysis.ops.work import add_rates
-from profiler_suite.results.common import Ceilings
+from profiler_suite.results.common import Breakdown, Ceilings, SubclassDispatch
 from profiler_suite.results.inspection import OptimizerStep
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup
 from profiler_suite.trace.intervals import enclosing
-from profiler_suite.trace.scopes import optimizer_steps, under
+from profiler_suite.trace.scopes import SUBCLASS_DISPATCH, optimizer_steps, under
 from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 # Given an optimizer's scope and the kinds of step that the trace shows, it returns what else is known of those steps.
@@ -41,14 +42,21 @@ def trace_only(trace: Trace, name: str, kinds: StepKinds) -> tuple[StepKinds, Ob
 
 
 def profile_optimizer(
-    trace: Trace, name: str, observe: Observe, ceilings: Ceilings, list_dtype: str | None = None
+    trace: Trace,
+    name: str,
+    observe: Observe,
+    ceilings: Ceilings,
+    list_dtype: str | None = None,
+    subclass: str | None = None,
 ) -> OptimizerProfile:
-    """Compute the figures of the optimizer whose step has the scope `name`."""
+    """Compute the figures of the optimizer whose step has the scope `name`. `subclass` is its parameters' type."""
     calls = optimizer_steps(trace)[name]
     kinds, observations = observe(trace, name, step_kinds(trace, name, calls))
     kinds = with_whole_calls(trace, kinds)
     breakdown, timed_trace = without_profiler(trace, kinds, observations)
     add_lines(breakdown, kinds, observations)
+    if row := dispatch_name(trace, kinds.steps, subclass):
+        _add_subclass_dispatch(breakdown, row, timed_trace, kinds)
     tf32 = runs_tf32(trace, kinds.steps)
     ceilings = ceilings.with_tf32() if tf32 else ceilings
     add_rates(breakdown, ceilings, list_dtype)
@@ -67,6 +75,7 @@ def profile_optimizer(
         calls=len(calls),
         total_cpu_us=float(cpu_ns.sum()) / 1000,
         device_us=device_ns / 1000,
+        host_ms=float(kinds.weights @ trace.host.duration[kinds.steps]) / NS_PER_MS,
         step_share=_share_of_training_steps(trace, calls),
         device_share=device_ns / launched_ns if launched_ns and not lacks_many_kernels(trace) else None,
         period=kinds.period,
@@ -80,6 +89,15 @@ def profile_optimizer(
         is_lower_bound=missing_per_step > MAX_MISSING_SHARE * breakdown.launches,
     )
     return OptimizerProfile(step, kinds, timed_trace, ceilings)
+
+
+def _add_subclass_dispatch(breakdown: Breakdown, name: str, trace: Trace, kinds: StepKinds) -> None:
+    rename_dispatch(breakdown, name)
+    weight = lookup(kinds.weights, under(trace, kinds.steps), 0)
+    dispatches = weight * trace.named(SUBCLASS_DISPATCH.__eq__)
+    share = float(dispatches @ trace.self_ns / max(1, weight @ trace.self_ns))
+    calls = round(float(dispatches @ trace.counted), 2)
+    breakdown.subclass_dispatch = SubclassDispatch(name=name, calls=calls, host_share=share)
 
 
 def _missing_kernels(trace: Trace, calls: Array, kinds: StepKinds) -> tuple[int, float]:

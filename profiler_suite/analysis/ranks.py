@@ -16,9 +16,10 @@ from profiler_suite.analysis.events.communication import (
     match_collectives,
 )
 from profiler_suite.analysis.events.idle_time import DeviceIdleTime
+from profiler_suite.analysis.events.pauses import former_times
 from profiler_suite.analysis.events.places import Places
 from profiler_suite.analysis.events.quality import lacks_many_kernels
-from profiler_suite.analysis.events.step_windows import Steps, steps_in
+from profiler_suite.analysis.events.step_windows import Steps
 from profiler_suite.analysis.findings.waits import READ_ALL_RANKS
 from profiler_suite.analysis.ops.kinds import is_communication
 from profiler_suite.results.common import Finding
@@ -56,9 +57,8 @@ class RankRecord:
     arrivals: ArrivalsByKind
 
 
-def rank_record(trace: Trace, idle: DeviceIdleTime | None) -> RankRecord:
-    """Take a rank's figures from its trace. `idle` is None if the trace has no device events."""
-    steps = steps_in(trace)
+def rank_record(trace: Trace, steps: Steps, idle: DeviceIdleTime | None, cut: IntervalSet) -> RankRecord:
+    """Take a rank's figures from its trace, from which the time `cut` was taken. With no device, `idle` is None."""
     held = trace.window or IntervalSet.of([trace.extent[0]], [trace.extent[1]])
     start, end = np.append(steps.start, trace.extent[0]), np.append(steps.end, trace.extent[1])
     exposed = collectives_in(trace).exposed
@@ -67,7 +67,7 @@ def rank_record(trace: Trace, idle: DeviceIdleTime | None) -> RankRecord:
         in_optimizer = trace.device.when(lookup(under(trace, calls), trace.launch) >= 0)
     else:
         in_optimizer = trace.host.when(calls)
-    stepping = held & IntervalSet.of(steps.start, steps.end) if len(steps) else held
+    stepping = steps.times(trace) if len(steps) else held
     activity = _on_device(trace, stepping, idle) if idle else _on_host(trace, stepping, exposed)
     return RankRecord(
         on_device=bool(len(trace.device)),
@@ -77,7 +77,7 @@ def rank_record(trace: Trace, idle: DeviceIdleTime | None) -> RankRecord:
         exposed_ns=(exposed & held).inside(start, end),
         optimizer_ns=in_optimizer.inside(start, end),
         activity_ns=Counter({key: ns // max(1, len(steps)) for key, ns in activity.items()}),
-        arrivals=_arrivals(trace, steps),
+        arrivals=_arrivals(trace, steps, cut),
     )
 
 
@@ -113,7 +113,7 @@ def _on_host(trace: Trace, stepping: IntervalSet, exposed: IntervalSet) -> Count
     return activity
 
 
-def _arrivals(trace: Trace, steps: Steps) -> ArrivalsByKind:
+def _arrivals(trace: Trace, steps: Steps, cut: IntervalSet) -> ArrivalsByKind:
     """Group the collectives, with their times on the machine's clock where the trace gives its base."""
     collectives = collectives_in(trace)
     events = collectives.events
@@ -124,9 +124,9 @@ def _arrivals(trace: Trace, steps: Steps) -> ArrivalsByKind:
     step = enclosing(launched, steps.host_start, steps.host_end)
     base = trace.header.get("baseTimeNanoseconds")
     base = base if isinstance(base, int) and 0 < base < 2**62 else 0
-    return {
-        key: Arrivals(step[rows], events.start[rows] + base, events.end[rows] + base) for key, rows in members.items()
-    }
+    end = former_times(events.end, cut) + base
+    start = end - events.duration
+    return {key: Arrivals(step[rows], start[rows], end[rows]) for key, rows in members.items()}
 
 
 def compare_ranks(
@@ -209,9 +209,9 @@ def _excess(records: dict[int, RankRecord], slowest: int) -> list[NamedTime]:
     return parts
 
 
-def excess_sentence(parts: list[NamedTime]) -> str:
+def excess_sentence(parts: list[NamedTime], who: str = "it", per: str = "In a step") -> str:
     each = [f"{text.duration(part.ms)} more on {part.name}" for part in parts]
-    return f" Beside the others, it spends {text.listed(each)}." if each else ""
+    return f" {per}, beside the others, {who} spends {text.listed(each)}." if each else ""
 
 
 def _is_late(work_us: Array, usual_us: Array, step_us: Array) -> Array:

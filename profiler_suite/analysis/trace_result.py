@@ -4,29 +4,46 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
+import numpy as np
+
 from profiler_suite import text
-from profiler_suite.analysis.events.breakdown import CallGroups, break_down_all
+from profiler_suite.analysis.events.breakdown import CallGroups, break_down_all, break_down_loop
 from profiler_suite.analysis.events.closures import with_passes_first
 from profiler_suite.analysis.events.communication import with_waits_as_ops
 from profiler_suite.analysis.events.idle_time import DeviceIdleTime
+from profiler_suite.analysis.events.mean_step import mean_step
+from profiler_suite.analysis.events.pauses import StepTime, step_times, without_waits
 from profiler_suite.analysis.events.quality import device_warnings, lacks_many_kernels, recording_notes
-from profiler_suite.analysis.events.step_windows import is_mostly_compiling, recompiles_in
+from profiler_suite.analysis.events.step_windows import Steps, is_mostly_compiling, recompiles_in, steps_in
+from profiler_suite.analysis.events.subclasses import dispatch_name, rename_dispatch
 from profiler_suite.analysis.events.timeline import timelines
 from profiler_suite.analysis.events.totals import total_figures
+from profiler_suite.analysis.events.transfers import host_transfers
 from profiler_suite.analysis.findings.device_idle import device_idle, launching_share
 from profiler_suite.analysis.findings.diagnose import assemble_findings
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.long_runs import recompiles
 from profiler_suite.analysis.findings.settings import CurrentSettings
+from profiler_suite.analysis.findings.transfers import host_transfer, is_offloaded
 from profiler_suite.analysis.ops.work import best_observed, rate_of
 from profiler_suite.analysis.optimizer_profile import Observe, OptimizerProfile, profile_optimizer, trace_only
 from profiler_suite.analysis.ranks import RankRecord, rank_record
-from profiler_suite.results.common import Ceilings, Timeline
+from profiler_suite.results.common import Ceilings, Finding, Timeline
 from profiler_suite.results.inspection import TraceResult
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
+from profiler_suite.trace.event_arrays import lookup
+from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.metadata import recorded_in
-from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, restrict, working_steps
+from profiler_suite.trace.scopes import (
+    OPTIMIZER_STEP,
+    SUBCLASS_DISPATCH,
+    optimizer_steps,
+    restrict,
+    under,
+    working_steps,
+)
 from profiler_suite.trace.tree import Trace
 
 
@@ -38,9 +55,11 @@ class TraceOptions:
     ceilings: Ceilings | None = None
     observe: Observe = trace_only
     current_settings: dict[str, CurrentSettings] = field(default_factory=dict)  # by scope
+    subclasses: dict[str, str | None] = field(default_factory=dict)  # the type of each scope's parameters
     torch_version: str | None = None
     with_timelines: bool = False
     as_rank: bool = False  # it may be compared with other ranks
+    profiler_waits_ns: dict[int, int] = field(default_factory=dict)  # for other ranks' profilers, by step
     # Takes more figures while the trace is in memory, which may be in another process.
     extract: Callable[[Trace, list[OptimizerProfile]], object] | None = None
 
@@ -54,10 +73,13 @@ class AnalyzedTrace:
     file: Path | None = None  # where the trace can be read again
     record: RankRecord | None = None
     extracted: object = None
+    step_times: dict[int, StepTime] = field(default_factory=dict)  # of a rank
+    cut_ns: int = 0  # of its waits for other ranks' profilers
 
 
 def analyze_trace(whole_trace: Trace, path: str, options: TraceOptions) -> AnalyzedTrace:
     """Rank and diagnose a trace from anywhere. `path` is its name in the result."""
+    whole_trace, cut = without_waits(whole_trace, options.profiler_waits_ns)
     recorded = whole_trace if options.within is None else restrict(whole_trace, text.encodable(options.within), path)
     known_ceilings = options.ceilings or recorded_in(recorded).ceilings
     ceilings = known_ceilings or Ceilings()
@@ -68,22 +90,38 @@ def analyze_trace(whole_trace: Trace, path: str, options: TraceOptions) -> Analy
     result.idle_causes = idle.causes(recorded) if idle else []
 
     with_waits = with_waits_as_ops(recorded)
-    everything = break_down_all(with_waits, max(1, len(result.steps)), ops if with_waits is recorded else None)
+    steps = steps_in(whole_trace)
+    known_ops = ops if with_waits is recorded else None
+    everything = break_down_loop(with_waits, steps, known_ops) if len(steps) else None
+    has_steps = bool(everything and (everything.ops or everything.launches))
+    if not (everything and has_steps):
+        everything = break_down_all(with_waits, 1, known_ops)
+    if dispatch := dispatch_name(recorded, subclass=next(filter(None, options.subclasses.values()), None)):
+        rename_dispatch(everything, dispatch)
+        next(op for op in result.ops if op.name == SUBCLASS_DISPATCH).name = dispatch
+    result.mean_step = mean_step(recorded, steps, everything, idle) if has_steps else None
+    idle_causes = (result.mean_step or result).idle_causes
     training_step = Evidence(
         everything,
         ceilings=ceilings,
         observed=best_observed(everything),
         torch_version=options.torch_version,
-        launching_share_of_idle=launching_share({entry.cause: entry.us for entry in result.idle_causes}),
-        whole="the training step" if result.steps else "the recording",
+        launching_share_of_idle=launching_share({entry.cause: entry.us for entry in idle_causes}),
+        whole="the training step" if has_steps else "the recording",
     )
 
     trace = with_passes_first(with_waits)
-    profiles = [profile_optimizer(trace, name, options.observe, ceilings) for name in optimizer_steps(trace)]
+    profiles = [
+        profile_optimizer(trace, name, options.observe, ceilings, subclass=options.subclasses.get(name))
+        for name in optimizer_steps(trace)
+    ]
     profiles.sort(key=lambda profile: (-profile.step.device_us, -profile.step.total_cpu_us))
     result.optimizer_steps = [profile.step for profile in profiles]
     for step in result.optimizer_steps:
         step.nearby_waits = idle.waits_near(step.name, step.calls) if idle else []
+        if has_steps:
+            starts = trace.host.start[optimizer_steps(trace)[step.name]]
+            step.calls_per_step = float((enclosing(starts, steps.host_start, steps.host_end) >= 0).sum()) / len(steps)
     result.period = profiles[0].step.period if profiles else None
     result.warnings = trace.warnings + device_warnings(recorded)
     result.notes = recording_notes(whole_trace, has_optimizer=bool(profiles or options.within))
@@ -101,15 +139,43 @@ def analyze_trace(whole_trace: Trace, path: str, options: TraceOptions) -> Analy
     has_work = bool(everything.ops or len(trace.device))
     if has_work and not lacks_many_kernels(recorded) and is_steady(working_steps(trace)):
         others = [recompiling, *device_idle(result)]
+        if profiles and everything.host_transfers:
+            others.append(_transfers_outside(training_step, trace, steps if has_steps else None))
         result.findings = assemble_findings(optimizers, others, training_step, result.optimizer_steps)
     else:
         result.findings = assemble_findings(optimizers, [recompiling])
+    is_rank = options.as_rank and result.rank is not None
     return AnalyzedTrace(
         result,
         timelines(trace, [profile.kinds for profile in profiles]) if options.with_timelines else [],
-        record=rank_record(trace, idle) if options.as_rank and result.rank is not None else None,
+        record=rank_record(trace, steps, idle, cut) if is_rank else None,
         extracted=options.extract(trace, profiles) if options.extract else None,
+        step_times=step_times(whole_trace, steps) if result.rank is not None else {},
+        cut_ns=cut.length,
     )
+
+
+def _transfers_outside(training_step: Evidence, trace: Trace, steps: Steps | None) -> Finding | None:
+    """Apply the rule on copies to the rest of the step, where an offloaded optimizer's wrapper may make them."""
+    calls = np.concatenate(list(optimizer_steps(trace).values()))
+    weight = (lookup(under(trace, calls), trace.launch) < 0).astype(float)
+    weight *= (steps.of_device_events(trace) >= 0) / len(steps) if steps else 1
+    outside = msgspec.structs.replace(training_step.step, host_transfers=host_transfers(trace, weight))
+    if finding := host_transfer(replace(training_step, step=outside)):
+        finding.message = f"Outside the optimizer, c{finding.message[1:]}"
+        finding.outside_optimizer = True
+    return finding
+
+
+def scale_savings_to_timed(result: TraceResult) -> None:
+    """Scale savings that rest on profiled calls, so that none exceeds what a timed loop spent in its optimizers."""
+    steps = result.optimizer_steps
+    if not (result.training and result.training.optimizer_ms) or all(step.remainder_ms is not None for step in steps):
+        return
+    profiled_ms = sum(Evidence(step).step_ms * (step.calls_per_step or 1) for step in steps)
+    for finding in result.findings:
+        if finding.saving_ms and "step_share" in finding.evidence and not finding.outside_optimizer:
+            finding.saving_ms *= result.training.optimizer_ms / max(profiled_ms, result.training.optimizer_ms)
 
 
 def _optimizer_evidence(
@@ -122,6 +188,7 @@ def _optimizer_evidence(
 ) -> Evidence:
     step = profile.step
     idle_meanwhile = idle.during(trace.host.when(profile.kinds.steps)) if idle else {}
+    launching = launching_share({cause: ns.total() for cause, ns in idle_meanwhile.items()})
     return replace(
         training_step,
         step=step,
@@ -132,7 +199,7 @@ def _optimizer_evidence(
         communication_ms=step.communication_ms or 0.0,
         split=step.split,
         nearby_waits=step.nearby_waits,
-        launching_share_of_idle=launching_share({cause: ns.total() for cause, ns in idle_meanwhile.items()}),
+        launching_share_of_idle=0.0 if is_offloaded(step) else launching,
         optimizer=step.name,
         whole="the optimizer step" if is_alone else text.code(step.name.removeprefix(OPTIMIZER_STEP)),
     )

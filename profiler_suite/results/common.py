@@ -113,6 +113,26 @@ class Wait(Struct, kw_only=True):
     inside: str | None = None  # the op that its caller wrote
 
 
+class HostTransfer(Struct, kw_only=True):
+    """One op's copies between host and device, in one direction."""
+
+    to_device: bool
+    pinned: bool | None  # the host's memory; None where the trace does not say
+    op: str | None
+    calls: float
+    ms: float
+    exposed_ms: float  # while no kernel or earlier copy runs
+    bytes: float | None
+
+
+class SubclassDispatch(Struct, kw_only=True):
+    """The Python code of a tensor subclass, which runs for each op on it."""
+
+    name: str  # of its row among the ops
+    calls: float
+    host_share: float
+
+
 class Line(Struct, kw_only=True):
     """A line of the optimizer's own code. It has the time of the libraries that it calls, and not of other lines."""
 
@@ -160,6 +180,8 @@ class Breakdown(Struct, kw_only=True):
     phases: list[Phase] = []
     ops: list[Op] = []
     host_waits: list[Wait] = []
+    host_transfers: list[HostTransfer] = []
+    subclass_dispatch: SubclassDispatch | None = None
     block_ms: dict[str, float] = {}  # built-ins only: time by block shape
     lines: list[Line] = []
     functions: list[Function] = []

@@ -35,6 +35,7 @@ class TraceOp(Struct, kw_only=True):
     total_device_us: float
     shapes: str | None = None
     rate: Rate | None = None
+    inside: str | None = None  # for a runtime function, the op that holds most of its time
 
 
 class Kernel(Struct, kw_only=True):
@@ -107,6 +108,31 @@ class Collective(Struct, kw_only=True):
     output_bytes: float | None = None
 
 
+class Cost(Struct, kw_only=True):
+    """An op's or a kernel's own time in a step."""
+
+    name: str
+    calls: float
+    us: float
+
+
+class MeanStep(Struct, kw_only=True):
+    """The mean of a trace's steps, under the profiler. Its fields mean what the trace's totals do."""
+
+    steps: int
+    us: float  # until both the host and the device have done its work
+    device_busy_us: float
+    device_idle_us: float
+    device_total_us: float
+    unattributed_device_us: float
+    communication_us: float
+    exposed_communication_us: float
+    idle_causes: list[IdleTime]
+    collective: str | None  # the costliest of each
+    kernel: Cost | None
+    op: Cost | None
+
+
 class StepSplit(Struct, kw_only=True):
     """One amortized call of an optimizer, under the profiler."""
 
@@ -136,6 +162,8 @@ class OptimizerStep(Breakdown, kw_only=True):
     calls: int
     total_cpu_us: float
     device_us: float
+    host_ms: float | None = None  # an amortized call, under the profiler
+    calls_per_step: float | None = None
     step_share: float | None = None
     device_share: float | None = None
     period: int | None = None
@@ -177,6 +205,7 @@ class TraceResult(Struct, kw_only=True):
     kernels: list[Kernel] = []
     transfers: list[Kernel] = []
     steps: list[Step] = []
+    mean_step: MeanStep | None = None
     optimizer_steps: list[OptimizerStep] = []
     memory: list[MemoryUse] = []
     unknown_categories: dict[str, int] = {}

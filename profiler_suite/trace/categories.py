@@ -3,6 +3,7 @@
 import functools
 import re
 from enum import IntEnum
+from typing import NamedTuple
 
 
 class Kind(IntEnum):
@@ -15,9 +16,10 @@ class Kind(IntEnum):
     TRANSFER = 4
     FRAME = 5
     OVERHEAD = 6
-    MEMORY = 7
-    IGNORED = 8
-    UNKNOWN = 9
+    COUNTERS = 7  # a range with hardware counters, whose times Kineto makes up
+    MEMORY = 8
+    IGNORED = 9
+    UNKNOWN = 10
 
 
 STEP_MARKER = "ProfilerStep#"
@@ -36,9 +38,12 @@ _KINDS = {
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), Kind.TRANSFER),
     "python_function": Kind.FRAME,
     "overhead": Kind.OVERHEAD,
-    **dict.fromkeys(("gpu_user_annotation", "trace", "cuda_profiler_range", "xpu_scope_profiler"), Kind.IGNORED),
+    "cuda_profiler_range": Kind.COUNTERS,
+    **dict.fromkeys(("gpu_user_annotation", "trace", "xpu_scope_profiler"), Kind.IGNORED),
     **dict.fromkeys(("cuda_sync", "xpu_sync", "cuda_event", "mtia_insight", "mtia_counters"), Kind.IGNORED),
 }
+# On XPU, M is memory that its runtime did not allocate, and H is pinned. Early ROCm spells the directions out.
+_HOST_COPY = re.compile(r"(?:Memcpy ?|Copy)(?:(?P<up>HtoD|[HM]2D|HostToDevice)|DtoH|D2[HM]|DeviceToHost)\b")
 _MTIA_KINDS = {"dma_request": Kind.TRANSFER, "event_wait": Kind.IGNORED, "event_record": Kind.IGNORED}
 # Old traces file scopes under the operators' category.
 _SCOPE_PREFIXES = (STEP_MARKER, "Optimizer.step#", "Optimizer.zero_grad#", "## ", "enumerate(", "nccl:", "gloo:")
@@ -75,6 +80,24 @@ def is_telling_frame(name: str) -> bool:
     return bool(FRAME.fullmatch(name)) and not _TORCH_INTERNALS.search(name)
 
 
+class HostCopy(NamedTuple):
+    """A kind of copy between host and device."""
+
+    to_device: bool
+    pinned: bool | None
+
+
+def host_copy(name: str) -> HostCopy | None:
+    """Tell from a device event's name what it copies between host and device, if anything."""
+    if not (copy := _HOST_COPY.match(name)):
+        return None
+    is_pinned, is_pageable = re.search("Pinned|H2D|D2H", name), re.search("Pageable|M2D|D2M", name)
+    return HostCopy(bool(copy["up"]), False if is_pageable else True if is_pinned else None)
+
+
 @functools.lru_cache(maxsize=1 << 14)
-def may_describe_a_collective(kind: Kind, name: str) -> bool:
+def may_have_details(kind: Kind, name: str) -> bool:
+    """Whether the event may describe a collective, or a copy between host and device."""
+    if kind == Kind.TRANSFER:
+        return bool(host_copy(name))
     return name == COLLECTIVE_RECORD or (kind == Kind.KERNEL and bool(COMMUNICATION_KERNEL.search(name)))

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from profiler_suite.trace.categories import Kind, classify, may_describe_a_collective
+from profiler_suite.trace.categories import Kind, classify, may_have_details
 
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
@@ -39,10 +39,11 @@ class _Args(msgspec.Struct, gc=False, frozen=True):
     input_elements: msgspec.Raw = msgspec.field(default=_ABSENT, name="In msg nelems")
     output_elements: msgspec.Raw = msgspec.field(default=_ABSENT, name="Out msg nelems")
     stack: msgspec.Raw = msgspec.field(default=msgspec.Raw(), name="Call stack")
+    copied_bytes: msgspec.Raw = msgspec.field(default=_ABSENT, name="bytes")
 
 
 class Details(msgspec.Struct, frozen=True):
-    """The arguments that only collectives, and ops with a call stack, record."""
+    """The arguments that only collectives, copies, and ops with a call stack, record."""
 
     collective: str = ""
     group: str = ""
@@ -50,6 +51,7 @@ class Details(msgspec.Struct, frozen=True):
     input_elements: int | None = None
     output_elements: int | None = None
     stack: str = ""
+    copied_bytes: int | None = None
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -126,7 +128,7 @@ class Columns:
         shape_ids = np.fromiter(map(shapes.__getitem__, map(b"\0".join, map(_SHAPES, args))), np.int32, len(spans))
         has_stacks = any(map(_STACK, args))
         has_details = [
-            (has_stacks and kind == Kind.OP) or may_describe_a_collective(kind, label[2])
+            (has_stacks and kind == Kind.OP) or may_have_details(kind, label[2])
             for kind, label in zip(local_kinds, local, strict=True)
         ]
         for row in np.flatnonzero(np.array(has_details, np.bool_)[local_ids[is_span]]).tolist():

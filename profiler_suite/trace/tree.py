@@ -198,12 +198,13 @@ class Trace:
         return self._shapes[shape]
 
     def details(self, shape: int) -> Details:
-        """Return what else was recorded with an event's shapes: its stack, or a collective's message."""
+        """Return what else was recorded with an event's shapes: its stack, a collective's message or a copy's size."""
         values = {}
         for name, raw in zip(Details.__struct_fields__, self.raw_shapes[shape].split(b"\0")[2:], strict=False):
             with contextlib.suppress(ValueError, RecursionError):
-                value = msgspec.json.decode(raw, type=int if name.endswith("elements") else Any, strict=False)
-                values[name] = value if name.endswith("elements") else str(value or "")
+                is_count = name.endswith(("elements", "bytes"))
+                value = msgspec.json.decode(raw, type=int if is_count else Any, strict=False)
+                values[name] = value if is_count else str(value or "")
         return Details(**values)  # type: ignore[arg-type]
 
 

@@ -1,5 +1,6 @@
 """Where a step's time goes: ops, phases and waits. Every table of ops, scopes or runtime calls is added up here."""
 
+import copy
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from profiler_suite.analysis.events.runtime import syncs_in
-from profiler_suite.analysis.events.step_windows import calls_on_device
+from profiler_suite.analysis.events.step_windows import Steps, calls_on_device
+from profiler_suite.analysis.events.transfers import host_transfers
 from profiler_suite.preconditioners.blocking import STACK_SCOPE_PREFIX
 from profiler_suite.results.common import Breakdown, Op, OpInputs, Phase, Wait
 from profiler_suite.trace.categories import Kind
@@ -33,15 +35,27 @@ class CallGroups:
     """The events of one kind, grouped by name and input shapes. An event counts `weight` times."""
 
     def __init__(self, trace: Trace, kind: Kind, weight: Array | None = None) -> None:
-        host = trace.host
         self._trace = trace
-        self.events = np.flatnonzero((host.kind == kind) & (True if weight is None else weight > 0))
+        self.events = np.flatnonzero((trace.host.kind == kind) & (True if weight is None else weight > 0))
+        self._group, self._names, self._inputs = _group_events(trace, self.events)
+        self._add_up(weight)
+
+    def only(self, kept: Mask) -> "CallGroups":
+        """Return the unweighted groups of some host events, without grouping them again."""
+        if (kept := kept[self.events]).all():
+            return self
+        part = copy.copy(self)
+        part.events, part._group = self.events[kept], self._group[kept]
+        part._add_up(None)
+        return part
+
+    def _add_up(self, weight: Array | None) -> None:
+        trace, host = self._trace, self._trace.host
         self._weight = 1.0 if weight is None else weight[self.events]
         self._counted = trace.counted[self.events]
-        self._group, self._names, self._inputs = _group_events(trace, self.events)
         self.by_name: dict[str, list[int]] = defaultdict(list)
-        for group, name in enumerate(self._names):
-            self.by_name[name].append(group)
+        for group in np.flatnonzero(np.bincount(self._group)).tolist():
+            self.by_name[self._names[group]].append(group)
         self.calls = self.sum(self._counted)
         self._unweighted_calls = sum_by(self._group, self._counted, len(self._names))
         self.host = self._times(trace.self_ns[self.events], host.end[self.events] - host.start[self.events])
@@ -151,6 +165,21 @@ def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> B
     return result
 
 
+def break_down_loop(trace: Trace, steps: Steps, ops: CallGroups | None = None) -> Breakdown:
+    """Break down the mean of a loop's steps. `ops` are the trace's unweighted ops, if they are at hand."""
+    on_host, on_device = steps.of_host_events(trace) >= 0, steps.of_device_events(trace) >= 0
+    events = _WeightedEvents(trace, on_host / len(steps), on_device / len(steps))
+    groups = ops.only(on_host) if ops else CallGroups(trace, Kind.OP, on_host)
+    result = events.result(groups, waits_outside_ops=False, steps=len(steps))
+    times = steps.times(trace)
+    result.profiled_ms = times.length / len(steps) / NS_PER_MS
+    result.steps_seen = len(steps)
+    if events.on_device:
+        busy_ns = trace.device.when(trace.device.timed).inside(times.start, times.end).sum()
+        result.device_busy_ms = float(busy_ns) / len(steps) / NS_PER_MS
+    return result
+
+
 def break_down_weighted(trace: Trace, weight: Array, device_weight: Array) -> Breakdown:
     """Break down a trace in which each host and device event counts as many times as its weight says."""
     return _WeightedEvents(trace, weight, device_weight).result(
@@ -180,6 +209,9 @@ class _WeightedEvents:
 
     def result(self, groups: CallGroups, waits_outside_ops: bool, steps: int = 1) -> Breakdown:
         ops = self._ops(groups, steps)
+        if not self.on_device and (self.trace.host.kind == Kind.RUNTIME).any():  # or they would pass for Python
+            ops += self._ops(CallGroups(self.trace, Kind.RUNTIME, self.weight), 1)
+        ops.sort(key=lambda op: (-op.self_ms, op.name))
         return Breakdown(
             ranked_by="device" if self.on_device else "cpu",
             ranked_ms=self.ranked_ms,
@@ -188,6 +220,7 @@ class _WeightedEvents:
             phases=self._phases(),
             ops=ops,
             host_waits=self._waits(waits_outside_ops),
+            host_transfers=host_transfers(self.trace, self.device_weight),
             block_ms=self._blocks(),
         )
 
@@ -214,7 +247,7 @@ class _WeightedEvents:
                 op.phase = PHASE_NAMES[int(phase_ns.argmax())]
                 op.phase_share = float(phase_ns.max() / phase_ns.sum())
             ops.append(op)
-        return sorted(ops, key=lambda op: (-op.self_ms, op.name))
+        return ops
 
     def _groups_by_phase(self, groups: CallGroups) -> Array:
         """Return self time, with a row for each phase and a column for each group."""

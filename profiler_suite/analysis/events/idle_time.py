@@ -12,7 +12,7 @@ from profiler_suite.analysis.events.quality import without_kernels
 from profiler_suite.analysis.events.runtime import Syncs, calls_that, nearby_waits, syncs_in
 from profiler_suite.analysis.events.step_windows import compilations
 from profiler_suite.results.inspection import IdleCause, IdleSource, IdleTime, NearbyWait
-from profiler_suite.trace.categories import Kind
+from profiler_suite.trace.categories import Kind, host_copy
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import is_marked, lookup
 from profiler_suite.trace.intervals import EMPTY, IntervalSet, any_inside, gaps_between, starts_without_overlap
@@ -132,7 +132,7 @@ class Gaps:
     def _uploads(self) -> IntervalSet:
         """Return when the host stages a copy from pageable memory, before the device sees it."""
         trace = self._trace
-        calls = trace.launch[trace.named(lambda name: "HtoD" in name or "H2D" in name, trace.device)]
+        calls = trace.launch[trace.named(lambda name: (copy := host_copy(name)) and copy.to_device, trace.device)]
         calls = calls[calls >= 0]
         return trace.host.when(calls[trace.host.duration[calls] > LATENCY_NS])
 
@@ -169,12 +169,17 @@ class DeviceIdleTime:
     def places(self) -> Places:
         return Places(self._trace)
 
-    def causes(self, part: Trace) -> list[IdleTime]:
-        """Return causes that add up to the idle time of `part`: the recording, or what ran in one of its scopes."""
+    def causes(self, part: Trace, window: IntervalSet | None = None, steps: int = 1) -> list[IdleTime]:
+        """Return causes that add up to the idle time of `part`: the recording, or what ran in one of its scopes.
+
+        With a `window`, only its time counts, spread over the `steps` in it.
+        """
         devices = part.events_by_device
-        by_cause = self.during(part.window, list(devices))
+        by_cause = self.during(window or part.window, list(devices))
+        busy = [part.device.when(events) for events in devices.values()]
+        idle_ns = sum((window - times).length if window else part.span_ns - times.length for times in busy)
         totals = Counter({cause: sum(sources.values()) for cause, sources in by_cause.items()})
-        rest = sum(part.span_ns - part.device.when(events).length for events in devices.values()) - totals.total()
+        rest = idle_ns - totals.total()
         totals["outside_scope" if part.window else "unknown"] += max(0, rest)
         # The pauses of a long window are no part of its span.
         for cause in sorted(totals, key=lambda cause: (cause != "profiler", -totals[cause])):
@@ -182,7 +187,7 @@ class DeviceIdleTime:
             totals[cause] -= paused
             rest += paused
         return [
-            IdleTime(cause=cause, us=ns / 1000, sources=_sources(by_cause[cause], ns))
+            IdleTime(cause=cause, us=ns / steps / 1000, sources=_sources(by_cause[cause], ns, steps))
             for cause, ns in totals.most_common()
             if ns
         ]
@@ -238,9 +243,9 @@ class DeviceIdleTime:
         return sorted(waits.values(), key=lambda wait: -wait.ms)
 
 
-def _sources(sources: Counter[Origin], total_ns: int) -> list[IdleSource]:
+def _sources(sources: Counter[Origin], total_ns: int, steps: int) -> list[IdleSource]:
     return [
-        IdleSource(place=place, op=op, location=location, us=min(ns, total_ns) / 1000)
+        IdleSource(place=place, op=op, location=location, us=min(ns, total_ns) / steps / 1000)
         for (place, op, location), ns in sources.most_common(MAX_SOURCES)
         if place
     ]

@@ -19,6 +19,10 @@ NO_OPS = (
     "The trace has no CPU ops, so nothing ties its kernels to an op or an optimizer. "
     "Record it with `activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]`."
 )
+COUNTERS = (
+    "The device was recorded with hardware counters (`cuda_profiler_range`), so its kernels have no times, and their "
+    "launches may wait while they are measured. For times, record it without `profiler_metrics`."
+)
 NO_SHAPES = "The trace has no shapes, so rates and sizes are unknown. Record it with `record_shapes=True`."
 NO_OPTIMIZER = (
     "No optimizer step was recorded. Profile a window that holds one; if it is compiled, replayed from a graph or no "
@@ -79,12 +83,17 @@ def lacks_many_kernels(trace: Trace) -> bool:
     return len(without_kernels(trace)) > MAX_MISSING_SHARE * len(trace.device)
 
 
+def has_counters(trace: Trace) -> bool:
+    """Whether the device's side was recorded as hardware counters, in place of kernels."""
+    return not len(trace.device) and bool((trace.auxiliary.kind == Kind.COUNTERS).any())
+
+
 def device_warnings(trace: Trace) -> list[str]:
     """Warn of kernels that are missing, or that overlap on one stream."""
     calls, lost = _launches(trace)
     cut_off = _ops_after_recording_stopped(trace)
     warnings = []
-    if len(lost):
+    if len(lost) and not has_counters(trace):
         outcome = "device times are too low and idle time too high; an optimizer's figures use its whole calls, if any"
         if not len(trace.device):
             outcome = "only the host's time is known; record the device's activity too"
@@ -115,4 +124,4 @@ def recording_notes(trace: Trace, has_optimizer: bool) -> list[str]:
     else:
         shapes = np.flatnonzero(np.bincount(trace.host.shape[ops])).tolist()
         applies = {NO_OPTIMIZER: not has_optimizer, NO_SHAPES: all(trace.inputs(shape)[0] is None for shape in shapes)}
-    return [note for note in applies if applies[note]]
+    return [COUNTERS] * has_counters(trace) + [note for note in applies if applies[note]]

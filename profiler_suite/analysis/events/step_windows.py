@@ -8,7 +8,7 @@ import numpy as np
 from profiler_suite.analysis.timing.iterations import STARTUP_STEPS, Recompiles
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, outermost
-from profiler_suite.trace.intervals import enclosing
+from profiler_suite.trace.intervals import IntervalSet, enclosing
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, ZERO_GRAD, optimizer_steps, under, working_steps
 from profiler_suite.trace.tree import NS_PER_MS, Trace, step_number
 
@@ -31,6 +31,16 @@ class Steps:
     def of_host_events(self, trace: Trace) -> Array:
         """Return each host event's step, or -1. It goes by time, since backward threads are nested in no step."""
         return enclosing(trace.host.start, self.host_start, self.host_end)
+
+    def of_device_events(self, trace: Trace) -> Array:
+        """Return each device event's step, or -1: that of its launch, or with none, the one that it ran in."""
+        launched_in = enclosing(lookup(trace.host.start, trace.launch), self.host_start, self.host_end)
+        return np.where(trace.launch >= 0, launched_in, enclosing(trace.device.start, self.start, self.end))
+
+    def times(self, trace: Trace) -> IntervalSet:
+        """Return when the steps run, within the scope that the trace may be restricted to."""
+        times = IntervalSet.of(self.start, self.end)
+        return times & trace.window if trace.window else times
 
 
 def steps_in(trace: Trace) -> Steps:

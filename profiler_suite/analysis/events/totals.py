@@ -49,7 +49,7 @@ def total_figures(
         collectives=collectives.by_kind(np.ones(len(collectives.events))),
         ops=_op_rows(trace, ops or CallGroups(trace, Kind.OP), rate_of),
         scopes=_scope_rows(trace),
-        runtime_calls=_host_rows(CallGroups(trace, Kind.RUNTIME)),
+        runtime_calls=_runtime_rows(trace),
         kernels=_device_rows(trace, Kind.KERNEL),
         transfers=_device_rows(trace, Kind.TRANSFER),
         steps=_steps(trace),
@@ -93,6 +93,16 @@ def _op_rows(trace: Trace, groups: CallGroups, rate_of: RateOf) -> list[TraceOp]
         op = groups.op(row.name, on_device=bool(len(trace.device)))
         row.shapes = describe_inputs(op.inputs[0].dims, op.inputs[0].types)
         row.rate = rate_of(op)
+    return rows
+
+
+def _runtime_rows(trace: Trace) -> list[TraceOp]:
+    groups = CallGroups(trace, Kind.RUNTIME)
+    rows = _host_rows(groups)
+    for row in rows:
+        calls = groups.events[trace.host.name[groups.events] == trace.names.index(row.name)]
+        ns = np.bincount(lookup(trace.host.name, trace.op_of[calls]) + 1, trace.self_ns[calls])
+        row.inside = trace.names[ns.argmax() - 1] if ns.argmax() and 2 * ns.max() > ns.sum() else None
     return rows
 
 

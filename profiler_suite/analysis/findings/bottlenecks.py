@@ -10,6 +10,8 @@ from profiler_suite.analysis.findings.evidence import MOSTLY, SMALL_KERNEL_MS, T
 from profiler_suite.analysis.findings.remedies import Remedy, finding
 from profiler_suite.analysis.findings.settings import MODEL_SLACK
 from profiler_suite.analysis.findings.slow_ops import reference_gflops
+from profiler_suite.analysis.findings.subclasses import subclass_sentence
+from profiler_suite.analysis.findings.transfers import transfer_ms
 from profiler_suite.analysis.ops.gram import long_grams
 from profiler_suite.analysis.ops.kinds import OpKind
 from profiler_suite.analysis.ops.shapes import describe_inputs, list_shapes, tensor_shapes
@@ -119,7 +121,7 @@ def _costliest_small_calls(evidence: Evidence) -> str:
     """Name an op and a shape that point at the loop."""
     frequent = [(op, inputs) for op in evidence.step.ops for inputs in op.inputs if inputs.calls >= MANY_CALLS]
     small = [(op, inputs) for op, inputs in frequent if evidence.is_overhead(op, inputs)]
-    if not small:
+    if not small or subclass_sentence(evidence.step):
         return ""
     op, inputs = max(small, key=lambda pair: (bool(tensor_shapes(pair[1].dims)), pair[1].self_ms))
     shapes = f" on {describe_inputs(inputs.dims)}" if tensor_shapes(inputs.dims) else ""
@@ -152,6 +154,7 @@ def dispatch_bound(evidence: Evidence) -> Finding | None:
         message += f"for {text.plural(round(calls), 'op call')}{'' if line else _costliest_small_calls(evidence)}."
     if (share < MOSTLY and not _leads_the_work(evidence, share)) or share * evidence.step_ms < STEP_CALL_MS:
         return None
+    message += subclass_sentence(step)
     remedy = remedies.fewer_calls(evidence, share)
     return finding(evidence, "dispatch_bound", message, remedy, share, line, share=stated, calls=calls)
 
@@ -185,6 +188,7 @@ def copy_overhead(evidence: Evidence) -> Finding | None:
     """Detect copies, casts and indexing that take a large part of the ops and of the step."""
     ops = evidence.ops(OpKind.COPY, OpKind.INDEXING)
     by_op = {op.name: sum(inputs.self_ms for inputs in op.inputs if _moves_data(inputs)) for op in ops}
+    by_op = {name: max(0.0, ms - transfer_ms(evidence.step, name)) for name, ms in by_op.items()}
     ms = sum(by_op.values())
     share = evidence.share(ms)
     indexing_ms = self_ms(evidence.ops(OpKind.INDEXING))

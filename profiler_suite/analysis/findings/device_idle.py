@@ -36,17 +36,19 @@ def launching_share(idle: Mapping[IdleCause, float]) -> float:
 
 
 def device_idle(trace: TraceResult) -> list[Finding]:
-    """Detect a device that idles much of the time while the host waits for data or allocates memory."""
-    whole_us = trace.device_busy_us + trace.device_idle_us
+    """Detect a device that idles much of a step while the host waits for data or allocates memory."""
+    if (step := trace.mean_step) is None:
+        return []
+    whole_us = step.device_busy_us + step.device_idle_us
     return [
         Finding(
             id="device_idle",
-            message=f"The device idles for {text.percent(idle.us / whole_us)} of the time, {CAUSES[idle.cause][0]}.",
+            message=f"The device idles for {text.percent(idle.us / whole_us)} of a step, {CAUSES[idle.cause][0]}.",
             remedy=CAUSES[idle.cause][1],
-            saving_ms=idle.us / len(trace.devices) / len(trace.steps) / 1000,
+            saving_ms=idle.us / len(trace.devices) / 1000,
             evidence={"share": idle.us / whole_us},
             outside_optimizer=True,
         )
-        for idle in trace.idle_causes
-        if trace.steps and idle.cause in ("waiting_for_data", "allocation") and idle.us >= LARGE_IDLE_SHARE * whole_us
+        for idle in step.idle_causes
+        if idle.cause in ("waiting_for_data", "allocation") and idle.us >= LARGE_IDLE_SHARE * whole_us
     ]

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import msgspec
 
-from profiler_suite.analysis.findings import bottlenecks, waits
+from profiler_suite.analysis.findings import bottlenecks, transfers, waits
 from profiler_suite.analysis.findings.evidence import TRIVIAL_SHARE, Evidence
 from profiler_suite.analysis.findings.largest_cost import costliest_line, largest_cost
 from profiler_suite.analysis.findings.slow_ops import slow_op
@@ -25,6 +25,7 @@ TIME_RULES: dict[Rule, str] = {
     bottlenecks.oversized_factor: "a few large parameters",
     bottlenecks.dispatch_bound: "Python and dispatch",
     waits.host_sync: "waiting for the device",
+    transfers.host_transfer: "copies between host and device",
     bottlenecks.copy_overhead: "copies",
     bottlenecks.matmul_bound: "matrix products",
     bottlenecks.memory_bound: "memory bandwidth",

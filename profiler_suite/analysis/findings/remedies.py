@@ -1,5 +1,6 @@
 """What to do about each cause, given what the optimizer does already."""
 
+from profiler_suite.analysis.findings.subclasses import subclass_advice
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
@@ -112,6 +113,8 @@ def fewer_calls(evidence: Evidence, share: float) -> Remedy:
     calls = max(evidence.step.launches, sum(op.calls for op in evidence.step.ops))
     own_share = max(0.0, share - savings.call_share(evidence))
     merged_share = max(own_share, savings.mergeable_share(evidence))
+    if for_subclass := subclass_advice(evidence.step):
+        return Remedy(for_subclass, merged_share, changes_results=False)
     if sum(line.share for line in evidence.entry_lines) > MOSTLY * share:
         return Remedy("Most of that is the fixed cost of calling `step`, which no change inside it removes.", own_share)
     if _is_compiled(evidence) and share * evidence.step_ms < COMPILED_PER_CALL_MS * calls:
@@ -215,6 +218,8 @@ def for_ops(evidence: Evidence, ops: list[Op]) -> Remedy:
     """Return the remedy for ops of one kind, costliest first, that are too small a part for that kind's rule."""
     kind = op_kind(ops[0].name)
     share = evidence.share(self_ms(ops))
+    if kind is OpKind.RUNTIME:
+        return Remedy("The host waits there for the device or its driver; only the kernels' times can say why.", 0)
     if kind is OpKind.DECOMPOSITION or is_in_refresh(ops[0]):
         return cheaper_refresh(evidence, share)
     if kind is OpKind.BOOKKEEPING or sum(map(evidence.large_calls_ms, ops)) < MOSTLY * self_ms(ops):

@@ -20,7 +20,7 @@ BATCHES_ANY_EIGH = (2, 12)  # the first torch that does not
 _CLIPPING_REMEDY = "Keep the norm on the device: clamp the factor as a tensor, and leave `error_if_nonfinite` off."
 _NEARBY_REMEDIES = {
     LOSS_SCALING: "Use a fused optimizer, which reads the scaler's flag on the device, or bfloat16, which needs none.",
-    EITHER: "Read neither the scaler's flag nor the norm on the host. `with_stack=True` shows which is read.",
+    EITHER: "Read neither the scaler's flag nor the norm on the host. A trace with stacks shows which is read.",
 }
 
 
@@ -88,6 +88,9 @@ def host_sync(evidence: Evidence) -> Finding | None:
         remedy = _fewer_decompositions(evidence, waits[0], idle)
     result = finding(evidence, "host_sync", message, remedy, idle, evidence.line_calling(ops), calls=calls, wait_ms=ms)
     result.location = result.location or waits[0].location
+    if not evidence.on_device:  # with no kernels, the device's idle time is unknown
+        result.saving_ms = None
+        result.evidence["step_share"] = evidence.share(ms)
     return result
 
 

@@ -9,6 +9,10 @@ from profiler_suite.trace.categories import COLLECTIVE_RECORD
 from profiler_suite.trace.scopes import COMPILED_GRAPH, SUBCLASS_DISPATCH
 
 WAITING = "waiting for other ranks"  # stands for an op's name
+DISPATCH = " dispatch"  # after a tensor subclass, it names the row of that class's Python code
+DTENSOR = "DTensor"
+LIKELY_DTENSOR = "tensor subclass (probably DTensor)"
+SOME_SUBCLASS = "tensor subclass"
 _HOST_COLLECTIVES = ("gloo:", "mpi:")  # they run on threads of their own
 COLLECTIVE_SCOPES = (*_HOST_COLLECTIVES, "nccl:", "xccl:", "hccl:")
 _COMMUNICATION = (WAITING, "c10d::", "_c10d_functional::", "c10d_functional::", COLLECTIVE_RECORD)
@@ -25,6 +29,7 @@ class OpKind(Enum):
     BOOKKEEPING = auto()
     COMPILED = auto()
     COMMUNICATION = auto()
+    RUNTIME = auto()
     OTHER = auto()
 
 
@@ -54,6 +59,7 @@ _BOOKKEEPING = _words(
 )
 _LINEAR_ALGEBRA = re.compile(r"linalg_(?!vector_norm|check_errors|cross).*|cholesky.*|triangular_solve|ormqr")
 _ORDERING = re.compile(r"sort|topk|kthvalue|(nan)?median|fft_.*")
+_RUNTIME_CALL = re.compile(r"(cuda|cu|hip|ze|ur|pi)[A-Z]\w+")
 _COMPILED = (COMPILED_GRAPH, "triton_")
 _ENTERS_COMPILED = ("Torch-Compiled Region", "TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher ")
 _KINDS = {
@@ -113,6 +119,8 @@ def op_kind(op: str) -> OpKind:
         return OpKind.DECOMPOSITION
     if is_communication(op):
         return OpKind.COMMUNICATION
-    if op.startswith(_ENTERS_COMPILED) or op == SUBCLASS_DISPATCH:
+    if _RUNTIME_CALL.fullmatch(op):
+        return OpKind.RUNTIME
+    if op.startswith(_ENTERS_COMPILED) or op == SUBCLASS_DISPATCH or op.endswith(DISPATCH):
         return OpKind.BOOKKEEPING
     return OpKind.DECOMPOSITION if is_decomposition(op) else _KINDS.get(base_name(op), OpKind.OTHER)

@@ -222,15 +222,16 @@ def _trace_report(run: Comparison, title: str) -> Report:
     points = [
         _optimizer_point(call) + (f" Take care: {'; '.join(call.caveats)}." if call.caveats else "") for call in calls
     ]
-    points += [*_communication_point(step), _largest_difference(run.ops), *run.notes]
+    points += [*_communication_point(step), _largest_difference(run.ops, step.name), *run.notes]
     return Report(title, answer, points, sections, "unsure" if is_unsure else "neutral")
 
 
-def _largest_difference(ops: list[Change]) -> str:
+def _largest_difference(ops: list[Change], whole: str) -> str:
     if not ops:
         return "No op differs much between the traces."
     top = ops[0]
-    return f"The largest difference in an op: {text.code(top.name)} {top.change}, {_from_to(top.base_ms, top.new_ms)}."
+    change = f"{text.code(top.name)} {top.change}, {_from_to(top.base_ms, top.new_ms)}"
+    return f"The largest difference in an op: {change} {'a step' if whole == 'step' else 'in the whole recording'}."
 
 
 def _from_to(base_ms: float | None, new_ms: float | None) -> str:

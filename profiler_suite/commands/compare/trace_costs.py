@@ -17,7 +17,6 @@ from profiler_suite.analysis.optimizer_profile import OptimizerProfile
 from profiler_suite.commands.compare.changes import Costs, op_costs, summed
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup
-from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.scopes import optimizer_steps, under
 from profiler_suite.trace.tree import NS_PER_MS, Trace
 
@@ -81,9 +80,7 @@ def comparable_costs(trace: Trace, optimizers: list[OptimizerProfile]) -> Compar
     if len(steps):
         by_step = _step_weights(trace, steps, optimizers)
         on_host = lookup(by_step, steps.of_host_events(trace), 0)
-        # A kernel with no launch belongs to the step that it ran in.
-        running = lookup(by_step, enclosing(trace.device.start, steps.start, steps.end), 0)
-        on_device = np.where(trace.launch >= 0, lookup(on_host, trace.launch, 0), running)
+        on_device = lookup(by_step, steps.of_device_events(trace), 0)
         windows = steps.start, steps.end, by_step
         per_step = _costs(unnumbered, on_host * is_counted, on_device, windows, optimizers, collectives)
     extent = np.array(trace.extent[:1]), np.array(trace.extent[1:]), np.ones(1)
@@ -132,7 +129,7 @@ def _costs(
     costs = TraceCosts(ms, busy_ms, communication_ms, exposed_ms, ops, _kernel_costs(trace, device_weight))
     all_calls = optimizer_steps(trace)
     for profile in optimizers:
-        step, kinds = profile.step, profile.kinds
+        step = profile.step
         is_inside = under(trace, calls := all_calls[step.name]) >= 0
         if len(trace.device):
             launched = lookup(is_inside, trace.launch, False).astype(np.bool_)
@@ -144,11 +141,10 @@ def _costs(
                 op_costs(break_down_weighted(trace, host_weight * side, device_weight))
                 for side in (is_inside, ~is_inside)
             )
-        host_ms = float(kinds.weights @ trace.host.duration[kinds.steps]) / NS_PER_MS
         collective_ms = step.communication_ms or 0.0
         costs.optimizers[step.name] = OptimizerCosts(
             ms=step.ranked_ms if step.ranked_by == "device" or not len(trace.device) else 0.0,
-            host_ms=host_ms,
+            host_ms=step.host_ms or 0.0,
             communication_ms=collective_ms,
             exposed_ms=step.split.exposed_ms if step.split and len(trace.device) else collective_ms,
             calls=round(float(host_weight[calls].sum()), 9),

@@ -1,16 +1,20 @@
 """How the results of `inspect` and `run` are shown: the report, a flat row for each op, and TensorBoard's files."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from profiler_suite import text
-from profiler_suite.analysis.events.communication import is_communication
 from profiler_suite.analysis.findings.diagnose import main_finding
+from profiler_suite.analysis.findings.evidence import Evidence
+from profiler_suite.analysis.ops.kinds import is_communication, is_host_collective
 from profiler_suite.commands.inspect.report_sections import (
+    OVERLAPPING_RATIO,
     collectives_table,
     device_points,
     idle_table,
+    op_points,
     ranks_answer,
     ranks_blocks,
     ranks_points,
@@ -35,7 +39,7 @@ MAX_DETAILED_TRACES = 6
 MAX_OPTIMIZERS = 4
 MAX_POINTS = 12
 LEADING_SHARE = 0.25
-OVERLAPPING_RATIO = 1.05
+ALIKE = 0.02  # two times within this share of each other need not be told apart
 
 
 def inspection_report(run: Inspection, timelines: Timelines) -> Report:
@@ -66,14 +70,18 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
         )
         for trace in detailed
     ]
-    per_step = all(trace.steps or trace.optimizer_steps for trace in detailed)
+    per_step = all(trace.mean_step or trace.steps or trace.optimizer_steps for trace in detailed)
     sections = [
         Section("Ranks", ranks_blocks(run), is_overview=True),
         *(iteration_section(trace.training) for trace in detailed if trace.training),
         Section("Findings", [findings_block(findings, per_step)]),
         *(section for trace in detailed for section in _sections(run, trace, owners[trace.path], timelines)),
         Section("Plots", _charts(detailed, labels), in_terminal=False),
-        Section("Method", [Paragraph(_METHOD)] if run.traces else [], in_terminal=False),
+        Section(
+            "Method",
+            [Paragraph(_METHOD + ("" if run.kind == "run" else _CEILINGS))] if run.traces else [],
+            in_terminal=False,
+        ),
     ]
     name = labels[run.traces[0].path] if len(run.traces) == 1 else text.plural(len(run.traces), "trace")
     tone = "unsure" if any(trace.partial for trace in run.traces) else "neutral"
@@ -84,9 +92,9 @@ _METHOD = (
     "Self time is an event's duration minus its direct children's, as in `key_averages()`; Python frames are left out. "
     "Device time goes to the innermost op around the launch call with the same correlation, and is unattributed where "
     "there is none. Busy time is the union of kernels, copies and memsets. "
-    "Times include the profiler's overhead, except for an optimizer's own ops and lines where `run` timed its steps. "
-    "A share of the ceiling needs the recording machine's ceilings: `--peak-gflops` and `--peak-gbps`."
+    "Times include the profiler's overhead, except for an optimizer's own ops and lines where `run` timed its steps."
 )
+_CEILINGS = " A share of the ceiling needs the recording machine's ceilings: `--peak-gflops` and `--peak-gbps`."
 
 
 def _is_slowest(run: Inspection, trace: TraceResult) -> bool:
@@ -107,17 +115,8 @@ def _answer(run: Inspection) -> str:
 
 def _points(trace: TraceResult) -> list[str]:
     points = training_points(trace.training) if trace.training else []
-    points += [_optimizer_point(step, bool(trace.steps)) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
-    points += device_points(trace)
-    if trace.ops and (top := trace.ops[0]):
-        cost = (
-            f"{duration_us(top.self_device_us)} on the device"
-            if top.self_device_us
-            else f"{duration_us(top.self_cpu_us)} of CPU time"
-        )
-        points.append(
-            f"The costliest op in {duration_us(trace.span_us)} of recording is {text.code(top.name)}, with {cost}."
-        )
+    points += [_optimizer_point(step, trace) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
+    points += device_points(trace) + op_points(trace)
     points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
     if not points:
         points.append(f"No op or kernel ran in these {duration_us(trace.span_us)}.")
@@ -128,43 +127,69 @@ def _points(trace: TraceResult) -> list[str]:
     return points
 
 
-def _optimizer_point(step: OptimizerStep, has_steps: bool) -> str:
-    if step.ranked_by == "cpu" and step.remainder_ms is not None:
-        point = f"{text.code(step.name)} takes {text.duration(step.ranked_ms + step.remainder_ms)} a call, amortized"
-        return point + _leading_op(step) + "."
-    point = (
-        f"{text.code(step.name)} takes {duration_us(step.total_cpu_us / step.calls)} a call on the host, "
-        f"{text.percent(step.step_share)} of the {'profiled training step' if has_steps else 'recording'}"
-    )
-    return point + _device_part(step) + _leading_op(step) + "."
+def _optimizer_point(step: OptimizerStep, trace: TraceResult) -> str:
+    """Give an optimizer's amortized call, which its findings and tables divide up."""
+    name = text.code(step.name)
+    call_ms = Evidence(step).step_ms
+    if step.remainder_ms is not None:
+        point = f"{name} takes {text.duration(call_ms)} a call, amortized"
+        point += f", with {text.duration(step.ranked_ms)} on the device" if step.ranked_by == "device" else ""
+    else:
+        point = f"Under the profiler, {name} takes " if trace.training else f"{name} takes "
+        point += _profiled_call(step, "the profiled training step" if trace.steps else "the recording")
+    point += _device_details(step) + _leading_op(step, step.ranked_ms if step.ranked_by == "device" else call_ms) + "."
+    if step.ranked_by == "device" and not step.is_lower_bound and not _is_alike(call_ms, step.ranked_ms):
+        point += f" Its findings are about the {text.duration(call_ms)} in which the device works on it or idles."
+    if step.calls_per_step and step.calls_per_step != 1:
+        point += f" It is called {text.count(step.calls_per_step)} times a step, and its savings are for one call."
+    return point
 
 
-def _device_part(step: OptimizerStep) -> str:
+def _is_alike(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=ALIKE)
+
+
+def _profiled_call(step: OptimizerStep, whole: str) -> str:
+    """Give a call's time on each clock. Its shares are of all the recorded calls, which may have another mean."""
+    mean_ms = step.total_cpu_us / step.calls / 1000
+    on_device = step.ranked_by == "device"
+    host_ms = step.host_ms or (mean_ms if on_device else step.ranked_ms)
+    host, host_share = f"{text.duration(host_ms)} a call on the host", f"{text.percent(step.step_share)} of {whole}"
+    device = f"{text.duration(step.ranked_ms if on_device else 0)} on the device"
+    device_share = None if step.device_share is None else text.percent(step.device_share)
     if step.is_lower_bound and not step.device_us:
-        return "; its time on the device is unknown, since its kernels are missing"
+        return f"{host}, {host_share}; its time on the device is unknown, since its kernels are missing"
     if step.is_lower_bound:
-        return f", and at least {duration_us(step.device_us / step.calls)} on the device, where kernels are missing"
+        return f"{host}, {host_share}, and at least {device}, where kernels are missing"
     if step.calls_missing_kernels:
-        calls = f"{step.steps_seen:,} of {step.calls:,}"
-        return f", and {text.duration(step.ranked_ms)} on the device, going by the {calls} calls with all their kernels"
-    if not step.device_us and step.device_share is None:
-        return f", of which {text.duration(step.communication_ms)} is communication" if step.communication_ms else ""
-    part = f", and {duration_us(step.device_us / step.calls)} on the device"
-    if step.device_share is not None:
-        part += f", {text.percent(step.device_share)} of its work"
+        return f"{host} and {device}, going by the {step.steps_seen:,} of {step.calls:,} calls with all their kernels"
+    if _is_alike(host_ms, mean_ms) and (not on_device or _is_alike(step.ranked_ms, step.device_us / step.calls / 1000)):
+        point = f"{host}, {host_share}" + (f", and {device}" if on_device or device_share else "")
+        return point + (f", {device_share} of its work" if device_share else "")
+    point = f"{host}{f' and {device}' if on_device else ''}, amortized (as recorded, its calls are {host_share}"
+    return point + (f" and {device_share} of the device's work)" if device_share else ")")
+
+
+def _device_details(step: OptimizerStep) -> str:
+    if step.ranked_by == "cpu":
+        return f". Of that time, {text.duration(step.communication_ms)} is communication" * bool(step.communication_ms)
+    part = ""
     if step.device_busy_ms and step.ranked_ms > OVERLAPPING_RATIO * step.device_busy_ms:
-        part += f" (a sum of kernels that overlap; they keep it busy for {text.duration(step.device_busy_ms)})"
+        part += f". Its kernels overlap, and keep the device busy for {text.duration(step.device_busy_ms)}"
     if step.split and step.split.collective_ms:
         hidden = text.percent(step.split.hidden_ms / step.split.collective_ms)
         part += f". Its collectives take {text.duration(step.split.collective_ms)}, of which compute hides {hidden}"
     return part
 
 
-def _leading_op(step: OptimizerStep) -> str:
-    if not step.ops or step.ops[0].share < LEADING_SHARE or (step.split and is_communication(step.ops[0].name)):
+def _leading_op(step: OptimizerStep, whole_ms: float) -> str:
+    """Name the costliest op, with the table's share where that is a share of the time just given."""
+    if not step.ops or (op := step.ops[0]).share < LEADING_SHARE or (step.split and is_communication(op.name)):
         return ""
+    if not _is_alike(whole_ms, step.ranked_ms):
+        return f". {text.code(op.name)} leads, with {text.duration(op.self_ms)} a call"
     basis = "device" if step.ranked_by == "device" else "host"
-    return f". {text.code(step.ops[0].name)} leads, with {text.percent(step.ops[0].share)} of that {basis} time"
+    return f". {text.code(op.name)} leads, with {text.percent(op.share)} of that {basis} time"
 
 
 def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> list[Section]:
@@ -230,10 +255,11 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
     def self_us(op: TraceOp) -> float:
         return op.self_device_us if on_device else op.self_cpu_us
 
-    ops = sorted((op for op in trace.ops if self_us(op) or not on_device), key=self_us, reverse=True)
+    ops = [op for op in trace.ops if self_us(op)] if on_device else trace.ops + trace.runtime_calls
+    ops.sort(key=self_us, reverse=True)
     ops_us = sum(map(self_us, ops))
-    title = "Ops by self CPU time, summed over threads"
-    outside_us = sum(map(self_us, trace.scopes + trace.runtime_calls))
+    title = f"Ops{' and runtime calls' if trace.runtime_calls else ''} by self CPU time, summed over threads"
+    outside_us = sum(self_us(scope) for scope in trace.scopes if not is_host_collective(scope.name))
     if on_device:
         overlaps = trace.device_total_us > OVERLAPPING_RATIO * trace.device_busy_us
         title = "Ops by the device time they launched" + (", summed where kernels overlap" if overlaps else "")
@@ -251,7 +277,7 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
         for op in ops
     ]
     outside = tables.sum_row("unattributed" if on_device else "outside any op", outside_us / 1000, total_us / 1000)
-    has_rates = on_device or not trace.device_total_us
+    has_rates = on_device or not (trace.device_total_us or trace.runtime_calls)
     table = tables.ranked_ops_table(title, ranked, top_k, total_us / 1000, [outside], has_rates)
     if not ops:  # a table without rows would be left out
         table.rows.append(table.footer.pop())

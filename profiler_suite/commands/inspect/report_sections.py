@@ -3,15 +3,17 @@
 from profiler_suite import text
 from profiler_suite.analysis.events.places import ELSEWHERE
 from profiler_suite.analysis.findings.device_idle import CAUSES
-from profiler_suite.analysis.ranks import STRAGGLER_MIN_STEPS, excess_sentence
+from profiler_suite.analysis.ranks import STRAGGLER_MIN_STEPS, excess_sentence, missing_ranks
 from profiler_suite.report.blocks import Block, Cell, Name, Row, Table
 from profiler_suite.report.sections.source_lines import short_place
 from profiler_suite.report.sections.tables import NONE, count_cell, share_cell, size_cell, time_cell, time_us_cell
 from profiler_suite.results.inspection import (
     Collective,
+    Cost,
     IdleSource,
     IdleTime,
     Inspection,
+    MeanStep,
     OptimizerStep,
     RankRow,
     TraceResult,
@@ -24,6 +26,7 @@ MIN_SOURCE_SHARE = 0.01
 SHOWN_RANKS = 32
 ALIKE_RATIO = 0.99
 MIN_UNMATCHED_SHARE = 0.05
+OVERLAPPING_RATIO = 1.05
 
 
 def _source(source: IdleSource) -> str:
@@ -40,33 +43,82 @@ def _cause(idle: IdleTime, share: float) -> str:
     return cause
 
 
+def _figures(trace: TraceResult) -> MeanStep:
+    """Return the mean step; or where there is none, the whole recording, with `steps` at 0."""
+    if trace.mean_step:
+        return trace.mean_step
+    on_device = bool(trace.device_total_us)
+    ops = [
+        Cost(name=op.name, calls=op.calls, us=op.self_device_us if on_device else op.self_cpu_us)
+        for op in trace.ops + ([] if on_device else trace.runtime_calls)
+    ]
+    return MeanStep(
+        steps=0,
+        us=trace.span_us,
+        device_busy_us=trace.device_busy_us,
+        device_idle_us=trace.device_idle_us,
+        device_total_us=trace.device_total_us,
+        unattributed_device_us=trace.unattributed_device_us,
+        communication_us=trace.communication_us,
+        exposed_communication_us=trace.exposed_communication_us,
+        idle_causes=trace.idle_causes,
+        collective=next((collective.name for collective in trace.collectives), None),
+        kernel=next((Cost(name=row.name, calls=row.calls, us=row.total_us) for row in trace.kernels), None),
+        op=max((op for op in ops if op.us), key=lambda op: op.us, default=None),
+    )
+
+
+def _whole(step: MeanStep) -> str:
+    return f"{'a profiled step' if step.steps else 'the whole recording'} of {duration_us(step.us)}"
+
+
+def _per(has_steps: object) -> str:
+    return "a step" if has_steps else "in the whole recording"
+
+
 def device_points(trace: TraceResult) -> list[str]:
+    """Say how busy the device is, and what its costliest kernel and communication take."""
+    step = _figures(trace)
     points = []
-    if trace.device_total_us:
-        busy = trace.device_busy_us / (trace.device_busy_us + trace.device_idle_us)
-        subject = f"Added up, the {len(trace.devices)} devices are" if len(trace.devices) > 1 else "The device is"
-        point = f"{subject} busy for {duration_us(trace.device_busy_us)} ({text.percent(busy)})"
-        if no_op_us := trace.unattributed_device_us:
-            point += f", {'all' if no_op_us >= trace.device_busy_us else duration_us(no_op_us)} of it with no op,"
-        point += f" and idle for {duration_us(trace.device_idle_us)}."
-        if shares := [(idle, idle.us / trace.device_idle_us) for idle in trace.idle_causes[:2]]:
+    if step.device_total_us and step.device_busy_us:
+        busy = step.device_busy_us / (step.device_busy_us + step.device_idle_us)
+        subject = f"the {len(trace.devices)} devices, added up, are" if len(trace.devices) > 1 else "the device is"
+        point = f"In {_whole(step)}, {subject} busy for {duration_us(step.device_busy_us)} ({text.percent(busy)})"
+        if (no_op_us := step.unattributed_device_us) > MIN_SOURCE_SHARE * step.device_busy_us:
+            point += f", {'all' if no_op_us >= step.device_busy_us else duration_us(no_op_us)} of it with no op,"
+        point += f" and idle for {duration_us(step.device_idle_us)}."
+        if shares := [(idle, idle.us / step.device_idle_us) for idle in step.idle_causes[:2]]:
             leading = shares if shares[-1][1] > SECOND_CAUSE_SHARE else shares[:1]
             point += f" Of that, {'; '.join(_cause(idle, share) for idle, share in leading)}."
         points.append(point)
-    for kernel in trace.kernels[:1]:
-        share = text.percent(kernel.total_us / (trace.device_total_us or 1))
+    if kernel := step.kernel:
+        share = text.percent(kernel.us / (step.device_total_us or 1))
+        overlap = ", summed where they overlap" * (step.device_total_us > OVERLAPPING_RATIO * step.device_busy_us)
         points.append(
-            f"The costliest kernel is {text.code(kernel.name)}: {duration_us(kernel.total_us)} in "
-            f"{text.plural(kernel.calls, 'call')}, {share} of all kernels' and copies' time."
+            f"The costliest kernel is {text.code(kernel.name)}: {duration_us(kernel.us)} {_per(step.steps)}, in "
+            f"{text.plural(kernel.calls, 'call')}. That is {share} of all kernels' and copies' time{overlap}."
         )
-    if trace.communication_us:
-        hidden = text.percent(1 - trace.exposed_communication_us / trace.communication_us)
+    if step.communication_us:
+        hidden = text.percent(1 - step.exposed_communication_us / step.communication_us)
+        per = _per(step.steps) if points else f"in {_whole(step)}"
         points.append(
-            f"Communication takes {duration_us(trace.communication_us)}; compute hides {hidden} of it, which leaves "
-            f"{duration_us(trace.exposed_communication_us)} exposed."
-            + "".join(f" {text.code(lead.name)} leads." for lead in trace.collectives[:1])
+            f"Communication takes {duration_us(step.communication_us)} {per}; compute hides {hidden} of it, which "
+            f"leaves {duration_us(step.exposed_communication_us)} exposed."
+            + (f" {text.code(step.collective)} leads." if step.collective else "")
         )
     return points
+
+
+def op_points(trace: TraceResult) -> list[str]:
+    step = _figures(trace)
+    if not (op := step.op):
+        return []
+    name, us = text.code(op.name), duration_us(op.us)
+    if call := next((call for call in trace.runtime_calls if call.name == op.name), None):
+        inside = f", mostly inside {text.code(call.inside)}" if call.inside else ""
+        return [f"In {_whole(step)}, the host spends {us} in the device runtime's {name}{inside}."]
+    clock = "on the device" if step.device_total_us else "of CPU time"
+    return [f"The costliest op in {_whole(step)} is {name}, with {us} {clock}."]
 
 
 def idle_table(trace: TraceResult) -> Table:
@@ -147,19 +199,34 @@ def _evidence(slowest: RankRow, steps: int) -> str:
 def ranks_points(run: Inspection) -> list[str]:
     points = []
     if matched := [row for row in run.ranks if row.transfer_us is not None]:
-        transfer_us = sum(row.transfer_us or 0 for row in matched) / len(matched)
-        waits = max(matched, key=lambda row: row.waiting_us or 0)
-        point = f"Collectives move data for {text.duration_us(transfer_us)}{' a step' if run.rank_steps else ''}."
-        if waits.waiting_us:
-            point += f" Rank {waits.rank} waits longest in them: {text.duration_us(waits.waiting_us)}."
-        if (unmatched_us := max(row.unmatched_us for row in run.ranks)) > MIN_UNMATCHED_SHARE * transfer_us:
-            point += f" Both are lower bounds: up to {text.duration_us(unmatched_us)} more could not be matched."
-        points.append(point)
+        points.append(_transfer_point(run, matched))
     elif any(row.unmatched_us for row in run.ranks):
         points.append("No collective could be matched across ranks, so moving data is not told from waiting.")
     if run.slowest_rank_excess:
-        points.append(excess_sentence(run.slowest_rank_excess).strip().replace(" it ", f" rank {run.slowest_rank} ", 1))
+        per = "In a step" if run.rank_steps else "In the whole recording"
+        points.append(excess_sentence(run.slowest_rank_excess, f"rank {run.slowest_rank}", per).strip())
     return points
+
+
+def _transfer_point(run: Inspection, matched: list[RankRow]) -> str:
+    """Divide the matched collectives' time. A rank that was not read may have arrived later than all that were."""
+    transfer_us = sum(row.transfer_us or 0 for row in matched) / len(matched)
+    waits = max(matched, key=lambda row: row.waiting_us or 0)
+    unmatched_us = max(row.unmatched_us for row in run.ranks)
+    has_unmatched = unmatched_us > MIN_UNMATCHED_SHARE * transfer_us
+    lacks_ranks = bool(missing_ranks(run.traces))
+    per = _per(run.rank_steps)
+    point = "The matched collectives" if has_unmatched else "Collectives"
+    point += f" move data for {duration_us(transfer_us)} {per}."
+    if lacks_ranks:
+        point += " That is an upper bound, since it includes any wait for the ranks that were not read."
+    if waits.waiting_us:
+        point += f" Rank {waits.rank} waits longest in them: {'at least ' * lacks_ranks}"
+        point += f"{duration_us(waits.waiting_us)} {per}."
+    if has_unmatched:
+        point += f" Up to {duration_us(unmatched_us)} more {per} could not be matched, and may be moving or waiting"
+        point += "." if lacks_ranks else ", so for all collectives these are lower bounds."
+    return point
 
 
 def ranks_blocks(run: Inspection) -> list[Block]:
@@ -198,7 +265,7 @@ def ranks_blocks(run: Inspection) -> list[Block]:
         ),
         Table(
             f"{basis}: the collectives found on several ranks, hidden or not",
-            ["Collective", "Found", "Moving data", "Mean wait", "Last to arrive"],
+            ["Collective", "Found in all", "Moving data", "Mean wait", "Last to arrive"],
             kinds,
         ),
     ]

@@ -14,6 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from inspect import ismethod
 from pathlib import Path
 from typing import Any
 
@@ -119,12 +120,22 @@ def _settings_of(optimizer: Any) -> CurrentSettings:
     )
 
 
+def _subclass_of(optimizer: Any) -> str | None:
+    """Return the type of the optimizer's parameters, if it is one that dispatches their ops in Python."""
+    groups = getattr(optimizer, "param_groups", None) or ()
+    types = Counter(type(param) for group in groups for param in group.get("params", ()))
+    return next(
+        (kind.__name__ for kind, _ in types.most_common() if ismethod(getattr(kind, "__torch_dispatch__", None))), None
+    )
+
+
 class OptimizerSteps:
     """The turns of the optimizers that share one scope, and the readings of the probes on them."""
 
     def __init__(self, optimizer: Any, started_in: Path) -> None:
         self.own_code = OptimizerCode(optimizer, started_in)
         self.current_settings = _settings_of(optimizer)
+        self.subclass = _subclass_of(optimizer)
         self.turns = self.calls_in_turn = self.profiled = self.turns_before_window = 0
         self.schedules: Sequence[Schedule] | None = None  # None until the window has been read
         self._probe: Probe | None = None  # of the turn that is under way

@@ -23,7 +23,7 @@ from profiler_suite.analysis.findings.diagnose import assemble_findings
 from profiler_suite.analysis.findings.long_runs import SEGMENTS, TimedStep, drift, late_slowdown, recompiles
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.analysis.timing.periods import rare_period
-from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace
+from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace, scale_savings_to_timed
 from profiler_suite.commands.run.other_time import OtherTime, other_time_in
 from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.commands.run.step_probes import OptimizerSteps
@@ -65,6 +65,7 @@ def summarize_script(recorder: Recorder, ending: str | None, is_hurried: bool) -
     result.partial = result.partial or recorder.window.profiled < recorder.window.steps_wanted
     result.notes = _profiler_notes(recorder)  # in place of those on how to record a trace
     times = result.training = training_times(recorder, other_time, result.optimizer_steps)
+    scale_savings_to_timed(result)
     times.profiler_overhead = _profiler_overhead(recorder, result)
     result.warnings += warnings + _window_warnings(recorder, ending) + _quality_warnings(recorder, result, times)
     result.findings = _invalid_findings(recorder) + assemble_findings([], _with_whole_run(recorder, result, times))
@@ -81,6 +82,7 @@ def _analyze_window(recorder: Recorder, path: str, may_measure: bool) -> tuple[A
         observe=functools.partial(_observe, recorder, cost),
         ceilings=_ceilings(recorder) if may_measure else None,
         current_settings={name: steps.current_settings for name, steps in recorder.steps_by_scope.items()},
+        subclasses={name: steps.subclass for name, steps in recorder.steps_by_scope.items()},
         torch_version=torch.__version__,
         with_timelines=True,
     )

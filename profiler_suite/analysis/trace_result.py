@@ -11,12 +11,14 @@ from profiler_suite import text
 from profiler_suite.analysis.events.breakdown import CallGroups, break_down_all, break_down_loop
 from profiler_suite.analysis.events.closures import with_passes_first
 from profiler_suite.analysis.events.communication import with_waits_as_ops
+from profiler_suite.analysis.events.compiled_calls import Fallback
 from profiler_suite.analysis.events.idle_time import DeviceIdleTime
 from profiler_suite.analysis.events.mean_step import mean_step
 from profiler_suite.analysis.events.pauses import StepTime, step_times, without_waits
 from profiler_suite.analysis.events.quality import device_warnings, lacks_many_kernels, recording_notes
 from profiler_suite.analysis.events.step_windows import Steps, is_mostly_compiling, recompiles_in, steps_in
 from profiler_suite.analysis.events.subclasses import dispatch_name, rename_dispatch
+from profiler_suite.analysis.events.temporaries import large_temporary_in
 from profiler_suite.analysis.events.timeline import timelines
 from profiler_suite.analysis.events.totals import total_figures
 from profiler_suite.analysis.events.transfers import host_transfers
@@ -24,6 +26,7 @@ from profiler_suite.analysis.findings.device_idle import device_idle, launching_
 from profiler_suite.analysis.findings.diagnose import assemble_findings
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.long_runs import recompiles
+from profiler_suite.analysis.findings.not_compiled import not_compiled
 from profiler_suite.analysis.findings.settings import CurrentSettings
 from profiler_suite.analysis.findings.transfers import host_transfer, is_offloaded
 from profiler_suite.analysis.ops.work import best_observed, rate_of
@@ -57,6 +60,8 @@ class TraceOptions:
     current_settings: dict[str, CurrentSettings] = field(default_factory=dict)  # by scope
     subclasses: dict[str, str | None] = field(default_factory=dict)  # the type of each scope's parameters
     torch_version: str | None = None
+    held_bytes: int | None = None  # of all optimizers' parameters and state
+    fallbacks: list[Fallback] = field(default_factory=list)
     with_timelines: bool = False
     as_rank: bool = False  # it may be compared with other ranks
     profiler_waits_ns: dict[int, int] = field(default_factory=dict)  # for other ranks' profilers, by step
@@ -127,6 +132,7 @@ def analyze_trace(whole_trace: Trace, path: str, options: TraceOptions) -> Analy
     result.notes = recording_notes(whole_trace, has_optimizer=bool(profiles or options.within))
 
     recompiling = recompiles(recompiles_in(trace))
+    fallback = not_compiled(trace, options.fallbacks)
 
     def is_steady(steps: Array) -> bool:
         return not (recompiling and is_mostly_compiling(trace, steps))
@@ -138,12 +144,12 @@ def analyze_trace(whole_trace: Trace, path: str, options: TraceOptions) -> Analy
     ]
     has_work = bool(everything.ops or len(trace.device))
     if has_work and not lacks_many_kernels(recorded) and is_steady(working_steps(trace)):
-        others = [recompiling, *device_idle(result)]
+        others = [recompiling, fallback, *device_idle(result)]
         if profiles and everything.host_transfers:
             others.append(_transfers_outside(training_step, trace, steps if has_steps else None))
         result.findings = assemble_findings(optimizers, others, training_step, result.optimizer_steps)
     else:
-        result.findings = assemble_findings(optimizers, [recompiling])
+        result.findings = assemble_findings(optimizers, [recompiling, fallback])
     is_rank = options.as_rank and result.rank is not None
     return AnalyzedTrace(
         result,
@@ -197,6 +203,7 @@ def _optimizer_evidence(
         ceilings=profile.ceilings,
         settings_for_cause=lambda cause: options.current_settings.get(step.name, CurrentSettings()),
         communication_ms=step.communication_ms or 0.0,
+        temporary=large_temporary_in(trace, profile.kinds.steps, options.held_bytes),
         split=step.split,
         nearby_waits=step.nearby_waits,
         launching_share_of_idle=0.0 if is_offloaded(step) else launching,

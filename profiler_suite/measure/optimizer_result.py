@@ -13,12 +13,14 @@ from profiler_suite import text
 from profiler_suite.analysis.events.allocations import step_temporaries
 from profiler_suite.analysis.events.breakdown import break_down_all
 from profiler_suite.analysis.events.quality import device_warnings
+from profiler_suite.analysis.events.temporaries import large_temporary_in
 from profiler_suite.analysis.events.timeline import timelines
 from profiler_suite.analysis.events.unprofiled import TYPICAL_COST, Observations, remainder_warning
 from profiler_suite.analysis.findings import guards
 from profiler_suite.analysis.findings.diagnose import assemble_findings, worth_reporting
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.long_runs import TimedStep, drift
+from profiler_suite.analysis.findings.not_compiled import not_compiled
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
 from profiler_suite.analysis.optimizer_profile import OptimizerProfile, profile_optimizer
 from profiler_suite.analysis.timing.step_times import StepTimes, covers, is_plain
@@ -29,7 +31,7 @@ from profiler_suite.measure.part_results import is_split, parameter_costs_of, pa
 from profiler_suite.measure.protocol import Job, NonFinite
 from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.results.analysis import OptimizerResult
-from profiler_suite.results.common import BUSY_SHARE, Breakdown, Ceilings, Finding, Memory, Timeline
+from profiler_suite.results.common import BUSY_SHARE, Breakdown, Finding, Memory, Timeline
 from profiler_suite.results.estimate import OptimizerEstimate
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import optimizer_steps
@@ -95,8 +97,7 @@ def full_result(measurement: Measurement, run_folder: Path | None = None) -> tup
 
     profile = _profile(trace, result, measurement)
     result = _with_profile(result, measurement, trace, profile)
-    training_step = None if result.forward_backward_ms is None else break_down_all(trace, profile.step.calls)
-    result.findings = _findings(result, measurement, profile.ceilings, training_step)
+    result.findings = _findings(result, measurement, trace, profile)
     if busy:
         result.findings = guards.without_causes(busy, result.findings)
         guards.withhold_times(result)
@@ -212,10 +213,9 @@ def _why_invalid(measurement: Measurement) -> Finding | None:
 
 
 def _findings(
-    result: OptimizerResult, measurement: Measurement, ceilings: Ceilings, training_step: Breakdown | None
+    result: OptimizerResult, measurement: Measurement, trace: Trace, profile: OptimizerProfile
 ) -> list[Finding]:
-    """Diagnose a profiled optimizer. `ceilings` are its profile's."""
-    assert measurement.warm_up and measurement.final_state
+    assert measurement.warm_up and measurement.final_state and result.memory
     workload = measurement.job.workload_info
     unused = set(measurement.final_state.without_gradient)
     costliest = _costliest_part(result)
@@ -223,22 +223,28 @@ def _findings(
     if len(result.parts) > 1:  # beside the vectors of another part, every matrix would seem oversized
         names = set(result.parts[costliest].parameters)
         costs = [cost for cost in costs if cost.name in names]
+    held_bytes = result.memory.state_bytes + weight_bytes(workload.parameters)
     evidence = Evidence(
         step=result,
         timing=result.time,
         period=result.period,
         is_regular=result.schedule is None or result.schedule.regular,
         has_config=True,
-        ceilings=ceilings,
+        ceilings=profile.ceilings,
         list_dtype=_common_dtype(measurement.job),
         torch_version=workload.environment.torch,
         settings_for_cause=functools.partial(settings_for_cause, result, measurement),
         parameters=costs,
+        temporary=large_temporary_in(trace, profile.kinds.steps, held_bytes),
         parameter_bytes=weight_bytes([parameter for parameter in workload.parameters if parameter.name not in unused]),
         optimizer=measurement.warm_up.parts[costliest].optimizer,
     )
-    around = training_step and Evidence(training_step, ceilings=ceilings, whole="the training step", has_config=True)
-    findings = assemble_findings([evidence], _guard_findings(result, measurement), around, [result])
+    around = None
+    if result.forward_backward_ms is not None:
+        training_step = break_down_all(trace, profile.step.calls)
+        around = Evidence(training_step, ceilings=profile.ceilings, whole="the training step", has_config=True)
+    others = [not_compiled(trace, measurement.final_state.fallbacks), *_guard_findings(result, measurement)]
+    findings = assemble_findings([evidence], others, around, [result])
     if (annealing := measurement.annealing) and annealing.is_falling and annealing.early_ms is None:
         for finding in (finding for finding in findings if finding.id == "refresh_dominates"):
             finding.remedy = "It refreshes less often later on by itself, so this matters only in a short run."

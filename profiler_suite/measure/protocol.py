@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from profiler_suite.analysis.events.compiled_calls import Fallback
+from profiler_suite.analysis.events.temporaries import Temporary
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
 from profiler_suite.measure.parameters import FrozenTensor
@@ -99,6 +101,7 @@ class MemoryEstimate:
     work_adds_up: bool | None = True  # None: it cannot be built on a part of the model
     period: int = 1
     watched_steps: int | None = None  # None: its code is known to make no state later
+    temporary: Temporary | None = None  # only a large one
 
     @property
     def takes_all_at_once(self) -> bool:
@@ -173,6 +176,7 @@ class FinalState:
     module_files: list[str] = field(default_factory=list)
     tf32: bool | None = None
     refresh_retries: int = 0  # since the warm-up
+    fallbacks: list[Fallback] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

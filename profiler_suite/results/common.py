@@ -145,6 +145,7 @@ class Line(Struct, kw_only=True):
     refresh_ms: float = 0.0  # the part of `ms` that plain steps do not spend
     ops: dict[str, float] = {}  # its costliest ops' self time, where known
     compiled: bool = False  # it calls compiled code
+    largest_allocation_bytes: int = 0  # only on the line that makes the largest of a step
 
     @property
     def location(self) -> str:

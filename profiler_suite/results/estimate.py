@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from profiler_suite.config.schema import Config
-from profiler_suite.results.common import Document, Environment, Memory, PartResult, Status, Timing
+from profiler_suite.results.common import Document, Environment, Finding, Memory, PartResult, Status, Timing
 
 Shard = Literal["none", "state", "all"]  # what the ranks divide, as in DDP, ZeRO-1 and FSDP
 
@@ -71,6 +71,7 @@ class OptimizerEstimate(Struct, kw_only=True):
     watched_steps: int | None = None  # for state that appears late; None where its code is known to have none
     unknown: str | None = None  # why it has no time, or no memory either
     warnings: list[str] = []
+    findings: list[Finding] = []
 
 
 class Estimate(Document, kw_only=True, tag="estimate"):

@@ -44,9 +44,10 @@ from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.data_probe import files_read, first_losses
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
 from profiler_suite.worker.instruments.device import describe_environment, select_device, uses_tf32
+from profiler_suite.worker.instruments.fallbacks import compile_fallbacks
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
 from profiler_suite.worker.look_ahead import look_ahead
-from profiler_suite.worker.refusal import explain_refusal, receives_hint
+from profiler_suite.worker.refusal import explain_out_of_memory, explain_refusal, is_out_of_memory, receives_hint
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat, Stepper, take_turn
 from profiler_suite.worker.warm_up import settle, warm_up
@@ -191,7 +192,7 @@ class WorkerSession:
         except Exception as error:
             failure = self.failure(error)
             refusal = None
-            if not isinstance(failure, NonFinite):
+            if not isinstance(failure, NonFinite) and not is_out_of_memory(error):
                 with contextlib.suppress(Exception):  # the model's own passes may be what fails
                     refusal = explain_refusal(stepper.job, stepper.workload, stepper.steps + 1, self._heartbeat)
             raise (WorkerFailure(refusal) if refusal else failure) from None
@@ -234,6 +235,7 @@ class WorkerSession:
             module_files=isolation.module_files(),
             tf32=uses_tf32(self.built.device),
             refresh_retries=_refresh_retries() - self._retries_in_warm_up,
+            fallbacks=compile_fallbacks([type(part.optimizer) for part in parts], Path.cwd()),
         )
 
     def failure(self, error: BaseException) -> WorkerFailure:
@@ -241,6 +243,8 @@ class WorkerSession:
             return error
         if isinstance(error, InputError):
             return (BadInput if self.stepper is None else WorkerFailure)(str(error))
+        if is_out_of_memory(error):
+            return WorkerFailure(explain_out_of_memory(error, _where_raised(error)))
         non_finite = isinstance(error, PreconditionerValueError)
         if self.stepper and self.stepper.device.type == "cpu":  # a CUDA error may poison its context
             non_finite |= not self.stepper.check_parameters()[1]

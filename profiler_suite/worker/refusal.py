@@ -1,6 +1,7 @@
 """Explaining an optimizer's failure: the tensors that it refuses, and a split entry that avoids them."""
 
 import glob
+import re
 from dataclasses import replace
 from typing import get_args
 
@@ -23,6 +24,7 @@ from profiler_suite.worker.workloads.targets import import_target, signature_of
 
 MAX_TRIED_STEPS = 32
 SPARSE_REST = {"target": "torch.optim.SparseAdam"}
+_ALLOCATION_FAILED = re.compile(r"allocate memory|not enough memory|std::bad_alloc")
 _RECEIVES_BY_ARGUMENT = {"module": "model", "named_params": "named_parameters"} | {
     name: name for name in get_args(Receives)
 }
@@ -62,6 +64,22 @@ def explain_refusal(job: Job, workload: BuiltWorkload, steps: int, heartbeat: Se
     return None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an allocation failed. The CPU's allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_ALLOCATION_FAILED.search(str(error)))
+
+
+def explain_out_of_memory(error: BaseException, place: str) -> str:
+    """Say how much memory a failed allocation asked for. `place` says where, in brackets."""
+    in_bytes = re.search(r"allocate (\d+) bytes", str(error))
+    with_unit = re.search(r"allocate ([\d.]+ \w+)", str(error))
+    size = text.size(int(in_bytes[1])) if in_bytes else with_unit and with_unit[1]
+    return (
+        f"it ran out of memory{f' asking for {size}' if size else ''}{place}; "
+        "shrink the workload, or see what needs the memory with 'profsuite estimate --memory-only'"
+    )
+
+
 def receives_hint(job: Job) -> str | None:
     """Suggest another `receives`, where the name of a target's first argument asks for it."""
     for spec in (assignment.spec for assignment in job.assignments):
@@ -82,12 +100,10 @@ def _error_on(
                 workload.named[name].grad = grads[name].clone() if name in grads else None
             for part in parts:
                 part.step()
-    except (torch.OutOfMemoryError, MemoryError):  # a split is not the remedy for that
-        return None
     except ConfigError as error:
         return error.__context__ or error
     except Exception as error:
-        return error
+        return None if is_out_of_memory(error) else error  # a split is not the remedy for that
     return None
 
 

@@ -1,13 +1,15 @@
 """Peaks and allocations, from memory events. `Total Allocated` is stale on the CPU, so `Bytes` is summed."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from profiler_suite.results.common import OUTSIDE_OPS
 from profiler_suite.results.inspection import Allocations, MemoryUse
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import innermost, is_marked, lookup, sum_by
-from profiler_suite.trace.intervals import enclosing
-from profiler_suite.trace.tree import Trace
+from profiler_suite.trace.intervals import IntervalSet, enclosing
+from profiler_suite.trace.tree import MemoryEvents, Trace
 
 CPU, CUDA = 0, 1  # torch's device types
 # These allocate on behalf of the op that called them.
@@ -20,7 +22,7 @@ def memory_use(trace: Trace) -> list[MemoryUse]:
     uses = list[MemoryUse]()
     if len(memory.start) == 0:
         return uses
-    op_name = lookup(trace.host.name, _allocating_ops(trace)) + 1
+    op_name = lookup(trace.host.name, allocating_ops(trace)) + 1
     names = [OUTSIDE_OPS, *trace.names]
     for device_type in np.unique(memory.device_type).tolist():
         for device_id in np.unique(memory.device_id[memory.device_type == device_type]).tolist():
@@ -41,7 +43,8 @@ def memory_use(trace: Trace) -> list[MemoryUse]:
     return sorted(uses, key=lambda use: -use.peak_bytes)
 
 
-def _allocating_ops(trace: Trace) -> Array:
+def allocating_ops(trace: Trace) -> Array:
+    """Return the innermost op of each memory event, or -1."""
     host, memory = trace.host, trace.memory
     event = innermost(memory.track, memory.start, host.track, host.start, host.end, trace.parent)
     op = lookup(trace.op_of, event)
@@ -51,6 +54,24 @@ def _allocating_ops(trace: Trace) -> Array:
         if not (climbs := (caller >= 0) & is_marked(is_allocator, op)).any():
             return op
         op = np.where(climbs, caller, op)
+
+
+def largest_allocation(trace: Trace, mark: str) -> tuple[str, int]:
+    """Return the first name after the largest allocation that starts with `mark`, and that allocation's bytes."""
+    host, memory = trace.host, trace.memory
+    if not len(memory.bytes):
+        return "", 0
+    row = memory.bytes.argmax()
+    later = np.flatnonzero(trace.starting_with(mark) & (host.start >= memory.start[row]))
+    return (trace.host_name(later[host.start[later].argmin()]), int(memory.bytes[row])) if len(later) else ("", 0)
+
+
+def without_passes(memory: MemoryEvents, passes: IntervalSet, step_start: Array, step_end: Array) -> MemoryEvents:
+    """Drop the events of the passes inside these steps, and move the others to where their ops are without them."""
+    memory = memory.take(~passes.holds(memory.start))
+    step = enclosing(memory.start, np.sort(step_start), np.sort(step_end))
+    later_passes = lookup(passes.before(np.sort(step_end)), step) - passes.before(memory.start)
+    return replace(memory, start=memory.start + np.where(step >= 0, later_passes, 0))
 
 
 def step_temporaries(trace: Trace, steps: Array, on_cuda: bool) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from profiler_suite.analysis.events.allocations import without_passes
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, outermost
@@ -47,9 +48,10 @@ def with_passes_first(trace: Trace) -> Trace:
         return result
 
     warnings = trace.warnings if is_ours else [*trace.warnings, GUESSED_PASSES]
+    memory = without_passes(trace.memory, passes, host.start[steps], host.end[steps])
     host = replace(host, start=moved(host.start), end=moved(host.end))
     no_frames = trace.auxiliary.take(steps[:0])  # left where they are, they would name the wrong callers
-    return replace(trace, host=host.in_nesting_order(), auxiliary=no_frames, warnings=warnings)
+    return replace(trace, host=host.in_nesting_order(), auxiliary=no_frames, memory=memory, warnings=warnings)
 
 
 def _guessed_passes(trace: Trace, steps: Array) -> IntervalSet:

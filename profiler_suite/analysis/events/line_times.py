@@ -63,6 +63,9 @@ def add_lines(step: Breakdown, kinds: StepKinds, observed: Observations) -> None
             row.ops[op] = row.ops.get(op, 0) + cell_ms
     for row in rows.values():
         row.ops = dict(Counter(row.ops).most_common(OPS_PER_LINE))
+    for n_bytes, line in sorted(reading.largest for reading in observed.lines):
+        if line.file and (maker := rows.get((line.file, source_of(line.file).span(line.line)[0]))):
+            maker.largest_allocation_bytes = n_bytes
     step.lines = sorted(rows.values(), key=lambda row: -row.ms)
     step.functions = _hot_functions(ms, source_of, observed.folder)
     step.lines_note = "; ".join(_caveats(step, ms, is_whole, observed)) or None

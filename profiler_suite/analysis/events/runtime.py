@@ -76,10 +76,10 @@ def syncs_in(trace: Trace) -> Syncs:
     is_written[outermost(trace.parent, trace.starting_with("aten::"))] = True
     written = nearest(trace.parent, is_written)[calls]
     op = np.where(written >= 0, written, np.where(op >= 0, op, calls))
-    return Syncs(calls, op, host.start[np.where(follows_copy, copy, calls)], host.end[calls], _callers(trace, op))
+    return Syncs(calls, op, host.start[np.where(follows_copy, copy, calls)], host.end[calls], callers(trace, op))
 
 
-def _callers(trace: Trace, events: Array) -> list[str | None]:
+def callers(trace: Trace, events: Array) -> list[str | None]:
     """Return the Python frame around each of these host events. Old traces give each op a stack of its own."""
     frames = trace.auxiliary.take(trace.auxiliary.kind == Kind.FRAME)
     host = trace.host

@@ -13,6 +13,7 @@ from profiler_suite.analysis.findings import bottlenecks, transfers, waits
 from profiler_suite.analysis.findings.evidence import TRIVIAL_SHARE, Evidence
 from profiler_suite.analysis.findings.largest_cost import costliest_line, largest_cost
 from profiler_suite.analysis.findings.slow_ops import slow_op
+from profiler_suite.analysis.findings.temporaries import with_large_temporary
 from profiler_suite.results.common import Breakdown, Finding
 
 Rule = Callable[[Evidence], Finding | None]
@@ -31,6 +32,8 @@ TIME_RULES: dict[Rule, str] = {
     bottlenecks.memory_bound: "memory bandwidth",
 }
 BOTTLENECKS = {rule.__name__: words for rule, words in TIME_RULES.items()} | {"largest_cost": "no single cause"}
+BOTTLENECKS["large_temporary"] = "a large temporary"
+LEADING_IDS = ("large_temporary", "not_compiled")  # to mend first, since the other findings may go with them
 # The rules about waits around an optimizer's step. Each yields any number of findings.
 NEARBY_RULES = (waits.nearby_sync, waits.earlier_collectives)
 UNRELIABLE_FIGURE_IDS = ("noisy", "drift", "leak")  # these findings put a figure in doubt
@@ -51,7 +54,11 @@ def assemble_findings(
     if training_step:
         findings += _outside(training_step, steps_inside) if steps_inside else _apply(TIME_RULES, training_step)
     findings += filter(None, others)
-    return sorted(findings, key=lambda finding: (-(finding.saving_ms or 0), -_step_share(finding)))
+    return sorted(findings, key=lambda finding: (not leads(finding), -(finding.saving_ms or 0), -_step_share(finding)))
+
+
+def leads(finding: Finding) -> bool:
+    return finding.id in LEADING_IDS and not finding.outside_optimizer
 
 
 def diagnose_optimizer(evidence: Evidence) -> list[Finding]:
@@ -61,13 +68,14 @@ def diagnose_optimizer(evidence: Evidence) -> list[Finding]:
     else:
         findings = _apply(TIME_RULES, evidence)
         findings += filter(None, [largest_cost(evidence, max(map(_step_share, findings), default=0))])
+    findings = with_large_temporary(evidence, findings)
     return findings + [finding for rule in NEARBY_RULES for finding in rule(evidence)]
 
 
 def main_finding(findings: Iterable[Finding]) -> Finding | None:
     """Return the finding about the largest part of the optimizer's step."""
     causes = (finding for finding in findings if finding.id in BOTTLENECKS and not finding.outside_optimizer)
-    return max(causes, key=_step_share, default=None)
+    return max(causes, key=lambda finding: (leads(finding), _step_share(finding)), default=None)
 
 
 def worth_reporting(findings: Iterable[Finding | None], step_ms: float) -> list[Finding]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from profiler_suite import text
+from profiler_suite.analysis.events.temporaries import Temporary
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
 from profiler_suite.analysis.ops.kinds import OpKind, is_foreach, op_kind
 from profiler_suite.analysis.ops.shapes import dtype_of, tensor_shapes
@@ -39,6 +40,7 @@ class Evidence:
     settings_for_cause: Callable[[Cause | None], CurrentSettings] = lambda cause: CurrentSettings()
     parameters: list[ParameterCost] = field(default_factory=list)
     parameter_bytes: int = 0
+    temporary: Temporary | None = None  # only a large one
     communication_ms: float = 0.0
     split: StepSplit | None = None
     nearby_waits: list[NearbyWait] = field(default_factory=list)

@@ -1,10 +1,10 @@
 """What to do about each cause, given what the optimizer does already."""
 
-from profiler_suite.analysis.findings.subclasses import subclass_advice
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from profiler_suite import text
+from profiler_suite.analysis.events.compiled_calls import COMPILED_REGION
 from profiler_suite.analysis.findings import savings
 from profiler_suite.analysis.findings.evidence import (
     MOSTLY,
@@ -24,6 +24,7 @@ from profiler_suite.analysis.findings.settings import (
     as_yaml,
     settings_for,
 )
+from profiler_suite.analysis.findings.subclasses import subclass_advice
 from profiler_suite.analysis.ops.kinds import FUSED_OPTIMIZERS, OpKind, base_name, is_foreach, op_kind
 from profiler_suite.results.common import TF32, Finding, Line, Op
 
@@ -106,6 +107,7 @@ def _is_one_kernel(evidence: Evidence) -> bool:
 
 def _is_compiled(evidence: Evidence) -> bool:
     by_lines = sum(line.share for line in evidence.step.lines if line.compiled) > COMPILED_SHARE
+    by_lines &= any(op.name.startswith(COMPILED_REGION) for op in evidence.step.ops)  # it may have fallen back
     return by_lines or _leads(evidence, lambda op: op_kind(op.name) is OpKind.COMPILED)
 
 

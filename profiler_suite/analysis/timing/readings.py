@@ -183,6 +183,7 @@ class LineReading(Reading[SourceLine]):
 
     compiled: frozenset[SourceLine] = frozenset()  # those that call compiled code
     ops_ms: Mapping[SourceLine, Mapping[str, float]] = field(default_factory=dict)
+    largest: tuple[int, SourceLine] = (0, NO_LINE)  # allocation: its bytes and its line
 
     @property
     def ops(self) -> Collection[str] | None:

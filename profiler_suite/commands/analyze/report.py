@@ -301,8 +301,8 @@ def _method(run: Analysis) -> list[Block]:
         ),
         Paragraph(
             "Amortized time is ((period − 1) × plain + refresh) / period, from medians over rounds; the interval is "
-            "where another run's figure should fall. A built-in's step counter is moved on to each refresh, so the step plot shows "
-            "refreshes closer together than they are."
+            "where another run's figure should fall. A built-in's step counter is moved on to each refresh, "
+            "so the step plot shows refreshes closer together than they are."
         ),
         Paragraph(
             f"{_how_ops_were_timed(run)}"

@@ -1,10 +1,13 @@
 """From an optimizer's memory and its sample's times to its estimate for the whole model."""
 
 import statistics
+from dataclasses import replace
 
 import numpy as np
 
 from profiler_suite import text
+from profiler_suite.analysis.events.temporaries import is_large
+from profiler_suite.analysis.findings.temporaries import describe_temporary
 from profiler_suite.analysis.timing.step_times import StepTimes, of_parts
 from profiler_suite.commands.estimate.fit import Cluster
 from profiler_suite.commands.estimate.sampling import SampleGroup, Untimed, depends_on_allocator
@@ -40,6 +43,8 @@ def memory_result(job: Job) -> OptimizerEstimate:
     alone = step_memory(job, "none", 1)
     assert alone is not None
     state = sum(memory.state_bytes for memory in job.memory)
+    held = state + weight_bytes(job.workload_info.parameters)
+    temporaries = [replace(memory.temporary, held_bytes=held) for memory in job.memory if memory.temporary]
     return OptimizerEstimate(
         name=job.optimizer.name,
         memory=Memory(state_bytes=state, peak_bytes=state + alone.scratch_bytes + int(alone.transient_bytes[0])),
@@ -47,6 +52,7 @@ def memory_result(job: Job) -> OptimizerEstimate:
         whole_matrix_bytes=weight_bytes(needed_whole(job)),
         state_divides=all(memory.state_adds_up for memory in job.memory),
         watched_steps=min((memory.watched_steps for memory in job.memory if memory.watched_steps), default=None),
+        findings=[describe_temporary(temporary) for temporary in temporaries if is_large(temporary.n_bytes, held)],
     )
 
 

@@ -8,7 +8,7 @@ from profiler_suite.measure.iteration_memory import ALLOCATOR_SHARE, CONTEXT_BYT
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
 from profiler_suite.report.presentation import Presentation, Record, cost_fields, fields
 from profiler_suite.report.sections import tables
-from profiler_suite.report.sections.finding_list import MAX_NAMED
+from profiler_suite.report.sections.finding_list import MAX_NAMED, finding_sentence
 from profiler_suite.report.sections.tables import NONE, count_cell, sentence, size_cell, time_cell
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.estimate import Estimate, OptimizerEstimate, RankMemory, Shard
@@ -40,6 +40,11 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
     answer = _answer(run, timed, untimed)
     points = [f"{text.code(row.name)} could not be estimated: {row.error}" for row in run.optimizers if row.error]
     tone = "bad" if points else "neutral"
+    points += [
+        f"In {text.code(row.name)}, {finding_sentence(finding)} {finding.remedy}"
+        for row in run.optimizers
+        for finding in row.findings
+    ]
     points += _caveats(run)
     reasons = {optimizer.error or optimizer.unknown for optimizer in run.optimizers} - {None}
     if len(reasons) == 1 and not any(optimizer.memory for optimizer in run.optimizers):

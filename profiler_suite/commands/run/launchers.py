@@ -71,7 +71,7 @@ class LaunchedRanks:
 
         def kill(send: Callable[[int], None], _: object, args: Any, kwargs: Any) -> None:
             # After Ctrl-C Lightning sends SIGKILL, which would lose the ranks' results. `_wait` sees that they end.
-            (number,) = *args, *kwargs.values()
+            number = [*args, *kwargs.values()][0]
             send(signal.SIGINT if number == getattr(signal, "SIGKILL", None) else number)
 
         for name, wrapper in (("_call_children_scripts", launch), ("kill", kill)):
@@ -79,7 +79,7 @@ class LaunchedRanks:
                 wrapt.wrap_function_wrapper(module, f"_SubprocessScriptLauncher.{name}", wrapper)
 
     def _start(self, shared: Path, first: int, command: list[str], env: dict[str, str], **rest: Any) -> Any:
-        """Start `python SCRIPT ARGS` or `python -m MODULE ARGS` under `run`. RANK stays unset: the script may read it."""
+        """Start `python SCRIPT ARGS` or `python -m MODULE ARGS` under `run`. Leave RANK unset, as Lightning does."""
         python, *script = command
         rank = first + int(env["LOCAL_RANK"])
         ours = ["-m", "profiler_suite", "run", *self._options, f"--out={shared}", f"--launched-rank={rank}"]

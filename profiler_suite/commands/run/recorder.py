@@ -29,7 +29,7 @@ from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import SET_UP, optimizer_steps, scope_of
 from profiler_suite.worker.instruments.compiler import compiled_graphs, never_compiled
 from profiler_suite.worker.instruments.profiler import is_profiling
-from profiler_suite.worker.instruments.state_counter import fingerprint
+from profiler_suite.worker.instruments.state_counter import fingerprint, storages
 from profiler_suite.worker.instruments.torch_internals import SAFE_PROFILING, missing, timing_warnings
 
 STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
@@ -75,6 +75,7 @@ class Recorder:
         self.on_cuda = False
         self.weights_changed = self.weights_are_finite = True
         self.state_samples: list[MemoryReading] = []
+        self.held_bytes: int | None = None  # of parameters and state, at the last sample
         self.warnings: list[str] = []
         self.probe: Probe | None = None  # while it traces a call
         self.fast_path: FastPath | None = None
@@ -272,6 +273,7 @@ class Recorder:
         if (size := self.optimizers.state_bytes()) is not None:
             self.state_samples = [sample for sample in self.state_samples if sample.step < self.steps]
             self.state_samples.append(MemoryReading(self.steps, size))
+            self.held_bytes = size + sum(storages(self.optimizers.parameters(), views_only=True).values())
 
     def _fingerprint(self) -> list[float]:
         """Return a fingerprint of the parameters, which is empty if they cannot be read."""

@@ -133,6 +133,7 @@ class OptimizerSteps:
     """The turns of the optimizers that share one scope, and the readings of the probes on them."""
 
     def __init__(self, optimizer: Any, started_in: Path) -> None:
+        self.optimizer_class = type(optimizer)
         self.own_code = OptimizerCode(optimizer, started_in)
         self.current_settings = _settings_of(optimizer)
         self.subclass = _subclass_of(optimizer)

@@ -40,6 +40,7 @@ from profiler_suite.trace.tree import NS_PER_MS, Trace
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
 from profiler_suite.worker.instruments.device import describe_environment
 from profiler_suite.worker.instruments.event_cost import measure_event_cost
+from profiler_suite.worker.instruments.fallbacks import compile_fallbacks
 from profiler_suite.worker.instruments.profiler import is_profiling
 
 MIN_RECOMPILING_STEPS = 2  # one may be the first evaluation, or a smaller last batch
@@ -78,12 +79,15 @@ def _analyze_window(recorder: Recorder, path: str, may_measure: bool) -> tuple[A
     if may_measure and recorder.device.type == "cpu":
         with contextlib.suppress(TraceError, RuntimeError):
             cost = measure_event_cost(full=True)
+    classes = [steps.optimizer_class for steps in recorder.steps_by_scope.values()]
     options = TraceOptions(
         observe=functools.partial(_observe, recorder, cost),
         ceilings=_ceilings(recorder) if may_measure else None,
         current_settings={name: steps.current_settings for name, steps in recorder.steps_by_scope.items()},
         subclasses={name: steps.subclass for name, steps in recorder.steps_by_scope.items()},
         torch_version=torch.__version__,
+        held_bytes=recorder.held_bytes,
+        fallbacks=compile_fallbacks(classes, recorder.plan.started_in),
         with_timelines=True,
     )
     return analyze_trace(trace, path, options), other_time_in(with_waits_as_ops(trace))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from profiler_suite import text
-from profiler_suite.analysis.findings.diagnose import main_finding
+from profiler_suite.analysis.findings.diagnose import leads, main_finding
 from profiler_suite.analysis.findings.evidence import NEARLY_ALL
 from profiler_suite.report.blocks import FindingItem, Findings, Name
 from profiler_suite.report.sections.source_lines import short_place
@@ -35,7 +35,12 @@ def findings_block(groups: Sequence[FindingGroup], per_step: bool = True) -> Fin
     items = [_item(group, finding, per_step) for group in groups for finding in group.findings]
     lead = main_finding(groups[0].findings) if groups else None
     items.sort(
-        key=lambda item: (item.finding.id not in _FIRST, item.finding is not lead, -(item.finding.saving_ms or 0))
+        key=lambda item: (
+            item.finding.id not in _FIRST,
+            not leads(item.finding),
+            item.finding is not lead,
+            -(item.finding.saving_ms or 0),
+        )
     )
     return Findings(_with_repeats_merged(items))
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.profiler import profile
 
+from profiler_suite.analysis.events.allocations import largest_allocation
 from profiler_suite.analysis.timing.readings import MARK, NO_LINE, LineReading, SourceLine, ops_by_mark
 from profiler_suite.analysis.timing.step_times import StepKind
 from profiler_suite.errors import InputError
@@ -173,6 +174,7 @@ class LineProbe:
         self._tracer: LineTracer | None = None
         self._profiler: profile | None = None
         self._traced_lines: list[_TracedLine] = []
+        self._largest = 0, NO_LINE
 
     def run(self, own_code: OptimizerCode, work: Callable[[], Any]) -> Any:
         """Open, trace and close. Call it once for each part of the step, and then take the reading."""
@@ -185,7 +187,7 @@ class LineProbe:
     def open(self) -> None:
         with contextlib.suppress(RuntimeError):
             if self.profiles:
-                self._profiler = start_profile(self._on_cuda, shapes=False, memory=False)
+                self._profiler = start_profile(self._on_cuda, shapes=False)
 
     def trace(self, own_code: OptimizerCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
         if (own_code, left_out) not in self._tracers:
@@ -208,7 +210,12 @@ class LineProbe:
         # A full disk, or a step with no op: the lines then have none, and a script's training goes on.
         with contextlib.suppress(InputError, RuntimeError):
             if profiler:
-                return ops_by_mark(stop_and_read(profiler), self._on_cuda)
+                trace = stop_and_read(profiler)
+                mark, n_bytes = largest_allocation(trace, MARK)
+                for line, tally in self._tracer.tallies.items() if self._tracer else ():
+                    if tally.mark == mark and n_bytes > self._largest[0]:
+                        self._largest = n_bytes, line
+                return ops_by_mark(trace, self._on_cuda)
         return {}
 
     def reading(self, round_: int, kind: StepKind, calls: int = 1) -> LineReading:
@@ -228,7 +235,8 @@ class LineProbe:
                 shown_ms[line] += tally.ns / NS_PER_MS / calls
                 cost_ms[line] += tally.events * self._event_ms / calls
         self._traced_lines = []
-        return LineReading(round_, kind, dict(shown_ms), dict(cost_ms), frozenset(compiled), dict(ops_ms))
+        largest, self._largest = self._largest, (0, NO_LINE)
+        return LineReading(round_, kind, dict(shown_ms), dict(cost_ms), frozenset(compiled), dict(ops_ms), largest)
 
     @functools.cached_property
     def _event_ms(self) -> float:

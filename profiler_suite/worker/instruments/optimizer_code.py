@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from profiler_suite.text import encodable
+
 _TORCH = Path(torch.__file__).resolve().parent
 _TORCH_OPTIM = Path(torch.optim.__file__).resolve().parent
 _TORCH_WRAPPERS = _TORCH_OPTIM / "optimizer.py", _TORCH_OPTIM / "lr_scheduler.py"
@@ -49,6 +51,12 @@ def code_of(function: Any) -> CodeType | None:
         function = function.func if isinstance(function, functools.partial) else function.__func__
     inner = inspect.unwrap(function) if inspect.isfunction(function) else None
     return code_of(inner) if inner is not None and inner is not function else getattr(inner, "__code__", None)
+
+
+def location_in(folder: Path, file: str, line: int) -> str:
+    """Return "file:line", with the file relative to the folder if it lies there."""
+    path = Path(file)
+    return encodable(f"{path.relative_to(folder).as_posix() if path.is_relative_to(folder) else file}:{line}")
 
 
 def _defining_files(optimizer: Any) -> set[str]:

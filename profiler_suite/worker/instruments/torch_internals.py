@@ -29,6 +29,8 @@ class Internal(StrEnum):
     COMPILED_CODE = "torch._dynamo.convert_frame.input_codes.seen"
     CACHE_ENTRIES = "torch._dynamo.eval_frame._debug_get_cache_entry_list"
     TRACED_MODULE_CALL = "torch._dynamo.variables.nn_module.unpatched_nn_module_call"
+    # Without this, `not_compiled` knows only what a trace shows.
+    COMPILE_RECORDS = "torch._dynamo.utils.get_compilation_metrics"
     # These only save time or memory.
     MODULE_CALL = "torch.nn.Module._wrapped_call_impl"
     EAGER_MODULE_CALL = "torch.nn.Module._call_impl"

@@ -3,6 +3,7 @@
 Its step counters can be moved ahead, to see late steps without waiting for them.
 """
 
+import contextlib
 import inspect
 import math
 import sys
@@ -26,6 +27,7 @@ from profiler_suite.worker.building import build_assignment
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
 from profiler_suite.worker.memory.meta_device import OnMeta, RecordedValues
 from profiler_suite.worker.memory.op_counter import OpCounter, StepWork
+from profiler_suite.worker.memory.temporary_finder import TemporaryFinder
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
@@ -100,12 +102,16 @@ class DryRun:
         *,
         on_meta: bool = False,
         jumps: dict[int, int] | None = None,
+        limit_bytes: float = math.inf,
+        finder: TemporaryFinder | None = None,
     ) -> None:
         """`jumps` says after which of its steps the optimizer's counters move ahead, and by how much."""
         self.jumps = dict(jumps or {})
         self._setup = setup
         self._values = values
-        self.tally = OpCounter(OnMeta(values).run) if on_meta else OpCounter(values.record, setup.limit_bytes)
+        self._finder = finder
+        limit_bytes = min(limit_bytes, setup.limit_bytes)
+        self.tally = OpCounter(OnMeta(values).run) if on_meta else OpCounter(values.record, limit_bytes)
         self.steps: list[StepWork] = []
         values.step = 0
         module = setup.module
@@ -135,7 +141,8 @@ class DryRun:
             self.steps.append(work := StepWork())
             self.tally.work = work
             for part in self.parts:
-                part.step()
+                with self._finder.watching(part.optimizer, self.tally) if self._finder else contextlib.nullcontext():
+                    part.step()
             self.tally.work = StepWork()
         if jump:
             _advance(optimizers, earlier, jump)

@@ -12,10 +12,13 @@ import torch
 from torch import Tensor
 
 from profiler_suite.preconditioners import stacks
-from profiler_suite.worker.memory import op_counter
+from profiler_suite.worker.memory import op_counter, temporary_finder
 
 MAX_REAL_ELEMENTS = 4096  # counters and small tables keep their values
-_NOT_THE_CALLER = (__file__, op_counter.__file__, str(Path(torch.__file__).parent / "_"))
+_NOT_THE_CALLER = (
+    *(__file__, op_counter.__file__, temporary_finder.__file__, torch.overrides.__file__),
+    str(Path(torch.__file__).parent / "_"),
+)
 
 
 class RecordedValues:

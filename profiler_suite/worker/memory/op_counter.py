@@ -18,6 +18,7 @@ Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 # LAPACK's workspace, which no op returns, in squares of the shorter side.
 WORKSPACE_SQUARES = {"_linalg_eigh": 2, "_linalg_svd": 4}
+WIDEST_ITEM_BYTES = 8
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -30,6 +31,22 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def _run_as_usual(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
+
+
+def _would_exceed(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], room_bytes: float) -> bool:
+    """Tell whether an op's result would not fit. Only an op whose inputs could span that much is tried on meta."""
+    elements = [arg.numel() for arg in args if isinstance(arg, Tensor)]
+    if elements and max(elements) ** max(2, len(elements)) * WIDEST_ITEM_BYTES < room_bytes:
+        return False
+    is_factory = any(argument.name == "device" for argument in op._schema.arguments)
+    if op.is_view or op._schema.is_mutable or not (elements or is_factory):
+        return False
+    try:
+        on_meta = [arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args]
+        result = op(*on_meta, **(kwargs | {"device": torch.device("meta")} if is_factory else kwargs))
+        return op is not torch.ops.aten._unsafe_view.default and sum(t.nbytes for t in tensors_in(result)) > room_bytes
+    except Exception:  # it needs values, or has no kernel there
+        return False
 
 
 @dataclass
@@ -53,9 +70,12 @@ class OpCounter(TorchDispatchMode):
         self._limit_bytes = limit_bytes
         self._held: dict[int, int] = {}
         self.live_bytes = self.peak_bytes = 0
+        self.largest_new_bytes = 0
         self.work = StepWork()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if self._limit_bytes < math.inf and _would_exceed(op, args, kwargs or {}, self._limit_bytes - self.live_bytes):
+            raise MemoryError
         result = self._run(op, args, kwargs or {})
         for tensor in (outputs := list(tensors_in(result))):
             if tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__"):
@@ -70,6 +90,7 @@ class OpCounter(TorchDispatchMode):
         size = storage.nbytes()
         if key not in self._held:
             weakref.finalize(storage, self._release, key).atexit = False
+            self.largest_new_bytes = max(self.largest_new_bytes, size)
         self.live_bytes += size - self._held.get(key, 0)
         self._held[key] = size
 

@@ -1,13 +1,14 @@
 """The memory of an optimizer's step, without allocating its model. docs/estimate.md gives the method."""
 
+import contextlib
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
-import torch
 
 from profiler_suite import text
+from profiler_suite.analysis.events.temporaries import Temporary, is_large
 from profiler_suite.measure.block_counts import count_pieces, count_side_by_side, state_bytes
 from profiler_suite.measure.parameters import by_kind, count_tensors, first_tensors, tensor_bytes, weight_bytes
 from profiler_suite.measure.protocol import MemoryEstimate, OptimizerAssignment, TensorMemory
@@ -23,7 +24,8 @@ from profiler_suite.worker.memory.small_scale_run import (
     run_at_small_scale,
     shrunk,
 )
-from profiler_suite.worker.refusal import explain_refusal
+from profiler_suite.worker.memory.temporary_finder import TemporaryFinder
+from profiler_suite.worker.refusal import explain_refusal, is_out_of_memory
 
 MAX_WHOLE_OPS = 120_000  # about five seconds on the meta device
 MAX_WHOLE_REAL_BYTES = 32_000_000
@@ -72,7 +74,7 @@ def _measure(run: SmallScaleRun, tensors: list[Parameter]) -> DryRunMemory:
         if 3 * weight_bytes(tensors) <= run.setup.limit_bytes:
             return run.repeat(tensors)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
     largest = text.shape(max(tensors, key=lambda tensor: tensor.elements).shape)
     raise MemoryUnknown(f"it needs real tensors, and a step on {largest} does not fit in memory here")
@@ -117,8 +119,26 @@ def _built_in(setup: DryRunSetup, assignment: OptimizerAssignment) -> MemoryEsti
 
 
 def _foreign(setup: DryRunSetup, assignment: OptimizerAssignment) -> MemoryEstimate:
-    """Add up each kind of tensor, and step the whole model too where that is quick or the sum may be wrong."""
     run = run_at_small_scale(setup, assignment)
+    estimate = _at_full_scale(run, assignment)
+    return replace(estimate, temporary=_large_temporary(run, assignment.parameters, estimate))
+
+
+def _large_temporary(run: SmallScaleRun, parameters: list[Parameter], estimate: MemoryEstimate) -> Temporary | None:
+    """Step once more to find the largest temporary, where all of them together dwarf the parameters and state."""
+    held_bytes = weight_bytes(parameters) + estimate.state_bytes
+    if not is_large(estimate.transient_bytes, held_bytes):
+        return None
+    if run.takes_subsets and not estimate.takes_all_at_once:
+        parameters = first_tensors([max(parameters, key=lambda tensor: estimate.tensors[tensor.name].alone_bytes)], 1)
+    finder = TemporaryFinder()
+    with contextlib.suppress(Exception):  # the sizes hold without it
+        run.repeat(first_tensors(parameters, MAX_WHOLE_TENSORS), on_meta=run.works_on_meta, finder=finder)
+    return replace(finder.largest, held_bytes=held_bytes) if is_large(finder.largest.n_bytes, held_bytes) else None
+
+
+def _at_full_scale(run: SmallScaleRun, assignment: OptimizerAssignment) -> MemoryEstimate:
+    """Add up each kind of tensor, and step the whole model too where that is quick or the sum may be wrong."""
     parameters = assignment.parameters
     knows_names = assignment.spec.receives != "params"
     if not (kinds := _measure_kinds(run, by_kind(parameters, knows_names)) if run.takes_subsets else []):

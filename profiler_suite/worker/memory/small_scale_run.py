@@ -1,8 +1,10 @@
 """Stepping an optimizer on small real tensors, to learn how its memory can be counted on large ones."""
 
 import contextlib
+import math
 import time
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 
@@ -18,6 +20,8 @@ from profiler_suite.worker.period_hints import PERIOD_OPTION, START_OPTION, hint
 from profiler_suite.worker.workloads.targets import import_target, signature_of
 
 SMALL_AXIS = 16
+TINY_AXIS = 4  # for an optimizer that needs over SMALL_BYTES even on small tensors
+SMALL_BYTES = 64_000_000
 WATCHED_STEPS = 260  # with no option that hints at a period
 MIN_WATCHED_STEPS = 32  # in their place, once WATCH_S has passed
 WATCH_S = 1.0
@@ -55,19 +59,35 @@ class SmallScaleRun:
     transient_per_byte: float = 0.0  # of weights: temporaries that are made for all tensors at once, as foreach does
     fixed_bytes: int = 0  # of state that it keeps once, whatever its tensors
 
-    def repeat(self, tensors: list[Parameter], *, on_meta: bool = False, record: bool = False) -> DryRunMemory:
+    def repeat(
+        self, tensors: list[Parameter], *, on_meta: bool = False, record: bool = False, **options: Any
+    ) -> DryRunMemory:
         """Take the same steps on other tensors. With `record`, their values replace those kept for the meta device."""
         values = self.values if on_meta or record else RecordedValues()
-        return DryRun(self.setup, self.spec, tensors, values, on_meta=on_meta, jumps=self.jumps).measure(self.steps)
+        run = DryRun(self.setup, self.spec, tensors, values, on_meta=on_meta, jumps=self.jumps, **options)
+        return run.measure(self.steps)
 
 
-def shrunk(parameter: Parameter) -> Parameter:
-    return msgspec.structs.replace(parameter, shape=tuple(min(length, SMALL_AXIS) for length in parameter.shape))
+def shrunk(parameter: Parameter, axis: int = SMALL_AXIS) -> Parameter:
+    return msgspec.structs.replace(parameter, shape=tuple(min(length, axis) for length in parameter.shape))
+
+
+def _small_axis(setup: DryRunSetup, assignment: OptimizerAssignment) -> int:
+    """Return the length to shrink axes to. A temporary that is the square of a small kernel can still be gigabytes."""
+    largest = max(map(shrunk, assignment.parameters), key=lambda tensor: math.prod(tensor.shape))
+    if assignment.spec.target and math.prod(largest.shape) > SMALL_AXIS**2:
+        try:
+            tensors = first_tensors([largest], 1)
+            DryRun(setup, assignment.spec, tensors, RecordedValues(), limit_bytes=SMALL_BYTES).measure(SET_UP_STEPS)
+        except Exception as error:  # any other comes again in the run itself
+            return TINY_AXIS if isinstance(error, MemoryError) else SMALL_AXIS
+    return SMALL_AXIS
 
 
 def run_at_small_scale(setup: DryRunSetup, assignment: OptimizerAssignment) -> SmallScaleRun:
     """Step an optimizer until its state stops growing, and find whether its costs add up over tensors."""
-    small = list(map(shrunk, assignment.parameters))
+    axis = _small_axis(setup, assignment)
+    small = [shrunk(parameter, axis) for parameter in assignment.parameters]
     kinds = by_kind(small, by_name=False)
     tensors = [first_tensors(kind, 1)[0] for kind in kinds]
     try:
@@ -219,5 +239,8 @@ def _add_scaling(result: SmallScaleRun, kind: list[Parameter]) -> None:
         result.transient_per_byte = max(0, many.transient_bytes - pair.transient_bytes) / further_bytes
     first, second = first_tensors(kind, 2)
     other = msgspec.structs.replace(second, shape=tuple(2 * length for length in second.shape))
-    apart = alone.state_bytes + result.repeat([other]).state_bytes
-    result.fixed_bytes = apart - result.repeat([first, other]).state_bytes
+    try:
+        doubled, both = (result.repeat(tensors, limit_bytes=SMALL_BYTES) for tensors in ([other], [first, other]))
+    except MemoryError:
+        doubled, both = (result.repeat(tensors, on_meta=result.works_on_meta) for tensors in ([other], [first, other]))
+    result.fixed_bytes = alone.state_bytes + doubled.state_bytes - both.state_bytes

@@ -69,7 +69,8 @@ def test_times_come_from_the_light_windows_and_shapes_from_the_full_one(tmp_path
         ([[8, 8]], pytest.approx(0.05, rel=0.002)),
     ]
     assert (step.outside_ops_ms, by_name(step.phases)["refresh"].ms) == pytest.approx((1, 4), rel=0.01)
-    assert ops["aten::mm"].self_ci_ms == pytest.approx((5.05, 5.05), rel=0.002)
+    low, high = ops["aten::mm"].self_ci_ms
+    assert (low * high, low < 5 < 5.1 < high) == (pytest.approx(5.05**2, rel=0.004), True)
     assert (step.adds_up, remainder_warning(step)) == (True, [])
 
 

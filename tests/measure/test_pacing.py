@@ -57,6 +57,8 @@ def test_a_short_turn_or_window_gives_the_true_mean_whatever_the_periods(refresh
 def test_windows_are_spread_over_the_rounds_and_are_fewer_the_more_they_cost(window_s, rounds):
     taken = []
     for number in range(20):
-        if LIGHT_WINDOWS.wants_another([window_s] * len(taken), turns_s=0.099 * (number + 1), budget_s=2, optimizers=1):
+        if LIGHT_WINDOWS.wants_another(
+            len(taken), window_s * len(taken), 0.099 * (number + 1), budget_s=2, optimizers=1
+        ):
             taken.append(number)
     assert taken == rounds

@@ -146,7 +146,7 @@ def test_products_in_tf32_are_held_against_its_ceiling_and_others_are_offered_it
     ceilings = {"matmul_gflops": {"float32": 1250, "tf32": 10_000}, "memory_gbps": 1000}
     trace = inspect_trace(write_trace(tmp_path / "trace.json", events, profsuite={"ceilings": ceilings})).traces[0]
     assert trace.optimizer_steps[0].ops[0].rate.ceiling_share == pytest.approx(share)
-    assert any("tf32: true" in finding.remedy for finding in trace.findings) == (share == 0.8)
+    assert any("set_float32_matmul_precision" in finding.remedy for finding in trace.findings) == (share == 0.8)
 
 
 @pytest.mark.parametrize(("skip", "most_timed", "note"), [(25, 25, "before the window"), (3, 60, "raise `--skip`")])

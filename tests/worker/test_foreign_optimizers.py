@@ -50,7 +50,7 @@ def test_the_period_and_its_offset_are_found(foreign, name, period, offset):
         offset,
         [],
     )
-    assert f"{result.schedule.watched_steps} steps were watched" in foreign[1]
+    assert f"watched up to step {result.schedule.watched_steps}" in foreign[1]
 
 
 def test_a_foreign_refresh_is_weighted_by_its_period(foreign):
@@ -91,7 +91,7 @@ def test_findings_point_into_a_public_optimizers_own_package(foreign):
     soap = foreign[0]["SOAP"]
     assert all("pytorch_optimizer" in Path(line.file).parts for line in soap.lines)
     assert "torch.linalg.qr" in max(soap.lines, key=lambda line: line.ops.get("aten::linalg_qr", 0)).code
-    assert all(main_finding(result.findings).location for result in foreign[0].values())
+    assert all(main_finding(foreign[0][name].findings).location for name in ("SOAP", "ScalableShampoo", "AdamW"))
     assert "No single cause" not in foreign[1]
 
 

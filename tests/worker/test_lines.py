@@ -62,16 +62,16 @@ def project(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def traced(target, folder, ops=()):
+def traced(target, folder, ops=(), speed=1):
     session, _ = built({"target": target})
     session.warm_up()
     taken = session.turn()
     times = StepTimes([taken.turn], taken.schedules)
-    readings = session.line_window(0, 1, with_ops=False) + (session.line_window(1, 1, with_ops=True) if ops else [])
-    observations = Observations(
-        times.timing().amortized_ms, times.by_kind(), TYPICAL_COST, lines=readings, folder=folder
-    )
-    add_lines(step := Breakdown(ops=list(ops)), StepKinds(None, [], taken.schedules, None, ""), observations)
+    readings = session.line_window(0, 1, with_ops=bool(ops))
+    step_ms = times.timing().amortized_ms * speed
+    step = Breakdown(ranked_ms=step_ms, outside_ops_ms=step_ms - sum(op.self_ms for op in ops), ops=list(ops))
+    observations = Observations(step_ms, times.by_kind(), TYPICAL_COST, lines=readings, folder=folder)
+    add_lines(step, StepKinds(None, [], taken.schedules, None, ""), observations)
     assert sys.gettrace() is None
     return step
 
@@ -95,6 +95,23 @@ def test_each_millisecond_belongs_to_one_line_of_own_code_amortized(tmp_path):
 def test_an_op_is_found_at_the_line_that_calls_it(tmp_path):
     step = traced("mine.Mine", tmp_path, [Op(name="aten::sort", calls=0.2, self_ms=7, share=1)])
     assert [(line.line, line.ops) for line in step.lines if line.ops] == [(18, {"aten::sort": pytest.approx(7)})]
+
+
+@pytest.mark.parametrize("speed", [0.6, 1.7])
+def test_lines_add_up_to_the_step_however_fast_the_machine_was_while_they_were_traced(tmp_path, speed):
+    step = traced("mine.Mine", tmp_path, [Op(name="aten::sort", calls=0.2, self_ms=7, share=0)], speed)
+    assert sum(line.ms for line in step.lines) == pytest.approx(step.ranked_ms)
+    assert sum(line.ops.get("aten::sort", 0) for line in step.lines) == pytest.approx(7)
+    assert all(sum(line.ops.values()) <= line.ms + 1e-9 for line in step.lines)
+
+
+def test_a_statement_over_several_lines_is_one_row_and_is_shown_whole(tmp_path):
+    spread = (
+        "library.work(  # why\n            2 + 0 * len([\n                CLOCK.spend(4),\n            ])\n        )"
+    )
+    (tmp_path / "mine.py").write_text(OPTIMIZER.replace("library.work(2)", spread))
+    line = traced("mine.Mine", tmp_path).lines[1]
+    assert (line.line, line.code, line.ms) == (15, "library.work(2 + 0 * len([CLOCK.spend(4),]))", pytest.approx(6))
 
 
 def test_source_stays_text_in_the_page_and_in_markdown(tmp_path):

@@ -27,6 +27,7 @@ CALIBRATION_LOOPS = 200
 CALIBRATION_REPEATS = 5
 # They run inside one line, and tracing their every pass would only slow them.
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+_SCOPE_CODE = Scope.__enter__.__code__, Scope.__exit__.__code__  # it costs next to nothing with no profiler
 
 _Tracer = Callable[[FrameType, str, Any], Any]
 _TracedLine = tuple[SourceLine, "LineTally", dict[str, float]]  # with the time of each op that it called
@@ -111,7 +112,8 @@ class LineTracer:
         code = frame.f_code
         tracer = None
         if id(code) not in self._functions:
-            self._functions[id(code)] = _Function(code, self._is_own(code.co_filename), code is self._left_out)
+            is_left_out = code is self._left_out or code in _SCOPE_CODE
+            self._functions[id(code)] = _Function(code, self._is_own(code.co_filename), is_left_out)
         function = self._functions[id(code)]
         if (function.is_traced or function.is_opaque) and not self._function.is_opaque:
             self._callers.append((self._function, self._current))

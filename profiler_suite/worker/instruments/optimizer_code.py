@@ -13,8 +13,12 @@ from profiler_suite.text import encodable
 
 _TORCH = Path(torch.__file__).resolve().parent
 _TORCH_OPTIM = Path(torch.optim.__file__).resolve().parent
-_TORCH_WRAPPERS = _TORCH_OPTIM / "optimizer.py", _TORCH_OPTIM / "lr_scheduler.py"
 _PROFSUITE = Path(__file__).resolve().parents[2]
+_BUILT_INS = _PROFSUITE / "preconditioners"
+_WRAPPERS = (
+    *(_TORCH_OPTIM / name for name in ("optimizer.py", "lr_scheduler.py")),
+    *(_BUILT_INS / name for name in ("scope.py", "threads.py")),
+)
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
@@ -38,7 +42,7 @@ class OptimizerCode:
         if file.startswith("<"):
             return file in self._defining or file.startswith("<ipython")
         path = (self._started_in / file).resolve()
-        if path in _TORCH_WRAPPERS or (path.is_relative_to(_PROFSUITE) and path.parent.name != "preconditioners"):
+        if path in _WRAPPERS or (path.is_relative_to(_PROFSUITE) and path.parent.name != _BUILT_INS.name):
             return False
         if package := _package_of(path):
             return package in self._packages

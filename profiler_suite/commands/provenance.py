@@ -35,7 +35,7 @@ class _Provenance(msgspec.Struct):
     import_path: str
     files: dict[str, str]  # a digest of each one that a worker imported, or that the workload read
     first_losses: list[float]
-    turn_groups: dict[str, str] = {}  # of a sweep's point, by optimizer
+    turn_group: str = ""  # shared by the points of a sweep that took turns
 
 
 def save_provenance(
@@ -44,13 +44,13 @@ def save_provenance(
     files: Iterable[str],
     began_s: float,
     folder: Path,
-    turn_groups: dict[str, str] | None = None,
+    turn_group: str = "",
 ) -> None:
     """Write the run's provenance file. A file that was changed after `began_s` never counts as unchanged."""
     digests = {
         file: _digest(file, unless_changed_after_s=began_s) for file in sorted({*files, *workload_info.data_files})
     }
-    provenance = _Provenance(_host(), _import_path(config), digests, workload_info.first_losses, turn_groups or {})
+    provenance = _Provenance(_host(), _import_path(config), digests, workload_info.first_losses, turn_group)
     # Unlike msgspec, json takes a file's name that is not UTF-8.
     write_file(folder / store.PROVENANCE, json.dumps(msgspec.structs.asdict(provenance)))
 
@@ -81,8 +81,8 @@ def digests_in(folder: Path) -> dict[str, str]:
     return provenance.files if (provenance := _load(folder)) else {}
 
 
-def turn_groups_in(folder: Path) -> dict[str, str]:
-    return provenance.turn_groups if (provenance := _load(folder)) else {}
+def turn_group_in(folder: Path) -> str:
+    return provenance.turn_group if (provenance := _load(folder)) else ""
 
 
 def changed_file(folder: Path) -> str | None:

@@ -28,7 +28,6 @@ ASSUMED_MULTIPLES = {ADAMW: 3, MUON: 2}
 ASSUMED_OTHERWISE = 6
 ESTIMATED_FROM = 0.1  # of the memory. An estimate takes a second or two, so smaller jobs go by what is assumed
 USABLE_SHARE = 0.85
-MAX_WORKERS = 24  # alive at once in a sweep
 
 
 def available_bytes() -> int:

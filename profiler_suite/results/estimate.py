@@ -81,6 +81,7 @@ class Estimate(Document, kw_only=True, tag="estimate"):
     config: Config
     environment: Environment
     parameter_count: int
+    findings: list[Finding] = []
     notes: list[str] = []
     interrupted: bool = False
     ranks: int = 1

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from profiler_suite.config.schema import Config
-from profiler_suite.results.common import Document, Memory, Status, Timing
+from profiler_suite.results.common import Document, Finding, Memory, Status, Timing
 
 
 class SweepRow(Struct, kw_only=True):
@@ -21,12 +21,16 @@ class SweepRow(Struct, kw_only=True):
     pareto: bool = False
     run: str | None = None
     warnings: list[str] = []
-    busy_machine: bool = False
+    busy_machine: bool = False  # its bottleneck is unknown, and `time` says whether that is too long as well
     turn_group: int | None = None  # rows with the same number took turns; None: it took turns with no other point
 
     @property
     def name(self) -> str:
         return self.optimizer
+
+    @property
+    def is_time_busy(self) -> bool:
+        return self.time is not None and self.time.is_busy
 
 
 class Trend(Struct, kw_only=True):
@@ -50,6 +54,7 @@ class Sweep(Document, kw_only=True, tag="sweep"):
     vary: dict[str, list[Any]]
     points: list[SweepRow] = []
     trends: list[Trend] = []
+    findings: list[Finding] = []
     reused_points: int = 0
     interrupted: bool = False
     notes: list[str] = []

@@ -1,30 +1,44 @@
 import csv
 import io
+import itertools
 
 import pytest
 from helpers import RELEASED, write_config
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from profiler_suite.commands.sweep import api as sweep_api
+from profiler_suite.commands.sweep import points
 from profiler_suite.commands.sweep.report import sweep_csv
+from profiler_suite.measure.measurement import RunningJob
 from profiler_suite.results import store
 
 
-def test_a_sweep_survives_a_failed_point_and_resumes_after_an_interruption(cli, tmp_path, monkeypatch):
-    config, measured, real = write_config(tmp_path, optimizers=["adagrad"]), [], sweep_api.measure_config
+def interrupt_at(monkeypatch, owner, name, call):
+    """Raises Ctrl-C's exception in the place of one call."""
+    real, calls = getattr(owner, name), itertools.count(1)
 
-    def interrupt_once(config, *rest, **options):
-        measured.append(config.workload.shapes[0].shape[0])
-        if measured == [8, 32]:
+    def interrupting(*args):
+        if next(calls) == call:
             raise KeyboardInterrupt
-        return real(config, *rest, **options)
+        return real(*args)
 
-    monkeypatch.setattr(sweep_api, "measure_config", interrupt_once)
+    monkeypatch.setattr(owner, name, interrupting)
+
+
+def test_points_take_turns_survive_a_failed_one_and_resume_after_an_interruption(cli, tmp_path, monkeypatch):
+    turns, take_turn = [], RunningJob.take_turn
+
+    def note_turn(job):
+        turns.append(job.measurement.job.config.workload.shapes[0].shape[0])
+        take_turn(job)
+
+    monkeypatch.setattr(RunningJob, "take_turn", note_turn)
+    interrupt_at(monkeypatch, RunningJob, "profile", 2)
+    config = write_config(tmp_path, optimizers=["adagrad"])
     command = "sweep", "--config", config, "--vary", "workload.shapes.0.size=8,0,32,9999999"
-    assert cli(*command).code == 130
-    assert cli(*command).code == 3
-    assert measured == [8, 32, 32, 9999999]
+    assert (cli(*command).code, turns) == (130, [8, 32, 32, 8, 8, 32])
+    resumed = cli(*command)
+    assert (resumed.code, turns[6:], "same group" in resumed.out) == (3, [32, 32, 32], True)
     (folder,) = (tmp_path / "traces").iterdir()
     rows = list(csv.DictReader((folder / "sweep.csv").read_text().splitlines()))
     assert [(row["status"], row["state_bytes"]) for row in rows] == [
@@ -33,9 +47,37 @@ def test_a_sweep_survives_a_failed_point_and_resumes_after_an_interruption(cli, 
         ("ok", "8192"),
         ("failed", ""),
     ]
-    assert store.load(folder).trends[0].exponent is not None
+    assert store.load(folder).trends[0].exponent is None
     assert {path.name for path in (folder / "plots").iterdir()} == {"cost-1.svg"}  # workloads have no Pareto front
     assert "--force" in cli("sweep", "--config", config, "--vary", "seed=1,2", "--out", folder).refusal()
+
+
+def test_an_interruption_while_points_are_stored_loses_none(cli, tmp_path, monkeypatch):
+    interrupt_at(monkeypatch, points, "save_provenance", 1)
+    config = write_config(tmp_path, optimizers=["sgd"])
+    assert cli("sweep", "--config", config, "--vary", "seed=1,2", "--out", "run").code == 130
+    assert [(row.status, row.turn_group) for row in store.load(tmp_path / "run").points] == [("ok", 1)] * 2
+
+
+def test_a_value_that_an_optimizer_refuses_fails_only_its_point(cli, tmp_path):
+    config = write_config(tmp_path, optimizers=[{"name": "a", "target": "torch.optim.SGD", "options": {"lr": 1}}])
+    assert cli("sweep", "--config", config, "--vary", "optimizers.a.options.lr=-1,0.1", "--out", "run").code == 3
+    refused, measured = store.load(tmp_path / "run").points
+    assert ("Invalid learning rate" in refused.error, measured.status) == (True, "ok")
+    assert [path.name for path in (tmp_path / "run/points").iterdir()] == ["001"]
+
+
+def test_a_busy_machine_leads_the_report_and_its_points_are_measured_again(cli, tmp_path, monkeypatch):
+    config = write_config(tmp_path, optimizers=["adagrad"])
+    command = "sweep", "--config", config, "--vary", "defaults.epsilon=0.1,0.2", "--out", "run"
+    with monkeypatch.context() as patch:
+        patch.setattr("profiler_suite.results.common.BUSY_SHARE", -1)
+        patch.setattr("profiler_suite.measure.pacing.MAX_RETAKES", 0)
+        assert cli(*command).out.startswith("busy_machine")
+        assert [(row.bottleneck, row.pareto) for row in store.load(tmp_path / "run").points] == [(None, False)] * 2
+    assert "2 stored points had to be measured again: the machine was busy" in cli(*command).out
+    quiet = store.load(tmp_path / "run")
+    assert (quiet.findings, any(row.pareto for row in quiet.points)) == ([], True)
 
 
 def test_a_misspelt_key_is_refused_before_any_point(cli, tmp_path):
@@ -84,13 +126,7 @@ def test_a_sweep_that_replaces_a_run_resumes_beside_it(cli, tmp_path, monkeypatc
     store.save(earlier := store.load(RELEASED / "sweep"), tmp_path / "run")
     command = "sweep", "--config", write_config(tmp_path, optimizers=["sgd"]), "--vary", "seed=1,2", "--out", "run"
     with monkeypatch.context() as patch:
-
-        def interrupt_the_second(config, *rest, real=sweep_api.measure_config, **options):
-            if config.seed == 2:
-                raise KeyboardInterrupt
-            return real(config, *rest, **options)
-
-        patch.setattr(sweep_api, "measure_config", interrupt_the_second)
+        interrupt_at(patch, RunningJob, "profile", 2)
         assert (cli(*command, "--force").code, store.load(tmp_path / "run")) == (130, earlier)
     assert cli(*command).code == 0
     assert (store.load(tmp_path / "run").reused_points, len(store.load(tmp_path / "run").points)) == (1, 2)

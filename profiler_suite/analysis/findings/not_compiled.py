@@ -29,6 +29,11 @@ def _functions(fallbacks: Sequence[Fallback]) -> str:
     return text.listed(list(dict.fromkeys(text.code(fallback.function) for fallback in fallbacks)))
 
 
+def _in_short(reason: str) -> str:
+    """Return torch's reason without the advice that follows it."""
+    return text.shorten(text.printable(re.split(r"\. (?=[A-Z])", reason)[0]), _REASON_LENGTH).rstrip(".")
+
+
 def _at_limit(misses: Misses | None, limited: list[Fallback]) -> Finding:
     outside = bool(misses and not misses.in_step)
     figures = {"eager_calls": misses.missed, "calls": misses.calls} if misses else {}
@@ -41,7 +46,7 @@ def _at_limit(misses: Misses | None, limited: list[Fallback]) -> Finding:
         limit = f"recompile limit of {first.limit:,}" if first.limit else "recompile limit"
         message = f"`torch.compile` reached its {limit} for {_functions(limited)}, so {effect}."
         if first.reason:
-            message += f" What differed last was: {text.shorten(text.printable(first.reason), _REASON_LENGTH)}."
+            message += f" What differed last was: {_in_short(first.reason)}."
         remedy = "Pass a number that changes as a tensor. If the calls are of a few kinds, raise "
         if _ABOUT_SHAPES.search(first.reason):
             remedy = "Compile with `dynamic=True`, or give each shape a version of its own by raising "
@@ -68,7 +73,7 @@ def _at_limit(misses: Misses | None, limited: list[Fallback]) -> Finding:
 def _given_up(fallbacks: list[Fallback], calls: float | None) -> Finding:
     first = min(fallbacks, key=lambda fallback: fallback.cause != "error")
     names = _functions([fallback for fallback in fallbacks if fallback.cause == first.cause])
-    reason = text.shorten(text.printable(first.reason), _REASON_LENGTH).rstrip(".")
+    reason = _in_short(first.reason)
     if first.cause == "error":
         message = f"`torch.compile` failed on {names}, suppressed the error and fell back to eager ({reason})."
         remedy = "Set `torch._dynamo.config.suppress_errors = False` to see the whole error, and mend its cause."

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import msgspec
 
 from profiler_suite import text
-from profiler_suite.analysis.findings.guards import how_to_quieten, is_noisy
+from profiler_suite.analysis.findings.guards import busy_times, how_to_quieten, is_noisy
 from profiler_suite.commands.estimate.extrapolation import add_time, memory_result
 from profiler_suite.commands.estimate.fit import ActivationCounts, Cluster, add_fit
 from profiler_suite.commands.estimate.sampling import SampleGroup, Untimed, choose_sample, sample_job
@@ -22,7 +22,7 @@ from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.measure.capacity import estimate_memory
 from profiler_suite.measure.iteration_memory import MAX_RANKS
 from profiler_suite.measure.jobs import job_for, workload_notes
-from profiler_suite.measure.optimizer_result import costliest_first
+from profiler_suite.measure.optimizer_result import costliest_first, timed_result
 from profiler_suite.measure.parameters import count_elements
 from profiler_suite.measure.protocol import BadInput, Job, MemoryEstimate, WorkerFailure
 from profiler_suite.measure.rounds import describe_workload, measure
@@ -163,13 +163,19 @@ def _add_times(
     jobs = [sample_job(job, sample) for _, job, sample in timed]
     batch = measure(jobs, progress, limit_bytes=MAX_TOGETHER_BYTES, refuse_bad_input=False, keep_if_interrupted=True)
     result.interrupted = batch.interrupted
+    environment = result.environment
+    samples = [timed_result(measurement) for measurement in batch.measurements]
+    for (row, _, _), measured in zip(timed, samples, strict=True):
+        row.status, row.error = measured.status, measured.error
+    if busy := busy_times((measured.time for measured in samples), environment.threads):
+        result.findings.append(busy)
+        return
     for (row, job, sample), measurement in zip(timed, batch.measurements, strict=True):
         try:
             add_time(row, job, sample, measurement, cluster)
         except Untimed as reason:
             row.unknown = str(reason)
 
-    environment = result.environment
     if noisy := [text.code(row.name) for row in result.optimizers if row.time and is_noisy(row.time)]:
         rounds = max(len(measurement.turns) for measurement in batch.measurements)
         remedy = how_to_quieten(result.config.measure, environment.threads, rounds)

@@ -7,6 +7,7 @@ import numpy as np
 
 from profiler_suite import text
 from profiler_suite.analysis.events.temporaries import is_large
+from profiler_suite.analysis.findings.guards import annealed
 from profiler_suite.analysis.findings.temporaries import describe_temporary
 from profiler_suite.analysis.timing.step_times import StepTimes, of_parts
 from profiler_suite.commands.estimate.fit import Cluster
@@ -61,9 +62,7 @@ def add_time(
 ) -> None:
     """Fill in the times of the whole model from those of its sample, or raise `Untimed` if they do not scale."""
     measured = timed_result(measurement)
-    result.status = measured.status
-    result.error = measured.error
-    if measured.status != "ok":
+    if measured.time is None:
         return
     assert measurement.warm_up is not None
     _require_linear_cost(sample, measurement)
@@ -75,6 +74,10 @@ def add_time(
         )
     scales = {position: group.scale for position, group in enumerate(sample) if not group.checks}
     result.time, result.period = _time_and_period(measurement, scales)
+    if annealing := measurement.annealing:
+        scale = result.time.amortized_ms / measured.time.amortized_ms
+        early_ms = annealing.early_ms and scale * annealing.early_ms
+        result.findings.append(annealed(replace(annealing, early_ms=early_ms), result.time.amortized_ms))
     for index, part in enumerate(result.parts):
         of_part = {position: scale for position, scale in scales.items() if sample[position].assignment == index}
         part.time, part.period = _time_and_period(measurement, of_part)

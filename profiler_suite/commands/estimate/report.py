@@ -19,6 +19,7 @@ SHOWN_BLOCKS = 10
 Timed = list[tuple[OptimizerEstimate, Timing, Memory]]  # the cheapest first
 Untimed = list[tuple[OptimizerEstimate, Memory]]
 SCHEMES: dict[Shard, str] = {"none": "DDP", "state": "ZeRO-1", "all": "FSDP"}
+_TIME_IS_UNKNOWN = " The time is unknown."
 _RESERVE = (
     f" The reserve is assumed: {text.size(CONTEXT_BYTES)} for the CUDA context, and {ALLOCATOR_SHARE:.0%} for the "
     "allocator. These figures have never been checked on a GPU."
@@ -41,7 +42,7 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
     points = [f"{text.code(row.name)} could not be estimated: {row.error}" for row in run.optimizers if row.error]
     tone = "bad" if points else "neutral"
     points += [
-        f"In {text.code(row.name)}, {finding_sentence(finding)} {finding.remedy}"
+        f"{text.code(row.name)}: {finding_sentence(finding)} {finding.remedy}"
         for row in run.optimizers
         for finding in row.findings
     ]
@@ -53,6 +54,10 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
         tone = "bad"
     if any(is_noisy(time) for _, time, _ in timed):
         answer += " Some times are uncertain."
+        tone = "unsure" if tone == "neutral" else tone
+    if run.findings:
+        points.insert(0, answer.removesuffix(_TIME_IS_UNKNOWN))
+        answer = tables.busy_answer(run.findings[0], "They are withheld, and the memory does not depend on them.")
         tone = "unsure" if tone == "neutral" else tone
     points += _memory_points(run) + run.notes
     return Report(f"Estimate: {text.code(run.config.name)}", answer, points, sections, tone)
@@ -71,7 +76,7 @@ def _answer(run: Estimate, timed: Timed, untimed: Untimed) -> str:
         # A verdict that was asked for comes first.
         return f"{sentence(on_memory)} {answer}" if run.device_memory_bytes else f"{answer} {sentence(on_memory)}"
     if on_memory:
-        return sentence(on_memory) + ("" if run.memory_only else " The time is unknown.")
+        return sentence(on_memory) + ("" if run.memory_only else _TIME_IS_UNKNOWN)
     if states := [f"{text.size(memory.state_bytes)} with {text.code(row.name)}" for row, memory in untimed]:
         return f"For {run.parameter_count:,} parameters, the state takes {text.listed(states)}; the time is unknown."
     return "Nothing could be estimated."

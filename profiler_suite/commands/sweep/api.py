@@ -9,6 +9,7 @@ from typing import Any
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import UNRELIABLE_FIGURE_IDS, main_finding
+from profiler_suite.analysis.findings.guards import busy_times
 from profiler_suite.commands.provenance import changed_file
 from profiler_suite.commands.resuming import claim_to_resume
 from profiler_suite.commands.sweep.points import Point, finish_points, was_busy
@@ -70,6 +71,9 @@ def run_sweep(
             raise refusals[0]
         numbers: dict[str, int] = {}
         result.points = [row for point in points for row in _rows(point, config, numbers)]
+        threads = (point.outcome.environment.threads for point in points if isinstance(point.outcome, Analysis))
+        if busy := busy_times((row.time for row in result.points), max(threads, default=1)):
+            result.findings.append(busy)
         result.reused_points = sum(point.is_reused for point in points)
         result.notes = _notes(points, output.folder) + result.notes
         for row in pareto_front(result.points):
@@ -98,7 +102,7 @@ def _rows(point: Point, config: Config, numbers: dict[str, int]) -> list[SweepRo
             warnings=result.warnings
             + [finding.message for finding in result.findings if finding.id in UNRELIABLE_FIGURE_IDS],
             busy_machine=was_busy(result),
-            turn_group=numbers.setdefault(point.turn_groups.get(result.name, point.run), len(numbers) + 1),
+            turn_group=numbers.setdefault(point.turn_group or point.run, len(numbers) + 1),
         )
         for result in sorted(outcome.optimizers, key=lambda result: order.index(result.name))
     ]

@@ -1,20 +1,20 @@
 """A sweep's points: reused, or measured in turns, and each stored as a run of its own."""
 
 import contextlib
-import functools
 import shutil
 import time
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from profiler_suite.commands.provenance import save_provenance, turn_groups_in, what_changed
+from profiler_suite.analysis.findings.guards import BUSY_MACHINE
+from profiler_suite.commands.provenance import save_provenance, turn_group_in, what_changed
 from profiler_suite.commands.sweep.groups import keys_to_split_by, split_to_fit
 from profiler_suite.commands.variants import ConfigVariant
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError, InputError
-from profiler_suite.measure.capacity import MAX_WORKERS, fit_together
+from profiler_suite.measure.capacity import fit_together
 from profiler_suite.measure.jobs import job_for
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.protocol import BadInput, WorkloadInfo
@@ -26,6 +26,7 @@ from profiler_suite.results import store
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 
 PROBE_BATCHES = 16
+MAX_WORKERS = 40  # alive at once. An interruption loses the turns that they have taken
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Point:
     variant: ConfigVariant
     run: str  # its subfolder
     outcome: Analysis | ConfigError | None = None  # None until it is finished
-    turn_groups: dict[str, str] = field(default_factory=dict)  # by optimizer: a name shared by those it took turns with
+    turn_group: str = ""  # shared by the points that took turns
     is_reused: bool = False
     change: str | None = None  # why a stored measurement could not be reused
 
@@ -51,11 +52,8 @@ class _Pending:
     began_s: float
 
 
-_Jobs = list[tuple[_Pending, Measurement]]
-
-
 def was_busy(result: OptimizerResult) -> bool:
-    return any(finding.id == "busy_machine" for finding in result.findings)
+    return any(finding.id == BUSY_MACHINE for finding in result.findings)
 
 
 def finish_points(
@@ -65,7 +63,7 @@ def finish_points(
     keys = keys_to_split_by(vary)
     done = 0
     # By their number first, so that a long sweep stores points before it has built every workload.
-    for block in split_to_fit(points, keys, _value, lambda block: len(block) <= MAX_WORKERS):
+    for block in split_to_fit(points, keys, _value, _are_few):
         with contextlib.ExitStack() as claims:
             pending = []
             for point in block:
@@ -87,6 +85,11 @@ def _value(point: Point, key: str) -> object:
     return point.variant.values[key]
 
 
+def _are_few(points: list[Point]) -> bool:
+    configs = (point.variant.outcome for point in points)
+    return sum(len(config.optimizers) for config in configs if isinstance(config, Config)) <= MAX_WORKERS
+
+
 def _reuse_or_prepare(point: Point, folder: Path, earlier: list[Path], claims: contextlib.ExitStack) -> list[_Pending]:
     began_s = time.time()
     config, target = point.variant.config, folder / point.run
@@ -101,7 +104,8 @@ def _reuse_or_prepare(point: Point, folder: Path, earlier: list[Path], claims: c
         if source != target:
             store.copy_measurements(stored, source, target)
             shutil.copyfile(source / store.PROVENANCE, target / store.PROVENANCE)
-        point.turn_groups, point.is_reused, point.change, point.outcome = turn_groups_in(source), True, None, stored
+        point.outcome, point.turn_group = stored, turn_group_in(source)
+        point.is_reused, point.change = True, None
         return []
     output = claims.enter_context(RunFolder(target, force=True))
     output.builds_beside = True  # so that a point which is never finished leaves no traces
@@ -121,67 +125,49 @@ def _stored_point(config: Config, folder: Path) -> Analysis | None:
     return None if any(optimizer.status == "failed" for optimizer in stored.optimizers) else stored
 
 
-def _jobs(group: list[_Pending]) -> _Jobs:
-    return [(pending, measurement) for pending in group for measurement in pending.measurements]
-
-
-def _fit(jobs: _Jobs) -> bool:
-    return len(jobs) <= MAX_WORKERS and fit_together([measurement.job for _, measurement in jobs])
-
-
 def _share_turns(group: list[_Pending]) -> bool:
-    """Return whether each optimizer's jobs at these points can take turns, which also takes the same rounds."""
-    settings = [pending.point.variant.config.measure for pending in group]
-    jobs = _jobs(group)
-    names = {measurement.job.optimizer.name for _, measurement in jobs}
-    return len({(measure.rounds, measure.seconds) for measure in settings}) == 1 and all(
-        _fit([job for job in jobs if job[1].job.optimizer.name == name]) for name in names
-    )
+    """Tell whether these points can take turns: all fit in memory at once, and they ask for the same rounds."""
+    jobs = [measurement.job for pending in group for measurement in pending.measurements]
+    return len({(job.config.measure.rounds, job.config.measure.seconds) for job in jobs}) == 1 and fit_together(jobs)
 
 
 def _measure(group: list[_Pending], progress: Progress) -> None:
-    """Measure the points and store them. A trend is one optimizer's, so it is optimizers that part if any must."""
-    batches = split_to_fit(_jobs(group), ["name"], lambda job, _: job[1].job.optimizer.name, _fit)
+    """Measure the points in turns, and store them. After Ctrl-C, store those that are finished."""
+    batch = Measurements([item for pending in group for item in pending.measurements], _share_turns(group))
+    turn_group = uuid.uuid4().hex
+
+    def store_all(finished: list[_Pending]) -> None:
+        for pending in finished:
+            if pending.point.outcome is None:
+                pending.point.turn_group = turn_group if batch.took_turns else uuid.uuid4().hex
+                _store(pending, batch.took_turns)
+
     try:
-        for index, jobs in enumerate(batches):
-            turn_group = uuid.uuid4().hex
-            for pending, measurement in jobs:
-                pending.point.turn_groups[measurement.job.optimizer.name] = turn_group
-            batch = Measurements([measurement for _, measurement in jobs], took_turns=True)
-            try:
-                refuse = functools.partial(_refuse_bad_input, group)
-                measure_prepared(batch, progress.part(index, len(batches)), refuse_bad_input=False, on_accepted=refuse)
-            finally:
-                for pending, measurement in () if batch.took_turns else jobs:
-                    pending.point.turn_groups[measurement.job.optimizer.name] = uuid.uuid4().hex
+        measure_prepared(batch, progress, refuse_bad_input=False, on_accepted=lambda: _refuse_bad_input(group))
+        _refuse_bad_input(group)  # without turns, a job is built only when it is due
+        store_all(group)
     except KeyboardInterrupt:
-        for pending in group:
-            if all(measurement.profiled for measurement in pending.measurements):
-                _store(pending)
+        store_all([pending for pending in group if all(item.profiled for item in pending.measurements)])
         raise
-    _refuse_bad_input(group)
-    for pending in group:
-        if pending.point.outcome is None:
-            _store(pending)
 
 
 def _refuse_bad_input(group: list[_Pending]) -> None:
     """Refuse each point at which an optimizer could not be built, and call off its other jobs."""
-    for pending, bad in _jobs(group):
-        if isinstance(bad.failure, BadInput) and bad.warm_up is None and pending.point.outcome is None:
-            pending.point.outcome = ConfigError(f"optimizer {bad.job.optimizer.name}: {bad.failure}")
-            for measurement in pending.measurements:
-                measurement.failure = bad.failure
+    for pending in group:
+        for bad in pending.measurements:
+            if isinstance(bad.failure, BadInput) and bad.warm_up is None and pending.point.outcome is None:
+                pending.point.outcome = ConfigError(f"optimizer {bad.job.optimizer.name}: {bad.failure}")
+                for measurement in pending.measurements:
+                    measurement.failure = bad.failure
 
 
-def _store(pending: _Pending) -> None:
+def _store(pending: _Pending, took_turns: bool) -> None:
     point, folder = pending.point, pending.output.folder
     config = point.variant.config
-    batch = Measurements(pending.measurements, took_turns=len(set(point.turn_groups.values())) == 1)
-    measured = measured_config(config, pending.workload_info, batch, folder)
+    measured = measured_config(config, pending.workload_info, Measurements(pending.measurements, took_turns), folder)
     final_states = filter(None, (measurement.final_state for measurement in pending.measurements))
     files = (file for final_state in final_states for file in final_state.module_files)
-    save_provenance(config, pending.workload_info, files, pending.began_s, folder, point.turn_groups)
+    save_provenance(config, pending.workload_info, files, pending.began_s, folder, point.turn_group)
     store.save_timelines(measured.timelines, folder)
     store.save(measured.analysis, folder)
     pending.output.swap()

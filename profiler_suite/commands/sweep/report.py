@@ -18,7 +18,16 @@ from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Block, Cell, Chart, Name, Paragraph, Report, Row, Section, Series, Table
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, cost_fields, fields, flat
-from profiler_suite.report.sections.tables import MAX_SERIES, NONE, failure, interval, sentence, size_cell, time_cell
+from profiler_suite.report.sections.tables import (
+    MAX_SERIES,
+    NONE,
+    busy_answer,
+    failure,
+    interval,
+    sentence,
+    size_cell,
+    time_cell,
+)
 from profiler_suite.results import store
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.store import Timelines
@@ -41,12 +50,11 @@ def sweep_report(run: Sweep, _: Timelines) -> Report:
         ends = (pick(measured, key=lambda pair: pair[0]) for pick in (min, max))
         answer = f"A step takes from {' to '.join(f'{text.duration(ms)} ({_where(row)})' for ms, row in ends)}."
     points = ["The sweep was interrupted; run the same command again to resume it."] if run.interrupted else []
-    if busy := sum(row.busy_machine for row in run.points):
-        points += [f"At the others, a{answer[1:]}"] if measured else []
-        answer = (
-            f"The machine was busy at {busy:,} of {text.plural(len(run.points), 'point')}, so those times are too "
-            "long, and give no exponent, bottleneck or Pareto mark. Stop other work, and sweep again."
-        )
+    if run.findings:
+        busy = f"{sum(row.is_time_busy for row in run.points):,} of {text.plural(len(run.points), 'point')}"
+        answer = busy_answer(run.findings[0], f"No trend, bottleneck or Pareto mark comes from {busy}.")
+    elif any(row.busy_machine for row in run.points):
+        points.append("The machine was busy while some points were profiled, so their bottlenecks are unknown.")
     if run.reused_points:
         points.append(f"{text.plural(run.reused_points, 'point')} came from an earlier run; --force measures all anew.")
     if has_groups := len({turn_group(row) for row in run.points if row.time}) > 1:
@@ -56,13 +64,14 @@ def sweep_report(run: Sweep, _: Timelines) -> Report:
     points += [point for trend in trends(run.points, run.vary) if (point := _trend(run, trend))][:MAX_POINTS]
     points += [f"{_where(row)} {failure(row.status, row.error)}" for row in failed[:MAX_POINTS]]
     points += run.notes[:MAX_POINTS]
-    has_front = any(len(rows) > 1 for rows in alternatives(run.points).values())  # a workload has two settings
+    has_front = any(len(rows) > 1 and any(row.pareto for row in rows) for rows in alternatives(run.points).values())
     sections = [
         Section("Points", [_table(run, has_front, has_groups)], is_overview=True),
         Section("Warnings", _warnings(run)),
         Section("Plots", [*_cost_charts(run), _pareto_chart(run, has_front)], in_terminal=False, is_overview=True),
     ]
-    return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, "bad" if failed else "neutral")
+    tone = "bad" if failed else "unsure" if run.findings else "neutral"
+    return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, tone)
 
 
 def _where(row: SweepRow) -> str:
@@ -93,6 +102,12 @@ def _value_cell(value: object) -> Cell:
     return Cell(shown if shown == label(value) else blocks.Shortened(shown, label(value)), magnitude(value))
 
 
+def _interval(row: SweepRow) -> str:
+    if row.time is None:
+        return NONE
+    return text.UNKNOWN if row.time.is_busy else interval(row.time) + (" (noisy)" if _is_noisy(row) else "")
+
+
 def _table(run: Sweep, has_front: bool, has_groups: bool) -> Table:
     knows_turns = any(row.turn_group for row in run.points)
     rows: list[Row] = [
@@ -100,7 +115,7 @@ def _table(run: Sweep, has_front: bool, has_groups: bool) -> Table:
             Name(row.optimizer),
             *map(_value_cell, row.values.values()),
             time_cell(row.time.amortized_ms) if row.time else row.status,
-            interval(row.time) + (" (noisy)" if _is_noisy(row) else "") if row.time else NONE,
+            _interval(row),
             size_cell(row.memory.state_bytes) if row.memory else NONE,
             "unknown: busy machine" if row.busy_machine else _in_words(row.bottleneck or NONE),
             str(row.turn_group) if row.time else NONE,
@@ -119,7 +134,6 @@ def _table(run: Sweep, has_front: bool, has_groups: bool) -> Table:
         "Pareto",
     ]
     title = "A Pareto point is one that no other setting of its optimizer beats in both time and state, on its workload"
-    title += ". Times that cannot be told apart count as equal" if knows_turns else ""
     only_if = {"Pareto": has_front, "Group": has_groups and knows_turns}
     return Table(title if has_front else "", columns, rows, expendable=("95% interval",), only_if=only_if)
 
@@ -137,7 +151,7 @@ def _turns_warning(run: Sweep) -> str:
 
 
 def _is_noisy(row: SweepRow) -> bool:
-    return row.time is not None and is_noisy(row.time) and not row.busy_machine
+    return row.time is not None and is_noisy(row.time) and not row.time.is_busy
 
 
 def _noise_warning(run: Sweep) -> list[str]:
@@ -158,7 +172,7 @@ def _warnings(run: Sweep) -> list[Block]:
 
 
 def _quiet(run: Sweep) -> list[SweepRow]:
-    return [row for row in run.points if not row.busy_machine]
+    return [row for row in run.points if not row.is_time_busy]
 
 
 def _cost_charts(run: Sweep) -> list[Chart]:

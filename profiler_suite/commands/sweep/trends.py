@@ -77,8 +77,7 @@ def trends(points: list[SweepRow], vary: dict[str, list[Any]]) -> list[Trend]:
 
 
 def _trend(rows: list[SweepRow], key: str) -> Trend:
-    quiet = [row for row in rows if not row.busy_machine]
-    exponent, r_squared, exponent_ci = fit_exponent(quiet, key)
+    exponent, r_squared, exponent_ci = fit_exponent([row for row in rows if not row.is_time_busy], key)
     return Trend(
         optimizer=rows[0].optimizer,
         key=key,
@@ -88,7 +87,7 @@ def _trend(rows: list[SweepRow], key: str) -> Trend:
         exponent_ci=exponent_ci,
         bottleneck_changes=[
             ", then ".join(f"{row.bottleneck or 'unclear'} at {label(row.values[key])}" for row in pair)
-            for pair in itertools.pairwise(quiet)
+            for pair in itertools.pairwise(row for row in rows if not row.busy_machine)
             if pair[0].bottleneck != pair[1].bottleneck
         ],
     )
@@ -104,28 +103,16 @@ def alternatives(points: list[SweepRow]) -> dict[tuple[str, str], list[SweepRow]
     return groups
 
 
-def _is_faster(row: SweepRow, other: SweepRow) -> bool:
-    """Return whether a row is faster beyond both intervals, and beyond a change of speed if they took no turns."""
-    assert row.time and other.time
-    margin = 0 if turn_group(row) == turn_group(other) else RUN_TO_RUN_MARGIN
-    return row.time.amortized_ci_ms[1] * math.exp(margin) < other.time.amortized_ci_ms[0]
-
-
 def pareto_front(points: list[SweepRow]) -> list[SweepRow]:
-    """Return the points that no alternative beats in both time and state. Times that cannot be told apart are equal.
-
-    A point from a busy machine may beat any that has as much state, so those are not returned either.
-    """
+    """Return the points that no alternative beats in both time and state, where no alternative's time was busy."""
     front = []
     for rows in alternatives(points).values():
-        states = [(row.memory.state_bytes, row) for row in rows if row.memory]
-        front += [
-            row
-            for state, row in states
-            if not any(
-                other.busy_machine or (_is_faster(other, row) if less == state else not _is_faster(row, other))
-                for less, other in states
-                if less <= state
-            )
-        ]
+        if any(row.is_time_busy for row in rows):
+            continue
+        costs = [(row.memory.state_bytes, row.time.amortized_ms, row) for row in rows if row.time and row.memory]
+        lowest_ms = math.inf
+        for _, ms, row in sorted(costs, key=lambda cost: cost[:2]):
+            if ms < lowest_ms:
+                lowest_ms = ms
+                front.append(row)
     return front

@@ -16,10 +16,9 @@ _LIMIT = re.compile(r"exceeding the (\w+) cache size limit(?: \(currently set to
 _STACK_FRAME = re.compile(r"Line: (\d+), Name: (.*), Filename: (.*)")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
 _TORCH = Path(torch.__file__).parent
-_UNSUPPORTED = (
-    "Unsupported",
-    "UserError",
-)  # torch skips these by itself; it raises others unless told to suppress them
+_STEP_WRAPPER = "wrapper", str(_TORCH / "optim/optimizer.py")
+# torch skips these by itself. It raises other errors, unless it is told to suppress them.
+_UNSUPPORTED = "Unsupported", "UserError"
 
 
 def compile_fallbacks(optimizer_classes: Iterable[type], folder: Path) -> list[Fallback]:
@@ -64,6 +63,8 @@ def _is_in_step(record: Any, steps: list[CodeType]) -> bool:
     for line, name, file in reversed([*stack, (record.co_firstlineno, record.co_name, record.co_filename)]):
         if name in ("forward", "_call_impl", "closure"):
             return False
+        if (name, file) == _STEP_WRAPPER:  # the record leaves out the direct caller, which may be the step
+            return True
         for code in steps:
             last = max((number for *_, number in code.co_lines() if number), default=0)
             if file == code.co_filename and code.co_firstlineno <= int(line) <= last:

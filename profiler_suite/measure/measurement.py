@@ -146,6 +146,8 @@ class RunningJob:
         limits = sum(self._turn_seconds), job.config.measure.seconds, optimizers
         if round_ == 0 and step_ms > pacing.MIN_TINY_OPS_STEP_MS:
             measurement.op_readings += self.call(WorkerSession.light_window, round_, None) or []
+        if StepTimes(measurement.turns[-1:], measurement.schedules).timing().is_busy:
+            return  # so would the windows be
         is_wanted = pacing.LIGHT_WINDOWS.wants_another(self._calm_windows() or 0, sum(self._light_seconds), *limits)
         if is_wanted and not measurement.has_many_tiny_ops:
             with _timed(self._light_seconds):

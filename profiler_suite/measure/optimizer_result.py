@@ -2,9 +2,8 @@
 
 import functools
 import itertools
-import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -23,14 +22,14 @@ from profiler_suite.analysis.findings.long_runs import TimedStep, drift
 from profiler_suite.analysis.findings.not_compiled import not_compiled
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
 from profiler_suite.analysis.optimizer_profile import OptimizerProfile, profile_optimizer
-from profiler_suite.analysis.timing.step_times import StepTimes, covers, is_plain
+from profiler_suite.analysis.timing.step_times import StepTimes, covers, is_plain, passes_time
 from profiler_suite.errors import TraceError
 from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.parameters import weight_bytes
 from profiler_suite.measure.part_results import is_split, parameter_costs_of, part_results, refreshes_of
 from profiler_suite.measure.protocol import Job, NonFinite
 from profiler_suite.preconditioners.blocking import Shape
-from profiler_suite.results.analysis import OptimizerResult
+from profiler_suite.results.analysis import OptimizerResult, Sample
 from profiler_suite.results.common import BUSY_SHARE, Breakdown, Finding, Memory, Timeline
 from profiler_suite.results.estimate import OptimizerEstimate
 from profiler_suite.trace.reader import read_trace
@@ -54,8 +53,7 @@ def timed_result(measurement: Measurement) -> OptimizerResult:
     times = StepTimes(turns, schedules)
     timing = times.timing(warm_up.step_ms)
     schedule = schedules[times.costliest_refresh() or 0]
-    passes = [sample.forward_backward_ms for turn in turns for sample in turn.samples]
-    passes_ms = statistics.median(known) if (known := [ms for ms in passes if ms is not None]) else None
+    passes_ms = _calm_passes_ms(sample for turn in turns for sample in turn.samples)
     built_ins = filter(None, (assignment.spec.built_in_options() for assignment in measurement.job.assignments))
     return OptimizerResult(
         name=name,
@@ -74,6 +72,11 @@ def timed_result(measurement: Measurement) -> OptimizerResult:
         refresh_retries=final_state.refresh_retries,
         warnings=[*warm_up.warnings, *_timing_warnings(measurement, times)],
     )
+
+
+def _calm_passes_ms(samples: Iterable[Sample]) -> float | None:
+    passes = passes_time(samples)
+    return passes[0] if passes and passes[1] <= BUSY_SHARE else None
 
 
 def full_result(measurement: Measurement, run_folder: Path | None = None) -> tuple[OptimizerResult, list[Timeline]]:
@@ -187,6 +190,9 @@ def _with_profile(
 
 def _timing_warnings(measurement: Measurement, times: StepTimes) -> Iterator[str]:
     assert measurement.final_state is not None
+    passes = passes_time(sample for turn in measurement.turns for sample in turn.samples)
+    if passes and passes[1] > BUSY_SHARE and not times.timing().is_busy:
+        yield "the machine was busy during its forward and backward passes, so its share of a training step is unknown"
     if sum(schedule.period > 1 for schedule in measurement.schedules) > len(times.extra_ms()):
         yield "no refresh could be told among the timed steps, so the time may lack it; state period:"
     elif not covers((sample.due for turn in measurement.turns for sample in turn.samples), measurement.schedules):
@@ -240,7 +246,7 @@ def _findings(
         optimizer=measurement.warm_up.parts[costliest].optimizer,
     )
     around = None
-    if result.forward_backward_ms is not None:
+    if result.forward_backward_ms and measurement.profile and _calm_passes_ms(measurement.profile.samples):
         training_step = break_down_all(trace, profile.step.calls)
         around = Evidence(training_step, ceilings=profile.ceilings, whole="the training step", has_config=True)
     others = [not_compiled(trace, measurement.final_state.fallbacks), *_guard_findings(result, measurement)]

@@ -35,6 +35,7 @@ class Sample(Struct, array_like=True):
     part_ms: list[float] | None = None  # for an optimizer of several parts
     due: tuple[int, ...] = ()  # the schedules that refreshed at this step, by position
     waited_ms: float = 0.0  # for a core
+    passes_waited_ms: float = 0.0
 
     @property
     def is_disturbed(self) -> bool:

@@ -73,14 +73,16 @@ class Stepper:
         """Make new gradients, and time one step of the optimizer."""
         self.heartbeat(observer.timeout_factor * self.job.config.measure.timeout_s)
         workload = self.workload
-        forward_backward_ms = None
+        forward_backward_ms, passes_waited_ms = None, 0.0
         with observer.set_up():
             workload.refill()
             if self._flush and not workload.has_passes:
                 self._flush()
         with observer.iteration():
             if workload.has_passes:
+                self._core_wait.lap_ms()
                 forward_backward_ms = time_ms(workload.forward_backward, self.device, self.clock)
+                passes_waited_ms = min(forward_backward_ms, self._core_wait.lap_ms())
                 workload.note_gradients()
                 if self._flush:
                     with observer.set_up():
@@ -92,7 +94,7 @@ class Stepper:
             with observer.set_up():
                 self._compare_parameters()  # before the next refill restores them
         self.steps += 1
-        sample = Sample(self.steps, ms, False, forward_backward_ms, part_ms, waited_ms=waited_ms)
+        sample = Sample(self.steps, ms, False, forward_backward_ms, part_ms, (), waited_ms, passes_waited_ms)
         sample.due = self._due(sample)
         sample.refresh = bool(sample.due)
         return sample

@@ -17,7 +17,7 @@ import numpy as np
 
 from profiler_suite.analysis.timing.confidence import next_run_interval
 from profiler_suite.results.analysis import Sample, Schedule, Turn
-from profiler_suite.results.common import Timing
+from profiler_suite.results.common import Timing, is_disturbed
 
 StepKind = tuple[int, ...]
 
@@ -94,8 +94,11 @@ class StepTimes:
         self._rounds: list[dict[StepKind, float]] = [{} for _ in turns]
         self._overall: dict[StepKind, float] = {}
         self._waited_ms: dict[StepKind, float] = {}
-        for kind, samples in _by_kind_and_round(turns).items():
-            samples = _undisturbed(samples, min(MIN_CALM_ROUNDS, len(samples))) or samples
+        self._dropped: list[dict[StepKind, float]] = [{} for _ in turns]
+        for kind, taken in _by_kind_and_round(turns).items():
+            samples = _undisturbed(taken, min(MIN_CALM_ROUNDS, len(taken))) or taken
+            for number in taken.keys() - samples.keys():
+                self._dropped[number][kind] = typical([sample.ms - sample.waited_ms for sample in taken[number]])
             by_round = {number: [sample.ms for sample in alike] for number, alike in samples.items()}
             waits = [sample.waited_ms * sample.is_disturbed for alike in samples.values() for sample in alike]
             self._waited_ms[kind] = statistics.median(waits)
@@ -116,8 +119,8 @@ class StepTimes:
         return sum(weight * times.get(kind, self._overall[kind]) for kind, weight in self._weights.items())
 
     def by_round(self) -> list[float]:
-        """Return each round's amortized time."""
-        return [self._amortize(times) for times in self._rounds]
+        """Return each round's amortized time. A dropped round counts without its wait, and so keeps its noise."""
+        return [self._amortize(kept | dropped) for kept, dropped in zip(self._rounds, self._dropped, strict=True)]
 
     def by_kind(self) -> dict[StepKind, KindTime]:
         return {
@@ -175,6 +178,14 @@ def _undisturbed(samples: ByRound, min_rounds: int) -> ByRound | None:
     kept = {number: [sample for sample in alike if not sample.is_disturbed] for number, alike in samples.items()}
     kept = {number: alike for number, alike in kept.items() if alike}
     return kept if len(kept) >= min_rounds else None
+
+
+def passes_time(samples: Iterable[Sample]) -> tuple[float, float] | None:
+    """Return the usual time of the forward and backward passes, and the share of it that is a wait for a core."""
+    passes = [(sample.forward_backward_ms, sample.passes_waited_ms) for sample in samples if sample.forward_backward_ms]
+    if len(calm := [pair for pair in passes if not is_disturbed(*pair)]) >= min(MIN_CALM_ROUNDS, len(passes)):
+        return (statistics.median(ms for ms, _ in calm), 0.0) if calm else None
+    return statistics.median(ms for ms, _ in passes), statistics.median(waited / ms for ms, waited in passes)
 
 
 def _share_error(schedule: Schedule) -> float:

@@ -65,8 +65,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     ]
     title = f"Optimizer step cost: {text.code(run.config.name)}"
     if busy := busy_times((timing for _, timing in measured), run.environment.threads):
-        names = text.listed([text.code(result.name) for result, timing in measured if timing.is_busy])
-        withheld = f"{names} {'is' if len(measured) - len(ranked) == 1 else 'are'} not ranked, and no cause is named."
+        withheld = "So causes and rankings are left out" + (" where that happened." if ranked else ".")
         return Report(title, tables.busy_answer(busy, withheld), points, sections, "bad" if broken else "unsure")
     return Report(title, _answer(run, measured), points, sections, "bad" if broken else "neutral")
 

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 from profiler_suite import text
-from profiler_suite.analysis.findings.guards import busy_times
+from profiler_suite.analysis.findings.guards import busy_machine
+from profiler_suite.analysis.timing.step_times import passes_time
 from profiler_suite.commands.provenance import changed_file, digests_in, what_changed
 from profiler_suite.commands.race.outcomes import Outcomes, have_same_start
 from profiler_suite.commands.race.schedule import RaceSchedule, RaceSetup, has_moved
@@ -41,7 +42,7 @@ from profiler_suite.measure.worker_process import start_fork_server
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
-from profiler_suite.results.common import Finding
+from profiler_suite.results.common import BUSY_SHARE, Finding
 from profiler_suite.results.race import OptimizerRace, Race
 
 MAX_PROBE_BATCHES = 1000
@@ -243,7 +244,12 @@ def _time_iterations(
 
 
 def _busy(measured: MeasuredConfig) -> Finding | None:
-    return busy_times((result.time for result, _ in measured.optimizers), measured.analysis.environment.threads)
+    """Detect a busy machine in the timed iterations: in the steps, or in the passes."""
+    results = [result for result, _ in measured.optimizers]
+    passes = (passes_time(sample for turn in result.turns for sample in turn.samples) for result in results)
+    waits = [result.time.waited_share for result in results if result.time] + [wait for _, wait in filter(None, passes)]
+    share = max(waits, default=0)
+    return busy_machine(share, measured.analysis.environment.threads) if share > BUSY_SHARE else None
 
 
 def _stalled_ms(race: Race, measured: MeasuredConfig) -> float | None:

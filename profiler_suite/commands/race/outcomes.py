@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from profiler_suite import text
-from profiler_suite.analysis.timing.step_times import StepTimes
+from profiler_suite.analysis.timing.step_times import StepTimes, passes_time
 from profiler_suite.commands.race.schedule import RaceSchedule, halfway_loss, has_moved
 from profiler_suite.commands.race.searches import StepsToTarget, Tuning
 from profiler_suite.commands.race.speedups import (
@@ -246,7 +246,7 @@ def _round_times(result: OptimizerResult, measurement: Measurement) -> RoundTime
     turns = measurement.turns
     return RoundTimes(
         step_ms=StepTimes(turns, measurement.schedules).by_round(),
-        passes_ms=[statistics.median(sample.forward_backward_ms or 0 for sample in turn.samples) for turn in turns],
+        passes_ms=[(passes_time(turn.samples) or (0, 0))[0] for turn in turns],
         amortized_ms=result.time.amortized_ms,
         has_model=any(assignment.spec.receives == "model" for assignment in measurement.job.assignments),
     )

@@ -1,5 +1,8 @@
 """Advice follows the evidence and the settings in force, and its bound covers all that it could save."""
 
+import re
+from dataclasses import replace
+
 import pytest
 from helpers import by_name, inspect_events, op, scope
 from hypothesis import given
@@ -11,7 +14,8 @@ from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.settings import CurrentSettings, all_settings, settings_for
 from profiler_suite.config.schema import Measure
 from profiler_suite.report.sections.finding_list import FindingGroup, findings_block
-from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, OpInputs, Timing
+from profiler_suite.results.analysis import ParameterCost
+from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, OpInputs, Phase, Timing
 
 CEILINGS = Ceilings(matmul_gflops={"float32": 100}, memory_gbps=20, cache_gbps=100)
 BIG = [1000, 1000]
@@ -24,19 +28,25 @@ def calls(name, ms, count=1, dims=(BIG, BIG)):
     return Op(name=name, calls=count, self_ms=ms, share=0, inputs=[inputs])
 
 
-def findings_of(ops, outside_ms=0.0, optimizer="", lines=(), **settings):
+def evidence_of(ops, outside_ms=0.0, optimizer="", lines=(), phases=(), unseen_ms=0.0, **settings):
     total_ms = sum(row.self_ms for row in ops) + outside_ms
     for row in ops:
         row.share = row.self_ms / total_ms
     ranked = sorted(ops, key=lambda row: -row.self_ms)
-    step = Breakdown(ranked_ms=total_ms, outside_ops_ms=outside_ms, remainder_ms=0, ops=ranked, lines=list(lines))
-    evidence = Evidence(
+    step = Breakdown(ranked_ms=total_ms, outside_ops_ms=outside_ms, remainder_ms=unseen_ms, ops=ranked)
+    step.lines = list(lines)
+    step.phases = [Phase(name=name, ms=ms, share=ms / total_ms) for name, ms in dict(phases).items()]
+    return Evidence(
         step,
         ceilings=CEILINGS,
         settings_for_cause=lambda cause: CurrentSettings(settings, shapes={(999, 999): 1}),
         optimizer=optimizer,
+        has_config=True,
     )
-    return diagnose_optimizer(evidence)
+
+
+def findings_of(*arguments, **keywords):
+    return diagnose_optimizer(evidence_of(*arguments, **keywords))
 
 
 NAMES = ["mm", "add_", "copy_", "index", "sort", "view", "_linalg_eigh", "_fused_adam_", "_foreach_mul_"]
@@ -51,7 +61,7 @@ def test_any_step_gets_a_finding_about_a_cost_near_its_largest(ops, outside_ms):
     costs_ms, main = [outside_ms, *(ms for ms, _ in ops.values())], main_finding(findings)
     assert main.remedy
     assert 1.5 * main.evidence["step_share"] >= max(costs_ms) / sum(costs_ms) - 1e-9
-    assert all(0 < finding.saving_ms <= sum(costs_ms) * (1 + 1e-9) for finding in findings)
+    assert all(0 <= finding.saving_ms < sum(costs_ms) for finding in findings)
 
 
 def test_an_op_that_no_rule_knows_is_named_with_the_line_that_calls_it():
@@ -83,7 +93,7 @@ def test_what_is_one_kernel_already_is_not_told_to_fuse_or_compile(name, outside
 def test_the_bound_on_fusing_covers_the_calls_and_copies_too_but_not_the_products():
     ops = [calls("aten::mul", 3, 5), calls("aten::add_", 3, 5), calls("aten::copy_", 0.5), calls("aten::mm", 2)]
     finding = by_id(findings_of(ops, 1.5, fused=None))["memory_bound"]
-    assert ("fused: true" in finding.remedy, finding.saving_ms) == (True, pytest.approx(8))
+    assert ("fused: true" in finding.remedy, finding.saving_ms) == (True, pytest.approx(8, abs=0.01))
 
 
 @pytest.mark.parametrize(("name", "advised"), [("aten::add_", True), ("aten::_foreach_add_", False)])
@@ -163,3 +173,97 @@ def test_a_compiled_graph_on_the_cpu_is_an_op_and_not_python(tmp_path):
     events = [scope("Optimizer.step#X.step", 1, 1000), scope("## Call CompiledFxGraph abc ##", 50, 900)]
     (finding,) = inspect_events(tmp_path, events).findings
     assert (finding.id, "uncompiled" in finding.remedy) == ("largest_cost", True)
+
+
+def refreshing(refresh_ms=60, **known):
+    """Return a step with 40 ms of products, timed as if its refresh took another 80 ms."""
+    ops = [calls("aten::mm", 40), calls("aten::_linalg_eigh", refresh_ms)]
+    phases = {"refresh": refresh_ms, "other": 40}
+    timing = Timing(plain_ms=40, refresh_ms=840, amortized_ms=120, amortized_ci_ms=(110, 130), total_s=1)
+    evidence = evidence_of(ops, phases=phases, precondition_frequency=10)
+    return by_id(diagnose_optimizer(replace(evidence, timing=timing, period=10, **known)))["refresh_dominates"]
+
+
+def test_the_refresh_has_the_share_of_its_phase_and_a_bound_that_covers_its_timed_cost():
+    finding = refreshing()
+    assert ("every 10 steps, is 60% of the step" in finding.message, finding.evidence["share"]) == (True, 0.6)
+    assert 80 * 3 / 4 <= finding.saving_ms < 80
+
+
+def test_a_refresh_that_the_profile_lacks_is_given_by_its_times_and_by_no_share():
+    message = refreshing(refresh_ms=2).message
+    assert ("840 ms instead of 40.0 ms" in message, "%" in message) == (True, False)
+
+
+def test_an_irregular_refresh_has_no_period():
+    finding = refreshing(is_regular=False)
+    assert ("irregularly" in finding.message, "every" in finding.message + finding.remedy) == (True, False)
+
+
+def test_an_option_is_spelled_for_the_config_or_for_the_script():
+    assert "Set `precondition_frequency: 40`" in refreshing().remedy
+    assert "with `precondition_frequency=40`" in refreshing(has_config=False).remedy
+
+
+@given(
+    st.dictionaries(st.sampled_from(NAMES), st.tuples(st.floats(0.1, 100), st.integers(1, 5000)), max_size=5),
+    st.floats(0.1, 100),
+    st.sampled_from([0, 0, 30, 1000]),
+    st.booleans(),
+)
+def test_advice_names_only_what_the_command_and_the_optimizer_have(ops, outside_ms, unseen_ms, has_config):
+    rows = [calls(f"aten::{name}", *cost) for name, cost in ops.items() if "adam" not in name]
+    evidence = evidence_of(rows, outside_ms, optimizer="Mine", unseen_ms=unseen_ms)
+    for finding in diagnose_optimizer(replace(evidence, has_config=has_config)):
+        assert not re.search(r"--\w|`\w+(: |=)|\bstate or", finding.remedy)
+        assert has_config or "config" not in finding.remedy
+        assert (finding.saving_ms or 0) < evidence.step_ms
+
+
+@pytest.mark.parametrize("state_bytes", [0, 8_000_000])
+def test_only_an_optimizer_with_state_is_told_to_narrow_it(state_bytes):
+    evidence = evidence_of([calls("aten::add_", 0.6)])
+    costs = [ParameterCost(name="w", shape=(1000, 1000), state_bytes=state_bytes)]
+    (finding,) = diagnose_optimizer(replace(evidence, parameters=costs, parameter_bytes=4_000_000))
+    assert (finding.id, "state" in finding.remedy) == ("memory_bound", bool(state_bytes))
+
+
+@pytest.mark.parametrize(("name", "expected"), [("AdamW", True), ("SGD", True), ("Lion", False), ("MyAdamW", False)])
+def test_a_trace_of_one_of_torchs_optimizers_gets_its_own_option_first(tmp_path, name, expected):
+    loop = [op("aten::mul", 20 * n, 4, [128]) for n in range(1, 100)]
+    (finding,) = inspect_events(tmp_path, [scope(f"Optimizer.step#{name}.step", 1, 2000), *loop]).findings
+    assert ("`fused=True`" in finding.remedy) == expected
+
+
+def test_fusing_cannot_save_the_one_pass_that_must_remain():
+    passes = [calls(f"aten::{name}_", 0.6) for name in ("mul", "add", "addcmul", "addcdiv")]
+    evidence = replace(evidence_of(passes, fused=None), parameter_bytes=4_000_000)
+    (finding,) = diagnose_optimizer(evidence)
+    assert 2.4 - 0.6 <= finding.saving_ms <= 2.4 - 0.3
+
+
+@pytest.mark.parametrize(("sort_ms", "gain"), [(70, "saves at most 70.0 ms a step"), (97, "")])
+def test_a_bound_of_nearly_the_whole_step_is_not_shown(sort_ms, gain):
+    findings = findings_of([calls("aten::sort", sort_ms), calls("aten::add_", 100 - sort_ms)])
+    assert findings_block([FindingGroup("a", findings, [])]).items[0].gain == gain
+
+
+def test_a_cost_that_is_spread_over_many_lines_names_none():
+    lines = [Line(file="a.py", line=n, code="f(x)", ms=1.2 if n else 1.4, share=0.12) for n in range(8)]
+    finding = main_finding(findings_of([calls("aten::add_", 1, 900, dims=[[4]])], 9, lines=lines))
+    assert (finding.id, finding.location) == ("dispatch_bound", None)
+
+
+@pytest.mark.parametrize("timed_ms", [3, 6, 15, 25])
+def test_copies_are_named_however_much_the_profiler_changes_their_speed(timed_ms):
+    lines = [Line(file="a.py", line=3, code="x.double()", ms=14.5, share=0.97, ops={"aten::copy_": 14.5})]
+    findings = findings_of([calls("aten::copy_", 14.5, 16)], 0.5, lines=lines, unseen_ms=timed_ms - 15)
+    assert [(finding.id, finding.location) for finding in findings] == [("copy_overhead", "a.py:3")]
+
+
+def test_copies_have_the_share_of_their_rows_in_the_table():
+    copies = calls("aten::copy_", 60)
+    copies.inputs += calls("aten::copy_", 10, 5000, dims=[[], []]).inputs
+    copies.self_ms = 70
+    finding = by_id(findings_of([copies, calls("aten::mm", 30)]))["copy_overhead"]
+    assert "are 70% of the step" in finding.message

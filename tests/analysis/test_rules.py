@@ -61,12 +61,12 @@ def test_each_fault_raises_its_finding_and_no_other(tmp_path, calls, expected):
     assert savings == sorted(savings, reverse=True)
     for finding in trace.findings:
         assert 0 < finding.saving_ms <= trace.optimizer_steps[0].profiled_ms
-        changes_results = finding.id not in ("dispatch_bound", "copy_overhead", "slow_op")
-        assert finding.changes_results == changes_results
-        assert ("This changes the results" in finding.remedy, "does not change" in finding.remedy) == (
-            changes_results,
-            not changes_results,
-        )
+        if finding.id in ("matmul_bound", "memory_bound"):  # they offer a choice
+            assert finding.changes_results is None
+            assert 0 < finding.remedy.index("keeps the results") < finding.remedy.index("changes them")
+        else:
+            assert finding.changes_results == (finding.id not in ("dispatch_bound", "copy_overhead", "slow_op"))
+            assert ("This changes" if finding.changes_results else "This does not change") in finding.remedy
 
 
 def test_a_new_rule_needs_only_to_be_listed(tmp_path, monkeypatch, cli):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from profiler_suite import text
-from profiler_suite.analysis.findings import remedies
+from profiler_suite.analysis.findings import remedies, savings
 from profiler_suite.analysis.findings.evidence import MOSTLY, SMALL_KERNEL_MS, TRIVIAL_SHARE, Evidence, self_ms
 from profiler_suite.analysis.findings.remedies import Remedy, finding
 from profiler_suite.analysis.findings.settings import MODEL_SLACK
@@ -25,7 +25,6 @@ IDLE_AROUND_LARGE_KERNELS = 0.8  # with less idle time, large kernels are not he
 STEP_CALL_MS = 0.1  # what calling any optimizer costs
 MANY_CALLS = 20
 ROUNDS_TO_ALL = 0.995
-SAME_REFRESH_SHARE = 0.1  # by how much the profile's share of the refresh may differ from the timed one
 LARGE_REFRESH_SHARE = 0.4  # with no scopes, all the rest of a step is one phase
 LEADING_DISPATCH_SHARE = 0.35
 COPY_SHARE_OF_OPS = 0.25
@@ -45,22 +44,29 @@ def refresh_dominates(evidence: Evidence) -> Finding | None:
     others = [phase.ms for phase in evidence.step.phases if phase.name != "refresh"]
     if share <= min(LARGE_REFRESH_SHARE, (1 - share) * (max(others) / sum(others) if others else 1)):
         return None
-    how_often = {None: "as it fell in this window", 1: "run at every step"}.get(evidence.period)
-    if not how_often:
-        how_often = f"every {evidence.period} steps"
-        if not evidence.is_regular:
-            how_often = f"which comes irregularly, in about one step of {evidence.period}"
-    stated, share_text = evidence.table_share(evidence.refresh_ms), evidence.share_text(evidence.refresh_ms)
-    if abs(evidence.share(evidence.refresh_ms) - share) > SAME_REFRESH_SHARE:
-        stated, share_text = share, f"{text.percent(share)} of the time of the unprofiled steps"
+    message = f"The refresh, {_how_often(evidence)}, "
+    timing, figures = evidence.timing, {}
+    if timing and timing.refresh_ms and evidence.share(evidence.refresh_ms) < MOSTLY * share:
+        # The profile lacks most of it, so only the timed steps have a figure for it.
+        message += f"makes a step take {text.duration(timing.refresh_ms)} instead of {text.duration(timing.plain_ms)}"
+    else:
+        message += f"is {evidence.share_text(evidence.refresh_ms)}"
+        figures = {"share": evidence.table_share(evidence.refresh_ms)}
     ops = [op for op in evidence.step.ops if op.phase == "refresh"] or evidence.ops(OpKind.DECOMPOSITION)
     ops.sort(key=lambda op: -op.self_ms * op.phase_share)
-    message = f"The refresh, {how_often}, is {share_text}"
     message += f", led by {text.code(ops[0].name)}." if ops else "."
-    line = evidence.line_with_most(lambda line: line.refresh_ms, share * evidence.step_ms)
+    line = evidence.line_with_most(lambda line: line.refresh_ms, evidence.refresh_ms)
     line = line or evidence.line_calling(ops[:1])
     remedy = remedies.cheaper_refresh(evidence, share)
-    return finding(evidence, "refresh_dominates", message, remedy, share, line, share=stated)
+    return finding(evidence, "refresh_dominates", message, remedy, share, line, **figures)
+
+
+def _how_often(evidence: Evidence) -> str:
+    if evidence.period is None:
+        return "as it fell in this window"
+    if not evidence.is_regular:
+        return f"which comes irregularly, in about one step of {evidence.period}"
+    return "run at every step" if evidence.period == 1 else f"every {evidence.period} steps"
 
 
 def _ceiling_share(evidence: Evidence, ops: list[Op]) -> float | None:
@@ -82,7 +88,7 @@ def matmul_bound(evidence: Evidence) -> Finding | None:
     near = _ceiling_share(evidence, ops)
     message = f"Matrix products are {evidence.share_text(ms)}"
     figures = {"share": evidence.table_share(ms)} | ({} if near is None else {"ceiling_share": near})
-    grams = long_grams(evidence.step.ops) if evidence.optimizer else []  # attention has the same shapes
+    grams = long_grams(evidence.step.ops) if evidence.optimizer else []
     long_ms, short_ms = sum(gram.ms for gram in grams), sum(gram.short_side_ms for gram in grams)
     if evidence.share(long_ms - short_ms) >= TRIVIAL_SHARE:
         long, short = grams[0].long, grams[0].short
@@ -90,8 +96,9 @@ def matmul_bound(evidence: Evidence) -> Finding | None:
         message += f"{text.shape((long, short))} matrix, where {text.shape((short, short))} would do."
         advice = "Use the short side: transpose a tall matrix before and after, or write `(X @ X.mT) @ X` as "
         advice += "`X @ (X.mT @ X)`. For a wide matrix, do the reverse."
-        kept_share = MODEL_SLACK * short_ms / long_ms
-        remedy = Remedy(advice, evidence.share(long_ms), changes_results=False, kept_share=kept_share)
+        touched = savings.with_calls(evidence, evidence.share(long_ms))
+        kept_share = MODEL_SLACK * evidence.share(short_ms) / touched
+        remedy = Remedy(advice, touched, changes_results=False, kept_share=kept_share)
     elif share >= MOSTLY and near is not None and near >= NEAR_CEILING:
         message += f", at {text.percent(near)} of the machine's ceiling."
         if in_double := remedies.float64_products_ms(evidence):
@@ -196,12 +203,16 @@ def copy_overhead(evidence: Evidence) -> Finding | None:
     if not ms or ms < COPY_SHARE_OF_OPS * self_ms(evidence.step.ops) or share < COPY_SHARE_OF_STEP:
         return None
     costliest = max(by_op, key=lambda name: by_op[name])
-    message = f"Copies, casts and indexing are {evidence.share_text(ms)}, led by {text.code(costliest)}."
+    ops = [op for op in ops if by_op[op.name]]
+    transfers_ms = sum(transfer_ms(evidence.step, op.name) for op in ops)
+    table_ms = self_ms(ops) - transfers_ms
+    message = f"Copies, casts and indexing{' within the device' if transfers_ms else ''} "
+    message += f"are {evidence.share_text(table_ms)}, led by {text.code(costliest)}."
     if indexing_ms > ms / 2 and products_ms:
         message += f" Indexing takes {text.times(indexing_ms / products_ms)} the time of the matrix products."
     line = evidence.line_calling([op for op in ops if op.name == costliest])
     remedy = remedies.fewer_copies(evidence, share, indexing_ms > ms / 2)
-    figures = {"share": evidence.table_share(ms), "indexing_ms": indexing_ms}
+    figures = {"share": evidence.table_share(table_ms), "indexing_ms": indexing_ms}
     return finding(evidence, "copy_overhead", message, remedy, share, line, **figures)
 
 

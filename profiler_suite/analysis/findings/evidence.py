@@ -22,7 +22,7 @@ SMALL_CALL_MS = 0.025
 SMALL_KERNEL_MS = 0.05
 DISPATCH_MS = 0.001  # of an op's own time, whatever its tensors' size
 TINY_ELEMENTS = 1024
-MIN_LINE_SHARE = 0.1  # of the cost that a finding names
+MIN_LINE_SHARE = 0.2  # of the cost that a finding names
 _CALLS_CLOSURE = re.compile(r"closure\w*\(")
 
 

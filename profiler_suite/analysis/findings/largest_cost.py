@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from profiler_suite import text
 from profiler_suite.analysis.findings import remedies
-from profiler_suite.analysis.findings.evidence import Evidence, self_ms
+from profiler_suite.analysis.findings.evidence import MOSTLY, Evidence, self_ms
 from profiler_suite.analysis.findings.remedies import Remedy, finding
 from profiler_suite.analysis.ops.kinds import OpKind, op_kind
 from profiler_suite.results.common import Finding, Op
@@ -55,7 +55,10 @@ def costliest_line(evidence: Evidence) -> Finding | None:
     step = evidence.step
     if evidence.on_device or step.remainder_ms is None or step.ranked_ms <= MISLEADING_RATIO * evidence.step_ms:
         return None
-    if not (line := evidence.line_with_most(lambda line: line.ms)):
+    # The profiler may only slow the same work, as when it changes which allocations get fresh pages.
+    # Where all else is too little to fill the timed step, the leading kind of op leads there too.
+    rest_ms = step.ranked_ms - max(self_ms(evidence.ops(kind)) for kind in OpKind)
+    if rest_ms < MOSTLY * evidence.step_ms or not (line := evidence.line_with_most(lambda line: line.ms)):
         return None
     message = f"Its costliest line takes {text.percent(line.share)} of {evidence.whole}. Its ops are no guide, "
     message += f"since they take {text.times(step.ranked_ms / evidence.step_ms)} as long under the profiler."
@@ -72,7 +75,7 @@ def _unseen(evidence: Evidence) -> Finding:
         advice += " If some steps do rare work, profile more steps."
     elif not evidence.settings_for_cause(None).preconditioner:  # a built-in's period is known
         advice += " If some steps do rare work, state its `period` in the config."
-    return finding(evidence, "largest_cost", message, Remedy(advice, share), share, None, share=share)
+    return Finding(id="largest_cost", message=message, remedy=advice, evidence={"step_share": share, "share": share})
 
 
 def _leaders(evidence: Evidence, what: str) -> str:

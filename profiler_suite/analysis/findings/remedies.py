@@ -1,5 +1,7 @@
 """What to do about each cause, given what the optimizer does already."""
 
+import math
+import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
@@ -35,6 +37,7 @@ TF32_GAIN = 1.5
 FEW_CALLS = 5
 ITEM_SHARE_OF_CALLS = 0.2
 COMPILED_SHARE = 0.3
+_HAS_FUSED_IN_TORCH = re.compile(r"Optimizer\.step#(AdamW?|SGD)\.step")
 _EFFECT_ON_RESULTS = {
     True: " This changes the results, so check convergence.",
     False: " This does not change the results, beyond round-off.",
@@ -63,19 +66,16 @@ def finding(
     """
     advice = remedy.advice
     changes_results = remedy.changes_results
-    current = evidence.settings_for_cause(remedy.cause)
-    settings = settings_for(remedy.cause, current)
+    settings = settings_for(remedy.cause, evidence.settings_for_cause(remedy.cause))
     # One line may run several ops, and a change to it can touch them all. On a device they may only be hidden.
     saved_share = max(remedy.saved_share, line.share if line and not evidence.on_device else 0)
     saved_share *= 1 - remedy.kept_share
     if advised := [setting for setting in settings if not setting.needs_trial and _fits(evidence, setting)]:
-        spelled = as_yaml if evidence.has_config else as_keywords
-        choices = " or ".join(f"`{spelled(setting.options)}`" for setting in advised)
-        where = f" in its {text.code(current.part)} part" if current.part else ""
-        advice = f"Set {choices}{where}." if evidence.has_config else f"Build the optimizer with {choices}."
+        advice = _settings_advice(evidence, advised, remedy.cause)
         changes_results = advised[0].changes_results
         saved_share = max(savings.saved_by(evidence, setting) for setting in settings)
-    saved_share = max(0.0, min(saved_share, 1 - savings.call_share(evidence)))
+    # Time that the profiled steps lack may belong to any cause.
+    saved_share = max(0.0, min(saved_share + evidence.share(evidence.unseen_ms), 1 - savings.call_share(evidence)))
     return Finding(
         id=id,
         message=message,
@@ -86,6 +86,18 @@ def finding(
         location=line.location if line else None,
         cause=remedy.cause if advised else None,
     )
+
+
+def _settings_advice(evidence: Evidence, settings: list[Setting], cause: Cause | None) -> str:
+    """Word a choice of settings as a config has them, or else as a script does."""
+    spelled = as_yaml if evidence.has_config else as_keywords
+    choices = " or ".join(f"`{spelled(setting.options)}`" for setting in settings)
+    part = evidence.settings_for_cause(cause).part
+    where = f" in its {text.code(part)} part" if part else ""
+    advice = f"Set {choices}{where}." if evidence.has_config else f"Build the optimizer with {choices}."
+    if cause == "refresh" and any(setting.reach == "step" for setting in settings):
+        advice += " Smaller blocks shorten the rest of the step too."  # which is why the bound exceeds the refresh
+    return advice
 
 
 def _fits(evidence: Evidence, setting: Setting) -> bool:
@@ -109,6 +121,14 @@ def _is_compiled(evidence: Evidence) -> bool:
     by_lines = sum(line.share for line in evidence.step.lines if line.compiled) > COMPILED_SHARE
     by_lines &= any(op.name.startswith(COMPILED_REGION) for op in evidence.step.ops)  # it may have fallen back
     return by_lines or _leads(evidence, lambda op: op_kind(op.name) is OpKind.COMPILED)
+
+
+def _unless_torchs(evidence: Evidence, advice: str) -> str:
+    """Put torch's own option first, where a trace gives only the name of the optimizer's class."""
+    match = _HAS_FUSED_IN_TORCH.fullmatch(evidence.optimizer)
+    if not match or evidence.settings_for_cause(None).shapes:
+        return advice
+    return f"If it is `torch.optim.{match[1]}`, build it with `fused=True`. Otherwise, {advice[0].lower()}{advice[1:]}"
 
 
 def fewer_calls(evidence: Evidence, share: float) -> Remedy:
@@ -148,13 +168,13 @@ def fewer_calls(evidence: Evidence, share: float) -> Remedy:
         advice = "Make fewer, larger calls: stack tensors of equal shape, or `torch.compile` the step."
     else:
         advice = "Make fewer, larger calls: rewrite the loop with `torch._foreach_*` ops, or `torch.compile` the step."
-    return Remedy(advice, merged_share, changes_results=False, cause="calls")
+    return Remedy(_unless_torchs(evidence, advice), merged_share, changes_results=False, cause="calls")
 
 
 def fewer_passes(evidence: Evidence, share: float, passes: list[Op]) -> Remedy:
     """Return the remedy for elementwise `passes`, costliest first."""
     has_state = evidence.state_bytes >= evidence.parameter_bytes > 0 or "ada" in base_name(passes[0].name)
-    narrower = f"store the {'state or the ' if has_state else ''}parameters in a narrower dtype"
+    narrower = f"store the {'state or the ' if has_state else ''}parameters in a dtype half as wide"
     is_one_op = passes[0].self_ms > NEARLY_ALL * self_ms(passes) and passes[0].name.endswith("_")
     tensors = sum(evidence.settings_for_cause(None).shapes.values())
     if _is_one_kernel(evidence) or _is_compiled(evidence) or (is_one_op and passes[0].calls <= tensors):
@@ -166,7 +186,7 @@ def fewer_passes(evidence: Evidence, share: float, passes: list[Op]) -> Remedy:
         advice = "If it passes over a tensor several times, merge those passes, which keeps the results. "
         return Remedy(f"{advice}Otherwise {narrower}, which changes them.", max(share, saved_share))
     advice = "Fuse the passes into one: `torch.compile` the step, or write one kernel for it."
-    return Remedy(advice, saved_share, changes_results=False, cause="passes")
+    return Remedy(_unless_torchs(evidence, advice), saved_share, changes_results=False, cause="passes")
 
 
 def fewer_copies(evidence: Evidence, share: float, mostly_indexing: bool) -> Remedy:
@@ -191,10 +211,12 @@ def float64_products_ms(evidence: Evidence) -> float:
 
 def less_arithmetic(evidence: Evidence, share: float) -> Remedy:
     beside_share = savings.with_calls(evidence, evidence.share(self_ms(evidence.ops(OpKind.COPY))))
+    gflops = evidence.ceilings.matmul_gflops
     if in_double := evidence.share(float64_products_ms(evidence)):
         advice = "Multiply in float32, where the precision allows."
-        return Remedy(advice, in_double + beside_share, changes_results=True)
-    gflops = evidence.ceilings.matmul_gflops
+        in_single = MODEL_SLACK * in_double * min(1.0, gflops.get("float64", 0) / gflops.get("float32", math.inf))
+        touched = in_double + beside_share
+        return Remedy(advice, touched, changes_results=True, kept_share=in_single / touched)
     ops = evidence.ops(OpKind.PRODUCT)
     single_ms = ms_in_dtype(ops, "float32")
     if gflops.get(TF32, 0) > TF32_GAIN * gflops.get("float32", 0) > 0 and single_ms > MOSTLY * self_ms(ops):
@@ -202,8 +224,11 @@ def less_arithmetic(evidence: Evidence, share: float) -> Remedy:
         advice = f"Let the tensor cores multiply, with fewer digits: `{switch}`."
         kept_share = MODEL_SLACK * gflops["float32"] / gflops[TF32]
         return Remedy(advice, evidence.share(single_ms), changes_results=True, kept_share=kept_share)
+    fewer = "Splitting parameters into smaller blocks" if evidence.computes_factors else "Using smaller matrices"
+    if "muon" in evidence.optimizer.lower():
+        fewer = "Taking fewer Newton-Schulz steps"
     advice = "Do less arithmetic. Reusing a product that does not change, or skipping entries that go unused, keeps "
-    advice += "the results. Multiplying fewer or smaller matrices changes them, so check convergence."
+    advice += f"the results. {fewer} changes them, so check convergence."
     return Remedy(advice, share + beside_share, cause="products")
 
 
@@ -212,7 +237,7 @@ def cheaper_refresh(evidence: Evidence, share: float) -> Remedy:
     if evidence.period in (None, 1):
         advice = "If its result changes slowly, reuse it for more steps. Otherwise use a cheaper method."
         return Remedy(advice, saved_share, changes_results=True, cause="refresh")
-    advice = f"Refresh less often, with {RARER_REFRESH} times as many steps in between."
+    advice = f"Refresh less often: once where it now does so {RARER_REFRESH} times."
     return Remedy(advice, saved_share, changes_results=True, kept_share=MODEL_SLACK / RARER_REFRESH, cause="refresh")
 
 

@@ -74,9 +74,8 @@ def _least_tensors(calls: list[float], known: int) -> float:
 def mergeable_share(evidence: Evidence) -> float:
     """Return what merging calls can save: all but the call, and the large products or else one pass."""
     kept_ms = sum(evidence.large_calls_ms(op) for op in evidence.step.ops if op_kind(op.name) not in _MERGEABLE)
-    return max(
-        0.0, 1 - call_share(evidence) - max(evidence.share(kept_ms + evidence.unseen_ms), passes_share(evidence))
-    )
+    kept = call_share(evidence) + max(evidence.share(kept_ms), passes_share(evidence))
+    return max(0.0, 1 - evidence.share(evidence.unseen_ms) - kept)
 
 
 def with_calls(evidence: Evidence, share: float) -> float:

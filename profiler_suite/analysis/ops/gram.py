@@ -1,10 +1,12 @@
 """Find Gram matrices that are formed on the long side of a matrix, where the short side would give the same result.
 
 For an m×n matrix X with m > n, p(X Xᵀ) X equals X p(Xᵀ X) for any polynomial p. Shampoo's factors are formed by the
-same products, but they are kept from step to step, so neither side can stand in for the other.
+same products, but they are kept from step to step, so neither side can stand in for the other. Attention's scores
+go through a function that is no polynomial.
 """
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -14,6 +16,7 @@ from profiler_suite.results.common import Op
 
 MIN_ASPECT = 1.2
 MIN_ITERATIONS = 3  # Shampoo forms two Gram matrices of a tensor in a step
+_ON_SCORES = re.compile(r".*softmax|relu|gelu|silu|sigmoid|tanh|exp|tril|masked_fill")
 _FIRST_OPERAND = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 
 
@@ -73,6 +76,8 @@ def _is_needless(long: int, short: int, products: dict[tuple[int, int, int], _Pr
     grams = products[long, short, long].count
     applied = products[long, long, short].count + products[short, long, long].count
     if not grams or not any(math.isclose(applied, times * grams) for times in (1, 2)):
+        return False
+    if any(_ON_SCORES.fullmatch(base_name(op.name)) for op, _ in _calls_on_squares(ops, long)):
         return False
     solved = (inputs for op in ops if is_linear_algebra(op.name) for inputs in op.inputs)
     if any(long in shape[-2:] for inputs in solved for shape in tensor_shapes(inputs.dims)):

@@ -29,6 +29,12 @@ class Name(str):
     __slots__ = ()
 
 
+class Statement(Name):
+    """Source code, which is never shortened."""
+
+    __slots__ = ()
+
+
 class Shortened(Name):
     """A name that has lost a part, which a page still shows on hover and finds with its filter."""
 

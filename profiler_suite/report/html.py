@@ -10,7 +10,18 @@ import msgspec
 from markupsafe import Markup
 
 from profiler_suite.report.assets import asset, script_hash
-from profiler_suite.report.blocks import PHASE_COLOURS, Cell, Name, Report, Table, Timelines, plain, spans, whole
+from profiler_suite.report.blocks import (
+    PHASE_COLOURS,
+    Cell,
+    Name,
+    Report,
+    Statement,
+    Table,
+    Timelines,
+    plain,
+    spans,
+    whole,
+)
 from profiler_suite.report.plots import INK, NARROW, render_charts
 from profiler_suite.text import printable, shorten
 
@@ -65,7 +76,7 @@ def _as_data(cell: Cell) -> tuple[str, float | None, int]:
 def _inline(content: str) -> Markup:
     def code(name: str) -> Markup:
         full = printable(whole(content)) if isinstance(content, Name) else name
-        if len(name) <= NAME_LIMIT and full == name:
+        if (len(name) <= NAME_LIMIT or isinstance(content, Statement)) and full == name:
             return Markup("<code>{}</code>").format(name)
         return Markup('<code title="{}">{}</code>').format(full[:MAX_NAME_LENGTH], shorten(name, NAME_LIMIT))
 

@@ -2,7 +2,19 @@
 
 import re
 
-from profiler_suite.report.blocks import BarChart, Block, Chart, Code, Findings, Name, Paragraph, Report, Table, spans
+from profiler_suite.report.blocks import (
+    BarChart,
+    Block,
+    Chart,
+    Code,
+    Findings,
+    Name,
+    Paragraph,
+    Report,
+    Statement,
+    Table,
+    spans,
+)
 from profiler_suite.results.store import PLOTS
 from profiler_suite.text import shorten
 
@@ -14,7 +26,7 @@ _SPECIAL = re.compile(r"[\\`*\[\]<>|$&~#@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 def _inline(content: str) -> str:
     parts = []
     for part, is_code in spans(content):
-        if is_code:
+        if is_code and not isinstance(content, Statement):
             part = shorten(part, NAME_LIMIT)
         is_safe_code = is_code and part.strip() and not re.search(r"[`|]", part)
         parts.append(f"`{part}`" if is_safe_code else _SPECIAL.sub(lambda match: f"&#{ord(match[0])};", part))

@@ -11,7 +11,6 @@ from profiler_suite.text import printable, shorten
 
 PIPE_WIDTH = 132
 NAME_LIMIT = 60
-CODE_LIMIT = 120
 _TONES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
 
 
@@ -67,7 +66,7 @@ def _finding(item: blocks.FindingItem) -> Text:
         (f" ({item.gain})\n" if item.gain else "\n", "dim"),
         _text(f"{item.finding.message} {item.finding.remedy}"),
         (f"\n{printable(item.place)}" if item.place else "", "cyan"),
-        (f"  {shorten(printable(item.code), CODE_LIMIT)}" if item.code else "", "dim"),
+        (f"  {printable(item.code)}" if item.code else "", "dim"),
     )
 
 

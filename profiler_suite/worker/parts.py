@@ -19,8 +19,9 @@ from profiler_suite.measure.protocol import RATE_NAMES, PartInfo
 from profiler_suite.preconditioners.options import Options
 from profiler_suite.results.analysis import Parameter, Schedule
 from profiler_suite.text import printable, shorten
+from profiler_suite.worker.keywords import keywords_of
 from profiler_suite.worker.period_hints import PERIOD_OPTION
-from profiler_suite.worker.workloads.targets import accepted_options, import_target
+from profiler_suite.worker.workloads.targets import import_target
 
 _NEVER_REFRESH = (torch.optim.AdamW, torch.optim.Muon)
 MAX_SETTING_ITEMS = 16
@@ -217,14 +218,9 @@ class ForeignPart(Part):
                 schedule.period = max(2, round(1 / schedule.refresh_share))
 
     def remedy_settings(self, device: torch.device) -> dict[str, Any]:
-        accepted = accepted_options(self._target)
+        accepted = keywords_of(self.optimizer, self._target)
         given = getattr(self.optimizer, "defaults", {}) | self.spec.options
-        # A function that builds the optimizer need not pass on what the optimizer takes.
-        named = {
-            name: given.get(name, (accepted or {}).get(name))
-            for name in REMEDY_OPTIONS
-            if name in (given if accepted is None else accepted)
-        }
+        named = {name: given.get(name, accepted[name]) for name in REMEDY_OPTIONS if name in accepted}
         if device.type == "cuda" and named.get("foreach", False) is None:
             named["foreach"] = True  # torch's default there
         values: dict[str, Any] = {
@@ -233,7 +229,7 @@ class ForeignPart(Part):
         if self._target is torch.optim.Muon and device.type == "cpu" and "dtype" not in self.spec.options:
             values["dtype"] = "bfloat16"
         periods = {schedule.period for schedule in self.schedules if schedule.period > 1} or {1}
-        for name, value in ((accepted or {}) | self.spec.options).items():
+        for name, value in (accepted | self.spec.options).items():
             value = given.get(name, value)
             is_period = type(value) is int and value in periods and (value > 1 or "precond" in name)
             if is_period and PERIOD_OPTION.search(name) and "start" not in name:

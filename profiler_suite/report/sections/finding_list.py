@@ -9,7 +9,7 @@ import msgspec
 from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import leads, main_finding
 from profiler_suite.analysis.findings.evidence import NEARLY_ALL
-from profiler_suite.report.blocks import FindingItem, Findings, Name
+from profiler_suite.report.blocks import FindingItem, Findings, Statement
 from profiler_suite.report.sections.source_lines import short_place
 from profiler_suite.results.common import Finding, Line
 
@@ -52,7 +52,7 @@ def _item(group: FindingGroup, finding: Finding, per_step: bool) -> FindingItem:
     gains += [f"measured speedup {text.times(finding.measured_speedup)}"] if finding.measured_speedup else []
     code = next((line.code for line in group.lines if line.location == finding.location), None)
     place = short_place(finding.location) if finding.location else None
-    return FindingItem(group.owner, finding, "; ".join(gains), place, Name(code) if code else None)
+    return FindingItem(group.owner, finding, "; ".join(gains), place, Statement(code) if code else None)
 
 
 # These are about the measuring, so one remedy serves every optimizer that has them: its words, evidence and format.

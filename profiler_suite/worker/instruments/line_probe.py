@@ -36,12 +36,12 @@ _TracedLine = tuple[SourceLine, "LineTally", dict[str, float]]  # with the time 
 class LineTally:
     """One line's time and count of tracer events in a step."""
 
-    __slots__ = ("compiled", "events", "mark", "ns")
+    __slots__ = ("calls_closure", "compiled", "events", "mark", "ns")
 
     def __init__(self, number: int) -> None:
         self.ns = self.events = 0
         self.mark = f"{MARK}{number}"
-        self.compiled = False
+        self.compiled = self.calls_closure = False
 
 
 class _Function:
@@ -65,33 +65,45 @@ class LineTracer:
     """Gives time to the innermost running line of the optimizer's own code, without the tracer's own time.
 
     With `marks`, the end of each line is also recorded in the running profile, under its position in `tallies`.
-    The time in a function whose code is `left_out` goes to no line.
+    The time in a function whose code is in `left_out` goes to no line, and neither does the time between two runs.
     """
 
-    def __init__(self, is_own: Callable[[str], bool], marks: bool = False, left_out: CodeType | None = None) -> None:
-        self._left_out = left_out
+    def __init__(self, is_own: Callable[[str], bool], marks: bool = False) -> None:
+        self.left_out = set(_SCOPE_CODE)
         self._is_own = is_own
         self._marks = marks
         self._clock_ns = time.perf_counter_ns
         self.tallies: dict[SourceLine, LineTally] = {}
         self._functions: dict[int, _Function] = {}  # by the id of its code, which is slow to hash
         self._callers: list[tuple[_Function, LineTally]] = []
-        self._function = _Function(self.run.__code__, is_own=False)
+        self._function = self._outside = _Function(self.run.__code__, is_own=False)
         self._current = LineTally(-1)
         self._since = 0
 
-    def run(self, work: Callable[[], Any]) -> Any:
+    def clear(self) -> None:
         for tally in self.tallies.values():
             tally.ns = tally.events = 0
-        self._current = self.tallies.setdefault(NO_LINE, LineTally(len(self.tallies)))
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        """Trace some work, and add to the tallies. It may be called again from code that is left out."""
         earlier = sys.gettrace()
+        sys.settrace(None)
+        outer = self._function, self._current
+        if self._marks:
+            with Scope(LineTally(-1).mark):
+                pass
+        self._function = self._outside
+        self._current = self.tallies.setdefault(NO_LINE, LineTally(len(self.tallies)))
         self._since = self._clock_ns()
         sys.settrace(self._on_call)
         try:
             return work()
         finally:
-            sys.settrace(earlier)
+            sys.settrace(None)
             self._charge(self._clock_ns())
+            self._function, self._current = outer
+            self._since = self._clock_ns()
+            sys.settrace(earlier)
 
     def _charge(self, now: int) -> None:
         self._current.ns += now - self._since
@@ -112,8 +124,7 @@ class LineTracer:
         code = frame.f_code
         tracer = None
         if id(code) not in self._functions:
-            is_left_out = code is self._left_out or code in _SCOPE_CODE
-            self._functions[id(code)] = _Function(code, self._is_own(code.co_filename), is_left_out)
+            self._functions[id(code)] = _Function(code, self._is_own(code.co_filename), code in self.left_out)
         function = self._functions[id(code)]
         if (function.is_traced or function.is_opaque) and not self._function.is_opaque:
             self._callers.append((self._function, self._current))
@@ -123,6 +134,7 @@ class LineTracer:
             if function.enters_compiled:  # the lines inside no longer run as they are written
                 self._current.compiled = True
             elif function.is_opaque:
+                self._current.calls_closure |= code not in _SCOPE_CODE
                 self._current = LineTally(-1)
             else:
                 self._move_to(frame.f_lineno)
@@ -172,7 +184,7 @@ class LineProbe:
     def __init__(self, with_ops: bool, on_cuda: bool) -> None:
         self.profiles = with_ops or on_cuda
         self._on_cuda = on_cuda
-        self._tracers: dict[tuple[OptimizerCode, CodeType | None], LineTracer] = {}
+        self._tracers: dict[OptimizerCode, LineTracer] = {}
         self._tracer: LineTracer | None = None
         self._profiler: profile | None = None
         self._traced_lines: list[_TracedLine] = []
@@ -192,9 +204,13 @@ class LineProbe:
                 self._profiler = start_profile(self._on_cuda, shapes=False)
 
     def trace(self, own_code: OptimizerCode, work: Callable[[], Any], left_out: CodeType | None = None) -> Any:
-        if (own_code, left_out) not in self._tracers:
-            self._tracers[own_code, left_out] = LineTracer(own_code.contains, self.profiles, left_out)
-        self._tracer = self._tracers[own_code, left_out]
+        """Trace a call. Those between `open` and `close` add up, as an optimizer's hooks and its step do."""
+        if own_code not in self._tracers:
+            self._tracers[own_code] = LineTracer(own_code.contains, self.profiles)
+        if self._tracer is None:
+            self._tracer = self._tracers[own_code]
+            self._tracer.clear()
+        self._tracer.left_out.update([left_out] if left_out else ())
         return self._tracer.run(work)
 
     def close(self, keep: bool = True) -> None:
@@ -248,7 +264,10 @@ class LineProbe:
 def _lines_of(tracer: LineTracer, by_mark: dict[int, dict[str, float]]) -> list[_TracedLine]:
     lines = enumerate(tracer.tallies.items())
     ran = [(number, line, copy.copy(tally)) for number, (line, tally) in lines if tally.events]
-    # What torch wraps around `step` belongs to its first line, where the decorators are.
+    # What torch wraps around `step` belongs to its first line, where the decorators are. So does ours for a closure.
     first = next((line for _, line, _ in ran if line != NO_LINE), NO_LINE)
     entry = NO_LINE if tracer.tallies[NO_LINE].compiled else first
-    return [(entry if line == NO_LINE else line, tally, by_mark.get(number, {})) for number, line, tally in ran]
+    return [
+        (entry if line == NO_LINE or tally.calls_closure else line, tally, by_mark.get(number, {}))
+        for number, line, tally in ran
+    ]

@@ -33,11 +33,12 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Misses:
-    """The calls of compiled functions that found no compiled version and made none, in a mean step."""
+    """The calls of compiled functions that found no compiled version and made none."""
 
     missed: float
     calls: float
-    in_step: bool  # of an optimizer; the counts then cover only that step
+    per_step: bool  # or else in the whole recording
+    in_step: bool | None  # of an optimizer, which the counts then cover. None: the trace marks no optimizer
     function: str | None  # these two where stacks were recorded
     location: str | None
 
@@ -54,23 +55,26 @@ def cache_misses(trace: Trace) -> Misses | None:
     is_hit = trace.starting_with(COMPILED_REGION)[following]
     # A call that runs eagerly without any op of its own is only on the way to another function.
     is_miss = ~is_hit & (host.name[following] != host.name[lookups])
-    # A step that is compiled as a whole has its scope only inside the call.
+
+    def count(owner: Array, starts: Array, in_step: bool | None, per_step: bool = True) -> Misses | None:
+        counted = is_marked(starts >= compiled_until, owner)
+        if len(np.unique(owner[counted & is_miss])) < MIN_STEPS:
+            return None
+        missed = following[counted & is_miss]
+        seen = len(np.unique(owner[counted])) if per_step else 1
+        frame = FRAME.fullmatch(callers(trace, missed[-1:])[0] or "")
+        place = (frame[3], f"{frame[1]}:{frame[2]}") if frame else (None, None)
+        return Misses(len(missed) / seen, float((counted & (is_hit | is_miss)).sum()) / seen, per_step, in_step, *place)
+
+    # A step that is compiled as a whole has its scope only inside the call, or none.
     step_of = under(trace, steps)
     step = np.where(is_miss & (step_of[lookups] < 0) & np.isin(following, steps), step_of[following], step_of[lookups])
-    loop = steps_in(trace)
-    for in_step, owner, starts in (
-        (True, step, host.start[steps]),
-        (False, loop.of_host_events(trace)[lookups], loop.host_start),
-    ):
-        is_steady = starts >= compiled_until
-        counted = is_marked(is_steady, owner)
-        missed = lookups[counted & is_miss]
-        if len(missed) and len(np.unique(owner[counted & is_miss])) >= MIN_STEPS:
-            seen = len(np.unique(owner[counted]))
-            frame = FRAME.fullmatch(callers(trace, missed[-1:] + 1)[0] or "")
-            place = (frame[3], f"{frame[1]}:{frame[2]}") if frame else (None, None)
-            return Misses(len(missed) / seen, float((counted & (is_hit | is_miss)).sum()) / seen, in_step, *place)
-    return None
+    if misses := count(step, host.start[steps], True):
+        return misses
+    elsewhere = False if len(steps) else None
+    if len((loop := steps_in(trace)).host_start):
+        return count(loop.of_host_events(trace)[lookups], loop.host_start, elsewhere)
+    return count(np.arange(len(lookups)), host.start[lookups], elsewhere, per_step=False) if is_hit.any() else None
 
 
 def eager_calls(trace: Trace) -> float:

@@ -35,12 +35,13 @@ def _in_short(reason: str) -> str:
 
 
 def _at_limit(misses: Misses | None, limited: list[Fallback]) -> Finding:
-    outside = bool(misses and not misses.in_step)
+    outside = misses is not None and misses.in_step is False
     figures = {"eager_calls": misses.missed, "calls": misses.calls} if misses else {}
     effect = "calls that match none of its compiled versions run uncompiled"
     if misses:
         calls = text.plural(round(misses.calls, 1), "call")
-        effect = f"{text.count(round(misses.missed, 1))} of {calls} of compiled code a step fell back to eager"
+        span = "a step" if misses.per_step else "in the recording"
+        effect = f"{text.count(round(misses.missed, 1))} of {calls} of compiled code {span} fell back to eager"
     if limited:
         first = limited[0]
         limit = f"recompile limit of {first.limit:,}" if first.limit else "recompile limit"

@@ -57,6 +57,7 @@ def with_large_temporary(evidence: Evidence, findings: list[Finding]) -> list[Fi
     if share >= TRIVIAL_SHARE:
         result.message += f" Making and reading such tensors is {text.percent(share)} of {evidence.whole}."
         result.saving_ms = share * evidence.step_ms
+        result.evidence["saving_share"] = share
 
     def is_symptom(finding: Finding) -> bool:
         has_exact_fix = _is_product(temporary.op) and finding.changes_results is False

@@ -15,6 +15,7 @@ from profiler_suite.analysis.events.communication import (
     is_collective_kernel,
     match_collectives,
 )
+from profiler_suite.analysis.events.fused_updates import fused_events
 from profiler_suite.analysis.events.idle_time import DeviceIdleTime
 from profiler_suite.analysis.events.pauses import former_times
 from profiler_suite.analysis.events.places import Places
@@ -53,6 +54,7 @@ class RankRecord:
     step_ns: Array
     exposed_ns: Array
     optimizer_ns: Array
+    fused_ns: Array
     activity_ns: Counter[tuple[str, str]]  # in a mean step, by place and what is done there
     arrivals: ArrivalsByKind
 
@@ -76,6 +78,7 @@ def rank_record(trace: Trace, steps: Steps, idle: DeviceIdleTime | None, cut: In
         step_ns=held.inside(start, end),
         exposed_ns=(exposed & held).inside(start, end),
         optimizer_ns=in_optimizer.inside(start, end),
+        fused_ns=(trace.device if len(trace.device) else trace.host).when(fused_events(trace)[0]).inside(start, end),
         activity_ns=Counter({key: ns // max(1, len(steps)) for key, ns in activity.items()}),
         arrivals=_arrivals(trace, steps, cut),
     )
@@ -137,9 +140,9 @@ def compare_ranks(
     Ranks wait for one another, so their steps last alike. The slow one is the one that waits least.
     """
     rows = dict(zip(records, _common_steps(list(records.values())), strict=True))
-    step, exposed, optimizer = (
+    step, exposed, optimizer, fused = (
         np.array([getattr(record, name)[rows[rank]] for rank, record in records.items()]) / 1000
-        for name in ("step_ns", "exposed_ns", "optimizer_ns")
+        for name in ("step_ns", "exposed_ns", "optimizer_ns", "fused_ns")
     )
     work_us = step - exposed
     steps = step.shape[1]
@@ -157,6 +160,7 @@ def compare_ranks(
                 own_work_us=float(work_us[n].mean()),
                 exposed_communication_us=float(exposed[n].mean()),
                 optimizer_us=float(optimizer[n].mean()),
+                fused_update_us=float(fused[n].mean()),
                 transfer_us=None if transfer_ns is None else transfer_ns / steps / 1000,
                 waiting_us=None if waiting_ns is None else waiting_ns / steps / 1000,
                 unmatched_us=matched.unmatched_ns(rank, arrivals[rank]) / steps / 1000,

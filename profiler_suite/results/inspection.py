@@ -178,6 +178,15 @@ class OptimizerStep(Breakdown, kw_only=True):
     is_lower_bound: bool = False  # even the calls that its device times come from lack kernels
 
 
+class FusedUpdate(Struct, kw_only=True):
+    """An optimizer's update that runs inside the backward pass, with no call of `step`."""
+
+    name: str
+    ms: float  # in a step, or with no steps in all; on the device, if the trace has one
+    costliest: str  # of its kernels or ops
+    with_gradients: bool  # they compute gradients too, so the update alone takes less
+
+
 class TraceResult(Struct, kw_only=True):
     """All that was found in one trace."""
 
@@ -207,6 +216,7 @@ class TraceResult(Struct, kw_only=True):
     steps: list[Step] = []
     mean_step: MeanStep | None = None
     optimizer_steps: list[OptimizerStep] = []
+    fused_updates: list[FusedUpdate] = []
     memory: list[MemoryUse] = []
     unknown_categories: dict[str, int] = {}
     findings: list[Finding] = []
@@ -229,6 +239,7 @@ class RankRow(Struct, kw_only=True):
     own_work_us: float
     exposed_communication_us: float
     optimizer_us: float
+    fused_update_us: float = 0.0
     transfer_us: float | None = None  # in the collectives that were found on other ranks too
     waiting_us: float | None = None
     unmatched_us: float = 0.0  # in the others

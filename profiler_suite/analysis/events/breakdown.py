@@ -167,8 +167,8 @@ def break_down_all(trace: Trace, steps: int, ops: CallGroups | None = None) -> B
 
 def break_down_loop(trace: Trace, steps: Steps, ops: CallGroups | None = None) -> Breakdown:
     """Break down the mean of a loop's steps. `ops` are the trace's unweighted ops, if they are at hand."""
-    on_host, on_device = steps.of_host_events(trace) >= 0, steps.of_device_events(trace) >= 0
-    events = _WeightedEvents(trace, on_host / len(steps), on_device / len(steps))
+    events = _WeightedEvents(trace, *steps.weights(trace))
+    on_host = events.weight > 0
     groups = ops.only(on_host) if ops else CallGroups(trace, Kind.OP, on_host)
     result = events.result(groups, waits_outside_ops=False, steps=len(steps))
     times = steps.times(trace)

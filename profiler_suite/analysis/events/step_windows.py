@@ -7,9 +7,9 @@ import numpy as np
 
 from profiler_suite.analysis.timing.iterations import STARTUP_STEPS, Recompiles
 from profiler_suite.trace.columns import Array, Mask
-from profiler_suite.trace.event_arrays import lookup, outermost
+from profiler_suite.trace.event_arrays import lookup, nearest, outermost
 from profiler_suite.trace.intervals import IntervalSet, enclosing
-from profiler_suite.trace.scopes import OPTIMIZER_STEP, ZERO_GRAD, optimizer_steps, under, working_steps
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, ZERO_GRAD, backward_nodes, optimizer_steps, under, working_steps
 from profiler_suite.trace.tree import NS_PER_MS, Trace, step_number
 
 _COMPILING = re.compile(r"entire_frame_compile|_compile(\.(<locals>\.)?compile_inner)? \(dynamo_timed\)")
@@ -37,6 +37,10 @@ class Steps:
         launched_in = enclosing(lookup(trace.host.start, trace.launch), self.host_start, self.host_end)
         return np.where(trace.launch >= 0, launched_in, enclosing(trace.device.start, self.start, self.end))
 
+    def weights(self, trace: Trace) -> tuple[Array, Array]:
+        """Return what each host and each device event adds to a mean step."""
+        return (self.of_host_events(trace) >= 0) / len(self), (self.of_device_events(trace) >= 0) / len(self)
+
     def times(self, trace: Trace) -> IntervalSet:
         """Return when the steps run, within the scope that the trace may be restricted to."""
         times = IntervalSet.of(self.start, self.end)
@@ -51,9 +55,7 @@ def steps_in(trace: Trace) -> Steps:
         numbers = [step_number(trace.names[name]) for name in host.name[markers]]
         host_start, host_end = host.start[markers], host.end[markers]
     else:
-        calls = max(
-            optimizer_steps(trace).values(), key=lambda calls: (len(calls), host.end[calls[-1]]), default=markers
-        )
+        calls = max(_calls_of_loop(trace), key=lambda calls: (len(calls), host.end[calls[-1]]), default=markers)
         host_start = host.end[calls[:-1]]
         host_end = host.end[calls[1:]]
         numbers = list(range(len(host_end)))
@@ -65,6 +67,13 @@ def steps_in(trace: Trace) -> Steps:
         backlog = trace.device.end[(owner < 0) & (trace.device.start < first[0])].max(initial=start[0])
         start = np.maximum(start, np.append(min(backlog, first[0]), done[:-1]))
     return Steps(numbers, host_start, host_end, start, done)
+
+
+def _calls_of_loop(trace: Trace) -> list[Array]:
+    """Return the calls of each optimizer but those that gradient hooks step, once for each parameter."""
+    optimizers = list(optimizer_steps(trace).values())
+    node = nearest(trace.parent, backward_nodes(trace)) if optimizers else trace.step_markers
+    return [calls for calls in optimizers if (node[calls] < 0).all()]
 
 
 def _first_and_done(trace: Trace, owner: Array, host_end: Array) -> tuple[Array, Array]:

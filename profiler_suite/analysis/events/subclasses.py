@@ -53,6 +53,11 @@ def _is_shard(whole: Any, local: Any) -> bool:
     return bool(cut) and all(0 < part <= math.ceil(length / 2) for length, part in cut)
 
 
+def names_with_dispatch(trace: Trace, name: str | None) -> list[str]:
+    """Return the trace's names, with this one for subclass dispatch."""
+    return [name if name and old == SUBCLASS_DISPATCH else old for old in trace.names]
+
+
 def rename_dispatch(step: Breakdown, name: str) -> None:
     """Rename the row of subclass dispatch. Until now it had torch's name, by which several profiles were joined."""
     for op in step.ops:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from profiler_suite.analysis.events.step_kinds import StepKinds
+from profiler_suite.analysis.events.subclasses import dispatch_name, names_with_dispatch
 from profiler_suite.analysis.ops.shapes import describe_inputs
 from profiler_suite.results.common import Timeline
 from profiler_suite.text import duration, shorten
@@ -58,11 +59,12 @@ def _timeline(trace: Trace, title: str, host_mask: Mask, device_mask: Mask) -> T
     origin = start.min()
     length = end - start
     shortest = np.sort(length[shown])[-(MAX_SPANS // 2) - 1] + 1 if shown.sum() > MAX_SPANS else 0
+    names = names_with_dispatch(trace, dispatch_name(trace))
     labels: dict[tuple[str, str, str], int] = {}
     spans = []
     for event in np.flatnonzero(shown & (length >= shortest)).tolist():
         inputs = describe_inputs(*trace.inputs(int(shape[event]))) if kind[event] == Kind.OP else ""
-        label = shorten(trace.names[name[event]], 160), inputs, PHASE_NAMES[phase[event]]
+        label = shorten(names[name[event]], 160), inputs, PHASE_NAMES[phase[event]]
         number = labels.setdefault(label, len(labels))
         spans.append((int(row[event]), int(start[event] - origin) / 1000, int(length[event]) / 1000, number, 1))
 

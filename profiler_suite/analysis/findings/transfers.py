@@ -3,9 +3,11 @@
 from profiler_suite import text
 from profiler_suite.analysis.findings.evidence import MOSTLY, SMALL_CALL_MS, TRIVIAL_SHARE, Evidence
 from profiler_suite.analysis.findings.remedies import Remedy, finding
+from profiler_suite.analysis.findings.waits import whole_with_idle
 from profiler_suite.results.common import Breakdown, Finding, HostTransfer
 
 LARGE_TRANSFER_SHARE = 0.1
+MIN_TENSOR_BYTES = 1024
 
 
 def transfer_ms(step: Breakdown, op: str) -> float:
@@ -15,7 +17,11 @@ def transfer_ms(step: Breakdown, op: str) -> float:
 
 def _bulk(step: Breakdown) -> list[HostTransfer]:
     """Return the copies that move tensors. Reading a number costs a launch and a wait, which other rules name."""
-    return [transfer for transfer in step.host_transfers if transfer.ms >= SMALL_CALL_MS * transfer.calls]
+    return [
+        copy
+        for copy in step.host_transfers
+        if (copy.bytes >= MIN_TENSOR_BYTES * copy.calls if copy.bytes else copy.ms >= SMALL_CALL_MS * copy.calls)
+    ]
 
 
 def is_offloaded(step: Breakdown) -> bool:
@@ -29,11 +35,11 @@ def host_transfer(evidence: Evidence) -> Finding | None:
     copies = _bulk(step)
     ms = sum(copy.ms for copy in copies)
     exposed_ms = sum(copy.exposed_ms for copy in copies)
-    share = evidence.share(exposed_ms)
+    share = min(1.0, exposed_ms / evidence.step_ms) if evidence.step_ms else 0.0
     idle = max(0.0, 1 - evidence.share(step.device_busy_ms or 0)) if evidence.optimizer and is_offloaded(step) else 0
     if not copies or share + idle < LARGE_TRANSFER_SHARE:
         return None
-    message = f"Copies between host and device are {text.percent(share)} of {evidence.whole}: "
+    message = f"Copies between host and device are {text.percent(share)} of {whole_with_idle(evidence)}: "
     message += text.duration(exposed_ms)
     message += f", besides {text.duration(ms - exposed_ms)} that other work hides" if exposed_ms < 0.95 * ms else ""
     ways = [_way([copy for copy in copies if copy.to_device == up]) for up in (True, False)]
@@ -66,7 +72,10 @@ def _way(copies: list[HostTransfer]) -> str:
 
 def _advice(evidence: Evidence, copies: list[HostTransfer]) -> str:
     kept = "the optimizer's state and its update" if evidence.optimizer else "these tensors"
-    advice = f"Keep {kept} on the device, if there is room. Otherwise, "
+    ways = []
+    if sum(copy.ms for copy in copies) < SMALL_CALL_MS * sum(copy.calls for copy in copies):
+        ways.append("join the small copies into a few large ones")
     if not all(copy.pinned for copy in copies):
-        advice += "copy through pinned buffers that you reuse (`pin_memory=True`), and "
-    return advice + "overlap the copies with other work: `non_blocking=True`, on a stream of their own."
+        ways.append("copy through pinned buffers that you reuse (`pin_memory=True`)")
+    ways.append("overlap the copies with other work (`non_blocking=True`, on a stream of their own)")
+    return f"Keep {kept} on the device, if there is room. Otherwise, {text.listed(ways)}."

@@ -24,6 +24,13 @@ _NEARBY_REMEDIES = {
 }
 
 
+def whole_with_idle(evidence: Evidence) -> str:
+    """Name what `evidence.share` divides by. On a device that includes idle time, which the table of ops does not."""
+    if not evidence.on_device:
+        return evidence.whole
+    return f"the {text.duration(evidence.step_ms)} that {evidence.whole} lasts on the device"
+
+
 def communication_bound(evidence: Evidence) -> Finding | None:
     """Detect collectives that compute does not hide, where they are a large part of the step or its largest cost."""
     split = evidence.split if evidence.on_device else None
@@ -36,7 +43,7 @@ def communication_bound(evidence: Evidence) -> Finding | None:
     if not share or not (is_large or share >= MOSTLY or exposed_ms > max(idle_ms, *work)):
         return None
     message = (
-        f"Collectives, and waiting for other ranks in them, are {text.percent(share)} of {evidence.whole}: "
+        f"Collectives, and waiting for other ranks in them, are {text.percent(share)} of {whole_with_idle(evidence)}: "
         f"{text.duration(exposed_ms)}"
     )
     message += f", besides {text.duration(split.hidden_ms)} that compute hides." if split and split.hidden_ms else "."
@@ -61,7 +68,7 @@ def earlier_collectives(evidence: Evidence) -> Iterator[Finding]:
     """
     ms = evidence.split.earlier_collective_ms if evidence.split and evidence.on_device else 0
     if ms > MOSTLY * evidence.step_ms:
-        message = f"Before its kernels can run, {evidence.whole} waits {text.duration(ms)} "
+        message = f"Before its kernels can run, {evidence.whole} waits {text.duration(ms)} a call "
         message += "for collectives started outside it."
         remedy = f"{READ_ALL_RANKS}If none arrives late, start them earlier, as smaller buckets of gradients do."
         yield Finding(id="communication_bound", message=message, remedy=remedy, saving_ms=ms, outside_optimizer=True)

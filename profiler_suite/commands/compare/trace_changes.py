@@ -50,6 +50,12 @@ def diff_traces(result: Comparison, base: list[AnalyzedTrace], new: list[Analyze
     if len(base) == len(new) > 1:
         result.ranks = [_step_change(f"rank {old.result.rank}", costs(old), costs(now)) for old, now in pairs]
 
+    if before.fused_ms or after.fused_ms:
+        result.notes.append(
+            f"The optimizer work that is fused into the backward pass went from {text.duration(before.fused_ms)} to "
+            f"{text.duration(after.fused_ms)} {'a step' if has_steps else 'in all'}, with any gradients it computes."
+        )
+
     base_steps, new_steps = (min(_extracted(trace).steps for trace in side) for side in (base, new))
     result.steps_seen = (base_steps, new_steps) if has_steps else None
     unit = f"per step ({base_steps} and {new_steps} steps)" if has_steps else "for the whole recordings"

@@ -9,6 +9,7 @@ import numpy as np
 
 from profiler_suite.analysis.events.breakdown import break_down_weighted
 from profiler_suite.analysis.events.communication import Collectives, collectives_in
+from profiler_suite.analysis.events.fused_updates import fused_updates
 from profiler_suite.analysis.events.quality import without_kernels
 from profiler_suite.analysis.events.step_windows import Steps, compilations, steps_in
 from profiler_suite.analysis.ops.kinds import is_host_collective
@@ -49,6 +50,7 @@ class TraceCosts:
     exposed_ms: float
     ops: Costs
     kernels: Costs
+    fused_ms: float  # the updates inside the backward pass
     optimizers: dict[str, OptimizerCosts] = field(default_factory=dict)
 
 
@@ -126,7 +128,8 @@ def _costs(
     )
     ops = op_costs(break_down_weighted(trace, host_weight, device_weight))
     ms = float(window_weight @ (end - start)) / NS_PER_MS
-    costs = TraceCosts(ms, busy_ms, communication_ms, exposed_ms, ops, _kernel_costs(trace, device_weight))
+    fused_ms = sum(update.ms for update in fused_updates(trace, host_weight, device_weight))
+    costs = TraceCosts(ms, busy_ms, communication_ms, exposed_ms, ops, _kernel_costs(trace, device_weight), fused_ms)
     all_calls = optimizer_steps(trace)
     for profile in optimizers:
         step = profile.step

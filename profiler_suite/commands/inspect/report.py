@@ -13,6 +13,7 @@ from profiler_suite.commands.inspect.report_sections import (
     OVERLAPPING_RATIO,
     collectives_table,
     device_points,
+    fused_points,
     idle_table,
     op_points,
     ranks_answer,
@@ -58,7 +59,9 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
         points += [f"{text.code(labels[trace.path])}: {' '.join(trace_points[:2])}"] if many else trace_points[1:]
         if many and _is_slowest(run, trace):
             points += [
-                f"On rank {trace.rank}: {point}" for point in device_points(trace) if point not in trace_points[:2]
+                f"On rank {trace.rank}: {point}"
+                for point in fused_points(trace) + device_points(trace)
+                if point not in trace_points[:2]
             ]
     points += dict.fromkeys(note for trace in detailed for note in trace.notes)
     if len(run.traces) > len(detailed):
@@ -116,11 +119,11 @@ def _answer(run: Inspection) -> str:
 def _points(trace: TraceResult) -> list[str]:
     points = training_points(trace.training) if trace.training else []
     points += [_optimizer_point(step, trace) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
-    points += device_points(trace) + op_points(trace)
+    points += fused_points(trace) + device_points(trace) + op_points(trace)
     points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
     if not points:
         points.append(f"No op or kernel ran in these {duration_us(trace.span_us)}.")
-    if not trace.optimizer_steps and not trace.notes:
+    if not (trace.optimizer_steps or trace.fused_updates or trace.notes):
         points.append("No optimizer step was profiled." if trace.training else "No optimizer step was recorded here.")
     if trace.partial:
         points[0] = f"This trace is partial. {points[0]}"
@@ -141,7 +144,7 @@ def _optimizer_point(step: OptimizerStep, trace: TraceResult) -> str:
     if step.ranked_by == "device" and not step.is_lower_bound and not _is_alike(call_ms, step.ranked_ms):
         point += f" Its findings are about the {text.duration(call_ms)} in which the device works on it or idles."
     if step.calls_per_step and step.calls_per_step != 1:
-        point += f" It is called {text.count(step.calls_per_step)} times a step, and its savings are for one call."
+        point += f" It is called {text.count(round(step.calls_per_step, 2))} times a step."
     return point
 
 
@@ -165,9 +168,9 @@ def _profiled_call(step: OptimizerStep, whole: str) -> str:
         return f"{host} and {device}, going by the {step.steps_seen:,} of {step.calls:,} calls with all their kernels"
     if _is_alike(host_ms, mean_ms) and (not on_device or _is_alike(step.ranked_ms, step.device_us / step.calls / 1000)):
         point = f"{host}, {host_share}" + (f", and {device}" if on_device or device_share else "")
-        return point + (f", {device_share} of its work" if device_share else "")
+        return point + (f", {device_share} of all kernels' time" if device_share else "")
     point = f"{host}{f' and {device}' if on_device else ''}, amortized (as recorded, its calls are {host_share}"
-    return point + (f" and {device_share} of the device's work)" if device_share else ")")
+    return point + (f" and {device_share} of all kernels' time)" if device_share else ")")
 
 
 def _device_details(step: OptimizerStep) -> str:
@@ -209,6 +212,7 @@ def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timeli
         details += [tables.ops_table(step, top_k), *lines_blocks(step, top_k)]
         sections.append(Section(prefix + text.code(step.name), details, in_terminal, is_overview=in_terminal))
     sections.append(Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))], in_terminal=False))
+    sections.append(Section(f"{prefix}Idle time", [idle_table(trace)], in_terminal))
     sections.append(Section(f"{prefix}Whole recording", _whole_recording(trace, top_k), in_terminal))
     return sections
 
@@ -227,7 +231,9 @@ def _whole_recording(trace: TraceResult, top_k: int) -> list[Block]:
         [Name(step.name), *map(time_us_cell, (step.total_cpu_us, step.device_us))] for step in trace.steps
     ]
     parts: list[Block] = [
-        idle_table(trace),
+        Paragraph(
+            f"Totals over the recording's {duration_us(trace.span_us)}, and not per step." if trace.mean_step else ""
+        ),
         collectives_table("Collectives; their time includes waiting for other ranks", trace.collectives),
         *([_ops_by(trace, top_k, on_device=True)] if on_device else []),
         _ops_by(trace, top_k, on_device=False),

@@ -76,6 +76,33 @@ def _per(has_steps: object) -> str:
     return "a step" if has_steps else "in the whole recording"
 
 
+def _summed(step: MeanStep, us: float) -> str:
+    """Give a sum of kernels' times, which is too low if the trace lacks some."""
+    lacks_kernels = any(idle.cause == "missing_kernels" for idle in step.idle_causes)
+    return f"{'at least ' * lacks_kernels}{duration_us(us)} {_per(step.steps)}"
+
+
+def fused_points(trace: TraceResult) -> list[str]:
+    """Name the updates that run inside the backward pass, and add them to the optimizers' calls."""
+    if not (updates := trace.fused_updates):
+        return []
+    on_device = bool(trace.device_total_us)
+    clock = f"{_per(trace.mean_step)} on the {'device' if on_device else 'host'}"
+    ms = sum(update.ms for update in updates)
+    names = text.listed([text.code(update.name) for update in updates])
+    point = f"{names} {'is' if len(updates) == 1 else 'are'} fused into the backward pass, for {text.duration(ms)} "
+    point += f"{clock}, going by the name of {text.code(updates[0].costliest)}."
+    if with_gradients := any(update.with_gradients for update in updates):
+        point += f" Those {'kernels' if on_device else 'ops'} compute gradients too, "
+        point += "and a trace cannot tell how much of their time is the update."
+    if trace.optimizer_steps and not trace.training:
+        for step in trace.optimizer_steps:
+            calls = step.calls if step.calls_per_step is None else step.calls_per_step
+            ms += calls * step.ranked_ms * (on_device == (step.ranked_by == "device"))
+        point += f" All optimizers together take {'up to ' * with_gradients}{text.duration(ms)} {clock}."
+    return [point]
+
+
 def device_points(trace: TraceResult) -> list[str]:
     """Say how busy the device is, and what its costliest kernel and communication take."""
     step = _figures(trace)
@@ -92,12 +119,9 @@ def device_points(trace: TraceResult) -> list[str]:
             point += f" Of that, {'; '.join(_cause(idle, share) for idle, share in leading)}."
         points.append(point)
     if kernel := step.kernel:
-        share = text.percent(kernel.us / (step.device_total_us or 1))
-        overlap = ", summed where they overlap" * (step.device_total_us > OVERLAPPING_RATIO * step.device_busy_us)
-        points.append(
-            f"The costliest kernel is {text.code(kernel.name)}: {duration_us(kernel.us)} {_per(step.steps)}, in "
-            f"{text.plural(kernel.calls, 'call')}. That is {share} of all kernels' and copies' time{overlap}."
-        )
+        point = f"The costliest kernel is {text.code(kernel.name)}: {_summed(step, kernel.us)}, in "
+        point += text.plural(round(kernel.calls, 2), "call")
+        points.append(point + (" that overlap." if kernel.us > OVERLAPPING_RATIO * step.device_busy_us else "."))
     if step.communication_us:
         hidden = text.percent(1 - step.exposed_communication_us / step.communication_us)
         per = _per(step.steps) if points else f"in {_whole(step)}"
@@ -117,23 +141,25 @@ def op_points(trace: TraceResult) -> list[str]:
     if call := next((call for call in trace.runtime_calls if call.name == op.name), None):
         inside = f", mostly inside {text.code(call.inside)}" if call.inside else ""
         return [f"In {_whole(step)}, the host spends {us} in the device runtime's {name}{inside}."]
-    clock = "on the device" if step.device_total_us else "of CPU time"
-    return [f"The costliest op in {_whole(step)} is {name}, with {us} {clock}."]
+    if step.device_total_us:
+        return [f"The costliest op on the device is {name}: {_summed(step, op.us)}."]
+    return [f"The costliest op in {_whole(step)} is {name}, with {us} of CPU time."]
 
 
 def idle_table(trace: TraceResult) -> Table:
+    step = _figures(trace)
     rows: list[Row] = []
-    for idle in trace.idle_causes:
+    for idle in step.idle_causes:
         phrase, advice = CAUSES[idle.cause]
         label = phrase.partition(",")[0].removeprefix("a ").removeprefix("an ")
-        rows.append([label, time_us_cell(idle.us), share_cell(idle.us / trace.device_idle_us), advice])
+        rows.append([label, time_us_cell(idle.us), share_cell(idle.us / step.device_idle_us), advice])
         rows += [
             [f"· {_source(source)}", time_us_cell(source.us)]
             for source in idle.sources[:SHOWN_SOURCES]
-            if source.us > MIN_SOURCE_SHARE * trace.device_idle_us
+            if source.us > MIN_SOURCE_SHARE * step.device_idle_us
         ]
     columns = ["Cause", "Idle", "Share", "What to do"]
-    return Table("Why the device is idle, under the profiler", columns, rows, expendable=("What to do",))
+    return Table(f"Why the device is idle, in {_whole(step)}", columns, rows, expendable=("What to do",))
 
 
 def collectives_table(title: str, collectives: list[Collective]) -> Table:
@@ -193,7 +219,9 @@ def _evidence(slowest: RankRow, steps: int) -> str:
         return f"That rests on {'only 1 step' if steps else 'no steps at all'}, so it may be chance; record several."
     if not slowest.steps_slowest:
         return f"That is only a mean over {steps:,} steps."
-    return f"It is the slowest in {slowest.steps_slowest:,} of {steps:,} steps."
+    in_steps = f"{slowest.steps_slowest:,} of {steps:,} steps"
+    is_usual = 2 * slowest.steps_slowest > steps
+    return f"It is the slowest in {in_steps}." if is_usual else f"That is a mean: it is the slowest in only {in_steps}."
 
 
 def ranks_points(run: Inspection) -> list[str]:
@@ -235,11 +263,11 @@ def ranks_blocks(run: Inspection) -> list[Block]:
         [
             Cell(f"{row.rank} (slowest)" if row.rank == run.slowest_rank else str(row.rank), row.rank),
             *map(time_us_cell, (row.step_us, row.own_work_us, row.exposed_communication_us, row.optimizer_us)),
-            *map(time_us_cell, (row.transfer_us, row.waiting_us, row.unmatched_us)),
+            *map(time_us_cell, (row.fused_update_us, row.transfer_us, row.waiting_us, row.unmatched_us)),
         ]
         for row in ordered
     ]
-    columns = ["Rank", "Step", "Own work", "Exposed communication", "Optimizer"]
+    columns = ["Rank", "Step", "Own work", "Exposed communication", "Optimizer", "Fused update"]
     matched_columns = ["Moving data", "Waiting for a rank", "Unmatched"]
     basis = "Per step" if run.rank_steps else "For the whole recording"
     basis += {"device": ", on the device's clock", "cpu": ", on the host's clock", None: ""}[run.rank_clock]
@@ -261,11 +289,12 @@ def ranks_blocks(run: Inspection) -> list[Block]:
             rows,
             SHOWN_RANKS,
             [f"{len(run.ranks) - SHOWN_RANKS:,} faster ranks"] if len(run.ranks) > SHOWN_RANKS else None,
-            only_if=dict.fromkeys(matched_columns, run.rank_collectives),
+            only_if=dict.fromkeys(matched_columns, run.rank_collectives)
+            | {"Fused update": any(row.fused_update_us for row in run.ranks)},
         ),
         Table(
             f"{basis}: the collectives found on several ranks, hidden or not",
-            ["Collective", "Found in all", "Moving data", "Mean wait", "Last to arrive"],
+            ["Collective", "Calls in all steps", "Moving data", "Mean wait", "Last to arrive"],
             kinds,
         ),
     ]

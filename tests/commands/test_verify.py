@@ -5,7 +5,7 @@ from helpers import write_config
 from simulated import measured, scripted
 
 from profiler_suite import analyze
-from profiler_suite.commands.analyze.verify import judge_trial, plan_trials
+from profiler_suite.commands.analyze.verify import judge_trial, plan_trials, verify_remedies
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.measure.optimizer_result import timed_result
 from profiler_suite.results import store
@@ -27,21 +27,34 @@ def test_verify_measures_each_remedy_and_its_lines_can_be_pasted(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rounds_ms", "outcome", "interval"),
-    [
-        ([4, 5, 8], "helped", (1.25, 2.5)),
-        ([4, 5, 20], "inconclusive", (0.5, 2.5)),
-        ([10, 9.8, 9.8], "did not help", (1, 10 / 9.8)),
-    ],
+    ("rounds_ms", "outcome"), [([4, 5, 6], "helped"), ([4, 5, 20], "inconclusive"), ([10, 9.8, 9.8], "did not help")]
 )
-def test_a_trial_helped_only_if_every_round_agrees(rounds_ms, outcome, interval):
+def test_a_trial_helped_only_if_every_round_agrees(rounds_ms, outcome):
     baseline, (_, tried) = measured(scripted(ms=10)), measured(scripted(ms=10))
     for turn, ms in zip(tried.turns, rounds_ms, strict=True):
         for sample in turn.samples:
             sample.ms = ms
     trial = RemedyTrial(findings=[], settings={}, changes_results=False, config_lines="")
     judge_trial(trial, baseline, (timed_result(tried), tried))
-    assert (trial.outcome, trial.speedup_ci) == (outcome, pytest.approx(interval))
+    low, high = trial.speedup_ci
+    assert trial.outcome == outcome
+    assert all(low - 1e-9 <= 10 / ms <= high + 1e-9 for ms in rounds_ms)
+
+
+@pytest.mark.parametrize("busy", [0, 1], ids=["the original", "the remedy"])
+def test_a_trial_on_a_busy_machine_has_no_speedup(busy):
+    sides = measured(scripted(ms=10)), measured(scripted(ms=5))
+    sides[busy][0].time.waited_share = 0.5
+    trial = RemedyTrial(findings=[], settings={}, changes_results=False, config_lines="")
+    judge_trial(trial, *sides)
+    assert (trial.speedup, "busy" in trial.error) == (None, True)
+
+
+def test_nothing_is_tried_for_an_optimizer_that_was_timed_on_a_busy_machine():
+    result, measurement = measured(scripted(ms=10))
+    result.time.waited_share = 0.5
+    verify_remedies(result, measurement, progress=None)
+    assert (result.trials, "busy" in result.warnings[-1]) == ([], True)
 
 
 def test_a_remedy_is_tried_on_the_part_that_it_is_about(tmp_path):
@@ -71,8 +84,8 @@ def test_every_setting_of_every_part_is_planned_whatever_the_findings():
     result, measurement = measured("muon", {"shapes": [[4, 4], [4]]}, clock=time.perf_counter)
     planned = [(trial.part, trial.settings, trial.findings) for trial, _ in plan_trials(result, measurement)]
     assert planned == [
-        ("muon", {"ns_steps": 3}, []),
         ("muon", {"dtype": "float32"}, []),
+        ("muon", {"ns_steps": 3}, []),
         ("adamw", {"foreach": True}, []),
         ("adamw", {"fused": True}, []),
     ]

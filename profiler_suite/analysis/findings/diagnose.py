@@ -73,9 +73,13 @@ def diagnose_optimizer(evidence: Evidence) -> list[Finding]:
 
 
 def main_finding(findings: Iterable[Finding]) -> Finding | None:
-    """Return the finding about the largest part of the optimizer's step."""
+    """Return the finding about the largest cost in the optimizers' steps."""
     causes = (finding for finding in findings if finding.id in BOTTLENECKS and not finding.outside_optimizer)
-    return max(causes, key=lambda finding: (leads(finding), _step_share(finding)), default=None)
+    return max(
+        causes,
+        key=lambda finding: (leads(finding), finding.evidence.get("cost_ms", 0), _step_share(finding)),
+        default=None,
+    )
 
 
 def worth_reporting(findings: Iterable[Finding | None], step_ms: float) -> list[Finding]:

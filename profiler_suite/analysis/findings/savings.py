@@ -73,7 +73,10 @@ def _least_tensors(calls: list[float], known: int) -> float:
 
 def mergeable_share(evidence: Evidence) -> float:
     """Return what merging calls can save: all but the call, and the large products or else one pass."""
-    kept_ms = sum(evidence.large_calls_ms(op) for op in evidence.step.ops if op_kind(op.name) not in _MERGEABLE)
+    unmerged = [op for op in evidence.step.ops if op_kind(op.name) not in _MERGEABLE]
+    kept_ms = sum(map(evidence.large_calls_ms, unmerged))
+    if evidence.on_device and not evidence.optimizer:  # a model's layers cannot be stacked, so small products remain
+        kept_ms = max(kept_ms, MODEL_SLACK * self_ms(evidence.ops(OpKind.PRODUCT)))
     kept = call_share(evidence) + max(evidence.share(kept_ms), passes_share(evidence))
     return max(0.0, 1 - evidence.share(evidence.unseen_ms) - kept)
 

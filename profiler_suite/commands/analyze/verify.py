@@ -27,6 +27,9 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
     """Measure each setting that could help, and add the trials to `result`."""
     if result.status != "ok":
         return
+    if result.time and result.time.is_busy:
+        result.warnings.append("--verify tried no setting, since the machine was busy")
+        return
     if not (planned := plan_trials(result, original)):
         result.warnings.append("it has no setting that --verify could try")
         return
@@ -97,6 +100,9 @@ def judge_trial(trial: RemedyTrial, baseline: Side, tried: Side) -> None:
     before, after = baseline[0], tried[0]
     if not (before.time and before.memory and after.time and after.memory):
         trial.error = after.error or before.error
+        return
+    if before.time.is_busy or after.time.is_busy:
+        trial.error = "the machine was busy, so its speedup is unknown; measure again"
         return
     old_ms, new_ms = (StepTimes(side.turns, side.schedules).by_round() for _, side in (baseline, tried))
     speedup = Ratio.by_round(old_ms, new_ms, before.time.amortized_ms / after.time.amortized_ms)

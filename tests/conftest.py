@@ -11,6 +11,7 @@ from hypothesis import settings
 import profiler_suite
 from profiler_suite.cli import invoke
 
+pytest.register_assert_rewrite("invariants")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

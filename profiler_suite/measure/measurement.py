@@ -162,14 +162,20 @@ class RunningJob:
             measurement.line_readings += self.call(WorkerSession.line_window, round_, step_ms, with_ops) or []
 
     def profile(self) -> None:
-        """Record the stored trace. On CUDA, the source lines follow it."""
+        """Record the stored trace, and then the source lines that no window between the turns has given."""
         measurement = self.measurement
         step_ms = self._step_ms()
         assert measurement.trace_path is not None
         path = measurement.trace_path.resolve()
         measurement.profile = self.call(WorkerSession.profile, path, step_ms, not measurement.has_many_tiny_ops)
-        if measurement.profiled and measurement.with_windows and not self._line_seconds:
-            self._take_line_window(len(measurement.turns), step_ms)
+        for _ in range(pacing.MAX_LATE_LINE_WINDOWS if measurement.profiled and measurement.with_windows else 0):
+            if self.is_healthy and (not self._line_seconds or self._lines_lack_a_refresh()):
+                self._take_line_window(len(measurement.turns), step_ms)
+
+    def _lines_lack_a_refresh(self) -> bool:
+        """Whether an irregular refresh has missed all traced steps, as their ops show."""
+        called = {op for reading in self.measurement.line_readings for op in reading.ops or ()}
+        return bool(called) and any(its.ops and not its.is_shown_by(called) for its in self.measurement.schedules)
 
 
 @contextlib.contextmanager

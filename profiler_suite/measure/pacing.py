@@ -28,6 +28,7 @@ MANY_TENSORS = 100  # with more, a step has so many events that two steps averag
 LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 STANDS_OUT_RATIO = 2.5
 FREE_WINDOW_BUDGETS = 1.5  # one optimizer's, for the whole run; beyond these, windows take time from the timed rounds
+MAX_LATE_LINE_WINDOWS = 3
 MANY_EVENTS = 60_000
 TINY_EVENT_MS = 0.025
 MAX_MARKED_EVENTS = 15_000  # in a step; with more, telling each line's ops takes too long

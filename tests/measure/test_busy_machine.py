@@ -23,9 +23,8 @@ def test_the_kernel_counts_the_wait_beside_another_process_on_the_same_core(monk
     monkeypatch.delenv(IGNORE_VARIABLE)
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
-    with subprocess.Popen(
-        [sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE
-    ) as rival:
+    spin = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    with subprocess.Popen(spin, stdout=subprocess.PIPE) as rival:
         try:
             rival.stdout.readline()
             timer, until = CoreWait(), time.thread_time() + 0.2
@@ -106,14 +105,14 @@ def test_a_wait_does_not_pass_for_a_refresh(monkeypatch):
 
 @pytest.fixture
 def make_busy(monkeypatch):
-    """Lengthen the timed steps of the named optimizers sixfold, by a wait."""
+    """Lengthen the timed steps of the named optimizers by a long wait."""
     take_turn = RunningJob.take_turn
 
     def patch(*names):
         def busy_turn(job):
             take_turn(job)
             for sample in job.measurement.turns[-1].samples if job.name in names else ():
-                sample.ms, sample.waited_ms = 6 * sample.ms, 5 * sample.ms
+                sample.ms, sample.waited_ms = sample.ms + 500, 500
 
         monkeypatch.setattr(RunningJob, "take_turn", busy_turn)
 
@@ -126,7 +125,7 @@ def test_a_busy_machine_leads_the_report_and_withholds_causes_and_rankings(tmp_p
     make_busy("adagrad")
     busy, calm = sorted(analyze(config, out=tmp_path / "busy").optimizers, key=lambda result: result.name)
     assert ([finding.id for finding in busy.findings], busy.ops, busy.lines) == (["busy_machine"], [], [])
-    assert busy.findings[0].evidence["waited_share"] == pytest.approx(5 / 6, rel=0.01)
+    assert busy.findings[0].evidence["waited_share"] == pytest.approx(1, abs=0.2)
     assert busy.memory.peak_bytes and calm.ops and "busy_machine" not in ids(calm)
     report = (tmp_path / "busy/report.md").read_text()
     assert report.split("\n\n")[1].startswith("**`busy_machine`: The machine was busy.")

@@ -64,7 +64,7 @@ def test_random_and_annealed_refreshes_are_profiled_and_have_no_period(tmp_path,
     for name, low, high in (("random", 0.05, 0.2), ("annealed", 0.01, 0.1)):
         schedule = results[name].schedule
         assert (schedule.regular, low < schedule.refresh_share < high) == (False, True)
-        assert "torch.linalg.eigh" in results[name].lines[0].code
+        assert "torch.linalg.eigh" in max(results[name].lines, key=lambda line: line.refresh_ms).code
         assert not any("--steps" in finding.remedy for finding in results[name].findings)
     assert "drift" in ids(results["annealed"])
     assert "become rarer" in next(found.message for found in results["annealed"].findings if found.id == "drift")

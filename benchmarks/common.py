@@ -1,10 +1,11 @@
 """What the benchmarks share. Each prints a markdown table, and exits with 1 if it misses a target."""
 
+import contextlib
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -12,6 +13,27 @@ import psutil
 PROFSUITE = (sys.executable, "-m", "profiler_suite")
 MEMORY_POLL_S = 0.05
 POLL_REST_RATIO = 20  # reading large processes' shared pages would otherwise take one of the cores being measured
+# One core's worth of other work. The first is like another job on a shared runner.
+COMES_AND_GOES = """
+import random, time
+while True:
+    until = time.monotonic() + random.uniform(0.2, 2)
+    while time.monotonic() < until:
+        bytes(8_000_000).count(1)
+    time.sleep(random.uniform(0.2, 2))
+"""
+CONSTANT = "while True: pass"
+
+
+@contextlib.contextmanager
+def competing_load(program: str | None) -> Iterator[None]:
+    process = subprocess.Popen([sys.executable, "-c", program]) if program else None
+    try:
+        yield
+    finally:
+        if process:
+            process.kill()
+            process.wait()
 
 
 @dataclass(frozen=True)

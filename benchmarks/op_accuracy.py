@@ -14,7 +14,7 @@ from known_makeup import MadeOf, lines_of
 
 from profiler_suite import analyze
 
-TARGET, SUM_TARGET, LARGE_SHARE = 0.10, 0.05, 0.1
+TARGET, WORST_LINE_TARGET, SUM_TARGET, LARGE_SHARE = 0.10, 0.5, 0.05, 0.1
 OUTSIDE = "outside any op"
 # The rows of an op table that make up each piece. A small call's time is partly the Python around it.
 ROWS = {
@@ -91,8 +91,9 @@ def main() -> int:
         for method in ("ops", "lines", "usual"):
             sizes = [abs(error[method]) for error in errors]
             cell = f"{statistics.median(sizes):.0%} (worst {max(sizes):.0%})"
-            is_held = method == "ops" and share > LARGE_SHARE
-            cells.append(table.judged(cell, statistics.median(sizes) <= TARGET) if is_held else cell)
+            is_met = statistics.median(sizes) <= TARGET and (method == "ops" or max(sizes) <= WORST_LINE_TARGET)
+            is_held = method == "lines" or (method == "ops" and share > LARGE_SHARE)
+            cells.append(table.judged(cell, is_met) if is_held else cell)
         adding_up = sum(abs(error["sum"]) <= SUM_TARGET for error in errors)
         sums = table.judged(f"{adding_up} of {len(errors)}", adding_up == len(errors))
         table.row(name, piece.replace("_", " "), f"{share:.0%}", *cells, sums)

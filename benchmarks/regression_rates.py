@@ -3,15 +3,13 @@
 import argparse
 import contextlib
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
-from common import PROFSUITE, Table, run_process
+from common import COMES_AND_GOES, PROFSUITE, Table, competing_load, run_process
 
 from profiler_suite import Analysis, compare
 from profiler_suite.commands.compare.judge import Limits
@@ -40,27 +38,7 @@ class Subject(torch.optim.Optimizer):
 """
 CONFIG = "workload: {shapes: [{shape: [128, 128], count: 8}]}\noptimizers: [{target: subject.Subject}]\n"
 CASES = {"equal code": (10, 0), "20% slower": (12, 0), "8% more memory": (10, 0.08)}
-# One core's worth of work that comes and goes, as another job on a shared runner does.
-LOAD = """
-import random, time
-while True:
-    until = time.monotonic() + random.uniform(0.2, 2)
-    while time.monotonic() < until:
-        bytes(8_000_000).count(1)
-    time.sleep(random.uniform(0.2, 2))
-"""
 GATE_BUDGET_S = 90
-
-
-@contextlib.contextmanager
-def competing_load(enabled: bool) -> Iterator[None]:
-    process = subprocess.Popen([sys.executable, "-c", LOAD]) if enabled else None
-    try:
-        yield
-    finally:
-        if process:
-            process.kill()
-            process.wait()
 
 
 def stored_run(tree: Path, scratch: Path) -> Analysis:
@@ -99,7 +77,7 @@ def main() -> int:
             for index, (case, runs) in enumerate(zip(CASES, arguments.runs, strict=True), 1):
                 tree, seconds = scratch / f"tree{index}", []
                 gated, compared, plain = Counter[str](), Counter[str](), Counter[str]()
-                with competing_load(load == "with"):
+                with competing_load(COMES_AND_GOES if load == "with" else None):
                     for _ in range(runs if arguments.only != "compare" else 0):
                         began = time.perf_counter()
                         with contextlib.chdir(tree):

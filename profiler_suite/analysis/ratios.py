@@ -80,6 +80,18 @@ def is_too_wide(low: float, high: float) -> bool:
     return high > MAX_TELLING_WIDTH * low
 
 
+def log_margin(time: Timing) -> float:
+    """Return the longer arm of a time's interval, as a logarithm. It covers the noise of two runs, not of one."""
+    low, high = time.amortized_ci_ms
+    return math.log(max(high / time.amortized_ms, time.amortized_ms / max(low, 1e-3 * time.amortized_ms)))
+
+
+def is_within_noise(first: Timing, second: Timing) -> bool:
+    """Whether two times differ by no more than two runs of one optimizer may."""
+    margin = math.hypot(log_margin(first), log_margin(second)) / math.sqrt(2)
+    return abs(math.log(first.amortized_ms / second.amortized_ms)) <= margin
+
+
 @dataclass(frozen=True)
 class Conditions:
     """How the machine behaved during one stored measurement."""
@@ -108,10 +120,7 @@ def stored_ratio(base: Timing, new: Timing, then: Conditions, now: Conditions) -
     probe = math.log(now.probe_ms / then.probe_ms)
     at_best = math.log(now.fastest_share / then.fastest_share) - math.log(now.fastest_probe_ms / then.fastest_probe_ms)
     readings = measured, measured - 2 * probe, measured + at_best
-    within = [
-        math.log(t.amortized_ci_ms[1] / max(t.amortized_ci_ms[0], 1e-3 * t.amortized_ms)) / 2 for t in (base, new)
-    ]
-    margin = math.hypot(*within, RUN_TO_RUN_MARGIN)
+    margin = math.hypot(*(max(log_margin(time), RUN_TO_RUN_MARGIN) for time in (base, new))) / math.sqrt(2)
     return Ratio(math.exp(measured - probe), math.exp(min(readings) - margin), math.exp(max(readings) + margin))
 
 

@@ -138,5 +138,5 @@ def test_a_training_run_agrees_with_itself(tmp_path, stall_s):
 @pytest.mark.parametrize("command", ["sweep", "estimate"])
 def test_a_sweep_and_an_estimate_agree_with_themselves(tmp_path, command):
     config = write_config(tmp_path, optimizers=["root_inverse_shampoo"], workload={"shapes": [[64, 64]]})
-    options = {"vary": {"precondition_frequency": [2, 8]}} if command == "sweep" else {}
+    options = {"vary": {"defaults.precondition_frequency": [2, 8]}} if command == "sweep" else {}
     assert Timing in check_invariants(getattr(profiler_suite, command)(config, out=tmp_path / "run", **options))

@@ -33,5 +33,5 @@ def command(config: ConfigOptions, top_k: int | None, verify: bool, out: str | N
         published = run_analyze(resolved, verify, Destination(out, force), progress)
     analysis = show(published, as_json)
     if verify and not any(result.trials for result in analysis.optimizers):
-        click.echo("Nothing to verify: no finding has a remedy that is a setting.", err=True)
+        click.echo("Nothing to verify; each optimizer's warning says why.", err=True)
     return measuring_exit_code(analysis.optimizers, analysis.interrupted)

@@ -11,6 +11,7 @@ from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import main_finding
 from profiler_suite.analysis.findings.guards import BUSY_MACHINE, busy_times
 from profiler_suite.analysis.findings.settings import as_yaml
+from profiler_suite.analysis.ratios import is_within_noise
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section
 from profiler_suite.report.markdown import render_markdown
@@ -89,7 +90,7 @@ def _cost(ranked: TimedResults, timing: Timing) -> str:
     cost = f"takes {text.duration(timing.amortized_ms)}"
     if timing is least:
         return f"{cost}, the cheapest." if len(ranked) > 1 else f"{cost}."
-    caveat = ", within the noise" if timing.amortized_ci_ms[0] <= least.amortized_ci_ms[1] else ""
+    caveat = ", within the noise" if is_within_noise(timing, least) else ""
     return f"{cost}, {text.times(timing.amortized_ms / least.amortized_ms)} the cheapest{caveat}."
 
 
@@ -299,9 +300,8 @@ def _method(run: Analysis) -> list[Block]:
             f"A step is stopped after {measure.timeout_s:g} s (`measure.timeout_s`)."
         ),
         Paragraph(
-            "Amortized time is ((period − 1) × plain + refresh) / period, from medians over rounds; the interval is "
-            "where another run's figure should fall. A built-in's step counter is moved on to each refresh, "
-            "so the step plot shows refreshes closer together than they are."
+            "Amortized time is ((period − 1) × plain + refresh) / period, from medians over rounds. A built-in's step "
+            "counter is moved on to each refresh, so the step plot shows refreshes closer together than they are."
         ),
         Paragraph(
             f"{_how_ops_were_timed(run)}"

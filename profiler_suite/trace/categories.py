@@ -26,7 +26,7 @@ STEP_MARKER = "ProfilerStep#"
 COLLECTIVE_RECORD = "record_param_comms"
 FRAME = re.compile(r"(.+)\((\d+)\): (.+)")  # file, line, function
 # A generated kernel is named for the ops around it, which may include a collective.
-COMMUNICATION_KERNEL = re.compile(
+_COMMUNICATION_KERNEL = re.compile(
     r"^(?!triton_).*?([nrxh]ccl|oneccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce)", re.I
 )
 
@@ -80,6 +80,11 @@ def is_telling_frame(name: str) -> bool:
     return bool(FRAME.fullmatch(name)) and not _TORCH_INTERNALS.search(name)
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def is_communication_kernel(name: str) -> bool:
+    return bool(_COMMUNICATION_KERNEL.search(name))
+
+
 class HostCopy(NamedTuple):
     """A kind of copy between host and device."""
 
@@ -100,4 +105,4 @@ def may_have_details(kind: Kind, name: str) -> bool:
     """Whether the event may describe a collective, or a copy between host and device."""
     if kind == Kind.TRANSFER:
         return bool(host_copy(name))
-    return name == COLLECTIVE_RECORD or (kind == Kind.KERNEL and bool(COMMUNICATION_KERNEL.search(name)))
+    return name == COLLECTIVE_RECORD or (kind == Kind.KERNEL and is_communication_kernel(name))

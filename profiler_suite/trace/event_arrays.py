@@ -43,7 +43,7 @@ def lookup(values: Array, indices: Array, missing: int = -1) -> Array:
     """Return `values[indices]`, where index -1 gives `missing`."""
     if len(values) == 0:
         return np.full(len(indices), missing)
-    return np.where(indices >= 0, values[indices], missing)
+    return np.where(indices >= 0, values.take(indices), missing)
 
 
 def is_marked(marked: Mask, indices: Array) -> Mask:

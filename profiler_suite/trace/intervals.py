@@ -56,17 +56,21 @@ class IntervalSet:
         return IntervalSet.of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
 
     def __and__(self, other: "IntervalSet") -> "IntervalSet":
-        return self._where(other, is_held=True)
+        if len(self.start) > len(other.start):
+            return other & self
+        first = other.end.searchsorted(self.start, "right")
+        overlaps = other.start.searchsorted(self.end, "left") - first
+        ours = np.repeat(np.arange(len(first)), overlaps)
+        theirs = np.arange(len(ours)) + (first + overlaps - overlaps.cumsum())[ours]
+        return IntervalSet(
+            np.maximum(self.start[ours], other.start[theirs]), np.minimum(self.end[ours], other.end[theirs])
+        )
 
     def __sub__(self, other: "IntervalSet") -> "IntervalSet":
-        return self._where(other, is_held=False)
-
-    def _where(self, other: "IntervalSet", is_held: bool) -> "IntervalSet":
-        if not len(self.start) or not len(other.start):
-            return EMPTY if is_held else self
-        edges = np.sort(np.concatenate([self.start, self.end, other.start, other.end]), kind="stable")
-        kept = self.holds(edges[:-1]) & (other.holds(edges[:-1]) == is_held)
-        return IntervalSet.of(edges[:-1][kept], edges[1:][kept])
+        if not len(other.start):
+            return self
+        limits = np.iinfo(np.int64)
+        return self & IntervalSet(np.append(limits.min, other.end), np.append(other.start, limits.max))
 
 
 EMPTY = IntervalSet.of([], [])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
@@ -175,7 +176,7 @@ class Trace:
 
     def named(self, test: Callable[[str], object], events: Events | None = None) -> Mask:
         """Return which events, by default the host's, have a name that passes the test."""
-        matches = np.array([bool(test(name)) for name in self.names], np.bool_)
+        matches = np.array(list(map(bool, map(test, self.names))), np.bool_)
         names = (self.host if events is None else events).name
         return matches.take(names) if matches.any() else np.zeros(len(names), np.bool_)
 
@@ -183,7 +184,7 @@ class Trace:
         return self.names[int(self.host.name[event])]
 
     def starting_with(self, *prefixes: str) -> Mask:
-        return self.named(lambda name: name.startswith(prefixes))
+        return self.named(operator.methodcaller("startswith", prefixes))
 
     def inputs(self, shape: int) -> tuple[list[Any] | None, list[str]]:
         """Return an op's input dims, if they were recorded, and types. Each distinct text is decoded once."""

@@ -102,9 +102,9 @@ class CallGroups:
 def _group_events(trace: Trace, events: Array) -> tuple[Array, list[str], list[tuple[list[Any] | None, list[str]]]]:
     """Return each event's group, and each group's name and inputs."""
     grid = len(trace.names), max(1, len(trace.raw_shapes))
-    cells, cell_of = np.unique(
-        np.ravel_multi_index((trace.host.name[events], trace.host.shape[events]), grid), return_inverse=True
-    )
+    keys = np.ravel_multi_index((trace.host.name[events], trace.host.shape[events]), grid)
+    cells = np.unique(keys)
+    cell_of = np.searchsorted(cells, keys)  # faster than `return_inverse`, which sorts the positions
     # Cells merge where texts differ in white space alone, or step markers in their number.
     groups: dict[tuple[str, str], int] = {}
     group_of_cell = []
@@ -252,7 +252,9 @@ class _WeightedEvents:
     def _groups_by_phase(self, groups: CallGroups) -> Array:
         """Return self time, with a row for each phase and a column for each group."""
         self_ns, phase = self.self_ns[groups.events], self.phase[groups.events]
-        by_phase = np.array([groups.sum(self_ns * (phase == index)) for index in range(len(PHASE_NAMES))])
+        by_phase = np.zeros((len(PHASE_NAMES), len(groups.calls)))
+        for index in np.flatnonzero(np.bincount(phase)):
+            by_phase[index] = groups.sum(self_ns * (phase == index))
         if self.excess is not None:
             excess = self.excess[groups.events] * (phase == OTHER)
             has_more_calls = groups.sum_inclusive(excess) > _ROUND_OFF

@@ -7,7 +7,7 @@ A collective ends on all its ranks at about one moment, and the rank that arrive
 time is what the data took to move, and what the others spend beyond it is waiting.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,7 +18,7 @@ from profiler_suite.analysis.events.messages import Message, messages_of
 from profiler_suite.analysis.events.step_windows import calls_on_device
 from profiler_suite.analysis.ops.kinds import WAITING, is_communication, is_host_collective
 from profiler_suite.results.inspection import Collective, MatchedCollective, StepSplit
-from profiler_suite.trace.categories import COMMUNICATION_KERNEL, Kind
+from profiler_suite.trace.categories import Kind, is_communication_kernel
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, sum_by
 from profiler_suite.trace.intervals import (
@@ -62,7 +62,7 @@ class Collectives:
         """When a collective runs on any device."""
         return union(self.running_by_device.values())
 
-    @property
+    @cached_property
     def exposed(self) -> IntervalSet:
         """When a collective is exposed on any device."""
         return union(self.exposed_by_device.values())
@@ -74,7 +74,8 @@ class Collectives:
             kinds = defaultdict(list)
             for row in rows[weight[rows] > 0].tolist():
                 kinds[self.messages[row].kind].append(row)
-            for kind, members in kinds.items():
+            for kind, alike in kinds.items():
+                members = np.array(alike)
                 end = self.events.end[members]
                 start = starts_without_overlap(self.events.start[members], end)
                 total = totals.setdefault(kind, Collective(name=kind))
@@ -82,13 +83,14 @@ class Collectives:
                 total.hidden_ms += (
                     float(weight[members] @ self.compute_by_device[device].inside(start, end)) / NS_PER_MS
                 )
-                for row in members:
-                    self.messages[row].add_to(total, float(weight[row]))
+                sent = Counter(zip(map(self.messages.__getitem__, alike), weight[members].tolist(), strict=True))
+                for (message, each), count in sent.items():
+                    message.add_to(total, each * count)
         return sorted(totals.values(), key=lambda total: (-total.ms, total.name))
 
 
 def is_collective_kernel(trace: Trace, events: Events) -> Mask:
-    return np.asarray((events.kind == Kind.KERNEL) & trace.named(COMMUNICATION_KERNEL.search, events))
+    return np.asarray((events.kind == Kind.KERNEL) & trace.named(is_communication_kernel, events))
 
 
 @once_per_trace

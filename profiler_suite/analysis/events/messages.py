@@ -63,11 +63,8 @@ def messages_of(trace: Trace, events: Events, launch: Array) -> list[Message]:
     begins_call[np.unique(call, return_index=True)[1]] = True
     shapes = (lookup(host.shape, around) for around in (record, scope, op))
     columns = events.name, lookup(host.name, scope), events.shape, *shapes
-    describe = functools.cache(functools.partial(_message, trace))
-    return [
-        describe(*key)._replace(begins_call=is_first)
-        for is_first, *key in zip(begins_call.tolist(), *(column.tolist() for column in columns), strict=True)
-    ]
+    describe = functools.cache(lambda is_first, *key: _message(trace, *key)._replace(begins_call=is_first))
+    return list(map(describe, begins_call.tolist(), *(column.tolist() for column in columns)))
 
 
 def _message(

@@ -1,5 +1,6 @@
 """An op's flops and bytes, from its shapes, and the rates that it achieves against the ceilings."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -38,6 +39,11 @@ class Work:
     approximate: bool = False
 
 
+@functools.lru_cache(maxsize=256)
+def _item_bytes(type_name: str) -> int:
+    return dtype_and_bytes([type_name])[1]
+
+
 def work_of(op: str, dims: list[Any] | None, types: list[str], list_dtype: str | None = None) -> Work | None:
     """Return one call's work; None if it has no model, or too little was recorded.
 
@@ -51,7 +57,7 @@ def work_of(op: str, dims: list[Any] | None, types: list[str], list_dtype: str |
         dtype = list_dtype or "float32"
         guessed = list_dtype is None
         item_bytes = ITEM_BYTES[dtype]
-    sizes = [dtype_and_bytes([name])[1] or item_bytes for name in types] or [item_bytes] * len(dims)
+    sizes = [_item_bytes(name) or item_bytes for name in types] or [item_bytes] * len(dims)
     try:
         counted = _count(op, dims, sizes, item_bytes)
     except (IndexError, TypeError, ValueError):

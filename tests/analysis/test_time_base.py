@@ -43,7 +43,7 @@ def test_a_summary_does_not_change_with_the_number_of_steps(tmp_path, seed):
     few, many = (inspect_trace(write_trace(tmp_path / "trace.json", random_loop(seed, steps))) for steps in (2, 7))
     check_mean_step(many.traces[0])
     assert many.traces[0].mean_step.us == 1000
-    summaries = [re.sub(r"[\d.]+% of all kernels' time", "", report_of(run).split("\n## ")[0]) for run in (few, many)]
+    summaries = [re.sub(r"[\d.]+% of all device time", "", report_of(run).split("\n## ")[0]) for run in (few, many)]
     assert summaries[0] == summaries[1] and "set_up" not in summaries[0]
     assert few.traces[0].optimizer_steps[0].calls_per_step == 1
 

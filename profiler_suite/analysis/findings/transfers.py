@@ -45,7 +45,7 @@ def host_transfer(evidence: Evidence) -> Finding | None:
     ways = [_way([copy for copy in copies if copy.to_device == up]) for up in (True, False)]
     message += f". They go {', and '.join(filter(None, ways))}."
     if idle >= TRIVIAL_SHARE:
-        message += f" The device idles for another {text.percent(idle)}, while the host works."
+        message += f" The device idles for another {text.percent(idle)}, around them."
     remedy = Remedy(_advice(evidence, copies), share + idle, changes_results=False)
     line = evidence.line_calling([op for op in step.ops if op.name == copies[0].op])
     figures = {"share": share, "ms": exposed_ms}

@@ -121,6 +121,7 @@ def _points(trace: TraceResult) -> list[str]:
     points += [_optimizer_point(step, trace) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
     points += fused_points(trace) + device_points(trace) + op_points(trace)
     points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
+    points += [finding.message for finding in trace.findings if finding.id == "host_transfer" and finding is not main]
     if not points:
         points.append(f"No op or kernel ran in these {duration_us(trace.span_us)}.")
     if not (trace.optimizer_steps or trace.fused_updates or trace.notes):
@@ -168,9 +169,9 @@ def _profiled_call(step: OptimizerStep, whole: str) -> str:
         return f"{host} and {device}, going by the {step.steps_seen:,} of {step.calls:,} calls with all their kernels"
     if _is_alike(host_ms, mean_ms) and (not on_device or _is_alike(step.ranked_ms, step.device_us / step.calls / 1000)):
         point = f"{host}, {host_share}" + (f", and {device}" if on_device or device_share else "")
-        return point + (f", {device_share} of all kernels' time" if device_share else "")
+        return point + (f", {device_share} of all device time" if device_share else "")
     point = f"{host}{f' and {device}' if on_device else ''}, amortized (as recorded, its calls are {host_share}"
-    return point + (f" and {device_share} of all kernels' time)" if device_share else ")")
+    return point + (f" and {device_share} of all device time)" if device_share else ")")
 
 
 def _device_details(step: OptimizerStep) -> str:

@@ -110,6 +110,12 @@ def test_a_subclass_is_named_wherever_its_dispatch_shows(tmp_path, local, more, 
     assert name in by_name(compare(without, path).ops)
 
 
+def test_a_subclass_that_keeps_its_shapes_in_a_distributed_job_is_probably_dtensor(tmp_path):
+    events = [op("aten::mul_", 10, 95, [8]), op("PythonSubclass", 11, 90, [8]), op("aten::mul_", 50, 5, [8])]
+    path = write_trace(tmp_path / "trace.json", events, distributedInfo={"rank": 0})
+    assert inspect_trace(path).traces[0].ops[0].name == "tensor subclass (probably DTensor) dispatch"
+
+
 @pytest.mark.parametrize(
     ("name", "optimizer"),
     [

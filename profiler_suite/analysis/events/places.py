@@ -13,6 +13,7 @@ from profiler_suite.trace.scopes import COMPILED_GRAPH, activity_scope, backward
 from profiler_suite.trace.tree import Trace
 
 ELSEWHERE = "the rest of the step"
+FORWARD = "the forward pass"
 BACKWARD = "the backward pass"
 LOADER = "the data loader"
 MAX_SCOPES = 12
@@ -21,6 +22,10 @@ MAX_BETWEEN_NODES_NS = 200_000
 
 def loading(trace: Trace) -> IntervalSet:
     return trace.host.when(trace.named(lambda name: "DataLoader" in name or name == activity_scope(Activity.DATA)))
+
+
+def _place(scope: str) -> str:
+    return FORWARD if scope == activity_scope(Activity.FORWARD) else code(scope)
 
 
 class Places:
@@ -50,7 +55,7 @@ class Places:
         scopes = outermost(trace.parent, is_candidate)
         total = sum_by(host.name[scopes], host.duration[scopes], len(trace.names))
         longest = [number for number in np.argsort(-total, kind="stable")[:MAX_SCOPES] if total[number]]
-        return {code(trace.names[number]): host.when(scopes[host.name[scopes] == number]) for number in longest}
+        return {_place(trace.names[number]): host.when(scopes[host.name[scopes] == number]) for number in longest}
 
     @property
     def names(self) -> list[str]:

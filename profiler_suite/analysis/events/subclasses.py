@@ -39,8 +39,9 @@ def dispatch_name(trace: Trace, calls: Array | None = None, subclass: str | None
     inputs = [(trace.inputs(whole), trace.inputs(local)) for whole, local in pairs]
     if any(types == local_types and _is_shard(dims, local) for (dims, types), (local, local_types) in inputs):
         return DTENSOR + DISPATCH
-    lacks_shapes = not any(any(dims or ()) for (dims, _), _ in inputs)
-    return (LIKELY_DTENSOR if lacks_shapes and "distributedInfo" in trace.header else SOME_SUBCLASS) + DISPATCH
+    # A replicated DTensor runs the same op on the same shapes, which is also how any looks with no shapes recorded.
+    is_likely = "distributedInfo" in trace.header and any(whole == local for whole, local in inputs)
+    return (LIKELY_DTENSOR if is_likely else SOME_SUBCLASS) + DISPATCH
 
 
 def _is_shard(whole: Any, local: Any) -> bool:

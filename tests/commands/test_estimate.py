@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from simulated import CLOCK
 
 from profiler_suite import estimate, text
+from profiler_suite.analysis.timing.annealing import Annealing
 from profiler_suite.commands.estimate import sampling
 from profiler_suite.commands.estimate.extrapolation import add_time, assign_blocks_to_ranks, memory_result
 from profiler_suite.commands.estimate.fit import Cluster
@@ -20,6 +21,7 @@ from profiler_suite.config.load import ConfigSource
 from profiler_suite.declared import byte_count
 from profiler_suite.measure.jobs import job_for
 from profiler_suite.measure.measurement import Measurement
+from profiler_suite.measure.optimizer_result import timed_result
 from profiler_suite.results import store
 from profiler_suite.results.common import Ceilings, Timing
 from profiler_suite.results.estimate import BlockCost
@@ -164,18 +166,23 @@ def job_with_memory(entry):
     return replace(job, memory=WorkerSession().estimate_memory(job, "cpu", 10**8))
 
 
+def on_simulated_clock(job):
+    session = WorkerSession(clock=CLOCK)
+    session.build(job)
+    measurement = Measurement(job, warm_up=session.warm_up())
+    measurement.turns = [session.turn().turn for _ in range(3)]
+    measurement.schedules = session.stepper.schedules
+    measurement.final_state = session.final_state()
+    return measurement
+
+
 # A sample of 16 tensors predicts a quarter of its time for the check's 4, which take 4 ** (1 - power) times that.
 @pytest.mark.parametrize(("power", "ratio"), [(1, None), (0.8, None), (1.2, None), (0.7, "1.5"), (1.3, "0.66")])
 def test_a_sample_is_scaled_up_only_if_its_time_goes_with_its_size(monkeypatch, power, ratio):
     monkeypatch.setitem(sampling.SAMPLE_ELEMENTS, "diagonal", 16 * 64)
     job = job_with_memory({"target": "hard_to_estimate.PowerLaw", "options": {"power": power}})
     sample = choose_sample(job)
-    session = WorkerSession(clock=CLOCK)
-    session.build(sampled := sample_job(job, sample))
-    measurement = Measurement(sampled, warm_up=session.warm_up())
-    measurement.turns = [session.turn().turn for _ in range(3)]
-    measurement.schedules = session.stepper.schedules
-    measurement.final_state = session.final_state()
+    measurement = on_simulated_clock(sample_job(job, sample))
     result = memory_result(job)
     if ratio:
         with pytest.raises(Untimed, match=f"does not add up.* took {ratio}"):
@@ -184,6 +191,29 @@ def test_a_sample_is_scaled_up_only_if_its_time_goes_with_its_size(monkeypatch, 
     add_time(result, job, sample, measurement, Cluster())
     assert [(block.measured, block.count) for block in result.blocks] == [(16, 200)]
     assert result.time.amortized_ms == pytest.approx(200 / 16 * 16**power)
+
+
+def test_a_busy_machine_leads_the_report_and_leaves_only_the_memory(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("profiler_suite.results.common.BUSY_SHARE", -1)
+    monkeypatch.setattr("profiler_suite.measure.pacing.MAX_RETAKES", 0)
+    config = write_config(tmp_path, optimizers=["sgd", "adagrad"])
+    outcome = cli("estimate", "--config", config, "--ranks", 2, "--out", "run")
+    result = store.load(tmp_path / "run")
+    assert (outcome.code, outcome.out.startswith("busy_machine"), " ms" in outcome.out) == (0, True, False)
+    assert [(row.time, row.ranks, row.memory.state_bytes) for row in result.optimizers] == [
+        (None, None, 2048),
+        (None, None, 1024),
+    ]
+
+
+def test_annealed_refreshes_are_reported_at_the_models_scale(monkeypatch):
+    monkeypatch.setitem(sampling.SAMPLE_ELEMENTS, "diagonal", 16 * 64)
+    job = job_with_memory({"target": "hard_to_estimate.PowerLaw", "options": {"power": 1}})
+    sample = choose_sample(job)
+    measurement = on_simulated_clock(sample_job(job, sample))
+    measurement.annealing = Annealing(True, 5000, early_ms=3 * timed_result(measurement).time.amortized_ms)
+    add_time(result := memory_result(job), job, sample, measurement, Cluster())
+    assert [finding.evidence["early_ms"] for finding in result.findings] == pytest.approx([3 * 200])
 
 
 def test_a_period_that_no_option_names_is_found_from_the_ops():

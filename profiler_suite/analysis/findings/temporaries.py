@@ -34,7 +34,12 @@ def _is_product(op: str) -> bool:
 
 
 def _advice(op: str) -> str:
-    if base_name(op) in ("einsum", "kron"):
+    if base_name(op) == "einsum":
+        return (
+            "Apply the factors to the gradient one at a time. Without the `opt_einsum` package, `einsum` multiplies "
+            "from left to right, so put the gradient first."
+        )
+    if base_name(op) == "kron":
         return "Apply the factors to the gradient one at a time, and never form their product."
     if base_name(op) in ("diag", "diag_embed", "diagflat", "eye"):
         return "Keep the diagonal as a vector, and multiply by it elementwise."

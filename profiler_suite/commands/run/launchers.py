@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import types
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from profiler_suite.results import store
 LIGHTNING_PACKAGES = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 WAIT_AFTER_FAILURE_S = 60
 WAIT_AFTER_SIGTERM_S = 15
+WAIT_TO_NOTICE_S = 10
 NOT_FOLLOWED = (
     "ranks from torch.multiprocessing.spawn, ddp_spawn or ddp_fork are not followed; "
     'use Lightning\'s strategy="ddp", or start the ranks with torchrun'
@@ -39,7 +41,7 @@ class LaunchedRanks:
         self._session = session
         self._options = options
         self._processes: dict[subprocess.Popen[bytes], Path] = {}  # with each one's folder
-        self._launchers: list[Any] = []
+        self._has_taken_over = threading.Event()
         self._began_s = time.time()
         session.after_end = self._wait
         wrapt.register_post_import_hook(self._warn_of_spawning, "torch.multiprocessing.spawn")
@@ -64,7 +66,6 @@ class LaunchedRanks:
                     if (world_size := launcher.num_nodes * launcher.num_processes) > 1:
                         start = functools.partial(self._start, self._session.become_rank(first, world_size), first)
                         patches.set(module, "subprocess", types.SimpleNamespace(**vars(subprocess) | {"Popen": start}))
-                        self._launchers.append(launcher)
                 except Exception as error:
                     _warn(f"only the first rank is followed: {text.one_line(error)}; start the ranks with torchrun")
                 start_ranks(*args, **kwargs)
@@ -74,9 +75,18 @@ class LaunchedRanks:
             number = [*args, *kwargs.values()][0]
             send(signal.SIGINT if number == getattr(signal, "SIGKILL", None) else number)
 
-        for name, wrapper in (("_call_children_scripts", launch), ("kill", kill)):
-            with contextlib.suppress(AttributeError):  # Fabric's has no `kill`
-                wrapt.wrap_function_wrapper(module, f"_SubprocessScriptLauncher.{name}", wrapper)
+        def kill_all(send: Callable[[], None], *_: object) -> None:
+            # A rank has failed. This one fails at its next collective, and can then still store its result.
+            if not self._has_taken_over.wait(WAIT_TO_NOTICE_S):
+                send()
+
+        for name, wrapper in (
+            ("_SubprocessScriptLauncher._call_children_scripts", launch),
+            ("_SubprocessScriptLauncher.kill", kill),
+            ("_ChildProcessObserver._terminate_all", kill_all),
+        ):
+            with contextlib.suppress(AttributeError):  # only the Trainer's module has `kill`, and Fabric's the observer
+                wrapt.wrap_function_wrapper(module, name, wrapper)
 
     def _start(self, shared: Path, first: int, command: list[str], env: dict[str, str], **rest: Any) -> Any:
         """Start `python SCRIPT ARGS` or `python -m MODULE ARGS` under `run`. Leave RANK unset, as Lightning does."""
@@ -89,8 +99,7 @@ class LaunchedRanks:
 
     def take_over(self) -> None:
         """End Lightning's watch over the ranks, which would kill them all while they store if one has failed."""
-        for launcher in self._launchers:
-            getattr(launcher, "procs", []).clear()
+        self._has_taken_over.set()
 
     def _wait(self, ending: str | None) -> None:
         """Wait for the ranks to store their results and end. If the script failed here, they have a limited time."""

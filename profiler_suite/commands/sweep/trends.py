@@ -6,9 +6,8 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
-from profiler_suite.analysis.ratios import RUN_TO_RUN_MARGIN
+from profiler_suite.analysis.ratios import RUN_TO_RUN_MARGIN, log_margin
 from profiler_suite.config.overrides import describe_values
-from profiler_suite.results.common import Timing
 from profiler_suite.results.sweep import SweepRow, Trend
 from profiler_suite.text import label
 
@@ -34,12 +33,6 @@ def turn_group(row: SweepRow) -> object:
     return row.turn_group or repr(row.values)
 
 
-def _log_margin(time: Timing) -> float:
-    """Return the longer arm of a time's interval, as a logarithm."""
-    low, high = time.amortized_ci_ms
-    return math.log(max(high / time.amortized_ms, time.amortized_ms / max(low, 1e-3 * time.amortized_ms)))
-
-
 def fit_exponent(rows: list[SweepRow], key: str) -> tuple[float | None, float | None, tuple[float, float] | None]:
     """Return the slope of log time against log size, the R² of that fit, and the slope's interval.
 
@@ -55,7 +48,7 @@ def fit_exponent(rows: list[SweepRow], key: str) -> tuple[float | None, float | 
     by_group: dict[object, float] = defaultdict(float)  # one group's weights sum to 0: a common change has no slope
     for size, time, row in sized:
         weight = (size - mean) / squares
-        errors.append(weight * _log_margin(time))
+        errors.append(weight * log_margin(time))
         by_group[turn_group(row)] += weight * RUN_TO_RUN_MARGIN / math.sqrt(2)  # that margin is of a pair
     margin = math.hypot(*errors, *by_group.values())
     slope = statistics.linear_regression(sizes, costs).slope

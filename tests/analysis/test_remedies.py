@@ -15,7 +15,7 @@ from profiler_suite.analysis.findings.settings import CurrentSettings, all_setti
 from profiler_suite.config.schema import Measure
 from profiler_suite.report.sections.finding_list import FindingGroup, findings_block
 from profiler_suite.results.analysis import ParameterCost
-from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, OpInputs, Phase, Timing
+from profiler_suite.results.common import Breakdown, Ceilings, Finding, Line, Op, OpInputs, Phase, Timing
 
 CEILINGS = Ceilings(matmul_gflops={"float32": 100}, memory_gbps=20, cache_gbps=100)
 BIG = [1000, 1000]
@@ -267,3 +267,18 @@ def test_copies_have_the_share_of_their_rows_in_the_table():
     copies.self_ms = 70
     finding = by_id(findings_of([copies, calls("aten::mm", 30)]))["copy_overhead"]
     assert "are 70% of the step" in finding.message
+
+
+@pytest.mark.parametrize(("step_ms", "is_fixed"), [(0.06, True), (0.6, False)])
+def test_only_a_short_step_is_put_down_to_the_cost_of_calling_it(step_ms, is_fixed):
+    entry = Line(file="a.py", line=1, code="@torch.no_grad()", function="X.step", ms=0.6 * step_ms, share=0.6)
+    ops = [calls("aten::add_", 0.1 * step_ms, 20, dims=[[4]])]
+    (finding,) = findings_of(ops, 0.9 * step_ms, lines=[entry], foreach=None)
+    assert ("fixed cost" in finding.remedy, finding.evidence["saving_share"] < 0.6) == (is_fixed, is_fixed)
+
+
+def test_of_several_optimizers_the_costliest_leads_and_not_the_most_lopsided():
+    def about(share, ms):
+        return Finding(id="dispatch_bound", message="", remedy="", evidence={"step_share": share, "cost_ms": ms})
+
+    assert main_finding([about(0.98, 13), costliest := about(0.5, 53)]) is costliest

@@ -181,8 +181,7 @@ def _line_with_most_overhead(evidence: Evidence) -> Line | None:
             return line.ms - line.refresh_ms  # its ops may only be unknown, and a refresh is work
         return line.ms - sum(ms * work_share.get(name, 0) for name, ms in line.ops.items())
 
-    line = evidence.line_with_most(overhead_ms)
-    return line if line and overhead_ms(line) > MOSTLY * sum(entry.ms for entry in evidence.entry_lines) else None
+    return evidence.line_with_most(overhead_ms)
 
 
 def _moves_data(inputs: OpInputs) -> bool:

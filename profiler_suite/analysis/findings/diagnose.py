@@ -31,9 +31,10 @@ TIME_RULES: dict[Rule, str] = {
     bottlenecks.matmul_bound: "matrix products",
     bottlenecks.memory_bound: "memory bandwidth",
 }
-BOTTLENECKS = {rule.__name__: words for rule, words in TIME_RULES.items()} | {"largest_cost": "no single cause"}
-BOTTLENECKS["large_temporary"] = "a large temporary"
-LEADING_IDS = ("large_temporary", "not_compiled")  # to mend first, since the other findings may go with them
+# These are to be mended first, since the other findings may go with them.
+LEADING = {"large_temporary": "a large temporary", "not_compiled": "a fall back to eager"}
+BOTTLENECKS = {rule.__name__: words for rule, words in TIME_RULES.items()} | LEADING
+BOTTLENECKS["largest_cost"] = "no single cause"
 # The rules about waits around an optimizer's step. Each yields any number of findings.
 NEARBY_RULES = (waits.nearby_sync, waits.earlier_collectives)
 UNRELIABLE_FIGURE_IDS = ("noisy", "drift", "leak")  # these findings put a figure in doubt
@@ -58,7 +59,7 @@ def assemble_findings(
 
 
 def leads(finding: Finding) -> bool:
-    return finding.id in LEADING_IDS and not finding.outside_optimizer
+    return finding.id in LEADING and not finding.outside_optimizer
 
 
 def diagnose_optimizer(evidence: Evidence) -> list[Finding]:

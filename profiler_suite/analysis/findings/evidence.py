@@ -1,7 +1,6 @@
 """What the rules look at, and the figures that several of them derive from it."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -23,7 +22,7 @@ SMALL_KERNEL_MS = 0.05
 DISPATCH_MS = 0.001  # of an op's own time, whatever its tensors' size
 TINY_ELEMENTS = 1024
 MIN_LINE_SHARE = 0.2  # of the cost that a finding names
-_CALLS_CLOSURE = re.compile(r"closure\w*\(")
+MAX_ENTRY_MS = 0.04  # of torch's wrappers around `step`; more is the profiler's cost there, or a hook
 
 
 @dataclass
@@ -115,15 +114,15 @@ class Evidence:
         return self.share(self.refresh_ms)
 
     @property
-    def entry_lines(self) -> list[Line]:
-        """The lines that hold the cost of calling the step itself."""
-        return [line for line in self.step.lines if line.is_entry and line.function.rpartition(".")[2] == "step"]
+    def entry_ms(self) -> float:
+        """The fixed cost of calling the step, as its first line shows it."""
+        lines = (line for line in self.step.lines if line.is_entry and line.function.rpartition(".")[2] == "step")
+        return min(MAX_ENTRY_MS, sum(line.share for line in lines) * self.step_ms)
 
     def line_with_most(self, amount: Callable[[Line], float], of_ms: float = 0.0) -> Line | None:
         """Return the statement with most of a cost, unless it holds a trivial part of it, or of `of_ms`."""
         least = MIN_LINE_SHARE * max(of_ms, sum(max(0.0, amount(line)) for line in self.step.lines))
-        # A closure's own time is left out, so the line that calls it holds only our hooks around it.
-        lines = (line for line in self.step.lines if not line.is_entry and not _CALLS_CLOSURE.search(line.code or ""))
+        lines = (line for line in self.step.lines if not line.is_entry)
         return max((line for line in lines if amount(line) > least), key=amount, default=None)
 
     def line_calling(self, ops: list[Op]) -> Line | None:

@@ -137,12 +137,10 @@ def fewer_calls(evidence: Evidence, share: float) -> Remedy:
     merged_share = max(own_share, savings.mergeable_share(evidence))
     if for_subclass := subclass_advice(evidence.step):
         return Remedy(for_subclass, merged_share, changes_results=False)
-    if sum(line.share for line in evidence.entry_lines) > MOSTLY * share:
+    if evidence.entry_ms > MOSTLY * share * evidence.step_ms:
         return Remedy("Most of that is the fixed cost of calling `step`, which no change inside it removes.", own_share)
     if _is_compiled(evidence) and share * evidence.step_ms < COMPILED_PER_CALL_MS * calls:
-        advice = (
-            "It is compiled already: enter compiled code once a step, with few tensors and little Python around it."
-        )
+        advice = "Enter compiled code once a step, with few tensors and little eager work or Python around it."
         return Remedy(advice, merged_share, changes_results=False)
     if calls < FEW_CALLS and share * evidence.step_ms < PYTHON_PER_CALL_MS * FEW_CALLS:
         return Remedy("There are few calls to merge, so this is mostly the fixed cost of a step.", own_share)
@@ -224,7 +222,7 @@ def less_arithmetic(evidence: Evidence, share: float) -> Remedy:
         advice = f"Let the tensor cores multiply, with fewer digits: `{switch}`."
         kept_share = MODEL_SLACK * gflops["float32"] / gflops[TF32]
         return Remedy(advice, evidence.share(single_ms), changes_results=True, kept_share=kept_share)
-    fewer = "Splitting parameters into smaller blocks" if evidence.computes_factors else "Using smaller matrices"
+    fewer = "Using smaller factors or blocks" if evidence.computes_factors else "Using smaller matrices"
     if "muon" in evidence.optimizer.lower():
         fewer = "Taking fewer Newton-Schulz steps"
     advice = "Do less arithmetic. Reusing a product that does not change, or skipping entries that go unused, keeps "
@@ -237,7 +235,7 @@ def cheaper_refresh(evidence: Evidence, share: float) -> Remedy:
     if evidence.period in (None, 1):
         advice = "If its result changes slowly, reuse it for more steps. Otherwise use a cheaper method."
         return Remedy(advice, saved_share, changes_results=True, cause="refresh")
-    advice = f"Refresh less often: once where it now does so {RARER_REFRESH} times."
+    advice = f"Refresh {RARER_REFRESH} times less often."
     return Remedy(advice, saved_share, changes_results=True, kept_share=MODEL_SLACK / RARER_REFRESH, cause="refresh")
 
 

@@ -24,7 +24,7 @@ def call_share(evidence: Evidence) -> float:
     """Return the least that calling the step costs, whatever it does."""
     if evidence.on_device or not evidence.step_ms:
         return 0.0
-    return MODEL_SLACK * min(1.0, max(MIN_CALL_MS / evidence.step_ms, sum(line.share for line in evidence.entry_lines)))
+    return MODEL_SLACK * min(1.0, max(MIN_CALL_MS, evidence.entry_ms) / evidence.step_ms)
 
 
 def passes_share(evidence: Evidence, with_state: bool = True) -> float:

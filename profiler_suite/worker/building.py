@@ -13,9 +13,10 @@ from profiler_suite.measure.protocol import Job, OptimizerAssignment
 from profiler_suite.preconditioners.muon import Muon
 from profiler_suite.preconditioners.optimizer import BlockedOptimizer
 from profiler_suite.text import distinct_names
+from profiler_suite.worker.gradient_hooks import GradientHooks
 from profiler_suite.worker.parts import BuiltInPart, ForeignPart, MatrixViews, Part
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
-from profiler_suite.worker.workloads.modules import showing_only
+from profiler_suite.worker.workloads.modules import count_hooks, showing_only
 from profiler_suite.worker.workloads.targets import call_target, import_target
 
 
@@ -46,13 +47,18 @@ def build_assignment(job: Job, position: int, assignment: OptimizerAssignment, w
     views = None
     if spec.parameters is not None and takes_matrices_only(spec):
         views = MatrixViews([(param, described[name]) for name, param in named.items()])
+    hooks, layer_hooks = GradientHooks(named.values()), count_hooks(workload.module)
     built = _call(spec, named, views, workload)
     optimizers = list(built) if isinstance(built, list | tuple) and not hasattr(built, "step") else [built]
     if wrong := _not_optimizers(built, optimizers):
         raise ConfigError(f"{spec.target} returned {wrong}; it must return an optimizer, or a list of them")
     if optimizers[0] is built:
-        return [ForeignPart(spec.name, position, spec, built, _held(built, workload) or list(named), views)]
-    return [ForeignPart(type(item).__name__, position, spec, item, _held(item, workload)) for item in optimizers]
+        parts = [ForeignPart(spec.name, position, spec, built, _held(built, workload) or list(named), views)]
+    else:
+        parts = [ForeignPart(type(item).__name__, position, spec, item, _held(item, workload)) for item in optimizers]
+    parts[0].gradient_hooks = hooks.take_over()
+    parts[0].hooks_layers = count_hooks(workload.module) > layer_hooks
+    return [*parts]
 
 
 def _not_optimizers(built: Any, items: list[Any]) -> str | None:

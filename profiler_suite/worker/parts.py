@@ -19,6 +19,7 @@ from profiler_suite.measure.protocol import RATE_NAMES, PartInfo
 from profiler_suite.preconditioners.options import Options
 from profiler_suite.results.analysis import Parameter, Schedule
 from profiler_suite.text import printable, shorten
+from profiler_suite.worker.gradient_hooks import GradientHooks
 from profiler_suite.worker.keywords import keywords_of
 from profiler_suite.worker.period_hints import PERIOD_OPTION
 from profiler_suite.worker.workloads.targets import import_target
@@ -79,6 +80,8 @@ class Part(abc.ABC):
     needs_watching: bool = field(default=False, init=False)  # only its steps can tell its schedule
     unwatched_period: int = field(default=0, init=False)
     may_anneal: bool = field(default=False, init=False)
+    gradient_hooks: GradientHooks | None = field(default=None, init=False)
+    hooks_layers: bool = field(default=False, init=False)  # as K-FAC does
     schedules: list[Schedule] = field(default_factory=lambda: [Schedule(source="options")], init=False)
 
     def step(self) -> None:
@@ -181,6 +184,8 @@ class ForeignPart(Part):
             self.optimizer.train()  # schedule-free optimizers refuse to step otherwise
 
     def step(self) -> None:
+        if self.gradient_hooks:
+            self.gradient_hooks.run()
         if self.views is None:
             self.optimizer.step()
             return

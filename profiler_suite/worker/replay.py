@@ -32,7 +32,6 @@ from profiler_suite.worker.parts import LearningRates, Part
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
-from profiler_suite.worker.workloads.modules import count_hooks
 from profiler_suite.worker.workloads.sources import WEIGHT_SCALE
 
 SKETCHED_VALUES = 4_000_000  # in one replay
@@ -87,9 +86,8 @@ def replay(
     if plan.is_shrunk:
         torch.set_num_threads(1)
     seed_everything(inputs.seed, device)
-    earlier_hooks = count_hooks(workload.module)
     parts = build_parts(_planned(job, plan), workload)
-    watches_passes = count_hooks(workload.module) > earlier_hooks  # as K-FAC does
+    watches_passes = any(part.hooks_layers for part in parts)
     scheduler = SettingsScheduler(parts, inputs)
     events = dict(EVENTS)
 

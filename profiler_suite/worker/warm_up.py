@@ -67,9 +67,12 @@ def settle(stepper: Stepper, first: WarmUp, limit_s: float) -> tuple[WarmUp, int
 
 def _warmed_up(stepper: Stepper, step_ms: list[float], warnings: list[str]) -> WarmUp:
     parts = [part.describe(stepper.device) for part in stepper.parts]
-    return WarmUp(
-        step_ms, warnings + _coverage_warnings(stepper), parts, any(part.may_anneal for part in stepper.parts)
-    )
+    warnings = warnings + _coverage_warnings(stepper)
+    if any(part.gradient_hooks for part in stepper.parts):
+        warnings.append("its step includes one run of its gradient hooks; with accumulation, each pass runs them")
+    if any(part.hooks_layers for part in stepper.parts):
+        warnings.append("its step lacks the work of its hooks on the model's layers; 'profsuite run' counts that")
+    return WarmUp(step_ms, warnings, parts, any(part.may_anneal for part in stepper.parts))
 
 
 def _coverage_warnings(stepper: Stepper) -> list[str]:

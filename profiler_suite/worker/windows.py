@@ -222,6 +222,11 @@ def _whole_scope(stepper: Stepper) -> str | None:
         return f"{OPTIMIZER_STEP}{slug(stepper.job.optimizer.name)}.step"
     optimizer = stepper.parts[0].optimizer
     is_hooked = isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False)
-    if is_hooked and not is_compiled(optimizer.step) and "step" not in vars(optimizer):
+    if (
+        is_hooked
+        and not stepper.parts[0].gradient_hooks
+        and not is_compiled(optimizer.step)
+        and "step" not in vars(optimizer)
+    ):
         return None
     return scope_of(optimizer)

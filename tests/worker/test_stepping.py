@@ -3,7 +3,7 @@ import time
 import pytest
 import torch
 from helpers import by_name, ids
-from simulated import built, measured, scripted
+from simulated import CLOCK, built, measured, scripted
 
 from profiler_suite import ConfigError, inspect_trace
 from profiler_suite.measure.optimizer_result import full_result
@@ -53,6 +53,31 @@ def test_a_tensor_that_the_loss_never_reaches_is_named_and_costs_no_time():
 def test_a_loss_function_of_the_wrong_kind_is_told_what_is_wanted(loss, expected):
     with pytest.raises(ConfigError, match=f"{expected}; give one that takes nothing or the module"):
         built("sgd", (torch.nn.Linear(2, 2), loss))[0].stepper.step()
+
+
+class Hooked(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+        for param in self.param_groups[0]["params"]:
+            param.register_hook(lambda grad: CLOCK.spend(3) or torch.ones_like(grad))
+            param.register_post_accumulate_grad_hook(self.update)
+
+    def update(self, param):
+        CLOCK.spend(5)
+        self.state[param]["seen"] = param.grad.clone()
+        param.sub_(param.grad)
+
+    def step(self):
+        CLOCK.spend(1)
+
+
+@pytest.mark.parametrize("has_passes", [False, True])
+def test_an_optimizers_gradient_hooks_count_in_its_step_with_their_state(has_passes):
+    model = torch.nn.Linear(4, 4, bias=False)
+    workload = (model, lambda: model.weight.square().sum()) if has_passes else None
+    result, _ = measured({"target": f"{__name__}.Hooked"}, workload)
+    assert (result.time.amortized_ms, result.memory.state_bytes) == (pytest.approx(9), 64)
+    assert not result.forward_backward_ms
 
 
 def test_a_cold_cache_is_flushed_outside_the_step_with_twice_its_size():

@@ -27,7 +27,12 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             results = analyze(config, out=Path(scratch, "run"), verify=True).optimizers
         for result in results:
-            for finding in (finding for finding in result.findings if finding.measured_speedup and finding.saving_ms):
+            verified = [finding for finding in result.findings if finding.measured_speedup and finding.saving_ms]
+            if not verified:
+                raised = [finding.id for finding in result.findings]
+                print(f"{label}, {result.name}: nothing was verified; raised {raised}", file=sys.stderr)
+                table.missed |= "busy_machine" in raised
+            for finding in verified:
                 trial = next(trial for trial in result.trials if finding.id in trial.findings)
                 bound, saved = finding.saving_ms / result.time.amortized_ms, 1 - 1 / trial.speedup
                 cells = result.name, f"`{finding.id}`", f"{bound:.0%}", f"`{as_yaml(trial.settings)}`"

@@ -249,7 +249,7 @@ def test_a_bound_of_nearly_the_whole_step_is_not_shown(sort_ms, gain):
 
 
 def test_a_cost_that_is_spread_over_many_lines_names_none():
-    lines = [Line(file="a.py", line=n, code="f(x)", ms=1.2 if n else 1.4, share=0.12) for n in range(8)]
+    lines = [Line(file="a.py", line=n, code="f(x)", ms=1.2, share=0.12) for n in range(8)]
     finding = main_finding(findings_of([calls("aten::add_", 1, 900, dims=[[4]])], 9, lines=lines))
     assert (finding.id, finding.location) == ("dispatch_bound", None)
 

@@ -21,7 +21,7 @@ SMALL_CALL_MS = 0.025
 SMALL_KERNEL_MS = 0.05
 DISPATCH_MS = 0.001  # of an op's own time, whatever its tensors' size
 TINY_ELEMENTS = 1024
-MIN_LINE_SHARE = 0.2  # of the cost that a finding names
+MIN_LINE_SHARE = 0.15  # of the cost that a finding names
 MAX_ENTRY_MS = 0.04  # of torch's wrappers around `step`; more is the profiler's cost there, or a hook
 
 
@@ -121,8 +121,8 @@ class Evidence:
 
     def line_with_most(self, amount: Callable[[Line], float], of_ms: float = 0.0) -> Line | None:
         """Return the statement with most of a cost, unless it holds a trivial part of it, or of `of_ms`."""
-        least = MIN_LINE_SHARE * max(of_ms, sum(max(0.0, amount(line)) for line in self.step.lines))
-        lines = (line for line in self.step.lines if not line.is_entry)
+        lines = [line for line in self.step.lines if not line.is_entry]
+        least = MIN_LINE_SHARE * max(of_ms, sum(max(0.0, amount(line)) for line in lines))
         return max((line for line in lines if amount(line) > least), key=amount, default=None)
 
     def line_calling(self, ops: list[Op]) -> Line | None:

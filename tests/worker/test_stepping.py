@@ -30,7 +30,10 @@ def test_a_refresh_is_found_and_weighted(op):
 
 @pytest.mark.parametrize(("growth_ms", "drifts"), [(0.05, True), (0, False)])
 def test_steps_that_grow_slower_are_found(growth_ms, drifts):
-    result, _ = full_result(measured(scripted(ms=5, growth_ms=growth_ms), rounds=10)[1])
+    _, measurement = measured(scripted(ms=5, growth_ms=growth_ms), rounds=10)
+    for turn in measurement.turns:
+        turn.probe_ms = 1  # it runs on the real clock
+    result, _ = full_result(measurement)
     assert ("drift" in ids(result)) == drifts
 
 

@@ -31,7 +31,6 @@ from profiler_suite.worker.memory.temporary_finder import TemporaryFinder
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
-from profiler_suite.worker.workloads.modules import count_hooks
 from profiler_suite.worker.workloads.sources import bare_module, noise_workload
 
 META = torch.device("meta")
@@ -114,17 +113,16 @@ class DryRun:
         self.tally = OpCounter(OnMeta(values).run) if on_meta else OpCounter(values.record, limit_bytes)
         self.steps: list[StepWork] = []
         values.step = 0
-        module = setup.module
+        _ = setup.module  # built now, so that its tensors are not counted
         seed_everything(setup.job.config.seed, setup.device)
         with self.tally:
             self._workload = setup.workload(parameters, META if on_meta else setup.device)
             self._workload_bytes = self.tally.live_bytes
-            hooks = count_hooks(module)
         self._earlier = live_tensors()
         with self.tally:
             job = replace(setup.job, is_sample=spec.preconditioner is not None)
             self.parts = build_assignment(job, 0, OptimizerAssignment(spec, parameters), self._workload)
-        if count_hooks(module) > hooks:
+        if any(part.hooks_layers for part in self.parts):
             raise MemoryUnknown("it hooks into the forward and backward pass, which an estimate does not run")
         self._is_sparse = any(isinstance(part.optimizer, torch.optim.SparseAdam) for part in self.parts)
 

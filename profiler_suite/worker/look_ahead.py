@@ -1,5 +1,6 @@
 """Finding refreshes that become rarer or more frequent over thousands of steps, as PSGD's do, on a tiny copy."""
 
+import re
 import time
 from dataclasses import replace
 
@@ -10,9 +11,11 @@ from profiler_suite.analysis.timing.annealing import STRETCH_STARTS, STRETCH_STE
 from profiler_suite.measure.protocol import SHRUNK_LENGTHS, Job, OptimizerAssignment
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.instruments.op_counts import counting_ops
+from profiler_suite.worker.keywords import keywords_of
 from profiler_suite.worker.workloads.sources import noise_workload
 
-MAX_SECONDS = 20  # once a change has shown
+MAX_SECONDS = 30  # once a change has shown, or an option suggests one
+_SCHEDULE_OPTION = re.compile(r"prob|anneal|schedul")
 
 
 def look_ahead(job: Job, limit_s: float) -> list[WorkByStep]:
@@ -25,6 +28,8 @@ def look_ahead(job: Job, limit_s: float) -> list[WorkByStep]:
     steps = 0
     with torch.compiler.set_stance("force_eager"):
         parts = build_parts(replace(job, assignments=assignments), workload)
+        if any(_SCHEDULE_OPTION.search(keyword) for part in parts for keyword in keywords_of(part.optimizer)):
+            limit_s = MAX_SECONDS
         began = time.monotonic()
 
         def step() -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from profiler_suite import text
+from profiler_suite.analysis.findings.temporaries import TIMED_SHARE
 from profiler_suite.analysis.timing.annealing import Annealing
 from profiler_suite.config.schema import Measure
 from profiler_suite.results.common import Breakdown, Finding, Timing
@@ -116,8 +117,10 @@ def withhold_times(step: Breakdown) -> None:
 
 def without_causes(busy: Finding, findings: Iterable[Finding]) -> list[Finding]:
     """Return the finding of a busy machine, and after it those that rest on no time."""
-    kept = (finding for finding in findings if finding.id in _UNTIMED_IDS)
-    return [busy, *(msgspec.structs.replace(finding, saving_ms=None) for finding in kept)]
+    kept = [msgspec.structs.replace(finding, saving_ms=None) for finding in findings if finding.id in _UNTIMED_IDS]
+    for finding in kept:
+        finding.message = finding.message.partition(TIMED_SHARE)[0]
+    return [busy, *kept]
 
 
 def annealed(annealing: Annealing, step_ms: float) -> Finding:

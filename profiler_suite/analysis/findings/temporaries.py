@@ -6,6 +6,7 @@ from profiler_suite.analysis.findings.evidence import MOSTLY, TRIVIAL_SHARE, Evi
 from profiler_suite.analysis.ops.kinds import OpKind, base_name, op_kind
 from profiler_suite.results.common import OUTSIDE_OPS, Finding
 
+TIMED_SHARE = " Making and reading such tensors is"  # begins the one sentence that rests on times
 # What making and reading a temporary looks like to the other rules.
 _SYMPTOMS = ("memory_bound", "matmul_bound", "copy_overhead", "oversized_factor", "largest_cost")
 _PRODUCTS = ("matmul", "outer", "ger", "tensordot")  # besides the ops that they call
@@ -60,7 +61,7 @@ def with_large_temporary(evidence: Evidence, findings: list[Finding]) -> list[Fi
     share = evidence.share(sum(inputs.self_ms for inputs in calls)) if step.has_shapes else 0.0
     result.evidence["step_share"] = share
     if share >= TRIVIAL_SHARE:
-        result.message += f" Making and reading such tensors is {text.percent(share)} of {evidence.whole}."
+        result.message += f"{TIMED_SHARE} {text.percent(share)} of {evidence.whole}."
         result.saving_ms = share * evidence.step_ms
         result.evidence["saving_share"] = share
 

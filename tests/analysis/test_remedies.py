@@ -248,10 +248,16 @@ def test_a_bound_of_nearly_the_whole_step_is_not_shown(sort_ms, gain):
     assert findings_block([FindingGroup("a", findings, [])]).items[0].gain == gain
 
 
-def test_a_cost_that_is_spread_over_many_lines_names_none():
-    lines = [Line(file="a.py", line=n, code="f(x)", ms=1.2, share=0.12) for n in range(8)]
+def test_a_cost_that_is_spread_over_many_lines_names_its_costliest():
+    lines = [Line(file="a.py", line=n, code="f(x)", ms=1.2 + (n == 5) / 9, share=0.12) for n in range(8)]
     finding = main_finding(findings_of([calls("aten::add_", 1, 900, dims=[[4]])], 9, lines=lines))
-    assert (finding.id, finding.location) == ("dispatch_bound", None)
+    assert (finding.id, finding.location) == ("dispatch_bound", "a.py:5")
+
+
+def test_no_line_is_named_for_a_cost_that_the_lines_lack():
+    lines = [Line(file="a.py", line=3, code="x.sort()", ms=1, share=0.01, ops={"aten::sort": 1})]
+    (finding,) = findings_of([calls("aten::sort", 90), calls("aten::add_", 10)], lines=lines)
+    assert finding.location is None
 
 
 @pytest.mark.parametrize("timed_ms", [3, 6, 15, 25])

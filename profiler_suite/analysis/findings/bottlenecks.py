@@ -181,7 +181,7 @@ def _line_with_most_overhead(evidence: Evidence) -> Line | None:
             return line.ms - line.refresh_ms  # its ops may only be unknown, and a refresh is work
         return line.ms - sum(ms * work_share.get(name, 0) for name, ms in line.ops.items())
 
-    return evidence.line_with_most(overhead_ms, evidence.entry_ms)
+    return evidence.line_with_most(overhead_ms)
 
 
 def _moves_data(inputs: OpInputs) -> bool:

@@ -21,7 +21,7 @@ SMALL_CALL_MS = 0.025
 SMALL_KERNEL_MS = 0.05
 DISPATCH_MS = 0.001  # of an op's own time, whatever its tensors' size
 TINY_ELEMENTS = 1024
-MIN_LINE_SHARE = 0.15  # of the cost that a finding names
+MIN_TRACED_SHARE = 0.1  # of the cost that a finding names, in all lines together
 MAX_ENTRY_MS = 0.04  # of torch's wrappers around `step`; more is the profiler's cost there, or a hook
 
 
@@ -120,10 +120,9 @@ class Evidence:
         return min(MAX_ENTRY_MS, sum(line.share for line in lines) * self.step_ms)
 
     def line_with_most(self, amount: Callable[[Line], float], of_ms: float = 0.0) -> Line | None:
-        """Return the statement with most of a cost, unless it holds a trivial part of it, or of `of_ms`."""
-        lines = [line for line in self.step.lines if not line.is_entry]
-        least = MIN_LINE_SHARE * max(of_ms, sum(max(0.0, amount(line)) for line in lines))
-        return max((line for line in lines if amount(line) > least), key=amount, default=None)
+        """Return the statement with most of a cost, unless the statements lack nearly all of its `of_ms`."""
+        lines = [line for line in self.step.lines if not line.is_entry and amount(line) > 0]
+        return max(lines, key=amount) if sum(map(amount, lines)) > MIN_TRACED_SHARE * of_ms else None
 
     def line_calling(self, ops: list[Op]) -> Line | None:
         """Return the line that spends most in these ops; or the costliest, if they lead and no line's ops are known."""

@@ -47,15 +47,14 @@ def profile_optimizer(
     observe: Observe,
     ceilings: Ceilings,
     list_dtype: str | None = None,
-    subclass: str | None = None,
 ) -> OptimizerProfile:
-    """Compute the figures of the optimizer whose step has the scope `name`. `subclass` is its parameters' type."""
+    """Compute the figures of the optimizer whose step has the scope `name`."""
     calls = optimizer_steps(trace)[name]
     kinds, observations = observe(trace, name, step_kinds(trace, name, calls))
     kinds = with_whole_calls(trace, kinds)
     breakdown, timed_trace = without_profiler(trace, kinds, observations)
     add_lines(breakdown, kinds, observations)
-    if row := dispatch_name(trace, kinds.steps, subclass):
+    if row := dispatch_name(trace, kinds.steps):
         _add_subclass_dispatch(breakdown, row, timed_trace, kinds)
     tf32 = runs_tf32(trace, kinds.steps)
     ceilings = ceilings.with_tf32() if tf32 else ceilings

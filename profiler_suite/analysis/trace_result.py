@@ -52,7 +52,6 @@ class TraceOptions:
     ceilings: Ceilings | None = None
     observe: Observe = trace_only
     current_settings: dict[str, CurrentSettings] = field(default_factory=dict)  # by scope
-    subclasses: dict[str, str | None] = field(default_factory=dict)  # the type of each scope's parameters
     torch_version: str | None = None
     held_bytes: int | None = None  # of all optimizers' parameters and state
     fallbacks: list[Fallback] = field(default_factory=list)
@@ -84,12 +83,9 @@ def analyze_trace(whole_trace: Trace, path: str, options: TraceOptions) -> Analy
     ceilings = known_ceilings or Ceilings()
     with_waits = with_waits_as_ops(recorded)
     trace = with_passes_first(with_waits)
-    profiles = [
-        profile_optimizer(trace, name, options.observe, ceilings, subclass=options.subclasses.get(name))
-        for name in optimizer_steps(trace)
-    ]
+    profiles = [profile_optimizer(trace, name, options.observe, ceilings) for name in optimizer_steps(trace)]
     profiles.sort(key=lambda profile: (-profile.step.device_us, -profile.step.total_cpu_us))
-    if dispatch := dispatch_name(recorded, subclass=next(filter(None, options.subclasses.values()), None)):
+    if dispatch := dispatch_name(recorded):
         for each in (whole_trace, recorded, with_waits, trace):  # in place, since a copy would be nested again
             each.names = names_with_dispatch(each, dispatch)
 

@@ -10,6 +10,14 @@ class NamedTime(Struct, kw_only=True):
     ms: float
 
 
+class OwnWork(Struct, kw_only=True):
+    """An optimizer's hook, or another of its methods than `step`."""
+
+    name: str  # "Class.function"
+    ms: float  # an iteration
+    inside: str | None = None  # the pass that it runs in
+
+
 class TrainingTimes(Struct, kw_only=True):
     """Means over a script's unprofiled iterations. Evaluation is no part of an iteration."""
 
@@ -20,6 +28,9 @@ class TrainingTimes(Struct, kw_only=True):
     forward_ms: float | None = None
     backward_ms: float | None = None
     optimizer_ms: float | None = None
+    optimizer_work: list[OwnWork] = []  # the parts of `optimizer_ms` outside `step`, costliest first
+    first_step_ms: float | None = None  # of the optimizers, which no mean holds
+    is_first_step_compiled: bool = False
     clipping_ms: float | None = None
     other_ms: float | None = None
     evaluation_ms: float | None = None
@@ -28,4 +39,6 @@ class TrainingTimes(Struct, kw_only=True):
     optimizer_samples_ms: list[float] = []  # in a long run, each is the mean of many iterations
     sample_steps: list[int] = []
     state_bytes: int | None = None
+    steps_disturbed: int = 0  # they waited for a core, and are not among `steps_timed`
+    waited_share: float | None = None  # of the reported times, spent waiting for a core, where that is too much
     profiler_overhead: float | None = None

@@ -20,6 +20,7 @@ class Recorded(msgspec.Struct, omit_defaults=True):
     ceilings: Ceilings | None = None
     marks_iterations: bool = False  # a training loop's: each step marker is one iteration, and its passes have scopes
     paused_ns: int = 0  # between the pieces of a long window
+    subclass: str | None = None  # the type of the parameters, if it dispatches their ops in Python
 
 
 def recorded_in(trace: Trace) -> Recorded:

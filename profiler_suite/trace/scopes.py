@@ -17,6 +17,7 @@ from profiler_suite.trace.tree import Events, Trace, once_per_trace, row_name
 
 OPTIMIZER_STEP = "Optimizer.step#"
 ZERO_GRAD = "Optimizer.zero_grad#"
+OWN_WORK = "profsuite work#"  # an optimizer's hook, or another of its methods than `step`
 SET_UP = "profsuite set-up"  # our own work between steps, where the profiler cannot be paused
 EMPTY_STEP = "profsuite empty step"  # inside a call of `step` that only accumulated gradients
 SUBCLASS_DISPATCH = "PythonSubclass"
@@ -114,6 +115,17 @@ def activity_scope(activity: str) -> str:
 def scope_of(optimizer: object) -> str:
     """Return the name that torch gives the scope of this optimizer's step."""
     return f"{OPTIMIZER_STEP}{type(optimizer).__name__}.step"
+
+
+def own_work_scope(optimizer: object, function: str) -> str:
+    return f"{OWN_WORK}{type(optimizer).__name__}.{function}"
+
+
+def step_scope_of(scope: str) -> str:
+    """Return the scope of the step that an optimizer's own work belongs to, and any other name as it is."""
+    if not scope.startswith(OWN_WORK):
+        return scope
+    return f"{OPTIMIZER_STEP}{scope.removeprefix(OWN_WORK).rpartition('.')[0]}.step"
 
 
 def part_scope(position: int) -> str:

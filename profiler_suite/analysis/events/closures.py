@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from profiler_suite.analysis.events.allocations import without_passes
+from profiler_suite.analysis.events.own_work import with_own_work_in_steps
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, outermost
@@ -21,7 +22,11 @@ GUESSED_PASSES = (
 
 
 def with_passes_first(trace: Trace) -> Trace:
-    """Move each step's passes to its front, and begin its scope after them. Nothing else changes its length."""
+    """Move each step's passes to its front, and begin its scope after them. Nothing else changes its length.
+
+    The step then holds the optimizer's work and no other, since that of its hooks and other methods is moved in.
+    """
+    trace = with_own_work_in_steps(trace)
     host = trace.host
     is_step = trace.starting_with(OPTIMIZER_STEP)
     if not is_step.any():

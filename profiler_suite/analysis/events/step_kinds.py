@@ -9,7 +9,7 @@ import numpy as np
 from profiler_suite.analysis.events.quality import without_kernels
 from profiler_suite.analysis.events.step_windows import compilations
 from profiler_suite.analysis.ops.kinds import WAITING, is_decomposition
-from profiler_suite.analysis.timing.periods import ObservedStep, Periods, find_periods
+from profiler_suite.analysis.timing.periods import MORE_CALLS_RATIO, ObservedStep, Periods, find_periods
 from profiler_suite.analysis.timing.step_times import StepKind, step_weights
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.text import listed, plural
@@ -81,6 +81,25 @@ def _period_and_note(periods: Periods, lacks_usual_refresh: bool) -> tuple[int |
         each = [f"one every {other.period}" if other.known else "one that came once" for other in others]
         note += f"; besides, {listed(each)}, each weighted by its own period"
     return schedule.period, note
+
+
+def with_later_turn(trace: Trace, kinds: StepKinds, later: Array) -> StepKinds | None:
+    """Add the calls of a later iteration to steps that are all alike; or return None if its ops are like theirs."""
+    turns = np.arange(len(kinds.steps)) if kinds.turns is None else kinds.turns
+    calls, turns = np.append(kinds.steps, later), np.append(turns, np.full(len(later), turns[-1] + 1))
+    *window, last = steps = _observed_steps(trace, calls, turns)
+    usual = sorted(window, key=lambda step: step.calls)[len(window) // 2]
+    light, heavy = sorted((usual, last), key=lambda step: (step.calls, len(step.names)))
+    ops = heavy.names - light.names
+    if not ops and heavy.calls <= MORE_CALLS_RATIO * light.calls:
+        return None
+    refresh = [bool(step.names & ops) if ops else 2 * step.calls > light.calls + heavy.calls for step in steps]
+    share = sum(refresh) / len(refresh)
+    schedule = Schedule(period=max(2, round(1 / share)), refresh_share=share, regular=False, known=False)
+    schedule.ops = sorted(ops)
+    note = "a refresh whose period is unknown, weighted as it fell among the profiled steps"
+    by_call: list[StepKind] = [(0,) if refresh[turn] else () for turn in turns]
+    return StepKinds(calls, by_call, [schedule], None, note, turns=None if len(calls) == len(steps) else turns)
 
 
 def with_whole_calls(trace: Trace, kinds: StepKinds) -> StepKinds:

@@ -10,6 +10,7 @@ from profiler_suite.analysis.ops.kinds import DISPATCH, DTENSOR, LIKELY_DTENSOR,
 from profiler_suite.results.common import Breakdown
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup
+from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.scopes import SUBCLASS_DISPATCH, under
 from profiler_suite.trace.tree import Trace
 
@@ -19,11 +20,8 @@ _ONLY_WITH_DTENSOR = re.compile(
 )
 
 
-def dispatch_name(trace: Trace, calls: Array | None = None, subclass: str | None = None) -> str | None:
-    """Return the name for the subclass dispatch in an optimizer's calls, or in the whole trace; None if it has none.
-
-    `subclass` is the type of the optimizer's parameters, where that is known.
-    """
+def dispatch_name(trace: Trace, calls: Array | None = None) -> str | None:
+    """Return the name for the subclass dispatch in an optimizer's calls, or in the whole trace; None if it has none."""
     if SUBCLASS_DISPATCH not in trace.names:
         return None
     host = trace.host
@@ -32,6 +30,7 @@ def dispatch_name(trace: Trace, calls: Array | None = None, subclass: str | None
         is_dispatch &= under(trace, calls) >= 0
     if not is_dispatch.any():
         return None
+    subclass = recorded_in(trace).subclass
     if subclass or any(map(_ONLY_WITH_DTENSOR.search, trace.names)):
         return (subclass or DTENSOR) + DISPATCH
     inner = np.flatnonzero(lookup(is_dispatch, trace.parent, False) & ~is_dispatch)

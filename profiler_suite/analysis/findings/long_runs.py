@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from profiler_suite import text
+from profiler_suite.analysis.timing.annealing import has_changed
 from profiler_suite.analysis.timing.iterations import Activity, IterationGroup, Recompiles
 from profiler_suite.results.common import Finding
 
@@ -30,6 +31,9 @@ MIN_GROUPS_IN_SEGMENT = 5
 MIN_SEGMENTS_EACH_SIDE = 2
 MIN_LATE_GROWTH = 1.5
 MIN_SHARE_OF_ITERATION = 0.1
+# For `changing_refreshes`:
+ANNEALING_SEGMENTS = 5
+MIN_ANNEALING_STEPS = 10
 _PARTS = {
     Activity.OPTIMIZER: "The optimizer's step",
     Activity.FORWARD: "The forward pass",
@@ -153,6 +157,26 @@ def _slowdown(part: Activity, levels: dict[Activity, list[float]], steps: list[i
             "ms_per_step": added_ms / (steps[-1] - steps[onset - 1]),
         },
         outside_optimizer=part != Activity.OPTIMIZER,
+    )
+
+
+def changing_refreshes(turns: Sequence[TimedStep], limit_ms: float) -> Finding | None:
+    """Detect irregular refreshes that become rarer or more frequent. They are the `turns` that take over `limit_ms`."""
+    if len(turns) < ANNEALING_SEGMENTS * MIN_ANNEALING_STEPS:
+        return None
+    early, *_, late = _segments(turns, ANNEALING_SEGMENTS)
+    if not has_changed(*([(int(turn.ms > limit_ms), 0) for turn in segment] for segment in (early, late))):
+        return None
+    early_share, late_share = (statistics.fmean(turn.ms > limit_ms for turn in segment) for segment in (early, late))
+    early_ms, late_ms = (statistics.fmean(turn.ms for turn in segment) for segment in (early, late))
+    return Finding(
+        id="drift",
+        message=f"Its refreshes become {'rarer' if late_share < early_share else 'more frequent'} as it goes on. "
+        f"Up to step {early[-1].step:,}, {text.percent(early_share)} of the steps hold one, and a step takes "
+        f"{text.duration(early_ms)}; from step {late[0].step:,}, {text.percent(late_share)} and "
+        f"{text.duration(late_ms)}. The other figures are means over the whole run.",
+        remedy="In a longer run, expect the later cost.",
+        evidence={"early_ms": early_ms, "late_ms": late_ms, "growth": late_ms / early_ms},
     )
 
 

@@ -8,6 +8,7 @@ from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.stopwatch import Stopwatch
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.scopes import activity_scope
+from profiler_suite.worker.instruments.compiler import skip_frame
 from profiler_suite.worker.instruments.torch_internals import Internal, find
 
 STEADY_STREAK = 2  # a module that ran without gradients in so many iterations just before is a teacher, or the like
@@ -47,6 +48,7 @@ _backward_task_id = find(Internal.BACKWARD_TASK_ID, lambda: -1)
 _autograd_nodes = find(Internal.AUTOGRAD_NODE_COUNT, lambda: 0)
 
 
+@skip_frame
 def is_in_backward() -> bool:
     return bool(_backward_task_id() != -1)
 
@@ -75,7 +77,7 @@ class Activities:
         self._push(_FRAMES[activity], activity_scope(activity) if self.has_scopes else None)
 
     def begin_step(self, scope: str, needs_scope: bool) -> None:
-        """Begin an optimizer's step, whose profiler scope torch opens unless `needs_scope`."""
+        """Begin an optimizer's step or its other work. torch opens the profiler scope, unless `needs_scope`."""
         activity, _, allows = _FRAMES[Activity.OPTIMIZER]
         self._push(_Frame(activity, scope, allows), scope if needs_scope and self.has_scopes else None)
 

@@ -16,6 +16,7 @@ from profiler_suite.trace.scopes import scope_of
 from profiler_suite.worker.instruments.compiler import never_compiled
 
 _REST = Activity.REST
+_OPTIMIZER = Activity.OPTIMIZER
 
 
 class FastPath:
@@ -39,6 +40,7 @@ class FastPath:
             return False
         activities.stopwatch.note(_REST)
         self.is_stepping = True
+        activities.current = _OPTIMIZER
         activities.ignores_modules = True
         activities.allows = frozenset()
         return True

@@ -15,8 +15,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from profiler_suite.analysis.timing.iterations import Activity
+from profiler_suite.commands.run.activities import is_in_backward
 from profiler_suite.commands.run.listener import InlinedStep, Listener
 from profiler_suite.commands.run.optimizer_wrappers import inner_optimizers
+from profiler_suite.commands.run.own_work import OwnHooks, methods_of, own_classes
 from profiler_suite.commands.run.patches import Patches
 from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.worker.instruments.compiler import compiled_graphs, is_inlined, never_compiled, skip_frame
@@ -34,6 +36,7 @@ _TIMED_METHODS = {
 # Every kind of torch's profilers passes one of these before it records.
 _PROFILER_STARTS = ("torch.profiler.profile.start", Internal.PREPARE_TRACE, Internal.ON_PROFILER_START)
 NO_COMPILED_HOOKS = "this release of torch lacks enter_exit_hooks, so compiled passes and steps may count as the rest"
+_OPTIMIZER = Activity.OPTIMIZER
 _LEFT_IN_PLACE: list["Hooks"] = []
 
 
@@ -58,13 +61,18 @@ class Hooks:
         self._instance_patches = Patches()
         self._graphs = compiled_graphs()
         self._hooked_classes: set[type] = set()
+        self._classes_with_timed_methods = weakref.WeakSet[type]()
+        self._own_hooks = OwnHooks(self._around_own_work)
         self._is_placed = self._must_stay = False
 
     def report_to(self, recorder: Recorder, watched: Sequence[Any] | None) -> None:
         self.listener = Listener(recorder, self._hook_wrapper, self._inlined)
         self._activities = recorder.activities
         self._watched = None if watched is None else weakref.WeakValueDictionary()
+        recorder.find_own_work = self._find_own_work
+        recorder.optimizers.hooks = self._own_hooks.closures
         if not self._is_placed:
+            self._patches.callback(self._own_hooks.restore)
             self._hook_modules()
             self._hook_clipping()
             self._hook_compiled_functions()
@@ -148,7 +156,43 @@ class Hooks:
     def _hook_wrapper(self, wrapper: Any) -> bool:
         if self._watched is None:
             self._hook_step_of(wrapper)
-        return self._watched is None
+        return self._follows(wrapper)
+
+    def _find_own_work(self, with_hooks: bool) -> None:
+        """Wrap the optimizers' methods, and their hooks if asked. What compiled code holds is left alone."""
+        optimizers = self.listener.recorder.optimizers.alive()
+        classes = {cls for optimizer in optimizers for cls in own_classes(optimizer)}
+        for cls in classes.difference(self._classes_with_timed_methods):
+            self._classes_with_timed_methods.add(cls)
+            for name, method in methods_of(cls).items():
+                if not is_inlined(method):
+                    self._patches.set(cls, name, self._around_own_work(method, name))
+        if with_hooks:
+            self._own_hooks.replace(optimizers, [] if compiled_graphs() else list(self.listener.models.values()))
+
+    def _around_own_work(self, function: Function, name: str, optimizer: Any = None) -> Function:
+        """Wrap an optimizer's hook; or with no optimizer, a method. A private method counts only in backward."""
+        owner = None if optimizer is None else weakref.ref(optimizer)
+        is_private = owner is None and name.startswith("_")
+
+        @functools.wraps(function)
+        @skip_frame
+        def own_work(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or self._activities.current is _OPTIMIZER or (is_private and not is_in_backward()):
+                return function(*args, **kwargs)
+            listener = self.listener
+            if not listener.begin_work(owner() if owner else args[0] if args else None, name):
+                return function(*args, **kwargs)
+            try:
+                if listener.recorder.probe and (
+                    traced := listener.traced(functools.partial(function, *args, **kwargs))
+                ):
+                    return traced()
+                return function(*args, **kwargs)
+            finally:
+                listener.end_work()
+
+        return own_work
 
     def _hook_step_of(self, optimizer: Any) -> None:
         """Hook `step` on the class where that will do, since an optimizer may be saved with all its attributes."""

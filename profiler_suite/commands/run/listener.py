@@ -19,7 +19,7 @@ from profiler_suite.commands.run.loop_threads import Action, TrainingThread
 from profiler_suite.commands.run.optimizer_wrappers import calling_wrapper
 from profiler_suite.commands.run.recorder import Recorder
 from profiler_suite.preconditioners.scope import Scope
-from profiler_suite.trace.scopes import EMPTY_STEP
+from profiler_suite.trace.scopes import EMPTY_STEP, scope_of
 from profiler_suite.worker.instruments.compiler import never_compiled
 from profiler_suite.worker.instruments.line_probe import LineProbe
 from profiler_suite.worker.instruments.optimizer_code import code_of
@@ -84,7 +84,7 @@ class _CompiledCall:
 
 @dataclass
 class _Step:
-    """The outermost optimizer step that is under way."""
+    """The outermost optimizer step that is under way, or an optimizer's other work, which may turn out to step."""
 
     optimizer: Any
     is_compiled_call: bool = False
@@ -106,13 +106,16 @@ class Listener:
         self._modules = ModuleCalls()
         self._scripts_error: BaseException | None = None
         self._step: _Step | None = None
+        self._works: list[_Step] = []  # one may run a pass, and that another
+        self.models = weakref.WeakValueDictionary[int, torch.nn.Module]()  # the modules that the loop calls
         self._compiled: _CompiledCall | None = None
         # Compiled functions that are an optimizer's step: whose, and after how many of their backward passes.
         self._compiled_steps = weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], int]]()
         self._expected: tuple[weakref.ref[Any], int] | None = None
 
     def _may_stop(self) -> bool:
-        is_inside = is_in_backward() or (self.is_active and (self._step or self.activities.is_in(Activity.BACKWARD)))
+        is_busy = self._step or self._works or self.activities.is_in(Activity.BACKWARD)
+        is_inside = is_in_backward() or (self.is_active and is_busy)
         return not self._calls.depth and not (self.recorder.is_profiling and is_inside)
 
     def when_safe(self, action: Action) -> None:
@@ -133,7 +136,7 @@ class Listener:
         self.deactivate()
         self.loop.ident = None
         self.loop.postponed = []
-        if self.recorder.window.is_recording and (enable_scopes := find(Internal.ENABLE_SCOPES)):
+        if self.recorder.is_profiling and (enable_scopes := find(Internal.ENABLE_SCOPES)):
             enable_scopes(False)  # its events would pile up unread
 
     def deactivate(self) -> None:
@@ -168,14 +171,18 @@ class Listener:
     def _is_training_call(self) -> bool:
         """Return whether this call is the loop's work: not another thread's, ours, or a CUDA graph's capture."""
         # On a device, the hooks of a backward pass run on another thread.
-        if get_ident() != self.loop.ident and not (self.activities.is_in(Activity.BACKWARD) and is_in_backward()):
-            return False
+        if get_ident() != self.loop.ident:
+            may_be_ours = self.activities.is_in(Activity.BACKWARD) or (
+                self.activities.is_coarse and self.recorder.on_cuda
+            )
+            if not (may_be_ours and is_in_backward()):
+                return False
         return self._calls.depth == 1 and not (self.recorder.on_cuda and torch.cuda.is_current_stream_capturing())
 
     def _begin(self, activity: Activity) -> bool:
         if activity not in self.activities.allows:
             return False
-        if not self.recorder.window.is_over:
+        if self.recorder.may_change_profile:
             self.recorder.before_activity(activity)
         self.activities.begin(activity)
         return True
@@ -189,13 +196,15 @@ class Listener:
         self.activities.end()
 
     @_guarded
-    def begin_module(self, module: object) -> bool:
+    def begin_module(self, module: torch.nn.Module) -> bool:
         if not self._is_training_call():
             return False
-        if self._step and not torch.is_grad_enabled():
+        self.models[id(module)] = module
+        is_stepping = self._step or self._works
+        if is_stepping and not torch.is_grad_enabled():
             # A learned optimizer's own network; or, in a closure, the passes of one that needs no gradients.
             return self.activities.current is Activity.CLOSURE and self._begin(Activity.FORWARD)
-        is_evaluation = self._modules.is_evaluation(module, self.recorder.steps) and not self._step
+        is_evaluation = self._modules.is_evaluation(module, self.recorder.steps) and not is_stepping
         return self._begin(Activity.EVALUATION if is_evaluation else Activity.FORWARD)
 
     @_guarded
@@ -221,12 +230,18 @@ class Listener:
             return False
         if self._compiled:
             self._compiled.stepped.append(optimizer)
+        if self._works and self.activities.current is Activity.OPTIMIZER:
+            work = self._works[-1]
+            # A hook may step an inner optimizer for each parameter, which are not so many steps of the wrapper.
+            work.inner_stepped |= not self._step and (optimizer is work.optimizer or not is_in_backward())
+            if not self._step:
+                return False
         if self._step:
             self._step.inner_stepped |= self._step.is_compiled_call or optimizer is not self._step.optimizer
             return False
         step = _Step(optimizer)
         if optimizer not in self.recorder.optimizers:
-            if (wrapper := calling_wrapper(optimizer)) is not None:
+            if (wrapper := calling_wrapper(optimizer, from_any_method=not is_in_backward())) is not None:
                 if wrapper in self.recorder.optimizers:
                     return False  # its first call, in which another optimizer of its own has been counted
                 if self._hook_wrapper(wrapper):
@@ -235,6 +250,31 @@ class Listener:
             self.recorder.add_optimizer(step.optimizer)
         self._begin_step(step, needs_scope=not has_scope or self._compiled is not None)
         return True
+
+    @_guarded
+    def begin_work(self, optimizer: Any, function: str) -> bool:
+        """Begin a call of an optimizer's hook, or of another method than `step`."""
+        is_evaluating = self.activities.current is Activity.EVALUATION
+        if is_evaluating or optimizer not in self.recorder.optimizers or not self._is_training_call():
+            return False
+        if not self._compiled:
+            self._take_inlined()
+        self.recorder.begin_work(optimizer, function)
+        self._works.append(_Step(optimizer))
+        return True
+
+    @_guarded
+    def end_work(self) -> None:
+        work = self._works.pop()
+        has_stepped = work.inner_stepped or (not self._compiled and bool(self._take_inlined()))
+        if has_stepped:
+            with Scope(scope_of(work.optimizer)):  # it tells the trace's reader
+                pass
+        self.recorder.end_work(work.optimizer, has_stepped)
+
+    def _take_inlined(self) -> list[Any]:
+        """Return the optimizers that have stepped inside compiled code since the last call."""
+        return [optimizer for note in self._inlined if (optimizer := note.take()) is not None]
 
     def _moves_to_this_thread(self) -> bool:
         """Make this thread, which is stepping, the training thread. Return False if another still is."""
@@ -253,13 +293,12 @@ class Listener:
         self._step = step
 
     @_guarded
-    def traced(self, take_step: Callable[[], Any], closure: Any) -> Callable[[], Any] | None:
-        """Return the step under the line tracer, or None if this call is not to be traced."""
-        if not (self._step and isinstance(probe := self.recorder.probe, LineProbe)):
+    def traced(self, call: Callable[[], Any], closure: Any = None) -> Callable[[], Any] | None:
+        """Return the step or other work that has just begun, under the line tracer; or None if it is not traced."""
+        if not isinstance(probe := self.recorder.probe, LineProbe) or (steps := self.recorder.steps_at_work) is None:
             return None
         left_out = None if closure is None else code_of(closure) or code_of(type(closure).__call__)
-        own_code = self.recorder.steps_of(self._step.optimizer).own_code
-        return functools.partial(probe.trace, own_code, take_step, left_out)
+        return functools.partial(probe.trace, steps.own_code, call, left_out) if steps.probe is probe else None
 
     def times_closure(self, closure: Any) -> bool:
         """Return whether to wrap a closure. Other callables than functions may have attributes that the step uses."""
@@ -285,8 +324,7 @@ class Listener:
     def begin_compiled(self, function: Any) -> bool:
         if self._compiled or not self._is_training_call() or Activity.COMPILED not in self.activities.allows:
             return False
-        for note in self._inlined:
-            note.take()  # from a call inside a step or a pass
+        self._take_inlined()  # from a call inside a step or a pass
         self._expected = self._compiled_steps.get(function)
         is_evaluation = not self._expected and not self._step and not torch.is_grad_enabled()
         is_evaluation = is_evaluation and self._modules.is_evaluation(function, self.recorder.steps)
@@ -307,8 +345,7 @@ class Listener:
     def end_compiled(self, function: Any, is_followed: Callable[[Any], bool]) -> None:
         """End a compiled call, and learn from it where its step will begin the next time."""
         call = self._compiled
-        noted = [note.take() for note in self._inlined]
-        inlined = [optimizer for optimizer in noted if optimizer is not None and is_followed(optimizer)]
+        inlined = list(filter(is_followed, self._take_inlined()))
         assert call is not None
         for optimizer in inlined:
             self.recorder.add_optimizer(optimizer)

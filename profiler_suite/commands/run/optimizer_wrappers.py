@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -30,11 +30,15 @@ def _is_framework_wrapper(wrapper: Any) -> bool:
     return any(cls.__module__.partition(".")[0] in _FRAMEWORKS for cls in type(wrapper).__mro__)
 
 
-def inner_optimizers(wrapper: Any) -> list[Any]:
-    """Return the optimizers that a wrapper holds in its attributes, or in lists and dicts there."""
-    values = getattr(wrapper, "__dict__", {}).values()
+def held_by(optimizer: Any) -> list[Any]:
+    """Return the objects that an optimizer holds in its attributes, or in lists and dicts there."""
+    values = getattr(optimizer, "__dict__", {}).values()
     members = (value.values() if type(value) is dict else value if type(value) is list else [value] for value in values)
-    return [member for group in members for member in group if member is not wrapper and _is_optimizer(member)]
+    return [member for group in members for member in group if member is not optimizer]
+
+
+def inner_optimizers(wrapper: Any) -> list[Any]:
+    return list(filter(_is_optimizer, held_by(wrapper)))
 
 
 def unwrap_framework(optimizer: Any) -> Any:
@@ -43,15 +47,22 @@ def unwrap_framework(optimizer: Any) -> Any:
     return unwrap_framework(inner[0]) if inner else optimizer
 
 
-def calling_wrapper(optimizer: Any) -> Any:
-    """Return the outermost wrapper whose `step` is calling this optimizer's, or None.
+def _subclass_names(cls: type) -> set[str]:
+    return {cls.__qualname__}.union(*map(_subclass_names, cls.__subclasses__()))
+
+
+def calling_wrapper(optimizer: Any, from_any_method: bool) -> Any:
+    """Return the outermost wrapper whose `step`, or another method if allowed, is calling this optimizer's; or None.
 
     It searches the stack, since torch knows nothing of a wrapper that skips its constructor.
     """
     frame: FrameType | None = sys._getframe()
     outermost = None
+    classes = _subclass_names(torch.optim.Optimizer) if from_any_method else set()
     while frame:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        cls, _, name = frame.f_code.co_qualname.rpartition(".")
+        # Reading a frame's variables keeps them alive, so the script's own are left alone.
+        caller = frame.f_locals.get("self") if name == "step" or cls in classes else None
         if caller is not optimizer and _is_optimizer(caller) and not _is_framework_wrapper(caller):
             outermost = caller
         frame = frame.f_back
@@ -86,6 +97,7 @@ class Optimizers:
     def __init__(self) -> None:
         self._alive = weakref.WeakValueDictionary[int, Any]()
         self.accumulations: dict[int, Accumulation] = {}
+        self.hooks: Callable[[], list[Any]] = list  # their own, which may keep state too
         self._leader = 0
         self._steps_since_leader = Counter[int]()
 
@@ -105,12 +117,16 @@ class Optimizers:
         """Return the loop's optimizer, or None if there are several or it is a wrapper."""
         return self._alive.get(self._leader) if len(self._alive) == 1 and not self.accumulations else None
 
+    def alive(self) -> list[Any]:
+        return list(self._alive.values())
+
     def parameters(self) -> list[torch.Tensor]:
         return parameters_of(self._alive.values())
 
     def state_bytes(self) -> int | None:
-        alive = list(self._alive.values())
-        return sum(StateCounter(parameters_of(alive)).by_optimizer(alive)) if alive else None
+        alive = self.alive()
+        counter = StateCounter(parameters_of(alive))
+        return sum(counter.by_optimizer(alive)) + counter.of_hooks(self.hooks()) if alive else None
 
     def note_step(self, optimizer: Any) -> int:
         """Return how many iterations a step ends. The first optimizer leads, until another steps twice without it."""

@@ -12,7 +12,7 @@ from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import lookup, nearest, sum_by
 from profiler_suite.trace.intervals import enclosing
-from profiler_suite.trace.scopes import OPTIMIZER_STEP, activity_scope, under
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, OWN_WORK, activity_scope, under
 from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 READING_VALUES = "reading values with `.item()`, as logging does"
@@ -31,14 +31,15 @@ class OtherTime:
 
 def other_time_in(trace: Trace) -> OtherTime:
     host, markers = trace.host, trace.step_markers
-    is_timed = trace.named(lambda name: name in _ACTIVITIES or name.startswith(OPTIMIZER_STEP))
+    is_timed = trace.named(lambda name: name in _ACTIVITIES or name.startswith((OPTIMIZER_STEP, OWN_WORK)))
     is_closure = _is_scope_of(trace, Activity.CLOSURE)
     holder = nearest(trace.parent, is_timed)
     is_rest = (under(trace, markers) >= 0) & lookup(is_closure, holder, True).astype(np.bool_)
     cost_ns = np.maximum(trace.self_ns, sum_by(trace.launch, trace.device.duration, len(host)))
 
     is_zero_grad = _is_scope_of(trace, Activity.ZERO_GRAD)
-    edges = np.flatnonzero(is_timed & ~is_closure & ~is_zero_grad)
+    is_top = lookup(is_closure, lookup(holder, trace.parent), True).astype(np.bool_)
+    edges = np.flatnonzero(is_timed & ~is_closure & ~is_zero_grad & ~(trace.starting_with(OWN_WORK) & ~is_top))
     # The loss is computed in the gap from the model's return to the backward pass.
     gap_start, gap_end = _between(trace, edges, Activity.FORWARD, Activity.BACKWARD)
     is_in_gap = enclosing(host.start, gap_start, gap_end) >= 0

@@ -5,7 +5,7 @@ import gc
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,23 +13,33 @@ from typing import Any
 import torch
 
 from profiler_suite.analysis.events.closures import with_passes_first
-from profiler_suite.analysis.events.step_kinds import step_kinds, turns_of
 from profiler_suite.analysis.findings.guards import MemoryReading
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.activities import Activities, is_in_backward
+from profiler_suite.commands.run.busy import LoopWaits
 from profiler_suite.commands.run.fast_path import FastPath
 from profiler_suite.commands.run.optimizer_wrappers import Optimizers, parameters_of
+from profiler_suite.commands.run.rank_pauses import RankPauses, is_distributed
 from profiler_suite.commands.run.step_probes import OptimizerSteps, Probe
-from profiler_suite.commands.run.stopwatch import EndedIteration, IterationTotals, Stopwatch, stopwatch_for
-from profiler_suite.commands.run.window import ProfilePauser, Window
+from profiler_suite.commands.run.stopwatch import (
+    EndedIteration,
+    IterationTotals,
+    Stopwatch,
+    TimedIterations,
+    stopwatch_for,
+)
+from profiler_suite.commands.run.window import ProfilePauser, Window, end_open_scopes, without_native_warnings
 from profiler_suite.errors import InputError
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.results import store
+from profiler_suite.results.common import DISTURBED_SHARE
 from profiler_suite.trace.reader import read_trace
-from profiler_suite.trace.scopes import SET_UP, optimizer_steps, scope_of
+from profiler_suite.trace.scopes import SET_UP, optimizer_steps, own_work_scope, scope_of
+from profiler_suite.trace.tree import Trace
 from profiler_suite.worker.instruments.compiler import compiled_graphs, never_compiled
 from profiler_suite.worker.instruments.profiler import is_profiling
 from profiler_suite.worker.instruments.state_counter import fingerprint, storages
+from profiler_suite.worker.instruments.subclass import subclass_of
 from profiler_suite.worker.instruments.torch_internals import SAFE_PROFILING, missing, timing_warnings
 
 STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
@@ -38,6 +48,12 @@ SHORT_ITERATION_S = 0.05
 DETAILED_AT_FIRST = 50
 DETAILED_EVERY = 13
 MIN_STEPS_BEFORE_PROFILER = 15
+MIN_CALM_ITERATIONS = 10
+MIN_CALM_SHARE = 0.2
+DELAYED_RATIO = 1.2  # after an iteration this much longer than the one before, ask whether another rank paused
+REVISION_GROWTH = 1.05
+FREE_SEARCHES = 3  # for a kind of step that the window lacks
+SEARCH_SHARE = 0.02  # of the run's time, for further ones
 LONG_ITERATION = "the profile paused until the step of a long iteration, so the trace lacks some of its other work"
 OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
 
@@ -77,7 +93,19 @@ class Recorder:
         self.state_samples: list[MemoryReading] = []
         self.held_bytes: int | None = None  # of parameters and state, at the last sample
         self.warnings: list[str] = []
-        self.probe: Probe | None = None  # while it traces a call
+        self.probe: Probe | None = None  # while it is open
+        self.steps_at_work: OptimizerSteps | None = None  # whose step or other work began last
+        self.find_own_work: Callable[[bool], None] = lambda with_hooks: None
+        self.waits = LoopWaits(plan.rank)
+        self.rank_pauses = RankPauses()
+        self._spanned: OptimizerSteps | None = None  # its probe is open for a whole iteration
+        self._quiet = ExitStack()
+        self._sought: OptimizerSteps | None = None  # for which the window was reopened
+        self._searches = 0
+        self._began_s = time.perf_counter()
+        self._searching_s = self._last_iteration_s = 0.0
+        self._next_revision = 0
+        self._was_probed = False
         self.fast_path: FastPath | None = None
         self._devices: set[torch.device] = set()
         self._may_profile = True
@@ -102,14 +130,28 @@ class Recorder:
         return self.on_cuda
 
     @property
-    def reported_totals(self) -> IterationTotals:
-        """The totals to report: where the profiler lingers, those before it, if enough and with every refresh."""
+    def times_before_window(self) -> IterationTotals | None:
+        """The totals before the profile, where that lingers, and they are enough and hold every refresh."""
         early = self._unprofiled
         if early is None or sum(group.count for group in early.steady()[0]) < MIN_STEPS_BEFORE_PROFILER:
-            return self.totals
-        known = [(scope, steps) for scope, steps in self.steps_by_scope.items() if steps.schedules is not None]
-        is_whole = all(steps.amortized_ms(early.call_ms.get(scope, ())) for scope, steps in known)
-        return early if is_whole else self.totals
+            return None
+        known = [(steps.refreshes, early.call_ms.get(steps.scope, ())) for steps in self.steps_by_scope.values()]
+        is_whole = all(each.amortized_ms(each.by_kind(call_ms)) for each, call_ms in known if each.schedules)
+        return early if is_whole else None
+
+    def undisturbed(self, totals: IterationTotals) -> TimedIterations:
+        """Return the iterations without those that other work on the machine disturbed, if enough remain."""
+        is_enough = totals.calm.count >= max(MIN_CALM_ITERATIONS, MIN_CALM_SHARE * totals.count)
+        is_disturbed = self.waits.timed_share > DISTURBED_SHARE and not self.waits.is_jobs_own
+        return totals.calm if is_disturbed and is_enough else totals
+
+    @property
+    def reported_totals(self) -> TimedIterations:
+        return self.undisturbed(self.times_before_window or self.totals)
+
+    @property
+    def may_change_profile(self) -> bool:
+        return not self.window.is_over or self._spanned is not None
 
     @property
     def is_profiling(self) -> bool:
@@ -127,6 +169,8 @@ class Recorder:
         self.optimizers.add(optimizer)
         if scope_of(optimizer) not in self.steps_by_scope:
             self.steps_by_scope[scope_of(optimizer)] = OptimizerSteps(optimizer, self.plan.started_in)
+            self.find_own_work(False)
+            self.window.subclass = self.window.subclass or subclass_of(optimizer)
         if not (devices := {param.device for param in parameters_of([optimizer])}) <= self._devices:
             self._devices |= devices
             self.device = min(self._devices, key=lambda device: (device.type == "cpu", str(device)))
@@ -143,7 +187,11 @@ class Recorder:
         # A profile resumes only where nothing else is under way, and so no scope of an earlier one is open.
         if self.steps < self.plan.skip or not self.activities.is_idle or is_in_backward():
             return
-        if self.window.is_recording:
+        if self._spanned:
+            if self.probe and self.probe.profiles and self._pauser.pause_before(activity):
+                self._spanned.fits_in_a_profile = False
+                self._close_probe(keep=False)
+        elif self.window.is_recording:
             if self._pauser.pause_before(activity):
                 if self._pauser.waits_for_step:
                     self.warn(LONG_ITERATION)
@@ -153,38 +201,82 @@ class Recorder:
 
     def begin_step(self, optimizer: Any, needs_scope: bool, is_compiled: bool) -> None:
         self.fast_path = None
-        if not self.window.is_over:
+        if self.may_change_profile:
             self.before_activity(Activity.OPTIMIZER)
             if self._weights_before is None and self.window.is_recording:
                 self._weights_before = self._fingerprint()
         scope = scope_of(optimizer)
         is_nested = not self.activities.is_idle or is_in_backward()
         self._may_be_coarse &= not is_nested  # what is around such a step tells when it begins, or its iteration ends
-        may_profile = not is_nested and self._may_profile
-        self.probe = self.steps_by_scope[scope].probe_for_call(self.on_cuda, is_compiled, may_profile)
-        if self.probe:
-            self._is_timed = False
-            self._has_paused = self._has_paused or self.probe.profiles
-            with self.plan.uninterrupted():
-                self.probe.open()
-            self.activities.has_scopes = self.probe.profiles
+        steps = self.steps_at_work = self.steps_by_scope[scope]
+        if self.window.is_over and not (self.probe or steps.other_work):
+            self._open_probe(steps, is_compiled, may_profile=not is_nested)
         self.activities.begin_step(scope, needs_scope)
 
     def end_step(self, optimizer: Any, is_empty: bool) -> None:
         """End a step. An empty one, which only accumulated gradients, counts as the rest."""
         self.activities.end(Activity.REST if is_empty else None)
-        if self.probe:
-            self.activities.has_scopes = False
-            with self.plan.uninterrupted():
-                self.probe.close(keep=not is_empty)
-        self.probe = None
+        if not self._spanned:
+            self._close_probe(keep=not is_empty)
         if not is_empty:
             self.count_step(optimizer)
+
+    def begin_work(self, optimizer: Any, function: str) -> None:
+        """Begin an optimizer's hook, or another of its methods than `step`."""
+        if self.may_change_profile:
+            self.before_activity(Activity.OPTIMIZER)
+        steps = self.steps_at_work = self.steps_of(optimizer)
+        if (scope := own_work_scope(optimizer, function)) not in steps.other_work:
+            is_in_forward = self.activities.current is Activity.FORWARD
+            steps.other_work[scope] = "backward" if is_in_backward() else "forward" if is_in_forward else None
+        self.activities.begin_step(scope, needs_scope=True)
+
+    def end_work(self, optimizer: Any, has_stepped: bool) -> None:
+        self.activities.end()
+        if has_stepped:
+            self.count_step(optimizer)
+        elif self._iterations_due:
+            self.end_iteration_if_due()
+
+    def _open_probe(self, steps: OptimizerSteps, is_compiled: bool, may_profile: bool) -> None:
+        self.probe = steps.probe_for_turn(self.on_cuda, is_compiled, may_profile and self._may_profile)
+        if self.probe:
+            self._is_timed = False
+            self._was_probed = True
+            self.rank_pauses.announce(range(self.steps + 1, self.steps + 3))
+            self.activities.lap()
+            with self.plan.uninterrupted():
+                self.probe.open()
+                self._quiet.enter_context(without_native_warnings())
+            self.activities.has_scopes = self.probe.profiles
+            self.activities.lap(Activity.OURS)
+
+    def _close_probe(self, keep: bool) -> None:
+        if probe := self.probe:
+            self._has_paused |= probe.profiles
+            self.activities.close_scopes()
+            with self.plan.uninterrupted():
+                if self._spanned and probe.profiles:
+                    end_open_scopes()
+                self._quiet.close()
+                probe.close(keep)
+        self.probe = self._spanned = None
+
+    def _span_next_iteration(self) -> None:
+        """Open the probe of an optimizer that also works outside its step, where no profile could start or stop."""
+        for steps in self.steps_by_scope.values():
+            if steps.other_work and not self.probe:
+                self._open_probe(steps, is_compiled=False, may_profile=self.activities.is_idle)
+                self._spanned = steps if self.probe else None
+                self._pauser = ProfilePauser()
 
     @never_compiled
     def end_fast_step(self, fast_path: FastPath) -> None:
         self.steps += 1
         fast_path.end_step(self.steps, self._has_compiled())
+        if self.waits.is_due():
+            self.activities.stopwatch.note_wait(self.waits.lap(is_timed=True))
+            self.activities.stopwatch.note(Activity.OURS)
         if self.steps >= fast_path.last_step:
             self.fast_path = None
 
@@ -212,27 +304,98 @@ class Recorder:
         self._iterations_due = 0
         if not self.window.is_over:
             self._pauser = ProfilePauser()
-        turns = {
-            scope: steps.end_turn(is_profiled) for scope, steps in self.steps_by_scope.items() if steps.calls_in_turn
-        }
-        stopwatch = self.activities.stopwatch
-        is_timed = self._is_timed and is_single and stopwatch.is_accurate and not self._is_recorded()
-        stopwatch.end(EndedIteration(self.steps, turns, is_timed, self._has_compiled(), self.activities.is_coarse))
-        self._detailed_iterations += is_timed and not self.activities.is_coarse
-        if is_profiled and self.window.end_iteration(self.steps + 1):
-            self.pause_window()
+        self._end_timing(is_single, is_profiled)
+        if is_profiled:
+            self._end_profiled_iteration()
         elif self.steps >= self._next_state_sample:
+            self.find_own_work(True)
             self.sample_state()
             if self.steps == 1:
+                self.waits.note_rivals()
                 _collect_garbage()
         if self.steps >= self.plan.skip and not (self.window.is_open or self.window.is_over):
             self._record()
+        elif self.window.is_over:
+            self._search_if_due()
         # Another rank may take longer over its trace, and the next iteration would wait for it.
-        waits_for_rank = self._has_paused and torch.distributed.is_available() and torch.distributed.is_initialized()
-        self._is_timed = not self._is_recorded() and not waits_for_rank
+        self._is_timed = not self._is_recorded() and not (self._has_paused and is_distributed())
+        if self._has_paused or self.steps == 1:
+            self.waits.lap(is_timed=False)
         self._has_paused = False
+        if self.window.is_over:
+            self._span_next_iteration()
         self._choose_detail()
-        stopwatch.lap(Activity.OURS)
+        self.activities.stopwatch.lap(Activity.OURS)
+
+    def _end_timing(self, is_single: bool, is_profiled: bool) -> None:
+        """Give the stopwatch and each optimizer's probes the end of an iteration."""
+        stopwatch = self.activities.stopwatch
+        is_in_window = is_profiled and not self.window.is_reopened
+        has_compiled = self._has_compiled()
+        if self._spanned:
+            self._close_probe(keep=bool(self._spanned.calls_in_turn))
+        is_timed = self._is_timed and is_single and stopwatch.is_accurate and not self._is_recorded()
+        if self._is_delayed_by_rank(is_in_window):
+            self.rank_pauses.in_window += [self.steps] * is_in_window
+            is_timed = False
+        is_observed = is_profiled or self._was_probed
+        is_due = is_observed or has_compiled or self.waits.is_due()
+        is_disturbed = is_due and self.waits.lap(is_timed and not has_compiled, is_in_window)
+        self._was_probed = False
+        turns = {
+            scope: steps.end_turn(is_in_window, is_disturbed and not self.on_cuda)
+            for scope, steps in self.steps_by_scope.items()
+            if steps.calls_in_turn
+        }
+        stopwatch.end(EndedIteration(self.steps, turns, is_timed, has_compiled, self.activities.is_coarse, is_observed))
+        if is_due:
+            stopwatch.note_wait(is_disturbed)
+        self._detailed_iterations += is_timed and not self.activities.is_coarse
+
+    def _is_delayed_by_rank(self, is_in_window: bool) -> bool:
+        earlier_s, self._last_iteration_s = self._last_iteration_s, time.perf_counter() - self._chosen_at[1]
+        is_long = self._last_iteration_s > DELAYED_RATIO * earlier_s
+        if is_delayed := (is_in_window or is_long) and self.rank_pauses.is_delayed(self.steps):
+            self._last_iteration_s = 0.0  # so that the next is asked about too
+        return is_delayed
+
+    def _end_profiled_iteration(self) -> None:
+        must_pause = self.window.end_iteration(self.steps + 1)
+        is_found = False
+        if steps := self._sought:
+            self.activities.stopwatch.flush(wait=True)
+            ms = self.totals.observed_ms[steps.scope].get(steps.turns)
+            is_found = ms is not None and steps.refreshes.is_sought(ms)
+        if must_pause or is_found:
+            self.pause_window(is_found)
+
+    def revise_refreshes(self) -> None:
+        for steps in self.steps_by_scope.values():
+            steps.revise(self.undisturbed(self.totals), self.totals)
+
+    def _search_if_due(self) -> None:
+        """Reopen the window where a refresh that it lacks is expected; or a plain step, if it holds only refreshes."""
+        if self.steps >= self._next_revision:
+            self._next_revision = max(self.steps + DETAILED_EVERY, round(REVISION_GROWTH * self.steps))
+            self.activities.stopwatch.flush(wait=False)
+            self.revise_refreshes()
+        for steps in self.steps_by_scope.values():
+            if (search := steps.refreshes.search) and steps.turns + 1 in search.turns and self._may_search():
+                iterations = math.ceil((search.turns.stop - 1 - steps.turns) * self.steps / steps.turns)
+                self._searches += 1
+                self._searching_s -= time.perf_counter()
+                self._sought = steps
+                self.rank_pauses.announce(range(self.steps + 1, self.steps + iterations + 2))
+                self.window.reopen(iterations)
+                self._record()
+                return
+
+    def _may_search(self) -> bool:
+        spent_share = self._searching_s / max(1e-9, time.perf_counter() - self._began_s)
+        if self.window.why_short or (self._searches >= FREE_SEARCHES and spent_share > SEARCH_SHARE):
+            return False
+        self._may_profile = self._may_profile and not is_profiling()
+        return self._may_profile
 
     def _is_recorded(self) -> bool:
         return self.window.is_recording or getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
@@ -252,7 +415,8 @@ class Recorder:
         self._chosen_at = (self.steps, now_s)
         is_sampled = self._detailed_iterations < DETAILED_AT_FIRST or self.steps % DETAILED_EVERY == 0
         is_short = now_s - began_s < SHORT_ITERATION_S * (self.steps - steps) and self.totals.has_even_parts
-        self.activities.is_coarse = self._may_be_coarse and is_short and not is_sampled and not self.window.is_open
+        is_observed = self.window.is_open or self.probe is not None
+        self.activities.is_coarse = self._may_be_coarse and is_short and not is_sampled and not is_observed
         self.activities.update_current()
         self.fast_path = self._next_fast_path() if self.activities.is_coarse else None
 
@@ -264,7 +428,9 @@ class Recorder:
         if last_step <= self.steps or not self._is_timed or type(self.activities.stopwatch) is not Stopwatch:
             return None
         optimizer = self.optimizers.single_optimizer()
-        if optimizer is None or (steps := self.steps_of(optimizer)).has_probes_left:
+        if optimizer is None or is_distributed() or (steps := self.steps_of(optimizer)).has_probes_left:
+            return None
+        if (search := steps.refreshes.search) and 0 < search.turns.start - steps.turns <= DETAILED_EVERY:
             return None
         return FastPath(self.activities, optimizer, steps, last_step)
 
@@ -290,6 +456,8 @@ class Recorder:
             if not self._may_profile or is_profiling():
                 self.yield_to_script_profiler()
                 return
+            self.rank_pauses.announce(range(self.steps + 1, self.steps + 2))
+            self.find_own_work(True)
             if self.profiler_slows_later_work:
                 self.activities.stopwatch.flush(wait=True)
                 self._unprofiled = copy.deepcopy(self.totals)
@@ -299,6 +467,7 @@ class Recorder:
         with self.plan.uninterrupted():
             window.record(self.steps + 1, self.on_cuda if self._devices else torch.cuda.is_initialized())
             self.activities.has_scopes = True
+        self._has_paused = True
 
     def yield_to_script_profiler(self) -> None:
         """Stop profiling for good, since ours and the script's profiler at once would crash the process."""
@@ -318,6 +487,9 @@ class Recorder:
     def _close_probe_profile(self) -> None:
         if self.probe:
             with self.plan.uninterrupted():
+                if self._spanned and self.probe.profiles:
+                    end_open_scopes()
+                self._quiet.close()
                 self.probe.close_profile()
 
     def close_window(self, why_short: str | None = None) -> None:
@@ -328,20 +500,36 @@ class Recorder:
         if was_open:
             self.pause_window()
 
-    def pause_window(self) -> None:
+    def pause_window(self, is_found: bool = False) -> None:
+        """Pause the window. One that was reopened ends, and its piece is kept only if it holds what was sought."""
         window = self.window
+        sought, self._sought = self._sought, None
         self._has_paused = True
+        self.rank_pauses.announce(range(self.steps + 1, self.steps + 2))
         self.activities.close_scopes()
         with self.plan.uninterrupted():
             try:
+                if sought:
+                    window.end()
                 if window.is_recording:
                     self.activities.stopwatch.flush(wait=True)
-                    window.pause()
-                if window.is_over and window.profiled:
+                    window.pause(keep=is_found or not sought)
+                if sought and is_found:
+                    calls = optimizer_steps(trace := self._read_trace())[sought.scope]
+                    sought.refreshes.read_later_turn(trace, calls, sought.turns, self.totals.observed_ms[sought.scope])
+                elif window.is_over and window.profiled and not sought:
                     self._learn_from_window()
             except (InputError, OSError, RuntimeError) as error:
                 window.end(f"{'part of the' if window.trace.size else 'the'} trace was lost ({error})")
-            _collect_garbage()
+            if is_found or not sought:
+                _collect_garbage()
+        if sought:
+            sought.refreshes.search = None
+            self._searching_s += time.perf_counter()
+            self._next_revision = self.steps + (0 if is_found else DETAILED_EVERY)
+
+    def _read_trace(self) -> Trace:
+        return with_passes_first(read_trace(self.window.trace.path, parts=1))
 
     def _learn_from_window(self) -> None:
         """Check that the parameters changed and are finite, and read each optimizer's refresh periods."""
@@ -353,10 +541,11 @@ class Recorder:
         elif self.optimizers.state_bytes() is not None:
             self.warn("the parameters could not be read, so it is unknown whether the steps changed them")
         self.sample_state()
-        trace = with_passes_first(read_trace(self.window.trace.path, parts=1))
+        trace = self._read_trace()
+        self.activities.stopwatch.flush(wait=True)
         for name, calls in optimizer_steps(trace).items():
-            if name in self.steps_by_scope and self.steps_by_scope[name].profiled == turns_of(trace, calls)[-1] + 1:
-                self.steps_by_scope[name].learn(step_kinds(trace, name, calls).schedules)
+            if name in self.steps_by_scope:
+                self.steps_by_scope[name].read_window(trace, calls, self.totals)
 
 
 def _collect_garbage() -> None:

@@ -1,8 +1,8 @@
 """One optimizer's steps in a training loop: which are traced line by line, and what the timed ones come to.
 
 A turn is an iteration in which it steps. Optimizers of one class share a scope, so a turn may have several calls.
-The profiled window tells the refresh period, so the kind of each later turn is known beforehand. A few of each kind
-are traced, each after one of its kind has been timed.
+Its hooks and other methods are part of its turn. A refresh period tells the kind of each later turn beforehand.
+A few of each kind are traced, each after one of its kind has been timed.
 """
 
 import contextlib
@@ -10,62 +10,64 @@ import functools
 import math
 import statistics
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import replace
 from enum import Enum, auto
-from inspect import ismethod
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 from torch.profiler import profile
 
 from profiler_suite.analysis.events.closures import with_passes_first
 from profiler_suite.analysis.events.communication import with_waits_as_ops
 from profiler_suite.analysis.events.line_times import COMPILED_STEP
-from profiler_suite.analysis.events.step_kinds import StepKinds
-from profiler_suite.analysis.events.unprofiled import EventCost, Observations, OpReading, mean_call, read_steps
+from profiler_suite.analysis.events.step_kinds import StepKinds, turns_of
+from profiler_suite.analysis.events.unprofiled import (
+    AnyReading,
+    EventCost,
+    Observations,
+    OpReading,
+    mean_call,
+    read_steps,
+)
 from profiler_suite.analysis.findings.settings import CurrentSettings
-from profiler_suite.analysis.timing.readings import UNPAIRED, LineReading
-from profiler_suite.analysis.timing.step_times import KindTime, StepKind, covers, kind_weights
+from profiler_suite.analysis.timing.readings import UNPAIRED, LineReading, true_kind
+from profiler_suite.analysis.timing.run_refreshes import RunTimes
+from profiler_suite.analysis.timing.step_times import KindTime, StepKind
+from profiler_suite.commands.run.refreshes import Refreshes
+from profiler_suite.commands.run.stopwatch import MAX_TURNS, IterationTotals, TimedIterations, optimizer_ms
 from profiler_suite.config.schema import REMEDY_OPTIONS
 from profiler_suite.errors import InputError
-from profiler_suite.results.analysis import Schedule
+from profiler_suite.trace.columns import Array
 from profiler_suite.trace.metadata import METADATA_KEY, Recorded
-from profiler_suite.trace.scopes import optimizer_steps
+from profiler_suite.trace.scopes import optimizer_steps, scope_of
+from profiler_suite.trace.tree import Trace
 from profiler_suite.worker.instruments.event_cost import measure_event_cost
 from profiler_suite.worker.instruments.line_probe import LineProbe
 from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
 from profiler_suite.worker.instruments.profiler import start_light_profile, stop_and_read
+from profiler_suite.worker.keywords import keywords_of
 
 UNUSUAL_RATIO = 2  # a step this much slower than the median holds something that the window did not
+NOISE_RATIO = 1.25  # up to this, the mean step's distance from the usual one is spread over its ops
 NEARBY_TURNS = 300  # of a kind; later ones may no longer be like those in the window
-TOO_SHORT = "no step was left after the window to trace its lines; lower --skip or --steps, or train for longer"
+MAX_TRIES = 40  # to trace a refresh that cannot be foreseen
+TOO_SHORT = "no step was left after the window to trace its lines; train for longer"
 
 
 class ProbeMode(Enum):
     """What is measured in a turn after the window."""
 
     TIME = auto()
-    LINES = auto()
-    LINES_WITH_OPS = auto()
+    LINES = auto()  # with their ops, where a profile can be taken
     OPS = auto()  # under a light profile
 
 
 # For the first turns of each kind after the window. Later ones are only timed.
-_PLAIN_PLAN = (
-    *(ProbeMode.TIME, ProbeMode.LINES) * 2,
-    *(ProbeMode.TIME, ProbeMode.LINES_WITH_OPS),
-    *(ProbeMode.TIME, ProbeMode.OPS) * 3,
-    ProbeMode.LINES,
-)
-_REFRESH_PLAN = (
-    *(ProbeMode.TIME, ProbeMode.LINES),
-    *(ProbeMode.TIME, ProbeMode.LINES_WITH_OPS),
-    *(ProbeMode.TIME, ProbeMode.OPS),
-    *(ProbeMode.TIME, ProbeMode.LINES),
-)
+_PLAIN_PLAN = (ProbeMode.TIME, ProbeMode.LINES) * 3 + (ProbeMode.TIME, ProbeMode.OPS) * 3
+_REFRESH_PLAN = (ProbeMode.TIME, ProbeMode.LINES) * 2 + (ProbeMode.TIME, ProbeMode.OPS)
 
 
 class OpProbe:
@@ -77,7 +79,8 @@ class OpProbe:
 
     profiles = True
 
-    def __init__(self) -> None:
+    def __init__(self, scope: str) -> None:
+        self._scope = scope
         self._profiler: profile | None = None
         self._calls: list[OpReading] = []
 
@@ -95,9 +98,9 @@ class OpProbe:
         profiler = self._profiler
         self._profiler = None
         with contextlib.suppress(InputError, RuntimeError):  # a full disk; the window's ops then serve
-            if profiler and (trace := with_passes_first(with_waits_as_ops(stop_and_read(profiler)))) and keep:
-                for steps in optimizer_steps(trace).values():
-                    self._calls += read_steps(trace, steps[:1], [()], [0], self._cost)
+            trace = profiler and with_passes_first(with_waits_as_ops(stop_and_read(profiler)))
+            if trace and keep and (calls := optimizer_steps(trace).get(self._scope)) is not None:
+                self._calls += read_steps(trace, calls, [()] * len(calls), [0] * len(calls), self._cost)
 
     def close_profile(self) -> None:
         self.close(keep=False)
@@ -113,19 +116,11 @@ Probe = LineProbe | OpProbe
 
 def _settings_of(optimizer: Any) -> CurrentSettings:
     groups = getattr(optimizer, "param_groups", None) or [{}]
-    values = {name: groups[0][name] for name in (*REMEDY_OPTIONS, "batch_blocks", "keep_matrices") if name in groups[0]}
+    settable = keywords_of(optimizer).keys() & groups[0].keys()
+    values = {name: groups[0][name] for name in (*REMEDY_OPTIONS, "batch_blocks", "keep_matrices") if name in settable}
     shapes = Counter(tuple(param.shape) for group in groups for param in group.get("params", ()))
     return CurrentSettings(
         {name: value for name, value in values.items() if isinstance(value, int | None)}, shapes=dict(shapes)
-    )
-
-
-def _subclass_of(optimizer: Any) -> str | None:
-    """Return the type of the optimizer's parameters, if it is one that dispatches their ops in Python."""
-    groups = getattr(optimizer, "param_groups", None) or ()
-    types = Counter(type(param) for group in groups for param in group.get("params", ()))
-    return next(
-        (kind.__name__ for kind, _ in types.most_common() if ismethod(getattr(kind, "__torch_dispatch__", None))), None
     )
 
 
@@ -136,106 +131,148 @@ class OptimizerSteps:
         self.optimizer_class = type(optimizer)
         self.own_code = OptimizerCode(optimizer, started_in)
         self.current_settings = _settings_of(optimizer)
-        self.subclass = _subclass_of(optimizer)
-        self.turns = self.calls_in_turn = self.profiled = self.turns_before_window = 0
-        self.schedules: Sequence[Schedule] | None = None  # None until the window has been read
-        self._probe: Probe | None = None  # of the turn that is under way
-        self._probes: dict[ProbeMode, Probe] = {}
+        self.scope = scope_of(optimizer)
+        self.refreshes = Refreshes(self.scope, optimizer)
+        self.turns = self.calls_in_turn = 0
+        self.other_work: dict[str, str | None] = {}  # by its scope: the pass that it runs in, if any
+        self.probe: Probe | None = None  # of the turn that is under way
+        self.fits_in_a_profile = True
+        self._is_planned = False
+        self._window = range(0)  # its turns
+        self._probes: dict[tuple[ProbeMode, bool], Probe] = {}
         self._taken: Counter[StepKind] = Counter()
-        self.light_readings: list[OpReading] = []
+        self._light_readings: list[OpReading] = []
         self._readings: list[LineReading] = []
         self._why_no_lines = TOO_SHORT
-        self._last_probed_turn = 0
+        self._tries = 0
+        self._calls_in_turns: set[int] = set()
 
     @property
     def has_probes_left(self) -> bool:
-        return self.turns < self._last_probed_turn
+        if not (schedules := self.refreshes.schedules):
+            return False
+        is_foreseen = any(schedule.regular and schedule.known and schedule.period > 1 for schedule in schedules)
+        taken_of_refreshes = min((taken for kind, taken in self._taken.items() if kind), default=0)
+        every_step = self.refreshes.kind_of(0) if not is_foreseen else ()
+        is_unfinished = is_foreseen and taken_of_refreshes < len(_REFRESH_PLAN)
+        return is_unfinished or self._taken[every_step] < len(self._plan_for(every_step)) or self._lacks_lines()
 
-    def learn(self, schedules: Sequence[Schedule]) -> None:
+    def _plan_for(self, kind: StepKind) -> tuple[ProbeMode, ...]:
+        return _REFRESH_PLAN if kind else _PLAIN_PLAN
+
+    def _lacks_lines(self) -> bool:
+        """Return whether to trace more turns, in the hope of an irregular refresh or of a plain step among them."""
+        limit_ms = self.refreshes.limit_ms
+        if limit_ms == math.inf or self._tries >= MAX_TRIES or self.refreshes.schedules[0].period > MAX_TRIES:
+            return False
+        return len({self._holds_refresh(reading) for reading in self._readings}) < 2
+
+    def _holds_refresh(self, reading: LineReading) -> bool:
+        if (schedule := self.refreshes.schedules[0]).ops and (called := reading.ops):
+            return schedule.is_shown_by(called)
+        return sum(reading.shown_ms.values()) - sum(reading.cost_ms.values()) > self.refreshes.limit_ms
+
+    def read_window(self, trace: Trace, calls: Array, totals: IterationTotals) -> None:
         """Take the refresh periods that the window shows, and start to probe."""
-        self.schedules = schedules
-        self._last_probed_turn = self.turns + len(_PLAIN_PLAN) * math.lcm(
-            2, *(schedule.period for schedule in schedules)
-        )
+        if len(self._window) == turns_of(trace, calls)[-1] + 1:
+            self.refreshes.read_window(trace, calls, self._window, totals.observed_ms[self.scope])
 
-    def kind_of(self, turn: int) -> StepKind:
-        """Return the schedules that refresh in a turn. A refresh that cannot be foreseen passes for a plain step."""
-        return tuple(
-            index
-            for index, schedule in enumerate(self.schedules or ())
-            if schedule.refresh_share
-            and schedule.regular
-            and schedule.known
-            and (turn - self.turns_before_window) % schedule.period == schedule.offset
-        )
+    def revise(self, timing: TimedIterations, totals: IterationTotals) -> None:
+        had_refresh = self.refreshes.has_refresh
+        call_ms = np.array(timing.call_ms.get(self.scope, ()))
+        times = RunTimes(call_ms, totals.observed_ms[self.scope], totals.first_ms.get(self.scope, 0.0))
+        self.refreshes.revise(times, self.turns)
+        if self.refreshes.has_refresh and not had_refresh:
+            self._taken[0,] = 1  # it is rare, and its time is known
 
-    def probe_for_call(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
-        if self.calls_in_turn == 0 and self.has_probes_left:
-            self._probe = self._planned_probe(on_cuda, is_compiled, may_profile)
-        return self._probe if self._probe and (may_profile or not self._probe.profiles) else None
+    def probe_for_turn(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
+        """Choose the turn's probe, once."""
+        if not self._is_planned and self.has_probes_left:
+            self._is_planned = True
+            self.probe = self._probe_for(
+                self._next_mode(), on_cuda, is_compiled, may_profile and self.fits_in_a_profile
+            )
+        return self.probe if self.probe and (may_profile or not self.probe.profiles) else None
 
-    def _planned_probe(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
-        kind = self.kind_of(self.turns + 1)
-        taken = self._taken[kind]
-        plan = _REFRESH_PLAN if kind else _PLAIN_PLAN
-        measure = plan[taken] if taken < len(plan) else ProbeMode.TIME
-        with_ops = measure is ProbeMode.LINES_WITH_OPS
-        if measure is ProbeMode.TIME:
+    def _next_mode(self) -> ProbeMode:
+        kind = self.refreshes.kind_of(self.turns + 1)
+        taken, plan = self._taken[kind], self._plan_for(kind)
+        self._taken[kind] += 1
+        if taken < len(plan):
+            return plan[taken]
+        if taken % 2 and self._lacks_lines():
+            self._tries += 1
+            return ProbeMode.LINES
+        return ProbeMode.TIME
+
+    def _probe_for(self, mode: ProbeMode, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
+        if mode is ProbeMode.TIME:
             return None
-        if measure is ProbeMode.OPS:
-            return self._probes.setdefault(measure, OpProbe()) if may_profile and not on_cuda else None
+        if mode is ProbeMode.OPS:
+            return self._probes.setdefault((mode, True), OpProbe(self.scope)) if may_profile and not on_cuda else None
         if is_compiled:
             self._why_no_lines = COMPILED_STEP
         elif sys.gettrace() is not None:
             self._why_no_lines = "a debugger or a coverage tool is tracing the script, so its lines were not traced"
-        elif (on_cuda or with_ops) and not may_profile:
+        elif on_cuda and not may_profile:
             self._why_no_lines = "its steps run inside a pass or a profile, so kernels were not joined to lines"
         else:
-            return self._probes.setdefault(measure, LineProbe(with_ops, on_cuda))
+            return self._probes.setdefault((mode, may_profile), LineProbe(may_profile, on_cuda))
         return None
 
-    def end_turn(self, is_profiled: bool) -> tuple[int, int]:
+    def end_turn(self, is_in_window: bool, is_disturbed: bool) -> tuple[int, int]:
         """Take the probe's reading, and return the turn's number and its count of calls."""
         self.turns += 1
         calls = self.calls_in_turn
         self.calls_in_turn = 0
-        if is_profiled:
-            self.turns_before_window = self.turns - 1 - self.profiled
-            self.profiled += 1
-        elif self.has_probes_left:
-            self._taken[kind := self.kind_of(self.turns)] += 1
-            if isinstance(self._probe, LineProbe):
-                self._readings.append(self._probe.reading(UNPAIRED - self.turns, kind, calls))
-            elif self._probe and (reading := self._probe.reading(UNPAIRED - self.turns, kind)):
-                self.light_readings.append(reading)
-        self._probe = None
+        self._calls_in_turns.add(calls)
+        if is_in_window:
+            self._window = range(self.turns - len(self._window), self.turns + 1)
+        if isinstance(self.probe, LineProbe):
+            lines = self.probe.reading(UNPAIRED - self.turns, (), calls)
+            self._readings += [replace(lines, is_disturbed=is_disturbed)] if lines.shown_ms else []
+        elif self.probe and (reading := self.probe.reading(UNPAIRED - self.turns, ())) and not is_disturbed:
+            self._light_readings.append(reading)
+        self.probe = None
+        self._is_planned = False
         return self.turns, calls
 
-    def by_kind(self, call_ms: Sequence[float]) -> dict[StepKind, dict[int, float]]:
-        timed: dict[StepKind, dict[int, float]] = defaultdict(dict)
-        for turn, ms in enumerate(call_ms, 1):
-            if not math.isnan(ms):
-                timed[self.kind_of(turn)][turn] = ms
-        # Turns before the window may still be starting up, so they count only where there are no others.
-        return {
-            kind: {turn: ms for turn, ms in by_turn.items() if turn > self.turns_before_window}
-            or {0: statistics.median(by_turn.values())}
-            for kind, by_turn in timed.items()
-        }
+    def mean_call_ms(self, timing: TimedIterations, work: str | None = None) -> float | None:
+        """Return the time of a call, which every figure of this optimizer divides up; or None if none was timed.
 
-    def amortized_ms(self, call_ms: Sequence[float]) -> float | None:
-        """Return the mean call, with each refresh weighted by its period; None unless all were foreseen and timed."""
-        timed = self.by_kind(call_ms)
-        if not timed or self.schedules is None or not covers(timed, self.schedules):
+        With the scope of some `work` outside the step, return that part of it.
+        """
+        if not timing.calls[self.scope]:
             return None
-        weights = kind_weights(timed, self.schedules)
-        return sum(weight * statistics.fmean(timed[kind].values()) for kind, weight in weights.items())
+        mean_ms = timing.steady()[1]
+        total_ms = mean_ms.get(work, 0.0) if work else optimizer_ms(mean_ms, self.scope)
+        as_timed_ms = total_ms * timing.count / timing.calls[self.scope]
+        if not self.refreshes.has_refresh or self.turns > MAX_TURNS or len(self._calls_in_turns) > 1:
+            return as_timed_ms
+        # Timed turns lack the refreshes that were profiled or traced.
+        timed = self.refreshes.with_untimed_kind(self.refreshes.by_kind(timing.call_ms[self.scope]))
+        if work:
+            work_ms = dict(enumerate(timing.call_ms.get(work, ()), 1)) | {0: as_timed_ms}
+            timed = {kind: {turn: work_ms.get(turn, 0.0) for turn in turns} for kind, turns in timed.items()}
+        return self.refreshes.amortized_ms(timed) or as_timed_ms
 
-    def observations(self, call_ms: Sequence[float], kinds: StepKinds, cost: EventCost) -> Observations:
-        """Return what was measured outside the window. It has a step time only if each kind there was timed."""
-        timed = {kind: _typical_time(by_turn) for kind, by_turn in self.by_kind(call_ms).items()}
-        step_ms = self.amortized_ms(call_ms) if timed.keys() >= set(kinds.kinds) else None
-        return Observations(step_ms, timed, cost, lines=self._readings, why_no_lines=self._why_no_lines)
+    def observations(self, timing: TimedIterations, kinds: StepKinds, cost: EventCost) -> Observations:
+        """Return what was measured outside the window."""
+        by_kind = self.refreshes.with_untimed_kind(self.refreshes.by_kind(timing.call_ms.get(self.scope, ())))
+        timed = {kind: _typical_time(by_turn) for kind, by_turn in by_kind.items()}
+        step_ms = self.mean_call_ms(timing)
+        typical_ms = self.refreshes.amortized_ms({kind: {0: time.ms} for kind, time in timed.items()})
+        typical_ms = typical_ms or sum(time.ms for time in timed.values())
+        if step_ms and typical_ms and 1 / NOISE_RATIO < (scale := step_ms / typical_ms) < NOISE_RATIO:
+            timed = {kind: replace(time, ms=time.ms * scale) for kind, time in timed.items()}
+
+        def with_kinds(readings: list[AnyReading]) -> list[AnyReading]:
+            due = (replace(reading, kind=self.refreshes.kind_of(UNPAIRED - reading.round)) for reading in readings)
+            told = (replace(reading, kind=true_kind(reading, timed, kinds.schedules)) for reading in due)
+            return [reading for reading in told if reading.kind in kinds.kinds or len(kinds.schedules) > 1]
+
+        ops, lines = with_kinds(self._light_readings), with_kinds(self._readings)
+        return Observations(step_ms, timed, cost, ops, lines, self._why_no_lines)
 
 
 def _typical_time(by_turn: dict[int, float]) -> KindTime:

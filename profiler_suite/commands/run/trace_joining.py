@@ -9,7 +9,7 @@ from profiler_suite.errors import TraceError
 from profiler_suite.trace.metadata import METADATA_KEY, Recorded
 
 UNFINISHED = "profsuite part of an iteration"
-HEAD_BYTES = 100
+HEAD_BYTES = 300
 _EVENTS_BEGIN = re.compile(rb'"traceEvents"\s*:\s*\[')
 _LAST_EVENT = b'"Record Window End"'
 

@@ -1,16 +1,12 @@
 """A training loop's mean iteration, from its totals and from what the window shows of the rest."""
 
-from collections.abc import Sequence
-
-import numpy as np
-
 from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.other_time import OtherTime
 from profiler_suite.commands.run.recorder import Recorder
-from profiler_suite.commands.run.step_probes import OptimizerSteps
-from profiler_suite.commands.run.stopwatch import MAX_TURNS
+from profiler_suite.commands.run.stopwatch import optimizer_ms
 from profiler_suite.results.inspection import OptimizerStep
-from profiler_suite.results.training import NamedTime, TrainingTimes
+from profiler_suite.results.training import NamedTime, OwnWork, TrainingTimes
+from profiler_suite.trace.scopes import OWN_WORK
 
 _TIMED_REST = (Activity.DATA, Activity.ZERO_GRAD, Activity.COMPILED)
 
@@ -23,6 +19,9 @@ def training_times(recorder: Recorder, rest: OtherTime | None, optimizers: list[
         steps_seen=recorder.steps,
         steps_timed=sum(group.count for group in groups),
         steps_profiled=recorder.window.profiled,
+        steps_disturbed=(recorder.times_before_window or recorder.totals).count - timing.count,
+        first_step_ms=sum(recorder.totals.first_ms.values()) if recorder.plan.skip else None,
+        is_first_step_compiled=recorder.totals.is_first_compiled,
         state_bytes=recorder.state_samples[-1].live_bytes if recorder.state_samples else None,
         optimizer_samples_ms=[group.optimizer_ms / group.count for group in groups],
         sample_steps=[group.step for group in groups],
@@ -38,10 +37,16 @@ def training_times(recorder: Recorder, rest: OtherTime | None, optimizers: list[
     times.backward_ms = backward_ms or None
     times.clipping_ms = mean_ms.get(Activity.CLIPPING, 0.0)
     times.evaluation_ms = recorder.totals.evaluation_ms() / recorder.steps
-    by_scope_ms = {
-        scope: mean_ms.get(scope, 0.0) * _refresh_correction(steps, timing.call_ms.get(scope, ()))
-        for scope, steps in recorder.steps_by_scope.items()
-    }
+    calls = {scope: timing.calls[scope] / timing.count for scope in recorder.steps_by_scope}
+    by_scope_ms = {}
+    for scope, steps in recorder.steps_by_scope.items():
+        by_scope_ms[scope] = (steps.mean_call_ms(timing) or 0.0) * calls[scope] or optimizer_ms(mean_ms, scope)
+        times.optimizer_work += [
+            OwnWork(name=work.removeprefix(OWN_WORK), ms=ms * calls[scope], inside=inside)
+            for work, inside in steps.other_work.items()
+            if (ms := steps.mean_call_ms(timing, work))
+        ]
+    times.optimizer_work.sort(key=lambda work: -work.ms)
     times.optimizer_ms = sum(by_scope_ms.values())
     unnamed_ms = mean_ms.get(Activity.REST, 0.0) + before_backward_ms - loss_ms
     parts_ms = {str(name): mean_ms.get(name, 0.0) for name in _TIMED_REST}
@@ -58,10 +63,3 @@ def training_times(recorder: Recorder, rest: OtherTime | None, optimizers: list[
     parts = (NamedTime(name=name, ms=ms) for name, ms in parts_ms.items() if ms)
     times.other_parts = sorted(parts, key=lambda part: -part.ms)
     return times
-
-
-def _refresh_correction(steps: OptimizerSteps, call_ms: Sequence[float]) -> float:
-    """Return the factor that corrects the mean step for the refreshes that fell into profiled or traced steps."""
-    has_refresh = any(schedule.period > 1 for schedule in steps.schedules or ())
-    amortized_ms = steps.amortized_ms(call_ms) if has_refresh and steps.turns <= MAX_TURNS else None
-    return amortized_ms / float(np.nanmean(call_ms)) if amortized_ms else 1.0

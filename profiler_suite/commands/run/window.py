@@ -68,8 +68,11 @@ class Window:
         self.steps_wanted = wanted
         self.profiled = 0
         self.is_open = self.is_over = False
+        self.is_reopened = False  # for a kind of step that it lacks
+        self._steps_left = wanted
         self.trace = JoinedTrace(path)
         self.why_short: str | None = None
+        self.subclass: str | None = None  # of the parameters
         self._profiler: profile | None = None
         self._marker: Scope | None = None
         self._marked = ""
@@ -77,7 +80,7 @@ class Window:
         self._resident_before = 0
         self._steps_that_fit = FIRST_PIECE_STEPS
         self._longest_piece = wanted
-        self._paused_ns = self._stopped_ns = 0
+        self._paused_ns = self._started_ns = self._stopped_ns = 0
         self._quiet = contextlib.ExitStack()
 
     @property
@@ -89,9 +92,15 @@ class Window:
         _prepare_process(on_cuda)
         self.is_open = True
         self._profiler = start_profile(on_cuda)
-        self._paused_ns += time.perf_counter_ns() - self._stopped_ns if self._stopped_ns else 0
-        self._quiet.enter_context(_without_native_warnings())
+        self._started_ns = time.perf_counter_ns()
+        self._quiet.enter_context(without_native_warnings())
         self._mark(step)
+
+    def reopen(self, steps: int) -> None:
+        """Allow one more piece, of at most so many iterations. They do not count as profiled."""
+        self.is_open = self.is_reopened = True
+        self.is_over = False
+        self._steps_left = steps
 
     def _mark(self, step: int) -> None:
         self._marked = f"{STEP_MARKER}{step}"
@@ -106,8 +115,9 @@ class Window:
     def end_iteration(self, next_step: int) -> bool:
         """Count a profiled iteration, and return whether the profile must now be paused."""
         self._end_marker()
-        self.profiled += 1
-        if self.profiled == self.steps_wanted:
+        self.profiled += not self.is_reopened
+        self._steps_left -= 1
+        if not self._steps_left:
             self.end()
         self._piece_steps += 1
         if self.is_open and not self._is_piece_full():
@@ -126,30 +136,34 @@ class Window:
         """Mark the window as over. A piece that is being recorded still needs `pause`."""
         self.is_open = False
         self.is_over = True
-        self.why_short = why_short or self.why_short
+        self.why_short = None if self.is_reopened else why_short or self.why_short
 
-    def pause(self) -> None:
-        """Stop the profile and add its piece to the trace. An iteration that is under way is not counted."""
+    def pause(self, keep: bool = True) -> None:
+        """Stop the profile, and add its piece to the trace if `keep`. An iteration that is under way is not counted."""
         profiler = self._profiler
         self._profiler = None
         if profiler is None:
             return
         cut_short = self._marked if self._marker else None
         self._end_marker()
-        _end_open_scopes()
-        self._stopped_ns = time.perf_counter_ns()
+        end_open_scopes()
         self._quiet.close()
-        self.trace.append(
-            stop_to_bytes(profiler), Recorded(marks_iterations=True, paused_ns=self._paused_ns), cut_short
-        )
         self._piece_steps = 0
+        if not keep:
+            profiler.stop()
+            profiler.profiler = None  # or its events would wait for the garbage collector
+            return
+        self._paused_ns += self._started_ns - self._stopped_ns if self._stopped_ns else 0
+        self._stopped_ns = time.perf_counter_ns()
+        note = Recorded(marks_iterations=True, paused_ns=self._paused_ns, subclass=self.subclass)
+        self.trace.append(stop_to_bytes(profiler), note, cut_short)
         if self.profiled:
             self._steps_that_fit = PIECE_BYTES * self.profiled // self.trace.size
         if self.is_open and self.trace.size > MAX_TRACE_BYTES:
             self.end(f"the trace has reached its limit of {text.size(MAX_TRACE_BYTES)}")
 
 
-def _end_open_scopes() -> None:
+def end_open_scopes() -> None:
     """End the script's open scopes. One that ended in a later profile would write to this one's freed memory."""
     for scope in gc.get_objects():
         if (
@@ -183,7 +197,7 @@ def _prepare_process(on_cuda: bool) -> None:
 
 
 @contextlib.contextmanager
-def _without_native_warnings() -> Iterator[None]:
+def without_native_warnings() -> Iterator[None]:
     """Silence torch's warning of each tensor that is older than the profile. It has no switch for that in Python."""
     level = ctypes.c_int()
     with contextlib.suppress(AttributeError, ValueError):

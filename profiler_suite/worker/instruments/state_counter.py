@@ -74,7 +74,7 @@ def _reachable(roots: list[Any], params: set[int], scratch: dict[int, Scratch] |
             yield item
             pending.extend(getattr(item, "__dict__", {}).values())
         elif kind is types.FunctionType:
-            pending.extend(item.__closure__ or ())
+            pending.extend((*(item.__closure__ or ()), *(item.__defaults__ or ())))
         elif scratch is not None and f"{kind.__module__}.{kind.__name__}" == _SCRATCH:
             scratch[id(item)] = item
         elif issubclass(kind, torch.optim.Optimizer):
@@ -123,10 +123,15 @@ class StateCounter:
             totals[index] += self._count([optimizer, *shared])
         return totals
 
+    def of_hooks(self, hooks: list[Any]) -> int:
+        """Return the bytes that hooks have captured, beyond what was counted before."""
+        return self._count(hooks)
+
     def _count(self, roots: list[Any]) -> int:
         before = self.by_elements.total()
         for array in _reachable(roots, self._ids, self._scratch):
-            sizes = storages([array], with_meta=self._with_meta)
+            if not (sizes := storages([array], with_meta=self._with_meta)):
+                continue  # a tracing stand-in, whose shape may be symbolic
             self.by_elements[math.prod(array.shape)] += sum(sizes[key] for key in sizes if key not in self._counted)
             self._counted.update(sizes)
         return self.by_elements.total() - before

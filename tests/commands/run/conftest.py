@@ -1,8 +1,16 @@
 import types
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from simulated import CLOCK
+
+from profiler_suite import watch
+from profiler_suite.analysis.events.unprofiled import EventCost, _laid_out
+from profiler_suite.commands.run import recorder, step_probes, summary
+from profiler_suite.preconditioners.scope import Scope
+from profiler_suite.trace.reader import read_trace
+from profiler_suite.worker.instruments import profiler
 
 
 @pytest.fixture
@@ -23,6 +31,38 @@ def _no_full_collections(monkeypatch):
 
 
 @pytest.fixture
+def watched(tmp_path):
+    def watch_loop(optimizers, iteration, count, **options):
+        with watch(optimizers, **{"skip": 2, "steps": 4} | options, out=tmp_path) as result:
+            for number in range(1, count + 1):
+                iteration(number)
+        return result.result.traces[0]
+
+    return watch_loop
+
+
+@pytest.fixture
 def no_files(monkeypatch):
     monkeypatch.setattr("profiler_suite.report.publish.render", lambda *_, **__: None)
     monkeypatch.setattr("profiler_suite.commands.run.summary.machine_ceilings", lambda *_: None)
+
+
+@pytest.fixture
+def simulated_traces(simulated_clock, monkeypatch):
+    """Put the clock's time into the profiles too, as scopes."""
+    spend = CLOCK.spend
+
+    def spend_in_a_scope(ms):
+        with Scope(f"spend {ms}"):
+            pass
+        spend(ms)
+
+    def stretched(trace):
+        ms = np.array([float(name[6:]) if name.startswith("spend ") else 0 for name in trace.names])[trace.host.name]
+        return _laid_out(trace, np.where(ms > 0, ms * 1e6, 1).astype(np.int64))
+
+    monkeypatch.setattr(CLOCK, "spend", spend_in_a_scope)
+    for module in (recorder, summary, profiler):
+        monkeypatch.setattr(module, "read_trace", lambda *args, **kwargs: stretched(read_trace(*args, **kwargs)))
+    monkeypatch.setattr(summary, "measure_event_cost", lambda full: EventCost(0, 0, 0))
+    monkeypatch.setattr(step_probes, "measure_event_cost", lambda full: EventCost(0, 0, 0))

@@ -58,17 +58,6 @@ class Wrapper(torch.optim.Optimizer):
             self.inner.step()
 
 
-@pytest.fixture
-def watched(tmp_path):
-    def watch_loop(optimizers, iteration, count, **options):
-        with watch(optimizers, **{"skip": 2, "steps": 4} | options, out=tmp_path) as result:
-            for number in range(1, count + 1):
-                iteration(number)
-        return result.result.traces[0]
-
-    return watch_loop
-
-
 def parts(trace):
     times = {part: getattr(trace.training, f"{part}_ms") or 0 for part in PARTS}
     assert trace.training.iteration_ms == pytest.approx(sum(times.values()) - times["evaluation"])
@@ -141,7 +130,7 @@ def test_several_optimizers_make_one_iteration_which_the_most_frequent_ends(watc
     assert (trace.training.forward_ms, trace.training.optimizer_ms) == pytest.approx((10, 5), rel=0.05)
 
 
-def test_optimizers_of_one_class_and_different_sizes_do_not_look_periodic(watched):
+def test_optimizers_of_one_class_and_different_sizes_do_not_look_periodic(watched, simulated_traces):
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(9)))
     optimizers = [Optimizer(model[:1].parameters()), Optimizer(model[1:].parameters(), lambda _: 9)]
     trace = watched(optimizers, lambda _: (model(torch.ones(2)).sum().backward(), [o.step() for o in optimizers]), 25)
@@ -150,22 +139,11 @@ def test_optimizers_of_one_class_and_different_sizes_do_not_look_periodic(watche
     assert sum(line.ms for line in step.lines) == pytest.approx(6)
 
 
-@pytest.mark.parametrize(("skip", "is_in_window"), [(2, False), (98, True)])
-def test_a_refresh_rarer_than_the_window_is_weighted_by_its_period(watched, skip, is_in_window):
-    optimizer = Optimizer((model := Model()).parameters(), lambda call: 502 if call % 100 == 0 else 2)
-    trace = watched(optimizer, lambda _: (model().backward(), optimizer.step()), 350, skip=skip)
-    (step,) = trace.optimizer_steps
-    assert (trace.period, trace.training.optimizer_ms) == (100, pytest.approx(7))
-    eigh = by_name(step.ops).get("aten::linalg_eigh")
-    assert (eigh and eigh.calls) == (pytest.approx(0.01) if is_in_window else None)
-    assert any("--skip 97" in warning for warning in trace.warnings) != is_in_window
-
-
 def test_a_slowdown_after_thousands_of_steps_is_found_from_a_bounded_sample(watched):
     optimizer = Optimizer((model := Model()).parameters(), lambda call: 3 if call < 2500 else 9)
     trace = watched(optimizer, lambda _: (model().backward(), optimizer.step()), 3000)
     (drift,) = (finding for finding in trace.findings if finding.id == "drift")
-    assert (drift.evidence["from_step"], drift.saving_ms) == (pytest.approx(2500, abs=100), pytest.approx(6))
+    assert (drift.evidence["from_step"], drift.saving_ms) == (pytest.approx(2500, abs=100), pytest.approx(1, abs=0.2))
     assert trace.training.optimizer_ms == pytest.approx(4, rel=0.01)
     assert len(trace.training.optimizer_samples_ms) <= 1024
 

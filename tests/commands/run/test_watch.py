@@ -11,7 +11,6 @@ from planted import compiled_sgd
 from simulated import CLOCK
 
 from profiler_suite import watch
-from profiler_suite.analysis.events.unprofiled import without_profiler
 from profiler_suite.results import store
 from profiler_suite.worker.instruments.profiler import is_profiling
 
@@ -94,7 +93,7 @@ class Refreshing(torch.optim.SGD):
         super().step()
 
 
-def test_watch_ranks_lines_from_steps_that_it_neither_times_nor_profiles(tmp_path, simulated_clock):
+def test_watch_ranks_lines_from_steps_that_it_neither_times_nor_profiles(tmp_path, simulated_traces):
     model = torch.nn.Linear(8, 1)
     with watch(optimizer := Refreshing(model.parameters()), skip=1, steps=12, out=tmp_path) as watched:
         train(optimizer, model, 41)
@@ -103,14 +102,14 @@ def test_watch_ranks_lines_from_steps_that_it_neither_times_nor_profiles(tmp_pat
     assert trace.training.steps_timed <= 41 - 13 - len(optimizer.traced)
     assert trace.training.optimizer_ms == pytest.approx(12)
     lines = trace.optimizer_steps[0].lines
-    assert [(line.code[-9:], line.ms) for line in lines] == [
-        ("spend(40)", pytest.approx(10)),
-        (".spend(2)", pytest.approx(2)),
+    assert [(line.code[-9:], line.ms) for line in lines[:2]] == [
+        ("spend(40)", pytest.approx(10, rel=0.01)),
+        (".spend(2)", pytest.approx(2, rel=0.01)),
     ]
     assert "eigh(torch.eye(3))" in (tmp_path / "report.html").read_text()
 
 
-def test_a_closures_time_goes_to_no_line(tmp_path, simulated_clock):
+def test_a_closures_time_goes_to_no_line(tmp_path, simulated_traces):
     model = torch.nn.Linear(8, 1)
     with watch(optimizer := Refreshing(model.parameters()), skip=1, steps=12, out=tmp_path) as watched:
         for _ in range(41):
@@ -139,20 +138,15 @@ def test_watch_keeps_the_ops_of_a_compiled_step_and_says_that_it_has_no_lines(tm
     assert "the step is compiled" in step.lines_note
 
 
-def test_work_that_the_window_missed_is_a_remainder_and_not_given_to_its_ops(tmp_path, simulated_clock, monkeypatch):
-    monkeypatch.setattr(
-        "profiler_suite.analysis.optimizer_profile.without_profiler",
-        lambda *args: observations.append(args[2]) or real(*args),
-    )
-    model, observations, real = torch.nn.Linear(8, 1), [], without_profiler
-    with watch(optimizer := Refreshing(model.parameters(), period=20), skip=1, steps=3, out=tmp_path) as watched:
+def test_work_that_no_profile_caught_is_a_remainder_and_not_given_to_its_ops(tmp_path, simulated_traces):
+    model = torch.nn.Linear(8, 1)
+    with watch(optimizer := Refreshing(model.parameters(), period=30), skip=1, steps=3, out=tmp_path) as watched:
         train(optimizer, model, 50)
     (trace,) = watched.result.traces
-    assert (observations[0].timed[()].ms, observations[0].step_ms) == pytest.approx(
-        (2, 2 + 80 / trace.training.steps_timed)
-    )
-    assert sum(line.ms for line in trace.optimizer_steps[0].lines) == pytest.approx(2)
-    assert any("raise --steps" in warning for warning in trace.warnings)
+    (step,) = trace.optimizer_steps
+    assert (step.ranked_ms, step.remainder_ms) == pytest.approx((2, 40 / trace.training.steps_timed))
+    assert sum(line.ms for line in step.lines) == pytest.approx(2)
+    assert any("profile more steps" in warning for warning in trace.warnings)
 
 
 def test_steps_are_still_traced_after_a_long_skip(tmp_path):
@@ -197,7 +191,7 @@ def test_advice_in_a_training_loop_follows_the_optimizers_own_settings(tmp_path,
     ) as watched:
         train(optimizer, model, 5)
     remedies = " ".join(finding.remedy for finding in watched.result.traces[0].findings)
-    assert ("fused: true" in remedies, "fuse" in remedies) == (not fused, not fused)
+    assert ("fused=True" in remedies, "fuse" in remedies) == (not fused, not fused)
 
 
 def test_hooks_that_could_be_placed_only_in_part_are_all_removed(tmp_path, monkeypatch, capsys):

@@ -9,6 +9,7 @@ from helpers import SHARED_TRACES, ids, inspect_events, launch, needs_shared, op
 from profiler_suite import compare, inspect_trace
 from profiler_suite.commands.inspect.report import inspection_report
 from profiler_suite.report.markdown import render_markdown
+from profiler_suite.results.common import Finding
 
 STEP = "Optimizer.step#Mine.step"
 
@@ -74,6 +75,12 @@ def test_an_optimizers_saving_is_for_a_step_however_often_it_is_called(tmp_path,
         events += launch(now + 2, now + 10, 1000, "ncclKernel")
     (finding,) = [each for each in inspect_events(tmp_path, events).findings if each.id == "communication_bound"]
     assert finding.saving_ms == pytest.approx(finding.evidence["ms"] * sum(calls) / 4)
+
+
+def test_a_busy_machine_leads_the_summary(tmp_path):
+    result = inspect_trace(write_trace(tmp_path / "trace.json", [op("aten::mm", 1, 5, [2, 2])]))
+    result.traces[0].findings, result.traces[0].notes = [Finding(id="busy_machine", message="Busy.", remedy="")], []
+    assert "**Busy.**" in report_of(result) and "No optimizer step" not in report_of(result)
 
 
 def write_ranks(folder, ranks=2, world=2, paused_us=0, slow_us=0, on_device=False):

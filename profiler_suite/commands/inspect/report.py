@@ -117,14 +117,16 @@ def _answer(run: Inspection) -> str:
 
 
 def _points(trace: TraceResult) -> list[str]:
-    points = training_points(trace.training) if trace.training else []
+    busy = [finding.message for finding in trace.findings if finding.id == "busy_machine"]
+    points = [] if trace.training and trace.training.waited_share else list(busy)  # the loop's first point says it then
+    points += training_points(trace.training) if trace.training else []
     points += [_optimizer_point(step, trace) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
     points += fused_points(trace) + device_points(trace) + op_points(trace)
     points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
     points += [finding.message for finding in trace.findings if finding.id == "host_transfer" and finding is not main]
     if not points:
         points.append(f"No op or kernel ran in these {duration_us(trace.span_us)}.")
-    if not (trace.optimizer_steps or trace.fused_updates or trace.notes):
+    if not (trace.optimizer_steps or trace.fused_updates or trace.notes or busy):
         points.append("No optimizer step was profiled." if trace.training else "No optimizer step was recorded here.")
     if trace.partial:
         points[0] = f"This trace is partial. {points[0]}"

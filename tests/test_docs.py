@@ -85,7 +85,8 @@ def test_every_command_line_in_the_docs_and_the_help_parses():
 
 def test_every_command_flag_and_python_name_is_documented():
     manual = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "CHANGELOG.md")
-    flags = {flag for command in commands.commands.values() for param in command.params for flag in param.opts}
+    params = [param for command in commands.commands.values() for param in command.params]
+    flags = {flag for param in params if not getattr(param, "hidden", False) for flag in param.opts}
     names = {*commands.commands, *profiler_suite.__all__, *(flag for flag in flags if flag.startswith("--"))}
     assert names - set(re.findall(r"[\w-]+", manual)) == set()
 

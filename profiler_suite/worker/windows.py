@@ -37,6 +37,7 @@ from profiler_suite.worker.instruments.profiler import (
     stop_and_read,
     unrecorded,
 )
+from profiler_suite.worker.instruments.subclass import subclass_of
 from profiler_suite.worker.parts import ForeignPart, Part
 from profiler_suite.worker.stepper import Observer, Stepper
 
@@ -154,6 +155,7 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: boo
                 costliest=times.costliest_refresh() or 0,
                 whole_step=_whole_scope(stepper) if len(stepper.parts) > 1 else None,
                 ceilings=stepper.job.workload_info.ceilings,
+                subclass=next(filter(None, (subclass_of(part.optimizer) for part in stepper.parts)), None),
             )
             profiler.add_metadata_json(METADATA_KEY, msgspec.json.encode(recorded).decode())
             try:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_suite.commands.run.other_time import READING_VALUES, other_time_in
+from profiler_suite.commands.run.summary import _without_our_delays
 from profiler_suite.commands.run.trace_joining import JoinedTrace
 from profiler_suite.errors import TraceError
 from profiler_suite.trace.intervals import IntervalSet
@@ -56,6 +57,36 @@ def test_a_closures_kernels_are_not_the_optimizers(tmp_path):
     events = [scope(STEP, 10, 300), *backward(20, 100), *launch(30, 40, 900), op("aten::add_", 200, 50)]
     (step,) = inspect_events(tmp_path, events + launch(210, 940, 100)).optimizer_steps
     assert (step.device_us, step.device_share) == (100, 0.1)
+
+
+@pytest.mark.parametrize("thread", [1, 2])
+def test_a_hooks_kernels_are_the_optimizers_on_any_thread(tmp_path, thread):
+    events = []
+    for ts in (1000, 2000):
+        events += [
+            scope(f"ProfilerStep#{ts // 1000}", ts, 1000),
+            scope(STEP, ts + 800, 100),
+            op("aten::add_", ts + 850, 50),
+        ]
+        events += launch(ts + 860, ts + 870, 10)
+        for start in (ts + 100, ts + 400):
+            events += [op("autograd::engine::evaluate_function: x", start, 200, tid=thread)]
+            events += [*launch(start + 5, start + 10, 70, tid=thread), op("aten::bmm", start + 110, 40, tid=thread)]
+            events += [scope("profsuite work#SGD.hook", start + 100, 60, tid=thread)]
+            events += launch(start + 120, start + 130, 30, tid=thread)
+    (step,) = inspect_events(tmp_path, events).optimizer_steps
+    assert [(row.name, row.calls, row.self_ms) for row in step.ops] == [("aten::bmm", 2, 0.06), ("aten::add_", 1, 0.01)]
+    assert (step.calls, step.calls_per_step, step.total_cpu_us, step.step_share) == (2, 1, 440, 0.22)
+
+
+def test_a_wait_for_another_ranks_profiler_is_cut_down_to_the_usual_one(tmp_path):
+    events, ts = [], 1
+    for number, wait_us in enumerate([100, 100, 9000, 700, 100]):
+        events += [scope(f"ProfilerStep#{number}", ts, 300 + wait_us), op("aten::mm", ts, 200)]
+        events += [op("c10d::allreduce_", ts + 200, 5), scope("gloo:all_reduce", ts + 205, wait_us, tid=2)]
+        ts += 300 + wait_us
+    trace = _without_our_delays(read_trace(write_trace(tmp_path / "trace.json", events)), delayed=[2])
+    assert (trace.host.duration[trace.step_markers] / 1000).tolist() == pytest.approx([400, 400, 400, 1000, 400], abs=2)
 
 
 def test_a_dtensors_op_counts_once_with_its_shards_shape(tmp_path):

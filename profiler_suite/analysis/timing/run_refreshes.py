@@ -128,18 +128,19 @@ def _period_through(
         refreshes = 1 + int((ms[due] > limit_ms).sum()) + (due.start == 0 and first_ms > limit_ms)
         is_stated = period in stated and turn % period <= 1
         if (is_stated or refreshes >= MIN_AMONG_SEVERAL) and not (ms[due] <= limit_ms).any():
-            return due if _explains(due, ms, limit_ms) else None
+            return due if is_stated or _explains(due, ms, limit_ms) else None
     return None
 
 
 class Search(NamedTuple):
-    """Turns that are worth profiling, and how much longer than the window's the one that is sought takes."""
+    """Turns that are worth profiling, for a refresh that adds `extra_ms`, or a plain step that takes `under_ms`."""
 
     turns: range
-    extra_ms: float  # negative where the window holds only refreshes
+    extra_ms: float = math.inf
+    under_ms: float = 0.0
 
 
-def next_search(ms: np.ndarray, now: int, window_end: int, stated: Collection[int]) -> Search | None:
+def next_search(ms: np.ndarray, now: int, window_end: int) -> Search | None:
     """Return where a kind of step that the window lacks may come next, after turn `now`."""
     ms = _after_start_up(ms)
     timed = ms[~np.isnan(ms)]
@@ -149,21 +150,24 @@ def next_search(ms: np.ndarray, now: int, window_end: int, stated: Collection[in
     early_ms = float(np.median(timed[max(0, (~np.isnan(ms[:window_end])).sum() - MIN_TIMED) :][: 2 * MIN_TIMED]))
     fast_ms = float(np.quantile(timed[-RECENT_TURNS:], MIN_FAST_SHARE))
     if early_ms > max(RARE_SPIKE_RATIO * fast_ms, MIN_SPIKE_MS):
-        return Search(soon, fast_ms - early_ms)
+        return Search(soon, under_ms=(early_ms + fast_ms) / 2)
     usual_ms = float(np.median(timed))
     least_ms = max(RARE_SPIKE_RATIO * usual_ms, usual_ms + MIN_SPIKE_MS)
     spikes = np.flatnonzero(ms > max(least_ms, timed.max() / RARE_SPIKE_RATIO))
-    if len(spikes) and (ms[spikes] - usual_ms).sum() > MIN_SPIKES_SHARE * timed.sum():
-        added_ms = float(np.median(ms[spikes])) - usual_ms
-        turns = (spikes + 1).tolist()
-        if len(turns) == 1:  # the first step counts as step 0 or as step 1
-            return Search(_next_multiple(turns[0], turns[0] - 1, now, length=2), added_ms)
-        period = math.gcd(*np.diff(turns[-MIN_AMONG_SEVERAL:]).tolist())
-        is_periodic = period > 1 and not (ms[spikes[-1] % period :: period][-MIN_AMONG_SEVERAL:] < least_ms).any()
-        return Search(_next_multiple(turns[-1], period, now, length=1) if is_periodic else soon, added_ms)
-    first_due = [period * math.ceil((window_end + 1) / period) for period in stated]
-    turn = min((turn for turn in first_due if turn > now), default=None)
-    return Search(range(turn, turn + 2), 2 * least_ms) if turn else None
+    if (ms[spikes] - usual_ms).sum() <= MIN_SPIKES_SHARE * timed.sum():
+        return None
+    added_ms = float(np.median(ms[spikes])) - usual_ms
+    turns = (spikes + 1).tolist()
+    if len(turns) == 1:  # the first step counts as step 0 or as step 1
+        return Search(_next_multiple(turns[0], turns[0] - 1, now, length=2), added_ms)
+    period = math.gcd(*np.diff(turns[-MIN_AMONG_SEVERAL:]).tolist())
+    is_periodic = period > 1 and not (ms[spikes[-1] % period :: period][-MIN_AMONG_SEVERAL:] < least_ms).any()
+    return Search(_next_multiple(turns[-1], period, now, length=1) if is_periodic else soon, added_ms)
+
+
+def stated_search(period: int, window_end: int, profiled_ms: float) -> Search:
+    """Return where the first refresh after the window falls, if an option that suggests this period is one."""
+    return Search(_next_multiple(0, period, window_end, length=2), max(2 * MIN_SPIKE_MS, profiled_ms))
 
 
 def _next_multiple(turn: int, period: int, now: int, length: int) -> range:

@@ -8,7 +8,7 @@ from profiler_suite.results.training import OwnWork, TrainingTimes
 NOTABLE_SHARE = 0.1
 SHOWN_SHARE = 0.01
 FIRST_STEP_RATIO = 5
-MIN_FIRST_STEP_MS = 20  # any optimizer takes a while to make its state
+MIN_FIRST_STEP_MS = 10  # any optimizer takes a while to make its state
 UNEXPLAINED = "Python that no op or scope shows"
 
 
@@ -52,12 +52,12 @@ def _work_name(work: OwnWork) -> str:
 def _first_step_points(times: TrainingTimes, step_ms: float) -> list[str]:
     first_ms = times.first_step_ms or 0.0
     share = first_ms / max(1e-9, first_ms + step_ms * (times.steps_seen - 1))
-    if first_ms < max(MIN_FIRST_STEP_MS, FIRST_STEP_RATIO * step_ms) or share < NOTABLE_SHARE:
+    if not step_ms or first_ms < max(MIN_FIRST_STEP_MS, FIRST_STEP_RATIO * step_ms) or share < NOTABLE_SHARE:
         return []
     return [
         f"The first step took {text.duration(first_ms)}{', with compiling' * times.is_first_step_compiled}: "
-        f"{text.percent(share)} of all the optimizer's time in these {times.steps_seen:,} steps. "
-        "The means leave it out."
+        f"{first_ms / step_ms:,.0f} times a later one, and {text.percent(share)} of all the optimizer's time in "
+        f"these {times.steps_seen:,} steps. The means leave it out."
     ]
 
 

@@ -7,6 +7,7 @@ import torch
 
 from profiler_suite.worker.instruments.torch_internals import find
 
+DELAYED_RATIO = 1.2  # the store is asked only about an iteration this much longer than the one before
 _recordings = itertools.count()
 
 
@@ -21,13 +22,19 @@ class RankPauses:
         self._prefix = f"profsuite/{next(_recordings)}/paused/"
         self._default_store = find("torch.distributed.distributed_c10d._get_default_store")
         self.in_window: list[int] = []  # the profiled iterations in which any rank paused
+        self._last_s = 0.0
 
     def announce(self, iterations: range) -> None:
         for iteration in iterations:
             self._ask("set", f"{self._prefix}{iteration}", "1")
 
-    def is_delayed(self, iteration: int) -> bool:
-        return bool(self._ask("check", [f"{self._prefix}{iteration}"]))
+    def has_delayed(self, iteration: int, seconds: float, is_in_window: bool) -> bool:
+        """Return whether any rank's pause fell into an iteration that has just ended, after so many seconds."""
+        is_suspect = is_in_window or seconds > DELAYED_RATIO * self._last_s
+        is_delayed = is_suspect and bool(self._ask("check", [f"{self._prefix}{iteration}"]))
+        self._last_s = 0.0 if is_delayed else seconds  # a delayed one is no measure for the next
+        self.in_window += [iteration] * (is_delayed and is_in_window)
+        return is_delayed
 
     def _ask(self, method: str, *args: Any) -> Any:
         try:

@@ -15,6 +15,7 @@ import torch
 from profiler_suite.analysis.events.closures import with_passes_first
 from profiler_suite.analysis.findings.guards import MemoryReading
 from profiler_suite.analysis.timing.iterations import Activity
+from profiler_suite.analysis.timing.run_refreshes import Search
 from profiler_suite.commands.run.activities import Activities, is_in_backward
 from profiler_suite.commands.run.busy import LoopWaits
 from profiler_suite.commands.run.fast_path import FastPath
@@ -50,7 +51,6 @@ DETAILED_EVERY = 13
 MIN_STEPS_BEFORE_PROFILER = 15
 MIN_CALM_ITERATIONS = 10
 MIN_CALM_SHARE = 0.2
-DELAYED_RATIO = 1.2  # after an iteration this much longer than the one before, ask whether another rank paused
 REVISION_GROWTH = 1.05
 FREE_SEARCHES = 3  # for a kind of step that the window lacks
 SEARCH_SHARE = 0.02  # of the run's time, for further ones
@@ -100,10 +100,10 @@ class Recorder:
         self.rank_pauses = RankPauses()
         self._spanned: OptimizerSteps | None = None  # its probe is open for a whole iteration
         self._quiet = ExitStack()
-        self._sought: OptimizerSteps | None = None  # for which the window was reopened
+        self._sought: tuple[OptimizerSteps, Search] | None = None  # for which the window was reopened
         self._searches = 0
         self._began_s = time.perf_counter()
-        self._searching_s = self._last_iteration_s = 0.0
+        self._searching_s = 0.0
         self._next_revision = 0
         self._was_probed = False
         self.fast_path: FastPath | None = None
@@ -209,8 +209,9 @@ class Recorder:
         is_nested = not self.activities.is_idle or is_in_backward()
         self._may_be_coarse &= not is_nested  # what is around such a step tells when it begins, or its iteration ends
         steps = self.steps_at_work = self.steps_by_scope[scope]
+        steps.is_compiled = is_compiled
         if self.window.is_over and not (self.probe or steps.other_work):
-            self._open_probe(steps, is_compiled, may_profile=not is_nested)
+            self._open_probe(steps, may_profile=not is_nested)
         self.activities.begin_step(scope, needs_scope)
 
     def end_step(self, optimizer: Any, is_empty: bool) -> None:
@@ -234,12 +235,13 @@ class Recorder:
     def end_work(self, optimizer: Any, has_stepped: bool) -> None:
         self.activities.end()
         if has_stepped:
+            self._may_be_coarse &= self.activities.is_idle and not is_in_backward()
             self.count_step(optimizer)
         elif self._iterations_due:
             self.end_iteration_if_due()
 
-    def _open_probe(self, steps: OptimizerSteps, is_compiled: bool, may_profile: bool) -> None:
-        self.probe = steps.probe_for_turn(self.on_cuda, is_compiled, may_profile and self._may_profile)
+    def _open_probe(self, steps: OptimizerSteps, may_profile: bool) -> None:
+        self.probe = steps.probe_for_turn(self.on_cuda, may_profile and self._may_profile)
         if self.probe:
             self._is_timed = False
             self._was_probed = True
@@ -266,7 +268,7 @@ class Recorder:
         """Open the probe of an optimizer that also works outside its step, where no profile could start or stop."""
         for steps in self.steps_by_scope.values():
             if steps.other_work and not self.probe:
-                self._open_probe(steps, is_compiled=False, may_profile=self.activities.is_idle)
+                self._open_probe(steps, may_profile=self.activities.is_idle)
                 self._spanned = steps if self.probe else None
                 self._pauser = ProfilePauser()
 
@@ -300,18 +302,21 @@ class Recorder:
             self.close_window("the profile cannot resume for a step inside a pass or a compiled function")
         is_single = self._iterations_due == 1
         is_profiled = self.window.is_recording
+        is_first = not self.steps
         self.steps += self._iterations_due
         self._iterations_due = 0
         if not self.window.is_over:
             self._pauser = ProfilePauser()
         self._end_timing(is_single, is_profiled)
+        if is_first or (self.steps >= self._next_state_sample and not is_profiled):
+            self.find_own_work(True)
+        if is_first:
+            self.waits.note_rivals()
         if is_profiled:
             self._end_profiled_iteration()
         elif self.steps >= self._next_state_sample:
-            self.find_own_work(True)
             self.sample_state()
-            if self.steps == 1:
-                self.waits.note_rivals()
+            if is_first:
                 _collect_garbage()
         if self.steps >= self.plan.skip and not (self.window.is_open or self.window.is_over):
             self._record()
@@ -319,7 +324,7 @@ class Recorder:
             self._search_if_due()
         # Another rank may take longer over its trace, and the next iteration would wait for it.
         self._is_timed = not self._is_recorded() and not (self._has_paused and is_distributed())
-        if self._has_paused or self.steps == 1:
+        if self._has_paused or is_first:
             self.waits.lap(is_timed=False)
         self._has_paused = False
         if self.window.is_over:
@@ -335,8 +340,7 @@ class Recorder:
         if self._spanned:
             self._close_probe(keep=bool(self._spanned.calls_in_turn))
         is_timed = self._is_timed and is_single and stopwatch.is_accurate and not self._is_recorded()
-        if self._is_delayed_by_rank(is_in_window):
-            self.rank_pauses.in_window += [self.steps] * is_in_window
+        if self.rank_pauses.has_delayed(self.steps, time.perf_counter() - self._chosen_at[1], is_in_window):
             is_timed = False
         is_observed = is_profiled or self._was_probed
         is_due = is_observed or has_compiled or self.waits.is_due()
@@ -352,20 +356,14 @@ class Recorder:
             stopwatch.note_wait(is_disturbed)
         self._detailed_iterations += is_timed and not self.activities.is_coarse
 
-    def _is_delayed_by_rank(self, is_in_window: bool) -> bool:
-        earlier_s, self._last_iteration_s = self._last_iteration_s, time.perf_counter() - self._chosen_at[1]
-        is_long = self._last_iteration_s > DELAYED_RATIO * earlier_s
-        if is_delayed := (is_in_window or is_long) and self.rank_pauses.is_delayed(self.steps):
-            self._last_iteration_s = 0.0  # so that the next is asked about too
-        return is_delayed
-
     def _end_profiled_iteration(self) -> None:
         must_pause = self.window.end_iteration(self.steps + 1)
         is_found = False
-        if steps := self._sought:
+        if self._sought:
+            steps, search = self._sought
             self.activities.stopwatch.flush(wait=True)
             ms = self.totals.observed_ms[steps.scope].get(steps.turns)
-            is_found = ms is not None and steps.refreshes.is_sought(ms)
+            is_found = ms is not None and steps.refreshes.is_sought(search, ms)
         if must_pause or is_found:
             self.pause_window(is_found)
 
@@ -380,22 +378,28 @@ class Recorder:
             self.activities.stopwatch.flush(wait=False)
             self.revise_refreshes()
         for steps in self.steps_by_scope.values():
-            if (search := steps.refreshes.search) and steps.turns + 1 in search.turns and self._may_search():
-                iterations = math.ceil((search.turns.stop - 1 - steps.turns) * self.steps / steps.turns)
-                self._searches += 1
-                self._searching_s -= time.perf_counter()
-                self._sought = steps
-                self.rank_pauses.announce(range(self.steps + 1, self.steps + iterations + 2))
-                self.window.reopen(iterations)
-                self._record()
-                return
+            if search := steps.refreshes.search_by(steps.turns + 1, self._has_time_to_search()):
+                steps.refreshes.forget_searches(until=steps.turns + 1)
+                if steps.turns + 1 in search.turns and self._may_reopen():
+                    self._reopen_window(steps, search)
+                    return
 
-    def _may_search(self) -> bool:
-        spent_share = self._searching_s / max(1e-9, time.perf_counter() - self._began_s)
-        if self.window.why_short or (self._searches >= FREE_SEARCHES and spent_share > SEARCH_SHARE):
-            return False
+    def _has_time_to_search(self) -> bool:
+        allowed_s = SEARCH_SHARE * (time.perf_counter() - self._began_s)
+        return self._searches < FREE_SEARCHES or self._searching_s < allowed_s
+
+    def _may_reopen(self) -> bool:
         self._may_profile = self._may_profile and not is_profiling()
-        return self._may_profile
+        return self._may_profile and not self.window.why_short
+
+    def _reopen_window(self, steps: OptimizerSteps, search: Search) -> None:
+        iterations = math.ceil((search.turns.stop - 1 - steps.turns) * self.steps / steps.turns)
+        self._searches += 1
+        self._searching_s -= time.perf_counter()
+        self._sought = steps, search
+        self.rank_pauses.announce(range(self.steps + 1, self.steps + iterations + 2))
+        self.window.reopen(iterations)
+        self._record()
 
     def _is_recorded(self) -> bool:
         return self.window.is_recording or getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
@@ -430,7 +434,7 @@ class Recorder:
         optimizer = self.optimizers.single_optimizer()
         if optimizer is None or is_distributed() or (steps := self.steps_of(optimizer)).has_probes_left:
             return None
-        if (search := steps.refreshes.search) and 0 < search.turns.start - steps.turns <= DETAILED_EVERY:
+        if steps.refreshes.search_by(steps.turns + DETAILED_EVERY, self._has_time_to_search()):
             return None
         return FastPath(self.activities, optimizer, steps, last_step)
 
@@ -503,7 +507,8 @@ class Recorder:
     def pause_window(self, is_found: bool = False) -> None:
         """Pause the window. One that was reopened ends, and its piece is kept only if it holds what was sought."""
         window = self.window
-        sought, self._sought = self._sought, None
+        sought = self._sought[0] if self._sought else None
+        self._sought = None
         self._has_paused = True
         self.rank_pauses.announce(range(self.steps + 1, self.steps + 2))
         self.activities.close_scopes()
@@ -524,7 +529,6 @@ class Recorder:
             if is_found or not sought:
                 _collect_garbage()
         if sought:
-            sought.refreshes.search = None
             self._searching_s += time.perf_counter()
             self._next_revision = self.steps + (0 if is_found else DETAILED_EVERY)
 

@@ -21,6 +21,7 @@ from profiler_suite.analysis.timing.run_refreshes import (
     extra_ms,
     next_search,
     schedule_in_run,
+    stated_search,
 )
 from profiler_suite.analysis.timing.step_times import StepKind, covers, kind_weights
 from profiler_suite.results.analysis import Schedule
@@ -28,7 +29,7 @@ from profiler_suite.trace.columns import Array
 from profiler_suite.trace.tree import Trace
 from profiler_suite.worker.period_hints import hints
 
-MAX_FALSE_FINDS = 2  # slow steps that were kept, and whose ops were the usual ones
+MAX_FALSE_FINDS = 3  # slow steps that were kept, and whose ops were the usual ones
 _PERIOD_OPTION = re.compile("freq|gap|period|interval|every")
 
 TimesByKind = dict[StepKind, dict[int, float]]
@@ -49,7 +50,8 @@ class Refreshes:
         self._stated = _stated_periods(optimizer)
         self.schedules: list[Schedule] = []  # none until the window has been read
         self.limit_ms = math.inf  # a turn that takes longer holds an irregular refresh
-        self.search: Search | None = None
+        self._by_options: list[Search] = []
+        self._by_times: Search | None = None
         self._in_window: list[Schedule] = []
         self._profiled: dict[int, ProfiledTurn] = {}
         self._window = range(0)  # its turns
@@ -63,8 +65,11 @@ class Refreshes:
 
     @property
     def _lacks_a_kind(self) -> bool:
-        is_alike = len({turn.is_refresh for turn in self._profiled.values()}) == 1 and len(self._in_window) == 1
-        return is_alike and self._false_finds < MAX_FALSE_FINDS
+        return len({turn.is_refresh for turn in self._profiled.values()}) == 1 and len(self._in_window) == 1
+
+    @property
+    def _profiled_ms(self) -> float:
+        return statistics.median(turn.ms for turn in self._profiled.values())
 
     def read_window(self, trace: Trace, calls: Array, turns: range, profiled_ms: Mapping[int, float]) -> None:
         kinds = step_kinds(trace, self._scope, calls)
@@ -74,6 +79,9 @@ class Refreshes:
             for schedule in kinds.schedules
         ]
         self._note_profiled(trace, calls, kinds, turns, profiled_ms)
+        if self._lacks_a_kind:
+            periods = (period for period in self._stated if period > len(turns) / 2)
+            self._by_options = [stated_search(period, turns.stop - 1, self._profiled_ms) for period in periods]
 
     def _note_profiled(
         self, trace: Trace, calls: Array, kinds: StepKinds, turns: Sequence[int], profiled_ms: Mapping[int, float]
@@ -85,12 +93,20 @@ class Refreshes:
             if number in profiled_ms
         }
 
-    def is_sought(self, profiled_ms: float) -> bool:
+    def search_by(self, turn: int, has_time: bool) -> Search | None:
+        """Return a search that should have begun by a turn. Those from the options are few, and always allowed."""
+        searches = (*self._by_options, *([self._by_times] if self._by_times and has_time else ()))
+        due = next((search for search in searches if search.turns.start <= turn), None)
+        return due if due and self._lacks_a_kind else None
+
+    def forget_searches(self, until: int) -> None:
+        """Drop the searches that should have begun by a turn."""
+        self._by_options = [search for search in self._by_options if search.turns.start > until]
+        self._by_times = self._by_times if self._by_times and self._by_times.turns.start > until else None
+
+    def is_sought(self, search: Search, profiled_ms: float) -> bool:
         """Return whether a turn that was just profiled takes as long as the kind that the window lacks."""
-        if self.search is None:
-            return False
-        usual_ms = statistics.median(turn.ms for turn in self._profiled.values())
-        return (profiled_ms - usual_ms) / self.search.extra_ms > 1 / 2
+        return profiled_ms > self._profiled_ms + search.extra_ms / 2 or profiled_ms < search.under_ms
 
     def read_later_turn(self, trace: Trace, calls: Array, turn: int, profiled_ms: Mapping[int, float]) -> None:
         """Keep the trace's last turn, if its ops are unlike the window's."""
@@ -109,7 +125,8 @@ class Refreshes:
         if len(self._in_window) == 1 and self._profiled:
             found = schedule_in_run(self._in_window[0], self._profiled, times, self._stated)
             self.schedules, self.limit_ms = [found.schedule], found.limit_ms
-        self.search = next_search(times.ms, now, self._window.stop - 1, self._stated) if self._lacks_a_kind else None
+        may_search = self._lacks_a_kind and self._false_finds < MAX_FALSE_FINDS
+        self._by_times = next_search(times.ms, now, self._window.stop - 1) if may_search else None
 
     def kind_of(self, turn: int, ms: float = 0.0) -> StepKind:
         """Return the schedules that refresh in a turn. With no time, one that cannot be foreseen passes for plain."""

@@ -136,7 +136,8 @@ class OptimizerSteps:
         self.turns = self.calls_in_turn = 0
         self.other_work: dict[str, str | None] = {}  # by its scope: the pass that it runs in, if any
         self.probe: Probe | None = None  # of the turn that is under way
-        self.fits_in_a_profile = True
+        self.fits_in_a_profile = True  # a whole iteration of it does
+        self.is_compiled = False
         self._is_planned = False
         self._window = range(0)  # its turns
         self._probes: dict[tuple[ProbeMode, bool], Probe] = {}
@@ -185,13 +186,11 @@ class OptimizerSteps:
         if self.refreshes.has_refresh and not had_refresh:
             self._taken[0,] = 1  # it is rare, and its time is known
 
-    def probe_for_turn(self, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
+    def probe_for_turn(self, on_cuda: bool, may_profile: bool) -> Probe | None:
         """Choose the turn's probe, once."""
         if not self._is_planned and self.has_probes_left:
             self._is_planned = True
-            self.probe = self._probe_for(
-                self._next_mode(), on_cuda, is_compiled, may_profile and self.fits_in_a_profile
-            )
+            self.probe = self._probe_for(self._next_mode(), on_cuda, may_profile and self.fits_in_a_profile)
         return self.probe if self.probe and (may_profile or not self.probe.profiles) else None
 
     def _next_mode(self) -> ProbeMode:
@@ -205,12 +204,12 @@ class OptimizerSteps:
             return ProbeMode.LINES
         return ProbeMode.TIME
 
-    def _probe_for(self, mode: ProbeMode, on_cuda: bool, is_compiled: bool, may_profile: bool) -> Probe | None:
+    def _probe_for(self, mode: ProbeMode, on_cuda: bool, may_profile: bool) -> Probe | None:
         if mode is ProbeMode.TIME:
             return None
         if mode is ProbeMode.OPS:
             return self._probes.setdefault((mode, True), OpProbe(self.scope)) if may_profile and not on_cuda else None
-        if is_compiled:
+        if self.is_compiled:
             self._why_no_lines = COMPILED_STEP
         elif sys.gettrace() is not None:
             self._why_no_lines = "a debugger or a coverage tool is tracing the script, so its lines were not traced"

@@ -249,6 +249,43 @@ def test_compiled_code_is_timed_with_no_more_breaks_or_graphs(tmp_path, variant)
     assert not {"aten::addmm", "aten::tanh"} & {op.name for op in step.ops}
 
 
+WITH_HOOK_AND_METHODS = """
+import io
+class Own(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+        for param in self.param_groups[0]["params"]:
+            param.register_post_accumulate_grad_hook(self._scale)
+        model[0].register_forward_hook(self.watch_output)
+    def _scale(self, param):
+        param.grad.mul_(0.5)
+    def watch_output(self, module, inputs, output):
+        return output * 2
+    def update(self, param):
+        param.add_(param.grad, alpha=-0.01)
+    def update_with_a_break(self, param):
+        param.mul_(0.99)
+        torch._dynamo.graph_break()
+        param.mul_(0.99)
+    @torch.no_grad()
+    def step(self):
+        first, *others = self.param_groups[0]["params"]
+        self.update_with_a_break(first)
+        for param in others:
+            self.update(param)
+optimizer = Own(model.parameters())
+"""
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_optimizers_hooks_and_methods_change_no_weight_and_compile_no_more(tmp_path, is_compiled):
+    compiling = "optimizer.step = torch.compile(optimizer.step, backend='eager')\n" * is_compiled
+    ending = "train(30)\ntorch.save(model[2], io.BytesIO())\nprint(dict(torch._dynamo.utils.counters['stats']))"
+    times = unharmed(tmp_path, WITH_HOOK_AND_METHODS + compiling + ending, "--steps=3").trace.training
+    expected = {("Own._scale", "backward")} | (set() if is_compiled else {("Own.watch_output", "forward")})
+    assert {(work.name, work.inside) for work in times.optimizer_work} >= expected
+
+
 def test_watch_makes_nothing_compile_again_when_its_block_begins_or_ends(tmp_path):
     """Only a step that was compiled with no break, before any block, must be compiled again to be seen."""
     cases = [(name, early) for early in (3, 0) for name in sorted(COMPILED, key=lambda name: "no break" in name)]

@@ -18,6 +18,14 @@ class OwnWork(Struct, kw_only=True):
     inside: str | None = None  # the pass that it runs in
 
 
+class SlowCall(Struct, kw_only=True):
+    """The calls of one built-in function from one line."""
+
+    name: str
+    location: str  # "file:line"
+    ms: float
+
+
 class TrainingTimes(Struct, kw_only=True):
     """Means over a script's unprofiled iterations. Evaluation is no part of an iteration."""
 
@@ -30,6 +38,7 @@ class TrainingTimes(Struct, kw_only=True):
     optimizer_ms: float | None = None
     optimizer_work: list[OwnWork] = []  # the parts of `optimizer_ms` outside `step`, costliest first
     first_step_ms: float | None = None  # of the optimizers, which no mean holds
+    first_step_call: SlowCall | None = None  # the slowest
     is_first_step_compiled: bool = False
     clipping_ms: float | None = None
     other_ms: float | None = None

@@ -2,11 +2,13 @@
 
 from profiler_suite import text
 from profiler_suite.report.blocks import Row, Section, Table
+from profiler_suite.report.sections.source_lines import short_place
 from profiler_suite.report.sections.tables import share_cell, time_cell
 from profiler_suite.results.training import OwnWork, TrainingTimes
 
 NOTABLE_SHARE = 0.1
 SHOWN_SHARE = 0.01
+LEADING_SHARE = 0.3
 FIRST_STEP_RATIO = 5
 MIN_FIRST_STEP_MS = 10  # any optimizer takes a while to make its state
 UNEXPLAINED = "Python that no op or scope shows"
@@ -54,11 +56,15 @@ def _first_step_points(times: TrainingTimes, step_ms: float) -> list[str]:
     share = first_ms / max(1e-9, first_ms + step_ms * (times.steps_seen - 1))
     if not step_ms or first_ms < max(MIN_FIRST_STEP_MS, FIRST_STEP_RATIO * step_ms) or share < NOTABLE_SHARE:
         return []
-    return [
+    point = (
         f"The first step took {text.duration(first_ms)}{', with compiling' * times.is_first_step_compiled}: "
         f"{first_ms / step_ms:,.0f} times a later one, and {text.percent(share)} of all the optimizer's time in "
         f"these {times.steps_seen:,} steps. The means leave it out."
-    ]
+    )
+    if (call := times.first_step_call) and call.ms > LEADING_SHARE * first_ms:
+        point += f" Of that step, {text.code(call.name)} took {text.duration(call.ms)}, at "
+        point += f"{text.code(short_place(call.location))}."
+    return [point]
 
 
 def _rest(times: TrainingTimes) -> list[tuple[str, float]]:

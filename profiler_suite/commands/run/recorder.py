@@ -213,10 +213,14 @@ class Recorder:
         if self.window.is_over and not (self.probe or steps.other_work):
             self._open_probe(steps, may_profile=not is_nested)
         self.activities.begin_step(scope, needs_scope)
+        if not (self.steps or is_compiled or self.is_profiling):
+            steps.first_calls.start()
 
     def end_step(self, optimizer: Any, is_empty: bool) -> None:
         """End a step. An empty one, which only accumulated gradients, counts as the rest."""
         self.activities.end(Activity.REST if is_empty else None)
+        if not self.steps:
+            self.steps_of(optimizer).first_calls.stop()
         if not self._spanned:
             self._close_probe(keep=not is_empty)
         if not is_empty:
@@ -483,6 +487,8 @@ class Recorder:
         self.close_window(OWN_PROFILER)
 
     def abandon_profiles(self) -> None:
+        for steps in self.steps_by_scope.values():
+            steps.first_calls.stop()
         self.activities.close_scopes()
         self._close_probe_profile()
         if self.window.is_open or self.window.is_recording:

@@ -36,6 +36,7 @@ from profiler_suite.analysis.findings.settings import CurrentSettings
 from profiler_suite.analysis.timing.readings import UNPAIRED, LineReading, true_kind
 from profiler_suite.analysis.timing.run_refreshes import RunTimes
 from profiler_suite.analysis.timing.step_times import KindTime, StepKind
+from profiler_suite.commands.run.first_step import NativeCalls
 from profiler_suite.commands.run.refreshes import Refreshes
 from profiler_suite.commands.run.stopwatch import MAX_TURNS, IterationTotals, TimedIterations, optimizer_ms
 from profiler_suite.config.schema import REMEDY_OPTIONS
@@ -138,6 +139,7 @@ class OptimizerSteps:
         self.probe: Probe | None = None  # of the turn that is under way
         self.fits_in_a_profile = True  # a whole iteration of it does
         self.is_compiled = False
+        self.first_calls = NativeCalls()
         self._is_planned = False
         self._window = range(0)  # its turns
         self._probes: dict[tuple[ProbeMode, bool], Probe] = {}

@@ -26,6 +26,11 @@ def training_times(recorder: Recorder, rest: OtherTime | None, optimizers: list[
         optimizer_samples_ms=[group.optimizer_ms / group.count for group in groups],
         sample_steps=[group.step for group in groups],
     )
+    slowest = (
+        steps.first_calls.slowest(steps.own_code.contains, recorder.plan.started_in)
+        for steps in recorder.steps_by_scope.values()
+    )
+    times.first_step_call = max(filter(None, slowest), key=lambda call: call.ms, default=None)
     if not groups:
         return times
     before_backward_ms = mean_ms.get(Activity.BEFORE_BACKWARD, 0.0)

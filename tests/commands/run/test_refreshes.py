@@ -1,6 +1,9 @@
 """Refreshes that are rare, random, annealed or only in the first step, on a clock that only the loop advances."""
 
+import inspect
 import random
+import sys
+import time
 
 import pytest
 import torch
@@ -83,6 +86,17 @@ def test_a_refresh_that_calls_no_op_is_timed_and_not_given_to_other_ops(run):
     trace, step = run(Optimizer(range(40, 999, 40), has_op=False), 300)
     assert (step.period, trace.training.optimizer_ms) == (40, pytest.approx(4.5))
     assert (step.ranked_ms, step.remainder_ms) == pytest.approx((2, 2.5))
+
+
+def test_the_first_steps_slowest_call_is_named_with_its_line(run):
+    class Sleeping(Optimizer):
+        def step(self):
+            self.calls or time.sleep(0.05)
+            super().step()
+
+    call = run(Sleeping([1]), 30)[0].training.first_step_call
+    line = inspect.unwrap(Sleeping.step).__code__.co_firstlineno + 1
+    assert (call.name, call.location.endswith(f"test_refreshes.py:{line}"), sys.getprofile()) == ("sleep", True, None)
 
 
 @pytest.mark.parametrize("refreshes", [[1], []])

@@ -67,6 +67,7 @@ def an_optimizer_has_one_step_time(result):
         return
     if result.ranked_ms and result.ranked_by == "cpu":
         assert result.ranked_ms + result.remainder_ms == near(result.time.amortized_ms)
+        assert result.ranked_ms <= 1.06 * result.time.amortized_ms
         assert result.adds_up or any("cannot be reconciled" in warning for warning in result.warnings)
     if result.time.is_busy:
         assert (result.findings[0].id, result.ops, result.lines) == ("busy_machine", [], [])

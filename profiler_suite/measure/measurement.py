@@ -17,6 +17,7 @@ from profiler_suite.measure import pacing
 from profiler_suite.measure.protocol import FinalState, Job, ProfiledSteps, WarmUp, WorkerFailure
 from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.results.analysis import Schedule, Turn
+from profiler_suite.results.common import MISLEADING_SLOWDOWN
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -155,9 +156,9 @@ class RunningJob:
         if pacing.LINE_WINDOWS.wants_another(len(self._line_seconds), sum(self._line_seconds), *limits):
             self._take_line_window(round_, step_ms)
 
-    def _take_line_window(self, round_: int, step_ms: float) -> None:
+    def _take_line_window(self, round_: int, step_ms: float, with_ops: bool = True) -> None:
         measurement = self.measurement
-        with_ops = all(reading.events <= pacing.MAX_MARKED_EVENTS for reading in measurement.op_readings)
+        with_ops &= all(reading.events <= pacing.MAX_MARKED_EVENTS for reading in measurement.op_readings)
         with _timed(self._line_seconds):
             measurement.line_readings += self.call(WorkerSession.line_window, round_, step_ms, with_ops) or []
 
@@ -171,6 +172,18 @@ class RunningJob:
         for _ in range(pacing.MAX_LATE_LINE_WINDOWS if measurement.profiled and measurement.with_windows else 0):
             if self.is_healthy and (not self._line_seconds or self._lines_lack_a_refresh()):
                 self._take_line_window(len(measurement.turns), step_ms)
+        if self.is_healthy and self._profiler_misleads():
+            self._take_line_window(len(measurement.turns), step_ms, with_ops=False)
+
+    def _profiler_misleads(self) -> bool:
+        """Whether steps take far longer under the profiler than its cost explains, so that lines are best without."""
+        timed = StepTimes(self.measurement.turns, self.measurement.schedules).by_kind()
+        slowdowns = [
+            (sum(reading.shown_ms.values()) - sum(reading.cost_ms.values())) / timed[reading.kind].ms
+            for reading in self.measurement.op_readings
+            if reading.kind in timed and not reading.is_disturbed
+        ]
+        return statistics.median(slowdowns or [1]) > MISLEADING_SLOWDOWN
 
     def _lines_lack_a_refresh(self) -> bool:
         """Whether an irregular refresh has missed all traced steps, as their ops show."""

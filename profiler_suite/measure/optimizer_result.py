@@ -288,7 +288,7 @@ def _guard_findings(result: OptimizerResult, measurement: Measurement) -> list[F
     ]
     noise_advice = guards.how_to_quieten(job.config.measure, job.workload_info.environment.threads, len(turns))
     findings = (
-        guards.annealed(measurement.annealing, step_ms) if measurement.annealing else drift(plain, step_ms, warm_up),
+        guards.annealed(measurement.annealing, step_ms) or drift(plain, step_ms, warm_up),
         guards.leak(memory),
         guards.noisy(result.time, noise_advice),
         guards.profiler_distortion(result.profiler_overhead, result.adds_up),

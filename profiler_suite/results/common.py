@@ -12,6 +12,7 @@ SCHEMA_VERSION = 1
 OUTSIDE_OPS = "(outside any op)"  # stands for an op's name
 TF32 = "tf32"  # among the dtypes of the ceilings
 MAX_REMAINDER = 0.05  # of the timed step
+MISLEADING_SLOWDOWN = 2  # a step may do other work under the profiler
 DISTURBED_SHARE = 0.05  # of a step, spent waiting for a core
 DISTURBED_MS = 0.25  # other work takes a core for longer than this; shorter waits are the system's own
 BUSY_SHARE = 0.1  # of a figure, after disturbed steps were dropped where they could be
@@ -175,6 +176,7 @@ class Breakdown(Struct, kw_only=True):
     outside_ops_ms: float = 0.0
     # The timed step less `ranked_ms`: on a device, its idle time. None: all times are as the profiler saw them.
     remainder_ms: float | None = None
+    slowdown: float = 1.0  # the ops took this many times the timed step, beyond noise, and were scaled down to it
     steps_seen: int = 0
     device_busy_ms: float | None = None
     launches: float = 0.0
@@ -194,9 +196,10 @@ class Breakdown(Struct, kw_only=True):
 
     @property
     def adds_up(self) -> bool:
-        """Whether its ops add up to the timed step."""
-        remainder_ms = self.remainder_ms
-        return remainder_ms is not None and abs(remainder_ms) <= MAX_REMAINDER * (self.ranked_ms + remainder_ms)
+        """Whether its ops add up to the timed step, as far as noise explains."""
+        if self.remainder_ms is None or self.slowdown > 1:
+            return False
+        return abs(self.remainder_ms) <= MAX_REMAINDER * (self.ranked_ms + self.remainder_ms)
 
     @property
     def is_unreconciled(self) -> bool:

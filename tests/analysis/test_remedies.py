@@ -104,7 +104,9 @@ def test_foreach_is_not_advised_where_it_is_on_by_default(name, advised):
 
 def test_ops_that_run_only_under_the_profiler_are_not_blamed():
     lines = [Line(file="a.py", line=3, code="x @ y", ms=0.9, share=0.9)]
-    step = Breakdown(ranked_ms=9, remainder_ms=-8, ops=[calls("aten::sort", 8), calls("aten::mm", 1)], lines=lines)
+    step = Breakdown(
+        ranked_ms=1, remainder_ms=0, slowdown=9, ops=[calls("aten::sort", 0.9), calls("aten::mm", 0.1)], lines=lines
+    )
     (finding,) = diagnose_optimizer(Evidence(step))
     assert (finding.location, finding.saving_ms, "sort" in finding.message) == ("a.py:3", pytest.approx(0.9), False)
 

@@ -74,6 +74,16 @@ def test_times_come_from_the_light_windows_and_shapes_from_the_full_one(tmp_path
     assert (step.adds_up, remainder_warning(step)) == (True, [])
 
 
+def test_ops_that_exceed_the_timed_step_are_scaled_down_to_it_with_a_warning(tmp_path):
+    step = break_down(tmp_path, (1, 11))
+    assert (step.ranked_ms, step.remainder_ms, step.adds_up) == (
+        pytest.approx(2, rel=0.002),
+        pytest.approx(0, abs=0.01),
+        False,
+    )
+    assert "scaled down" in remainder_warning(step)[0]
+
+
 def test_ops_that_cannot_be_reconciled_keep_their_times_and_show_the_remainder(tmp_path):
     step = break_down(tmp_path, (70, 110))
     assert by_name(step.ops)["aten::mm"].self_ms == pytest.approx(5.05, rel=0.002)

@@ -15,7 +15,7 @@ from profiler_suite.analysis.events.step_kinds import StepKinds
 from profiler_suite.analysis.events.unprofiled import Observations, by_kind
 from profiler_suite.analysis.timing.readings import NO_LINE, LineReading, SourceLine, amortize, fitted_to, typical_rows
 from profiler_suite.analysis.timing.step_times import StepKind, covers, is_plain, kind_weights
-from profiler_suite.results.common import MAX_REMAINDER, OUTSIDE_OPS, Breakdown, Function, Line
+from profiler_suite.results.common import MAX_REMAINDER, MISLEADING_SLOWDOWN, OUTSIDE_OPS, Breakdown, Function, Line
 
 Cell = tuple[SourceLine, str]  # a line and an op that it calls, or OUTSIDE_OPS
 
@@ -33,7 +33,7 @@ COMPILED_STEP = (
 
 def add_lines(step: Breakdown, kinds: StepKinds, observed: Observations) -> None:
     """Fill in the step's lines, its hot functions and their note."""
-    readings = _best_readings(by_kind(observed.lines, observed, kinds))
+    readings = _best_readings(by_kind(observed.lines, observed, kinds), step.slowdown <= MISLEADING_SLOWDOWN)
     if not readings:
         step.lines_note = observed.why_no_lines
         return
@@ -71,12 +71,12 @@ def add_lines(step: Breakdown, kinds: StepKinds, observed: Observations) -> None
     step.lines_note = "; ".join(_caveats(step, ms, is_whole, observed)) or None
 
 
-def _best_readings(readings: Mapping[StepKind, list[LineReading]]) -> dict[StepKind, list[LineReading]]:
-    """Keep the readings that tell each line's ops, if every kind of step has one; and of those, the undisturbed."""
-    with_ops = {kind: [reading for reading in alike if reading.ops_ms] for kind, alike in readings.items()}
+def _best_readings(readings: Mapping[StepKind, list[LineReading]], with_ops: bool) -> dict[StepKind, list[LineReading]]:
+    """Keep the readings with or without ops, if every kind of step has one; and of those, the undisturbed."""
+    wanted = {kind: [read for read in alike if bool(read.ops_ms) == with_ops] for kind, alike in readings.items()}
     return {
         kind: [reading for reading in alike if not reading.is_disturbed] or alike
-        for kind, alike in (with_ops if all(with_ops.values()) else readings).items()
+        for kind, alike in (wanted if all(wanted.values()) else readings).items()
     }
 
 

@@ -23,7 +23,7 @@ COUNTERS = (
     "The device was recorded with hardware counters (`cuda_profiler_range`), so its kernels have no times, and their "
     "launches may wait while they are measured. For times, record it without `profiler_metrics`."
 )
-NO_SHAPES = "The trace has no shapes, so rates and sizes are unknown. Record it with `record_shapes=True`."
+NO_SHAPES = "The trace has no shapes, so its ops' rates and sizes are unknown. Record it with `record_shapes=True`."
 NO_OPTIMIZER = (
     "No optimizer step was recorded. Profile a window that holds one; if it is compiled, replayed from a graph or no "
     '`torch.optim.Optimizer`, wrap it in `record_function("Optimizer.step#Mine.step")`.'

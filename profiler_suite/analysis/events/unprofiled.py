@@ -23,7 +23,7 @@ from profiler_suite.analysis.timing.readings import (
     without_cost,
 )
 from profiler_suite.analysis.timing.step_times import KindTime, StepKind, kind_weights
-from profiler_suite.results.common import Breakdown
+from profiler_suite.results.common import MAX_REMAINDER, Breakdown
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import sum_by, with_descendants
@@ -181,8 +181,12 @@ def without_profiler(trace: Trace, kinds: StepKinds, observed: Observations) -> 
     else:
         grouped_ops = _op_readings(trace, kinds, observed)
         corrected = {kind: correct_times(readings, observed.timed.get(kind)) for kind, readings in grouped_ops.items()}
+        slowdown = sum(kinds.weights * [sum(corrected[kind].ms.values()) for kind in kinds.kinds]) / observed.step_ms
+        if slowdown > 1 + MAX_REMAINDER:  # no part of a step may take longer than the step
+            corrected = {kind: times.scaled(1 / slowdown) for kind, times in corrected.items()}
         trace = retimed(trace, kinds.steps, kinds.kinds, grouped_ops, corrected)
         step = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
+        step.slowdown = float(slowdown) if slowdown > 1 + MAX_REMAINDER else 1.0
         step.profiled_ms = raw.profiled_ms
         _count_light_windows(step, raw, observed.ops)
     step.remainder_ms = observed.step_ms - step.ranked_ms
@@ -231,8 +235,11 @@ def _add_intervals(step: Breakdown, corrected: dict[StepKind, CorrectedTimes[str
 def remainder_warning(step: Breakdown, remedy: str = "measure again on a quiet machine") -> list[str]:
     if step.remainder_ms is None or not step.is_unreconciled:
         return []
+    outcome = f"which leaves a remainder of {text.duration(step.remainder_ms)}"
+    if step.slowdown > 1:
+        outcome = "so they were all scaled down alike"
     return [
         f"its ops cannot be reconciled with the timed step: without the profiler's cost they take "
-        f"{text.duration(step.ranked_ms)}, against {text.duration(step.ranked_ms + step.remainder_ms)}, which leaves "
-        f"a remainder of {text.duration(step.remainder_ms)}; trust the timed step, and {remedy}"
+        f"{text.duration(step.ranked_ms * step.slowdown)}, against {text.duration(step.ranked_ms + step.remainder_ms)}, "
+        f"{outcome}; trust the timed step, and {remedy}"
     ]

@@ -162,7 +162,7 @@ def dispatch_bound(evidence: Evidence) -> Finding | None:
     if (share < MOSTLY and not _leads_the_work(evidence, share)) or share * evidence.step_ms < STEP_CALL_MS:
         return None
     message += subclass_sentence(step)
-    remedy = remedies.fewer_calls(evidence, share)
+    remedy = remedies.less_python(evidence, share)
     return finding(evidence, "dispatch_bound", message, remedy, share, line, share=stated, calls=calls)
 
 

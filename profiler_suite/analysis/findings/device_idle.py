@@ -10,7 +10,10 @@ LARGE_IDLE_SHARE = 0.2
 _SHRINKS_WITH_FEWER_CALLS: tuple[IdleCause, ...] = ("host_launch", "between_kernels", "synchronization")
 # How a sentence names each cause, and what to do about it.
 CAUSES: dict[IdleCause, tuple[str, str]] = {
-    "host_launch": ("the host launching too slowly", "Launch fewer kernels: fuse, compile, or use CUDA graphs."),
+    "host_launch": (
+        "the host launching too slowly",
+        "Move any CPU work to the device, and launch fewer kernels: fuse, compile, or use CUDA graphs.",
+    ),
     "synchronization": ("a synchronization", "Read values less often; upload from pinned memory, non-blocking."),
     "other_stream": ("waiting for another stream or device", "Hand work over less often, or overlap it."),
     "waiting_for_data": ("waiting for data", "Use more loader workers, pinned memory and prefetching."),

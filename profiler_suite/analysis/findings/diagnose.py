@@ -55,6 +55,9 @@ def assemble_findings(
     if training_step:
         findings += _outside(training_step, steps_inside) if steps_inside else _apply(TIME_RULES, training_step)
     findings += filter(None, others)
+    if any(finding.id == "not_compiled" and leads(finding) for finding in findings):
+        for finding in (finding for finding in findings if "`torch.compile` the step" in finding.remedy):
+            finding.remedy = "This should shrink once the step is compiled again."
     return sorted(findings, key=lambda finding: (not leads(finding), -(finding.saving_ms or 0), -_step_share(finding)))
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.temporaries import TIMED_SHARE
-from profiler_suite.analysis.timing.annealing import Annealing
+from profiler_suite.analysis.timing.annealing import MIN_CHANGE, Annealing
 from profiler_suite.config.schema import Measure
 from profiler_suite.results.common import Breakdown, Finding, Timing
 
@@ -123,8 +123,10 @@ def without_causes(busy: Finding, findings: Iterable[Finding]) -> list[Finding]:
     return [busy, *kept]
 
 
-def annealed(annealing: Annealing, step_ms: float) -> Finding:
+def annealed(annealing: Annealing | None, step_ms: float) -> Finding | None:
     """Report refreshes whose frequency changes as training goes on. `step_ms` is the step as it was timed."""
+    if not annealing or (annealing.early_ms and 1 / MIN_CHANGE < annealing.early_ms / step_ms < MIN_CHANGE):
+        return None
     message = f"Its refreshes become {'rarer' if annealing.is_falling else 'more frequent'} as it goes on"
     if annealing.early_ms is None:
         message += f", as a tiny copy showed by step {annealing.by_step:,}. The figures hold only for its first steps."

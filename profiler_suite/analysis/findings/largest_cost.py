@@ -7,10 +7,9 @@ from profiler_suite.analysis.findings import remedies
 from profiler_suite.analysis.findings.evidence import MOSTLY, Evidence, self_ms
 from profiler_suite.analysis.findings.remedies import Remedy, finding
 from profiler_suite.analysis.ops.kinds import OpKind, op_kind
-from profiler_suite.results.common import Finding, Op
+from profiler_suite.results.common import MISLEADING_SLOWDOWN, Finding, Op
 
 MINOR_RATIO = 1.5  # a finding about a cost this many times smaller than the largest does not name the bottleneck
-MISLEADING_RATIO = 2
 _KIND_NAMES = {
     OpKind.PRODUCT: "matrix products",
     OpKind.DECOMPOSITION: "decompositions",
@@ -44,7 +43,7 @@ def largest_cost(evidence: Evidence, named_share: float) -> Finding | None:
         line = evidence.line_calling(groups[what])
     else:
         what = "Python outside any op"
-        remedy = remedies.fewer_calls(evidence, share)
+        remedy = remedies.less_python(evidence, share)
         line = evidence.line_with_most(lambda line: line.ms - sum(line.ops.values()), ms)
     message = f"The largest cost is {what}, at {evidence.share_text(ms)}.{_leaders(evidence, what)}"
     return finding(evidence, "largest_cost", message, remedy, share, line, share=evidence.table_share(ms))
@@ -53,15 +52,15 @@ def largest_cost(evidence: Evidence, named_share: float) -> Finding | None:
 def costliest_line(evidence: Evidence) -> Finding | None:
     """Detect a step that does other work under the profiler, and name its costliest line instead of its ops."""
     step = evidence.step
-    if evidence.on_device or step.remainder_ms is None or step.ranked_ms <= MISLEADING_RATIO * evidence.step_ms:
+    if step.slowdown <= MISLEADING_SLOWDOWN or any(line.ops for line in step.lines):  # those are the profiler's too
         return None
     # The profiler may only slow the same work, as when it changes which allocations get fresh pages.
     # Where all else is too little to fill the timed step, the leading kind of op leads there too.
-    rest_ms = step.ranked_ms - max(self_ms(evidence.ops(kind)) for kind in OpKind)
+    rest_ms = step.slowdown * (step.ranked_ms - max(self_ms(evidence.ops(kind)) for kind in OpKind))
     if rest_ms < MOSTLY * evidence.step_ms or not (line := evidence.line_with_most(lambda line: line.ms)):
         return None
     message = f"Its costliest line takes {text.percent(line.share)} of {evidence.whole}. Its ops are no guide, "
-    message += f"since they take {text.times(step.ranked_ms / evidence.step_ms)} as long under the profiler."
+    message += f"since they take {text.times(step.slowdown)} as long under the profiler."
     remedy = Remedy("Do that line's work less often, or on less data.", line.share)
     return finding(evidence, "largest_cost", message, remedy, line.share, line, share=line.share)
 

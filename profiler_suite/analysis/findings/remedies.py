@@ -68,7 +68,9 @@ def finding(
     changes_results = remedy.changes_results
     settings = settings_for(remedy.cause, evidence.settings_for_cause(remedy.cause))
     # One line may run several ops, and a change to it can touch them all. On a device they may only be hidden.
-    saved_share = max(remedy.saved_share, line.share if line and not evidence.on_device else 0)
+    saved_share = max(
+        remedy.saved_share, min(line.share, step_share / MOSTLY) if line and not evidence.on_device else 0
+    )
     saved_share *= 1 - remedy.kept_share
     if advised := [setting for setting in settings if not setting.needs_trial and _fits(evidence, setting)]:
         advice = _settings_advice(evidence, advised, remedy.cause)
@@ -131,14 +133,20 @@ def _unless_torchs(evidence: Evidence, advice: str) -> str:
     return f"If it is `torch.optim.{match[1]}`, build it with `fused=True`. Otherwise, {advice[0].lower()}{advice[1:]}"
 
 
+def less_python(evidence: Evidence, share: float) -> Remedy:
+    """Return the remedy for Python and dispatch, of which the call of `step` itself is a part."""
+    if evidence.entry_ms <= MOSTLY * share * evidence.step_ms:
+        return fewer_calls(evidence, share)
+    advice = "Most of that is the fixed cost of calling `step`, which no change inside it removes."
+    return Remedy(advice, max(0.0, share - savings.call_share(evidence)))
+
+
 def fewer_calls(evidence: Evidence, share: float) -> Remedy:
     calls = max(evidence.step.launches, sum(op.calls for op in evidence.step.ops))
     own_share = max(0.0, share - savings.call_share(evidence))
     merged_share = max(own_share, savings.mergeable_share(evidence))
     if for_subclass := subclass_advice(evidence.step):
         return Remedy(for_subclass, merged_share, changes_results=False)
-    if evidence.entry_ms > MOSTLY * share * evidence.step_ms:
-        return Remedy("Most of that is the fixed cost of calling `step`, which no change inside it removes.", own_share)
     if _is_compiled(evidence) and share * evidence.step_ms < COMPILED_PER_CALL_MS * calls:
         advice = "Enter compiled code once a step, with few tensors and little eager work or Python around it."
         return Remedy(advice, merged_share, changes_results=False)
@@ -188,7 +196,10 @@ def fewer_passes(evidence: Evidence, share: float, passes: list[Op]) -> Remedy:
 
 
 def fewer_copies(evidence: Evidence, share: float, mostly_indexing: bool) -> Remedy:
-    saved_share = min(savings.with_calls(evidence, share), max(share, savings.mergeable_share(evidence)))
+    # Copies take their allocations and their Python with them, but not those of the other ops.
+    saved_share = min(
+        savings.with_calls(evidence, share), share / MOSTLY, max(share, savings.mergeable_share(evidence))
+    )
     if not mostly_indexing:
         advice = "Keep each tensor in the dtype and layout in which it is used, and update it in place."
         return Remedy(advice, saved_share, changes_results=False, cause="copies")

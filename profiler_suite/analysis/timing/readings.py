@@ -64,6 +64,10 @@ class CorrectedTimes(Generic[Row]):
     interval_ms: dict[Row, tuple[float, float]]  # empty after a single round
     cost_factor: float
 
+    def scaled(self, factor: float) -> "CorrectedTimes[Row]":
+        intervals = {row: (factor * low, factor * high) for row, (low, high) in self.interval_ms.items()}
+        return CorrectedTimes({row: factor * ms for row, ms in self.ms.items()}, intervals, self.cost_factor)
+
 
 def without_cost(shown: Times, cost: Times, factor: float) -> Times:
     return np.maximum(shown - factor * cost, MIN_KEPT_SHARE * shown)

@@ -27,6 +27,8 @@ from profiler_suite.text import label
 
 TimedResults = list[tuple[OptimizerResult, Timing]]
 MAX_REFRESHES = 6
+COSTLY_FIRST_STEP_MS = 25  # any optimizer takes a while to make its state
+COSTLY_FIRST_STEP_RATIO = 50
 
 
 def analysis_report(run: Analysis, timelines: Timelines) -> Report:
@@ -100,7 +102,12 @@ def _cause(result: OptimizerResult) -> str:
     if (main := main_finding(result.findings)) is None:
         return "Its bottleneck is unknown: there is no profile of its ops."
     caveats = [finding.message for finding in result.findings if finding.id == "drift"]
-    caveats += ["Its ops do not add up to its timed step."] if result.is_unreconciled else []
+    timing = result.time
+    if timing and (timing.first_step_ms or 0) > max(
+        COSTLY_FIRST_STEP_MS, COSTLY_FIRST_STEP_RATIO * timing.amortized_ms
+    ):
+        caveats.append(f"Its first step takes {text.duration(timing.first_step_ms)}, which these figures leave out.")
+    caveats += ["Its profile does not match its timed step."] if result.is_unreconciled else []
     return " ".join([finding_sentence(main), *caveats])
 
 

@@ -23,7 +23,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
 class OptimizerCode:
-    """The files of the installed packages, or of the projects, that define an optimizer's classes.
+    """The files of the installed packages, or of the projects, that define an optimizer, or one that it wraps.
 
     A class that overrides the step of one of torch's calls torch as a library.
     """
@@ -68,6 +68,8 @@ def _defining_files(optimizer: Any) -> set[str]:
     for cls in type(optimizer).__mro__:
         if cls.__module__.partition(".")[0] not in ("torch", "abc", "typing"):
             functions += vars(cls).values()
+    held = getattr(optimizer, "__dict__", {}).values()
+    functions += [type(inner).step for inner in held if isinstance(inner, torch.optim.Optimizer)]
     return {code.co_filename for code in map(code_of, functions) if code and code.co_filename}
 
 

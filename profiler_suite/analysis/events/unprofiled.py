@@ -240,6 +240,6 @@ def remainder_warning(step: Breakdown, remedy: str = "measure again on a quiet m
         outcome = "so they were all scaled down alike"
     return [
         f"its ops cannot be reconciled with the timed step: without the profiler's cost they take "
-        f"{text.duration(step.ranked_ms * step.slowdown)}, against {text.duration(step.ranked_ms + step.remainder_ms)}, "
-        f"{outcome}; trust the timed step, and {remedy}"
+        f"{text.duration(step.ranked_ms * step.slowdown)}, against "
+        f"{text.duration(step.ranked_ms + step.remainder_ms)}, {outcome}; trust the timed step, and {remedy}"
     ]

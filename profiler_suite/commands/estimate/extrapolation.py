@@ -77,7 +77,7 @@ def add_time(
     if annealing := measurement.annealing:
         scale = result.time.amortized_ms / measured.time.amortized_ms
         early_ms = annealing.early_ms and scale * annealing.early_ms
-        result.findings.append(annealed(replace(annealing, early_ms=early_ms), result.time.amortized_ms))
+        result.findings += filter(None, [annealed(replace(annealing, early_ms=early_ms), result.time.amortized_ms)])
     for index, part in enumerate(result.parts):
         of_part = {position: scale for position, scale in scales.items() if sample[position].assignment == index}
         part.time, part.period = _time_and_period(measurement, of_part)

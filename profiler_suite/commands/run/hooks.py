@@ -232,27 +232,30 @@ class Hooks:
         may_bypass = call is find(Internal.MODULE_CALL)
         may_bypass &= not missing([Internal.EAGER_MODULE_CALL, Internal.COMPILED_MODULE_CALL])
 
+        hooks = self
+
+        # A profiler that records stacks takes this function's `self` for the module.
         @functools.wraps(call)
         @skip_frame
-        def timed_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def timed_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
-                return call(module, *args, **kwargs)
+                return call(self, *args, **kwargs)
             # In the place of torch's own frame, so that an inner module's call costs no more than it did.
-            run = (module._compiled_call_impl or module._call_impl) if may_bypass else types.MethodType(call, module)
-            if (activities := self._activities).ignores_modules:
+            run = (self._compiled_call_impl or self._call_impl) if may_bypass else types.MethodType(call, self)
+            if (activities := hooks._activities).ignores_modules:
                 return run(*args, **kwargs)
-            if activities.is_coarse_here and torch.is_grad_enabled() and module.training:
+            if activities.is_coarse_here and torch.is_grad_enabled() and self.training:
                 activities.ignores_modules = True
                 try:
                     return run(*args, **kwargs)
                 finally:
                     activities.update_current()
-            if not self.listener.begin_module(module):
+            if not hooks.listener.begin_module(self):
                 return run(*args, **kwargs)
             try:
                 return run(*args, **kwargs)
             finally:
-                self.listener.end()
+                hooks.listener.end()
 
         self._patches.set(torch.nn.Module, "__call__", timed_call)
         if find(Internal.TRACED_MODULE_CALL) is call:

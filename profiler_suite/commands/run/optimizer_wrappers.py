@@ -62,7 +62,8 @@ def calling_wrapper(optimizer: Any, from_any_method: bool) -> Any:
     while frame:
         cls, _, name = frame.f_code.co_qualname.rpartition(".")
         # Reading a frame's variables keeps them alive, so the script's own are left alone.
-        caller = frame.f_locals.get("self") if name == "step" or cls in classes else None
+        is_method = frame.f_code.co_argcount and (name == "step" or cls in classes)
+        caller = frame.f_locals.get(frame.f_code.co_varnames[0]) if is_method else None
         if caller is not optimizer and _is_optimizer(caller) and not _is_framework_wrapper(caller):
             outermost = caller
         frame = frame.f_back

@@ -117,14 +117,18 @@ class _Owners:
         return next((optimizer for optimizer in candidates if optimizer is not None), None)
 
 
-def _bound_to(hook: Any) -> Iterator[Any]:
-    """Yield a method's object, a partial's arguments, and the values that a function has captured."""
+def _bound_to(hook: Any, depth: int = 2) -> Iterator[Any]:
+    """Yield a method's object, a partial's arguments, and the values that a function has captured or names.
+
+    A function may only pass the call on to one that it has captured, as torch's multi-gradient hook does.
+    """
     if isinstance(hook, functools.partial):
-        yield from (*_bound_to(hook.func), *hook.args, *hook.keywords.values())
+        yield from (*_bound_to(hook.func, depth), *hook.args, *hook.keywords.values())
     elif isinstance(hook, types.MethodType):
         yield hook.__self__
-    elif inspect.isfunction(hook):
+    elif inspect.isfunction(hook) and depth:
         yield from hook.__defaults__ or ()
+        yield from map(hook.__globals__.get, hook.__code__.co_names)
         for cell in hook.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is empty
-                yield cell.cell_contents
+                yield from (cell.cell_contents, *_bound_to(cell.cell_contents, depth - 1))

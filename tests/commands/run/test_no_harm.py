@@ -33,6 +33,16 @@ def test_a_script_keeps_its_results_warnings_streams_and_view_of_the_process(tmp
     assert "If it were free" in done.err
 
 
+def test_a_scripts_own_profiler_can_record_stacks_with_memory(tmp_path):
+    script = """
+        train(2)
+        with torch.profiler.profile(with_stack=True, record_shapes=True, profile_memory=True):
+            train(2)
+        print("profiled")
+    """
+    assert "profiled" in unharmed(tmp_path, script).out
+
+
 def test_threads_and_exit_handlers_can_pickle_the_scripts_classes_and_still_train(tmp_path):
     script = """
         import atexit, threading

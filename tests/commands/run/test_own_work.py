@@ -73,6 +73,9 @@ HOOKS = {
     "a method": lambda own, model: model.weight.register_post_accumulate_grad_hook(own._gather),
     "a partial": lambda own, model: model.weight.register_hook(functools.partial(whiten, own)),
     "a closure": Hooked.add_closure,
+    "for several gradients": lambda own, model: torch.autograd.graph.register_multi_grad_hook(
+        [model.weight], own._gather
+    ),
     "a helper's method": lambda own, model: model.weight.register_hook(own.helper.gather),
     "a forward hook": lambda own, model: model.register_forward_pre_hook(own._gather),
     "a hook for each output": lambda own, model: model.register_forward_hook(own.hook_output),

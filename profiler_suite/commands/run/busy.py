@@ -11,7 +11,7 @@ from profiler_suite.results.common import DISTURBED_SHARE, is_disturbed
 from profiler_suite.worker.instruments.core_wait import CoreWait
 
 MIN_LAP_S = 0.05
-LAP_COST_SHARE = 0.004  # with many threads and cores, laps become rarer
+LAP_COST_SHARE = 0.002  # with many threads and cores, laps become rarer
 
 
 class LoopWaits:

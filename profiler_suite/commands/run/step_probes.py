@@ -67,7 +67,7 @@ class ProbeMode(Enum):
 
 
 # For the first turns of each kind after the window. Later ones are only timed.
-_PLAIN_PLAN = (ProbeMode.TIME, ProbeMode.LINES) * 3 + (ProbeMode.TIME, ProbeMode.OPS) * 3
+_PLAIN_PLAN = (ProbeMode.TIME, ProbeMode.LINES) * 2 + (ProbeMode.TIME, ProbeMode.OPS) * 3
 _REFRESH_PLAN = (ProbeMode.TIME, ProbeMode.LINES) * 2 + (ProbeMode.TIME, ProbeMode.OPS)
 
 

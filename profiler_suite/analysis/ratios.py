@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from profiler_suite.analysis.timing.confidence import median_interval
+from profiler_suite.analysis.timing.confidence import median_interval, short_margin
 from profiler_suite.results.analysis import Turn
 from profiler_suite.results.common import Timing
 from profiler_suite.results.comparison import Verdict
@@ -81,9 +81,10 @@ def is_too_wide(low: float, high: float) -> bool:
 
 
 def log_margin(time: Timing) -> float:
-    """Return the longer arm of a time's interval, as a logarithm. It covers the noise of two runs, not of one."""
+    """Return, as a logarithm, how far two such times may differ if they took turns or the probe corrects them."""
     low, high = time.amortized_ci_ms
-    return math.log(max(high / time.amortized_ms, time.amortized_ms / max(low, 1e-3 * time.amortized_ms)))
+    margin = math.log(max(high / time.amortized_ms, time.amortized_ms / max(low, 1e-3 * time.amortized_ms)))
+    return math.sqrt(max(margin**2 - short_margin(time.amortized_ms) ** 2, min(margin, RUN_TO_RUN_MARGIN) ** 2))
 
 
 def is_within_noise(first: Timing, second: Timing) -> bool:

@@ -1,5 +1,6 @@
 """The intervals' coverage, by seeded simulation."""
 
+import math
 import statistics
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite.analysis.timing.confidence import RUN_DEVIATION, median_interval, next_run_interval
+from profiler_suite.analysis.timing.confidence import LASTING_SHARE, RUN_DEVIATION, median_interval, next_run_interval
 
 RUNS = 1500
 
@@ -15,8 +16,10 @@ RUNS = 1500
 def simulated_runs(rounds, deviation, stalls):
     """Each run has a speed of its own, each round some noise, and a share of the rounds is stalled."""
     rng = np.random.default_rng(rounds)
-    logs = rng.normal(0, RUN_DEVIATION, (RUNS, 1)) + rng.normal(0, deviation, (RUNS, rounds))
-    return np.exp(logs) * np.where(rng.random((RUNS, rounds)) < stalls, 3, 1)
+    logs = rng.normal(0, math.hypot(RUN_DEVIATION, LASTING_SHARE * deviation), (RUNS, 1)) + rng.normal(
+        0, deviation, (RUNS, rounds)
+    )
+    return 50 * np.exp(logs) * np.where(rng.random((RUNS, rounds)) < stalls, 3, 1)
 
 
 @pytest.mark.parametrize("rounds", [2, 3, 5, 20])

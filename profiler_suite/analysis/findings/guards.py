@@ -1,6 +1,7 @@
 """Rules about whether a measurement can be trusted."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import msgspec
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.temporaries import TIMED_SHARE
+from profiler_suite.analysis.ratios import log_margin
 from profiler_suite.analysis.timing.annealing import MIN_CHANGE, Annealing
 from profiler_suite.config.schema import Measure
 from profiler_suite.results.common import Breakdown, Finding, Timing
@@ -18,7 +20,7 @@ LEAK_GROWING_SHARE = 0.8
 LEAK_MIN_BYTES = 10_000
 RESIDENT_LEAK_MIN_READINGS = 5
 RESIDENT_LEAK_MIN_BYTES = 16_000_000  # allocators hold on to less than this for their own reasons
-NOISY_INTERVAL_SHARE = 0.7
+NOISY_RATIO = 1.7
 DISTORTION_RATIO = 1.5
 BUSY_MACHINE = "busy_machine"
 _UNTIMED_IDS = ("non_finite", "no_op_step", "leak", "large_temporary", "not_compiled", "recompiles")
@@ -139,7 +141,7 @@ def annealed(annealing: Annealing | None, step_ms: float) -> Finding | None:
 
 
 def is_noisy(timing: Timing) -> bool:
-    return timing.amortized_ci_ms[1] - timing.amortized_ci_ms[0] > NOISY_INTERVAL_SHARE * timing.amortized_ms
+    return log_margin(timing) > math.log(NOISY_RATIO)
 
 
 def how_to_quieten(measure: Measure, threads: int, rounds_taken: int) -> str:

@@ -288,7 +288,7 @@ def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
     outside = tables.sum_row("unattributed" if on_device else "outside any op", outside_us / 1000, total_us / 1000)
     has_rates = on_device or not (trace.device_total_us or trace.runtime_calls)
     table = tables.ranked_ops_table(title, ranked, top_k, total_us / 1000, [outside], has_rates)
-    if not ops:  # a table without rows would be left out
+    if not ops and total_us:  # a table without rows would be left out
         table.rows.append(table.footer.pop())
     return table
 

@@ -79,9 +79,13 @@ def holds_live(value: Any) -> bool:
     return isinstance(value, Live) or any(map(holds_live, items))
 
 
+def _stored(value: Any) -> float | str:
+    return float(value) if isinstance(value, float) else str(value)  # numpy's floats are a subclass
+
+
 def stored_json(value: Any) -> bytes:
     """Encode as JSON, with each live object as its name."""
     try:
-        return msgspec.json.encode(value, enc_hook=str)
+        return msgspec.json.encode(value, enc_hook=_stored)
     except UnicodeEncodeError:  # a path or a message holds bytes that the locale could not read
-        return encodable(json.dumps(msgspec.to_builtins(value, enc_hook=str), ensure_ascii=False)).encode()
+        return encodable(json.dumps(msgspec.to_builtins(value, enc_hook=_stored), ensure_ascii=False)).encode()

@@ -33,6 +33,15 @@ def found(result):
     return next((finding for finding in result.findings if finding.id == "not_compiled"), None)
 
 
+@pytest.fixture(autouse=True)
+def _no_hooks_left(monkeypatch):
+    """Hooks that code was compiled with stay in torch, where other tests would meet them."""
+    monkeypatch.setattr("profiler_suite.commands.run.hooks._LEFT_IN_PLACE", left := [])
+    yield
+    for hooks in left:
+        hooks._patches.close()
+
+
 def watched(folder, optimizer, step=None):
     with profiler_suite.watch(optimizer, skip=4, steps=3, out=folder) as watching:
         for _ in range(12):

@@ -151,7 +151,7 @@ def test_the_bound_on_smaller_blocks_knows_that_a_small_matrix_was_merged_into_a
 
 
 def test_noise_is_reported_once_with_only_the_advice_that_would_change_something():
-    timing = Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(0.5, 2), total_s=1)
+    timing = Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(0.3, 3), total_s=1)
     remedy = guards.how_to_quieten(Measure(threads=1, rounds=7), threads=1, rounds_taken=7)
     (item,) = findings_block([FindingGroup(name, [guards.noisy(timing, remedy)], []) for name in "ab"]).items
     assert all(f"`{name}`" in item.finding.message for name in "ab")

@@ -239,7 +239,7 @@ def test_noise_and_distortion_are_reported_only_when_large():
     def timing(low, high):
         return Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(low, high), total_s=1)
 
-    assert [bool(guards.noisy(timing(*ci), "")) for ci in ((0.95, 1.1), (0.8, 1.6))] == [False, True]
+    assert [bool(guards.noisy(timing(*ci), "")) for ci in ((0.55, 1.8), (0.4, 2.5))] == [False, True]
     assert [bool(guards.profiler_distortion(r, False)) for r in (1.1, 2.4)] == [False, True]
 
 

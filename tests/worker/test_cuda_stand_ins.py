@@ -149,7 +149,7 @@ def test_products_in_tf32_are_held_against_its_ceiling_and_others_are_offered_it
     assert any("set_float32_matmul_precision" in finding.remedy for finding in trace.findings) == (share == 0.8)
 
 
-@pytest.mark.parametrize(("skip", "most_timed", "note"), [(25, 25, "before the window"), (3, 60, "raise `--skip`")])
+@pytest.mark.parametrize(("skip", "most_timed", "note"), [(25, 25, "before the window"), (3, 60, "skip 50 steps")])
 def test_where_the_profiler_lingers_a_loop_is_timed_before_it_or_says_so(tmp_path, monkeypatch, skip, most_timed, note):
     monkeypatch.setattr(Recorder, "profiler_slows_later_work", True)
     model = torch.nn.Linear(4, 4)

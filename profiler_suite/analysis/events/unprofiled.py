@@ -181,12 +181,13 @@ def without_profiler(trace: Trace, kinds: StepKinds, observed: Observations) -> 
     else:
         grouped_ops = _op_readings(trace, kinds, observed)
         corrected = {kind: correct_times(readings, observed.timed.get(kind)) for kind, readings in grouped_ops.items()}
-        slowdown = sum(kinds.weights * [sum(corrected[kind].ms.values()) for kind in kinds.kinds]) / observed.step_ms
+        corrected_ms = float(kinds.weights @ [sum(corrected[kind].ms.values()) for kind in kinds.kinds])
+        slowdown = corrected_ms / observed.step_ms
         if slowdown > 1 + MAX_REMAINDER:  # no part of a step may take longer than the step
             corrected = {kind: times.scaled(1 / slowdown) for kind, times in corrected.items()}
         trace = retimed(trace, kinds.steps, kinds.kinds, grouped_ops, corrected)
         step = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
-        step.slowdown = float(slowdown) if slowdown > 1 + MAX_REMAINDER else 1.0
+        step.slowdown = slowdown if slowdown > 1 + MAX_REMAINDER else 1.0
         step.profiled_ms = raw.profiled_ms
         _count_light_windows(step, raw, observed.ops)
     step.remainder_ms = observed.step_ms - step.ranked_ms

@@ -22,6 +22,7 @@ MAX_OBJECTS = 2_000_000
 SUM_ELEMENTS = 2**22
 # By name, since a gate loads another tree's copy of the class.
 _SCRATCH = f"{Scratch.__module__}.{Scratch.__name__}"
+_OUR_HOOKS = "profiler_suite.commands."  # wrappers around its methods lead to them, and they to all of torch
 _LEAVES = (types.ModuleType, types.FrameType, type, logging.Logger, str, bytes, int, float, type(None))
 
 
@@ -67,7 +68,7 @@ def _reachable(roots: list[Any], params: set[int], scratch: dict[int, Scratch] |
     while pending and len(visited) < MAX_OBJECTS:
         item = pending.pop()
         kind = type(item)
-        if issubclass(kind, _LEAVES) or id(item) in visited:
+        if issubclass(kind, _LEAVES) or id(item) in visited or str(kind.__module__).startswith(_OUR_HOOKS):
             continue
         visited.add(id(item))
         if issubclass(kind, Tensor | np.ndarray):

@@ -15,6 +15,12 @@ from profiler_suite.commands.inspect.report_training import training_points
 pytestmark = pytest.mark.usefixtures("simulated_traces", "no_files")
 
 
+@pytest.fixture(autouse=True)
+def _nothing_compiled(monkeypatch):
+    """Other tests compile in this process, and the hooks on a compiled model are left alone."""
+    monkeypatch.setattr("profiler_suite.commands.run.hooks.compiled_graphs", lambda: 0)
+
+
 class Model(torch.nn.Linear):
     """10 ms forward, and 20 ms backward."""
 

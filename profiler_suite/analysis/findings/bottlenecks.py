@@ -199,7 +199,9 @@ def copy_overhead(evidence: Evidence) -> Finding | None:
     share = evidence.share(ms)
     indexing_ms = self_ms(evidence.ops(OpKind.INDEXING))
     products_ms = self_ms(evidence.ops(OpKind.PRODUCT))
-    if not ms or ms < COPY_SHARE_OF_OPS * self_ms(evidence.step.ops) or share < COPY_SHARE_OF_STEP:
+    # Time that the profile lacks does not count against them: it is often their own, spent on fresh pages.
+    seen_share = share if evidence.on_device else evidence.table_share(ms)
+    if not ms or ms < COPY_SHARE_OF_OPS * self_ms(evidence.step.ops) or seen_share < COPY_SHARE_OF_STEP:
         return None
     costliest = max(by_op, key=lambda name: by_op[name])
     ops = [op for op in ops if by_op[op.name]]

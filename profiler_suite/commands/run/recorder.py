@@ -527,7 +527,9 @@ class Recorder:
                     window.pause(keep=is_found or not sought)
                 if sought and is_found:
                     calls = optimizer_steps(trace := self._read_trace())[sought.scope]
-                    sought.refreshes.read_later_turn(trace, calls, sought.turns, self.totals.observed_ms[sought.scope])
+                    profiled_ms = self.totals.observed_ms[sought.scope]
+                    if not sought.refreshes.read_later_turn(trace, calls, sought.turns, profiled_ms):
+                        window.remove_last_piece()
                 elif window.is_over and window.profiled and not sought:
                     self._learn_from_window()
             except (InputError, OSError, RuntimeError) as error:

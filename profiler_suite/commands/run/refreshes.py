@@ -29,7 +29,7 @@ from profiler_suite.trace.columns import Array
 from profiler_suite.trace.tree import Trace
 from profiler_suite.worker.period_hints import hints
 
-MAX_FALSE_FINDS = 3  # slow steps that were kept, and whose ops were the usual ones
+MAX_FALSE_FINDS = 3  # slow steps that were profiled, and whose ops were the usual ones
 _PERIOD_OPTION = re.compile("freq|gap|period|interval|every")
 
 TimesByKind = dict[StepKind, dict[int, float]]
@@ -108,8 +108,8 @@ class Refreshes:
         """Return whether a turn that was just profiled takes as long as the kind that the window lacks."""
         return profiled_ms > self._profiled_ms + search.extra_ms / 2 or profiled_ms < search.under_ms
 
-    def read_later_turn(self, trace: Trace, calls: Array, turn: int, profiled_ms: Mapping[int, float]) -> None:
-        """Keep the trace's last turn, if its ops are unlike the window's."""
+    def read_later_turn(self, trace: Trace, calls: Array, turn: int, profiled_ms: Mapping[int, float]) -> bool:
+        """Keep the trace's last turn if its ops are unlike the window's, and return whether they are."""
         turns = turns_of(trace, calls)
         found = slice(int((turns < turns[-1]).sum()), len(calls))
         window = calls[: self._window_calls]
@@ -117,8 +117,8 @@ class Refreshes:
             self._found = found
             self._in_window = kinds.schedules
             self._note_profiled(trace, np.append(window, calls[found]), kinds, [*self._window, turn], profiled_ms)
-        else:
-            self._false_finds += 1
+        self._false_finds += kinds is None
+        return kinds is not None
 
     def revise(self, times: RunTimes, now: int) -> None:
         """Correct the schedule by the times up to turn `now`, and plan the next search."""

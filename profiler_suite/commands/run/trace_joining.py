@@ -20,7 +20,8 @@ class JoinedTrace:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.size = 0  # up to the end of its last event
-        self._tail = b""
+        self._tail = self._head = b""
+        self._before_last = 0, b"", b""  # the size, the head and the tail
 
     def append(self, piece: bytes, note: Recorded, unfinished_marker: str | None = None) -> None:
         """Add the events of an export, and replace the metadata. If the piece cannot be written, earlier ones stay."""
@@ -40,8 +41,14 @@ class JoinedTrace:
             else:
                 self.path.unlink(missing_ok=True)
             raise
+        self._before_last = self.size, self._head, self._tail
         self.size = (self.size + 1 if self.size else HEAD_BYTES) + len(events)
-        self._tail = piece[end:]
+        self._head, self._tail = _head(note), piece[end:]
+
+    def remove_last(self) -> None:
+        """Take the last of several pieces out again."""
+        self.size, self._head, self._tail = self._before_last
+        self._write(self._head, [self._tail])
 
     def _write(self, head: bytes, parts: list[bytes | memoryview]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)

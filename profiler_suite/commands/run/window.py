@@ -81,6 +81,7 @@ class Window:
         self._steps_that_fit = FIRST_PIECE_STEPS
         self._longest_piece = wanted
         self._paused_ns = self._started_ns = self._stopped_ns = 0
+        self._before_last = 0, 0
         self._quiet = contextlib.ExitStack()
 
     @property
@@ -153,6 +154,7 @@ class Window:
             profiler.stop()
             profiler.profiler = None  # or its events would wait for the garbage collector
             return
+        self._before_last = self._paused_ns, self._stopped_ns
         self._paused_ns += self._started_ns - self._stopped_ns if self._stopped_ns else 0
         self._stopped_ns = time.perf_counter_ns()
         note = Recorded(marks_iterations=True, paused_ns=self._paused_ns, subclass=self.subclass)
@@ -161,6 +163,11 @@ class Window:
             self._steps_that_fit = PIECE_BYTES * self.profiled // self.trace.size
         if self.is_open and self.trace.size > MAX_TRACE_BYTES:
             self.end(f"the trace has reached its limit of {text.size(MAX_TRACE_BYTES)}")
+
+    def remove_last_piece(self) -> None:
+        """Take a piece that was recorded after reopening out of the trace again."""
+        self._paused_ns, self._stopped_ns = self._before_last
+        self.trace.remove_last()
 
 
 def end_open_scopes() -> None:

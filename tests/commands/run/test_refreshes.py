@@ -86,6 +86,7 @@ def test_a_refresh_that_calls_no_op_is_timed_and_not_given_to_other_ops(run):
     trace, step = run(Optimizer(range(40, 999, 40), has_op=False), 300)
     assert (step.period, trace.training.optimizer_ms) == (40, pytest.approx(4.5))
     assert (step.ranked_ms, step.remainder_ms) == pytest.approx((2, 2.5))
+    assert step.calls == trace.training.steps_profiled  # slow steps with the usual ops are not added to the trace
 
 
 def test_the_first_steps_slowest_call_is_named_with_its_line(run):

@@ -56,7 +56,8 @@ def costliest_line(evidence: Evidence) -> Finding | None:
         return None
     # The profiler may only slow the same work, as when it changes which allocations get fresh pages.
     # Where all else is too little to fill the timed step, the leading kind of op leads there too.
-    rest_ms = step.slowdown * (step.ranked_ms - max(self_ms(evidence.ops(kind)) for kind in OpKind))
+    groups = [evidence.ops(OpKind.COPY, OpKind.INDEXING), *map(evidence.ops, OpKind)]
+    rest_ms = step.slowdown * (step.ranked_ms - max(map(self_ms, groups)))
     if rest_ms < MOSTLY * evidence.step_ms or not (line := evidence.line_with_most(lambda line: line.ms)):
         return None
     message = f"Its costliest line takes {text.percent(line.share)} of {evidence.whole}. Its ops are no guide, "

@@ -8,7 +8,7 @@ from torch import Tensor
 
 # torch keeps a tensor's hooks in these private attributes, and runs them in this order.
 _AFTER_ACCUMULATING = "_post_accumulate_grad_hooks"
-_KINDS = "_backward_hooks", _AFTER_ACCUMULATING
+TENSOR_HOOKS = "_backward_hooks", _AFTER_ACCUMULATING
 
 
 class GradientHooks:
@@ -18,7 +18,9 @@ class GradientHooks:
     """
 
     def __init__(self, params: Iterable[Tensor]) -> None:
-        self._earlier = [(param, kind, set(getattr(param, kind, None) or ())) for param in params for kind in _KINDS]
+        self._earlier = [
+            (param, kind, set(getattr(param, kind, None) or ())) for param in params for kind in TENSOR_HOOKS
+        ]
         self._hooks: list[tuple[Tensor, str, Callable[[Tensor], Any]]] = []
 
     def take_over(self) -> "GradientHooks | None":

@@ -110,11 +110,12 @@ def _fitted(
 def _empty_row(line: SourceLine, source: SourceFile, folder: Path) -> Line:
     code = text.shorten(source.statement(line.line), MAX_CODE_LENGTH)
     return Line(
-        file=_named(line.file, folder), line=line.line, code=code or None, ms=0, share=0, function=line.function
+        file=file_name_in(folder, line.file), line=line.line, code=code or None, ms=0, share=0, function=line.function
     )
 
 
-def _named(file: str, folder: Path) -> str:
+def file_name_in(folder: Path, file: str) -> str:
+    """Return a file's name as a report gives it: relative to the folder, if it lies there."""
     path = Path(file)
     name = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else file
     return text.encodable(name)
@@ -137,7 +138,9 @@ def _hot_functions(ms: dict[SourceLine, float], source_of: Callable[[str], Sourc
         source = [(n, file.line(n).expandtabs(4)[:MAX_CODE_LENGTH]) for n in kept]
         if function_ms >= HOT_FUNCTION_SHARE * total and any(code for _, code in source):
             functions.append(
-                Function(file=_named(function.file, folder), name=function.function, ms=function_ms, source=source)
+                Function(
+                    file=file_name_in(folder, function.file), name=function.function, ms=function_ms, source=source
+                )
             )
     return sorted(functions, key=lambda function: -function.ms)[:MAX_FUNCTIONS]
 

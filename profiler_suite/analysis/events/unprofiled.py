@@ -182,12 +182,13 @@ def without_profiler(trace: Trace, kinds: StepKinds, observed: Observations) -> 
         grouped_ops = _op_readings(trace, kinds, observed)
         corrected = {kind: correct_times(readings, observed.timed.get(kind)) for kind, readings in grouped_ops.items()}
         corrected_ms = float(kinds.weights @ [sum(corrected[kind].ms.values()) for kind in kinds.kinds])
-        slowdown = corrected_ms / observed.step_ms
-        if slowdown > 1 + MAX_REMAINDER:  # no part of a step may take longer than the step
+        slowdown = 1.0
+        if corrected_ms / observed.step_ms > 1 + MAX_REMAINDER:  # no part of a step may take longer than the step
+            slowdown = corrected_ms / observed.step_ms
             corrected = {kind: times.scaled(1 / slowdown) for kind, times in corrected.items()}
         trace = retimed(trace, kinds.steps, kinds.kinds, grouped_ops, corrected)
         step = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
-        step.slowdown = slowdown if slowdown > 1 + MAX_REMAINDER else 1.0
+        step.slowdown = slowdown
         step.profiled_ms = raw.profiled_ms
         _count_light_windows(step, raw, observed.ops)
     step.remainder_ms = observed.step_ms - step.ranked_ms

@@ -8,6 +8,7 @@ from pathlib import Path
 from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import main_finding
 from profiler_suite.analysis.findings.evidence import Evidence
+from profiler_suite.analysis.findings.guards import BUSY_MACHINE
 from profiler_suite.analysis.ops.kinds import is_communication, is_host_collective
 from profiler_suite.commands.inspect.report_sections import (
     OVERLAPPING_RATIO,
@@ -117,7 +118,7 @@ def _answer(run: Inspection) -> str:
 
 
 def _points(trace: TraceResult) -> list[str]:
-    busy = [finding.message for finding in trace.findings if finding.id == "busy_machine"]
+    busy = [finding.message for finding in trace.findings if finding.id == BUSY_MACHINE]
     points = [] if trace.training and trace.training.waited_share else list(busy)  # the loop's first point says it then
     points += training_points(trace.training) if trace.training else []
     points += [_optimizer_point(step, trace) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from profiler_suite.commands.run.optimizer_wrappers import held_by, parameters_of
+from profiler_suite.worker.gradient_hooks import TENSOR_HOOKS
 from profiler_suite.worker.instruments.compiler import skip_frame
 from profiler_suite.worker.instruments.optimizer_code import code_of
 
 Function = Callable[..., Any]
 HookTable = dict[int, Any]
 
-_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -66,7 +66,7 @@ class OwnHooks:
 
     def replace(self, optimizers: list[Any], models: Iterable[torch.nn.Module]) -> None:
         modules = [module for model in models for module in model.modules()]
-        if not (tables := [*_tables(parameters_of(optimizers), _TENSOR_HOOKS), *_tables(modules, _MODULE_HOOKS)]):
+        if not (tables := [*_tables(parameters_of(optimizers), TENSOR_HOOKS), *_tables(modules, _MODULE_HOOKS)]):
             return
         owners = _Owners(optimizers)
         for table in tables:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from profiler_suite.text import encodable
+from profiler_suite.analysis.events.line_times import file_name_in
 
 _TORCH = Path(torch.__file__).resolve().parent
 _TORCH_OPTIM = Path(torch.optim.__file__).resolve().parent
@@ -59,8 +59,7 @@ def code_of(function: Any) -> CodeType | None:
 
 def location_in(folder: Path, file: str, line: int) -> str:
     """Return "file:line", with the file relative to the folder if it lies there."""
-    path = Path(file)
-    return encodable(f"{path.relative_to(folder).as_posix() if path.is_relative_to(folder) else file}:{line}")
+    return f"{file_name_in(folder, file)}:{line}"
 
 
 def _defining_files(optimizer: Any) -> set[str]:

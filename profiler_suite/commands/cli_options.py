@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import click
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from profiler_suite.config.load import ConfigSource
 
 F = TypeVar("F", bound=Callable[..., Any])
+Style = Literal["screen", "details", "json"]  # how a result is printed
 POSITIVE = click.FloatRange(0, 1e15, min_open=True)
 
 
@@ -82,27 +83,29 @@ def _with_config_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _showing_unwritten(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Print the result even if it could not be stored."""
+    """Pass `--json` and `--details` as `style`, and print the result even if it could not be stored."""
 
     @functools.wraps(command)
-    def run(*, as_json: bool, **options: Any) -> Any:
+    def run(*, as_json: bool, details: bool, **options: Any) -> Any:
+        style: Style = "json" if as_json else "details" if details else "screen"
         try:
-            return command(as_json=as_json, **options)
+            return command(style=style, **options)
         except UnwrittenError as error:
             from profiler_suite.commands.output import show
             from profiler_suite.report.publish import Published
 
-            show(Published(error.document, None), as_json)
+            show(Published(error.document, None), style)
             raise
 
     return run
 
 
 def output_options(default: str) -> Callable[[F], F]:
-    """Add `--out`, `--force` and `--json`. `default` says what happens without `--out`."""
+    """Add `--out`, `--force`, `--details` and `--json`. `default` says what happens without `--out`."""
     return _together(
         click.option("--out", metavar="DIR", help=f"Folder for the results and reports. Default: {default}."),
         click.option("--force", is_flag=True, help="Replace a run that is already in --out."),
+        click.option("--details", is_flag=True, help="Print every section of the report, not one screen."),
         click.option("--json", "as_json", is_flag=True, help="Print the JSON document, and nothing else, to stdout."),
         _showing_unwritten,
     )

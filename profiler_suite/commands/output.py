@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import click
 
+from profiler_suite.commands.cli_options import Style
 from profiler_suite.errors import FAILED, INTERRUPTED, REGRESSION
 from profiler_suite.progress import Progress
 from profiler_suite.report.presentation import D, compose, presentation_of
@@ -50,15 +51,15 @@ def warn(warnings: Iterable[str]) -> None:
         click.echo(f"Warning: {printable(warning)}", err=True)
 
 
-def show(published: Published[D], as_json: bool) -> D:
+def show(published: Published[D], style: Style) -> D:
     """Print a result with its warnings and its folder, and return its document."""
     warn(presentation_of(published.document).warnings(published.document))
-    if as_json:
+    if style == "json":
         sys.stdout.flush()
         sys.stdout.buffer.write(store.to_json(published.document))
         sys.stdout.buffer.flush()
     else:
-        print_report(compose(published.document), make_console())
+        print_report(compose(published.document), make_console(), with_details=style == "details")
     warn(published.warnings)
     if published.folder is not None:
         page = printable(str(published.folder / store.HTML))

@@ -4,13 +4,14 @@ In any text, what stands between backticks is shown as code. A `Name` is shown a
 Everything else is text, whatever characters it holds.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import NamedTuple
 
 from profiler_suite.results.common import Finding, Timeline
-from profiler_suite.text import printable
+from profiler_suite.text import code, listed, printable
 
 # Okabe and Ito's palette, which survives colour blindness and both backgrounds.
 PHASE_COLOURS = {
@@ -71,6 +72,8 @@ class Cell:
     value: float | None = None  # to sort by; it also marks the column as numeric
     bar: float | None = None
     phase: str | None = None
+    phases: Mapping[str, float] = field(default_factory=dict)  # the shares that divide its bar in the terminal
+    is_nested: bool = False  # in a row's first cell: the row belongs to the last one before it that is not nested
 
 
 Row = list[Cell | str]
@@ -86,7 +89,7 @@ class Table:
     shown: int | None = None
     rest: Row | None = None
     footer: list[Row] = field(default_factory=list)
-    in_terminal: bool = True
+    bar_column: str | None = None  # the terminal draws its values as bars, from zero
     expendable: tuple[str, ...] = ()  # columns that a narrow terminal may drop, first to go first
     only_if: Mapping[str, object] = field(default_factory=dict)  # columns that are left out unless their value is true
 
@@ -96,6 +99,13 @@ class Table:
         self.rows = [list(compress(row, kept)) for row in self.rows]
         self.footer = [list(compress(row, kept)) for row in self.footer]
         self.rest = self.rest and list(compress(self.rest, kept))
+
+    def brief(self, *columns: str, shown: int | None = None) -> "Table":
+        """Return the table with only those of its columns that are named, and with at most `shown` rows."""
+        table = replace(self, only_if={column: column in columns for column in self.columns} if columns else {})
+        if shown is not None and shown < len(self.rows[: self.shown]):
+            table.shown, table.rest = shown, [f"{len(self.rows) - shown:,} more"]
+        return table
 
     def visible(self) -> list[list[Cell]]:
         """Return the rows that appear at first."""
@@ -117,7 +127,6 @@ class Paragraph:
 
     text: str
     warning: bool = False
-    in_terminal: bool = True
 
 
 class FindingItem(NamedTuple):
@@ -135,7 +144,6 @@ class Findings:
     """A list of findings."""
 
     items: list[FindingItem]
-    in_terminal: bool = True
 
 
 @dataclass
@@ -143,7 +151,22 @@ class Code:
     """Config lines to paste."""
 
     text: str
-    in_terminal: bool = True
+    replaces: Sequence[str] = ()  # the names of the entries under `optimizers`
+    changed: Sequence[str] = ()  # the keys that differ from the config's
+
+    @property
+    def caption(self) -> str:
+        if not self.replaces:
+            return ""
+        entries = f"entr{'y' if len(self.replaces) == 1 else 'ies'} {listed(list(map(code, self.replaces)), 6)}"
+        changes = f", to change {listed(list(map(code, self.changed)), 6)}" if self.changed else ""
+        return f"Paste this over the {entries} under `optimizers`{changes}:"
+
+    def spans(self) -> Iterator[tuple[str, bool]]:
+        """Yield each run of the text, and whether it is a changed key with its value."""
+        keys = "|".join(map(re.escape, self.changed))
+        parts = re.split(rf'((?<![\w"])"?(?:{keys})"?: (?:\[[^]]*]|[^,}}\n]*))', self.text) if keys else [self.text]
+        return ((part, index % 2 == 1) for index, part in enumerate(parts) if part)
 
 
 class SourceRow(NamedTuple):
@@ -162,7 +185,6 @@ class Listing:
     title: str
     rows: list[SourceRow]
     is_open: bool
-    in_terminal: bool = False
 
 
 @dataclass
@@ -189,7 +211,6 @@ class Chart:
     linear_x: bool = False
     x_ticks: dict[float, str] = field(default_factory=dict)
     linear_y: tuple[float, float] | None = None  # the range that is shown
-    in_terminal: bool = False
 
 
 @dataclass
@@ -205,15 +226,16 @@ class Bar:
 
 @dataclass
 class BarChart:
-    """A chart of horizontal bars, on a logarithmic axis."""
+    """A chart of horizontal bars, on a logarithmic axis unless said otherwise."""
 
     name: str
     title: str
     x_label: str
     bars: list[Bar]
     legend: list[str] = field(default_factory=list)
+    is_linear: bool = False  # a linear bar is divided by its phases
+    limit: tuple[float, str] | None = None  # a line across the bars, and its label
     band: tuple[float, float] | None = None  # with one, the values are ratios, and are drawn as dots across it
-    in_terminal: bool = False
 
 
 @dataclass
@@ -221,7 +243,6 @@ class Timelines:
     """Timelines of steps, which only the HTML page draws."""
 
     steps: list[Timeline]
-    in_terminal: bool = False
 
 
 Block = Table | Paragraph | Findings | Code | Listing | Chart | BarChart | Timelines
@@ -233,8 +254,6 @@ class Section:
 
     title: str
     blocks: list[Block]
-    in_terminal: bool = True
-    is_overview: bool = False  # a notebook shows it unfolded
 
     def __post_init__(self) -> None:
         self.blocks = [block for block in self.blocks if _has_content(block)]
@@ -246,16 +265,24 @@ def _has_content(block: Block) -> bool:
 
 @dataclass
 class Report:
-    """All that a report says, for any renderer to lay out."""
+    """All that a report says, for any renderer to lay out.
+
+    Each renderer starts with the warnings, the answer and its points. The terminal then prints `screen`, which is cut
+    from the sections, or with `--details` the sections themselves. Files have the sections alone.
+    """
 
     title: str
     answer: str
     points: list[str]  # the answer's details, a sentence or two each
     sections: list[Section]
     tone: str = "neutral"  # or "good", "bad", "unsure"
+    screen: list[Section] = field(default_factory=list)
+    subject: str = ""  # what was measured: the model, the script or the files
+    warnings: list[str] = field(default_factory=list)  # only those that change how the answer is to be read
 
     def __post_init__(self) -> None:
         self.sections = [section for section in self.sections if section.blocks]
+        self.screen = [section for section in self.screen if section.blocks]
 
     def blocks(self) -> list[Block]:
         return [block for section in self.sections for block in section.blocks]

@@ -34,7 +34,8 @@ def _inline(content: str) -> str:
 
 
 def render_markdown(report: Report, with_plots: bool = True) -> str:
-    parts = [f"# {_inline(report.title)}", f"**{_inline(report.answer)}**"]
+    warnings = [_block(Paragraph(warning, warning=True)) for warning in report.warnings]
+    parts = [f"# {_inline(report.title)}", _inline(report.subject), *warnings, f"**{_inline(report.answer)}**"]
     parts.append("\n".join(f"- {_inline(point)}" for point in report.points))
     for section in report.sections:
         body = [_block(block) for block in section.blocks if with_plots or not isinstance(block, Chart | BarChart)]
@@ -48,7 +49,7 @@ def _block(block: Block) -> str:
         return ("> **Warning:** " if block.warning else "") + _inline(block.text)
     if isinstance(block, Code):
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
-        return f"{fence}yaml\n{block.text}\n{fence}"
+        return f"{_inline(block.caption)}\n\n{fence}yaml\n{block.text}\n{fence}".lstrip()
     if isinstance(block, Findings):
         return "\n".join(
             f"- {_inline(Name(owner)) + ': ' if owner else ''}**{_inline(finding.id)}**{f' ({gain})' if gain else ''}. "
@@ -60,7 +61,7 @@ def _block(block: Block) -> str:
         lines = [
             [_inline(column) for column in block.columns],
             ["---:" if numeric else "---" for numeric in block.numeric()],
-            *([_inline(cell.text) for cell in row] for row in block.visible()),
+            *(["↳ " * cell.is_nested + _inline(cell.text) for cell in row] for row in block.visible()),
         ]
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         return f"{_inline(block.title)}:\n\n{table}" if block.title else table

@@ -1,6 +1,8 @@
 """A report in the terminal. Everything goes through `Text`, so nothing is read as markup."""
 
-from rich import box
+import itertools
+import os
+
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -10,14 +12,17 @@ from profiler_suite.report.blocks import PHASE_COLOURS, Block, Code, Findings, P
 from profiler_suite.text import printable, shorten
 
 PIPE_WIDTH = 132
+MIN_WIDTH = 20
 NAME_LIMIT = 60
+MIN_BAR_WIDTH = 8
+MAX_BAR_WIDTH = 40
 _TONES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
 
 
 def make_console(stderr: bool = False) -> Console:
-    """Return a console that reads no markup, and is wide when it writes to a pipe."""
+    """Return a console that reads no markup, and is wide when it writes to a pipe, unless COLUMNS is set."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
+    if not console.is_terminal and "COLUMNS" not in os.environ:
         console.width = max(console.width, PIPE_WIDTH)
     return console
 
@@ -27,36 +32,53 @@ def _text(content: str, style: str = "") -> Text:
     return Text.assemble(*parts, style=style)
 
 
-def print_report(report: Report, console: Console) -> None:
-    console.print(_text(report.answer, _TONES.get(report.tone, "bold")))
+def print_report(report: Report, console: Console, with_details: bool = False) -> None:
+    """Print a report's one screen, or all of it but the pictures."""
+    for warning in report.warnings:
+        _print_hanging(console, Text("Warning: ", "bold yellow"), _text(warning, "yellow"), indent=2)
+    if report.subject:
+        _print_hanging(console, Text(), _text(report.subject, "dim"))
+    _print_hanging(console, Text(), _text(report.answer, _TONES.get(report.tone, "bold")))
     _print_list(console, [_text(point) for point in report.points])
-    for section in report.sections:
-        shown = [block for block in section.blocks if block.in_terminal]
-        if section.in_terminal and shown:
+    for section in report.sections if with_details else report.screen:
+        if shown := [block for block in section.blocks if isinstance(block, Paragraph | Code | Findings | Table)]:
             console.print()
-            console.print(_text(section.title, "bold underline"))
+            if section.title:
+                console.print(_text(section.title, "bold"))
             for block in shown:
                 _print_block(console, block)
 
 
+def _print_hanging(console: Console, lead: Text, body: Text, indent: int | None = None) -> None:
+    """Print wrapped text after its lead. Later lines are indented, by the lead's width unless said otherwise."""
+    indent = lead.cell_len if indent is None else indent
+    for index, line in enumerate((lead[indent:] + body).wrap(console, max(console.width - indent, MIN_WIDTH))):
+        line.rstrip()
+        console.print(Text(" " * indent) + line if index else lead[:indent] + line, soft_wrap=True)
+
+
 def _print_list(console: Console, items: list[Text]) -> None:
     for item in items:
-        for index, line in enumerate(item.wrap(console, console.width - 2)):
-            line.rstrip()
-            console.print(Text.assemble("  " if index else "- ", line))
+        _print_hanging(console, Text("- "), item)
 
 
 def _print_block(console: Console, block: Block) -> None:
     if isinstance(block, Paragraph):
-        console.print(_text(block.text, "yellow" if block.warning else ""))
+        _print_hanging(console, Text(), _text(block.text, "yellow" if block.warning else ""))
     elif isinstance(block, Code):
-        console.print(Text("\n".join(map(printable, block.text.split("\n"))), "green"), soft_wrap=True)
+        if block.caption:
+            _print_hanging(console, Text(), _text(block.caption))
+        parts = (
+            ("\n".join(map(printable, part.split("\n"))), "bold reverse" if is_changed else "")
+            for part, is_changed in block.spans()
+        )
+        console.print(Text.assemble(*parts, style="green"), soft_wrap=True)
     elif isinstance(block, Findings):
         _print_list(console, list(map(_finding, block.items)))
     elif isinstance(block, Table):
         if block.title:
             console.print(_text(block.title, "dim"))
-        console.print(_table(block, console.width))
+        _print_table(console, block)
 
 
 def _finding(item: blocks.FindingItem) -> Text:
@@ -71,21 +93,57 @@ def _finding(item: blocks.FindingItem) -> Text:
 
 
 def _cell(cell: blocks.Cell) -> Text:
-    return _text(cell.text, "" if cell.bar else PHASE_COLOURS.get(cell.phase or "", ""))
+    content = _text(cell.text, "" if cell.bar else PHASE_COLOURS.get(cell.phase or "", ""))
+    return Text("  ") + content if cell.is_nested else content
 
 
-def _table(block: Table, width: int) -> RichTable:
-    """Lay out a table, without the expendable columns that do not fit."""
-    rows = [list(map(_cell, row)) for row in block.visible()]
+def _print_table(console: Console, block: Table) -> None:
+    """Print a table, without the expendable columns that do not fit, and with bars in the room that is left."""
+    cells = block.visible()
+    rows = [list(map(_cell, row)) for row in cells]
     widths = {name: max(len(name), *(row[n].cell_len for row in rows)) + 2 for n, name in enumerate(block.columns)}
+    has_bars = block.bar_column in widths
     for name in block.expendable:
-        if sum(widths.values()) - 2 > width:
+        if sum(widths.values()) - 2 + has_bars * (2 * MIN_BAR_WIDTH + 2) > console.width:
             widths.pop(name, None)
-    kept = [n for n, name in enumerate(block.columns) if name in widths]
-    numeric = block.numeric()
-    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for n in kept:
-        table.add_column(_text(block.columns[n]), justify="right" if numeric[n] else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(row[n] for n in kept))
-    return table
+    bar_width = min(MAX_BAR_WIDTH, console.width - sum(widths.values()))
+    table = RichTable(box=None, pad_edge=False, header_style="underline")
+    columns = []
+    legend = Text()
+    for n, (name, is_numeric) in enumerate(zip(block.columns, block.numeric(), strict=True)):
+        if name in widths:
+            table.add_column(_text(name), justify="right" if is_numeric else "left", overflow="fold")
+            columns.append([row[n] for row in rows])
+        if name == block.bar_column and name in widths and bar_width >= MIN_BAR_WIDTH:
+            table.add_column(header_style="not underline")
+            bars, legend = _bars(console, [row[n] for row in cells], bar_width)
+            columns.append(bars)
+    for row in zip(*columns, strict=True):
+        table.add_row(*row)
+    for segments in console.render_lines(table, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line)
+    if legend:
+        _print_hanging(console, Text(), legend)
+
+
+def _bars(console: Console, cells: list[blocks.Cell], width: int) -> tuple[list[Text], Text]:
+    """Return a bar for each value, and the legend of their phases. Phases are told apart only in colour."""
+    full, least = ("#", "|") if console.options.ascii_only else ("█", "▏")
+    has_colour = console.color_system is not None and not console.no_color
+    largest = max((cell.value or 0 for cell in cells), default=0)
+    bars = []
+    drawn = set()
+    for cell in cells:
+        length = width * cell.value / largest if cell.value and cell.value > 0 else 0
+        bar = Text(full * round(length) or (least if length else ""), PHASE_COLOURS["other"])
+        shares = [cell.phases.get(phase, 0) * has_colour for phase in PHASE_COLOURS]
+        edges = [round(len(bar) * edge) for edge in itertools.accumulate(shares, initial=0)]
+        for (phase, colour), (start, end) in zip(PHASE_COLOURS.items(), itertools.pairwise(edges), strict=True):
+            if end > start:
+                bar.stylize(colour, start, end)
+                drawn.add(phase)
+        bars.append(bar)
+    named = [phase for phase in PHASE_COLOURS if phase in drawn] if drawn != {"other"} else []
+    return bars, Text("  ").join(Text.assemble((full, PHASE_COLOURS[name]), (f" {name}", "dim")) for name in named)

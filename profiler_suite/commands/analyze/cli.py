@@ -2,7 +2,7 @@
 
 import click
 
-from profiler_suite.commands.cli_options import ConfigOptions, config_options, output_options, top_k_option
+from profiler_suite.commands.cli_options import ConfigOptions, Style, config_options, output_options, top_k_option
 
 
 @click.command("analyze")
@@ -10,7 +10,7 @@ from profiler_suite.commands.cli_options import ConfigOptions, config_options, o
 @top_k_option()
 @click.option("--verify", is_flag=True, help="Measure each remedy that is a setting, in turns with the original.")
 @output_options("a new traces/NAME-TIME")
-def command(config: ConfigOptions, top_k: int | None, verify: bool, out: str | None, force: bool, as_json: bool) -> int:
+def command(config: ConfigOptions, top_k: int | None, verify: bool, out: str | None, force: bool, style: Style) -> int:
     """Time, profile, rank and diagnose each optimizer.
 
     \b
@@ -31,7 +31,7 @@ def command(config: ConfigOptions, top_k: int | None, verify: bool, out: str | N
 
     with progress_display() as progress:
         published = run_analyze(resolved, verify, Destination(out, force), progress)
-    analysis = show(published, as_json)
+    analysis = show(published, style)
     if verify and not any(result.trials for result in analysis.optimizers):
         click.echo("Nothing to verify; each optimizer's warning says why.", err=True)
     return measuring_exit_code(analysis.optimizers, analysis.interrupted)

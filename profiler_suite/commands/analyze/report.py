@@ -1,20 +1,15 @@
-"""How the result of `analyze` is shown: its report, its flat rows, and a TensorBoard run for each optimizer."""
+"""How the result of `analyze` is shown: its report and its flat rows."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
-
-import msgspec
+from collections.abc import Iterator
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import main_finding
 from profiler_suite.analysis.findings.guards import BUSY_MACHINE, busy_times
 from profiler_suite.analysis.findings.settings import as_yaml
 from profiler_suite.analysis.ratios import is_within_noise
+from profiler_suite.commands.analyze.tensorboard_runs import tensorboard_runs, texts_by_optimizer
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section
-from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, cost_fields, fields
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import FindingGroup, finding_sentence, findings_block
@@ -23,7 +18,6 @@ from profiler_suite.report.sections.tables import NONE, results_cell, results_ph
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.common import Timing
 from profiler_suite.results.store import Timelines
-from profiler_suite.text import label
 
 TimedResults = list[tuple[OptimizerResult, Timing]]
 MAX_REFRESHES = 6
@@ -58,13 +52,13 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     ]
     sections = [
         Section("Findings", [findings_block(findings)]),
-        Section("Measured advice", _advice(run), is_overview=True),
-        Section("Comparison", [_summary(run, measured), _batching(run), phases], is_overview=True),
+        Section("Measured advice", _advice(run)),
+        Section("Comparison", [_summary(run, measured), _batching(run), phases]),
         Section("Parts", tables.parts_blocks([(result.name, result.parts) for result, _ in measured])),
         *(Section(Name(result.name), _details(run, result, timing, timelines)) for result, timing in measured[::-1]),
-        Section("Over the run", _detail_charts(run, [result for result, _ in measured]), in_terminal=False),
-        Section("Environment", [tables.environment_table(run.environment, run.ceilings)], in_terminal=False),
-        Section("Method", _method(run), in_terminal=False),
+        Section("Over the run", _detail_charts(run, [result for result, _ in measured])),
+        Section("Environment", [tables.environment_table(run.environment, run.ceilings)]),
+        Section("Method", _method(run)),
     ]
     title = f"Optimizer step cost: {text.code(run.config.name)}"
     if busy := busy_times((timing for _, timing in measured), run.environment.threads):
@@ -193,11 +187,11 @@ def _details(run: Analysis, result: OptimizerResult, timing: Timing, timelines: 
     return [
         *(Paragraph(tables.sentence(warning), warning=True) for warning in result.warnings),
         Paragraph("" if timing.is_busy else _several_refreshes(result, timing)),
-        Paragraph(_facts(result, timing), in_terminal=result.batch_blocks is None),
+        Paragraph(_facts(result, timing)),
         tables.phases_table(result),
         *([tables.ops_table(result, top_k)] if result.ranked_ms else []),
         *lines_blocks(result, top_k),
-        blocks.Table(f"Costliest parameters, attributed {basis}", columns, parameters, top_k, in_terminal=False),
+        blocks.Table(f"Costliest parameters, attributed {basis}", columns, parameters, top_k),
         blocks.Timelines(timelines.get(result.name, [])),
     ]
 
@@ -328,61 +322,12 @@ def _records(run: Analysis) -> list[Record]:
 
 
 def _extra_files(run: Analysis, rendering: Rendering) -> Iterator[File]:
-    texts = _texts(run, rendering.report)
+    texts = texts_by_optimizer(run, rendering.report)
     return tensorboard_runs(run, texts, rendering.traces, defers_large_traces=rendering.is_new)
 
 
 def _set_top_k(run: Analysis, top_k: int) -> None:
     run.config.top_k = top_k
-
-
-def tensorboard_runs(
-    run: Analysis,
-    texts: Mapping[str, str],
-    traces: Mapping[str, Path],
-    varied: dict[str, Any] | None = None,
-    defers_large_traces: bool = False,
-) -> Iterator[File]:
-    """Yield each optimizer's files for TensorBoard. A trace that is deferred is adapted only by `report`."""
-    from profiler_suite.report.tensorboard_files import events_file, is_slow_to_adapt, summary_scalars, trace_file
-
-    results = {result.name: result for result in run.optimizers}
-    specs = run.config.optimizers
-    for spec, slug in zip(specs, text.unique_slugs(spec.name for spec in specs), strict=True):
-        result = results.get(spec.name)
-        if result is None or result.time is None:
-            continue
-        options = msgspec.structs.asdict(built_in) if (built_in := spec.built_in_options()) else spec.options
-        context = {"optimizer": spec.name, "config": run.config.name, "device": run.environment.device}
-        settings = {
-            key: value if isinstance(value, bool | int | float) else label(getattr(value, "type", value))
-            for key, value in (options | context | (varied or {})).items()
-        }
-        figures = summary_scalars(result.time, "amortized_ms", "plain_ms", "refresh_ms")
-        figures += summary_scalars(result.memory, "state_bytes", "peak_bytes")
-        trial_id = f"{run.config.name}/{spec.name}/{run.created}/{varied}"
-        yield events_file(slug, figures, texts.get(spec.name, ""), settings, trial_id)
-        # In a run of their own, or HParams would show the last sample as if it were the optimizer's figure.
-        samples = [("step_ms", sample.step, sample.ms) for turn in result.turns for sample in turn.samples]
-        yield events_file(f"{slug}.steps", samples)
-        if result.trace and result.trace in traces and not (defers_large_traces and is_slow_to_adapt(result)):
-            yield trace_file(slug, slug, traces[result.trace])
-
-
-def _texts(run: Analysis, report: Report) -> dict[str, str]:
-    """Split the report by optimizer: each gets its own section, and the costliest the shared ones too."""
-    texts: dict[str, str] = {}
-    for name in (result.name for result in run.optimizers if result.time):
-        sections = [
-            section for section in report.sections if not isinstance(section.title, Name) or section.title == name
-        ]
-        part = replace(report, sections=sections)
-        if texts:
-            points = [point for point in report.points if point.startswith(text.code(name))]
-            sections = [section for section in sections if isinstance(section.title, Name)]
-            part = replace(report, answer=next(iter(points), ""), points=points[1:], sections=sections)
-        texts[name] = render_markdown(part, with_plots=False)
-    return texts
 
 
 PRESENTATION = Presentation(analysis_report, _records, _extra_files, set_top_k=_set_top_k)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from profiler_suite.commands.cli_options import output_options, verdict_options
+from profiler_suite.commands.cli_options import Style, output_options, verdict_options
 
 
 @click.command("compare")
@@ -13,7 +13,7 @@ from profiler_suite.commands.cli_options import output_options, verdict_options
 @verdict_options()
 @click.option("--judge-time", is_flag=True, help="Judge time even across machines, thread counts or torch versions.")
 @output_options("nothing is written")
-def command(base: str, new: str, strict: bool, out: str | None, force: bool, as_json: bool, **limits: Any) -> int:
+def command(base: str, new: str, strict: bool, out: str | None, force: bool, style: Style, **limits: Any) -> int:
     """Regression verdict on two stored runs, or what changed between two traces or folders of ranks.
 
     \b
@@ -27,4 +27,4 @@ def command(base: str, new: str, strict: bool, out: str | None, force: bool, as_
     from profiler_suite.commands.output import show, verdict_exit_code
     from profiler_suite.report.publish import Destination
 
-    return verdict_exit_code(show(run_compare(base, new, Destination(out, force), strict, **limits), as_json), strict)
+    return verdict_exit_code(show(run_compare(base, new, Destination(out, force), strict, **limits), style), strict)

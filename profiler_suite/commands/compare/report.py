@@ -40,12 +40,12 @@ def comparison_report(run: Comparison, _: Timelines) -> Report:
     changed = [optimizer for optimizer in run.optimizers if _has_changed(optimizer)]
     changed.sort(key=lambda optimizer: optimizer.verdict != "regressed")
     sections = [
-        Section("Verdicts", [_summary(run), _ratios_chart(run), _times_chart(run)], is_overview=True),
+        Section("Verdicts", [_summary(run), _ratios_chart(run), _times_chart(run)]),
         *(
             Section(f"What changed in {text.code(optimizer.name)}", _explanation(optimizer))
             for optimizer in changed[:MAX_EXPLAINED]
         ),
-        Section("Method", [Paragraph(_method(run))], in_terminal=False),
+        Section("Method", [Paragraph(_method(run))]),
     ]
     alike = sum(optimizer.verdict == run.verdict for optimizer in run.optimizers)
     answer = (
@@ -211,9 +211,9 @@ def _trace_report(run: Comparison, title: str) -> Report:
     step = run.step
     calls = run.optimizer_steps
     sections = [
-        Section("The step, and a call of each optimizer", [_steps_table([step, *calls])], is_overview=True),
+        Section("The step, and a call of each optimizer", [_steps_table([step, *calls])]),
         Section("Ranks", [_steps_table(run.ranks)]),
-        Section("Ops", [changes_table("", run.ops, SHOWN_TRACE_CHANGES)], is_overview=True),
+        Section("Ops", [changes_table("", run.ops, SHOWN_TRACE_CHANGES)]),
         Section("Kernels", [changes_table("", run.kernels, SHOWN_TRACE_CHANGES, "Kernel")]),
     ]
     is_unsure = any(call.caveats for call in calls)

@@ -2,7 +2,7 @@
 
 import click
 
-from profiler_suite.commands.cli_options import ConfigOptions, config_options, output_options
+from profiler_suite.commands.cli_options import ConfigOptions, Style, config_options, output_options
 from profiler_suite.errors import FAILED
 
 
@@ -29,7 +29,7 @@ def command(
     memory_only: bool,
     out: str | None,
     force: bool,
-    as_json: bool,
+    style: Style,
 ) -> int:
     """Time and memory of any optimizer on a model too large to run here.
 
@@ -52,7 +52,7 @@ def command(
         published = run_estimate(
             source, parse_vary(vary), overrides, config.only, cluster, memory_only, destination, progress
         )
-    result = show(published, as_json)
+    result = show(published, style)
     code = measuring_exit_code(result.optimizers, result.interrupted)
     if not code and not any(optimizer.memory for optimizer in result.optimizers):
         for optimizer in result.optimizers:

@@ -31,12 +31,12 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
     untimed = [(row, row.memory) for row in run.optimizers if row.memory and not row.time and not row.error]
     parts = [(optimizer.name, optimizer.parts) for optimizer in reversed(run.optimizers)]
     sections = [
-        Section("On one device", [] if run.memory_only else _on_one_device(run, timed, untimed), is_overview=True),
-        Section("Memory", _memory_blocks(run), is_overview=True),
+        Section("On one device", [] if run.memory_only else _on_one_device(run, timed, untimed)),
+        Section("Memory", _memory_blocks(run)),
         Section("Parts", tables.parts_blocks(parts, with_times=not run.memory_only)),
-        Section("Spread over ranks", [_ranks(run)], is_overview=True),
-        *(Section(Name(optimizer.name), [_blocks(optimizer)], in_terminal=False) for optimizer, _, _ in timed[::-1]),
-        Section("Environment", [tables.environment_table(run.environment)], in_terminal=False),
+        Section("Spread over ranks", [_ranks(run)]),
+        *(Section(Name(optimizer.name), [_blocks(optimizer)]) for optimizer, _, _ in timed[::-1]),
+        Section("Environment", [tables.environment_table(run.environment)]),
     ]
     answer = _answer(run, timed, untimed)
     points = [f"{text.code(row.name)} could not be estimated: {row.error}" for row in run.optimizers if row.error]

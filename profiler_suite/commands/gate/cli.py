@@ -4,7 +4,14 @@ from typing import Any
 
 import click
 
-from profiler_suite.commands.cli_options import POSITIVE, ConfigOptions, config_options, output_options, verdict_options
+from profiler_suite.commands.cli_options import (
+    POSITIVE,
+    ConfigOptions,
+    Style,
+    config_options,
+    output_options,
+    verdict_options,
+)
 
 
 @click.command("gate")
@@ -21,7 +28,7 @@ def command(
     strict: bool,
     out: str | None,
     force: bool,
-    as_json: bool,
+    style: Style,
     **limits: Any,
 ) -> int:
     """Regression verdict on the working tree against a base, measured in turns.
@@ -40,4 +47,4 @@ def command(
     resolved = source.resolve(overrides, config.only)
     with progress_display() as progress:
         published = run_gate(resolved, base, Limits(**limits), budget, Destination(out, force), progress)
-    return verdict_exit_code(show(published, as_json), strict)
+    return verdict_exit_code(show(published, style), strict)

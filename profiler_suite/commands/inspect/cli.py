@@ -2,7 +2,7 @@
 
 import click
 
-from profiler_suite.commands.cli_options import POSITIVE, output_options, top_k_option
+from profiler_suite.commands.cli_options import POSITIVE, Style, output_options, top_k_option
 
 
 @click.command("inspect")
@@ -20,7 +20,7 @@ def command(
     peak_gbps: float | None,
     out: str | None,
     force: bool,
-    as_json: bool,
+    style: Style,
 ) -> None:
     """Rank and diagnose existing traces. A folder or an archive is read as ranks, and - is standard input.
 
@@ -42,4 +42,4 @@ def command(
     if peak_gflops or peak_gbps:
         ceilings = Ceilings(matmul_gflops={ANY_DTYPE: peak_gflops} if peak_gflops else {}, memory_gbps=peak_gbps)
     request = TraceOptions(within, ceilings, with_timelines=out is not None)
-    show(run_inspect(paths, request, top_k, Destination(out, force)), as_json)
+    show(run_inspect(paths, request, top_k, Destination(out, force)), style)

@@ -76,15 +76,14 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     ]
     per_step = all(trace.mean_step or trace.steps or trace.optimizer_steps for trace in detailed)
     sections = [
-        Section("Ranks", ranks_blocks(run), is_overview=True),
+        Section("Ranks", ranks_blocks(run)),
         *(iteration_section(trace.training) for trace in detailed if trace.training),
         Section("Findings", [findings_block(findings, per_step)]),
         *(section for trace in detailed for section in _sections(run, trace, owners[trace.path], timelines)),
-        Section("Plots", _charts(detailed, labels), in_terminal=False),
+        Section("Plots", _charts(detailed, labels)),
         Section(
             "Method",
             [Paragraph(_METHOD + ("" if run.kind == "run" else _CEILINGS))] if run.traces else [],
-            in_terminal=False,
         ),
     ]
     name = labels[run.traces[0].path] if len(run.traces) == 1 else text.plural(len(run.traces), "trace")
@@ -202,9 +201,8 @@ def _leading_op(step: OptimizerStep, whole_ms: float) -> str:
 def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> list[Section]:
     prefix = f"{text.code(label)}: " if label else ""
     top_k = run.top_k
-    in_terminal = not label or _is_slowest(run, trace) or (run.slowest_rank is None and trace.rank is None)
-    warnings = [Paragraph(tables.sentence(warning), warning=True, in_terminal=False) for warning in trace.warnings]
-    sections = [Section(f"{prefix}Warnings", list(warnings), in_terminal=False)]
+    warnings = [Paragraph(tables.sentence(warning), warning=True) for warning in trace.warnings]
+    sections = [Section(f"{prefix}Warnings", list(warnings))]
     for step in trace.optimizer_steps[:MAX_OPTIMIZERS]:
         kinds = ", ".join(
             f"a {kind} step takes {text.duration(ms)}{' on the device' if step.ranked_by == 'device' else ''}"
@@ -212,12 +210,12 @@ def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timeli
             if ms is not None
         )
         facts = Paragraph(f"{tables.sentence(kinds)} {tables.sentence(step.period_note)}")
-        details = [facts, tables.phases_table(step, in_terminal=True), *split_blocks(step)]
+        details = [facts, tables.phases_table(step), *split_blocks(step)]
         details += [tables.ops_table(step, top_k), *lines_blocks(step, top_k)]
-        sections.append(Section(prefix + text.code(step.name), details, in_terminal, is_overview=in_terminal))
-    sections.append(Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))], in_terminal=False))
-    sections.append(Section(f"{prefix}Idle time", [idle_table(trace)], in_terminal))
-    sections.append(Section(f"{prefix}Whole recording", _whole_recording(trace, top_k), in_terminal))
+        sections.append(Section(prefix + text.code(step.name), details))
+    sections.append(Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))]))
+    sections.append(Section(f"{prefix}Idle time", [idle_table(trace)]))
+    sections.append(Section(f"{prefix}Whole recording", _whole_recording(trace, top_k)))
     return sections
 
 
@@ -250,7 +248,7 @@ def _whole_recording(trace: TraceResult, top_k: int) -> list[Block]:
             top_k,
             only_if={"Device": on_device},
         ),
-        Table("Steps", ["Step", "Host", "Device"], steps, top_k, in_terminal=False, only_if={"Device": on_device}),
+        Table("Steps", ["Step", "Host", "Device"], steps, top_k, only_if={"Device": on_device}),
     ]
     for use in trace.memory[:MAX_OPTIMIZERS]:
         total = f", {text.size(use.peak_total_bytes)} in all" if use.peak_total_bytes is not None else ""

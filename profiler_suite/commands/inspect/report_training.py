@@ -93,4 +93,4 @@ def iteration_section(times: TrainingTimes) -> Section:
     title = f"Means of {text.plural(times.steps_timed, 'unprofiled iteration')}"
     title += f", without {times.steps_disturbed:,} that waited for a core" if times.steps_disturbed else ""
     title += f". The optimizer's state is {text.size(times.state_bytes)}" if times.state_bytes else ""
-    return Section("The iteration", [Table(title, ["Part", "Time", "Share"], rows, footer=footer)], is_overview=True)
+    return Section("The iteration", [Table(title, ["Part", "Time", "Share"], rows, footer=footer)])

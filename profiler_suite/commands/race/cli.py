@@ -2,14 +2,14 @@
 
 import click
 
-from profiler_suite.commands.cli_options import ConfigOptions, config_options, output_options
+from profiler_suite.commands.cli_options import ConfigOptions, Style, config_options, output_options
 
 
 @click.command("race")
 @config_options()
 @click.option("--vary", multiple=True, metavar="KEY=V1,V2,...", help="Race the values of an option. Repeatable.")
 @output_options("a new traces/NAME-race-TIME")
-def command(config: ConfigOptions, vary: tuple[str, ...], out: str | None, force: bool, as_json: bool) -> int:
+def command(config: ConfigOptions, vary: tuple[str, ...], out: str | None, force: bool, style: Style) -> int:
     """Tuned seconds to the loss that a tuned baseline reaches.
 
     An interrupted race resumes when the same command is run again.
@@ -28,5 +28,5 @@ def command(config: ConfigOptions, vary: tuple[str, ...], out: str | None, force
     source, overrides = config.open()
     with progress_display() as progress:
         published = run_race(source, parse_vary(vary), overrides, config.only, Destination(out, force), progress)
-    result = show(published, as_json)
+    result = show(published, style)
     return measuring_exit_code(result.optimizers, result.interrupted)

@@ -58,11 +58,11 @@ def race_report(run: Race, _: Timelines) -> Report:
     if run.reused_trials:
         points.append(f"{text.plural(run.reused_trials, 'trial')} came from an earlier call; --force runs all anew.")
     sections = [
-        Section("Time to the target", [] if run.interrupted else [_table(optimizers)], is_overview=True),
-        Section("Plots", _charts(run), in_terminal=False, is_overview=True),
+        Section("Time to the target", [] if run.interrupted else [_table(optimizers)]),
+        Section("Plots", _charts(run)),
         Section("Break-even", _break_even(run, others, base)),
-        Section("Tuning", [_tuning_table(run, optimizers), *_method(run)], in_terminal=False),
-        Section("Environment", [tables.environment_table(run.environment)], in_terminal=False),
+        Section("Tuning", [_tuning_table(run, optimizers), *_method(run)]),
+        Section("Environment", [tables.environment_table(run.environment)]),
         Section("To use it", _to_paste(run)),
     ]
     answer, tone = _answer(run, others, base)
@@ -256,7 +256,7 @@ def _method(run: Race) -> list[Block]:
 
 def _to_paste(run: Race) -> list[Block]:
     remarks = [remark for choice in run.choices for remark in _remarks(run, choice)]
-    return [*map(Paragraph, remarks), Code(run.config_lines, in_terminal=bool(run.vary))] if run.choices else []
+    return [*map(Paragraph, remarks), Code(run.config_lines)] if run.choices else []
 
 
 def _remarks(run: Race, choice: BestSetting) -> list[str]:

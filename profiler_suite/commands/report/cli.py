@@ -2,14 +2,14 @@
 
 import click
 
-from profiler_suite.commands.cli_options import output_options, top_k_option
+from profiler_suite.commands.cli_options import Style, output_options, top_k_option
 
 
 @click.command("report")
 @click.argument("run")
 @top_k_option()
 @output_options("the run's own folder")
-def command(run: str, top_k: int | None, out: str | None, force: bool, as_json: bool) -> None:
+def command(run: str, top_k: int | None, out: str | None, force: bool, style: Style) -> None:
     """Render a stored run again.
 
     \b
@@ -21,4 +21,4 @@ def command(run: str, top_k: int | None, out: str | None, force: bool, as_json: 
     from profiler_suite.commands.report.api import run_report
     from profiler_suite.report.publish import Destination
 
-    show(run_report(run, top_k, Destination(out, force)), as_json)
+    show(run_report(run, top_k, Destination(out, force)), style)

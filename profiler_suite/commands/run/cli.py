@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from profiler_suite.commands.cli_options import output_options, top_k_option
+from profiler_suite.commands.cli_options import Style, output_options, top_k_option
 from profiler_suite.errors import BAD_INPUT
 from profiler_suite.files import named_path
 
@@ -26,7 +26,7 @@ def command(
     top_k: int,
     out: str | None,
     force: bool,
-    as_json: bool,
+    style: Style,
     is_module: bool,
     launched_rank: int | None,
     script: str,
@@ -49,7 +49,7 @@ def command(
     named_path(script, "SCRIPT")
     check_script(script, is_module)
     is_launched = launched_rank is not None
-    show = Streams(as_json, is_launched).show
+    show = Streams(style, is_launched).show
     name = script if is_module else Path(script).stem
     session = WatchSession(name, skip, steps, top_k, out, force, show, launched_rank)
     ranks = LaunchedRanks(session, [f"--skip={skip}", f"--steps={steps}", f"--top-k={top_k}", *["--force"] * force])

@@ -20,7 +20,7 @@ from typing import Any
 import click
 import wrapt
 
-from profiler_suite.commands.cli_options import allow_any_character
+from profiler_suite.commands.cli_options import Style, allow_any_character
 from profiler_suite.commands.run.launchers import LaunchedRanks
 from profiler_suite.commands.run.session import WatchSession
 from profiler_suite.errors import InputError, ScriptInterrupt
@@ -155,14 +155,14 @@ def _without_our_frames(traceback: types.TracebackType | None) -> types.Tracebac
 class Streams:
     """Copies of stdout and stderr for the report, since the script may replace both with a log of its own."""
 
-    def __init__(self, as_json: bool, is_launched: bool) -> None:
+    def __init__(self, style: Style, is_launched: bool) -> None:
         self._is_launched = is_launched  # by the script of another rank, which tells if nothing stepped
-        self._as_json = as_json
+        self._style = style
         self._stdout, self._stderr = sys.stdout, sys.stderr
-        self._real_stdout = os.dup(1) if as_json else None
+        self._real_stdout = os.dup(1) if style == "json" else None
         self._real_stderr = os.dup(2)
         self._stdout.flush()
-        if as_json:
+        if style == "json":
             os.dup2(2, 1)
 
     def show(self, session: WatchSession) -> None:
@@ -185,7 +185,7 @@ class Streams:
                 from profiler_suite.report.publish import Published
 
                 folder = None if session.problem else session.folder
-                show(Published(session.result, folder, session.warnings), self._as_json)
+                show(Published(session.result, folder, session.warnings), self._style)
             if session.result and session.rank == 0 and not session.problem:
                 ranks = shlex.quote(str(session.ranks_folder))
                 click.echo(printable(f"This is rank 0. To compare the ranks, run: profsuite inspect {ranks}"), err=True)

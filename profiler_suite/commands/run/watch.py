@@ -65,9 +65,7 @@ def _print_summary(session: WatchSession) -> None:
     console = make_console(stderr=True)
     lines = [session.problem] if session.problem else []
     if session.result and session.rank in (None, 0):
-        report = compose(session.result)
-        report.sections = [section for section in report.sections if section.title in ("The iteration", "Findings")]
-        print_report(report, console)
+        print_report(compose(session.result), console)
         lines = [*session.result.traces[0].warnings, *session.warnings]
         lines.append(session.problem or f"wrote {Path(session.folder or '', HTML)}")
     for line in lines:

@@ -2,14 +2,14 @@
 
 import click
 
-from profiler_suite.commands.cli_options import ConfigOptions, config_options, output_options
+from profiler_suite.commands.cli_options import ConfigOptions, Style, config_options, output_options
 
 
 @click.command("sweep")
 @config_options()
 @click.option("--vary", multiple=True, required=True, metavar="KEY=V1,V2,...", help="Values of one key. Repeatable.")
 @output_options("a new traces/NAME-sweep-TIME")
-def command(config: ConfigOptions, vary: tuple[str, ...], out: str | None, force: bool, as_json: bool) -> int:
+def command(config: ConfigOptions, vary: tuple[str, ...], out: str | None, force: bool, style: Style) -> int:
     """Cost against a setting or a size.
 
     It takes up to 1,000 points. An interrupted sweep resumes when the same command is run again.
@@ -27,5 +27,5 @@ def command(config: ConfigOptions, vary: tuple[str, ...], out: str | None, force
     source, overrides = config.open()
     with progress_display() as progress:
         published = run_sweep(source, parse_vary(vary), overrides, config.only, Destination(out, force), progress)
-    result = show(published, as_json)
+    result = show(published, style)
     return measuring_exit_code(result.points, result.interrupted)

@@ -10,7 +10,7 @@ from pathlib import Path
 from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import BOTTLENECKS
 from profiler_suite.analysis.findings.guards import is_noisy
-from profiler_suite.commands.analyze.report import tensorboard_runs
+from profiler_suite.commands.analyze.tensorboard_runs import tensorboard_runs
 from profiler_suite.commands.sweep.trends import alternatives, magnitude, series, trends, turn_group
 from profiler_suite.config.overrides import describe_values, short_keys
 from profiler_suite.errors import InputError
@@ -66,9 +66,9 @@ def sweep_report(run: Sweep, _: Timelines) -> Report:
     points += run.notes[:MAX_POINTS]
     has_front = any(len(rows) > 1 and any(row.pareto for row in rows) for rows in alternatives(run.points).values())
     sections = [
-        Section("Points", [_table(run, has_front, has_groups)], is_overview=True),
+        Section("Points", [_table(run, has_front, has_groups)]),
         Section("Warnings", _warnings(run)),
-        Section("Plots", [*_cost_charts(run), _pareto_chart(run, has_front)], in_terminal=False, is_overview=True),
+        Section("Plots", [*_cost_charts(run), _pareto_chart(run, has_front)]),
     ]
     tone = "bad" if failed else "unsure" if run.findings else "neutral"
     return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, tone)

@@ -192,14 +192,14 @@ def changes_table(title: str, changes: list[Change], shown: int, what: str = "Op
     return Table(title, columns, rows, shown, only_if={"Inputs": any(change.shapes for change in changes)})
 
 
-def phases_table(step: Breakdown, in_terminal: bool = False) -> Table:
+def phases_table(step: Breakdown) -> Table:
     """Return the table of a step's phases, which is empty if none has a name."""
     phases = step.phases if any(phase.name != "other" for phase in step.phases) else []
     rows: list[Row] = [
         [Cell(phase.name, phase=phase.name), time_cell(phase.ms), share_cell(phase.share, phase.name)]
         for phase in phases
     ]
-    return Table("Phases", ["Phase", "Time", "Share"], rows, in_terminal=in_terminal)
+    return Table("Phases", ["Phase", "Time", "Share"], rows)
 
 
 def phase_chart(steps: Sequence[tuple[str, float, Breakdown]]) -> BarChart:

@@ -8,17 +8,23 @@ from dataclasses import dataclass, replace
 class Progress:
     """Reports on a task that fills `width` of the whole work, from `start` on.
 
-    `show` gets the stage, which changes rarely enough to log, the whole activity, and the fraction that is done.
+    `show` gets the stage, which changes rarely enough to log, the activity, its line in a log, and the fraction done.
     """
 
-    show: Callable[[str, str, float], None] = lambda stage, activity, done: None
+    show: Callable[[str, str, str, float], None] = lambda stage, activity, line, done: None
     heading: str = ""
+    summary: str = ""  # one line in a log, in place of all the stages
     start: float = 0.0
     width: float = 1.0
 
     def __call__(self, stage: str, detail: str = "", done: float = 0.0) -> None:
-        activity = f"{self.heading}: {stage} {detail}" if self.heading else f"{stage} {detail}"
-        self.show(self.heading or stage, activity.rstrip(), self.start + done * self.width)
+        prefix = f"{self.heading}: " if self.heading else ""
+        activity = f"{prefix}{stage} {detail}".rstrip()
+        line = prefix + self.summary if self.summary else activity
+        self.show(self.heading or self.summary or stage, activity, line, self.start + done * self.width)
+
+    def logged_as(self, summary: str) -> "Progress":
+        return replace(self, summary=summary)
 
     def part(self, index: float, parts: float, heading: str = "") -> "Progress":
         """Return the reporter for one of several equal parts of this task."""

@@ -36,11 +36,11 @@ def progress_display() -> Iterator[Progress]:
         task = display.add_task("", total=1)
         last_logged = ""
 
-        def update(stage: str, activity: str, done: float) -> None:
+        def update(stage: str, activity: str, line: str, done: float) -> None:
             nonlocal last_logged
             display.update(task, description=printable(activity), completed=min(done, 0.99), refresh=True)
             if not console.is_terminal and stage != last_logged:
-                click.echo(f"{printable(activity)} ...", err=True)
+                click.echo(f"{printable(line)} ...", err=True)
                 last_logged = stage
 
         yield Progress(update)

@@ -61,9 +61,8 @@ def one_torch_thread_if(is_shared: bool) -> Iterator[None]:
 
 def in_threads(work: Callable[[slice], T], matrices: Tensor, threads: int) -> list[T]:
     """Call `work` on a slice of the batch in each thread. A profile of this thread alone sees one op around it all."""
-    parts = threads if _may_share.get() else 1
-    first, *others = itertools.starmap(slice, even_cuts(len(matrices), parts))
-    if threads == 1:
+    first, *others = itertools.starmap(slice, even_cuts(len(matrices), threads if _may_share.get() else 1))
+    if not others:
         return [work(first)]
     is_inference = torch.is_inference_mode_enabled()
 

@@ -129,14 +129,23 @@ class Paragraph:
     warning: bool = False
 
 
-class FindingItem(NamedTuple):
-    """A finding, with the optimizer or trace that it is about and the line to go to."""
+@dataclass(frozen=True)
+class FindingItem:
+    """A finding, with the optimizer or trace that it is about and the line to go to.
+
+    One that `shares_cause` with the item before it holds only what differs, so its remedy may be empty.
+    """
 
     owner: str
     finding: Finding
-    gain: str
+    gain: str = ""
     place: Name | None = None
     code: Name | None = None
+    shares_cause: bool = False
+    top_ops: Sequence[str] = ()  # for the terminal's one screen, which has no table of ops
+
+    def __iter__(self) -> Iterator[object]:
+        return iter((self.owner, self.finding, self.gain, self.place, self.code))
 
 
 @dataclass

@@ -7,6 +7,7 @@ from profiler_suite.report.blocks import (
     Block,
     Chart,
     Code,
+    FindingItem,
     Findings,
     Name,
     Paragraph,
@@ -44,6 +45,14 @@ def render_markdown(report: Report, with_plots: bool = True) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def _finding(item: FindingItem) -> str:
+    owner = f"{_inline(Name(item.owner))}: " if item.owner else ""
+    heading = f"{owner}**{_inline(item.finding.id)}**{f' ({item.gain})' if item.gain else ''}."
+    place = item.place and f"At {_inline(item.place)}{f': {_inline(item.code)}' if item.code else '.'}"
+    sentences = filter(None, (heading, _inline(item.finding.message), _inline(item.finding.remedy), place))
+    return f"{'  ' * item.shares_cause}- {' '.join(sentences)}"
+
+
 def _block(block: Block) -> str:
     if isinstance(block, Paragraph):
         return ("> **Warning:** " if block.warning else "") + _inline(block.text)
@@ -51,12 +60,7 @@ def _block(block: Block) -> str:
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
         return f"{_inline(block.caption)}\n\n{fence}yaml\n{block.text}\n{fence}".lstrip()
     if isinstance(block, Findings):
-        return "\n".join(
-            f"- {_inline(Name(owner)) + ': ' if owner else ''}**{_inline(finding.id)}**{f' ({gain})' if gain else ''}. "
-            f"{_inline(finding.message)} {_inline(finding.remedy)}"
-            + (f" At {_inline(place)}{f': {_inline(code)}' if code else '.'}" if place else "")
-            for owner, finding, gain, place, code in block.items
-        )
+        return "\n".join(map(_finding, block.items))
     if isinstance(block, Table):
         lines = [
             [_inline(column) for column in block.columns],

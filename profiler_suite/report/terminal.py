@@ -74,22 +74,49 @@ def _print_block(console: Console, block: Block) -> None:
         )
         console.print(Text.assemble(*parts, style="green"), soft_wrap=True)
     elif isinstance(block, Findings):
-        _print_list(console, list(map(_finding, block.items)))
+        for index, item in enumerate(block.items):
+            if index:
+                console.print()
+            _print_finding(console, item)
     elif isinstance(block, Table):
         if block.title:
             console.print(_text(block.title, "dim"))
         _print_table(console, block)
 
 
-def _finding(item: blocks.FindingItem) -> Text:
-    return Text.assemble(
-        (printable(f"{item.owner}: ") if item.owner else "", "cyan"),
-        (printable(item.finding.id), "bold"),
-        (f" ({item.gain})\n" if item.gain else "\n", "dim"),
-        _text(f"{item.finding.message} {item.finding.remedy}"),
-        (f"\n{printable(item.place)}" if item.place else "", "cyan"),
-        (f"  {printable(item.code)}" if item.code else "", "dim"),
-    )
+def _print_finding(console: Console, item: blocks.FindingItem) -> None:
+    finding = item.finding
+    notes = ", ".join(filter(None, (finding.id, item.gain)))
+    owner = Text(shorten(printable(item.owner), NAME_LIMIT) + "  " if item.owner else "", "bold cyan")
+    _print_hanging(console, Text(), owner + Text(printable(notes), "not bold dim default" if item.owner else "bold"))
+    room = max(console.width - len(_label("")), MIN_WIDTH)
+    statement = Text.assemble((printable(item.place or ""), "cyan"), (f"  {printable(item.code or '')}", "dim"))
+    if len(item.place or "") < room < statement.cell_len:
+        statement.truncate(room, overflow="ellipsis")
+    rows = {
+        "Ops": _flowed(list(map(_text, item.top_ops)), room),
+        "Cause": _text(finding.message),
+        "Line": item.place and statement,
+        "Change": _text(finding.remedy or "The same." * item.shares_cause),
+    }
+    for label, content in rows.items():
+        if content:
+            _print_hanging(console, _label(label), content)
+
+
+def _label(word: str) -> Text:
+    return Text.assemble((f"  {word:8}", "dim"))
+
+
+def _flowed(items: list[Text], width: int) -> Text:
+    """Join items with commas, and break lines only between them."""
+    lines: list[Text] = []
+    for item in items:
+        if lines and lines[-1].cell_len + item.cell_len + 3 <= width:
+            lines[-1] += Text(", ") + item
+        else:
+            lines.append(item)
+    return Text(",\n").join(lines)
 
 
 def _cell(cell: blocks.Cell) -> Text:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from profiler_suite import text
 from profiler_suite.analysis.findings import remedies, savings
-from profiler_suite.analysis.findings.evidence import MOSTLY, SMALL_KERNEL_MS, TRIVIAL_SHARE, Evidence, self_ms
+from profiler_suite.analysis.findings.evidence import MOSTLY, SMALL_KERNEL_MS, TRIVIAL_SHARE, Evidence, led_by, self_ms
 from profiler_suite.analysis.findings.remedies import Remedy, finding
 from profiler_suite.analysis.findings.settings import MODEL_SLACK
 from profiler_suite.analysis.findings.slow_ops import reference_gflops
@@ -54,7 +54,7 @@ def refresh_dominates(evidence: Evidence) -> Finding | None:
         figures = {"share": evidence.table_share(evidence.refresh_ms)}
     ops = [op for op in evidence.step.ops if op.phase == "refresh"] or evidence.ops(OpKind.DECOMPOSITION)
     ops.sort(key=lambda op: -op.self_ms * op.phase_share)
-    message += f", led by {text.code(ops[0].name)}." if ops else "."
+    message += f"{led_by(ops[0])}." if ops else "."
     line = evidence.line_with_most(lambda line: line.refresh_ms, evidence.refresh_ms)
     line = line or evidence.line_calling(ops[:1])
     remedy = remedies.cheaper_refresh(evidence, share)
@@ -86,13 +86,13 @@ def matmul_bound(evidence: Evidence) -> Finding | None:
     ms = self_ms(ops)
     share = evidence.share(ms)
     near = _ceiling_share(evidence, ops)
-    message = f"Matrix products are {evidence.share_text(ms)}"
     figures = {"share": evidence.table_share(ms)} | ({} if near is None else {"ceiling_share": near})
     grams = long_grams(evidence.step.ops) if evidence.optimizer else []
     long_ms, short_ms = sum(gram.ms for gram in grams), sum(gram.short_side_ms for gram in grams)
     if evidence.share(long_ms - short_ms) >= TRIVIAL_SHARE:
         long, short = grams[0].long, grams[0].short
-        message += f". They form a {text.shape((long, long))} Gram matrix on the long side of a "
+        message = f"Matrix products are {evidence.share_text(ms)}. "
+        message += f"They form a {text.shape((long, long))} Gram matrix on the long side of a "
         message += f"{text.shape((long, short))} matrix, where {text.shape((short, short))} would do."
         advice = "Use the short side: transpose a tall matrix before and after, or write `(X @ X.mT) @ X` as "
         advice += "`X @ (X.mT @ X)`. For a wide matrix, do the reverse."
@@ -100,7 +100,7 @@ def matmul_bound(evidence: Evidence) -> Finding | None:
         kept_share = MODEL_SLACK * evidence.share(short_ms) / touched
         remedy = Remedy(advice, touched, changes_results=False, kept_share=kept_share)
     elif share >= MOSTLY and near is not None and near >= NEAR_CEILING:
-        message += f", at {text.percent(near)} of the machine's ceiling."
+        message = evidence.cost_sentence("Matrix products are", ops)
         if in_double := remedies.float64_products_ms(evidence):
             message += f" Products in float64 alone are {text.percent(evidence.table_share(in_double))}."
         remedy = remedies.less_arithmetic(evidence, share)

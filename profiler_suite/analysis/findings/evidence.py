@@ -8,7 +8,7 @@ from profiler_suite import text
 from profiler_suite.analysis.events.temporaries import Temporary
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
 from profiler_suite.analysis.ops.kinds import OpKind, is_foreach, op_kind
-from profiler_suite.analysis.ops.shapes import dtype_of, tensor_shapes
+from profiler_suite.analysis.ops.shapes import dtype_of, first_operand, tensor_shapes
 from profiler_suite.analysis.ops.work import ModelledCalls, ideal_ms, modelled_calls, peak_gflops
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Breakdown, Ceilings, Line, Op, OpInputs, Phase, Timing
@@ -23,6 +23,11 @@ DISPATCH_MS = 0.001  # of an op's own time, whatever its tensors' size
 TINY_ELEMENTS = 1024
 MIN_TRACED_SHARE = 0.1  # of the cost that a finding names, in all lines together
 MAX_ENTRY_MS = 0.04  # of torch's wrappers around `step`; more is the profiler's cost there, or a hook
+_REASONS_FOR_PRODUCTS = {
+    "root_inverse_shampoo": "It updates both factors and applies both roots at every step",
+    "eigendecomposed_shampoo": "It rebuilds both roots at every step",
+    "eigenvalue_corrected_shampoo": "It rotates into the eigenbasis and back at every step",
+}
 
 
 @dataclass
@@ -86,6 +91,19 @@ class Evidence:
 
     def share_text(self, profiled_ms: float) -> str:
         return f"{text.percent(self.table_share(profiled_ms))} of {self.table_whole}"
+
+    def cost_sentence(self, what: str, ops: list[Op]) -> str:
+        """Give the share of some ops, costliest first, with their reason or leading call. `what` ends in its verb."""
+        sentence = f"{what} {self.share_text(self_ms(ops))}"
+        if op_kind(ops[0].name) is OpKind.PRODUCT and (reason := self._reason_for_products()):
+            return f"{reason}. {sentence}."
+        return f"{sentence}{led_by(ops[0], is_named=text.code(ops[0].name) in what)}."
+
+    def _reason_for_products(self) -> str | None:
+        current = self.settings_for_cause("products")
+        if iterations := current.values.get("ns_steps"):
+            return f"It runs {text.plural(iterations, 'Newton-Schulz iteration')} on each matrix at every step"
+        return _REASONS_FOR_PRODUCTS.get(current.preconditioner or "")
 
     def ops(self, *kinds: OpKind) -> list[Op]:
         return [op for op in self.step.ops if op_kind(op.name) in kinds]
@@ -166,6 +184,15 @@ class Evidence:
 def _only_calls_others(op: Op, inputs: OpInputs) -> bool:
     # On the CPU a foreach op only loops over the ops inside it.
     return is_foreach(op.name) and inputs.self_ms < NEARLY_ALL * inputs.total_ms
+
+
+def led_by(op: Op, is_named: bool = False) -> str:
+    """Name an op with the shape of its costliest calls, as a clause."""
+    shapes = first_operand(op.inputs[0].dims) if op.inputs else []
+    if op_kind(op.name) is OpKind.DECOMPOSITION:  # a batch's length says nothing of the cost of each
+        shapes = [shape[-2:] for shape in shapes]
+    on_shape = f" on {text.shape(shapes[0])}" if len(shapes) == 1 else ""
+    return on_shape and f", led by calls{on_shape}" if is_named else f", led by {text.code(op.name)}{on_shape}"
 
 
 def self_ms(ops: list[Op]) -> float:

@@ -10,14 +10,14 @@ from profiler_suite.analysis.ops.kinds import OpKind, op_kind
 from profiler_suite.results.common import MISLEADING_SLOWDOWN, Finding, Op
 
 MINOR_RATIO = 1.5  # a finding about a cost this many times smaller than the largest does not name the bottleneck
-_KIND_NAMES = {
-    OpKind.PRODUCT: "matrix products",
-    OpKind.DECOMPOSITION: "decompositions",
-    OpKind.ELEMENTWISE: "elementwise passes",
-    OpKind.COPY: "copies",
-    OpKind.INDEXING: "indexing",
-    OpKind.COMPILED: "compiled kernels",
-    OpKind.COMMUNICATION: "communication",
+_KINDS_WITH_VERBS = {
+    OpKind.PRODUCT: "Matrix products are",
+    OpKind.DECOMPOSITION: "Decompositions are",
+    OpKind.ELEMENTWISE: "Elementwise passes are",
+    OpKind.COPY: "Copies are",
+    OpKind.INDEXING: "Indexing is",
+    OpKind.COMPILED: "Compiled kernels are",
+    OpKind.COMMUNICATION: "Communication is",
 }
 
 
@@ -34,18 +34,18 @@ def largest_cost(evidence: Evidence, named_share: float) -> Finding | None:
         return None
     groups: dict[str, list[Op]] = defaultdict(list)
     for op in ops:
-        groups[_KIND_NAMES.get(op_kind(op.name), text.code(op.name))].append(op)
+        groups[_KINDS_WITH_VERBS.get(op_kind(op.name), f"{text.code(op.name)} is")].append(op)
     what = max(groups, key=lambda label: self_ms(groups[label]), default="")
     ms = max(python_ms, self_ms(groups[what]))
     share = evidence.share(ms)
     if groups[what] and self_ms(groups[what]) >= python_ms:
         remedy = remedies.for_ops(evidence, groups[what])
         line = evidence.line_calling(groups[what])
+        message = evidence.cost_sentence(what, groups[what])
     else:
-        what = "Python outside any op"
+        message = f"Python outside any op is {evidence.share_text(ms)}."
         remedy = remedies.less_python(evidence, share)
         line = evidence.line_with_most(lambda line: line.ms - sum(line.ops.values()), ms)
-    message = f"The largest cost is {what}, at {evidence.share_text(ms)}.{_leaders(evidence, what)}"
     return finding(evidence, "largest_cost", message, remedy, share, line, share=evidence.table_share(ms))
 
 
@@ -76,15 +76,3 @@ def _unseen(evidence: Evidence) -> Finding:
     elif not evidence.settings_for_cause(None).preconditioner:  # a built-in's period is known
         advice += " If some steps do rare work, state its `period` in the config."
     return Finding(id="largest_cost", message=message, remedy=advice, evidence={"step_share": share, "share": share})
-
-
-def _leaders(evidence: Evidence, what: str) -> str:
-    """Name the costliest phase and op, where the finding does not name them already."""
-    step = evidence.step
-    leaders = []
-    if step.phases and step.phases[0].name != "other":
-        leaders.append((f"phase is {step.phases[0].name}", step.phases[0].ms))
-    if step.ops and (name := text.code(step.ops[0].name)) != what:
-        leaders.append((f"op is {name}", step.ops[0].self_ms))
-    each = [f"the costliest {leader} ({text.percent(evidence.table_share(ms))})" for leader, ms in leaders]
-    return f" T{text.listed(each)[1:]}." if each else ""

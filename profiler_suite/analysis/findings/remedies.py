@@ -73,8 +73,9 @@ def finding(
     )
     saved_share *= 1 - remedy.kept_share
     if advised := [setting for setting in settings if not setting.needs_trial and _fits(evidence, setting)]:
-        advice = _settings_advice(evidence, advised, remedy.cause)
         changes_results = advised[0].changes_results
+        alike = [setting for setting in advised if setting.changes_results == changes_results]
+        advice = _settings_advice(evidence, alike, remedy.cause)
         saved_share = max(savings.saved_by(evidence, setting) for setting in settings)
     # Time that the profiled steps lack may belong to any cause.
     saved_share = max(0.0, min(saved_share + evidence.share(evidence.unseen_ms), 1 - savings.call_share(evidence)))
@@ -96,10 +97,8 @@ def _settings_advice(evidence: Evidence, settings: list[Setting], cause: Cause |
     choices = " or ".join(f"`{spelled(setting.options)}`" for setting in settings)
     part = evidence.settings_for_cause(cause).part
     where = f" in its {text.code(part)} part" if part else ""
-    advice = f"Set {choices}{where}." if evidence.has_config else f"Build the optimizer with {choices}."
-    if cause == "refresh" and any(setting.reach == "step" for setting in settings):
-        advice += " Smaller blocks shorten the rest of the step too."  # which is why the bound exceeds the refresh
-    return advice
+    why = f", {settings[-1].why}" if settings[-1].why else ""
+    return f"Set {choices}{where}{why}." if evidence.has_config else f"Build the optimizer with {choices}{why}."
 
 
 def _fits(evidence: Evidence, setting: Setting) -> bool:
@@ -161,7 +160,7 @@ def fewer_calls(evidence: Evidence, share: float) -> Remedy:
         advice = "The update is one kernel already, so only fewer, larger tensors shrink the work around it."
         return Remedy(advice, own_share)
     if evidence.settings_for_cause("calls").values.get("batch_blocks"):
-        advice = "Equal shapes are batched already, so only fewer tensors, of fewer distinct shapes, make fewer calls."
+        advice = "Equal shapes are batched already; only fewer tensors or shapes would help."
         return Remedy(advice, own_share)
     if evidence.on_device and _leads(evidence, lambda op: op_kind(op.name) is OpKind.DECOMPOSITION):
         advice = "The decompositions launch these kernels themselves, so make fewer of them."

@@ -35,11 +35,12 @@ class Setting:
     options: dict[str, Any]
     reach: Literal["calls", "refresh", "step"]  # the time that it can shorten
     kept_share: float = 0.0  # the least of that time that remains
+    why: str = ""  # as a clause that follows it
     needs_trial: bool = False  # it is as likely to harm as to help, so only `--verify` may recommend it
 
     @property
     def changes_results(self) -> bool:
-        return self.reach != "calls" and "dtype" not in self.options  # these change only the round-off
+        return self.reach != "calls" and not self.options.keys() & {"dtype", "preconditioner"}  # beyond round-off
 
 
 def as_yaml(options: dict[str, Any]) -> str:
@@ -116,6 +117,12 @@ def _other_method(current: CurrentSettings) -> Setting | None:
     return Setting({"method": others[0]}, "refresh", needs_trial=others[0] != "qr") if others else None
 
 
+def _stored_roots(current: CurrentSettings) -> Setting | None:
+    if current.preconditioner != "eigendecomposed_shampoo":
+        return None
+    return Setting({"preconditioner": "root_inverse_shampoo"}, "step", why="which stores them")
+
+
 def _batching(current: CurrentSettings) -> Setting | None:
     return Setting({"batch_blocks": True}, "calls") if current.values.get("batch_blocks") is False else None
 
@@ -137,6 +144,7 @@ _PROPOSALS: dict[Callable[[CurrentSettings], Setting | None], tuple[Cause, ...]]
     _batching: ("calls", "copies"),
     _foreach: ("calls",),
     _fused: ("calls", "passes", "copies"),
+    _stored_roots: ("products",),
     _muon_in_float32: ("products",),
     _rarer_refresh: ("refresh",),
     _smaller_blocks: ("refresh", "factors", "products"),

@@ -88,7 +88,8 @@ def plan_trials(result: OptimizerResult, original: Measurement) -> list[tuple[Re
                 part=current.part,
             )
             entry = "optimizers.0" + ".rest" * current.depth
-            values = {f"{entry}.options.{key}": value for key, value in setting.options.items()}
+            parent = entry if "preconditioner" in setting.options else f"{entry}.options"
+            values = {f"{parent}.{key}": value for key, value in setting.options.items()}
             if setting.reach == "refresh" and "method" not in setting.options:
                 values[f"{entry}.period"] = None  # a stated period no longer holds
             planned.setdefault(as_yaml(values), (trial, values))

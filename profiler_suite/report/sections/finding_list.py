@@ -1,8 +1,9 @@
 """The findings of a report."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -11,10 +12,12 @@ from profiler_suite.analysis.findings.diagnose import leads, main_finding
 from profiler_suite.analysis.findings.evidence import NEARLY_ALL
 from profiler_suite.report.blocks import FindingItem, Findings, Statement
 from profiler_suite.report.sections.source_lines import short_place
-from profiler_suite.results.common import Finding, Line
+from profiler_suite.results.common import Finding, Line, Op
 
-MAX_NAMED = 5
+MAX_OP_LENGTH = 40
 _FIRST = ("straggler", "recompiles")  # their cost lies outside the step that the others divide
+# A measured figure, unlike a shape or a period, may differ between two findings of one cause.
+_FIGURE = re.compile(r"(?<![\w×.,])(?<!every )\d[\d.,]*(?![\d.,]*×\d)( [µm]?s\b)?")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class FindingGroup:
     owner: str
     findings: list[Finding]
     lines: list[Line]
+    top_ops: Sequence[Op] = ()
 
 
 def finding_sentence(finding: Finding) -> str:
@@ -42,7 +46,13 @@ def findings_block(groups: Sequence[FindingGroup], per_step: bool = True) -> Fin
             -(item.finding.saving_ms or 0),
         )
     )
-    return Findings(_with_repeats_merged(items))
+    return Findings(list(_with_causes_once(items)))
+
+
+def main_findings_block(groups: Sequence[FindingGroup], per_step: bool = True) -> Findings:
+    """List each group's main finding, in the groups' order, but with those of one cause together."""
+    items = [_item(group, main, per_step) for group in groups if (main := main_finding(group.findings))]
+    return Findings(list(_with_causes_once(items)))
 
 
 def _item(group: FindingGroup, finding: Finding, per_step: bool) -> FindingItem:
@@ -51,26 +61,36 @@ def _item(group: FindingGroup, finding: Finding, per_step: bool) -> FindingItem:
     gains = [f"saves at most {text.duration(finding.saving_ms)}{unit}"] if is_telling else []
     gains += [f"measured speedup {text.times(finding.measured_speedup)}"] if finding.measured_speedup else []
     code = next((line.code for line in group.lines if line.location == finding.location), None)
-    place = short_place(finding.location) if finding.location else None
-    return FindingItem(group.owner, finding, "; ".join(gains), place, Statement(code) if code else None)
+    return FindingItem(
+        group.owner,
+        finding,
+        "; ".join(gains),
+        short_place(finding.location) if finding.location else None,
+        Statement(code) if code else None,
+        top_ops=[f"{text.code(text.shorten(op.name, MAX_OP_LENGTH))} {text.percent(op.share)}" for op in group.top_ops],
+    )
 
 
-# These are about the measuring, so one remedy serves every optimizer that has them: its words, evidence and format.
-_SHARED = {
-    "noisy": ("The step times are uncertain: the interval's width is", "relative_width", text.percent),
-    "profiler_distortion": ("Under the profiler a step took this many times as long:", "ratio", text.number),
-}
-
-
-def _with_repeats_merged(items: list[FindingItem]) -> list[FindingItem]:
-    groups: dict[object, list[FindingItem]] = defaultdict(list)
+def _with_causes_once(items: list[FindingItem]) -> Iterator[FindingItem]:
+    """Put the items of one cause together, and leave to the later ones only their share and what else differs."""
+    by_cause: dict[object, list[FindingItem]] = defaultdict(list)
     for position, item in enumerate(items):
-        groups[(item.finding.id, item.finding.remedy) if item.finding.id in _SHARED else position].append(item)
-    return [_merged(group) if len(group) > 1 else group[0] for group in groups.values()]
+        finding = item.finding
+        is_comparable = item.owner and "share" in finding.evidence
+        by_cause[(finding.id, _FIGURE.sub("", finding.message)) if is_comparable else position].append(item)
+    for group in by_cause.values():
+        first, *others = sorted(group, key=lambda item: len(item.finding.remedy))
+        yield first
+        for item in others:
+            message = f"The same as for {text.code(first.owner)}, at {text.percent(item.finding.evidence['share'])}."
+            remedy = _other_remedy(item.finding.remedy, first.finding.remedy)
+            finding = msgspec.structs.replace(item.finding, message=message, remedy=remedy)
+            code = None if item.finding.location == first.finding.location else item.code
+            yield replace(item, finding=finding, code=code, shares_cause=True)
 
 
-def _merged(group: list[FindingItem]) -> FindingItem:
-    opening, key, as_text = _SHARED[group[0].finding.id]
-    each = [f"{as_text(item.finding.evidence.get(key, 0))} for {text.code(item.owner)}" for item in group]
-    message = f"{opening} {text.listed(each, MAX_NAMED)}."
-    return FindingItem("", msgspec.structs.replace(group[0].finding, message=message), "")
+def _other_remedy(remedy: str, said: str) -> str:
+    """Return what a remedy adds to one that has been said: nothing, a further choice, or all of it."""
+    choices, _, effect = said.partition(". ")
+    further = re.fullmatch(rf"{re.escape(choices)}( or [^.]+)\. {re.escape(effect)}", remedy)
+    return "" if remedy == said else f"The same,{further[1]}." if further else remedy

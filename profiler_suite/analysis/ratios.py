@@ -93,6 +93,18 @@ def is_within_noise(first: Timing, second: Timing) -> bool:
     return abs(math.log(first.amortized_ms / second.amortized_ms)) <= margin
 
 
+def level_ranges(ascending: Sequence[Timing]) -> list[range]:
+    """Return each longest run of two or more times of which none can be told from another. The runs may overlap."""
+    ranges: list[range] = []
+    for start in range(len(ascending)):
+        stop = start + 1
+        while stop < len(ascending) and all(is_within_noise(time, ascending[stop]) for time in ascending[start:stop]):
+            stop += 1
+        if stop - start > 1 and (not ranges or stop > ranges[-1].stop):
+            ranges.append(range(start, stop))
+    return ranges
+
+
 @dataclass(frozen=True)
 class Conditions:
     """How the machine behaved during one stored measurement."""

@@ -1,6 +1,7 @@
 """What every command prints: progress to stderr, and a report or JSON to stdout."""
 
 import contextlib
+import shlex
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -64,6 +65,8 @@ def show(published: Published[D], style: Style) -> D:
     if published.folder is not None:
         page = printable(str(published.folder / store.HTML))
         click.echo(f"\nWrote {page}, with {store.MARKDOWN} and {store.RESULTS}", err=True)
+        if published.document.trace_files():
+            click.echo(printable(f"To open the traces: profsuite view {shlex.quote(str(published.folder))}"), err=True)
     return published.document
 
 

@@ -74,9 +74,7 @@ def _print_block(console: Console, block: Block) -> None:
         )
         console.print(Text.assemble(*parts, style="green"), soft_wrap=True)
     elif isinstance(block, Findings):
-        for index, item in enumerate(block.items):
-            if index:
-                console.print()
+        for item in block.items:
             _print_finding(console, item)
     elif isinstance(block, Table):
         if block.title:

@@ -160,7 +160,7 @@ def fewer_calls(evidence: Evidence, share: float) -> Remedy:
         advice = "The update is one kernel already, so only fewer, larger tensors shrink the work around it."
         return Remedy(advice, own_share)
     if evidence.settings_for_cause("calls").values.get("batch_blocks"):
-        advice = "Equal shapes are batched already; only fewer tensors or shapes would help."
+        advice = "Equal shapes are batched already, so only fewer shapes would help."
         return Remedy(advice, own_share)
     if evidence.on_device and _leads(evidence, lambda op: op_kind(op.name) is OpKind.DECOMPOSITION):
         advice = "The decompositions launch these kernels themselves, so make fewer of them."

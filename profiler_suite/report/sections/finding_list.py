@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -15,6 +15,7 @@ from profiler_suite.report.sections.source_lines import short_place
 from profiler_suite.results.common import Finding, Line, Op
 
 MAX_OP_LENGTH = 40
+MAX_NAMED = 6
 _FIRST = ("straggler", "recompiles")  # their cost lies outside the step that the others divide
 # A measured figure, unlike a shape or a period, may differ between two findings of one cause.
 _FIGURE = re.compile(r"(?<![\w×.,])(?<!every )\d[\d.,]*(?![\d.,]*×\d)( [µm]?s\b)?")
@@ -55,6 +56,18 @@ def main_findings_block(groups: Sequence[FindingGroup], per_step: bool = True) -
     return Findings(list(_with_causes_once(items)))
 
 
+def warnings_once(warnings: Iterable[tuple[str, str]]) -> list[str]:
+    """Word warnings with their owners. Of those that differ only in figures, the first stands for the others."""
+    alike: dict[str, dict[str, str]] = defaultdict(dict)
+    for owner, warning in warnings:
+        alike[_FIGURE.sub("", warning)].setdefault(text.code(owner), warning)
+    worded = []
+    for (owner, warning), *others in (group.items() for group in alike.values()):
+        likewise = f" Likewise for {text.listed([name for name, _ in others], MAX_NAMED)}." if others else ""
+        worded.append(f"{owner}: {warning}{likewise}")
+    return worded
+
+
 def _item(group: FindingGroup, finding: Finding, per_step: bool) -> FindingItem:
     unit = " a step" if per_step else ""
     is_telling = finding.saving_ms and finding.evidence.get("saving_share", 0) < NEARLY_ALL
@@ -76,13 +89,14 @@ def _with_causes_once(items: list[FindingItem]) -> Iterator[FindingItem]:
     by_cause: dict[object, list[FindingItem]] = defaultdict(list)
     for position, item in enumerate(items):
         finding = item.finding
-        is_comparable = item.owner and "share" in finding.evidence
-        by_cause[(finding.id, _FIGURE.sub("", finding.message)) if is_comparable else position].append(item)
+        by_cause[(finding.id, _FIGURE.sub("", finding.message)) if item.owner else position].append(item)
     for group in by_cause.values():
         first, *others = sorted(group, key=lambda item: len(item.finding.remedy))
         yield first
         for item in others:
-            message = f"The same as for {text.code(first.owner)}, at {text.percent(item.finding.evidence['share'])}."
+            message = item.finding.message
+            if share := item.finding.evidence.get("share"):
+                message = f"The same as for {text.code(first.owner)}, at {text.percent(share)}."
             remedy = _other_remedy(item.finding.remedy, first.finding.remedy)
             finding = msgspec.structs.replace(item.finding, message=message, remedy=remedy)
             code = None if item.finding.location == first.finding.location else item.code

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from profiler_suite import text
 from profiler_suite.analysis.ops.shapes import describe_inputs
-from profiler_suite.analysis.ratios import is_too_wide
+from profiler_suite.analysis.ratios import is_too_wide, level_ranges
+from profiler_suite.config.schema import Config
 from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Name, Paragraph, Row, Series, Table
+from profiler_suite.results.analysis import Parameter
 from profiler_suite.results.common import (
     Breakdown,
     Ceilings,
@@ -61,6 +63,29 @@ def interval(timing: Timing) -> str:
 def sentence(phrase: str) -> str:
     """Give a phrase its capital and its full stop."""
     return phrase[:1].upper() + phrase[1:] + ("" if phrase.endswith((".", "?", ":")) else ".")
+
+
+def workload_subject(config: Config, parameters: Sequence[Parameter], environment: Environment) -> str:
+    """Name the workload, its size and the device."""
+    workload = config.workload
+    source = workload.model or workload.huggingface or workload.target or workload.checkpoint
+    elements = sum(parameter.elements for parameter in parameters)
+    dtypes = text.listed(sorted({parameter.dtype for parameter in parameters}))
+    tensors = text.plural(sum(parameter.count for parameter in parameters), f"{dtypes} tensor")
+    device = environment.device_name
+    if environment.device == "cpu":
+        device = text.plural(environment.threads, "CPU thread")
+    return f"{f'{text.code(source)}: ' if source else ''}{elements:,} parameters in {tensors}, on {device}"
+
+
+def level_sentence(ascending: Sequence[tuple[str, Timing]]) -> str:
+    """Say which of these named times cannot be told apart. Return nothing if all can."""
+    groups = [[text.code(ascending[n][0]) for n in run] for run in level_ranges([time for _, time in ascending])]
+    each = [
+        text.listed(names) if len(names) <= 3 else f"the {len(names)} from {names[0]} to {names[-1]}"
+        for names in groups
+    ]
+    return f"Level, within the noise: {'; '.join(each)}." if each else ""
 
 
 def busy_answer(busy: Finding, consequence: str = "") -> str:
@@ -207,7 +232,7 @@ def phase_chart(steps: Sequence[tuple[str, float, Breakdown]]) -> BarChart:
         Bar(name, [ms], [text.duration(ms)], {phase.name: phase.share for phase in step.phases})
         for name, ms, step in steps
     ]
-    return BarChart("phases", "Amortized step time, and its share by phase", "ms a step", bars)
+    return BarChart("phases", "Amortized step, by phase", "ms a step", bars, is_linear=True)
 
 
 def roofline_chart(ops_by_owner: Sequence[tuple[str, Sequence[Op | TraceOp]]], ceilings: Ceilings, dtype: str) -> Chart:

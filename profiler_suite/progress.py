@@ -18,13 +18,14 @@ class Progress:
     width: float = 1.0
 
     def __call__(self, stage: str, detail: str = "", done: float = 0.0) -> None:
-        prefix = f"{self.heading}: " if self.heading else ""
-        activity = f"{prefix}{stage} {detail}".rstrip()
-        line = prefix + self.summary if self.summary else activity
-        self.show(self.heading or self.summary or stage, activity, line, self.start + done * self.width)
+        activity = (f"{self.heading}: {stage} {detail}" if self.heading else f"{stage} {detail}").rstrip()
+        self.show(
+            self.summary or self.heading or stage, activity, self.summary or activity, self.start + done * self.width
+        )
 
     def logged_as(self, summary: str) -> "Progress":
-        return replace(self, summary=summary)
+        """Return a reporter with this summary, unless the task around it has one."""
+        return replace(self, summary=self.summary or summary)
 
     def part(self, index: float, parts: float, heading: str = "") -> "Progress":
         """Return the reporter for one of several equal parts of this task."""

@@ -21,6 +21,8 @@ from profiler_suite.results.race import OptimizerRace
 from profiler_suite.results.sweep import SweepRow
 from profiler_suite.text import printable
 
+MAX_ERRORS = 5
+
 
 @contextlib.contextmanager
 def progress_display() -> Iterator[Progress]:
@@ -54,8 +56,8 @@ def warn(warnings: Iterable[str]) -> None:
 
 def show(published: Published[D], style: Style) -> D:
     """Print a result with its warnings and its folder, and return its document."""
-    warn(presentation_of(published.document).warnings(published.document))
     if style == "json":
+        warn(presentation_of(published.document).warnings(published.document))
         sys.stdout.flush()
         sys.stdout.buffer.write(store.to_json(published.document))
         sys.stdout.buffer.flush()
@@ -78,8 +80,11 @@ def measuring_exit_code(
         click.echo("Interrupted; what was finished is kept.", err=True)
         return INTERRUPTED
     broken = [result for result in results if result.status != "ok"]
-    for result in broken:
-        click.echo(printable(f"Error: {result.name}: {result.status}: {result.error}"), err=True)
+    errors = list(dict.fromkeys(f"Error: {result.name}: {result.status}: {result.error}" for result in broken))
+    for error in errors[:MAX_ERRORS]:
+        click.echo(printable(error), err=True)
+    if len(errors) > MAX_ERRORS:
+        click.echo(f"Error: {len(errors) - MAX_ERRORS:,} more failed; the report has them all", err=True)
     return FAILED if broken else 0
 
 

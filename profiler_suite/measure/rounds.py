@@ -100,7 +100,7 @@ def measure_prepared(
     """Fill the measurements in: in turns if `result` says so and the device allows it, and else one after another."""
     measurements = result.measurements
     names = list(dict.fromkeys(measurement.job.optimizer.name for measurement in measurements))
-    progress = progress.logged_as(f"measuring {listed(names, len(names))}")
+    progress = progress.logged_as(f"{progress.heading}: measuring {listed(names, len(names))}".removeprefix(": "))
     try:
         if result.took_turns:
             with _built(measurements, progress, refuse_bad_input) as running:

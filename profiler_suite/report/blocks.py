@@ -157,11 +157,12 @@ class Findings:
 
 @dataclass
 class Code:
-    """Config lines to paste."""
+    """Config lines or a command to paste."""
 
     text: str
     replaces: Sequence[str] = ()  # the names of the entries under `optimizers`
     changed: Sequence[str] = ()  # the keys that differ from the config's
+    language: str = "yaml"
 
     @property
     def caption(self) -> str:
@@ -194,6 +195,7 @@ class Listing:
     title: str
     rows: list[SourceRow]
     is_open: bool
+    file: str = ""  # as a line's location names it
 
 
 @dataclass

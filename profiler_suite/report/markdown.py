@@ -36,7 +36,12 @@ def _inline(content: str) -> str:
 
 def render_markdown(report: Report, with_plots: bool = True) -> str:
     warnings = [_block(Paragraph(warning, warning=True)) for warning in report.warnings]
-    parts = [f"# {_inline(report.title)}", _inline(report.subject), *warnings, f"**{_inline(report.answer)}**"]
+    parts = [
+        f"# {_inline(report.title)}",
+        _inline(report.subject),
+        *warnings,
+        report.answer and f"**{_inline(report.answer)}**",
+    ]
     parts.append("\n".join(f"- {_inline(point)}" for point in report.points))
     for section in report.sections:
         body = [_block(block) for block in section.blocks if with_plots or not isinstance(block, Chart | BarChart)]
@@ -58,7 +63,7 @@ def _block(block: Block) -> str:
         return ("> **Warning:** " if block.warning else "") + _inline(block.text)
     if isinstance(block, Code):
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
-        return f"{_inline(block.caption)}\n\n{fence}yaml\n{block.text}\n{fence}".lstrip()
+        return f"{_inline(block.caption)}\n\n{fence}{block.language}\n{block.text}\n{fence}".lstrip()
     if isinstance(block, Findings):
         return "\n".join(map(_finding, block.items))
     if isinstance(block, Table):

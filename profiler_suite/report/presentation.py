@@ -41,7 +41,7 @@ class Presentation(Generic[D]):
     report: Callable[[D, Timelines], Report]
     records: Callable[[D], list[Record]]  # the main table as flat rows, all with the same keys
     extra_files: Callable[[D, Rendering], Iterable[File]] = lambda *_: ()  # besides the report and the plots
-    warnings: Callable[[D], list[str]] = lambda _: []  # for stderr, even with --json
+    warnings: Callable[[D], list[str]] = lambda _: []  # for stderr, with --json
     set_top_k: Callable[[D, int], None] = lambda *_: None
     markdown_has_plots: bool = True
 

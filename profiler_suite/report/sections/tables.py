@@ -65,17 +65,22 @@ def sentence(phrase: str) -> str:
     return phrase[:1].upper() + phrase[1:] + ("" if phrase.endswith((".", "?", ":")) else ".")
 
 
-def workload_subject(config: Config, parameters: Sequence[Parameter], environment: Environment) -> str:
-    """Name the workload, its size and the device."""
+def workload_name(config: Config) -> str:
+    """Name the model, as code. Bare shapes have no name."""
     workload = config.workload
     source = workload.model or workload.huggingface or workload.target or workload.checkpoint
+    return text.code(source) if source else ""
+
+
+def workload_subject(config: Config, parameters: Sequence[Parameter], environment: Environment) -> str:
+    """Name the workload, its size and the device."""
     elements = sum(parameter.elements for parameter in parameters)
     dtypes = text.listed(sorted({parameter.dtype for parameter in parameters}))
     tensors = text.plural(sum(parameter.count for parameter in parameters), f"{dtypes} tensor")
     device = environment.device_name
     if environment.device == "cpu":
         device = text.plural(environment.threads, "CPU thread")
-    return f"{f'{text.code(source)}: ' if source else ''}{elements:,} parameters in {tensors}, on {device}"
+    return f"{workload_name(config)}: {elements:,} parameters in {tensors}, on {device}".removeprefix(": ")
 
 
 def level_sentence(ascending: Sequence[tuple[str, Timing]]) -> str:

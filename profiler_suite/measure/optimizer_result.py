@@ -162,11 +162,6 @@ def _with_profile(
     rises, allocations = step_temporaries(trace, kinds.steps, on_cuda)
     lacks_refresh = timed.period != 1 and not kinds.refresh.any()
     warnings = timed.warnings + trace.warnings + device_warnings(trace)
-    if measurement.has_many_tiny_ops:
-        warnings.append(
-            "its steps make so many small calls that their shapes were not recorded, so rates are unknown; "
-            "use fewer tensors to see them. TensorBoard gets so large a trace only from 'profsuite report'"
-        )
     if lacks_refresh:
         warnings.append("no refresh fell in the profiled window, so ops and phases cover plain steps only")
     if on_cuda and step.device_busy_ms is None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from profiler_suite.errors import TraceError
-from profiler_suite.preconditioners.blocking import PHASES
+from profiler_suite.preconditioners.blocking import PHASES, SHARED_REFRESH
 from profiler_suite.text import suggestion
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Mask
@@ -106,6 +106,30 @@ def with_subclass_calls_once(trace: Trace) -> Trace:
     outer = trace.parent[trace.parent[inner]]
     name[outer[lookup(name, outer) == name[inner]]] = dispatch
     return replace(trace, host=replace(trace.host, name=name))
+
+
+def with_shared_refreshes_as_scopes(trace: Trace) -> Trace:
+    """Give a refresh's wait for its other threads to the ops that this thread ran, since those threads run the same.
+
+    The ops are stretched alike. They lose their shapes, which tell only this thread's part of the work.
+    """
+    if SHARED_REFRESH not in trace.names:
+        return trace
+    host = trace.host
+    is_root = trace.named(SHARED_REFRESH.__eq__)
+    root_of = lookup(nearest(trace.parent, is_root), trace.parent)
+    inside = np.flatnonzero(root_of >= 0)
+    roots = root_of[inside]
+    last_end = host.start + 1
+    np.maximum.at(last_end, roots, host.end[inside])
+    origin = host.start[roots]
+    stretch = (host.end[roots] - origin) / (last_end[roots] - origin)
+    start, end, shape = host.start.copy(), host.end.copy(), host.shape.copy()
+    for times in (start, end):
+        times[inside] = origin + np.rint((times[inside] - origin) * stretch).astype(np.int64)
+    shape[inside] = len(trace.raw_shapes)
+    host = replace(host, kind=np.where(is_root, np.int8(Kind.SCOPE), host.kind), start=start, end=end, shape=shape)
+    return replace(trace, host=host, raw_shapes=[*trace.raw_shapes, b"null\0null"])
 
 
 def activity_scope(activity: str) -> str:

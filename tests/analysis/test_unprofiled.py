@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import by_name, launch, op, scope, write_trace
+from helpers import by_name, inspect_events, launch, op, scope, write_trace
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +17,7 @@ from profiler_suite.analysis.events.unprofiled import (
 )
 from profiler_suite.analysis.timing.readings import MARK, LineReading, SourceLine, ops_by_mark
 from profiler_suite.analysis.timing.step_times import KindTime
+from profiler_suite.preconditioners.blocking import SHARED_REFRESH
 from profiler_suite.report.sections.tables import ops_table
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.trace.reader import read_trace
@@ -132,3 +133,22 @@ def test_steps_that_take_turns_between_shapes_keep_each_shapes_own_time(tmp_path
     step, _ = without_profiler(trace, StepKinds(steps, [(), ()], [Schedule()], 1, ""), observed)
     large, small = step.ops[0].inputs
     assert large.self_ms / small.self_ms == pytest.approx(900, rel=0.01)
+
+
+def test_a_wait_for_other_threads_goes_to_the_ops_that_they_share(tmp_path):
+    events = [
+        scope("Optimizer.step#Shampoo.step", 1, 200),
+        op(SHARED_REFRESH, 11, 100, [4, 8, 8]),
+        op("aten::linalg_eigh", 11, 40, [2, 8, 8]),
+        op("aten::copy_", 21, 10, [2, 8, 8]),
+        op("aten::mul", 51, 10, [2, 8, 8]),
+        op("aten::add", 121, 10, [4, 8, 8]),
+    ]
+    (step,) = inspect_events(tmp_path, events).optimizer_steps
+    found = {row.name: (round(row.self_ms * 1000), row.inputs[0].dims) for row in step.ops}
+    assert found == {
+        "aten::linalg_eigh": (60, None),
+        "aten::copy_": (20, None),
+        "aten::mul": (20, None),
+        "aten::add": (10, [[4, 8, 8]]),
+    }

@@ -95,7 +95,7 @@ def test_findings_point_into_a_public_optimizers_own_package(foreign):
     assert "No single cause" not in foreign[1]
 
 
-def test_a_step_of_very_many_small_calls_is_profiled_without_shapes_and_says_so(tmp_path, monkeypatch, cli):
+def test_a_step_of_very_many_small_calls_is_profiled_without_shapes(tmp_path, monkeypatch, cli):
     monkeypatch.setattr("profiler_suite.report.tensorboard_files.MANY_CALLS", 0)
     monkeypatch.setattr("profiler_suite.measure.pacing.MIN_TINY_OPS_STEP_MS", 0)
     monkeypatch.setattr("profiler_suite.measure.pacing.has_many_tiny_ops", lambda events, ms: True)
@@ -104,7 +104,6 @@ def test_a_step_of_very_many_small_calls_is_profiled_without_shapes_and_says_so(
     ).optimizers
     assert (by_name(result.ops)["aten::index"].calls, result.ops[0].inputs[0].dims) == (2, None)
     assert result.lines and result.memory.peak_bytes
-    assert any("shapes were not recorded" in warning for warning in result.warnings)
     assert not list(tmp_path.glob("run/tensorboard/*/*.gz"))
     assert (cli("report", "run").code, len(list(tmp_path.glob("run/tensorboard/*/*.gz")))) == (0, 1)
 

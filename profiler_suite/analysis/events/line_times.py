@@ -21,7 +21,7 @@ Cell = tuple[SourceLine, str]  # a line and an op that it calls, or OUTSIDE_OPS
 
 OPS_PER_LINE = 8
 MAX_CODE_LENGTH = 300
-MAX_FUNCTIONS = 5
+MAX_FUNCTIONS = 12
 HOT_FUNCTION_SHARE = 0.03
 HOT_LINE_SHARE = 0.005
 WHOLE_FUNCTION_LINES = 30  # of a longer one, only the lines around hot ones are kept
@@ -136,7 +136,7 @@ def _hot_functions(ms: dict[SourceLine, float], source_of: Callable[[str], Sourc
         is_short = len(numbers) <= WHOLE_FUNCTION_LINES
         kept = [n for n in numbers if is_short or any(abs(n - line) <= CONTEXT_LINES for line in hot)]
         source = [(n, file.line(n).expandtabs(4)[:MAX_CODE_LENGTH]) for n in kept]
-        if function_ms >= HOT_FUNCTION_SHARE * total and any(code for _, code in source):
+        if (len(hot) > 1 or function_ms >= HOT_FUNCTION_SHARE * total) and any(code for _, code in source):
             functions.append(
                 Function(
                     file=file_name_in(folder, function.file), name=function.function, ms=function_ms, source=source

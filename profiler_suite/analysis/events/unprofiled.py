@@ -237,11 +237,8 @@ def _add_intervals(step: Breakdown, corrected: dict[StepKind, CorrectedTimes[str
 def remainder_warning(step: Breakdown, remedy: str = "measure again on a quiet machine") -> list[str]:
     if step.remainder_ms is None or not step.is_unreconciled:
         return []
-    outcome = f"which leaves a remainder of {text.duration(step.remainder_ms)}"
-    if step.slowdown > 1:
-        outcome = "so they were all scaled down alike"
+    ops_ms, timed_ms = step.ranked_ms * step.slowdown, step.ranked_ms + step.remainder_ms
     return [
-        f"its ops cannot be reconciled with the timed step: without the profiler's cost they take "
-        f"{text.duration(step.ranked_ms * step.slowdown)}, against "
-        f"{text.duration(step.ranked_ms + step.remainder_ms)}, {outcome}; trust the timed step, and {remedy}"
+        f"its ops take {text.duration(ops_ms)} and cannot be reconciled with the timed step of "
+        f"{text.duration(timed_ms)}{', so they were scaled down' if step.slowdown > 1 else ''}; {remedy}"
     ]

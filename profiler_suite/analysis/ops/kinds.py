@@ -4,7 +4,6 @@ import functools
 import re
 from enum import Enum, auto
 
-from profiler_suite.preconditioners.blocking import SHARED_REFRESH
 from profiler_suite.trace.categories import COLLECTIVE_RECORD
 from profiler_suite.trace.scopes import COMPILED_GRAPH, SUBCLASS_DISPATCH
 
@@ -115,8 +114,6 @@ def is_foreach(op: str) -> bool:
 def op_kind(op: str) -> OpKind:
     if op.startswith(_COMPILED):
         return OpKind.COMPILED
-    if op == SHARED_REFRESH:
-        return OpKind.DECOMPOSITION
     if is_communication(op):
         return OpKind.COMMUNICATION
     if _RUNTIME_CALL.fullmatch(op):

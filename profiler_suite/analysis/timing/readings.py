@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from profiler_suite.analysis.timing.confidence import MAD_TO_DEVIATION, next_run_interval
 from profiler_suite.analysis.timing.step_times import KindTime, StepKind
+from profiler_suite.preconditioners.blocking import SHARED_REFRESH
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.results.common import OUTSIDE_OPS
 from profiler_suite.trace.categories import Kind
@@ -206,7 +207,8 @@ def ops_by_mark(trace: Trace, on_device: bool) -> dict[int, dict[str, float]]:
         ops = trace.launching_op[launched]
         ns = trace.device.duration[launched]
     else:
-        callers = ops = np.flatnonzero(host.kind == Kind.OP)
+        # Here marks follow the wait for other threads, so no op has taken it. It is still not the line's own time.
+        callers = ops = np.flatnonzero((host.kind == Kind.OP) | trace.named(SHARED_REFRESH.__eq__))
         ns = trace.self_ns[ops]
     following = np.searchsorted(host.start[marks], host.start[callers])
     inside = following < len(marks)

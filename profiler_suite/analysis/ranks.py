@@ -3,6 +3,7 @@
 import itertools
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,7 +37,7 @@ from profiler_suite.trace.tree import NS_PER_MS, Trace
 IDLE_DEVICE = "an idle device"
 WHOLE = -1  # the row of the whole recording, after those of the steps
 
-MAX_NAMED_RANKS = 20
+MAX_NAMED_RANGES = 8
 STRAGGLER_RATIO = 1.15
 STRAGGLER_MIN_SHARE = 0.05
 STRAGGLER_MIN_STEPS = 2  # in any one step, some rank is the last
@@ -250,16 +251,24 @@ def _straggler(inspection: Inspection, slow: int, work_us: Array, step_us: Array
     )
 
 
+def rank_ranges(ranks: Iterable[int]) -> str:
+    """Write ranks as in "0, 2 to 7 and 9"."""
+    runs = [list(run) for _, run in itertools.groupby(enumerate(sorted(set(ranks))), lambda pair: pair[1] - pair[0])]
+    return _ranges([range(run[0][1], run[-1][1] + 1) for run in runs])
+
+
+def _ranges(runs: list[range]) -> str:
+    parts = [part for run in runs for part in ([run] if run[2:] else (range(rank, rank + 1) for rank in run))]
+    words = [f"{part[0]} to {part[-1]}" if part[1:] else str(part[0]) for part in parts[:MAX_NAMED_RANGES]]
+    more = sum(part.stop - part.start for part in parts[MAX_NAMED_RANGES:])
+    return text.listed(words + [f"{more:,} more"] * bool(more), MAX_NAMED_RANGES + 1)
+
+
 def missing_ranks(traces: list[TraceResult]) -> list[str]:
     """Return a warning if some of the job's ranks were not read."""
     world = max(trace.world_size or 0 for trace in traces)
-    read = {trace.rank for trace in traces}
-    count = sum(rank is not None and rank < world for rank in read)
-    if count == world:
+    read = sorted({trace.rank for trace in traces if trace.rank is not None and trace.rank < world})
+    if len(read) == world:
         return []
-    missing = list(itertools.islice((str(rank) for rank in range(world) if rank not in read), MAX_NAMED_RANKS))
-    more = f" and {world - count - len(missing):,} more" if world - count > len(missing) else ""
-    return [
-        f"only {count:,} of {world:,} ranks were read, so the slowest may be among the others "
-        f"(the world size is {world:,}; missing: {', '.join(missing)}{more})"
-    ]
+    missing = _ranges([range(before + 1, after) for before, after in itertools.pairwise([-1, *read, world])])
+    return [f"only {len(read):,} of {world:,} ranks were read, so the slowest may be among the missing: {missing}"]

@@ -10,7 +10,7 @@ Verdict = Literal["regressed", "improved", "unchanged", "inconclusive"]
 
 
 class Change(Struct, kw_only=True):
-    """A phase, or an op with one set of input shapes, on both sides."""
+    """A phase, a source line, or an op with one set of input shapes, on both sides."""
 
     name: str
     shapes: str | None = None
@@ -19,6 +19,7 @@ class Change(Struct, kw_only=True):
     new_ms: float
     base_calls: float | None = None
     new_calls: float | None = None
+    code: str | None = None  # of a line, whose name is its "file:line"
 
 
 class StepChange(Struct, kw_only=True):
@@ -58,6 +59,8 @@ class OptimizerComparison(ResultsCheck, kw_only=True):
     pair_ratios: list[float] = []
     phases: list[Change] = []
     ops: list[Change] = []
+    lines: list[Change] = []
+    settings: list[str] = []  # that differ, as "key: base → new"
 
 
 class Comparison(Document, kw_only=True, tag="compare"):

@@ -276,5 +276,7 @@ class Inspection(Document, kw_only=True, tag="inspect"):
 class ScriptRun(Inspection, kw_only=True, tag="run"):
     """An inspection of a window that profsuite recorded inside a training script."""
 
+    script: str | None = None  # its path or "-m MODULE", without its arguments, which may hold secrets
+
     def trace_files(self) -> list[str]:
         return [trace.path for trace in self.traces]

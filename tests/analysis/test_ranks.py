@@ -148,4 +148,4 @@ def test_collectives_that_cannot_be_matched_are_given_apart(tmp_path, cli):
         events = [scope("ProfilerStep#1", 1, 5000), *launch(5, 10, 100, "ncclKernel_AllReduce")]
         write_trace(tmp_path / f"rank{rank}.json", events + launch(6, 1000, 900, "ncclKernel_AllGather") * rank)
     assert [(row.transfer_us, row.unmatched_us) for row in inspect_trace(tmp_path).ranks] == [(100, 0), (100, 900)]
-    assert "lower bounds" in cli("inspect", tmp_path).out
+    assert "lower bounds" in " ".join(cli("inspect", tmp_path, "--details").out.split())

@@ -97,5 +97,5 @@ def test_a_leaner_optimizer_with_its_sign_flipped_is_said_to_differ(repository, 
     (result,) = store.load(repository / "v").optimizers
     assert (outcome.code, result.verdict, result.same_results) == (code, verdict, False)
     assert result.update_error == pytest.approx(2, rel=1e-3)
-    assert "The results changed" in (repository / "v/report.md").read_text().splitlines()[2]
+    assert "The results changed" in (repository / "v/report.md").read_text().partition("\n## ")[0]
     assert "first at step 1 in shapes.0" in outcome.out

@@ -245,5 +245,5 @@ def test_a_folders_links_are_followed_and_all_that_is_left_out_is_named(tmp_path
     for name in ("locked", "4.json.lz", ".5.json", "twice.json", "up", "loop.json", "gone.json", "pipe.json"):
         assert str(ranks / name) in " ".join(inspection.warnings)
     assert "only 3 of 8 ranks" in inspection.warnings[-1]
-    assert "missing: 3, 4, 5, 6, 7" in inspection.warnings[-1]
+    assert "missing: 3 to 7" in inspection.warnings[-1]
     assert inspect_trace(ranks / "0.json").warnings == []

@@ -8,7 +8,7 @@ from typing import Any
 from profiler_suite import text
 from profiler_suite.analysis.ratios import Conditions, Ratio, stored_ratio
 from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions
-from profiler_suite.commands.compare.changes import are_timed_alike
+from profiler_suite.commands.compare.changes import are_timed_alike, setting_changes
 from profiler_suite.commands.compare.judge import Limits, judge, overall, workload_difference
 from profiler_suite.commands.compare.trace_changes import diff_traces
 from profiler_suite.commands.compare.trace_costs import comparable_costs
@@ -171,12 +171,7 @@ def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limit
     if differences:
         outcome = "Time is judged all the same." if judge_time else "Time is not judged; pass --judge-time to insist."
         result.notes.append(f"The environments differ: {', '.join(differences)}. {outcome}")
-    specs = {spec.name: spec for spec in base.config.optimizers}
-    result.notes += [
-        f"{text.code(spec.name)} has other settings in the new run."
-        for spec in new.config.optimizers
-        if spec != specs.get(spec.name, spec)
-    ]
+    old_specs, specs = ({spec.name: spec for spec in run.config.optimizers} for run in (base, new))
     before, after = ({optimizer.name: optimizer for optimizer in run.optimizers} for run in (base, new))
     in_both = {name: (before[name], after[name]) for name in after if name in before}
     result.notes += [
@@ -201,4 +196,6 @@ def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limit
             ratio = Ratio(1, 1, 1) if is_same_measurement else stored_ratio(old.time, current.time, then, now)
             new_scale = then.probe_ms / now.probe_ms
         result.optimizers.append(judge(name, old, current, ratio, limits, new_scale))
+        if name in old_specs and name in specs:
+            result.optimizers[-1].settings = setting_changes(old_specs[name], specs[name])
     result.verdict = overall(optimizer.verdict for optimizer in result.optimizers)

@@ -1,12 +1,19 @@
-"""Which phases and ops changed, matched by name, shape and dtype."""
+"""Which settings, phases, lines and ops changed."""
 
+import json
 from collections.abc import Iterable
 
+from msgspec.structs import asdict, replace
+
+from profiler_suite import text
 from profiler_suite.analysis.ops.shapes import describe_inputs
+from profiler_suite.config.schema import OptimizerSpec
+from profiler_suite.live_objects import stored_json
 from profiler_suite.results.common import OUTSIDE_OPS, Breakdown
 from profiler_suite.results.comparison import Change
 
 MIN_SHARE_OF_STEP = 0.01
+MIN_LINE_SHARE = 0.05
 MIN_TIME_CHANGE = 0.25  # a profile holds a few steps, so smaller changes in time alone are noise
 
 CostKey = tuple[str, str | None]  # a name and shapes
@@ -37,6 +44,40 @@ def phase_changes(base: Breakdown, new: Breakdown, new_scale: float) -> list[Cha
         {(phase.name, None): (phase.ms, None) for phase in base.phases},
         {(phase.name, None): (phase.ms * new_scale, None) for phase in new.phases},
     )
+
+
+def line_changes(base: Breakdown, new: Breakdown, new_scale: float) -> list[Change]:
+    """List the lines that changed. They are matched by function and code, since an edit moves the lines below it."""
+    if not (base.lines and new.lines and are_timed_alike(base, new)):
+        return []
+    before, after = (
+        summed((((line.function, line.code or line.location), (line.ms, None)) for line in side.lines), scale)
+        for side, scale in ((base, 1.0), (new, new_scale))
+    )
+    lines = {(line.function, line.code or line.location): line for line in reversed(new.lines + base.lines)}
+    floor_ms = MIN_LINE_SHARE * larger_total_ms(before, after)
+    return [
+        replace(change, name=line.location, shapes=None, code=line.code)
+        for change in changes(before, after)
+        if abs(change.new_ms - change.base_ms) > floor_ms and (line := lines[change.name, change.shapes or ""])
+    ]
+
+
+def setting_changes(base: OptimizerSpec | None, new: OptimizerSpec | None, prefix: str = "") -> list[str]:
+    """Word each setting that differs as "key: base → new"."""
+    if base == new:
+        return []
+    before, after = ({**asdict(spec), **spec.options} if spec else {} for spec in (base, new))
+    changed = [
+        f"{prefix}{key}: {_setting(before.get(key))} → {_setting(after.get(key))}"
+        for key in before | after
+        if key not in ("name", "options", "rest") and _setting(before.get(key)) != _setting(after.get(key))
+    ]
+    return changed + setting_changes(before.get("rest"), after.get("rest"), f"{prefix}rest.")
+
+
+def _setting(value: object) -> str:
+    return "unset" if value is None else text.label(json.loads(stored_json(value)))
 
 
 def summed(items: Iterable[tuple[CostKey, Cost]], scale: float = 1.0) -> Costs:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from profiler_suite import text
 from profiler_suite.analysis.ratios import Ratio, is_too_wide, time_verdict
-from profiler_suite.commands.compare.changes import op_changes, phase_changes
+from profiler_suite.commands.compare.changes import line_changes, op_changes, phase_changes
 from profiler_suite.errors import InputError
 from profiler_suite.results.analysis import OptimizerResult, Parameter
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.comparison import OptimizerComparison, Verdict
 
+WIDE_INTERVAL = ("the time ratio may be anywhere", "the times vary too much")  # how such reasons begin
 MEMORY_SLACK_BYTES = 64  # a few wrapped scalars
 _WORST_FIRST: tuple[Verdict, ...] = ("regressed", "inconclusive", "improved", "unchanged")
 
@@ -106,6 +107,7 @@ def judge(
         if base.ops and new.ops:
             result.op_calls = sum(op.calls for op in base.ops), sum(op.calls for op in new.ops)
             result.phases, result.ops = phase_changes(base, new, new_scale), op_changes(base, new, new_scale)
+            result.lines = line_changes(base, new, new_scale)
     result.verdict = overall(verdict for verdict, _ in judged)
     result.reasons = [reason for _, reason in sorted(judged, key=lambda pair: _WORST_FIRST.index(pair[0])) if reason]
     return result
@@ -121,10 +123,10 @@ def _judge_time(result: OptimizerComparison, ratio: Ratio | None, tolerance: flo
         return verdict, {
             "regressed": f"a step takes at least {text.times(ratio.low)} as long",
             "improved": f"a step takes at most {text.times(ratio.high)} as long",
-            "inconclusive": "the times vary too much, so it cannot tell which side is slower",
+            "inconclusive": f"{WIDE_INTERVAL[1]}, so it cannot tell which side is slower",
         }.get(verdict, "")
     if verdict == "inconclusive":
-        return verdict, f"the time ratio may be anywhere from {ratio.low:.2f} to {ratio.high:.2f}"
+        return verdict, f"{WIDE_INTERVAL[0]} from {ratio.low:.2f} to {ratio.high:.2f}"
     return verdict, "" if verdict == "unchanged" else f"a step takes {text.times(ratio.value)} as long"
 
 

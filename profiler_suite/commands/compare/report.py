@@ -4,8 +4,23 @@ import math
 
 from profiler_suite import text
 from profiler_suite.analysis.ratios import MAX_TELLING_WIDTH, RUN_TO_RUN_MARGIN, is_too_wide
-from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Name, Paragraph, Report, Row, Section, Table
+from profiler_suite.commands.compare.judge import WIDE_INTERVAL
+from profiler_suite.commands.compare.report_traces import trace_report
+from profiler_suite.report.blocks import (
+    Bar,
+    BarChart,
+    Block,
+    Cell,
+    Name,
+    Paragraph,
+    Report,
+    Row,
+    Section,
+    Table,
+)
+from profiler_suite.report.one_screen import fit_to_screen
 from profiler_suite.report.presentation import Presentation, Record, fields, interval_fields
+from profiler_suite.report.sections.source_lines import TABLE_PLACE_LENGTH, short_place
 from profiler_suite.report.sections.tables import (
     NONE,
     changes_table,
@@ -16,63 +31,100 @@ from profiler_suite.report.sections.tables import (
     sentence,
     time_cell,
 )
+from profiler_suite.report.sections.warning_list import first_warnings
 from profiler_suite.results.common import BUSY_SHARE
-from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison, StepChange
+from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison
 from profiler_suite.results.store import Timelines
-from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
 SHOWN_CHANGES = 5
-MAX_EXPLAINED = 5
+SCREEN_CHANGES = 3
+SCREEN_OPTIMIZERS = 10
+MAX_POINTS = 3
+SAME_RATIO = 0.03
+MAX_REASON_LENGTH = 240  # an error's text may be long
 TIME_ALONE_WEIGHT = 0.25  # a profile holds a few steps, so a change with equal calls is often noise
 _TONES = {"regressed": "bad", "improved": "good", "unchanged": "good", "inconclusive": "unsure"}
-SHOWN_TRACE_CHANGES = 10
+_NOTABLE_FIRST = ("regressed", "improved", "inconclusive", "unchanged")
 
 
 def comparison_report(run: Comparison, _: Timelines) -> Report:
-    title = f"{text.code(run.new)} against {text.code(run.base)}"
+    title = f"{text.code(short_place(run.new))} against {text.code(short_place(run.base))}"
+    subject = f"Base: {run.base}. New: {run.new}."
     if run.verdict is None:
-        return _trace_report(run, title)
-    points = [f"For {text.code(row.name)}, {phrase}." for row in run.optimizers if (phrase := results_phrase(row))]
-    for optimizer in run.optimizers:
-        if optimizer.reasons:
-            points.append(f"{text.code(optimizer.name)}, {optimizer.verdict}: {'; '.join(optimizer.reasons)}.")
-    points += _why_inconclusive(run) + run.notes
-    changed = [optimizer for optimizer in run.optimizers if _has_changed(optimizer)]
-    changed.sort(key=lambda optimizer: optimizer.verdict != "regressed")
+        return trace_report(run, title, subject)
+    rows = sorted(run.optimizers, key=_importance)
+    warnings, more_warnings = first_warnings(_on_busy_machine(run) + run.notes)
+    answer, lead = _answer(run, rows)
+    remarks = list(filter(None, (_remark(row, is_lead=row is lead) for row in rows)))
+    points = remarks[:MAX_POINTS] + _next_step(run)
+    summary = _summary(run, rows)
+    changed = [row for row in rows if _has_changed(row)]
     sections = [
-        Section("Verdicts", [_summary(run), _ratios_chart(run), _times_chart(run)]),
-        *(
-            Section(f"What changed in {text.code(optimizer.name)}", _explanation(optimizer))
-            for optimizer in changed[:MAX_EXPLAINED]
-        ),
-        Section("Method", [Paragraph(_method(run))]),
+        Section("Verdicts", [_ratios_chart(run, rows), summary, *map(Paragraph, remarks[MAX_POINTS:])]),
+        *(Section(f"What changed in {text.code(row.name)}", _explanation(row)) for row in changed[:SHOWN_CHANGES]),
+        more_warnings,
+        Section("Method", [Paragraph(_method(run)), _times_table(rows), _times_chart(run)]),
     ]
-    alike = sum(optimizer.verdict == run.verdict for optimizer in run.optimizers)
-    answer = (
-        f"{run.verdict.capitalize()}: {alike} of {text.plural(len(run.optimizers), 'optimizer')}, at a tolerance of "
-        f"{100 * run.time_tolerance:g}% for time and {100 * run.memory_tolerance:g}% for memory."
-    )
+    lines, ops = (table.brief(shown=SCREEN_CHANGES) for table in _changes(changed[0] if changed else None))
+    screen = [
+        Section("", [summary.brief(shown=SCREEN_OPTIMIZERS)]),
+        *(Section(f"What changed in {text.code(row.name)}", [lines, ops]) for row in changed[:1]),
+    ]
     tone = _TONES[run.verdict]
-    if run.verdict != "regressed" and any(optimizer.same_results is False for optimizer in run.optimizers):
+    if run.verdict != "regressed" and any(row.same_results is False for row in rows):
         tone = "unsure"
-    return Report(title, _on_busy_machine(run) + answer + _on_results(run.optimizers), points, sections, tone)
+    report = Report(title, answer + _on_results(rows), points, sections, tone, screen, subject, warnings)
+    return fit_to_screen(report, [ops, lines, *screen[0].blocks])
 
 
-def _on_busy_machine(run: Comparison) -> str:
+def _importance(row: OptimizerComparison) -> tuple[int, float]:
+    """Order by verdict, and then by the size of the change. One that no longer runs comes first."""
+    ratios = [ratio for ratio in (row.time_ratio, row.memory_ratio) if ratio]
+    return _NOTABLE_FIRST.index(row.verdict), -max((abs(math.log(ratio)) for ratio in ratios), default=math.inf)
+
+
+def _answer(run: Comparison, rows: list[OptimizerComparison]) -> tuple[str, OptimizerComparison | None]:
+    """Give the verdict with its main reason, and return the optimizer whose first reason that is."""
+    verdict = (run.verdict or "").capitalize()
+    alike = [row for row in rows if row.verdict == run.verdict]
+    names = text.listed([text.code(row.name) for row in alike])
+    limits = f"{100 * run.time_tolerance:g}% for time and {100 * run.memory_tolerance:g}% for memory"
+    if run.verdict == "unchanged":
+        return f"{verdict}: {names} {'is' if len(alike) == 1 else 'are'} level, within {limits}.", None
+    if not alike:
+        return f"{verdict}.", None
+    lead = next((row for row in alike if row.reasons and not row.reasons[0].startswith(WIDE_INTERVAL)), None)
+    if lead is None:
+        return f"{verdict}: the times of {names} vary too much to tell, at a tolerance of {limits}.", None
+    answer = sentence(f"{verdict}: for {text.code(lead.name)}, {text.shorten(lead.reasons[0], MAX_REASON_LENGTH)}")
+    others = [text.code(row.name) for row in alike if row is not lead]
+    return answer + (f" The verdict is the same for {text.listed(others)}." if others else ""), lead
+
+
+def _remark(row: OptimizerComparison, is_lead: bool = False) -> str:
+    """Say what the answer and the table leave out."""
+    reasons = [reason for reason in row.reasons[is_lead:] if not reason.startswith(WIDE_INTERVAL)]
+    phrases = [text.shorten(reason, MAX_REASON_LENGTH) for reason in reasons]
+    phrases += [f"the config changed {text.listed(list(map(text.code, row.settings)))}"] if row.settings else []
+    phrases += filter(None, [results_phrase(row)])
+    return sentence(f"for {text.code(row.name)}, {'; '.join(phrases)}") if phrases else ""
+
+
+def _on_busy_machine(run: Comparison) -> list[str]:
     if not (busy := {text.code(row.name): row.waited_share for row in run.optimizers if row.waited_share > BUSY_SHARE}):
-        return ""
+        return []
     outcome = (
         "the times are too long, and only their ratio is judged" if isinstance(run, Gate) else "time is not judged"
     )
-    return (
+    return [
         f"`busy_machine`: The machine was busy for {text.listed(list(busy))}: threads waited for a core for up to "
-        f"{text.percent(max(busy.values()))} of the time, so {outcome}. "
-    )
+        f"{text.percent(max(busy.values()))} of the time, so {outcome}."
+    ]
 
 
 def _on_results(rows: list[OptimizerComparison]) -> str:
     if changed := [text.code(row.name) for row in rows if row.same_results is False]:
-        return f" The results changed: the two sides make different updates with {text.listed(changed)}."
+        return f" The results changed for {text.listed(changed)}."
     if unknown := [text.code(row.name) for row in rows if row.same_results is None and row.results_note]:
         return f" It cannot tell whether the results are the same with {text.listed(unknown)}."
     if not all(row.same_results for row in rows):
@@ -80,24 +132,13 @@ def _on_results(rows: list[OptimizerComparison]) -> str:
     return f" The results are the same over {min(row.steps_compared or 0 for row in rows):,} steps."
 
 
-def _why_inconclusive(run: Comparison) -> list[str]:
-    """Explain the intervals that gave no verdict. Other causes say what to do in their own reasons."""
-    limit = 1 + run.time_tolerance
-    intervals = [row.time_ratio_ci for row in run.optimizers if row.verdict == "inconclusive" and row.time_ratio_ci]
-    why = []
-    if any(low <= limit < high for low, high in intervals):
-        why.append(f"holds ratios on both sides of the limit of {limit:.2f}×")
-    if any(1 <= high <= limit for _, high in intervals):
-        why.append("rules out a regression, but does not prove the gain")
-    if not why:
+def _next_step(run: Comparison) -> list[str]:
+    """Say how to settle times that two stored runs cannot. A gate's own reasons say that."""
+    if isinstance(run, Gate) or not any(row.verdict == "inconclusive" and row.time_ratio for row in run.optimizers):
         return []
-    point = f"Time is inconclusive where its interval {', or '.join(why)}."
-    if isinstance(run, Gate):
-        return [point]
     return [
-        f"{point} Two runs made at different times differ by about {RUN_TO_RUN_MARGIN:.0%} from noise alone, so equal "
-        "code often gets this verdict. To settle it, measure both sides in turns: "
-        "`profsuite gate --config FILE --base REVISION`."
+        f"Runs made at different times differ by about {RUN_TO_RUN_MARGIN:.0%} from noise alone. To settle what is "
+        "inconclusive, measure both sides in turns: `profsuite gate --config FILE --base REVISION`."
     ]
 
 
@@ -111,7 +152,7 @@ def _time_ratio(optimizer: OptimizerComparison) -> Cell:
     return Cell(text.UNKNOWN) if is_unknown else ratio_cell(optimizer.time_ratio)
 
 
-def _summary(run: Comparison) -> Table:
+def _summary(run: Comparison, optimizers: list[OptimizerComparison]) -> Table:
     has_results = any(optimizer.same_results is not None or optimizer.results_note for optimizer in run.optimizers)
     rows: list[Row] = [
         [
@@ -124,17 +165,31 @@ def _summary(run: Comparison) -> Table:
             ratio_cell(optimizer.memory_ratio),
             results_cell(optimizer),
         ]
-        for optimizer in run.optimizers
+        for optimizer in optimizers
     ]
-    basis = "taken pair by pair" if isinstance(run, Gate) else "corrected for the machine's speed"
-    title = f"The time ratio is {basis}, so it can differ from New / Base"
     columns = ["Optimizer", "Verdict", "Base", "New", "Time ratio", "Interval", "Memory ratio", "Results"]
-    return Table(title, columns, rows, only_if={"Results": has_results})
+    only_if = {"Results": has_results, "New": _are_as_measured(optimizers)}
+    return Table("", columns, rows, expendable=("Results", "Interval", "Base", "New"), only_if=only_if)
 
 
-def _ratios_chart(run: Comparison) -> BarChart:
+def _are_as_measured(optimizers: list[OptimizerComparison]) -> bool:
+    """Tell whether each ratio is that of the two times. Corrected, or taken pair by pair, it may be another."""
+    return all(
+        math.isclose(row.new_ms / row.base_ms, row.time_ratio, rel_tol=SAME_RATIO)
+        for row in optimizers
+        if row.base_ms and row.new_ms and row.time_ratio
+    )
+
+
+def _times_table(optimizers: list[OptimizerComparison]) -> Table:
+    rows: list[Row] = [[Name(row.name), time_cell(row.base_ms), time_cell(row.new_ms)] for row in optimizers]
+    title = "Step times as measured, with the changes in the machine's speed that the ratios leave out"
+    return Table(title, ["Optimizer", "Base", "New"], [] if _are_as_measured(optimizers) else rows)
+
+
+def _ratios_chart(run: Comparison, optimizers: list[OptimizerComparison]) -> BarChart:
     bars = []
-    for optimizer in run.optimizers:
+    for optimizer in optimizers:
         if (ratio := optimizer.time_ratio) and (ends := optimizer.time_ratio_ci):
             shown = max(ends[0], min(ratio, 1) / MAX_TELLING_WIDTH), min(ends[1], max(ratio, 1) * MAX_TELLING_WIDTH)
             bars.append(Bar(optimizer.name, [ratio], [_time_ratio(optimizer).text], intervals=[shown]))
@@ -144,18 +199,11 @@ def _ratios_chart(run: Comparison) -> BarChart:
 
 def _times_chart(run: Comparison) -> BarChart:
     bars = [
-        Bar(
-            optimizer.name,
-            times,
-            list(map(text.duration, times)),
-            intervals=[optimizer.base_ci_ms, optimizer.new_ci_ms],
-        )
-        for optimizer in run.optimizers
-        if optimizer.base_ms and optimizer.new_ms and (times := [optimizer.base_ms, optimizer.new_ms])
+        Bar(row.name, times, list(map(text.duration, times)), intervals=[row.base_ci_ms, row.new_ci_ms])
+        for row in run.optimizers
+        if row.base_ms and row.new_ms and (times := [row.base_ms, row.new_ms])
     ]
-    title = "Amortized step time as measured"
-    if any(any(bar.intervals) for bar in bars):
-        title += ", with 95% intervals"
+    title = "Amortized step time as measured" + ", with 95% intervals" * any(any(bar.intervals) for bar in bars)
     return BarChart("times", title, "ms a step", bars, ["base", "new"])
 
 
@@ -172,30 +220,51 @@ def _explanation(optimizer: OptimizerComparison) -> list[Block]:
             ("state", text.size, (base.state_bytes, new.state_bytes)),
             ("peak", text.size, (base.peak_bytes, new.peak_bytes)),
         )
-        if before is not None and after is not None
+        if before is not None and after is not None and show(before) != show(after)
     ]
     phases = [
         f"{phase.name} {phase.change} ({text.duration(phase.base_ms)} → {text.duration(phase.new_ms)})"
         for phase in optimizer.phases
     ]
     return [
-        Paragraph(f"Free of noise: {', '.join(facts)}."),
+        *_changes(optimizer),
         Paragraph(sentence(f"phases: {', '.join(phases)}") if phases else ""),
-        changes_table(
-            "Ops, per amortized step under the profiler; with equal calls, a change may be noise",
-            sorted(optimizer.ops, key=_weight, reverse=True),
-            SHOWN_CHANGES,
-        ),
+        Paragraph(f"Free of noise: {', '.join(facts)}." if facts else ""),
     ]
 
 
+def _changes(optimizer: OptimizerComparison | None) -> tuple[Table, Table]:
+    """Return the tables of the lines and of the ops. A change in time alone counts only if the step's time changed."""
+    low, high = (optimizer and optimizer.time_ratio_ci) or (0, math.inf)
+    is_timed = not low <= 1 <= high
+    lines: list[Row] = [
+        [
+            short_place(line.name, TABLE_PLACE_LENGTH),
+            *map(time_cell, (line.base_ms, line.new_ms)),
+            Name(line.code or ""),
+        ]
+        for line in (optimizer.lines if optimizer else [])
+        if is_timed or line.change in ("appeared", "vanished")
+    ]
+    ops = [op for op in (optimizer.ops if optimizer else []) if is_timed or not _is_in_time_alone(op)]
+    table = changes_table("Ops, per amortized step", sorted(ops, key=_weight, reverse=True), SHOWN_CHANGES)
+    table.expendable = "Change", "Inputs"
+    return Table("Lines, per amortized step", ["Line", "Base", "New", "Code"], lines, SHOWN_CHANGES), table
+
+
+def _is_in_time_alone(change: Change) -> bool:
+    return change.change in ("grew", "shrank") and math.isclose(change.base_calls or 0, change.new_calls or 0)
+
+
 def _weight(change: Change) -> float:
-    in_time_alone = change.base_calls is not None and math.isclose(change.base_calls, change.new_calls or 0)
-    return abs(change.new_ms - change.base_ms) * (TIME_ALONE_WEIGHT if in_time_alone else 1)
+    return abs(change.new_ms - change.base_ms) * (TIME_ALONE_WEIGHT if _is_in_time_alone(change) else 1)
 
 
 def _method(run: Comparison) -> str:
-    rule = "Regressed needs the whole interval beyond the tolerance."
+    rule = (
+        f"Regressed needs the whole interval beyond the tolerance of {100 * run.time_tolerance:g}%, or memory beyond "
+        f"{100 * run.memory_tolerance:g}%. An op with equal calls may have changed by noise."
+    )
     if not isinstance(run, Gate):
         return f"Time ratios are corrected by each run's probe, and their intervals allow for run-to-run noise. {rule}"
     pairs = max((len(optimizer.pair_ratios) for optimizer in run.optimizers), default=0)
@@ -204,93 +273,6 @@ def _method(run: Comparison) -> str:
         f"The sides took turns in up to {text.plural(pairs, 'fresh pair')} of processes; intervals are 99%. {rule} "
         f"They imported {files} files from their own trees, and none from each other's."
     )
-
-
-def _trace_report(run: Comparison, title: str) -> Report:
-    assert run.step is not None
-    step = run.step
-    calls = run.optimizer_steps
-    sections = [
-        Section("The step, and a call of each optimizer", [_steps_table([step, *calls])]),
-        Section("Ranks", [_steps_table(run.ranks)]),
-        Section("Ops", [changes_table("", run.ops, SHOWN_TRACE_CHANGES)]),
-        Section("Kernels", [changes_table("", run.kernels, SHOWN_TRACE_CHANGES, "Kernel")]),
-    ]
-    is_unsure = any(call.caveats for call in calls)
-    caveat = " The two recordings may not be alike." if is_unsure else ""
-    answer = f"The {step.name} went {_from_to(step.base_ms, step.new_ms)}{_change(step)}.{caveat}"
-    points = [
-        _optimizer_point(call) + (f" Take care: {'; '.join(call.caveats)}." if call.caveats else "") for call in calls
-    ]
-    points += [*_communication_point(step), _largest_difference(run.ops, step.name), *run.notes]
-    return Report(title, answer, points, sections, "unsure" if is_unsure else "neutral")
-
-
-def _largest_difference(ops: list[Change], whole: str) -> str:
-    if not ops:
-        return "No op differs much between the traces."
-    top = ops[0]
-    change = f"{text.code(top.name)} {top.change}, {_from_to(top.base_ms, top.new_ms)}"
-    return f"The largest difference in an op: {change} {'a step' if whole == 'step' else 'in the whole recording'}."
-
-
-def _from_to(base_ms: float | None, new_ms: float | None) -> str:
-    return f"from {text.duration(base_ms)} to {text.duration(new_ms)}"
-
-
-def _change(step: StepChange) -> str:
-    return f" ({step.new_ms / step.base_ms - 1:+z.1%})" if step.base_ms and step.new_ms is not None else ""
-
-
-def _label(name: str) -> str:
-    return name.removeprefix(OPTIMIZER_STEP)
-
-
-def _optimizer_point(step: StepChange) -> str:
-    name = text.code(_label(step.name))
-    if step.base_ms is None or step.new_ms is None:
-        side = "new" if step.base_ms is None else "base"
-        return f"{name} is only in the {side} trace, with {text.duration(step.base_ms or step.new_ms or 0)} a call."
-    name += f", in place of {text.code(_label(step.base_name))}," if step.base_name else ""
-    point = f"A call of {name} went {_from_to(step.base_ms, step.new_ms)}{_change(step)}"
-    if step.communication_ms and any(step.communication_ms):
-        point += f", and its communication {_from_to(*step.communication_ms)}"
-    if not step.moved_out_ms:
-        return f"{point}."
-    what = text.listed(list(map(text.code, step.moved)))
-    ms = text.duration(abs(step.moved_out_ms))
-    if step.moved_out_ms > 0:
-        return f"{point}. But {ms} of work only moved out of `step()` ({what}), which is no gain in itself."
-    return f"{point}. But {ms} of work only moved into `step()` ({what}), which is no loss in itself."
-
-
-def _communication_point(step: StepChange) -> list[str]:
-    if not (step.communication_ms and step.exposed_communication_ms and any(step.communication_ms)):
-        return []
-    return [
-        f"All communication in the {step.name} went {_from_to(*step.communication_ms)}, and the part that compute "
-        f"does not hide {_from_to(*step.exposed_communication_ms)}."
-    ]
-
-
-def _steps_table(steps: list[StepChange]) -> Table:
-    pairs = {
-        "Host": [step.host_ms for step in steps],
-        "Device busy": [step.busy_ms for step in steps],
-        "Communication": [step.communication_ms for step in steps],
-        "Exposed": [step.exposed_communication_ms for step in steps],
-    }
-    pairs = {column: each for column, each in pairs.items() if any(pair and any(pair) for pair in each)}
-    rows: list[Row] = [
-        [
-            Name(_label(step.name)) if step.name.startswith(OPTIMIZER_STEP) else step.name,
-            time_cell(step.base_ms),
-            time_cell(step.new_ms),
-            *(" → ".join(map(text.duration, each[n] or ())) or NONE for each in pairs.values()),
-        ]
-        for n, step in enumerate(steps)
-    ]
-    return Table("", ["What", "Base", "New", *pairs], rows, expendable=("Device busy", "Host"))
 
 
 def _records(run: Comparison) -> list[Record]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from profiler_suite import text
+from profiler_suite.analysis.ranks import rank_ranges
 from profiler_suite.analysis.trace_result import AnalyzedTrace
 from profiler_suite.commands.compare.changes import MIN_TIME_CHANGE, CostKey, Costs, changes, larger_total_ms, summed
 from profiler_suite.commands.compare.trace_costs import ComparableCosts, OptimizerCosts, TraceCosts
@@ -14,6 +15,10 @@ from profiler_suite.errors import InputError
 from profiler_suite.results.comparison import Change, Comparison, StepChange
 from profiler_suite.results.inspection import TraceResult
 
+# How those notes begin that are no warnings.
+FUSED_NOTE = "The optimizer work that is fused into the backward pass"
+MEAN_NOTE = "Each figure is a mean over"
+BASIS_NOTE = "Times are"
 MAX_NOTED_WARNINGS = 6
 MIN_KERNEL_CHANGE = 0.05  # a kernel's time repeats far better than a CPU op's
 MIN_SHOWN_SHARE = 0.0005
@@ -52,7 +57,7 @@ def diff_traces(result: Comparison, base: list[AnalyzedTrace], new: list[Analyze
 
     if before.fused_ms or after.fused_ms:
         result.notes.append(
-            f"The optimizer work that is fused into the backward pass went from {text.duration(before.fused_ms)} to "
+            f"{FUSED_NOTE} went from {text.duration(before.fused_ms)} to "
             f"{text.duration(after.fused_ms)} {'a step' if has_steps else 'in all'}, with any gradients it computes."
         )
 
@@ -60,7 +65,7 @@ def diff_traces(result: Comparison, base: list[AnalyzedTrace], new: list[Analyze
     result.steps_seen = (base_steps, new_steps) if has_steps else None
     unit = f"per step ({base_steps} and {new_steps} steps)" if has_steps else "for the whole recordings"
     result.notes.append(
-        f"Times are {'device' if any(on_device) else 'self CPU'} time {unit}, under the profiler. "
+        f"{BASIS_NOTE} {'device' if any(on_device) else 'self CPU'} time {unit}, under the profiler. "
         "Two traces say nothing about noise, so there is no verdict."
     )
     for label, side in (("Base", base), ("New", new)):
@@ -89,9 +94,9 @@ def _pair_ranks(
     if not shared:
         raise InputError(f"{result.base} and {result.new} have no rank in common; name one trace of each")
     if len(shared) > 1:
-        result.notes.append(f"Each figure is a mean over {len(shared):,} ranks.")
-    if unpaired := list(map(str, sorted(before.keys() ^ after.keys()))):
-        result.notes.append(f"Ranks that only one side has are left out: {text.listed(unpaired, 8)}.")
+        result.notes.append(f"{MEAN_NOTE} {len(shared):,} ranks.")
+    if unpaired := before.keys() ^ after.keys():
+        result.notes.append(f"Ranks that only one side has are left out: {rank_ranges(unpaired)}.")
     return [before[rank] for rank in shared], [after[rank] for rank in shared]
 
 
@@ -204,8 +209,8 @@ def _caveats(change: StepChange, base: TraceResult, new: TraceResult) -> Iterato
     for side, step in zip(("base", "new"), steps, strict=True):
         if step.is_lower_bound:
             yield f"the {side} trace lacks some of its kernels, so its time there is too low"
-        if step.period is None and step.refresh_ms is not None:
-            yield f"the {side} window cannot tell its period, so its refresh is weighted as it fell"
+    if any(step.period is None and step.refresh_ms is not None for step in steps):
+        yield "a window cannot tell its period, so its refresh is weighted as it fell"
     if (steps[0].refresh_ms is None) != (steps[1].refresh_ms is None):
         yield "only one window holds a refresh, and the other may have missed it"
     if change.calls and not math.isclose(*change.calls, rel_tol=0.01):

@@ -155,7 +155,7 @@ def _gate_optimizer(
     if limits.same_results and not comparison.same_results:
         changed = comparison.same_results is False
         comparison.verdict = overall([comparison.verdict, "regressed" if changed else "inconclusive"])
-        comparison.reasons.append(f"the same results are required, and {'they changed' if changed else 'did not show'}")
+        comparison.reasons.append("the same results are required")
     return comparison
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from profiler_suite import text
 from profiler_suite.analysis.events.pauses import NO_STEP, waits_for_profilers
-from profiler_suite.analysis.ranks import missing_ranks
+from profiler_suite.analysis.ranks import missing_ranks, rank_ranges
 from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace
 from profiler_suite.errors import CutOffError, TraceError
 from profiler_suite.processes import map_over_files
@@ -105,7 +105,7 @@ def _wait_warnings(traces: list[AnalyzedTrace], waits: _Waits, uncut: list[Analy
         (uncut, "which counts as communication, since a pipe is read only once; give the traces as files"),
     ):
         if group:
-            ranks = text.listed([str(trace.result.rank) for trace in group])
+            ranks = rank_ranges(trace.result.rank or 0 for trace in group)
             ms = max(trace.cut_ns or sum(waits[trace.result.path].values()) for trace in group) / NS_PER_MS
             steps = [str(step) for step in sorted({n for trace in group for n in waits[trace.result.path]} - {NO_STEP})]
             who = f"ranks {ranks} waited up to" if len(group) > 1 else f"rank {ranks} waited"

@@ -1,94 +1,126 @@
 """How the results of `inspect` and `run` are shown: the report, a flat row for each op, and TensorBoard's files."""
 
-import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from profiler_suite import text
-from profiler_suite.analysis.findings.diagnose import main_finding
-from profiler_suite.analysis.findings.evidence import Evidence
+from profiler_suite.analysis.findings.diagnose import BOTTLENECKS, main_finding
 from profiler_suite.analysis.findings.guards import BUSY_MACHINE
-from profiler_suite.analysis.ops.kinds import is_communication, is_host_collective
+from profiler_suite.analysis.ranks import rank_ranges
+from profiler_suite.commands.inspect import report_optimizers as optimizers
+from profiler_suite.commands.inspect.report_optimizers import MAX_OPTIMIZERS, cost_ms, name_of
+from profiler_suite.commands.inspect.report_ranks import collectives_blocks, ranks_answer, ranks_table
+from profiler_suite.commands.inspect.report_recording import main_ranking, whole_recording
 from profiler_suite.commands.inspect.report_sections import (
-    OVERLAPPING_RATIO,
-    collectives_table,
     device_points,
     fused_points,
     idle_table,
     op_points,
-    ranks_answer,
-    ranks_blocks,
-    ranks_points,
-    split_blocks,
+    step_table,
 )
-from profiler_suite.commands.inspect.report_training import iteration_section, training_points
+from profiler_suite.commands.inspect.report_training import iteration_table, training_answer, training_points
 from profiler_suite.report import blocks
-from profiler_suite.report.blocks import Bar, BarChart, Block, Chart, Name, Paragraph, Report, Row, Section, Table
+from profiler_suite.report.blocks import (
+    Bar,
+    BarChart,
+    Block,
+    Chart,
+    Findings,
+    Name,
+    Paragraph,
+    Report,
+    Row,
+    Section,
+    Table,
+)
 from profiler_suite.report.markdown import render_markdown
+from profiler_suite.report.one_screen import fit_to_screen
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, fields
 from profiler_suite.report.sections import tables
-from profiler_suite.report.sections.finding_list import FindingGroup, finding_sentence, findings_block
-from profiler_suite.report.sections.source_lines import lines_blocks
-from profiler_suite.report.sections.tables import RankedOp, count_cell, share_cell, size_cell, time_us_cell
-from profiler_suite.results.common import Ceilings
-from profiler_suite.results.inspection import Inspection, Kernel, OptimizerStep, TraceOp, TraceResult
+from profiler_suite.report.sections.finding_list import FindingGroup, findings_block
+from profiler_suite.report.sections.source_lines import short_place
+from profiler_suite.report.sections.warning_list import first_warnings
+from profiler_suite.results.common import Ceilings, Finding
+from profiler_suite.results.inspection import Inspection, ScriptRun, TraceResult
 from profiler_suite.results.store import Timelines
 from profiler_suite.text import duration_us, unique_slugs
-from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
 MAX_DETAILED_TRACES = 6
-MAX_OPTIMIZERS = 4
-MAX_POINTS = 12
-LEADING_SHARE = 0.25
-ALIKE = 0.02  # two times within this share of each other need not be told apart
+MAX_BARS = 16
+DEFAULT_TOP_K = 10
+SCREEN_ROWS = 4  # of the ranks, the traces or the optimizers
+_INVALIDATING = ("non_finite", "no_op_step", BUSY_MACHINE)  # these findings are shown as warnings
+_FIRST = ("straggler", "recompiles")  # they cost time outside the optimizer's step
 
 
 def inspection_report(run: Inspection, timelines: Timelines) -> Report:
-    labels = _labels(run.traces)
-    compared = {row.path for row in run.ranks}
-    shown = [trace for trace in run.traces if not compared or trace.path in compared or trace.rank is None]
-    ordered = sorted(shown, key=lambda trace: not _is_slowest(run, trace))
-    detailed = ordered[:MAX_DETAILED_TRACES]
-    many = len(run.traces) > 1
-    points = [tables.sentence(warning) for warning in run.warnings[:MAX_POINTS]]
-    if run.within:
-        points.append(f"Every figure is restricted to the scope {text.code(run.within)}.")
-    points += ranks_points(run)
-    for trace in detailed:
-        trace_points = _points(trace)
-        points += [f"{text.code(labels[trace.path])}: {' '.join(trace_points[:2])}"] if many else trace_points[1:]
-        if many and _is_slowest(run, trace):
-            points += [
-                f"On rank {trace.rank}: {point}"
-                for point in fused_points(trace) + device_points(trace)
-                if point not in trace_points[:2]
-            ]
-    points += dict.fromkeys(note for trace in detailed for note in trace.notes)
-    if len(run.traces) > len(detailed):
-        points.append(f"{len(detailed)} of {len(run.traces)} traces are shown in detail; the JSON has them all.")
-    owners = {path: label if many else "" for path, label in labels.items()}
-    findings = [
-        FindingGroup(
-            owners[trace.path], trace.findings, [line for step in trace.optimizer_steps for line in step.lines]
-        )
-        for trace in detailed
-    ]
-    per_step = all(trace.mean_step or trace.steps or trace.optimizer_steps for trace in detailed)
+    """Report on the trace that matters most: the slowest rank's, or the one with the costliest optimizer."""
+    labels = _labels(run)
+    traces = _in_order(run)
+    first = traces[0]
+    owners = {path: label if len(run.traces) > 1 else "" for path, label in labels.items()}
+    detailed = traces[:MAX_DETAILED_TRACES]
+    answer, points = _answer(run, first, labels[first.path])
+    warnings, more_warnings = first_warnings(_warnings(run))
+    leading, others = _findings(run, traces, owners)
+    title, overview = _overview(run, traces, labels)
+    unlisted = len(run.traces) - len(detailed)
     sections = [
-        Section("Ranks", ranks_blocks(run)),
-        *(iteration_section(trace.training) for trace in detailed if trace.training),
-        Section("Findings", [findings_block(findings, per_step)]),
+        Section(title, [leading, _picture(overview, first), overview]),
+        Section("Other findings", [others]),
+        more_warnings,
+        Section("Collectives across ranks", collectives_blocks(run)),
         *(section for trace in detailed for section in _sections(run, trace, owners[trace.path], timelines)),
-        Section("Plots", _charts(detailed, labels)),
+        Section("Plots", _charts(detailed, labels, with_phases=bool(overview.rows))),
         Section(
             "Method",
-            [Paragraph(_METHOD + ("" if run.kind == "run" else _CEILINGS))] if run.traces else [],
+            [
+                Paragraph(f"The JSON has the figures of {text.plural(unlisted, 'more trace')}." if unlisted else ""),
+                Paragraph(_METHOD + ("" if run.kind == "run" else _CEILINGS)),
+            ],
         ),
     ]
-    name = labels[run.traces[0].path] if len(run.traces) == 1 else text.plural(len(run.traces), "trace")
+    name = (run.script if isinstance(run, ScriptRun) else None) or labels[first.path]
+    name = text.code(short_place(name)) if len(run.traces) == 1 else text.plural(len(run.traces), "trace")
     tone = "unsure" if any(trace.partial for trace in run.traces) else "neutral"
-    return Report(f"Where the time goes: {text.code(name)}", _answer(run), points, sections, tone)
+    report = Report(f"Where the time goes: {name}", answer, points, sections, tone, [], _subject(run), warnings)
+    return _with_screen(report, run, first, owners[first.path], overview, leading, others)
+
+
+def _with_screen(
+    report: Report,
+    run: Inspection,
+    first: TraceResult,
+    label: str,
+    overview: Table,
+    leading: Findings,
+    others: Findings,
+) -> Report:
+    """Add the screen: where the time goes, the costliest optimizer's ops, and what to change."""
+    calls = optimizers.optimizers_table(first).brief(shown=SCREEN_ROWS)
+    if label:
+        columns = "Rank", "Step", "Own work", "Communication", "Trace", "Optimizer", "Cause"
+        overview = overview.brief(*columns, shown=SCREEN_ROWS + (len(overview.rows) == SCREEN_ROWS + 1))
+    elif not first.training:
+        overview = step_table(first, with_causes=True)
+    heading, refresh, ops = "Whole recording", Paragraph(""), main_ranking(first, run.top_k)
+    if step := max(first.optimizer_steps, key=cost_ms, default=None):
+        heading, ops = text.code(name_of(step)), optimizers.ops_table(step, run.top_k)
+        refresh = optimizers.refresh_paragraph(step) if step.refresh_ms is not None else refresh
+    ops = ops.brief("Op", "Name", "Calls", "Self time", "Time", "Share")
+    ids = text.listed(list(dict.fromkeys(text.code(item.finding.id) for item in others.items)))
+    more = Paragraph(f"`--details` has {text.plural(len(others.items), 'more finding')}: {ids}." if ids else "")
+    report.screen = [
+        Section("", [overview]),
+        Section("", [] if label else [calls]),
+        Section(f"{heading} in {text.code(label)}" if label else heading, [refresh, ops]),
+        Section("", [Findings([replace(item, owner="") for item in leading.items]), more]),
+    ]
+    return fit_to_screen(report, [refresh, calls, overview, ops], more_lines=max(0, run.top_k - DEFAULT_TOP_K))
 
 
 _METHOD = (
@@ -100,221 +132,173 @@ _METHOD = (
 _CEILINGS = " A share of the ceiling needs the recording machine's ceilings: `--peak-gflops` and `--peak-gbps`."
 
 
-def _is_slowest(run: Inspection, trace: TraceResult) -> bool:
-    return any(row.path == trace.path for row in run.ranks if row.rank == run.slowest_rank)
+def _labels(run: Inspection) -> dict[str, str]:
+    """Return the name to show for each path: its rank if ranks are compared, or its file's if those all differ."""
+    short = {trace.path: re.split(r"[/\\]", trace.path)[-1] for trace in run.traces}
+    labels = short if len(set(short.values())) == len(short) else {path: path for path in short}
+    return labels | {row.path: f"rank {row.rank}" for row in run.ranks}
 
 
-def _labels(traces: list[TraceResult]) -> dict[str, str]:
-    """Return the name to show for each path: that of its file, if those all differ."""
-    short = {trace.path: re.split(r"[/\\]", trace.path)[-1] for trace in traces}
-    return short if len(set(short.values())) == len(short) else {path: path for path in short}
+def _in_order(run: Inspection) -> list[TraceResult]:
+    """Return the traces to show, the one that matters most first. The profiler's other cycles are left out."""
+    if not run.ranks:
+        return sorted(run.traces, key=lambda trace: -sum(map(cost_ms, trace.optimizer_steps)))
+    work_us = {row.path: row.own_work_us for row in run.ranks}
+    shown = [trace for trace in run.traces if trace.path in work_us or trace.rank is None]
+    return sorted(shown, key=lambda trace: -work_us.get(trace.path, -1))
 
 
-def _answer(run: Inspection) -> str:
-    if run.slowest_rank is not None:
-        return ranks_answer(run)
-    return _points(run.traces[0])[0] if len(run.traces) == 1 else f"{len(run.traces)} traces were read."
+def _subject(run: Inspection) -> str:
+    first = run.traces[0]
+    if isinstance(run, ScriptRun):
+        return (run.script or "A training script") + ("" if first.rank is None else f", rank {first.rank}")
+    subject = first.path
+    if len(run.traces) > 1:
+        ranks = rank_ranges(row.rank for row in run.ranks)
+        parts = zip(*(re.split(r"[/\\]", trace.path)[:-1] for trace in run.traces), strict=False)
+        folder = "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, parts))
+        subject = f"Ranks {ranks}" if ranks else f"{len(run.traces):,} traces"
+        subject += f" in {folder}" if folder else ""
+    return subject + (f", only within {text.code(run.within)}" if run.within else "")
 
 
-def _points(trace: TraceResult) -> list[str]:
-    busy = [finding.message for finding in trace.findings if finding.id == BUSY_MACHINE]
-    points = [] if trace.training and trace.training.waited_share else list(busy)  # the loop's first point says it then
-    points += training_points(trace.training) if trace.training else []
-    points += [_optimizer_point(step, trace) for step in trace.optimizer_steps[:MAX_OPTIMIZERS]]
-    points += fused_points(trace) + device_points(trace) + op_points(trace)
-    points += [finding_sentence(main)] if (main := main_finding(trace.findings)) else []
-    points += [finding.message for finding in trace.findings if finding.id == "host_transfer" and finding is not main]
-    if not points:
-        points.append(f"No op or kernel ran in these {duration_us(trace.span_us)}.")
-    if not (trace.optimizer_steps or trace.fused_updates or trace.notes or busy):
-        points.append("No optimizer step was profiled." if trace.training else "No optimizer step was recorded here.")
-    if trace.partial:
-        points[0] = f"This trace is partial. {points[0]}"
-    return points
-
-
-def _optimizer_point(step: OptimizerStep, trace: TraceResult) -> str:
-    """Give an optimizer's amortized call, which its findings and tables divide up."""
-    name = text.code(step.name)
-    call_ms = Evidence(step).step_ms
-    if step.remainder_ms is not None:
-        point = f"{name} takes {text.duration(call_ms)} a call, amortized"
-        point += f", with {text.duration(step.ranked_ms)} on the device" if step.ranked_by == "device" else ""
-    else:
-        point = f"Under the profiler, {name} takes " if trace.training else f"{name} takes "
-        point += _profiled_call(step, "the profiled training step" if trace.steps else "the recording")
-    point += _device_details(step) + _leading_op(step, step.ranked_ms if step.ranked_by == "device" else call_ms) + "."
-    if step.ranked_by == "device" and not step.is_lower_bound and not _is_alike(call_ms, step.ranked_ms):
-        point += f" Its findings are about the {text.duration(call_ms)} in which the device works on it or idles."
-    if step.calls_per_step and step.calls_per_step != 1:
-        point += f" It is called {text.count(round(step.calls_per_step, 2))} times a step."
-    return point
-
-
-def _is_alike(first: float, second: float) -> bool:
-    return math.isclose(first, second, rel_tol=ALIKE)
-
-
-def _profiled_call(step: OptimizerStep, whole: str) -> str:
-    """Give a call's time on each clock. Its shares are of all the recorded calls, which may have another mean."""
-    mean_ms = step.total_cpu_us / step.calls / 1000
-    on_device = step.ranked_by == "device"
-    host_ms = step.host_ms or (mean_ms if on_device else step.ranked_ms)
-    host, host_share = f"{text.duration(host_ms)} a call on the host", f"{text.percent(step.step_share)} of {whole}"
-    device = f"{text.duration(step.ranked_ms if on_device else 0)} on the device"
-    device_share = None if step.device_share is None else text.percent(step.device_share)
-    if step.is_lower_bound and not step.device_us:
-        return f"{host}, {host_share}; its time on the device is unknown, since its kernels are missing"
-    if step.is_lower_bound:
-        return f"{host}, {host_share}, and at least {device}, where kernels are missing"
-    if step.calls_missing_kernels:
-        return f"{host} and {device}, going by the {step.steps_seen:,} of {step.calls:,} calls with all their kernels"
-    if _is_alike(host_ms, mean_ms) and (not on_device or _is_alike(step.ranked_ms, step.device_us / step.calls / 1000)):
-        point = f"{host}, {host_share}" + (f", and {device}" if on_device or device_share else "")
-        return point + (f", {device_share} of all device time" if device_share else "")
-    point = f"{host}{f' and {device}' if on_device else ''}, amortized (as recorded, its calls are {host_share}"
-    return point + (f" and {device_share} of all device time)" if device_share else ")")
-
-
-def _device_details(step: OptimizerStep) -> str:
-    if step.ranked_by == "cpu":
-        return f". Of that time, {text.duration(step.communication_ms)} is communication" * bool(step.communication_ms)
-    part = ""
-    if step.device_busy_ms and step.ranked_ms > OVERLAPPING_RATIO * step.device_busy_ms:
-        part += f". Its kernels overlap, and keep the device busy for {text.duration(step.device_busy_ms)}"
-    if step.split and step.split.collective_ms:
-        hidden = text.percent(step.split.hidden_ms / step.split.collective_ms)
-        part += f". Its collectives take {text.duration(step.split.collective_ms)}, of which compute hides {hidden}"
-    return part
-
-
-def _leading_op(step: OptimizerStep, whole_ms: float) -> str:
-    """Name the costliest op, with the table's share where that is a share of the time just given."""
-    if not step.ops or (op := step.ops[0]).share < LEADING_SHARE or (step.split and is_communication(op.name)):
-        return ""
-    if not _is_alike(whole_ms, step.ranked_ms):
-        return f". {text.code(op.name)} leads, with {text.duration(op.self_ms)} a call"
-    basis = "device" if step.ranked_by == "device" else "host"
-    return f". {text.code(op.name)} leads, with {text.percent(op.share)} of that {basis} time"
-
-
-def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> list[Section]:
-    prefix = f"{text.code(label)}: " if label else ""
-    top_k = run.top_k
-    warnings = [Paragraph(tables.sentence(warning), warning=True) for warning in trace.warnings]
-    sections = [Section(f"{prefix}Warnings", list(warnings))]
-    for step in trace.optimizer_steps[:MAX_OPTIMIZERS]:
-        kinds = ", ".join(
-            f"a {kind} step takes {text.duration(ms)}{' on the device' if step.ranked_by == 'device' else ''}"
-            for kind, ms in (("plain", step.plain_ms), ("refresh", step.refresh_ms))
-            if ms is not None
-        )
-        facts = Paragraph(f"{tables.sentence(kinds)} {tables.sentence(step.period_note)}")
-        details = [facts, tables.phases_table(step), *split_blocks(step)]
-        details += [tables.ops_table(step, top_k), *lines_blocks(step, top_k)]
-        sections.append(Section(prefix + text.code(step.name), details))
-    sections.append(Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))]))
-    sections.append(Section(f"{prefix}Idle time", [idle_table(trace)]))
-    sections.append(Section(f"{prefix}Whole recording", _whole_recording(trace, top_k)))
-    return sections
-
-
-def _whole_recording(trace: TraceResult, top_k: int) -> list[Block]:
-    on_device = bool(trace.device_total_us)
-    scopes: list[Row] = [
-        [
-            Name(scope.name),
-            count_cell(scope.calls),
-            *map(time_us_cell, (scope.total_cpu_us, scope.self_cpu_us, scope.total_device_us)),
-        ]
-        for scope in trace.scopes
+def _warnings(run: Inspection) -> list[str]:
+    """Return every warning, the gravest first."""
+    labels = _labels(run)
+    warnings = [
+        f"{text.code(finding.id)}: {finding.message} {finding.remedy}"
+        for trace in run.traces
+        for finding in trace.findings
+        if finding.id in _INVALIDATING
     ]
-    steps: list[Row] = [
-        [Name(step.name), *map(time_us_cell, (step.total_cpu_us, step.device_us))] for step in trace.steps
-    ]
-    parts: list[Block] = [
-        Paragraph(
-            f"Totals over the recording's {duration_us(trace.span_us)}, and not per step." if trace.mean_step else ""
-        ),
-        collectives_table("Collectives; their time includes waiting for other ranks", trace.collectives),
-        *([_ops_by(trace, top_k, on_device=True)] if on_device else []),
-        _ops_by(trace, top_k, on_device=False),
-        _kernels("Kernels", trace.kernels, trace, top_k),
-        _kernels("Copies and memsets", trace.transfers, trace, top_k),
-        Table(
-            "Scopes",
-            ["Scope", "Calls", "Total CPU", "Self CPU", "Device"],
-            scopes,
-            top_k,
-            only_if={"Device": on_device},
-        ),
-        Table("Steps", ["Step", "Host", "Device"], steps, top_k, only_if={"Device": on_device}),
-    ]
-    for use in trace.memory[:MAX_OPTIMIZERS]:
-        total = f", {text.size(use.peak_total_bytes)} in all" if use.peak_total_bytes is not None else ""
-        title = f"Allocations on {use.device}, whose peak is {text.size(use.peak_bytes)} above the start{total}"
-        rows: list[Row] = [[Name(row.op), count_cell(row.calls), size_cell(row.bytes)] for row in use.by_op]
-        parts.append(Table(title, ["Op", "Allocations", "Bytes"], rows, top_k))
-    return parts
+    warnings += map(tables.sentence, sorted(run.warnings, key=lambda warning: warning.startswith("left out")))
+    traces_with: dict[str, list[TraceResult]] = defaultdict(list)
+    for trace in sorted(run.traces, key=lambda trace: not trace.partial):
+        for warning in trace.warnings:
+            traces_with[warning].append(trace)
+    for warning in sorted(traces_with, key=lambda warning: warning.startswith("repaired")):
+        traces = traces_with[warning]
+        where = text.listed([text.code(labels[trace.path]) for trace in traces], 2)
+        if run.ranks and None not in (ranks := {trace.rank for trace in traces}):
+            where = f"rank{'s' * (len(ranks) > 1)} {rank_ranges(rank or 0 for rank in ranks)}"
+        warnings.append(tables.sentence(f"in {where}, {warning}" if len(run.traces) > 1 else warning))
+    return warnings
 
 
-def _ops_by(trace: TraceResult, top_k: int, on_device: bool) -> Table:
-
-    def self_us(op: TraceOp) -> float:
-        return op.self_device_us if on_device else op.self_cpu_us
-
-    ops = [op for op in trace.ops if self_us(op)] if on_device else trace.ops + trace.runtime_calls
-    ops.sort(key=self_us, reverse=True)
-    ops_us = sum(map(self_us, ops))
-    title = f"Ops{' and runtime calls' if trace.runtime_calls else ''} by self CPU time, summed over threads"
-    outside_us = sum(self_us(scope) for scope in trace.scopes if not is_host_collective(scope.name))
-    if on_device:
-        overlaps = trace.device_total_us > OVERLAPPING_RATIO * trace.device_busy_us
-        title = "Ops by the device time they launched" + (", summed where kernels overlap" if overlaps else "")
-        outside_us = max(0.0, round(trace.device_total_us - ops_us, 3))
-    total_us = ops_us + outside_us
-    ranked = [
-        RankedOp(
-            op.name,
-            op.calls,
-            self_us(op) / 1000,
-            self_us(op) / total_us if total_us else None,
-            op.shapes or tables.NONE,
-            op.rate,
-        )
-        for op in ops
-    ]
-    outside = tables.sum_row("unattributed" if on_device else "outside any op", outside_us / 1000, total_us / 1000)
-    has_rates = on_device or not (trace.device_total_us or trace.runtime_calls)
-    table = tables.ranked_ops_table(title, ranked, top_k, total_us / 1000, [outside], has_rates)
-    if not ops and total_us:  # a table without rows would be left out
-        table.rows.append(table.footer.pop())
-    return table
+def _answer(run: Inspection, first: TraceResult, label: str) -> tuple[str, list[str]]:
+    """Return the answer and its points."""
+    answer, *points = _about(first)
+    if run.ranks:
+        verdict, excess = ranks_answer(run)
+        return verdict, [*filter(None, [excess]), f"On {label}: {answer}", *first.notes]
+    if len(run.traces) == 1:
+        return answer, points + first.notes
+    verdict = f"None of these traces has an optimizer's step. The first is {text.code(label)}."
+    if first.optimizer_steps:
+        verdict = f"The optimizer costs most in {text.code(label)}."
+    return verdict, [answer, "To see what changed between two traces, use `profsuite compare`."]
 
 
-def _kernels(title: str, kernels: Sequence[Kernel], trace: TraceResult, top_k: int) -> Table:
+def _about(trace: TraceResult) -> list[str]:
+    """Say whether the optimizer is the problem, and if not, what is."""
+    has_optimizer = bool(trace.optimizer_steps)
+    elsewhere = op_points(trace) if optimizers.is_minor(trace) else []
+    if times := trace.training:
+        is_explained = has_optimizer or trace.fused_updates or any(each.id == BUSY_MACHINE for each in trace.findings)
+        unprofiled = [] if is_explained else ["No optimizer step was profiled."]
+        return [training_answer(times), *training_points(times), *fused_points(trace), *elsewhere, *unprofiled]
+    if has_optimizer:
+        return [optimizers.optimizers_answer(trace), *fused_points(trace), *elsewhere]
+    points = fused_points(trace) + device_points(trace) + op_points(trace)
+    return points or [f"No op or kernel ran in these {duration_us(trace.span_us)}."]
+
+
+def _findings(run: Inspection, traces: list[TraceResult], owners: dict[str, str]) -> tuple[Findings, Findings]:
+    """Return what to change first, and the other findings. What several ranks share is given for the slowest."""
+    groups = []
+    seen = set(_INVALIDATING)
+    for trace in traces if run.ranks else traces[:MAX_DETAILED_TRACES]:
+        findings = [finding for finding in trace.findings if finding.id not in seen]
+        seen |= {finding.id for finding in findings if run.ranks}
+        lines = [line for step in trace.optimizer_steps for line in step.lines]
+        groups.append(FindingGroup(owners[trace.path], findings, lines))
+    first = groups[0]
+    leading = _leading(first.findings)
+    groups[0] = replace(first, findings=[finding for finding in first.findings if finding not in leading])
+    per_step = all(trace.mean_step or trace.steps or trace.optimizer_steps for trace in traces)
+    return findings_block([replace(first, findings=leading)], per_step), findings_block(groups, per_step)
+
+
+def _leading(findings: list[Finding]) -> list[Finding]:
+    """Return the optimizers' main cause, and one outside them that comes first or could save more."""
+    main = main_finding(findings)
+    main_ms = (main.saving_ms or 0) if main else 0
+    outside = [finding for finding in findings if finding.id in _FIRST]
+    outside += [finding for finding in findings if finding.outside_optimizer and (finding.saving_ms or 0) > main_ms]
+    return [*outside[:1], *filter(None, [main])] or findings[:1]
+
+
+def _overview(run: Inspection, traces: list[TraceResult], labels: dict[str, str]) -> tuple[str, Table]:
+    """Return the first section's title and table."""
+    if run.ranks:
+        return "The ranks", ranks_table(run)
+    if len(traces) > 1:
+        return "The traces", _traces_table(traces, labels)
+    if times := traces[0].training:
+        return "The iteration", iteration_table(times)
+    return "The step" if traces[0].mean_step else "The recording", step_table(traces[0])
+
+
+def _traces_table(traces: list[TraceResult], labels: dict[str, str]) -> Table:
     rows: list[Row] = [
         [
-            Name(kernel.name),
-            count_cell(kernel.calls),
-            time_us_cell(kernel.total_us),
-            share_cell(kernel.total_us / (trace.device_total_us or 1)),
+            Name(labels[trace.path]),
+            tables.time_us_cell(trace.mean_step.us if trace.mean_step else None),
+            tables.time_cell(sum(map(cost_ms, trace.optimizer_steps)) or None),
+            BOTTLENECKS[main.id] if (main := main_finding(trace.findings)) else tables.NONE,
         ]
-        for kernel in kernels
-    ]
-    return Table(title, ["Name", "Calls", "Time", "Share"], rows, top_k)
-
-
-def _charts(traces: list[TraceResult], labels: dict[str, str]) -> list[Block]:
-    def owner(trace: TraceResult, step: OptimizerStep) -> str:
-        return step.name.removeprefix(OPTIMIZER_STEP) + (f" ({labels[trace.path]})" if len(traces) > 1 else "")
-
-    optimizers = [
-        (owner(trace, step), step.ranked_ms, step)
         for trace in traces
-        for step in trace.optimizer_steps[:MAX_OPTIMIZERS]
-        if step.ranked_ms
     ]
+    columns = ["Trace", "Step", "Optimizer", "Cause"]
+    return Table("Per step, under the profiler", columns, rows, bar_column="Optimizer", expendable=("Cause", "Step"))
+
+
+def _picture(overview: Table, trace: TraceResult) -> BarChart:
+    """Draw the overview's bars; or where it is empty, the optimizers' phases."""
+    if not overview.rows:
+        return _phase_chart([trace], {})
+    column = overview.columns.index(overview.bar_column or "")
+    rows = [row for row in map(overview.cells, overview.rows) if row[column].value and not row[0].is_nested]
+    bars = [Bar(blocks.plain(row[0].text), [row[column].value or 0], [row[column].text]) for row in rows[:MAX_BARS]]
+    title = f"{overview.bar_column} by {overview.columns[0].lower()}"
+    return BarChart("overview", title, "ms", bars, is_linear=True)
+
+
+def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> Iterator[Section]:
+    prefix = f"{text.code(label)}: " if label else ""
+    steps = sorted(trace.optimizer_steps, key=cost_ms, reverse=True)
+    unsaid = [] if not label else fused_points(trace) + ([] if run.ranks else trace.notes)
+    yield Section(f"{prefix}Optimizers", [optimizers.optimizers_table(trace), *map(Paragraph, unsaid)])
+    for step in steps[:MAX_OPTIMIZERS]:
+        yield Section(prefix + text.code(name_of(step)), optimizers.optimizer_blocks(step, run.top_k))
+    yield Section(f"{prefix}The profiled step", [step_table(trace)] if label or trace.training else [])
+    yield Section(f"{prefix}Idle time", [idle_table(trace)])
+    yield Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))])
+    yield Section(f"{prefix}Whole recording", whole_recording(trace, run.top_k))
+
+
+def _phase_chart(traces: list[TraceResult], labels: dict[str, str]) -> BarChart:
+    return tables.phase_chart(
+        [
+            (name_of(step) + (f" ({labels[trace.path]})" if len(traces) > 1 else ""), step.ranked_ms, step)
+            for trace in traces
+            for step in trace.optimizer_steps[:MAX_OPTIMIZERS]
+            if step.ranked_ms
+        ]
+    )
+
+
+def _charts(traces: list[TraceResult], labels: dict[str, str], with_phases: bool) -> list[Block]:
     steps = [
         blocks.Series(labels[trace.path], *tables.thinned(list(points)))
         for trace in traces
@@ -329,7 +313,7 @@ def _charts(traces: list[TraceResult], labels: dict[str, str]) -> list[Block]:
     what = "Unprofiled optimizer steps" if any(trace.training for trace in traces) else "Profiled steps"
     ceilings = next((trace.ceilings for trace in traces if trace.ceilings), Ceilings())
     return [
-        tables.phase_chart(optimizers),
+        _phase_chart(traces if with_phases else [], labels),
         Chart("steps", what, "step", "ms", steps, linear_x=True),
         BarChart("memory", "Peak memory above the recording's start", "MB", peaks),
         tables.roofline_chart([(labels[trace.path], trace.ops[:10]) for trace in traces], ceilings, "float32"),
@@ -358,7 +342,7 @@ def _extra_files(run: Inspection, rendering: Rendering) -> Iterator[File]:
             yield trace_file(folder, slug, rendering.traces[trace.path])
 
 
-def _warnings(run: Inspection) -> list[str]:
+def _stored_warnings(run: Inspection) -> list[str]:
     return run.warnings + [
         f"{trace.path}: {warning}" if trace.path else warning for trace in run.traces for warning in trace.warnings
     ]
@@ -368,4 +352,4 @@ def _set_top_k(run: Inspection, top_k: int) -> None:
     run.top_k = top_k
 
 
-PRESENTATION = Presentation(inspection_report, _records, _extra_files, _warnings, _set_top_k)
+PRESENTATION = Presentation(inspection_report, _records, _extra_files, _stored_warnings, _set_top_k)

@@ -51,7 +51,7 @@ def command(
     is_launched = launched_rank is not None
     show = Streams(style, is_launched).show
     name = script if is_module else Path(script).stem
-    session = WatchSession(name, skip, steps, top_k, out, force, show, launched_rank)
+    session = WatchSession(name, skip, steps, top_k, out, force, show, launched_rank, "-m " * is_module + script)
     ranks = LaunchedRanks(session, [f"--skip={skip}", f"--steps={steps}", f"--top-k={top_k}", *["--force"] * force])
     code = run_script(session, ranks, script, args, is_module)
     # Lightning kills every rank when one that it started fails.

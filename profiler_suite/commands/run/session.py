@@ -38,6 +38,7 @@ class WatchSession:
         force: bool,
         show: "Callable[[WatchSession], None]",
         rank: int | None = None,
+        script: str | None = None,
     ) -> None:
         if skip < 0 or steps < 1:
             raise InputError("skip must be 0 or more, and steps 1 or more")
@@ -60,6 +61,7 @@ class WatchSession:
         self.folder: Path | None = None  # once the result is stored
         self._destination = ScriptDestination(out, name, force)
         self._scratch: Path | None = None
+        self._script = script and text.encodable(script)
         self._show = show
         self._has_ended = False
         self._hooks: Hooks | None = None
@@ -177,6 +179,7 @@ class WatchSession:
             from profiler_suite.commands.run.summary import summarize_script
 
             self.result, timelines = summarize_script(recorder, ending, is_hurried)
+            self.result.script = self._script
             is_unfinished = ending is not None and self.result.traces[0].partial
             published = self._destination.publish(self.result, timelines, recorder.window.trace.path, is_unfinished)
             self.problem = None

@@ -40,7 +40,7 @@ from profiler_suite.results.common import BUSY_SHARE, Ceilings, Finding
 from profiler_suite.results.inspection import OptimizerStep, ScriptRun, TraceResult
 from profiler_suite.results.training import TrainingTimes
 from profiler_suite.trace.reader import read_trace
-from profiler_suite.trace.scopes import optimizer_steps
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps
 from profiler_suite.trace.tree import NS_PER_MS, Trace
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
 from profiler_suite.worker.instruments.device import describe_environment
@@ -225,7 +225,7 @@ def _window_warnings(recorder: Recorder, ending: str | None) -> list[str]:
 
 def _remainder_warnings(result: TraceResult) -> list[str]:
     return [
-        warning
+        f"for {text.code(step.name.removeprefix(OPTIMIZER_STEP))}, {warning}"
         for step in result.optimizer_steps
         for warning in ([step.period_note] if _lacks_its_refresh(step) else remainder_warning(step, _LONGER_WINDOW))
     ]

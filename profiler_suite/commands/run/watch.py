@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +47,8 @@ def watch(
     if not given or not all(callable(getattr(candidate, "step", None)) for candidate in given):
         raise InputError("watch needs an optimizer, or a list of them; give it what your loop calls step() on")
     optimizers = list(map(unwrap_framework, given))
-    session = WatchSession(type(optimizers[0]).__name__, skip, steps, TOP_K, out, force, _print_summary)
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    session = WatchSession(type(optimizers[0]).__name__, skip, steps, TOP_K, out, force, _print_summary, script=script)
     watched = Watched()
     ending = None
     try:
@@ -66,7 +68,7 @@ def _print_summary(session: WatchSession) -> None:
     lines = [session.problem] if session.problem else []
     if session.result and session.rank in (None, 0):
         print_report(compose(session.result), console)
-        lines = [*session.result.traces[0].warnings, *session.warnings]
+        lines = list(session.warnings)
         lines.append(session.problem or f"wrote {Path(session.folder or '', HTML)}")
     for line in lines:
         console.print(f"profsuite: {printable(line)}", soft_wrap=True)

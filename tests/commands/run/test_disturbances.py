@@ -5,8 +5,9 @@ import torch
 from helpers import ids
 from simulated import CLOCK
 
-from profiler_suite.commands.inspect.report_training import training_points
 from profiler_suite.commands.run import busy, rank_pauses, recorder
+from profiler_suite.report.presentation import compose
+from profiler_suite.results.inspection import ScriptRun
 
 pytestmark = pytest.mark.usefixtures("simulated_traces", "no_files")
 
@@ -53,7 +54,9 @@ def test_iterations_that_waited_for_a_core_are_dropped_where_enough_remain(besid
 def test_a_busy_machine_leads_the_report_and_nothing_is_ranked(beside_other_work):
     trace = beside_other_work(lambda _: True)
     assert ([finding.id for finding in trace.findings], trace.optimizer_steps, trace.ops) == (["busy_machine"], [], [])
-    assert training_points(trace.training)[0].startswith("The machine was busy: threads waited for a core for 60%")
+    report = compose(ScriptRun(traces=[trace]))
+    assert "waited for a core for 60%" in report.warnings[0]
+    assert "If it were free" not in report.answer
 
 
 def test_a_disturbed_window_leaves_the_times_and_no_cause(beside_other_work):

@@ -10,7 +10,7 @@ from helpers import by_name
 from simulated import CLOCK
 
 from profiler_suite import inspect_trace
-from profiler_suite.commands.inspect.report_training import training_points
+from profiler_suite.commands.inspect.report_training import iteration_table
 
 pytestmark = pytest.mark.usefixtures("simulated_traces", "no_files")
 
@@ -101,7 +101,8 @@ def test_a_hooks_time_ops_and_lines_are_the_optimizers(watched, tmp_path, kind):
     assert (step.ranked_ms, step.calls, by_name(step.ops)["aten::linalg_qr"].calls) == (pytest.approx(18), 4, 2)
     assert line_times(step) == {"CLOCK.spend(8)": 16, "CLOCK.spend(2)": 2}
     assert (times.optimizer_work[0].ms, times.state_bytes) == (pytest.approx(16), 400 * (kind == "a closure"))
-    assert f"(a hook in the {'forward' if 'forward' in kind else 'backward'} pass)" in training_points(times)[1]
+    parts = " ".join(row[0].text for row in iteration_table(times).visible())
+    assert f"(a hook in the {'forward' if 'forward' in kind else 'backward'} pass)" in parts
     stored = by_name(inspect_trace(tmp_path).traces[0].optimizer_steps[0].ops)
     assert (stored["aten::linalg_qr"].calls, "aten::addmm" in stored) == (2, False)
 

@@ -32,8 +32,8 @@ def screen(document):
 
 
 def loop(optimizers=1, slow_us=0):
-    """Three steps of 50 ms. Each optimizer launches twelve kinds of op, and the last kernel of all is lost."""
-    events = []
+    """Three steps of 50 ms. Each optimizer launches twelve kinds of op, and one event is of an unknown category."""
+    events = [op("strange", 1, 1) | {"cat": "strange"}]
     for number in range(3):
         now = 50_000 * number
         events += [scope(f"ProfilerStep#{number}", now, 50_000), op("aten::mm", now + 1, 9)]
@@ -46,7 +46,7 @@ def loop(optimizers=1, slow_us=0):
             for kind in range(12):
                 at = start + 1 + 200 * kind
                 events += [op(f"custom::op_{kind}", at, 9), *launch(at + 1, at + 10, 20 + kind, KERNEL)]
-    return events[:-1]
+    return events
 
 
 def write_ranks(folder, ranks, world):
@@ -74,7 +74,7 @@ def test_many_optimizers_and_many_traces_fit(tmp_path):
 
 def test_a_warning_is_printed_once_and_a_kernel_is_named_in_full(cli, tmp_path):
     outcome = cli("inspect", write_trace(tmp_path / "t.json", loop()), "--out", "out")
-    assert (outcome.out + outcome.err).count("launches have no kernel") == 1
+    assert (outcome.out + outcome.err).count("unknown categories") == 1
     assert "the_end" in (tmp_path / "out/report.html").read_text()
 
 

@@ -202,7 +202,8 @@ def _answer(run: Inspection, first: TraceResult, label: str) -> tuple[str, list[
 def _about(trace: TraceResult) -> list[str]:
     """Say whether the optimizer is the problem, and if not, what is."""
     has_optimizer = bool(trace.optimizer_steps)
-    elsewhere = op_points(trace) if optimizers.is_minor(trace) else []
+    is_in_runtime = trace.runtime_calls and not trace.device_total_us
+    elsewhere = op_points(trace) if optimizers.is_minor(trace) or is_in_runtime else []
     if times := trace.training:
         is_explained = has_optimizer or trace.fused_updates or any(each.id == BUSY_MACHINE for each in trace.findings)
         unprofiled = [] if is_explained else ["No optimizer step was profiled."]

@@ -7,9 +7,12 @@ from typing import Any
 
 import msgspec
 
+from profiler_suite.analysis.findings.settings import CurrentSettings, all_settings
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.config.schema import Config, OptimizerSpec
+from profiler_suite.config.overrides import short_keys
+from profiler_suite.config.schema import REMEDY_OPTIONS, Config, OptimizerSpec
 from profiler_suite.errors import ConfigError
+from profiler_suite.preconditioners.options import OPTION_NAMES
 from profiler_suite.text import code, label
 
 
@@ -19,6 +22,7 @@ class ConfigVariant:
 
     values: dict[str, Any]  # by dotted key
     outcome: Config | ConfigError
+    without: dict[str, Config | ConfigError]  # for each key, the outcome if it is left as the config has it
 
     @property
     def config(self) -> Config:
@@ -26,6 +30,17 @@ class ConfigVariant:
         if isinstance(self.outcome, ConfigError):
             raise self.outcome
         return self.outcome
+
+    def changed_keys(self, name: str) -> list[str]:
+        """Return the keys whose values make this optimizer do other work than the config's own values do."""
+
+        def work(config: Config | ConfigError) -> object:
+            if isinstance(config, ConfigError):
+                return None
+            effects = [_effect(spec) for spec in config.optimizers if spec.name == name]
+            return msgspec.structs.replace(config, optimizers=[], dtype=config.dtype or default_dtype(config)), effects
+
+        return [key for key, other in self.without.items() if work(other) != work(self.outcome)]
 
 
 @dataclass(frozen=True)
@@ -44,14 +59,25 @@ def make_variants(
     only: Iterable[str] = (),
     to_race: bool = False,
 ) -> list[ConfigVariant]:
-    variants = []
     only = only if isinstance(only, str) else list(only)
-    for values in grid:
-        try:
-            variants.append(ConfigVariant(values, source.resolve({**(overrides or {}), **values}, only, to_race)))
-        except ConfigError as error:
-            variants.append(ConfigVariant(values, error))
-    return variants
+    grid = list(grid)  # which keeps the values alive, since they are told apart by their ids
+    outcomes: dict[object, Config | ConfigError] = {}
+
+    def outcome(values: dict[str, Any], left_out: str | None = None) -> Config | ConfigError:
+        values = {key: value for key, value in values.items() if key != left_out}
+        if (known := tuple((key, id(value)) for key, value in values.items())) not in outcomes:
+            try:
+                outcomes[known] = source.resolve({**(overrides or {}), **values}, only, to_race)
+            except ConfigError as error:
+                outcomes[known] = error
+        return outcomes[known]
+
+    return [ConfigVariant(values, outcome(values), {key: outcome(values, key) for key in values}) for values in grid]
+
+
+def default_dtype(config: Config) -> str | None:
+    """Return the dtype of a config that names none, or None where its own code chooses."""
+    return None if config.workload.target else "float32"
 
 
 def ineffective_key_notes(variants: Sequence[ConfigVariant]) -> list[str]:
@@ -87,6 +113,49 @@ def merge_variants(variants: Sequence[ConfigVariant]) -> tuple[Config, dict[str,
             origins[name] = Origin(specs[position].name, variants[position], values)
             merged.optimizers.append(msgspec.structs.replace(specs[position], name=name))
     return merged, origins
+
+
+def entry_name(name: str, values: Mapping[str, Any]) -> str:
+    """Return the config's own name for an optimizer that `merge_variants` named after these values."""
+    return name.rstrip("'").removesuffix(" ".join(["", *map(label, values.values())])) if values else name
+
+
+def describe_settings(values: Mapping[str, Any]) -> str:
+    """Word varied values for a report, as in "`lr=0.1`, `method=qr`"."""
+    pairs = zip(short_keys(values), values.values(), strict=True)
+    return ", ".join(code(f"{key}={label(value)}") for key, value in pairs)
+
+
+def shown_name(name: str, values: Mapping[str, Any]) -> str:
+    """Word an optimizer among variants for a report, as in "`soap` (`precondition_frequency=5`)"."""
+    return code(entry_name(name, values)) + (f" ({describe_settings(values)})" if values else "")
+
+
+def option_name(key: str) -> str:
+    """Return the option that a dotted key sets, or reaches into: `betas`, for `defaults.betas.0`."""
+    parts = key.split(".")
+    holders = [position for position, part in enumerate(parts[:-1]) if part.lower() in ("defaults", "options")]
+    return parts[holders[0] + 1 if holders else -1]
+
+
+def is_of_entry(key: str) -> bool:
+    return key.lower().partition(".")[0] in ("defaults", "optimizers")
+
+
+def keeps_results(keys: Sequence[str]) -> bool | None:
+    """Tell whether these settings change only the round-off. None: one is an option that profsuite does not know."""
+
+    def keeps(key: str) -> bool | None:
+        if not is_of_entry(key):
+            return False
+        option = option_name(key).lower()
+        remedies = [setting for setting, _ in all_settings(CurrentSettings({option: False}))]
+        if any(option in setting.options and not setting.changes_results for setting in remedies):
+            return True
+        return False if option in (*OPTION_NAMES, *REMEDY_OPTIONS, "preconditioner") else None
+
+    answers = set(map(keeps, keys))
+    return False if False in answers else None if None in answers else True
 
 
 def _effect(spec: OptimizerSpec) -> object:

@@ -52,6 +52,7 @@ class OptimizerEstimate(Struct, kw_only=True):
     """One optimizer's estimated time and memory, and whether it fits."""
 
     name: str
+    values: dict[str, Any] = {}  # of the varied keys
     status: Status = "ok"
     error: str | None = None
     period: int | None = None
@@ -81,6 +82,7 @@ class Estimate(Document, kw_only=True, tag="estimate"):
     config: Config
     environment: Environment
     parameter_count: int
+    dtypes: list[str] = []  # of the parameters that the optimizers step
     findings: list[Finding] = []
     notes: list[str] = []
     interrupted: bool = False

@@ -80,6 +80,7 @@ class OptimizerRace(Struct, kw_only=True):
     tuning_s: float = 0.0
     startup_ms: float | None = None
     values: dict[str, Any] = {}  # of the varied keys
+    changed_keys: list[str] | None = None  # those of them that differ from the config's own; None: not stored
     warnings: list[str] = []
     configured_lr: float | None = None
     scale: float = 1.0  # of its final trials
@@ -97,12 +98,14 @@ class BestSetting(Struct, kw_only=True):
     is_varied: bool
     ties_with: list[str] = []
     rate_scale: float | None = None  # its options do not set every rate, so its groups need this factor
+    config_lines: str = ""  # of this entry alone
 
 
 class Race(Document, kw_only=True, tag="race"):
     """The result of `race`."""
 
     baseline: str
+    is_baseline_listed: bool = True  # among the config's optimizers
     target_loss: float | None = None
     optimizers: list[OptimizerRace] = []
     forward_backward_ms: float | None = None

@@ -23,6 +23,9 @@ class SweepRow(Struct, kw_only=True):
     warnings: list[str] = []
     busy_machine: bool = False  # its bottleneck is unknown, and `time` says whether that is too long as well
     turn_group: int | None = None  # rows with the same number took turns; None: it took turns with no other point
+    changed_keys: list[str] | None = None  # the varied settings that differ from the config's own; None: not stored
+    keeps_results: bool | None = None  # as is expected of those settings; None: unknown
+    config_lines: str = ""  # its entry, if they change it
 
     @property
     def name(self) -> str:
@@ -52,6 +55,9 @@ class Sweep(Document, kw_only=True, tag="sweep"):
 
     config: Config
     vary: dict[str, list[Any]]
+    current: dict[str, dict[str, Any]] = {}  # by optimizer, the config's own value of each varied setting that has one
+    config_file: str | None = None
+    overrides: dict[str, Any] = {}
     points: list[SweepRow] = []
     trends: list[Trend] = []
     findings: list[Finding] = []

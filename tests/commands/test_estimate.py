@@ -199,7 +199,7 @@ def test_a_busy_machine_leads_the_report_and_leaves_only_the_memory(cli, tmp_pat
     config = write_config(tmp_path, optimizers=["sgd", "adagrad"])
     outcome = cli("estimate", "--config", config, "--ranks", 2, "--out", "run")
     result = store.load(tmp_path / "run")
-    assert (outcome.code, outcome.out.startswith("busy_machine"), " ms" in outcome.out) == (0, True, False)
+    assert (outcome.code, outcome.out.startswith("Warning: busy_machine"), " ms" in outcome.out) == (0, True, False)
     assert [(row.time, row.ranks, row.memory.state_bytes) for row in result.optimizers] == [
         (None, None, 2048),
         (None, None, 1024),

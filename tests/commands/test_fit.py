@@ -146,7 +146,7 @@ def test_fused_experts_are_gathered_only_if_the_step_mixes_them(estimated, optim
 
 def test_an_estimate_of_nothing_fails_and_says_why(cli, tmp_path):
     outcome = cli("estimate", "--config", write_config(tmp_path, optimizers=[{"target": "planted.Leaks"}]))
-    assert (outcome.code, "still grows" in outcome.out.splitlines()[0], "still grows" in outcome.err) == (3, True, True)
+    assert (outcome.code, "still grows" in outcome.out.splitlines()[1], "still grows" in outcome.err) == (3, True, True)
 
 
 def test_a_stored_fit_that_left_out_activations_is_kept_but_not_repeated(cli):

@@ -158,7 +158,7 @@ def test_twins_finish_where_they_must(twins):
     assert (racers["climbs"].verdict, racers["climbs"].speedup) == ("not reached", None)
     assert len({trial.first_loss for trial in twins.trials if trial.plan.seed == 0} - {None}) == 1
     assert [row["name"] for row in twins.to_records()] == list(racers)
-    assert all(piece in twins._repr_html_() for piece in ("<svg", "1.00× the steps", "does not predict"))
+    assert all(piece in twins._repr_html_() for piece in ("<svg", "1.00×", "does not predict"))
 
 
 @pytest.mark.training
@@ -169,7 +169,7 @@ def test_odd_optimizers_race_or_fail_alone(cli, tmp_path):
         {"target": "torch.optim.LBFGS"},
     ]
     config = write_config(tmp_path, workload=REGRESSION, optimizers=optimizers, race={"steps": 30, "seeds": 2})
-    outcome = cli("race", "--config", config, "--out", "out")
+    outcome = cli("race", "--config", config, "--out", "out", "--details")
     result = store.load(tmp_path / "out")
     racers, said = by_name(result.optimizers), " ".join(outcome.out.split())
     assert (outcome.code, [name for name in racers if racers[name].verdict == "failed"]) == (3, ["LBFGS"])
@@ -179,9 +179,9 @@ def test_odd_optimizers_race_or_fail_alone(cli, tmp_path):
         {trial.plan.scale: trial.loss for trial in result.trials_of(name, "scout")} for name in ("adamw", "HasModes")
     ]
     assert short_trials[0][1] != short_trials[1][1] is not None
-    assert (racers["NoRate"].tuned, racers["NoRate"].lr, "NoRate, untuned" in said) == (False, None, True)
+    assert (racers["NoRate"].tuned, racers["NoRate"].lr, "NoRate: it is untuned" in said) == (False, None, True)
     assert racers["KeepsItsRate"].tuned and "KeepsItsRate: it ignores changes" in said
-    assert racers["two"].steps_to_target and "No option sets all the rates of two" in said
+    assert racers["two"].steps_to_target
     assert "# multiply the rate of every group of 'two' by" in result.config_lines
 
 
@@ -192,8 +192,9 @@ def test_varied_settings_race_and_the_pasted_lines_are_the_winners(cli, tmp_path
     outcome = cli("race", "--config", config, "--vary", "defaults.precondition_frequency=2,8", "--out", "out")
     result = store.load(tmp_path / "out")
     assert [racer.name for racer in result.optimizers] == ["adamw", "soap 2", "soap 8"]
+    assert "soap (precondition_frequency=8)" in outcome.out
     winner = min(result.optimizers[1:], key=lambda racer: racer.seconds_to_target or 1e9)
-    (tmp_path / "pasted.yaml").write_text("workload: {model: mlp}\n" + outcome.out[outcome.out.index("optimizers:") :])
+    (tmp_path / "pasted.yaml").write_text("workload: {model: mlp}\n" + result.config_lines)
     (pasted,) = ConfigSource.open(tmp_path / "pasted.yaml").resolve().optimizers
     assert {"defaults.precondition_frequency": pasted.options["precondition_frequency"]} == winner.values
     assert (pasted.options["lr"], pasted.rest.options["lr"]) == (winner.lr, pytest.approx(2 * winner.lr, rel=0.01))

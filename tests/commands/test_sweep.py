@@ -73,7 +73,7 @@ def test_a_busy_machine_leads_the_report_and_its_points_are_measured_again(cli, 
     with monkeypatch.context() as patch:
         patch.setattr("profiler_suite.results.common.BUSY_SHARE", -1)
         patch.setattr("profiler_suite.measure.pacing.MAX_RETAKES", 0)
-        assert cli(*command).out.startswith("busy_machine")
+        assert cli(*command).out.startswith("Warning: busy_machine")
         assert [(row.bottleneck, row.pareto) for row in store.load(tmp_path / "run").points] == [(None, False)] * 2
     assert "2 stored points had to be measured again: the machine was busy" in cli(*command).out
     quiet = store.load(tmp_path / "run")

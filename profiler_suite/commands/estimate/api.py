@@ -83,15 +83,18 @@ def run_estimate(
     progress: Progress = SILENT,
 ) -> Published[Estimate]:
     variants = make_variants(source, combinations(vary), overrides, only)
-    config, _ = merge_variants(variants)
+    config, origins = merge_variants(variants)
     with destination.claim(f"{config.name}-estimate") as output:
-        result = _estimate(config, cluster, memory_only, progress)
+        progress("loading", "torch")
+        names = text.listed(list(dict.fromkeys(origin.entry for origin in origins.values())), len(origins))
+        result = _estimate(config, cluster, memory_only, progress.logged_as(f"estimating {names}"))
+        for row in result.optimizers:
+            row.values = origins[row.name].values
         result.notes += ineffective_key_notes(variants)
         return output.publish(result)
 
 
 def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Progress) -> Estimate:
-    progress("loading", "torch")
     # Memory can be worked out for a GPU that this machine lacks.
     is_for_gpu = config.device.startswith("cuda") or (cluster.device_bytes is not None and config.device != "cpu")
     here = msgspec.structs.replace(config, device="auto") if memory_only and config.device != "cpu" else config
@@ -107,6 +110,7 @@ def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Pro
             config=config.as_stored(),
             environment=workload_info.environment,
             parameter_count=count_elements(workload_info.parameters),
+            dtypes=sorted({parameter.dtype for parameter in workload_info.parameters}),
             ranks=cluster.ranks or 1,
             shard=cluster.shard,
             device_memory_bytes=cluster.device_bytes,
@@ -176,10 +180,10 @@ def _add_times(
         except Untimed as reason:
             row.unknown = str(reason)
 
-    if noisy := [text.code(row.name) for row in result.optimizers if row.time and is_noisy(row.time)]:
+    if noisy := sum(is_noisy(row.time) for row in result.optimizers if row.time):
         rounds = max(len(measurement.turns) for measurement in batch.measurements)
         remedy = how_to_quieten(result.config.measure, environment.threads, rounds)
-        result.notes.append(f"The machine was too noisy to trust the time of {', '.join(noisy)}. {remedy}")
+        result.notes.append(f"The machine was too noisy to trust {text.plural(noisy, 'step time')}. {remedy}")
     result.notes.append(
         f"The time is an estimate for this device ({environment.device_name}), scaled up from a few blocks or tensors "
         "of each shape. It leaves out the forward and backward pass, and communication."

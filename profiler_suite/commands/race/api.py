@@ -89,6 +89,7 @@ def run_race(
     variants = make_variants(source, combinations(vary), overrides, only, to_race=True)
     config, origins = merge_variants(variants)
     entries = {name: origin.entry for name, origin in origins.items()}
+    listed = make_variants(source, [variants[0].values], overrides)[0].config.optimizers
     with claim_to_resume(Race, config, vary, destination, [source.document, overrides]) as claim:
         progress("loading", "torch")
         start_fork_server(TRAINER)  # or every trial would import it anew
@@ -98,7 +99,11 @@ def run_race(
         result = Race(
             created=store.now(),
             baseline=next(name for name, entry in entries.items() if entry == config.race.baseline),
-            optimizers=[OptimizerRace(name=name, values=origin.values) for name, origin in origins.items()],
+            is_baseline_listed=any(spec.name == config.race.baseline for spec in listed),
+            optimizers=[
+                OptimizerRace(name=name, values=origin.values, changed_keys=origin.variant.changed_keys(origin.entry))
+                for name, origin in origins.items()
+            ],
             config=config.as_stored(),
             vary=vary,
             environment=workload_info.environment,
@@ -107,7 +112,8 @@ def run_race(
             interrupted=True,
             notes=ineffective_key_notes(variants) + _varied_rate_notes(vary) + workload_notes(config, workload_info),
         )
-        jobs = _prepare_jobs(result, config, workload_info, progress)
+        names = text.listed(list(dict.fromkeys(entries.values())), len(entries))
+        jobs = _prepare_jobs(result, config, workload_info, progress.logged_as(f"building {names}"))
         files = _reuse_trials(result, claim.earlier, workload_info)
         output.clear()
         log = TrialLog(result, config, workload_info, output.folder, began_s)
@@ -202,7 +208,9 @@ def _run_stages(log: TrialLog, jobs: dict[str, PreparedJob], entries: Mapping[st
         finals = run_searches(searches, pool, log, race_progress, are_last=True)
     outcomes.add_finals(finals)
     if to_time := [jobs[name] for name in jobs if targets and outcomes.racers[name].verdict != "failed"]:
-        rest = progress.part(TRIALS_SHARE / (1 - TRIALS_SHARE), 1 / (1 - TRIALS_SHARE), "timing the iteration")
+        rest = progress.part(TRIALS_SHARE / (1 - TRIALS_SHARE), 1 / (1 - TRIALS_SHARE)).logged_as(
+            "timing the iterations"
+        )
         measured = _time_iterations(config, to_time, finals, rest)
         is_disturbed = _busy(measured) or _stalled_ms(race, measured)
         if config.measure.threads is None and race.environment.threads > 1 and is_disturbed:

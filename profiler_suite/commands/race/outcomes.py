@@ -199,6 +199,7 @@ class Outcomes:
         """Choose each entry's setting that reached the target soonest, and write its config lines."""
         race = self._race
         specs = []
+        reminders = []
         for entry in dict.fromkeys(entries.values()):
             names = [name for name in entries if entries[name] == entry]
             if not (sides := {name: self._sides[name] for name in names if name in self._sides}):
@@ -210,20 +211,22 @@ class Outcomes:
             scale = self.racers[best].scale
             rates = prepared.setup.rates
             is_pasted = rates.options_suffice or scale == 1
-            if len(names) > 1 or len(set(entries.values())) == len(entries):
-                spec = rates.scaled(prepared.job.optimizer, scale if is_pasted else 1, PASTED_DIGITS)
-                specs.append(msgspec.structs.replace(spec, name=entry))
-                rate_scale = None if is_pasted else scale
-                race.choices.append(
-                    BestSetting(
-                        entry=entry, optimizer=best, is_varied=len(names) > 1, ties_with=ties, rate_scale=rate_scale
-                    )
+            spec = rates.scaled(prepared.job.optimizer, scale if is_pasted else 1, PASTED_DIGITS)
+            spec = msgspec.structs.replace(spec, name=entry)
+            reminder = [] if is_pasted else [f"# multiply the rate of every group of {entry!r} by {scale:.3g}"]
+            race.choices.append(
+                BestSetting(
+                    entry=entry,
+                    optimizer=best,
+                    is_varied=len(names) > 1,
+                    ties_with=ties,
+                    rate_scale=None if is_pasted else scale,
+                    config_lines="\n".join([config_lines([spec]), *reminder]),
                 )
-        reminders = [
-            f"# multiply the rate of every group of {choice.entry!r} by {choice.rate_scale:.{PASTED_DIGITS}g}"
-            for choice in race.choices
-            if choice.rate_scale
-        ]
+            )
+            if len(names) > 1 or len(set(entries.values())) == len(entries):
+                specs.append(spec)
+                reminders += reminder
         race.config_lines = "\n".join([config_lines(specs), *reminders]) if specs else ""
 
 

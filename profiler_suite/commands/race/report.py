@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from profiler_suite import text
-from profiler_suite.analysis.ratios import is_too_wide
+from profiler_suite.commands.one_screen import on_one_screen
 from profiler_suite.commands.race.schedule import FALLBACK_VALIDATION_BATCHES, MAX_MULTIPLE
-from profiler_suite.config.overrides import describe_values
+from profiler_suite.commands.race.standings import Standings, entry_of, is_narrow, standings
+from profiler_suite.commands.variants import describe_settings, option_name, shown_name
 from profiler_suite.config.schema import PYTHON_PROSE
-from profiler_suite.report.blocks import Block, Cell, Chart, Code, Name, Paragraph, Report, Row, Section, Series, Table
+from profiler_suite.measure.protocol import RATE_NAMES
+from profiler_suite.report.blocks import Block, Cell, Chart, Code, Paragraph, Report, Row, Section, Series, Table, plain
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, fields, flat, interval_fields
 from profiler_suite.report.sections import tables
@@ -22,16 +24,13 @@ from profiler_suite.report.sections.tables import (
     sentence,
     time_cell,
 )
-from profiler_suite.results.race import BestSetting, OptimizerRace, Race, RaceTrial
+from profiler_suite.results.race import OptimizerRace, Race, RaceTrial
 from profiler_suite.results.store import Timelines
-from profiler_suite.text import label, unique_slugs
+from profiler_suite.text import unique_slugs
 
 ALIKE = 0.1
 SHOWN_SHARE = 0.3  # of the way from the lowest loss up to the initial one
-CAVEAT = (
-    "A small race does not predict a large one. Gains over AdamW tend to shrink as models grow, and the optimizer's "
-    "share of an iteration changes with the batch and the device."
-)
+CAVEAT = "A small race does not predict a large one: gains over AdamW tend to shrink."
 NO_VALIDATION_LOSS = (
     "The workload has no validation loss, so the race used its training loss, as the mean of "
     f"{FALLBACK_VALIDATION_BATCHES} more calls in evaluation mode. "
@@ -40,112 +39,108 @@ NO_VALIDATION_LOSS = (
 
 
 def race_report(run: Race, _: Timelines) -> Report:
-    optimizers = sorted(run.optimizers, key=lambda optimizer: optimizer.seconds_to_target or float("inf"))
-    base = next(
-        (optimizer for optimizer in optimizers if optimizer.name == run.baseline), OptimizerRace(name=run.baseline)
-    )
+    optimizers = sorted(run.optimizers, key=lambda optimizer: optimizer.seconds_to_target or math.inf)
+    base = next((each for each in optimizers if each.name == run.baseline), OptimizerRace(name=run.baseline))
     others = [optimizer for optimizer in optimizers if optimizer is not base]
-    points = [
-        _sentence(run, optimizer, base) for optimizer in [*others, base] if not run.interrupted or optimizer.error
-    ]
-    points += [
-        sentence(f"{text.code(optimizer.name)}: {warning}")
-        for optimizer in optimizers
-        for warning in optimizer.warnings
-    ]
-    if not run.has_validation_loss:
-        points.append(NO_VALIDATION_LOSS)
+    ranked = standings(run)
+    answer, tone = _answer(run, ranked, base)
+    points = [sentence(f"{_name(each)} failed: {each.error}") for each in optimizers if each.verdict == "failed"]
+    if ranked.leaders:
+        points += [*_best_settings(run, ranked), *_misses(run, others), CAVEAT]
     if run.reused_trials:
         points.append(f"{text.plural(run.reused_trials, 'trial')} came from an earlier call; --force runs all anew.")
+    ranking = optimizers if ranked.leaders else []
+    by_seconds, *charts = _charts(run)
     sections = [
-        Section("Time to the target", [] if run.interrupted else [_table(optimizers)]),
-        Section("Plots", _charts(run)),
+        Section("Time to the target", [by_seconds, _table(ranking)]),
+        Section("To use it", _to_paste(run, ranked)),
         Section("Break-even", _break_even(run, others, base)),
-        Section("Tuning", [_tuning_table(run, optimizers), *_method(run)]),
+        Section("Tuning", [_tuning_table(run, optimizers), *charts, *_method(run)]),
         Section("Environment", [tables.environment_table(run.environment)]),
-        Section("To use it", _to_paste(run)),
     ]
-    answer, tone = _answer(run, others, base)
-    return Report(f"Race: {text.code(run.config.name)}", answer, [*points, *run.notes, CAVEAT], sections, tone)
+    subject = tables.workload_subject(run.config, run.parameters, run.environment)
+    warnings = _warnings(run, ranked, optimizers)
+    title = f"Race: {text.code(run.config.name)}"
+    return on_one_screen(
+        Report(title, answer, points, sections, tone, subject=subject, warnings=warnings),
+        run.notes,
+        lambda rows: [Section("", [_screen_table(run, ranking, rows)]), Section("", _to_paste(run, ranked))],
+    )
 
 
-def _answer(run: Race, others: list[OptimizerRace], base: OptimizerRace) -> tuple[str, str]:
+def _name(optimizer: OptimizerRace) -> str:
+    return shown_name(optimizer.name, optimizer.values)
+
+
+def _answer(run: Race, ranked: Standings, base: OptimizerRace) -> tuple[str, str]:
     """Return the answer and its tone."""
-    baseline = text.code(run.baseline)
     if run.interrupted:
         trials = text.plural(len(run.trials), "trial")
         return f"The race was interrupted after {trials}; run the same command again to resume it.", "unsure"
-    if run.findings:
-        return busy_answer(run.findings[0], "There is no verdict, but the same --out keeps the trials."), "unsure"
-    if base.verdict == "failed":
-        return f"There is no result, since the baseline, {baseline}, failed.", "bad"
-    if faster := [optimizer for optimizer in others if optimizer.verdict == "faster"]:
-        names = text.listed([text.code(optimizer.name) for optimizer in faster])
-        verb = "reach" if faster[1:] else "reaches"
-        return f"On this workload, {names} {verb} the loss of a tuned {baseline} sooner than it does.", "good"
-    if not others:
-        return f"Only the baseline, {baseline}, raced.", "neutral"
-    if any(optimizer.verdict == "inconclusive" for optimizer in others):
-        return f"On this workload, nothing is clearly faster than a tuned {baseline}.", "unsure"
-    tone = "bad" if any(optimizer.verdict == "failed" for optimizer in others) else "neutral"
-    return f"On this workload, nothing reaches the loss of a tuned {baseline} sooner than it does.", tone
+    if not ranked.leaders:
+        return f"There is no result, since the baseline, {_name(base)}, failed.", "bad"
+    first, *level = ranked.leaders
+    seconds = _seconds(first.seconds_to_target).text
+    reaches = f"reaches the target, a loss of {_loss(run.target_loss)}, in {seconds}"
+    if all(optimizer is base or optimizer.verdict == "failed" for optimizer in run.optimizers):
+        return f"Only the baseline raced: {_name(base)} {reaches}.", "bad" if run.optimizers[1:] else "neutral"
+    is_beaten = all(leader is not base for leader in ranked.leaders)
+    against = f", against {_seconds(base.seconds_to_target).text} for a tuned {_name(base)}" if is_beaten else ""
+    entries = list(dict.fromkeys(map(entry_of, ranked.leaders)))
+    tone = "good" if is_beaten else "neutral"
+    if len(entries) == 1 and (is_beaten or not level):
+        setting = f"with {describe_settings(first.values)} it" if first.values else "it"
+        return f"{text.code(entries[0])} wins: {setting} {reaches}{against}.", tone
+    names = text.listed([text.code(entry) for entry in entries] if entries[1:] else list(map(_name, ranked.leaders)))
+    if ranked.is_conclusive:
+        stay = "" if is_beaten else f", so keep {_name(base)}"
+        return f"{names} are level{stay}. {_name(first)} {reaches}{against}.", tone
+    remedy = "Raise `race.seeds`."
+    if run.findings or all(each.speedup_ci is None for each in ranked.leaders if each is not base):
+        remedy = "One seed gives no interval, so raise `race.seeds`." if run.config.race.seeds == 1 else ""
+    beaten = f", but each beats {_name(base)}" if is_beaten else ""
+    return f"The race is inconclusive: it cannot tell {names} apart{beaten}. {remedy}".strip(), "unsure"
 
 
-def _sentence(run: Race, optimizer: OptimizerRace, base: OptimizerRace) -> str:
-    name = text.code(optimizer.name)
-    loss = f"{text.code(base.name)}'s loss"
-    if optimizer.verdict == "failed":
-        return sentence(f"{name} failed: {optimizer.error}")
-    if base.verdict == "failed":
-        return f"{name} had no target to reach."
-    name += "" if optimizer.tuned else ", untuned since it has no rate to set,"
-    if optimizer is base:
-        target = _loss(run.target_loss)
-        length = text.plural(round(base.steps_to_target or 0), "step")
-        return f"{name} is the baseline: it reaches {target} in {length} and {_seconds(base.seconds_to_target).text}."
-    if not (
-        optimizer.speedup
-        and optimizer.steps_to_target
-        and optimizer.iteration_ms
-        and base.steps_to_target
-        and base.iteration_ms
-    ):
-        return f"{name} does not reach {loss}{_how_far(run, optimizer, base)}."
-    steps = optimizer.steps_to_target / base.steps_to_target
-    time = optimizer.iteration_ms / base.iteration_ms
-    outcome = _outcome(optimizer, optimizer.speedup)
-    return f"{name} reaches {loss} in {steps:.2f}× the steps, at {time:.2f}× the time a step: {outcome}."
+def _warnings(run: Race, ranked: Standings, optimizers: list[OptimizerRace]) -> list[str]:
+    warnings = [busy_answer(busy, "The same --out keeps the trials.") for busy in run.findings]
+    if not run.has_validation_loss:
+        warnings.append(NO_VALIDATION_LOSS)
+    owners: dict[str, list[str]] = {}
+    winning_s = ranked.leaders[0].seconds_to_target if ranked.leaders else None
+    for optimizer in optimizers:
+        own = list(optimizer.warnings)
+        most_ms = MAX_MULTIPLE * run.config.race.steps * (optimizer.iteration_ms or math.inf)
+        if optimizer.verdict == "not reached" and optimizer.steps_by_seed and most_ms < 1000 * (winning_s or 0):
+            own.append("it ran out of steps before the fastest had finished, so it may yet win; make it the baseline")
+        if optimizer.steps_by_seed and not optimizer.tuned:
+            own.append("it is untuned, since it has no rate to set")
+        for warning in own:
+            owners.setdefault(warning, []).append(_name(optimizer))
+    return warnings + [sentence(f"{text.listed(names)}: {warning}") for warning, names in owners.items()]
 
 
-def _how_far(run: Race, optimizer: OptimizerRace, base: OptimizerRace) -> str:
-    if not optimizer.steps_by_seed:
-        return ""
+def _best_settings(run: Race, ranked: Standings) -> list[str]:
+    """Say which setting suits each varied entry, where the answer does not."""
+    by_name = {optimizer.name: optimizer for optimizer in run.optimizers}
+    said = []
+    for choice in run.choices:
+        best = by_name[choice.optimizer]
+        ties = text.listed([describe_settings(by_name[name].values) for name in choice.ties_with], 2)
+        if choice.is_varied and (ties or [best] != ranked.leaders):
+            caveat = f", but the race cannot tell that from {ties}" if ties else ""
+            said.append(f"{text.code(choice.entry)} does best with {describe_settings(best.values)}{caveat}.")
+    return said
+
+
+def _misses(run: Race, optimizers: list[OptimizerRace]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for each in optimizers:
+        if (missed := each.steps_by_seed.count(None)) and each.verdict != "failed":
+            seeds = f" on {missed} of {len(each.steps_by_seed)} seeds" if any(each.steps_by_seed) else ""
+            names.setdefault(seeds, []).append(_name(each))
     most = MAX_MULTIPLE * run.config.race.steps
-    missed = optimizer.steps_by_seed.count(None)
-    how_far = f" in {most:,} steps"
-    if any(optimizer.steps_by_seed):
-        how_far += f" on {missed} of {len(optimizer.steps_by_seed)} seeds"
-    if optimizer.iteration_ms and most * optimizer.iteration_ms / 1000 < (base.seconds_to_target or 0):
-        how_far += ", which still take less time than the baseline's; make it the baseline"
-    return how_far
-
-
-def _outcome(optimizer: OptimizerRace, speedup: float) -> str:
-    if optimizer.speedup_ci is None:
-        if len(optimizer.steps_by_seed) > 1:
-            return f"inconclusive, at {speedup:.2f}× the speed, for the reason below"
-        return f"{speedup:.2f}× the speed, which one seed cannot confirm; raise `race.seeds`"
-    low, high = optimizer.speedup_ci
-    if missed := optimizer.steps_by_seed.count(None):
-        outcome = "slower" if optimizer.verdict == "slower" else "inconclusive"
-        return f"{outcome}, and it missed the target on {missed} of {len(optimizer.steps_by_seed)} seeds"
-    if optimizer.verdict == "faster":
-        return f"{speedup:.2f}× faster ({ratio_interval(low, high)})"
-    if optimizer.verdict == "slower":
-        return f"{1 / speedup:.2f}× slower ({ratio_interval(1 / high, 1 / low)})"
-    if is_too_wide(low, high):
-        return "inconclusive, since its runs or times differ too much; raise `race.seeds`, and stop other work"
-    return f"inconclusive, at {speedup:.2f}× the speed ({ratio_interval(low, high)})"
+    return [f"{text.listed(who)} missed the target in {most:,} steps{seeds}." for seeds, who in names.items()]
 
 
 def _loss(value: float | None) -> str:
@@ -165,25 +160,35 @@ def _rate(optimizer: OptimizerRace) -> Cell:
 def _table(optimizers: list[OptimizerRace]) -> Table:
     rows: list[Row] = [
         [
-            Name(optimizer.name),
-            optimizer.verdict,
-            _rate(optimizer),
-            count_cell(round(optimizer.steps_to_target)) if optimizer.steps_to_target else NONE,
-            time_cell(optimizer.iteration_ms),
+            _name(optimizer),
             _seconds(optimizer.seconds_to_target),
             ratio_cell(optimizer.speedup),
             ratio_interval(*optimizer.speedup_ci) if optimizer.speedup_ci and optimizer.verdict != "baseline" else NONE,
+            "level" if optimizer.verdict == "inconclusive" and is_narrow(optimizer) else optimizer.verdict,
+            count_cell(round(optimizer.steps_to_target)) if optimizer.steps_to_target else NONE,
+            time_cell(optimizer.iteration_ms),
+            _rate(optimizer),
         ]
         for optimizer in optimizers
     ]
-    columns = ["Optimizer", "Verdict", "Rate", "Steps", "Iteration", "Time", "Speedup", "95% interval"]
-    return Table("", columns, rows, expendable=("Rate", "Iteration"))
+    columns = ["Optimizer", "Time", "Speedup", "95% interval", "Verdict", "Steps", "Iteration", "Rate"]
+    return Table("", columns, rows, bar_column="Time", expendable=("Rate", "Iteration", "Steps"))
+
+
+def _screen_table(run: Race, optimizers: list[OptimizerRace], most_rows: int) -> Table:
+    """Return as many rows as fit. The baseline and each entry's best setting are the last to go."""
+    best = {choice.optimizer for choice in run.choices}
+    by_need = sorted(optimizers, key=lambda each: (each.name != run.baseline, each.name not in best))
+    table = _table([optimizer for optimizer in optimizers if optimizer in by_need[:most_rows]])
+    table.rest = [f"{len(optimizers) - most_rows:,} more"] if optimizers[most_rows:] else None
+    table.expendable += ("95% interval",)
+    return table
 
 
 def _break_even(run: Race, others: list[OptimizerRace], base: OptimizerRace) -> list[Block]:
     rows: list[Row] = [
         [
-            Name(optimizer.name),
+            _name(optimizer),
             time_cell(optimizer.step_ms),
             _wins_when(optimizer, optimizer.steps_to_target / base.steps_to_target),
             _cost(optimizer),
@@ -194,7 +199,7 @@ def _break_even(run: Race, others: list[OptimizerRace], base: OptimizerRace) -> 
         if optimizer.speedup and optimizer.steps_to_target and base.steps_to_target
     ]
     title = (
-        f"Forward and backward take {text.duration(run.forward_backward_ms)} here, and {text.code(base.name)}'s step "
+        f"Forward and backward take {text.duration(run.forward_backward_ms)} here, and the step of {_name(base)} "
         f"{text.duration(base.step_ms)}. These figures hold if the steps to the target stay as they are"
     )
     columns = ["Optimizer", "Step", "Wins if the passes take", "Largest cost", "Speedup without it", "With long passes"]
@@ -222,7 +227,7 @@ def _tuning_table(run: Race, optimizers: list[OptimizerRace]) -> Table:
         lost = Counter(trial.outcome for trial in tuning if trial.outcome != "finished")
         best = min((trial.loss for trial in tuning if trial.loss is not None), default=None)
         return [
-            Name(optimizer.name),
+            _name(optimizer),
             count_cell(len(run.trials_of(optimizer.name, "scout"))),
             count_cell(len(tuning)),
             ", ".join(f"{count} {outcome}" for outcome, count in lost.items()) or NONE,
@@ -254,28 +259,29 @@ def _method(run: Race) -> list[Block]:
     return [Paragraph(paragraph) for paragraph in paragraphs]
 
 
-def _to_paste(run: Race) -> list[Block]:
-    remarks = [remark for choice in run.choices for remark in _remarks(run, choice)]
-    return [*map(Paragraph, remarks), Code(run.config_lines)] if run.choices else []
-
-
-def _remarks(run: Race, choice: BestSetting) -> list[str]:
-    remarks = []
-    entry = text.code(choice.entry)
-    values = {optimizer.name: text.code(describe_values(optimizer.values)) for optimizer in run.optimizers}
-    if choice.is_varied:
-        ties = text.listed([values.get(name, name) for name in choice.ties_with])
-        caveat = f", but the race cannot tell that from {ties}" if ties else ""
-        remarks.append(f"{entry} gets there soonest with {values.get(choice.optimizer)}{caveat}.")
+def _to_paste(run: Race, ranked: Standings) -> list[Block]:
+    if (choice := ranked.to_use) is None or not choice.config_lines:
+        return []
+    best = next(optimizer for optimizer in run.optimizers if optimizer.name == choice.optimizer)
+    rates = [name for name in RATE_NAMES if best.scale != 1 and f'"{name}":' in choice.config_lines]
+    keys = best.values if best.changed_keys is None else best.changed_keys
+    changed = ([] if choice.rate_scale else rates) + [option_name(key) for key in keys]
+    is_listed = run.is_baseline_listed or choice.entry != run.config.race.baseline
+    remark = ""
     if choice.rate_scale:
-        remarks.append(f"No option sets all the rates of {entry}; multiply each group's by {choice.rate_scale:.3g}.")
-    return remarks
+        remark = f"No option sets all the rates of {text.code(choice.entry)}; "
+        remark += f"multiply each group's by {choice.rate_scale:.3g}."
+    return [
+        Paragraph(remark),
+        Paragraph("" if is_listed else "Add this entry to the config:"),
+        Code(choice.config_lines, [choice.entry] if is_listed else [], list(dict.fromkeys(changed))),
+    ]
 
 
 def _charts(run: Race) -> list[Block]:
     """Return the plots. An optimizer has the same colour in each."""
     drawn = [optimizer for optimizer in run.optimizers if run.trials_of(optimizer.name, "tune")][: tables.MAX_SERIES]
-    return [_against(run, drawn, "steps"), _against(run, drawn, "seconds"), _against_rate(run, drawn)]
+    return [_against(run, drawn, "seconds"), _against(run, drawn, "steps"), _against_rate(run, drawn)]
 
 
 def _drawn_finals(run: Race, optimizer: OptimizerRace) -> list[RaceTrial]:
@@ -305,9 +311,10 @@ def _against(run: Race, optimizers: list[OptimizerRace], unit: str) -> Chart:
         scale = 1.0 if unit == "steps" else (optimizer.iteration_ms or 0) / 1000
         curve = trial.validation_losses if trial and scale else []
         ends = _drawn_finals(run, optimizer) if scale else []
+        name = plain(_name(optimizer))
         series += [
-            Series(optimizer.name, [step * scale for step, _ in curve], [loss for _, loss in curve]),
-            Series("", [end.plan.steps * scale for end in ends], [end.score for end in ends], "dots", optimizer.name),
+            Series(name, [step * scale for step, _ in curve], [loss for _, loss in curve]),
+            Series("", [end.plan.steps * scale for end in ends], [end.score for end in ends], "dots", name),
         ]
     if (target := _drawn_target(run)) is not None and (reach := [x for line in series for x in line.x]):
         series.append(Series("target", [0, max(reach)], [target, target], "guide"))
@@ -321,7 +328,7 @@ def _against_rate(run: Race, optimizers: list[OptimizerRace]) -> Chart:
         tried = [trial for trial in run.trials_of(optimizer.name, "tune") if trial.loss is not None]
         rate = optimizer.configured_lr if optimizer.tuned or run.interrupted else None
         points = sorted((rate * trial.plan.scale, trial.score) for trial in tried) if rate else []
-        name = optimizer.name if rate else f"{optimizer.name} (untuned)"
+        name = plain(_name(optimizer)) + ("" if rate else ", untuned")
         series.append(Series(name, [x for x, _ in points], [y for _, y in points], "marked"))
     title = f"Loss after {run.config.race.steps:,} steps against learning rate, on the tuning seed"
     return _chart(run, "loss-by-rate", title, "learning rate", series)
@@ -361,12 +368,11 @@ def _extra_files(run: Race, rendering: Rendering) -> Iterator[File]:
         if (optimizer := optimizers.get(name)) is None or (trial := _drawn_trial(run, optimizer)) is None:
             continue
         settings = {"optimizer": name, "config": run.config.name} | ({"lr": optimizer.lr} if optimizer.lr else {})
-        settings |= {key: label(value) for key, value in optimizer.values.items()}
+        settings |= {key: flat(value) for key, value in optimizer.values.items()}
         scalars = summary_scalars(optimizer, "steps_to_target", "seconds_to_target", "speedup")
         scalars += [("loss/training", step, loss) for step, loss in trial.training_losses]
         scalars += [("loss/validation", step, loss) for step, loss in trial.validation_losses]
-        trial_id = f"{run.config.name}/{name}/{run.created}"
-        yield events_file(slug, scalars, markdown, settings, trial_id, step_s=(optimizer.iteration_ms or 0) / 1000)
+        yield events_file(slug, scalars, markdown, settings, step_s=(optimizer.iteration_ms or 0) / 1000)
         markdown = ""  # only the first run holds the report
 
 

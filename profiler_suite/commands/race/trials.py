@@ -202,7 +202,7 @@ class RaceProgress:
         if taken := sum(trial.plan.steps for trial in new_trials):
             left_s = left * (self.last_finished - self._began) / taken - (now - self.last_finished)
             detail += f", about {text.rough_duration(max(0.0, left_s) + self._after_s)} left"
-        self._progress(f"racing, {10 * int(10 * self._done)}% done", f"{detail})", self._done)
+        self._progress(f"racing, {25 * int(4 * self._done)}% done", f"{detail})", self._done)
 
 
 def run_searches(

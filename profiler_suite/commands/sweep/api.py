@@ -1,6 +1,7 @@
 """`sweep`: one small run for each combination of values. A finished point is its own folder, so a sweep resumes."""
 
 import contextlib
+import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -13,12 +14,14 @@ from profiler_suite.analysis.findings.guards import busy_times
 from profiler_suite.commands.provenance import changed_file
 from profiler_suite.commands.resuming import claim_to_resume
 from profiler_suite.commands.sweep.points import Point, finish_points, was_busy
+from profiler_suite.commands.sweep.settings import add_changes, current_values
 from profiler_suite.commands.sweep.trends import pareto_front, trends
 from profiler_suite.commands.variants import ineffective_key_notes, make_variants
-from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.load import BUNDLED, ConfigSource
 from profiler_suite.config.overrides import checked_vary, combinations
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
+from profiler_suite.live_objects import stored_json, wrapped
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
@@ -55,6 +58,11 @@ def run_sweep(
     config = next((variant for variant in variants if isinstance(variant.outcome, Config)), variants[0]).config
     result = Sweep(created=store.now(), config=config.as_stored(), vary=vary, interrupted=True)
     result.notes += ineffective_key_notes(variants)
+    result.current, result.overrides = json.loads(stored_json(wrapped([current_values(variants), overrides])))
+    if source.path:
+        result.config_file = source.path.name if source.path.parent == BUNDLED else text.encodable(str(source.path))
+    names = text.listed([spec.name for spec in config.optimizers], len(config.optimizers))
+    progress = progress.logged_as(f"measuring {names} at {text.plural(len(variants), 'point')}")
     with claim_to_resume(Sweep, config, vary, destination, [source.document, overrides]) as claim:
         output = claim.output
         output.clear()
@@ -89,7 +97,7 @@ def _rows(point: Point, config: Config, numbers: dict[str, int]) -> list[SweepRo
         refused = config.optimizers if outcome else []
         return [SweepRow(values=values, optimizer=spec.name, status="failed", error=str(outcome)) for spec in refused]
     order = [spec.name for spec in outcome.config.optimizers]
-    return [
+    rows = [
         SweepRow(
             values=values,
             optimizer=result.name,
@@ -106,6 +114,9 @@ def _rows(point: Point, config: Config, numbers: dict[str, int]) -> list[SweepRo
         )
         for result in sorted(outcome.optimizers, key=lambda result: order.index(result.name))
     ]
+    for row in rows:
+        add_changes(row, point.variant, outcome.parameters)
+    return rows
 
 
 def _notes(points: list[Point], folder: Path) -> list[str]:

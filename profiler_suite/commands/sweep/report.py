@@ -11,11 +11,16 @@ from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import BOTTLENECKS
 from profiler_suite.analysis.findings.guards import is_noisy
 from profiler_suite.commands.analyze.tensorboard_runs import tensorboard_runs
+from profiler_suite.commands.one_screen import ROW_LIMITS, on_one_screen
+from profiler_suite.commands.sweep.choices import Choice, changed_keys, choices, trains_alike
+from profiler_suite.commands.sweep.decision import answer, explanations, next_steps, where
+from profiler_suite.commands.sweep.settings import is_setting
 from profiler_suite.commands.sweep.trends import alternatives, magnitude, series, trends, turn_group
-from profiler_suite.config.overrides import describe_values, short_keys
+from profiler_suite.commands.variants import describe_settings
+from profiler_suite.config.overrides import short_keys
 from profiler_suite.errors import InputError
 from profiler_suite.report import blocks
-from profiler_suite.report.blocks import Block, Cell, Chart, Name, Paragraph, Report, Row, Section, Series, Table
+from profiler_suite.report.blocks import Block, Cell, Chart, Name, Paragraph, Report, Row, Section, Series, Table, plain
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, cost_fields, fields, flat
 from profiler_suite.report.sections.tables import (
@@ -27,6 +32,7 @@ from profiler_suite.report.sections.tables import (
     sentence,
     size_cell,
     time_cell,
+    workload_name,
 )
 from profiler_suite.results import store
 from profiler_suite.results.analysis import Analysis
@@ -34,7 +40,7 @@ from profiler_suite.results.store import Timelines
 from profiler_suite.results.sweep import Sweep, SweepRow, Trend
 from profiler_suite.text import label
 
-MAX_POINTS = 10
+MAX_TRENDS = 20
 MAX_WARNINGS = 20
 POOR_FIT = 0.9
 MAX_EXPONENT_WIDTH = 1.0  # a wider interval cannot tell linear from quadratic
@@ -43,39 +49,79 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.I | re.A)
 
 
 def sweep_report(run: Sweep, _: Timelines) -> Report:
-    measured = [(row.time.amortized_ms, row) for row in _quiet(run) if row.time]
-    failed = [row for row in run.points if row.time is None]
-    answer = "No point was measured."
-    if measured:
-        ends = (pick(measured, key=lambda pair: pair[0]) for pick in (min, max))
-        answer = f"A step takes from {' to '.join(f'{text.duration(ms)} ({_where(row)})' for ms, row in ends)}."
-    points = ["The sweep was interrupted; run the same command again to resume it."] if run.interrupted else []
-    if run.findings:
-        busy = f"{sum(row.is_time_busy for row in run.points):,} of {text.plural(len(run.points), 'point')}"
-        answer = busy_answer(run.findings[0], f"No trend, bottleneck or Pareto mark comes from {busy}.")
-    elif any(row.busy_machine for row in run.points):
-        points.append("The machine was busy while some points were profiled, so their bottlenecks are unknown.")
+    decided = choices(run)
+    # Not the stored trends: an earlier release's have no interval, and may rest on two points.
+    worded = [(trend, words) for trend in trends(run.points, run.vary) if (words := _trend(run, trend))][:MAX_TRENDS]
+    on_workload = [words for trend, words in worded if not is_setting(trend.key)]
+    points = [*explanations(decided), *_failures(run), *on_workload]
     if run.reused_points:
         points.append(f"{text.plural(run.reused_points, 'point')} came from an earlier run; --force measures all anew.")
-    if has_groups := len({turn_group(row) for row in run.points if row.time}) > 1:
-        points.append(_turns_warning(run))
-    points += _noise_warning(run)
-    # Not the stored trends: an earlier release's have no interval, and may rest on two points.
-    points += [point for trend in trends(run.points, run.vary) if (point := _trend(run, trend))][:MAX_POINTS]
-    points += [f"{_where(row)} {failure(row.status, row.error)}" for row in failed[:MAX_POINTS]]
-    points += run.notes[:MAX_POINTS]
-    has_front = any(len(rows) > 1 and any(row.pareto for row in rows) for rows in alternatives(run.points).values())
+    first_chart, *charts = _cost_charts(run)
+    on_settings = [Paragraph(words) for trend, words in worded if is_setting(trend.key)]
     sections = [
-        Section("Points", [_table(run, has_front, has_groups)]),
-        Section("Warnings", _warnings(run)),
-        Section("Plots", [*_cost_charts(run), _pareto_chart(run, has_front)]),
+        Section("Points", [first_chart, _table(run, decided)]),
+        Section("What to do", next_steps(run, decided)),
+        Section("Trends", [*on_settings, *charts, _pareto_chart(run)]),
+        Section("Warnings", _point_warnings(run)),
     ]
-    tone = "bad" if failed else "unsure" if run.findings else "neutral"
-    return Report(f"Sweep: {text.code(run.config.name)}", answer, points, sections, tone)
+    measured = len({repr(row.values) for row in run.points})
+    report = Report(
+        f"Sweep: {text.code(run.config.name)}",
+        answer(run, decided),
+        points,
+        sections,
+        tone="bad" if _failures(run) else "unsure" if run.findings or run.interrupted else "neutral",
+        subject=f"{workload_name(run.config) or 'Bare shapes'}, at {text.plural(measured, 'point')}",
+        warnings=_warnings(run),
+    )
+
+    def screen(rows: int) -> list[Section]:
+        steps = next_steps(run, decided, most_pasted=int(rows > ROW_LIMITS[-1]))
+        return [Section("", [_screen_table(run, decided, rows)]), Section("", steps)]
+
+    return on_one_screen(report, run.notes, screen)
 
 
-def _where(row: SweepRow) -> str:
-    return f"{text.code(row.optimizer)} at {text.code(describe_values(row.values))}"
+def _failures(run: Sweep) -> list[str]:
+    """Say which points failed, with each error once."""
+    by_error: dict[str, list[SweepRow]] = {}
+    for row in run.points:
+        if row.time is None:
+            by_error.setdefault(failure(row.status, row.error), []).append(row)
+    return [
+        f"{where(first)}{f', like {len(others):,} more,' if others else ''} {error}"
+        for error, (first, *others) in list(by_error.items())[:MAX_WARNINGS]
+    ]
+
+
+def _warnings(run: Sweep) -> list[str]:
+    """Return the warnings that change how the whole sweep is to be read."""
+    warnings = ["The sweep was interrupted; run the same command again to resume it."] if run.interrupted else []
+    of_all = f"of {text.plural(len(run.points), 'time')}"
+    if run.findings:
+        busy = sum(row.is_time_busy for row in run.points)
+        warnings.append(busy_answer(run.findings[0], f"No choice, trend or bottleneck comes from {busy:,} {of_all}."))
+    if noisy := sum(map(_is_noisy, run.points)):
+        warnings.append(
+            f"Noise makes {noisy:,} {of_all} uncertain, so settings that differ may look level. Stop other work or "
+            "raise `measure.rounds` and `measure.seconds`, and sweep again with --force."
+        )
+    if _has_groups(run):
+        apart = "Only points of the same group took turns" if _knows_turns(run) else "The points took no turns"
+        warnings.append(f"{apart}, so a change in the machine's speed can look like a difference.")
+    return warnings
+
+
+def _has_groups(run: Sweep) -> bool:
+    return len({turn_group(row) for row in run.points if row.time}) > 1
+
+
+def _knows_turns(run: Sweep) -> bool:
+    return any(row.turn_group for row in run.points)
+
+
+def _has_front(run: Sweep) -> bool:
+    return any(len(rows) > 1 and any(row.pareto for row in rows) for rows in alternatives(run.points).values())
 
 
 def _trend(run: Sweep, trend: Trend) -> str:
@@ -93,7 +139,7 @@ def _trend(run: Sweep, trend: Trend) -> str:
             else f"time goes as {variable} to the power {trend.exponent:z.2f} ({low:z.2f} to {high:z.2f}{fit})"
         )
     parts += [f"the bottleneck is {_in_words(change)}" for change in trend.bottleneck_changes]
-    fixed = f" at {text.code(describe_values(trend.fixed))}" if trend.fixed else ""
+    fixed = f" at {describe_settings(trend.fixed)}" if trend.fixed else ""
     return f"{text.code(trend.optimizer)}{fixed}: {'; '.join(parts)}." if parts else ""
 
 
@@ -108,34 +154,115 @@ def _interval(row: SweepRow) -> str:
     return text.UNKNOWN if row.time.is_busy else interval(row.time) + (" (noisy)" if _is_noisy(row) else "")
 
 
-def _table(run: Sweep, has_front: bool, has_groups: bool) -> Table:
-    knows_turns = any(row.turn_group for row in run.points)
+def _marks(decided: list[Choice]) -> dict[int, str]:
+    """Return what each row is to its choice, by the row's id."""
+    marks = {}
+    for choice in decided:
+        for row in choice.rows:
+            is_chosen = row is choice.chosen and choice.is_change
+            words = {
+                "choice": is_chosen,
+                "cheapest": row is choice.to_race and not is_chosen,
+                "current": row is choice.current,
+                "level": not is_chosen and row is not choice.current and row in (choice.chosen, *choice.level),
+            }
+            marks[id(row)] = ", ".join(word for word, holds in words.items() if holds)
+    return marks
+
+
+def _step_cell(row: SweepRow) -> Cell:
+    return time_cell(row.time.amortized_ms) if row.time else Cell(row.status)
+
+
+def _state_cell(row: SweepRow) -> Cell:
+    return size_cell(row.memory.state_bytes) if row.memory else Cell(NONE)
+
+
+def _training(row: SweepRow) -> str:
+    return {True: "alike", False: "differently", None: text.UNKNOWN}[trains_alike(row)] if row.time else NONE
+
+
+def _table(run: Sweep, decided: list[Choice]) -> Table:
+    marks = _marks(decided)
+    order = list(dict.fromkeys(row.optimizer for row in run.points))
     rows: list[Row] = [
         [
             Name(row.optimizer),
             *map(_value_cell, row.values.values()),
-            time_cell(row.time.amortized_ms) if row.time else row.status,
+            _step_cell(row),
             _interval(row),
-            size_cell(row.memory.state_bytes) if row.memory else NONE,
+            _state_cell(row),
+            _training(row),
+            marks.get(id(row), ""),
             "unknown: busy machine" if row.busy_machine else _in_words(row.bottleneck or NONE),
             str(row.turn_group) if row.time else NONE,
             "yes" if row.pareto else "",
         ]
-        for row in sorted(run.points, key=lambda row: row.optimizer)
+        for row in sorted(run.points, key=lambda row: order.index(row.optimizer))
     ]
-    columns = [
-        "Optimizer",
-        *short_keys(run.vary),
-        "Amortized",
-        "95% interval",
-        "State",
-        "Bottleneck",
-        "Group",
-        "Pareto",
-    ]
-    title = "A Pareto point is one that no other setting of its optimizer beats in both time and state, on its workload"
-    only_if = {"Pareto": has_front, "Group": has_groups and knows_turns}
-    return Table(title if has_front else "", columns, rows, expendable=("95% interval",), only_if=only_if)
+    figures = ["Step", "95% interval", "State", "Trains", "Note", "Bottleneck", "Group", "Pareto"]
+    only_if = {
+        "Trains": any(map(is_setting, run.vary)),
+        "Note": decided,
+        "Group": _has_groups(run) and _knows_turns(run),
+        "Pareto": _has_front(run),
+    }
+    title = "No other setting beats a Pareto point in both time and state, but it is not free unless it trains alike"
+    return Table(
+        title if only_if["Pareto"] else "",
+        ["Optimizer", *short_keys(run.vary), *figures],
+        rows,
+        bar_column="Step",
+        expendable=("Bottleneck", "95% interval"),
+        only_if=only_if,
+    )
+
+
+def _screen_table(run: Sweep, decided: list[Choice], most_rows: int) -> Table:
+    """Return as many points as fit, under their optimizers. Those that settle a choice are the last to go."""
+    acting = {(row.optimizer, key) for row in run.points for key in changed_keys(row)}
+
+    def values(row: SweepRow) -> str:
+        is_idle = {
+            key: is_setting(key) and run.vary[key][1:] and (row.optimizer, key) not in acting for key in run.vary
+        }
+        return ", ".join("any" if is_idle[key] else text.shorten(label(row.values[key]), 30) for key in run.vary)
+
+    settling = [row for choice in decided for row in (choice.chosen, choice.to_race, choice.rival) if row]
+    distinct: dict[str, dict[object, SweepRow]] = {}
+    for row in [*settling, *(row for choice in decided for row in choice.level), *_spread(run.points)]:
+        own = distinct.get(row.optimizer, {})
+        if sum(1 + len(kept) for kept in distinct.values()) + (not own) < most_rows:
+            distinct[row.optimizer] = {values(row): row} | own
+    marks = _marks(decided)
+    rows: list[Row] = []
+    for optimizer in dict.fromkeys(row.optimizer for row in run.points if row.optimizer in distinct):
+        rows.append([Name(optimizer)])
+        rows += [
+            [
+                Cell(values(row), is_nested=True),
+                _step_cell(row),
+                _state_cell(row),
+                _training(row),
+                marks.get(id(row), ""),
+            ]
+            for row in run.points
+            if distinct[optimizer].get(values(row)) is row
+        ]
+    left_out = len({(row.optimizer, values(row)) for row in run.points}) - sum(map(len, distinct.values()))
+    return Table(
+        "",
+        [", ".join(short_keys(run.vary)), "Step", "State", "Trains", "Note"],
+        rows,
+        rest=[f"{left_out:,} more"] if left_out else None,
+        bar_column="Step",
+        only_if={"Trains": any(map(is_setting, run.vary)), "Note": decided},
+    )
+
+
+def _spread(rows: list[SweepRow]) -> list[SweepRow]:
+    """Order the rows so that those of the first and the last point lead, since they span the sweep."""
+    return sorted(rows, key=lambda row: row.values not in (rows[0].values, rows[-1].values))
 
 
 def _in_words(ids: str) -> str:
@@ -143,29 +270,12 @@ def _in_words(ids: str) -> str:
     return re.sub(r"\w+", lambda word: BOTTLENECKS.get(word[0], word[0]), ids)
 
 
-def _turns_warning(run: Sweep) -> str:
-    risk = "a change in the machine's speed can look like a difference between"
-    if any(row.turn_group for row in run.points):
-        return f"Only points of the same group in the table took turns, so {risk} groups."
-    return f"The points were measured one after another, so {risk} them."
-
-
 def _is_noisy(row: SweepRow) -> bool:
     return row.time is not None and is_noisy(row.time) and not row.time.is_busy
 
 
-def _noise_warning(run: Sweep) -> list[str]:
-    if not (noisy := [_where(row) for row in run.points if _is_noisy(row)]):
-        return []
-    return [
-        f"The times of {len(noisy):,} of {text.plural(len(run.points), 'point')} are noisy, so trends and the Pareto "
-        f"front may be wrong: {text.listed(noisy)}. Stop other work or raise `measure.rounds` and `measure.seconds`, "
-        "and sweep again with --force."
-    ]
-
-
-def _warnings(run: Sweep) -> list[Block]:
-    warnings = [f"{_where(row)}: {sentence(warning)}" for row in run.points for warning in row.warnings]
+def _point_warnings(run: Sweep) -> list[Block]:
+    warnings = [f"{where(row)}: {sentence(warning)}" for row in run.points for warning in row.warnings]
     if len(warnings) > MAX_WARNINGS:
         warnings[MAX_WARNINGS:] = [f"results.json has {len(warnings) - MAX_WARNINGS:,} more."]
     return [Paragraph(warning, warning=True) for warning in warnings]
@@ -197,19 +307,20 @@ def _cost_charts(run: Sweep) -> list[Chart]:
     return charts
 
 
-def _pareto_chart(run: Sweep, has_front: bool) -> Chart:
+def _pareto_chart(run: Sweep) -> Chart:
     dots = []
-    for (optimizer, workload), rows in list(alternatives(_quiet(run)).items())[: MAX_SERIES if has_front else 0]:
+    for (optimizer, workload), rows in list(alternatives(_quiet(run)).items())[: MAX_SERIES if _has_front(run) else 0]:
         costs = [(row.memory.state_bytes / 1e6, row.time.amortized_ms, row) for row in rows if row.time and row.memory]
         if not (costs := sorted((cost for cost in costs if cost[0]), key=lambda cost: cost[:2])):
             continue
         best = [(mb, ms) for mb, ms, row in costs if row.pareto]
-        name = f"{optimizer} {workload}".strip()
+        name = f"{optimizer} {plain(workload)}".strip()
         differing = [key for key in run.vary if len({label(row.values[key]) for row in rows}) > 1]
         notes = [", ".join(label(row.values[key]) for key in differing) for _, _, row in costs]
         dots.append(Series(name, [mb for mb, _, _ in costs], [ms for _, ms, _ in costs], "dots", notes=notes))
         dots.append(Series("", [mb for mb, _ in best], [ms for _, ms in best], colour_of=name))
-    title = "Time against state; a line joins the Pareto front of one optimizer on one workload"
+    title = "Time against state, with each optimizer's Pareto front"
+    title += "" if all(map(trains_alike, run.points)) else "; these settings may train differently"
     return Chart("pareto", title, "MB of state", "ms a step", dots)
 
 

@@ -7,12 +7,13 @@ from collections import defaultdict
 from typing import Any
 
 from profiler_suite.analysis.ratios import RUN_TO_RUN_MARGIN, log_margin
+from profiler_suite.commands.sweep.settings import is_setting
+from profiler_suite.commands.variants import describe_settings
 from profiler_suite.config.overrides import describe_values
 from profiler_suite.results.sweep import SweepRow, Trend
 from profiler_suite.text import label
 
 MIN_SIZES = 3  # a line goes through any two points
-_SETTINGS = ("defaults", "optimizers", "tf32")
 
 
 def magnitude(value: Any) -> float | None:
@@ -90,9 +91,9 @@ def alternatives(points: list[SweepRow]) -> dict[tuple[str, str], list[SweepRow]
     """Group the measured points by optimizer and workload. Only within a group can a user choose between them."""
     groups: dict[tuple[str, str], list[SweepRow]] = defaultdict(list)
     for row in points:
-        given = {key: value for key, value in row.values.items() if key.lower().split(".")[0] not in _SETTINGS}
+        given = {key: value for key, value in row.values.items() if not is_setting(key)}
         if row.time and row.memory:
-            groups[row.optimizer, describe_values(given)].append(row)
+            groups[row.optimizer, describe_settings(given)].append(row)
     return groups
 
 

@@ -2,19 +2,21 @@
 
 import itertools
 import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jinja2
 import msgspec
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
+from profiler_suite.report.anchors import Anchors
 from profiler_suite.report.assets import asset, script_hash
 from profiler_suite.report.blocks import (
     PHASE_COLOURS,
     Cell,
+    FindingItem,
     Name,
     Report,
+    Section,
     Statement,
     Table,
     Timelines,
@@ -23,7 +25,7 @@ from profiler_suite.report.blocks import (
     whole,
 )
 from profiler_suite.report.plots import INK, NARROW, render_charts
-from profiler_suite.text import printable, shorten
+from profiler_suite.text import code, printable, shorten
 
 MAX_TIMELINE_BYTES = 1_500_000
 NAME_LIMIT = 100
@@ -32,7 +34,8 @@ MAX_MARKUP_ROWS = 100
 MAX_MARKUP_ROWS_IN_ALL = 1500
 MAX_ROWS = 5000
 MAX_DATA_BYTES = 600_000
-MAX_NAME_LENGTH = 2000
+MAX_NAME_LENGTH = 10_000
+UNBROKEN_LENGTH = 32  # a longer name may wrap anywhere
 
 
 class HeldRows(NamedTuple):
@@ -48,17 +51,18 @@ def _as_script_data(value: object) -> str:
     return msgspec.json.encode(value).decode().replace("<", "\\u003c")
 
 
-def _held_rows(report: Report) -> dict[int, HeldRows]:
+def _held_rows(report: Report, anchors: Anchors) -> dict[int, HeldRows]:
     """Divide the page's room among its tables, by their ids. Short ones leave what they do not need to long ones."""
-    tables = [block for block in report.blocks() if isinstance(block, Table)]
+    tables = [(block, part) for part in report.sections for block in part.blocks if isinstance(block, Table)]
     held = {}
     rows_left = MAX_MARKUP_ROWS_IN_ALL
     bytes_left = MAX_DATA_BYTES
-    for done, table in enumerate(sorted(tables, key=lambda table: len(table.rows))):
+    for done, (table, section) in enumerate(sorted(tables, key=lambda pair: len(pair[0].rows))):
         sharing = len(tables) - done
         shown = len(table.rows[: table.shown])
         markup = min(len(table.rows), max(shown, min(MAX_MARKUP_ROWS, rows_left // sharing)))
-        encoded = [_as_script_data(list(map(_as_data, table.cells(row)))) for row in table.rows[markup:MAX_ROWS]]
+        later = map(table.cells, table.rows[markup:MAX_ROWS])
+        encoded = [_as_script_data([_as_data(cell, anchors, section) for cell in row]) for row in later]
         sizes = list(itertools.accumulate((len(row.encode()) for row in encoded), initial=0))
         kept = sum(size <= bytes_left // sharing for size in sizes) - 1
         held[id(table)] = HeldRows(markup, markup + kept, Markup(f"[{','.join(encoded[:kept])}]" if kept else ""))
@@ -67,20 +71,61 @@ def _held_rows(report: Report) -> dict[int, HeldRows]:
     return held
 
 
-def _as_data(cell: Cell) -> tuple[str, float | None, int]:
-    """Return a cell's text, the value to sort by, and whether it is code."""
+def _as_data(cell: Cell, anchors: Anchors, section: Section) -> tuple[object, ...]:
+    """Return a cell's text, the value to sort by, whether it is code, and if it has either, its link and nesting."""
     text = plain(whole(cell.text))[:MAX_NAME_LENGTH]
-    return text, None if cell.value is None else float(f"{cell.value:.6g}"), int(isinstance(cell.text, Name))
+    data = text, None if cell.value is None else float(f"{cell.value:.6g}"), int(isinstance(cell.text, Name))
+    link = anchors.link(text, section)
+    return (*data, link, int(cell.is_nested)) if link or cell.is_nested else data
 
 
-def _inline(content: str) -> Markup:
-    def code(name: str) -> Markup:
-        full = printable(whole(content)) if isinstance(content, Name) else name
-        if (len(name) <= NAME_LIMIT or isinstance(content, Statement)) and full == name:
-            return Markup("<code>{}</code>").format(name)
-        return Markup('<code title="{}">{}</code>').format(full[:MAX_NAME_LENGTH], shorten(name, NAME_LIMIT))
+class _Inline:
+    """Marks up a report's text. With `anchors`, places link to their lines and shortened names can be opened."""
 
-    return Markup().join(code(part) if is_code else part for part, is_code in spans(content))
+    def __init__(self, report: Report, anchors: Anchors | None) -> None:
+        self._anchors = anchors
+        cells = (cell for block in report.blocks() if isinstance(block, Table) for row in block.rows for cell in row)
+        names = {whole(cell) for cell in cells if isinstance(cell, Name) and len(whole(cell)) > UNBROKEN_LENGTH}
+        # A sentence holds only the start of a long name. Where just one table's name starts so, that is the name.
+        self._whole: dict[str, str] = {}
+        for name in names:
+            quoted = plain(code(name))
+            self._whole[quoted] = quoted if quoted in self._whole else printable(name)
+
+    def __call__(self, content: str, section: Section | None = None, item: FindingItem | None = None) -> Markup:
+        if "`" not in content and not isinstance(content, Name):
+            return escape(printable(content))
+        parts = (
+            self._code(part, content, section, item) if is_code else escape(part) for part, is_code in spans(content)
+        )
+        return Markup("".join(parts))
+
+    def _code(self, name: str, content: str, section: Section | None, item: FindingItem | None) -> str:
+        full = printable(whole(content)) if isinstance(content, Name) else self._whole.get(name, name)
+        shown = name if isinstance(content, Statement) else shorten(name, NAME_LIMIT)
+        owner, sentence = (item.owner, item.finding.message) if item else ("", content)
+        link = self._anchors and self._anchors.link(full, section, owner, sentence)
+        attributes = ' class="long"' if len(shown) > UNBROKEN_LENGTH else ""
+        if shown != full:
+            attributes += f' title="{escape(full[:MAX_NAME_LENGTH])}"'
+            attributes += ' role="button" tabindex="0"' if self._anchors and not link else ""
+        markup = f"<code{attributes}>{escape(shown)}</code>"
+        return f'<a href="#{link}">{markup}</a>' if link else markup
+
+
+def _by_cause(items: list[FindingItem]) -> list[list[FindingItem]]:
+    causes: list[list[FindingItem]] = []
+    for item in items:
+        if not (causes and item.shares_cause):
+            causes.append([])
+        causes[-1].append(item)
+    return causes
+
+
+def _leading_sections(report: Report) -> int:
+    """Return how many sections are unfolded where room is short: two, or as many as reach the first table."""
+    has_table = [any(isinstance(block, Table) for block in section.blocks) for section in report.sections]
+    return max(2, has_table.index(True) + 1 if any(has_table) else 0)
 
 
 def _timeline_data(report: Report) -> dict[int, Markup]:
@@ -99,26 +144,27 @@ def _in_text_colour(plots: dict[str, str]) -> dict[str, Markup]:
     return {name: Markup(svg.replace(INK, "currentColor")) for name, svg in plots.items()}
 
 
-def _render(template: str, report: Report, filters: dict[str, Callable[..., object]], **values: object) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters |= filters | {
-        "inline": _inline,
-        "plain": plain,
-        "kind": lambda block: type(block).__name__,
-    }
-    return environment.from_string(asset(template)).render(report=report, **values)
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FunctionLoader(asset),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=jinja2.StrictUndefined,
+)
+_TEMPLATES.globals["leading_sections"] = _leading_sections
+_TEMPLATES.filters |= {"plain": plain, "kind": lambda block: type(block).__name__, "by_cause": _by_cause, "id": id}
+_PAGE = _TEMPLATES.get_template("report.html")  # compiled on import, which commands do while they wait for workers
 
 
 def render_html(report: Report, plots: dict[str, str] | None = None, created: str = "", folder: str = "") -> str:
     """Return the whole page. `plots` are its charts, if they are drawn already."""
-    timelines = _timeline_data(report)
-    rows = _held_rows(report)
-    return _render(
-        "report.html",
-        report,
-        {"data": lambda step: timelines.get(id(step)), "held": lambda table: rows[id(table)]},
+    anchors = Anchors(report)
+    return _PAGE.render(
+        report=report,
+        anchors=anchors,
+        inline=_Inline(report, anchors),
+        timelines=_timeline_data(report),
+        held_rows=_held_rows(report, anchors),
         plots=_in_text_colour(plots or render_charts(report)),
         narrow_plots=_in_text_colour(render_charts(report, NARROW)),
         origin=", ".join(filter(None, [printable(folder), created.replace("T", " ")])),
@@ -132,4 +178,5 @@ def render_html(report: Report, plots: dict[str, str] | None = None, created: st
 def render_fragment(report: Report) -> str:
     # matplotlib's one style rule would apply to the whole page.
     plots = {name: re.sub(r"<style.*?</style>", "", svg, flags=re.S) for name, svg in render_charts(report).items()}
-    return _render("notebook.html", report, {}, plots=_in_text_colour(plots))
+    template = _TEMPLATES.get_template("notebook.html")
+    return template.render(report=report, inline=_Inline(report, None), plots=_in_text_colour(plots))

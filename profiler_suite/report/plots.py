@@ -54,6 +54,7 @@ _STYLE: Any = {
     "grid.alpha": 0.2,
     "lines.linewidth": 1.2,
     "lines.markersize": 5,
+    "xtick.major.pad": 5,
     "ytick.left": False,
     **dict.fromkeys(("text.color", "axes.edgecolor", "xtick.color", "ytick.color", "grid.color"), INK),
 }
@@ -96,15 +97,16 @@ def _fitted(label: str, width: float) -> str:
     """Shorten a label to a width. It loses a part of its middle, since names often differ only at their ends."""
     label = shown = text.printable(label)
     kept = min(len(label), MAX_TEXT_LENGTH)
-    while kept > 3 and _width(shown) > width:
-        kept -= 1
+    while kept > 3 and (excess := _width(shown) - width) > 0:
+        kept = max(3, kept - math.ceil(excess / FONT_SIZE / 1.25))
         shown = f"{label[: kept - kept // 3]}…{label[-(kept // 3) :]}"
     return shown
 
 
 def _wrapped(label: str, width: float) -> list[str]:
     label = text.shorten(text.printable(label), MAX_TEXT_LENGTH)
-    attempts = (textwrap.wrap(label, length) for length in range(len(label), 0, -1))
+    longest = math.ceil(len(label) * width / max(width, _width(label)))
+    attempts = (textwrap.wrap(label, length) for length in range(longest, 0, -1))
     return next((lines for lines in attempts if all(_width(line) <= width for line in lines)), [])
 
 
@@ -143,7 +145,7 @@ class _Canvas:
             entries.append((x, y, lines, style))
             x, y = (x + 30 + _width(lines[0]), y) if len(lines) == 1 else (math.inf, y + LINE * (len(lines) - 1))
         below = _wrapped(x_label, room)
-        bottom = 22 + LINE * len(below)
+        bottom = 24 + LINE * len(below)
         total = bottom + height + header.room + y + LINE + 8
         self.figure.set_size_inches(self.width / 72, total / 72)
         self.axes.set_position((left / self.width, bottom / total, 1 - (left + right) / self.width, height / total))
@@ -155,7 +157,7 @@ class _Canvas:
             for row, line in enumerate(lines):
                 self.write(x + 18, total - 9 - y - LINE * row, line)
         for row, line in enumerate(below):
-            self.write_around((left + self.width - right) / 2, bottom - 26 - LINE * row, line)
+            self.write_around((left + self.width - right) / 2, bottom - 29 - LINE * row, line)
 
     def write_around(self, x: float, y: float, label: str, **style: Any) -> None:
         """Write a line with its centre as near to `x` as the edges allow."""
@@ -213,7 +215,8 @@ def _limits(values: Iterable[float], is_linear: bool, margin: float) -> tuple[fl
     """Return the ends of an axis that shows the values, with a share of their range added at each end."""
     scaled = [value if is_linear else math.log10(value) for value in values if _can_show(value, is_linear)]
     low, high = min(scaled, default=0), max(scaled, default=0)
-    added = margin * (high - low) if high - low > 1e-6 * max(abs(low), 1) else max(0.1, 0.1 * abs(low) * is_linear)
+    unit = (abs(low) if is_linear else 1) or (high or 1)
+    added = margin * (high - low) if high - low > 1e-6 * unit else 0.1 * unit
     return (low - added, high + added) if is_linear else (10 ** (low - added), 10 ** (high + added))
 
 
@@ -357,8 +360,8 @@ def _label_points(canvas: _Canvas, chart: Chart) -> None:
         if any(note == other and math.dist((x, y), point) < 20 for point, other in labelled):
             continue  # one label serves a cluster
         width = _width(label := _fitted(note, 130))
-        for rise, left in itertools.product((0, 10, -10), (x + 6, x - 6 - width)):
-            box = Bbox.from_bounds(left, y + rise - 6, width, 12)
+        for rise, left in itertools.product((7, -7, 0), (x + 6, x - 6 - width)):
+            box = Bbox.from_bounds(left - 2, y + rise - 6, width + 4, 12)
             if label and all(canvas.axes.bbox.contains(*p) for p in box.get_points()) and not box.count_overlaps(taken):
                 taken.append(box)
                 labelled.append(((x, y), note))

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 from helpers import RELEASED, RELEASED_RUNS, op, run_id, scope, write_trace
+from page_checks import COLLISIONS, CUT_OFF
 from playwright.sync_api import expect
 
 from profiler_suite.cli import invoke
@@ -36,6 +37,11 @@ def logs(five, tmp_path_factory):
 
 def opened(page, folder):
     page.goto((folder / "report.html").as_uri())
+    return page
+
+
+def unfolded(page, folder):
+    opened(page, folder).locator("details").evaluate_all("all => all.forEach((fold) => (fold.open = true))")
     return page
 
 
@@ -74,27 +80,19 @@ def test_the_report_fits_a_phone_and_follows_the_colour_scheme(page, logs):
     assert len(backgrounds) == 2
 
 
-CUT_OFF = """[...document.querySelectorAll("td, th, svg, svg text, canvas, pre, .source")]
-  .filter((node) => node.checkVisibility())
-  .filter((node) => {
-    const [box, frame] = [node, node.closest("svg") ?? document.body].map((part) => part.getBoundingClientRect());
-    return box.width && (box.right > Math.min(innerWidth, frame.right) + 2 || box.left < frame.left - 2);
-  })
-  .map((node) => node.textContent.slice(0, 60))"""
-
-
 @pytest.mark.parametrize("width", [390, 800])
 @pytest.mark.parametrize("name", ["five", "many", *map(run_id, RELEASED_RUNS)])
 def test_no_table_or_chart_is_cut_off(page, logs, name, width):
     page.set_viewport_size({"width": width, "height": 800})
-    assert opened(page, logs / name).evaluate(CUT_OFF) == []
+    assert unfolded(page, logs / name).evaluate(CUT_OFF) == []
+    assert page.evaluate(COLLISIONS) == []
     heights = page.locator("svg:visible text").evaluate_all("all => all.map((t) => t.getBoundingClientRect().height)")
     assert min(heights, default=8) >= 8
 
 
 def test_a_tapped_tooltip_goes_away(page, logs):
     page.set_viewport_size(PHONE)
-    canvas, tip = opened(page, logs / "many").locator("canvas"), page.locator("#tip")
+    canvas, tip = unfolded(page, logs / "many").locator("canvas"), page.locator("#tip")
     canvas.scroll_into_view_if_needed()
     page.wait_for_timeout(200)
     for dismiss, timeout_ms in ((lambda: page.touchscreen.tap(3, 3), 500), (lambda: None, 5000)):
@@ -106,7 +104,7 @@ def test_a_tapped_tooltip_goes_away(page, logs):
 
 def test_two_fingers_zoom_the_timeline(page, logs):
     page.set_viewport_size(PHONE)
-    canvas = opened(page, logs / "many").locator("canvas")
+    canvas = unfolded(page, logs / "many").locator("canvas")
     canvas.scroll_into_view_if_needed()
     whole, y = float(canvas.get_attribute("data-visible-us")), canvas.bounding_box()["y"] + 30
     touch = page.context.new_cdp_session(page)
@@ -120,7 +118,7 @@ def test_two_fingers_zoom_the_timeline(page, logs):
 def test_timeline_labels_are_cut_only_between_words(page, logs, width):
     page.set_viewport_size({"width": width, "height": 800})
     page.add_init_script("window.drawn = []; CanvasRenderingContext2D.prototype.fillText = (text) => drawn.push(text)")
-    opened(page, logs / "five").wait_for_function("() => drawn.length")
+    unfolded(page, logs / "five").wait_for_function("() => drawn.length")
     names = {
         name
         for data in page.locator(".timeline script").all()

@@ -3,28 +3,57 @@
 // People type "256x256" for 256×256.
 const searchable = (text) => text.toLowerCase().replace(/(?<=\d) *[×x*] *(?=\d)/g, "x");
 
+const PHONE = matchMedia("(max-width: 660px)");
+const DESKTOP = matchMedia("(min-width: 900px)");
+const NAME_LIMIT = 100;
+
+// What the reader has filtered, sorted and folded. It outlasts Back and a reload, where the browser allows storage.
+const STORAGE_KEY = `profsuite ${location.pathname}${location.search} ${document.body.dataset.origin}`;
+const isNewVisit = self === top && performance.getEntriesByType("navigation")[0]?.type === "navigate";
+let remembered = {};
+try {
+  remembered = (!isNewVisit && JSON.parse(sessionStorage.getItem(STORAGE_KEY))) || {};
+  addEventListener("pagehide", () => sessionStorage.setItem(STORAGE_KEY, JSON.stringify(remembered)));
+} catch {}
+
+const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
+
 function rowFrom(cells, headers) {
-  const row = document.createElement("tr");
-  cells.forEach(([text, value, isCode], column) => {
-    const cell = row.insertCell();
-    cell.className = headers[column].className;
+  const row = element("tr");
+  cells.forEach(([text, value, isCode, link, isNested], column) => {
+    const cell = row.appendChild(element("td", { className: headers[column].className }));
     if (value !== null) cell.dataset.value = value;
-    const holder = isCode ? cell.appendChild(document.createElement("code")) : cell;
-    holder.textContent = text.length > 100 ? `${text.slice(0, 99)}…` : text;
-    if (text.length > 100) holder.title = text;
+    if (isNested) row.classList.add("nested");
+    const content = isCode ? element("code", { textContent: text, className: text.length > 32 ? "long" : "" }) : text;
+    if (isCode && !link && text.length > NAME_LIMIT) {
+      Object.assign(content, { textContent: `${text.slice(0, NAME_LIMIT - 1)}…`, title: text, role: "button", tabIndex: 0 });
+    }
+    (link ? cell.appendChild(element("a", { href: `#${link}` })) : cell).append(content);
   });
   return row;
 }
 
-function setUpTable(box) {
+// Each row that is not nested, followed by those that belong to it.
+function groupsOf(rows) {
+  const groups = [];
+  for (const row of rows) {
+    if (groups.length && row.classList.contains("nested")) groups.at(-1).push(row);
+    else groups.push([row]);
+  }
+  return groups;
+}
+
+function setUpTable(box, index) {
   const table = box.querySelector("table");
   const body = table.tBodies[0];
   const headers = [...table.tHead.rows[0].cells];
   const filter = box.querySelector("input");
   const toggle = box.querySelector("button");
+  const status = box.querySelector("[role=status]");
   const unfoldLabel = toggle?.textContent;
   const original = [...body.rows];
-  let unfolded = false;
+  const state = (remembered[`table ${index}`] ??= { filter: "", isUnfolded: false, column: null, isDescending: false });
+  let fittedWidth;
 
   function label(rows) {
     for (const row of rows) for (const cell of row.cells) cell.dataset.label = headers[cell.cellIndex].textContent;
@@ -37,61 +66,119 @@ function setUpTable(box) {
     data.remove();
     label(rows);
     original.push(...rows);
-    body.append(...rows);
   }
 
   function fit() {
+    fittedWidth = box.clientWidth;
     table.classList.remove("cards");
-    table.classList.toggle("cards", table.offsetWidth > box.clientWidth + 1);
+    table.classList.toggle("cards", !DESKTOP.matches && table.offsetWidth > fittedWidth + 1);
+  }
+
+  function compare(a, b) {
+    if (state.column === null) return 0;
+    const [first, second] = [a.cells[state.column], b.cells[state.column]];
+    const sign = state.isDescending ? -1 : 1;
+    if (!first.classList.contains("n")) {
+      return sign * first.textContent.localeCompare(second.textContent, undefined, { numeric: true });
+    }
+    const isUnknown = (cell) => !("value" in cell.dataset);
+    return isUnknown(first) - isUnknown(second) || sign * (first.dataset.value - second.dataset.value) || 0;
   }
 
   function update() {
     addLaterRows();
-    const wanted = searchable(filter?.value.trim() ?? "");
-    const limit = unfolded || wanted ? Infinity : Number(table.dataset.shown);
-    [...body.rows].forEach((row, index) => {
-      const parts = [...row.cells].flatMap((cell) => [cell.textContent, cell.querySelector("[title]")?.title]);
-      row.classList.toggle("folded", index >= limit || !searchable(parts.join("\n")).includes(wanted));
+    const wanted = searchable(state.filter.trim());
+    const texts = (row) => [...row.cells].flatMap((cell) => [cell.textContent, cell.querySelector("[title]")?.title]);
+    const matches = (row) => !wanted || searchable(texts(row).join("\n")).includes(wanted);
+    const limit = state.isUnfolded || wanted ? Infinity : Number(table.dataset.shown);
+    let shown = 0;
+    for (const [parent, ...nested] of groupsOf(original).sort((a, b) => compare(a[0], b[0]))) {
+      for (const row of [parent, ...nested.sort(compare)]) {
+        const isShown = shown < limit && [parent, ...(row === parent ? nested : [row])].some(matches);
+        row.classList.toggle("folded", !isShown);
+        body.append(row);
+        shown += isShown;
+      }
+    }
+    headers.forEach((header, column) => {
+      header.ariaSort = column === state.column ? (state.isDescending ? "descending" : "ascending") : null;
     });
     table.querySelector(".rest")?.classList.toggle("folded", limit === Infinity);
-    if (toggle) toggle.textContent = unfolded ? "Show fewer" : unfoldLabel;
-    fit();
+    table.tFoot.classList.toggle("folded", Boolean(wanted)); // its totals are of all rows
+    status.hidden = shown > 0;
+    status.textContent = shown ? "" : `No row matches “${state.filter.trim()}”.`;
+    if (toggle) toggle.textContent = state.isUnfolded ? "Show fewer" : unfoldLabel;
+    if (PHONE.matches) fit();
   }
 
-  function sortBy(header) {
-    const numeric = header.classList.contains("n");
-    const before = header.getAttribute("aria-sort");
-    const descending = before ? before === "ascending" : numeric;
-    for (const other of headers) other.removeAttribute("aria-sort");
-    header.setAttribute("aria-sort", descending ? "descending" : "ascending");
-    const cell = (row) => row.cells[header.cellIndex];
-    const sign = descending ? -1 : 1;
-    const isUnknown = (row) => !("value" in cell(row).dataset);
-    const order = numeric
-      ? (a, b) => isUnknown(a) - isUnknown(b) || sign * (cell(a).dataset.value - cell(b).dataset.value) || 0
-      : (a, b) => sign * cell(a).textContent.localeCompare(cell(b).textContent, undefined, { numeric: true });
-    addLaterRows();
-    body.append(...[...body.rows].sort(order));
-    unfolded = true; // the row for "the others" holds only in the original order
+  function change(changes) {
+    Object.assign(state, changes);
     update();
   }
 
   label([...body.rows, ...table.tFoot.rows]);
   fit();
-  addEventListener("resize", fit);
-  filter?.addEventListener("input", update);
-  toggle?.addEventListener("click", () => {
-    unfolded = !unfolded;
-    if (!unfolded) {
-      body.append(...original);
-      table.querySelector("[aria-sort]")?.removeAttribute("aria-sort");
-    }
-    update();
-  });
-  for (const header of headers) {
-    header.addEventListener("click", () => sortBy(header));
-    header.addEventListener("keydown", (event) => event.key === "Enter" && sortBy(header));
+  if (state.filter || state.isUnfolded) update();
+  if (filter) filter.value = state.filter;
+  new ResizeObserver(() => box.clientWidth !== fittedWidth && requestAnimationFrame(fit)).observe(box);
+  filter?.addEventListener("input", () => change({ filter: filter.value }));
+  toggle?.addEventListener("click", () => change({ isUnfolded: !state.isUnfolded, column: null }));
+  headers.forEach((header, column) => header.addEventListener("click", () => {
+    const isDescending = column === state.column ? !state.isDescending : header.classList.contains("n");
+    change({ column, isDescending, isUnfolded: true }); // the row for "the others" holds only in the original order
+  }));
+}
+
+async function copy(source, button) {
+  getSelection().selectAllChildren(source);
+  // A page that is served over plain HTTP, as TensorBoard's often is, has no navigator.clipboard.
+  const isCopied = await navigator.clipboard?.writeText(source.textContent).then(() => true, () => false)
+    || document.execCommand("copy");
+  if (isCopied) getSelection().removeAllRanges();
+  button.textContent = isCopied ? "Copied" : "Press Ctrl+C";
+  setTimeout(() => (button.textContent = "Copy"), 2500);
+}
+
+function toggleWholeName(name) {
+  if (name.ariaExpanded === "true") {
+    name.textContent = name.dataset.shortened;
+    name.nextSibling.remove();
+  } else {
+    name.dataset.shortened = name.textContent;
+    name.textContent = name.title;
+    const button = element("button", { type: "button", textContent: "Copy", onclick: () => copy(name, button) });
+    name.after(button);
   }
+  name.ariaExpanded = name.ariaExpanded !== "true";
+}
+
+// Unfold what hides the section or line that the address names.
+function reveal(scrolls = true) {
+  const target = document.getElementById(location.hash.slice(1));
+  if (!target) return;
+  let fold = target.querySelector(":scope > details") ?? target.closest("details");
+  for (; fold; fold = fold.parentElement.closest("details")) fold.open = true;
+  if (scrolls) target.scrollIntoView({ block: target.matches("section") ? "start" : "center" });
+}
+
+function setUpFold(fold, index) {
+  const isDetail = fold.matches(".listing, .detail") && !fold.querySelector(".config");
+  fold.open = remembered[`fold ${index}`] ?? (fold.open && !(PHONE.matches && isDetail));
+  fold.addEventListener("toggle", () => (remembered[`fold ${index}`] = fold.open));
+}
+
+// Put the first finding right below the answer, if its remedy would not be on the first screen.
+function raiseRemedy() {
+  const remedy = document.querySelector("section:nth-of-type(-n + 3) .remedy");
+  if (!remedy) return;
+  const isHidden = () => !remedy.checkVisibility() || remedy.getBoundingClientRect().bottom + scrollY > innerHeight;
+  const [card, section] = [remedy.closest("article"), remedy.closest("section")];
+  if (!isHidden()) return;
+  const raised = card.nextElementSibling ? card : section;
+  raised.querySelector(":scope > details")?.setAttribute("open", "");
+  document.querySelector("header").after(raised);
+  const points = document.querySelector("header ul");
+  if (points && isHidden()) raised.after(points);
 }
 
 function duration(us, step = us / 100) {
@@ -233,5 +320,24 @@ function setUpTimeline(box) {
 
 addEventListener("pointerdown", hideTip, { capture: true });
 addEventListener("scroll", hideTip);
+addEventListener("keydown", (event) => {
+  if (!["Enter", " "].includes(event.key) || !event.target.matches("th, code[role=button]")) return;
+  event.preventDefault();
+  event.target.click();
+});
+addEventListener("click", ({ target }) => {
+  const isSelecting = target.contains(getSelection().anchorNode) && !getSelection().isCollapsed;
+  if (target.closest("a")) setTimeout(reveal); // no event tells of a link to where the address already points
+  else if (target.matches(".config button")) copy(target.closest(".config").querySelector("pre"), target);
+  else if (isSelecting || target.matches("button")) return;
+  else if (target.matches("code[role=button]")) toggleWholeName(target);
+  else target.closest("tr")?.querySelector("td:first-child a")?.click();
+});
+addEventListener("hashchange", () => reveal());
+const isReturning = Object.keys(remembered).length > 0; // then the browser restores the reader's place
 document.querySelectorAll(".table").forEach(setUpTable);
+document.querySelectorAll("details").forEach(setUpFold);
 document.querySelectorAll(".timeline").forEach(setUpTimeline);
+raiseRemedy();
+reveal(false);
+addEventListener("load", () => reveal(!(isReturning && self === top)));

@@ -15,8 +15,8 @@ MIN_ANNOTATED_SHARE = 0.001
 
 
 def short_place(location: str, limit: int = MAX_PLACE_LENGTH) -> Name:
-    """Shorten "file:line" from its start. An installed file goes by its package."""
-    place = re.sub(r"^.*[/\\](site|dist)-packages[/\\]", "", location)
+    """Shorten "file:line" from its start. An installed file goes by its package, and a built-in by its folder."""
+    place = re.sub(r"^.*[/\\]((site|dist)-packages|profiler_suite(?=[/\\]preconditioners))[/\\]", "", location)
     while len(place) > limit and (rest := re.sub(r"^(…[/\\])?[^/\\]*[/\\](?=.)", "…/", place)) != place:
         place = rest
     return Shortened(place if len(place) <= limit else "…" + place[1 - limit :], location)
@@ -75,4 +75,4 @@ def _listing(function: Function, lines: list[Line], is_open: bool) -> Listing:
         time = f"{text.duration(cost.ms)}  {text.percent(cost.share)}" if cost else ""
         rows.append(SourceRow(number, text.printable(code[indent:]), time, cost.share if cost else 0))
     name = f"{text.code(function.name)} in {text.code(short_place(function.file))}"
-    return Listing(f"{name}: {text.duration(function.ms)} in its own lines", rows, is_open)
+    return Listing(f"{name}: {text.duration(function.ms)} in its own lines", rows, is_open, function.file)

@@ -16,7 +16,7 @@ ROUND_OFF = 1.01
 PLACE = re.compile(r"[\w./-]+\.py:\d+")
 COMMAND = re.compile(r"""(profsuite|torchrun) [^`'"]*""")  # an advised command line has options of its own
 CONFIG_KEY = re.compile(r"`(measure|workload)\.\w+`|`\w+: [\w.]+`|in the config")
-NAMED_OP = re.compile(r"costliest op is `([^`]+)` \(([\d.]+%)\)")
+NAMED_OP = re.compile(r"^`([^`]+)` is ([\d.]+%) of")
 
 
 def near(value):

@@ -144,9 +144,6 @@ class FindingItem:
     shares_cause: bool = False
     top_ops: Sequence[str] = ()  # for the terminal's one screen, which has no table of ops
 
-    def __iter__(self) -> Iterator[object]:
-        return iter((self.owner, self.finding, self.gain, self.place, self.code))
-
 
 @dataclass
 class Findings:

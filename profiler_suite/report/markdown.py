@@ -38,8 +38,8 @@ def render_markdown(report: Report, with_plots: bool = True) -> str:
     warnings = [_block(Paragraph(warning, warning=True)) for warning in report.warnings]
     parts = [
         f"# {_inline(report.title)}",
-        _inline(report.subject),
         *warnings,
+        _inline(report.subject),
         report.answer and f"**{_inline(report.answer)}**",
     ]
     parts.append("\n".join(f"- {_inline(point)}" for point in report.points))

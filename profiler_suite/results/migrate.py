@@ -52,6 +52,8 @@ def upgrade(document: AnyDocument) -> None:
         _add_basis_of_ranks(document)
     elif isinstance(document, Comparison) and document.verdict is None:
         document.step = document.step or StepChange(name="recording", base_ms=None, new_ms=None)
+    elif isinstance(document, Race):
+        _add_lines_of_choices(document)
     elif isinstance(document, Sweep) and not any(row.turn_group for row in document.points):
         _note_missing_marks(document)
 
@@ -63,6 +65,13 @@ def upgrade_trace_note(note: object) -> object:
     flags = note.get("refresh")
     kinds = [(0,) if flag else () for flag in flags] if flags and isinstance(flags, list) else None
     return note | {"schedules": [note["schedule"]], "kinds": kinds}
+
+
+def _add_lines_of_choices(race: Race) -> None:
+    """Give each choice its own entry of the race's config lines."""
+    entries = re.sub(r"\n# multiply .*", "", race.config_lines).split("\n  - ")[1:]
+    for choice, entry in zip(race.choices, entries, strict=False):
+        choice.config_lines = choice.config_lines or f"optimizers:\n  - {entry}"
 
 
 def _add_peaks(estimate: Estimate) -> None:

@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 import statistics
@@ -8,7 +9,15 @@ from helpers import DATA
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_suite.analysis.ratios import Conditions, paired_ratio, pairs_to_tell, stored_ratio, time_verdict
+from profiler_suite.analysis.ratios import (
+    Conditions,
+    is_within_noise,
+    level_ranges,
+    paired_ratio,
+    pairs_to_tell,
+    stored_ratio,
+    time_verdict,
+)
 from profiler_suite.commands.compare.judge import Limits, judge
 from profiler_suite.commands.gate.api import gate_is_over, inconclusive_advice
 from profiler_suite.results import store
@@ -81,3 +90,13 @@ def test_a_gate_that_cannot_tell_says_so_and_what_would_let_it():
     assert ("cannot tell" in reason, any(map(str.isdigit, reason))) == (True, False)
     assert "about 45 may tell; try --budget 230, or" in inconclusive_advice([0.8, 1.2], 0.1, 10, threads=2)
     assert "hardly" in inconclusive_advice([1.0, 1.21], 0.1, 10, threads=1)
+
+
+@given(st.lists(st.tuples(st.floats(10, 40), st.floats(0.01, 0.5)), max_size=7))
+def test_times_are_called_level_only_if_no_two_of_them_can_be_told_apart(figures):
+    times = [timing(*figure) for figure in sorted(figures)]
+    ranges = level_ranges(times)
+    assert all(is_within_noise(times[a], times[b]) for run in ranges for a, b in itertools.combinations(run, 2))
+    assert not any(set(first) <= set(second) for first, second in itertools.permutations(ranges, 2))
+    for n, neighbours in enumerate(itertools.pairwise(times)):
+        assert is_within_noise(*neighbours) == any(n in run and n + 1 in run for run in ranges)

@@ -71,7 +71,7 @@ def test_an_op_that_no_rule_knows_is_named_with_the_line_that_calls_it():
     ]
     (finding,) = findings_of([calls("aten::sort", 90), calls("aten::add_", 10)], lines=lines)
     assert (finding.id, finding.location, finding.saving_ms) == ("largest_cost", "a.py:9", pytest.approx(90))
-    assert "`aten::sort`, at 90%" in finding.message
+    assert "`aten::sort` is 90%" in finding.message
 
 
 @pytest.mark.parametrize("settings", [{}, {"ns_steps": 5}, {"max_preconditioner_dim": 1024}])
@@ -153,9 +153,9 @@ def test_the_bound_on_smaller_blocks_knows_that_a_small_matrix_was_merged_into_a
 def test_noise_is_reported_once_with_only_the_advice_that_would_change_something():
     timing = Timing(plain_ms=1, refresh_ms=None, amortized_ms=1, amortized_ci_ms=(0.3, 3), total_s=1)
     remedy = guards.how_to_quieten(Measure(threads=1, rounds=7), threads=1, rounds_taken=7)
-    (item,) = findings_block([FindingGroup(name, [guards.noisy(timing, remedy)], []) for name in "ab"]).items
-    assert all(f"`{name}`" in item.finding.message for name in "ab")
-    assert item.finding.remedy == "Stop other work on the machine, or raise `measure.rounds` above 7."
+    first, second = findings_block([FindingGroup(name, [guards.noisy(timing, remedy)], []) for name in "ab"]).items
+    assert first.finding.remedy == "Stop other work on the machine, or raise `measure.rounds` above 7."
+    assert (second.shares_cause, second.finding.remedy) == (True, "")
     assert "threads: 1`, or raise `measure.seconds`" in guards.how_to_quieten(Measure(), threads=2, rounds_taken=7)
 
 

@@ -96,9 +96,7 @@ def test_a_shape_that_was_seen_only_a_few_times_is_not_a_slow_op(tmp_path, times
 
 def test_where_no_rule_applies_the_largest_cost_is_named(tmp_path):
     (finding,) = diagnose(tmp_path, [PRODUCT, *[PASS] * 30, ("aten::sort", 9000, BIG)]).findings
-    assert finding.message == (
-        "The largest cost is matrix products, at 42% of the optimizer step. The costliest op is `aten::mm` (42%)."
-    )
+    assert finding.message == "Matrix products are 42% of the optimizer step, led by `aten::mm` on 1000×1000."
 
 
 def test_without_ceilings_there_are_rates_but_no_share_and_no_guess(tmp_path):

@@ -39,9 +39,7 @@ def test_the_built_ins_are_timed_profiled_and_stored(five):
         assert all(Path(line.file).parent.name == "preconditioners" for line in result.lines)
         assert all(line.code.startswith(linecache.getline(line.file, line.line).split()[0]) for line in result.lines)
         assert main_finding(result.findings).location in {line.location for line in result.lines}
-        assert all(
-            op.name.startswith(("aten::", "profsuite::refresh")) and "backward" not in op.name for op in result.ops
-        )
+        assert all(op.name.startswith("aten::") and "backward" not in op.name for op in result.ops)
         assert 0 < result.training_step_share < 1
         assert json.loads((folder / result.trace).read_text())["traceEvents"]
     assert "batch_blocks: true" in (folder / "report.md").read_text()
@@ -59,7 +57,7 @@ def test_split_optimizers_are_reported_part_by_part(cli, tmp_path):
     config = write_config(
         tmp_path, workload=workload, optimizers=["adamw", "muon", two_periods], defaults={"max_preconditioner_dim": 64}
     )
-    outcome = cli("analyze", "--config", config, "--out", "run")
+    outcome = cli("analyze", "--config", config, "--out", "run", "--details")
     results = by_name(store.load(tmp_path / "run").optimizers)
     assert (outcome.code, results["adamw"].parts) == (0, [])
     for result in (results["muon"], results["two"]):

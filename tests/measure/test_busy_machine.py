@@ -128,8 +128,8 @@ def test_a_busy_machine_leads_the_report_and_withholds_causes_and_rankings(tmp_p
     assert busy.findings[0].evidence["waited_share"] == pytest.approx(1, abs=0.2)
     assert busy.memory.peak_bytes and calm.ops and "busy_machine" not in ids(calm)
     report = (tmp_path / "busy/report.md").read_text()
-    assert report.split("\n\n")[1].startswith("**`busy_machine`: The machine was busy.")
-    assert (report.count("The machine was busy"), "cheapest" in report) == (1, False)
+    assert report.split("\n\n")[1].startswith("> **Warning:** `busy_machine`: The machine was busy.")
+    assert (report.count("The machine was busy"), "Relative" in report) == (1, False)
 
     adagrad = next(row for row in compare(tmp_path / "quiet", tmp_path / "busy").optimizers if row.name == "adagrad")
     assert (adagrad.verdict, adagrad.time_ratio) == ("inconclusive", None)

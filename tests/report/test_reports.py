@@ -48,7 +48,7 @@ def test_control_characters_never_reach_the_terminal(cli, tmp_path):
 
 def test_the_markdown_opens_with_the_answer_and_its_plots_exist(five):
     report = (five[1] / "report.md").read_text()
-    assert report.partition("\n## ")[0].count("the cheapest") == 5
+    assert "**A step takes from" in report.partition("\n## ")[0]
     assert report.count("| outside any op |") == 5
     assert re.findall(r"^## (.*)", report, re.M)[-2:] == ["Environment", "Method"]
     plots = re.findall(r"\]\((plots/.*)\)", report)

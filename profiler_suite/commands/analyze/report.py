@@ -21,6 +21,7 @@ from profiler_suite.report.sections.finding_list import (
     warnings_once,
 )
 from profiler_suite.report.sections.tables import NONE, share_cell, size_cell, time_cell
+from profiler_suite.report.sections.warning_list import first_warnings
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.common import Finding, Timing
 from profiler_suite.results.store import Timelines
@@ -42,6 +43,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
 
     groups = [FindingGroup(result.name, result.findings, result.lines) for result in costliest_first]
     others = [FindingGroup(result.name, _other_findings(result), result.lines) for result, _ in measured[::-1]]
+    warnings, more_warnings = first_warnings(_warnings(run, measured))
     table = _comparison(run, measured)
     phases = tables.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in ranked])
     sections = [
@@ -49,6 +51,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
         Section("What to change", [main_findings_block(groups)]),
         Section("Measured advice", advice_blocks(run)),
         Section("Comparison", [table, *map(Paragraph, run.notes)]),
+        more_warnings,
         Section("Other findings", [findings_block(others)]),
         Section("Parts", tables.parts_blocks([(result.name, result.parts) for result, _ in measured])),
         *(
@@ -76,7 +79,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
         "bad" if broken else "unsure" if len(ranked) < len(measured) else "neutral",
         screen,
         _subject(run),
-        _warnings(run, measured),
+        warnings,
     )
 
 
@@ -122,18 +125,20 @@ def _warnings(run: Analysis, measured: TimedResults) -> list[str]:
         warnings.append(
             f"The optimizers did not fit in memory together{or_mode}, so they ran one after another, not in turns."
         )
-    by_optimizer = ((result.name, caveat) for result, timing in measured for caveat in _caveats(result, timing))
-    return warnings + warnings_once(by_optimizer)
+    caveats = sorted((*caveat, result.name) for result, timing in measured for caveat in _caveats(result, timing))
+    return warnings + warnings_once((name, caveat) for _, caveat, name in caveats)
 
 
-def _caveats(result: OptimizerResult, timing: Timing) -> Iterator[str]:
+def _caveats(result: OptimizerResult, timing: Timing) -> Iterator[tuple[int, str]]:
+    """Yield what puts an optimizer's figures in doubt, each after its rank. The gravest has the lowest."""
     for finding in result.findings:
         if finding.id in _WARNING_IDS and not (finding.id == BUSY_MACHINE and timing.is_busy):
-            yield f"{finding.message.removesuffix('.')} (`{finding.id}`). {finding.remedy}"
-    yield from map(tables.sentence, result.warnings)
+            rank = 2 if finding.id == "noisy" else 0
+            yield rank, f"{finding.message.removesuffix('.')} (`{finding.id}`). {finding.remedy}"
+    yield from ((1, tables.sentence(warning)) for warning in result.warnings)
     first_ms = timing.first_step_ms or 0
     if first_ms > max(COSTLY_FIRST_STEP_MS, COSTLY_FIRST_STEP_RATIO * timing.amortized_ms):
-        yield f"Its first step takes {text.duration(first_ms)}, which these figures leave out."
+        yield 3, f"Its first step takes {text.duration(first_ms)}, which these figures leave out."
 
 
 def _other_findings(result: OptimizerResult) -> list[Finding]:

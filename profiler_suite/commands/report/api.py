@@ -39,7 +39,10 @@ def _in_place(document: AnyDocument, results: Path, force: bool) -> Published[An
             claim.clear()
             traces = store.stored_traces(document, folder)
             written = render(document, claim.folder, store.load_timelines(folder), traces, kept=earlier)
-            claim.swap(earlier & written)
+            # An events file has a new name each time, so it replaces any in its folder.
+            folders = {file.parent for file in written if file.match(store.EVENTS)}
+            stale = {file for file in earlier if file.match(store.EVENTS) and file.parent in folders}
+            claim.swap(earlier & written | stale)
     except UnwritableError as error:
         return Published(document, None, (f"nothing was written: {error}",))
     return Published(document, folder)

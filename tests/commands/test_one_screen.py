@@ -51,7 +51,7 @@ def loop(optimizers=1, slow_us=0):
 
 def write_ranks(folder, ranks, world):
     for rank in range(ranks):
-        events = loop(slow_us=5000 * (rank == 7))
+        events = loop(slow_us=8000 * (rank == 7))
         write_trace(folder / f"{rank}.json", events, distributedInfo={"rank": rank, "world_size": world})
     return folder
 
@@ -144,6 +144,12 @@ def test_a_regression_leads_with_its_optimizer_setting_and_line(tmp_path):
 def test_times_stand_beside_a_ratio_only_if_it_is_theirs(probe):
     summary = compose(compare(*with_a_slower_shampoo(8, probe))).screen[0].blocks[0]
     assert ("New" in summary.columns) == (probe == 1)
+
+
+def test_with_the_same_settings_a_regression_points_to_its_line():
+    base, new = with_a_slower_shampoo(4)
+    new.config = base.config
+    assert "look first at work(2)" in screen(compare(base, new))
 
 
 def test_many_failures_fit(tmp_path):

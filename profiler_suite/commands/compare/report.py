@@ -1,6 +1,7 @@
 """How the results of `compare` and `gate` are shown. The report is short enough to post on a pull request."""
 
 import math
+from pathlib import Path
 
 from profiler_suite import text
 from profiler_suite.analysis.ratios import MAX_TELLING_WIDTH, RUN_TO_RUN_MARGIN, is_too_wide
@@ -48,7 +49,8 @@ _NOTABLE_FIRST = ("regressed", "improved", "inconclusive", "unchanged")
 
 
 def comparison_report(run: Comparison, _: Timelines) -> Report:
-    title = f"{text.code(short_place(run.new))} against {text.code(short_place(run.base))}"
+    base, new = (text.code(Path(side).name or side) for side in (run.base, run.new))
+    title = f"{new} against {base}" if new != base else "What changed"
     subject = f"Base: {run.base}. New: {run.new}."
     if run.verdict is None:
         return trace_report(run, title, subject)
@@ -65,16 +67,17 @@ def comparison_report(run: Comparison, _: Timelines) -> Report:
         more_warnings,
         Section("Method", [Paragraph(_method(run)), _times_table(rows), _times_chart(run)]),
     ]
-    lines, ops = (table.brief(shown=SCREEN_CHANGES) for table in _changes(changed[0] if changed else None))
-    screen = [
-        Section("", [summary.brief(shown=SCREEN_OPTIMIZERS)]),
-        *(Section(f"What changed in {text.code(row.name)}", [lines, ops]) for row in changed[:1]),
+    screen = [Section("", [summary.brief(shown=SCREEN_OPTIMIZERS)])] + [
+        Section(
+            f"What changed in {text.code(row.name)}", [table.brief(shown=SCREEN_CHANGES) for table in _changes(row)]
+        )
+        for row in changed[:1]
     ]
     tone = _TONES[run.verdict]
     if run.verdict != "regressed" and any(row.same_results is False for row in rows):
         tone = "unsure"
     report = Report(title, answer + _on_results(rows), points, sections, tone, screen, subject, warnings)
-    return fit_to_screen(report, [ops, lines, *screen[0].blocks])
+    return fit_to_screen(report, [block for section in screen for block in section.blocks][::-1])
 
 
 def _importance(row: OptimizerComparison) -> tuple[int, float]:
@@ -106,6 +109,9 @@ def _remark(row: OptimizerComparison, is_lead: bool = False) -> str:
     reasons = [reason for reason in row.reasons[is_lead:] if not reason.startswith(WIDE_INTERVAL)]
     phrases = [text.shorten(reason, MAX_REASON_LENGTH) for reason in reasons]
     phrases += [f"the config changed {text.listed(list(map(text.code, row.settings)))}"] if row.settings else []
+    grown = [change for changes in _telling(row) for change in changes if change.new_ms > change.base_ms]
+    if row.verdict == "regressed" and grown and not row.settings:
+        phrases.append(f"look first at {text.code(grown[0].code or grown[0].name)}")
     phrases += filter(None, [results_phrase(row)])
     return sentence(f"for {text.code(row.name)}, {'; '.join(phrases)}") if phrases else ""
 
@@ -233,23 +239,29 @@ def _explanation(optimizer: OptimizerComparison) -> list[Block]:
     ]
 
 
-def _changes(optimizer: OptimizerComparison | None) -> tuple[Table, Table]:
-    """Return the tables of the lines and of the ops. A change in time alone counts only if the step's time changed."""
-    low, high = (optimizer and optimizer.time_ratio_ci) or (0, math.inf)
-    is_timed = not low <= 1 <= high
-    lines: list[Row] = [
+def _telling(optimizer: OptimizerComparison) -> tuple[list[Change], list[Change]]:
+    """Return the lines and the ops that changed. A change in time alone counts only if the step's time changed."""
+    low, high = optimizer.time_ratio_ci or (0, math.inf)
+    lines, ops = (
+        [change for change in changes if not (low <= 1 <= high and _is_in_time_alone(change))]
+        for changes in (optimizer.lines, optimizer.ops)
+    )
+    return lines, sorted(ops, key=_weight, reverse=True)
+
+
+def _changes(optimizer: OptimizerComparison) -> list[Table]:
+    lines, ops = _telling(optimizer)
+    rows: list[Row] = [
         [
             short_place(line.name, TABLE_PLACE_LENGTH),
             *map(time_cell, (line.base_ms, line.new_ms)),
             Name(line.code or ""),
         ]
-        for line in (optimizer.lines if optimizer else [])
-        if is_timed or line.change in ("appeared", "vanished")
+        for line in lines
     ]
-    ops = [op for op in (optimizer.ops if optimizer else []) if is_timed or not _is_in_time_alone(op)]
-    table = changes_table("Ops, per amortized step", sorted(ops, key=_weight, reverse=True), SHOWN_CHANGES)
+    table = changes_table("Ops, per amortized step", ops, SHOWN_CHANGES)
     table.expendable = "Change", "Inputs"
-    return Table("Lines, per amortized step", ["Line", "Base", "New", "Code"], lines, SHOWN_CHANGES), table
+    return [Table("Lines, per amortized step", ["Line", "Base", "New", "Code"], rows, SHOWN_CHANGES), table]
 
 
 def _is_in_time_alone(change: Change) -> bool:

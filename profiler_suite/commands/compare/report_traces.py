@@ -17,11 +17,11 @@ LEADING_CHANGE = 0.05  # an optimizer that changed less does not lead the answer
 
 def trace_report(run: Comparison, title: str, subject: str) -> Report:
     assert run.step is not None
-    calls = sorted(run.optimizer_steps, key=_change_in_a_step, reverse=True)
+    calls = sorted(run.optimizer_steps, key=lambda call: _true_change_ms(call) * max(call.calls or [1]), reverse=True)
     whole = f"The {run.step.name} {_went(run.step)}."
     answer, points = whole, [_moved(call) for call in calls[:SCREEN_ROWS]]
-    if calls and _has_changed(calls[0]):
-        answer, points[0] = " ".join(filter(None, (_optimizer_sentence(calls[0]), points[0], whole))), ""
+    if calls and _true_change_ms(calls[0]) > LEADING_CHANGE * (calls[0].base_ms or 0):
+        answer = f"{_optimizer_sentence(calls[0])} {whole}"
     points += [note for note in run.notes if note.startswith(FUSED_NOTE)]
     points += [] if run.ops else ["No op differs much between the traces."]
     caveats = [
@@ -55,17 +55,13 @@ def _label(name: str) -> str:
     return name.removeprefix(OPTIMIZER_STEP)
 
 
-def _change_in_a_step(call: StepChange) -> float:
-    return abs((call.new_ms or 0) - (call.base_ms or 0)) * (max(call.calls or [1]) or 1)
+def _true_change_ms(call: StepChange) -> float:
+    """Return by how much a call changed, leaving aside the work that only moved."""
+    return abs((call.new_ms or 0) - (call.base_ms or 0) + call.moved_out_ms)
 
 
 def _growth(step: StepChange) -> float | None:
     return step.new_ms / step.base_ms - 1 if step.base_ms and step.new_ms is not None else None
-
-
-def _has_changed(call: StepChange) -> bool:
-    growth = _growth(call)
-    return call.base_ms != call.new_ms if growth is None else abs(growth) > LEADING_CHANGE
 
 
 def _went(step: StepChange) -> str:

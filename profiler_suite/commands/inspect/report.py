@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -42,7 +42,6 @@ from profiler_suite.report.one_screen import fit_to_screen
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, fields
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import FindingGroup, findings_block
-from profiler_suite.report.sections.source_lines import short_place
 from profiler_suite.report.sections.warning_list import first_warnings
 from profiler_suite.results.common import Ceilings, Finding
 from profiler_suite.results.inspection import Inspection, ScriptRun, TraceResult
@@ -70,12 +69,13 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     title, overview = _overview(run, traces, labels)
     unlisted = len(run.traces) - len(detailed)
     sections = [
-        Section(title, [leading, _picture(overview, first), overview]),
+        Section(title, [leading, _picture(overview), overview]),
         Section("Other findings", [others]),
         more_warnings,
         Section("Collectives across ranks", collectives_blocks(run)),
-        *(section for trace in detailed for section in _sections(run, trace, owners[trace.path], timelines)),
-        Section("Plots", _charts(detailed, labels, with_phases=bool(overview.rows))),
+        *_sections(run, first, owners[first.path], timelines),
+        *(_as_one(labels[trace.path], _sections(run, trace, "", timelines)) for trace in detailed[1:]),
+        Section("Plots", _charts(detailed, labels)),
         Section(
             "Method",
             [
@@ -84,8 +84,8 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
             ],
         ),
     ]
-    name = (run.script if isinstance(run, ScriptRun) else None) or labels[first.path]
-    name = text.code(short_place(name)) if len(run.traces) == 1 else text.plural(len(run.traces), "trace")
+    name = (run.script if isinstance(run, ScriptRun) else None) or first.path
+    name = text.code(Path(name).name) if len(run.traces) == 1 else text.plural(len(run.traces), "trace")
     tone = "unsure" if any(trace.partial for trace in run.traces) else "neutral"
     report = Report(f"Where the time goes: {name}", answer, points, sections, tone, [], _subject(run), warnings)
     return _with_screen(report, run, first, owners[first.path], overview, leading, others)
@@ -110,7 +110,8 @@ def _with_screen(
     heading, refresh, ops = "Whole recording", Paragraph(""), main_ranking(first, run.top_k)
     if step := max(first.optimizer_steps, key=cost_ms, default=None):
         heading, ops = text.code(name_of(step)), optimizers.ops_table(step, run.top_k)
-        refresh = optimizers.refresh_paragraph(step) if step.refresh_ms is not None else refresh
+        may_lack_refresh = step.period is None and optimizers.is_minor(first)  # which would undo the answer
+        refresh = optimizers.refresh_paragraph(step) if step.refresh_ms or may_lack_refresh else refresh
     ops = ops.brief("Op", "Name", "Calls", "Self time", "Time", "Share")
     ids = text.listed(list(dict.fromkeys(text.code(item.finding.id) for item in others.items)))
     more = Paragraph(f"`--details` has {text.plural(len(others.items), 'more finding')}: {ids}." if ids else "")
@@ -202,13 +203,13 @@ def _answer(run: Inspection, first: TraceResult, label: str) -> tuple[str, list[
 def _about(trace: TraceResult) -> list[str]:
     """Say whether the optimizer is the problem, and if not, what is."""
     has_optimizer = bool(trace.optimizer_steps)
-    is_in_runtime = trace.runtime_calls and not trace.device_total_us
-    elsewhere = op_points(trace) if optimizers.is_minor(trace) or is_in_runtime else []
     if times := trace.training:
         is_explained = has_optimizer or trace.fused_updates or any(each.id == BUSY_MACHINE for each in trace.findings)
         unprofiled = [] if is_explained else ["No optimizer step was profiled."]
-        return [training_answer(times), *training_points(times), *fused_points(trace), *elsewhere, *unprofiled]
+        return [training_answer(times), *training_points(times), *fused_points(trace), *unprofiled]
     if has_optimizer:
+        is_in_runtime = trace.runtime_calls and not trace.device_total_us
+        elsewhere = op_points(trace) if optimizers.is_minor(trace) or is_in_runtime else []
         return [optimizers.optimizers_answer(trace), *fused_points(trace), *elsewhere]
     points = fused_points(trace) + device_points(trace) + op_points(trace)
     return points or [f"No op or kernel ran in these {duration_us(trace.span_us)}."]
@@ -226,8 +227,8 @@ def _findings(run: Inspection, traces: list[TraceResult], owners: dict[str, str]
     first = groups[0]
     leading = _leading(first.findings)
     groups[0] = replace(first, findings=[finding for finding in first.findings if finding not in leading])
-    per_step = all(trace.mean_step or trace.steps or trace.optimizer_steps for trace in traces)
-    return findings_block([replace(first, findings=leading)], per_step), findings_block(groups, per_step)
+    per_step = [bool(trace.mean_step or trace.steps or trace.optimizer_steps) for trace in traces]
+    return findings_block([replace(first, findings=leading)], per_step[0]), findings_block(groups, all(per_step))
 
 
 def _leading(findings: list[Finding]) -> list[Finding]:
@@ -264,10 +265,7 @@ def _traces_table(traces: list[TraceResult], labels: dict[str, str]) -> Table:
     return Table("Per step, under the profiler", columns, rows, bar_column="Optimizer", expendable=("Cause", "Step"))
 
 
-def _picture(overview: Table, trace: TraceResult) -> BarChart:
-    """Draw the overview's bars; or where it is empty, the optimizers' phases."""
-    if not overview.rows:
-        return _phase_chart([trace], {})
+def _picture(overview: Table) -> BarChart:
     column = overview.columns.index(overview.bar_column or "")
     rows = [row for row in map(overview.cells, overview.rows) if row[column].value and not row[0].is_nested]
     bars = [Bar(blocks.plain(row[0].text), [row[column].value or 0], [row[column].text]) for row in rows[:MAX_BARS]]
@@ -278,28 +276,29 @@ def _picture(overview: Table, trace: TraceResult) -> BarChart:
 def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> Iterator[Section]:
     prefix = f"{text.code(label)}: " if label else ""
     steps = sorted(trace.optimizer_steps, key=cost_ms, reverse=True)
-    unsaid = [] if not label else fused_points(trace) + ([] if run.ranks else trace.notes)
+    is_alone = len(run.traces) == 1  # then the answer's points have these
+    unsaid = [] if is_alone else fused_points(trace) + ([] if run.ranks else trace.notes)
     yield Section(f"{prefix}Optimizers", [optimizers.optimizers_table(trace), *map(Paragraph, unsaid)])
     for step in steps[:MAX_OPTIMIZERS]:
         yield Section(prefix + text.code(name_of(step)), optimizers.optimizer_blocks(step, run.top_k))
-    yield Section(f"{prefix}The profiled step", [step_table(trace)] if label or trace.training else [])
+    yield Section(f"{prefix}The profiled step", [] if is_alone and not trace.training else [step_table(trace)])
     yield Section(f"{prefix}Idle time", [idle_table(trace)])
     yield Section(f"{prefix}Timeline", [blocks.Timelines(timelines.get(trace.path, []))])
     yield Section(f"{prefix}Whole recording", whole_recording(trace, run.top_k))
 
 
-def _phase_chart(traces: list[TraceResult], labels: dict[str, str]) -> BarChart:
-    return tables.phase_chart(
-        [
-            (name_of(step) + (f" ({labels[trace.path]})" if len(traces) > 1 else ""), step.ranked_ms, step)
-            for trace in traces
-            for step in trace.optimizer_steps[:MAX_OPTIMIZERS]
-            if step.ranked_ms
-        ]
-    )
+def _as_one(label: str, sections: Iterable[Section]) -> Section:
+    parts = [[Paragraph(f"{section.title}:"), *section.blocks] for section in sections if section.blocks]
+    return Section(text.code(label), [block for part in parts for block in part])
 
 
-def _charts(traces: list[TraceResult], labels: dict[str, str], with_phases: bool) -> list[Block]:
+def _charts(traces: list[TraceResult], labels: dict[str, str]) -> list[Block]:
+    phases = [
+        (name_of(step) + (f" ({labels[trace.path]})" if len(traces) > 1 else ""), step.ranked_ms, step)
+        for trace in traces
+        for step in trace.optimizer_steps[:MAX_OPTIMIZERS]
+        if step.ranked_ms
+    ]
     steps = [
         blocks.Series(labels[trace.path], *tables.thinned(list(points)))
         for trace in traces
@@ -314,7 +313,7 @@ def _charts(traces: list[TraceResult], labels: dict[str, str], with_phases: bool
     what = "Unprofiled optimizer steps" if any(trace.training for trace in traces) else "Profiled steps"
     ceilings = next((trace.ceilings for trace in traces if trace.ceilings), Ceilings())
     return [
-        _phase_chart(traces if with_phases else [], labels),
+        tables.phase_chart(phases),
         Chart("steps", what, "step", "ms", steps, linear_x=True),
         BarChart("memory", "Peak memory above the recording's start", "MB", peaks),
         tables.roofline_chart([(labels[trace.path], trace.ops[:10]) for trace in traces], ceilings, "float32"),

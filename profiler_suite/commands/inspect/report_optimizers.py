@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.evidence import Evidence
-from profiler_suite.commands.inspect.report_sections import split_blocks
+from profiler_suite.commands.inspect.report_sections import has_steps_around_optimizers, split_blocks
 from profiler_suite.commands.inspect.report_training import MINOR_SHARE
 from profiler_suite.report.blocks import Block, Cell, Name, Paragraph, Row, Table
 from profiler_suite.report.sections import tables
@@ -45,17 +45,17 @@ def _total(shares: list[float | None]) -> float | None:
 
 def is_minor(trace: TraceResult) -> bool:
     """Tell whether the optimizers are known to take little of the host's time and of the device's."""
-    if times := trace.training:
-        return (times.optimizer_ms or 0) < MINOR_SHARE * (times.iteration_ms or 0)
-    shares = [host_share(trace), *([_device_share(trace)] if trace.device_total_us else [])]
-    return not trace.fused_updates and all(share is not None and share < MINOR_SHARE for share in shares)
+    shares = [host_share(trace), *([_device_share(trace)] if trace.device_total_us or trace.runtime_calls else [])]
+    is_small = all(share is not None and share < MINOR_SHARE for share in shares)
+    return is_small and not (trace.fused_updates or trace.partial)
 
 
 def optimizers_answer(trace: TraceResult) -> str:
     """Give the optimizers' share of what was recorded, on each clock."""
     steps = trace.optimizer_steps
     subject = f"{text.code(name_of(steps[0]))} takes" if len(steps) == 1 else f"{len(steps):,} optimizers take"
-    share = f"{text.percent(host_share(trace))} of {'the profiled steps' if trace.steps else 'the recording'}"
+    whole = "the profiled steps" if has_steps_around_optimizers(trace) else "the recording"
+    share = f"{text.percent(host_share(trace))} of {whole}"
     if (device_share := _device_share(trace)) is not None:
         share += f" on the host, and {text.percent(device_share)} of all device time"
     elif trace.device_total_us:

@@ -1,5 +1,7 @@
 """The parts of a trace's report that only some traces have: a device, fused updates and collectives."""
 
+import statistics
+
 from profiler_suite import text
 from profiler_suite.analysis.events.places import ELSEWHERE
 from profiler_suite.analysis.findings.device_idle import CAUSES
@@ -19,7 +21,7 @@ from profiler_suite.text import duration_us
 
 SHOWN_SOURCES = 3
 SHOWN_CAUSES = 2
-MIN_CAUSE_SHARE = 0.05
+MIN_PART_SHARE = 0.02
 MIN_SOURCE_SHARE = 0.01
 OVERLAPPING_RATIO = 1.05
 
@@ -103,29 +105,40 @@ def device_points(trace: TraceResult) -> list[str]:
     return [f"{subject} {'busy' if busy > 0.5 else 'idle'} for {text.percent(max(busy, 1 - busy))} of {_whole(step)}."]
 
 
+def has_steps_around_optimizers(trace: TraceResult) -> bool:
+    """Tell whether the optimizers' shares are of the marked steps, and not of the whole recording."""
+    return bool(trace.steps) and all(step.calls_per_step != 0 for step in trace.optimizer_steps)
+
+
 def step_table(trace: TraceResult, with_causes: bool = False) -> Table:
-    """Divide the device's time into busy and idle; or with no device, set the communication beside the rest."""
+    """Divide the device's time into busy and idle, or with no device the host's time."""
     step = _figures(trace)
-    on_device = bool(step.device_total_us)
-    whole_us = step.device_busy_us + step.device_idle_us if on_device else step.us
+    parts, whole_us = [], step.us
+    title = f"The time in {_whole(step)}"
+    exposed = "communication that compute does not hide", step.exposed_communication_us
+    if step.device_total_us:
+        whole_us = step.device_busy_us + step.device_idle_us
+        clock = f"The time of {len(trace.devices)} devices, added up," if trace.devices[1:] else "The device's time"
+        title = f"{clock} in {_whole(step)}"
+        hidden = "communication that compute hides", step.communication_us - step.exposed_communication_us
+        busy = [exposed, hidden, ("kernels that no op launched", step.unattributed_device_us)]
+        idle = [(_cause(idle), idle.us) for idle in step.idle_causes[:SHOWN_CAUSES] if with_causes]
+        parts = [(("busy", step.device_busy_us), busy), (("idle", step.device_idle_us), idle)]
+    elif step.communication_us:
+        parts = [(("own work", whole_us - step.exposed_communication_us), []), (exposed, [])]
+    elif trace.optimizer_steps and not trace.training:
+        in_steps = has_steps_around_optimizers(trace)
+        whole_us = statistics.fmean(each.total_cpu_us for each in trace.steps) if in_steps else trace.span_us
+        title = f"The time in {'a profiled step' if in_steps else 'the whole recording'} of {duration_us(whole_us)}"
+        own_us = whole_us * min(1, sum(each.step_share or 0 for each in trace.optimizer_steps))
+        parts = [(("optimizer, as recorded", own_us), []), (("the rest", whole_us - own_us), [])]
 
     def row(name: str, us: float, is_nested: bool = False) -> Row:
         return [Cell(name, is_nested=is_nested), time_us_cell(us), share_cell(us / whole_us)]
 
-    exposed = "communication that compute does not hide", step.exposed_communication_us
     rows = []
-    if on_device and whole_us:
-        rows = [row("busy", step.device_busy_us)]
-        hidden = "communication that compute hides", step.communication_us - step.exposed_communication_us
-        parts = exposed, hidden, ("kernels that no op launched", step.unattributed_device_us)
-        rows += [row(name, us, True) for name, us in parts if us > MIN_SOURCE_SHARE * whole_us]
-        rows += [row("idle", step.device_idle_us)]
-        causes = step.idle_causes[:SHOWN_CAUSES] if with_causes else []
-        rows += [row(_cause(idle), idle.us, True) for idle in causes if idle.us > MIN_CAUSE_SHARE * whole_us]
-    elif step.communication_us and whole_us:
-        rows = [row("own work", whole_us - step.exposed_communication_us), row(*exposed)]
-    clock = f"The time of {len(trace.devices)} devices, added up," if len(trace.devices) > 1 else "The device's time"
-    title = f"{clock if on_device else 'The time'} in {_whole(step)}"
+    for part, inside in parts if whole_us else ():
+        rows += [row(*part), *(row(name, us, True) for name, us in inside if us > MIN_PART_SHARE * whole_us)]
     return Table(title, ["Part", "Time", "Share"], rows, bar_column="Time")
 
 

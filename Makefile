@@ -16,7 +16,7 @@ gpu-check:
 test: .venv/.installed-dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -m "not heavy and not training" --numprocesses 2 --dist loadfile
 
-test-heavy: .venv/.installed-dev .venv/browser/package
+test-heavy: .venv/.installed-dev
 	$(BIN)/python -m pytest -m heavy
 
 test-training: .venv/.installed-dev
@@ -30,10 +30,6 @@ lint: .venv/.installed-dev
 
 wheel-check: .venv/.installed-dev
 	$(BIN)/python .ci/check_install.py wheel
-
-# The PyTorch Profiler tab loads this script from a CDN, so its test serves this copy.
-.venv/browser/package: | $(BIN)/python
-	mkdir -p $(@D) && cd $(@D) && tar -xzf "$$(npm pack --silent webcomponents.js@0.7.24)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -36,11 +36,13 @@ def main(source: str) -> None:
             [profsuite, "view", "--port", "0"], cwd=scratch, stdout=subprocess.PIPE, text=True
         ) as view:
             try:
-                address = view.stdout.readline().split()[3].partition("#")[0] + "data/plugin/profsuite"
+                plugins = view.stdout.readline().split()[3].partition("#")[0] + "data/plugin"
+                address = f"{plugins}/profsuite"
                 fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
                 (only_run,) = json.load(fetch(f"{address}/runs"))
                 assert b"root_inverse_shampoo" in fetch(f"{address}/report?run={only_run}").read()
                 assert b"export async function render" in fetch(f"{address}/index.js").read()
+                assert b"profsuite/charts.js" in fetch(f"{plugins}/pytorch_profiler/index.html").read()
             finally:
                 view.send_signal(signal.SIGTERM)
     print(f"Installed from {source}: analyze and the TensorBoard tab work.")

@@ -2,7 +2,8 @@
 
 import io
 import time
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from profiler_suite.report.presentation import File
+from profiler_suite.report.presentation import File, flat
 from profiler_suite.results.common import Breakdown
 from profiler_suite.results.store import ADAPTED_SUFFIX, EVENTS, TENSORBOARD
+from profiler_suite.text import label
 
+SUMMARY_STEPS = 10  # Scalars takes a lone point for an outlier, so a figure is written as a level line
 MANY_CALLS = 10_000  # with fewer, a step that lacks shapes is compiled, and its trace is small
 
 Scalar = tuple[str, int, float]  # its tag, step and value
@@ -23,19 +26,29 @@ Scalar = tuple[str, int, float]  # its tag, step and value
 
 def summary_scalars(source: object, *names: str) -> list[Scalar]:
     """Return those of the named attributes that are known, as the figures that HParams shows."""
-    return [(f"summary/{name}", 0, value) for name in names if (value := getattr(source, name, None)) is not None]
+    known = {name: value for name in names if (value := getattr(source, name, None)) is not None}
+    return [(f"summary/{name}", step, value) for name, value in known.items() for step in range(SUMMARY_STEPS)]
+
+
+def trial_name(optimizer: str, config: str, created: str, varied: Mapping[str, Any] | None = None) -> str:
+    """Return a trial's name in HParams. Its column is narrow, so what differs most comes first."""
+    values = [f"{key}={label(value)}" for key, value in (varied or {}).items()]
+    return f"{' '.join([optimizer, *values])} (config {config}, {created.replace('T', ' ').replace('+00:00', ' UTC')})"
 
 
 def events_file(
     run: str,
-    scalars: Iterable[Scalar],
+    scalars: Sequence[Scalar],
     markdown: str = "",
     settings: Mapping[str, Any] | None = None,
-    trial_id: str = "",
+    trial: str = "",
     step_s: float = 0.0,
 ) -> File:
     """Return the event file of one TensorBoard run. Its steps are `step_s` apart on the axis of relative time."""
-    summaries = [(0, hparams_pb(settings, trial_id=trial_id))] if settings else []
+    hparams = {key: flat(value) for key, value in (settings or {}).items() if value is not None}
+    # HParams averages trials of one name, and two runs may start in the same second. It names a nameless one by path.
+    trial_id = trial and f"{trial} #{zlib.crc32(repr(scalars).encode()) & 0xFFFF:04x}"
+    summaries = [(0, hparams_pb(hparams, trial_id=trial_id))] if hparams else []
     summaries += [(step, Summary(value=[Summary.Value(tag=tag, simple_value=value)])) for tag, step, value in scalars]
     if markdown:
         summaries.append((0, text_pb("report", markdown)))

@@ -11,7 +11,9 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 from helpers import (
@@ -20,17 +22,21 @@ from helpers import (
     PROFSUITE,
     RELEASED,
     SHARED_TRACES,
-    TESTS,
     by_name,
     hostile_trace,
     needs_shared,
     write_config,
 )
 from playwright.sync_api import expect
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 from profiler_suite import analyze, inspect_trace
 from profiler_suite.cli import invoke
+from profiler_suite.commands.analyze.tensorboard_runs import tensorboard_runs
 from profiler_suite.commands.view import server as view_command
+from profiler_suite.files import write_file
+from profiler_suite.report.tensorboard_files import summary_scalars
 
 pytestmark = pytest.mark.heavy
 
@@ -63,7 +69,6 @@ def address(logs):
     with psutil.Popen([*PROFSUITE, "view", logs, "--port", "0"], stdout=subprocess.PIPE, text=True) as view:
         try:
             yield view.stdout.readline().split()[3].partition("#")[0]
-            assert "offline it spins" in view.stdout.readline()
             children = view.children(recursive=True)
         finally:
             view.send_signal(signal.SIGTERM)
@@ -123,21 +128,70 @@ def test_scalars_hparams_and_text_are_there(address, five):
     )
     runs = [run for run in get(address, "plugin/text/tags") if run.startswith("five/")]
     texts = [get(address, "plugin/text/text", run=run, tag="report")[0]["text"] for run in runs]
-    assert [sum(piece in text for text in texts) for piece in ("<h2>Comparison", "Top ops")] == [1, 5]
-    assert sum(text.count("Top ops") for text in texts) == 5
+    assert sum("<h2>Comparison" in text for text in texts) == 1
+    assert [text.count("Top ops") for text in texts] == [1] * 5
     assert len(get(address, "plugin/scalars/scalars", run=f"{SHAMPOO_RUN}.steps", tag="step_ms")) > 3
     experiment = get(address, "plugin/hparams/experiment", request="{}")
     assert {"optimizer", "precondition_frequency"} <= {info["name"] for info in experiment["hparamInfos"]}
     assert all(info["name"]["tag"].startswith("summary/") for info in experiment["metricInfos"])
 
 
+def test_trials_have_distinct_names_the_same_figures_and_only_settings_that_apply(five, tmp_path):
+    trials = {}
+    for point, varied in enumerate([None, {"workload.options.width": 32}, {"workload.options.width": 64}]):
+        for path, content in tensorboard_runs(five[0], {}, {}, varied):
+            write_file(tmp_path / str(point) / path, content)
+    for folder in tmp_path.glob("*/tensorboard/*"):
+        events = EventAccumulator(str(folder)).Reload()
+        if folder.suffix != ".steps":
+            start = parse_session_start_info_plugin_data(*events.PluginTagToContent("hparams").values())
+            trials[start.group_name] = set(start.hparams), frozenset(events.Tags()["scalars"])
+    assert len(trials) == 15
+    assert len({figures for _, figures in trials.values()}) == 1
+    assert sum("workload.options.width=64" in name for name in trials) == 5
+    for name, (settings, _) in trials.items():
+        optimizer = name.split()[0]
+        assert ({"method", "precondition_frequency"} & settings != set()) == optimizer.endswith("_shampoo")
+        assert ("epsilon" in settings) == (optimizer != "sgd")
+
+
+@pytest.mark.parametrize("n_runs", [1, 2, 5, 15])
+def test_a_summary_figure_is_no_outlier_even_in_plain_tensorboard(n_runs):
+    values = [value for run in range(n_runs) for *_, value in summary_scalars(SimpleNamespace(ms=10.0**run), "ms")]
+    assert list(np.quantile(values, [0.05, 0.95])) == [min(values), max(values)]
+
+
+def test_scalars_show_outliers_until_the_user_says_otherwise(page, address):
+    page.goto(f"{address}#timeseries")
+    expect(page.get_by_role("checkbox", name="Ignore outliers")).not_to_be_checked(timeout=30_000)
+    page.goto(f"{address}#scalars")
+    box = page.locator("tf-scalar-dashboard paper-checkbox", has_text="Ignore outliers")
+    expect(box).not_to_be_checked()
+    box.click()
+    page.reload()
+    expect(box).to_be_checked(timeout=30_000)
+
+
+def test_hparams_shows_whole_names_and_a_line_for_every_trial(page, address):
+    page.goto(f"{address}#hparams")
+    expect(page.locator("tf-hparams-table-view small", has_text=SHAMPOO_RUN)).to_be_visible(timeout=30_000)
+    page.locator("tf-hparams-query-pane paper-checkbox", has_text="precondition_frequency").click()
+    page.get_by_text("Parallel coordinates view").click()
+    expect(page.locator("#omitted-axes")).to_contain_text("precondition_frequency")
+    n_trials = page.locator("tf-hparams-table-view").evaluate("table => table.sessionGroups.length")
+    assert n_trials >= 5
+    plot = page.locator("tf-hparams-parallel-coords-plot")
+    expect(plot.locator(".background path")).to_have_count(n_trials)
+    expect(plot).to_contain_text("summary/amortized_ms")
+    assert page.problems == []
+
+
 def test_scalars_follow_a_run_that_is_replaced(address, logs, tmp_path):
     def shown_ms():
         run = "replaced/tensorboard/sgd"
         is_there = "summary/amortized_ms" in get(address, "plugin/scalars/tags").get(run, ())
-        return is_there and [
-            point[2] for point in get(address, "plugin/scalars/scalars", run=run, tag="summary/amortized_ms")
-        ]
+        points = get(address, "plugin/scalars/scalars", run=run, tag="summary/amortized_ms") if is_there else []
+        return list({point[2] for point in points})
 
     while not shown_ms():
         time.sleep(0.3)
@@ -182,38 +236,98 @@ def test_our_tab_draws_an_earlier_releases_run_and_follows_the_back_button(page,
     page.evaluate("history.back()")
     expect(report.locator(".origin")).to_contain_text("released")
     expect(tab.locator("select")).to_have_value("released")
+    page.reload()
+    expect(report.locator(".origin")).to_contain_text("released", timeout=30_000)
 
 
-POLYFILL = TESTS.parent / ".venv/browser/package/webcomponents.min.js"
-# Google Charts is in no package, since its terms forbid copies. This stand-in takes the data and draws nothing.
-CHARTS = """
-const anything = () => new Proxy(function () {}, {
-  get: (_, key) => (key === Symbol.toPrimitive ? () => 0 : key === "then" ? undefined : anything()),
-  apply: anything,
-  construct: anything,
-});
-window.google = { charts: { load: async () => {} }, visualization: anything() };
-"""
+@pytest.mark.parametrize(("system", "switch", "is_dark"), [("light", "Dark", True), ("dark", "Light", False)])
+def test_our_tab_follows_tensorboards_theme_and_not_the_systems(page, address, system, switch, is_dark):
+    def shows_dark():
+        colour = report.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
+        return int(re.search(r"\d+", colour)[0]) < 128
+
+    page.emulate_media(color_scheme=system)
+    page.goto(f"{address}#profsuite&p.profsuite.run=toy")
+    report = page.frame_locator("iframe[src*='profsuite']").frame_locator("iframe")
+    expect(report.locator(".origin")).to_be_visible(timeout=30_000)
+    assert shows_dark() != is_dark
+    page.locator("app-header-dark-mode-toggle button").click()
+    page.get_by_role("menuitem", name=switch).click()
+    expect(report.locator("html")).to_have_css("color-scheme", switch.lower())
+    assert shows_dark() == is_dark
 
 
-@pytest.mark.skipif(not POLYFILL.exists(), reason="make test-heavy fetches the web-components script")
-def test_the_profiler_tab_shows_our_ops_and_our_trace_once_it_has_its_two_scripts(page, address):
+def test_our_tab_says_that_it_is_loading_notices_runs_and_explains_a_damaged_one(page, address, logs):
+    held = []
+    page.route("**/report?run=toy", lambda route: held.append(route))
+    page.goto(f"{address}#profsuite&p.profsuite.run=toy")
+    tab = page.frame_locator("iframe[src*='profsuite']")
+    expect(tab.locator("#message")).to_have_text("Loading toy…", timeout=30_000)
+    run = shutil.copytree(logs / "toy", logs / "new & <b>", ignore=shutil.ignore_patterns("tensorboard"))
+    whole = (run / "results.json").read_bytes()
+    (run / "results.json").write_bytes(whole[:100])
+    tab.get_by_role("button", name=run.name).click()
+    held.pop().abort()
+    expect(tab.locator("#message")).to_contain_text(re.compile(f"{run.name} cannot be read: .* is damaged"))
+    (run / "results.json").write_bytes(whole)
+    expect(tab.frame_locator("iframe").locator(".origin")).to_contain_text(run.name, timeout=30_000)
+    expect(tab.locator("#message")).to_be_hidden()
+
+
+LOADER = "https://www.gstatic.com/charts/loader.js"
+
+
+def profiler_tab(page, address):
     profiler_view(address, "overview", SHAMPOO_RUN)
-    page.route("**/charts/loader.js", lambda route: route.fulfill(body=CHARTS, content_type="text/javascript"))
-    page.route("**/webcomponents.min.js", lambda route: route.fulfill(path=POLYFILL))
     page.goto(f"{address}#pytorch_profiler")
     tab = page.frame_locator("iframe[src*='pytorch_profiler']")
     expect(tab.get_by_text("Execution Summary")).to_be_visible(timeout=60_000)
+    return tab
 
+
+def test_the_profiler_tab_works_offline(page, address):
     def choose(position, option):
         tab.locator("[aria-haspopup=listbox]").nth(position).click()
         tab.get_by_role("option", name=option, exact=True).click()
 
+    tab = profiler_tab(page, address)
+    expect(tab.get_by_role("cell", name="Average Step Time")).to_be_visible()
     choose(0, SHAMPOO_RUN)
     choose(1, "Operator")
     expect(tab.get_by_role("cell", name="aten::_linalg_eigh", exact=True)).to_be_visible(timeout=60_000)
+    expect(tab.get_by_text("Google Charts cannot be reached").first).to_be_visible()
+    choose(1, "Memory")
+    expect(tab.locator("polyline").first).to_have_attribute("points", re.compile(r"^[-\d.,e]+$"), timeout=60_000)
     choose(1, "Trace")
-    expect(tab.frame_locator("iframe").locator("tr-ui-timeline-view")).to_contain_text("thread", timeout=60_000)
+    viewer = tab.frame_locator("iframe")
+    expect(viewer.locator("tr-ui-timeline-view")).to_contain_text("thread", timeout=60_000)
+    viewer.locator("tr-ui-find-control input").fill("aten::_linalg_eigh")
+    page.keyboard.press("Enter")
+    expect(viewer.locator("tr-ui-find-control")).to_contain_text(re.compile(r"of [1-9]"))
+    page.keyboard.press("Enter")
+    expect(viewer.locator("tr-ui-a-analysis-view")).to_contain_text(re.compile(r"Wall Duration\s*[\d.]+ ms"))
+    assert page.problems == [LOADER]
+
+
+def test_the_profiler_tab_does_not_wait_for_a_network_that_hangs(page, address):
+    held = []
+    page.route(LOADER, lambda route: held.append(route))
+    expect(profiler_tab(page, address).get_by_text("Google Charts cannot be reached").first).to_be_visible()
+    held.pop().abort()
+
+
+def test_the_profiler_tab_prefers_google_charts(page, address):
+    mock = """
+    class Anything {
+      constructor(place) { place?.append("drawn by the mock"); return new Proxy({}, { get: () => () => {} }); }
+    }
+    const visualization = new Proxy({}, { get: (_, name) => (name === "events" ? new Anything() : Anything) });
+    window.google = { charts: { load: async () => (google.visualization = visualization) } };
+    """
+    page.route(LOADER, lambda route: route.fulfill(body=mock, content_type="text/javascript"))
+    tab = profiler_tab(page, address)
+    expect(tab.get_by_text("drawn by the mock").first).to_be_visible()
+    expect(tab.get_by_text("Google Charts cannot be reached")).to_have_count(0)
 
 
 @pytest.mark.parametrize("name", ["a.pt.trace.json", "a.1.pt.trace.json.gz"])

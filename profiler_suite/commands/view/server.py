@@ -20,10 +20,6 @@ from profiler_suite.results.store import RESULTS
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 120
 MAX_VIEWED_BYTES = 500_000_000
-NEEDS_INTERNET = (
-    "The PyTorch Profiler tab loads two scripts from the internet, and offline it spins for ever. "
-    "The profsuite tab needs none."
-)
 
 
 def serve(folder: Path, port: int) -> None:
@@ -41,12 +37,13 @@ def serve(folder: Path, port: int) -> None:
     flags = [f"--logdir={folder.resolve()}", f"--host={HOST}", f"--port={port}", "--load_fast=false"]
     # Otherwise it waits for ever on an event file that --force has deleted.
     flags += ["--reload_multifile=true", "--reload_multifile_inactive_secs=-1"]
+    command = [sys.executable, "-P", "-m", "profiler_suite.commands.view.tensorboard_main", *flags]
     with tempfile.TemporaryFile() as log:
-        server = subprocess.Popen([sys.executable, "-P", "-m", "tensorboard.main", *flags], stdout=log, stderr=log)
+        server = subprocess.Popen(command, stdout=log, stderr=log)
         try:
             if _wait_until_listening(server, port):
                 warn(oversized_traces(folder))
-                click.echo(f"TensorBoard is at http://{HOST}:{port}/#profsuite (Ctrl-C stops it)\n{NEEDS_INTERNET}")
+                click.echo(f"TensorBoard is at http://{HOST}:{port}/#profsuite (Ctrl-C stops it)")
                 server.wait()
             log.seek(0)
             last_line = (log.read().decode(errors="replace").strip().splitlines() or ["it printed nothing"])[-1]

@@ -1,5 +1,6 @@
 """Our own TensorBoard tab: it lists the runs under the log folder, and renders each from its stored results."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -11,9 +12,11 @@ from tensorboard.plugins import base_plugin
 from werkzeug.wrappers import Request
 
 from profiler_suite.errors import InputError
-from profiler_suite.report.assets import asset, script_hash
-from profiler_suite.results.store import OURS, POINTS, RESULTS, is_run, load, load_timelines
+from profiler_suite.files import real
+from profiler_suite.report.assets import script_hash
+from profiler_suite.results.store import MANIFEST, OURS, POINTS, RESULTS, is_run, load, load_timelines
 
+_SCRIPTS = Path(__file__).with_name("scripts")
 _RENDERING = threading.Lock()  # matplotlib's settings are global
 
 
@@ -23,15 +26,23 @@ def find_runs(logdir: Path) -> dict[str, Path]:
     runs = []
     for parent, folders, files in os.walk(root):
         folders[:] = [name for name in folders if not name.startswith(OURS)]
-        if RESULTS in files and Path(parent, RESULTS).resolve().is_relative_to(root) and is_run(Path(parent)):
-            runs.append(Path(parent))
+        run = Path(parent)
+        # The manifest shows a run to be ours even when its results are damaged.
+        if (MANIFEST in files or (RESULTS in files and is_run(run))) and real(run / RESULTS).is_relative_to(root):
+            runs.append(run)
     # A sweep comes before its points.
-    runs.sort(key=lambda run: (run.parent.name == POINTS, -(run / RESULTS).stat().st_mtime))
+    runs.sort(key=lambda run: (run.parent.name == POINTS, -_changed_ns(run)))
     return {root.name if run == root else run.relative_to(root).as_posix(): run for run in runs}
 
 
+def _changed_ns(run: Path) -> int:
+    with contextlib.suppress(OSError):
+        return (run / RESULTS).stat().st_mtime_ns
+    return 0
+
+
 @functools.lru_cache(maxsize=8)
-def _page(run: Path, _changed_ns: int) -> str:
+def _page(run: Path, _version: int) -> str:
     """Render a run's page anew: the stored one has another release's script, which TensorBoard would not let run."""
     from profiler_suite.report.html import render_html
     from profiler_suite.report.presentation import compose
@@ -59,21 +70,31 @@ class ProfsuiteTab(base_plugin.TBPlugin):  # type: ignore[misc]
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="profsuite", disable_reload=True)
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        routes = {"/index.js": self._module, "/runs": self._runs, "/report": self._report}
+        routes: dict[str, Any] = {"/runs": self._runs, "/version": self._version, "/report": self._report}
+        routes |= {f"/{path.name}": functools.partial(_script, path) for path in _SCRIPTS.glob("*.js")}
         return {route: Request.application(handler) for route, handler in routes.items()}
-
-    def _module(self, request: Request) -> Any:
-        return http_util.Respond(request, asset("tab.js"), "application/javascript")
 
     def _runs(self, request: Request) -> Any:
         return http_util.Respond(request, list(self._find_runs()), "application/json")
 
+    def _version(self, request: Request) -> Any:
+        """Answer with a text that changes when the run is replaced."""
+        run = self._find_runs().get(request.args.get("run", ""))
+        return http_util.Respond(request, str(run and _changed_ns(run)), "text/plain")
+
     def _report(self, request: Request) -> Any:
         run = self._find_runs().get(request.args.get("run", ""))
         if run is None:
-            return http_util.Respond(request, "There is no such run under the log folder.", "text/plain", code=404)
+            return http_util.Respond(request, "there is no such run under the log folder", "text/plain", code=404)
         try:
-            page = _page(run, (run / RESULTS).stat().st_mtime_ns)
+            page = _page(run, _changed_ns(run))
         except InputError as error:
             return http_util.Respond(request, str(error), "text/plain", code=422)
+        except Exception as error:  # TensorBoard would answer with a bare "Internal Server Error"
+            problem = f"{type(error).__name__}: {error}; run 'profsuite report' on it to see more"
+            return http_util.Respond(request, problem, "text/plain", code=500)
         return http_util.Respond(request, page, "text/html", csp_scripts_sha256s=[script_hash()])
+
+
+def _script(path: Path, request: Request) -> Any:
+    return http_util.Respond(request, path.read_text(encoding="utf-8"), "application/javascript")

@@ -39,7 +39,7 @@ def test_an_optimizer_without_a_finding_names_its_costliest_op(report):
 def test_two_traces_without_a_step_show_their_ops(report):
     op = {"name": "aten::mm", "change": "grew", "base_ms": 1, "new_ms": 2}
     shown = report(stored("compare") | {"verdict": None, "optimizers": [], "ops": [op]})
-    assert "`aten::mm` grew, from 1.00 ms to 2.00 ms" in shown
+    assert "| `aten::mm` | grew | – | 1.00 ms | 2.00 ms |" in shown
 
 
 @pytest.mark.parametrize(("has_steps", "basis"), [(True, "Per step"), (False, "For the whole recording")])
@@ -49,9 +49,10 @@ def test_ranks_get_their_basis_but_no_count_of_slowest_steps(has_steps, basis, c
     for row, trace in zip(document["ranks"], document["traces"], strict=True):
         del row["steps_slowest"]
         trace["steps"] = trace["steps"] if has_steps else []
+        trace["findings"] = []  # a straggler's has its own count
     shown = report(document)
     assert basis in shown
-    assert ("only a mean over" if has_steps else "no steps at all") in shown
+    assert ("only as a mean over" if has_steps else "no steps at all") in shown
 
 
 @pytest.mark.parametrize(("key", "is_noted"), [("workload.shapes.0.count", True), ("defaults.lr", False)])

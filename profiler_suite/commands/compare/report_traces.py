@@ -32,7 +32,7 @@ def trace_report(run: Comparison, title: str, subject: str) -> Report:
     flaws = [note for note in run.notes if not note.startswith((FUSED_NOTE, MEAN_NOTE, BASIS_NOTE))]
     warnings, more_warnings = first_warnings(caveats + flaws)
     basis = " ".join(note for note in run.notes if note.startswith((MEAN_NOTE, BASIS_NOTE)))
-    ending = Paragraph(f"{basis} To get one, use `profsuite gate`.")
+    ending = Paragraph(basis and f"{basis} To get one, use `profsuite gate`.")
     steps = _steps_table([run.step, *calls], f"The {run.step.name}, and a call of each optimizer")
     ops = changes_table(f"Ops in the {run.step.name}, by how much they changed", run.ops, SHOWN_CHANGES)
     sections = [

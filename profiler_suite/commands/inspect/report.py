@@ -36,6 +36,7 @@ from profiler_suite.report.blocks import (
     Row,
     Section,
     Table,
+    plain,
 )
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.one_screen import fit_to_screen
@@ -50,6 +51,7 @@ from profiler_suite.text import duration_us, unique_slugs
 
 MAX_DETAILED_TRACES = 6
 MAX_BARS = 16
+MUCH_IDLE = 0.25  # of the busy time
 DEFAULT_TOP_K = 10
 SCREEN_ROWS = 4  # of the ranks, the traces or the optimizers
 _INVALIDATING = ("non_finite", "no_op_step", BUSY_MACHINE)  # these findings are shown as warnings
@@ -69,7 +71,7 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     title, overview = _overview(run, traces, labels)
     unlisted = len(run.traces) - len(detailed)
     sections = [
-        Section(title, [leading, _picture(overview), overview]),
+        Section(title, [leading, _picture(overview, first if len(run.traces) == 1 else None), overview]),
         Section("Other findings", [others]),
         more_warnings,
         Section("Collectives across ranks", collectives_blocks(run)),
@@ -265,12 +267,14 @@ def _traces_table(traces: list[TraceResult], labels: dict[str, str]) -> Table:
     return Table("Per step, under the profiler", columns, rows, bar_column="Optimizer", expendable=("Cause", "Step"))
 
 
-def _picture(overview: Table) -> BarChart:
-    column = overview.columns.index(overview.bar_column or "")
-    rows = [row for row in map(overview.cells, overview.rows) if row[column].value and not row[0].is_nested]
-    bars = [Bar(blocks.plain(row[0].text), [row[column].value or 0], [row[column].text]) for row in rows[:MAX_BARS]]
-    title = f"{overview.bar_column} by {overview.columns[0].lower()}"
-    return BarChart("overview", title, "ms", bars, is_linear=True)
+def _picture(overview: Table, trace: TraceResult | None) -> BarChart:
+    """Draw the overview's bars, or for a lone trace whose device idles much, the causes of that."""
+    table, column = overview, overview.bar_column or ""
+    if trace and not trace.training and trace.device_idle_us > MUCH_IDLE * trace.device_busy_us and trace.idle_causes:
+        table, column = idle_table(trace), "Idle"
+    rows = [(row[0], row[table.columns.index(column)]) for row in map(table.cells, table.rows)]
+    bars = [Bar(plain(name.text), [ms.value], [ms.text]) for name, ms in rows if ms.value and not name.is_nested]
+    return BarChart("overview", f"{column} by {table.columns[0].lower()}", "ms", bars[:MAX_BARS], is_linear=True)
 
 
 def _sections(run: Inspection, trace: TraceResult, label: str, timelines: Timelines) -> Iterator[Section]:

@@ -100,6 +100,7 @@ def test_a_phone_has_the_remedy_first_the_details_folded_and_the_sections_within
     page.set_viewport_size(PHONE)
     page.goto(url)
     expect(page.locator(".remedy").first).to_be_in_viewport(ratio=1)
+    expect(page.locator("article:visible")).to_have_count(1)
     expect(page.locator("#b table")).to_be_hidden()
     page.locator("nav").get_by_text("b", exact=True).tap()
     expect(page.locator("#b table")).to_be_in_viewport()

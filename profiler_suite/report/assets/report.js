@@ -6,6 +6,7 @@ const searchable = (text) => text.toLowerCase().replace(/(?<=\d) *[×x*] *(?=\d)
 const PHONE = matchMedia("(max-width: 660px)");
 const DESKTOP = matchMedia("(min-width: 900px)");
 const NAME_LIMIT = 100;
+const FINDINGS_SHOWN = 4;
 
 // What the reader has filtered, sorted and folded. It outlasts Back and a reload, where the browser allows storage.
 const STORAGE_KEY = `profsuite ${location.pathname}${location.search} ${document.body.dataset.origin}`;
@@ -167,18 +168,26 @@ function setUpFold(fold, index) {
   fold.addEventListener("toggle", () => (remembered[`fold ${index}`] = fold.open));
 }
 
-// Put the first finding right below the answer, if its remedy would not be on the first screen.
+function foldFindings(block, shown) {
+  const others = [...block.querySelectorAll("article")].slice(shown);
+  if (!others.length) return;
+  block.querySelector("details")?.remove();
+  const fold = block.appendChild(element("details"));
+  fold.append(element("summary", { textContent: `${others.length} more` }), element("div", { className: "findings" }));
+  fold.lastChild.append(...others);
+}
+
+// Where the first remedy would miss a small first screen, its finding moves up to the answer.
 function raiseRemedy() {
   const remedy = document.querySelector("section:nth-of-type(-n + 3) .remedy");
-  if (!remedy) return;
-  const isHidden = () => !remedy.checkVisibility() || remedy.getBoundingClientRect().bottom + scrollY > innerHeight;
-  const [card, section] = [remedy.closest("article"), remedy.closest("section")];
-  if (!isHidden()) return;
-  const raised = card.nextElementSibling ? card : section;
-  raised.querySelector(":scope > details")?.setAttribute("open", "");
-  document.querySelector("header").after(raised);
-  const points = document.querySelector("header ul");
-  if (points && isHidden()) raised.after(points);
+  const isBelow = () => remedy.getBoundingClientRect().bottom + scrollY > innerHeight;
+  if (DESKTOP.matches || !remedy || !isBelow()) return;
+  const [block, section] = [remedy.closest(".findings").parentElement, remedy.closest("section")];
+  foldFindings(block, 1);
+  section.querySelector(".detail")?.classList.remove("detail");
+  section.querySelector("summary:has(h2)")?.after(block);
+  document.querySelector("header").after(section);
+  if (isBelow()) block.after(...document.querySelectorAll("header ul"));
 }
 
 function duration(us, step = us / 100) {
@@ -316,6 +325,7 @@ function setUpTimeline(box) {
   canvas.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && hideTip());
   new ResizeObserver(draw).observe(canvas);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+  addEventListener("themechange", draw); // from the TensorBoard tab
 }
 
 addEventListener("pointerdown", hideTip, { capture: true });
@@ -336,8 +346,9 @@ addEventListener("click", ({ target }) => {
 addEventListener("hashchange", () => reveal());
 const isReturning = Object.keys(remembered).length > 0; // then the browser restores the reader's place
 document.querySelectorAll(".table").forEach(setUpTable);
+document.querySelectorAll(".findings").forEach((cards) => foldFindings(cards.parentElement, FINDINGS_SHOWN));
+raiseRemedy();
 document.querySelectorAll("details").forEach(setUpFold);
 document.querySelectorAll(".timeline").forEach(setUpTimeline);
-raiseRemedy();
 reveal(false);
 addEventListener("load", () => reveal(!(isReturning && self === top)));

@@ -75,7 +75,10 @@ def render_charts(report: Report, width: int = WIDE) -> dict[str, str]:
             if isinstance(chart, Chart | BarChart):
                 matplotlib.rcParams["svg.hashsalt"] = f"{chart.name} {width}"  # ids must differ across a page
                 canvas = _Canvas(figure, axes, width)
-                _bars(canvas, chart) if isinstance(chart, BarChart) else _lines(canvas, chart)
+                if isinstance(chart, BarChart):
+                    _bars(canvas, chart)
+                else:
+                    _lines(canvas, chart)
                 plots[chart.name] = canvas.finish()
     return plots
 
@@ -220,6 +223,10 @@ def _limits(values: Iterable[float], is_linear: bool, margin: float) -> tuple[fl
     return (low - added, high + added) if is_linear else (10 ** (low - added), 10 ** (high + added))
 
 
+def _axis_label(label: str, is_linear: bool) -> str:
+    return label if is_linear else f"{label} (log scale)"
+
+
 def _can_show(value: float, is_linear: bool) -> bool:
     return math.isfinite(value) and (is_linear or value > 0)
 
@@ -240,7 +247,7 @@ def _bars(canvas: _Canvas, chart: BarChart) -> None:
     groups = max(len(bar.values) for bar in bars)
     thickness = 14 if groups == 1 else 12
     pitch = thickness * groups + 6 + 12 * canvas.is_narrow
-    x_label = chart.x_label + ("" if chart.is_linear else " (log scale)")
+    x_label = _axis_label(chart.x_label, chart.is_linear)
     canvas.lay_out(_Header(title, legend, LINE * bool(chart.limit)), left, right, pitch * len(bars) + 2, x_label)
     axes.set(xscale="linear" if chart.is_linear else "log", yscale="linear", yticks=[])
     axes.set(xlim=_bar_limits(chart, bars), ylim=(pitch * len(bars) + 2, 0))
@@ -315,10 +322,11 @@ def _lines(canvas: _Canvas, chart: Chart) -> None:
     y_limits = chart.linear_y or _limits((y for series in chart.series for y in series.y), False, 0.12)
     y_ticks = _ticks(*y_limits, bool(chart.linear_y))
     left = max(map(_width, y_ticks.values()), default=0) + 12
-    canvas.lay_out(_Header(chart.title, legend, LINE + 4), left, 8, 170 if canvas.is_narrow else 200, chart.x_label)
+    x_label, y_label = _axis_label(chart.x_label, chart.linear_x), _axis_label(chart.y_label, bool(chart.linear_y))
+    canvas.lay_out(_Header(chart.title, legend, LINE + 4), left, 8, 170, x_label)
     axes.set(xscale="linear" if chart.linear_x else "log", yscale="linear" if chart.linear_y else "log")
     axes.set(xlim=x_limits, ylim=y_limits)
-    canvas.write(MARGIN, axes.bbox.y1 + LINE, _fitted(chart.y_label, canvas.width - 2 * MARGIN))
+    canvas.write(MARGIN, axes.bbox.y1 + LINE, _fitted(y_label, canvas.width - 2 * MARGIN))
     _set_spaced_ticks(axes.yaxis, y_ticks, {y: canvas.at(1, y)[1] for y in y_ticks}, lambda _: LINE + 4)
     room = max(54, 0.8 * axes.bbox.width / max(2, len(chart.x_ticks)) - 8)
     named = {x: _fitted(label, min(room, 2 * _to_edge(canvas, x))) for x, label in chart.x_ticks.items()}

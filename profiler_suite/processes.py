@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 MAX_READERS = 8
 QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}  # torch reads these when it is imported
+COMPILER_VARIABLE = "PROFSUITE_PRELOAD_COMPILER"  # "0" where workers run only our own code, which compiles nothing
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUP_MOUNT = Path("/sys/fs/cgroup")
 # Of cgroup versions 2 and 1: the limit, the use, and the prefix of the statistics that cover nested groups.

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 import cloudpickle
 
+from profiler_suite.config.schema import Config
 from profiler_suite.files import ignore_broken_pipes
 from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat, Hung, SourceTree, WorkerFailure
-from profiler_suite.processes import QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
+from profiler_suite.processes import COMPILER_VARIABLE, QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
 from profiler_suite.text import one_line
 
 P = ParamSpec("P")
@@ -50,16 +51,31 @@ else:
 
 
 @contextlib.contextmanager
-def _start_environment() -> Iterator[None]:
-    # Without a safe path, a user's profile.py or random.py would stand in for the module that torch imports.
-    added = {key: value for key, value in (QUIET_PROFILER | {"PYTHONSAFEPATH": "1"}).items() if key not in os.environ}
+def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
+    added = {key: value for key, value in defaults.items() if key not in os.environ}
     os.environ.update(added)
     try:
-        with main_module_hidden():
-            yield
+        yield
     finally:
         for key in added:
             del os.environ[key]
+
+
+@contextlib.contextmanager
+def _start_environment() -> Iterator[None]:
+    # Without a safe path, a user's profile.py or random.py would stand in for the module that torch imports.
+    with _environment_defaults(QUIET_PROFILER | {"PYTHONSAFEPATH": "1"}), main_module_hidden():
+        yield
+
+
+def compiler_only_if_needed(config: Config) -> contextlib.AbstractContextManager[None]:
+    """Start workers without torch's compiler, which takes as long to import as torch, if a config runs only our code.
+
+    It is for a program that measures this one config: later workers of the same fork server would each import it.
+    """
+    is_ours = all(part.preconditioner for spec in config.optimizers for part in spec.chain())
+    is_ours &= bool(config.workload.shapes or config.workload.model)
+    return _environment_defaults({COMPILER_VARIABLE: "0"} if is_ours else {})
 
 
 def start_fork_server(*modules: str) -> None:
@@ -81,7 +97,7 @@ def _run_child(connection: Connection, environment: dict[str, str], tree: Source
     ignore_broken_pipes()
     sys.stdout = sys.stderr
     # A spawned worker must import all of torch before the user's folder goes on the path.
-    importlib.import_module(PRELOAD)
+    importlib.import_module(PRELOAD).prepare_worker()
     with contextlib.suppress(EOFError, ConnectionError):  # the command has gone
         importlib.import_module(SERVING).serve(connection, tree)
 

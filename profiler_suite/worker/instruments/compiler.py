@@ -3,6 +3,7 @@
 Unlike `torch.compiler.disable`, neither decorator breaks a graph: torch.compile can still trace through the function.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,7 +11,6 @@ from profiler_suite.worker.instruments.torch_internals import FRAME_SKIPPING, In
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_counters = find(Internal.COMPILE_COUNTERS, {})
 _set_strategy, _Strategy, _Action = map(find, FRAME_SKIPPING)
 
 
@@ -28,8 +28,13 @@ def skip_frame(function: Function) -> Function:
     return function
 
 
+@functools.cache
+def _counters() -> Any:
+    return find(Internal.COMPILE_COUNTERS, {})
+
+
 def compiled_graphs() -> int:
-    return _counters["stats"]["unique_graphs"] if "stats" in _counters else 0
+    return int(_counters()["stats"]["unique_graphs"]) if "stats" in _counters() else 0
 
 
 def is_inlined(function: Callable[..., Any]) -> bool:

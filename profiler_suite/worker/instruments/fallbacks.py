@@ -1,6 +1,7 @@
 """Asking torch.compile which functions it gave up on, and so runs eagerly."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType
@@ -23,6 +24,8 @@ _UNSUPPORTED = "Unsupported", "UserError"
 
 def compile_fallbacks(optimizer_classes: Iterable[type], folder: Path) -> list[Fallback]:
     """Return the fallbacks among torch's records of its latest compilations. Files are named relative to `folder`."""
+    if "torch._dynamo" not in sys.modules:
+        return []
     classes = {base for cls in optimizer_classes for base in cls.__mro__}
     steps = [code for cls in classes if (code := code_of(vars(cls).get("step")))]
     try:

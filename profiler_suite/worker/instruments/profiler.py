@@ -29,11 +29,24 @@ _sessions = itertools.count()
 _Config = find(Internal.PROFILER_CONFIG)
 
 
+class _Profile(profile):
+    """A profile that does not import torch's compiler, which torch's does to ask whether CUDA graphs are on."""
+
+    def prepare_trace(self) -> None:
+        lazy: set[str] = getattr(torch, "_lazy_modules", set())
+        hidden = lazy & {"_inductor"}
+        lazy -= hidden
+        try:
+            super().prepare_trace()
+        finally:
+            lazy |= hidden
+
+
 def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_cuda else [])]
     # Where torch allows it, stopping skips building Python's events, which takes most of its time and memory.
     quick = _Config(trace_only=True) if hasattr(_Config, "trace_only") else None
-    return profile(activities=activities, record_shapes=shapes, profile_memory=memory, experimental_config=quick)
+    return _Profile(activities=activities, record_shapes=shapes, profile_memory=memory, experimental_config=quick)
 
 
 def start_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
@@ -64,7 +77,7 @@ def is_profiling() -> bool:
     def is_under_way(candidate: Any) -> bool:
         if type(candidate) is torch.autograd.profiler.profile:
             return bool(getattr(candidate, "entered", False)) and candidate.kineto_results is None
-        return type(candidate) is profile and getattr(candidate, "step_rec_fn", None) is not None
+        return type(candidate) in (profile, _Profile) and getattr(candidate, "step_rec_fn", None) is not None
 
     return find(Internal.PROFILER_ENABLED)() or any(map(is_under_way, gc.get_objects()))
 

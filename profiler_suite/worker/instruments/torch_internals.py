@@ -22,9 +22,9 @@ class Internal(StrEnum):
     AUTOGRAD_NODE_COUNT = "torch.autograd._get_sequence_nr"
     COMPILE_CONTEXT = "torch._dynamo.eval_frame.OptimizeContext"
     COMPILE_COUNTERS = "torch._dynamo.utils.counters"
-    SET_FRAME_STRATEGY = "torch._dynamo.eval_frame.set_code_exec_strategy"
-    FRAME_STRATEGY = "torch._dynamo.types.FrameExecStrategy"
-    FRAME_ACTION = "torch._dynamo.types.FrameAction"
+    SET_FRAME_STRATEGY = "torch._C._dynamo.eval_frame.set_code_exec_strategy"
+    FRAME_STRATEGY = "torch._C._dynamo.eval_frame._FrameExecStrategy"
+    FRAME_ACTION = "torch._C._dynamo.eval_frame._FrameAction"
     # Without these, `watch` may make compiled code compile once more.
     COMPILED_CODE = "torch._dynamo.convert_frame.input_codes.seen"
     CACHE_ENTRIES = "torch._dynamo.eval_frame._debug_get_cache_entry_list"

@@ -47,14 +47,20 @@ class Block(nn.Module):
         return result
 
 
+def _embedding(rows: int, width: int) -> nn.Parameter:
+    table = torch.empty(rows, width)
+    # Arithmetic on the meta device would import torch's compiler.
+    return nn.Parameter(table if table.is_meta else EMBEDDING_STD * table.normal_())
+
+
 class Transformer(nn.Module):
     """A decoder in the manner of GPT-2, with the embedding tied to the output."""
 
     def __init__(self, width: int, layers: int, heads: int, hidden: int, vocab: int, context: int, batch: int) -> None:
         super().__init__()
         self.batch = batch
-        self.tokens = nn.Parameter(EMBEDDING_STD * torch.randn(vocab, width))
-        self.positions = nn.Parameter(EMBEDDING_STD * torch.randn(context, width))
+        self.tokens = _embedding(vocab, width)
+        self.positions = _embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads, hidden) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
 

@@ -69,7 +69,7 @@ def test_copies_to_and_from_the_host_are_transfers_and_not_casts(tmp_path, scope
     (finding,) = [finding for finding in trace.findings if finding.id == "host_transfer"]
     assert (finding.evidence["ms"], finding.evidence["bytes"], finding.outside_optimizer) == (3, 8e6, is_outside)
     assert "copy_overhead" not in ids(trace) and "pinned buffers" in finding.remedy
-    assert finding.saving_ms < 4.2 and finding.message in report_of(tmp_path / "trace.json").partition("\n## ")[0]
+    assert finding.saving_ms < 4.2 and finding.message in report_of(tmp_path / "trace.json").split("\n## ")[1]
 
 
 def test_copies_within_the_device_are_no_transfers(tmp_path):

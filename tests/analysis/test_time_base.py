@@ -10,6 +10,7 @@ from profiler_suite import compare, inspect_trace
 from profiler_suite.commands.inspect.report import inspection_report
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.results.common import Finding
+from profiler_suite.text import duration_us, percent
 
 STEP = "Optimizer.step#Mine.step"
 
@@ -54,10 +55,11 @@ def test_a_summary_does_not_change_with_the_number_of_steps(tmp_path, seed):
 def test_a_public_traces_summary_agrees_with_its_tables(name):
     result = inspect_trace(SHARED_TRACES / f"{name}.json.gz")
     check_mean_step(result.traces[0])
-    summary, _, tables = report_of(result).partition("\n## ")
-    share = re.search(r"Of that, ([\d.]+%) is", summary)[1]
-    first_row = re.search(r"Why the device is idle.*?\n\|.*?\n\|.*?\n(.*?)\n", tables, re.S)[1]
-    assert f"| {share} |" in first_row
+    report = report_of(result)
+    step = result.traces[0].mean_step
+    assert f"| idle | {duration_us(step.device_idle_us)} |" in report
+    first_row = re.search(r"Why the device is idle.*?\n\|.*?\n\|.*?\n(.*?)\n", report, re.S)[1]
+    assert f"| {percent(step.idle_causes[0].us / step.device_idle_us)} |" in first_row
 
 
 def test_a_recording_with_no_steps_says_so(tmp_path):
@@ -80,7 +82,7 @@ def test_an_optimizers_saving_is_for_a_step_however_often_it_is_called(tmp_path,
 def test_a_busy_machine_leads_the_summary(tmp_path):
     result = inspect_trace(write_trace(tmp_path / "trace.json", [op("aten::mm", 1, 5, [2, 2])]))
     result.traces[0].findings, result.traces[0].notes = [Finding(id="busy_machine", message="Busy.", remedy="")], []
-    assert "**Busy.**" in report_of(result) and "No optimizer step" not in report_of(result)
+    assert "Busy." in inspection_report(result, {}).warnings[0] and "No optimizer step" not in report_of(result)
 
 
 def write_ranks(folder, ranks=2, world=2, paused_us=0, slow_us=0, on_device=False):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import sys
@@ -45,13 +46,14 @@ from profiler_suite.worker.data_probe import files_read, first_losses
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
 from profiler_suite.worker.instruments.device import describe_environment, select_device, uses_tf32
 from profiler_suite.worker.instruments.fallbacks import compile_fallbacks
+from profiler_suite.worker.instruments.profiler import stop_and_export, unrecorded
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
 from profiler_suite.worker.look_ahead import look_ahead
 from profiler_suite.worker.refusal import explain_out_of_memory, explain_refusal, is_out_of_memory, receives_hint
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat, Stepper, take_turn
 from profiler_suite.worker.warm_up import settle, warm_up
-from profiler_suite.worker.windows import LineWindows, light_window, record_trace
+from profiler_suite.worker.windows import LineWindows, light_window, record_trace, record_window
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
 from profiler_suite.worker.workloads.sources import bare_module, build_workload, describe, noise_workload
 from profiler_suite.worker.workloads.targets import import_target
@@ -60,7 +62,7 @@ from profiler_suite.worker.workloads.targets import import_target
 if TYPE_CHECKING:
     from profiler_suite.worker.memory.pass_memory import PassCounter
 
-RELEASE_ABOVE_EVENTS = 50_000
+RELEASE_ABOVE_EVENTS = 10_000
 _WRAPPING_FOLDERS = (("worker", "instruments"), ("worker", "memory"))  # their frames only pass an error on
 
 
@@ -218,6 +220,24 @@ class WorkerSession:
 
     def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> ProfiledSteps:
         return record_trace(self.built, path, unprofiled_ms, shapes)
+
+    def record_and_retire(self, unprofiled_ms: float) -> None:
+        """Record the stored trace on the CPU, without shapes, and free the optimizer. Only `export` may follow."""
+        self._recorded = record_window(self.built, unprofiled_ms, shapes=False)
+        with unrecorded(self._recorded[0], on_cuda=False):
+            self.stepper = None
+            self._earlier_tensors = []
+            vars(self).pop("_line_windows", None)
+            gc.collect()
+        release_freed_memory()
+
+    def export(self, path: Path) -> ProfiledSteps:
+        profiler, samples = self._recorded
+        try:
+            stop_and_export(profiler, path)
+        except InputError as error:
+            return ProfiledSteps(problem=str(error))
+        return ProfiledSteps(samples)
 
     def final_state(self) -> FinalState:
         workload = self.built.workload

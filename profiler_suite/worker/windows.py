@@ -144,20 +144,10 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: boo
     schedules = stepper.schedules
     profiled = ProfiledSteps()
     for _ in range(MAX_WINDOWS):
-        profiler, samples = _record_window(stepper, unprofiled_ms, shapes)
-        times = StepTimes([Turn(samples=samples, probe_ms=0)], schedules)
-        (window_ms,) = times.by_round()
+        profiler, samples = record_window(stepper, unprofiled_ms, shapes)
+        (window_ms,) = _times_of(samples, schedules).by_round()
         stepper.heartbeat(None)
         if window_ms < best_ms:
-            recorded = Recorded(
-                schedules=schedules,
-                kinds=[sample.due for sample in samples],
-                costliest=times.costliest_refresh() or 0,
-                whole_step=_whole_scope(stepper) if len(stepper.parts) > 1 else None,
-                ceilings=stepper.job.workload_info.ceilings,
-                subclass=next(filter(None, (subclass_of(part.optimizer) for part in stepper.parts)), None),
-            )
-            profiler.add_metadata_json(METADATA_KEY, msgspec.json.encode(recorded).decode())
             try:
                 stop_and_export(profiler, path)
             except InputError as error:
@@ -181,7 +171,12 @@ def _lacks_irregular_refresh(path: Path, schedules: list[Schedule]) -> bool:
     return any(schedule.ops and not schedule.is_shown_by(names) for schedule in schedules)
 
 
-def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tuple[profile, list[Sample]]:
+def _times_of(samples: list[Sample], schedules: list[Schedule]) -> StepTimes:
+    return StepTimes([Turn(samples=samples, probe_ms=0)], schedules)
+
+
+def record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tuple[profile, list[Sample]]:
+    """Record a window for the stored trace. Return its profile, which is still running, and its steps."""
     on_cuda = stepper.device.type == "cuda"
     plain_wanted = _plain_wanted(stepper, unprofiled_ms)
     _lead_in(stepper, plain_wanted, on_cuda)
@@ -195,8 +190,17 @@ def _record_window(stepper: Stepper, unprofiled_ms: float, shapes: bool) -> tupl
     )
     threads = sys.modules.get("profiler_suite.preconditioners.threads")  # a gate may have replaced or unloaded it
     with threads.unshared_refreshes() if threads else contextlib.nullcontext():
-        steps = _observed_steps(stepper, _with_part_scopes(stepper, observer), plain_wanted, every_step=True)
-        return profiler, list(steps)
+        samples = list(_observed_steps(stepper, _with_part_scopes(stepper, observer), plain_wanted, every_step=True))
+    recorded = Recorded(
+        schedules=stepper.schedules,
+        kinds=[sample.due for sample in samples],
+        costliest=_times_of(samples, stepper.schedules).costliest_refresh() or 0,
+        whole_step=scope if len(stepper.parts) > 1 else None,
+        ceilings=stepper.job.workload_info.ceilings,
+        subclass=next(filter(None, (subclass_of(part.optimizer) for part in stepper.parts)), None),
+    )
+    profiler.add_metadata_json(METADATA_KEY, msgspec.json.encode(recorded).decode())
+    return profiler, samples
 
 
 def _lead_in(stepper: Stepper, plain_wanted: int, on_cuda: bool) -> None:

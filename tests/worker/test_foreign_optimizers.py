@@ -5,7 +5,7 @@ import pytest
 from helpers import QUICK, by_name, ids, write_config
 from simulated import measured
 
-from profiler_suite import analyze
+from profiler_suite import analyze, inspect_trace
 from profiler_suite.analysis.findings.diagnose import main_finding
 from profiler_suite.commands.analyze.verify import plan_trials
 
@@ -104,6 +104,8 @@ def test_a_step_of_very_many_small_calls_is_profiled_without_shapes(tmp_path, mo
     ).optimizers
     assert (by_name(result.ops)["aten::index"].calls, result.ops[0].inputs[0].dims) == (2, None)
     assert result.lines and result.memory.peak_bytes
+    (inspected,) = inspect_trace(tmp_path / "run" / result.trace).traces[0].optimizer_steps
+    assert {op.name: op.calls for op in inspected.ops} == {op.name: op.calls for op in result.ops}
     assert not list(tmp_path.glob("run/tensorboard/*/*.gz"))
     assert (cli("report", "run").code, len(list(tmp_path.glob("run/tensorboard/*/*.gz")))) == (0, 1)
 

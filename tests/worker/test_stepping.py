@@ -1,4 +1,5 @@
 import time
+import weakref
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from simulated import CLOCK, built, measured, scripted
 
 from profiler_suite import ConfigError, inspect_trace
 from profiler_suite.measure.optimizer_result import full_result
+from profiler_suite.trace.reader import read_trace
+from profiler_suite.trace.scopes import optimizer_steps
 
 
 @pytest.mark.parametrize(("ms", "steps"), [(0.1, 40), (4, 13), (100, 5), (200, 2)])
@@ -180,3 +183,27 @@ def test_mixed_precision_runs_the_passes_in_bfloat16_and_the_step_in_float32(pre
     for param in stepper.workload.params:
         param.data.zero_()
     assert stepper.workload.loss().item() == pytest.approx(2.3026, rel=0.01)  # so the passes read what is stepped
+
+
+def test_very_many_equal_tensors_all_get_new_gradients_of_their_own():
+    session, _ = built("sgd", {"shapes": [{"shape": [4, 4], "count": 300}]})
+    workload = session.stepper.workload
+    seen = []
+    for _ in range(2):
+        workload.refill()
+        seen.append(torch.stack([param.grad for param in workload.params]))
+    assert (seen[0] != seen[1]).all() and 0.9 < seen[1][200:].std() < 1.1
+    assert len({param.grad.data_ptr() for param in workload.params}) == 300
+
+
+def test_a_retired_worker_holds_no_tensors_and_still_writes_its_trace(tmp_path):
+    session, _ = built("root_inverse_shampoo", clock=time.perf_counter)
+    session.warm_up()
+    session.line_window(0, 1, with_ops=False)
+    held = weakref.ref(session.stepper.parts[0].optimizer), weakref.ref(session.stepper.workload.params[0])
+    session.record_and_retire(1)
+    profiled = session.export(tmp_path / "trace.json")
+    assert [reference() for reference in held] == [None, None]
+    assert [len(calls) for calls in optimizer_steps(read_trace(tmp_path / "trace.json")).values()] == [
+        len(profiled.samples)
+    ]

@@ -1,13 +1,32 @@
 """The source of a line, and of the whole statement that it belongs to."""
 
 import contextlib
+import functools
 import linecache
 import re
 import tokenize
-from collections.abc import Iterator
 from pathlib import Path
 
 _NO_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
+
+
+@functools.lru_cache(maxsize=32)  # the optimizers of one run often share their files
+def _scan(lines: tuple[str, ...]) -> tuple[dict[int, range], dict[int, int]]:
+    """Return, by line, the lines of its statement and the column of its comment."""
+    statements: dict[int, range] = {}
+    comments = {}
+    first = None
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # it has been edited since it ran
+        for token in tokenize.generate_tokens(iter(lines).__next__):
+            if token.type == tokenize.COMMENT:
+                comments[token.start[0]] = token.start[1]
+            elif token.type == tokenize.NEWLINE and first:
+                span = range(first, token.end[0] + 1)
+                statements |= dict.fromkeys(span, span)
+                first = None
+            elif token.type not in _NO_CODE:
+                first = first or token.start[0]
+    return statements, comments
 
 
 class SourceFile:
@@ -17,20 +36,7 @@ class SourceFile:
         name = file if file.startswith("<") else str(folder / file)
         linecache.checkcache(name)
         self._lines = linecache.getlines(name)
-        self._comments: dict[int, int] = {}  # the column, by line
-        self._statements = {number: span for span in self._spans() for number in span}
-
-    def _spans(self) -> Iterator[range]:
-        first = None
-        with contextlib.suppress(tokenize.TokenError, SyntaxError):  # it has been edited since it ran
-            for token in tokenize.generate_tokens(iter(self._lines).__next__):
-                if token.type == tokenize.COMMENT:
-                    self._comments[token.start[0]] = token.start[1]
-                elif token.type == tokenize.NEWLINE and first:
-                    yield range(first, token.end[0] + 1)
-                    first = None
-                elif token.type not in _NO_CODE:
-                    first = first or token.start[0]
+        self._statements, self._comments = _scan(tuple(self._lines))
 
     def line(self, number: int) -> str:
         return self._lines[number - 1].rstrip() if 0 < number <= len(self._lines) else ""

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from profiler_suite.preconditioners.scratch import Scratch
 
-Storages = dict[tuple[str, int], int]  # (device, address) to bytes
+Storages = dict[tuple[torch.device, int], int]  # (device, address) to bytes
 
 MAX_OBJECTS = 2_000_000
 SUM_ELEMENTS = 2**22
+_CPU = torch.device("cpu")
 # By name, since a gate loads another tree's copy of the class.
 _SCRATCH = f"{Scratch.__module__}.{Scratch.__name__}"
 _OUR_HOOKS = "profiler_suite.commands."  # wrappers around its methods lead to them, and they to all of torch
@@ -41,7 +42,7 @@ def storages(arrays: Iterable[Tensor | np.ndarray], views_only: bool = False, wi
     for array in arrays:
         if isinstance(array, np.ndarray):
             whole = array.base if isinstance(array.base, np.ndarray) and not views_only else array
-            sizes.setdefault(("cpu", whole.ctypes.data), whole.nbytes)
+            sizes.setdefault((_CPU, whole.ctypes.data), whole.nbytes)
             continue
         for tensor in _dense_parts(array):
             try:
@@ -53,7 +54,8 @@ def storages(arrays: Iterable[Tensor | np.ndarray], views_only: bool = False, wi
                 address = id(storage) if with_meta else 0
             if address:
                 size = min(tensor.nbytes, storage.nbytes()) if views_only else storage.nbytes()
-                sizes[str(tensor.device), address] = max(size, sizes.get((str(tensor.device), address), 0))
+                key = tensor.device, address
+                sizes[key] = max(size, sizes.get(key, 0))
     return sizes
 
 
@@ -151,5 +153,6 @@ def fingerprint(params: Iterable[Tensor]) -> list[float]:
 
 def _total(tensor: Tensor) -> float:
     """Sum a tensor in pieces, since summing in float64 makes a float64 copy. Not every device has that dtype."""
-    pieces = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).split(SUM_ELEMENTS)
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    pieces = real.reshape(-1).split(SUM_ELEMENTS) if real.numel() > SUM_ELEMENTS else [real]
     return sum(float((piece if piece.is_cuda else piece.cpu()).sum(dtype=torch.float64)) for piece in pieces)

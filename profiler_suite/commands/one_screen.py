@@ -15,7 +15,7 @@ from profiler_suite.report.blocks import Paragraph, Report, Section, plain
 from profiler_suite.report.terminal import print_report
 
 COLUMNS = 80
-REPORT_LINES = 46  # of 60, since progress and errors come on top
+REPORT_LINES = 44  # of 60, since progress and errors come on top
 ROW_LIMITS = (24, 20, 16, 12, 9, 6, 4)
 WARNING_LINES = 8
 POINT_LINES = 10

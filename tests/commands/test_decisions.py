@@ -80,7 +80,7 @@ def test_a_sweep_names_the_choice_the_current_value_the_ties_and_the_trade():
     for words in (
         "Choose max_preconditioner_dim=32 for soap if a race agrees: it is cheaper, but trains differently.",
         "101 ms a step and 101 kB of state, against 400 ms and 400 kB with the config's max_preconditioner_dim=128",
-        "max_preconditioner_dim=16 is level",
+        "max_preconditioner_dim=32 and max_preconditioner_dim=16 are level",
     ):
         assert words in said(run)
     _, lines = codes(run)
@@ -140,6 +140,20 @@ def test_a_busy_point_leaves_no_choice_and_points_of_other_groups_must_differ_mo
     assert not choices(run)[0].is_change
     run.points[1].time = timing(50, waited_share=0.9)
     assert (choices(run), codes(run)) == ([], [])
+
+
+def test_times_far_apart_are_not_called_level():
+    run = swept({PERIOD: [10, 40]}, [300, 100])
+    run.points[1].time.amortized_ci_ms = 10, 900
+    assert ("are tied by noise" in said(run), "are level" in said(run), codes(run)) == (True, False, [])
+
+
+def test_a_sweep_of_the_workload_names_an_optimizer_only_if_it_is_always_the_cheapest():
+    run = swept({"workload.shapes.0.count": [1, 2]}, [100, 200], ["sgd", "soap"])
+    run.points[0].time = timing(50)
+    assert "nothing to choose" in said(run)
+    run.points[2].time = timing(50)
+    assert "sgd has the cheapest step at every point" in said(run)
 
 
 def large_sweep():

@@ -20,7 +20,7 @@ _PARTS_OF_PEAK = {
 }
 _RESERVE = (
     f" The reserve is assumed: {text.size(CONTEXT_BYTES)} for the CUDA context, and {ALLOCATOR_SHARE:.0%} for the "
-    "allocator. These figures have never been checked on a GPU."
+    "allocator."
 )
 
 
@@ -110,8 +110,7 @@ def memory_points(run: Estimate) -> list[str]:
         remedies.setdefault(_what_would_fit(run, optimizer), []).append(optimizer)
     points = [f"For {_names_or_all(run, group)}, {remedy}." for remedy, group in remedies.items() if remedy]
     if _with_verdict(run, "tight"):
-        unchecked = ", and the figures have never been checked on a GPU" if run.memory_for == "cuda" else ""
-        points.append(f"Tight leaves under {TIGHT_SHARE:.0%} free{unchecked}, so try a few iterations first.")
+        points.append(f"Tight leaves under {TIGHT_SHARE:.0%} of the device free, so try a few iterations first.")
     if overflowing := [
         optimizer
         for optimizer in _with_verdict(run, "yes", "tight")
@@ -124,6 +123,8 @@ def memory_points(run: Estimate) -> list[str]:
         )
     if _rank_memories(run) and run.device_memory_bytes is None:
         points.append("To see whether it fits a GPU, pass its size, as in `--device-memory 80GB`.")
+    if _rank_memories(run) and run.memory_for == "cuda":
+        points.append("These figures have never been checked on a GPU.")
     return points + (_gathering(run) if _is_under_fsdp(run) else [])
 
 
@@ -207,6 +208,8 @@ def memory_screen(run: Estimate) -> Table:
     """Return the table of peaks, with the device's memory as a bar to set them against."""
     table = _memory_table(run)
     table = table.brief(*(column for column in table.columns if column not in _PARTS_OF_PEAK or column == "State"))
+    if run.device_memory_bytes is None and any(optimizer.time for optimizer in run.optimizers):
+        table.title = f"Memory of {_fullest_device(run)}"  # the answer is on time, and does not say so
     if run.device_memory_bytes and table.rows:
         table.footer = [["the device", size_cell(run.device_memory_bytes)]]
     return table

@@ -36,8 +36,10 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
     parts = [(plain(name_of(optimizer)), optimizer.parts) for optimizer in reversed(run.optimizers)]
     times, *charts = _on_one_device(run, timed, untimed) if not run.memory_only else [Table("", [], [])]
     assert isinstance(times, Table)
+    brief_times = times.brief("Optimizer", "Step", "95% interval", "State")
+    brief_times.title = f"Estimated for the whole model on one {run.environment.device_name}"
     main = [Section("Memory", memory_blocks(run)), Section("Time on one device", [*charts[:1], times, *charts[1:]])]
-    briefs = [memory_screen(run), times.brief("Optimizer", "Step", "95% interval", "State")]
+    briefs = [memory_screen(run), brief_times]
     if timed and not run.device_memory_bytes:  # then the time is what was asked for
         main.reverse()
         briefs.reverse()

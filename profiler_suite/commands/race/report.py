@@ -89,7 +89,8 @@ def _answer(run: Race, ranked: Standings, base: OptimizerRace) -> tuple[str, str
     entries = list(dict.fromkeys(map(entry_of, ranked.leaders)))
     tone = "good" if is_beaten else "neutral"
     if len(entries) == 1 and (is_beaten or not level):
-        setting = f"with {describe_settings(first.values)} it" if first.values else "it"
+        settings = [describe_settings(first.values), f"a rate of {first.lr:g}" if first.tuned and first.lr else ""]
+        setting = f"with {' and '.join(filter(None, settings))} it" if any(settings) else "it"
         return f"{text.code(entries[0])} wins: {setting} {reaches}{against}.", tone
     names = text.listed([text.code(entry) for entry in entries] if entries[1:] else list(map(_name, ranked.leaders)))
     if ranked.is_conclusive:

@@ -12,6 +12,7 @@ from profiler_suite.commands.variants import is_of_entry, keeps_results
 from profiler_suite.results.sweep import Sweep, SweepRow
 from profiler_suite.text import label
 
+MAX_LEVEL_RATIO = 1.5  # times further apart than this are tied only by noise
 TO_LEARN = "workload={model: transformer}"
 
 
@@ -35,6 +36,12 @@ class Choice:
     @property
     def is_change(self) -> bool:
         return self.chosen is not self.current and len(self.level) + 1 < len(self.rows)
+
+    @property
+    def tie(self) -> str:
+        """The word for its ties."""
+        times = [step_ms(row) for row in (self.chosen, *self.level)]
+        return "level" if max(times) <= MAX_LEVEL_RATIO * min(times) else "tied by noise"
 
     @property
     def rival(self) -> SweepRow:
@@ -97,6 +104,17 @@ def _choose(workload: str, rows: list[SweepRow], keys: list[str], own: dict[str,
     level = [row for row in rows if row is not chosen and are_level(row, chosen)]
     is_trade = not trains_alike(cheapest) and len(level) + 1 < len(rows)
     return Choice(workload, rows, keys, own, current, chosen, level, cheapest if is_trade else None)
+
+
+def always_cheapest(run: Sweep) -> str | None:
+    """Return the optimizer whose step is clearly the cheapest at every point, if all were timed and there is one."""
+    if not all(row.time and not row.is_time_busy for row in run.points):
+        return None
+    by_point: dict[str, list[SweepRow]] = {}
+    for row in sorted(run.points, key=step_ms):
+        by_point.setdefault(repr(row.values), []).append(row)
+    winners = {None if rest and are_level(first, rest[0]) else first.optimizer for first, *rest in by_point.values()}
+    return winners.pop() if len(winners) == 1 else None
 
 
 def can_learn(run: Sweep) -> bool:

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from profiler_suite import text
-from profiler_suite.commands.sweep.choices import Choice, can_learn, changed_keys, race_command, step_ms, trains_alike
+from profiler_suite.commands.sweep.choices import (
+    Choice,
+    always_cheapest,
+    can_learn,
+    changed_keys,
+    race_command,
+    step_ms,
+    trains_alike,
+)
 from profiler_suite.commands.sweep.settings import is_setting
 from profiler_suite.commands.variants import describe_settings, is_of_entry, option_name
 from profiler_suite.config.overrides import short_keys
@@ -59,7 +67,7 @@ def _decision(choice: Choice) -> tuple[str, str]:
     if choice.chosen is choice.current:
         return f"Keep the config's {setting}", ": no other value is clearly cheaper"
     if not choice.is_change:
-        return f"The values of {_keys(choice.keys)} are level", ", so none is worth choosing for its time"
+        return f"The values of {_keys(choice.keys)} are {choice.tie}", ", so there is no choice by time"
     verb = "Choose" if choice.current else "Of these points, choose"
     if trains_alike(choice.chosen):
         return f"{verb} {setting}", ": it is cheaper and keeps the results"
@@ -73,6 +81,8 @@ def _without_choice(run: Sweep) -> str:
     span = f"A step takes from {' to '.join(costs)}." if measured[1:] else f"A step takes {costs[0]}."
     if any(map(is_setting, run.vary)):
         return f"There is no choice, since no optimizer has times to trust for two settings that differ. {span}"
+    if len({row.optimizer for row in measured}) > 1 and (cheapest := always_cheapest(run)):
+        return f"{text.code(cheapest)} has the cheapest step at every point. {span}"
     return f"{span} There is nothing to choose, since no optimizer's setting was varied."
 
 
@@ -102,8 +112,9 @@ def _remarks(choice: Choice) -> Iterator[str]:
         cost = f"{_setting(choice, cheapest)} takes only {text.duration(step_ms(cheapest))}"
         yield f"{cost}, but {_differently(cheapest)}"
     if choice.level and (choice.is_change or choice.current):
-        ties = [f"({each})" if choice.keys[1:] else each for each in (_setting(choice, row) for row in choice.level)]
-        yield f"{text.listed(ties, 2)} {'are' if ties[1:] else 'is'} level with {_setting(choice, choice.chosen)}"
+        settings = (_setting(choice, row) for row in (choice.chosen, *choice.level))
+        tied = [f"({each})" if choice.keys[1:] else each for each in settings]
+        yield f"{text.listed(tied)} are {choice.tie}"
 
 
 def _against(row: SweepRow, other: SweepRow) -> str:

@@ -164,7 +164,7 @@ def _marks(decided: list[Choice]) -> dict[int, str]:
                 "choice": is_chosen,
                 "cheapest": row is choice.to_race and not is_chosen,
                 "current": row is choice.current,
-                "level": not is_chosen and row is not choice.current and row in (choice.chosen, *choice.level),
+                choice.tie: not is_chosen and row is not choice.current and row in (choice.chosen, *choice.level),
             }
             marks[id(row)] = ", ".join(word for word, holds in words.items() if holds)
     return marks
@@ -249,10 +249,11 @@ def _screen_table(run: Sweep, decided: list[Choice], most_rows: int) -> Table:
             for row in run.points
             if distinct[optimizer].get(values(row)) is row
         ]
+    keys = short_keys(run.vary)
     left_out = len({(row.optimizer, values(row)) for row in run.points}) - sum(map(len, distinct.values()))
     return Table(
-        "",
-        [", ".join(short_keys(run.vary)), "Step", "State", "Trains", "Note"],
+        f"Values of {', '.join(keys)}" if keys[1:] else "",
+        ["Values" if keys[1:] else keys[0], "Step", "State", "Trains", "Note"],
         rows,
         rest=[f"{left_out:,} more"] if left_out else None,
         bar_column="Step",

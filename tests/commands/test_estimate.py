@@ -112,7 +112,8 @@ def test_a_time_that_cannot_be_sampled_is_unknown_and_the_state_is_still_exact(c
     config = write_config(tmp_path, workload={"shapes": [[10**6, 10**6]]}, optimizers=["muon"])
     outcome = cli("estimate", "--config", config)
     assert outcome.code == 0
-    assert all(phrase in outcome.out for phrase in ("4.00 TB", "The time is unknown", "one of each shape would take"))
+    said = " ".join(outcome.out.split())
+    assert all(phrase in said for phrase in ("4.00 TB", "the time is unknown", "one of each shape would take"))
 
 
 LLAMA_LAYER = [[4096, 4096], [1024, 4096], [14336, 4096], [4096]]
@@ -124,7 +125,7 @@ def test_memory_only_says_what_does_not_fit_and_how_many_ranks_it_needs(cli, tmp
     muon = {"name": "muon", "parameters": ["hidden", "!shapes.0"]}
     config = write_config(tmp_path, workload={"shapes": LLAMA}, optimizers=["adamw", muon])
     flags = "--memory-only", "--ranks", 4, "--shard", "STATE", "--device-memory", "112 gb"
-    outcome = cli("estimate", "--config", config, *flags, "--out", "run")
+    outcome = cli("estimate", "--config", config, *flags, "--out", "run", "--details")
     results = by_name(store.load(tmp_path / "run").optimizers)
     held = {name: 2 * row.per_rank.parameter_bytes + row.memory.state_bytes for name, row in results.items()}
     assert {name: round(n_bytes / 1e9, 1) for name, n_bytes in held.items()} == {"adamw": 128.5, "muon": 100.6}
@@ -132,7 +133,7 @@ def test_memory_only_says_what_does_not_fit_and_how_many_ranks_it_needs(cli, tmp
     assert results["adamw"].fewest_ranks == {"none": None, "state": 6, "all": 2}
     assert results["muon"].room_bytes == 112 * 10**9 - results["muon"].per_rank.peak_bytes
     said = " ".join(outcome.out.split())
-    for part in ("adamw does not fit", "muon is unknown: give a batch", "6 ranks under ZeRO-1", "gather 27.9 GB"):
+    for part in ("adamw does not fit", "muon would fit is unknown", "6 ranks under ZeRO-1", "gather 27.9 GB"):
         assert part in said
 
 

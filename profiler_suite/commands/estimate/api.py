@@ -183,7 +183,7 @@ def _add_times(
     if noisy := sum(is_noisy(row.time) for row in result.optimizers if row.time):
         rounds = max(len(measurement.turns) for measurement in batch.measurements)
         remedy = how_to_quieten(result.config.measure, environment.threads, rounds)
-        result.notes.append(f"The machine was too noisy to trust {text.plural(noisy, 'step time')}. {remedy}")
+        result.notes.append(f"The machine was too noisy, which leaves {text.plural(noisy, 'time')} uncertain. {remedy}")
     result.notes.append(
         f"The time is an estimate for this device ({environment.device_name}), scaled up from a few blocks or tensors "
         "of each shape. It leaves out the forward and backward pass, and communication."

@@ -79,7 +79,7 @@ def memory_answer(run: Estimate) -> str | None:
         "yes": ("{} fits", "{} fit"),
         "tight": ("{} fits, but is tight", "{} fit, but are tight"),
         "no": ("{} does not fit", "{} do not fit"),
-        text.UNKNOWN: ("the answer for {} is unknown",) * 2,
+        text.UNKNOWN: ("whether {} would fit is unknown",) * 2,
     }
     clauses = [
         forms[len(group) > 1].format(_names_or_all(run, group))

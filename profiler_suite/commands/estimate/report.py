@@ -15,10 +15,10 @@ from profiler_suite.commands.estimate.memory_report import (
 )
 from profiler_suite.commands.one_screen import on_one_screen
 from profiler_suite.commands.variants import default_dtype, keeps_results
-from profiler_suite.report.blocks import Bar, BarChart, Block, Paragraph, Report, Row, Section, Table, plain
+from profiler_suite.report.blocks import Bar, BarChart, Block, Findings, Paragraph, Report, Row, Section, Table, plain
 from profiler_suite.report.presentation import Presentation, Record, cost_fields, fields
 from profiler_suite.report.sections import tables
-from profiler_suite.report.sections.finding_list import finding_sentence
+from profiler_suite.report.sections.finding_list import FindingGroup, findings_block
 from profiler_suite.report.sections.tables import NONE, count_cell, sentence, size_cell, time_cell
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.estimate import Estimate, OptimizerEstimate
@@ -45,8 +45,10 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
         briefs.reverse()
     briefs.append(_ranks(run).brief("Optimizer", "Ranks", "Slowest rank", "Gathered a step"))
     briefs = [table for table in briefs if table.rows]
+    findings = findings_block([FindingGroup(plain(name_of(row)), row.findings, []) for row in run.optimizers])
     sections = [
         *main,
+        Section("Findings", [findings]),
         Section("Spread over ranks", [_ranks(run)]),
         Section("Parts", tables.parts_blocks(parts, with_times=not run.memory_only)),
         *(Section(name_of(optimizer), [_blocks(optimizer)]) for optimizer, _, _ in timed[::-1]),
@@ -68,9 +70,12 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
         subject=_subject(run),
         warnings=warnings + memory_warnings(run),
     )
-    return on_one_screen(
-        report, run.notes, lambda rows: [Section("", [table.brief(shown=rows // len(briefs))]) for table in briefs]
-    )
+
+    def screen(rows: int) -> list[Section]:
+        shown = [Section("", [table.brief(shown=rows // len(briefs))]) for table in briefs]
+        return [*shown, Section("", [Findings(findings.items[: 1 + rows // 12])])]
+
+    return on_one_screen(report, run.notes, screen)
 
 
 def _subject(run: Estimate) -> str:
@@ -120,8 +125,7 @@ def _points(run: Estimate) -> list[str]:
             failures.setdefault(f"could not be estimated: {row.error}", []).append(name_of(row))
         what = "time" if row.memory else "memory" if run.memory_only else "cost"
         own = [f"the {what} is unknown: {row.unknown}"] if row.unknown else []
-        own += [f"{finding_sentence(finding)} {finding.remedy}" for finding in row.findings] + row.warnings
-        for remark in own:
+        for remark in own + row.warnings:
             remarks.setdefault(remark, []).append(name_of(row))
     points = [f"{text.listed(names)} {error}" for error, names in failures.items()] + memory_points(run)
     points += [sentence(f"{text.listed(names)}: {remark}") for remark, names in remarks.items()]

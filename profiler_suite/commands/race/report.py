@@ -318,7 +318,7 @@ def _against(run: Race, optimizers: list[OptimizerRace], unit: str) -> Chart:
             Series("", [end.plan.steps * scale for end in ends], [end.score for end in ends], "dots", name),
         ]
     if (target := _drawn_target(run)) is not None and (reach := [x for line in series for x in line.x]):
-        series.append(Series("target", [0, max(reach)], [target, target], "guide"))
+        series.append(Series(f"this seed's target, {_loss(target)}", [0, max(reach)], [target, target], "guide"))
     title = f"Loss against {unit}, on the first seed; each dot ends a cooled run"
     return _chart(run, f"loss-by-{unit}", title, unit, series, linear_x=True)
 
@@ -360,7 +360,7 @@ def _records(run: Race) -> list[Record]:
 
 
 def _extra_files(run: Race, rendering: Rendering) -> Iterator[File]:
-    from profiler_suite.report.tensorboard_files import events_file, summary_scalars
+    from profiler_suite.report.tensorboard_files import events_file, summary_scalars, trial_name
 
     markdown = render_markdown(rendering.report, with_plots=False)
     optimizers = {optimizer.name: optimizer for optimizer in run.optimizers}
@@ -373,7 +373,8 @@ def _extra_files(run: Race, rendering: Rendering) -> Iterator[File]:
         scalars = summary_scalars(optimizer, "steps_to_target", "seconds_to_target", "speedup")
         scalars += [("loss/training", step, loss) for step, loss in trial.training_losses]
         scalars += [("loss/validation", step, loss) for step, loss in trial.validation_losses]
-        yield events_file(slug, scalars, markdown, settings, step_s=(optimizer.iteration_ms or 0) / 1000)
+        title = trial_name(name, run.config.name, run.created)
+        yield events_file(slug, scalars, markdown, settings, title, step_s=(optimizer.iteration_ms or 0) / 1000)
         markdown = ""  # only the first run holds the report
 
 

@@ -294,7 +294,8 @@ def _mark(
     if interval:
         canvas.axes.plot(interval, [y, y], "|-", color=colour if chart.band else INK, gid="interval")
     x, height = canvas.at(min(max((value, *(interval or ()))), canvas.axes.get_xlim()[1]), y)
-    if chart.limit and x < (line := canvas.at(chart.limit[0], y)[0]) < x + _width(figure) + 8:
+    upright = chart.limit[0] if chart.limit else 1 if chart.band else None  # the figure must not lie across it
+    if upright and x < (line := canvas.at(upright, y)[0]) < x + _width(figure) + 8:
         x = line
     canvas.write(x + 5, height, figure)
     if chart.band:
@@ -307,7 +308,7 @@ def _mark(
         end = start + value * share / sum(shares.values())
         parts.append((start, end, colours[name]))
         left, right = canvas.at(start, y)[0], canvas.at(end, y)[0]
-        if name in PHASE_COLOURS and right - left > 30:
+        if name in PHASE_COLOURS and len(shares) > 1 and right - left > 30:
             canvas.write((left + right) / 2, height, f"{share / sum(shares.values()):.0%}", ha="center", color="#111")
         start = end
     return parts or [(low, value, INK if colours else colour)]

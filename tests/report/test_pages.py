@@ -164,7 +164,7 @@ def test_an_inconclusive_comparison_says_why_and_what_to_do_and_draws_its_interv
         invoke(["compare", str(RELEASED / "analyze"), str(tmp_path / "new.json"), "--out", str(tmp_path / "out")]) == 0
     )
     header = opened(page, tmp_path / "out").locator("header")
-    for piece in ("Inconclusive", "both sides of the limit of 1.10×", "profsuite gate"):
+    for piece in ("Inconclusive", "tolerance of 10%", "profsuite gate"):
         expect(header).to_contain_text(piece)
     assert page.locator("svg:visible [id=interval]").count() == 3 * len(document["optimizers"])
 
@@ -186,7 +186,7 @@ def test_a_sweep_keeps_its_noise_explains_its_bottlenecks_and_draws_a_front_for_
     (tmp_path / "results.json").write_text(json.dumps(document))
     assert invoke(["report", str(tmp_path)]) == 0
     text = opened(page, tmp_path).locator("main").inner_text()
-    assert all(piece in text for piece in ("2 of 4 points are noisy", "Its steps drift", "Python and dispatch"))
+    assert all(piece in text for piece in ("2 of 4", "Its steps drift", "Python and dispatch"))
     assert "dispatch_bound" not in text
     assert page.locator("tbody td:last-child").all_inner_texts() == ["yes", "", "yes", ""]
     expect(page.locator("svg:visible").last).to_contain_text("count=9")

@@ -16,7 +16,7 @@ MIN_ANNOTATED_SHARE = 0.001
 
 def short_place(location: str, limit: int = MAX_PLACE_LENGTH) -> Name:
     """Shorten "file:line" from its start. An installed file goes by its package, and a built-in by its folder."""
-    place = re.sub(r"^.*[/\\]((site|dist)-packages|profiler_suite(?=[/\\]preconditioners))[/\\]", "", location)
+    place = re.sub(r"^(.*[/\\])?((site|dist)-packages|profiler_suite(?=[/\\]preconditioners))[/\\]", "", location)
     while len(place) > limit and (rest := re.sub(r"^(…[/\\])?[^/\\]*[/\\](?=.)", "…/", place)) != place:
         place = rest
     return Shortened(place if len(place) <= limit else "…" + place[1 - limit :], location)

@@ -4,10 +4,10 @@ import contextlib
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import click
 
-from profiler_suite.commands.cli_options import Style
 from profiler_suite.errors import FAILED, INTERRUPTED, REGRESSION
 from profiler_suite.progress import Progress
 from profiler_suite.report.presentation import D, compose, presentation_of
@@ -20,6 +20,9 @@ from profiler_suite.results.estimate import OptimizerEstimate
 from profiler_suite.results.race import OptimizerRace
 from profiler_suite.results.sweep import SweepRow
 from profiler_suite.text import printable
+
+if TYPE_CHECKING:
+    from profiler_suite.commands.cli_options import Style
 
 MAX_ERRORS = 5
 
@@ -54,7 +57,7 @@ def warn(warnings: Iterable[str]) -> None:
         click.echo(f"Warning: {printable(warning)}", err=True)
 
 
-def show(published: Published[D], style: Style) -> D:
+def show(published: Published[D], style: "Style") -> D:
     """Print a result with its warnings and its folder, and return its document."""
     if style == "json":
         warn(presentation_of(published.document).warnings(published.document))

@@ -100,6 +100,8 @@ def saved_by(evidence: Evidence, setting: Setting) -> float:
         return mergeable_share(evidence)
     if setting.reach == "refresh":
         return refresh_share(evidence) * (1 - setting.kept_share)
+    if setting.reach == "precondition":
+        return evidence.share(sum(phase.ms for phase in evidence.step.phases if phase.name == "precondition"))
     gflops = evidence.ceilings.matmul_gflops.get(setting.options.get("dtype", ""))
     flops = (
         group.work.flops * group.inputs.calls

@@ -33,14 +33,14 @@ class Setting:
     """A change to some options that could make the step faster."""
 
     options: dict[str, Any]
-    reach: Literal["calls", "refresh", "step"]  # the time that it can shorten
+    reach: Literal["calls", "refresh", "precondition", "step"]  # the time that it can shorten
     kept_share: float = 0.0  # the least of that time that remains
     why: str = ""  # as a clause that follows it
     needs_trial: bool = False  # it is as likely to harm as to help, so only `--verify` may recommend it
 
     @property
     def changes_results(self) -> bool:
-        return self.reach != "calls" and not self.options.keys() & {"dtype", "preconditioner"}  # beyond round-off
+        return self.reach in ("refresh", "step") and "dtype" not in self.options  # others change only the round-off
 
 
 def as_yaml(options: dict[str, Any]) -> str:
@@ -120,7 +120,7 @@ def _other_method(current: CurrentSettings) -> Setting | None:
 def _stored_roots(current: CurrentSettings) -> Setting | None:
     if current.preconditioner != "eigendecomposed_shampoo":
         return None
-    return Setting({"preconditioner": "root_inverse_shampoo"}, "step", why="which stores them")
+    return Setting({"preconditioner": "root_inverse_shampoo"}, "precondition", why="which stores them")
 
 
 def _batching(current: CurrentSettings) -> Setting | None:

@@ -31,10 +31,6 @@ class FindingGroup:
     top_ops: Sequence[Op] = ()
 
 
-def finding_sentence(finding: Finding) -> str:
-    return finding.message + (f" See {text.code(short_place(finding.location))}." if finding.location else "")
-
-
 def findings_block(groups: Sequence[FindingGroup], per_step: bool = True) -> Findings:
     """List the findings: the first group's main one early, and the others by what they could save."""
     items = [_item(group, finding, per_step) for group in groups for finding in group.findings]

@@ -69,6 +69,7 @@ class RunningJob:
 
     measurement: Measurement
     worker: Worker
+    awaits_export: bool = False
     _turn_seconds: list[float] = field(default_factory=list)
     _light_seconds: list[float] = field(default_factory=list)
     _line_seconds: list[float] = field(default_factory=list)
@@ -163,13 +164,29 @@ class RunningJob:
             measurement.line_readings += self.call(WorkerSession.line_window, round_, step_ms, with_ops) or []
 
     def profile(self) -> None:
-        """Record the stored trace, and then the source lines that no window between the turns has given."""
+        """Record the stored trace, and the source lines that no window between the turns has given."""
         measurement = self.measurement
         step_ms = self._step_ms()
         assert measurement.trace_path is not None
+        # An irregular refresh may need a second window, which only the written trace shows.
+        if measurement.has_many_tiny_ops and all(schedule.regular for schedule in measurement.schedules):
+            self._take_late_line_windows(step_ms)
+            self.call(WorkerSession.record_and_retire, step_ms)
+            self.awaits_export = True
+            return
         path = measurement.trace_path.resolve()
         measurement.profile = self.call(WorkerSession.profile, path, step_ms, not measurement.has_many_tiny_ops)
-        for _ in range(pacing.MAX_LATE_LINE_WINDOWS if measurement.profiled and measurement.with_windows else 0):
+        if measurement.profiled:
+            self._take_late_line_windows(step_ms)
+
+    def export(self) -> None:
+        """Write a very large trace. That takes torch ten times the memory of recording it, so it is left until last."""
+        assert self.measurement.trace_path is not None
+        self.measurement.profile = self.call(WorkerSession.export, self.measurement.trace_path.resolve())
+
+    def _take_late_line_windows(self, step_ms: float) -> None:
+        measurement = self.measurement
+        for _ in range(pacing.MAX_LATE_LINE_WINDOWS if measurement.with_windows else 0):
             if self.is_healthy and (not self._line_seconds or self._lines_lack_a_refresh()):
                 self._take_line_window(len(measurement.turns), step_ms)
         if self.is_healthy and self._profiler_misleads():

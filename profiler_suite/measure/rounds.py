@@ -177,4 +177,10 @@ def _take_turns(running: list[RunningJob], progress: Progress) -> None:
         if job.measurement.trace_path and job.is_healthy:
             progress("profiling", job.name, PROFILING_FROM + (1 - PROFILING_FROM) * index / len(running))
             job.profile()
-        job.worker.close()  # the next worker may need this one's memory for its trace
+        if not job.awaits_export:
+            job.worker.close()  # the next worker may need this one's memory for its trace
+    for job in running:
+        if job.awaits_export:
+            progress("writing the trace of", job.name, 1)
+            job.export()
+            job.worker.close()

@@ -1,5 +1,7 @@
 """The command line of `analyze`."""
 
+import contextlib
+
 import click
 
 from profiler_suite.commands.cli_options import ConfigOptions, Style, config_options, output_options, top_k_option
@@ -22,15 +24,16 @@ def command(config: ConfigOptions, top_k: int | None, verify: bool, out: str | N
     source, overrides = config.open()
     resolved = source.resolve(overrides | ({"top_k": top_k} if top_k else {}), config.only)
 
-    from profiler_suite.measure.worker_process import start_fork_server
+    from profiler_suite.measure.worker_process import compiler_only_if_needed, start_fork_server
 
-    start_fork_server()  # it imports torch while we import the rest
-    from profiler_suite.commands.analyze.api import run_analyze
-    from profiler_suite.commands.output import measuring_exit_code, progress_display, show
-    from profiler_suite.report.publish import Destination
+    with contextlib.nullcontext() if verify else compiler_only_if_needed(resolved):
+        start_fork_server()  # it imports torch while we import the rest
+        from profiler_suite.commands.analyze.api import run_analyze
+        from profiler_suite.commands.output import measuring_exit_code, progress_display, show
+        from profiler_suite.report.publish import Destination
 
-    with progress_display() as progress:
-        published = run_analyze(resolved, verify, Destination(out, force), progress)
+        with progress_display() as progress:
+            published = run_analyze(resolved, verify, Destination(out, force), progress)
     analysis = show(published, style)
     if verify and not any(result.trials for result in analysis.optimizers):
         click.echo("Nothing to verify; each optimizer's warning says why.", err=True)

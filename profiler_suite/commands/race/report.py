@@ -129,7 +129,10 @@ def _best_settings(run: Race, ranked: Standings) -> list[str]:
         best = by_name[choice.optimizer]
         ties = text.listed([describe_settings(by_name[name].values) for name in choice.ties_with], 2)
         if choice.is_varied and (ties or [best] != ranked.leaders):
-            caveat = f", but the race cannot tell that from {ties}" if ties else ""
+            is_level = all(is_narrow(by_name[name]) for name in (best.name, *choice.ties_with))
+            caveat = f", {'which is level with' if is_level else 'but the race cannot tell that from'} {ties}" * bool(
+                ties
+            )
             said.append(f"{text.code(choice.entry)} does best with {describe_settings(best.values)}{caveat}.")
     return said
 

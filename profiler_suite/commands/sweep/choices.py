@@ -131,7 +131,8 @@ def race_command(run: Sweep, trades: list[Choice]) -> str:
         for key in changed_keys(trade.to_race):
             value = trade.to_race.values[key]
             if is_of_entry(key) and not keeps_results([key]):
-                varied.setdefault(key, []).extend(map(label, (trade.own.get(key, trade.rival.values[key]), value)))
+                rival = trade.rival.values if trade.current else trade.rival.values | trade.own
+                varied.setdefault(key, []).extend(map(label, (rival[key], value)))
             else:
                 fixed[key] = value
     words = ["profsuite", "race", "--config", run.config_file or "CONFIG"]

@@ -322,7 +322,7 @@ def test_the_profiler_tab_prefers_google_charts(page, address):
       constructor(place) { place?.append("drawn by the mock"); return new Proxy({}, { get: () => () => {} }); }
     }
     const visualization = new Proxy({}, { get: (_, name) => (name === "events" ? new Anything() : Anything) });
-    window.google = { charts: { load: async () => (google.visualization = visualization) } };
+    window.google = { charts: { load: async () => { google.visualization = visualization; } } };
     """
     page.route(LOADER, lambda route: route.fulfill(body=mock, content_type="text/javascript"))
     tab = profiler_tab(page, address)

@@ -67,7 +67,7 @@ def _settings(spec: OptimizerSpec) -> dict[str, Any]:
 def texts_by_optimizer(run: Analysis, report: Report) -> dict[str, str]:
     """Split the report by optimizer: each gets the section with its name, and the first all that is shared too."""
     names = sorted(result.name for result in run.optimizers if result.time)  # as the Text tab lists them
-    own = {section.title: section for section in report.sections if isinstance(section.title, Name)}
+    own = {str(section.title): section for section in report.sections if isinstance(section.title, Name)}
     parts = {name: Report(report.title, "", [], [own.pop(name)]) for name in names[1:] if name in own}
     if names:
         shared = [section for section in report.sections if not isinstance(section.title, Name) or section.title in own]

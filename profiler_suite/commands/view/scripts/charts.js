@@ -12,7 +12,10 @@
     // Unlike a script, a fetch can be given up, so a network that hangs does not keep the page loading.
     await fetch(LOADER, { mode: "no-cors", signal: AbortSignal.timeout(REACH_MS) });
     await new Promise((resolve, reject) => {
-      const onload = () => Promise.resolve().then(() => google.charts.load(...options)).then(resolve, reject);
+      const onload = () =>
+        Promise.resolve()
+          .then(() => google.charts.load(...options))
+          .then(resolve, reject);
       document.head.append(Object.assign(document.createElement("script"), { src: LOADER, onload, onerror: reject }));
       setTimeout(reject, LOAD_MS);
     });
@@ -51,22 +54,36 @@
 
   // The first column has the labels, and one with a role has tooltips.
   function seriesOf(data, { colors = COLOURS }) {
-    const columns = data.columns.map((column, index) => ({ ...column, index })).filter(({ role, index }) => index && !role);
+    const columns = data.columns
+      .map((column, index) => ({ ...column, index }))
+      .filter(({ role, index }) => index && !role);
     return columns.map((column, position) => ({ ...column, colour: colors[position % colors.length] }));
   }
 
   const legend = (series) =>
-    make("div", "margin-top:6px", ...series.flatMap(({ label, colour }) => [make("span", `color:${colour}`, " ■\u00a0"), label]));
+    make(
+      "div",
+      "margin-top:6px",
+      ...series.flatMap(({ label, colour }) => [make("span", `color:${colour}`, " ■\u00a0"), label]),
+    );
 
   // Each row has a label, a text, and the value and colour of each part of its bar.
   function bars(rows) {
     const longest = largest(rows.map(({ parts }) => sum(parts.map(([value]) => value)))) || 1;
     const cells = rows.flatMap(({ label, text, parts }) => [
       Object.assign(make("div", "overflow:hidden;text-overflow:ellipsis", label), { title: label }),
-      make("div", "display:flex", ...parts.map(([value, colour]) => make("div", `width:${(100 * value) / longest}%;background:${colour}`))),
+      make(
+        "div",
+        "display:flex",
+        ...parts.map(([value, colour]) => make("div", `width:${(100 * value) / longest}%;background:${colour}`)),
+      ),
       make("div", "text-align:right", text),
     ]);
-    return make("div", "display:grid;grid-template-columns:fit-content(45%) 1fr auto;gap:3px 8px;white-space:nowrap", ...cells);
+    return make(
+      "div",
+      "display:grid;grid-template-columns:fit-content(45%) 1fr auto;gap:3px 8px;white-space:nowrap",
+      ...cells,
+    );
   }
 
   function ranking(data, { colors, tooltip }) {
@@ -74,7 +91,8 @@
     const rows = data.rows.map(([label, value], index) => ({ label, value, colour: colors?.[index] ?? COLOURS[0] }));
     rows.sort((first, second) => second.value - first.value);
     const rest = rows.splice(MAX_ROWS);
-    if (rest.length) rows.push({ label: `${rest.length} more`, value: sum(rest.map(({ value }) => value)), colour: "#999" });
+    if (rest.length)
+      rows.push({ label: `${rest.length} more`, value: sum(rest.map(({ value }) => value)), colour: "#999" });
     // Most pies hold only the top rows, and a share of those would read as a share of the step.
     const text = (value) => (tooltip?.text === "percentage" ? `${number((100 * value) / total)}%` : number(value));
     const row = ({ label, value, colour }) => ({ label, text: text(value), parts: [[value, colour]] });
@@ -97,10 +115,14 @@
     const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
     svg.setAttribute("viewBox", "0 0 1000 1000");
     svg.setAttribute("preserveAspectRatio", "none");
-    svg.style = "width:100%;height:280px;overflow:visible;border:solid #999;border-width:0 0 1px 1px;box-sizing:border-box";
+    svg.style =
+      "width:100%;height:280px;overflow:visible;border:solid #999;border-width:0 0 1px 1px;box-sizing:border-box";
     for (const { index, colour } of series) {
       const line = svg.appendChild(document.createElementNS(svg.namespaceURI, "polyline"));
-      line.setAttribute("points", data.rows.map((row) => [(1000 * row[0]) / width, 1000 - (1000 * row[index]) / (height || 1)]));
+      line.setAttribute(
+        "points",
+        data.rows.map((row) => [(1000 * row[0]) / width, 1000 - (1000 * row[index]) / (height || 1)]),
+      );
       line.style = `fill:none;stroke:${colour};vector-effect:non-scaling-stroke`;
     }
     const across = make("div", "text-align:right", `${options.hAxis?.title ?? ""}, from 0 to ${number(width)}`);
@@ -109,8 +131,15 @@
 
   function table(data) {
     const row = (tag, cells) =>
-      make("tr", "", ...cells.map((cell) => make(tag, "padding:2px 8px;text-align:left;border-bottom:1px solid #ddd", cell ?? "")));
-    const head = row("th", data.columns.map(({ label }) => label));
+      make(
+        "tr",
+        "",
+        ...cells.map((cell) => make(tag, "padding:2px 8px;text-align:left;border-bottom:1px solid #ddd", cell ?? "")),
+      );
+    const head = row(
+      "th",
+      data.columns.map(({ label }) => label),
+    );
     return [make("table", "width:100%;border-collapse:collapse", head, ...data.rows.map((cells) => row("td", cells)))];
   }
 
@@ -141,10 +170,15 @@
     LineChart: chart(lines, `A simple chart with no zoom, since ${WHY}.`),
     ColumnChart: chart(stacks, simplified),
     // The Diff view draws running totals with it, which must not be stacked.
-    SteppedAreaChart: chart((data, options) => (options.isStacked ? [...stacks(data, options), note(simplified)] : missing())),
+    SteppedAreaChart: chart((data, options) =>
+      options.isStacked ? [...stacks(data, options), note(simplified)] : missing(),
+    ),
     ComboChart: chart(missing),
     Timeline: chart(missing),
   };
 
-  window.profsuite = { visualization: standIn, charts: { load: (...options) => loadGoogleCharts(...options).catch(() => {}) } };
+  window.profsuite = {
+    visualization: standIn,
+    charts: { load: (...options) => loadGoogleCharts(...options).catch(() => {}) },
+  };
 })();

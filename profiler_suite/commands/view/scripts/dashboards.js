@@ -32,9 +32,14 @@ customElements.whenDefined("tf-hparams-parallel-coords-view").then(({ prototype 
   const { ready } = prototype;
   prototype.ready = function () {
     ready.call(this);
-    this.axesNote = Object.assign(document.createElement("div"), { id: "omitted-axes", slot: "content", style: "padding:0 10px" });
+    this.axesNote = Object.assign(document.createElement("div"), {
+      id: "omitted-axes",
+      slot: "content",
+      style: "padding:10px;flex:none",
+    });
     this.$.controls.before(this.axesNote);
-    this.$.plot.$.svg.style.maxHeight = "420px"; // it would scale a few axes up to the page's width
+    // It would scale a few axes up to the page's width, and cut the first one's labels.
+    this.$.plot.$.svg.style.cssText += "max-height:420px;padding-left:140px;box-sizing:border-box;overflow:visible";
     this._createMethodObserver("omitIncompleteAxes(configuration, sessionGroups.*)");
     this.omitIncompleteAxes();
   };

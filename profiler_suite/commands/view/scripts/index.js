@@ -18,7 +18,8 @@ function setTheme(page) {
   page.documentElement.style.colorScheme = isDark ? "dark" : "light";
   for (const { media } of [...page.styleSheets].flatMap((sheet) => [...sheet.cssRules])) {
     // Either condition holds whatever the system prefers, or never, and either is found again at the next switch.
-    if (media?.mediaText.includes("prefers-color-scheme")) media.mediaText = `${isDark ? "" : "not "}(prefers-color-scheme)`;
+    if (media?.mediaText.includes("prefers-color-scheme"))
+      media.mediaText = `${isDark ? "" : "not "}(prefers-color-scheme)`;
   }
   page.defaultView.dispatchEvent(new Event("themechange"));
 }
@@ -42,10 +43,12 @@ export async function render() {
   let runs, shown, version;
   label.append(picker);
   bar.append(label, news);
-  document.body.style = "margin:0;height:100vh;display:flex;flex-direction:column;font:14px system-ui;background:Canvas";
+  document.body.style =
+    "margin:0;height:100vh;display:flex;flex-direction:column;font:14px system-ui;background:Canvas";
   document.body.append(bar, message, frame);
 
-  const followTheme = () => [document, frame.contentDocument].forEach((page) => page?.documentElement && setTheme(page));
+  const followTheme = () =>
+    [document, frame.contentDocument].forEach((page) => page?.documentElement && setTheme(page));
   new MutationObserver(followTheme).observe(parent.document.body, { attributeFilter: ["class"] });
   followTheme();
 
@@ -73,7 +76,8 @@ export async function render() {
 
   function followAddress() {
     if (!runs) return;
-    if (!runInAddress() && runs.length) parent.history.replaceState(parent.history.state, "", addressOf(shown ?? runs[0]));
+    if (!runInAddress() && runs.length)
+      parent.history.replaceState(parent.history.state, "", addressOf(shown ?? runs[0]));
     const run = runInAddress();
     if (!run) say("No run is under this log folder yet. Make one with: profsuite analyze --config shampoo.yaml");
     else if (run !== shown) show(run);
@@ -86,7 +90,10 @@ export async function render() {
     picker.replaceChildren(...runs.map((run) => new Option(run, run)));
     picker.value = shown;
     if (!added) return;
-    news.replaceChildren("New run: ", make("button", { textContent: added, onclick: () => parent.location.assign(addressOf(added)) }));
+    news.replaceChildren(
+      "New run: ",
+      make("button", { textContent: added, onclick: () => parent.location.assign(addressOf(added)) }),
+    );
   }
 
   async function poll() {

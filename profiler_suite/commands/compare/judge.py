@@ -13,6 +13,7 @@ from profiler_suite.results.analysis import OptimizerResult, Parameter
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.comparison import OptimizerComparison, Verdict
 
+SAME_RESULTS_REQUIRED = "the same results are required"
 WIDE_INTERVAL = ("the time ratio may be anywhere", "the times vary too much")  # how such reasons begin
 MEMORY_SLACK_BYTES = 64  # a few wrapped scalars
 _WORST_FIRST: tuple[Verdict, ...] = ("regressed", "inconclusive", "improved", "unchanged")

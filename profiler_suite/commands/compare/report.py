@@ -5,7 +5,7 @@ from pathlib import Path
 
 from profiler_suite import text
 from profiler_suite.analysis.ratios import MAX_TELLING_WIDTH, RUN_TO_RUN_MARGIN, is_too_wide
-from profiler_suite.commands.compare.judge import WIDE_INTERVAL
+from profiler_suite.commands.compare.judge import SAME_RESULTS_REQUIRED, WIDE_INTERVAL
 from profiler_suite.commands.compare.report_traces import trace_report
 from profiler_suite.report.blocks import (
     Bar,
@@ -33,7 +33,7 @@ from profiler_suite.report.sections.tables import (
     time_cell,
 )
 from profiler_suite.report.sections.warning_list import first_warnings
-from profiler_suite.results.common import BUSY_SHARE
+from profiler_suite.results.common import BUSY_SHARE, OUTSIDE_OPS
 from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison
 from profiler_suite.results.store import Timelines
 
@@ -99,6 +99,8 @@ def _answer(run: Comparison, rows: list[OptimizerComparison]) -> tuple[str, Opti
     lead = next((row for row in alike if row.reasons and not row.reasons[0].startswith(WIDE_INTERVAL)), None)
     if lead is None:
         return f"{verdict}: the times of {names} vary too much to tell, at a tolerance of {limits}.", None
+    if lead.reasons[0].startswith(SAME_RESULTS_REQUIRED):  # the sentence on the results follows, with the names
+        return f"{verdict}: {SAME_RESULTS_REQUIRED}.", lead
     answer = sentence(f"{verdict}: for {text.code(lead.name)}, {text.shorten(lead.reasons[0], MAX_REASON_LENGTH)}")
     others = [text.code(row.name) for row in alike if row is not lead]
     return answer + (f" The verdict is the same for {text.listed(others)}." if others else ""), lead
@@ -110,7 +112,7 @@ def _remark(row: OptimizerComparison, is_lead: bool = False) -> str:
     phrases = [text.shorten(reason, MAX_REASON_LENGTH) for reason in reasons]
     phrases += [f"the config changed {text.listed(list(map(text.code, row.settings)))}"] if row.settings else []
     grown = [change for changes in _telling(row) for change in changes if change.new_ms > change.base_ms]
-    if row.verdict == "regressed" and grown and not row.settings:
+    if row.verdict == "regressed" and grown and grown[0].name != OUTSIDE_OPS and not row.settings:
         phrases.append(f"look first at {text.code(grown[0].code or grown[0].name)}")
     phrases += filter(None, [results_phrase(row)])
     return sentence(f"for {text.code(row.name)}, {'; '.join(phrases)}") if phrases else ""

@@ -17,7 +17,7 @@ import msgspec
 from profiler_suite import text
 from profiler_suite.analysis.ratios import paired_ratio, pairs_to_tell, time_verdict
 from profiler_suite.analysis.timing.step_times import StepTimes, lower_quartile
-from profiler_suite.commands.compare.judge import Limits, judge, overall, workload_difference
+from profiler_suite.commands.compare.judge import SAME_RESULTS_REQUIRED, Limits, judge, overall, workload_difference
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError, InputError
@@ -155,7 +155,7 @@ def _gate_optimizer(
     if limits.same_results and not comparison.same_results:
         changed = comparison.same_results is False
         comparison.verdict = overall([comparison.verdict, "regressed" if changed else "inconclusive"])
-        comparison.reasons.append("the same results are required")
+        comparison.reasons.append(SAME_RESULTS_REQUIRED)
     return comparison
 
 

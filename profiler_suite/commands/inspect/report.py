@@ -86,10 +86,10 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
             ],
         ),
     ]
-    name = (run.script if isinstance(run, ScriptRun) else None) or first.path
-    name = text.code(Path(name).name) if len(run.traces) == 1 else text.plural(len(run.traces), "trace")
+    path = run.script if isinstance(run, ScriptRun) else first.path if len(run.traces) == 1 else None
+    heading = "Where the time goes" + (f": {text.code(Path(path).name)}" if path else "")
     tone = "unsure" if any(trace.partial for trace in run.traces) else "neutral"
-    report = Report(f"Where the time goes: {name}", answer, points, sections, tone, [], _subject(run), warnings)
+    report = Report(heading, answer, points, sections, tone, [], _subject(run), warnings)
     return _with_screen(report, run, first, owners[first.path], overview, leading, others)
 
 

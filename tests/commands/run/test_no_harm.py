@@ -30,7 +30,7 @@ def test_a_script_keeps_its_results_warnings_streams_and_view_of_the_process(tmp
     assert (done.err.count("UserWarning: once"), "Memory block" in done.err, "USDT" in done.err) == (1, False, False)
     times = done.trace.training
     assert (times.steps_seen, times.steps_profiled, len(done.trace.steps)) == (45, 20, 20)
-    assert "If it were free" in done.err
+    assert ("of an iteration's" in done.err, done.err.splitlines().count("train.py")) == (True, 1)
 
 
 def test_a_scripts_own_profiler_can_record_stacks_with_memory(tmp_path):

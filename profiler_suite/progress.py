@@ -1,7 +1,9 @@
 """Telling whoever waits what is happening, and how much of the work is done."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+
+from profiler_suite.text import listed
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,10 @@ class Progress:
             self.summary or self.heading or stage, activity, self.summary or activity, self.start + done * self.width
         )
 
-    def logged_as(self, summary: str) -> "Progress":
-        """Return a reporter with this summary, unless the task around it has one."""
+    def logged_as(self, doing: str, names: Iterable[str] = ()) -> "Progress":
+        """Return a reporter whose one line in a log has all these names, unless the task around it has a summary."""
+        distinct = list(dict.fromkeys(names))
+        summary = f"{self.heading}: {doing} {listed(distinct, len(distinct))}".removeprefix(": ").rstrip()
         return replace(self, summary=self.summary or summary)
 
     def part(self, index: float, parts: float, heading: str = "") -> "Progress":

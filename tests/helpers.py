@@ -3,8 +3,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 from profiler_suite import inspect_trace
+from profiler_suite.report.presentation import compose
+from profiler_suite.report.terminal import print_report
 
 TESTS = Path(__file__).parent
 DATA = TESTS / "data"
@@ -19,6 +22,12 @@ needs_shared = pytest.mark.skipif(not SHARED_TRACES.is_dir(), reason="the public
 
 def run_id(run):
     return run.relative_to(DATA).as_posix().removeprefix("released-").replace("/", "-")
+
+
+def printed(document, width=80, with_details=False):
+    console = Console(width=width, record=True, color_system=None)
+    print_report(compose(document), console, with_details)
+    return console.export_text()
 
 
 def by_name(rows):

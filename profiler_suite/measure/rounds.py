@@ -17,7 +17,7 @@ from profiler_suite.measure.protocol import BadInput, Job, SourceTree, WorkerFai
 from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.results.store import TRACE_SUFFIX
-from profiler_suite.text import listed, unique_slugs
+from profiler_suite.text import unique_slugs
 
 # Where timing and profiling begin on the progress bar.
 TIMING_FROM = 0.15
@@ -99,8 +99,7 @@ def measure_prepared(
 ) -> None:
     """Fill the measurements in: in turns if `result` says so and the device allows it, and else one after another."""
     measurements = result.measurements
-    names = list(dict.fromkeys(measurement.job.optimizer.name for measurement in measurements))
-    progress = progress.logged_as(f"{progress.heading}: measuring {listed(names, len(names))}".removeprefix(": "))
+    progress = progress.logged_as("measuring", (measurement.job.optimizer.name for measurement in measurements))
     try:
         if result.took_turns:
             with _built(measurements, progress, refuse_bad_input) as running:

@@ -5,13 +5,17 @@ Everything else is text, whatever characters it holds.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import NamedTuple
 
 from profiler_suite.results.common import Finding, Timeline
 from profiler_suite.text import code, listed, printable
+
+SCREEN_LINES = 54  # of 60; the others give the progress and say where the files are
+SHORT_SCREEN_LINES = 48  # where many errors may follow
+SCREEN_ROWS = (24, 20, 16, 12, 9, 6, 4)  # for a table that gets as many as fit
 
 # Okabe and Ito's palette, which survives colour blindness and both backgrounds.
 PHASE_COLOURS = {
@@ -275,8 +279,8 @@ def _has_content(block: Block) -> bool:
 class Report:
     """All that a report says, for any renderer to lay out.
 
-    Each renderer starts with the warnings, the answer and its points. The terminal then prints `screen`, which is cut
-    from the sections, or with `--details` the sections themselves. Files have the sections alone.
+    Each renderer starts with the warnings, the answer and its points. The terminal then prints the first of `screens`
+    that fits in `max_lines`, or with `--details` the sections. Files have the sections alone.
     """
 
     title: str
@@ -284,13 +288,21 @@ class Report:
     points: list[str]  # the answer's details, a sentence or two each
     sections: list[Section]
     tone: str = "neutral"  # or "good", "bad", "unsure"
-    screen: list[Section] = field(default_factory=list)
+    screens: Callable[[], Iterable[list[Section]]] = lambda: [[]]  # the fullest first
     subject: str = ""  # what was measured: the model, the script or the files
-    warnings: list[str] = field(default_factory=list)  # only those that change how the answer is to be read
+    warnings: list[str] = field(default_factory=list)  # only those that change the reading, the gravest first
+    max_lines: int = SCREEN_LINES
 
     def __post_init__(self) -> None:
         self.sections = [section for section in self.sections if section.blocks]
-        self.screen = [section for section in self.screen if section.blocks]
 
     def blocks(self) -> list[Block]:
         return [block for section in self.sections for block in section.blocks]
+
+
+def screens_without(screen: list[Section], expendable: Iterable[Block]) -> Iterator[list[Section]]:
+    """Yield a screen, and then again without each further one of these blocks."""
+    yield screen
+    for unwanted in expendable:
+        screen = [Section(part.title, [block for block in part.blocks if block is not unwanted]) for part in screen]
+        yield screen

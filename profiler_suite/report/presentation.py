@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from profiler_suite import presentation_hook
 from profiler_suite.report.blocks import Report, plain
+from profiler_suite.report.opening import with_short_opening
 from profiler_suite.results import AnyDocument
 from profiler_suite.results.common import Memory, Timing
 from profiler_suite.results.store import Timelines
@@ -51,7 +52,7 @@ class Presentation(Generic[D]):
     def html_fragment(self, document: D) -> str:
         from profiler_suite.report.html import render_fragment  # it takes a second to import
 
-        return render_fragment(self.report(document, {}))
+        return render_fragment(compose(document))
 
 
 def presentation_of(document: D) -> Presentation[D]:
@@ -59,7 +60,7 @@ def presentation_of(document: D) -> Presentation[D]:
 
 
 def compose(document: AnyDocument, timelines: Timelines | None = None) -> Report:
-    return presentation_of(document).report(document, timelines or {})
+    return with_short_opening(presentation_of(document).report(document, timelines or {}))
 
 
 def flat(value: Any) -> Any:

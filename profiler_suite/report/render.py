@@ -6,7 +6,7 @@ from pathlib import Path
 
 from profiler_suite.files import write_file
 from profiler_suite.report.markdown import render_markdown
-from profiler_suite.report.presentation import File, Rendering, presentation_of
+from profiler_suite.report.presentation import File, Rendering, compose, presentation_of
 from profiler_suite.results import AnyDocument, store
 
 
@@ -24,7 +24,7 @@ def rendered_files(
     from profiler_suite.report.plots import render_charts
 
     presentation = presentation_of(document)
-    report = presentation.report(document, timelines)
+    report = compose(document, timelines)
     plots = render_charts(report)
     # The page goes first: if the disk fills up before the manifest, it shows that the markdown is ours too.
     yield File(Path(store.HTML), render_html(report, plots, document.created))

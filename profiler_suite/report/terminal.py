@@ -1,19 +1,23 @@
 """A report in the terminal. Everything goes through `Text`, so nothing is read as markup."""
 
 import itertools
+import math
 import os
+from dataclasses import replace
 
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from profiler_suite.report import blocks
-from profiler_suite.report.blocks import PHASE_COLOURS, Block, Code, Findings, Paragraph, Report, Table, spans
+from profiler_suite.report.blocks import PHASE_COLOURS, Block, Code, Findings, Paragraph, Report, Section, Table, spans
 from profiler_suite.text import printable, shorten
 
 PIPE_WIDTH = 132
 MIN_WIDTH = 20
 NAME_LIMIT = 60
+LONG_NAME = 45  # a shorter one is folded where it does not fit, since its end may be all that tells it apart
+MIN_NAME_WIDTH = 32
 MIN_BAR_WIDTH = 8
 MAX_BAR_WIDTH = 40
 _TONES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
@@ -33,14 +37,27 @@ def _text(content: str, style: str = "") -> Text:
 
 
 def print_report(report: Report, console: Console, with_details: bool = False) -> None:
-    """Print a report's one screen, or all of it but the pictures."""
+    """Print the fullest of a report's screens that fits, or all of the report but its pictures."""
+    for sections in [report.sections] if with_details else report.screens():
+        if with_details or _count_lines(report, sections, console) <= report.max_lines:
+            break
+    _print_sections(report, sections, console)
+
+
+def _count_lines(report: Report, sections: list[Section], console: Console) -> int:
+    with console.capture() as captured:
+        _print_sections(report, sections, console)
+    return sum(math.ceil(line.cell_len / console.width) or 1 for line in Text.from_ansi(captured.get()).split())
+
+
+def _print_sections(report: Report, sections: list[Section], console: Console) -> None:
     for warning in report.warnings:
         _print_hanging(console, Text("Warning: ", "bold yellow"), _text(warning, "yellow"), indent=2)
     if report.subject:
         _print_hanging(console, Text(), _text(report.subject, "dim"))
     _print_hanging(console, Text(), _text(report.answer, _TONES.get(report.tone, "bold")))
     _print_list(console, [_text(point) for point in report.points])
-    for section in report.sections if with_details else report.screen:
+    for section in sections:
         if shown := [block for block in section.blocks if isinstance(block, Paragraph | Code | Findings | Table)]:
             console.print()
             if section.title:
@@ -131,20 +148,27 @@ def _print_table(console: Console, block: Table) -> None:
     for name in block.expendable:
         if sum(widths.values()) - 2 + has_bars * (2 * MIN_BAR_WIDTH + 2) > console.width:
             widths.pop(name, None)
+    first = block.columns[0]
+    if (excess := sum(widths.values()) - 2 + has_bars * (MIN_BAR_WIDTH + 2) - console.width) > 0:
+        widths[first] = min(widths[first], max(widths[first] - excess, MIN_NAME_WIDTH + 2))
+        for row, (cell, *_) in zip(rows, cells, strict=True):
+            if isinstance(cell.text, blocks.Name) and len(cell.text) > LONG_NAME:  # as a kernel's is
+                row[0] = _cell(replace(cell, text=blocks.Name(shorten(cell.text, widths[first] - 2))))
     bar_width = min(MAX_BAR_WIDTH, console.width - sum(widths.values()))
     table = RichTable(box=None, pad_edge=False, header_style="underline")
     columns = []
     legend = Text()
     for n, (name, is_numeric) in enumerate(zip(block.columns, block.numeric(), strict=True)):
         if name in widths:
-            table.add_column(_text(name), justify="right" if is_numeric else "left", overflow="fold")
+            justify: JustifyMethod = "right" if is_numeric else "left"
+            table.add_column(_text(name), justify=justify, overflow="fold", max_width=widths[name] - 2)
             columns.append([row[n] for row in rows])
         if name == block.bar_column and name in widths and bar_width >= MIN_BAR_WIDTH:
             table.add_column(header_style="not underline")
             bars, legend = _bars(console, [row[n] for row in cells], bar_width)
             columns.append(bars)
-    for row in zip(*columns, strict=True):
-        table.add_row(*row)
+    for texts in zip(*columns, strict=True):
+        table.add_row(*texts)
     for segments in console.render_lines(table, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()

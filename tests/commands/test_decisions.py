@@ -5,10 +5,8 @@ import shlex
 
 import msgspec
 import pytest
-from helpers import DATA, RELEASED
-from rich.console import Console
+from helpers import DATA, RELEASED, printed
 
-from profiler_suite.commands.one_screen import REPORT_LINES, screen_lines
 from profiler_suite.commands.race.speedups import race_verdict
 from profiler_suite.commands.sweep.choices import choices
 from profiler_suite.commands.sweep.settings import add_changes, current_values
@@ -16,10 +14,9 @@ from profiler_suite.commands.variants import make_variants, merge_variants
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.overrides import combinations, parse_assignment, parse_vary
 from profiler_suite.config.written import config_lines
-from profiler_suite.report.blocks import BarChart, Code
+from profiler_suite.report.blocks import SHORT_SCREEN_LINES, BarChart, Code
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.presentation import compose
-from profiler_suite.report.terminal import print_report
 from profiler_suite.results import store
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.results.common import Finding, Memory, Timing
@@ -33,15 +30,8 @@ BUILT_INS = ["sgd", "adagrad", "root_inverse_shampoo", "eigendecomposed_shampoo"
 BUSY = Finding(id="busy_machine", message="The machine was busy.", remedy="Stop other work.")
 
 
-def screen(document):
-    console = Console(width=80, markup=False)
-    with console.capture() as capture:
-        print_report(compose(document), console)
-    return capture.get()
-
-
 def said(document):
-    return " ".join(screen(document).split())
+    return " ".join(printed(document).split())
 
 
 def codes(document):
@@ -295,4 +285,4 @@ def large_estimate():
 
 @pytest.mark.parametrize("large", [large_sweep, large_race, large_estimate])
 def test_a_large_result_fits_one_screen(large):
-    assert screen_lines(compose(large())) <= REPORT_LINES
+    assert len(printed(large()).splitlines()) <= SHORT_SCREEN_LINES

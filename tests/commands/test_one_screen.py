@@ -1,21 +1,18 @@
 """The reports of `inspect`, `run` and `compare` fit one screen, lead with a decision, and say each thing once."""
 
 import copy
-import io
 import json
 
 import pytest
-from helpers import DATA, launch, op, scope, write_trace
+from helpers import DATA, launch, op, printed, scope, write_trace
 from hypothesis import given
 from hypothesis import strategies as st
-from rich.console import Console
 
 from profiler_suite import compare, inspect_trace
 from profiler_suite.analysis.ranks import missing_ranks, rank_ranges
 from profiler_suite.report.blocks import Findings, Table, plain
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.presentation import compose
-from profiler_suite.report.terminal import print_report
 from profiler_suite.results import store
 from profiler_suite.results.common import Line
 from profiler_suite.results.inspection import TraceResult
@@ -25,10 +22,8 @@ SHAMPOO = "root_inverse_shampoo"
 
 
 def screen(document):
-    console = Console(file=io.StringIO(), width=80)
-    print_report(compose(document), console)
-    assert console.file.getvalue().count("\n") <= 56
-    return " ".join(console.file.getvalue().split())
+    assert len(printed(document).splitlines()) <= 56
+    return " ".join(printed(document).split())
 
 
 def loop(optimizers=1, slow_us=0):
@@ -142,7 +137,7 @@ def test_a_regression_leads_with_its_optimizer_setting_and_line(tmp_path):
 
 @pytest.mark.parametrize("probe", [1, 1.3])
 def test_times_stand_beside_a_ratio_only_if_it_is_theirs(probe):
-    summary = compose(compare(*with_a_slower_shampoo(8, probe))).screen[0].blocks[0]
+    summary = next(compose(compare(*with_a_slower_shampoo(8, probe))).screens())[0].blocks[0]
     assert ("New" in summary.columns) == (probe == 1)
 
 

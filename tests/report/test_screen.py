@@ -6,23 +6,15 @@ from collections import Counter
 
 import msgspec
 import pytest
-from helpers import DATA, RELEASED_RUNS, by_name, run_id, write_config
-from rich.console import Console
+from helpers import DATA, RELEASED_RUNS, by_name, printed, run_id, write_config
 
 from profiler_suite.analysis.findings.diagnose import main_finding
 from profiler_suite.analysis.findings.settings import CurrentSettings, settings_for
 from profiler_suite.report.blocks import Code, plain
 from profiler_suite.report.presentation import compose
 from profiler_suite.report.sections.finding_list import FindingGroup, main_findings_block, warnings_once
-from profiler_suite.report.terminal import print_report
 from profiler_suite.results import store
 from profiler_suite.results.common import Finding
-
-
-def printed(document, width=80, with_details=False):
-    console = Console(width=width, record=True, color_system=None)
-    print_report(compose(document), console, with_details)
-    return console.export_text()
 
 
 def with_times(analysis, *times_ms):

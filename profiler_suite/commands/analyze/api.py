@@ -41,10 +41,11 @@ def run_analyze(
 ) -> Published[Analysis]:
     """Measure a resolved config, verify its remedies if asked, and publish the run."""
     with destination.claim(config.name) as output:
-        progress("loading", "torch")
+        measuring = progress.part(0, 1 + verify).logged_as("measuring", [spec.name for spec in config.optimizers])
+        measuring("loading", "torch")
         start_fork_server()
         load_writers()  # while the server imports torch
-        measured = measure_config(config, output.folder, progress.part(0, 1 + verify), on_accepted=output.clear)
+        measured = measure_config(config, output.folder, measuring, on_accepted=output.clear)
         analysis = measured.analysis
         if verify and not analysis.interrupted:
             with contextlib.suppress(InputError):  # in case verifying is killed; `publish` deals with a full disk

@@ -10,8 +10,9 @@ from profiler_suite.analysis.ratios import level_ranges
 from profiler_suite.commands.analyze.report_advice import advice_blocks
 from profiler_suite.commands.analyze.report_details import method_blocks, optimizer_blocks, run_charts
 from profiler_suite.commands.analyze.tensorboard_runs import tensorboard_runs, texts_by_optimizer
+from profiler_suite.commands.notes import with_notes
 from profiler_suite.report import blocks
-from profiler_suite.report.blocks import Block, Cell, Name, Paragraph, Report, Row, Section
+from profiler_suite.report.blocks import SCREEN_LINES, Block, Cell, Name, Paragraph, Report, Row, Section
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, cost_fields, fields
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import (
@@ -21,7 +22,6 @@ from profiler_suite.report.sections.finding_list import (
     warnings_once,
 )
 from profiler_suite.report.sections.tables import NONE, share_cell, size_cell, time_cell
-from profiler_suite.report.sections.warning_list import first_warnings
 from profiler_suite.results.analysis import Analysis, OptimizerResult
 from profiler_suite.results.common import Finding, Timing
 from profiler_suite.results.store import Timelines
@@ -29,9 +29,8 @@ from profiler_suite.results.store import Timelines
 TimedResults = list[tuple[OptimizerResult, Timing]]
 COSTLY_FIRST_STEP_MS = 25  # any optimizer takes a while to make its state
 COSTLY_FIRST_STEP_RATIO = 50
-SCREEN_OPTIMIZERS = 7  # with their ops and causes; the table has them all
+USUAL_TOP_K = 5  # a longer ranking is asked for, and so may overflow the screen
 _WARNING_IDS = (BUSY_MACHINE, *UNRELIABLE_FIGURE_IDS)
-_ROLES_NOTE = "Going by"  # it only explains a word of the config
 
 
 def analysis_report(run: Analysis, timelines: Timelines) -> Report:
@@ -43,15 +42,13 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
 
     groups = [FindingGroup(result.name, result.findings, result.lines) for result in costliest_first]
     others = [FindingGroup(result.name, _other_findings(result), result.lines) for result, _ in measured[::-1]]
-    warnings, more_warnings = first_warnings(_warnings(run, measured))
     table = _comparison(run, measured)
     phases = tables.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in ranked])
     sections = [
         Section("", [phases]),
         Section("What to change", [main_findings_block(groups)]),
         Section("Measured advice", advice_blocks(run)),
-        Section("Comparison", [table, *map(Paragraph, run.notes)]),
-        more_warnings,
+        Section("Comparison", [table]),
         Section("Other findings", [findings_block(others)]),
         Section("Parts", tables.parts_blocks([(result.name, result.parts) for result, _ in measured])),
         *(
@@ -62,25 +59,27 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
         Section("Environment", [tables.environment_table(run.environment, run.ceilings)]),
         Section("Method", method_blocks(run)),
     ]
-    notes = [Paragraph(note) for note in run.notes if not note.startswith(_ROLES_NOTE)]
-    screen = [
-        Section("", [table, *notes]),
-        Section("", _causes_on_screen(costliest_first, run.config.top_k)),
-        Section("Measured advice", advice_blocks(run, is_brief=True)),
-    ]
+
+    def screens() -> Iterator[list[Section]]:
+        advice = Section("Measured advice", advice_blocks(run, is_brief=True))
+        for shown in range(max(1, len(costliest_first)), 0, -1):
+            yield [Section("", [table]), Section("", _causes(costliest_first, shown, run.config.top_k)), advice]
+
     timings = [(result.name, timing) for result, timing in ranked]
     points = [] if _are_all_level(ranked) else list(filter(None, [tables.level_sentence(timings)]))
     points += [f"{text.code(result.name)} {tables.failure(result.status, result.error)}" for result in broken]
-    return Report(
+    report = Report(
         f"Optimizer step cost: {text.code(run.config.name)}",
         _answer(ranked, measured),
         points,
         sections,
         "bad" if broken else "unsure" if len(ranked) < len(measured) else "neutral",
-        screen,
+        screens,
         _subject(run),
-        warnings,
+        _warnings(run, measured),
+        SCREEN_LINES + len(ranked) * max(0, run.config.top_k - USUAL_TOP_K),
     )
+    return with_notes(report, run.notes)
 
 
 def _in_config_order(run: Analysis) -> list[OptimizerResult]:
@@ -146,16 +145,16 @@ def _other_findings(result: OptimizerResult) -> list[Finding]:
     return [finding for finding in result.findings if finding is not main and finding.id not in _WARNING_IDS]
 
 
-def _causes_on_screen(results: list[OptimizerResult], top_k: int) -> list[Block]:
-    """Give the ops and the main finding of the costliest optimizers."""
-    shown, left_out = results[:SCREEN_OPTIMIZERS], results[SCREEN_OPTIMIZERS:]
+def _causes(results: list[OptimizerResult], count: int, top_k: int) -> list[Block]:
+    """Give the ops and the main finding of the first `count` optimizers."""
+    shown, left_out = results[:count], [text.code(result.name) for result in results[count:]]
     groups = [
         FindingGroup(result.name, result.findings, result.lines, [op for op in result.ops[:top_k] if op.self_ms])
         for result in shown
     ]
     causes = main_findings_block(groups)
     causes.items = [replace(item, gain="") for item in causes.items]
-    return [causes, Paragraph(f"`--details` has the {len(left_out):,} cheaper ones too." if left_out else "")]
+    return [causes, Paragraph(f"`--details` has those of {text.listed(left_out)} too." if left_out else "")]
 
 
 def _comparison(run: Analysis, measured: TimedResults) -> blocks.Table:

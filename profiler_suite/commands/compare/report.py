@@ -1,6 +1,7 @@
 """How the results of `compare` and `gate` are shown. The report is short enough to post on a pull request."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 from profiler_suite import text
@@ -18,8 +19,8 @@ from profiler_suite.report.blocks import (
     Row,
     Section,
     Table,
+    screens_without,
 )
-from profiler_suite.report.one_screen import fit_to_screen
 from profiler_suite.report.presentation import Presentation, Record, fields, interval_fields
 from profiler_suite.report.sections.source_lines import TABLE_PLACE_LENGTH, short_place
 from profiler_suite.report.sections.tables import (
@@ -32,7 +33,6 @@ from profiler_suite.report.sections.tables import (
     sentence,
     time_cell,
 )
-from profiler_suite.report.sections.warning_list import first_warnings
 from profiler_suite.results.common import BUSY_SHARE, OUTSIDE_OPS
 from profiler_suite.results.comparison import Change, Comparison, Gate, OptimizerComparison
 from profiler_suite.results.store import Timelines
@@ -55,7 +55,7 @@ def comparison_report(run: Comparison, _: Timelines) -> Report:
     if run.verdict is None:
         return trace_report(run, title, subject)
     rows = sorted(run.optimizers, key=_importance)
-    warnings, more_warnings = first_warnings(_on_busy_machine(run) + run.notes)
+    warnings = _on_busy_machine(run) + run.notes
     answer, lead = _answer(run, rows)
     remarks = list(filter(None, (_remark(row, is_lead=row is lead) for row in rows)))
     points = remarks[:MAX_POINTS] + _next_step(run)
@@ -64,7 +64,6 @@ def comparison_report(run: Comparison, _: Timelines) -> Report:
     sections = [
         Section("Verdicts", [_ratios_chart(run, rows), summary, *map(Paragraph, remarks[MAX_POINTS:])]),
         *(Section(f"What changed in {text.code(row.name)}", _explanation(row)) for row in changed[:SHOWN_CHANGES]),
-        more_warnings,
         Section("Method", [Paragraph(_method(run)), _times_table(rows), _times_chart(run)]),
     ]
     screen = [Section("", [summary.brief(shown=SCREEN_OPTIMIZERS)])] + [
@@ -76,8 +75,9 @@ def comparison_report(run: Comparison, _: Timelines) -> Report:
     tone = _TONES[run.verdict]
     if run.verdict != "regressed" and any(row.same_results is False for row in rows):
         tone = "unsure"
-    report = Report(title, answer + _on_results(rows), points, sections, tone, screen, subject, warnings)
-    return fit_to_screen(report, [block for section in screen for block in section.blocks][::-1])
+    last_first = [block for section in screen for block in section.blocks][::-1]
+    screens = partial(screens_without, screen, last_first)
+    return Report(title, answer + _on_results(rows), points, sections, tone, screens, subject, warnings)
 
 
 def _importance(row: OptimizerComparison) -> tuple[int, float]:

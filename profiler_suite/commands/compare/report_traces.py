@@ -1,11 +1,22 @@
 """How a comparison of two traces, or of two sets of ranks, is shown."""
 
+from functools import partial
+
 from profiler_suite import text
 from profiler_suite.commands.compare.trace_changes import BASIS_NOTE, FUSED_NOTE, MEAN_NOTE
-from profiler_suite.report.blocks import Bar, BarChart, Cell, Name, Paragraph, Report, Row, Section, Table
-from profiler_suite.report.one_screen import fit_to_screen
+from profiler_suite.report.blocks import (
+    Bar,
+    BarChart,
+    Cell,
+    Name,
+    Paragraph,
+    Report,
+    Row,
+    Section,
+    Table,
+    screens_without,
+)
 from profiler_suite.report.sections.tables import NONE, changes_table, sentence, time_cell
-from profiler_suite.report.sections.warning_list import first_warnings
 from profiler_suite.results.comparison import Comparison, StepChange
 from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
@@ -30,7 +41,6 @@ def trace_report(run: Comparison, title: str, subject: str) -> Report:
         if call.caveats
     ]
     flaws = [note for note in run.notes if not note.startswith((FUSED_NOTE, MEAN_NOTE, BASIS_NOTE))]
-    warnings, more_warnings = first_warnings(caveats + flaws)
     basis = " ".join(note for note in run.notes if note.startswith((MEAN_NOTE, BASIS_NOTE)))
     ending = Paragraph(basis and f"{basis} To get one, use `profsuite gate`.")
     steps = _steps_table([run.step, *calls], f"The {run.step.name}, and a call of each optimizer")
@@ -39,7 +49,6 @@ def trace_report(run: Comparison, title: str, subject: str) -> Report:
         Section("What changed", [_steps_chart([run.step, *calls]), steps, ops, ending]),
         Section("Kernels", [changes_table("", run.kernels, SHOWN_CHANGES, "Kernel")]),
         Section("Ranks", [_steps_table(run.ranks, "")]),
-        more_warnings,
     ]
     steps = steps.brief("What", "Base", "New", "Change", "Communication", shown=SCREEN_ROWS)
     ops = ops if run.ops else changes_table("Kernels, by how much they changed", run.kernels, SHOWN_CHANGES, "Kernel")
@@ -47,8 +56,8 @@ def trace_report(run: Comparison, title: str, subject: str) -> Report:
     ops.expendable = ("Inputs",)
     screen = [Section("", [block]) for block in (steps, ops, ending)]
     tone = "unsure" if caveats else "neutral"
-    report = Report(title, answer, list(filter(None, points)), sections, tone, screen, subject, warnings)
-    return fit_to_screen(report, [steps])
+    screens = partial(screens_without, screen, [steps])
+    return Report(title, answer, list(filter(None, points)), sections, tone, screens, subject, caveats + flaws)
 
 
 def _label(name: str) -> str:

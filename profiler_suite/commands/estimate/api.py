@@ -86,8 +86,8 @@ def run_estimate(
     config, origins = merge_variants(variants)
     with destination.claim(f"{config.name}-estimate") as output:
         progress("loading", "torch")
-        names = text.listed(list(dict.fromkeys(origin.entry for origin in origins.values())), len(origins))
-        result = _estimate(config, cluster, memory_only, progress.logged_as(f"estimating {names}"))
+        names = (origin.entry for origin in origins.values())
+        result = _estimate(config, cluster, memory_only, progress.logged_as("estimating", names))
         for row in result.optimizers:
             row.values = origins[row.name].values
         result.notes += ineffective_key_notes(variants)

@@ -13,9 +13,22 @@ from profiler_suite.commands.estimate.memory_report import (
     name_of,
     verdict,
 )
-from profiler_suite.commands.one_screen import on_one_screen
+from profiler_suite.commands.notes import with_notes
 from profiler_suite.commands.variants import default_dtype, keeps_results
-from profiler_suite.report.blocks import Bar, BarChart, Block, Findings, Paragraph, Report, Row, Section, Table, plain
+from profiler_suite.report.blocks import (
+    SCREEN_ROWS,
+    SHORT_SCREEN_LINES,
+    Bar,
+    BarChart,
+    Block,
+    Findings,
+    Paragraph,
+    Report,
+    Row,
+    Section,
+    Table,
+    plain,
+)
 from profiler_suite.report.presentation import Presentation, Record, cost_fields, fields
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import FindingGroup, findings_block
@@ -61,6 +74,11 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
         answer, points = f"Nothing could be estimated: {reasons.pop()}.", []
     warnings = [tables.busy_answer(busy, "They are withheld, but the memory holds.") for busy in run.findings]
     warnings += ["The estimate was interrupted, so some times may be missing or rough."] * run.interrupted
+
+    def screen(rows: int) -> list[Section]:
+        shown = [Section("", [table.brief(shown=rows // len(briefs))]) for table in briefs]
+        return [*shown, Section("", [Findings(findings.items[: 1 + rows // 12])])]
+
     report = Report(
         f"Estimate: {text.code(run.config.name)}",
         answer,
@@ -69,13 +87,10 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
         _tone(run),
         subject=_subject(run),
         warnings=warnings + memory_warnings(run),
+        screens=lambda: map(screen, SCREEN_ROWS),
+        max_lines=SHORT_SCREEN_LINES,
     )
-
-    def screen(rows: int) -> list[Section]:
-        shown = [Section("", [table.brief(shown=rows // len(briefs))]) for table in briefs]
-        return [*shown, Section("", [Findings(findings.items[: 1 + rows // 12])])]
-
-    return on_one_screen(report, run.notes, screen)
+    return with_notes(report, run.notes)
 
 
 def _subject(run: Estimate) -> str:

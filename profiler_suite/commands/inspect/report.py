@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from profiler_suite.commands.inspect.report_sections import (
 from profiler_suite.commands.inspect.report_training import iteration_table, training_answer, training_points
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import (
+    SCREEN_LINES,
     Bar,
     BarChart,
     Block,
@@ -37,13 +39,12 @@ from profiler_suite.report.blocks import (
     Section,
     Table,
     plain,
+    screens_without,
 )
 from profiler_suite.report.markdown import render_markdown
-from profiler_suite.report.one_screen import fit_to_screen
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, fields
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import FindingGroup, findings_block
-from profiler_suite.report.sections.warning_list import first_warnings
 from profiler_suite.results.common import Ceilings, Finding
 from profiler_suite.results.inspection import Inspection, ScriptRun, TraceResult
 from profiler_suite.results.store import Timelines
@@ -66,14 +67,12 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     owners = {path: label if len(run.traces) > 1 else "" for path, label in labels.items()}
     detailed = traces[:MAX_DETAILED_TRACES]
     answer, points = _answer(run, first, labels[first.path])
-    warnings, more_warnings = first_warnings(_warnings(run))
     leading, others = _findings(run, traces, owners)
     title, overview = _overview(run, traces, labels)
     unlisted = len(run.traces) - len(detailed)
     sections = [
         Section(title, [leading, _picture(overview, first if len(run.traces) == 1 else None), overview]),
         Section("Other findings", [others]),
-        more_warnings,
         Section("Collectives across ranks", collectives_blocks(run)),
         *_sections(run, first, owners[first.path], timelines),
         *(_as_one(labels[trace.path], _sections(run, trace, "", timelines)) for trace in detailed[1:]),
@@ -89,20 +88,20 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     path = run.script if isinstance(run, ScriptRun) else first.path if len(run.traces) == 1 else None
     heading = "Where the time goes" + (f": {text.code(Path(path).name)}" if path else "")
     tone = "unsure" if any(trace.partial for trace in run.traces) else "neutral"
-    report = Report(heading, answer, points, sections, tone, [], _subject(run), warnings)
-    return _with_screen(report, run, first, owners[first.path], overview, leading, others)
+    screens = partial(_screens, run, first, owners[first.path], overview, leading, others)
+    max_lines = SCREEN_LINES + max(0, run.top_k - DEFAULT_TOP_K)
+    return Report(heading, answer, points, sections, tone, screens, _subject(run), _warnings(run), max_lines)
 
 
-def _with_screen(
-    report: Report,
+def _screens(
     run: Inspection,
     first: TraceResult,
     label: str,
     overview: Table,
     leading: Findings,
     others: Findings,
-) -> Report:
-    """Add the screen: where the time goes, the costliest optimizer's ops, and what to change."""
+) -> Iterator[list[Section]]:
+    """Yield the screens: where the time goes, the costliest optimizer's ops, and what to change."""
     calls = optimizers.optimizers_table(first).brief(shown=SCREEN_ROWS)
     if label:
         columns = "Rank", "Step", "Own work", "Communication", "Trace", "Optimizer", "Cause"
@@ -117,13 +116,13 @@ def _with_screen(
     ops = ops.brief("Op", "Name", "Calls", "Self time", "Time", "Share")
     ids = text.listed(list(dict.fromkeys(text.code(item.finding.id) for item in others.items)))
     more = Paragraph(f"`--details` has {text.plural(len(others.items), 'more finding')}: {ids}." if ids else "")
-    report.screen = [
+    screen = [
         Section("", [overview]),
         Section("", [] if label else [calls]),
         Section(f"{heading} in {text.code(label)}" if label else heading, [refresh, ops]),
         Section("", [Findings([replace(item, owner="") for item in leading.items]), more]),
     ]
-    return fit_to_screen(report, [refresh, calls, overview, ops], more_lines=max(0, run.top_k - DEFAULT_TOP_K))
+    return screens_without(screen, [refresh, calls, overview, ops])
 
 
 _METHOD = (

@@ -112,8 +112,7 @@ def run_race(
             interrupted=True,
             notes=ineffective_key_notes(variants) + _varied_rate_notes(vary) + workload_notes(config, workload_info),
         )
-        names = text.listed(list(dict.fromkeys(entries.values())), len(entries))
-        jobs = _prepare_jobs(result, config, workload_info, progress.logged_as(f"building {names}"))
+        jobs = _prepare_jobs(result, config, workload_info, progress.logged_as("building", entries.values()))
         files = _reuse_trials(result, claim.earlier, workload_info)
         output.clear()
         log = TrialLog(result, config, workload_info, output.folder, began_s)

@@ -5,13 +5,27 @@ from collections import Counter
 from collections.abc import Iterator
 
 from profiler_suite import text
-from profiler_suite.commands.one_screen import on_one_screen
+from profiler_suite.commands.notes import with_notes
 from profiler_suite.commands.race.schedule import FALLBACK_VALIDATION_BATCHES, MAX_MULTIPLE
 from profiler_suite.commands.race.standings import Standings, entry_of, is_narrow, standings
 from profiler_suite.commands.variants import describe_settings, option_name, shown_name
 from profiler_suite.config.schema import PYTHON_PROSE
 from profiler_suite.measure.protocol import RATE_NAMES
-from profiler_suite.report.blocks import Block, Cell, Chart, Code, Paragraph, Report, Row, Section, Series, Table, plain
+from profiler_suite.report.blocks import (
+    SCREEN_ROWS,
+    SHORT_SCREEN_LINES,
+    Block,
+    Cell,
+    Chart,
+    Code,
+    Paragraph,
+    Report,
+    Row,
+    Section,
+    Series,
+    Table,
+    plain,
+)
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, fields, flat, interval_fields
 from profiler_suite.report.sections import tables
@@ -61,11 +75,13 @@ def race_report(run: Race, _: Timelines) -> Report:
     subject = tables.workload_subject(run.config, run.parameters, run.environment)
     warnings = _warnings(run, ranked, optimizers)
     title = f"Race: {text.code(run.config.name)}"
-    return on_one_screen(
-        Report(title, answer, points, sections, tone, subject=subject, warnings=warnings),
-        run.notes,
-        lambda rows: [Section("", [_screen_table(run, ranking, rows)]), Section("", _to_paste(run, ranked))],
-    )
+
+    def screens() -> Iterator[list[Section]]:
+        for rows in SCREEN_ROWS:
+            yield [Section("", [_screen_table(run, ranking, rows)]), Section("", _to_paste(run, ranked))]
+
+    report = Report(title, answer, points, sections, tone, screens, subject, warnings, SHORT_SCREEN_LINES)
+    return with_notes(report, run.notes)
 
 
 def _name(optimizer: OptimizerRace) -> str:

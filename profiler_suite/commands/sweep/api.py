@@ -61,8 +61,8 @@ def run_sweep(
     result.current, result.overrides = json.loads(stored_json(wrapped([current_values(variants), overrides])))
     if source.path:
         result.config_file = source.path.name if source.path.parent == BUNDLED else text.encodable(str(source.path))
-    names = text.listed([spec.name for spec in config.optimizers], len(config.optimizers))
-    progress = progress.logged_as(f"measuring {names} at {text.plural(len(variants), 'point')}")
+    names = (spec.name for spec in config.optimizers)
+    progress = progress.logged_as(f"measuring {text.plural(len(variants), 'point')} with", names)
     with claim_to_resume(Sweep, config, vary, destination, [source.document, overrides]) as claim:
         output = claim.output
         output.clear()

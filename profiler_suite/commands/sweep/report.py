@@ -11,7 +11,7 @@ from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import BOTTLENECKS
 from profiler_suite.analysis.findings.guards import is_noisy
 from profiler_suite.commands.analyze.tensorboard_runs import tensorboard_runs
-from profiler_suite.commands.one_screen import ROW_LIMITS, on_one_screen
+from profiler_suite.commands.notes import with_notes
 from profiler_suite.commands.sweep.choices import Choice, changed_keys, choices, trains_alike
 from profiler_suite.commands.sweep.decision import answer, explanations, next_steps, where
 from profiler_suite.commands.sweep.settings import is_setting
@@ -20,7 +20,21 @@ from profiler_suite.commands.variants import describe_settings
 from profiler_suite.config.overrides import short_keys
 from profiler_suite.errors import InputError
 from profiler_suite.report import blocks
-from profiler_suite.report.blocks import Block, Cell, Chart, Name, Paragraph, Report, Row, Section, Series, Table, plain
+from profiler_suite.report.blocks import (
+    SCREEN_ROWS,
+    SHORT_SCREEN_LINES,
+    Block,
+    Cell,
+    Chart,
+    Name,
+    Paragraph,
+    Report,
+    Row,
+    Section,
+    Series,
+    Table,
+    plain,
+)
 from profiler_suite.report.markdown import render_markdown
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, cost_fields, fields, flat
 from profiler_suite.report.sections.tables import (
@@ -65,6 +79,11 @@ def sweep_report(run: Sweep, _: Timelines) -> Report:
         Section("Warnings", _point_warnings(run)),
     ]
     measured = len({repr(row.values) for row in run.points})
+
+    def screen(rows: int) -> list[Section]:
+        steps = next_steps(run, decided, most_pasted=int(rows > SCREEN_ROWS[-1]))
+        return [Section("", [_screen_table(run, decided, rows)]), Section("", steps)]
+
     report = Report(
         f"Sweep: {text.code(run.config.name)}",
         answer(run, decided),
@@ -73,13 +92,10 @@ def sweep_report(run: Sweep, _: Timelines) -> Report:
         tone="bad" if _failures(run) else "unsure" if run.findings or run.interrupted else "neutral",
         subject=f"{workload_name(run.config) or 'Bare shapes'}, at {text.plural(measured, 'point')}",
         warnings=_warnings(run),
+        screens=lambda: map(screen, SCREEN_ROWS),
+        max_lines=SHORT_SCREEN_LINES,
     )
-
-    def screen(rows: int) -> list[Section]:
-        steps = next_steps(run, decided, most_pasted=int(rows > ROW_LIMITS[-1]))
-        return [Section("", [_screen_table(run, decided, rows)]), Section("", steps)]
-
-    return on_one_screen(report, run.notes, screen)
+    return with_notes(report, run.notes)
 
 
 def _failures(run: Sweep) -> list[str]:

@@ -1,14 +1,11 @@
 """Named parameters, and the two ways that they get a gradient before each step."""
 
 import abc
-from collections import defaultdict
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
-
-DISTINCT_GRADIENTS = 128  # of one shape and dtype. Copying one is five times as quick as drawing it
 
 
 class BuiltWorkload(abc.ABC):
@@ -48,18 +45,12 @@ class RandomGradients(BuiltWorkload):
 
     @torch.no_grad()
     def refill(self) -> None:
-        alike = defaultdict[object, list[Tensor]](list)
         # The optimizer may have dropped, overwritten or replaced the last ones.
         for index, param in enumerate(self.params):
             buffer = self._buffers[index]
             if buffer.shape != param.shape or buffer.dtype != param.dtype:
                 buffer = self._buffers[index] = torch.empty_like(param)
-            earlier = alike[param.shape, param.dtype]
-            if len(earlier) < DISTINCT_GRADIENTS:
-                param.grad = buffer.normal_(generator=self._generator)
-            else:
-                param.grad = buffer.copy_(earlier[-DISTINCT_GRADIENTS])
-            earlier.append(buffer)
+            param.grad = buffer.normal_(generator=self._generator)
 
 
 class ModelGradients(BuiltWorkload):

@@ -17,6 +17,7 @@ HIDDEN = "hidden"  # among `parameters`: every matrix except embedding tables an
 PYTHON_PROSE = "<pydoc_data>"  # as `workload.text`: the prose that ships with Python
 SOMETHING_TO_LEARN = "race on model: transformer, or on a target that returns (module, loss function, validation loss)"
 ADAMW = "torch.optim.AdamW"
+USUAL_SECONDS = 2.0  # of timed steps, for each optimizer
 MUON = "torch.optim.Muon"
 
 Receives = Literal["params", "named_parameters", "model"]
@@ -71,8 +72,12 @@ class Measure(Struct, forbid_unknown_fields=True):
     cache: Literal["warm", "cold"] = "warm"
     threads: Count | None = None
     rounds: Annotated[int, Meta(ge=3, le=LARGEST_INT, description="a whole number from 3 up")] = 20
-    seconds: Positive = 2.0
+    seconds: Positive | None = None
     timeout_s: Positive = 300.0
+
+    @property
+    def seconds_each(self) -> float:
+        return self.seconds or USUAL_SECONDS
 
 
 class RaceRules(Struct, forbid_unknown_fields=True):

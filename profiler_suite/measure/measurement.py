@@ -145,7 +145,7 @@ class RunningJob:
             return
         round_ = len(measurement.turns) - 1
         step_ms = self._step_ms()
-        limits = sum(self._turn_seconds), job.config.measure.seconds, optimizers
+        limits = sum(self._turn_seconds), job.config.measure.seconds_each, optimizers
         if round_ == 0 and step_ms > pacing.MIN_TINY_OPS_STEP_MS:
             measurement.op_readings += self.call(WorkerSession.light_window, round_, None) or []
         if StepTimes(measurement.turns[-1:], measurement.schedules).timing().is_busy:

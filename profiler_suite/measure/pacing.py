@@ -17,13 +17,14 @@ SLOW_RUN_FACTOR = 4  # past this many time budgets, MIN_ROUNDS will do
 MAX_RETAKES = 8  # rounds more, for optimizers that other work has disturbed
 RETAKE_BUDGETS = 1.0
 
-TURN_PLAIN_STEPS = 5
-SLOW_STEP_MS = 150  # above this, two plain steps are enough
+# The plain steps of a turn, by the time that each exceeds. Only short ones are much slower at the start of a turn.
+TURN_PLAIN_STEPS = ((150, 2), (5, 3), (0, 5))
 MIN_TURN_S = 0.05
 MAX_PLAIN_STEPS = 40
 MAX_WAITED_PERIODS = 4  # how long to wait for a kind of step that may never come
 
 WINDOW_PLAIN_STEPS = 4
+STEADY_STEP_MS = 10  # from here on a step varies far less within a window than between windows, so two are enough
 MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
 LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 STANDS_OUT_RATIO = 2.5
@@ -58,7 +59,8 @@ def _plain_ms(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> list[
 
 
 def turn_plain_steps(samples: Sequence[Sample], schedules: Sequence[Schedule]) -> int:
-    return 2 if min(_plain_ms(samples, schedules), default=0) > SLOW_STEP_MS else TURN_PLAIN_STEPS
+    fastest_ms = min(_plain_ms(samples, schedules), default=0)
+    return next(steps for least_ms, steps in TURN_PLAIN_STEPS if fastest_ms >= least_ms)
 
 
 def _has_every_kind(samples: Sequence[Sample], schedules: Sequence[Schedule], plain_wanted: int) -> bool:
@@ -98,7 +100,7 @@ def parts_to_skip(samples: Sequence[Sample], schedules: Sequence[Schedule], afte
 
 
 def window_plain_steps(schedules: Sequence[Schedule], tensors: int, step_ms: float) -> int:
-    wanted = WINDOW_PLAIN_STEPS
+    wanted = WINDOW_PLAIN_STEPS if step_ms < STEADY_STEP_MS else 2
     if tensors > MANY_TENSORS:
         wanted = 1 if step_ms > LONG_STEP_MS else 2
     return min([wanted, *(max(2, schedule.period - 1) for schedule in schedules if schedule.period > 1)])

@@ -151,9 +151,9 @@ def _take_turns(running: list[RunningJob], progress: Progress) -> None:
 
     settings = running[0].measurement.job.config.measure
     began = time.monotonic()
-    budget_s = settings.seconds * len(running)
+    budget_s = settings.seconds_each * len(running)
     for completed in range(settings.rounds):
-        free_s = min(sum(job.seconds_in_windows for job in running), pacing.FREE_WINDOW_BUDGETS * settings.seconds)
+        free_s = min(sum(job.seconds_in_windows for job in running), pacing.FREE_WINDOW_BUDGETS * settings.seconds_each)
         if pacing.rounds_are_enough(completed, (time.monotonic() - began) / budget_s, free_s / budget_s):
             break
         done = TIMING_FROM + (PROFILING_FROM - TIMING_FROM) * completed / settings.rounds

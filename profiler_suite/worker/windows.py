@@ -45,6 +45,7 @@ WHOLE_STEP = f"{OPTIMIZER_STEP}profsuite"
 TRACED_TIMEOUT_FACTOR = 20  # the tracer can slow plain Python this many times
 MAX_WINDOWS = 3  # to choose the stored trace from
 RETRY_ABOVE_RATIO = 1.25
+USUAL_PROFILER_MS = 1.0  # added to a short step by recording its shapes and memory
 RETRY_WITHIN_S = 0.3
 
 
@@ -159,7 +160,8 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: boo
         else:
             profiler.stop()
         may_improve = stepper.device.type == "cpu" and all(schedule.regular for schedule in schedules)
-        if not may_improve or best_ms < RETRY_ABOVE_RATIO * unprofiled_ms or stepper.clock() - began > RETRY_WITHIN_S:
+        is_usual = best_ms < RETRY_ABOVE_RATIO * unprofiled_ms + USUAL_PROFILER_MS
+        if not may_improve or is_usual or stepper.clock() - began > RETRY_WITHIN_S:
             break
     return profiled
 

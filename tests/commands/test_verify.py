@@ -53,7 +53,7 @@ def test_a_trial_on_a_busy_machine_has_no_speedup(busy):
 def test_nothing_is_tried_for_an_optimizer_that_was_timed_on_a_busy_machine():
     result, measurement = measured(scripted(ms=10))
     result.time.waited_share = 0.5
-    verify_remedies(result, measurement, progress=None)
+    verify_remedies(result, measurement, measurement.job.config.measure, progress=None)
     assert (result.trials, "busy" in result.warnings[-1]) == ([], True)
 
 

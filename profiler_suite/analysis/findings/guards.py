@@ -146,9 +146,9 @@ def is_noisy(timing: Timing) -> bool:
 
 def how_to_quieten(measure: Measure, threads: int, rounds_taken: int) -> str:
     """Advise on noise, with only what would help: more rounds are of no use to a run that ran out of seconds."""
-    key = "rounds" if rounds_taken >= measure.rounds else "seconds"
+    key, value = ("rounds", measure.rounds) if rounds_taken >= measure.rounds else ("seconds", measure.seconds_each)
     one_thread = "set `measure.threads: 1`, " if threads > 1 else ""
-    return f"Stop other work on the machine, {one_thread}or raise `measure.{key}` above {getattr(measure, key):g}."
+    return f"Stop other work on the machine, {one_thread}or raise `measure.{key}` above {value:g}."
 
 
 def noisy(timing: Timing, remedy: str) -> Finding | None:

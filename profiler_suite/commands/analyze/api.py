@@ -1,14 +1,17 @@
 """`analyze`: time, profile, rank and diagnose each optimizer of a config."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from profiler_suite.commands.analyze.verify import verify_remedies
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.config.schema import Config
+from profiler_suite.config.schema import USUAL_SECONDS, Config
 from profiler_suite.errors import InputError
 from profiler_suite.measure.side_by_side import measure_config
 from profiler_suite.measure.worker_process import start_fork_server
@@ -17,6 +20,9 @@ from profiler_suite.report.publish import Destination, Published
 from profiler_suite.report.render import load_writers
 from profiler_suite.results import store
 from profiler_suite.results.analysis import Analysis
+
+SHARED_SECONDS = 5.0
+MIN_SECONDS = 1.0
 
 
 def analyze(
@@ -45,7 +51,8 @@ def run_analyze(
         measuring("loading", "torch")
         start_fork_server()
         load_writers()  # while the server imports torch
-        measured = measure_config(config, output.folder, measuring, on_accepted=output.clear)
+        importlib.import_module("scipy.special")
+        measured = measure_config(_with_seconds(config), output.folder, measuring, on_accepted=output.clear)
         analysis = measured.analysis
         if verify and not analysis.interrupted:
             with contextlib.suppress(InputError):  # in case verifying is killed; `publish` deals with a full disk
@@ -53,11 +60,20 @@ def run_analyze(
             verifying = progress.part(1, 2, "verify")
             try:
                 for index, (result, measurement) in enumerate(measured.optimizers):
-                    verify_remedies(result, measurement, verifying.part(index, len(measured.optimizers)))
+                    verify_remedies(
+                        result, measurement, config.measure, verifying.part(index, len(measured.optimizers))
+                    )
             except KeyboardInterrupt:
                 analysis.interrupted = True
         progress("writing", "the report", 1)
         return output.publish(analysis, measured.timelines, make_room=lambda: _drop_traces(analysis, output.folder))
+
+
+def _with_seconds(config: Config) -> Config:
+    """Make many optimizers share a time budget, unless one is given. Past five rounds their intervals hardly narrow."""
+    share = min(USUAL_SECONDS, round(SHARED_SECONDS / len(config.optimizers), 2))
+    seconds = config.measure.seconds or max(MIN_SECONDS, share)
+    return msgspec.structs.replace(config, measure=msgspec.structs.replace(config.measure, seconds=seconds))
 
 
 def _drop_traces(analysis: Analysis, folder: Path) -> None:

@@ -9,6 +9,7 @@ from profiler_suite.analysis.ratios import Ratio
 from profiler_suite.analysis.timing.step_times import StepTimes
 from profiler_suite.commands.variants import make_variants, merge_variants
 from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.schema import Measure
 from profiler_suite.config.written import as_written, config_lines
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure.measurement import Measurement
@@ -23,7 +24,7 @@ MIN_USEFUL_SPEEDUP = 1.05
 Side = tuple[OptimizerResult, Measurement]
 
 
-def verify_remedies(result: OptimizerResult, original: Measurement, progress: Progress) -> None:
+def verify_remedies(result: OptimizerResult, original: Measurement, measure: Measure, progress: Progress) -> None:
     """Measure each setting that could help, and add the trials to `result`."""
     if result.status != "ok":
         return
@@ -35,7 +36,9 @@ def verify_remedies(result: OptimizerResult, original: Measurement, progress: Pr
         return
     job = original.job
     trials = [trial for trial, _ in planned]
-    source = ConfigSource(as_written(job.config) | {"optimizers": [as_written(job.optimizer)]})
+    source = ConfigSource(
+        as_written(job.config) | {"optimizers": [as_written(job.optimizer)], "measure": as_written(measure)}
+    )
     unchanged, *variants = make_variants(source, [{}, *(values for _, values in planned)])
     valid = [variant for variant in variants if not isinstance(variant.outcome, ConfigError)]
     config, origins = merge_variants([unchanged, *valid])

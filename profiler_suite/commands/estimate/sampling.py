@@ -179,7 +179,7 @@ def depends_on_allocator(job: Job, sample: list[SampleGroup]) -> bool:
 
 def sample_job(job: Job, sample: list[SampleGroup]) -> Job:
     """Return a job with a part for each group. Each pushes the others out of the cache, as in a real step."""
-    measure = msgspec.structs.replace(job.config.measure, seconds=job.config.measure.seconds / 2)  # it needs less
+    measure = msgspec.structs.replace(job.config.measure, seconds=job.config.measure.seconds_each / 2)  # it needs less
     return Job(
         msgspec.structs.replace(job.config, measure=measure),
         job.optimizer,

@@ -189,7 +189,7 @@ def _run_stages(log: TrialLog, jobs: dict[str, PreparedJob], entries: Mapping[st
     if race.initial_loss is None:  # the baseline could not be built
         return
     schedule = RaceSchedule(config.race.steps, config.seed, config.race.seeds)
-    timing_s = TIMING_BUDGETS * config.measure.seconds * len(jobs)
+    timing_s = TIMING_BUDGETS * config.measure.seconds_each * len(jobs)
     race_progress = RaceProgress(race, jobs, progress.part(0, 1 / TRIALS_SHARE), timing_s)
     outcomes = Outcomes(race, schedule, jobs)
     progress("racing, 0% done")

@@ -24,7 +24,9 @@ MAX_PLAIN_STEPS = 40
 MAX_WAITED_PERIODS = 4  # how long to wait for a kind of step that may never come
 
 WINDOW_PLAIN_STEPS = 4
-STEADY_STEP_MS = 10  # from here on a step varies far less within a window than between windows, so two are enough
+STEADY_STEP_MS = (
+    10  # a longer step varies less within a window than between windows, so two are enough
+)
 MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
 LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 STANDS_OUT_RATIO = 2.5
@@ -150,7 +152,7 @@ class WindowPlan:
 
 
 LIGHT_WINDOWS = WindowPlan(least=2, least_within_budgets=2.0, most=12, share_of_turns=1.0, budgets_for_all=2.0)
-LINE_WINDOWS = WindowPlan(least=3, least_within_budgets=0.2, most=6, share_of_turns=0.5, budgets_for_all=1.0)
+LINE_WINDOWS = WindowPlan(least=2, least_within_budgets=1.0, most=6, share_of_turns=0.5, budgets_for_all=1.0)
 
 
 def has_many_tiny_ops(events: int, ms: float) -> bool:

@@ -15,6 +15,7 @@ from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.tree import Events, Trace, once_per_trace, row_name
 
+SHARED_REFRESH_SCOPE = "refresh, in threads"
 OPTIMIZER_STEP = "Optimizer.step#"
 ZERO_GRAD = "Optimizer.zero_grad#"
 OWN_WORK = "profsuite work#"  # an optimizer's hook, or another of its methods than `step`
@@ -120,16 +121,18 @@ def with_shared_refreshes_as_scopes(trace: Trace) -> Trace:
     root_of = lookup(nearest(trace.parent, is_root), trace.parent)
     inside = np.flatnonzero(root_of >= 0)
     roots = root_of[inside]
-    last_end = host.start + 1
+    first_start, last_end = host.end.copy(), host.start.copy()
+    np.minimum.at(first_start, roots, host.start[inside])
     np.maximum.at(last_end, roots, host.end[inside])
-    origin = host.start[roots]
-    stretch = (host.end[roots] - origin) / (last_end[roots] - origin)
+    stretch = host.duration[roots] / np.maximum(1, last_end - first_start)[roots]
     start, end, shape = host.start.copy(), host.end.copy(), host.shape.copy()
     for times in (start, end):
-        times[inside] = origin + np.rint((times[inside] - origin) * stretch).astype(np.int64)
+        times[inside] = host.start[roots] + np.rint((times[inside] - first_start[roots]) * stretch).astype(np.int64)
     shape[inside] = len(trace.raw_shapes)
-    host = replace(host, kind=np.where(is_root, np.int8(Kind.SCOPE), host.kind), start=start, end=end, shape=shape)
-    return replace(trace, host=host, raw_shapes=[*trace.raw_shapes, b"null\0null"])
+    kind = np.where(is_root, np.int8(Kind.SCOPE), host.kind)
+    host = replace(host, kind=kind, start=start, end=end, shape=shape)
+    names = [SHARED_REFRESH_SCOPE if name == SHARED_REFRESH else name for name in trace.names]
+    return replace(trace, host=host, names=names, raw_shapes=[*trace.raw_shapes, b"null\0null"])
 
 
 def activity_scope(activity: str) -> str:

@@ -152,3 +152,17 @@ def test_a_wait_for_other_threads_goes_to_the_ops_that_they_share(tmp_path):
         "aten::mul": (20, None),
         "aten::add": (10, [[4, 8, 8]]),
     }
+
+
+def test_the_python_in_a_shared_refresh_is_in_the_row_that_an_unshared_one_has(tmp_path):
+    events = [
+        scope("Optimizer.step#Shampoo.step", 1, 200),
+        scope("refresh", 10, 110),
+        op(SHARED_REFRESH, 11, 100, [4, 8, 8]),
+        op("aten::linalg_eigh", 31, 20, [2, 8, 8]),
+        op("aten::mul", 61, 20, [2, 8, 8]),
+    ]
+    trace = read_trace(write_trace(tmp_path / "t.json", events))
+    (reading,) = read_steps(trace, *optimizer_steps(trace).values(), [(0,)], [0], EventCost(0, 0, 0))
+    found = {name: round(1000 * ms) for name, ms in reading.shown_ms.items()}
+    assert found == {"Optimizer.step#": 90, "refresh": 30, "aten::linalg_eigh": 40, "aten::mul": 40}

@@ -27,7 +27,7 @@ from profiler_suite.results.common import MAX_REMAINDER, Breakdown
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import sum_by, with_descendants
-from profiler_suite.trace.scopes import OPTIMIZER_STEP, under
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, PHASE_NAMES, REFRESH, SHARED_REFRESH_SCOPE, under
 from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 AnyReading = TypeVar("AnyReading", bound=Reading[Any])
@@ -64,14 +64,16 @@ class OpReading(Reading[str]):
 def _events_by_name(trace: Trace, steps: Array) -> list[dict[str, Array]]:
     step_of = under(trace, steps)
     events = np.flatnonzero(step_of >= 0)
-    # A step may or may not be wrapped in a scope of ours, so all such scopes are one row.
+    # A step may or may not be wrapped in a scope of ours, and a refresh may or may not be shared among threads.
     names = [OPTIMIZER_STEP if name.startswith(OPTIMIZER_STEP) else name for name in trace.names]
-    row = np.array([names.index(name) if name == OPTIMIZER_STEP else n for n, name in enumerate(names)])
+    names = [PHASE_NAMES[REFRESH] if name == SHARED_REFRESH_SCOPE else name for name in names]
+    first: dict[str, int] = {}
+    row = np.array([first.setdefault(name, n) for n, name in enumerate(names)])
     cells = step_of[events].astype(np.int64) * len(names) + row[trace.host.name[events]]
     order = np.argsort(cells, kind="stable")
-    distinct, first = np.unique(cells[order], return_index=True)
+    distinct, starts = np.unique(cells[order], return_index=True)
     by_step: list[dict[str, Array]] = [{} for _ in steps]
-    for cell, calls in zip(distinct.tolist(), np.split(events[order], first)[1:], strict=True):
+    for cell, calls in zip(distinct.tolist(), np.split(events[order], starts)[1:], strict=True):
         by_step[cell // len(names)][names[cell % len(names)]] = calls
     return by_step
 

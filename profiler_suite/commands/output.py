@@ -84,6 +84,8 @@ def measuring_exit_code(
         return INTERRUPTED
     broken = [result for result in results if result.status != "ok"]
     errors = list(dict.fromkeys(f"Error: {result.name}: {result.status}: {result.error}" for result in broken))
+    if sys.stdout.isatty() and sys.stderr.isatty():  # the report has said it on the same screen
+        errors = []
     for error in errors[:MAX_ERRORS]:
         click.echo(printable(error), err=True)
     if len(errors) > MAX_ERRORS:

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field, structs
 from profiler_suite.config.schema import MAX_BATCH, Measure, OptimizerSpec, RaceRules, Receives
 from profiler_suite.declared import LARGEST_INT, TAKES_LIVE, Count, Flag, Keywords, Text
 
+LINE_WIDTH = 70  # of config lines, without their indent
 ImportPath = Annotated[
     str,
     TAKES_LIVE,
@@ -117,8 +118,16 @@ def as_written(value: Any) -> Any:
 
 def config_lines(specs: Iterable[OptimizerSpec]) -> str:
     """Write the `optimizers` section, to paste into a config."""
-    entries = (
-        "\n    ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in as_written(spec).items())
-        for spec in specs
-    )
+    entries = ("\n    ".join(_key_lines(*item) for item in as_written(spec).items()) for spec in specs)
     return "\n  - ".join(["optimizers:", *entries])
+
+
+def _key_lines(key: str, value: Any) -> str:
+    """Write a key of an entry as JSON, which YAML reads too. A long mapping is broken between its items."""
+    if not (isinstance(value, dict) and value):
+        return f"{key}: {json.dumps(value, ensure_ascii=False)}"
+    first, *others = (json.dumps({name: item}, ensure_ascii=False)[1:-1] for name, item in value.items())
+    lines = [f"{key}: {{{first}"]
+    for item in others:
+        lines[-1:] = [f"{lines[-1]}, {item}"] if len(lines[-1] + item) <= LINE_WIDTH else [f"{lines[-1]},", item]
+    return "\n      ".join(lines) + "}"

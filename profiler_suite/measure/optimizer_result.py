@@ -20,7 +20,7 @@ from profiler_suite.analysis.findings.diagnose import assemble_findings, worth_r
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.long_runs import TimedStep, drift
 from profiler_suite.analysis.findings.not_compiled import not_compiled
-from profiler_suite.analysis.findings.settings import Cause, CurrentSettings
+from profiler_suite.analysis.findings.settings import Cause, CurrentSettings, settings_for
 from profiler_suite.analysis.optimizer_profile import OptimizerProfile, profile_optimizer
 from profiler_suite.analysis.timing.step_times import StepTimes, covers, is_plain, passes_time
 from profiler_suite.errors import TraceError
@@ -38,6 +38,7 @@ from profiler_suite.trace.tree import Trace
 
 NOT_MEASURED = "interrupted before it was measured"
 MIN_TURNS = 2
+LARGE_PART_SHARE = 0.25
 
 
 def timed_result(measurement: Measurement) -> OptimizerResult:
@@ -292,10 +293,16 @@ def _guard_findings(result: OptimizerResult, measurement: Measurement) -> list[F
 
 
 def settings_for_cause(result: OptimizerResult, measurement: Measurement, cause: Cause | None) -> CurrentSettings:
-    """Return the settings of the part that a cause lies in: the one that refreshes, or else the costliest."""
-    assert result.schedule is not None
-    is_about_refresh = cause == "refresh" and result.schedule.refresh_share
-    return settings_of_part(measurement, result.schedule.part if is_about_refresh else _costliest_part(result))
+    """Return the settings of the part that refreshes, or of the costliest large part that has a remedy for a cause."""
+    assert result.schedule and result.time
+    if cause == "refresh" and result.schedule.refresh_share:
+        return settings_of_part(measurement, result.schedule.part)
+    times = {position: part.time.amortized_ms for position, part in enumerate(result.parts) if part.time}
+    large = (n for n in sorted(times, key=times.__getitem__) if times[n] >= LARGE_PART_SHARE * result.time.amortized_ms)
+    with_remedy = [
+        n for n in large if cause in ("calls", "passes") and settings_for(cause, settings_of_part(measurement, n))
+    ]
+    return settings_of_part(measurement, with_remedy[-1] if with_remedy else _costliest_part(result))
 
 
 def settings_of_part(measurement: Measurement, position: int) -> CurrentSettings:

@@ -24,9 +24,7 @@ MAX_PLAIN_STEPS = 40
 MAX_WAITED_PERIODS = 4  # how long to wait for a kind of step that may never come
 
 WINDOW_PLAIN_STEPS = 4
-STEADY_STEP_MS = (
-    10  # a longer step varies less within a window than between windows, so two are enough
-)
+STEADY_STEP_MS = 10  # a longer step varies less within a window than between windows, so two are enough
 MANY_TENSORS = 100  # with more, a step has so many events that two steps average them well
 LONG_STEP_MS = 30  # and one does, if it is also too long for a single interruption to matter
 STANDS_OUT_RATIO = 2.5

@@ -170,13 +170,19 @@ class Code:
         if not self.replaces:
             return ""
         entries = f"entr{'y' if len(self.replaces) == 1 else 'ies'} {listed(list(map(code, self.replaces)), 6)}"
-        changes = f", to change {listed(list(map(code, self.changed)), 6)}" if self.changed else ""
-        return f"Paste this over the {entries} under `optimizers`{changes}:"
+        changes = f", which changes {listed(list(map(code, self.changed)), 6)}" if self.changed else ""
+        return f"In the config, replace the {entries} with the one below{changes}:"
+
+    @property
+    def context(self) -> str:
+        """The start of the text that only shows where its entry goes, and is not to be copied."""
+        return "optimizers:\n" if self.replaces and self.text.startswith("optimizers:\n") else ""
 
     def spans(self) -> Iterator[tuple[str, bool]]:
-        """Yield each run of the text, and whether it is a changed key with its value."""
+        """Yield each run of the text after its context, and whether it is a changed key with its value."""
         keys = "|".join(map(re.escape, self.changed))
-        parts = re.split(rf'((?<![\w"])"?(?:{keys})"?: (?:\[[^]]*]|[^,}}\n]*))', self.text) if keys else [self.text]
+        text = self.text.removeprefix(self.context)
+        parts = re.split(rf'((?<![\w"])"?(?:{keys})"?: (?:\[[^]]*]|[^,}}\n]*))', text) if keys else [text]
         return ((part, index % 2 == 1) for index, part in enumerate(parts) if part)
 
 

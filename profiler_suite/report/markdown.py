@@ -46,7 +46,7 @@ def render_markdown(report: Report, with_plots: bool = True) -> str:
     for section in report.sections:
         body = [_block(block) for block in section.blocks if with_plots or not isinstance(block, Chart | BarChart)]
         if any(body):
-            parts += [f"## {_inline(section.title)}", *body]
+            parts += [section.title and f"## {_inline(section.title)}", *body]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

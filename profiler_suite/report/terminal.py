@@ -89,13 +89,13 @@ def _print_block(console: Console, block: Block) -> None:
             ("\n".join(map(printable, part.split("\n"))), "bold reverse" if is_changed else "")
             for part, is_changed in block.spans()
         )
-        console.print(Text.assemble(*parts, style="green"), soft_wrap=True)
+        console.print(Text.assemble((block.context, "dim default"), *parts, style="green"), soft_wrap=True)
     elif isinstance(block, Findings):
         for item in block.items:
             _print_finding(console, item)
     elif isinstance(block, Table):
         if block.title:
-            console.print(_text(block.title, "dim"))
+            _print_hanging(console, Text(), _text(block.title, "dim"))
         _print_table(console, block)
 
 

@@ -13,6 +13,7 @@ from profiler_suite.files import named_path, real
 from profiler_suite.results import store
 
 MAX_NAMED = 200  # of the files that are left out for one reason
+NOT_A_TRACES_NAME = "it is not named like a trace or an archive"
 _TRACE_SUFFIXES = (".json", ".json.tmp", ".trace", ".gz", ".bz2", ".xz", ".zst", ".zstd")
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
 
@@ -49,7 +50,7 @@ def why_not_read(path: PurePath) -> str | None:
     if any(part.startswith(".") and part != ".." for part in path.parts):
         return "it is hidden"
     is_readable = path.name.lower().endswith(_TRACE_SUFFIXES + _ARCHIVE_SUFFIXES)
-    return None if is_readable else "it is not named like a trace or an archive"
+    return None if is_readable else NOT_A_TRACES_NAME
 
 
 def left_out_warnings(left_out: Iterable[LeftOut]) -> list[str]:

@@ -7,13 +7,20 @@ from collections import Counter
 import msgspec
 import pytest
 from helpers import DATA, RELEASED_RUNS, by_name, printed, run_id, write_config
+from hypothesis import given
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
 
 from profiler_suite.analysis.findings.diagnose import main_finding
 from profiler_suite.analysis.findings.settings import CurrentSettings, settings_for
+from profiler_suite.commands.analyze.verify import advise_as_measured
+from profiler_suite.config.schema import OptimizerSpec
+from profiler_suite.config.written import config_lines
 from profiler_suite.report.blocks import Code, plain
 from profiler_suite.report.presentation import compose
 from profiler_suite.report.sections.finding_list import FindingGroup, main_findings_block, warnings_once
 from profiler_suite.results import store
+from profiler_suite.results.analysis import RemedyTrial
 from profiler_suite.results.common import Finding
 
 
@@ -62,6 +69,34 @@ def test_optimizers_that_cannot_be_told_apart_are_level(five):
         f"{names[0]} and {names[1]} are level, at 100 to 102 ms a step.",
         [],
     )
+
+
+def test_many_level_optimizers_get_letters_in_the_table(five):
+    analysis, names = with_times(five[0], 100, 115, 130, 300, 310)
+    rows = {row[0]: row for row in map(str.split, printed(analysis, 200).splitlines()) if "×" in "".join(row[:5])}
+    assert [rows[name][5] for name in names] == ["a", "ab", "b", "c", "c"]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "remedy"),
+    [("helped", "Set `dtype: float32`. This does not"), ("inconclusive", "Setting `dtype"), ("did not help", "No set")],
+)
+def test_a_verified_remedy_is_the_setting_whose_speedup_it_gives(outcome, remedy):
+    finding = Finding(id="matmul_bound", message="", remedy="Set `ns_steps: 3`.", changes_results=True)
+    trial = RemedyTrial(findings=[], settings={"dtype": "float32"}, changes_results=False, config_lines="")
+    advise_as_measured(finding, msgspec.structs.replace(trial, speedup=1.5, outcome=outcome))
+    assert (finding.remedy.startswith(remedy), finding.measured_speedup, finding.changes_results) == (True, 1.5, False)
+
+
+@given(
+    st.dictionaries(
+        st.text("abc_", min_size=1, max_size=20), st.integers() | st.text('a, "{:#é', max_size=30), max_size=9
+    )
+)
+def test_an_entry_pasted_over_another_reads_back(options):
+    lines = Code(config_lines([OptimizerSpec(name="mine", target="a.B", options=options)]), ["mine"])
+    pasted = "optimizers:\n  - sgd\n" + "".join(part for part, _ in lines.spans())
+    assert YAML(typ="safe").load(pasted)["optimizers"][1].get("options", {}) == options
 
 
 def test_a_leak_is_the_first_thing_said():

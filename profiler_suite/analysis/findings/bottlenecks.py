@@ -44,7 +44,8 @@ def refresh_dominates(evidence: Evidence) -> Finding | None:
     others = [phase.ms for phase in evidence.step.phases if phase.name != "refresh"]
     if share <= min(LARGE_REFRESH_SHARE, (1 - share) * (max(others) / sum(others) if others else 1)):
         return None
-    message = f"The refresh, {_how_often(evidence)}, "
+    is_refresh = evidence.refresh_phase or evidence.period != 1  # the tables of phases know of no other
+    message = f"{'The refresh' if is_refresh else 'Decomposing matrices'}, {_how_often(evidence)}, "
     timing, figures = evidence.timing, {}
     if timing and timing.refresh_ms and evidence.share(evidence.refresh_ms) < MOSTLY * share:
         # The profile lacks most of it, so only the timed steps have a figure for it.
@@ -66,7 +67,7 @@ def _how_often(evidence: Evidence) -> str:
         return "as it fell in this window"
     if not evidence.is_regular:
         return f"which comes irregularly, in about one step of {evidence.period}"
-    return "run at every step" if evidence.period == 1 else f"every {evidence.period} steps"
+    return "at every step" if evidence.period == 1 else f"every {evidence.period} steps"
 
 
 def _ceiling_share(evidence: Evidence, ops: list[Op]) -> float | None:

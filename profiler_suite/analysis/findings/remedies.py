@@ -38,7 +38,7 @@ FEW_CALLS = 5
 ITEM_SHARE_OF_CALLS = 0.2
 COMPILED_SHARE = 0.3
 _HAS_FUSED_IN_TORCH = re.compile(r"Optimizer\.step#(AdamW?|SGD)\.step")
-_EFFECT_ON_RESULTS = {
+EFFECT_ON_RESULTS = {
     True: " This changes the results, so check convergence.",
     False: " This does not change the results, beyond round-off.",
     None: "",
@@ -82,7 +82,7 @@ def finding(
     return Finding(
         id=id,
         message=message,
-        remedy=advice + _EFFECT_ON_RESULTS[changes_results],
+        remedy=advice + EFFECT_ON_RESULTS[changes_results],
         saving_ms=saved_share * evidence.step_ms,
         changes_results=changes_results,
         evidence={"step_share": step_share, "saving_share": saved_share, **figures},

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, repeat
 
 from profiler_suite import text
 from profiler_suite.analysis.findings.diagnose import UNRELIABLE_FIGURE_IDS, main_finding
@@ -42,7 +43,9 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
 
     groups = [FindingGroup(result.name, result.findings, result.lines) for result in costliest_first]
     others = [FindingGroup(result.name, _other_findings(result), result.lines) for result, _ in measured[::-1]]
-    table = _comparison(run, measured)
+    on_level, letters = tables.level_marks([(result.name, timing) for result, timing in ranked])
+    points, letters = ([], []) if _are_all_level(ranked) else (on_level, letters)
+    table = _comparison(run, measured, letters)
     phases = tables.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in ranked])
     sections = [
         Section("", [phases]),
@@ -65,8 +68,6 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
         for shown in range(max(1, len(costliest_first)), 0, -1):
             yield [Section("", [table]), Section("", _causes(costliest_first, shown, run.config.top_k)), advice]
 
-    timings = [(result.name, timing) for result, timing in ranked]
-    points = [] if _are_all_level(ranked) else list(filter(None, [tables.level_sentence(timings)]))
     points += [f"{text.code(result.name)} {tables.failure(result.status, result.error)}" for result in broken]
     report = Report(
         f"Optimizer step cost: {text.code(run.config.name)}",
@@ -154,26 +155,27 @@ def _causes(results: list[OptimizerResult], count: int, top_k: int) -> list[Bloc
     ]
     causes = main_findings_block(groups)
     causes.items = [replace(item, gain="") for item in causes.items]
-    return [causes, Paragraph(f"`--details` has those of {text.listed(left_out)} too." if left_out else "")]
+    return [causes, Paragraph(f"`--details` also covers {text.listed(left_out)}." if left_out else "")]
 
 
-def _comparison(run: Analysis, measured: TimedResults) -> blocks.Table:
-    columns = ["Optimizer", "Amortized", "Relative", "95% interval", "Plain", "Refresh", "Period", "State", "Peak"]
+def _comparison(run: Analysis, measured: TimedResults, level_letters: list[str]) -> blocks.Table:
+    columns = ["Optimizer", "Amortized", "Relative", "Level", "95% interval", "Plain", "Refresh", "Period"]
+    columns += ["State", "Peak"]
     rows: list[Row] = [
         [
             Name(result.name),
-            *_time_cells(result, timing, measured[0][1]),
+            *_time_cells(result, timing, measured[0][1], letters),
             _period_cell(result),
             size_cell(result.memory.state_bytes if result.memory else None),
             size_cell(result.memory.peak_bytes if result.memory else None),
             NONE if timing.is_busy else share_cell(result.training_step_share),
             share_cell(result.gpu_utilization),
         ]
-        for result, timing in measured
+        for (result, timing), letters in zip(measured, chain(level_letters, repeat("")), strict=False)
     ]
     rows += [[Name(result.name), result.status] for result in run.optimizers if result.time is None]
     optional = {
-        "Of training": any(result.training_step_share is not None for result, _ in measured),
+        "Of iteration": any(result.training_step_share is not None for result, _ in measured),
         "GPU busy": run.environment.device != "cpu",
     }
     has_refresh = any(timing.refresh_ms is not None for _, timing in measured)
@@ -183,19 +185,22 @@ def _comparison(run: Analysis, measured: TimedResults) -> blocks.Table:
         [*columns, *optional],
         rows,
         bar_column="Amortized" if is_comparison else None,
-        expendable=("95% interval", "Period", "Plain", "Refresh", "Peak", "GPU busy", "Of training", "State"),
-        only_if=optional | dict.fromkeys(("Plain", "Refresh", "Period"), has_refresh) | {"Relative": is_comparison},
+        expendable=("95% interval", "Period", "Plain", "Refresh", "Peak", "GPU busy", "Of iteration", "State"),
+        only_if=optional
+        | dict.fromkeys(("Plain", "Refresh", "Period"), has_refresh)
+        | {"Relative": is_comparison, "Level": any(level_letters)},
     )
 
 
-def _time_cells(result: OptimizerResult, timing: Timing, least: Timing) -> Row:
+def _time_cells(result: OptimizerResult, timing: Timing, least: Timing, letters: str) -> Row:
     if timing.is_busy:
-        return [f"under {text.duration(timing.amortized_ms)}", NONE, "busy machine", NONE, NONE]
+        return [f"under {text.duration(timing.amortized_ms)}", NONE, "", "busy machine", NONE, NONE]
     phases = {phase.name: phase.share for phase in result.phases}
     ratio = timing.amortized_ms / least.amortized_ms
     return [
         Cell(text.duration(timing.amortized_ms), timing.amortized_ms, phases=phases),
         Cell(text.times(ratio), ratio),
+        letters,
         Cell(text.duration_range(*timing.amortized_ci_ms), timing.amortized_ci_ms[0]),
         time_cell(timing.plain_ms),
         time_cell(timing.refresh_ms),

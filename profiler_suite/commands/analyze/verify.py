@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from profiler_suite.analysis.findings.remedies import EFFECT_ON_RESULTS
 from profiler_suite.analysis.findings.settings import all_settings, as_yaml
 from profiler_suite.analysis.ratios import Ratio
 from profiler_suite.analysis.timing.step_times import StepTimes
@@ -18,6 +19,8 @@ from profiler_suite.measure.same_results import Replays, compare_results
 from profiler_suite.measure.side_by_side import measure_config
 from profiler_suite.progress import Progress
 from profiler_suite.results.analysis import OptimizerResult, RemedyTrial
+from profiler_suite.results.common import Finding
+from profiler_suite.text import code
 
 MIN_USEFUL_SPEEDUP = 1.05
 
@@ -35,6 +38,7 @@ def verify_remedies(result: OptimizerResult, original: Measurement, measure: Mea
         result.warnings.append("it has no setting that --verify could try")
         return
     job = original.job
+    progress = progress.logged_as("measuring the remedies of", [result.name])
     trials = [trial for trial, _ in planned]
     source = ConfigSource(
         as_written(job.config) | {"optimizers": [as_written(job.optimizer)], "measure": as_written(measure)}
@@ -65,9 +69,19 @@ def verify_remedies(result: OptimizerResult, original: Measurement, measure: Mea
         result.warnings.append("its remedies could not share the device, so they were not measured in turns")
     result.trials = sorted(trials, key=_best_first)
     for finding in result.findings:
-        finding.measured_speedup = next(
-            (trial.speedup for trial in result.trials if finding.id in trial.findings), None
-        )
+        if best := next((trial for trial in result.trials if finding.id in trial.findings and trial.speedup), None):
+            advise_as_measured(finding, best)
+
+
+def advise_as_measured(finding: Finding, best: RemedyTrial) -> None:
+    """Replace a finding's remedy by what the best of its trials showed."""
+    setting = code(as_yaml(best.settings)) + (f" in its {code(best.part)} part" if best.part else "")
+    finding.measured_speedup = best.speedup
+    finding.changes_results = best.changes_results
+    finding.remedy = {
+        "helped": f"Set {setting}.{EFFECT_ON_RESULTS[best.changes_results]}",
+        "inconclusive": f"Setting {setting} may help, but its measurement is inconclusive.",
+    }.get(best.outcome, f"No setting helped, not even {setting}.")
 
 
 def _best_first(trial: RemedyTrial) -> tuple[bool, float]:

@@ -140,12 +140,11 @@ def _judge_memory(result: OptimizerComparison, base: Memory, new: Memory, tolera
     ):
         if before is None or after is None:
             continue
-        if before or after <= MEMORY_SLACK_BYTES:  # growth from nothing has no ratio
-            ratios.append(after / before if before else 1.0)
+        ratios.append(after / before if before else 1.0 if after <= MEMORY_SLACK_BYTES else math.inf)
         change = f"{what} memory went from {text.size(before)} to {text.size(after)}"
         if abs(after - before) > max(tolerance * before, MEMORY_SLACK_BYTES):
             judged.append(("regressed" if after > before else "improved", change))
-    if ratios:
+    if ratios and math.inf not in ratios:  # growth from nothing has no ratio
         result.memory_ratio = max(ratios) if max(ratios) > 1 else min(ratios)
     return judged
 

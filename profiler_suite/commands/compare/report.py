@@ -57,7 +57,10 @@ def comparison_report(run: Comparison, _: Timelines) -> Report:
     rows = sorted(run.optimizers, key=_importance)
     warnings = _on_busy_machine(run) + run.notes
     answer, lead = _answer(run, rows)
-    remarks = list(filter(None, (_remark(row, is_lead=row is lead) for row in rows)))
+    owners: dict[str, list[str]] = {}
+    for row in rows:
+        owners.setdefault(_remark(row, lead), []).append(text.code(row.name))
+    remarks = [sentence(f"for {text.listed(names)}, {remark}") for remark, names in owners.items() if remark]
     points = remarks[:MAX_POINTS] + _next_step(run)
     summary = _summary(run, rows)
     changed = [row for row in rows if _has_changed(row)]
@@ -101,21 +104,23 @@ def _answer(run: Comparison, rows: list[OptimizerComparison]) -> tuple[str, Opti
         return f"{verdict}: the times of {names} vary too much to tell, at a tolerance of {limits}.", None
     if lead.reasons[0].startswith(SAME_RESULTS_REQUIRED):  # the sentence on the results follows, with the names
         return f"{verdict}: {SAME_RESULTS_REQUIRED}.", lead
-    answer = sentence(f"{verdict}: for {text.code(lead.name)}, {text.shorten(lead.reasons[0], MAX_REASON_LENGTH)}")
-    others = [text.code(row.name) for row in alike if row is not lead]
+    names = text.listed([text.code(row.name) for row in alike if row.reasons[:1] == lead.reasons[:1]])
+    answer = sentence(f"{verdict}: for {names}, {text.shorten(lead.reasons[0], MAX_REASON_LENGTH)}")
+    others = [text.code(row.name) for row in alike if row.reasons[:1] != lead.reasons[:1]]
     return answer + (f" The verdict is the same for {text.listed(others)}." if others else ""), lead
 
 
-def _remark(row: OptimizerComparison, is_lead: bool = False) -> str:
+def _remark(row: OptimizerComparison, lead: OptimizerComparison | None) -> str:
     """Say what the answer and the table leave out."""
-    reasons = [reason for reason in row.reasons[is_lead:] if not reason.startswith(WIDE_INTERVAL)]
+    is_answered = lead is not None and row.reasons[:1] == lead.reasons[:1]
+    reasons = [reason for reason in row.reasons[is_answered:] if not reason.startswith(WIDE_INTERVAL)]
     phrases = [text.shorten(reason, MAX_REASON_LENGTH) for reason in reasons]
     phrases += [f"the config changed {text.listed(list(map(text.code, row.settings)))}"] if row.settings else []
     grown = [change for changes in _telling(row) for change in changes if change.new_ms > change.base_ms]
     if row.verdict == "regressed" and grown and grown[0].name != OUTSIDE_OPS and not row.settings:
         phrases.append(f"look first at {text.code(grown[0].code or grown[0].name)}")
     phrases += filter(None, [results_phrase(row)])
-    return sentence(f"for {text.code(row.name)}, {'; '.join(phrases)}") if phrases else ""
+    return "; ".join(phrases)
 
 
 def _on_busy_machine(run: Comparison) -> list[str]:

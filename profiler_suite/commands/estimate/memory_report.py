@@ -86,6 +86,8 @@ def memory_answer(run: Estimate) -> str | None:
         for key, forms in phrases.items()
         if (group := _with_verdict(run, key))
     ]
+    if len(_with_verdict(run, "no")) == len(run.optimizers) > 3:
+        clauses = [f"none of the {len(run.optimizers):,} optimizers fits"]
     return f"In {text.size(run.device_memory_bytes)} on {_fullest_device(run)}, {'; '.join(clauses)}."
 
 

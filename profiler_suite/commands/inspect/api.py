@@ -63,7 +63,9 @@ def _add_rank_comparison(inspection: Inspection, traces: list[AnalyzedTrace]) ->
         return
     inspection.warnings += filter(None, [cycle_note])
     if repeated := [rank for rank, count in Counter(result.rank for result in results).items() if count > 1]:
-        inspection.warnings.append(f"rank {repeated[0]} has several traces, so ranks are not compared; name one each")
+        inspection.warnings.append(
+            f"rank {repeated[0]} has several traces, so ranks are not compared; give one trace for each rank"
+        )
         return
     records = {trace.result.rank: trace.record for trace in traces if trace.record and trace.result.rank is not None}
     if 0 < len(on_host := [rank for rank, record in records.items() if not record.on_device]) < len(records):

@@ -49,12 +49,14 @@ from profiler_suite.results.common import Ceilings, Finding
 from profiler_suite.results.inspection import Inspection, ScriptRun, TraceResult
 from profiler_suite.results.store import Timelines
 from profiler_suite.text import duration_us, unique_slugs
+from profiler_suite.trace.discovery import NOT_A_TRACES_NAME
 
 MAX_DETAILED_TRACES = 6
 MAX_BARS = 16
 MUCH_IDLE = 0.25  # of the busy time
 DEFAULT_TOP_K = 10
-SCREEN_ROWS = 4  # of the ranks, the traces or the optimizers
+SCREEN_ROWS = 4  # of the ranks or the optimizers
+SCREEN_TRACES = 8
 _INVALIDATING = ("non_finite", "no_op_step", BUSY_MACHINE)  # these findings are shown as warnings
 _FIRST = ("straggler", "recompiles")  # they cost time outside the optimizer's step
 
@@ -67,6 +69,7 @@ def inspection_report(run: Inspection, timelines: Timelines) -> Report:
     owners = {path: label if len(run.traces) > 1 else "" for path, label in labels.items()}
     detailed = traces[:MAX_DETAILED_TRACES]
     answer, points = _answer(run, first, labels[first.path])
+    points += [tables.sentence(warning) for warning in run.warnings if warning.endswith(NOT_A_TRACES_NAME)]
     leading, others = _findings(run, traces, owners)
     title, overview = _overview(run, traces, labels)
     unlisted = len(run.traces) - len(detailed)
@@ -104,8 +107,9 @@ def _screens(
     """Yield the screens: where the time goes, the costliest optimizer's ops, and what to change."""
     calls = optimizers.optimizers_table(first).brief(shown=SCREEN_ROWS)
     if label:
+        rows = SCREEN_ROWS if run.ranks else SCREEN_TRACES
         columns = "Rank", "Step", "Own work", "Communication", "Trace", "Optimizer", "Cause"
-        overview = overview.brief(*columns, shown=SCREEN_ROWS + (len(overview.rows) == SCREEN_ROWS + 1))
+        overview = overview.brief(*columns, shown=rows + (len(overview.rows) == rows + 1))
     elif not first.training:
         overview = step_table(first, with_causes=True)
     heading, refresh, ops = "Whole recording", Paragraph(""), main_ranking(first, run.top_k)
@@ -173,7 +177,7 @@ def _warnings(run: Inspection) -> list[str]:
         for finding in trace.findings
         if finding.id in _INVALIDATING
     ]
-    warnings += map(tables.sentence, sorted(run.warnings, key=lambda warning: warning.startswith("left out")))
+    warnings += [tables.sentence(warning) for warning in run.warnings if not warning.endswith(NOT_A_TRACES_NAME)]
     traces_with: dict[str, list[TraceResult]] = defaultdict(list)
     for trace in sorted(run.traces, key=lambda trace: not trace.partial):
         for warning in trace.warnings:

@@ -14,6 +14,7 @@ from profiler_suite.results.inspection import OptimizerStep, TraceResult
 from profiler_suite.trace.scopes import OPTIMIZER_STEP
 
 MAX_OPTIMIZERS = 4
+OVERLAP_RATIO = 1.05
 
 
 def name_of(step: OptimizerStep) -> str:
@@ -81,7 +82,9 @@ def optimizers_table(trace: TraceResult) -> Table:
     ]
     title = "An amortized call" + ("" if is_timed else " under the profiler")
     if on_device and not is_timed:
-        title = "A profiled call, amortized. It lasts while the device works on it or idles"
+        title = (
+            "An amortized call under the profiler. It lasts for its own work on the device, and the idle time meanwhile"
+        )
     return Table(
         title,
         ["Optimizer", "Calls a step", "Lasts", "On the host", "Its kernels"],
@@ -113,7 +116,10 @@ def refresh_paragraph(step: OptimizerStep) -> Paragraph:
 
 def ops_table(step: OptimizerStep, top_k: int) -> Table:
     table = tables.ops_table(step, top_k)
-    return replace(table, title=table.title.replace("amortized step", "amortized call"), only_if={})
+    title = table.title.replace("amortized step", "amortized call")
+    if step.ranked_by == "device" and step.remainder_ms is None and step.ranked_ms > OVERLAP_RATIO * call_ms(step):
+        title += f". Its kernels overlap, so it lasts only {text.duration(call_ms(step))}"
+    return replace(table, title=title, only_if={})
 
 
 def optimizer_blocks(step: OptimizerStep, top_k: int) -> list[Block]:

@@ -287,6 +287,8 @@ def _to_paste(run: Race, ranked: Standings) -> list[Block]:
     keys = best.values if best.changed_keys is None else best.changed_keys
     changed = ([] if choice.rate_scale else rates) + [option_name(key) for key in keys]
     is_listed = run.is_baseline_listed or choice.entry != run.config.race.baseline
+    if is_listed and best.scale == 1 and not changed:
+        return [Paragraph(f"The config's entry {text.code(choice.entry)} needs no change.")]
     remark = ""
     if choice.rate_scale:
         remark = f"No option sets all the rates of {text.code(choice.entry)}; "
@@ -387,12 +389,14 @@ def _extra_files(run: Race, rendering: Rendering) -> Iterator[File]:
     for name, slug in zip(names, unique_slugs(names), strict=True):
         if (optimizer := optimizers.get(name)) is None or (trial := _drawn_trial(run, optimizer)) is None:
             continue
-        settings = {"optimizer": name, "config": run.config.name} | ({"lr": optimizer.lr} if optimizer.lr else {})
+        settings = {"optimizer": entry_of(optimizer), "config": run.config.name} | (
+            {"lr": optimizer.lr} if optimizer.lr else {}
+        )
         settings |= {key: flat(value) for key, value in optimizer.values.items()}
         scalars = summary_scalars(optimizer, "steps_to_target", "seconds_to_target", "speedup")
         scalars += [("loss/training", step, loss) for step, loss in trial.training_losses]
         scalars += [("loss/validation", step, loss) for step, loss in trial.validation_losses]
-        title = trial_name(name, run.config.name, run.created)
+        title = trial_name(plain(_name(optimizer)), run.config.name, run.created)
         yield events_file(slug, scalars, markdown, settings, title, step_s=(optimizer.iteration_ms or 0) / 1000)
         markdown = ""  # only the first run holds the report
 

@@ -105,7 +105,7 @@ def _failures(run: Sweep) -> list[str]:
         if row.time is None:
             by_error.setdefault(failure(row.status, row.error), []).append(row)
     return [
-        f"{where(first)}{f', like {len(others):,} more,' if others else ''} {error}"
+        f"{where(first)}{f' (and {len(others):,} more)' if others else ''} {error}"
         for error, (first, *others) in list(by_error.items())[:MAX_WARNINGS]
     ]
 

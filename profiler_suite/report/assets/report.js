@@ -338,7 +338,7 @@ addEventListener("keydown", (event) => {
 addEventListener("click", ({ target }) => {
   const isSelecting = target.contains(getSelection().anchorNode) && !getSelection().isCollapsed;
   if (target.closest("a")) setTimeout(reveal); // no event tells of a link to where the address already points
-  else if (target.matches(".config button")) copy(target.closest(".config").querySelector("pre"), target);
+  else if (target.matches(".config button")) copy(target.closest(".config").querySelector("pre > :last-child"), target);
   else if (isSelecting || target.matches("button")) return;
   else if (target.matches("code[role=button]")) toggleWholeName(target);
   else target.closest("tr")?.querySelector("td:first-child a")?.click();

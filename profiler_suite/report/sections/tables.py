@@ -1,7 +1,9 @@
 """Cells, phrases, tables and charts that several reports share."""
 
+import itertools
 import json
 import math
+import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +34,7 @@ MAX_USEFUL_BOUND = 1.5  # of a ratio
 ROOFLINE_OPS = 3
 ROOFLINE_MIN_SHARE = 0.05
 MAX_SERIES = 12
+MAX_NAMED_LEVEL = 4
 MAX_POINTS_IN_SERIES = 400
 NONE = "–"
 
@@ -83,14 +86,15 @@ def workload_subject(config: Config, parameters: Sequence[Parameter], environmen
     return f"{workload_name(config)}: {elements:,} parameters in {tensors}, on {device}".removeprefix(": ")
 
 
-def level_sentence(ascending: Sequence[tuple[str, Timing]]) -> str:
-    """Say which of these named times cannot be told apart. Return nothing if all can."""
-    groups = [[text.code(ascending[n][0]) for n in run] for run in level_ranges([time for _, time in ascending])]
-    each = [
-        text.listed(names) if len(names) <= 3 else f"the {len(names)} from {names[0]} to {names[-1]}"
-        for names in groups
-    ]
-    return f"Level, within the noise: {'; '.join(each)}." if each else ""
+def level_marks(ascending: Sequence[tuple[str, Timing]]) -> tuple[list[str], list[str]]:
+    """Say which of these named times cannot be told apart. Where a sentence would be long, give each time letters."""
+    runs = level_ranges([time for _, time in ascending])
+    if sum(map(len, runs)) <= MAX_NAMED_LEVEL:
+        each = [text.listed([text.code(ascending[n][0]) for n in run], len(run)) for run in runs]
+        return [f"Level, within the noise: {'; '.join(each)}."] if runs else [], [""] * len(ascending)
+    lettered = list(zip(itertools.cycle(string.ascii_lowercase), runs))
+    letters = ["".join(letter for letter, run in lettered if n in run) for n in range(len(ascending))]
+    return ["Those that share a letter in the table are level, within the noise."], letters
 
 
 def busy_answer(busy: Finding, consequence: str = "") -> str:

@@ -23,6 +23,7 @@ def pytest_addoption(parser):
 def pytest_configure():
     # A shell starts a background command with SIGINT ignored, which the processes that tests interrupt would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.pop("COLUMNS", None)  # readline sets it
     os.environ["PROFSUITE_IGNORE_BUSY"] = "1"  # the tests run beside each other
     os.environ["PROFSUITE_PRELOAD_COMPILER"] = "1"  # and share one fork server
 

@@ -9,7 +9,7 @@ from profiler_suite.preconditioners.options import Options
 Shape = tuple[int, ...]
 
 STACK_SCOPE_PREFIX = "blocks "
-SHARED_REFRESH = "profsuite::refresh_in_threads"  # an op whose own time is the wait for other threads
+SHARED_REFRESH = "refresh, in threads"  # a scope whose own time is mostly the wait for other threads
 PHASES = ("statistics", "refresh", "precondition", "graft", "update")
 
 

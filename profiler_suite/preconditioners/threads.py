@@ -7,20 +7,20 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from profiler_suite.preconditioners.blocking import SHARED_REFRESH, even_cuts
+from profiler_suite.preconditioners.scope import Scope
 
 T = TypeVar("T")
 
 MIN_ELEMENTS = 2**14  # less work is done before another thread wakes
 ROWS_PER_LAPACK_THREAD = 128
 
-# These names are private to torch. Without either, a refresh stays one call.
-_record_op: Any = getattr(getattr(torch._C, "_profiler", None), "_RecordFunctionFast", None)
+# This name is private to torch. Without it, a refresh stays one call.
 _dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _may_share = ContextVar("may_share", default=True)
 
@@ -37,7 +37,7 @@ def unshared_refreshes() -> Iterator[None]:
 
 def threads_for(matrices: Tensor) -> int:
     """Return how many threads should share the batch. It is 1 whenever something intercepts this thread's ops."""
-    if not matrices.is_cpu or torch.compiler.is_compiling() or _dispatch_modes() or _record_op is None:
+    if not matrices.is_cpu or torch.compiler.is_compiling() or _dispatch_modes():
         return 1
     threads = torch.get_num_threads()
     count, length = matrices.shape[:2]
@@ -60,7 +60,7 @@ def one_torch_thread_if(is_shared: bool) -> Iterator[None]:
 
 
 def in_threads(work: Callable[[slice], T], matrices: Tensor, threads: int) -> list[T]:
-    """Call `work` on a slice of the batch in each thread. A profile of this thread alone sees one op around it all."""
+    """Call `work` on a slice of the batch in each thread. A profile of this thread sees one scope around it all."""
     first, *others = itertools.starmap(slice, even_cuts(len(matrices), threads if _may_share.get() else 1))
     if not others:
         return [work(first)]
@@ -70,7 +70,7 @@ def in_threads(work: Callable[[slice], T], matrices: Tensor, threads: int) -> li
         with torch.inference_mode(is_inference), torch.no_grad():
             return work(blocks)
 
-    with _record_op(SHARED_REFRESH, [matrices]):
+    with Scope(SHARED_REFRESH):
         pending = [_pool(os.getpid()).submit(work_as_the_caller, blocks) for blocks in others]
         try:
             result = work(first)

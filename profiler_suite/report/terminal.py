@@ -3,8 +3,11 @@
 import itertools
 import math
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 
+from rich.cells import cell_len
 from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -69,9 +72,20 @@ def _print_sections(report: Report, sections: list[Section], console: Console) -
 def _print_hanging(console: Console, lead: Text, body: Text, indent: int | None = None) -> None:
     """Print wrapped text after its lead. Later lines are indented, by the lead's width unless said otherwise."""
     indent = lead.cell_len if indent is None else indent
-    for index, line in enumerate((lead[indent:] + body).wrap(console, max(console.width - indent, MIN_WIDTH))):
+    for index, line in enumerate(_wrapped(lead[indent:] + body, max(console.width - indent, MIN_WIDTH))):
         line.rstrip()
         console.print(Text(" " * indent) + line if index else lead[:indent] + line, soft_wrap=True)
+
+
+def _wrapped(content: Text, width: int) -> Iterator[Text]:
+    """Break lines between words only, so that a long path can still be copied."""
+    for paragraph in content.split(allow_blank=True):
+        starts = []
+        start = 0
+        for word in re.finditer(r"\S+", paragraph.plain):
+            if word.start() > start and cell_len(paragraph.plain[start : word.end()]) > width:
+                starts.append(start := word.start())
+        yield from paragraph.divide(starts)
 
 
 def _print_list(console: Console, items: list[Text]) -> None:

@@ -14,7 +14,7 @@ from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array, Columns
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.scanner import BOUNDARY, CHUNK_BYTES, Scanner, ScanNotes
-from profiler_suite.trace.scopes import with_shared_refreshes_as_scopes, with_subclass_calls_once, without_set_up
+from profiler_suite.trace.scopes import with_subclass_calls_once, without_set_up
 from profiler_suite.trace.source import Source, open_source
 from profiler_suite.trace.tree import Events, MemoryEvents, Trace
 
@@ -42,7 +42,7 @@ def read_source(source: Source, parts: int | None = None) -> Trace:
     if columns.known_events == 0 and not columns.memory["start"][0].size and not is_from_torch:
         problem = "is cut off before its first operator" if notes.cut_off else "is not a PyTorch profiler trace"
         raise error(f"{path} {problem}: it has no events for operators or kernels; record it with torch.profiler")
-    trace = with_shared_refreshes_as_scopes(with_subclass_calls_once(without_set_up(_assemble(columns, notes))))
+    trace = with_subclass_calls_once(without_set_up(_assemble(columns, notes)))
     if 0 < (paused_ns := recorded_in(trace).paused_ns) < trace.span_ns:
         return replace(trace, paused_ns=paused_ns)
     return trace

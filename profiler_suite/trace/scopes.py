@@ -15,7 +15,6 @@ from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.metadata import recorded_in
 from profiler_suite.trace.tree import Events, Trace, once_per_trace, row_name
 
-SHARED_REFRESH_SCOPE = "refresh, in threads"
 OPTIMIZER_STEP = "Optimizer.step#"
 ZERO_GRAD = "Optimizer.zero_grad#"
 OWN_WORK = "profsuite work#"  # an optimizer's hook, or another of its methods than `step`
@@ -109,7 +108,7 @@ def with_subclass_calls_once(trace: Trace) -> Trace:
     return replace(trace, host=replace(trace.host, name=name))
 
 
-def with_shared_refreshes_as_scopes(trace: Trace) -> Trace:
+def with_waits_in_shared_ops(trace: Trace) -> Trace:
     """Give a refresh's wait for its other threads to the ops that this thread ran, since those threads run the same.
 
     The ops are stretched alike. They lose their shapes, which tell only this thread's part of the work.
@@ -129,10 +128,8 @@ def with_shared_refreshes_as_scopes(trace: Trace) -> Trace:
     for times in (start, end):
         times[inside] = host.start[roots] + np.rint((times[inside] - first_start[roots]) * stretch).astype(np.int64)
     shape[inside] = len(trace.raw_shapes)
-    kind = np.where(is_root, np.int8(Kind.SCOPE), host.kind)
-    host = replace(host, kind=kind, start=start, end=end, shape=shape)
-    names = [SHARED_REFRESH_SCOPE if name == SHARED_REFRESH else name for name in trace.names]
-    return replace(trace, host=host, names=names, raw_shapes=[*trace.raw_shapes, b"null\0null"])
+    host = replace(host, start=start, end=end, shape=shape)
+    return replace(trace, host=host, raw_shapes=[*trace.raw_shapes, b"null\0null"])
 
 
 def activity_scope(activity: str) -> str:

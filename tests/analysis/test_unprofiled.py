@@ -138,7 +138,7 @@ def test_steps_that_take_turns_between_shapes_keep_each_shapes_own_time(tmp_path
 def test_a_wait_for_other_threads_goes_to_the_ops_that_they_share(tmp_path):
     events = [
         scope("Optimizer.step#Shampoo.step", 1, 200),
-        op(SHARED_REFRESH, 11, 100, [4, 8, 8]),
+        scope(SHARED_REFRESH, 11, 100),
         op("aten::linalg_eigh", 11, 40, [2, 8, 8]),
         op("aten::copy_", 21, 10, [2, 8, 8]),
         op("aten::mul", 51, 10, [2, 8, 8]),
@@ -158,7 +158,7 @@ def test_the_python_in_a_shared_refresh_is_in_the_row_that_an_unshared_one_has(t
     events = [
         scope("Optimizer.step#Shampoo.step", 1, 200),
         scope("refresh", 10, 110),
-        op(SHARED_REFRESH, 11, 100, [4, 8, 8]),
+        scope(SHARED_REFRESH, 11, 100),
         op("aten::linalg_eigh", 31, 20, [2, 8, 8]),
         op("aten::mul", 61, 20, [2, 8, 8]),
     ]

@@ -23,11 +23,12 @@ from profiler_suite.analysis.timing.readings import (
     without_cost,
 )
 from profiler_suite.analysis.timing.step_times import KindTime, StepKind, kind_weights
+from profiler_suite.preconditioners.blocking import SHARED_REFRESH
 from profiler_suite.results.common import MAX_REMAINDER, Breakdown
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import sum_by, with_descendants
-from profiler_suite.trace.scopes import OPTIMIZER_STEP, PHASE_NAMES, REFRESH, SHARED_REFRESH_SCOPE, under
+from profiler_suite.trace.scopes import OPTIMIZER_STEP, PHASE_NAMES, REFRESH, under, with_waits_in_shared_ops
 from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 AnyReading = TypeVar("AnyReading", bound=Reading[Any])
@@ -66,7 +67,7 @@ def _events_by_name(trace: Trace, steps: Array) -> list[dict[str, Array]]:
     events = np.flatnonzero(step_of >= 0)
     # A step may or may not be wrapped in a scope of ours, and a refresh may or may not be shared among threads.
     names = [OPTIMIZER_STEP if name.startswith(OPTIMIZER_STEP) else name for name in trace.names]
-    names = [PHASE_NAMES[REFRESH] if name == SHARED_REFRESH_SCOPE else name for name in names]
+    names = [PHASE_NAMES[REFRESH] if name == SHARED_REFRESH else name for name in names]
     first: dict[str, int] = {}
     row = np.array([first.setdefault(name, n) for n, name in enumerate(names)])
     cells = step_of[events].astype(np.int64) * len(names) + row[trace.host.name[events]]
@@ -82,6 +83,7 @@ def read_steps(
     trace: Trace, steps: Array, kinds: Sequence[StepKind], rounds: Sequence[int], cost: EventCost
 ) -> list[OpReading]:
     """Return a reading of each step: its ops' self times, and the profiler's cost in them."""
+    trace = with_waits_in_shared_ops(trace)
     whole_ns = np.where(trace.host.kind == Kind.SCOPE, cost.scope_ns, cost.op_ns)
     cost_ns = cost.inside_ns + sum_by(trace.parent, np.maximum(whole_ns - cost.inside_ns, 0), len(whole_ns))
     readings = []
@@ -173,6 +175,7 @@ def by_kind(
 
 def without_profiler(trace: Trace, kinds: StepKinds, observed: Observations) -> tuple[Breakdown, Trace]:
     """Return the step's breakdown, and the trace with the times that it was made from."""
+    trace = with_waits_in_shared_ops(trace)
     raw = break_down_steps(trace, kinds.steps, kinds.weights, kinds.refresh)
     if observed.step_ms is None:
         return raw, trace

@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 
 from profiler_suite.analysis.timing.confidence import MAD_TO_DEVIATION, next_run_interval
 from profiler_suite.analysis.timing.step_times import KindTime, StepKind
+from profiler_suite.preconditioners.blocking import SHARED_REFRESH
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.results.common import OUTSIDE_OPS
 from profiler_suite.trace.categories import Kind
 from profiler_suite.trace.event_arrays import lookup
-from profiler_suite.trace.scopes import SHARED_REFRESH_SCOPE, with_compiled_graphs_as_ops
+from profiler_suite.trace.scopes import with_compiled_graphs_as_ops
 from profiler_suite.trace.tree import NS_PER_MS, Trace
 
 # How far each may be off. A gap between an observed step and a timed one is divided in the ratio of their squares.
@@ -207,7 +208,7 @@ def ops_by_mark(trace: Trace, on_device: bool) -> dict[int, dict[str, float]]:
         ns = trace.device.duration[launched]
     else:
         # Here marks follow the wait for other threads, so no op has taken it. It is still not the line's own time.
-        callers = ops = np.flatnonzero((host.kind == Kind.OP) | trace.named(SHARED_REFRESH_SCOPE.__eq__))
+        callers = ops = np.flatnonzero((host.kind == Kind.OP) | trace.named(SHARED_REFRESH.__eq__))
         ns = trace.self_ns[ops]
     following = np.searchsorted(host.start[marks], host.start[callers])
     inside = following < len(marks)

@@ -180,15 +180,14 @@ def _comparison(run: Analysis, measured: TimedResults, level_letters: list[str])
     }
     has_refresh = any(timing.refresh_ms is not None for _, timing in measured)
     is_comparison = sum(not timing.is_busy for _, timing in measured) > 1
+    only_if = dict.fromkeys(("Plain", "Refresh", "Period"), has_refresh) | optional
     return blocks.Table(
         "",
         [*columns, *optional],
         rows,
         bar_column="Amortized" if is_comparison else None,
         expendable=("95% interval", "Period", "Plain", "Refresh", "Peak", "GPU busy", "Of iteration", "State"),
-        only_if=optional
-        | dict.fromkeys(("Plain", "Refresh", "Period"), has_refresh)
-        | {"Relative": is_comparison, "Level": any(level_letters)},
+        only_if=only_if | {"Relative": is_comparison, "Level": any(level_letters)},
     )
 
 

@@ -82,9 +82,7 @@ def optimizers_table(trace: TraceResult) -> Table:
     ]
     title = "An amortized call" + ("" if is_timed else " under the profiler")
     if on_device and not is_timed:
-        title = (
-            "An amortized call under the profiler. It lasts for its own work on the device, and the idle time meanwhile"
-        )
+        title = "An amortized call under the profiler. It lasts for its own device work and the idle time meanwhile"
     return Table(
         title,
         ["Optimizer", "Calls a step", "Lasts", "On the host", "Its kernels"],

@@ -55,11 +55,11 @@ def main() -> int:
             table.row(
                 "the same with 2,000 tensors, against 200", f"{large:.0f} {unit}", f"{small:.0f} {unit}", ratio, "≤ 11×"
             )
-        for amount, unit, limit in ((many.seconds, "s", 120), (many.megabytes, "MB", 3000)):
+        for amount, unit, limit in ((many.seconds, "s", 60), (many.megabytes, "MB", 1500)):
             cell = table.judged(f"{amount:,.0f} {unit}", amount <= limit)
             table.row("the same with 2,000 tensors", cell, "", "", f"≤ {limit:,} {unit}")
-        seconds = run_process([*PROFSUITE, "analyze", "--config", "shampoo.yaml"], scratch).seconds
-        table.row("`shampoo.yaml`", table.judged(f"{seconds:.0f} s", seconds <= 30), "", "", "≤ 30 s")
+        mission = [*PROFSUITE, "analyze", "--config", "shampoo.yaml"]
+        against("`shampoo.yaml`, against `import torch`", mission, [sys.executable, "-c", "import torch"], 7, 12 / 2)
     return table.missed
 
 

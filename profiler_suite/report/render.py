@@ -1,7 +1,7 @@
 """The files that are rendered from a stored result: its reports, its plots, and those that its command adds."""
 
 import importlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from profiler_suite.files import write_file
@@ -40,7 +40,7 @@ def render(
     timelines: store.Timelines,
     traces: Mapping[str, Path] | None = None,
     is_new: bool = False,
-    kept: Iterable[Path] = (),
+    kept: Collection[Path] = (),
 ) -> set[Path]:
     """Write a run's rendered files and its manifest, and return its files in this folder.
 
@@ -63,5 +63,5 @@ def render(
         write_file(folder / path, content)
     write_adapted_traces(to_adapt)
     written = {path for path in paths if (folder / path).is_file()}
-    store.save_manifest(document, folder, written.union(kept))
+    store.save_manifest(document, folder, written.union(kept) - store.replaced_events(kept, written))
     return written

@@ -177,6 +177,12 @@ def _point_files(document: Document, folder: Path) -> set[Path]:
     return {point / file for point in points_of(document, folder) for file in run_files(folder / point)}
 
 
+def replaced_events(earlier: Iterable[Path], written: set[Path]) -> set[Path]:
+    """Return the earlier event files in a folder that has a new one, since each gets a new name."""
+    folders = {file.parent for file in written if file.match(EVENTS)}
+    return {file for file in earlier if file.match(EVENTS) and file.parent in folders} - written
+
+
 def save_manifest(document: Document, folder: Path, files: Iterable[Path]) -> None:
     """Record the files, relative to the folder, that belong to the document's run."""
     manifest = _Manifest(document.kind, document.created, sorted(file.as_posix() for file in files))

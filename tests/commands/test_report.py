@@ -18,7 +18,7 @@ def test_results_saved_among_the_users_files_overwrite_none(name, theirs, cli, t
     shutil.copy(DATA / "run-v1/results.json", name)
     (tmp_path / theirs).write_text("mine")
     outcome = cli("report", name)
-    assert (outcome.code, "--out" in outcome.err, "Findings" in outcome.out) == (0, True, True)
+    assert (outcome.code, "--out" in outcome.err, "Cause" in outcome.out) == (0, True, True)
     assert ({path.name for path in tmp_path.iterdir()}, (tmp_path / theirs).read_text()) == ({name, theirs}, "mine")
 
 

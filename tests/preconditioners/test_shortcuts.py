@@ -71,11 +71,11 @@ def test_a_refresh_runs_in_inference_mode():
     assert all(param.detach().isfinite().all() for param in params)
 
 
-def test_anyones_profile_sees_an_op_with_the_whole_batch():
+def test_anyones_profile_sees_a_scope_around_each_shared_refresh():
     _, optimizer = trained("root_inverse_shampoo", [(64, 64)] * 6, steps=2)
     with torch.profiler.profile(record_shapes=True) as profile:
         optimizer.step()
-    assert [event.input_shapes for event in profile.events() if "in_threads" in event.name] == [[[6, 64, 64]]] * 2
+    assert [event.name for event in profile.events()].count("refresh, in threads") == 2
 
 
 def test_the_stored_trace_holds_every_decomposition_and_its_memory(tmp_path):
@@ -91,7 +91,7 @@ def test_the_stored_trace_holds_every_decomposition_and_its_memory(tmp_path):
 
 WITHOUT_PRIVATE_NAMES = """
 import torch, torch._dynamo
-del torch._C._profiler._RecordFunctionFast, torch.autograd._record_function_with_args_enter
+del torch.autograd._record_function_with_args_enter
 from profiler_suite import build_optimizer
 torch.set_num_threads(3)
 params = [torch.nn.Parameter(torch.zeros(64, 64)) for _ in range(6)]

@@ -73,8 +73,8 @@ def test_optimizers_that_cannot_be_told_apart_are_level(five):
 
 def test_many_level_optimizers_get_letters_in_the_table(five):
     analysis, names = with_times(five[0], 100, 115, 130, 300, 310)
-    rows = {row[0]: row for row in map(str.split, printed(analysis, 200).splitlines()) if "×" in "".join(row[:5])}
-    assert [rows[name][5] for name in names] == ["a", "ab", "b", "c", "c"]
+    rows = dict(re.findall(r"^(\w+) .*\d×  (\w+)", printed(analysis, 200), re.M))
+    assert [rows[name] for name in names] == ["a", "ab", "b", "c", "c"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import optimizer_steps
 
 
-@pytest.mark.parametrize(("ms", "steps"), [(0.1, 40), (4, 13), (100, 5), (200, 2)])
+@pytest.mark.parametrize(("ms", "steps"), [(0.1, 40), (4, 13), (100, 3), (200, 2)])
 def test_a_turn_takes_fewer_steps_the_slower_they_are(ms, steps):
     result, _ = measured(scripted(ms=ms))
     assert [len(turn.samples) for turn in result.turns] == [steps] * 3

@@ -39,10 +39,7 @@ def _in_place(document: AnyDocument, results: Path, force: bool) -> Published[An
             claim.clear()
             traces = store.stored_traces(document, folder)
             written = render(document, claim.folder, store.load_timelines(folder), traces, kept=earlier)
-            # An events file has a new name each time, so it replaces any in its folder.
-            folders = {file.parent for file in written if file.match(store.EVENTS)}
-            stale = {file for file in earlier if file.match(store.EVENTS) and file.parent in folders}
-            claim.swap(earlier & written | stale)
+            claim.swap(earlier & written | store.replaced_events(earlier, written))
     except UnwritableError as error:
         return Published(document, None, (f"nothing was written: {error}",))
     return Published(document, folder)

@@ -154,6 +154,5 @@ def test_many_failures_fit(tmp_path):
     for result in document["optimizers"]:
         result.update(status="failed", error="it broke " * 55, time=None)
     (tmp_path / "new.json").write_text(json.dumps(document))
-    assert "for optimizer_0, optimizer_1, optimizer_2 and 37 more, it failed: it broke" in screen(
-        compare(tmp_path / "base.json", tmp_path / "new.json")
-    )
+    shown = screen(compare(tmp_path / "base.json", tmp_path / "new.json"))
+    assert "for optimizer_0, optimizer_1, optimizer_2 and 37 more, it failed: it broke" in shown

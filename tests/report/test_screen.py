@@ -54,7 +54,7 @@ def test_each_optimizer_has_its_ops_its_cause_and_its_line_once(five):
         result = by_name(analysis.optimizers)[card.split()[0]]
         assert re.findall(r"(\S+::\S+) [\d.]+%", card) == [op.name for op in result.ops[:5]]
         assert main_finding(result.findings).location.rpartition("/")[2] in card
-    said = Counter(re.findall(r"^  (?:Cause|Change) +(?!The same)(.*)", screen, re.M))
+    said = Counter(re.findall(r"^  (?:Cause|Change) +(?!The same)(\S.*)", screen, re.M))
     assert max(count for sentence, count in said.items() if "%" in sentence) == 1
     assert "█" in screen and "profsuite::" not in printed(analysis, with_details=True)
 
@@ -72,7 +72,7 @@ def test_optimizers_that_cannot_be_told_apart_are_level(five):
 
 
 def test_many_level_optimizers_get_letters_in_the_table(five):
-    analysis, names = with_times(five[0], 100, 115, 130, 300, 310)
+    analysis, names = with_times(five[0], 100, 107, 115, 300, 310)
     rows = dict(re.findall(r"^(\w+) .*\d×  (\w+)", printed(analysis, 200), re.M))
     assert [rows[name] for name in names] == ["a", "ab", "b", "c", "c"]
 

@@ -55,7 +55,8 @@ class MadeOf(torch.optim.Optimizer):
             self.matrix.double().T.contiguous().float()
 
     def slow_products(self) -> None:
-        torch.mm(self.half, self.half)
+        with torch.backends.mkldnn.flags(enabled=False):  # with it, a CPU that has float16 instructions is fast
+            torch.mm(self.half, self.half)
 
     def sorting(self) -> None:
         self.matrix.sort()

@@ -197,6 +197,19 @@ def test_a_refresh_that_the_profile_lacks_is_given_by_its_times_and_by_no_share(
     assert ("840 ms instead of 40.0 ms" in message, "%" in message) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("preconditioner", "products_ms", "is_advised"),
+    [("eigendecomposed_shampoo", 35, True), ("eigendecomposed_shampoo", 5, False), ("root_inverse_shampoo", 35, False)],
+)
+def test_stored_roots_are_advised_beside_a_cheaper_refresh(preconditioner, products_ms, is_advised):
+    ops = [calls("aten::bmm", products_ms), calls("aten::_linalg_eigh", 60)]
+    evidence = evidence_of(ops, phases={"refresh": 60, "precondition": products_ms})
+    current = CurrentSettings({"precondition_frequency": 10, "method": "eigh"}, preconditioner)
+    remedy = main_finding(diagnose_optimizer(replace(evidence, settings_for_cause=lambda cause: current))).remedy
+    assert remedy.startswith("Set `precondition_frequency: 40`. This changes the results")
+    assert ("`preconditioner: root_inverse_shampoo`" in remedy) == is_advised
+
+
 def test_an_irregular_refresh_has_no_period():
     finding = refreshing(is_regular=False)
     assert ("irregularly" in finding.message, "every" in finding.message + finding.remedy) == (True, False)

@@ -124,6 +124,14 @@ def test_a_shared_cause_and_remedy_are_said_once():
     ]
 
 
+def test_a_remedy_that_goes_on_from_a_shared_one_gives_only_the_rest():
+    findings = [
+        Finding(id="refresh_dominates", message="It is.", remedy=f"Set `a: 1`.{more}") for more in ("", " And.")
+    ]
+    items = main_findings_block([FindingGroup(str(n), [each], []) for n, each in enumerate(findings)]).items
+    assert [item.finding.remedy for item in items] == ["Set `a: 1`.", "The same. And."]
+
+
 def test_a_warning_that_differs_only_in_its_figures_is_said_once():
     warnings = [("a", "It takes 1.5 ms."), ("b", "It is odd."), ("c", "It takes 20 s."), ("d", "It takes 7 µs.")]
     assert warnings_once(warnings) == ["`a`: It takes 1.5 ms. Likewise for `c` and `d`.", "`b`: It is odd."]

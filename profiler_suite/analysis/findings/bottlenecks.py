@@ -59,7 +59,8 @@ def refresh_dominates(evidence: Evidence) -> Finding | None:
     line = evidence.line_with_most(lambda line: line.refresh_ms, evidence.refresh_ms)
     line = line or evidence.line_calling(ops[:1])
     remedy = remedies.cheaper_refresh(evidence, share)
-    return finding(evidence, "refresh_dominates", message, remedy, share, line, **figures)
+    result = finding(evidence, "refresh_dominates", message, remedy, share, line, **figures)
+    return remedies.with_stored_roots(evidence, result)
 
 
 def _how_often(evidence: Evidence) -> str:

@@ -37,6 +37,7 @@ TF32_GAIN = 1.5
 FEW_CALLS = 5
 ITEM_SHARE_OF_CALLS = 0.2
 COMPILED_SHARE = 0.3
+REBUILDING_SHARE = 0.2  # of the step, in the phase that rebuilds the roots and applies them
 _HAS_FUSED_IN_TORCH = re.compile(r"Optimizer\.step#(AdamW?|SGD)\.step")
 EFFECT_ON_RESULTS = {
     True: " This changes the results, so check convergence.",
@@ -89,6 +90,17 @@ def finding(
         location=line.location if line else None,
         cause=remedy.cause if advised else None,
     )
+
+
+def with_stored_roots(evidence: Evidence, result: Finding) -> Finding:
+    """Add to a refresh's remedy, which changes the results, the one for the plain steps that keeps them."""
+    for setting in settings_for("products", evidence.settings_for_cause("products")):
+        if setting.reach == "precondition" and (share := savings.saved_by(evidence, setting)) >= REBUILDING_SHARE:
+            advice = _settings_advice(evidence, [setting], "products").removesuffix(".")
+            result.remedy += f" It also rebuilds both roots at every step. {advice}, for the same results."
+            result.evidence["saving_share"] = max(share, result.evidence["saving_share"])
+            result.saving_ms = result.evidence["saving_share"] * evidence.step_ms
+    return result
 
 
 def _settings_advice(evidence: Evidence, settings: list[Setting], cause: Cause | None) -> str:

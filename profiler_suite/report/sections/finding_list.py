@@ -100,7 +100,9 @@ def _with_causes_once(items: list[FindingItem]) -> Iterator[FindingItem]:
 
 
 def _other_remedy(remedy: str, said: str) -> str:
-    """Return what a remedy adds to one that has been said: nothing, a further choice, or all of it."""
+    """Return what a remedy adds to one that has been said: nothing, a further choice or sentence, or all of it."""
+    if said and remedy.startswith(f"{said} "):
+        return f"The same.{remedy.removeprefix(said)}"
     choices, _, effect = said.partition(". ")
     further = re.fullmatch(rf"{re.escape(choices)}( or [^.]+)\. {re.escape(effect)}", remedy)
     return "" if remedy == said else f"The same,{further[1]}." if further else remedy

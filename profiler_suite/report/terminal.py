@@ -13,7 +13,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from profiler_suite.report import blocks
-from profiler_suite.report.blocks import PHASE_COLOURS, Block, Code, Findings, Paragraph, Report, Section, Table, spans
+from profiler_suite.report.blocks import Block, Code, Findings, Paragraph, Report, Section, Table, spans
 from profiler_suite.text import printable, shorten
 
 PIPE_WIDTH = 132
@@ -24,6 +24,15 @@ MIN_NAME_WIDTH = 32
 MIN_BAR_WIDTH = 8
 MAX_BAR_WIDTH = 40
 _TONES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
+# The page's colours by name, since a terminal with 16 would round two pairs of them to the same.
+_PHASE_STYLES = {
+    "statistics": "blue",
+    "refresh": "red",
+    "precondition": "green",
+    "graft": "magenta",
+    "update": "yellow",
+    "other": "bright_black",
+}
 
 
 def make_console(stderr: bool = False) -> Console:
@@ -149,7 +158,7 @@ def _flowed(items: list[Text], width: int) -> Text:
 
 
 def _cell(cell: blocks.Cell) -> Text:
-    content = _text(cell.text, "" if cell.bar else PHASE_COLOURS.get(cell.phase or "", ""))
+    content = _text(cell.text, "" if cell.bar else _PHASE_STYLES.get(cell.phase or "", ""))
     return Text("  ") + content if cell.is_nested else content
 
 
@@ -200,13 +209,13 @@ def _bars(console: Console, cells: list[blocks.Cell], width: int) -> tuple[list[
     drawn = set()
     for cell in cells:
         length = width * cell.value / largest if cell.value and cell.value > 0 else 0
-        bar = Text(full * round(length) or (least if length else ""), PHASE_COLOURS["other"])
-        shares = [cell.phases.get(phase, 0) * has_colour for phase in PHASE_COLOURS]
+        bar = Text(full * round(length) or (least if length else ""), _PHASE_STYLES["other"])
+        shares = [cell.phases.get(phase, 0) * has_colour for phase in _PHASE_STYLES]
         edges = [round(len(bar) * edge) for edge in itertools.accumulate(shares, initial=0)]
-        for (phase, colour), (start, end) in zip(PHASE_COLOURS.items(), itertools.pairwise(edges), strict=True):
+        for (phase, colour), (start, end) in zip(_PHASE_STYLES.items(), itertools.pairwise(edges), strict=True):
             if end > start:
                 bar.stylize(colour, start, end)
                 drawn.add(phase)
         bars.append(bar)
-    named = [phase for phase in PHASE_COLOURS if phase in drawn] if drawn != {"other"} else []
-    return bars, Text("  ").join(Text.assemble((full, PHASE_COLOURS[name]), (f" {name}", "dim")) for name in named)
+    named = [phase for phase in _PHASE_STYLES if phase in drawn] if drawn != {"other"} else []
+    return bars, Text("  ").join(Text.assemble((full, _PHASE_STYLES[name]), (f" {name}", "dim")) for name in named)

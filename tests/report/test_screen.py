@@ -1,14 +1,16 @@
 """What the terminal gets without --details."""
 
+import io
 import re
 import shutil
 from collections import Counter
 
 import msgspec
 import pytest
-from helpers import DATA, RELEASED_RUNS, by_name, printed, run_id, write_config
+from helpers import DATA, RELEASED, RELEASED_RUNS, by_name, printed, run_id, write_config
 from hypothesis import given
 from hypothesis import strategies as st
+from rich.console import Console
 from ruamel.yaml import YAML
 
 from profiler_suite.analysis.findings.diagnose import main_finding
@@ -16,9 +18,10 @@ from profiler_suite.analysis.findings.settings import CurrentSettings, settings_
 from profiler_suite.commands.analyze.verify import advise_as_measured
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.config.written import config_lines
-from profiler_suite.report.blocks import Code, plain
+from profiler_suite.report.blocks import PHASE_COLOURS, Code, plain
 from profiler_suite.report.presentation import compose
 from profiler_suite.report.sections.finding_list import FindingGroup, main_findings_block, warnings_once
+from profiler_suite.report.terminal import print_report
 from profiler_suite.results import store
 from profiler_suite.results.analysis import RemedyTrial
 from profiler_suite.results.common import Finding
@@ -163,3 +166,12 @@ def test_records_keep_the_configs_order_and_have_the_cause(five):
 def test_piped_progress_names_every_optimizer(cli, tmp_path):
     outcome = cli("analyze", "--config", write_config(tmp_path, optimizers=["sgd", "adagrad"]))
     assert "measuring sgd and adagrad ..." in outcome.err.splitlines()
+
+
+def test_a_terminal_with_sixteen_colours_tells_the_phases_apart():
+    out = io.StringIO()
+    console = Console(file=out, width=120, force_terminal=True, color_system="standard", no_color=False)
+    print_report(compose(store.load(RELEASED / "analyze")), console)
+    legend = {name: code for code, name in re.findall(r"\x1b\[(\d+)m█\x1b\[0m\x1b\[2m (\w+)", out.getvalue())}
+    assert len(legend) >= 3 and set(legend) <= set(PHASE_COLOURS)
+    assert len(set(legend.values())) == len(legend)

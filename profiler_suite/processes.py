@@ -70,6 +70,20 @@ def usable_cores() -> int:
     return int(min(cores, cores_allowed()))
 
 
+class _MallocInfo(ctypes.Structure):
+    _NAMES = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES)
+
+
+def heap_bytes() -> int:
+    """Return the bytes allocated and not freed, or 0 without glibc 2.33. Resident memory also grows by freed pages."""
+    if sys.platform == "linux" and (read := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        read.restype = _MallocInfo
+        info = read()
+        return int(info.uordblks + info.hblkhd)
+    return 0
+
+
 def release_freed_memory() -> None:
     """Hand freed pages back to the system. glibc would keep what a large profile took, while other workers need it."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

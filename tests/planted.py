@@ -80,6 +80,11 @@ class Leaks(Healthy):
         HOARD.append(torch.ones(10_000))
 
 
+class LeaksBytes(Healthy):
+    def before_step(self):
+        HOARD.append(bytes(500_000))
+
+
 class Periodic(Healthy):
     """Refreshes every `every` steps or, with `chance`, at random."""
 

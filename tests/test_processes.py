@@ -29,3 +29,12 @@ def test_the_limits_are_those_of_the_processs_own_group_and_all_above(tmp_path, 
     monkeypatch.setattr(processes, "CGROUP_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64), raising=False)
     assert (processes.memory_left(), processes.usable_cores()) == limits
+
+
+@pytest.mark.skipif(not processes.heap_bytes(), reason="needs glibc 2.33")
+def test_heap_bytes_leave_out_freed_memory_that_stays_resident():
+    before = processes.heap_bytes()
+    blocks = [b"x" * (50_000 + index % 2) for index in range(800)]
+    assert processes.heap_bytes() - before == pytest.approx(40e6, rel=0.1)
+    del blocks[::2]  # the holes lie between live blocks, so they cannot be handed back
+    assert processes.heap_bytes() - before == pytest.approx(20e6, rel=0.1)

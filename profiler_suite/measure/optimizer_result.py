@@ -279,7 +279,7 @@ def _guard_findings(result: OptimizerResult, measurement: Measurement) -> list[F
     steady_from = max(schedule.steady_from for schedule in measurement.schedules)
     warm_up = [TimedStep(step, ms) for step, ms in enumerate(measurement.warm_up.step_ms, 1) if step > steady_from]
     memory = [
-        guards.MemoryReading(turn.samples[-1].step, turn.live_bytes, turn.resident_bytes, timed_steps)
+        guards.MemoryReading(turn.samples[-1].step, turn.live_bytes, turn.heap_bytes, timed_steps)
         for turn, timed_steps in zip(turns, itertools.accumulate(len(turn.samples) for turn in turns), strict=True)
     ]
     noise_advice = guards.how_to_quieten(job.config.measure, job.workload_info.environment.threads, len(turns))

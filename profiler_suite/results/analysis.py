@@ -56,7 +56,7 @@ class Turn(Struct, kw_only=True):
     samples: list[Sample]
     probe_ms: float
     live_bytes: int = 0
-    resident_bytes: int = 0
+    heap_bytes: int = field(default=0, name="resident_bytes")  # early runs also count freed pages
     moved: bool = True
     finite: bool = True
 

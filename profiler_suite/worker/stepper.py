@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import psutil
 import torch
 
+from profiler_suite import processes
 from profiler_suite.measure.pacing import Clock, parts_to_skip, turn_is_over, turn_plain_steps
 from profiler_suite.measure.protocol import Job
 from profiler_suite.results.analysis import Sample, Schedule, Turn
@@ -129,15 +129,15 @@ class Stepper:
             earlier += len(part.schedules)
         return tuple(due)
 
-    def resident_bytes(self) -> int:
-        return int(psutil.Process().memory_info().rss) - self._excluded_bytes
+    def heap_bytes(self) -> int:
+        return processes.heap_bytes() - self._excluded_bytes
 
     @contextlib.contextmanager
     def excluding_memory_growth(self) -> Iterator[None]:
-        """Leave growth meanwhile out of `resident_bytes`: a profile's is no leak of the optimizer's."""
-        before = self.resident_bytes()
+        """Leave growth meanwhile out of `heap_bytes`: a profile's is no leak of the optimizer's."""
+        before = self.heap_bytes()
         yield
-        self._excluded_bytes += self.resident_bytes() - before
+        self._excluded_bytes += self.heap_bytes() - before
 
     def _compare_parameters(self) -> list[float]:
         current = fingerprint(self.workload.params)
@@ -173,7 +173,7 @@ def take_turn(stepper: Stepper) -> Turn:
         samples=samples,
         probe_ms=probe_ms,
         live_bytes=_live_bytes(stepper.device),
-        resident_bytes=stepper.resident_bytes(),
+        heap_bytes=stepper.heap_bytes(),
         moved=moved,
         finite=finite,
     )

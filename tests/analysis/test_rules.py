@@ -203,8 +203,8 @@ def simulated_turns(rng, growth_per_step=0.0, leak_per_step=0):
         times = [slowdown * (1 + growth_per_step * n) * (1 + rng.expovariate(8)) for n in steps]
         probe_ms = slowdown * rng.lognormvariate(0, 0.03)
         timed += [TimedStep(n, ms, probe_ms) for n, ms in zip(steps, times, strict=True)]
-        resident_bytes = 3 * 10**8 + min(index, 2) * 10**7 + rng.randrange(10**6)
-        memory.append(guards.MemoryReading(steps[-1], 10**6 + leak_per_step * steps[-1], resident_bytes, steps[-1]))
+        heap_bytes = 3 * 10**8 + min(index, 2) * 10**7 + rng.randrange(10**6)
+        memory.append(guards.MemoryReading(steps[-1], 10**6 + leak_per_step * steps[-1], heap_bytes, steps[-1]))
     return timed, memory
 
 

@@ -8,13 +8,14 @@ from simulated import measured
 from profiler_suite import analyze, inspect_trace
 from profiler_suite.analysis.findings.diagnose import main_finding
 from profiler_suite.commands.analyze.verify import plan_trials
+from profiler_suite.processes import heap_bytes
 
 WEIGHT_BYTES = 2 * 256 * 256 * 4
 
 
 @pytest.fixture(scope="module")
 def foreign(tmp_path_factory):
-    plain = ["ConsumesGradients", "HidesState", "Leaks", "Copies"]
+    plain = ["ConsumesGradients", "HidesState", "Leaks", "LeaksBytes", "Copies"]
     optimizers = [
         *({"target": f"planted.{name}"} for name in plain),
         {"target": "torch.optim.AdamW"},
@@ -70,6 +71,9 @@ def test_state_is_counted_wherever_it_is_kept_and_each_storage_once(foreign):
 def test_planted_faults_are_found_in_live_runs(foreign):
     results = foreign[0]
     assert next(f for f in results["Leaks"].findings if f.id == "leak").evidence["bytes_per_step"] == 40_000
+    if heap_bytes():
+        (leak,) = (finding for finding in results["LeaksBytes"].findings if finding.id == "leak")
+        assert leak.evidence["bytes_per_step"] == pytest.approx(500_000, rel=0.1)
     assert "copy_overhead" in ids(results["Copies"])
     assert not ids(results["AdamW"]) & {"leak", "copy_overhead", "refresh_dominates", "oversized_factor"}
 

@@ -18,8 +18,8 @@ from profiler_suite.results.common import Breakdown, Finding, Timing
 LEAK_MIN_READINGS = 3
 LEAK_GROWING_SHARE = 0.8
 LEAK_MIN_BYTES = 10_000
-RESIDENT_LEAK_MIN_READINGS = 5
-RESIDENT_LEAK_MIN_BYTES = 16_000_000  # allocators hold on to less than this for their own reasons
+HEAP_LEAK_MIN_READINGS = 5
+HEAP_LEAK_MIN_BYTES = 16_000_000  # libraries keep less than this in buffers of their own
 NOISY_RATIO = 1.7
 DISTORTION_RATIO = 1.5
 BUSY_MACHINE = "busy_machine"
@@ -31,8 +31,8 @@ class MemoryReading(NamedTuple):
 
     step: int
     live_bytes: int
-    resident_bytes: int = 0
-    timed_steps: int = 0  # so far; the resident bytes follow no other steps
+    heap_bytes: int = 0
+    timed_steps: int = 0  # so far; the heap bytes follow no other steps
 
 
 def non_finite(detail: str) -> Finding:
@@ -69,14 +69,14 @@ def _keeps_growing(sizes: Sequence[int], min_bytes: int) -> bool:
 def leak(readings: Sequence[MemoryReading]) -> Finding | None:
     """Detect live tensors, or else the process's memory, that keep growing."""
     live = [reading.live_bytes for reading in readings]
-    resident = [reading.resident_bytes for reading in readings]
+    heap = [reading.heap_bytes for reading in readings]
     if len(readings) >= LEAK_MIN_READINGS and _keeps_growing(live, LEAK_MIN_BYTES):
         what = "Live tensors grow"
         growth = live[-1] - live[0]
         steps = readings[-1].step - readings[0].step
-    elif len(readings) >= RESIDENT_LEAK_MIN_READINGS and _keeps_growing(resident, RESIDENT_LEAK_MIN_BYTES):
+    elif len(readings) >= HEAP_LEAK_MIN_READINGS and _keeps_growing(heap, HEAP_LEAK_MIN_BYTES):
         what = "The process's memory grows"
-        growth = resident[-1] - resident[0]
+        growth = heap[-1] - heap[0]
         steps = readings[-1].timed_steps - readings[0].timed_steps
     else:
         return None

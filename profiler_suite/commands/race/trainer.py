@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
+import psutil
 import torch
 
 from profiler_suite.commands.race.schedule import (
@@ -41,7 +42,7 @@ def prepare(session: WorkerSession, job: Job) -> RaceSetup:
         workload = _model_of(stepper)
         initial_loss = _validate(stepper)
         loss = workload.loss()
-        resident_bytes = stepper.resident_bytes()
+        resident_bytes = psutil.Process().memory_info().rss
         loss.backward()
         if not math.isfinite(initial_loss):
             raise ConfigError(f"workload: its loss is {initial_loss} before any step; fix that first")

@@ -141,10 +141,10 @@ def test_config_lines_and_cut_names_are_copied_whole(page, url, has_clipboard_ap
         page.add_init_script("delete Navigator.prototype.clipboard")
     page.goto(url)
     expect(page.locator(".config mark")).to_have_text('"lr": 0.1')
-    expect(page.locator(".config")).to_contain_text("over the entry a")
+    expect(page.locator(".config")).to_contain_text("replace the entry a")
     page.locator(".config button").click()
     expect(page.locator(".config button")).to_have_text("Copied")
-    assert pasted(page) == CONFIG
+    assert pasted(page) == CONFIG.removeprefix("optimizers:\n")
     page.locator("#kernels input").fill("101void")
     for place, whole, key in (("header", f"0{KERNEL}", None), ("#kernels tbody tr:visible", f"101{KERNEL}", "Enter")):
         name = page.locator(f"{place} code[role=button]")

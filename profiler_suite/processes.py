@@ -70,6 +70,11 @@ def usable_cores() -> int:
     return int(min(cores, cores_allowed()))
 
 
+def _glibc(function: str) -> Any:
+    """Return a function of the C library, or None where it lacks one of that name."""
+    return getattr(ctypes.CDLL(None), function, None) if sys.platform == "linux" else None
+
+
 class _MallocInfo(ctypes.Structure):
     _NAMES = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
     _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES)
@@ -77,7 +82,7 @@ class _MallocInfo(ctypes.Structure):
 
 def heap_bytes() -> int:
     """Return the bytes allocated and not freed, or 0 without glibc 2.33. Resident memory also grows by freed pages."""
-    if sys.platform == "linux" and (read := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+    if read := _glibc("mallinfo2"):
         read.restype = _MallocInfo
         info = read()
         return int(info.uordblks + info.hblkhd)
@@ -86,13 +91,13 @@ def heap_bytes() -> int:
 
 def release_freed_memory() -> None:
     """Hand freed pages back to the system. glibc would keep what a large profile took, while other workers need it."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if trim := _glibc("malloc_trim"):
         trim(0)
 
 
 def keep_freed_memory() -> None:
     """Make glibc keep freed pages from now on. Otherwise that depends on what happens to lie above them."""
-    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+    if set_option := _glibc("mallopt"):
         set_option(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
         set_option(-3, 32 << 20)  # M_MMAP_THRESHOLD, as far as it would rise by itself
 

@@ -17,8 +17,8 @@ HIDDEN = "hidden"  # among `parameters`: every matrix except embedding tables an
 PYTHON_PROSE = "<pydoc_data>"  # as `workload.text`: the prose that ships with Python
 SOMETHING_TO_LEARN = "race on model: transformer, or on a target that returns (module, loss function, validation loss)"
 ADAMW = "torch.optim.AdamW"
-USUAL_SECONDS = 2.0  # of timed steps, for each optimizer
 MUON = "torch.optim.Muon"
+USUAL_SECONDS = 2.0  # of timed steps, for each optimizer
 
 Receives = Literal["params", "named_parameters", "model"]
 MixedPrecision = Literal["autocast", "master_weights"]

@@ -297,12 +297,13 @@ def settings_for_cause(result: OptimizerResult, measurement: Measurement, cause:
     assert result.schedule and result.time
     if cause == "refresh" and result.schedule.refresh_share:
         return settings_of_part(measurement, result.schedule.part)
-    times = {position: part.time.amortized_ms for position, part in enumerate(result.parts) if part.time}
-    large = (n for n in sorted(times, key=times.__getitem__) if times[n] >= LARGE_PART_SHARE * result.time.amortized_ms)
-    with_remedy = [
-        n for n in large if cause in ("calls", "passes") and settings_for(cause, settings_of_part(measurement, n))
-    ]
-    return settings_of_part(measurement, with_remedy[-1] if with_remedy else _costliest_part(result))
+    if cause in ("calls", "passes"):
+        times = {position: part.time.amortized_ms for position, part in enumerate(result.parts) if part.time}
+        large = [position for position, ms in times.items() if ms >= LARGE_PART_SHARE * result.time.amortized_ms]
+        for position in sorted(large, key=times.__getitem__)[::-1]:
+            if settings_for(cause, current := settings_of_part(measurement, position)):
+                return current
+    return settings_of_part(measurement, _costliest_part(result))
 
 
 def settings_of_part(measurement: Measurement, position: int) -> CurrentSettings:

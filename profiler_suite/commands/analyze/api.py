@@ -51,7 +51,7 @@ def run_analyze(
         measuring("loading", "torch")
         start_fork_server()
         load_writers()  # while the server imports torch
-        importlib.import_module("scipy.special")
+        importlib.import_module("scipy.special")  # the intervals need it, and it is slow to import
         measured = measure_config(_with_seconds(config), output.folder, measuring, on_accepted=output.clear)
         analysis = measured.analysis
         if verify and not analysis.interrupted:

@@ -43,8 +43,8 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
 
     groups = [FindingGroup(result.name, result.findings, result.lines) for result in costliest_first]
     others = [FindingGroup(result.name, _other_findings(result), result.lines) for result, _ in measured[::-1]]
-    on_level, letters = tables.level_marks([(result.name, timing) for result, timing in ranked])
-    points, letters = ([], []) if _are_all_level(ranked) else (on_level, letters)
+    timings = [(result.name, timing) for result, timing in ranked]
+    points, letters = ([], []) if _are_all_level(ranked) else tables.level_marks(timings)
     table = _comparison(run, measured, letters)
     phases = tables.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in ranked])
     sections = [

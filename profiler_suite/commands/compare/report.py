@@ -104,15 +104,19 @@ def _answer(run: Comparison, rows: list[OptimizerComparison]) -> tuple[str, Opti
         return f"{verdict}: the times of {names} vary too much to tell, at a tolerance of {limits}.", None
     if lead.reasons[0].startswith(SAME_RESULTS_REQUIRED):  # the sentence on the results follows, with the names
         return f"{verdict}: {SAME_RESULTS_REQUIRED}.", lead
-    names = text.listed([text.code(row.name) for row in alike if row.reasons[:1] == lead.reasons[:1]])
+    names = text.listed([text.code(row.name) for row in alike if _has_reason_of(row, lead)])
     answer = sentence(f"{verdict}: for {names}, {text.shorten(lead.reasons[0], MAX_REASON_LENGTH)}")
-    others = [text.code(row.name) for row in alike if row.reasons[:1] != lead.reasons[:1]]
+    others = [text.code(row.name) for row in alike if not _has_reason_of(row, lead)]
     return answer + (f" The verdict is the same for {text.listed(others)}." if others else ""), lead
+
+
+def _has_reason_of(row: OptimizerComparison, lead: OptimizerComparison) -> bool:
+    return row.reasons[:1] == lead.reasons[:1]
 
 
 def _remark(row: OptimizerComparison, lead: OptimizerComparison | None) -> str:
     """Say what the answer and the table leave out."""
-    is_answered = lead is not None and row.reasons[:1] == lead.reasons[:1]
+    is_answered = lead is not None and _has_reason_of(row, lead)
     reasons = [reason for reason in row.reasons[is_answered:] if not reason.startswith(WIDE_INTERVAL)]
     phrases = [text.shorten(reason, MAX_REASON_LENGTH) for reason in reasons]
     phrases += [f"the config changed {text.listed(list(map(text.code, row.settings)))}"] if row.settings else []

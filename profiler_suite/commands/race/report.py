@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from profiler_suite import text
 from profiler_suite.commands.notes import with_notes
+from profiler_suite.commands.race.report_charts import drawn_trial, loss_charts, loss_text
 from profiler_suite.commands.race.schedule import FALLBACK_VALIDATION_BATCHES, MAX_MULTIPLE
-from profiler_suite.commands.race.standings import Standings, entry_of, is_narrow, standings
-from profiler_suite.commands.variants import describe_settings, option_name, shown_name
+from profiler_suite.commands.race.standings import Standings, entry_of, is_narrow, name_of, standings
+from profiler_suite.commands.variants import describe_settings, option_name
 from profiler_suite.config.schema import PYTHON_PROSE
 from profiler_suite.measure.protocol import RATE_NAMES
 from profiler_suite.report.blocks import (
@@ -16,13 +17,11 @@ from profiler_suite.report.blocks import (
     SHORT_SCREEN_LINES,
     Block,
     Cell,
-    Chart,
     Code,
     Paragraph,
     Report,
     Row,
     Section,
-    Series,
     Table,
     plain,
 )
@@ -38,12 +37,11 @@ from profiler_suite.report.sections.tables import (
     sentence,
     time_cell,
 )
-from profiler_suite.results.race import OptimizerRace, Race, RaceTrial
+from profiler_suite.results.race import OptimizerRace, Race
 from profiler_suite.results.store import Timelines
 from profiler_suite.text import unique_slugs
 
 ALIKE = 0.1
-SHOWN_SHARE = 0.3  # of the way from the lowest loss up to the initial one
 CAVEAT = "A small race does not predict a large one: gains over AdamW tend to shrink."
 NO_VALIDATION_LOSS = (
     "The workload has no validation loss, so the race used its training loss, as the mean of "
@@ -58,13 +56,13 @@ def race_report(run: Race, _: Timelines) -> Report:
     others = [optimizer for optimizer in optimizers if optimizer is not base]
     ranked = standings(run)
     answer, tone = _answer(run, ranked, base)
-    points = [sentence(f"{_name(each)} failed: {each.error}") for each in optimizers if each.verdict == "failed"]
+    points = [sentence(f"{name_of(each)} failed: {each.error}") for each in optimizers if each.verdict == "failed"]
     if ranked.leaders:
         points += [*_best_settings(run, ranked), *_misses(run, others), CAVEAT]
     if run.reused_trials:
         points.append(f"{text.plural(run.reused_trials, 'trial')} came from an earlier call; --force runs all anew.")
     ranking = optimizers if ranked.leaders else []
-    by_seconds, *charts = _charts(run)
+    by_seconds, *charts = loss_charts(run)
     sections = [
         Section("Time to the target", [by_seconds, _table(ranking)]),
         Section("To use it", _to_paste(run, ranked)),
@@ -84,38 +82,34 @@ def race_report(run: Race, _: Timelines) -> Report:
     return with_notes(report, run.notes)
 
 
-def _name(optimizer: OptimizerRace) -> str:
-    return shown_name(optimizer.name, optimizer.values)
-
-
 def _answer(run: Race, ranked: Standings, base: OptimizerRace) -> tuple[str, str]:
     """Return the answer and its tone."""
     if run.interrupted:
         trials = text.plural(len(run.trials), "trial")
         return f"The race was interrupted after {trials}; run the same command again to resume it.", "unsure"
     if not ranked.leaders:
-        return f"There is no result, since the baseline, {_name(base)}, failed.", "bad"
+        return f"There is no result, since the baseline, {name_of(base)}, failed.", "bad"
     first, *level = ranked.leaders
     seconds = _seconds(first.seconds_to_target).text
-    reaches = f"reaches the target, a loss of {_loss(run.target_loss)}, in {seconds}"
+    reaches = f"reaches the target, a loss of {loss_text(run.target_loss)}, in {seconds}"
     if all(optimizer is base or optimizer.verdict == "failed" for optimizer in run.optimizers):
-        return f"Only the baseline raced: {_name(base)} {reaches}.", "bad" if run.optimizers[1:] else "neutral"
+        return f"Only the baseline raced: {name_of(base)} {reaches}.", "bad" if run.optimizers[1:] else "neutral"
     is_beaten = all(leader is not base for leader in ranked.leaders)
-    against = f", against {_seconds(base.seconds_to_target).text} for a tuned {_name(base)}" if is_beaten else ""
+    against = f", against {_seconds(base.seconds_to_target).text} for a tuned {name_of(base)}" if is_beaten else ""
     entries = list(dict.fromkeys(map(entry_of, ranked.leaders)))
     tone = "good" if is_beaten else "neutral"
     if len(entries) == 1 and (is_beaten or not level):
         settings = [describe_settings(first.values), f"a rate of {first.lr:g}" if first.tuned and first.lr else ""]
         setting = f"with {' and '.join(filter(None, settings))} it" if any(settings) else "it"
         return f"{text.code(entries[0])} wins: {setting} {reaches}{against}.", tone
-    names = text.listed([text.code(entry) for entry in entries] if entries[1:] else list(map(_name, ranked.leaders)))
+    names = text.listed([text.code(entry) for entry in entries] if entries[1:] else list(map(name_of, ranked.leaders)))
     if ranked.is_conclusive:
-        stay = "" if is_beaten else f", so keep {_name(base)}"
-        return f"{names} are level{stay}. {_name(first)} {reaches}{against}.", tone
+        stay = "" if is_beaten else f", so keep {name_of(base)}"
+        return f"{names} are level{stay}. {name_of(first)} {reaches}{against}.", tone
     remedy = "Raise `race.seeds`."
     if run.findings or all(each.speedup_ci is None for each in ranked.leaders if each is not base):
         remedy = "One seed gives no interval, so raise `race.seeds`." if run.config.race.seeds == 1 else ""
-    beaten = f", but each beats {_name(base)}" if is_beaten else ""
+    beaten = f", but each beats {name_of(base)}" if is_beaten else ""
     return f"The race is inconclusive: it cannot tell {names} apart{beaten}. {remedy}".strip(), "unsure"
 
 
@@ -133,7 +127,7 @@ def _warnings(run: Race, ranked: Standings, optimizers: list[OptimizerRace]) -> 
         if optimizer.steps_by_seed and not optimizer.tuned:
             own.append("it is untuned, since it has no rate to set")
         for warning in own:
-            owners.setdefault(warning, []).append(_name(optimizer))
+            owners.setdefault(warning, []).append(name_of(optimizer))
     return warnings + [sentence(f"{text.listed(names)}: {warning}") for warning, names in owners.items()]
 
 
@@ -158,13 +152,9 @@ def _misses(run: Race, optimizers: list[OptimizerRace]) -> list[str]:
     for each in optimizers:
         if (missed := each.steps_by_seed.count(None)) and each.verdict != "failed":
             seeds = f" on {missed} of {len(each.steps_by_seed)} seeds" if any(each.steps_by_seed) else ""
-            names.setdefault(seeds, []).append(_name(each))
+            names.setdefault(seeds, []).append(name_of(each))
     most = MAX_MULTIPLE * run.config.race.steps
     return [f"{text.listed(who)} missed the target in {most:,} steps{seeds}." for seeds, who in names.items()]
-
-
-def _loss(value: float | None) -> str:
-    return text.UNKNOWN if value is None else f"{value:.4g}"
 
 
 def _seconds(seconds: float | None) -> Cell:
@@ -180,7 +170,7 @@ def _rate(optimizer: OptimizerRace) -> Cell:
 def _table(optimizers: list[OptimizerRace]) -> Table:
     rows: list[Row] = [
         [
-            _name(optimizer),
+            name_of(optimizer),
             _seconds(optimizer.seconds_to_target),
             ratio_cell(optimizer.speedup),
             ratio_interval(*optimizer.speedup_ci) if optimizer.speedup_ci and optimizer.verdict != "baseline" else NONE,
@@ -208,7 +198,7 @@ def _screen_table(run: Race, optimizers: list[OptimizerRace], most_rows: int) ->
 def _break_even(run: Race, others: list[OptimizerRace], base: OptimizerRace) -> list[Block]:
     rows: list[Row] = [
         [
-            _name(optimizer),
+            name_of(optimizer),
             time_cell(optimizer.step_ms),
             _wins_when(optimizer, optimizer.steps_to_target / base.steps_to_target),
             _cost(optimizer),
@@ -219,7 +209,7 @@ def _break_even(run: Race, others: list[OptimizerRace], base: OptimizerRace) -> 
         if optimizer.speedup and optimizer.steps_to_target and base.steps_to_target
     ]
     title = (
-        f"Forward and backward take {text.duration(run.forward_backward_ms)} here, and the step of {_name(base)} "
+        f"Forward and backward take {text.duration(run.forward_backward_ms)} here, and the step of {name_of(base)} "
         f"{text.duration(base.step_ms)}. These figures hold if the steps to the target stay as they are"
     )
     columns = ["Optimizer", "Step", "Wins if the passes take", "Largest cost", "Speedup without it", "With long passes"]
@@ -247,11 +237,11 @@ def _tuning_table(run: Race, optimizers: list[OptimizerRace]) -> Table:
         lost = Counter(trial.outcome for trial in tuning if trial.outcome != "finished")
         best = min((trial.loss for trial in tuning if trial.loss is not None), default=None)
         return [
-            _name(optimizer),
+            name_of(optimizer),
             count_cell(len(run.trials_of(optimizer.name, "scout"))),
             count_cell(len(tuning)),
             ", ".join(f"{count} {outcome}" for outcome, count in lost.items()) or NONE,
-            Cell(NONE if best is None else _loss(best), best),
+            Cell(NONE if best is None else loss_text(best), best),
             ", ".join("missed" if steps is None else f"{steps:.0f}" for steps in optimizer.steps_by_seed) or NONE,
             _seconds(optimizer.tuning_s or None),
             time_cell(optimizer.startup_ms or None),
@@ -300,76 +290,6 @@ def _to_paste(run: Race, ranked: Standings) -> list[Block]:
     ]
 
 
-def _charts(run: Race) -> list[Block]:
-    """Return the plots. An optimizer has the same colour in each."""
-    drawn = [optimizer for optimizer in run.optimizers if run.trials_of(optimizer.name, "tune")][: tables.MAX_SERIES]
-    return [_against(run, drawn, "seconds"), _against(run, drawn, "steps"), _against_rate(run, drawn)]
-
-
-def _drawn_finals(run: Race, optimizer: OptimizerRace) -> list[RaceTrial]:
-    """Return the finished final trials on the first seed, the shortest first."""
-    finished = (trial for trial in run.trials_of(optimizer.name, "final") if trial.loss is not None)
-    drawn = (trial for trial in finished if trial.plan.validate_every and trial.plan.scale == optimizer.scale)
-    return sorted(drawn, key=lambda trial: trial.plan.steps)
-
-
-def _drawn_target(run: Race) -> float | None:
-    seeds = {trial.plan.seed for trial in run.trials if trial.plan.validate_every and trial.plan.stage == "final"}
-    return next((loss for seed, loss in run.targets if seed in seeds), None)
-
-
-def _drawn_trial(run: Race, optimizer: OptimizerRace) -> RaceTrial | None:
-    """Return the shortest trial on the first seed that reached the target, or else the longest."""
-    trials = _drawn_finals(run, optimizer)
-    target = _drawn_target(run)
-    reached = (trial for trial in trials if target is not None and trial.score <= target)
-    return next(reached, trials[-1] if trials else None)
-
-
-def _against(run: Race, optimizers: list[OptimizerRace], unit: str) -> Chart:
-    series = []
-    for optimizer in optimizers:
-        trial = _drawn_trial(run, optimizer)
-        scale = 1.0 if unit == "steps" else (optimizer.iteration_ms or 0) / 1000
-        curve = trial.validation_losses if trial and scale else []
-        ends = _drawn_finals(run, optimizer) if scale else []
-        name = plain(_name(optimizer))
-        series += [
-            Series(name, [step * scale for step, _ in curve], [loss for _, loss in curve]),
-            Series("", [end.plan.steps * scale for end in ends], [end.score for end in ends], "dots", name),
-        ]
-    if (target := _drawn_target(run)) is not None and (reach := [x for line in series for x in line.x]):
-        series.append(Series(f"this seed's target, {_loss(target)}", [0, max(reach)], [target, target], "guide"))
-    title = f"Loss against {unit}, on the first seed; each dot ends a cooled run"
-    return _chart(run, f"loss-by-{unit}", title, unit, series, linear_x=True)
-
-
-def _against_rate(run: Race, optimizers: list[OptimizerRace]) -> Chart:
-    series = []
-    for optimizer in optimizers:
-        tried = [trial for trial in run.trials_of(optimizer.name, "tune") if trial.loss is not None]
-        rate = optimizer.configured_lr if optimizer.tuned or run.interrupted else None
-        points = sorted((rate * trial.plan.scale, trial.score) for trial in tried) if rate else []
-        name = plain(_name(optimizer)) + ("" if rate else ", untuned")
-        series.append(Series(name, [x for x, _ in points], [y for _, y in points], "marked"))
-    title = f"Loss after {run.config.race.steps:,} steps against learning rate, on the tuning seed"
-    return _chart(run, "loss-by-rate", title, "learning rate", series)
-
-
-def _chart(run: Race, name: str, title: str, x_label: str, series: list[Series], linear_x: bool = False) -> Chart:
-    """Return a chart without the highest losses: the first steps, or a rate that nearly diverged, would flatten it."""
-    losses = [loss for line in series for loss in line.y]
-    if not losses:
-        return Chart(name, title, x_label, "", [])
-    low = min(losses)
-    bests = [min(line.y) for line in series if line.y]
-    ceiling = low + SHOWN_SHARE * ((run.initial_loss or 0) - low)
-    high = min(max(losses), max(ceiling, *(loss for loss in bests if loss < (run.initial_loss or 0)), low))
-    margin = 0.06 * (high - low) or 0.06 * abs(low) or 1
-    y_label = "validation loss" if run.has_validation_loss else "loss on new batches"
-    return Chart(name, title, x_label, y_label, series, linear_x, linear_y=(low - margin, high + margin))
-
-
 def _records(run: Race) -> list[Record]:
     return [
         fields(optimizer, "name", "verdict", "lr", "steps_to_target", "iteration_ms", "seconds_to_target", "speedup")
@@ -387,16 +307,15 @@ def _extra_files(run: Race, rendering: Rendering) -> Iterator[File]:
     optimizers = {optimizer.name: optimizer for optimizer in run.optimizers}
     names = [spec.name for spec in run.config.optimizers]
     for name, slug in zip(names, unique_slugs(names), strict=True):
-        if (optimizer := optimizers.get(name)) is None or (trial := _drawn_trial(run, optimizer)) is None:
+        if (optimizer := optimizers.get(name)) is None or (trial := drawn_trial(run, optimizer)) is None:
             continue
-        settings = {"optimizer": entry_of(optimizer), "config": run.config.name} | (
-            {"lr": optimizer.lr} if optimizer.lr else {}
-        )
+        settings: Record = {"optimizer": entry_of(optimizer), "config": run.config.name}
+        settings |= {"lr": optimizer.lr} if optimizer.lr else {}
         settings |= {key: flat(value) for key, value in optimizer.values.items()}
         scalars = summary_scalars(optimizer, "steps_to_target", "seconds_to_target", "speedup")
         scalars += [("loss/training", step, loss) for step, loss in trial.training_losses]
         scalars += [("loss/validation", step, loss) for step, loss in trial.validation_losses]
-        title = trial_name(plain(_name(optimizer)), run.config.name, run.created)
+        title = trial_name(plain(name_of(optimizer)), run.config.name, run.created)
         yield events_file(slug, scalars, markdown, settings, title, step_s=(optimizer.iteration_ms or 0) / 1000)
         markdown = ""  # only the first run holds the report
 

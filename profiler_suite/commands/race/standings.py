@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from profiler_suite.commands.variants import entry_name
+from profiler_suite.commands.variants import entry_name, shown_name
 from profiler_suite.results.race import BestSetting, OptimizerRace, Race
 
 MAX_LEVEL_WIDTH = 2  # an interval's upper end over its lower one; a wider one shows only that the race cannot tell
@@ -16,6 +16,10 @@ class Standings:
     leaders: list[OptimizerRace]
     is_conclusive: bool  # one wins, or the intervals are narrow enough to call them level
     to_use: BestSetting | None
+
+
+def name_of(optimizer: OptimizerRace) -> str:
+    return shown_name(optimizer.name, optimizer.values)
 
 
 def entry_of(optimizer: OptimizerRace) -> str:

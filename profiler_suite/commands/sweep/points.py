@@ -128,9 +128,8 @@ def _stored_point(config: Config, folder: Path) -> Analysis | None:
 def _share_turns(group: list[_Pending]) -> bool:
     """Tell whether these points can take turns: all fit in memory at once, and they ask for the same rounds."""
     jobs = [measurement.job for pending in group for measurement in pending.measurements]
-    return len({(job.config.measure.rounds, job.config.measure.seconds_each) for job in jobs}) == 1 and fit_together(
-        jobs
-    )
+    budgets = {(job.config.measure.rounds, job.config.measure.seconds_each) for job in jobs}
+    return len(budgets) == 1 and fit_together(jobs)
 
 
 def _measure(group: list[_Pending], progress: Progress) -> None:

@@ -91,7 +91,7 @@ def level_marks(ascending: Sequence[tuple[str, Timing]]) -> tuple[list[str], lis
     runs = level_ranges([time for _, time in ascending])
     if sum(map(len, runs)) <= MAX_NAMED_LEVEL:
         each = [text.listed([text.code(ascending[n][0]) for n in run], len(run)) for run in runs]
-        return [f"Level, within the noise: {'; '.join(each)}."] if runs else [], [""] * len(ascending)
+        return [f"Level, within the noise: {'; '.join(each)}."] if runs else [], []
     lettered = list(zip(itertools.cycle(string.ascii_lowercase), runs))
     letters = ["".join(letter for letter, run in lettered if n in run) for n in range(len(ascending))]
     return ["Those that share a letter in the table are level, within the noise."], letters

@@ -22,8 +22,16 @@ from profiler_suite.analysis.events.pauses import former_times
 from profiler_suite.analysis.events.places import Places
 from profiler_suite.analysis.events.quality import lacks_many_kernels
 from profiler_suite.analysis.events.step_windows import Steps
+from profiler_suite.analysis.findings.rank_work import (
+    STRAGGLER_RATIO,
+    MatrixWork,
+    extra_matrices,
+    matrix_work,
+    redundant_work,
+)
 from profiler_suite.analysis.findings.waits import READ_ALL_RANKS
 from profiler_suite.analysis.ops.kinds import is_communication
+from profiler_suite.analysis.optimizer_profile import OptimizerProfile
 from profiler_suite.results.common import Finding
 from profiler_suite.results.inspection import Inspection, RankRow, TraceResult
 from profiler_suite.results.training import NamedTime
@@ -38,7 +46,6 @@ IDLE_DEVICE = "an idle device"
 WHOLE = -1  # the row of the whole recording, after those of the steps
 
 MAX_NAMED_RANGES = 8
-STRAGGLER_RATIO = 1.15
 STRAGGLER_MIN_SHARE = 0.05
 STRAGGLER_MIN_STEPS = 2  # in any one step, some rank is the last
 MAX_EXCESSES = 3
@@ -58,9 +65,12 @@ class RankRecord:
     fused_ns: Array
     activity_ns: Counter[tuple[str, str]]  # in a mean step, by place and what is done there
     arrivals: ArrivalsByKind
+    matrix_work: MatrixWork | None  # of its costliest optimizer
 
 
-def rank_record(trace: Trace, steps: Steps, idle: DeviceIdleTime | None, cut: IntervalSet) -> RankRecord:
+def rank_record(
+    trace: Trace, steps: Steps, idle: DeviceIdleTime | None, cut: IntervalSet, optimizers: list[OptimizerProfile]
+) -> RankRecord:
     """Take a rank's figures from its trace, from which the time `cut` was taken. With no device, `idle` is None."""
     held = trace.window or IntervalSet.of([trace.extent[0]], [trace.extent[1]])
     start, end = np.append(steps.start, trace.extent[0]), np.append(steps.end, trace.extent[1])
@@ -82,6 +92,7 @@ def rank_record(trace: Trace, steps: Steps, idle: DeviceIdleTime | None, cut: In
         fused_ns=(trace.device if len(trace.device) else trace.host).when(fused_events(trace)[0]).inside(start, end),
         activity_ns=Counter({key: ns // max(1, len(steps)) for key, ns in activity.items()}),
         arrivals=_arrivals(trace, steps, cut),
+        matrix_work=next((matrix_work(trace, each.step, each.kinds.steps) for each in optimizers), None),
     )
 
 
@@ -180,7 +191,20 @@ def compare_ranks(
     inspection.slowest_rank = list(records)[slow]
     if has_steps or not any(record.step_numbers for record in records.values()):
         inspection.slowest_rank_excess = _excess(records, inspection.slowest_rank)
-    return _straggler(inspection, slow, work_us, step[slow])
+    works = [record.matrix_work for record in records.values() if record.matrix_work]
+    extra = extra_matrices(works, slow) if len(works) == len(records) else ""
+    return _straggler(inspection, slow, work_us, step[slow], extra)
+
+
+def repeated_work(traces: list[TraceResult], records: dict[int, RankRecord]) -> Finding | None:
+    """Return the finding that all ranks do the same work. It replaces each one's advice to do less of that work."""
+    works = [record.matrix_work for record in records.values() if record.matrix_work]
+    ranks = max(len(records), *(trace.world_size or 0 for trace in traces))
+    if len(works) < len(records) or not (finding := redundant_work(works, ranks, "as ZeroRedundancyOptimizer does")):
+        return None
+    for trace in traces:
+        trace.findings = [each for each in trace.findings if each.id not in ("matmul_bound", "largest_cost")]
+    return finding
 
 
 def _common_steps(records: list[RankRecord]) -> list[list[int]]:
@@ -223,7 +247,8 @@ def _is_late(work_us: Array, usual_us: Array, step_us: Array) -> Array:
     return np.asarray((work_us >= STRAGGLER_RATIO * usual_us) & (work_us - usual_us >= STRAGGLER_MIN_SHARE * step_us))
 
 
-def _straggler(inspection: Inspection, slow: int, work_us: Array, step_us: Array) -> Finding | None:
+def _straggler(inspection: Inspection, slow: int, work_us: Array, step_us: Array, extra: str) -> Finding | None:
+    """Detect a rank that is late in several steps. `extra` names the matrices that it has beyond the others'."""
     usual = np.median(np.delete(work_us, slow, axis=0), axis=0)
     late_steps = int(_is_late(work_us[slow], usual, step_us).sum())
     usual_us = np.median(np.delete(work_us, slow, axis=0).mean(axis=1))  # ranks that are late in turn are all alike
@@ -232,14 +257,19 @@ def _straggler(inspection: Inspection, slow: int, work_us: Array, step_us: Array
     rank = inspection.ranks[slow].rank
     work_ms = float(work_us[slow].mean()) / 1000
     usual_ms = float(usual_us) / 1000
+    even_ms = float(work_us.mean()) / 1000
+    remedy = "Compare its ops with another rank's ('profsuite compare' takes two traces), and even out its data or "
+    remedy += "its share of the blocks."
+    if extra:
+        remedy = f"Assign the tensors by their cost: a balanced assignment would take {text.duration(even_ms)}."
     return Finding(
         id="straggler",
         message=f"Rank {rank} holds the others back in {late_steps:,} of {len(usual):,} steps: it works for "
         f"{text.duration(work_ms)} a step, against their median of {text.duration(usual_ms)}."
-        + excess_sentence(inspection.slowest_rank_excess),
-        remedy="Compare its ops with another rank's ('profsuite compare' takes two traces), and even out its data or "
-        "its share of the blocks. This does not change the results.",
-        saving_ms=work_ms - usual_ms,
+        + excess_sentence(inspection.slowest_rank_excess)
+        + extra,
+        remedy=f"{remedy} This does not change the results.",
+        saving_ms=work_ms - (even_ms if extra else usual_ms),
         changes_results=False,
         evidence={
             "rank": rank,

@@ -137,7 +137,7 @@ def analyze_trace(whole_trace: Trace, path: str, options: TraceOptions) -> Analy
     return AnalyzedTrace(
         result,
         timelines(trace, [profile.kinds for profile in profiles]) if options.with_timelines else [],
-        record=rank_record(trace, all_steps, idle, cut) if is_rank else None,
+        record=rank_record(trace, all_steps, idle, cut, profiles) if is_rank else None,
         extracted=options.extract(trace, profiles) if options.extract else None,
         step_times=step_times(whole_trace, all_steps) if result.rank is not None else {},
         cut_ns=cut.length,

@@ -1,6 +1,8 @@
 """What several commands share before they run: options, the config and the streams."""
 
+import contextlib
 import functools
+import os
 import re
 import shlex
 import sys
@@ -122,6 +124,38 @@ def config_options() -> Callable[[F], F]:
         ),
         _with_config_options,
     )
+
+
+def _with_ranks(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Pass `--ranks` and `--shard` on as config keys. Under torchrun, only rank 0 runs the command."""
+
+    @functools.wraps(command)
+    def run(ranks: int | None, shard: str | None, settings: tuple[str, ...], **options: Any) -> Any:
+        with contextlib.ExitStack() as torchrun:
+            if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+                from profiler_suite.measure.launch import follow, leading, torchrun_place
+
+                if (place := torchrun_place()).rank:
+                    return follow(place)
+                torchrun.enter_context(leading(place))
+                ranks = ranks or place.ranks
+            given = (f"{key}={value}" for key, value in (("ranks", ranks), ("shard", shard)) if value)
+            return command(settings=(*settings, *given), **options)
+
+    return run
+
+
+def shard_options(ranks_help: str) -> Callable[[F], F]:
+    shards = click.Choice(["none", "state", "all"], case_sensitive=False)
+    return _together(
+        click.option("--ranks", type=click.IntRange(1, 1_000_000), metavar="N", help=ranks_help),
+        click.option("--shard", type=shards, help="What the ranks divide, as in DDP, ZeRO-1 and FSDP. Default: state."),
+    )
+
+
+def rank_options() -> Callable[[F], F]:
+    """Add `--ranks` and `--shard` to a command that measures. It goes above `config_options`."""
+    return _together(shard_options("Step on N processes, each with its own cores or GPU."), _with_ranks)
 
 
 def verdict_options() -> Callable[[F], F]:

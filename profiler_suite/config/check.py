@@ -17,6 +17,7 @@ from profiler_suite.config.schema import (
     MixedPrecision,
     OptimizerSpec,
     ShapeCount,
+    Shard,
     Workload,
     last_name,
 )
@@ -59,9 +60,13 @@ def check_config(document: Any, default_name: str, default_optimizers: list[str]
         top_k=written.top_k,
         measure=written.measure,
         race=written.race,
+        ranks=written.ranks,
+        shard=cast(Shard, choose("shard", written.shard, get_args(Shard))),
     )
     config.mixed_precision = _mixed_precision(written.mixed_precision, config)
     if to_race:
+        if config.ranks > 1:
+            raise OptionError("ranks", "a race trains and times on one process; use --set ranks=1")
         _add_baseline(config, written.defaults)
         config.workload.text = _text_to_learn(config.workload)
     return config

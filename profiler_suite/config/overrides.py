@@ -131,3 +131,10 @@ def short_keys(keys: Collection[str]) -> list[str]:
 def describe_values(values: dict[str, Any]) -> str:
     """Describe a point, as in "lr=0.1, method=qr"."""
     return ", ".join(f"{key}={label(value)}" for key, value in zip(short_keys(values), values.values(), strict=True))
+
+
+def with_ranks(overrides: Mapping[str, Any] | None, ranks: int | None, shard: str | None) -> dict[str, Any]:
+    """Return the overrides with a function's `ranks` and `shard`, where those are given."""
+    return {**(overrides or {})} | {
+        key: value for key, value in (("ranks", ranks), ("shard", shard)) if value is not None
+    }

@@ -13,6 +13,7 @@ REMEDY_OPTIONS = ("foreach", "fused", "precondition_frequency", "max_preconditio
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 MAX_AXES = 8
 MAX_BATCH = 1_000_000
+MAX_RANKS = 1_000_000
 HIDDEN = "hidden"  # among `parameters`: every matrix except embedding tables and the output head
 PYTHON_PROSE = "<pydoc_data>"  # as `workload.text`: the prose that ships with Python
 SOMETHING_TO_LEARN = "race on model: transformer, or on a target that returns (module, loss function, validation loss)"
@@ -22,6 +23,8 @@ USUAL_SECONDS = 2.0  # of timed steps, for each optimizer
 
 Receives = Literal["params", "named_parameters", "model"]
 MixedPrecision = Literal["autocast", "master_weights"]
+Shard = Literal["none", "state", "all"]  # what the ranks divide
+SCHEMES: dict[Shard, str] = {"none": "DDP", "state": "ZeRO-1", "all": "FSDP"}
 
 _SHAPE_RULE = f"a list of up to {MAX_AXES} lengths from 1 up, as in shapes: [[512, 512], [512]]"
 Lengths = Annotated[tuple[Count, ...], Meta(max_length=MAX_AXES, description=_SHAPE_RULE)]
@@ -129,6 +132,8 @@ class Config(Struct):
     measure: Measure = field(default_factory=Measure)
     race: RaceRules = field(default_factory=RaceRules)
     mixed_precision: MixedPrecision | None = None
+    ranks: int = 1
+    shard: Shard = "state"
 
     @property
     def has_master_weights(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, structs
 
-from profiler_suite.config.schema import MAX_BATCH, Measure, OptimizerSpec, RaceRules, Receives
+from profiler_suite.config.schema import MAX_BATCH, MAX_RANKS, Measure, OptimizerSpec, RaceRules, Receives
 from profiler_suite.declared import LARGEST_INT, TAKES_LIVE, Count, Flag, Keywords, Text
 
 LINE_WIDTH = 70  # of config lines, without their indent
@@ -102,6 +102,8 @@ class WrittenConfig(Struct):
     dtype: Text | None = None
     mixed_precision: Text | None = None
     tf32: Flag = False
+    ranks: Annotated[int, Meta(ge=1, le=MAX_RANKS, description="a whole number from 1 to 1,000,000")] = 1
+    shard: Text = "state"
     seed: Annotated[int, Meta(ge=0, le=LARGEST_INT, description="a whole number from 0 up")] = 0
     top_k: Count = 5
     measure: Measure = field(default_factory=Measure)

@@ -36,8 +36,9 @@ def available_bytes() -> int:
 
 
 def available_to(job: Job) -> int:
+    """Return the memory that is free for each of a job's ranks."""
     on_device = job.workload_info.free_device_bytes
-    return available_bytes() if on_device is None else on_device
+    return available_bytes() // job.workload_info.local_ranks if on_device is None else on_device
 
 
 def estimate_memory(job: Job, device_type: str) -> list[MemoryEstimate | str]:
@@ -53,6 +54,7 @@ def check_capacity(jobs: list[Job]) -> list[Job]:
         if _least_bytes(job) + _measuring_bytes(job) > (available := available_to(job)):
             raise TooLargeError(
                 f"{job.optimizer.name} needs {_describe_need(job, available)}, and {size(available)} is free"
+                + " for each rank" * (job.config.ranks > 1)
             )
         if (needed := _host_bytes_beside_device(job)) > (available := available_bytes()):
             raise TooLargeError(f"{job.optimizer.name} needs {size(needed)} on the host, and {size(available)} is free")
@@ -63,10 +65,10 @@ def check_capacity(jobs: list[Job]) -> list[Job]:
 def _host_bytes_beside_device(job: Job) -> int:
     if job.workload_info.free_device_bytes is None:
         return 0
-    if job.config.workload.model is None or job.is_sample:
-        return HOST_BYTES_WITH_CUDA
-    # A built-in model is made on the host, and then moved.
-    return HOST_BYTES_WITH_CUDA + ITEM_BYTES["float32"] * count_elements(job.workload_info.parameters)
+    each = HOST_BYTES_WITH_CUDA
+    if job.config.workload.model and not job.is_sample:  # a built-in model is made on the host, and then moved
+        each += ITEM_BYTES["float32"] * count_elements(job.workload_info.parameters)
+    return each * job.workload_info.local_ranks
 
 
 def _estimated_if_large(job: Job) -> Job:
@@ -95,13 +97,21 @@ def _least_bytes(job: Job) -> int:
     """Return the least that a job needs. Frozen weights and activations count only where measuring allocates them."""
     passes = job.workload_info.passes
     if memory := _memory(job):
-        return memory.peak_bytes if passes else memory.total_bytes + (memory.master_bytes or 0)
+        alone = memory.peak_bytes if passes else memory.total_bytes + (memory.master_bytes or 0)
+        return alone - _on_other_ranks(job, memory.state_bytes)
     weights = weight_bytes(job.workload_info.parameters)
     state = sum(state_bytes(assignment) or 0 for assignment in job.assignments)
+    state -= _on_other_ranks(job, state)
     if not passes:
         return 2 * weights + state
     frozen = sum(tensor.n_bytes for tensor in job.workload_info.frozen)
     return weights + frozen + state + max(segment.peak_bytes for segment in passes)
+
+
+def _on_other_ranks(job: Job, state_bytes: int) -> int:
+    """Return the most of an optimizer's state that a rank is spared. It still holds the whole model."""
+    is_divided = job.config.shard != "none" or any(assignment.sharding.is_own for assignment in job.assignments)
+    return state_bytes - state_bytes // job.config.ranks if is_divided else 0
 
 
 def _assumed_bytes(job: Job) -> int:
@@ -128,7 +138,8 @@ def fit_together(jobs: list[Job], limit_bytes: int | None = None) -> bool:
     needed = Counter[str]()  # by device
     for job in jobs:
         environment = job.workload_info.environment
-        needed[environment.device] += _assumed_bytes(job) + PROCESS_BYTES[environment.device_type]
+        sharing = job.workload_info.local_ranks if environment.device == "cpu" else 1
+        needed[environment.device] += sharing * (_assumed_bytes(job) + PROCESS_BYTES[environment.device_type])
     free = {job.workload_info.environment.device: job.workload_info.free_device_bytes for job in jobs}
     on_cpu = sum(needed[device] for device, room in free.items() if room is None)
     return (

@@ -3,20 +3,19 @@
 import bisect
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from profiler_suite.config.schema import ITEM_BYTES
-from profiler_suite.measure.parameters import ROOT, count_elements, count_tensors, layer_of, tensor_bytes
+from profiler_suite.config.schema import ITEM_BYTES, MAX_RANKS, Shard
+from profiler_suite.measure.parameters import ROOT, count_elements, count_tensors, layer_of, tensor_bytes, weight_bytes
 from profiler_suite.measure.protocol import Job, MemoryEstimate, OptimizerAssignment, PassSegment, TensorMemory
-from profiler_suite.results.analysis import Parameter
-from profiler_suite.results.estimate import RankMemory, Shard
+from profiler_suite.results.analysis import Parameter, StepCollective
+from profiler_suite.results.estimate import RankMemory
 
-MAX_RANKS = 1_000_000
 TRIED_ONE_BY_ONE = 128  # one more rank can balance the tensors a little worse
 # Assumed for a GPU: the CUDA context with its libraries' workspaces, and the fraction that the allocator cannot use.
 CONTEXT_BYTES = 1_000_000_000
@@ -32,6 +31,7 @@ class StepMemory:
     transient_bytes: np.ndarray  # the peak of all other temporaries
     stepped_elements: np.ndarray  # of the weights that the rank updates
     gathered_bytes: int = 0  # one tensor that is gathered whole, to be stepped
+    buffer_bytes: int = 0  # that an optimizer keeps for its own collectives
 
 
 def estimates_of(job: Job) -> list[tuple[OptimizerAssignment, MemoryEstimate]]:
@@ -58,6 +58,8 @@ def assign_greedily(loads: np.ndarray, size: int, count: int) -> np.ndarray:
 def step_memory(job: Job, shard: Shard, ranks: int) -> StepMemory | None:
     """Return what the optimizer holds on each rank. None if its state must be divided, and is not per tensor."""
     assert job.memory is not None
+    if any(estimate.played for estimate in job.memory):
+        return _with_played(job, shard, ranks) if (shard, ranks) == (job.config.shard, job.played_ranks) else None
     parameters = [parameter for assignment in job.assignments for parameter in assignment.parameters]
     scratch = sum(estimate.scratch_bytes for estimate in job.memory)
     if shard == "none" or ranks == 1:
@@ -77,6 +79,30 @@ def step_memory(job: Job, shard: Shard, ranks: int) -> StepMemory | None:
     elements = sum(param.count * first_rows(math.prod(param.shape), param.shape, ranks) for param in parameters)
     gathered = max(map(tensor_bytes, needed_whole(job)), default=0)
     return StepMemory(state, scratch, transient, np.full(owners, elements), gathered)
+
+
+def _with_played(job: Job, shard: Shard, ranks: int) -> StepMemory | None:
+    """Add the fullest rank of each entry that shards itself to what the other entries hold."""
+    own = [pair for pair in estimates_of(job) if pair[1].played]
+    others = [pair for pair in estimates_of(job) if not pair[1].played]
+    step: StepMemory | None = StepMemory(np.zeros(1), 0, np.zeros(1), np.zeros(1))
+    if others:
+        step = step_memory(
+            replace(job, assignments=[a for a, _ in others], memory=[m for _, m in others]), shard, ranks
+        )
+    for assignment, estimate in own:
+        state, transient, buffers = np.max(
+            [(r.state_bytes, r.transient_bytes, r.buffer_bytes) for r in estimate.played], 0
+        )
+        stepped = count_elements(assignment.parameters) / (ranks if assignment.sharding.cuts_rows else 1)
+        step = step and replace(
+            step,
+            state_bytes=step.state_bytes + state,
+            transient_bytes=np.maximum(step.transient_bytes, transient),
+            stepped_elements=step.stepped_elements + stepped,
+            buffer_bytes=step.buffer_bytes + int(buffers),
+        )
+    return step
 
 
 def first_rows(amount: int, shape: tuple[int, ...], ranks: int) -> int:
@@ -131,9 +157,34 @@ def needed_whole(job: Job) -> list[Parameter]:
     return [
         parameter
         for assignment, estimate in estimates_of(job)
-        for parameter in assignment.parameters
+        for parameter in (() if estimate.played else assignment.parameters)
         if (tensor := estimate.tensors[parameter.name]).is_whole and tensor.one_row_bytes is None
     ]
+
+
+def step_collectives(job: Job, shard: Shard, ranks: int) -> list[StepCollective]:
+    """Return the collectives in a step of the rank that sends most, as `analyze` runs them."""
+    calls, sent = defaultdict[str, float](float), Counter[str]()
+    for assignment, estimate in estimates_of(job) if ranks > 1 else ():
+        kinds: list[tuple[str, float, int]] = []
+        if estimate.played:
+            most = max(estimate.played, key=lambda rank: sum(each.bytes or 0 for each in rank.collectives))
+            kinds = [(each.name, each.calls, each.bytes or 0) for each in most.collectives]
+        elif shard == "state":
+            kinds = [("broadcast", count_tensors(assignment.parameters), weight_bytes(assignment.parameters))]
+        elif shard == "all" and (whole := needed_whole(replace(job, assignments=[assignment], memory=[estimate]))):
+            rows = [(first_rows(tensor_bytes(each), each.shape, ranks), each.count) for each in whole]
+            owned = np.zeros(min(ranks, count_tensors(whole)), np.int64)
+            for n_bytes, count in sorted(rows, reverse=True):
+                owned += n_bytes * assign_greedily(owned, n_bytes, count)
+            kinds = [
+                ("gather", count_tensors(whole), int(owned.sum())),
+                ("scatter", count_tensors(whole), ranks * int(owned.max())),
+            ]
+        for name, count, n_bytes in kinds:
+            calls[name] += count
+            sent[name] += n_bytes
+    return [StepCollective(name=name, calls=calls[name], bytes=sent[name]) for name in calls]
 
 
 @dataclass(frozen=True)
@@ -158,12 +209,13 @@ class Iteration:
         if (step := step_memory(self.job, shard, ranks)) is None:
             return None
         info = self.job.workload_info
-        row_ranks = ranks if shard == "all" else 1
+        needs_replicas = any(each.sharding.is_own and not each.sharding.cuts_rows for each in self.job.assignments)
+        row_ranks = ranks if shard == "all" and not needs_replicas else 1
         weights = sum(param.count * first_rows(self._bytes(param), param.shape, row_ranks) for param in info.parameters)
         frozen = sum(
             first_rows(tensor.n_bytes, tensor.shape, 1 if tensor.is_buffer else row_ranks) for tensor in info.frozen
         )
-        buckets = weights if ranks > 1 and row_ranks == 1 else 0
+        buckets = step.buffer_bytes + (weights if ranks > 1 and row_ranks == 1 else 0)
         in_passes, gathered = self._sharded_passes(weights) if row_ranks > 1 else (self._whole_passes(), 0)
         masters = step.stepped_elements * (ITEM_BYTES["float32"] if self.job.config.has_master_weights else 0)
         transient = step.transient_bytes + masters // 2  # a master's float32 gradient replaces its weight's half one

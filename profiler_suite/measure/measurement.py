@@ -1,4 +1,4 @@
-"""One job in its worker, and what has been measured of it."""
+"""One job in its workers, and what has been measured of it."""
 
 import contextlib
 import statistics
@@ -13,11 +13,16 @@ from profiler_suite.analysis.events.unprofiled import OpReading
 from profiler_suite.analysis.timing.annealing import STRETCH_STARTS, Annealing, has_changed
 from profiler_suite.analysis.timing.readings import LineReading
 from profiler_suite.analysis.timing.step_times import StepTimes
+from profiler_suite.errors import InputError
+from profiler_suite.files import write_file
 from profiler_suite.measure import pacing
 from profiler_suite.measure.protocol import FinalState, Job, ProfiledSteps, WarmUp, WorkerFailure
+from profiler_suite.measure.sharding import job_on_rank
+from profiler_suite.measure.worker_group import WorkerGroup
 from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.results.analysis import Schedule, Turn
 from profiler_suite.results.common import MISLEADING_SLOWDOWN
+from profiler_suite.results.store import TRACE_SUFFIX
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -25,11 +30,15 @@ R = TypeVar("R")
 
 @dataclass
 class Measurement:
-    """What has been measured of a job. It is filled in as the job proceeds, so that an interruption keeps it."""
+    """What has been measured of a job. It is filled in as the job proceeds, so that an interruption keeps it.
+
+    On several ranks, `ranks` has each one's own. The job's has the slowest rank's turns, and else the first rank's.
+    """
 
     job: Job
     trace_path: Path | None = None
     with_windows: bool = False
+    rank: int | None = None
     warm_up: WarmUp | None = None
     annealing: Annealing | None = None
     schedules: list[Schedule] = field(default_factory=list)
@@ -39,6 +48,31 @@ class Measurement:
     final_state: FinalState | None = None
     profile: ProfiledSteps | None = None
     failure: WorkerFailure | None = None
+    ranks: list["Measurement"] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.job.config.ranks > 1 and self.rank is None:
+            path = self.trace_path
+            for rank in range(self.job.config.ranks):
+                own_path = path and path.with_name(f"{path.name.removesuffix(TRACE_SUFFIX)}-rank{rank}{TRACE_SUFFIX}")
+                self.ranks.append(Measurement(job_on_rank(self.job, rank), own_path, rank=rank))
+
+    @property
+    def by_rank(self) -> list["Measurement"]:
+        return self.ranks or [self]
+
+    def follow_ranks(self) -> None:
+        """Bring the job's fields up to date with those of its ranks."""
+        if not self.ranks:
+            return
+        first = self.ranks[0]
+        self.warm_up, self.schedules, self.final_state = first.warm_up, first.schedules, first.final_state
+        self.op_readings, self.line_readings, self.profile = first.op_readings, first.line_readings, first.profile
+        self.annealing = first.annealing
+        if first.turns:
+            self.turns = max(
+                self.ranks, key=lambda own: StepTimes(own.turns, own.schedules).timing().amortized_ms
+            ).turns
 
     @property
     def profiled(self) -> bool:
@@ -59,16 +93,18 @@ class Measurement:
     @property
     def has_many_tiny_ops(self) -> bool:
         return any(
-            pacing.has_many_tiny_ops(reading.events, sum(reading.shown_ms.values())) for reading in self.op_readings
+            pacing.has_many_tiny_ops(reading.events, sum(reading.shown_ms.values()))
+            for own in self.by_rank
+            for reading in own.op_readings
         )
 
 
 @dataclass
 class RunningJob:
-    """A job in its worker. A failure is recorded in its measurement, and later calls then do nothing."""
+    """A job in its workers. A failure is recorded in its measurement, and later calls then do nothing."""
 
     measurement: Measurement
-    worker: Worker
+    workers: WorkerGroup
     awaits_export: bool = False
     _turn_seconds: list[float] = field(default_factory=list)
     _light_seconds: list[float] = field(default_factory=list)
@@ -78,14 +114,27 @@ class RunningJob:
     def name(self) -> str:
         return self.measurement.job.optimizer.name
 
-    def call(self, function: Callable[Concatenate[WorkerSession, P], R], *args: P.args, **kwargs: P.kwargs) -> R | None:
-        """Return the worker's reply, or None once the job has failed."""
-        if self.measurement.failure is None:
-            try:
-                return self.worker.call(function, *args, **kwargs)
-            except WorkerFailure as failure:
-                self.measurement.failure = failure
-        return None
+    def call(
+        self, function: Callable[Concatenate[WorkerSession, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> Iterator[tuple[Measurement, R]]:
+        """Yield each rank's measurement with its worker's reply, to be entered there; none once the job has failed."""
+        measurement = self.measurement
+        if measurement.failure is not None:
+            return
+        try:
+            replies = self.workers.call(function, *args, **kwargs)
+        except WorkerFailure as failure:
+            measurement.failure = failure
+            return
+        yield from zip(measurement.by_rank, replies, strict=True)
+        measurement.follow_ranks()
+
+    def build(self) -> None:
+        list(self.call(WorkerSession.build, self.measurement.job))
+
+    def read_final_state(self) -> None:
+        for own, final_state in self.call(WorkerSession.final_state):
+            own.final_state = final_state
 
     @property
     def is_healthy(self) -> bool:
@@ -118,24 +167,29 @@ class RunningJob:
         """Bring the optimizer to its steady state: past any annealing of its refreshes, if that is near enough."""
         measurement = self.measurement
         job = measurement.job
-        measurement.warm_up = first = self.call(WorkerSession.warm_up)
+        for own, warmed in self.call(WorkerSession.warm_up):
+            own.warm_up = warmed
+        first = measurement.warm_up
         stretches = []
         if first and first.may_anneal and job.looks_ahead:
             with contextlib.suppress(WorkerFailure), Worker(job.tree) as worker:  # it may not take a tiny tensor
                 stretches = worker.call(WorkerSession.look_ahead, job, pacing.LOOK_AHEAD_S)
         if first and len(stretches) > 1 and has_changed(stretches[0], stretches[-1]):
-            settled = self.call(WorkerSession.settle, first, pacing.MAX_SETTLING_S)
-            measurement.warm_up, by_step, early_ms = settled or (first, STRETCH_STARTS[len(stretches) - 1], None)
             is_falling = sum(map(sum, stretches[-1])) < sum(map(sum, stretches[0]))
-            measurement.annealing = Annealing(is_falling, by_step, early_ms)
-        measurement.final_state = self.call(WorkerSession.final_state)
+            for own, settled in self.call(WorkerSession.settle, first, pacing.MAX_SETTLING_S):
+                own.warm_up, by_step, early_ms = settled or (own.warm_up, STRETCH_STARTS[len(stretches) - 1], None)
+                own.annealing = Annealing(is_falling, by_step, early_ms)
+        self.read_final_state()
 
     def take_turn(self) -> None:
         with _timed(self._turn_seconds):
-            taken = self.call(WorkerSession.turn)
-        if taken:
-            self.measurement.schedules = taken.schedules
-            self.measurement.turns.append(taken.turn)
+            for own, taken in self.call(WorkerSession.turn):
+                own.schedules = taken.schedules
+                own.turns.append(taken.turn)
+
+    def _take_light_window(self, round_: int, step_ms: float | None) -> None:
+        for own, readings in self.call(WorkerSession.light_window, round_, step_ms):
+            own.op_readings += readings
 
     def take_windows(self, optimizers: int) -> None:
         """Record the windows that are due. Not on CUDA, where a profile slows later launches, but not kernels."""
@@ -147,13 +201,13 @@ class RunningJob:
         step_ms = self._step_ms()
         limits = sum(self._turn_seconds), job.config.measure.seconds_each, optimizers
         if round_ == 0 and step_ms > pacing.MIN_TINY_OPS_STEP_MS:
-            measurement.op_readings += self.call(WorkerSession.light_window, round_, None) or []
+            self._take_light_window(round_, None)
         if StepTimes(measurement.turns[-1:], measurement.schedules).timing().is_busy:
             return  # so would the windows be
         is_wanted = pacing.LIGHT_WINDOWS.wants_another(self._calm_windows() or 0, sum(self._light_seconds), *limits)
         if is_wanted and not measurement.has_many_tiny_ops:
             with _timed(self._light_seconds):
-                measurement.op_readings += self.call(WorkerSession.light_window, round_, step_ms) or []
+                self._take_light_window(round_, step_ms)
         if pacing.LINE_WINDOWS.wants_another(len(self._line_seconds), sum(self._line_seconds), *limits):
             self._take_line_window(round_, step_ms)
 
@@ -161,28 +215,31 @@ class RunningJob:
         measurement = self.measurement
         with_ops &= all(reading.events <= pacing.MAX_MARKED_EVENTS for reading in measurement.op_readings)
         with _timed(self._line_seconds):
-            measurement.line_readings += self.call(WorkerSession.line_window, round_, step_ms, with_ops) or []
+            for own, readings in self.call(WorkerSession.line_window, round_, step_ms, with_ops):
+                own.line_readings += readings
 
     def profile(self) -> None:
         """Record the stored trace, and the source lines that no window between the turns has given."""
         measurement = self.measurement
         step_ms = self._step_ms()
-        assert measurement.trace_path is not None
         # An irregular refresh may need a second window, which only the written trace shows.
         if measurement.has_many_tiny_ops and all(schedule.regular for schedule in measurement.schedules):
             self._take_late_line_windows(step_ms)
-            self.call(WorkerSession.record_and_retire, step_ms)
+            list(self.call(WorkerSession.record_and_retire, step_ms))
             self.awaits_export = True
             return
-        path = measurement.trace_path.resolve()
-        measurement.profile = self.call(WorkerSession.profile, path, step_ms, not measurement.has_many_tiny_ops)
+        _store_traces(self.call(WorkerSession.profile, self._first_trace(), step_ms, not measurement.has_many_tiny_ops))
         if measurement.profiled:
             self._take_late_line_windows(step_ms)
 
     def export(self) -> None:
         """Write a very large trace. That takes torch ten times the memory of recording it, so it is left until last."""
-        assert self.measurement.trace_path is not None
-        self.measurement.profile = self.call(WorkerSession.export, self.measurement.trace_path.resolve())
+        _store_traces(self.call(WorkerSession.export, self._first_trace()))
+
+    def _first_trace(self) -> Path:
+        path = self.measurement.by_rank[0].trace_path
+        assert path is not None
+        return path.resolve()
 
     def _take_late_line_windows(self, step_ms: float) -> None:
         measurement = self.measurement
@@ -206,6 +263,17 @@ class RunningJob:
         """Whether an irregular refresh has missed all traced steps, as their ops show."""
         called = {op for reading in self.measurement.line_readings for op in reading.ops or ()}
         return bool(called) and any(its.ops and not its.is_shown_by(called) for its in self.measurement.schedules)
+
+
+def _store_traces(replies: Iterator[tuple[Measurement, ProfiledSteps]]) -> None:
+    for own, profiled in replies:
+        own.profile = profiled
+        if profiled.trace and own.trace_path:
+            try:
+                write_file(own.trace_path, profiled.trace)
+            except InputError as error:
+                profiled.problem = str(error)
+            profiled.trace = b""
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import msgspec
 from profiler_suite import text
 from profiler_suite.analysis.events.allocations import step_temporaries
 from profiler_suite.analysis.events.breakdown import break_down_all
+from profiler_suite.analysis.events.communication import with_waits_as_ops
 from profiler_suite.analysis.events.quality import device_warnings
 from profiler_suite.analysis.events.temporaries import large_temporary_in
 from profiler_suite.analysis.events.timeline import timelines
@@ -20,6 +21,7 @@ from profiler_suite.analysis.findings.diagnose import assemble_findings, worth_r
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.long_runs import TimedStep, drift
 from profiler_suite.analysis.findings.not_compiled import not_compiled
+from profiler_suite.analysis.findings.rank_work import matrix_work
 from profiler_suite.analysis.findings.settings import Cause, CurrentSettings, settings_for
 from profiler_suite.analysis.optimizer_profile import OptimizerProfile, profile_optimizer
 from profiler_suite.analysis.timing.step_times import StepTimes, covers, is_plain, passes_time
@@ -28,8 +30,9 @@ from profiler_suite.measure.measurement import Measurement
 from profiler_suite.measure.parameters import weight_bytes
 from profiler_suite.measure.part_results import is_split, parameter_costs_of, part_results, refreshes_of
 from profiler_suite.measure.protocol import Job, NonFinite
+from profiler_suite.measure.rank_results import RankProfile, joined
 from profiler_suite.preconditioners.blocking import Shape
-from profiler_suite.results.analysis import OptimizerResult, Sample
+from profiler_suite.results.analysis import OptimizerResult, Sample, StepCollective
 from profiler_suite.results.common import BUSY_SHARE, Breakdown, Finding, Memory, Timeline
 from profiler_suite.results.estimate import OptimizerEstimate
 from profiler_suite.trace.reader import read_trace
@@ -85,6 +88,15 @@ def full_result(measurement: Measurement, run_folder: Path | None = None) -> tup
     result = timed_result(measurement)
     if result.status != "ok":
         return result, []
+    ranks = [
+        _profiled(timed_result(own) if measurement.ranks else result, own, run_folder) for own in measurement.by_rank
+    ]
+    whole = joined(measurement.job, ranks) if measurement.ranks else ranks[0]
+    return whole.result, whole.timelines
+
+
+def _profiled(result: OptimizerResult, measurement: Measurement, run_folder: Path | None) -> RankProfile:
+    """Add to one rank's timed result what its trace shows."""
     if run_folder and measurement.trace_path and measurement.profiled:
         result.trace = measurement.trace_path.relative_to(run_folder).as_posix()
     try:
@@ -97,7 +109,7 @@ def full_result(measurement: Measurement, run_folder: Path | None = None) -> tup
         result.parameters = parameter_costs_of(measurement, None)
         result.findings = assemble_findings([], _guard_findings(result, measurement))
         result.findings = guards.without_causes(busy, result.findings) if busy else result.findings
-        return result, []
+        return RankProfile(result)
 
     profile = _profile(trace, result, measurement)
     result = _with_profile(result, measurement, trace, profile)
@@ -107,9 +119,24 @@ def full_result(measurement: Measurement, run_folder: Path | None = None) -> tup
         guards.withhold_times(result)
         result.parameters = parameter_costs_of(measurement, None)
         result.profiler_overhead = result.gpu_utilization = None
-        return result, []
+        return RankProfile(result, collectives=_collectives(profile))
     result.warnings += remainder_warning(result)
-    return result, timelines(trace, [profile.kinds]) if run_folder else []
+    work = None
+    if measurement.rank is not None:
+        has_whole_gradients = not any(assignment.sharding.cuts_rows for assignment in measurement.job.assignments)
+        work = matrix_work(trace, profile.step, profile.kinds.steps, has_whole_gradients)
+    drawn = timelines(trace, [profile.kinds]) if run_folder else []
+    return RankProfile(result, drawn, _collectives(profile), profile.step, work)
+
+
+def _collectives(profile: OptimizerProfile) -> list[StepCollective]:
+    step = profile.step
+    return [
+        StepCollective(
+            name=each.name, calls=round(each.calls, 3), bytes=round(each.input_bytes or 0) if step.has_shapes else None
+        )
+        for each in (step.split.collectives if step.split else ())
+    ]
 
 
 def _busy_machine(result: OptimizerResult, measurement: Measurement) -> Finding | None:
@@ -129,7 +156,7 @@ def _read_trace(measurement: Measurement) -> Trace | None:
         cause = measurement.profile.problem if measurement.profile else "the run was interrupted before it was profiled"
         raise TraceError(f"ops and peak memory are unknown: {cause}")
     try:
-        trace = read_trace(measurement.trace_path)
+        trace = with_waits_as_ops(read_trace(measurement.trace_path))
         if not optimizer_steps(trace) or trace.partial:
             raise TraceError("it is cut off" if optimizer_steps(trace) else "it holds no optimizer step")
     except TraceError as error:
@@ -237,6 +264,8 @@ def _findings(
         torch_version=workload.environment.torch,
         settings_for_cause=functools.partial(settings_for_cause, result, measurement),
         parameters=costs,
+        communication_ms=profile.step.communication_ms or 0.0,
+        split=profile.step.split,
         temporary=large_temporary_in(trace, profile.kinds.steps, held_bytes),
         parameter_bytes=weight_bytes([parameter for parameter in workload.parameters if parameter.name not in unused]),
         optimizer=measurement.warm_up.parts[costliest].optimizer,

@@ -14,7 +14,7 @@ from profiler_suite.analysis.events.temporaries import Temporary
 from profiler_suite.config.schema import Config, OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
 from profiler_suite.measure.parameters import FrozenTensor
-from profiler_suite.results.analysis import Parameter, RolesFrom, Sample, Schedule, Turn
+from profiler_suite.results.analysis import Parameter, RolesFrom, Sample, Schedule, StepCollective, Turn
 from profiler_suite.results.common import Ceilings, Environment
 from profiler_suite.results.race import CorpusInfo
 
@@ -23,6 +23,7 @@ SETUP_TIMEOUT_S = 600.0
 SHRUNK_LENGTHS = 8, 12, 16
 LESS_SHRUNK_LENGTHS = 128, 136, 144  # Adafactor's factoring and 8-bit states begin by such sizes
 RATE_NAMES = ("lr", "learning_rate")
+LOOPBACK = "127.0.0.1"
 
 
 def derive_seed(*parts: object) -> int:
@@ -37,6 +38,26 @@ class SourceTree:
     root: Path
     other: Path | None
     folder: Path  # the current folder's counterpart
+
+
+@dataclass(frozen=True)
+class RankPlace:
+    """A rank's place in its job, and on its machine."""
+
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0
+    local_ranks: int = 1
+    address: str = LOOPBACK  # of rank 0's machine
+
+    @property
+    def is_one_machine(self) -> bool:
+        return self.local_ranks == self.ranks
+
+    @property
+    def host(self) -> str:
+        """Where this rank reaches rank 0."""
+        return LOOPBACK if self.is_one_machine else self.address
 
 
 @dataclass(frozen=True)
@@ -61,10 +82,21 @@ class WorkloadInfo:
     notes: list[str] = field(default_factory=list)  # where the workload differs from its source
     text: CorpusInfo | None = None
     gpus: int = 0
+    local_ranks: int = 1
     frozen: list[FrozenTensor] = field(default_factory=list)
     passes: list[PassSegment] | None = None  # counted only where they may be too large to run
     data_files: list[str] = field(default_factory=list)  # these two only where a probe was asked for
     first_losses: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How an optimizer's tensors are divided among ranks. By default every rank steps them all."""
+
+    whole: frozenset[str] = frozenset()  # the parameters of which one rank steps each tensor
+    cuts_rows: bool = False  # each rank holds some rows of every tensor, and steps those unless it is whole
+    as_dtensors: bool = False
+    is_own: bool = False  # the optimizer communicates by itself
 
 
 @dataclass(frozen=True)
@@ -73,6 +105,7 @@ class OptimizerAssignment:
 
     spec: OptimizerSpec
     parameters: list[Parameter]
+    sharding: Sharding = Sharding()
 
 
 @dataclass(frozen=True)
@@ -90,6 +123,28 @@ class TensorMemory:
 
 
 @dataclass(frozen=True)
+class StepPlan:
+    """The steps that show all of an optimizer's memory. See `SmallScaleRun`."""
+
+    spec: OptimizerSpec
+    steps: int
+    period: int
+    jumps: dict[int, int]
+
+
+@dataclass(frozen=True)
+class PlayedRank:
+    """What one rank of an optimizer that shards itself holds and does in a step."""
+
+    state_bytes: int
+    buffer_bytes: int  # that it keeps for its collectives
+    transient_bytes: int
+    period_s: float  # a guess, as in `TensorMemory`
+    collectives: list[StepCollective]
+    plan: StepPlan
+
+
+@dataclass(frozen=True)
 class MemoryEstimate:
     """What one entry's optimizer holds in a step."""
 
@@ -102,6 +157,7 @@ class MemoryEstimate:
     period: int = 1
     watched_steps: int | None = None  # None: its code is known to make no state later
     temporary: Temporary | None = None  # only a large one
+    played: list[PlayedRank] = field(default_factory=list)  # if it shards itself: all its ranks, or some
 
     @property
     def takes_all_at_once(self) -> bool:
@@ -111,7 +167,7 @@ class MemoryEstimate:
 
 @dataclass(frozen=True)
 class Job:
-    """One optimizer to measure, in one worker."""
+    """One optimizer to measure, in one worker for each rank."""
 
     config: Config
     optimizer: OptimizerSpec
@@ -123,6 +179,8 @@ class Job:
     keeps_freed_memory: bool = False
     looks_ahead: bool = True  # for refreshes that change over thousands of steps, which are then timed as they end up
     memory: list[MemoryEstimate] | None = None  # of each assignment, once it is estimated
+    played_ranks: int = 0  # for an estimate. One process pretends to be a whole group, for an optimizer that needs one
+    is_sharded: bool = False  # its assignments' sharding has been chosen
 
 
 @dataclass(frozen=True)
@@ -162,6 +220,7 @@ class ProfiledSteps:
 
     samples: list[Sample] = field(default_factory=list)
     problem: str | None = None
+    trace: bytes = b""  # from a rank that may not share the command's disk
 
 
 @dataclass(frozen=True)
@@ -234,6 +293,14 @@ class Heartbeat:
     limit_s: float
 
 
+@dataclass(frozen=True)
+class Stuck:
+    """What a rank tells of itself when its time is nearly up."""
+
+    progress: tuple[int, ...] = ()  # beside the other ranks
+    where: str = ""
+
+
 class WorkerFailure(ProfsuiteError):
     """A call failed, and the worker has ended."""
 
@@ -254,5 +321,11 @@ class TooSlow(WorkerFailure):
     """A replay would not end within its limit."""
 
 
+class Exited(WorkerFailure):
+    """The worker's process ended by itself, or was killed."""
+
+
 class Hung(WorkerFailure):
     """The worker gave no sign of life within its time limit."""
+
+    progress: tuple[int, ...] = ()  # how far it had come beside the other ranks, if it could tell

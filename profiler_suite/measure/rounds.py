@@ -1,4 +1,4 @@
-"""Running jobs: one process each, one at a time, in turns."""
+"""Running jobs: one process for each rank, one job at a time, in turns."""
 
 import contextlib
 import time
@@ -12,8 +12,11 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure import pacing
 from profiler_suite.measure.capacity import check_capacity, fit_together
+from profiler_suite.measure.launch import launcher_for
 from profiler_suite.measure.measurement import Measurement, RunningJob
 from profiler_suite.measure.protocol import BadInput, Job, SourceTree, WorkerFailure, WorkloadInfo
+from profiler_suite.measure.sharding_choice import with_sharding
+from profiler_suite.measure.worker_group import WorkerGroup
 from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.results.store import TRACE_SUFFIX
@@ -47,9 +50,10 @@ def describe_workload(
 ) -> WorkloadInfo:
     """Build the workload in a worker, and describe it and the machine. See `WorkerSession.describe_workload`."""
     bare = msgspec.structs.replace(config, optimizers=[])
+    place = launcher_for(config.ranks).place(0)
     try:
         with Worker(tree) as worker:
-            return worker.call(WorkerSession.describe_workload, bare, with_ceilings, with_passes, probe_batches)
+            return worker.call(WorkerSession.describe_workload, bare, with_ceilings, with_passes, probe_batches, place)
     except BadInput as failure:
         raise ConfigError(str(failure)) from None
     except WorkerFailure as failure:
@@ -86,7 +90,7 @@ def measure(
 
 def prepare(jobs: list[Job], traces: Path | None, with_windows: bool = True) -> list[Measurement]:
     """Return an empty measurement for each job. Refuse one that does not fit in memory."""
-    jobs = check_capacity(jobs)
+    jobs = check_capacity([with_sharding(job, launcher_for(job.config.ranks).place(0)) for job in jobs])
     slugs = unique_slugs(job.optimizer.name for job in jobs)
     return [
         Measurement(job, traces and traces / f"{slug}{TRACE_SUFFIX}", with_windows and traces is not None)
@@ -125,9 +129,9 @@ def _built(measurements: list[Measurement], progress: Progress, refuse_bad_input
         running = []
         for measurement in measurements:
             progress("building", measurement.job.optimizer.name)
-            job = RunningJob(measurement, workers.enter_context(Worker(measurement.job.tree)))
+            job = RunningJob(measurement, workers.enter_context(WorkerGroup(measurement.job)))
             running.append(job)
-            job.call(WorkerSession.build, measurement.job)
+            job.build()
             if len(running) > 1 and _DEVICE_IS_TAKEN in str(measurement.failure):
                 raise _DeviceIsExclusive
             if refuse_bad_input and isinstance(measurement.failure, BadInput):
@@ -172,14 +176,14 @@ def _take_turns(running: list[RunningJob], progress: Progress) -> None:
                 job.take_windows(len(running))
 
     for index, job in enumerate(running):
-        job.measurement.final_state = job.call(WorkerSession.final_state)
+        job.read_final_state()
         if job.measurement.trace_path and job.is_healthy:
             progress("profiling", job.name, PROFILING_FROM + (1 - PROFILING_FROM) * index / len(running))
             job.profile()
         if not job.awaits_export:
-            job.worker.close()  # the next worker may need this one's memory for its trace
+            job.workers.close()  # the next worker may need this one's memory for its trace
     for job in running:
         if job.awaits_export:
             progress("writing the trace of", job.name, 1)
             job.export()
-            job.worker.close()
+            job.workers.close()

@@ -14,7 +14,8 @@ from profiler_suite.measure.parameters import count_tensors
 from profiler_suite.measure.protocol import Hung, ReplayInputs, ReplayPlan, TooSlow, Updates, WorkerFailure
 from profiler_suite.measure.replay_plans import long_plans, paired_tensors, steps_for
 from profiler_suite.measure.update_errors import ReplayPair, differing
-from profiler_suite.measure.worker_process import Worker, WorkerSession
+from profiler_suite.measure.worker_group import WorkerGroup
+from profiler_suite.measure.worker_process import WorkerSession
 from profiler_suite.results.common import Difference, ResultsCheck
 
 # Large gradients reach an optimizer's clipping. Small ones show its epsilon, which also conditions its factors.
@@ -43,13 +44,18 @@ class Replays:
         return self._done[plan, inputs]
 
     def replay(self, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
-        with Worker(self.job.tree) as worker:
-            return worker.call(WorkerSession.replay, self.job, plan, inputs)
+        """Replay on every rank, with whole tensors. The updates are the ranks' mean, so that any one's fault shows."""
+        with WorkerGroup(self.job) as workers:
+            first, *others = workers.call(WorkerSession.replay, self.job, plan, inputs)
+        gaps = [other.sketches - first.sketches for other in others]
+        return replace(first, sketches=first.sketches + sum(gaps) / (1 + len(gaps)))
 
 
 def compare_results(base: Replays, new: Replays, limit_s: float = REPLAY_LIMIT_S) -> ResultsCheck:
     """Replay both sides briefly on the real tensors, and then at length. `limit_s` is for one replay."""
     sides = [base.measurement, new.measurement]
+    if any(each.sharding.is_own and each.sharding.as_dtensors for side in sides for each in side.job.assignments):
+        return ResultsCheck(results_note="it has its own code for DTensors, and replays are on whole tensors")
     wanted = steps_for(sides)
     tensors = paired_tensors([base.job, new.job])
     step_s = max(StepTimes(side.turns, side.schedules).timing().amortized_ms for side in sides) / 1000

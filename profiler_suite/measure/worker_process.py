@@ -9,13 +9,22 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 import cloudpickle
 
 from profiler_suite.config.schema import Config
 from profiler_suite.files import ignore_broken_pipes
-from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat, Hung, SourceTree, WorkerFailure
+from profiler_suite.measure.protocol import (
+    SETUP_TIMEOUT_S,
+    BadInput,
+    Exited,
+    Heartbeat,
+    Hung,
+    SourceTree,
+    Stuck,
+    WorkerFailure,
+)
 from profiler_suite.processes import COMPILER_VARIABLE, QUIET_PROFILER, follow_parent, kill_tree, main_module_hidden
 from profiler_suite.text import one_line
 
@@ -27,6 +36,7 @@ START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 # By name, since only the child may import them.
 PRELOAD, SERVING = "profiler_suite.worker.preload", "profiler_suite.worker.serving"
 POLL_S = 0.25
+EXIT_S = 5.0
 PENDING: Any = object()  # in place of a reply
 
 
@@ -74,7 +84,7 @@ def compiler_only_if_needed(config: Config) -> contextlib.AbstractContextManager
     It is for a program that measures this one config: later workers of the same fork server would each import it.
     """
     is_ours = all(part.preconditioner for spec in config.optimizers for part in spec.chain())
-    is_ours &= bool(config.workload.shapes or config.workload.model)
+    is_ours &= bool(config.workload.shapes or config.workload.model) and config.ranks == 1
     return _environment_defaults({COMPILER_VARIABLE: "0"} if is_ours else {})
 
 
@@ -102,6 +112,38 @@ def _run_child(connection: Connection, environment: dict[str, str], tree: Source
         importlib.import_module(SERVING).serve(connection, tree)
 
 
+class Process(Protocol):
+    """A worker's process, on this machine or another."""
+
+    def is_alive(self) -> bool: ...
+
+    def end(self, wait_s: float = 0) -> int | None:
+        """Kill it unless it exits within `wait_s`, and return its exit code."""
+
+
+class ChildProcess:
+    """A worker's process on this machine. It takes the connection over."""
+
+    def __init__(self, connection: Connection, tree: SourceTree | None) -> None:
+        start_fork_server()
+        context: Any = multiprocessing.get_context(START_METHOD)
+        self._process = context.Process(target=_run_child, args=(connection, dict(os.environ), tree))
+        with _start_environment():
+            self._process.start()
+        connection.close()
+        self.pid: int = self._process.pid
+
+    def is_alive(self) -> bool:
+        return bool(self._process.is_alive())
+
+    def end(self, wait_s: float = 0) -> int | None:
+        self._process.join(wait_s)
+        if self.is_alive():
+            kill_tree(self.pid)
+        self._process.join(EXIT_S)
+        return cast(int | None, self._process.exitcode)
+
+
 class Worker(contextlib.AbstractContextManager["Worker"]):
     """A child process that runs one call at a time on its `WorkerSession`. Any failure ends the process.
 
@@ -109,16 +151,12 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     Users' code is imported from a gate's `tree`, or else from the current folder.
     """
 
-    def __init__(self, tree: SourceTree | None = None) -> None:
-        start_fork_server()
-        context: Any = multiprocessing.get_context(START_METHOD)
-        self.connection, child_end = context.Pipe()
-        self._process = context.Process(target=_run_child, args=(child_end, dict(os.environ), tree))
-        with _start_environment():
-            self._process.start()
-        child_end.close()
-        self._limit_s = SETUP_TIMEOUT_S
-        self._silent_s = 0.0
+    def __init__(self, tree: SourceTree | None = None, started: tuple[Connection, Process] | None = None) -> None:
+        if started is None:
+            own_end, child_end = multiprocessing.Pipe()
+            started = own_end, ChildProcess(child_end, tree)
+        self.connection, self._process = started
+        self._expect_within(SETUP_TIMEOUT_S)
 
     def call(self, function: Callable[Concatenate[WorkerSession, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a function in the worker, and return its result."""
@@ -143,43 +181,52 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 f"an object in the config cannot be copied to a worker process ({one_line(error)}); "
                 "give a function that builds it instead"
             ) from None
-        self._limit_s = SETUP_TIMEOUT_S
-        self._silent_s = 0.0
+        self._expect_within(SETUP_TIMEOUT_S)
         with contextlib.suppress(OSError):  # `reply` will say how it ended
             self.connection.send_bytes(message)
 
     def reply(self, waited_s: float) -> Any:
         """Return the result, or PENDING while the worker is busy. `waited_s` counts towards its time limit."""
-        try:
-            reply = self._receive(waited_s)
-        except (EOFError, OSError):
-            self._process.join(5)
-            reply = WorkerFailure(_describe_exit(self._process.exitcode))
-        if isinstance(reply, WorkerFailure):
+        if isinstance(reply := self.poll(waited_s), WorkerFailure):
             self.close()
             raise reply
         return reply
 
+    def poll(self, waited_s: float) -> Any:
+        """Do as `reply` does, but return a failure, and leave the process as it is."""
+        try:
+            return self._receive(waited_s)
+        except (EOFError, OSError):
+            return Exited(_describe_exit(self._process.end(EXIT_S)))
+
     def _receive(self, waited_s: float) -> Any:
         is_alive = self._process.is_alive()
         if self.connection.poll():
-            if not isinstance(message := self.connection.recv(), Heartbeat):
+            if isinstance(message := self.connection.recv(), Heartbeat):
+                self._expect_within(message.limit_s)
+            elif isinstance(message, Stuck):
+                self._stuck = message
+            else:
                 return message
-            self._limit_s = message.limit_s
-            self._silent_s = 0.0
         elif not is_alive:
             raise EOFError
         else:
             self._silent_s += waited_s
-        if self._silent_s > 1.1 * self._limit_s + 1:
-            remedy = "if it is only slow, raise measure.timeout_s"
-            return Hung(f"timed out: stopped after hanging for {self._limit_s:g} s; {remedy}")
-        return PENDING
+        return self.hung() if self._silent_s > 1.1 * self._limit_s + 1 else PENDING
+
+    def _expect_within(self, limit_s: float) -> None:
+        self._limit_s = limit_s
+        self._silent_s = 0.0
+        self._stuck = Stuck()
+
+    def hung(self) -> Hung:
+        remedy = "if it is only slow, raise measure.timeout_s"
+        failure = Hung(f"timed out: stopped after hanging for {self._limit_s:g} s{self._stuck.where}; {remedy}")
+        failure.progress = self._stuck.progress
+        return failure
 
     def close(self) -> None:
-        if self._process.is_alive():
-            kill_tree(self._process.pid)
-        self._process.join(5)
+        self._process.end()
         self.connection.close()
 
     def __exit__(self, *_: object) -> None:

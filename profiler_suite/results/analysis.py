@@ -23,6 +23,8 @@ from profiler_suite.results.common import (
 
 Role = Literal["hidden", "embedding", "head", "other"]
 RolesFrom = Literal["modules", "names", "shapes"]
+# How an optimizer was sharded: as the config says; under "all", on plain rows or gathered tensors; or by itself.
+Scheme = Literal["none", "state", "all", "rows", "gathered", "own"]
 
 
 class Sample(Struct, array_like=True):
@@ -142,6 +144,26 @@ class Refresh(Struct, kw_only=True):
     part: str | None = None
 
 
+class RankResult(Struct, kw_only=True):
+    """One rank's amortized step."""
+
+    rank: int
+    amortized_ms: float
+    compute_ms: float | None
+    communication_ms: float | None  # with the waits for other ranks, but not what compute hides
+    state_bytes: int
+    peak_bytes: int | None
+    trace: str | None = None
+
+
+class StepCollective(Struct, kw_only=True):
+    """The collectives of one kind in an amortized step of one rank."""
+
+    name: str
+    calls: float
+    bytes: int | None  # of the tensors that the rank passes in
+
+
 class OptimizerResult(Breakdown, kw_only=True):
     """All that `analyze` measured and found for one optimizer."""
 
@@ -167,6 +189,15 @@ class OptimizerResult(Breakdown, kw_only=True):
     refreshes: list[Refresh] = []
     tf32: bool | None = None  # None: not on CUDA
     refresh_retries: int = 0
+    scheme: Scheme | None = None  # these four only on several ranks
+    profiled_rank: int | None = None  # whose ops, lines and collectives it holds
+    by_rank: list[RankResult] = []
+    collectives: list[StepCollective] = []
+    added_ms: float | None = None  # to an iteration on a GPU, where the backward pass hides some of its launches
+
+    def traces(self) -> list[str | None]:
+        """Return each rank's trace."""
+        return [own.trace for own in self.by_rank] or [self.trace]
 
 
 class Analysis(Document, kw_only=True, tag="analyze"):
@@ -182,4 +213,4 @@ class Analysis(Document, kw_only=True, tag="analyze"):
     notes: list[str] = []
 
     def trace_files(self) -> list[str]:
-        return [result.trace for result in self.optimizers if result.trace]
+        return [trace for result in self.optimizers for trace in result.traces() if trace]

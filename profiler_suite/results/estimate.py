@@ -1,13 +1,12 @@
 """The result of `estimate`."""
 
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
-from profiler_suite.config.schema import Config
+from profiler_suite.config.schema import Config, Shard
+from profiler_suite.results.analysis import StepCollective
 from profiler_suite.results.common import Document, Environment, Finding, Memory, PartResult, Status, Timing
-
-Shard = Literal["none", "state", "all"]  # what the ranks divide, as in DDP, ZeRO-1 and FSDP
 
 
 class RankMemory(Struct, kw_only=True):
@@ -48,6 +47,14 @@ class RankEstimate(Struct, kw_only=True):
     gathered_bytes: int
 
 
+class OwnSharding(Struct, kw_only=True):
+    """How an optimizer that shards itself divides its state."""
+
+    played_ranks: int  # with fewer than all, another rank may be fuller
+    state_imbalance: float  # the fullest one's state, over their mean
+    divides_model: bool
+
+
 class OptimizerEstimate(Struct, kw_only=True):
     """One optimizer's estimated time and memory, and whether it fits."""
 
@@ -60,6 +67,8 @@ class OptimizerEstimate(Struct, kw_only=True):
     memory: Memory | None = None
     blocks: list[BlockCost] = []
     ranks: RankEstimate | None = None
+    own_sharding: OwnSharding | None = None
+    collectives: list[StepCollective] = []
     parts: list[PartResult] = []
     per_rank: RankMemory | None = None
     fits: bool | None = None

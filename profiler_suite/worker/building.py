@@ -1,5 +1,6 @@
 """From a job's entries to the optimizers that step its workload."""
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -9,14 +10,15 @@ from torch import Tensor
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.errors import ConfigError
 from profiler_suite.live_objects import Live
-from profiler_suite.measure.protocol import Job, OptimizerAssignment
+from profiler_suite.measure.protocol import Job, OptimizerAssignment, RankPlace
 from profiler_suite.preconditioners.muon import Muon
 from profiler_suite.preconditioners.optimizer import BlockedOptimizer
 from profiler_suite.text import distinct_names
 from profiler_suite.worker.gradient_hooks import GradientHooks
 from profiler_suite.worker.parts import BuiltInPart, ForeignPart, MatrixViews, Part
+from profiler_suite.worker.shards import RankShare
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
-from profiler_suite.worker.workloads.modules import count_hooks, showing_only
+from profiler_suite.worker.workloads.modules import count_hooks, replacing_parameters, showing_only
 from profiler_suite.worker.workloads.targets import call_target, import_target
 
 
@@ -26,12 +28,30 @@ class _OnBlocks(BlockedOptimizer):
     merges_axes = False
 
 
-def build_parts(job: Job, workload: BuiltWorkload) -> list[Part]:
+def build_parts(job: Job, workload: BuiltWorkload, place: RankPlace | None = None) -> list[Part]:
+    """Build a job's optimizers: on one rank's share of the workload, or with no `place`, on all of it."""
     parts = []
     for position, assignment in enumerate(job.assignments):
-        parts += build_assignment(job, position, assignment, workload)
+        parts += build_share(job, position, assignment, workload, place)
     for part, name in zip(parts, distinct_names(part.name for part in parts), strict=True):
         part.name = name
+    return parts
+
+
+def build_share(
+    job: Job, position: int, assignment: OptimizerAssignment, workload: BuiltWorkload, place: RankPlace | None
+) -> list[Part]:
+    """Build an assignment's optimizers on a rank's share, with the collectives that its sharding needs."""
+    if place is None or not (assignment.sharding.whole or assignment.sharding.cuts_rows):
+        return build_assignment(job, position, assignment, workload)
+    share = RankShare(workload, assignment, place)
+    in_module = {id(share.wholes[name]): param for name, param in share.named.items()}
+    with replacing_parameters(workload.module, in_module) if workload.module else contextlib.nullcontext():
+        parts = build_assignment(job, position, share.assignment, share)
+    parts[0].share = share
+    parts[0].before_step, parts[-1].after_step = share.before_step, share.after_step
+    for part in parts if share.is_idle else ():
+        part.tensors = []
     return parts
 
 

@@ -6,9 +6,11 @@ import gc
 import logging
 import os
 import sys
+import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,10 +29,14 @@ from profiler_suite.measure.protocol import (
     MemoryEstimate,
     NonFinite,
     PassSegment,
+    PlayedRank,
     ProfiledSteps,
+    RankPlace,
     ReplayInputs,
     ReplayPlan,
+    Sharding,
     SourceTree,
+    StepPlan,
     TurnResult,
     Updates,
     WarmUp,
@@ -40,20 +46,21 @@ from profiler_suite.measure.protocol import (
 from profiler_suite.processes import keep_freed_memory, release_freed_memory, usable_cores, worker_import_path
 from profiler_suite.results.common import TF32, Ceilings
 from profiler_suite.text import one_line
-from profiler_suite.worker import isolation
+from profiler_suite.worker import isolation, rank_group
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.data_probe import files_read, first_losses
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
 from profiler_suite.worker.instruments.device import describe_environment, select_device, uses_tf32
 from profiler_suite.worker.instruments.fallbacks import compile_fallbacks
-from profiler_suite.worker.instruments.profiler import stop_and_export, unrecorded
+from profiler_suite.worker.instruments.profiler import unrecorded
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
 from profiler_suite.worker.look_ahead import look_ahead
+from profiler_suite.worker.rank_group import RankGroup
 from profiler_suite.worker.refusal import explain_out_of_memory, explain_refusal, is_out_of_memory, receives_hint
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat, Stepper, take_turn
-from profiler_suite.worker.warm_up import settle, warm_up
-from profiler_suite.worker.windows import LineWindows, light_window, record_trace, record_window
+from profiler_suite.worker.warm_up import collective_buffers, settle, warm_up
+from profiler_suite.worker.windows import LineWindows, export_problem, light_window, record_trace, record_window
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
 from profiler_suite.worker.workloads.sources import bare_module, build_workload, describe, noise_workload
 from profiler_suite.worker.workloads.targets import import_target
@@ -69,7 +76,7 @@ _WRAPPING_FOLDERS = (("worker", "instruments"), ("worker", "memory"))  # their f
 class WorkerSession:
     """What a worker holds between calls. A command names its methods through a `Remote` of the same name.
 
-    A worker runs one of the methods above `build`, or `build` and then those below it.
+    A worker runs one of the methods above `build`, or `build` and then those below it. A rank first joins the others.
     """
 
     def __init__(self, heartbeat: SendHeartbeat = lambda limit_s: None, clock: Clock = time.perf_counter) -> None:
@@ -77,8 +84,11 @@ class WorkerSession:
         self._clock = clock
         self._tree: SourceTree | None = None
         self._earlier_tensors: list[torch.Tensor] = []  # alive before the optimizer was built, so not its state
+        self._buffers: Iterable[torch.UntypedStorage] = ()  # that its collectives use
         self._retries_in_warm_up = 0
         self._pass_counter: PassCounter | None = None
+        self._ranks = RankGroup()
+        self.on_joining: Callable[[RankGroup], object] = lambda ranks: None
         self.stepper: Stepper | None = None
 
     @property
@@ -94,11 +104,36 @@ class WorkerSession:
         else:
             isolation.enter(tree)
 
+    def open_store(self, is_one_machine: bool) -> int:
+        """Open the store at which a job's ranks meet, and return its port."""
+        self._store = rank_group.open_store(is_one_machine)
+        return int(self._store.port)
+
+    def join_ranks(self, config: Config, place: RankPlace, port: int) -> None:
+        self._ranks = rank_group.join(place, port, _set_up(config, place))
+        self.on_joining(self._ranks)
+
+    def broadcast_over_torchrun(self, message: bytes) -> bytes:
+        return rank_group.broadcast_over_torchrun(message)
+
+    def probe_sharding(self, job: Job, place: RankPlace) -> list[Sharding]:
+        from profiler_suite.worker.sharding_probe import probe_sharding
+
+        device = _set_up(job.config)
+        rank_group.pretend(place)
+        with _quietly():
+            return [probe_sharding(job, assignment, place, device) for assignment in job.assignments]
+
     def describe_workload(
-        self, config: Config, with_ceilings: bool, with_passes: bool = False, probe_batches: int = 0
+        self,
+        config: Config,
+        with_ceilings: bool,
+        with_passes: bool = False,
+        probe_batches: int = 0,
+        place: RankPlace = rank_group.ALONE,
     ) -> WorkloadInfo:
         """Describe the workload and the machine; with `probe_batches`, also what shows a change in its data."""
-        device = _set_up(config)
+        device = _set_up(config, place)
         with files_read(is_wanted=probe_batches > 0) as data_files:
             description = describe(config, device)
             losses = first_losses(config, device, probe_batches, self._heartbeat)
@@ -122,6 +157,7 @@ class WorkerSession:
             notes=description.notes,
             text=description.text,
             gpus=torch.cuda.device_count() if device.type == "cuda" else 0,
+            local_ranks=place.local_ranks,
             frozen=description.frozen,
             passes=None if isinstance(passes, str) else passes,
             data_files=data_files,
@@ -145,6 +181,8 @@ class WorkerSession:
         from profiler_suite.worker.memory.optimizer_memory import estimate_assignment, explain_failure
 
         setup = DryRunSetup(job, _set_up(job.config), self._heartbeat, limit_bytes)
+        if job.played_ranks:
+            rank_group.pretend(rank_group.ALONE)
         _import_targets(job)
         with code_paths_of(device_type), _quietly():
             try:
@@ -152,10 +190,28 @@ class WorkerSession:
             except Exception as error:
                 raise _explained(self.failure(error), explain_failure(setup), job) from None
 
+    def play_rank(
+        self, job: Job, place: RankPlace, device_type: str, limit_bytes: int, plan: StepPlan | None
+    ) -> PlayedRank:
+        """Count one rank of a job's only assignment, which shards itself."""
+        from profiler_suite.worker.memory.dry_run import DryRunSetup, MemoryUnknown
+        from profiler_suite.worker.memory.meta_device import code_paths_of
+        from profiler_suite.worker.memory.played_rank import play_rank
+
+        setup = DryRunSetup(job, _set_up(job.config), self._heartbeat, limit_bytes, place)
+        torch.set_num_threads(1)  # several ranks are played at once
+        rank_group.pretend(place)
+        _import_targets(job)
+        try:
+            with code_paths_of(device_type), _quietly():
+                return play_rank(setup, job.assignments[0], plan)
+        except MemoryUnknown as reason:
+            raise WorkerFailure(str(reason)) from None
+
     def replay(self, job: Job, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
         from profiler_suite.worker.replay import replay
 
-        device = _set_up(job.config)
+        device = _set_up(job.config, self._ranks.place)
         with _quietly():
             return replay(job, _workload_of(job, device), plan, inputs, device, self._heartbeat)
 
@@ -165,20 +221,28 @@ class WorkerSession:
 
     def build(self, job: Job) -> None:
         """Build the job's workload and optimizers, ready to step."""
-        device = _set_up(job.config)
+        device = _set_up(job.config, self._ranks.place)
+        if job.played_ranks:
+            rank_group.pretend(rank_group.ALONE)
         if job.keeps_freed_memory:
             keep_freed_memory()
         workload = _workload_of(job, device)
         self._earlier_tensors = live_tensors()
         try:
-            parts = build_parts(job, workload)
+            parts = build_parts(job, workload, self._ranks.place)
         except Exception as error:
-            raise _explained(self.failure(error), explain_refusal(job, workload, 0, self._heartbeat), job) from None
-        self.stepper = Stepper(job, workload, parts, device, self._heartbeat, self._clock)
+            raise _explained(self.failure(error), self._refusal(job, workload, 0), job) from None
+        self.stepper = Stepper(job, workload, parts, device, self._heartbeat, self._clock, self._ranks)
+
+    def _refusal(self, job: Job, workload: BuiltWorkload, steps: int) -> str | None:
+        # Finding it takes more steps, which would wait for the other ranks.
+        return explain_refusal(job, workload, steps, self._heartbeat) if self._ranks.place.ranks == 1 else None
 
     def warm_up(self) -> WarmUp:
         with self.explaining_refusals():
             warmed = warm_up(self.built)
+            if any(assignment.sharding.is_own for assignment in self.built.job.assignments):
+                self._buffers = collective_buffers(self.built)
         self._retries_in_warm_up = _refresh_retries()
         return warmed
 
@@ -196,7 +260,7 @@ class WorkerSession:
             refusal = None
             if not isinstance(failure, NonFinite) and not is_out_of_memory(error):
                 with contextlib.suppress(Exception):  # the model's own passes may be what fails
-                    refusal = explain_refusal(stepper.job, stepper.workload, stepper.steps + 1, self._heartbeat)
+                    refusal = self._refusal(stepper.job, stepper.workload, stepper.steps + 1)
             raise (WorkerFailure(refusal) if refusal else failure) from None
 
     def turn(self) -> TurnResult:
@@ -219,7 +283,16 @@ class WorkerSession:
         return LineWindows(self.built)
 
     def profile(self, path: Path, unprofiled_ms: float, shapes: bool = True) -> ProfiledSteps:
-        return record_trace(self.built, path, unprofiled_ms, shapes)
+        return self._writing(path, lambda path: record_trace(self.built, path, unprofiled_ms, shapes))
+
+    def _writing(self, path: Path, write: Callable[[Path], ProfiledSteps]) -> ProfiledSteps:
+        """Have a trace written to `path`; or on any rank but the first, which may lack that disk, into the reply."""
+        if not self._ranks.place.rank:
+            return write(path)
+        with tempfile.TemporaryDirectory(prefix="profsuite-") as scratch:
+            profiled = write(path := Path(scratch, path.name))
+            profiled.trace = b"" if profiled.problem else path.read_bytes()
+        return profiled
 
     def record_and_retire(self, unprofiled_ms: float) -> None:
         """Record the stored trace on the CPU, without shapes, and free the optimizer. Only `export` may follow."""
@@ -233,23 +306,23 @@ class WorkerSession:
 
     def export(self, path: Path) -> ProfiledSteps:
         profiler, samples = self._recorded
-        try:
-            stop_and_export(profiler, path)
-        except InputError as error:
-            return ProfiledSteps(problem=str(error))
-        return ProfiledSteps(samples)
+        return self._writing(path, lambda path: ProfiledSteps(samples, export_problem(profiler, path)))
 
     def final_state(self) -> FinalState:
         workload = self.built.workload
         parts = self.built.parts
-        counter = StateCounter(workload.params, self._earlier_tensors)
+        shares = self.built.shares
+        named = workload.named | {name: param for share in shares for name, param in share.named.items()}
+        counter = StateCounter(self.built.tensors, self._earlier_tensors)
         return FinalState(
-            by_part=counter.by_optimizer([part.optimizer for part in parts]),
+            by_part=counter.by_optimizer([part.optimizer for part in parts], self._buffers),
             by_tensor={
                 name: counter.of_tensor([entry for part in parts for entry in part.state_of(param)])
-                for name, param in workload.named.items()
+                for name, param in named.items()
             },
-            scratch_bytes=counter.scratch_bytes,
+            scratch_bytes=counter.scratch_bytes
+            + counter.buffer_bytes
+            + sum(share.whole_copy_bytes for share in shares),
             without_gradient=list(workload.without_gradient),
             imported=isolation.check_imports(self._tree) if self._tree else [],
             module_files=isolation.module_files(),
@@ -278,9 +351,14 @@ def _refresh_retries() -> int:
 
 
 def _where_raised(error: BaseException) -> str:
+    return where_in(traceback.extract_tb(error.__traceback__))
+
+
+def where_in(stack: traceback.StackSummary) -> str:
+    """Name the last place in a stack that is not torch's, in brackets."""
     frames = [
         frame
-        for frame in traceback.extract_tb(error.__traceback__)
+        for frame in stack
         if "torch" not in (parts := Path(frame.filename).parts) and parts[-3:-1] not in _WRAPPING_FOLDERS
     ]
     if not frames:
@@ -291,14 +369,16 @@ def _where_raised(error: BaseException) -> str:
     return f" (at {Path(last.filename).name}:{last.lineno})"
 
 
-def _set_up(config: Config) -> torch.device:
+def _set_up(config: Config, place: RankPlace = rank_group.ALONE) -> torch.device:
+    cores = max(1, usable_cores() // place.local_ranks)  # torch does not see a container's quota
     if config.measure.threads:
         torch.set_num_threads(config.measure.threads)
-    elif "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
-        torch.set_num_threads(usable_cores())  # torch does not see a container's quota
+    elif torch.get_num_threads() > cores and (place.local_ranks > 1 or "OMP_NUM_THREADS" not in os.environ):
+        torch.set_num_threads(cores)
     if config.tf32:
         torch.backends.cuda.matmul.allow_tf32 = True
-    return select_device(config.device)
+    device = select_device(config.device)
+    return device if place.ranks == 1 else rank_group.own_device(config, place, device)
 
 
 @contextlib.contextmanager
@@ -306,7 +386,11 @@ def _quietly() -> Iterator[None]:
     """Silence an optimizer that is built dozens of times: it would repeat itself, and name settings never given."""
     logging.disable(logging.ERROR)
     try:
-        with Path(os.devnull).open("w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
+        with (
+            Path(os.devnull).open("w", encoding="utf-8") as nowhere,
+            contextlib.redirect_stdout(nowhere),
+            warnings.catch_warnings(action="ignore"),
+        ):
             yield
     finally:
         logging.disable(logging.NOTSET)

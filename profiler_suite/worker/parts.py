@@ -5,7 +5,7 @@ import contextlib
 import enum
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from profiler_suite.text import printable, shorten
 from profiler_suite.worker.gradient_hooks import GradientHooks
 from profiler_suite.worker.keywords import keywords_of
 from profiler_suite.worker.period_hints import PERIOD_OPTION
+from profiler_suite.worker.shards import RankShare
 from profiler_suite.worker.workloads.targets import import_target
 
 _NEVER_REFRESH = (torch.optim.AdamW, torch.optim.Muon)
@@ -83,8 +84,18 @@ class Part(abc.ABC):
     gradient_hooks: GradientHooks | None = field(default=None, init=False)
     hooks_layers: bool = field(default=False, init=False)  # as K-FAC does
     schedules: list[Schedule] = field(default_factory=lambda: [Schedule(source="options")], init=False)
+    share: RankShare | None = field(default=None, init=False)  # on the first part of a sharded assignment
+    before_step: Callable[[], None] | None = field(default=None, init=False)
+    after_step: Callable[[], None] | None = field(default=None, init=False)
 
     def step(self) -> None:
+        if self.before_step:
+            self.before_step()
+        self._step_optimizer()
+        if self.after_step:
+            self.after_step()
+
+    def _step_optimizer(self) -> None:
         self.optimizer.step()
 
     def skip_to(self, step: int) -> None:  # noqa: B027
@@ -183,7 +194,7 @@ class ForeignPart(Part):
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()  # schedule-free optimizers refuse to step otherwise
 
-    def step(self) -> None:
+    def _step_optimizer(self) -> None:
         if self.gradient_hooks:
             self.gradient_hooks.run()
         if self.views is None:

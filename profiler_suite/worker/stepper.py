@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -18,6 +18,7 @@ from profiler_suite.worker.instruments.core_wait import CoreWait
 from profiler_suite.worker.instruments.device import LapTimer, SpeedProbe, cache_flusher, time_ms
 from profiler_suite.worker.instruments.state_counter import fingerprint, live_tensors, storages
 from profiler_suite.worker.parts import Part
+from profiler_suite.worker.rank_group import RankGroup
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -40,7 +41,10 @@ UNOBSERVED = Observer()
 
 @dataclass(eq=False)
 class Stepper:
-    """Takes and times the steps of one job's optimizers on its workload."""
+    """Takes and times the steps of one job's optimizers on its workload.
+
+    Ranks must take the same steps, so whatever decides on steps is the same on all: `step`'s result, and `now`.
+    """
 
     job: Job
     workload: BuiltWorkload
@@ -48,14 +52,18 @@ class Stepper:
     device: torch.device
     heartbeat: SendHeartbeat
     clock: Clock
+    ranks: RankGroup = field(default_factory=RankGroup)
     steps: int = 0
 
     def __post_init__(self) -> None:
         self.probe = SpeedProbe(self.device)
         is_cold = self.job.config.measure.cache == "cold"
         self._flush = cache_flusher(self.device, self.job.workload_info.environment.cache_bytes) if is_cold else None
-        self._fingerprint = fingerprint(self.workload.params)
-        self._core_wait = CoreWait()
+        self.shares = [part.share for part in self.parts if part.share]
+        shards = (param for share in self.shares for param in share.params)
+        self.tensors = list({id(param): param for param in (*self.workload.params, *shards)}.values())
+        self._fingerprint = fingerprint(self.tensors)
+        self._core_wait = CoreWait(with_background=self.ranks.place.ranks > 1)
         self._moved = False
         self._finite = True
         self._excluded_bytes = 0
@@ -69,8 +77,11 @@ class Stepper:
             for schedule in part.schedules
         ]
 
+    def now(self) -> float:
+        return self.ranks.exchange(self.clock())[0]
+
     def step(self, observer: Observer = UNOBSERVED) -> Sample:
-        """Make new gradients, and time one step of the optimizer."""
+        """Make new gradients, and time one step of the optimizer. Return the slowest rank's times; see `own_sample`."""
         self.heartbeat(observer.timeout_factor * self.job.config.measure.timeout_s)
         workload = self.workload
         forward_backward_ms, passes_waited_ms = None, 0.0
@@ -87,16 +98,24 @@ class Stepper:
                 if self._flush:
                     with observer.set_up():
                         self._flush()
+            if self.shares:
+                with observer.set_up():
+                    for share in self.shares:
+                        share.refill()
+            self.ranks.exchange(None)  # all start together, as they do once gradients are reduced
             self._core_wait.lap_ms()
             ms, part_ms = self._time_parts(observer)
             waited_ms = min(ms, self._core_wait.lap_ms())
+        own = Sample(self.steps + 1, ms, False, forward_backward_ms, part_ms, (), waited_ms, passes_waited_ms)
+        sample = _slowest(self.ranks.exchange((own, self._core_wait.background_ms)))
         if workload.has_passes:
             with observer.set_up():
                 self._compare_parameters()  # before the next refill restores them
         self.steps += 1
-        sample = Sample(self.steps, ms, False, forward_backward_ms, part_ms, (), waited_ms, passes_waited_ms)
-        sample.due = self._due(sample)
-        sample.refresh = bool(sample.due)
+        own.due = sample.due = self._due(sample)
+        own.refresh = sample.refresh = bool(sample.due)
+        own.waited_ms = min(own.ms, sample.waited_ms)  # it may have waited for the rank that waited for a core
+        self.own_sample = own
         return sample
 
     def _time_parts(self, observer: Observer) -> tuple[float, list[float] | None]:
@@ -140,7 +159,7 @@ class Stepper:
         self._excluded_bytes += self.heap_bytes() - before
 
     def _compare_parameters(self) -> list[float]:
-        current = fingerprint(self.workload.params)
+        current = fingerprint(self.tensors)
         self._moved |= current != self._fingerprint
         self._finite &= all(map(math.isfinite, current))
         return current
@@ -155,27 +174,40 @@ class Stepper:
         return moved, self._finite
 
 
+def _slowest(by_rank: list[tuple[Sample, float]]) -> Sample:
+    """Join the ranks' samples of one step. Each comes with the time that its communicating threads ran for."""
+    samples = [sample for sample, _ in by_rank]
+    slowest = max(samples, key=lambda sample: sample.ms)
+    if len(samples) == 1:
+        return slowest
+    # Waiting for a core that the job's own collectives hold is part of their cost.
+    waited_ms = max(0.0, max(sample.waited_ms for sample in samples) - sum(ms for _, ms in by_rank))
+    return msgspec.structs.replace(slowest, waited_ms=waited_ms)
+
+
 def take_turn(stepper: Stepper) -> Turn:
     """Time a few plain steps and each refresh, with no profiler."""
     probe_ms = stepper.probe()
-    began = stepper.clock()
+    began = stepper.now()
     schedules = stepper.schedules
     samples = [stepper.step()]
-    while not turn_is_over(samples, schedules, stepper.clock() - began):
+    own_samples = [stepper.own_sample]
+    while not turn_is_over(samples, schedules, stepper.now() - began):
         for position in parts_to_skip(samples, schedules, turn_plain_steps(samples, schedules)):
             stepper.parts[position].skip_to_refresh()
         samples.append(stepper.step())
+        own_samples.append(stepper.own_sample)
     probe_ms = (probe_ms + stepper.probe()) / 2
     for position, part in enumerate(stepper.parts):
         part.learn_from([(sample.step, sample.running_ms_of(position)) for sample in samples])
-    moved, finite = stepper.check_parameters()
+    moved, finite = zip(*stepper.ranks.exchange(stepper.check_parameters()), strict=True)
     return Turn(
-        samples=samples,
+        samples=own_samples,
         probe_ms=probe_ms,
         live_bytes=_live_bytes(stepper.device),
         heap_bytes=stepper.heap_bytes(),
-        moved=moved,
-        finite=finite,
+        moved=any(moved),
+        finite=all(finite),
     )
 
 

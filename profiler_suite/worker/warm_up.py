@@ -2,14 +2,16 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
+import torch
 
 from profiler_suite import text
 from profiler_suite.analysis.timing.annealing import SETTLED_STEP, matrix_work
 from profiler_suite.analysis.timing.periods import ObservedStep, Periods, find_periods, slowest_offset
 from profiler_suite.measure import pacing
-from profiler_suite.measure.protocol import WarmUp
+from profiler_suite.measure.protocol import WarmUp, WorkerFailure
 from profiler_suite.results.analysis import Schedule
 from profiler_suite.text import code
 from profiler_suite.worker.instruments.core_wait import CoreWait
@@ -26,6 +28,8 @@ EARLY_STEPS = 30
 
 def warm_up(stepper: Stepper) -> WarmUp:
     """Take the steps before the timed ones, and set each part's schedules."""
+    if len(set(stepper.ranks.exchange(len(stepper.parts)))) > 1:
+        raise WorkerFailure("its target returns more optimizers for some ranks' tensors; divide them with parameters:")
     step_ms = [stepper.step().ms]
     warnings = list[str]()
     known = stepper.job.schedules
@@ -47,17 +51,27 @@ def warm_up(stepper: Stepper) -> WarmUp:
     return _warmed_up(stepper, step_ms, warnings)
 
 
+def collective_buffers(stepper: Stepper) -> Iterable[torch.UntypedStorage]:
+    """Take a step, and return the storages that its collectives used, for as long as they last."""
+    from profiler_suite.worker.instruments.collective_counter import CollectiveCounter
+
+    counter = CollectiveCounter()
+    with torch.compiler.set_stance("force_eager"):
+        stepper.step(Observer(step=lambda: counter))
+    return counter.collectives.buffers
+
+
 def settle(stepper: Stepper, first: WarmUp, limit_s: float) -> tuple[WarmUp, int, float] | None:
     """Step on to where annealed refreshes have settled, and watch again.
 
     Also return the step that was reached, and the early steps' mean time. Return None, with few steps taken, if
     that would take over `limit_s`.
     """
-    began = stepper.clock()
+    began = stepper.now()
     early = [stepper.step() for _ in range(min(EARLY_STEPS, len(first.step_ms)))]
-    if (stepper.clock() - began) / len(early) * (SETTLED_STEP - stepper.steps) > limit_s:
+    if (stepper.now() - began) / len(early) * (SETTLED_STEP - stepper.steps) > limit_s:
         return None
-    while stepper.steps < SETTLED_STEP and stepper.clock() - began < limit_s:
+    while stepper.steps < SETTLED_STEP and stepper.now() - began < limit_s:
         stepper.step()
     reached = stepper.steps
     _, warnings = _watch_parts(stepper)
@@ -77,9 +91,12 @@ def _warmed_up(stepper: Stepper, step_ms: list[float], warnings: list[str]) -> W
 
 def _coverage_warnings(stepper: Stepper) -> list[str]:
     """Warn of tensors that no part steps, or several do, since a target chooses its own tensors."""
-    if any(part.tensors is None for part in stepper.parts):
+    by_rank = stepper.ranks.exchange([part.tensors for part in stepper.parts])
+    if any(None in held for held in by_rank):
         return []
-    owners = Counter(name for part in stepper.parts for name in part.tensors or ())
+    owners = Counter[str]()
+    for held in by_rank:
+        owners |= Counter(name for tensors in held for name in tensors or ())
     missed = [text.code(name) for name in stepper.workload.named if not owners[name]]
     repeated = [text.code(name) for name, count in owners.items() if count > 1]
     problems = ((missed, "no optimizer steps"), (repeated, "more than one optimizer steps"))
@@ -89,7 +106,7 @@ def _coverage_warnings(stepper: Stepper) -> list[str]:
 def _watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
     """Step until the foreign parts' schedules are known, and set them. Return each step's time, and warnings."""
     watches = {
-        part: _PeriodWatch(part, stepper.steps + 1)
+        part: _PeriodWatch(part, stepper.steps + 1, max(stepper.ranks.exchange(hints(part.optimizer))))
         for part in stepper.parts
         if isinstance(part, ForeignPart) and part.needs_watching
     }
@@ -102,17 +119,18 @@ def _watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
             core_wait.lap_ms()
             with counting_ops() as ops:
                 ms = time_ms(part.step, stepper.device, stepper.clock)
-            watches[part].steps.append(ObservedStep(ops, ms - min(ms, core_wait.lap_ms())))
+            all_ops, running_ms = zip(*stepper.ranks.exchange((ops, ms - min(ms, core_wait.lap_ms()))), strict=True)
+            watches[part].steps.append(ObservedStep(sum(all_ops[1:], all_ops[0]), max(running_ms)))
         else:
             ms = time_ms(part.step, stepper.device, stepper.clock)
         step_ms[-1] += ms
 
     waiting = list(watches.values())
     while waiting:
-        began = stepper.clock()
+        began = stepper.now()
         step_ms.append(0.0)
         stepper.step(Observer(step_part=step_part))
-        seconds.append(stepper.clock() - began)
+        seconds.append(stepper.now() - began)
         waiting = [watch for watch in waiting if not watch.is_done(pacing.seconds_watched(seconds))]
     warnings = []
     for part, watch in watches.items():
@@ -127,11 +145,11 @@ def _watch_parts(stepper: Stepper) -> tuple[list[float], list[str]]:
 class _PeriodWatch:
     """The watched steps of one foreign part, and the periods that they show."""
 
-    def __init__(self, part: ForeignPart, first_step: int) -> None:
+    def __init__(self, part: ForeignPart, first_step: int, hinted: tuple[tuple[str, int], int]) -> None:
         self._part = part
         self._first_step = first_step
         self._stated = part.spec.period
-        (self._hint_name, self._hint), self._start = hints(part.optimizer)
+        (self._hint_name, self._hint), self._start = hinted
         self._wanted = self._start + 2 * (self._stated or self._hint) + 2
         self.steps: list[ObservedStep] = []
         self._cached_periods: dict[int, Periods] = {}  # by the number of steps

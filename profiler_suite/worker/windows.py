@@ -11,6 +11,7 @@ import msgspec
 import torch
 from torch.profiler import profile, record_function
 
+from profiler_suite.analysis.events.communication import with_waits_as_ops
 from profiler_suite.analysis.events.unprofiled import OpReading, read_steps
 from profiler_suite.analysis.timing.readings import LineReading
 from profiler_suite.analysis.timing.step_times import StepTimes
@@ -99,7 +100,7 @@ def light_window(stepper: Stepper, round_: int, unprofiled_ms: float | None) -> 
             samples = [stepper.step(observer)]
         stepper.heartbeat(None)
         set_recording(profiler, True)
-        trace = stop_and_read(profiler)
+        trace = with_waits_as_ops(stop_and_read(profiler))
     except InputError:  # a full disk
         return []
     steps = optimizer_steps(trace).get(WHOLE_STEP)
@@ -140,7 +141,7 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: boo
     A window that lacks an irregular refresh is recorded again. So is one that a noisy moment has slowed, if that is
     cheap, and the fastest is kept. But not on CUDA, where noise does not slow kernels and a session may lose some.
     """
-    began = stepper.clock()
+    began = stepper.now()
     best_ms = math.inf
     schedules = stepper.schedules
     profiled = ProfiledSteps()
@@ -149,21 +150,28 @@ def record_trace(stepper: Stepper, path: Path, unprofiled_ms: float, shapes: boo
         (window_ms,) = _times_of(samples, schedules).by_round()
         stepper.heartbeat(None)
         if window_ms < best_ms:
-            try:
-                stop_and_export(profiler, path)
-            except InputError as error:
-                return profiled if path.exists() else ProfiledSteps(problem=str(error))
+            if problem := next(filter(None, stepper.ranks.exchange(export_problem(profiler, path))), None):
+                return profiled if profiled.samples else ProfiledSteps(problem=problem)
             profiled.samples = samples
-            if _lacks_irregular_refresh(path, schedules):
+            if all(stepper.ranks.exchange(_lacks_irregular_refresh(path, schedules))):
                 continue
             best_ms = window_ms
         else:
             profiler.stop()
         may_improve = stepper.device.type == "cpu" and all(schedule.regular for schedule in schedules)
         is_usual = best_ms < RETRY_ABOVE_RATIO * unprofiled_ms + USUAL_PROFILER_MS
-        if not may_improve or is_usual or stepper.clock() - began > RETRY_WITHIN_S:
+        if not may_improve or is_usual or stepper.now() - began > RETRY_WITHIN_S:
             break
     return profiled
+
+
+def export_problem(profiler: profile, path: Path) -> str | None:
+    """Stop a profile and write its trace. Return why it could not be written, if so."""
+    try:
+        stop_and_export(profiler, path)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _lacks_irregular_refresh(path: Path, schedules: list[Schedule]) -> bool:
@@ -232,7 +240,7 @@ def _whole_scope(stepper: Stepper) -> str | None:
     is_hooked = isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False)
     if (
         is_hooked
-        and not stepper.parts[0].gradient_hooks
+        and not (stepper.parts[0].gradient_hooks or stepper.parts[0].share)
         and not is_compiled(optimizer.step)
         and "step" not in vars(optimizer)
     ):

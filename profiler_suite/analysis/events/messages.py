@@ -75,7 +75,7 @@ def _message(
     if not details.collective and record_shape >= 0:
         details = trace.details(record_shape)
     names = details.collective, trace.names[scope_name] if scope_name >= 0 else "", trace.names[name]
-    kind = next(filter(None, map(_kind_in, names)), "other")
+    kind = next(filter(None, map(collective_kind, names)), "other")
     _, item_bytes = dtype_and_bytes([details.dtype])
     if item_bytes and details.input_elements is not None:
         output_bytes = None if details.output_elements is None else item_bytes * details.output_elements
@@ -89,6 +89,6 @@ def _message(
     return Message(kind, details.group, input_bytes, input_bytes if kind in _KEEPS_ITS_SIZE else output_bytes)
 
 
-def _kind_in(name: str) -> str | None:
+def collective_kind(name: str) -> str | None:
     letters = re.sub(r"[^a-z]", "", name.lower().replace("cross_device_reduce", "all_reduce"))
     return next((kind for kind in _KINDS if kind.replace("_", "") in letters), None)

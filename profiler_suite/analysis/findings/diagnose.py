@@ -32,7 +32,11 @@ TIME_RULES: dict[Rule, str] = {
     bottlenecks.memory_bound: "memory bandwidth",
 }
 # These are to be mended first, since the other findings may go with them.
-LEADING = {"large_temporary": "a large temporary", "not_compiled": "a fall back to eager"}
+LEADING = {
+    "large_temporary": "a large temporary",
+    "not_compiled": "a fall back to eager",
+    "redundant_work": "work that every rank repeats",
+}
 BOTTLENECKS = {rule.__name__: words for rule, words in TIME_RULES.items()} | LEADING
 BOTTLENECKS["largest_cost"] = "no single cause"
 # The rules about waits around an optimizer's step. Each yields any number of findings.

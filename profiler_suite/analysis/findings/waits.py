@@ -13,7 +13,9 @@ from profiler_suite.analysis.ops.shapes import tensor_shapes
 from profiler_suite.results.common import Finding, Wait
 
 READ_ALL_RANKS = "Run 'profsuite inspect' on all ranks' traces. "
+IF_ALL_WAIT = "If one rank arrives late, even out the work before the step; if all wait alike, "
 LARGE_COMMUNICATION_SHARE = 0.2
+MANY_COLLECTIVES = 16
 SMALL_MESSAGE_BYTES = 1_000_000  # below this, a collective's latency outweighs its transfer
 MAX_BATCHED_EIGH = 32  # on CUDA, `eigh` loops over a batch of larger matrices
 BATCHES_ANY_EIGH = (2, 12)  # the first torch that does not
@@ -39,7 +41,11 @@ def communication_bound(evidence: Evidence) -> Finding | None:
     work = [self_ms(evidence.ops(kind)) for kind in OpKind if kind is not OpKind.COMMUNICATION]
     step = evidence.step
     idle_ms = evidence.step_ms - (step.device_busy_ms or 0) if evidence.on_device else step.outside_ops_ms
-    is_large = split and share >= LARGE_COMMUNICATION_SHARE
+    collectives = evidence.split.collectives if evidence.split else []
+    lead = max(collectives, key=lambda collective: collective.ms - collective.hidden_ms, default=None)
+    size = max(lead.input_bytes or 0, lead.output_bytes or 0) / lead.sized_calls if lead and lead.sized_calls else 0
+    are_many_small = lead and lead.calls >= MANY_COLLECTIVES and 0 < size <= SMALL_MESSAGE_BYTES
+    is_large = (split or are_many_small) and share >= LARGE_COMMUNICATION_SHARE
     if not share or not (is_large or share >= MOSTLY or exposed_ms > max(idle_ms, *work)):
         return None
     message = (
@@ -48,14 +54,14 @@ def communication_bound(evidence: Evidence) -> Finding | None:
     )
     message += f", besides {text.duration(split.hidden_ms)} that compute hides." if split and split.hidden_ms else "."
     advice = "send fewer and larger messages, or overlap them with other work."
-    if evidence.split and evidence.split.collectives:
-        lead = max(evidence.split.collectives, key=lambda collective: collective.ms - collective.hidden_ms)
-        size = max(lead.input_bytes or 0, lead.output_bytes or 0) / lead.sized_calls if lead.sized_calls else 0
+    if lead:
         message += f" {text.code(lead.name)} leads, with {text.plural(round(lead.calls, 1), 'call')}"
         message += f" of {text.size(size)} on average." if size else "."
         if size > SMALL_MESSAGE_BYTES:
             advice = "start them earlier, so that other work hides them, or send fewer bytes."
-    advice = f"{READ_ALL_RANKS}If one rank arrives late, even out the work before the step; if all wait alike, {advice}"
+        elif are_many_small:
+            advice = "copy the tensors into one buffer and send that: many small collectives each pay the latency."
+    advice = READ_ALL_RANKS + IF_ALL_WAIT + advice
     remedy = Remedy(advice, share, changes_results=False)
     line = evidence.line_calling(evidence.ops(OpKind.COMMUNICATION))
     return finding(evidence, "communication_bound", message, remedy, share, line, share=share, ms=exposed_ms)

@@ -11,6 +11,7 @@ import msgspec
 
 from profiler_suite.commands.analyze.verify import verify_remedies
 from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.overrides import with_ranks
 from profiler_suite.config.schema import USUAL_SECONDS, Config
 from profiler_suite.errors import InputError
 from profiler_suite.measure.side_by_side import measure_config
@@ -33,12 +34,14 @@ def analyze(
     overrides: Mapping[str, Any] | None = None,
     verify: bool = False,
     force: bool = False,
+    ranks: int | None = None,
+    shard: str | None = None,
 ) -> Analysis:
     """Measure a config, given as a file or a mapping, and write its run folder.
 
     `overrides` maps dotted keys to values. An optimizer that fails has that status in the result; nothing is raised.
     """
-    resolved = ConfigSource.open(config).resolve(overrides, only)
+    resolved = ConfigSource.open(config).resolve(with_ranks(overrides, ranks, shard), only)
     return run_analyze(resolved, verify, Destination(out, force)).document_or_raise()
 
 
@@ -80,6 +83,9 @@ def _drop_traces(analysis: Analysis, folder: Path) -> None:
     """Delete the traces, which may have filled the disk. The results hold what was learnt from them."""
     for result in analysis.optimizers:
         if result.trace:
-            (folder / result.trace).unlink(missing_ok=True)
-            result.trace = None
             result.warnings.append("its trace was deleted to make room for the results")
+        for trace in filter(None, result.traces()):
+            (folder / trace).unlink(missing_ok=True)
+        result.trace = None
+        for own in result.by_rank:
+            own.trace = None

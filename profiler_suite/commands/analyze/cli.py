@@ -4,10 +4,18 @@ import contextlib
 
 import click
 
-from profiler_suite.commands.cli_options import ConfigOptions, Style, config_options, output_options, top_k_option
+from profiler_suite.commands.cli_options import (
+    ConfigOptions,
+    Style,
+    config_options,
+    output_options,
+    rank_options,
+    top_k_option,
+)
 
 
 @click.command("analyze")
+@rank_options()
 @config_options()
 @top_k_option()
 @click.option("--verify", is_flag=True, help="Measure each remedy that is a setting, in turns with the original.")

@@ -10,6 +10,7 @@ from profiler_suite.analysis.findings.guards import BUSY_MACHINE, busy_times
 from profiler_suite.analysis.ratios import level_ranges
 from profiler_suite.commands.analyze.report_advice import advice_blocks
 from profiler_suite.commands.analyze.report_details import method_blocks, optimizer_blocks, run_charts
+from profiler_suite.commands.analyze.report_ranks import ranks_summary
 from profiler_suite.commands.analyze.tensorboard_runs import tensorboard_runs, texts_by_optimizer
 from profiler_suite.commands.notes import with_notes
 from profiler_suite.report import blocks
@@ -47,11 +48,12 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     points, letters = ([], []) if _are_all_level(ranked) else tables.level_marks(timings)
     table = _comparison(run, measured, letters)
     phases = tables.phase_chart([(result.name, timing.amortized_ms, result) for result, timing in ranked])
+    ranks = ranks_summary([result for result, _ in measured])
     sections = [
         Section("", [phases]),
         Section("What to change", [main_findings_block(groups)]),
         Section("Measured advice", advice_blocks(run)),
-        Section("Comparison", [table]),
+        Section("Comparison", [table, ranks]),
         Section("Other findings", [findings_block(others)]),
         Section("Parts", tables.parts_blocks([(result.name, result.parts) for result, _ in measured])),
         *(
@@ -66,7 +68,12 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     def screens() -> Iterator[list[Section]]:
         advice = Section("Measured advice", advice_blocks(run, is_brief=True))
         for shown in range(max(1, len(costliest_first)), 0, -1):
-            yield [Section("", [table]), Section("", _causes(costliest_first, shown, run.config.top_k)), advice]
+            yield [
+                Section("", [table]),
+                Section("", [ranks]),
+                Section("", _causes(costliest_first, shown, run.config.top_k)),
+                advice,
+            ]
 
     points += [f"{text.code(result.name)} {tables.failure(result.status, result.error)}" for result in broken]
     report = Report(
@@ -154,7 +161,11 @@ def _causes(results: list[OptimizerResult], count: int, top_k: int) -> list[Bloc
         for result in shown
     ]
     causes = main_findings_block(groups)
-    causes.items = [replace(item, gain="") for item in causes.items]
+    stragglers = [
+        FindingGroup(result.name, [finding for finding in result.findings if finding.id == "straggler"], [])
+        for result in shown
+    ]
+    causes.items = [replace(item, gain="") for item in (*findings_block(stragglers).items, *causes.items)]
     return [causes, Paragraph(f"`--details` also covers {text.listed(left_out)}." if left_out else "")]
 
 

@@ -1,6 +1,7 @@
 """The sections of an analysis that only `--details` and the files have."""
 
 from profiler_suite import text
+from profiler_suite.commands.analyze.report_ranks import rank_blocks
 from profiler_suite.report import blocks
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Name, Paragraph, Row
 from profiler_suite.report.sections import tables
@@ -11,6 +12,10 @@ from profiler_suite.results.common import Timing
 from profiler_suite.results.store import Timelines
 
 MAX_REFRESHES = 6
+_ON_RANKS = (
+    "The ranks start each step together, with gradients that stand for reduced ones, so the collectives of the forward "
+    "and backward pass are left out. Times are the slowest rank's, and memory is the fullest's."
+)
 
 
 def _batching(run: Analysis) -> Paragraph:
@@ -57,6 +62,7 @@ def optimizer_blocks(run: Analysis, result: OptimizerResult, timing: Timing, tim
         basis = "by blocks in a built-in, and otherwise by matching shapes"
     columns = ["Parameter", "Shape", "Time", "State"]
     return [
+        *rank_blocks(result),
         *([tables.ops_table(result, top_k)] if result.ranked_ms else []),
         *lines_blocks(result, top_k),
         tables.phases_table(result),
@@ -147,4 +153,5 @@ def method_blocks(run: Analysis) -> list[Block]:
             "A rate marked ≈ rests on a textbook count or an assumed dtype."
         ),
         _batching(run),
+        Paragraph(_ON_RANKS if run.config.ranks > 1 else ""),
     ]

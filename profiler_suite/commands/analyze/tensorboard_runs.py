@@ -48,8 +48,9 @@ def tensorboard_runs(
         # Kept from HParams, which would take the last sample for a figure, and omit a trial that has no refresh.
         samples = [("step_ms", sample.step, sample.ms) for turn in result.turns for sample in turn.samples]
         yield events_file(f"{slug}.steps", samples + summary_scalars(result.time, "refresh_ms"))
-        if result.trace and result.trace in traces and not (defers_large_traces and is_slow_to_adapt(result)):
-            yield trace_file(slug, slug, traces[result.trace])
+        for rank, trace in enumerate(result.traces()):
+            if trace and trace in traces and not (defers_large_traces and is_slow_to_adapt(result)):
+                yield trace_file(slug, f"rank{rank}" if result.by_rank else slug, traces[trace])
 
 
 def _settings(spec: OptimizerSpec) -> dict[str, Any]:

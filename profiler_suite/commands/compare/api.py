@@ -16,6 +16,7 @@ from profiler_suite.commands.inspect.reading import analyze_files
 from profiler_suite.errors import InputError, NotATraceError, TraceError
 from profiler_suite.files import named_path
 from profiler_suite.report.publish import Destination, Published
+from profiler_suite.report.sections import tables
 from profiler_suite.results import AnyDocument, store
 from profiler_suite.results.analysis import Analysis
 from profiler_suite.results.comparison import Comparison
@@ -168,6 +169,8 @@ def _judge_runs(result: Comparison, base: Analysis, new: Analysis, limits: Limit
         for name in _MACHINE_FIELDS
         if getattr(base.environment, name) != getattr(new.environment, name)
     ]
+    if len(spreads := dict.fromkeys(tables.ranks_text(run.config) for run in (base, new))) > 1:
+        result.notes.append(f"The base ran on {', and the new run on '.join(spreads)}.")
     if differences:
         outcome = "Time is judged all the same." if judge_time else "Time is not judged; pass --judge-time to insist."
         result.notes.append(f"The environments differ: {', '.join(differences)}. {outcome}")

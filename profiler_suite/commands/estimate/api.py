@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
@@ -12,15 +12,15 @@ from profiler_suite import text
 from profiler_suite.analysis.findings.guards import busy_times, how_to_quieten, is_noisy
 from profiler_suite.commands.estimate.extrapolation import add_time, memory_result
 from profiler_suite.commands.estimate.fit import ActivationCounts, Cluster, add_fit
+from profiler_suite.commands.estimate.own_sharding import estimate_with_ranks, with_own_sharding
 from profiler_suite.commands.estimate.sampling import SampleGroup, Untimed, choose_sample, sample_job
 from profiler_suite.commands.variants import ineffective_key_notes, make_variants, merge_variants
 from profiler_suite.config.load import ConfigSource
-from profiler_suite.config.overrides import checked_vary, combinations
+from profiler_suite.config.overrides import checked_vary, combinations, with_ranks
 from profiler_suite.config.schema import Config
-from profiler_suite.declared import byte_count, choose
+from profiler_suite.declared import byte_count
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.measure.capacity import estimate_memory
-from profiler_suite.measure.iteration_memory import MAX_RANKS
 from profiler_suite.measure.jobs import job_for, workload_notes
 from profiler_suite.measure.optimizer_result import costliest_first, timed_result
 from profiler_suite.measure.parameters import count_elements
@@ -29,7 +29,7 @@ from profiler_suite.measure.rounds import describe_workload, measure
 from profiler_suite.progress import SILENT, Progress
 from profiler_suite.report.publish import Destination, Published
 from profiler_suite.results import store
-from profiler_suite.results.estimate import Estimate, OptimizerEstimate, Shard
+from profiler_suite.results.estimate import Estimate, OptimizerEstimate
 
 MAX_TOGETHER_BYTES = 1_500_000_000
 MIN_DEVICE_BYTES = 1000  # so that "80" is not taken for bytes
@@ -43,7 +43,7 @@ def estimate(
     overrides: Mapping[str, Any] | None = None,
     vary: Mapping[str, Iterable[Any]] | None = None,
     ranks: int | None = None,
-    shard: str = "state",
+    shard: str | None = None,
     device_memory: int | str | None = None,
     memory_only: bool = False,
     force: bool = False,
@@ -54,22 +54,19 @@ def estimate(
     "none", "state" or "all". `device_memory` is a rank's, in bytes or as in "80GB", and is taken for a GPU's unless
     the config's device is the CPU.
     """
-    cluster = checked_cluster(ranks, shard, device_memory)
+    device_bytes = checked_device_bytes(device_memory)
     source = ConfigSource.open(config)
     varied = checked_vary(vary or {})
     return run_estimate(
-        source, varied, overrides or {}, only, cluster, memory_only, Destination(out, force)
+        source, varied, with_ranks(overrides, ranks, shard), only, device_bytes, memory_only, Destination(out, force)
     ).document_or_raise()
 
 
-def checked_cluster(ranks: int | None, shard: str, device_memory: float | str | None) -> Cluster:
-    if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= MAX_RANKS):
-        raise InputError(f"ranks must be a whole number from 1 to {MAX_RANKS:,}, not {ranks!r}")
+def checked_device_bytes(device_memory: float | str | None) -> int | None:
     device_bytes = None if device_memory is None else byte_count(device_memory)
     if device_bytes is not None and device_bytes < MIN_DEVICE_BYTES:
         raise InputError(f"a device memory of {device_bytes} bytes holds nothing; give it a unit, as in 80GB")
-    chosen: Any = choose("shard", shard, get_args(Shard))
-    return Cluster(ranks, chosen, device_bytes)
+    return device_bytes
 
 
 def run_estimate(
@@ -77,13 +74,14 @@ def run_estimate(
     vary: dict[str, list[Any]],
     overrides: Mapping[str, Any],
     only: Iterable[str],
-    cluster: Cluster,
+    device_bytes: int | None,
     memory_only: bool,
     destination: Destination,
     progress: Progress = SILENT,
 ) -> Published[Estimate]:
     variants = make_variants(source, combinations(vary), overrides, only)
     config, origins = merge_variants(variants)
+    cluster = Cluster(config.ranks if config.ranks > 1 or "ranks" in overrides else None, config.shard, device_bytes)
     with destination.claim(f"{config.name}-estimate") as output:
         progress("loading", "torch")
         names = (origin.entry for origin in origins.values())
@@ -97,7 +95,8 @@ def run_estimate(
 def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Progress) -> Estimate:
     # Memory can be worked out for a GPU that this machine lacks.
     is_for_gpu = config.device.startswith("cuda") or (cluster.device_bytes is not None and config.device != "cpu")
-    here = msgspec.structs.replace(config, device="auto") if memory_only and config.device != "cpu" else config
+    device = "auto" if memory_only and config.device != "cpu" else config.device
+    here = msgspec.structs.replace(config, device=device, ranks=1)
     has_foreign = any(entry.target for spec in config.optimizers for entry in spec.chain())
     will_search = cluster.device_bytes is not None
     with contextlib.closing(ActivationCounts(config, "cuda" if is_for_gpu else config.device, will_search)) as passes:
@@ -121,7 +120,7 @@ def _estimate(config: Config, cluster: Cluster, memory_only: bool, progress: Pro
         estimated = []
         for index, job in enumerate(jobs):
             progress.part(0, 1 if memory_only else 4)("counting the memory of", job.optimizer.name, index / len(jobs))
-            job, row = _estimate_memory(job, memory_for)
+            job, row = _estimate_memory(with_own_sharding(job, config.ranks), memory_for)
             result.optimizers.append(row)
             if job.memory:
                 estimated.append((job, row))
@@ -142,7 +141,7 @@ def _estimate_memory(job: Job, device_type: str) -> tuple[Job, OptimizerEstimate
     """Return the job with its memory, if that can be estimated, and its row of the result."""
     name = job.optimizer.name
     try:
-        estimates = estimate_memory(job, device_type)
+        estimates = estimate_with_ranks(job, device_type) if job.played_ranks else estimate_memory(job, device_type)
     except BadInput as failure:
         raise ConfigError(f"optimizer {name}: {failure}") from None
     except WorkerFailure as failure:
@@ -158,6 +157,9 @@ def _add_times(
 ) -> None:
     timed: list[tuple[OptimizerEstimate, Job, list[SampleGroup]]] = []
     for job, row in estimated:
+        if not all(memory.tensors for memory in job.memory or ()):
+            row.unknown = "its sharding cannot be set up on one rank, where it would be timed. Analyze it on its ranks"
+            continue
         try:
             timed.append((row, job, choose_sample(job)))
         except Untimed as reason:

@@ -2,21 +2,14 @@
 
 import click
 
-from profiler_suite.commands.cli_options import ConfigOptions, Style, config_options, output_options
+from profiler_suite.commands.cli_options import ConfigOptions, Style, config_options, output_options, shard_options
 from profiler_suite.errors import FAILED
 
 
 @click.command("estimate")
 @config_options()
 @click.option("--vary", multiple=True, metavar="KEY=V1,V2,...", help="Values of an optimizer option. Repeatable.")
-@click.option("--ranks", type=click.IntRange(1, 1_000_000), metavar="N", help="How many ranks share the work.")
-@click.option(
-    "--shard",
-    type=click.Choice(["none", "state", "all"], case_sensitive=False),
-    default="state",
-    show_default=True,
-    help="What the ranks divide, as in DDP, ZeRO-1 and FSDP.",
-)
+@shard_options("How many ranks share the work.")
 @click.option("--device-memory", metavar="SIZE", help="A rank's memory, like 80GB. Says whether training fits.")
 @click.option("--memory-only", is_flag=True, help="Skip the timing.")
 @output_options("a new traces/NAME-estimate-TIME")
@@ -24,7 +17,7 @@ def command(
     config: ConfigOptions,
     vary: tuple[str, ...],
     ranks: int | None,
-    shard: str,
+    shard: str | None,
     device_memory: str | None,
     memory_only: bool,
     out: str | None,
@@ -39,18 +32,25 @@ def command(
       profsuite estimate --config 7b.yaml --memory-only --ranks 8 --shard all --device-memory 80GB
       profsuite estimate --config gpt2.yaml --vary defaults.max_preconditioner_dim=256,768
     """
-    from profiler_suite.commands.estimate.api import checked_cluster, run_estimate
+    from profiler_suite.commands.estimate.api import checked_device_bytes, run_estimate
     from profiler_suite.commands.output import measuring_exit_code, progress_display, show
-    from profiler_suite.config.overrides import parse_vary
+    from profiler_suite.config.overrides import parse_vary, with_ranks
     from profiler_suite.report.publish import Destination
     from profiler_suite.text import printable
 
-    cluster = checked_cluster(ranks, shard, device_memory)
+    device_bytes = checked_device_bytes(device_memory)
     destination = Destination(out, force)
     source, overrides = config.open()
     with progress_display() as progress:
         published = run_estimate(
-            source, parse_vary(vary), overrides, config.only, cluster, memory_only, destination, progress
+            source,
+            parse_vary(vary),
+            with_ranks(overrides, ranks, shard),
+            config.only,
+            device_bytes,
+            memory_only,
+            destination,
+            progress,
         )
     result = show(published, style)
     code = measuring_exit_code(result.optimizers, result.interrupted)

@@ -20,7 +20,7 @@ from profiler_suite.measure.parameters import count_elements, count_tensors, wei
 from profiler_suite.measure.part_results import fit_to_whole
 from profiler_suite.measure.protocol import Job
 from profiler_suite.results.common import Memory, PartResult, Timing
-from profiler_suite.results.estimate import BlockCost, OptimizerEstimate, RankEstimate
+from profiler_suite.results.estimate import BlockCost, OptimizerEstimate, OwnSharding, RankEstimate
 
 CHECK_TOLERANCE = 1.4
 TICKS_PER_MS = 10**6  # blocks are assigned to ranks in whole numbers
@@ -41,19 +41,33 @@ def memory_result(job: Job) -> OptimizerEstimate:
         )
         for name, (assignment, memory) in zip(names, estimates_of(job), strict=True)
     ]
-    alone = step_memory(job, "none", 1)
+    alone = step_memory(replace(job, memory=[replace(memory, played=[]) for memory in job.memory]), "none", 1)
     assert alone is not None
     state = sum(memory.state_bytes for memory in job.memory)
     held = state + weight_bytes(job.workload_info.parameters)
     temporaries = [replace(memory.temporary, held_bytes=held) for memory in job.memory if memory.temporary]
+    own = _own_sharding(job)
     return OptimizerEstimate(
         name=job.optimizer.name,
         memory=Memory(state_bytes=state, peak_bytes=state + alone.scratch_bytes + int(alone.transient_bytes[0])),
         parts=parts if job.optimizer.parameters else [],
         whole_matrix_bytes=weight_bytes(needed_whole(job)),
-        state_divides=all(memory.state_adds_up for memory in job.memory),
+        state_divides=None if own else all(memory.state_adds_up for memory in job.memory),
+        own_sharding=own,
         watched_steps=min((memory.watched_steps for memory in job.memory if memory.watched_steps), default=None),
         findings=[describe_temporary(temporary) for temporary in temporaries if is_large(temporary.n_bytes, held)],
+    )
+
+
+def _own_sharding(job: Job) -> OwnSharding | None:
+    if not (own := [pair for pair in estimates_of(job) if pair[1].played]):
+        return None
+    assignment, memory = max(own, key=lambda pair: pair[1].state_bytes)
+    states = [rank.state_bytes for rank in memory.played]
+    return OwnSharding(
+        played_ranks=len(states),
+        state_imbalance=max(states) / statistics.fmean(states) if any(states) else 1.0,
+        divides_model=assignment.sharding.cuts_rows,
     )
 
 
@@ -87,8 +101,36 @@ def add_time(
     if result.parts:
         fit_to_whole(result.parts, result.time)
     result.blocks = _block_costs(result, sample, measurement)
-    if cluster.ranks and cluster.shard != "none" and result.blocks:
+    if result.own_sharding:
+        result.ranks = _own_ranks(result, job, cluster)
+    elif cluster.ranks and cluster.shard != "none" and result.blocks:
         result.ranks = assign_blocks_to_ranks(result.blocks, cluster.ranks, weight_bytes(job.workload_info.parameters))
+
+
+def _own_ranks(result: OptimizerEstimate, job: Job, cluster: Cluster) -> RankEstimate:
+    """Give the slowest rank the part of the whole step's time that its ops are of all the ops."""
+    slowest_ms, slowest_state, largest_state = 0.0, 0, 0
+    parts = [(part.name, part.time) for part in result.parts] or [(result.name, result.time)]
+    for (assignment, memory), (name, time) in zip(estimates_of(job), parts, strict=True):
+        assert time is not None
+        if memory.played:
+            slowest = max(memory.played, key=lambda rank: rank.period_s)
+            whole_s = sum(each.count * memory.tensors[each.name].period_s for each in assignment.parameters)
+            slowest_ms += time.amortized_ms * slowest.period_s / whole_s
+            states = slowest.state_bytes, max(rank.state_bytes for rank in memory.played)
+        else:
+            blocks = [block for block in result.blocks if block.part == name]
+            spread = assign_blocks_to_ranks(blocks, 1 if cluster.shard == "none" else job.played_ranks, 0)
+            slowest_ms += spread.slowest_ms if blocks else time.amortized_ms
+            states = spread.slowest_state_bytes, spread.largest_state_bytes
+        slowest_state, largest_state = slowest_state + states[0], largest_state + states[1]
+    return RankEstimate(
+        ranks=job.played_ranks,
+        slowest_ms=slowest_ms,
+        slowest_state_bytes=slowest_state,
+        largest_state_bytes=largest_state,
+        gathered_bytes=weight_bytes(job.workload_info.parameters),
+    )
 
 
 def _scaled(measurement: Measurement, scales: dict[int, float]) -> StepTimes:

@@ -9,11 +9,11 @@ from typing import Any, get_args
 
 import msgspec
 
-from profiler_suite.config.schema import MAX_BATCH, Config
-from profiler_suite.measure.iteration_memory import Iteration
+from profiler_suite.config.schema import MAX_BATCH, Config, Shard
+from profiler_suite.measure.iteration_memory import Iteration, step_collectives
 from profiler_suite.measure.protocol import Job, PassSegment, WorkerFailure
 from profiler_suite.measure.worker_process import Worker, WorkerSession
-from profiler_suite.results.estimate import OptimizerEstimate, Shard
+from profiler_suite.results.estimate import OptimizerEstimate
 
 SHARDS: tuple[Shard, ...] = get_args(Shard)  # each divides more than the one before
 
@@ -89,9 +89,11 @@ def add_fit(result: OptimizerEstimate, job: Job, passes: ActivationCounts, clust
     source = job.config.workload
     iteration = Iteration(job, passes.at(source.batch_size, source.checkpointing), device_type)
     result.per_rank = iteration.memory(cluster.shard, cluster.ranks or 1)
+    result.collectives = step_collectives(job, cluster.shard, cluster.ranks or 1)
     if cluster.device_bytes is None:
         return
-    result.fewest_ranks = {shard: iteration.fewest_ranks(cluster.device_bytes, shard) for shard in SHARDS}
+    if not result.own_sharding:  # which is known for these ranks only
+        result.fewest_ranks = {shard: iteration.fewest_ranks(cluster.device_bytes, shard) for shard in SHARDS}
     if result.per_rank is None:
         return
     result.room_bytes = cluster.device_bytes - result.per_rank.peak_bytes

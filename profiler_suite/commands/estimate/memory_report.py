@@ -1,16 +1,17 @@
 """How an estimate's memory is shown: whether it fits, what would, and what a rank holds."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from profiler_suite import text
 from profiler_suite.commands.variants import shown_name
+from profiler_suite.config.schema import SCHEMES, Shard
 from profiler_suite.measure.iteration_memory import ALLOCATOR_SHARE, CONTEXT_BYTES
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Paragraph, Row, Table, plain
 from profiler_suite.report.sections.tables import count_cell, size_cell
-from profiler_suite.results.estimate import Estimate, OptimizerEstimate, RankMemory, Shard
+from profiler_suite.results.estimate import Estimate, OptimizerEstimate, RankMemory
 
 TIGHT_SHARE = 0.1  # of the device's memory: with less room, an error in the estimate could decide
-SCHEMES: dict[Shard, str] = {"none": "DDP", "state": "ZeRO-1", "all": "FSDP"}
 _PARTS_OF_PEAK = {
     "State": "state_bytes",
     "Communication": "communication_bytes",
@@ -127,7 +128,20 @@ def memory_points(run: Estimate) -> list[str]:
         points.append("To see whether it fits a GPU, pass its size, as in `--device-memory 80GB`.")
     if _rank_memories(run) and run.memory_for == "cuda":
         points.append("These figures have never been checked on a GPU.")
-    return points + (_gathering(run) if _is_under_fsdp(run) else [])
+    return [*_own_sharding(run), *points]
+
+
+def _own_sharding(run: Estimate) -> Iterator[str]:
+    for optimizer in reversed(run.optimizers):
+        if own := optimizer.own_sharding:
+            replicas = (
+                ", on a model that every rank holds whole" if run.shard == "all" and not own.divides_model else ""
+            )
+            point = f"{name_of(optimizer)} shards itself{replicas}. "
+            if own.played_ranks == run.ranks:
+                yield point + f"Its fullest rank holds {text.times(own.state_imbalance)} the mean state."
+            else:
+                yield point + f"{own.played_ranks:,} of its ranks were counted, so another may be fuller or slower."
 
 
 def _is_under_fsdp(run: Estimate) -> bool:

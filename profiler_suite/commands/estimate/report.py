@@ -56,7 +56,7 @@ def estimate_report(run: Estimate, _: Timelines) -> Report:
     if timed and not run.device_memory_bytes:  # then the time is what was asked for
         main.reverse()
         briefs.reverse()
-    briefs.append(_ranks(run).brief("Optimizer", "Ranks", "Slowest rank", "Gathered a step"))
+    briefs.append(_ranks(run).brief("Optimizer", "Slowest rank", "Collectives"))
     briefs = [table for table in briefs if table.rows]
     findings = findings_block([FindingGroup(plain(name_of(row)), row.findings, []) for row in run.optimizers])
     sections = [
@@ -183,19 +183,20 @@ def _on_one_device(run: Estimate, timed: Timed, untimed: Untimed) -> list[Block]
 
 
 def _ranks(run: Estimate) -> Table:
-    rows: list[Row] = [
-        [
-            name_of(optimizer),
-            count_cell(spread.ranks),
-            time_cell(spread.slowest_ms),
-            *map(size_cell, (spread.slowest_state_bytes, spread.largest_state_bytes, spread.gathered_bytes)),
-        ]
-        for optimizer in reversed(run.optimizers)
-        if (spread := optimizer.ranks)
-    ]
-    columns = ["Optimizer", "Ranks", "Slowest rank", "Its state", "Largest state", "Gathered a step"]
-    title = "If single blocks go to the least busy rank; gathering is not timed"
-    return Table(title, columns, rows)
+    rows: list[Row] = []
+    for optimizer in reversed(run.optimizers):
+        sent = tables.collectives_text(optimizer.collectives)
+        if spread := optimizer.ranks:
+            states = map(size_cell, (spread.slowest_state_bytes, spread.largest_state_bytes))
+            rows.append([name_of(optimizer), time_cell(spread.slowest_ms), *states, sent])
+        elif optimizer.collectives:
+            rows.append([name_of(optimizer), NONE, NONE, NONE, sent])
+    times = dict.fromkeys(("Slowest rank", "Its state", "Largest state"), any(row.ranks for row in run.optimizers))
+    title = f"A step on {text.plural(run.ranks, 'rank')}"
+    if any(row.ranks and not row.own_sharding for row in run.optimizers):
+        title += ", timed as if single blocks went to the least busy"
+    only_if = times | {"Collectives": any(row.collectives for row in run.optimizers)}
+    return Table(f"{title}; collectives are not timed", ["Optimizer", *times, "Collectives"], rows, only_if=only_if)
 
 
 def _blocks(optimizer: OptimizerEstimate) -> Table:

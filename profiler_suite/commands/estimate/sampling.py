@@ -186,5 +186,6 @@ def sample_job(job: Job, sample: list[SampleGroup]) -> Job:
         replace(job.workload_info, parameters=[tensor for group in sample for tensor in group.tensors], passes=None),
         [OptimizerAssignment(job.assignments[group.assignment].spec, group.tensors) for group in sample],
         is_sample=True,
+        played_ranks=job.played_ranks,
         keeps_freed_memory=depends_on_allocator(job, sample),
     )

@@ -19,6 +19,7 @@ from profiler_suite.analysis.ratios import paired_ratio, pairs_to_tell, time_ver
 from profiler_suite.analysis.timing.step_times import StepTimes, lower_quartile
 from profiler_suite.commands.compare.judge import SAME_RESULTS_REQUIRED, Limits, judge, overall, workload_difference
 from profiler_suite.config.load import ConfigSource
+from profiler_suite.config.overrides import with_ranks
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError, InputError
 from profiler_suite.files import named_path
@@ -51,6 +52,8 @@ def gate(
     max_memory_bytes: int | None = None,
     same_results: bool = False,
     force: bool = False,
+    ranks: int | None = None,
+    shard: str | None = None,
 ) -> Gate:
     """Judge the working tree against `base`, a git revision or a folder. It writes files only with `out`.
 
@@ -59,7 +62,7 @@ def gate(
     """
     if not budget > 0:
         raise InputError("budget must be above 0; give the seconds for each optimizer")
-    resolved = ConfigSource.open(config).resolve(overrides, only)
+    resolved = ConfigSource.open(config).resolve(with_ranks(overrides, ranks, shard), only)
     limits = Limits(time_tolerance, memory_tolerance, max_step_ms, max_memory_bytes, same_results)
     return run_gate(resolved, os.fspath(base), limits, budget, Destination(out, force)).document_or_raise()
 

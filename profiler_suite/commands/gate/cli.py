@@ -10,11 +10,13 @@ from profiler_suite.commands.cli_options import (
     Style,
     config_options,
     output_options,
+    rank_options,
     verdict_options,
 )
 
 
 @click.command("gate")
+@rank_options()
 @config_options()
 @click.option("--base", required=True, metavar="REV_OR_DIR", help="A git revision, or a folder with the older code.")
 @click.option("--budget", type=POSITIVE, default=90, show_default=True, metavar="SECONDS", help="For each optimizer.")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from profiler_suite.analysis.findings.diagnose import assemble_findings
-from profiler_suite.analysis.ranks import compare_ranks
+from profiler_suite.analysis.ranks import compare_ranks, repeated_work
 from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions
 from profiler_suite.commands.inspect.reading import analyze_files, longest_cycle
 from profiler_suite.errors import InputError
@@ -76,6 +76,7 @@ def _add_rank_comparison(inspection: Inspection, traces: list[AnalyzedTrace]) ->
     flaws = [f"the trace of rank {result.rank} is partial" for result in results if result.partial]
     flaws += [f"the trace of rank {rank} lacks kernels" for rank, record in records.items() if record.lacks_kernels]
     inspection.warnings += [f"{flaw}, so no rank is named as the slowest" for flaw in flaws[:1]]
-    if finding := compare_ranks(inspection, results, records, may_name_slowest=not flaws):
+    straggler = compare_ranks(inspection, results, records, may_name_slowest=not flaws)
+    if not flaws and any(across := [straggler, repeated_work(results, records)]):
         slowest = next(result for result in results if result.rank == inspection.slowest_rank)
-        slowest.findings = assemble_findings([], [*slowest.findings, finding])
+        slowest.findings = assemble_findings([], [*slowest.findings, *across])

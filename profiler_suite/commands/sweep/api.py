@@ -18,7 +18,7 @@ from profiler_suite.commands.sweep.settings import add_changes, current_values
 from profiler_suite.commands.sweep.trends import pareto_front, trends
 from profiler_suite.commands.variants import ineffective_key_notes, make_variants
 from profiler_suite.config.load import BUNDLED, ConfigSource
-from profiler_suite.config.overrides import checked_vary, combinations
+from profiler_suite.config.overrides import checked_vary, combinations, with_ranks
 from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.live_objects import stored_json, wrapped
@@ -37,12 +37,15 @@ def sweep(
     only: Iterable[str] = (),
     overrides: Mapping[str, Any] | None = None,
     force: bool = False,
+    ranks: int | None = None,
+    shard: str | None = None,
 ) -> Sweep:
     """Measure a config at every combination of the values that `vary` gives its dotted keys, and write a run folder."""
     if not vary:
         raise ConfigError("vary is empty; give a dotted key and its values, as in {'defaults.lr': [0.01, 0.1]}")
     source = ConfigSource.open(config)
-    return run_sweep(source, checked_vary(vary), overrides or {}, only, Destination(out, force)).document_or_raise()
+    overrides = with_ranks(overrides, ranks, shard)
+    return run_sweep(source, checked_vary(vary), overrides, only, Destination(out, force)).document_or_raise()
 
 
 def run_sweep(

@@ -2,10 +2,11 @@
 
 import click
 
-from profiler_suite.commands.cli_options import ConfigOptions, Style, config_options, output_options
+from profiler_suite.commands.cli_options import ConfigOptions, Style, config_options, output_options, rank_options
 
 
 @click.command("sweep")
+@rank_options()
 @config_options()
 @click.option("--vary", multiple=True, required=True, metavar="KEY=V1,V2,...", help="Values of one key. Repeatable.")
 @output_options("a new traces/NAME-sweep-TIME")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from profiler_suite import text
 from profiler_suite.analysis.ops.shapes import describe_inputs
 from profiler_suite.analysis.ratios import is_too_wide, level_ranges
-from profiler_suite.config.schema import Config
+from profiler_suite.config.schema import SCHEMES, Config
 from profiler_suite.preconditioners.options import PRECONDITIONERS
 from profiler_suite.report.blocks import Bar, BarChart, Block, Cell, Chart, Name, Paragraph, Row, Series, Table
-from profiler_suite.results.analysis import Parameter
+from profiler_suite.results.analysis import Parameter, StepCollective
 from profiler_suite.results.common import (
     Breakdown,
     Ceilings,
@@ -83,7 +83,19 @@ def workload_subject(config: Config, parameters: Sequence[Parameter], environmen
     device = environment.device_name
     if environment.device == "cpu":
         device = text.plural(environment.threads, "CPU thread")
+    if config.ranks > 1:
+        device = f"{ranks_text(config)}, each with {device}"
     return f"{workload_name(config)}: {elements:,} parameters in {tensors}, on {device}".removeprefix(": ")
+
+
+def ranks_text(config: Config) -> str:
+    return f"{config.ranks:,} ranks under {SCHEMES[config.shard]}" if config.ranks > 1 else "one process"
+
+
+def collectives_text(collectives: Sequence[StepCollective]) -> str:
+    """Word a step's collectives, as in "4 × broadcast, 2.1 MB"."""
+    each = [f"{kind.calls:,g} × {kind.name}, {text.size(kind.bytes)}" for kind in collectives]
+    return "; ".join(each) or NONE
 
 
 def level_marks(ascending: Sequence[tuple[str, Timing]]) -> tuple[list[str], list[str]]:

@@ -45,12 +45,14 @@ def _read(path: str) -> bytes:
 class CoreWait:
     """A timer for the run-queue wait of the thread that waited longest, since the others then wait for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_background: bool = False) -> None:
+        self._with_background = with_background
         is_counted = os.access("/proc/self/schedstat", os.R_OK) and os.environ.get(IGNORE_VARIABLE) != "1"
         self._cores = os.sched_getaffinity(0) if is_counted else set()
         self._computes: dict[str, bool] = {}  # by thread
         self._threads: dict[str, ThreadTimes] = {}
         self._others_ms: float | None = None
+        self.background_ms = 0.0  # for which the threads that do not compute ran in the last lap
         self.lap_ms()
 
     def lap_ms(self) -> float:
@@ -60,13 +62,14 @@ class CoreWait:
         before, others_before_ms = self._threads, self._others_ms
         self._threads = self._read_threads()
         self._others_ms = self._read_others_ms() if len(self._threads) > len(self._cores) else None
-        laps = [
-            ThreadTimes(*(now - then for now, then in zip(times, before[thread], strict=True)))
+        laps = {
+            thread: ThreadTimes(*(now - then for now, then in zip(times, before[thread], strict=True)))
             for thread, times in self._threads.items()
             if thread in before
-        ]
+        }
+        self.background_ms = sum(laps.pop(thread).running_ms for thread in list(laps) if not self._computes[thread])
         others_ms = 0.0 if self._others_ms is None or others_before_ms is None else self._others_ms - others_before_ms
-        return longest_wait_ms(laps, len(self._cores), others_ms)
+        return longest_wait_ms(list(laps.values()), len(self._cores), others_ms)
 
     def _read_threads(self) -> dict[str, ThreadTimes]:
         threads = {}
@@ -75,7 +78,7 @@ class CoreWait:
                 if thread not in self._computes:
                     # A pool's threads inherit the process's name. Those of gloo, CUDA and data loading have their own.
                     self._computes[thread] = _read(f"/proc/self/task/{thread}/comm") == _read("/proc/self/comm")
-                if self._computes[thread]:
+                if self._computes[thread] or self._with_background:
                     running_ns, waiting_ns, slices = map(int, _read(f"/proc/self/task/{thread}/schedstat").split())
                     threads[thread] = ThreadTimes(running_ns / NS_PER_MS, waiting_ns / NS_PER_MS, slices)
         return threads

@@ -112,15 +112,21 @@ class StateCounter:
         self.by_elements: Counter[int] = Counter()  # the bytes counted so far, by the size of their tensors
         self._counted = set(self._not_state)
         self._scratch: dict[int, Scratch] = {}
+        self.buffer_bytes = 0
 
     @property
     def scratch_bytes(self) -> int:
         """The bytes of the work buffers met so far, which are not state."""
         return sum(buffers.nbytes for buffers in self._scratch.values())
 
-    def by_optimizer(self, optimizers: Sequence[Any]) -> list[int]:
+    def by_optimizer(self, optimizers: Sequence[Any], buffers: Iterable[torch.UntypedStorage] = ()) -> list[int]:
+        """Return each one's state. The `buffers` of collectives go to `buffer_bytes`, unless they are in a `state`."""
         # Every `state` is counted first, since optimizers may refer to one another.
         totals = [self._count([getattr(optimizer, "state", None)]) for optimizer in optimizers]
+        for storage in buffers:
+            key = storage.device, id(storage) if storage.device.type == "meta" else storage.data_ptr()
+            self.buffer_bytes += 0 if key in self._counted else storage.nbytes()
+            self._counted.add(key)
         for index, optimizer in enumerate(optimizers):
             shared = _shared_namespaces(optimizer) if self._searches_globals else []
             totals[index] += self._count([optimizer, *shared])

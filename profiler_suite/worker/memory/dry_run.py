@@ -20,14 +20,15 @@ from torch import Tensor, nn
 
 from profiler_suite.config.schema import OptimizerSpec
 from profiler_suite.errors import ProfsuiteError
-from profiler_suite.measure.protocol import Job, OptimizerAssignment
+from profiler_suite.measure.protocol import Job, OptimizerAssignment, RankPlace, Sharding
 from profiler_suite.results.analysis import Parameter
 from profiler_suite.text import rough_duration
-from profiler_suite.worker.building import build_assignment
+from profiler_suite.worker.building import build_share
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
 from profiler_suite.worker.memory.meta_device import OnMeta, RecordedValues
 from profiler_suite.worker.memory.op_counter import OpCounter, StepWork
 from profiler_suite.worker.memory.temporary_finder import TemporaryFinder
+from profiler_suite.worker.rank_group import ALONE
 from profiler_suite.worker.seeding import seed_everything
 from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
@@ -55,6 +56,7 @@ class DryRunSetup:
     device: torch.device  # for real tensors
     heartbeat: SendHeartbeat
     limit_bytes: float = math.inf  # of real tensors
+    place: RankPlace = ALONE  # the rank that is played
 
     @cached_property
     def module(self) -> nn.Module | None:
@@ -74,6 +76,7 @@ class DryRunMemory:
     transient_bytes: int  # the peak of all other temporaries
     state_by_elements: Counter[int]  # bytes, by each tensor's number of elements
     steps: list[StepWork]
+    buffer_bytes: int = 0  # that it keeps for its collectives
 
     @property
     def effort(self) -> int:
@@ -121,7 +124,10 @@ class DryRun:
         self._earlier = live_tensors()
         with self.tally:
             job = replace(setup.job, is_sample=spec.preconditioner is not None)
-            self.parts = build_assignment(job, 0, OptimizerAssignment(spec, parameters), self._workload)
+            sharding = job.assignments[0].sharding if setup.place.ranks > 1 else Sharding()
+            self.parts = build_share(
+                job, 0, OptimizerAssignment(spec, parameters, sharding), self._workload, setup.place
+            )
         if any(part.hooks_layers for part in self.parts):
             raise MemoryUnknown("it hooks into the forward and backward pass, which an estimate does not run")
         self._is_sparse = any(isinstance(part.optimizer, torch.optim.SparseAdam) for part in self.parts)
@@ -134,6 +140,8 @@ class DryRun:
         earlier = _read_numbers(optimizers) if jump else {}
         with self.tally:
             self._workload.refill()
+            if share := self.parts[0].share:
+                share.refill()
             for param in self._workload.params if self._is_sparse else ():
                 param.grad = _first_row(param)
             self.steps.append(work := StepWork())
@@ -154,10 +162,11 @@ class DryRun:
             if len(self.steps) > 1 and (seconds := left * (time.monotonic() - began)) > MAX_RUN_S:
                 raise MemoryUnknown(f"the {steps:,} steps to its first refresh would take {rough_duration(seconds)}")
         counter = StateCounter(self._workload.params, self._earlier, with_meta=True)
-        state = sum(counter.by_optimizer([part.optimizer for part in self.parts]))
+        buffers = (storage for work in self.steps for storage in work.collectives.buffers)
+        state = sum(counter.by_optimizer([part.optimizer for part in self.parts], buffers))
         scratch = counter.scratch_bytes
-        transient = max(0, self.tally.peak_bytes - self._workload_bytes - state - scratch)
-        return DryRunMemory(state, scratch, transient, counter.by_elements, self.steps)
+        transient = max(0, self.tally.peak_bytes - self._workload_bytes - state - scratch - counter.buffer_bytes)
+        return DryRunMemory(state, scratch, transient, counter.by_elements, self.steps, counter.buffer_bytes)
 
 
 def _first_row(param: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from profiler_suite.preconditioners import stacks
 from profiler_suite.worker.memory import op_counter, temporary_finder
@@ -77,6 +78,8 @@ class OnMeta:
             return op(*args, **(kwargs | {"device": torch.device("meta")} if is_large else kwargs))
         if _reads_values(op):
             return self._values.recall()
+        if op.namespace == "c10d":  # no backend takes the meta device, and only the handle that it returns is used
+            return op(*tree_map_only(Tensor, lambda tensor: torch.empty(0, dtype=tensor.dtype), args), **kwargs)
         if _is_in_place(op):
             return args[0] if op._schema.returns else None
         if is_view(op) or op._schema.is_mutable:

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from profiler_suite.analysis.ops.kinds import OpKind, is_linear_algebra, is_ordering, op_kind
 from profiler_suite.analysis.ops.work import decomposition_flops, work_of
+from profiler_suite.worker.instruments.collective_counter import Collectives, is_for_dtensor
 
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -59,6 +60,7 @@ class StepWork:
     decomposition_flops: Counter[str] = field(default_factory=Counter)  # the part of those that runs at a lower rate
     names: set[str] = field(default_factory=set)
     mixes_rows: bool = False  # an op needed more of a matrix than some rows and their sums
+    collectives: Collectives = field(default_factory=Collectives)
 
 
 class OpCounter(TorchDispatchMode):
@@ -74,6 +76,11 @@ class OpCounter(TorchDispatchMode):
         self.work = StepWork()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if is_for_dtensor(types):
+            return NotImplemented
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is working out shapes
+            return op(*args, **(kwargs or {}))
+        self.work.collectives.add(op, args)
         if self._limit_bytes < math.inf and _would_exceed(op, args, kwargs or {}, self._limit_bytes - self.live_bytes):
             raise MemoryError
         result = self._run(op, args, kwargs or {})

@@ -80,7 +80,7 @@ def _measure(run: SmallScaleRun, tensors: list[Parameter]) -> DryRunMemory:
     raise MemoryUnknown(f"it needs real tensors, and a step on {largest} does not fit in memory here")
 
 
-def _measure_whole(run: SmallScaleRun, parameters: list[Parameter]) -> DryRunMemory:
+def measure_whole(run: SmallScaleRun, parameters: list[Parameter]) -> DryRunMemory:
     if count_tensors(parameters) > MAX_WHOLE_TENSORS:
         raise MemoryUnknown(
             f"its memory must be counted on all its tensors at once, and they are over {MAX_WHOLE_TENSORS:,}"
@@ -148,7 +148,7 @@ def _at_full_scale(run: SmallScaleRun, assignment: OptimizerAssignment) -> Memor
     is_quick = ops <= MAX_WHOLE_OPS and (run.works_on_meta or weight_bytes(parameters) <= MAX_WHOLE_REAL_BYTES)
     if not is_quick and run.state_adds_up and not knows_names:
         return estimate
-    whole = _measure_whole(run, parameters)
+    whole = measure_whole(run, parameters)
     effort = sum(count_tensors(kind.parameters) * kind.alone.effort for kind in kinds)
     return replace(
         estimate,
@@ -211,7 +211,7 @@ def _tensor_memory(run: SmallScaleRun, kind: _KindMemory) -> TensorMemory:
         alone_bytes=alone.transient_bytes,
         beside_another_bytes=(pair or alone).transient_bytes,
         is_whole=alone.mixes_rows,
-        period_s=_period_seconds(run, alone.steps),
+        period_s=period_seconds(run, alone.steps),
         one_row_bytes=one_row_bytes,
     )
 
@@ -229,9 +229,9 @@ def _one_matrix_bytes(run: SmallScaleRun, kind: _KindMemory) -> int | None:
 
 def _divided_by_size(run: SmallScaleRun, parameters: list[Parameter]) -> MemoryEstimate:
     """Step the whole model, and divide its state by size, which is right for state that is shaped like the weights."""
-    whole = _measure_whole(run, parameters)
+    whole = measure_whole(run, parameters)
     total_bytes = weight_bytes(parameters)
-    seconds = _period_seconds(run, whole.steps)
+    seconds = period_seconds(run, whole.steps)
     transient = whole.transient_bytes
     tensors = {}
     for parameter in parameters:
@@ -253,7 +253,7 @@ def _divided_by_size(run: SmallScaleRun, parameters: list[Parameter]) -> MemoryE
     )
 
 
-def _period_seconds(run: SmallScaleRun, steps: list[StepWork]) -> float:
+def period_seconds(run: SmallScaleRun, steps: list[StepWork]) -> float:
     """Guess the time of one period from the machine's ceilings. It only sizes the sample that is timed."""
     ceilings = run.setup.job.workload_info.ceilings
     if not (bandwidth := ceilings.memory_gbps):

@@ -97,6 +97,25 @@ def run_at_small_scale(setup: DryRunSetup, assignment: OptimizerAssignment) -> S
     except Exception:
         tensors = first_tensors(small, MAX_TENSORS)
         result = replace(_watch(setup, assignment.spec, tensors), takes_subsets=False)
+    result = _completed(result, tensors)
+    with contextlib.suppress(Exception):  # whatever stops it, real tensors are left
+        result.works_on_meta = result.repeat(tensors, on_meta=True).state_bytes == result.state_bytes
+    if result.takes_subsets and assignment.spec.target:
+        commonest = max(kinds, key=lambda kind: (count_tensors(kind) > 1, len(kind[0].shape), count_tensors(kind)))
+        try:
+            _add_scaling(result, commonest)
+        except Exception:
+            result.takes_subsets = False
+    return result
+
+
+def run_on_all(setup: DryRunSetup, spec: OptimizerSpec, tensors: list[Parameter]) -> SmallScaleRun:
+    """Step an optimizer on all these small tensors, until its state stops growing."""
+    return _completed(_watch(setup, spec, tensors, briefly=True), tensors)
+
+
+def _completed(result: SmallScaleRun, tensors: list[Parameter]) -> SmallScaleRun:
+    """Return a run that reaches every refresh and all late state in few steps, or say why there is none."""
     if result.steps > FEW_STEPS or not result.is_complete:
         with contextlib.suppress(Exception):  # it may refuse so short a period
             result = _with_short_period(result, tensors)
@@ -106,14 +125,6 @@ def run_at_small_scale(setup: DryRunSetup, assignment: OptimizerAssignment) -> S
         raise MemoryUnknown(f"its state still grows after {result.steps:,} steps")
     if result.watched_steps:
         _add_late_state(result, tensors)
-    with contextlib.suppress(Exception):  # whatever stops it, real tensors are left
-        result.works_on_meta = result.repeat(tensors, on_meta=True).state_bytes == result.state_bytes
-    if result.takes_subsets and assignment.spec.target:
-        commonest = max(kinds, key=lambda kind: (count_tensors(kind) > 1, len(kind[0].shape), count_tensors(kind)))
-        try:
-            _add_scaling(result, commonest)
-        except Exception:
-            result.takes_subsets = False
     return result
 
 

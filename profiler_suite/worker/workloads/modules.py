@@ -103,11 +103,16 @@ def materialize(module: nn.Module, named: dict[str, Tensor]) -> None:
     _set_parameters(module, {id(param): named[name] for name, param in trainable(module).items() if name in named})
 
 
-@contextlib.contextmanager
-def showing_only(module: nn.Module, params: list[Tensor]) -> Iterator[None]:
+def showing_only(module: nn.Module, params: list[Tensor]) -> contextlib.AbstractContextManager[None]:
     """Set the module's other trainable parameters to None for a while, so that `parameters()` does not list them."""
     others = set(map(id, trainable(module).values())) - set(map(id, params))
-    slots = _set_parameters(module, dict.fromkeys(others))
+    return replacing_parameters(module, dict.fromkeys(others))
+
+
+@contextlib.contextmanager
+def replacing_parameters(module: nn.Module, values: Mapping[int, Tensor | None]) -> Iterator[None]:
+    """Replace a module's parameters, by their ids, for a while."""
+    slots = _set_parameters(module, values)
     try:
         yield
     finally:

@@ -141,7 +141,8 @@ def _arrivals(trace: Trace, steps: Steps, cut: IntervalSet) -> ArrivalsByKind:
     base = base if isinstance(base, int) and 0 < base < 2**62 else 0
     end = former_times(events.end, cut) + base
     start = end - events.duration
-    return {key: Arrivals(step[rows], start[rows], end[rows]) for key, rows in members.items()}
+    ids = [message.call_id for message in collectives.messages]
+    return {key: Arrivals(step[rows], start[rows], end[rows], [ids[n] for n in rows]) for key, rows in members.items()}
 
 
 def compare_ranks(

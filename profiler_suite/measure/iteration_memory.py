@@ -181,8 +181,8 @@ def step_collectives(job: Job, shard: Shard, ranks: int) -> list[StepCollective]
                 ("gather", count_tensors(whole), int(owned.sum())),
                 ("scatter", count_tensors(whole), ranks * int(owned.max())),
             ]
-        for name, count, n_bytes in kinds:
-            calls[name] += count
+        for name, its_calls, n_bytes in kinds:
+            calls[name] += its_calls
             sent[name] += n_bytes
     return [StepCollective(name=name, calls=calls[name], bytes=sent[name]) for name in calls]
 

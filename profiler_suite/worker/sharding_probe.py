@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from itertools import chain, repeat
 import time
 from collections.abc import Collection
 from dataclasses import replace
@@ -20,26 +21,30 @@ from profiler_suite.worker.period_hints import hints
 from profiler_suite.worker.workloads.sources import bare_module, noise_workload
 
 MAX_TENSORS = 2000
-MAX_AXIS = 256
+SMALL_AXIS = 8
+MAX_ROWS = 1024
 MIN_STEPS = 2
 USUAL_STEPS = 32  # where no option hints at a period
 MAX_SECONDS = 2.0
 
 
-def small_for_ranks(tensors: list[Parameter], ranks: int) -> list[Parameter]:
-    """Shrink tensors to lengths that the ranks divide evenly, as some optimizers need."""
-    axis = min(MAX_AXIS, math.lcm(8, ranks))
-    return [msgspec.structs.replace(each, shape=tuple(min(length, axis) for length in each.shape)) for each in tensors]
+def shrunk_for(sharding: Sharding, parameters: list[Parameter], ranks: int) -> list[Parameter]:
+    """Return small tensors like these. Where rows are cut, the ranks divide them evenly, as some optimizers need."""
+    rows = min(MAX_ROWS, math.lcm(SMALL_AXIS, ranks)) if sharding.cuts_rows else SMALL_AXIS
+    return [
+        msgspec.structs.replace(tensor, shape=tuple(map(min, tensor.shape, chain([rows], repeat(SMALL_AXIS)))))
+        for tensor in first_tensors(parameters, MAX_TENSORS)
+    ]
 
 
 def probe_sharding(job: Job, assignment: OptimizerAssignment, place: RankPlace, device: torch.device) -> Sharding:
     """Return whether the optimizer communicates by itself, and under FSDP whether it takes DTensors."""
-    small = small_for_ranks(first_tensors(assignment.parameters, MAX_TENSORS), place.ranks)
     optimizers: list[object] = []
 
     def attempt(sharding: Sharding, briefly: bool) -> tuple[bool, bool]:
         """Return whether it stepped, and whether its own code called a collective."""
         works = communicates = False
+        small = shrunk_for(sharding, assignment.parameters, place.ranks)
         with contextlib.suppress(Exception), torch.compiler.set_stance("force_eager"):  # the real run will say why
             module = bare_module(job.config, device) if assignment.spec.receives == "model" else None
             workload = noise_workload(small, device, job.config.seed, module)

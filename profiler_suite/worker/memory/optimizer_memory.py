@@ -100,7 +100,8 @@ def _built_in(setup: DryRunSetup, assignment: OptimizerAssignment) -> MemoryEsti
     model_stack = sample_stack = 0  # the elements of the largest stack in each
     for (shape, dtype), count in count_pieces(assignment).items():
         largest = largest_tensor(shape, has_factors)
-        height = max(1, min(count, stacks.MAX_STACK_ELEMENTS["meta"] // largest)) if options.batch_blocks else 1
+        height = stacks.stack_height(stacks.MAX_STACK_ELEMENTS["meta"], largest) if options.batch_blocks else 1
+        height = min(count, height)
         blocks = min(height, MAX_STACKED)
         per_tensor = 2 if side_by_side[shape, dtype] else 1
         shape = (*shape[:-1], per_tensor * shape[-1])

@@ -8,12 +8,12 @@ from profiler_suite.worker.memory.meta_device import RecordedValues
 from profiler_suite.worker.memory.op_counter import StepWork
 from profiler_suite.worker.memory.optimizer_memory import measure_whole, period_seconds
 from profiler_suite.worker.memory.small_scale_run import MAX_TENSORS, SmallScaleRun, run_on_all
-from profiler_suite.worker.sharding_probe import small_for_ranks
+from profiler_suite.worker.sharding_probe import shrunk_for
 
 
 def play_rank(setup: DryRunSetup, assignment: OptimizerAssignment, plan: StepPlan | None) -> PlayedRank:
     """Count a rank's step on the whole model. The `plan` of an earlier rank spares watching the optimizer again."""
-    small = small_for_ranks(first_tensors(assignment.parameters, MAX_TENSORS), setup.place.ranks)
+    small = shrunk_for(assignment.sharding, assignment.parameters, setup.place.ranks)
     if plan is None:
         run = run_on_all(setup, assignment.spec, small)
     else:

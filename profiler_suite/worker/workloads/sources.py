@@ -22,6 +22,7 @@ from profiler_suite.worker.workloads.description import Description, TensorName
 from profiler_suite.worker.workloads.gradients import BuiltWorkload, ModelGradients, RandomGradients
 from profiler_suite.worker.workloads.models import Corpus, Transformer, build_model
 from profiler_suite.worker.workloads.modules import describe_module, dtype_name, frozen_tensors, materialize, trainable
+from profiler_suite.worker.workloads.sampling import sample_on_generators_device
 from profiler_suite.worker.workloads.targets import call_target
 
 Function = Callable[..., Any]
@@ -51,6 +52,8 @@ def _call_task(config: Config, device: torch.device) -> tuple[nn.Module, Functio
     path = config.workload.target
     assert path is not None
     built = unwrapped(path)
+    if device.type != "cpu":
+        sample_on_generators_device()
     if not isinstance(built, nn.Module | tuple):
         with device:
             built = call_target(path, options=config.workload.options)

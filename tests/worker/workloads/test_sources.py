@@ -1,8 +1,10 @@
+import functools
 import json
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.utils.data import DataLoader, random_split
 
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.worker.workloads.sources import build_task, build_workload, describe
@@ -119,3 +121,32 @@ def test_a_loss_function_makes_its_tensors_on_the_models_device():
     model.register_forward_pre_hook(lambda module, inputs: devices.append(inputs[0].device.type))
     loss()
     assert devices == ["meta"]
+
+
+def loading_task(split=False, **options):
+    """Each batch holds the indices that were drawn. A default device that samplers obeyed would give them no values."""
+    data = random_split(range(8), [6, 2])[0] if split else range(6)
+    model = torch.nn.Linear(1, 1)
+    model.drawn = []
+
+    def loss():
+        model.drawn += list(DataLoader(data, batch_size=2, shuffle=True, collate_fn=where_collated, **options))
+        return model(torch.ones(1))
+
+    return model, loss
+
+
+def where_collated(indices):
+    return indices, torch.empty(0).device.type
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"split": True}, {"generator": torch.Generator()}, {"num_workers": 1}],
+    ids=lambda each: str([*each]),
+)
+def test_a_target_may_shuffle_its_data_while_another_device_is_the_default(options):
+    task = build_task(resolve({"target": functools.partial(loading_task, **options)}), torch.device("meta"))
+    assert task.loss().is_meta
+    assert len({index for indices, _ in task.module.drawn for index in indices}) == 6
+    assert {device for _, device in task.module.drawn} == {"cpu" if "num_workers" in options else "meta"}

@@ -18,6 +18,7 @@ from profiler_suite.preconditioners.options import METHODS, OPTION_NAMES, Option
 # A GPU needs larger batches to fill it; a CPU gains from staying near its cache.
 MAX_STACK_ELEMENTS = {"cpu": 2**21}
 MAX_STACK_ELEMENTS_ON_DEVICE = 2**25
+MAX_STACK_HEIGHT = 2**14  # cuSOLVER's batched `eigh` refuses more than about 32,000 matrices
 _BLOCK = "block_"
 _OPTIONAL = (".momentum", ".graft_squares")  # a scheduler may have switched these off
 
@@ -92,6 +93,11 @@ class Stack:
             start = stop
 
 
+def stack_height(max_elements: int, block_elements: int) -> int:
+    """Return how many blocks a full stack holds."""
+    return max(1, min(MAX_STACK_HEIGHT, max_elements // block_elements))
+
+
 def build_stacks(parameters: list[BlockedParameter], preconditioner: Preconditioner, options: Options) -> list[Stack]:
     """Group equal blocks into stacks of bounded size, with new state."""
     alike: dict[tuple[Shape, torch.dtype, torch.device], list[tuple[BlockedParameter, int]]] = defaultdict(list)
@@ -102,7 +108,7 @@ def build_stacks(parameters: list[BlockedParameter], preconditioner: Preconditio
     stacks = []
     for (shape, dtype, device), members in alike.items():
         limit = MAX_STACK_ELEMENTS.get(device.type, MAX_STACK_ELEMENTS_ON_DEVICE)
-        height = max(1, limit // largest_tensor(shape, preconditioner.has_refresh)) if options.batch_blocks else 1
+        height = stack_height(limit, largest_tensor(shape, preconditioner.has_refresh)) if options.batch_blocks else 1
         for start in range(0, len(members), height):
             chunk = members[start : start + height]
             stacked = (len(chunk), *shape)

@@ -274,3 +274,11 @@ def test_a_non_finite_factor_raises_at_the_refresh(name):
 def test_impossible_options_are_refused(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         build_optimizer("root_inverse_shampoo", parameters(), **options)
+
+
+def test_small_blocks_are_decomposed_in_batches_that_cusolver_takes(monkeypatch):
+    eigh, batches = torch.linalg.eigh, []
+    monkeypatch.setattr(torch.linalg, "eigh", lambda matrices: batches.append(len(matrices)) or eigh(matrices))
+    params = parameters([(33_000,)])
+    take_steps(build_optimizer(SHAMPOOS[0], params, max_preconditioner_dim=1, precondition_frequency=1), params, [0])
+    assert max(batches) < 32_000 < sum(batches)

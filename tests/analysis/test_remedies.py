@@ -303,3 +303,15 @@ def test_of_several_optimizers_the_costliest_leads_and_not_the_most_lopsided():
         return Finding(id="dispatch_bound", message="", remedy="", evidence={"step_share": share, "cost_ms": ms})
 
     assert main_finding([about(0.98, 13), costliest := about(0.5, 53)]) is costliest
+
+
+@pytest.mark.parametrize(
+    ("ranked_by", "size", "is_advised"), [("cpu", 2048, True), ("device", 2048, False), ("device", 8192, True)]
+)
+def test_on_a_device_only_very_large_blocks_are_to_be_cut(ranked_by, size, is_advised):
+    evidence = evidence_of([calls("aten::_linalg_eigh", 42, dims=[[size, size]])], optimizer="Shampoo")
+    current = CurrentSettings({"max_preconditioner_dim": size, "precondition_frequency": 1}, shapes={(size, size): 1})
+    evidence.step.ranked_by, evidence.step.launches = ranked_by, 1
+    evidence.settings_for_cause = lambda cause: current
+    remedy = main_finding(diagnose_optimizer(evidence)).remedy
+    assert ("precondition_frequency" in remedy, "max_preconditioner_dim" in remedy) == (True, is_advised)

@@ -38,6 +38,8 @@ FEW_CALLS = 5
 ITEM_SHARE_OF_CALLS = 0.2
 COMPILED_SHARE = 0.3
 REBUILDING_SHARE = 0.2  # of the step, in the phase that rebuilds the roots and applies them
+# Up to here, more and smaller `eigh` calls cost a GPU more: an A100 takes 18 ms at 512 and at 1024, and 42 ms at 2048.
+LATENCY_BOUND_SIZE = 2048
 _HAS_FUSED_IN_TORCH = re.compile(r"Optimizer\.step#(AdamW?|SGD)\.step")
 EFFECT_ON_RESULTS = {
     True: " This changes the results, so check convergence.",
@@ -117,7 +119,9 @@ def _fits(evidence: Evidence, setting: Setting) -> bool:
     """Tell whether a setting would act: `foreach: null` may mean yes, and only factors get cheaper in blocks."""
     if setting.options.get("foreach"):
         return not any(is_foreach(op.name) for op in evidence.step.ops)
-    return "max_preconditioner_dim" not in setting.options or evidence.computes_factors
+    if size := setting.options.get("max_preconditioner_dim"):
+        return evidence.computes_factors and (not evidence.on_device or size > LATENCY_BOUND_SIZE)
+    return True
 
 
 def _leads(evidence: Evidence, is_meant: Callable[[Op], bool]) -> bool:

@@ -170,3 +170,12 @@ def test_on_cuda_the_window_is_led_up_to_a_refresh_with_one_session(monkeypatch)
     monkeypatch.setattr(windows, "new_profile", lambda *args, **kwargs: contextlib.nullcontext(sessions.append(1)))
     windows._lead_in(session.stepper, plain_wanted=4, on_cuda=True)
     assert (len(sessions), session.stepper.steps % 20) == (1, 15)
+
+
+def test_a_convolution_in_tf32_says_nothing_of_the_products(tmp_path):
+    events = [scope("Optimizer.step#X.step", 1, 100), op("aten::mm", 5, 20, [1000, 1000], [1000, 1000])]
+    events += [op("aten::convolution_backward", 40, 20, *[[64, 64, 32, 32]] * 2, [64, 64, 3, 3])]
+    events += [*launch(10, 20, 2000, "ampere_sgemm_128x64"), *launch(45, 2020, 1500, "sm90_xmma_wgrad_tf32f32_f32")]
+    ceilings = {"matmul_gflops": {"float32": 1250, "tf32": 10_000}, "memory_gbps": 1000}
+    trace = inspect_trace(write_trace(tmp_path / "trace.json", events, profsuite={"ceilings": ceilings})).traces[0]
+    assert [row.rate.ceiling_share for row in trace.optimizer_steps[0].ops] == [pytest.approx(0.8), None]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from profiler_suite.analysis.ops.kinds import is_convolution
 from profiler_suite.trace.categories import FRAME, Kind, is_telling_frame
 from profiler_suite.trace.columns import Array, Mask
 from profiler_suite.trace.event_arrays import innermost, is_marked, lookup, nearest, nest, outermost
@@ -40,9 +41,11 @@ def calls_that(trace: Trace, does: re.Pattern[str]) -> Mask:
 
 
 def runs_tf32(trace: Trace, calls: Array) -> bool:
-    """Whether any kernel that these calls launch is named as a TF32 one."""
-    is_tf32 = trace.named(_TF32_KERNEL.search, trace.device)
-    return bool(is_tf32.any() and (lookup(under(trace, calls), trace.launch[is_tf32]) >= 0).any())
+    """Whether any kernel that these calls launch is named as a TF32 one, apart from those of convolutions."""
+    if not (is_tf32 := trace.named(_TF32_KERNEL.search, trace.device)).any():
+        return False
+    is_tf32 &= ~is_marked(trace.named(is_convolution), trace.launching_op)
+    return bool((lookup(under(trace, calls), trace.launch[is_tf32]) >= 0).any())
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,11 @@ def is_host_collective(name: str) -> bool:
     return name.startswith(_HOST_COLLECTIVES)
 
 
+def is_convolution(op: str) -> bool:
+    """Whether the op is a convolution. cuDNN runs those in TF32 by default, whatever is set for matrix products."""
+    return "convolution" in base_name(op)
+
+
 def is_foreach(op: str) -> bool:
     return op.startswith("aten::_foreach_")
 

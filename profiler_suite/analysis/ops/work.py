@@ -15,6 +15,7 @@ from profiler_suite.analysis.ops.kinds import (
     REDUCTIONS,
     OpKind,
     base_name,
+    is_convolution,
     is_foreach,
     op_kind,
     routine_name,
@@ -217,6 +218,8 @@ def rate_of(op: Op, ceilings: Ceilings, list_dtype: str | None) -> Rate | None:
 def add_rates(step: Breakdown, ceilings: Ceilings, list_dtype: str | None) -> None:
     for op in step.ops:
         op.rate = rate_of(op, ceilings, list_dtype)
+        if op.rate and step.ranked_by == "device" and is_convolution(op.name):
+            op.rate.ceiling_share = None  # its precision is unknown
 
 
 def best_observed(step: Breakdown) -> Ceilings:

@@ -40,6 +40,8 @@ class _Args(msgspec.Struct, gc=False, frozen=True):
     output_elements: msgspec.Raw = msgspec.field(default=_ABSENT, name="Out msg nelems")
     stack: msgspec.Raw = msgspec.field(default=msgspec.Raw(), name="Call stack")
     copied_bytes: msgspec.Raw = msgspec.field(default=_ABSENT, name="bytes")
+    group_name: msgspec.Raw = msgspec.field(default=_ABSENT, name="Process Group Name")
+    sequence: msgspec.Raw = msgspec.field(default=_ABSENT, name="Seq")
 
 
 class Details(msgspec.Struct, frozen=True):
@@ -52,6 +54,8 @@ class Details(msgspec.Struct, frozen=True):
     output_elements: int | None = None
     stack: str = ""
     copied_bytes: int | None = None
+    group_name: str = ""
+    sequence: int | None = None  # a collective's number in its process group
 
 
 class _Event(msgspec.Struct, gc=False):

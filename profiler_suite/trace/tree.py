@@ -203,7 +203,7 @@ class Trace:
         values = {}
         for name, raw in zip(Details.__struct_fields__, self.raw_shapes[shape].split(b"\0")[2:], strict=False):
             with contextlib.suppress(ValueError, RecursionError):
-                is_count = name.endswith(("elements", "bytes"))
+                is_count = name.endswith(("elements", "bytes", "sequence"))
                 value = msgspec.json.decode(raw, type=int if is_count else Any, strict=False)
                 values[name] = value if is_count else str(value or "")
         return Details(**values)  # type: ignore[arg-type]

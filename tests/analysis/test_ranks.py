@@ -1,9 +1,12 @@
 """Collectives in one trace, and across the ranks of a job."""
 
+import numpy as np
 import pytest
 from helpers import SHARED_TRACES, by_name, event, ids, inspect_events, launch, needs_shared, op, scope, write_trace
 
 from profiler_suite import compare, inspect_trace
+from profiler_suite.analysis.events.communication import Arrivals, collectives_in, match_collectives
+from profiler_suite.trace.reader import read_trace
 
 STEP = "Optimizer.step#Mine.step"
 GATHER = {"Collective name": "_allgather_base", "dtype": "BFloat16", "In msg nelems": 100, "Out msg nelems": 800}
@@ -149,3 +152,35 @@ def test_collectives_that_cannot_be_matched_are_given_apart(tmp_path, cli):
         write_trace(tmp_path / f"rank{rank}.json", events + launch(6, 1000, 900, "ncclKernel_AllGather") * rank)
     assert [(row.transfer_us, row.unmatched_us) for row in inspect_trace(tmp_path).ranks] == [(100, 0), (100, 900)]
     assert "lower bounds" in " ".join(cli("inspect", tmp_path, "--details").out.split())
+
+
+def test_a_batch_of_sends_and_receives_is_no_collective(tmp_path):
+    for rank in range(2):
+        kernel = launch(5, 10 + 800 * rank, 900 - 800 * rank, "ncclDevKernel_SendRecv")
+        write_trace(tmp_path / f"rank{rank}.json", [scope("ProfilerStep#1", 1, 5000), *kernel])
+    assert [(row.waiting_us, row.unmatched_us) for row in inspect_trace(tmp_path).ranks] == [(None, 900), (None, 100)]
+
+
+@pytest.mark.parametrize(
+    ("calls", "transfer_us"),
+    [
+        pytest.param([[("0", 7), ("0", 8)], [("0", 8), ("0", 9)]], 100, id="the recordings begin at different calls"),
+        pytest.param([[("0", 7), ("1", 7)], [("1", 7), ("0", 8)]], 100, id="two groups have the same ranks"),
+        pytest.param([[("0", 0), ("0", 0)]] * 2, 400, id="numbers that repeat are not used"),
+    ],
+)
+def test_collectives_are_matched_by_their_sequence_numbers(tmp_path, calls, transfer_us):
+    arrivals = {}
+    for rank, numbered in enumerate(calls):
+        events = []
+        for n, (group, number) in enumerate(numbered):
+            events += [
+                event("record_param_comms", 10 * n + 1, 5, **GATHER, Seq=number, **{"Process Group Name": group})
+            ]
+            events += launch(10 * n + 2, 1000 * n + 50, 200 * n + 100, "ncclDevKernel_AllGather")
+        found = collectives_in(read_trace(write_trace(tmp_path / "trace.json", events)))
+        call_ids = [message.call_id for message in found.messages]
+        arrivals[rank] = {
+            ("all_gather", ""): Arrivals(np.zeros(2, int), found.events.start, found.events.end, call_ids)
+        }
+    assert [row.transfer_us for row in match_collectives(arrivals, steps=1).rows] == [transfer_us]

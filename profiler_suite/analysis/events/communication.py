@@ -8,7 +8,7 @@ time is what the data took to move, and what the others spend beyond it is waiti
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -35,7 +35,8 @@ from profiler_suite.trace.scopes import under
 from profiler_suite.trace.tree import NS_PER_MS, Events, Trace, once_per_trace
 
 MIN_WAIT_NS = 200_000  # a shorter gap may be the Python between two ops, since a collective ends a little late
-_POINT_TO_POINT = ("send", "recv")  # each has one peer, which the trace does not name
+# Each rank has peers and a count of its own in these, and a send may end before its receiver arrives.
+_POINT_TO_POINT = ("send", "recv", "send_recv")
 
 
 @dataclass(frozen=True)
@@ -211,6 +212,13 @@ class Arrivals:
     step: Array  # -1 outside the steps
     start: Array
     end: Array
+    call_ids: Sequence[str] = ()  # as in `Message`
+
+    @cached_property
+    def row_by_id(self) -> dict[str, int]:
+        """The row of each call; empty unless every one has an id of its own."""
+        rows = {call_id: row for row, call_id in enumerate(self.call_ids) if call_id}
+        return rows if len(rows) == len(self.end) else {}
 
 
 ArrivalsByKind = Mapping[tuple[str, str], Arrivals]  # by kind and group
@@ -290,7 +298,9 @@ def _nearest(times: Array, among: Array) -> Array:
 
 
 def _partners(lead: Arrivals, other: Arrivals, offset: int) -> Array:
-    """Return, for each of the lead's collectives, the other's that overlaps it and ends nearest, or -1."""
+    """Return, for each of the lead's collectives, the other's row or -1: by id, or else by overlap and nearest end."""
+    if lead.row_by_id and other.row_by_id:
+        return np.array([other.row_by_id.get(call_id, -1) for call_id in lead.call_ids])
     start, end = other.start - offset, other.end - offset
     nearest = _nearest(lead.end, end)
     is_mutual = _nearest(end, lead.end)[nearest] == np.arange(len(nearest))

@@ -32,6 +32,7 @@ class Message(NamedTuple):
     input_bytes: int | None
     output_bytes: int | None
     begins_call: bool = True  # one call may run several kernels
+    call_id: str = ""  # the same on every rank of a collective, where its sequence number was recorded
 
     def add_to(self, total: Collective, weight: float) -> None:
         """Count the call and its bytes `weight` times, unless an earlier kernel has counted them."""
@@ -76,17 +77,19 @@ def _message(
         details = trace.details(record_shape)
     names = details.collective, trace.names[scope_name] if scope_name >= 0 else "", trace.names[name]
     kind = next(filter(None, map(collective_kind, names)), "other")
+    call_id = "" if details.sequence is None else f"{details.group_name}/{details.sequence}"
     _, item_bytes = dtype_and_bytes([details.dtype])
     if item_bytes and details.input_elements is not None:
         output_bytes = None if details.output_elements is None else item_bytes * details.output_elements
-        return Message(kind, details.group, item_bytes * details.input_elements, output_bytes)
+        return Message(kind, details.group, item_bytes * details.input_elements, output_bytes, call_id=call_id)
     dims, types = trace.inputs(scope_shape) if scope_shape >= 0 else (None, [])
     _, item_bytes = dtype_and_bytes(types)
     output = tensor_shapes(trace.inputs(op_shape)[0])[:1] if op_shape >= 0 else []
     input_bytes, output_bytes = (
         item_bytes * sum(map(math.prod, side)) or None for side in (tensor_shapes(dims), output)
     )
-    return Message(kind, details.group, input_bytes, input_bytes if kind in _KEEPS_ITS_SIZE else output_bytes)
+    output_bytes = input_bytes if kind in _KEEPS_ITS_SIZE else output_bytes
+    return Message(kind, details.group, input_bytes, output_bytes, call_id=call_id)
 
 
 def collective_kind(name: str) -> str | None:

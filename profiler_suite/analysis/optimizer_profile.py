@@ -8,6 +8,7 @@ import numpy as np
 
 from profiler_suite.analysis.events.communication import communication_ms, split_step
 from profiler_suite.analysis.events.line_times import add_lines
+from profiler_suite.analysis.events.list_calls import with_noted_lists
 from profiler_suite.analysis.events.quality import MAX_MISSING_SHARE, lacks_many_kernels, without_kernels
 from profiler_suite.analysis.events.runtime import runs_tf32
 from profiler_suite.analysis.events.step_kinds import StepKinds, step_kinds, with_whole_calls
@@ -52,6 +53,7 @@ def profile_optimizer(
     calls = optimizer_steps(trace)[name]
     kinds, observations = observe(trace, name, step_kinds(trace, name, calls))
     kinds = with_whole_calls(trace, kinds)
+    trace = with_noted_lists(trace, kinds.steps, observations.lines)
     breakdown, timed_trace = without_profiler(trace, kinds, observations)
     add_lines(breakdown, kinds, observations)
     if row := dispatch_name(trace, kinds.steps):

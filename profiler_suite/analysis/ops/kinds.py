@@ -115,6 +115,11 @@ def is_foreach(op: str) -> bool:
     return op.startswith("aten::_foreach_")
 
 
+def takes_lists(op: str) -> bool:
+    """Whether the op works on whole lists of tensors."""
+    return is_foreach(op) or base_name(op) in FUSED_OPTIMIZERS
+
+
 @functools.lru_cache(maxsize=4096)
 def op_kind(op: str) -> OpKind:
     if op.startswith(_COMPILED):

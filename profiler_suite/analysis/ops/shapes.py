@@ -20,6 +20,7 @@ _DTYPES = {
     "bool": ("bool", 1),
 }
 NOT_RECORDED = "not recorded"
+TENSOR_LIST = "TensorList"
 
 
 def tensor_shapes(dims: list[Any] | None) -> list[list[int]]:
@@ -45,6 +46,11 @@ def dtype_and_bytes(types: Sequence[str]) -> tuple[str | None, int]:
         if name in _DTYPES:
             return _DTYPES[name]
     return None, 0
+
+
+def type_name(dtype: str | None) -> str | None:
+    """Return a dtype's name in an op's inputs, or None if it is unknown."""
+    return next((name for name, (torchs, _) in _DTYPES.items() if torchs == dtype), None)
 
 
 def dtype_of(types: Sequence[str]) -> str | None:

@@ -19,8 +19,9 @@ from profiler_suite.analysis.ops.kinds import (
     is_foreach,
     op_kind,
     routine_name,
+    takes_lists,
 )
-from profiler_suite.analysis.ops.shapes import dtype_and_bytes, list_shapes, tensor_shapes
+from profiler_suite.analysis.ops.shapes import dtype_and_bytes, dtype_of, list_shapes, tensor_shapes
 from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.results.common import Breakdown, Ceilings, Op, OpInputs, Rate
 
@@ -48,13 +49,13 @@ def _item_bytes(type_name: str) -> int:
 def work_of(op: str, dims: list[Any] | None, types: list[str], list_dtype: str | None = None) -> Work | None:
     """Return one call's work; None if it has no model, or too little was recorded.
 
-    A trace does not give the dtype of a list of tensors, so the caller may, as `list_dtype`.
+    torch does not record the dtype of a list of tensors, so the caller may give it, as `list_dtype`.
     """
     if not dims:
         return None
     dtype, item_bytes = dtype_and_bytes(types)
     guessed = False
-    if dtype is None or is_foreach(op) or base_name(op) in FUSED_OPTIMIZERS:
+    if dtype is None or (takes_lists(op) and dtype_of(types[:1]) is None):
         dtype = list_dtype or "float32"
         guessed = list_dtype is None
         item_bytes = ITEM_BYTES[dtype]

@@ -182,6 +182,14 @@ NO_LINE = SourceLine(
 )  # for time with none of the optimizer's code around it, as when a whole step is compiled
 
 
+class ListCall(NamedTuple):
+    """A call of a foreach or fused op, with the shapes in each of its lists."""
+
+    op: str
+    lists: tuple[tuple[tuple[int, ...], ...], ...]
+    dtype: str | None  # None: they differ, or the tensors are of a subclass
+
+
 @dataclass(frozen=True)
 class LineReading(Reading[SourceLine]):
     """One traced step. Where the profiler ran too there are `ops_ms`, which are part of the lines' times."""
@@ -189,6 +197,7 @@ class LineReading(Reading[SourceLine]):
     compiled: frozenset[SourceLine] = frozenset()  # those that call compiled code
     ops_ms: Mapping[SourceLine, Mapping[str, float]] = field(default_factory=dict)
     largest: tuple[int, SourceLine] = (0, NO_LINE)  # allocation: its bytes and its line
+    list_calls: tuple[ListCall, ...] = ()  # in order; noted only on a device
 
     @property
     def ops(self) -> Collection[str] | None:

@@ -13,12 +13,13 @@ from typing import Any
 from torch.profiler import profile
 
 from profiler_suite.analysis.events.allocations import largest_allocation
-from profiler_suite.analysis.timing.readings import MARK, NO_LINE, LineReading, SourceLine, ops_by_mark
+from profiler_suite.analysis.timing.readings import MARK, NO_LINE, LineReading, ListCall, SourceLine, ops_by_mark
 from profiler_suite.analysis.timing.step_times import StepKind
 from profiler_suite.errors import InputError
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.tree import NS_PER_MS
-from profiler_suite.worker.instruments.compiler import never_compiled
+from profiler_suite.worker.instruments.compiler import compiled_graphs, never_compiled
+from profiler_suite.worker.instruments.list_calls import ListCalls
 from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
 from profiler_suite.worker.instruments.profiler import start_profile, stop_and_read
 
@@ -188,6 +189,7 @@ class LineProbe:
         self._tracer: LineTracer | None = None
         self._profiler: profile | None = None
         self._traced_lines: list[_TracedLine] = []
+        self._list_calls: list[ListCall] = []
         self._largest = 0, NO_LINE
 
     def run(self, own_code: OptimizerCode, work: Callable[[], Any]) -> Any:
@@ -211,7 +213,9 @@ class LineProbe:
             self._tracer = self._tracers[own_code]
             self._tracer.clear()
         self._tracer.left_out.update([left_out] if left_out else ())
-        return self._tracer.run(work)
+        # Under a function mode, compiled code would be compiled again.
+        with ListCalls(self._list_calls) if self._on_cuda and not compiled_graphs() else contextlib.nullcontext():
+            return self._tracer.run(work)
 
     def close(self, keep: bool = True) -> None:
         """Stop the profile, and keep the traced lines for the next reading if `keep`."""
@@ -254,7 +258,10 @@ class LineProbe:
                 cost_ms[line] += tally.events * self._event_ms / calls
         self._traced_lines = []
         largest, self._largest = self._largest, (0, NO_LINE)
-        return LineReading(round_, kind, dict(shown_ms), dict(cost_ms), frozenset(compiled), dict(ops_ms), largest)
+        list_calls, self._list_calls = tuple(self._list_calls), []
+        return LineReading(
+            round_, kind, dict(shown_ms), dict(cost_ms), frozenset(compiled), dict(ops_ms), largest, list_calls
+        )
 
     @functools.cached_property
     def _event_ms(self) -> float:

@@ -26,7 +26,7 @@ def sample_on_generators_device() -> None:
             batches._sampler_iter = _drawn_on(device, batches._sampler_iter)
         return batches
 
-    DataLoader.__iter__ = iterate_on_generators_device  # type: ignore[assignment]
+    DataLoader.__iter__ = iterate_on_generators_device  # type: ignore[method-assign]
     vars(dataset)["randperm"] = _permutation  # in `random_split`, which scripts have imported by name
 
 

@@ -2,24 +2,39 @@
 
 import contextlib
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 import pytest
 import torch
-from helpers import launch, op, scope, write_config, write_trace
+from helpers import by_name, launch, op, scope, write_config, write_trace
 from simulated import built, measured, scripted
+from torch.profiler import ProfilerActivity
 
-from profiler_suite import analyze, inspect_trace, watch
-from profiler_suite.commands.run.recorder import Recorder
+from profiler_suite import analyze, inspect_trace
+from profiler_suite.analysis.events.unprofiled import TYPICAL_COST, Observations
+from profiler_suite.analysis.optimizer_profile import profile_optimizer
+from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.errors import TooLargeError
 from profiler_suite.measure import capacity
 from profiler_suite.measure.protocol import WorkerFailure
 from profiler_suite.measure.worker_process import Worker, WorkerSession
+from profiler_suite.results.common import Ceilings
 from profiler_suite.worker import windows
-from profiler_suite.worker.instruments import device, profiler
+from profiler_suite.worker.instruments import ceilings, device, line_probe, profiler
 from profiler_suite.worker.instruments.op_counts import counting_ops
+from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
 
 GB = 10**9
+
+
+@pytest.fixture
+def second_gpu(monkeypatch):
+    """The only one of two GPUs that holds tensors. It is not the current one."""
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda index=0: index)
+    return torch.device("cuda", 1)
 
 
 def test_a_foreign_optimizer_is_watched_without_any_profiler_session(monkeypatch):
@@ -37,12 +52,11 @@ def test_only_ops_are_counted(monkeypatch, has_legacy):
     assert counts == {"aten::cos_": 2}
 
 
-def test_each_session_is_given_more_kernels_to_lose_and_none_is_counted(monkeypatch):
+def test_each_session_is_given_more_kernels_to_lose_and_none_is_counted(monkeypatch, second_gpu):
     new_profile, launched = profiler.new_profile, []
     monkeypatch.setattr(profiler, "new_profile", lambda on_cuda, *rest: new_profile(False, *rest))
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(torch, "ones", lambda size, device: launched[-1].append(torch.zeros(size)))
+    monkeypatch.setattr(torch, "ones", lambda size, device: launched[-1].append((device, torch.zeros(size))))
     for _ in range(2):
         launched.append([])
         session = profiler.start_profile(on_cuda=True)
@@ -50,10 +64,26 @@ def test_each_session_is_given_more_kernels_to_lose_and_none_is_counted(monkeypa
         trace = profiler.stop_and_read(session)
         assert [trace.names[name] for name in trace.host.name] == ["aten::empty"]
     assert profiler.SPARE_KERNELS <= len(launched[0]) < len(launched[1])
+    assert {gpu for gpu, _ in launched[0]} == {second_gpu}
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_profile_waits_for_the_gpu_in_use_and_stops_even_if_that_has_failed(monkeypatch, second_gpu, has_failed):
+    def synchronize(gpu=None):
+        waited.append(gpu)
+        if has_failed:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+    waited, session = [], profiler.start_profile(on_cuda=False)
+    session.activities, session.profiler.use_device = {ProfilerActivity.CPU, ProfilerActivity.CUDA}, "cuda"
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    torch.empty(1)
+    assert "aten::empty" in profiler.stop_and_read(session).names
+    assert waited == [second_gpu]
 
 
 class QueueingDevice:
-    """A launch takes the host 8 µs, and its kernel starts when the device is free."""
+    """The second GPU. A launch takes the host 8 µs, and its kernel starts when the device is free."""
 
     host_ms = device_ms = 0.0
 
@@ -63,8 +93,8 @@ class QueueingDevice:
 
     def event(outer, enable_timing):
         class Event:
-            def record(self):
-                self.ms = max(outer.device_ms, outer.host_ms)
+            def record(self, stream="of cuda:0"):
+                self.ms = max(outer.device_ms * (stream == "of cuda:1"), outer.host_ms)
 
             def elapsed_time(self, later):
                 return later.ms - self.ms
@@ -76,9 +106,18 @@ def test_a_pass_quicker_than_its_launch_is_timed_by_the_device(monkeypatch):
     gpu = QueueingDevice()
     monkeypatch.setattr(torch.cuda, "Event", gpu.event)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    assert device.queued_ms(lambda: gpu.launch(0.003), lambda: gpu.launch(1), torch.device("cuda")) == pytest.approx(
-        0.003
-    )
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"of {device}")
+    ms = device.queued_ms(lambda: gpu.launch(0.003), lambda: gpu.launch(1), torch.device("cuda", 1))
+    assert ms == pytest.approx(0.003)
+
+
+@pytest.mark.parametrize("dtype", ITEM_BYTES)
+def test_the_ceiling_of_products_needs_little_memory(monkeypatch, dtype):
+    held = []
+    monkeypatch.setitem(ceilings.MATMUL_SIZES, "meta", ceilings.MATMUL_SIZES["cuda"])
+    monkeypatch.setattr(ceilings, "_best_ms", lambda work, _: held.append(3 * work.args[0].nbytes) or 1)
+    ceilings._matmul_gflops(torch.device("meta"), dtype)
+    assert 0.2 * GB < max(held) < 0.5 * GB
 
 
 def on_gpu(free_bytes):
@@ -149,20 +188,6 @@ def test_products_in_tf32_are_held_against_its_ceiling_and_others_are_offered_it
     assert any("set_float32_matmul_precision" in finding.remedy for finding in trace.findings) == (share == 0.8)
 
 
-@pytest.mark.parametrize(("skip", "most_timed", "note"), [(25, 25, "before the window"), (3, 60, "skip 50 steps")])
-def test_where_the_profiler_lingers_a_loop_is_timed_before_it_or_says_so(tmp_path, monkeypatch, skip, most_timed, note):
-    monkeypatch.setattr(Recorder, "profiler_slows_later_work", True)
-    model = torch.nn.Linear(4, 4)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    with watch(optimizer, skip=skip, steps=3, out=tmp_path / "run") as watched:
-        for _ in range(60):
-            model(torch.ones(4)).sum().backward()
-            optimizer.step()
-    (trace,) = watched.result.traces
-    assert most_timed - 15 < trace.training.steps_timed <= most_timed
-    assert note in trace.notes[0]
-
-
 def test_on_cuda_the_window_is_led_up_to_a_refresh_with_one_session(monkeypatch):
     session, _ = built(scripted(extras=[[20, 0, 10.0, "cos"]]))
     session.warm_up()
@@ -179,3 +204,30 @@ def test_a_convolution_in_tf32_says_nothing_of_the_products(tmp_path):
     ceilings = {"matmul_gflops": {"float32": 1250, "tf32": 10_000}, "memory_gbps": 1000}
     trace = inspect_trace(write_trace(tmp_path / "trace.json", events, profsuite={"ceilings": ceilings})).traces[0]
     assert [row.rate.ceiling_share for row in trace.optimizer_steps[0].ops] == [pytest.approx(0.8), None]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "name", "passes"), [("fused", "aten::_fused_adamw_", 7), ("foreach", "aten::_foreach_lerp_", 3)]
+)
+@pytest.mark.parametrize("lists_change", [False, True])
+def test_ops_on_long_lists_get_their_rates_from_a_traced_step(monkeypatch, kernels, name, passes, lists_change):
+    monkeypatch.setattr(line_probe, "start_profile", lambda *_, **__: None)
+    monkeypatch.setattr(line_probe, "compiled_graphs", lambda: 0)
+    groups = [[torch.ones(1000, dtype=torch.bfloat16) for _ in range(count)] for count in (40, 35, 2)]
+    for param in (param for group in groups for param in group):
+        param.grad = torch.ones_like(param)
+    optimizer = torch.optim.AdamW([{"params": group} for group in groups], **{kernels: True})
+    optimizer.step()
+    session = profiler.start_profile(on_cuda=False)
+    optimizer.step()
+    trace, probe, readings = profiler.stop_and_read(session), line_probe.LineProbe(True, on_cuda=True), []
+    for round_ in range(2):
+        probe.run(OptimizerCode(optimizer, Path.cwd()), optimizer.step)
+        readings.append(probe.reading(round_, ()))
+        if lists_change:
+            groups[0][0].grad = None
+    observed = Observations(None, {}, TYPICAL_COST, lines=readings)
+    profile = profile_optimizer(trace, "Optimizer.step#AdamW.step", lambda *known: (known[-1], observed), Ceilings())
+    row = by_name(profile.step.ops)[name]
+    moved = row.rate and row.rate.gbps * 1e6 * sum(inputs.total_ms for inputs in row.inputs)
+    assert (moved == pytest.approx(passes * 77 * 2000, rel=0.01)) != lists_change

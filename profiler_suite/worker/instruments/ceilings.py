@@ -20,7 +20,8 @@ CACHE_PARTS = {"cpu": (4, 16, 64), "cuda": (2, 4, 16)}
 BLOCKER_SIZE = 4096  # two such products outlast the launches that queue behind them
 MAX_CALL_MS = 100
 MS_PER_SIZE = 80
-METHOD = 2  # ceilings that were stored under another are measured again
+MAX_MATMUL_BYTES = 1 << 29  # of the three matrices; a training script may have left little memory
+METHOD = 3  # ceilings that were stored under another are measured again
 # A probe this much faster than the stored one shows that the ceilings were taken on a busy machine.
 STALE_PROBE_RATIO = 1.2
 
@@ -82,9 +83,9 @@ def _matmul_gflops(device: torch.device, dtype: str) -> float:
     best = 0.0
     for size in MATMUL_SIZES[device.type]:
         flops = 2 * size**3
-        if best and flops / best / 1e6 > MAX_CALL_MS:
+        if (best and flops / best / 1e6 > MAX_CALL_MS) or 3 * size**2 * ITEM_BYTES[dtype] > MAX_MATMUL_BYTES:
             break
-        left, right, out = torch.rand(3, size, size, device=device).to(getattr(torch, dtype))
+        left, right, out = torch.rand(3, size, size, device=device, dtype=getattr(torch, dtype))
         for factor in (right, right.T):  # some kernels are fast for one layout only
             best = max(best, flops / _best_ms(partial(torch.mm, left, factor, out=out), device) / 1e6)
     return best

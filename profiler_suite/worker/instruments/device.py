@@ -39,6 +39,12 @@ def select_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def gpus_in_use() -> list[torch.device]:
+    """Return the GPUs that hold tensors. A training script may never have made one of them the current device."""
+    indices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return [torch.device("cuda", index) for index in indices if torch.cuda.memory_allocated(index)]
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -67,18 +73,25 @@ def uses_tf32(device: torch.device) -> bool | None:
     return torch.backends.cuda.matmul.fp32_precision == "tf32" if device.type == "cuda" else None
 
 
+def recorded_event(device: torch.device) -> torch.cuda.Event:
+    """Record a timing event on a GPU, which need not be the current one."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
 class LapTimer:
     """Times consecutive pieces of work. On CUDA it waits for none of them, so they overlap as they do in training."""
 
     def __init__(self, device: torch.device, clock: Clock) -> None:
+        self._device = device
         self._on_cuda = device.type == "cuda"
         self._clock = clock
         self._marks: list[Any] = []
 
     def mark(self) -> None:
         if self._on_cuda:
-            self._marks.append(event := torch.cuda.Event(enable_timing=True))
-            event.record()
+            self._marks.append(recorded_event(self._device))
         else:
             self._marks.append(self._clock())
 

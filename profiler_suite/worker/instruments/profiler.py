@@ -19,6 +19,7 @@ from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import SET_UP
 from profiler_suite.trace.tree import Trace
+from profiler_suite.worker.instruments.device import gpus_in_use, synchronize
 from profiler_suite.worker.instruments.torch_internals import Internal, find
 
 # Once, since a change to the filters makes a training script's warnings show again.
@@ -30,9 +31,10 @@ _Config = find(Internal.PROFILER_CONFIG)
 
 
 class _Profile(profile):
-    """A profile that does not import torch's compiler, which torch's does to ask whether CUDA graphs are on."""
+    """A profile that leaves torch's compiler unloaded, and that stops on whichever GPUs are in use."""
 
     def prepare_trace(self) -> None:
+        """Prepare without the import of the compiler, which torch makes to ask whether CUDA graphs are on."""
         lazy: set[str] = getattr(torch, "_lazy_modules", set())
         hidden = lazy & {"_inductor"}
         lazy -= hidden
@@ -40,6 +42,15 @@ class _Profile(profile):
             super().prepare_trace()
         finally:
             lazy |= hidden
+
+    def stop_trace(self) -> None:
+        """Wait for the GPUs in use. torch waits for the current one, and leaves the profile running if that fails."""
+        if self.profiler and ProfilerActivity.CUDA in self.activities:
+            with contextlib.suppress(RuntimeError):  # after a device-side assert, every CUDA call raises
+                for gpu in gpus_in_use():
+                    synchronize(gpu)
+            self.profiler.use_device = None
+        super().stop_trace()
 
 
 def new_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> profile:
@@ -54,11 +65,10 @@ def start_profile(on_cuda: bool, shapes: bool = True, memory: bool = True) -> pr
     profiler = new_profile(on_cuda, shapes, memory)
     earlier_sessions = next(_sessions)
     profiler.start()
-    # A training script may not be using the current device, or may be capturing a graph on it.
-    if on_cuda and torch.cuda.memory_allocated() and not torch.cuda.is_current_stream_capturing():
+    if on_cuda and not torch.cuda.is_current_stream_capturing():
         with record_function(SET_UP), contextlib.suppress(torch.OutOfMemoryError):
-            for _ in range(SPARE_KERNELS + 2 * earlier_sessions):
-                torch.ones(1, device="cuda")
+            for gpu in gpus_in_use() * (SPARE_KERNELS + 2 * earlier_sessions):
+                torch.ones(1, device=gpu)
     return profiler
 
 

@@ -10,9 +10,7 @@ from profiler_suite.files import named_path
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--skip", type=click.IntRange(0), default=5, show_default=True, metavar="N", help="Steps before the window."
-)
+@click.option("--skip", type=click.IntRange(0), metavar="N", help="Steps before the window; 5, or 20 on CUDA.")
 @click.option("--steps", type=click.IntRange(1), default=20, show_default=True, metavar="N", help="Steps to profile.")
 @top_k_option(10)
 @output_options("a new traces/SCRIPT-TIME")
@@ -21,7 +19,7 @@ from profiler_suite.files import named_path
 @click.argument("script")
 @click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
 def command(
-    skip: int,
+    skip: int | None,
     steps: int,
     top_k: int,
     out: str | None,
@@ -52,7 +50,8 @@ def command(
     show = Streams(style, is_launched).show
     name = script if is_module else Path(script).stem
     session = WatchSession(name, skip, steps, top_k, out, force, show, launched_rank, "-m " * is_module + script)
-    ranks = LaunchedRanks(session, [f"--skip={skip}", f"--steps={steps}", f"--top-k={top_k}", *["--force"] * force])
+    options = [*[f"--skip={skip}"] * (skip is not None), f"--steps={steps}", f"--top-k={top_k}", *["--force"] * force]
+    ranks = LaunchedRanks(session, options)
     code = run_script(session, ranks, script, args, is_module)
     # Lightning kills every rank when one that it started fails.
     return code or (BAD_INPUT if session.never_stepped and not is_launched else 0)

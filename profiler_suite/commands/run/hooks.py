@@ -51,6 +51,15 @@ def hooks_for(recorder: Recorder, watched: Sequence[Any] | None) -> "Hooks":
     return hooks
 
 
+def _has_own_step(optimizer: Any) -> bool:
+    return "step" in getattr(optimizer, "__dict__", {})
+
+
+def _has_scope(optimizer: Any) -> bool:
+    """Return whether torch opens a profiler scope in the optimizer's step."""
+    return hasattr(getattr(type(optimizer), "step", None), "hooked") and not is_compiled(optimizer.step)
+
+
 class Hooks:
     """Wrappers around torch's module calls, backward pass, clipping, data loading, compiled calls and steps."""
 
@@ -59,6 +68,7 @@ class Hooks:
         self._watched: weakref.WeakValueDictionary[int, Any] | None = None
         self._patches = Patches()
         self._instance_patches = Patches()
+        self._scaled_hooks: dict[int, Any] = {}  # by the id of the `step` that each calls
         self._graphs = compiled_graphs()
         self._hooked_classes: set[type] = set()
         self._classes_with_timed_methods = weakref.WeakSet[type]()
@@ -81,6 +91,8 @@ class Hooks:
                 self._wrap(path, functools.partial(self._around, activity=activity))
             for path in _PROFILER_STARTS:
                 self._wrap(path, self._around_profiler_start)
+            self._wrap("torch.cuda.CUDAGraph.capture_end", self._around_capture_end)
+            self._wrap("torch.amp.GradScaler.step", self._around_scaler_step)
             self._is_placed = True
         for optimizer in watched or ():
             self._watch(optimizer)
@@ -96,6 +108,7 @@ class Hooks:
         self._watched = weakref.WeakValueDictionary()
         self._activities.ignore_all()
         self._instance_patches.close()
+        self._scaled_hooks.clear()
         self._forget_inlined()
         self._must_stay |= compiled_graphs() != self._graphs
         if self._must_stay:
@@ -197,21 +210,39 @@ class Hooks:
     def _hook_step_of(self, optimizer: Any) -> None:
         """Hook `step` on the class where that will do, since an optimizer may be saved with all its attributes."""
         cls: Any = type(optimizer)
-        has_scope = hasattr(getattr(cls, "step", None), "hooked") and not is_compiled(optimizer.step)
-        if "step" in getattr(optimizer, "__dict__", {}) or not inspect.isfunction(getattr(cls, "step", None)):
-            instance_step = optimizer.step
-
-            @functools.wraps(instance_step)
-            @skip_frame
-            def step(_: Any, /, *args: Any, **kwargs: Any) -> Any:
-                return instance_step(*args, **kwargs)
-
-            # A bound method, since a learning-rate scheduler that is made later looks for its __func__.
-            hook = types.MethodType(self.around_step(step, has_scope), optimizer)
-            self._instance_patches.set(optimizer, "step", hook)
+        if _has_own_step(optimizer) or not inspect.isfunction(getattr(cls, "step", None)):
+            self._instance_patches.set(optimizer, "step", self._instance_hook(optimizer))
         elif cls not in self._hooked_classes:
             self._hooked_classes.add(cls)
-            self._patches.set(cls, "step", self.around_step(cls.step, has_scope))
+            self._patches.set(cls, "step", self.around_step(cls.step, _has_scope(optimizer)))
+
+    def _instance_hook(self, optimizer: Any) -> Any:
+        instance_step = optimizer.step
+
+        @functools.wraps(instance_step)
+        @skip_frame
+        def step(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return instance_step(*args, **kwargs)
+
+        # A bound method, since a learning-rate scheduler that is made later looks for its __func__.
+        return types.MethodType(self.around_step(step, _has_scope(optimizer)), optimizer)
+
+    def _around_scaler_step(self, scaler_step: Function) -> Function:
+        """Hook a watched optimizer again while a scaler steps it. Accelerate puts back a `step` that it had kept."""
+
+        @functools.wraps(scaler_step)
+        @skip_frame
+        def hooked_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or id(optimizer) not in (self._watched or ()) or not _has_own_step(optimizer):
+                return scaler_step(scaler, optimizer, *args, **kwargs)
+            kept = optimizer.step
+            if id(kept) not in self._scaled_hooks:
+                self._scaled_hooks[id(kept)] = self._instance_hook(optimizer)
+            with Patches() as patches:
+                patches.set(optimizer, "step", self._scaled_hooks[id(kept)])
+                return scaler_step(scaler, optimizer, *args, **kwargs)
+
+        return hooked_step
 
     def _around(self, function: Function, activity: Activity) -> Function:
         @functools.wraps(function)
@@ -323,6 +354,14 @@ class Hooks:
         """Drop the optimizers that compiled steps have noted, or idle hooks would keep them alive."""
         for inlined in self._inlined:
             inlined.take()
+
+    def _around_capture_end(self, capture_end: Function) -> Function:
+        @functools.wraps(capture_end)
+        def end_and_announce(*args: Any, **kwargs: Any) -> None:
+            capture_end(*args, **kwargs)
+            self.listener.after_capture()
+
+        return end_and_announce
 
     def _around_profiler_start(self, start: Function) -> Function:
         @functools.wraps(start)

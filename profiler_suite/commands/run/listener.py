@@ -17,7 +17,7 @@ from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.commands.run.activities import ModuleCalls, is_in_backward
 from profiler_suite.commands.run.loop_threads import Action, TrainingThread
 from profiler_suite.commands.run.optimizer_wrappers import calling_wrapper
-from profiler_suite.commands.run.recorder import Recorder
+from profiler_suite.commands.run.recorder import OWN_PROFILER, Recorder
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.scopes import EMPTY_STEP, scope_of
 from profiler_suite.worker.instruments.compiler import never_compiled
@@ -28,6 +28,12 @@ from profiler_suite.worker.instruments.torch_internals import Internal, find
 P = ParamSpec("P")
 T = TypeVar("T")
 INLINED = "the step is compiled into a function of the script's, so its time holds all that this does after backward"
+
+GRAPHED = "the step was captured in a CUDA graph, whose replays cannot be followed"
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _guarded(method: "Callable[Concatenate[Listener, P], T]") -> "Callable[Concatenate[Listener, P], T | None]":
@@ -43,7 +49,7 @@ def _guarded(method: "Callable[Concatenate[Listener, P], T]") -> "Callable[Conca
         except Exception as error:
             if error is self._scripts_error:
                 raise
-            self._stop_recording(error)
+            self._stop_recording(text.one_line(error))
             return None
         finally:
             calls.depth -= 1
@@ -106,6 +112,7 @@ class Listener:
         self._modules = ModuleCalls()
         self._scripts_error: BaseException | None = None
         self._step: _Step | None = None
+        self._has_captured_step = False
         self._works: list[_Step] = []  # one may run a pass, and that another
         self.models = weakref.WeakValueDictionary[int, torch.nn.Module]()  # the modules that the loop calls
         self._compiled: _CompiledCall | None = None
@@ -130,7 +137,7 @@ class Listener:
         is_in_a_hook = frame is not None and Path(frame.f_code.co_filename).parent == Path(__file__).parent
         if self.is_active and (self._calls.depth or is_in_a_hook):
             self._scripts_error = error
-            self._stop_recording(error)
+            self._stop_recording(text.one_line(error))
 
     def leave_to_parent(self) -> None:
         self.deactivate()
@@ -143,11 +150,9 @@ class Listener:
         self.is_active = False
         self.recorder.fast_path = None
 
-    def _stop_recording(self, error: BaseException) -> None:
+    def _stop_recording(self, reason: str) -> None:
         self.deactivate()
-        self.recorder.warn(
-            f"recording stopped after {text.plural(self.recorder.steps, 'step')}: {text.one_line(error)}"
-        )
+        self.recorder.warn(f"recording stopped after {text.plural(self.recorder.steps, 'step')}: {reason}")
         self.loop.postponed.append(self.close_window)
 
     def close_window(self) -> None:
@@ -177,7 +182,7 @@ class Listener:
             )
             if not (may_be_ours and is_in_backward()):
                 return False
-        return self._calls.depth == 1 and not (self.recorder.on_cuda and torch.cuda.is_current_stream_capturing())
+        return self._calls.depth == 1 and not _is_capturing()
 
     def _begin(self, activity: Activity) -> bool:
         if activity not in self.activities.allows:
@@ -227,6 +232,7 @@ class Listener:
     @_guarded
     def begin_step(self, optimizer: Any, has_scope: bool) -> bool:
         if not self._is_training_call() and not (self._moves_to_this_thread() and self._is_training_call()):
+            self._has_captured_step |= _is_capturing()
             return False
         if self._compiled:
             self._compiled.stepped.append(optimizer)
@@ -364,10 +370,18 @@ class Listener:
             self.recorder.warn(INLINED)
 
     @_guarded
+    def after_capture(self) -> None:
+        """Stop recording if the graph holds a step. No iteration would end any more, and so no window."""
+        if self._has_captured_step:
+            self.recorder.stop_profiling(GRAPHED)
+            self._stop_recording(GRAPHED)
+
+    @_guarded
     def before_other_profiler(self) -> None:
+        """Stop profiling, since our profiler and the script's at once would crash the process."""
         if self._calls.depth > 1:  # it is our own
             return
         if self.loop.is_current or not self.recorder.is_profiling:
-            self.recorder.yield_to_script_profiler()
+            self.recorder.stop_profiling(OWN_PROFILER)
         else:
             self.loop.run_there(self.before_other_profiler)

@@ -38,6 +38,7 @@ from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import SET_UP, optimizer_steps, own_work_scope, scope_of
 from profiler_suite.trace.tree import Trace
 from profiler_suite.worker.instruments.compiler import compiled_graphs, never_compiled
+from profiler_suite.worker.instruments.device import gpus_in_use
 from profiler_suite.worker.instruments.profiler import is_profiling
 from profiler_suite.worker.instruments.state_counter import fingerprint, storages
 from profiler_suite.worker.instruments.subclass import subclass_of
@@ -48,7 +49,9 @@ STEPS_PER_STATE_SAMPLE = 25  # later, three times as many as there have been
 SHORT_ITERATION_S = 0.05
 DETAILED_AT_FIRST = 50
 DETAILED_EVERY = 13
-MIN_STEPS_BEFORE_PROFILER = 15
+SKIP = 5
+SKIP_ON_CUDA = 20  # the loop is timed before its window there
+MIN_STEPS_BEFORE_PROFILER = 10
 MIN_CALM_ITERATIONS = 10
 MIN_CALM_SHARE = 0.2
 REVISION_GROWTH = 1.2
@@ -62,7 +65,7 @@ OWN_PROFILER = "the script runs a profiler of its own, so ours stood aside"
 class Plan:
     """What was asked of `run` or `watch`."""
 
-    skip: int
+    skip: int | None  # None: as suits the device
     steps: int
     top_k: int
     rank: int | None
@@ -131,13 +134,21 @@ class Recorder:
 
     @property
     def times_before_window(self) -> IterationTotals | None:
-        """The totals before the profile, where that lingers, and they are enough and hold every refresh."""
-        early = self._unprofiled
+        """The totals before the profile, where that lingers and they are enough, with any rare refresh from later."""
+        early = copy.deepcopy(self._unprofiled)
         if early is None or sum(group.count for group in early.steady()[0]) < MIN_STEPS_BEFORE_PROFILER:
             return None
-        known = [(steps.refreshes, early.call_ms.get(steps.scope, ())) for steps in self.steps_by_scope.values()]
-        is_whole = all(each.amortized_ms(each.by_kind(call_ms)) for each, call_ms in known if each.schedules)
-        return early if is_whole else None
+        timing, later = self.undisturbed(early), self.undisturbed(self.totals)
+        for steps in self.steps_by_scope.values():
+            steps.add_rare_turns(timing, later)
+        return early if all(steps.is_whole_in(timing) for steps in self.steps_by_scope.values()) else None
+
+    @property
+    def skip(self) -> int:
+        """The number of iterations before the window."""
+        if self.plan.skip is not None:
+            return self.plan.skip
+        return SKIP_ON_CUDA if self.profiler_slows_later_work else SKIP
 
     def undisturbed(self, totals: IterationTotals) -> TimedIterations:
         """Return the iterations without those that other work on the machine disturbed, if enough remain."""
@@ -185,7 +196,7 @@ class Recorder:
     def before_activity(self, activity: Activity) -> None:
         """Open, pause or resume the window, as the activity that is about to begin requires."""
         # A profile resumes only where nothing else is under way, and so no scope of an earlier one is open.
-        if self.steps < self.plan.skip or not self.activities.is_idle or is_in_backward():
+        if self.steps < self.skip or not self.activities.is_idle or is_in_backward():
             return
         if self._spanned:
             if self.probe and self.probe.profiles and self._pauser.pause_before(activity):
@@ -322,7 +333,7 @@ class Recorder:
             self.sample_state()
             if is_first:
                 _collect_garbage()
-        if self.steps >= self.plan.skip and not (self.window.is_open or self.window.is_over):
+        if self.steps >= self.skip and not (self.window.is_open or self.window.is_over):
             self._record()
         elif self.window.is_over:
             self._search_if_due()
@@ -432,7 +443,7 @@ class Recorder:
         """Return a fast path, if one may be taken. It stops before the next detailed iteration, or the window."""
         last_step = self.steps - self.steps % DETAILED_EVERY + DETAILED_EVERY - 1
         if not self.window.is_over:
-            last_step = min(last_step, self.plan.skip - 1)
+            last_step = min(last_step, self.skip - 1)
         if last_step <= self.steps or not self._is_timed or type(self.activities.stopwatch) is not Stopwatch:
             return None
         optimizer = self.optimizers.single_optimizer()
@@ -462,7 +473,7 @@ class Recorder:
         window = self.window
         if not window.is_open:
             if not self._may_profile or is_profiling():
-                self.yield_to_script_profiler()
+                self.stop_profiling(OWN_PROFILER)
                 return
             self.rank_pauses.announce(range(self.steps + 1, self.steps + 2))
             self.find_own_work(True)
@@ -473,18 +484,18 @@ class Recorder:
             self._weights_before = self._fingerprint() if self.steps else None
         self._is_timed = False
         with self.plan.uninterrupted():
-            window.record(self.steps + 1, self.on_cuda if self._devices else torch.cuda.is_initialized())
+            window.record(self.steps + 1, self.on_cuda if self._devices else bool(gpus_in_use()))
             self.activities.has_scopes = True
         self._has_paused = True
 
-    def yield_to_script_profiler(self) -> None:
-        """Stop profiling for good, since ours and the script's profiler at once would crash the process."""
+    def stop_profiling(self, reason: str) -> None:
+        """Close the window and any probe's profile, and start no other."""
         self._may_profile = False
         self._is_timed = False
         self.fast_path = None
         self.activities.close_scopes()
         self._close_probe_profile()
-        self.close_window(OWN_PROFILER)
+        self.close_window(reason)
 
     def abandon_profiles(self) -> None:
         for steps in self.steps_by_scope.values():

@@ -31,7 +31,7 @@ class WatchSession:
     def __init__(
         self,
         name: str,
-        skip: int,
+        skip: int | None,
         steps: int,
         top_k: int,
         out: str | os.PathLike[str] | None,
@@ -40,7 +40,7 @@ class WatchSession:
         rank: int | None = None,
         script: str | None = None,
     ) -> None:
-        if skip < 0 or steps < 1:
+        if (skip or 0) < 0 or steps < 1:
             raise InputError("skip must be 0 or more, and steps 1 or more")
         given = os.environ.get("RANK", "")
         if rank is None and given.isdecimal() and os.environ.get("WORLD_SIZE", "").isdecimal():

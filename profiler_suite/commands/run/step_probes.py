@@ -43,7 +43,7 @@ from profiler_suite.config.schema import REMEDY_OPTIONS
 from profiler_suite.errors import InputError
 from profiler_suite.trace.columns import Array
 from profiler_suite.trace.metadata import METADATA_KEY, Recorded
-from profiler_suite.trace.scopes import optimizer_steps, scope_of
+from profiler_suite.trace.scopes import optimizer_steps, scope_of, step_scope_of
 from profiler_suite.trace.tree import Trace
 from profiler_suite.worker.instruments.event_cost import measure_event_cost
 from profiler_suite.worker.instruments.line_probe import LineProbe
@@ -54,6 +54,7 @@ from profiler_suite.worker.keywords import keywords_of
 UNUSUAL_RATIO = 2  # a step this much slower than the median holds something that the window did not
 NOISE_RATIO = 1.25  # up to this, the mean step's distance from the usual one is spread over its ops
 NEARBY_TURNS = 300  # of a kind; later ones may no longer be like those in the window
+MIN_EARLY_TURNS = 3  # of a kind; the first may set a library up, and their median must not show that
 MAX_TRIES = 40  # to trace a refresh that cannot be foreseen
 TOO_SHORT = "no step was left after the window to trace its lines; train for longer"
 
@@ -238,6 +239,31 @@ class OptimizerSteps:
         self._is_planned = False
         return self.turns, calls
 
+    @property
+    def _has_comparable_turns(self) -> bool:
+        return self.turns <= MAX_TURNS and len(self._calls_in_turns) == 1
+
+    def add_rare_turns(self, early: TimedIterations, whole: TimedIterations) -> None:
+        """Give the early times the whole run's later turns of each kind that they hold too seldom."""
+
+        def kinds_in(timing: TimedIterations) -> dict[int, StepKind]:
+            turns = enumerate(timing.call_ms.get(self.scope, ()), 1)
+            return {turn: self.refreshes.kind_of(turn, ms) for turn, ms in turns if not math.isnan(ms)}
+
+        seen = Counter(kinds_in(early).values())
+        rare = {turn for turn, kind in kinds_in(whole).items() if seen[kind] < MIN_EARLY_TURNS}
+        for label, call_ms in whole.call_ms.items():
+            if step_scope_of(label) == self.scope:
+                later = list(enumerate(call_ms, 1))[len(early.call_ms[label]) :]
+                early.call_ms[label].extend(ms if turn in rare else math.nan for turn, ms in later)
+
+    def is_whole_in(self, timing: TimedIterations) -> bool:
+        """Return whether the times of a part of the run give its mean call, with every refresh."""
+        if not (timing.calls[self.scope] and self.refreshes.has_refresh):
+            return bool(timing.calls[self.scope])
+        timed = self.refreshes.with_untimed_kind(self.refreshes.by_kind(timing.call_ms[self.scope]))
+        return self._has_comparable_turns and self.refreshes.amortized_ms(timed) is not None
+
     def mean_call_ms(self, timing: TimedIterations, work: str | None = None) -> float | None:
         """Return the time of a call, which every figure of this optimizer divides up; or None if none was timed.
 
@@ -248,7 +274,7 @@ class OptimizerSteps:
         mean_ms = timing.steady()[1]
         total_ms = mean_ms.get(work, 0.0) if work else optimizer_ms(mean_ms, self.scope)
         as_timed_ms = total_ms * timing.count / timing.calls[self.scope]
-        if not self.refreshes.has_refresh or self.turns > MAX_TURNS or len(self._calls_in_turns) > 1:
+        if not (self.refreshes.has_refresh and self._has_comparable_turns):
             return as_timed_ms
         # Timed turns lack the refreshes that were profiled or traced.
         timed = self.refreshes.with_untimed_kind(self.refreshes.by_kind(timing.call_ms[self.scope]))

@@ -13,7 +13,7 @@ import torch
 
 from profiler_suite.analysis.timing.iterations import STARTUP_STEPS, Activity, IterationGroup, Recompiles
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, OWN_WORK, step_scope_of
-from profiler_suite.worker.instruments.device import synchronize
+from profiler_suite.worker.instruments.device import gpus_in_use, recorded_event, synchronize
 
 STARTUP_RATIO = 2  # a start-up step that took this much longer than the usual iteration is left out
 RECENT_DETAILED = 4
@@ -270,18 +270,19 @@ class EventStopwatch(Stopwatch):
         super().__init__(totals)
 
     def _mark(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+        return recorded_event(self._device)
 
     def _ms_until(self, mark: Any) -> float | None:
         is_passed = mark.query() and self._last_read.query()
         return max(0.0, float(self._last_read.elapsed_time(mark))) if is_passed else None  # a stream may overtake
 
     def flush(self, wait: bool) -> None:
-        if wait:
-            synchronize(self._device)
-        super().flush(wait)
+        try:
+            if wait:
+                synchronize(self._device)
+            super().flush(wait)
+        except RuntimeError:  # after a device-side assert no event can be read, but the totals still hold
+            self._pending.clear()
 
 
 class WaitingStopwatch(Stopwatch):
@@ -305,8 +306,7 @@ class WaitingStopwatch(Stopwatch):
 
 def stopwatch_for(devices: set[torch.device], totals: IterationTotals) -> Stopwatch:
     devices = {device for device in devices if device.type not in ("cpu", "meta")}
-    if not devices and torch.cuda.memory_allocated():  # an optimizer that is offloaded
-        devices = {torch.device("cuda", torch.cuda.current_device())}
+    devices = devices or set(gpus_in_use())  # an optimizer may be offloaded
     if not devices:
         return Stopwatch(totals)
     is_one_gpu = len(devices) == 1 and next(iter(devices)).type == "cuda"

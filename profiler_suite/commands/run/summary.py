@@ -33,6 +33,7 @@ from profiler_suite.analysis.timing.iterations import Activity
 from profiler_suite.analysis.trace_result import AnalyzedTrace, TraceOptions, analyze_trace, scale_savings_to_timed
 from profiler_suite.commands.run.other_time import OtherTime, other_time_in
 from profiler_suite.commands.run.recorder import Recorder
+from profiler_suite.commands.run.step_probes import MIN_EARLY_TURNS
 from profiler_suite.commands.run.training_times import training_times
 from profiler_suite.errors import TraceError
 from profiler_suite.results import store
@@ -184,10 +185,12 @@ def _profiler_notes(recorder: Recorder) -> list[str]:
     if not (recorder.profiler_slows_later_work and recorder.window.profiled):
         return []
     if recorder.times_before_window:
-        return ["The times are those before the window, since the profiler slows every later launch on CUDA."]
+        has_refresh = any(steps.refreshes.has_refresh for steps in recorder.steps_by_scope.values())
+        rare = f" A refresh that came fewer than {MIN_EARLY_TURNS} times by then is timed later." * has_refresh
+        return [f"The times are those before the window, since the profiler slows every later launch on CUDA.{rare}"]
     return [
         "Most timed iterations came after the window, where the profiler still slows each launch, by a reported "
-        "10 to 20%. To time them before it, skip 50 steps, or two refresh periods."
+        "10 to 20%. To time them before it, skip more steps."
     ]
 
 
@@ -218,7 +221,7 @@ def _window_warnings(recorder: Recorder, ending: str | None) -> list[str]:
     if window.profiled < window.steps_wanted:
         return [
             f"the script {ending or 'ended early'} after {steps}, so {profiled}; "
-            f"the window opens after {recorder.plan.skip}, so skip or profile fewer"
+            f"the window opens after {recorder.skip}, so skip or profile fewer"
         ]
     return [f"the script {ending} after {steps}; the window was complete"] if ending else []
 
@@ -245,7 +248,7 @@ def _quality_warnings(recorder: Recorder, result: TraceResult, times: TrainingTi
 def _invalid_findings(recorder: Recorder) -> list[Finding]:
     profiled = recorder.window.profiled
     if profiled and not recorder.weights_are_finite:
-        return [guards.non_finite_by(recorder.plan.skip + profiled)]
+        return [guards.non_finite_by(recorder.skip + profiled)]
     return [guards.no_op_step(profiled)] if profiled and not recorder.weights_changed else []
 
 

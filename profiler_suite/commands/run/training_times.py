@@ -20,7 +20,7 @@ def training_times(recorder: Recorder, rest: OtherTime | None, optimizers: list[
         steps_timed=sum(group.count for group in groups),
         steps_profiled=recorder.window.profiled,
         steps_disturbed=(recorder.times_before_window or recorder.totals).count - timing.count,
-        first_step_ms=sum(recorder.totals.first_ms.values()) if recorder.plan.skip else None,
+        first_step_ms=sum(recorder.totals.first_ms.values()) if recorder.skip else None,
         is_first_step_compiled=recorder.totals.is_first_compiled,
         state_bytes=recorder.state_samples[-1].live_bytes if recorder.state_samples else None,
         optimizer_samples_ms=[group.optimizer_ms / group.count for group in groups],

@@ -33,15 +33,15 @@ class Watched:
 def watch(
     optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     *,
-    skip: int = 5,
+    skip: int | None = None,
     steps: int = 20,
     out: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> Iterator[Watched]:
     """Time the block's training steps and profile `steps` of them after `skip`, as `profsuite run` does.
 
-    `optimizer` may be a list of them. When the block ends, even by an exception, the run folder is written and a
-    summary is printed to stderr.
+    `optimizer` may be a list of them. `skip` is 5 by default, or 20 on CUDA. When the block ends, even by an exception,
+    the run folder is written and a summary is printed to stderr.
     """
     given = optimizer if isinstance(optimizer, Sequence) and not hasattr(optimizer, "step") else [optimizer]
     if not given or not all(callable(getattr(candidate, "step", None)) for candidate in given):

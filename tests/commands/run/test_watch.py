@@ -202,3 +202,24 @@ def test_hooks_that_could_be_placed_only_in_part_are_all_removed(tmp_path, monke
         assert hooked()[:3] == before[:3]
         train(optimizer, model, 2)
     assert (watched.result, hooked(), "nothing could be recorded" in capsys.readouterr().err) == (None, before, True)
+
+
+@pytest.mark.training
+@pytest.mark.parametrize("gives_wrapper", [True, False])
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_watch_follows_accelerate_with_a_gradient_scaler(watched, no_files, gives_wrapper, steps_before):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.Accelerator(cpu=True)
+    model, scaler = torch.nn.Linear(8, 1), torch.amp.GradScaler("cpu")
+    wrapper = accelerate.optimizer.AcceleratedOptimizer(torch.optim.AdamW(model.parameters()), scaler=scaler)
+
+    def iteration(_):
+        scaler.scale(model(torch.ones(8)).sum()).backward()
+        wrapper.step()
+        assert not wrapper.step_was_skipped
+
+    for number in range(steps_before):
+        iteration(number)
+    trace = watched(wrapper if gives_wrapper else wrapper.optimizer, iteration, 12)
+    assert (trace.training.steps_seen, trace.optimizer_steps[0].calls) == (12, 4)
+    assert wrapper.optimizer.step == wrapper._optimizer_original_step_method

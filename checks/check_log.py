@@ -60,14 +60,14 @@ class CheckLog:
             raise CommandFailed(f"exit code {code}; see logs/{log}.txt")
         return code
 
-    def profsuite(self, command: str, *args: object, cwd: Path | None = None) -> dict:
-        """The exit code must be 1 if the verdict is a regression, and else 0."""
-        out = self.folder / command
+    def profsuite(self, command: str, *args: object, cwd: Path | None = None, name: str = "") -> dict:
+        """The exit code must be 1 if the verdict is a regression, and else 0. `name` is that of its folder and log."""
+        out = self.folder / (name := name or command)
         allowed = (0, 1) if command == "gate" else (0,)
-        code = self.python(command, "-m", "profiler_suite", command, "--out", out, *args, cwd=cwd, allowed=allowed)
+        code = self.python(name, "-m", "profiler_suite", command, "--out", out, *args, cwd=cwd, allowed=allowed)
         results = json.loads((out / "results.json").read_bytes())
         if code != (results.get("verdict") == "regressed"):
-            raise CommandFailed(f"exit code {code} does not fit the verdict; see logs/{command}.txt")
+            raise CommandFailed(f"exit code {code} does not fit the verdict; see logs/{name}.txt")
         return results
 
     def holds(self, name: str, passed: bool, detail: object, is_timing: bool = False) -> None:

@@ -52,7 +52,7 @@ class Sizes:
     batch: int
 
 
-SIZES = {"cuda": Sizes(side=2048, count=16, width=4096, batch=2048), "cpu": Sizes(256, 8, 512, 128)}
+SIZES = {"cuda": Sizes(side=2048, count=16, width=2048, batch=2048), "cpu": Sizes(256, 8, 256, 128)}
 
 
 class Check:
@@ -72,11 +72,11 @@ class Check:
     def _optimizers_config(self) -> Path:
         return self._config("optimizers", optimizers=[{"name": name, **entry} for name, entry in OPTIMIZERS.items()])
 
-    def _reference(self, name: str, kind: str = "steps", spec: dict | None = None) -> dict:
+    def _reference(self, name: str, kind: str = "steps", spec: dict | None = None, device: str = "") -> dict:
         if name not in self._references:
             out = self.check_log.folder / "logs" / f"reference-{name}.json"
             spec = (spec or self.shapes | OPTIMIZERS[name]) | {"out": str(out)}
-            self.check_log.python(f"reference-{name}", REFERENCE, kind, self.device, json.dumps(spec))
+            self.check_log.python(f"reference-{name}", REFERENCE, kind, device or self.device, json.dumps(spec))
             self._references[name] = json.loads(out.read_bytes())
         return self._references[name]
 
@@ -121,22 +121,32 @@ class Check:
         self.check_log.holds(name, is_ranked and not lost, "; ".join([f"ranked by {step['ranked_by']}", *lost]))
 
     def run(self) -> None:
+        self._run_on(self.device, "run")
+
+    def run_on_second_gpu(self) -> None:
+        self._run_on("cuda:1", "run_on_second_gpu")
+
+    def _run_on(self, device: str, name: str) -> None:
         check_log, spec = self.check_log, {"width": self.sizes.width, "batch": self.sizes.batch, "steps": 100}
-        reference = self._reference("training", "train", spec)
-        spec = json.dumps(spec | {"out": str(check_log.folder / "logs" / "training-under-run.json")})
-        (trace,) = check_log.profsuite("run", "--skip", 60, "--steps", 10, REFERENCE, "train", self.device, spec)[
-            "traces"
-        ]
+        reference = self._reference(f"training-for-{name}", "train", spec, device)
+        spec = json.dumps(spec | {"out": str(check_log.folder / "logs" / f"training-under-{name}.json")})
+        (trace,) = check_log.profsuite("run", REFERENCE, "train", device, spec, name=name)["traces"]
+        times, step = trace["training"], trace["optimizer_steps"][0]
         for field in ("iteration_ms", "optimizer_ms"):
-            check_log.agrees(f"run: {field}", trace["training"][field], reference[field], self.time_tolerance, "ms")
-        check_log.agrees("run: state", trace["training"]["state_bytes"], reference["state_bytes"], STATE_TOLERANCE, "B")
-        self._profile_is_whole("run: the optimizer's ops", trace["optimizer_steps"][0], trace["warnings"])
+            check_log.agrees(f"{name}: {field}", times[field], reference[field], self.time_tolerance, "ms")
+        check_log.agrees(f"{name}: state", times["state_bytes"], reference["state_bytes"], STATE_TOLERANCE, "B")
+        self._profile_is_whole(f"{name}: the optimizer's ops", step, trace["warnings"])
         if self.on_cuda:
+            is_early = any("before the window" in note for note in trace["notes"])
+            check_log.holds(f"{name}: it is timed before the profiler starts", is_early, " ".join(trace["notes"]))
+            # A ceiling that was timed on another GPU's stream is far too high.
+            share = (step["ops"][0]["rate"] or {}).get("ceiling_share") or 0
+            check_log.holds(f"{name}: foreach runs near the ceiling", 0.2 < share < 1.15, f"{share:.0%}", True)
             unknown_us = sum(
                 idle["us"] for idle in trace["idle_causes"] if idle["cause"] in ("unknown", "missing_kernels")
             )
             detail = f"{unknown_us:,.0f} of {trace['span_us']:,.0f} µs are not"
-            check_log.holds("run: idle time is explained", unknown_us < 0.05 * trace["span_us"], detail)
+            check_log.holds(f"{name}: idle time is explained", unknown_us < 0.05 * trace["span_us"], detail)
 
     def estimate(self) -> None:
         for result in self.check_log.profsuite("estimate", "--config", self._optimizers_config())["optimizers"]:
@@ -191,12 +201,13 @@ class Check:
         self.check_log.holds("tests/gpu", "passed" in outcome, outcome)
 
 
-def describe_machine(device: str) -> str:
-    """In a process that then holds no context, since the GPU may take only one."""
+def describe_machine(device: str) -> tuple[str, int]:
+    """With its count of GPUs. In a process that then holds no context, since the GPU may take only one."""
     config = ConfigSource.open({"device": device, "workload": {"shapes": [[2]]}}).resolve()
-    found = describe_workload(config, with_ceilings=False).environment
+    workload = describe_workload(config, with_ceilings=False)
+    found = workload.environment
     versions = f"torch {found.torch}, Python {found.python} and profsuite {found.profsuite}"
-    return f"{found.device} ({found.device_name}), with {versions}"
+    return f"{found.device} ({found.device_name}), with {versions}", workload.gpus
 
 
 def main() -> int:
@@ -210,14 +221,15 @@ def main() -> int:
             raise InputError(f"there is no check for the device {device!r}; use DEVICE=cuda, cuda:N or cpu")
         if arguments.out.exists() and (not arguments.out.is_dir() or any(arguments.out.iterdir())):
             raise InputError(f"{arguments.out} is taken; name a new folder with OUT=")
-        machine = describe_machine(device)
+        machine, gpus = describe_machine(device)
     except InputError as error:
         print(f"Error: {str(error).replace('--device cpu', 'DEVICE=cpu to try the check itself')}", file=sys.stderr)
         return 2
     check_log = CheckLog(arguments.out.resolve(), LIMIT_S)
     check = Check(check_log, device)
+    runs = [check.run, *[check.run_on_second_gpu] * (gpus > 1 and device == "cuda:0")]
     try:
-        for part in (check.environment, check.analyze, check.run, check.estimate, check.gate, check.tests, check.race):
+        for part in (check.environment, check.analyze, *runs, check.estimate, check.gate, check.tests, check.race):
             try:
                 part()
             except CommandFailed as failure:

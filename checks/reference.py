@@ -16,17 +16,18 @@ import torch
 from profiler_suite import build_optimizer
 
 PERIODS = 8
+LAYERS = 16  # a trace drops the shapes of so many tensors
 
 
 class Clock:
     def __init__(self, device: torch.device) -> None:
-        self._on_cuda = device.type == "cuda"
+        self._device, self._on_cuda = device, device.type == "cuda"
 
     def mark(self):
         if not self._on_cuda:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(torch.cuda.current_stream(self._device))
         return event
 
     def ms(self, start, end) -> float:
@@ -88,7 +89,7 @@ def steps(device: torch.device, spec: dict) -> dict:
 
 def train(device: torch.device, spec: dict) -> dict:
     width, clock, laps = spec["width"], Clock(device), []
-    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(6))).to(device)
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(LAYERS))).to(device)
     optimizer, inputs = torch.optim.AdamW(model.parameters(), lr=1e-5), torch.randn(spec["batch"], width, device=device)
     for _ in range(spec["steps"]):
         began = clock.mark()
@@ -106,7 +107,7 @@ def train(device: torch.device, spec: dict) -> dict:
 
 if __name__ == "__main__":
     kind, device, spec = sys.argv[1], torch.device(sys.argv[2]), json.loads(sys.argv[3])
-    if device.type == "cuda":
+    if device.type == "cuda" and kind == "steps":  # many training scripts leave the first GPU the current one
         torch.cuda.set_device(device.index or 0)
     figures = {"steps": steps, "train": train}[kind](device, spec)
     Path(spec["out"]).write_text(json.dumps(figures), encoding="utf-8")

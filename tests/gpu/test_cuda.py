@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import QUICK, write_config
+from helpers import PROFSUITE, QUICK, by_name, write_config
 
-from profiler_suite import analyze, inspect_trace
+from profiler_suite import analyze, build_optimizer, inspect_trace, watch
+from profiler_suite.preconditioners.matrix_functions import retries
+from profiler_suite.results import store
 
 DEVICE = os.environ.get("PROFSUITE_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
 ON_CUDA = DEVICE != "cpu"
@@ -81,3 +83,73 @@ def test_a_real_synchronization_is_named_as_a_cause_of_idle_time(tmp_path):
     (sync,) = (idle for idle in trace.idle_causes if idle.cause == "synchronization")
     assert sync.sources[0].op == "aten::item"
     assert sum(idle.us for idle in trace.idle_causes) == pytest.approx(trace.device_idle_us)
+
+
+def shuffling_task():
+    model = torch.nn.Linear(8, 1)
+    data, _ = torch.utils.data.random_split(torch.randn(20, 8), [16, 4])
+    loader = torch.utils.data.DataLoader(data, batch_size=4, shuffle=True)
+    return model, lambda: model(next(iter(loader))).square().mean()
+
+
+def test_a_target_shuffles_its_data(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    (result,) = analyzed(tmp_path, workload={"target": "test_cuda.shuffling_task"}, optimizers=["sgd"])
+    assert result.status == "ok", result.error
+
+
+@only_cuda
+def test_fused_adamw_has_a_rate_on_a_long_list(tmp_path):
+    entry = {"name": "fused", "target": "torch.optim.AdamW", "options": {"fused": True}}
+    (result,) = analyzed(tmp_path, workload={"shapes": [{"shape": [SIDE, SIDE], "count": 40}]}, optimizers=[entry])
+    assert 0.2 < by_name(result.ops)["aten::_fused_adamw_"].rate.ceiling_share < 1.15
+
+
+def test_very_many_small_blocks_are_decomposed_at_the_first_try():
+    param, before = torch.zeros(1024, 640, device=DEVICE), retries.total()
+    param.grad = torch.randn_like(param)
+    build_optimizer("root_inverse_shampoo", [param], max_preconditioner_dim=4, precondition_frequency=1).step()
+    assert (retries.total(), bool(param.any())) == (before, True)
+
+
+def test_watch_follows_accelerate_in_float16(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.Accelerator(cpu=not ON_CUDA)
+    model, scaler = torch.nn.Linear(8, 1, device=DEVICE), torch.amp.GradScaler(torch.device(DEVICE).type, init_scale=1)
+    optimizer = accelerate.optimizer.AcceleratedOptimizer(torch.optim.AdamW(model.parameters()), False, scaler)
+    with watch(optimizer, out=tmp_path) as watched:
+        for _ in range(45):
+            with torch.autocast(torch.device(DEVICE).type, torch.float16):
+                scaler.scale(model(torch.ones(8, device=DEVICE)).sum()).backward()
+            optimizer.step()
+    assert watched.result.traces[0].training.steps_profiled == 20
+
+
+TRAINING = """
+import sys, torch
+device, ending = sys.argv[1:]
+model = torch.nn.Embedding(8, 8, device=device)
+optimizer = torch.optim.AdamW(model.parameters(), capturable=ending == "graph")
+for batch in torch.utils.data.DataLoader(torch.randint(8, (25, 4)), num_workers=2):
+    optimizer.zero_grad()
+    model(batch.to(device)).square().mean().backward()
+    optimizer.step()
+if ending == "assert":
+    model(torch.tensor([8], device=device)).sum().item()
+else:
+    with torch.cuda.device(device), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    graph.replay()
+    assert not torch.autograd._profiler_enabled()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "warning"), [("assert", 1, "raised"), pytest.param("graph", 0, "CUDA graph", marks=only_cuda)]
+)
+def test_a_loop_with_data_workers_is_reported_however_its_window_ends(tmp_path, ending, code, warning):
+    (script := tmp_path / "train.py").write_text(TRAINING)
+    done = subprocess.run([*PROFSUITE, "run", "--out", tmp_path / "run", script, DEVICE, ending], check=False)
+    (trace,) = store.load(tmp_path / "run").traces
+    assert (done.returncode, trace.training.steps_seen, bool(trace.training.optimizer_ms)) == (code, 25, True)
+    assert warning in " ".join(trace.warnings)

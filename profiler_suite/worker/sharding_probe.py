@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-from itertools import chain, repeat
 import time
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import chain, repeat
 
 import msgspec
 import torch

@@ -1,13 +1,12 @@
 """What one rank of an optimizer that shards itself holds and sends, counted in a pretended process group."""
 
-from profiler_suite.measure.parameters import first_tensors
 from profiler_suite.measure.protocol import OptimizerAssignment, PlayedRank, StepPlan
 from profiler_suite.results.analysis import StepCollective
 from profiler_suite.worker.memory.dry_run import DryRunSetup
 from profiler_suite.worker.memory.meta_device import RecordedValues
 from profiler_suite.worker.memory.op_counter import StepWork
 from profiler_suite.worker.memory.optimizer_memory import measure_whole, period_seconds
-from profiler_suite.worker.memory.small_scale_run import MAX_TENSORS, SmallScaleRun, run_on_all
+from profiler_suite.worker.memory.small_scale_run import SmallScaleRun, run_on_all
 from profiler_suite.worker.sharding_probe import shrunk_for
 
 

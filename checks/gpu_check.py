@@ -13,12 +13,15 @@ from check_log import ROOT, CheckLog, CommandFailed
 from profiler_suite.config.load import ConfigSource
 from profiler_suite.errors import InputError
 from profiler_suite.measure.rounds import describe_workload
+from profiler_suite.processes import usable_cores
 
 LIMIT_S = 570
 MEMORY_TOLERANCE, STATE_TOLERANCE = 0.1, 0.01
 # Of measured and of estimated times. Two processes on a shared CPU differ too much for it to show more than a blunder.
 TIME_TOLERANCES = {"cuda": (0.2, 0.35), "cpu": (1.0, 1.0)}
 REFERENCE = Path(__file__).resolve().with_name("reference.py")
+PLAIN_RANKS = REFERENCE.with_name("plain_ranks.py")
+TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"
 OPTIMIZERS = {
     "adamw": {"target": "torch.optim.AdamW", "options": {}},
     "fused": {"target": "torch.optim.AdamW", "options": {"fused": True}},
@@ -148,6 +151,34 @@ class Check:
             detail = f"{unknown_us:,.0f} of {trace['span_us']:,.0f} µs are not"
             check_log.holds(f"{name}: idle time is explained", unknown_us < 0.05 * trace["span_us"], detail)
 
+    def ranks(self) -> None:
+        sizes = {"width": self.sizes.width // 2, "layers": 2, "heads": 4, "vocab": 512, "context": 16, "batch": 2}
+        sizes["hidden"] = 4 * sizes["width"]
+        device, entry = self.device.partition(":")[0], OPTIMIZERS["adamw"]
+        workload = {"model": "transformer", "options": sizes}
+        config = self._config("ranks", device=device, workload=workload, optimizers=[entry, "muon"])
+        for shard in ("state", "all") if self.on_cuda else ("state",):
+            name, out = f"ranks-{shard}", self.check_log.folder / "logs" / f"reference-ranks-{shard}.json"
+            spec = entry | {"device": device, "sizes": sizes, "shard": shard, "period": 1, "steps": 40, "out": str(out)}
+            self.check_log.python(f"reference-{name}", *TORCHRUN, PLAIN_RANKS, json.dumps(spec))
+            reference = json.loads(out.read_bytes())
+            run = self.check_log.profsuite("analyze", "--config", config, "--ranks", 2, "--shard", shard, name=name)
+            adamw, muon = sorted(run["optimizers"], key=lambda result: result["name"])
+            what = f"ranks: AdamW's {{}} under {shard}".format
+            self.check_log.agrees(
+                what("step"), adamw["time"]["amortized_ms"], reference["ms"], self.time_tolerance, "ms"
+            )
+            self.check_log.agrees(
+                what("state"), adamw["memory"]["state_bytes"], reference["state_bytes"], STATE_TOLERANCE, "B"
+            )
+            sent = muon["collectives"]
+            self.check_log.holds(f"ranks: Muon's collectives under {shard}", any(each["bytes"] for each in sent), sent)
+            traces = [self.check_log.folder / name / own["trace"] for own in muon["by_rank"]]
+            matched = self.check_log.profsuite("inspect", *traces, name=f"inspect-{name}")["rank_collectives"]
+            self.check_log.holds(
+                f"ranks: they are matched across ranks under {shard}", matched, f"{len(matched)} kinds"
+            )
+
     def estimate(self) -> None:
         for result in self.check_log.profsuite("estimate", "--config", self._optimizers_config())["optimizers"]:
             name, reference, memory = result["name"], self._reference(result["name"]), result["per_rank"]
@@ -228,6 +259,7 @@ def main() -> int:
     check_log = CheckLog(arguments.out.resolve(), LIMIT_S)
     check = Check(check_log, device)
     runs = [check.run, *[check.run_on_second_gpu] * (gpus > 1 and device == "cuda:0")]
+    runs += [check.ranks] * ((usable_cores() if device == "cpu" else gpus) > 1)
     try:
         for part in (check.environment, check.analyze, *runs, check.estimate, check.gate, check.tests, check.race):
             try:

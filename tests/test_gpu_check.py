@@ -21,6 +21,7 @@ def test_the_check_runs_every_command_with_the_cpu_as_its_device(tmp_path):
     assert {check["name"].partition(":")[0] for check in checks} == {
         "analyze",
         "run",
+        "ranks",
         "estimate",
         "gate",
         "race",

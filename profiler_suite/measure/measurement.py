@@ -43,6 +43,8 @@ class Measurement:
     annealing: Annealing | None = None
     schedules: list[Schedule] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
+    turns_behind_passes: list[Turn] = field(default_factory=list)  # on CUDA, of what a step adds to an iteration
+    counted_calls: tuple[int, float] = 0, 0.0  # on CUDA, where there are no readings: a step's op calls and its time
     op_readings: list[OpReading] = field(default_factory=list)
     line_readings: list[LineReading] = field(default_factory=list)
     final_state: FinalState | None = None
@@ -81,7 +83,7 @@ class Measurement:
     @property
     def profile_waited_share(self) -> float:
         """The wait for a core in the stored trace's worst kind of step, of those that no undisturbed window holds."""
-        if self.profile is None or self.job.workload_info.environment.device != "cpu":
+        if self.profile is None or self.is_on_cuda:
             return 0.0  # kernels take no longer for it
         calm = {reading.kind for reading in self.op_readings if not reading.is_disturbed}
         shares = defaultdict(list)
@@ -91,12 +93,18 @@ class Measurement:
         return max(map(statistics.median, shares.values()), default=0.0)
 
     @property
+    def call_counts(self) -> list[tuple[int, float]]:
+        """The events and the time of each step that was counted, on any rank."""
+        readings = (reading for own in self.by_rank for reading in own.op_readings)
+        return [own.counted_calls for own in self.by_rank] + [(it.events, sum(it.shown_ms.values())) for it in readings]
+
+    @property
     def has_many_tiny_ops(self) -> bool:
-        return any(
-            pacing.has_many_tiny_ops(reading.events, sum(reading.shown_ms.values()))
-            for own in self.by_rank
-            for reading in own.op_readings
-        )
+        return any(pacing.has_many_tiny_ops(*counted) for counted in self.call_counts)
+
+    @property
+    def is_on_cuda(self) -> bool:
+        return self.job.workload_info.environment.device != "cpu"
 
 
 @dataclass
@@ -186,6 +194,16 @@ class RunningJob:
             for own, taken in self.call(WorkerSession.turn):
                 own.schedules = taken.schedules
                 own.turns.append(taken.turn)
+        if self._has_queued_passes():
+            for own, taken in self.call(WorkerSession.turn, True):
+                own.turns_behind_passes.append(taken.turn)
+
+    def _has_queued_passes(self) -> bool:
+        """Whether a device may still be in the backward pass when the step begins. Ranks wait for gradients there."""
+        measurement = self.measurement
+        if not (self.is_healthy and measurement.is_on_cuda) or measurement.ranks:
+            return False
+        return measurement.turns[-1].samples[-1].forward_backward_ms is not None
 
     def _take_light_window(self, round_: int, step_ms: float | None) -> None:
         for own, readings in self.call(WorkerSession.light_window, round_, step_ms):
@@ -195,7 +213,7 @@ class RunningJob:
         """Record the windows that are due. Not on CUDA, where a profile slows later launches, but not kernels."""
         measurement = self.measurement
         job = measurement.job
-        if not (measurement.with_windows and self.is_healthy and job.workload_info.environment.device == "cpu"):
+        if not (measurement.with_windows and self.is_healthy) or measurement.is_on_cuda:
             return
         round_ = len(measurement.turns) - 1
         step_ms = self._step_ms()
@@ -213,7 +231,9 @@ class RunningJob:
 
     def _take_line_window(self, round_: int, step_ms: float, with_ops: bool = True) -> None:
         measurement = self.measurement
-        with_ops &= all(reading.events <= pacing.MAX_MARKED_EVENTS for reading in measurement.op_readings)
+        with_ops &= all(events <= pacing.MAX_MARKED_EVENTS for events, _ in measurement.call_counts)
+        if measurement.is_on_cuda and not with_ops:
+            return  # a line's time there is that of its ops' kernels
         with _timed(self._line_seconds):
             for own, readings in self.call(WorkerSession.line_window, round_, step_ms, with_ops):
                 own.line_readings += readings
@@ -222,8 +242,12 @@ class RunningJob:
         """Record the stored trace, and the source lines that no window between the turns has given."""
         measurement = self.measurement
         step_ms = self._step_ms()
+        if measurement.is_on_cuda and step_ms > pacing.MIN_TINY_OPS_STEP_MS:
+            for own, counted in self.call(WorkerSession.count_calls):
+                own.counted_calls = counted
         # An irregular refresh may need a second window, which only the written trace shows.
-        if measurement.has_many_tiny_ops and all(schedule.regular for schedule in measurement.schedules):
+        is_regular = all(schedule.regular for schedule in measurement.schedules)
+        if measurement.has_many_tiny_ops and is_regular and not measurement.is_on_cuda:
             self._take_late_line_windows(step_ms)
             list(self.call(WorkerSession.record_and_retire, step_ms))
             self.awaits_export = True

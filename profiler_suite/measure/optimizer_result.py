@@ -59,6 +59,9 @@ def timed_result(measurement: Measurement) -> OptimizerResult:
     schedule = schedules[times.costliest_refresh() or 0]
     passes_ms = _calm_passes_ms(sample for turn in turns for sample in turn.samples)
     built_ins = filter(None, (assignment.spec.built_in_options() for assignment in measurement.job.assignments))
+    behind = measurement.turns_behind_passes
+    added_ms = StepTimes(behind, schedules).timing().amortized_ms if behind else None
+    in_loop_ms = timing.amortized_ms if added_ms is None else added_ms
     return OptimizerResult(
         name=name,
         status="ok",
@@ -70,7 +73,8 @@ def timed_result(measurement: Measurement) -> OptimizerResult:
         parts=part_results(measurement, timing) if is_split(measurement) else [],
         memory=Memory(state_bytes=sum(final_state.by_part)),
         forward_backward_ms=passes_ms,
-        training_step_share=None if passes_ms is None else timing.amortized_ms / (timing.amortized_ms + passes_ms),
+        training_step_share=None if passes_ms is None else in_loop_ms / (in_loop_ms + passes_ms),
+        added_ms=added_ms,
         batch_blocks=next((options.batch_blocks for options in built_ins), None),
         tf32=final_state.tf32,
         refresh_retries=final_state.refresh_retries,
@@ -186,7 +190,7 @@ def _with_profile(
 ) -> OptimizerResult:
     assert timed.time and timed.memory and measurement.final_state
     step, kinds = profile.step, profile.kinds
-    on_cuda = measurement.job.workload_info.environment.device != "cpu"
+    on_cuda = measurement.is_on_cuda
     rises, allocations = step_temporaries(trace, kinds.steps, on_cuda)
     lacks_refresh = timed.period != 1 and not kinds.refresh.any()
     warnings = timed.warnings + trace.warnings + device_warnings(trace)

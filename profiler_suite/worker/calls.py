@@ -52,13 +52,14 @@ from profiler_suite.worker.data_probe import files_read, first_losses
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
 from profiler_suite.worker.instruments.device import describe_environment, select_device, uses_tf32
 from profiler_suite.worker.instruments.fallbacks import compile_fallbacks
+from profiler_suite.worker.instruments.op_counts import counting_ops
 from profiler_suite.worker.instruments.profiler import unrecorded
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
 from profiler_suite.worker.look_ahead import look_ahead
 from profiler_suite.worker.rank_group import RankGroup
 from profiler_suite.worker.refusal import explain_out_of_memory, explain_refusal, is_out_of_memory, receives_hint
 from profiler_suite.worker.seeding import seed_everything
-from profiler_suite.worker.stepper import SendHeartbeat, Stepper, take_turn
+from profiler_suite.worker.stepper import Observer, SendHeartbeat, Stepper, take_turn
 from profiler_suite.worker.warm_up import collective_buffers, settle, warm_up
 from profiler_suite.worker.windows import LineWindows, export_problem, light_window, record_trace, record_window
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
@@ -263,8 +264,21 @@ class WorkerSession:
                     refusal = self._refusal(stepper.job, stepper.workload, stepper.steps + 1)
             raise (WorkerFailure(refusal) if refusal else failure) from None
 
-    def turn(self) -> TurnResult:
-        return TurnResult(take_turn(self.built), self.built.schedules)
+    def turn(self, behind_passes: bool = False) -> TurnResult:
+        return TurnResult(take_turn(self.built, behind_passes), self.built.schedules)
+
+    def count_calls(self) -> tuple[int, float]:
+        """Take a step with no profiler session, and return its op calls and its time."""
+        counters = []
+
+        @contextlib.contextmanager
+        def counting() -> Iterator[None]:
+            with counting_ops() as ops:
+                counters.append(ops)
+                yield
+
+        ms = self.built.step(Observer(step=counting)).ms
+        return counters[0].total(), ms
 
     def light_window(self, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
         """Time the ops of a window. With no time to plan by, it is one step, which shows how many events one has."""
@@ -314,8 +328,9 @@ class WorkerSession:
         shares = self.built.shares
         named = workload.named | {name: param for share in shares for name, param in share.named.items()}
         counter = StateCounter(self.built.tensors, self._earlier_tensors)
+        by_part = counter.by_optimizer([part.optimizer for part in parts], self._buffers)
         return FinalState(
-            by_part=counter.by_optimizer([part.optimizer for part in parts], self._buffers),
+            by_part=[0 if part.tensors == [] else size for part, size in zip(parts, by_part, strict=True)],
             by_tensor={
                 name: counter.of_tensor([entry for part in parts for entry in part.state_of(param)])
                 for name, param in named.items()

@@ -118,6 +118,31 @@ class Stepper:
         self.own_sample = own
         return sample
 
+    def step_behind_passes(self) -> Sample:
+        """Take an iteration with no wait for the device before the step, and time what the step adds on its clock.
+
+        As in training, the host then launches the step while the device is still in the backward pass.
+        """
+        self.heartbeat(self.job.config.measure.timeout_s)
+        self.workload.refill()
+        laps = LapTimer(self.device, self.clock)
+
+        def iteration() -> None:
+            self.workload.forward_backward()
+            laps.mark()
+            for part in self.parts:
+                part.step()
+                laps.mark()
+
+        iteration_ms = time_ms(iteration, self.device, self.clock)
+        self._compare_parameters()
+        self.steps += 1
+        ms = sum(part_ms := laps.lengths_ms())
+        self.own_sample = sample = Sample(self.steps, ms, False, iteration_ms - ms, part_ms if part_ms[1:] else None)
+        sample.due = self._due(sample)
+        sample.refresh = bool(sample.due)
+        return sample
+
     def _time_parts(self, observer: Observer) -> tuple[float, list[float] | None]:
         """Step every part. Return the whole time and, if there are several parts, each one's."""
         step_part = observer.step_part
@@ -185,17 +210,18 @@ def _slowest(by_rank: list[tuple[Sample, float]]) -> Sample:
     return msgspec.structs.replace(slowest, waited_ms=waited_ms)
 
 
-def take_turn(stepper: Stepper) -> Turn:
+def take_turn(stepper: Stepper, behind_passes: bool = False) -> Turn:
     """Time a few plain steps and each refresh, with no profiler."""
     probe_ms = stepper.probe()
     began = stepper.now()
     schedules = stepper.schedules
-    samples = [stepper.step()]
+    step = stepper.step_behind_passes if behind_passes else stepper.step
+    samples = [step()]
     own_samples = [stepper.own_sample]
     while not turn_is_over(samples, schedules, stepper.now() - began):
         for position in parts_to_skip(samples, schedules, turn_plain_steps(samples, schedules)):
             stepper.parts[position].skip_to_refresh()
-        samples.append(stepper.step())
+        samples.append(step())
         own_samples.append(stepper.own_sample)
     probe_ms = (probe_ms + stepper.probe()) / 2
     for position, part in enumerate(stepper.parts):

@@ -1,6 +1,7 @@
 """What the CUDA path decides, tested with stand-ins for the device."""
 
 import contextlib
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,19 +9,22 @@ import msgspec
 import pytest
 import torch
 from helpers import by_name, launch, op, scope, write_config, write_trace
-from simulated import built, measured, scripted
+from simulated import CLOCK, built, measured, scripted
 from torch.profiler import ProfilerActivity
 
 from profiler_suite import analyze, inspect_trace
 from profiler_suite.analysis.events.unprofiled import TYPICAL_COST, Observations
 from profiler_suite.analysis.optimizer_profile import profile_optimizer
+from profiler_suite.commands.race.outcomes import _round_times
 from profiler_suite.config.schema import ITEM_BYTES
 from profiler_suite.errors import TooLargeError
-from profiler_suite.measure import capacity
+from profiler_suite.measure import capacity, pacing
+from profiler_suite.measure.measurement import Measurement, RunningJob
+from profiler_suite.measure.optimizer_result import timed_result
 from profiler_suite.measure.protocol import WorkerFailure
 from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.results.common import Ceilings
-from profiler_suite.worker import windows
+from profiler_suite.worker import stepper, windows
 from profiler_suite.worker.instruments import ceilings, device, line_probe, profiler
 from profiler_suite.worker.instruments.op_counts import counting_ops
 from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
@@ -139,7 +143,7 @@ def test_a_job_that_the_host_cannot_hold_is_refused_on_cuda_too(monkeypatch):
 
 
 def test_on_an_exclusive_device_the_optimizers_run_one_after_another(tmp_path, monkeypatch):
-    holders, call = [], Worker.call
+    holders, call = [], Worker.ask
 
     def exclusive(worker, function, *args, **kwargs):
         if function == WorkerSession.build:
@@ -148,7 +152,7 @@ def test_on_an_exclusive_device_the_optimizers_run_one_after_another(tmp_path, m
             holders.append(worker)
         return call(worker, function, *args, **kwargs)
 
-    monkeypatch.setattr(Worker, "call", exclusive)
+    monkeypatch.setattr(Worker, "ask", exclusive)
     analysis = analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")
     assert ([result.status for result in analysis.optimizers], analysis.took_turns) == (["ok", "ok"], False)
 
@@ -231,3 +235,74 @@ def test_ops_on_long_lists_get_their_rates_from_a_traced_step(monkeypatch, kerne
     row = by_name(profile.step.ops)[name]
     moved = row.rate and row.rate.gbps * 1e6 * sum(inputs.total_ms for inputs in row.inputs)
     assert (moved == pytest.approx(passes * 77 * 2000, rel=0.01)) != lists_change
+
+
+class QueuedDevice:
+    """Marks times as CUDA events do: each when the device has done all that was launched before it."""
+
+    done_ms = 0.0
+
+    def __init__(self, *_):
+        self.marks = []
+
+    @classmethod
+    def launch(cls, host_ms, device_ms):
+        CLOCK.spend(host_ms)
+        cls.done_ms = max(cls.done_ms, 1000 * CLOCK() - host_ms) + device_ms
+
+    @classmethod
+    def synchronize(cls, _):
+        CLOCK.seconds = max(CLOCK(), cls.done_ms / 1000)
+
+    def mark(self):
+        self.marks.append(max(self.done_ms, 1000 * CLOCK()))
+
+    def lengths_ms(self):
+        return [end - start for start, end in itertools.pairwise(self.marks)]
+
+
+class LaunchBound(torch.optim.SGD):
+    def step(self):
+        QueuedDevice.launch(host_ms=10, device_ms=2)
+        super().step()
+
+
+class InThisProcess:
+    def __init__(self, session):
+        self.session = session
+
+    def call(self, function, *args):
+        return [getattr(self.session, function.rpartition(".")[2])(*args)]
+
+
+def running_as_on_cuda(optimizer, workload=None, **measuring):
+    session, job = built(optimizer, workload)
+    environment = msgspec.structs.replace(job.workload_info.environment, device="cuda:0")
+    job = replace(job, workload_info=replace(job.workload_info, environment=environment), looks_ahead=False)
+    return session, RunningJob(Measurement(job, **measuring), InThisProcess(session))
+
+
+def test_launches_that_the_backward_pass_hides_are_in_the_step_alone_and_not_in_an_iteration(monkeypatch):
+    monkeypatch.setattr(stepper, "LapTimer", QueuedDevice)
+    monkeypatch.setattr(device, "synchronize", QueuedDevice.synchronize)
+    session, job = running_as_on_cuda({"target": LaunchBound}, {"model": "mlp", "options": {"width": 4}})
+    passes = session.built.workload.forward_backward
+    session.built.workload.forward_backward = lambda: (passes(), QueuedDevice.launch(host_ms=5, device_ms=38))
+    job.warm_up()
+    for _ in range(3):
+        job.take_turn()
+    result = timed_result(job.measurement)
+    assert (result.time.amortized_ms, result.added_ms, result.training_step_share) == pytest.approx((10, 2, 0.05))
+    assert _round_times(result, job.measurement).step_ms == pytest.approx([2] * 3)
+
+
+def test_on_cuda_a_step_of_very_many_calls_is_profiled_without_shapes_or_lines(monkeypatch, tmp_path):
+    monkeypatch.setattr(pacing, "MANY_EVENTS", 0)
+    monkeypatch.setattr(pacing, "MAX_MARKED_EVENTS", 0)
+    monkeypatch.setattr(pacing, "TINY_EVENT_MS", 1000)
+    _, job = running_as_on_cuda(scripted(ms=100.0), trace_path=tmp_path / "trace.json", with_windows=True)
+    job.warm_up()
+    job.take_turn()
+    job.profile()
+    trace = (tmp_path / "trace.json").read_text()
+    assert ("aten::add_" in trace, "Input Dims" in trace, job.measurement.line_readings) == (True, False, [])

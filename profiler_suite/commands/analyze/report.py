@@ -179,6 +179,7 @@ def _comparison(run: Analysis, measured: TimedResults, level_letters: list[str])
             _period_cell(result),
             size_cell(result.memory.state_bytes if result.memory else None),
             size_cell(result.memory.peak_bytes if result.memory else None),
+            NONE if timing.is_busy else time_cell(result.added_ms),
             NONE if timing.is_busy else share_cell(result.training_step_share),
             share_cell(result.gpu_utilization),
         ]
@@ -186,6 +187,7 @@ def _comparison(run: Analysis, measured: TimedResults, level_letters: list[str])
     ]
     rows += [[Name(result.name), result.status] for result in run.optimizers if result.time is None]
     optional = {
+        "Adds to iteration": any(result.added_ms is not None for result, _ in measured),
         "Of iteration": any(result.training_step_share is not None for result, _ in measured),
         "GPU busy": run.environment.device != "cpu",
     }

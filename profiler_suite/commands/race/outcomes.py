@@ -246,11 +246,11 @@ def _overfits(trial: RaceTrial, best: RaceTrial) -> bool:
 
 def _round_times(result: OptimizerResult, measurement: Measurement) -> RoundTimes:
     assert result.time is not None
-    turns = measurement.turns
+    turns = measurement.turns_behind_passes or measurement.turns
     return RoundTimes(
         step_ms=StepTimes(turns, measurement.schedules).by_round(),
         passes_ms=[(passes_time(turn.samples) or (0, 0))[0] for turn in turns],
-        amortized_ms=result.time.amortized_ms,
+        amortized_ms=result.time.amortized_ms if result.added_ms is None else result.added_ms,
         has_model=any(assignment.spec.receives == "model" for assignment in measurement.job.assignments),
     )
 
@@ -270,5 +270,5 @@ def _largest_cost(result: OptimizerResult) -> LargestCost | None:
         LargestCost(name="", kind="outside", ms=result.outside_ops_ms),
     ]
     largest = max(costs, key=lambda cost: cost.ms)
-    largest.ms *= min(1.0, result.time.amortized_ms / result.ranked_ms)
+    largest.ms *= min(1.0, (result.added_ms or result.time.amortized_ms) / result.ranked_ms)
     return largest

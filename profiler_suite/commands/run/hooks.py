@@ -109,6 +109,7 @@ class Hooks:
         self._activities.ignore_all()
         self._instance_patches.close()
         self._scaled_hooks.clear()
+        self._own_hooks.forget_closures()
         self._forget_inlined()
         self._must_stay |= compiled_graphs() != self._graphs
         if self._must_stay:

@@ -71,15 +71,21 @@ class OwnHooks:
         owners = _Owners(optimizers)
         for table in tables:
             for key, hook in list(table.items()):
-                if type(hook) is not TimedHook and (optimizer := owners.of(hook)) is not None:
+                own = hook.hook if type(hook) is TimedHook else hook  # an earlier recording may have left it timed
+                if (optimizer := owners.of(own)) is None:
+                    continue
+                self._closures.update([own] if isinstance(own, types.FunctionType | functools.partial) else ())
+                if own is hook:
                     name = code.co_name if (code := code_of(hook)) else type(hook).__name__
                     self._tables[id(table)] = table
-                    self._closures.update([hook] if isinstance(hook, types.FunctionType | functools.partial) else ())
                     table[key] = TimedHook(hook, self._time(hook, name, optimizer))
 
     def closures(self) -> list[Function]:
         """Return the hooks that may have captured state."""
         return list(self._closures)
+
+    def forget_closures(self) -> None:
+        self._closures.clear()
 
     def restore(self) -> None:
         for table in list(self._tables.values()):

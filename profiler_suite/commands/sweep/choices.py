@@ -125,6 +125,8 @@ def race_command(run: Sweep, trades: list[Choice]) -> str:
     """Return the command that races each cheapest setting against its rival, on the workload of the first."""
     trades = [trade for trade in trades if trade.workload == trades[0].workload]
     fixed = run.overrides | {key: value for key, value in trades[0].chosen.values.items() if not is_setting(key)}
+    if fixed.get("ranks", run.config.ranks) != 1:
+        fixed["ranks"] = 1  # a race trains on one process
     varied: dict[str, list[str]] = {}
     for trade in trades:
         assert trade.to_race is not None

@@ -15,7 +15,8 @@ TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2,
 SIZES = {"width": 256, "layers": 4, "heads": 4, "hidden": 1024, "vocab": 2048, "context": 32, "batch": 2}
 TOLERANCE = 0.1
 ADAMW = {"target": "torch.optim.AdamW", "options": {}}
-META_OPTIONS = {"epsilon": 1e-8, "max_preconditioner_dim": 256, "precondition_frequency": 5}
+META_OPTIONS = {"lr": 1e-4, "epsilon": 1e-8, "max_preconditioner_dim": 256, "precondition_frequency": 5}
+META_OPTIONS["grafting_config"] = {"_target_": "distributed_shampoo.AdamPreconditionerConfig"}
 META = {"target": "distributed_shampoo.DistributedShampoo", "options": META_OPTIONS | {"start_preconditioning_step": 5}}
 ITS_OWN = {"distributed_config": {"_target_": "distributed_shampoo.DDPDistributedConfig"}}
 

@@ -139,7 +139,7 @@ def _collectives(profile: OptimizerProfile) -> list[StepCollective]:
         StepCollective(
             name=each.name, calls=round(each.calls, 3), bytes=round(each.input_bytes or 0) if step.has_shapes else None
         )
-        for each in (step.split.collectives if step.split else ())
+        for each in sorted(step.split.collectives if step.split else (), key=lambda each: each.name)
     ]
 
 
@@ -178,6 +178,7 @@ def _profile(trace: Trace, timed: OptimizerResult, measurement: Measurement) -> 
         [reading for reading in measurement.op_readings if not reading.is_disturbed],
         measurement.line_readings,
         folder=job.tree.folder if job.tree else Path.cwd(),
+        is_sharded=any(assignment.sharding.whole for assignment in job.assignments),
     )
     calls = optimizer_steps(trace)
     name = max(calls, key=lambda name: trace.host.duration[calls[name]].sum())

@@ -349,6 +349,9 @@ class WorkerSession:
     def failure(self, error: BaseException) -> WorkerFailure:
         if isinstance(error, WorkerFailure):
             return error
+        if "process group has not been initialized" in str(error):
+            problem = "it needs torch.distributed's process group; pass --ranks 2 or more to analyze or estimate"
+            return (BadInput if self.stepper is None else WorkerFailure)(problem)
         if isinstance(error, InputError):
             return (BadInput if self.stepper is None else WorkerFailure)(str(error))
         if is_out_of_memory(error):

@@ -5,6 +5,7 @@ import contextlib
 import enum
 import math
 import numbers
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
@@ -88,10 +89,11 @@ class Part(abc.ABC):
     before_step: Callable[[], None] | None = field(default=None, init=False)
     after_step: Callable[[], None] | None = field(default=None, init=False)
 
-    def step(self) -> None:
+    def step(self, run: Callable[[Callable[[], None]], object] = operator.call) -> None:
+        """Step the optimizer through `run`, between the collectives that shard it."""
         if self.before_step:
             self.before_step()
-        self._step_optimizer()
+        run(self._step_optimizer)
         if self.after_step:
             self.after_step()
 

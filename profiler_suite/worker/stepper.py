@@ -14,7 +14,7 @@ from profiler_suite import processes
 from profiler_suite.measure.pacing import Clock, parts_to_skip, turn_is_over, turn_plain_steps
 from profiler_suite.measure.protocol import Job
 from profiler_suite.results.analysis import Sample, Schedule, Turn
-from profiler_suite.worker.instruments.core_wait import CoreWait
+from profiler_suite.worker.instruments.core_wait import CoreWait, load_beside_ranks
 from profiler_suite.worker.instruments.device import LapTimer, SpeedProbe, cache_flusher, time_ms
 from profiler_suite.worker.instruments.state_counter import fingerprint, live_tensors, storages
 from profiler_suite.worker.parts import Part
@@ -63,7 +63,8 @@ class Stepper:
         shards = (param for share in self.shares for param in share.params)
         self.tensors = list({id(param): param for param in (*self.workload.params, *shards)}.values())
         self._fingerprint = fingerprint(self.tensors)
-        self._core_wait = CoreWait(with_background=self.ranks.place.ranks > 1)
+        self._core_wait = CoreWait(of_rank=self.ranks.place.ranks > 1)
+        self._other_load = 1.0 if self.ranks.place.ranks == 1 else 0.0  # in cores, during the last turn
         self._moved = False
         self._finite = True
         self._excluded_bytes = 0
@@ -107,16 +108,34 @@ class Stepper:
             ms, part_ms = self._time_parts(observer)
             waited_ms = min(ms, self._core_wait.lap_ms())
         own = Sample(self.steps + 1, ms, False, forward_backward_ms, part_ms, (), waited_ms, passes_waited_ms)
-        sample = _slowest(self.ranks.exchange((own, self._core_wait.background_ms)))
+        by_rank = self.ranks.exchange(own)
+        own.waited_ms = min(ms, longest_ms := max(each.waited_ms for each in by_rank))  # it waits for one that waits
+        sample = self._waiting_for_others(max(by_rank, key=lambda each: each.ms), longest_ms)
         if workload.has_passes:
             with observer.set_up():
                 self._compare_parameters()  # before the next refill restores them
         self.steps += 1
         own.due = sample.due = self._due(sample)
         own.refresh = sample.refresh = bool(sample.due)
-        own.waited_ms = min(own.ms, sample.waited_ms)  # it may have waited for the rank that waited for a core
         self.own_sample = own
         return sample
+
+    def _waiting_for_others(self, sample: Sample, waited_ms: float) -> Sample:
+        """Give a sample no more of a wait than other work can have caused. Ranks also wait for their collectives."""
+        return msgspec.structs.replace(sample, waited_ms=min(waited_ms, sample.ms * self._other_load))
+
+    @contextlib.contextmanager
+    def keeping_samples(self) -> Iterator[list[Sample]]:
+        """Yield a list for this rank's own samples of a turn. Only a whole turn is long enough to show other work."""
+        samples = list[Sample]()
+        place = self.ranks.place
+        if place.ranks == 1:
+            yield samples
+            return
+        before = self.ranks.exchange(self._core_wait.use(machine := place.rank - place.local_rank))
+        yield samples
+        self._other_load = load_beside_ranks(before, self.ranks.exchange(self._core_wait.use(machine)))
+        samples[:] = [self._waiting_for_others(sample, sample.waited_ms) for sample in samples]
 
     def step_behind_passes(self) -> Sample:
         """Take an iteration with no wait for the device before the step, and time what the step adds on its clock.
@@ -199,30 +218,19 @@ class Stepper:
         return moved, self._finite
 
 
-def _slowest(by_rank: list[tuple[Sample, float]]) -> Sample:
-    """Join the ranks' samples of one step. Each comes with the time that its communicating threads ran for."""
-    samples = [sample for sample, _ in by_rank]
-    slowest = max(samples, key=lambda sample: sample.ms)
-    if len(samples) == 1:
-        return slowest
-    # Waiting for a core that the job's own collectives hold is part of their cost.
-    waited_ms = max(0.0, max(sample.waited_ms for sample in samples) - sum(ms for _, ms in by_rank))
-    return msgspec.structs.replace(slowest, waited_ms=waited_ms)
-
-
 def take_turn(stepper: Stepper, behind_passes: bool = False) -> Turn:
     """Time a few plain steps and each refresh, with no profiler."""
     probe_ms = stepper.probe()
     began = stepper.now()
     schedules = stepper.schedules
     step = stepper.step_behind_passes if behind_passes else stepper.step
-    samples = [step()]
-    own_samples = [stepper.own_sample]
-    while not turn_is_over(samples, schedules, stepper.now() - began):
-        for position in parts_to_skip(samples, schedules, turn_plain_steps(samples, schedules)):
-            stepper.parts[position].skip_to_refresh()
-        samples.append(step())
-        own_samples.append(stepper.own_sample)
+    samples = list[Sample]()
+    with stepper.keeping_samples() as own_samples:
+        while not (samples and turn_is_over(samples, schedules, stepper.now() - began)):
+            for position in parts_to_skip(samples, schedules, turn_plain_steps(samples, schedules)):
+                stepper.parts[position].skip_to_refresh()
+            samples.append(step())
+            own_samples.append(stepper.own_sample)
     probe_ms = (probe_ms + stepper.probe()) / 2
     for position, part in enumerate(stepper.parts):
         part.learn_from([(sample.step, sample.running_ms_of(position)) for sample in samples])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -127,7 +128,8 @@ class LineWindows:
         plain_wanted = 1 if with_ops and on_cpu else _plain_wanted(self._stepper, unprofiled_ms)
         probe = self._probes[with_ops]
         observer = Observer(
-            step_part=lambda part: probe.run(self._own_code[part], part.step), timeout_factor=TRACED_TIMEOUT_FACTOR
+            step_part=lambda part: part.step(functools.partial(probe.run, self._own_code[part])),
+            timeout_factor=TRACED_TIMEOUT_FACTOR,
         )
         return [
             dataclasses.replace(probe.reading(round_, sample.due), is_disturbed=on_cpu and sample.is_disturbed)

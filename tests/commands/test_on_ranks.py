@@ -88,6 +88,12 @@ def test_the_estimate_has_the_state_and_the_collectives_of_the_real_ranks(runs, 
     assert estimated["dealt"].own_sharding.state_imbalance == pytest.approx(2, rel=0.01)
 
 
+def test_no_source_line_has_the_time_of_the_collectives_around_the_step(runs):
+    result = by_name(runs["state"][0].optimizers)["adamw"]
+    row = result.by_rank[result.profiled_rank]
+    assert 0 < sum(line.share for line in result.lines) < 1.01 * row.compute_ms / row.amortized_ms
+
+
 def test_repeated_work_is_told_from_an_even_division(runs):
     for shard, (analysis, _, _) in runs.items():
         repeating = [result.name for result in analysis.optimizers if "redundant_work" in ids(result)]

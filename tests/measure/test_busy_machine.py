@@ -15,7 +15,14 @@ from profiler_suite import analyze, compare
 from profiler_suite.analysis.timing.step_times import StepTimes, passes_time
 from profiler_suite.measure.measurement import RunningJob
 from profiler_suite.results.analysis import Sample, Schedule, Turn
-from profiler_suite.worker.instruments.core_wait import IGNORE_VARIABLE, CoreWait, ThreadTimes, longest_wait_ms
+from profiler_suite.worker.instruments.core_wait import (
+    IGNORE_VARIABLE,
+    CoreUse,
+    CoreWait,
+    ThreadTimes,
+    load_beside_ranks,
+    longest_wait_ms,
+)
 
 
 @pytest.mark.skipif(not os.access("/proc/self/schedstat", os.R_OK), reason="this system does not count the wait")
@@ -149,3 +156,14 @@ def test_a_step_that_waited_only_under_the_profiler_keeps_its_time_and_loses_its
     (result,) = analyze(write_config(tmp_path, optimizers=["sgd"]), out=tmp_path / "run").optimizers
     assert (ids(result), result.ops, result.time.is_busy) == ({"busy_machine"}, [], False)
     assert "The step's time holds" in (tmp_path / "run/report.md").read_text()
+
+
+@pytest.mark.parametrize(("hog_ms", "load"), [(0, 0), (15, 0), (620, 0.6)])
+def test_ranks_on_one_machine_are_not_other_work_to_each_other(hog_ms, load):
+    before = [CoreUse(machine, 2, 5000, 70, 900) for machine in (0, 0, 2)]
+    after = [
+        CoreUse(0, 2, 6000, 670, 1600 + hog_ms),
+        CoreUse(0, 2, 6000, 770, 1500 + hog_ms),
+        CoreUse(2, 2, 6000, 999, 900),
+    ]
+    assert load_beside_ranks(before, after) == pytest.approx(load)

@@ -13,6 +13,7 @@ from profiler_suite import text
 from profiler_suite.analysis.events.statements import SourceFile
 from profiler_suite.analysis.events.step_kinds import StepKinds
 from profiler_suite.analysis.events.unprofiled import Observations, by_kind
+from profiler_suite.analysis.ops.kinds import is_communication
 from profiler_suite.analysis.timing.readings import NO_LINE, LineReading, SourceLine, amortize, fitted_to, typical_rows
 from profiler_suite.analysis.timing.step_times import StepKind, covers, is_plain, kind_weights
 from profiler_suite.results.common import MAX_REMAINDER, MISLEADING_SLOWDOWN, OUTSIDE_OPS, Breakdown, Function, Line
@@ -42,7 +43,7 @@ def add_lines(step: Breakdown, kinds: StepKinds, observed: Observations) -> None
     weights = kind_weights(readings, kinds.schedules)
     costs = {kind: typical_rows([reading.cost_ms for reading in alike]) for kind, alike in readings.items()}
     mean = amortize(shown, weights)
-    cells = _fitted(step, mean, amortize(costs, weights), is_whole)
+    cells = _fitted(step, mean, amortize(costs, weights), is_whole, observed.is_sharded)
     plain = next((rows for kind, rows in shown.items() if is_plain(kind, kinds.schedules)), mean)
     compiled = {line for reading in observed.lines for line in reading.compiled}
     source_of = functools.cache(lambda file: SourceFile(file, observed.folder))
@@ -89,7 +90,7 @@ def _cells(reading: LineReading) -> dict[Cell, float]:
 
 
 def _fitted(
-    step: Breakdown, shown: Mapping[Cell, float], cost_ms: Mapping[SourceLine, float], is_whole: bool
+    step: Breakdown, shown: Mapping[Cell, float], cost_ms: Mapping[SourceLine, float], is_whole: bool, is_sharded: bool
 ) -> dict[Cell, float]:
     """Scale each op's cells to its time in the step, and the cells outside ops to what is left."""
     shown_by_op = defaultdict[str, float](float)
@@ -104,6 +105,8 @@ def _fitted(
         left_ms = step.outside_ops_ms
     elif not is_whole:
         left_ms -= sum(phase.ms for phase in step.phases if phase.name == "refresh")
+    if is_sharded and left_ms > step.outside_ops_ms:
+        left_ms -= sum(op.self_ms for op in step.ops if is_communication(op.name) and op.name not in scales)
     return cells | {(line, OUTSIDE_OPS): ms for line, ms in fitted_to(max(0.0, left_ms), outside, cost_ms).items()}
 
 
@@ -154,7 +157,8 @@ def _caveats(step: Breakdown, ms: dict[SourceLine, float], is_whole: bool, obser
     if not is_whole:
         caveats.append("not every refresh fell among the traced steps, so the lines lack that work")
     elif (missing := 1 - total / step.ranked_ms) > MAX_REMAINDER:
-        caveats.append(f"{text.percent(missing)} of the step is in ops that the traced steps did not call")
+        where = "the collectives that shard it" if observed.is_sharded else "ops that the traced steps did not call"
+        caveats.append(f"{text.percent(missing)} of the step is in {where}")
     if (unplaced := ms.get(NO_LINE, 0) / total) >= HOT_FUNCTION_SHARE:
         caveats.append(f"{text.percent(unplaced)} of the step is compiled as a whole, and has no lines")
     if compiled := sum(line.share for line in step.lines if line.compiled):

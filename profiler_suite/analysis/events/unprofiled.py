@@ -161,6 +161,7 @@ class Observations:
     lines: list[LineReading] = field(default_factory=list)
     why_no_lines: str | None = None
     folder: Path = field(default_factory=Path)  # source files under it are named from there
+    is_sharded: bool = False  # by collectives of ours around the step, which no line holds
 
 
 def by_kind(

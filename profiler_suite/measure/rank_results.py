@@ -13,6 +13,8 @@ from profiler_suite.results.analysis import OptimizerResult, RankResult, Scheme,
 from profiler_suite.results.common import Finding, Memory, Timeline, Timing
 from profiler_suite.results.inspection import OptimizerStep
 
+LEADING_SHARE = 0.25
+
 
 @dataclass
 class RankProfile:
@@ -32,7 +34,10 @@ class RankProfile:
             return None
         if step.ranked_by == "device":
             return min(time.amortized_ms, step.split.exposed_ms if step.split else 0.0)
-        return time.amortized_ms * (step.communication_ms or 0) / step.ranked_ms
+        share = (step.communication_ms or 0) / step.ranked_ms
+        # Many collectives vary far more than compute does, so where they lead, they get what the profiles lack.
+        lacking_ms = max(0.0, time.amortized_ms - step.ranked_ms) if share > LEADING_SHARE else 0.0
+        return share * (time.amortized_ms - lacking_ms) + lacking_ms
 
 
 def scheme_of(job: Job) -> Scheme:

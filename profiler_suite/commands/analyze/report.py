@@ -10,11 +10,11 @@ from profiler_suite.analysis.findings.guards import BUSY_MACHINE, busy_times
 from profiler_suite.analysis.ratios import level_ranges
 from profiler_suite.commands.analyze.report_advice import advice_blocks
 from profiler_suite.commands.analyze.report_details import method_blocks, optimizer_blocks, run_charts
-from profiler_suite.commands.analyze.report_ranks import ranks_summary
+from profiler_suite.commands.analyze.report_ranks import own_scheme_points, ranks_summary
 from profiler_suite.commands.analyze.tensorboard_runs import tensorboard_runs, texts_by_optimizer
 from profiler_suite.commands.notes import with_notes
 from profiler_suite.report import blocks
-from profiler_suite.report.blocks import SCREEN_LINES, Block, Cell, Name, Paragraph, Report, Row, Section
+from profiler_suite.report.blocks import SCREEN_LINES, Block, Cell, Findings, Name, Paragraph, Report, Row, Section
 from profiler_suite.report.presentation import File, Presentation, Record, Rendering, cost_fields, fields
 from profiler_suite.report.sections import tables
 from profiler_suite.report.sections.finding_list import (
@@ -51,7 +51,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
     ranks = ranks_summary([result for result, _ in measured])
     sections = [
         Section("", [phases]),
-        Section("What to change", [main_findings_block(groups)]),
+        Section("What to change", [_what_to_change(groups)]),
         Section("Measured advice", advice_blocks(run)),
         Section("Comparison", [table, ranks]),
         Section("Other findings", [findings_block(others)]),
@@ -75,6 +75,7 @@ def analysis_report(run: Analysis, timelines: Timelines) -> Report:
                 advice,
             ]
 
+    points += own_scheme_points(run.optimizers)
     points += [f"{text.code(result.name)} {tables.failure(result.status, result.error)}" for result in broken]
     report = Report(
         f"Optimizer step cost: {text.code(run.config.name)}",
@@ -150,7 +151,17 @@ def _caveats(result: OptimizerResult, timing: Timing) -> Iterator[tuple[int, str
 
 def _other_findings(result: OptimizerResult) -> list[Finding]:
     main = None if result.time and result.time.is_busy else main_finding(result.findings)
-    return [finding for finding in result.findings if finding is not main and finding.id not in _WARNING_IDS]
+    said = (*_WARNING_IDS, "straggler")
+    return [finding for finding in result.findings if finding is not main and finding.id not in said]
+
+
+def _what_to_change(groups: list[FindingGroup]) -> Findings:
+    """List the ranks that hold others back, and then each optimizer's main finding."""
+    stragglers = [
+        FindingGroup(group.owner, [finding for finding in group.findings if finding.id == "straggler"], [])
+        for group in groups
+    ]
+    return Findings([*findings_block(stragglers).items, *main_findings_block(groups).items])
 
 
 def _causes(results: list[OptimizerResult], count: int, top_k: int) -> list[Block]:
@@ -160,12 +171,7 @@ def _causes(results: list[OptimizerResult], count: int, top_k: int) -> list[Bloc
         FindingGroup(result.name, result.findings, result.lines, [op for op in result.ops[:top_k] if op.self_ms])
         for result in shown
     ]
-    causes = main_findings_block(groups)
-    stragglers = [
-        FindingGroup(result.name, [finding for finding in result.findings if finding.id == "straggler"], [])
-        for result in shown
-    ]
-    causes.items = [replace(item, gain="") for item in (*findings_block(stragglers).items, *causes.items)]
+    causes = Findings([replace(item, gain="") for item in _what_to_change(groups).items])
     return [causes, Paragraph(f"`--details` also covers {text.listed(left_out)}." if left_out else "")]
 
 

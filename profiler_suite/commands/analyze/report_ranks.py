@@ -20,7 +20,15 @@ def _span(times: list[float | None]) -> str:
     known = [ms for ms in times if ms is not None]
     if len(known) < len(times):
         return text.UNKNOWN
-    return text.duration_range(min(known), max(known)) if any(known) else NONE
+    if text.duration(min(known)) == text.duration(max(known)):
+        return text.duration(known[0]) if any(known) else NONE
+    return text.duration_range(min(known), max(known))
+
+
+def own_scheme_points(results: list[OptimizerResult]) -> list[str]:
+    names = [text.code(result.name) for result in results if result.scheme == "own"]
+    keeps = "shards itself, and keeps its" if len(names) == 1 else "shard themselves, and keep their"
+    return [f"{text.listed(names)} {keeps} own scheme."] if names else []
 
 
 def ranks_summary(results: list[OptimizerResult]) -> Table:
@@ -37,7 +45,7 @@ def ranks_summary(results: list[OptimizerResult]) -> Table:
         if result.scheme
     ]
     columns = ["Optimizer", "Sharding", "Compute", "Communication", "Collectives"]
-    return Table("A step on the ranks, from the least to the most", columns, rows, expendable=("Sharding",))
+    return Table("The range of the ranks, in a step", columns, rows, expendable=("Sharding",))
 
 
 def _shares(row: RankResult) -> dict[str, float]:

@@ -26,12 +26,10 @@ from profiler_suite.analysis.findings.rank_work import (
     STRAGGLER_RATIO,
     MatrixWork,
     extra_matrices,
-    matrix_work,
     redundant_work,
 )
 from profiler_suite.analysis.findings.waits import READ_ALL_RANKS
 from profiler_suite.analysis.ops.kinds import is_communication
-from profiler_suite.analysis.optimizer_profile import OptimizerProfile
 from profiler_suite.results.common import Finding
 from profiler_suite.results.inspection import Inspection, RankRow, TraceResult
 from profiler_suite.results.training import NamedTime
@@ -69,7 +67,7 @@ class RankRecord:
 
 
 def rank_record(
-    trace: Trace, steps: Steps, idle: DeviceIdleTime | None, cut: IntervalSet, optimizers: list[OptimizerProfile]
+    trace: Trace, steps: Steps, idle: DeviceIdleTime | None, cut: IntervalSet, work: MatrixWork | None
 ) -> RankRecord:
     """Take a rank's figures from its trace, from which the time `cut` was taken. With no device, `idle` is None."""
     held = trace.window or IntervalSet.of([trace.extent[0]], [trace.extent[1]])
@@ -92,7 +90,7 @@ def rank_record(
         fused_ns=(trace.device if len(trace.device) else trace.host).when(fused_events(trace)[0]).inside(start, end),
         activity_ns=Counter({key: ns // max(1, len(steps)) for key, ns in activity.items()}),
         arrivals=_arrivals(trace, steps, cut),
-        matrix_work=next((matrix_work(trace, each.step, each.kinds.steps) for each in optimizers), None),
+        matrix_work=work,
     )
 
 

@@ -28,6 +28,7 @@ from profiler_suite.analysis.findings.diagnose import assemble_findings
 from profiler_suite.analysis.findings.evidence import Evidence
 from profiler_suite.analysis.findings.long_runs import recompiles
 from profiler_suite.analysis.findings.not_compiled import not_compiled
+from profiler_suite.analysis.findings.rank_work import matrix_work
 from profiler_suite.analysis.findings.settings import CurrentSettings
 from profiler_suite.analysis.findings.transfers import host_transfer, is_offloaded
 from profiler_suite.analysis.ops.work import best_observed, rate_of
@@ -134,10 +135,11 @@ def analyze_trace(whole_trace: Trace, path: str, options: TraceOptions) -> Analy
         findings += [_transfers_outside(training_step, trace, steps)] if profiles and everything.host_transfers else []
     result.findings = assemble_findings([], findings, training_step if is_whole else None, result.optimizer_steps)
     is_rank = options.as_rank and result.rank is not None
+    work = matrix_work(trace, profiles[0].step, profiles[0].kinds.steps) if is_rank and profiles else None
     return AnalyzedTrace(
         result,
         timelines(trace, [profile.kinds for profile in profiles]) if options.with_timelines else [],
-        record=rank_record(trace, all_steps, idle, cut, profiles) if is_rank else None,
+        record=rank_record(trace, all_steps, idle, cut, work) if is_rank else None,
         extracted=options.extract(trace, profiles) if options.extract else None,
         step_times=step_times(whole_trace, all_steps) if result.rank is not None else {},
         cut_ns=cut.length,

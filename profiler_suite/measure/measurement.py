@@ -38,7 +38,6 @@ class Measurement:
     job: Job
     trace_path: Path | None = None
     with_windows: bool = False
-    rank: int | None = None
     warm_up: WarmUp | None = None
     annealing: Annealing | None = None
     schedules: list[Schedule] = field(default_factory=list)
@@ -50,6 +49,7 @@ class Measurement:
     final_state: FinalState | None = None
     profile: ProfiledSteps | None = None
     failure: WorkerFailure | None = None
+    rank: int | None = None
     ranks: list["Measurement"] = field(default_factory=list)
 
     def __post_init__(self) -> None:

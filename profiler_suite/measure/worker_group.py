@@ -7,13 +7,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from profiler_suite.analysis.ranks import rank_ranges
 from profiler_suite.measure.launch import launcher_for
-from profiler_suite.measure.protocol import Exited, Hung, Job, WorkerFailure
+from profiler_suite.measure.protocol import BadInput, Exited, Hung, Job, WorkerFailure
 from profiler_suite.measure.worker_process import PENDING, Worker, WorkerSession, wait_for
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 OTHER_FAILURES_S = 0.5  # one rank's end makes the others fail, and either may be heard of first
+OTHER_REFUSALS_S = 5.0
 
 
 class WorkerGroup(contextlib.AbstractContextManager["WorkerGroup"]):
@@ -58,7 +59,8 @@ class WorkerGroup(contextlib.AbstractContextManager["WorkerGroup"]):
                     (failures if isinstance(reply, WorkerFailure) else replies)[rank] = reply
                     del busy[rank]
             if failures:
-                deadline = min(deadline, time.monotonic() + OTHER_FAILURES_S)
+                is_refusal = all(isinstance(failure, BadInput) for failure in failures.values())
+                deadline = min(deadline, time.monotonic() + (OTHER_REFUSALS_S if is_refusal else OTHER_FAILURES_S))
         if failures:
             if all(isinstance(failure, Hung) for failure in failures.values()):
                 failures |= {rank: worker.hung() for rank, worker in busy.items()}
@@ -92,4 +94,6 @@ def first_cause(failures: dict[int, WorkerFailure], ranks: int) -> WorkerFailure
     if ranks == 1:
         return cause
     who = "every rank" if len(alike) == ranks else f"rank{'s' * (len(alike) > 1)} {rank_ranges(alike)}"
-    return type(cause)(f"{who}: {cause}")
+    refusals = sum(isinstance(failure, BadInput) for failure in failures.values())
+    is_one_ranks = isinstance(cause, BadInput) and refusals < ranks  # so the config is not at fault
+    return (WorkerFailure if is_one_ranks else type(cause))(f"{who}: {cause}")

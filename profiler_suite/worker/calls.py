@@ -123,7 +123,7 @@ class WorkerSession:
         device = _set_up(job.config)
         rank_group.pretend(place)
         with _quietly():
-            return [probe_sharding(job, assignment, place, device) for assignment in job.assignments]
+            return [probe_sharding(job, assignment, place, device, self._heartbeat) for assignment in job.assignments]
 
     def describe_workload(
         self,
@@ -395,8 +395,10 @@ def _set_up(config: Config, place: RankPlace = rank_group.ALONE) -> torch.device
         torch.set_num_threads(cores)
     if config.tf32:
         torch.backends.cuda.matmul.allow_tf32 = True
-    device = select_device(config.device)
-    return device if place.ranks == 1 else rank_group.own_device(config, place, device)
+    device = select_device(config.device, place.local_rank)
+    if place.ranks > 1:
+        rank_group.require_own_hardware(config, place, device)
+    return device
 
 
 @contextlib.contextmanager

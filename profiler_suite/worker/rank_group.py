@@ -14,7 +14,6 @@ from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure.protocol import LOOPBACK, RankPlace
 from profiler_suite.processes import usable_cores
-from profiler_suite.worker.instruments.device import select_device
 
 T = TypeVar("T")
 
@@ -60,10 +59,10 @@ def open_store(is_one_machine: bool) -> dist.TCPStore:
     )
 
 
-def own_device(config: Config, place: RankPlace, device: torch.device) -> torch.device:
-    """Return this rank's device, of the same kind as `device`. Refuse ranks that would have to share one, or cores."""
+def require_own_hardware(config: Config, place: RankPlace, device: torch.device) -> None:
+    """Refuse ranks that would have to share a GPU, or cores."""
     ranks = place.local_ranks
-    estimate = "or use 'profsuite estimate --ranks', which needs none"
+    estimate = "or 'profsuite estimate --ranks', which starts none"
     if device.type == "cuda":
         if ":" in config.device:
             raise ConfigError("device: each rank takes a GPU of its own; use cuda, and set CUDA_VISIBLE_DEVICES")
@@ -72,14 +71,13 @@ def own_device(config: Config, place: RankPlace, device: torch.device) -> torch.
                 f"ranks: {ranks:,} ranks need as many GPUs, and this machine has {gpus}; "
                 f"use fewer, or --device cpu, {estimate}"
             )
-        return select_device(f"cuda:{place.local_rank}")
+        return
     threads = config.measure.threads or 1
     if ranks * threads > (cores := usable_cores()):
         raise ConfigError(
             f"ranks: {ranks:,} ranks{f' of {threads} threads' * (threads > 1)} need {ranks * threads:,} cores, and "
-            f"this machine has {cores}, so they would time each other; use fewer, {estimate}"
+            f"this machine has {cores}, so they would slow each other; use fewer, {estimate}"
         )
-    return device
 
 
 def announce(place: RankPlace) -> None:

@@ -18,6 +18,7 @@ from profiler_suite.results.analysis import Parameter
 from profiler_suite.worker.building import build_share
 from profiler_suite.worker.instruments.op_counts import counting_ops
 from profiler_suite.worker.period_hints import hints
+from profiler_suite.worker.stepper import SendHeartbeat
 from profiler_suite.worker.workloads.sources import bare_module, noise_workload
 
 MAX_TENSORS = 2000
@@ -37,13 +38,16 @@ def shrunk_for(sharding: Sharding, parameters: list[Parameter], ranks: int) -> l
     ]
 
 
-def probe_sharding(job: Job, assignment: OptimizerAssignment, place: RankPlace, device: torch.device) -> Sharding:
+def probe_sharding(
+    job: Job, assignment: OptimizerAssignment, place: RankPlace, device: torch.device, heartbeat: SendHeartbeat
+) -> Sharding:
     """Return whether the optimizer communicates by itself, and under FSDP whether it takes DTensors."""
     optimizers: list[object] = []
 
     def attempt(sharding: Sharding, briefly: bool) -> tuple[bool, bool]:
         """Return whether it stepped, and whether its own code called a collective."""
         works = communicates = False
+        heartbeat(None)
         small = shrunk_for(sharding, assignment.parameters, place.ranks)
         with contextlib.suppress(Exception), torch.compiler.set_stance("force_eager"):  # the real run will say why
             module = bare_module(job.config, device) if assignment.spec.receives == "model" else None
@@ -55,6 +59,7 @@ def probe_sharding(job: Job, assignment: OptimizerAssignment, place: RankPlace, 
             for step in range(MIN_STEPS if briefly else max(USUAL_STEPS, assignment.spec.period or 0, *hinted)):
                 if communicates or (step >= MIN_STEPS and time.monotonic() > deadline):
                     break
+                heartbeat(job.config.measure.timeout_s)
                 workload.refill()
                 if parts[0].share:
                     parts[0].share.refill()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from profiler_suite import inspect_trace
 from profiler_suite.analysis.findings.rank_work import MatrixWork, RankCost, uneven_ranks
 from profiler_suite.config.schema import OptimizerSpec
-from profiler_suite.measure.protocol import Exited, Hung, OptimizerAssignment, Sharding, WorkerFailure
+from profiler_suite.measure.protocol import BadInput, Exited, Hung, OptimizerAssignment, Sharding, WorkerFailure
 from profiler_suite.measure.sharding import owners, rows_of, share_of
 from profiler_suite.measure.worker_group import first_cause
 from profiler_suite.results.analysis import Parameter, ParameterCost
@@ -55,6 +55,11 @@ def hung(*progress):
 )
 def test_the_rank_that_caused_the_others_failures_is_named(failures, cause):
     assert str(first_cause(failures, 3)) == cause
+
+
+def test_only_what_every_rank_refuses_is_bad_input():
+    kinds = [type(first_cause(dict.fromkeys(range(count), BadInput("no")), 3)) for count in (1, 3)]
+    assert kinds == [WorkerFailure, BadInput]
 
 
 def rank_with(slowdown=1, **times):

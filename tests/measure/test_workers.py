@@ -12,14 +12,14 @@ from profiler_suite.processes import COMPILER_VARIABLE
 
 
 def test_optimizers_take_turns_in_alternating_order(tmp_path, monkeypatch):
-    turns, call = [], Worker.call
+    turns, call = [], Worker.ask
 
     def noting_turns(worker, function, *args, **kwargs):
         if function == WorkerSession.turn:
             turns.append(id(worker))
         return call(worker, function, *args, **kwargs)
 
-    monkeypatch.setattr(Worker, "call", noting_turns)
+    monkeypatch.setattr(Worker, "ask", noting_turns)
     analyze(write_config(tmp_path, optimizers=["sgd", "adagrad"]), out=tmp_path / "run")
     first, second = turns[:2]
     assert first != second

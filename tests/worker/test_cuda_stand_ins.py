@@ -16,15 +16,16 @@ from profiler_suite import analyze, inspect_trace
 from profiler_suite.analysis.events.unprofiled import TYPICAL_COST, Observations
 from profiler_suite.analysis.optimizer_profile import profile_optimizer
 from profiler_suite.commands.race.outcomes import _round_times
+from profiler_suite.config.load import ConfigSource
 from profiler_suite.config.schema import ITEM_BYTES
-from profiler_suite.errors import TooLargeError
+from profiler_suite.errors import ConfigError, TooLargeError
 from profiler_suite.measure import capacity, pacing
 from profiler_suite.measure.measurement import Measurement, RunningJob
 from profiler_suite.measure.optimizer_result import timed_result
-from profiler_suite.measure.protocol import WorkerFailure
+from profiler_suite.measure.protocol import RankPlace, WorkerFailure
 from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.results.common import Ceilings
-from profiler_suite.worker import stepper, windows
+from profiler_suite.worker import calls, stepper, windows
 from profiler_suite.worker.instruments import ceilings, device, line_probe, profiler
 from profiler_suite.worker.instruments.op_counts import counting_ops
 from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
@@ -306,3 +307,15 @@ def test_on_cuda_a_step_of_very_many_calls_is_profiled_without_shapes_or_lines(m
     job.profile()
     trace = (tmp_path / "trace.json").read_text()
     assert ("aten::add_" in trace, "Input Dims" in trace, job.measurement.line_readings) == (True, False, [])
+
+
+def test_each_rank_touches_only_its_own_gpu_and_more_ranks_than_gpus_are_refused(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
+    config = ConfigSource.open({"workload": {"shapes": [[2]]}}).resolve()
+    assert (calls._set_up(config, RankPlace(3, 4, 1, 2)), chosen) == (torch.device("cuda", 1), [1])
+    with pytest.raises(ConfigError, match="3 ranks need as many GPUs, and this machine has 2"):
+        calls._set_up(config, RankPlace(0, 3, 0, 3))

@@ -62,7 +62,7 @@ def optimizer_blocks(run: Analysis, result: OptimizerResult, timing: Timing, tim
         basis = "by blocks in a built-in, and otherwise by matching shapes"
     columns = ["Parameter", "Shape", "Time", "State"]
     return [
-        *rank_blocks(result),
+        *rank_blocks(result, run.optimizers.index(result)),
         *([tables.ops_table(result, top_k)] if result.ranked_ms else []),
         *lines_blocks(result, top_k),
         tables.phases_table(result),

@@ -54,7 +54,7 @@ def _shares(row: RankResult) -> dict[str, float]:
     return {"compute": row.compute_ms / row.amortized_ms, "communication": row.communication_ms / row.amortized_ms}
 
 
-def rank_blocks(result: OptimizerResult) -> list[Block]:
+def rank_blocks(result: OptimizerResult, position: int) -> list[Block]:
     """Give each rank's figures, and a picture of their balance."""
     if not result.by_rank:
         return []
@@ -74,7 +74,7 @@ def rank_blocks(result: OptimizerResult) -> list[Block]:
     ]
     columns = ["Rank", "Step", "Compute", "Communication", "State", "Peak"]
     return [
-        BarChart(f"ranks-{text.slug(result.name)}", f"The ranks of {result.name}", "ms", bars, is_linear=True),
+        BarChart(f"ranks-{position}", f"The ranks of {result.name}", "ms", bars, is_linear=True),
         Table("Communication includes waiting for other ranks", columns, rows, SHOWN_RANKS, bar_column="Compute"),
         Paragraph(f"What follows is of rank {result.profiled_rank}, which computes most."),
     ]

@@ -192,7 +192,8 @@ def _ranks(run: Estimate) -> Table:
         elif optimizer.collectives:
             rows.append([name_of(optimizer), NONE, NONE, NONE, sent])
     times = dict.fromkeys(("Slowest rank", "Its state", "Largest state"), any(row.ranks for row in run.optimizers))
-    title = f"A step on {text.plural(run.ranks, 'rank')}"
+    ranks = next((row.ranks.ranks for row in run.optimizers if row.ranks), run.ranks)
+    title = f"A step on {text.plural(ranks, 'rank')}"
     if any(row.ranks and not row.own_sharding for row in run.optimizers):
         title += ", timed as if single blocks went to the least busy"
     only_if = times | {"Collectives": any(row.collectives for row in run.optimizers)}

@@ -80,6 +80,7 @@ class Hooks:
         self._activities = recorder.activities
         self._watched = None if watched is None else weakref.WeakValueDictionary()
         recorder.find_own_work = self._find_own_work
+        self._own_hooks.forget_closures()
         recorder.optimizers.hooks = self._own_hooks.closures
         if not self._is_placed:
             self._patches.callback(self._own_hooks.restore)
@@ -109,7 +110,6 @@ class Hooks:
         self._activities.ignore_all()
         self._instance_patches.close()
         self._scaled_hooks.clear()
-        self._own_hooks.forget_closures()
         self._forget_inlined()
         self._must_stay |= compiled_graphs() != self._graphs
         if self._must_stay:

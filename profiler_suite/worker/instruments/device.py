@@ -25,16 +25,18 @@ PROBE_REPEATS = 9
 QUEUED_LAUNCHES = 50
 
 
-def select_device(name: str) -> torch.device:
+def select_device(name: str, default_index: int = 0) -> torch.device:
     """Return the device that a config names, and make it the current one."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         cause = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
         raise ConfigError(f"device: {name} is not available, as torch {torch.__version__} {cause}; use --device cpu")
-    index = int(name.partition(":")[2] or 0)
+    index = int(name.partition(":")[2] or default_index)
     if index >= torch.cuda.device_count():
-        raise ConfigError(f"device: there is no {name}; the last CUDA device is cuda:{torch.cuda.device_count() - 1}")
+        raise ConfigError(
+            f"device: there is no cuda:{index}; the last CUDA device is cuda:{torch.cuda.device_count() - 1}"
+        )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

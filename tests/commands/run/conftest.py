@@ -7,7 +7,7 @@ from simulated import CLOCK
 
 from profiler_suite import watch
 from profiler_suite.analysis.events.unprofiled import EventCost, _laid_out
-from profiler_suite.commands.run import recorder, step_probes, summary
+from profiler_suite.commands.run import hooks, recorder, step_probes, summary
 from profiler_suite.preconditioners.scope import Scope
 from profiler_suite.trace.reader import read_trace
 from profiler_suite.worker.instruments import profiler
@@ -66,3 +66,10 @@ def simulated_traces(simulated_clock, monkeypatch):
         monkeypatch.setattr(module, "read_trace", lambda *args, **kwargs: stretched(read_trace(*args, **kwargs)))
     monkeypatch.setattr(summary, "measure_event_cost", lambda full: EventCost(0, 0, 0))
     monkeypatch.setattr(step_probes, "measure_event_cost", lambda full: EventCost(0, 0, 0))
+
+
+@pytest.fixture(autouse=True)
+def _no_hooks_from_earlier_tests():
+    """Hooks stay in place once code was compiled with them, and a later `watch` would take them over."""
+    while hooks._LEFT_IN_PLACE:
+        hooks._LEFT_IN_PLACE.pop()._patches.close()

@@ -190,16 +190,21 @@ def compare_ranks(
     inspection.slowest_rank = list(records)[slow]
     if has_steps or not any(record.step_numbers for record in records.values()):
         inspection.slowest_rank_excess = _excess(records, inspection.slowest_rank)
-    works = [record.matrix_work for record in records.values() if record.matrix_work]
-    extra = extra_matrices(works, slow) if len(works) == len(records) else ""
+    extra = extra_matrices(works, slow) if (works := _matrix_work(records)) else ""
     return _straggler(inspection, slow, work_us, step[slow], extra)
+
+
+def _matrix_work(records: dict[int, RankRecord]) -> list[MatrixWork]:
+    """Return every rank's matrix work, or none if some rank has no optimizer."""
+    works = [record.matrix_work for record in records.values() if record.matrix_work]
+    return works if len(works) == len(records) else []
 
 
 def repeated_work(traces: list[TraceResult], records: dict[int, RankRecord]) -> Finding | None:
     """Return the finding that all ranks do the same work. It replaces each one's advice to do less of that work."""
-    works = [record.matrix_work for record in records.values() if record.matrix_work]
+    works = _matrix_work(records)
     ranks = max(len(records), *(trace.world_size or 0 for trace in traces))
-    if len(works) < len(records) or not (finding := redundant_work(works, ranks, "as ZeroRedundancyOptimizer does")):
+    if not works or not (finding := redundant_work(works, ranks, "as ZeroRedundancyOptimizer does")):
         return None
     for trace in traces:
         trace.findings = [each for each in trace.findings if each.id not in ("matmul_bound", "largest_cost")]

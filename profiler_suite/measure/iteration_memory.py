@@ -92,7 +92,7 @@ def _with_played(job: Job, shard: Shard, ranks: int) -> StepMemory | None:
         )
     for assignment, estimate in own:
         state, transient, buffers = np.max(
-            [(r.state_bytes, r.transient_bytes, r.buffer_bytes) for r in estimate.played], 0
+            [(rank.state_bytes, rank.transient_bytes, rank.buffer_bytes) for rank in estimate.played], 0
         )
         stepped = count_elements(assignment.parameters) / (ranks if assignment.sharding.cuts_rows else 1)
         step = step and replace(

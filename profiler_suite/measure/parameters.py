@@ -73,6 +73,10 @@ def first_tensors(parameters: list[Parameter], count: int, skipped: int = 0) -> 
     return tensors
 
 
+def single_tensors(parameters: list[Parameter]) -> list[Parameter]:
+    return first_tensors(parameters, count_tensors(parameters))
+
+
 def by_kind(parameters: list[Parameter], by_name: bool) -> list[list[Parameter]]:
     """Group the parameters that an optimizer would treat alike. `by_name` compares names too, but not layers."""
     kinds: dict[object, list[Parameter]] = {}

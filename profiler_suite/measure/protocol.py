@@ -98,6 +98,11 @@ class Sharding:
     as_dtensors: bool = False
     is_own: bool = False  # the optimizer communicates by itself
 
+    @property
+    def gives_shares(self) -> bool:
+        """Whether a rank's optimizer is given less than all of every tensor."""
+        return bool(self.whole) or self.cuts_rows
+
 
 @dataclass(frozen=True)
 class OptimizerAssignment:

@@ -6,13 +6,8 @@ from dataclasses import replace
 
 import msgspec
 
-from profiler_suite.measure.parameters import count_tensors, first_tensors
+from profiler_suite.measure.parameters import single_tensors
 from profiler_suite.measure.protocol import Job, OptimizerAssignment
-from profiler_suite.results.analysis import Parameter
-
-
-def single_tensors(parameters: list[Parameter]) -> list[Parameter]:
-    return first_tensors(parameters, count_tensors(parameters))
 
 
 def owners(assignment: OptimizerAssignment, ranks: int) -> dict[str, int]:
@@ -36,7 +31,7 @@ def rows_of(length: int, rank: int, ranks: int) -> range:
 def share_of(assignment: OptimizerAssignment, rank: int, ranks: int) -> OptimizerAssignment:
     """Return the assignment with only what one rank steps. Rows of a tensor keep its name."""
     sharding = assignment.sharding
-    if not (sharding.whole or sharding.cuts_rows):
+    if not sharding.gives_shares:
         return assignment
     owner = owners(assignment, ranks)
     share = []

@@ -95,5 +95,5 @@ def first_cause(failures: dict[int, WorkerFailure], ranks: int) -> WorkerFailure
         return cause
     who = "every rank" if len(alike) == ranks else f"rank{'s' * (len(alike) > 1)} {rank_ranges(alike)}"
     refusals = sum(isinstance(failure, BadInput) for failure in failures.values())
-    is_one_ranks = isinstance(cause, BadInput) and refusals < ranks  # so the config is not at fault
-    return (WorkerFailure if is_one_ranks else type(cause))(f"{who}: {cause}")
+    is_accepted_elsewhere = isinstance(cause, BadInput) and refusals < ranks  # so the config is not at fault
+    return (WorkerFailure if is_accepted_elsewhere else type(cause))(f"{who}: {cause}")

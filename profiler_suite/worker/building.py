@@ -42,7 +42,7 @@ def build_share(
     job: Job, position: int, assignment: OptimizerAssignment, workload: BuiltWorkload, place: RankPlace | None
 ) -> list[Part]:
     """Build an assignment's optimizers on a rank's share, with the collectives that its sharding needs."""
-    if place is None or not (assignment.sharding.whole or assignment.sharding.cuts_rows):
+    if place is None or not assignment.sharding.gives_shares:
         return build_assignment(job, position, assignment, workload)
     share = RankShare(workload, assignment, place)
     in_module = {id(share.wholes[name]): param for name, param in share.named.items()}

@@ -8,7 +8,6 @@ import os
 import sys
 import tempfile
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -43,25 +42,33 @@ from profiler_suite.measure.protocol import (
     WorkerFailure,
     WorkloadInfo,
 )
-from profiler_suite.processes import keep_freed_memory, release_freed_memory, usable_cores, worker_import_path
+from profiler_suite.processes import keep_freed_memory, release_freed_memory, worker_import_path
 from profiler_suite.results.common import TF32, Ceilings
 from profiler_suite.text import one_line
 from profiler_suite.worker import isolation, rank_group
 from profiler_suite.worker.building import build_parts
 from profiler_suite.worker.data_probe import files_read, first_losses
+from profiler_suite.worker.hardware import set_up
 from profiler_suite.worker.instruments.ceilings import machine_ceilings
-from profiler_suite.worker.instruments.device import describe_environment, select_device, uses_tf32
+from profiler_suite.worker.instruments.device import describe_environment, uses_tf32
 from profiler_suite.worker.instruments.fallbacks import compile_fallbacks
-from profiler_suite.worker.instruments.op_counts import counting_ops
 from profiler_suite.worker.instruments.profiler import unrecorded
 from profiler_suite.worker.instruments.state_counter import StateCounter, live_tensors
 from profiler_suite.worker.look_ahead import look_ahead
 from profiler_suite.worker.rank_group import RankGroup
 from profiler_suite.worker.refusal import explain_out_of_memory, explain_refusal, is_out_of_memory, receives_hint
 from profiler_suite.worker.seeding import seed_everything
-from profiler_suite.worker.stepper import Observer, SendHeartbeat, Stepper, take_turn
+from profiler_suite.worker.stack_places import where_raised
+from profiler_suite.worker.stepper import SendHeartbeat, Stepper, take_turn
 from profiler_suite.worker.warm_up import collective_buffers, settle, warm_up
-from profiler_suite.worker.windows import LineWindows, export_problem, light_window, record_trace, record_window
+from profiler_suite.worker.windows import (
+    LineWindows,
+    count_calls,
+    export_problem,
+    light_window,
+    record_trace,
+    record_window,
+)
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
 from profiler_suite.worker.workloads.sources import bare_module, build_workload, describe, noise_workload
 from profiler_suite.worker.workloads.targets import import_target
@@ -71,7 +78,6 @@ if TYPE_CHECKING:
     from profiler_suite.worker.memory.pass_memory import PassCounter
 
 RELEASE_ABOVE_EVENTS = 10_000
-_WRAPPING_FOLDERS = (("worker", "instruments"), ("worker", "memory"))  # their frames only pass an error on
 
 
 class WorkerSession:
@@ -111,7 +117,7 @@ class WorkerSession:
         return int(self._store.port)
 
     def join_ranks(self, config: Config, place: RankPlace, port: int) -> None:
-        self._ranks = rank_group.join(place, port, _set_up(config, place))
+        self._ranks = rank_group.join(place, port, set_up(config, place))
         self.on_joining(self._ranks)
 
     def broadcast_over_torchrun(self, message: bytes) -> bytes:
@@ -120,7 +126,7 @@ class WorkerSession:
     def probe_sharding(self, job: Job, place: RankPlace) -> list[Sharding]:
         from profiler_suite.worker.sharding_probe import probe_sharding
 
-        device = _set_up(job.config)
+        device = set_up(job.config)
         rank_group.pretend(place)
         with _quietly():
             return [probe_sharding(job, assignment, place, device, self._heartbeat) for assignment in job.assignments]
@@ -134,7 +140,7 @@ class WorkerSession:
         place: RankPlace = rank_group.ALONE,
     ) -> WorkloadInfo:
         """Describe the workload and the machine; with `probe_batches`, also what shows a change in its data."""
-        device = _set_up(config, place)
+        device = set_up(config, place)
         with files_read(is_wanted=probe_batches > 0) as data_files:
             description = describe(config, device)
             losses = first_losses(config, device, probe_batches, self._heartbeat)
@@ -181,7 +187,7 @@ class WorkerSession:
         from profiler_suite.worker.memory.meta_device import code_paths_of
         from profiler_suite.worker.memory.optimizer_memory import estimate_assignment, explain_failure
 
-        setup = DryRunSetup(job, _set_up(job.config), self._heartbeat, limit_bytes)
+        setup = DryRunSetup(job, set_up(job.config), self._heartbeat, limit_bytes)
         if job.played_ranks:
             rank_group.pretend(rank_group.ALONE)
         _import_targets(job)
@@ -199,7 +205,7 @@ class WorkerSession:
         from profiler_suite.worker.memory.meta_device import code_paths_of
         from profiler_suite.worker.memory.played_rank import play_rank
 
-        setup = DryRunSetup(job, _set_up(job.config), self._heartbeat, limit_bytes, place)
+        setup = DryRunSetup(job, set_up(job.config), self._heartbeat, limit_bytes, place)
         torch.set_num_threads(1)  # several ranks are played at once
         rank_group.pretend(place)
         _import_targets(job)
@@ -212,7 +218,7 @@ class WorkerSession:
     def replay(self, job: Job, plan: ReplayPlan, inputs: ReplayInputs) -> Updates:
         from profiler_suite.worker.replay import replay
 
-        device = _set_up(job.config, self._ranks.place)
+        device = set_up(job.config, self._ranks.place)
         with _quietly():
             return replay(job, _workload_of(job, device), plan, inputs, device, self._heartbeat)
 
@@ -222,7 +228,7 @@ class WorkerSession:
 
     def build(self, job: Job) -> None:
         """Build the job's workload and optimizers, ready to step."""
-        device = _set_up(job.config, self._ranks.place)
+        device = set_up(job.config, self._ranks.place)
         if job.played_ranks:
             rank_group.pretend(rank_group.ALONE)
         if job.keeps_freed_memory:
@@ -268,17 +274,7 @@ class WorkerSession:
         return TurnResult(take_turn(self.built, behind_passes), self.built.schedules)
 
     def count_calls(self) -> tuple[int, float]:
-        """Take a step with no profiler session, and return its op calls and its time."""
-        counters = []
-
-        @contextlib.contextmanager
-        def counting() -> Iterator[None]:
-            with counting_ops() as ops:
-                counters.append(ops)
-                yield
-
-        ms = self.built.step(Observer(step=counting)).ms
-        return counters[0].total(), ms
+        return count_calls(self.built)
 
     def light_window(self, round_: int, unprofiled_ms: float | None) -> list[OpReading]:
         """Time the ops of a window. With no time to plan by, it is one step, which shows how many events one has."""
@@ -355,50 +351,17 @@ class WorkerSession:
         if isinstance(error, InputError):
             return (BadInput if self.stepper is None else WorkerFailure)(str(error))
         if is_out_of_memory(error):
-            return WorkerFailure(explain_out_of_memory(error, _where_raised(error)))
+            return WorkerFailure(explain_out_of_memory(error, where_raised(error)))
         non_finite = isinstance(error, PreconditionerValueError)
         if self.stepper and self.stepper.device.type == "cpu":  # a CUDA error may poison its context
             non_finite |= not self.stepper.check_parameters()[1]
-        return (NonFinite if non_finite else WorkerFailure)(one_line(error) + _where_raised(error))
+        return (NonFinite if non_finite else WorkerFailure)(one_line(error) + where_raised(error))
 
 
 def _refresh_retries() -> int:
     # Not imported: a gate on profsuite itself replaces the built-ins, and reports whether the optimizer loaded them.
     matrix_functions = sys.modules.get("profiler_suite.preconditioners.matrix_functions")
     return int(matrix_functions.retries.total()) if matrix_functions else 0
-
-
-def _where_raised(error: BaseException) -> str:
-    return where_in(traceback.extract_tb(error.__traceback__))
-
-
-def where_in(stack: traceback.StackSummary) -> str:
-    """Name the last place in a stack that is not torch's, in brackets."""
-    frames = [
-        frame
-        for frame in stack
-        if "torch" not in (parts := Path(frame.filename).parts) and parts[-3:-1] not in _WRAPPING_FOLDERS
-    ]
-    if not frames:
-        return ""
-    last = frames[-1]
-    if last.filename.startswith("<"):  # code from a notebook's cell has no file here
-        return f" (in {last.name}, line {last.lineno})"
-    return f" (at {Path(last.filename).name}:{last.lineno})"
-
-
-def _set_up(config: Config, place: RankPlace = rank_group.ALONE) -> torch.device:
-    cores = max(1, usable_cores() // place.local_ranks)  # torch does not see a container's quota
-    if config.measure.threads:
-        torch.set_num_threads(config.measure.threads)
-    elif torch.get_num_threads() > cores and (place.local_ranks > 1 or "OMP_NUM_THREADS" not in os.environ):
-        torch.set_num_threads(cores)
-    if config.tf32:
-        torch.backends.cuda.matmul.allow_tf32 = True
-    device = select_device(config.device, place.local_rank)
-    if place.ranks > 1:
-        rank_group.require_own_hardware(config, place, device)
-    return device
 
 
 @contextlib.contextmanager

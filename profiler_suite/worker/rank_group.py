@@ -10,10 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from profiler_suite.config.schema import Config
 from profiler_suite.errors import ConfigError
 from profiler_suite.measure.protocol import LOOPBACK, RankPlace
-from profiler_suite.processes import usable_cores
 
 T = TypeVar("T")
 
@@ -57,27 +55,6 @@ def open_store(is_one_machine: bool) -> dist.TCPStore:
     return dist.TCPStore(
         LOOPBACK, port, is_master=True, timeout=NEVER, wait_for_workers=False, master_listen_fd=server.detach()
     )
-
-
-def require_own_hardware(config: Config, place: RankPlace, device: torch.device) -> None:
-    """Refuse ranks that would have to share a GPU, or cores."""
-    ranks = place.local_ranks
-    estimate = "or 'profsuite estimate --ranks', which starts none"
-    if device.type == "cuda":
-        if ":" in config.device:
-            raise ConfigError("device: each rank takes a GPU of its own; use cuda, and set CUDA_VISIBLE_DEVICES")
-        if ranks > (gpus := torch.cuda.device_count()):
-            raise ConfigError(
-                f"ranks: {ranks:,} ranks need as many GPUs, and this machine has {gpus}; "
-                f"use fewer, or --device cpu, {estimate}"
-            )
-        return
-    threads = config.measure.threads or 1
-    if ranks * threads > (cores := usable_cores()):
-        raise ConfigError(
-            f"ranks: {ranks:,} ranks{f' of {threads} threads' * (threads > 1)} need {ranks * threads:,} cores, and "
-            f"this machine has {cores}, so they would slow each other; use fewer, {estimate}"
-        )
 
 
 def announce(place: RankPlace) -> None:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from profiler_suite.measure.parameters import count_tensors, first_tensors
+from profiler_suite.measure.parameters import single_tensors
 from profiler_suite.measure.protocol import (
     SHRUNK_LENGTHS,
     Job,
@@ -135,7 +135,7 @@ def _planned(job: Job, plan: ReplayPlan) -> Job:
     wanted = set(plan.tensors)
     for assignment in job.assignments:
         spec = assignment.spec
-        tensors = first_tensors(assignment.parameters, count_tensors(assignment.parameters))
+        tensors = single_tensors(assignment.parameters)
         if plan.is_shrunk and (options := spec.built_in_options()):
             limit = min(options.max_preconditioner_dim, SHRUNK_LENGTHS[-1])
             spec = msgspec.structs.replace(spec, options=spec.options | {"max_preconditioner_dim": limit})

@@ -12,9 +12,10 @@ from typing import Any
 
 from profiler_suite.measure.protocol import SETUP_TIMEOUT_S, BadInput, Heartbeat, SourceTree, Stuck
 from profiler_suite.text import one_line
-from profiler_suite.worker.calls import WorkerSession, where_in
+from profiler_suite.worker.calls import WorkerSession
 from profiler_suite.worker.instruments.device import release_cached_memory
 from profiler_suite.worker.rank_group import RankGroup
+from profiler_suite.worker.stack_places import where_in
 
 
 class _Sender:

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from profiler_suite.measure.parameters import single_tensors
 from profiler_suite.measure.protocol import OptimizerAssignment, RankPlace
-from profiler_suite.measure.sharding import owners, rows_of, share_of, single_tensors
+from profiler_suite.measure.sharding import owners, rows_of, share_of
 from profiler_suite.worker.workloads.gradients import BuiltWorkload
 
 

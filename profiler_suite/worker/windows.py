@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from profiler_suite.trace.reader import read_trace
 from profiler_suite.trace.scopes import OPTIMIZER_STEP, optimizer_steps, part_scope, scope_of
 from profiler_suite.worker.instruments.event_cost import measure_event_cost
 from profiler_suite.worker.instruments.line_probe import LineProbe
+from profiler_suite.worker.instruments.op_counts import counting_ops
 from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
 from profiler_suite.worker.instruments.profiler import (
     is_compiled,
@@ -112,6 +114,20 @@ def light_window(stepper: Stepper, round_: int, unprofiled_ms: float | None) -> 
         dataclasses.replace(reading, is_disturbed=sample.is_disturbed)
         for reading, sample in zip(readings, samples, strict=True)
     ]
+
+
+def count_calls(stepper: Stepper) -> tuple[int, float]:
+    """Take a step with no profiler session, and return its op calls and its time."""
+    calls = Counter[str]()
+
+    @contextlib.contextmanager
+    def counting() -> Iterator[None]:
+        with counting_ops() as ops:
+            yield
+        calls.update(ops)
+
+    ms = stepper.step(Observer(step=counting)).ms
+    return calls.total(), ms
 
 
 class LineWindows:

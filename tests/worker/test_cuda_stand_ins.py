@@ -25,7 +25,7 @@ from profiler_suite.measure.optimizer_result import timed_result
 from profiler_suite.measure.protocol import RankPlace, WorkerFailure
 from profiler_suite.measure.worker_process import Worker, WorkerSession
 from profiler_suite.results.common import Ceilings
-from profiler_suite.worker import calls, stepper, windows
+from profiler_suite.worker import hardware, stepper, windows
 from profiler_suite.worker.instruments import ceilings, device, line_probe, profiler
 from profiler_suite.worker.instruments.op_counts import counting_ops
 from profiler_suite.worker.instruments.optimizer_code import OptimizerCode
@@ -316,6 +316,6 @@ def test_each_rank_touches_only_its_own_gpu_and_more_ranks_than_gpus_are_refused
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
     config = ConfigSource.open({"workload": {"shapes": [[2]]}}).resolve()
-    assert (calls._set_up(config, RankPlace(3, 4, 1, 2)), chosen) == (torch.device("cuda", 1), [1])
+    assert (hardware.set_up(config, RankPlace(3, 4, 1, 2)), chosen) == (torch.device("cuda", 1), [1])
     with pytest.raises(ConfigError, match="3 ranks need as many GPUs, and this machine has 2"):
-        calls._set_up(config, RankPlace(0, 3, 0, 3))
+        hardware.set_up(config, RankPlace(0, 3, 0, 3))

@@ -13,6 +13,7 @@ from profiler_suite.analysis.events.communication import collectives_in
 from profiler_suite.analysis.findings.evidence import TRIVIAL_SHARE, Evidence, self_ms
 from profiler_suite.analysis.ops.kinds import OpKind, op_kind
 from profiler_suite.analysis.ops.shapes import first_operand
+from profiler_suite.preconditioners.blocking import Shape
 from profiler_suite.results.analysis import ParameterCost
 from profiler_suite.results.common import Finding, Timing
 from profiler_suite.results.inspection import OptimizerStep
@@ -20,8 +21,6 @@ from profiler_suite.trace.columns import Array
 from profiler_suite.trace.event_arrays import lookup
 from profiler_suite.trace.intervals import enclosing
 from profiler_suite.trace.tree import Trace
-
-Shape = tuple[int, ...]
 
 STRAGGLER_RATIO = 1.15
 SAME_WORK_RATIO = 1.5  # noise alone can slow one rank by more than the ratio above
@@ -182,7 +181,8 @@ def _tensor_ms(cost: RankCost) -> list[float]:
     weights = [parameter.ms or 0.0 for parameter in cost.parameters]
     if not any(weights):
         weights = [float(parameter.count * np.prod(parameter.shape)) for parameter in cost.parameters]
-    return [cost.compute_ms * weight / sum(weights) for weight in weights]
+    total = sum(weights)
+    return [cost.compute_ms * weight / total for weight in weights]
 
 
 def _extra_tensors(slow: RankCost, others: Sequence[RankCost]) -> str:

@@ -43,8 +43,8 @@ def estimate_with_ranks(job: Job, device_type: str) -> list[MemoryEstimate | str
         state_bytes = round(job.played_ranks * statistics.fmean(rank.state_bytes for rank in played))
         estimate = MemoryEstimate(state_bytes, 0, max(rank.transient_bytes for rank in played), {})
         with contextlib.suppress(WorkerFailure):
-            (on_one,) = estimate_memory(alone, device_type)
-            estimate = on_one if isinstance(on_one, MemoryEstimate) else estimate
+            (unsharded,) = estimate_memory(alone, device_type)
+            estimate = unsharded if isinstance(unsharded, MemoryEstimate) else estimate
         estimates.append(replace(estimate, played=played))
     return estimates
 
